@@ -1,0 +1,60 @@
+"""The `weightship` command. Each command imports its machinery when it runs."""
+
+import importlib
+import sys
+
+import click
+
+from weightship import __version__
+from weightship.errors import Error
+
+_INTERRUPTED = 130
+
+# Each is the `command` of the module of that name in this package.
+_COMMANDS = (
+    "init",
+    "run",
+    "verify",
+    "promote",
+    "serve",
+    "deploy",
+    "trigger",
+    "inspect",
+    "diff",
+    "stats",
+    "convert",
+    "derive-ctc",
+)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def commands() -> None:
+    """Turn a training checkpoint into a verified serving release.
+
+    Exit status: 0 done, 1 a check failed or a difference was found, 2 bad input.
+    """
+
+
+def main() -> None:
+    try:
+        sys.exit(commands.main(prog_name="weightship", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        click.echo("Interrupted.", err=True)
+        sys.exit(_INTERRUPTED)
+    except Error as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(error.exit_status)

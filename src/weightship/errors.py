@@ -1,0 +1,37 @@
+"""Expected failures. Each message says what is wrong, where, and how to mend it."""
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """Any failure that weightship expects, and reports without a traceback."""
+
+    exit_status = 2
+
+
+class InputError(Error):
+    """A recipe, checkpoint or output location that cannot be used as it is."""
+
+
+class PassingFault(Error):
+    """The Hub, a store or the network did not answer; trying again may work."""
+
+
+class CheckFailed(Error):
+    """A release is not what it should be."""
+
+    exit_status = 1
+
+
+def listed(items: Iterable[object], limit: int = 12) -> str:
+    """Lays out offending names one to a line, for the end of a message."""
+    lines = [f"\n  {item}" for item in items]
+    if len(lines) > limit:
+        lines[limit:] = [f"\n  ... and {len(lines) - limit} more"]
+    return "".join(lines)
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's exception, to quote in our own message."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,66 @@
+"""The base class and the field types that all settings share."""
+
+import glob
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
+
+from weightship.storage.locate import absolute, is_url, path_or_hub_id
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+
+
+class Typed(str):
+    """Text from the command line. As a path, it starts at the working folder."""
+
+
+def is_pattern(reference: str) -> bool:
+    """Whether a resolved `checkpoint` entry is a pattern rather than one checkpoint."""
+    return glob.has_magic(reference) and not os.path.lexists(reference)
+
+
+def _start(value: object, info: ValidationInfo) -> tuple[str, Path]:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError("should be a path")
+    folder = Path.cwd() if isinstance(value, Typed) or not info.context else info.context["folder"]
+    return str(value), folder
+
+
+def _path(value: object, info: ValidationInfo) -> str:
+    return absolute(*_start(value, info))
+
+
+def _model(value: object, info: ValidationInfo) -> str:
+    return path_or_hub_id(*_start(value, info))
+
+
+def _model_or_pattern(value: object, info: ValidationInfo) -> str:
+    text, folder = _start(value, info)
+    if glob.has_magic(text) and not is_url(text) and is_pattern(absolute(text, folder)):
+        # Brackets in the name of the recipe's own folder are not part of the pattern.
+        return absolute(text, Path(glob.escape(str(folder))))
+    return path_or_hub_id(text, folder)
+
+
+def _one_or_many(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+# Each is absolute (or a URL, or a Hub id) once validated.
+PathText = Annotated[str, BeforeValidator(_path)]
+ModelText = Annotated[str, BeforeValidator(_model)]
+PatternText = Annotated[str, BeforeValidator(_model_or_pattern)]
+
+# Lets a list of one be written as that one value.
+OneOrMany = BeforeValidator(_one_or_many, json_schema_input_type=str | list[str])

@@ -1,0 +1,144 @@
+"""From a YAML file or a mapping, with overrides, to validated settings."""
+
+import difflib
+import os
+import re
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from weightship.errors import InputError, listed
+from weightship.recipe.fields import Typed
+from weightship.recipe.model import Recipe
+from weightship.recipe.yaml_text import MAX_NESTING, MAX_YAML_BYTES, parse_yaml
+from weightship.storage.files import LocalFile
+from weightship.storage.locate import absolute
+from weightship.storage.text import read_text
+
+Model = TypeVar("Model", bound=BaseModel)
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """Reads a recipe from a file or a mapping. Overrides are keyed by dotted path."""
+    if isinstance(source, Mapping):
+        return parse_recipe(source, Path.cwd(), "release", overrides, label="The recipe")
+    path = Path(absolute(os.fspath(source), Path.cwd()))
+    return parse_recipe(read_yaml_file(path), path.parent, path.stem, overrides, label=str(path))
+
+
+def read_yaml_file(path: Path) -> Any:
+    return parse_yaml(read_text(LocalFile(path), MAX_YAML_BYTES), str(path))
+
+
+def parse_recipe(
+    written: Any,
+    folder: Path,
+    default_name: str,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    label: str,
+) -> Recipe:
+    """Validates a recipe whose relative paths start at `folder`."""
+    if not isinstance(written, Mapping):
+        raise InputError(f"{label} must hold keys such as `checkpoint:` and `output:`.")
+    written = _map_text(written, lambda text: text)
+    for key, value in (overrides or {}).items():
+        _override(written, key, _map_text(value, lambda text: text))
+    if "written" in written:
+        raise InputError(f"{label} is not valid:\n  written: unknown key")
+    named = written | {"name": written.get("name") or default_name}
+    return validate(Recipe, named, folder, label).model_copy(update={"written": written})
+
+
+def validate(model: type[Model], written: Mapping[str, Any], folder: Path, label: str) -> Model:
+    """Expands `${NAME}`, anchors paths at `folder`, and lists every faulty key at once."""
+    expanded = _map_text(written, lambda text: _expand(text, label))
+    try:
+        return model.model_validate(expanded, context={"folder": folder})
+    except ValidationError as error:
+        faults = dict.fromkeys(_describe(model, fault) for fault in error.errors())
+        raise InputError(f"{label} is not valid:{listed(faults)}") from None
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Reads `KEY=VALUE` pairs. A value in [] or {} is YAML; an empty one restores the default."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key:
+            raise InputError(f"--set {assignment}: write KEY=VALUE, as in serving.dtype=float32.")
+        is_yaml = re.match(r"""\[.*\]$|\{.*:.*\}$|".*"$|'.*'$|null$|$""", text, re.DOTALL)
+        value = parse_yaml(text, f"--set {key}") if is_yaml else text
+        overrides[key] = _map_text(value, Typed)
+    return overrides
+
+
+def _override(written: dict[str, Any], dotted: str, value: Any) -> None:
+    *sections, key = dotted.split(".")
+    for section in sections:
+        if not isinstance(written.get(section), dict):
+            written[section] = {}
+        written = written[section]
+    written[key] = value
+
+
+def _map_text(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
+    """A copy of plain data, with every text changed."""
+    if depth > MAX_NESTING:
+        raise InputError(f"The recipe is nested more than {MAX_NESTING} levels deep.")
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: _map_text(item, change, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_text(item, change, depth + 1) for item in value]
+    return value
+
+
+def _expand(text: str, label: str) -> str:
+    def value_of(match: re.Match[str]) -> str:
+        escaped, name = match.groups()
+        if escaped:
+            return f"${{{name}}}"
+        if not os.environ.get(name):
+            raise InputError(f"{label} uses ${{{name}}}, which is not set in the environment.")
+        return os.environ[name]
+
+    return type(text)(re.sub(r"(\$?)\$\{([A-Za-z_]\w*)\}", value_of, text))
+
+
+def _describe(model: type[BaseModel], fault: Any) -> str:
+    known = list(_dotted_keys(model))
+    parts = [str(part) for part in fault["loc"] if not isinstance(part, int)]
+    key = ".".join(parts)
+    if fault["type"] == "extra_forbidden":
+        misplaced = [name for name in known if name.endswith(f".{parts[-1]}") or name == parts[-1]]
+        close = misplaced or difflib.get_close_matches(key, known, n=1)
+        return f"{key}: unknown key" + (f"; did you mean {close[0]}?" if close else "")
+    # pydantic adds the name of each member of a union to the location.
+    while parts and ".".join(parts) not in known:
+        parts.pop()
+    problem = {
+        "missing": "is required",
+        "model_type": "should hold keys and values",
+        "tuple_type": "should be a list",
+        "string_pattern_mismatch": "should hold no slash, and not start with a dot",
+    }.get(fault["type"], fault["msg"].removeprefix("Value error, ").removeprefix("Input "))
+    return f"{'.'.join(parts)}: {problem}" if parts else problem
+
+
+def _dotted_keys(annotation: Any) -> Iterable[str]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            if not field.exclude:
+                yield name
+                yield from (f"{name}.{inner}" for inner in _dotted_keys(field.annotation))
+    else:
+        for argument in typing.get_args(annotation):
+            yield from _dotted_keys(argument)

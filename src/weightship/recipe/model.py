@@ -1,0 +1,143 @@
+"""The validated recipe. Attribute docstrings become the help text of its JSON Schema."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from weightship.recipe.coreml import CoreML
+from weightship.recipe.fields import ModelText, OneOrMany, PathText, PatternText, Settings
+from weightship.recipe.schedule import Schedule
+
+DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+PLACEHOLDERS = ("name", "id", "checkpoint", "step")
+
+Token = Annotated[str, Field(min_length=1)]
+Tokens = Annotated[tuple[Token, ...], OneOrMany]
+Number = Annotated[float, Field(allow_inf_nan=False)]
+ServingDType = Annotated[
+    Literal["keep", "bfloat16", "float16", "float32"],
+    BeforeValidator(lambda value: DTYPE_SPELLINGS.get(str(value), value)),
+]
+
+
+class FurtherAdapter(Settings):
+    path: ModelText
+    """A PEFT adapter folder or Hub id."""
+    weight: Number = 1.0
+    """Multiplies the adapter's scale."""
+
+
+class Lora(Settings):
+    merge: Literal["auto"] | bool = "auto"
+    """true: fail if there is no adapter. false: release the adapter itself."""
+    adapters: tuple[FurtherAdapter, ...] = ()
+    """Further adapters, applied in order after the checkpoint's own."""
+    alpha: Number | None = Field(default=None, gt=0)
+    """lora_alpha, for LoRA tensors that come with no adapter config."""
+    alpha_pattern: dict[str, Number] = Field(default_factory=dict)
+    """PEFT's alpha_pattern, for LoRA tensors that come with no adapter config."""
+    use_rslora: bool = False
+    """PEFT's use_rslora, for LoRA tensors that come with no adapter config."""
+    base_is_residual: bool = False
+    """Declares the base to be the residual that PiSSA, OLoRA, LoftQ or their kin left."""
+    allow_erased_update: bool = False
+    """Release even if the update is zero, or rounding erases most of it."""
+
+
+class Vocab(Settings):
+    add_tokens: Tokens = ()
+    """Tokens to add, in order. Those that exist are left alone."""
+    add_special_tokens: Tokens = ()
+    """Tokens to add after those, marked as special."""
+    describe: dict[Token, Token] = Field(default_factory=dict)
+    """New token to a text. Its rows start as the mean of that text's tokens."""
+    pad_to_multiple: int | None = Field(default=None, ge=1, le=65536)
+    """Pads the tokenizer, and with it the embedding, to a multiple of this."""
+    eos_token: Token | None = None
+    """Replaces the end-of-sequence token."""
+    extra_stop_tokens: Tokens = ()
+    """Further tokens that end generation."""
+    pad_token: Token | None = None
+    """Replaces the padding token."""
+    chat_template: PathText | None = None
+    """A Jinja file that replaces the chat template."""
+
+
+class Serving(Settings):
+    dtype: ServingDType = "keep"
+    """The dtype of the released weights."""
+    max_shard_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(5 * 10**9)
+    """Such as 5GB or 500MiB. A larger tensor gets a shard of its own."""
+
+
+class Verify(Settings):
+    behaviour: bool = True
+    """Compare the release with the source under PEFT, unmerged."""
+    prompts: Tokens = ()
+    """Short texts to compare on, in place of the built-in ones."""
+
+
+class Sign(Settings):
+    private_key: PathText
+    """A PEM elliptic-curve key."""
+
+
+class Recipe(Settings):
+    """What to release, and how."""
+
+    name: str = Field(pattern=r"^[^/\\\x00-\x1f.][^/\\\x00-\x1f]*$", max_length=100)
+    """Default: the stem of the recipe's file."""
+    checkpoint: Annotated[tuple[PatternText, ...], OneOrMany] = ()
+    """A file, folder, Hub id or URL; or patterns, meaning the newest match."""
+    state_key: str | None = None
+    """Which set of weights to take, where one file holds several."""
+    base: ModelText | None = None
+    """The base model. Default: the one that the checkpoint names."""
+    fill_missing_from_base: bool = False
+    """Take the tensors that the checkpoint lacks from the base."""
+    trust_remote_code: bool = False
+    """Let the model folder's own Python code run."""
+    lora: Lora = Lora()
+    vocab: Vocab = Vocab()
+    serving: Serving = Serving()
+    coreml: CoreML | None = None
+    verify: Verify = Verify()
+    dataset: PathText | None = None
+    """A dataset whose token statistics go into the report."""
+    sign: Sign | None = None
+    output: PathText
+    """The release's folder. May hold {name}, {id}, {checkpoint} and {step}."""
+    overwrite: bool = False
+    """Replace another release at the output. Never replaces a folder that is no release."""
+    latest: PathText | None = None
+    """A link to the release in service. May hold {name}."""
+    require_approval: bool = False
+    """Only `weightship promote` moves the latest link."""
+    keep: int | None = Field(default=None, ge=1)
+    """How many of this recipe's releases to keep. Default: all."""
+    schedule: Schedule | None = None
+    """When `weightship serve` and `weightship deploy` run it."""
+
+    written: SkipJsonSchema[dict[str, Any]] = Field(default_factory=dict, exclude=True, repr=False)
+    """The recipe as it was written, overrides included and `${NAME}` unexpanded."""
+
+    @field_validator("output", "latest", mode="before")
+    @classmethod
+    def _known_placeholders(cls, value: object) -> object:
+        for found in re.findall(r"\{(\w*)\}", str(value)):
+            if found not in PLACEHOLDERS:
+                known = ", ".join(f"{{{name}}}" for name in PLACEHOLDERS)
+                raise ValueError(f"has the unknown placeholder {{{found}}}; use {known}")
+        return value
+
+    @model_validator(mode="after")
+    def _has_an_input(self) -> Self:
+        if not self.checkpoint and not (self.coreml and self.coreml.source):
+            raise ValueError("checkpoint is required, unless coreml.source is given")
+        if self.lora.merge is False and self.lora.adapters:
+            raise ValueError("lora.adapters can only be merged; remove lora.merge: false")
+        if self.lora.merge is False and self.coreml and self.coreml.convert:
+            raise ValueError("coreml.convert needs a merged model; remove lora.merge: false")
+        return self

@@ -1,0 +1,1 @@
+"""A release on disk: its records, how it gets there, and how it is checked."""

@@ -1,0 +1,154 @@
+"""release.json, and the other records that make a model folder a release."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from weightship.errors import InputError, listed
+from weightship.storage.files import File
+from weightship.storage.text import read_json_object
+
+FORMAT_VERSION = 1
+MANIFEST = "release.json"
+TENSOR_TABLE = "tensors.parquet"
+CHECKSUMS = "SHA256SUMS"
+SIGNATURE = "model.sig"
+RECORDS = (MANIFEST, TENSOR_TABLE, CHECKSUMS, SIGNATURE)
+PENDING = "pending"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Check(Record):
+    """A check that failed raises, so no release records one."""
+
+    name: str
+    status: Literal["passed", "not run"]
+    detail: str
+
+
+def passed(name: str, detail: str) -> Check:
+    return Check(name=name, status="passed", detail=detail)
+
+
+def not_run(name: str, why: str) -> Check:
+    return Check(name=name, status="not run", detail=why)
+
+
+class FileRecord(Record):
+    size: int
+    sha256: str
+
+
+class InputRecord(Record):
+    """Something that went in, with a digest of the parts of it that were used."""
+
+    role: str
+    location: str
+    digest: str
+    commit: str | None = None
+
+
+class Origin(Record):
+    """The checkpoint that a release was made from, and its place in training."""
+
+    location: str
+    name: str
+    step: int | None = None
+    written_at: float = 0.0
+    state_key: str | None = None
+
+
+class ModelRecord(Record):
+    """What `verify` has to know about the model, so that it needs no transformers.
+
+    Attributes:
+        vocabulary_tensors: The tensors that have one row for each token.
+        tokens_without_rows: Special tokens that the source already had past the last row.
+        masks: Tensors that are not weights, and so may hold an infinity.
+    """
+
+    kind: Literal["model", "adapter"]
+    architecture: str
+    vocabulary_tensors: tuple[str, ...] = ()
+    tokens_without_rows: tuple[str, ...] = ()
+    masks: tuple[str, ...] = ()
+
+
+class Manifest(Record):
+    """The content of release.json. Steps fill it in as the release is built.
+
+    Attributes:
+        latest: The link that `promote` moves, relative to the release's folder.
+        files: Every file but release.json, SHA256SUMS and the signature.
+        changes: What the steps did, in plain sentences. Tokens stand in backticks.
+        assurances: Names the optional checks that were asked for, to tell whether a later
+            recipe asks for more.
+    """
+
+    format_version: int = FORMAT_VERSION
+    id: str = PENDING
+    name: str
+    created: str | None = None
+    origin: Origin
+    recipe: dict[str, Any]
+    latest: str | None = None
+    inputs: tuple[InputRecord, ...] = ()
+    model: ModelRecord | None = None
+    files: dict[str, FileRecord] = {}
+    libraries: dict[str, str] = {}
+    changes: tuple[str, ...] = ()
+    checks: tuple[Check, ...] = ()
+    assurances: tuple[str, ...] = ()
+    dataset: dict[str, Any] | None = None
+
+
+class Release(Record):
+    """How a run ended.
+
+    Attributes:
+        path: The release's folder (a URL, in a store). After a dry run it may hold `{id}`.
+        notes: What happened around the release: skipped checkpoints, a moved link.
+    """
+
+    status: Literal["published", "up to date", "planned"]
+    path: Path | str
+    manifest: Manifest
+    notes: tuple[str, ...] = ()
+
+    @property
+    def id(self) -> str:
+        return self.manifest.id
+
+    @property
+    def checks(self) -> tuple[Check, ...]:
+        return self.manifest.checks
+
+
+def read_manifest(file: File) -> Manifest:
+    content = read_json_object(file)
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(f"{file.label} has format version {version}. Upgrade weightship.")
+    if version != FORMAT_VERSION:
+        raise InputError(f"{file.label} has no format version that weightship wrote.")
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        raise InputError(f"{file.label} is damaged:{listed(faults)}") from None
+
+
+def format_checksums(digests: Mapping[str, str]) -> bytes:
+    """Lays digests out as `sha256sum -c` reads them."""
+    lines = []
+    for name in sorted(digests):
+        escaped = re.sub(r"[\\\n\r]", lambda match: repr(match[0])[1:-1], name)
+        marker = "\\" if escaped != name else ""
+        lines.append(f"{marker}{digests[name]}  {escaped}\n")
+    return "".join(lines).encode(errors="surrogateescape")

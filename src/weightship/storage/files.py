@@ -1,0 +1,184 @@
+"""Input files that are held open and read by offset."""
+
+import hashlib
+import io
+import os
+import stat
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from weightship.errors import InputError
+
+CHUNK_BYTES = 1 << 20
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+class File(ABC):
+    """Bytes that can be read at any offset, from any thread. Files can be pickled.
+
+    Attributes:
+        label: The path or URL, for messages.
+        size: The length in bytes.
+        fingerprint: Text that changes whenever the content may have.
+        written_at: The time of the last write, in seconds since the epoch.
+    """
+
+    label: str
+    size: int
+    fingerprint: str
+    written_at: float
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fills the whole buffer, or raises."""
+
+    @abstractmethod
+    def check_unchanged(self) -> None:
+        """Raises if the file was rewritten since it was opened. Deleting it is harmless."""
+
+    @property
+    def name(self) -> str:
+        return self.label.rpartition("/")[2]
+
+    def read(self, offset: int = 0, size: int | None = None) -> bytes:
+        """Reads up to `size` bytes; fewer only where the file ends."""
+        left = max(self.size - offset, 0)
+        buffer = bytearray(left if size is None else min(size, left))
+        if buffer:
+            self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
+        """Yields a range through one reused buffer: use each chunk before taking the next."""
+        stop = self.size if stop is None else stop
+        buffer = memoryview(bytearray(min(CHUNK_BYTES, stop - start)))
+        for offset in range(start, stop, CHUNK_BYTES):
+            chunk = buffer[: stop - offset]
+            self.read_into(offset, chunk)
+            yield chunk
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update(chunk)
+        return digest.hexdigest()
+
+    def stream(self) -> io.BufferedReader:
+        """A seekable stream with a position of its own, for libraries that want one."""
+        return io.BufferedReader(_Stream(self))
+
+
+class LocalFile(File):
+    """A file on disk, held open so that a trainer may delete it in the middle of a run."""
+
+    def __init__(self, path: Path) -> None:
+        self.label = str(path)
+        try:
+            # O_NONBLOCK: opening a named pipe would otherwise wait for a writer.
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        weakref.finalize(self, os.close, self._descriptor)
+        status = os.fstat(self._descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{path} is not a regular file.")
+        self.size = status.st_size
+        self.written_at = status.st_mtime
+        self._version = _version(status)
+        self.fingerprint = f"{self._version}:{status.st_ctime_ns}"
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        while buffer.nbytes:
+            try:
+                count = os.preadv(self._descriptor, [buffer], offset)
+            except OSError as error:
+                raise InputError(f"Cannot read {self.label}: {error.strerror}.") from error
+            if count == 0:
+                self.check_unchanged()
+                raise InputError(f"{self.label} is truncated: it ends at byte {self.size}.")
+            offset += count
+            buffer = buffer[count:]
+
+    def check_unchanged(self) -> None:
+        versions = {_version(os.fstat(self._descriptor))}
+        try:  # noqa: SIM105 - the comment below needs a home
+            versions.add(_version(Path(self.label).stat()))
+        except OSError:
+            pass  # Rotated away; the descriptor still reads the same bytes.
+        if versions != {self._version}:
+            raise _rewritten(self.label)
+
+    def __getstate__(self) -> tuple[str, str]:
+        return self.label, self._version
+
+    def __setstate__(self, state: tuple[str, str]) -> None:
+        label, version = state
+        LocalFile.__init__(self, Path(label))
+        if self._version != version:
+            raise _rewritten(label)
+
+
+class MemoryFile(File):
+    """A small file that a step made, such as a patched config.json."""
+
+    def __init__(self, label: str, content: bytes) -> None:
+        self.label = label
+        self.size = len(content)
+        self.written_at = 0.0
+        self.fingerprint = hashlib.sha256(content).hexdigest()
+        self._content = content
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = memoryview(self._content)[offset : offset + buffer.nbytes]
+
+    def check_unchanged(self) -> None:
+        """Nothing else can write to it."""
+
+
+def refuse_lfs_pointer(file: File) -> None:
+    """Raises if the file is the placeholder that a clone without Git LFS leaves."""
+    if file.size < 1024 and file.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
+        raise InputError(
+            f"{file.label} is a Git LFS pointer, not the file itself.\n"
+            "Run `git lfs pull` in that repository."
+        )
+
+
+def _version(status: os.stat_result) -> str:
+    # Not ctime: unlinking a file changes it.
+    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
+
+
+def _rewritten(label: str) -> InputError:
+    return InputError(
+        f"{label} was rewritten during the run.\nRun again once its writer has finished."
+    )
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer)[: max(self._file.size - self._position, 0)]
+        if view.nbytes:
+            self._file.read_into(self._position, view)
+        self._position += view.nbytes
+        return view.nbytes

@@ -1,0 +1,135 @@
+"""The lazy tensor, and the one kind of it that touches a file."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING
+
+from weightship.storage.files import File
+from weightship.tensors.dtypes import DTYPES, torch_dtype
+
+if TYPE_CHECKING:
+    import torch
+
+Shape = tuple[int, ...]
+
+# Returns elements start..stop in row-major order, as a flat tensor. Treat it as read-only.
+Reader = Callable[[int, int], "torch.Tensor"]
+
+# Is shown the bytes that are read from a stored tensor, and their offset in it.
+Observer = Callable[["Stored", int, memoryview], None]
+
+# Fits a core's L2 cache in float32, together with its 16-bit source and result.
+TILE_ELEMENTS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Tensor(ABC):
+    """A tensor that holds no values.
+
+    Subclasses are frozen dataclasses whose fields (tensors, tuples and plain values) say all
+    that decides their elements: a release's id is a digest of those fields.
+    """
+
+    shape: Shape
+    dtype: str
+
+    @abstractmethod
+    def reader(self, observe: Observer | None = None) -> Reader:
+        """Starts reading. What a reader loads or caches is freed with it."""
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * DTYPES[self.dtype].size
+
+    def load(self, observe: Observer | None = None) -> "torch.Tensor":
+        """The whole tensor in memory."""
+        return self.reader(observe)(0, self.numel).reshape(self.shape)
+
+    def tiles(self, observe: Observer | None = None) -> Iterator["torch.Tensor"]:
+        """The elements in order, in flat pieces whose bounds depend on the shape alone."""
+        if self.numel:
+            read = self.reader(observe)
+            for start, stop in tile_bounds(self.shape):
+                yield read(start, stop)
+
+
+@dataclass(frozen=True)
+class Stored(Tensor):
+    """Contiguous little-endian elements in a file."""
+
+    file: File
+    offset: int
+
+    def reader(self, observe: Observer | None = None) -> Reader:
+        import torch
+
+        dtype, size = torch_dtype(self.dtype), DTYPES[self.dtype].size
+
+        def read(start: int, stop: int) -> torch.Tensor:
+            values = torch.empty(stop - start, dtype=dtype)
+            if stop > start:
+                content = bytes_of(values)
+                self.file.read_into(self.offset + start * size, content)
+                if observe is not None:
+                    observe(self, start * size, content)
+            return values
+
+        return read
+
+
+def bytes_of(values: "torch.Tensor") -> memoryview:
+    """The memory of a flat, contiguous tensor."""
+    return values.view(torch_dtype("uint8")).numpy().data
+
+
+def tile_bounds(shape: Shape) -> Iterator[tuple[int, int]]:
+    """Cuts a shape into ranges of about TILE_ELEMENTS that hold whole rows."""
+    total = math.prod(shape)
+    rows = (math.prod(shape[axis:]) for axis in range(1, len(shape)))
+    width = next((row for row in rows if row <= TILE_ELEMENTS), 1)
+    step = TILE_ELEMENTS // max(width, 1) * max(width, 1)
+    return ((start, min(start + step, total)) for start in range(0, total, step))
+
+
+def by_rows(width: int, read_rows: Callable[[int, int], "torch.Tensor"]) -> Reader:
+    """Makes a reader from a function that computes whole rows of `width` elements."""
+
+    def read(start: int, stop: int) -> "torch.Tensor":
+        first, last = start // width, -(-stop // width)
+        values = read_rows(first, last).reshape(-1)
+        if start % width == 0 and stop % width == 0:
+            return values
+        return values[start - first * width : stop - first * width]
+
+    return read
+
+
+def stored_parts(*tensors: Tensor) -> list[Stored]:
+    """The stored tensors that these are computed from, each once, in order of use."""
+    found: dict[Stored, None] = {}
+    seen: set[int] = set()
+
+    def visit(value: object) -> None:
+        if isinstance(value, Stored):
+            found[value] = None
+        elif isinstance(value, tuple):
+            for item in value:
+                visit(item)
+        elif isinstance(value, Tensor) and id(value) not in seen:
+            seen.add(id(value))
+            for field in fields(value):
+                visit(getattr(value, field.name))
+
+    visit(tensors)
+    return list(found)
+
+
+def origin(tensor: Tensor) -> str:
+    """The file that a tensor mainly comes from."""
+    return stored_parts(tensor)[0].file.label
