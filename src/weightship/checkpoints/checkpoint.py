@@ -1,0 +1,67 @@
+"""Opens a checkpoint of any format, reading headers only."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from weightship.checkpoints.companions import open_companions
+from weightship.formats import read_weights
+from weightship.formats.weights import Hints, Weights
+from weightship.release.manifest import Origin
+from weightship.storage.files import File
+from weightship.storage.folders import Location
+from weightship.storage.locate import locate
+from weightship.storage.text import read_json_object
+
+NO_WEIGHTS = Weights("none", {}, ())
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Weights, and the files beside them that a release would carry, all held open."""
+
+    origin: Origin
+    weights: Weights
+    files: Mapping[str, File]
+    commit: str | None
+
+    @property
+    def label(self) -> str:
+        return self.origin.location
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        return read_json_object(self.files[name]) if name in self.files else None
+
+
+def open_checkpoint(reference: str, hints: Hints = Hints()) -> Checkpoint:  # noqa: B008
+    location = locate(reference)
+    return checkpoint_at(location, read_weights(location, hints))
+
+
+def checkpoint_at(location: Location, weights: Weights) -> Checkpoint:
+    name = location.label.rpartition("/")[2]
+    if location.file is not None:
+        name = name.rpartition(".")[0] or name
+    origin = Origin(
+        location=location.label,
+        name=name,
+        # Digits in a Hub id are a size or a version.
+        step=None if location.folder.commit else step_of(name),
+        written_at=max((file.written_at for file in weights.files), default=0.0),
+        state_key=weights.state_key,
+    )
+    return Checkpoint(origin, weights, open_companions(location, weights), location.folder.commit)
+
+
+def step_of(name: str) -> int | None:
+    """The training step in `checkpoint-500`, `epoch=2-step=90.ckpt` or `model_0040.pt`."""
+    for pattern in (
+        r"(?:step|iter)s?[-_=]?(\d+)",
+        r"(?:checkpoint|ckpt)[-_=]?(\d+)",
+        r"epoch[-_=]?(\d+)",
+        r"(?:^|[-_])(\d+)(?:\.[a-z]+)?$",
+    ):
+        if match := re.search(pattern, name, re.IGNORECASE | re.ASCII):
+            return int(match[1])
+    return None
