@@ -1,0 +1,1 @@
+"""Talks to a Prefect server, or starts one, without importing Prefect."""

@@ -1,0 +1,190 @@
+"""Finds the user's Prefect server, or runs one on the SQLite database in Prefect's home."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import httpx
+
+from weightship.errors import Error, InputError
+from weightship.service.api import is_loopback
+from weightship.service.settings import NO_TELEMETRY, prefect_home, setting
+
+LOOPBACK = "127.0.0.1"
+_START_SECONDS = 600  # A first start creates the database, on a machine that may be training.
+_STOP_SECONDS = 20
+_ADDRESS_FILE = "weightship-server"
+
+_DEFAULTS = {
+    # Relative, so that the UI works through a tunnel or from another host.
+    "PREFECT_SERVER_UI_API_URL": "/api",
+    # Leases kept in memory are lost in a restart, and their slots then stay taken.
+    "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": (
+        "prefect.server.concurrency.lease_storage.filesystem"
+    ),
+    "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": "5",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.25",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "0.25",
+}
+
+
+@dataclass(frozen=True)
+class OwnServer:
+    """A server that this process started. It may not be answering yet."""
+
+    url: str
+    process: subprocess.Popen[bytes]
+    output: IO[bytes]
+
+    def is_ready(self, timeout: float = 0.05) -> bool:
+        self.check_alive()
+        try:
+            with httpx.Client(trust_env=False, verify=False, timeout=timeout) as http:
+                return http.get(f"{self.url}/health").is_success
+        except httpx.TransportError:
+            return False
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not self.is_ready(timeout=5):
+            if time.monotonic() > deadline:
+                raise Error(f"The Prefect server did not start within {_START_SECONDS} seconds.")
+            time.sleep(0.1)
+
+    def check_alive(self) -> None:
+        if self.process.poll() is not None:
+            self.output.seek(0)
+            last_lines = self.output.read().decode(errors="replace").strip().splitlines()[-4:]
+            raise Error(
+                f"The Prefect server in {prefect_home()} stopped:\n  " + "\n  ".join(last_lines)
+            )
+
+
+def find_server() -> str | None:
+    """The configured server's API address, else that of a running `weightship serve`."""
+    if url := setting("api.url"):
+        return url
+    with contextlib.suppress(OSError), (prefect_home() / _ADDRESS_FILE).open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return file.read() or None
+    return None
+
+
+def require_server() -> str:
+    if url := find_server():
+        return url
+    raise InputError(
+        "No Prefect server is configured.\n"
+        "Set PREFECT_API_URL, as in http://127.0.0.1:4200/api, or start `weightship serve`."
+    )
+
+
+def check_exposure(host: str) -> None:
+    if not is_loopback(host) and not setting("server.api.auth_string"):
+        raise InputError(
+            f"On {host}, anyone who reaches the server could run code as you.\n"
+            "Set PREFECT_SERVER_API_AUTH_STRING to user:password, or leave out --host."
+        )
+
+
+def embedded_server() -> contextlib.AbstractContextManager[OwnServer]:
+    """A server for the length of one run: no UI and no scheduler."""
+    return _started(LOOPBACK, 0, "embedded")
+
+
+@contextlib.contextmanager
+def full_server(host: str, port: int) -> Iterator[OwnServer]:
+    """A server with the UI and the scheduler, which `find_server` finds while it runs."""
+    check_exposure(host)
+    with _started(host, port, "full") as server, (prefect_home() / _ADDRESS_FILE).open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another server is starting in {prefect_home()}.") from None
+        file.truncate(0)
+        file.write(server.url)
+        file.flush()
+        yield server
+
+
+@contextlib.contextmanager
+def _started(host: str, port: int, kind: str) -> Iterator[OwnServer]:
+    _make_home()
+    # Bound here: a port that is taken fails at once, and a free one cannot be lost meanwhile.
+    with tempfile.TemporaryFile() as output:
+        with _listen(host, port) as listener:
+            url = _url(listener)
+            process = subprocess.Popen(
+                [sys.executable, "-Pm", "weightship.flows.server", kind, str(listener.fileno())],
+                env=_environment(url),
+                pass_fds=[listener.fileno()],
+                # It stops when this pipe closes, even if we are killed.
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                # Ctrl-C must not stop it before the run's last state is recorded.
+                start_new_session=True,
+            )
+        try:
+            yield OwnServer(url, process, output)
+        finally:
+            try:
+                process.communicate(timeout=_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+def _make_home() -> None:
+    try:
+        prefect_home().mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep the history of runs in {prefect_home()}: {error.strerror}.\n"
+            "Set PREFECT_HOME to a folder that you can write to."
+        ) from error
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {host}, port {port}: {os.strerror(error.errno or 0)}.\n"
+            "Choose another with --port, or set PREFECT_API_URL to use a server that is there."
+        ) from error
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}/api" if ":" in host else f"http://{host}:{port}/api"
+
+
+def _environment(url: str) -> dict[str, str]:
+    return {
+        **_DEFAULTS,
+        # Prefect would unpack the UI into its own package, which may be read-only.
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(prefect_home() / "ui"),
+        **os.environ,
+        **client_environment(url, is_own=True),
+    }
+
+
+def client_environment(url: str, *, is_own: bool) -> dict[str, str]:
+    """The variables that point Prefect's client at a server."""
+    variables = {**NO_TELEMETRY, "PREFECT_API_URL": url}
+    if is_own and (auth := setting("server.api.auth_string")):
+        variables["PREFECT_API_AUTH_STRING"] = auth
+    return variables

@@ -1,0 +1,68 @@
+"""One real Prefect server for the whole test run. Mark its users `xdist_group("prefect")`."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pytest
+
+from weightship.service.api import Api
+from weightship.service.server import LOOPBACK, full_server
+from weightship.service.settings import NO_TELEMETRY
+
+Found = TypeVar("Found")
+FINISHED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+
+
+def eventually(find: Callable[[], Found], seconds: float = 600) -> Found:
+    """Polls until `find` returns something true."""
+    deadline = time.monotonic() + seconds
+    while not (found := find()):
+        assert time.monotonic() < deadline, f"nothing came of {find} in {seconds} s"
+        time.sleep(0.5)
+    return found
+
+
+@dataclass(frozen=True)
+class Server:
+    """A server with the UI and all services.
+
+    Attributes:
+        settings: The variables that point a client at it.
+    """
+
+    api: Api
+    settings: dict[str, str]
+
+    @property
+    def env(self) -> dict[str, str]:
+        """A whole environment for a subprocess."""
+        return os.environ | self.settings
+
+    def finished(self, run_id: str) -> dict[str, Any]:
+        eventually(lambda: self.api.get(f"/flow_runs/{run_id}")["state_type"] in FINISHED)
+        return self.api.get(f"/flow_runs/{run_id}")
+
+    def of_run(self, kind: str, run_id: str) -> list[dict[str, Any]]:
+        """A run's `task_runs` or `artifacts`."""
+        return self.api.post(f"/{kind}/filter", {"flow_runs": {"id": {"any_": [run_id]}}})
+
+    def logs(self, run_id: str) -> list[str]:
+        found = self.api.post("/logs/filter", {"logs": {"flow_run_id": {"any_": [run_id]}}})
+        return [log["message"] for log in found]
+
+
+@pytest.fixture(scope="session")
+def prefect_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
+    home = {"PREFECT_HOME": str(tmp_path_factory.mktemp("prefect-home"))}
+    quick = {"PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS": "2"}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (home | quick).items():
+            patch.setenv(name, value)
+        with full_server(LOOPBACK, 0) as server:
+            server.wait_until_ready()
+            patch.undo()
+            with Api(server.url, patience=120) as api:
+                yield Server(api, NO_TELEMETRY | home | {"PREFECT_API_URL": server.url})
