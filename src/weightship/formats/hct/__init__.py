@@ -57,6 +57,12 @@ def read(location: Location, hints: Hints) -> Weights | None:
     return Weights(FORMAT, tensors, tuple(files.values()), tuple(faults))
 
 
+def has_lost_dtype(tensor: Tensor) -> bool:
+    """Whether it is float32 only because its encoding decodes to that, whatever went in."""
+    is_quantised = isinstance(tensor, blocks.HctBlocks) and tensor.is_quantised
+    return is_quantised or isinstance(tensor, fragments.HctFragments)
+
+
 def _open_tensor(file: File, listed_shape: Shape | None) -> Tensor:
     refuse_lfs_pointer(file)
     magic = file.read(0, 4)

@@ -56,6 +56,7 @@ class _Header:
 @dataclass(frozen=True)
 class HctBlocks(Tensor):
     content: Stored
+    is_quantised: bool
 
     def reader(self, observe: Observer | None = None) -> Reader:
         import torch
@@ -82,7 +83,7 @@ def open_blocks(file: File) -> Tensor:
         # These are often unreadable, and one block is enough to say so before any work starts.
         payload = _payload_reader(header, lambda a, b: memoryview(file.read(a, b - a)), file)
         payload(0, min(1, header.payload_bytes))
-    return HctBlocks(header.shape, header.dtype, whole_file(file))
+    return HctBlocks(header.shape, header.dtype, whole_file(file), bool(header.bits))
 
 
 def _parse_header(content: bytes | memoryview, file: File) -> _Header:

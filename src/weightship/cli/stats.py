@@ -1,0 +1,63 @@
+"""weightship stats."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+
+@click.command("stats")
+@click.argument("dataset", required=False)
+@click.option("--in", "--in-file", "in_file", metavar="DATASET", help="DATASET, as an option.")
+@click.option(
+    "--tokenizer",
+    "--model-name-or-path",
+    "tokenizer",
+    metavar="MODEL",
+    required=True,
+    help="The folder or Hub id of the model whose tokens are counted.",
+)
+@click.option(
+    "--max-length",
+    type=click.IntRange(min=1),
+    metavar="TOKENS",
+    help="Show the share that this length would cut off.",
+)
+@click.option(
+    "--chat-template/--no-chat-template",
+    default=True,
+    help="Also measure under the model's chat template (the default, if it has one).",
+)
+@click.option("--plot", metavar="FILE", help="Draw the histogram (.png, .svg, .pdf).")
+@click.option("--out", metavar="FILE", help="Write a row for each record, as Parquet.")
+@click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+@click.pass_context
+def command(
+    context: click.Context,
+    dataset: str | None,
+    in_file: str | None,
+    tokenizer: str,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Measure a chat dataset in a model's tokens.
+
+    DATASET holds ShareGPT, OpenAI or Alpaca records: a JSON array, JSON Lines (either may be
+    gzipped) or Parquet. Bad records are listed by number, and do not stop the run.
+    """
+    if dataset and in_file and dataset != in_file:
+        raise click.UsageError("Name the dataset once: as DATASET, or with --in.")
+    if not (dataset := dataset or in_file):
+        raise click.UsageError("Name a dataset: as DATASET, or with --in.")
+    if context.find_root().info_name == "weightship":  # Not inside another program.
+        _hide_torch()
+    from weightship.inspection.jobs import stats
+
+    click.echo(stats(dataset, tokenizer, **options).as_output(as_json=as_json))
+
+
+def _hide_torch() -> None:
+    """transformers imports torch wherever it finds it, and no tokenizer needs that."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -1,0 +1,1 @@
+"""Chat datasets: reading their records, and measuring them in tokens."""

@@ -1,0 +1,113 @@
+"""How many tokens texts have: no special tokens added, and no stored truncation or padding."""
+
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+MAX_REMEMBERED_WORDS = 300_000
+_LONGEST_REMEMBERED_WORD = 40
+_SPACE_AFTER_WHITESPACE = re.compile(r" (?<=\s )")
+# While texts are cut into words, these stand for a space that is no cut, and for a text's start.
+_KEPT_SPACE, _START = "\0", "\1"
+
+# No match of these runs from a visible character into a space, or looks behind itself.
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_CASED = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]%s[\p{Ll}\p{Lm}\p{Lo}\p{M}]%s"
+_WORDWISE_ALTERNATIVES = {
+    *(_CONTRACTION, r"[^\r\n\p{L}\p{N}]?\p{L}+", r"\p{N}", r"\p{N}{1,3}"),
+    *(r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"),
+    *(r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"),
+    *(_CASED % kind + end for kind in (("*", "+"), ("+", "*")) for end in ("", _CONTRACTION + "?")),
+}
+
+
+class TokenCounter:
+    """Counts tokens, and the uses of some of them.
+
+    Attributes:
+        uses: How often `count_with_uses` has met each token id.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.uses: Counter[int] = Counter()
+        self._tokenizer = tokenizer
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._by_word = False
+        self._remembered: dict[str, int] = {}
+        if self._backend is not None:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+            self._by_word = encodes_word_by_word(self._backend)
+
+    def count(self, texts: list[str]) -> list[int]:
+        if not texts:
+            return []
+        if self._by_word and not any(_KEPT_SPACE in text or _START in text for text in texts):
+            return self._count_by_word(texts)
+        return [len(encoding) for encoding in self._encode(texts)]
+
+    def count_with_uses(self, texts: list[str]) -> list[int]:
+        ids = [getattr(encoding, "ids", encoding) for encoding in self._encode(texts)]
+        self.uses.update(itertools.chain.from_iterable(ids))
+        return [len(row) for row in ids]
+
+    def _encode(self, texts: list[str]) -> Sequence[Any]:
+        if self._backend is not None:
+            return self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [self._tokenizer.encode(t, add_special_tokens=False, verbose=False) for t in texts]
+
+    def _count_by_word(self, texts: list[str]) -> list[int]:
+        """Most words recur, and looking one up costs a fraction of encoding it."""
+        words: list[str] = []
+        starts = []
+        for text in texts:
+            starts.append(len(words))
+            words += (_START + _SPACE_AFTER_WHITESPACE.sub(_KEPT_SPACE, text)).split(" ")
+        lookups = map(self._remembered.get, words, itertools.repeat(-1))
+        counts = np.fromiter(lookups, np.int64, len(words))
+        places = np.flatnonzero(counts < 0)
+        missing = [words[place] for place in places.tolist()]
+        new = list(dict.fromkeys(missing))
+        spelled = [(w[1:] if w[:1] == _START else f" {w}").replace(_KEPT_SPACE, " ") for w in new]
+        learned = dict(zip(new, map(len, self._encode(spelled)), strict=True))
+        counts[places] = [learned[word] for word in missing]
+        if len(self._remembered) > MAX_REMEMBERED_WORDS:
+            self._remembered.clear()
+        self._remembered |= {w: n for w, n in learned.items() if len(w) <= _LONGEST_REMEMBERED_WORD}
+        return np.add.reduceat(counts, starts).tolist()
+
+
+def encodes_word_by_word(backend: Any) -> bool:
+    """Whether cutting a text before each space that follows a visible character changes nothing.
+
+    True only for the byte-level pipelines that are known to allow it.
+    """
+    if getattr(backend.model, "dropout", None):
+        return False
+    for token in backend.get_added_tokens_decoder().values():
+        if token.rstrip or token.single_word or re.search(r"\S ", token.content):
+            return False
+    if any(step["type"] != "NFC" for step in _steps(backend.normalizer, "normalizers")):
+        return False
+    match _steps(backend.pre_tokenizer, "pretokenizers"):
+        case [{"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]:
+            return True
+        case [
+            {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False},
+            {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+        ]:
+            alternatives = set(re.split(r"\|(?!')", regex))
+            return alternatives <= _WORDWISE_ALTERNATIVES and r"\s+" in alternatives
+    return False
+
+
+def _steps(component: Any, key: str) -> list[dict[str, Any]]:
+    if component is None:
+        return []
+    state = json.loads(component.__getstate__())
+    return state.get(key, [state])

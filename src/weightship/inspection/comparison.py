@@ -1,0 +1,152 @@
+"""diff: how two checkpoints differ."""
+
+import logging
+from typing import Any
+
+from weightship.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from weightship.formats import hct
+from weightship.formats.weights import Hints
+from weightship.inspection.companions import one_sided_files, settings_changes, vocabulary_changes
+from weightship.inspection.layout import natural_order
+from weightship.inspection.listing import faults_of
+from weightship.tensors.dtypes import PLAIN_FLOATS
+from weightship.tensors.lazy import Tensor
+
+COLUMNS = {
+    "name": "string",
+    "status": "string",
+    **dict.fromkeys(("shape_a", "shape_b"), "list<int64>"),
+    **dict.fromkeys(("dtype_a", "dtype_b"), "string"),
+}
+VALUE_COLUMNS = {
+    **dict.fromkeys(("max_error", "relative_error", "cosine"), "float64"),
+    "non_finite": "int64",
+}
+MATCH, ONLY_IN_A, ONLY_IN_B = "match", "only in a", "only in b"
+SHAPE_DIFFERS, DTYPE_DIFFERS, VALUES_DIFFER = "shape differs", "dtype differs", "values differ"
+
+log = logging.getLogger(__name__)
+
+
+def open_pair(
+    a: str, b: str, state_key_a: str | None, state_key_b: str | None
+) -> tuple[Checkpoint, Checkpoint]:
+    """Opens both, each lending its names to a format that stores none."""
+    first = open_checkpoint(a, Hints(state_key_a))
+    second = open_checkpoint(b, Hints(state_key_b, lambda: first.weights.tensors))
+    if first.weights.format == hct.FORMAT:
+        return open_checkpoint(a, Hints(state_key_a, lambda: second.weights.tensors)), second
+    return first, second
+
+
+def compare_checkpoints(
+    a: Checkpoint, b: Checkpoint, *, values: bool, tolerance: float | None
+) -> dict[str, Any]:
+    """With a tolerance, values are the judge: another dtype is shown, but is no difference."""
+    in_a, in_b = a.weights.tensors, b.weights.tensors
+    names = sorted({*in_a, *in_b}, key=natural_order)
+    rows = [_row(name, in_a.get(name), in_b.get(name)) for name in names]
+    found = {
+        "common": [name for name in names if name in in_a and name in in_b],
+        "only_in_a": _named(rows, ONLY_IN_A),
+        "only_in_b": _named(rows, ONLY_IN_B),
+        "mismatched": _named(rows, SHAPE_DIFFERS, DTYPE_DIFFERS),
+    }
+    faults = [f"{side.label}: {fault}" for side in (a, b) for fault in faults_of(side)]
+    settings, vocabulary = settings_changes(a, b), vocabulary_changes(a, b)
+    beyond = None
+    if values:
+        rows = _with_values(rows, a, b)
+        beyond = []
+        for row in rows:
+            if row.get("non_finite") or row.get("max_error", 0) > (tolerance or 0):
+                beyond.append(row["name"])
+                row["status"] = VALUES_DIFFER if row["status"] == MATCH else row["status"]
+
+    dtypes_count = tolerance is None
+    differences = {
+        "names": found["only_in_a"] or found["only_in_b"],
+        "shapes": _named(rows, SHAPE_DIFFERS),
+        "dtypes": dtypes_count and _named(rows, DTYPE_DIFFERS),
+        "values": beyond,
+        "config": any(dtypes_count or c["key"].split(".")[-1] != "dtype" for c in settings),
+        "vocabulary": vocabulary and any(vocabulary[k] for k in ("added", "removed", "moved")),
+        "index": faults,
+    }
+    return {
+        "a": a.label,
+        "b": b.label,
+        "differences": [kind for kind, differs in differences.items() if differs],
+        **found,
+        "tolerance": tolerance,
+        "beyond_tolerance": beyond,
+        "hybrid": _hybrid(a, b, rows, faults),
+        "config": settings,
+        "vocabulary": vocabulary,
+        "files_only_in_a": one_sided_files(a, b),
+        "files_only_in_b": one_sided_files(b, a),
+        "faults": faults,
+        "tensors": rows,
+    }
+
+
+def _row(name: str, a: Tensor | None, b: Tensor | None) -> dict[str, Any]:
+    if a is None or b is None:
+        status = ONLY_IN_B if a is None else ONLY_IN_A
+    elif a.shape != b.shape:
+        status = SHAPE_DIFFERS
+    elif a.dtype == b.dtype or (
+        {a.dtype, b.dtype} <= {*PLAIN_FLOATS} and any(map(hct.has_lost_dtype, (a, b)))
+    ):
+        status = MATCH
+    else:
+        status = DTYPE_DIFFERS
+    return {
+        "name": name,
+        "status": status,
+        "shape_a": a and list(a.shape),
+        "shape_b": b and list(b.shape),
+        "dtype_a": a and a.dtype,
+        "dtype_b": b and b.dtype,
+    }
+
+
+def _named(rows: list[dict[str, Any]], *statuses: str) -> list[str]:
+    return [row["name"] for row in rows if row["status"] in statuses]
+
+
+def _with_values(rows: list[dict[str, Any]], a: Checkpoint, b: Checkpoint) -> list[dict[str, Any]]:
+    """Worst first. An embedding that grew is compared in the rows that both sides have."""
+    from weightship.inspection.values import compare
+
+    log.info("Comparing the values of up to %d tensors", len(rows))
+    compared, others = [], []
+    for row in rows:
+        x, y = a.weights.tensors.get(row["name"]), b.weights.tensors.get(row["name"])
+        if x and y and len(x.shape) == len(y.shape) and x.shape[1:] == y.shape[1:]:
+            compared.append(row | compare(x, y))
+        else:
+            others.append(row)
+    for file in (*a.weights.files, *b.weights.files):
+        file.check_unchanged()
+    return sorted(compared, key=lambda row: (-row["non_finite"], -row["max_error"])) + others
+
+
+def _hybrid(
+    a: Checkpoint, b: Checkpoint, rows: list[dict[str, Any]], faults: list[str]
+) -> dict[str, Any] | None:
+    """What `fill_missing_from_base` would make of an HCT folder, with the other as its base."""
+    if (a.weights.format == hct.FORMAT) == (b.weights.format == hct.FORMAT):
+        return None
+    surplus, missing = (ONLY_IN_A, ONLY_IN_B)[:: 1 if a.weights.format == hct.FORMAT else -1]
+    obstacles = [
+        *(f"{name} is no tensor of the base" for name in _named(rows, surplus)),
+        *(f"{name} has another shape in the base" for name in _named(rows, SHAPE_DIFFERS)),
+        *faults,
+    ]
+    return {
+        "complete": not obstacles,
+        "from_hct": len(_named(rows, MATCH, DTYPE_DIFFERS, VALUES_DIFFER)),
+        "from_base": len(_named(rows, missing)),
+        "obstacles": obstacles,
+    }

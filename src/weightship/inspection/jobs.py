@@ -1,0 +1,128 @@
+"""The three jobs from end to end: open, measure, write `out` and `plot`, lay out a report."""
+
+import json
+import math
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from weightship.checkpoints.checkpoint import open_checkpoint
+from weightship.errors import InputError
+from weightship.formats.weights import Hints
+from weightship.inspection import comparison, listing
+from weightship.inspection.dataset_report import dataset_sections
+from weightship.inspection.layout import Section, as_text
+from weightship.inspection.model_reports import comparison_sections, listing_sections
+from weightship.inspection.outputs import parquet_rows
+from weightship.storage.files import File
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a job found, for programs and for people.
+
+    Attributes:
+        failure: What makes the exit status 1, if anything does.
+    """
+
+    data: dict[str, Any]
+    sections: tuple[Section, ...]
+    failure: str | None = None
+
+    def as_output(self, *, as_json: bool) -> str:
+        if not as_json:
+            return as_text(self.sections)
+        # A config may hold Infinity, which strict JSON has no number for.
+        return json.dumps(json.loads(json.dumps(self.data), parse_constant=str), indent=2)
+
+
+def inspect(
+    model: str,
+    *,
+    base: str | None = None,
+    state_key: str | None = None,
+    values: bool = False,
+    out: str | None = None,
+    fold: bool = True,
+) -> Findings:
+    hints = Hints(state_key, lambda: open_checkpoint(base).weights.tensors if base else ())
+    checkpoint = open_checkpoint(model, hints)
+    columns = listing.COLUMNS | (listing.VALUE_COLUMNS if values else {})
+    with parquet_rows(out, columns, [*checkpoint.weights.files, *checkpoint.files.values()]) as add:
+        found = listing.list_checkpoint(checkpoint, values=values)
+        for row in found["tensors"]:
+            add(row)
+    failure = (
+        f"The index and the files of {checkpoint.label} disagree." if found["faults"] else None
+    )
+    return Findings(found, tuple(listing_sections(found, fold=fold)), failure)
+
+
+def diff(
+    a: str,
+    b: str,
+    *,
+    state_key_a: str | None = None,
+    state_key_b: str | None = None,
+    values: bool = False,
+    tolerance: float | None = None,
+    out: str | None = None,
+    plot: str | None = None,
+    fold: bool = True,
+) -> Findings:
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise InputError(f"The tolerance is {tolerance}; it should be a number from 0 up.")
+    values = values or tolerance is not None or bool(plot)
+    pair = comparison.open_pair(a, b, state_key_a, state_key_b)
+    inputs = [file for side in pair for file in (*side.weights.files, *side.files.values())]
+    columns = comparison.COLUMNS | (comparison.VALUE_COLUMNS if values else {})
+    with _picture(plot, inputs) as figure, parquet_rows(out, columns, inputs) as add:
+        found = comparison.compare_checkpoints(*pair, values=values, tolerance=tolerance)
+        for row in found["tensors"]:
+            add(row)
+        if figure:
+            from weightship.inspection.plots import draw_changes
+
+            draw_changes(figure, found)
+    kinds = ", ".join(found["differences"])
+    failure = f"{found['a']} and {found['b']} differ in: {kinds}." if kinds else None
+    return Findings(found, tuple(comparison_sections(found, fold=fold)), failure)
+
+
+def stats(
+    dataset: str,
+    tokenizer: str,
+    *,
+    max_length: int | None = None,
+    chat_template: bool = True,
+    out: str | None = None,
+    plot: str | None = None,
+) -> Findings:
+    from weightship.datasets import statistics
+    from weightship.datasets.conversations import open_dataset, read_conversations
+    from weightship.datasets.tokenizer import open_tokenizer
+
+    file = open_dataset(dataset)
+    read_conversations(file)  # Refuses what is no dataset before a tokenizer is fetched.
+    with _picture(plot, [file]) as figure, parquet_rows(out, statistics.COLUMNS, [file]) as add:
+        found = statistics.measure(
+            file,
+            open_tokenizer(tokenizer),
+            max_length=max_length,
+            chat_template=chat_template,
+            add_row=add,
+        )
+        if figure:
+            from weightship.inspection.plots import draw_histogram
+
+            draw_histogram(figure, found)
+    return Findings(found, tuple(dataset_sections(found)))
+
+
+def _picture(target: str | None, inputs: Iterable[File]) -> AbstractContextManager[Any]:
+    if not target:
+        return nullcontext()
+    from weightship.inspection.plots import picture
+
+    return picture(target, inputs)

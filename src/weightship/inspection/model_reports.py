@@ -1,0 +1,172 @@
+"""The sections of inspect's and diff's reports."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from weightship.formats import hct
+from weightship.inspection.comparison import ONLY_IN_A, ONLY_IN_B
+from weightship.inspection.layout import Row, Section, byte_size, figure, fold_layers, natural_order
+from weightship.inspection.listing import VALUE_COLUMNS
+
+_WORST_SHOWN = 20
+_TOKENS_SHOWN = 20
+_SETTING_WIDTH = 60
+
+
+def listing_sections(listing: dict[str, Any], *, fold: bool) -> Iterator[Section]:
+    tensors, totals = listing["tensors"], listing["totals"]
+    has_values = any("nan" in tensor for tensor in tensors)
+    rows = [(t["name"], str(t["shape"]), t["dtype"]) for t in tensors]
+    if fold:
+        by_name = {tensor["name"]: tensor for tensor in tensors}
+        groups = [(name, [by_name[row[0]] for row in group]) for name, group in fold_layers(rows)]
+    else:
+        groups = [(tensor["name"], [tensor]) for tensor in tensors]
+    yield Section(
+        "Tensors",
+        columns=("name", "count", "shape", "dtype", "file", *(VALUE_COLUMNS if has_values else ())),
+        rows=[
+            (
+                *(name, figure(len(group)), str(group[0]["shape"]), group[0]["dtype"]),
+                *(_files(group), *(_pooled(group) if has_values else ())),
+            )
+            for name, group in groups
+        ],
+    )
+    if listing["format"] != hct.FORMAT:  # Which has a file for each tensor.
+        files = [(f["name"], figure(f["tensors"]), byte_size(f["bytes"])) for f in listing["files"]]
+        yield Section("Files", columns=("file", "tensors", "size"), rows=files)
+    dtypes = ", ".join(f"{n:,} {dtype}" for dtype, n in totals["parameters_by_dtype"].items())
+    facts = {
+        "format": listing["format"],
+        "state key": listing["state_key"],
+        "architecture": listing["architecture"] or listing["model_type"],
+        "quantisation": listing["quantisation"],
+        "adapter": ", ".join(f"{key}={v}" for key, v in (listing["adapter"] or {}).items()),
+        "tied embeddings": {True: "yes", False: "no", None: None}[listing["tied_embeddings"]],
+        "stored once": "; ".join(" = ".join(names) for names in listing["shared"]),
+        "tensors": figure(totals["tensors"]),
+        "parameters": f"{totals['parameters']:,} ({dtypes})",
+        "size in memory": byte_size(totals["bytes"]),
+    }
+    lines = [f"{key}: {value}" for key, value in facts.items() if value]
+    if listing["unnamed"]:
+        lines.append(
+            f"{listing['unnamed']} tensors are listed under their file's stem, because HCT files "
+            "hold no names. Give the original model as the base to recover them."
+        )
+    yield Section(listing["model"], lines)
+    if listing["faults"]:
+        yield Section("The index and the files disagree", listing["faults"])
+
+
+def _files(group: list[dict[str, Any]]) -> str:
+    files = {tensor["file"] for tensor in group}
+    return files.pop() if len(files) == 1 else f"{len(files)} files"
+
+
+def _pooled(group: list[dict[str, Any]]) -> Row:
+    """The figures of several tensors of one shape, as if they were one."""
+    counts = [figure(sum(tensor[key] for tensor in group)) for key in ("nan", "inf")]
+    parts = [(t["elements"] - t["nan"] - t["inf"], t) for t in group if t["mean"] is not None]
+    if not (total := sum(size for size, _ in parts)):
+        return ("-", "-", "-", "-", *counts)
+    mean = sum(size * t["mean"] for size, t in parts) / total
+    spread = math.hypot(
+        *(math.sqrt(size / total) * math.hypot(t["std"], t["mean"] - mean) for size, t in parts)
+    )
+    low, high = min(t["min"] for _, t in parts), max(t["max"] for _, t in parts)
+    return (*map(figure, (low, high, mean, spread)), *counts)
+
+
+def comparison_sections(found: dict[str, Any], *, fold: bool) -> Iterator[Section]:
+    rows = found["tensors"]
+    mismatched = set(found["mismatched"])
+    alike = set(found["common"]) - mismatched
+    sides = {
+        "In both": [row for row in rows if row["name"] in alike],
+        "Shape or dtype differs": [row for row in rows if row["name"] in mismatched],
+        "Only in a": [row for row in rows if row["status"] == ONLY_IN_A],
+        "Only in b": [row for row in rows if row["status"] == ONLY_IN_B],
+    }
+    for title, chosen in sides.items():
+        if chosen:
+            yield _structure(f"{title}: {len(chosen):,}", chosen, fold)
+    if found["beyond_tolerance"] is not None:
+        yield _errors([row for row in rows if "max_error" in row], fold)
+    if changes := [
+        (c["file"], c["key"], *map(_setting, (c["a"], c["b"]))) for c in found["config"]
+    ]:
+        yield Section("Config", columns=("file", "key", "a", "b"), rows=changes)
+    if vocabulary := found["vocabulary"]:
+        lines = [f"{vocabulary['size_a']:,} tokens in a, {vocabulary['size_b']:,} in b"]
+        kinds = [kind for kind in ("added", "removed", "moved") if vocabulary[kind]]
+        yield Section("Vocabulary", lines + [_tokens(kind, vocabulary[kind]) for kind in kinds])
+    if found["faults"]:
+        yield Section("The index and the files disagree", found["faults"])
+    if hybrid := found["hybrid"]:
+        sources = f"{hybrid['from_hct']:,} tensors from HCT, {hybrid['from_base']:,} from the base"
+        verdict = "complete" if hybrid["complete"] else "incomplete"
+        yield Section(f"A hybrid load would be {verdict}", [sources, *hybrid["obstacles"]])
+    yield Section("Result", list(_verdict(found)))
+
+
+def _structure(title: str, rows: list[dict[str, Any]], fold: bool) -> Section:
+    def described(row: dict[str, Any], side: str) -> str:
+        return f"{row[f'shape_{side}']} {row[f'dtype_{side}']}" if row[f"dtype_{side}"] else "-"
+
+    cells: list[Row] = [(row["name"], described(row, "a"), described(row, "b")) for row in rows]
+    cells.sort(key=lambda row: natural_order(row[0]))
+    if fold:
+        cells = [(name, *group[0][1:]) for name, group in fold_layers(cells)]
+    return Section(title, columns=("name", "a", "b"), rows=cells)
+
+
+def _errors(rows: list[dict[str, Any]], fold: bool) -> Section:
+    changed = [row for row in rows if row["max_error"] or row["non_finite"]]
+    shown = changed[:_WORST_SHOWN] if fold else changed
+    lines = [f"{len(changed):,} of {len(rows):,} compared tensors differ"]
+    if len(shown) < len(changed):
+        lines[0] += f"; the worst {len(shown)} follow (--all lists the rest)"
+    return Section(
+        "Values",
+        lines,
+        ("name", "largest error", "relative error", "cosine", "NaN or inf"),
+        [
+            (
+                row["name"],
+                figure(row["max_error"]),
+                figure(row["relative_error"]),
+                "-" if row["cosine"] is None else f"{row['cosine']:.6f}",
+                figure(row["non_finite"]),
+            )
+            for row in shown
+        ],
+    )
+
+
+def _setting(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _SETTING_WIDTH else text[: _SETTING_WIDTH - 3] + "..."
+
+
+def _tokens(kind: str, ids: Mapping[str, Any]) -> str:
+    shown = [f"{token!r} {ids[token]}" for token in list(ids)[:_TOKENS_SHOWN]]
+    return f"{len(ids):,} {kind}: {', '.join(shown)}" + (", ..." if len(ids) > len(shown) else "")
+
+
+def _verdict(found: dict[str, Any]) -> Iterator[str]:
+    for side in "ab":
+        yield f"{side}: {found[side]}"
+        if files := found[f"files_only_in_{side}"]:
+            yield f"Not compared, as only {side} has them: {', '.join(files)}"
+    if found["differences"]:
+        yield f"They differ in: {', '.join(found['differences'])}."
+    elif found["tolerance"]:
+        yield f"No difference beyond the tolerance of {found['tolerance']:g}."
+    else:
+        yield "No difference."
+    if found["beyond_tolerance"] is None:
+        yield "Values were not compared."

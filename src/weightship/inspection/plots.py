@@ -1,0 +1,92 @@
+"""The pictures that `--plot` draws."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from weightship.errors import InputError
+from weightship.inspection.dataset_report import bin_label
+from weightship.inspection.layout import split_indices
+from weightship.inspection.outputs import replacing
+from weightship.storage.files import File
+
+FORMATS = ("png", "svg", "pdf")
+MAX_MODULES = 60
+MAX_LAYERS = 400
+
+
+@contextmanager
+def picture(target: str, inputs: Iterable[File]) -> Iterator[Figure]:
+    """An empty figure that is saved when the block ends."""
+    kind = Path(target).suffix.lower().removeprefix(".")
+    if kind not in FORMATS:
+        raise InputError(f"Cannot draw {target}: end its name in .png, .svg or .pdf.")
+    # Without this, a name with two dollar signs is read as a formula.
+    with replacing(target, inputs) as stream, matplotlib.rc_context({"text.parse_math": False}):
+        figure = Figure(layout="constrained")
+        yield figure
+        figure.savefig(stream, format=kind, dpi=150)
+
+
+def change_grid(rows: list[dict[str, Any]]) -> tuple[list[str], list[int | None], np.ndarray]:
+    """Modules, layers (None for what is in no layer), and the worst change of each pair."""
+    cells: dict[str, dict[int | None, float]] = defaultdict(dict)
+    for row in rows:
+        if "max_error" in row:
+            texts, numbers = split_indices(row["name"])
+            module, layer = "*".join(texts).removesuffix(".weight"), next(iter(numbers), None)
+            unbounded = row["relative_error"] is None or row["non_finite"]
+            change = math.inf if unbounded else row["relative_error"]
+            cells[module][layer] = max(change, cells[module].get(layer, 0.0))
+    modules = sorted(sorted(cells, key=lambda m: -max(cells[m].values()))[:MAX_MODULES])
+    found = {layer for module in modules for layer in cells[module]}
+    layers = sorted(found, key=lambda layer: -1 if layer is None else layer)[:MAX_LAYERS]
+    grid = [[cells[module].get(layer, math.nan) for layer in layers] for module in modules]
+    return modules, layers, np.array(grid).reshape(len(modules), len(layers))
+
+
+def draw_changes(figure: Figure, comparison: dict[str, Any]) -> None:
+    modules, layers, grid = change_grid(comparison["tensors"])
+    axes = figure.subplots()
+    if not modules:
+        axes.set_axis_off()
+        axes.set_title("No tensor could be compared")
+        return
+    figure.set_size_inches(min(7 + 0.22 * len(layers), 24), 1.8 + 0.25 * len(modules))
+    top = float(grid[np.isfinite(grid)].max(initial=0.0)) or 1.0
+    colours = matplotlib.colormaps["viridis"].with_extremes(bad="0.92", over="red")
+    image = axes.imshow(np.minimum(grid, 2 * top), colours, vmin=0, vmax=top, aspect="auto")
+    ticks = range(0, len(layers), -(-len(layers) // 48))
+    axes.set_xticks(ticks, ["-" if layers[at] is None else str(layers[at]) for at in ticks])
+    axes.set_yticks(range(len(modules)), [module[-70:] for module in modules])
+    axes.tick_params(labelsize=8)
+    axes.set(title="Relative change by layer and module", xlabel="layer")
+    extend = "max" if np.isinf(grid).any() else "neither"
+    figure.colorbar(image, label="|b - a| / |a|", extend=extend)
+
+
+def draw_histogram(figure: Figure, figures: dict[str, Any]) -> None:
+    shown = {
+        "text": figures["histogram"],
+        "under the chat template": figures["templated_histogram"],
+    }
+    series = {label: bins for label, bins in shown.items() if bins}
+    figure.set_size_inches(9, 4.5)
+    axes = figure.subplots()
+    places, width = np.arange(len(figures["histogram"])), 0.8 / len(series)
+    for number, (label, bins) in enumerate(series.items()):
+        centres = places + (number + 0.5) * width - 0.4
+        bars = axes.bar(centres, [one["count"] for one in bins], width, label=label)
+        axes.bar_label(bars, fmt="{:,.0f}", fontsize=8)
+    axes.set_xticks(places, map(bin_label, figures["histogram"]), fontsize=9)
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(title="Sequence lengths", xlabel="tokens", ylabel="sequences")
+    axes.legend()

@@ -1,0 +1,82 @@
+"""Figures of tensors' elements, streamed in tiles and summed in float64."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from weightship.tensors.lazy import Tensor, tile_bounds
+
+
+def summarise(tensor: Tensor) -> dict[str, Any]:
+    """Range, mean and population deviation of the finite elements, and counts of the others."""
+    count = nans = infinities = 0
+    low, high, mean, squares = math.inf, -math.inf, 0.0, 0.0
+    for tile in tensor.tiles():
+        values = _float64(tile)
+        if not (is_finite := np.isfinite(values)).all():
+            nans += int(np.isnan(values).sum())
+            infinities += int(np.isinf(values).sum())
+            values = values[is_finite]
+        if not values.size:
+            continue
+        low, high = min(low, float(values.min())), max(high, float(values.max()))
+        # Chan's update: a sum of squares loses a small deviation beside a large mean.
+        tile_mean = float(values.mean())
+        shift, total = tile_mean - mean, count + values.size
+        centred = values - tile_mean
+        squares += _dot(centred, centred) + shift * shift * count * values.size / total
+        mean += shift * values.size / total
+        count = total
+    figures = {"min": low, "max": high, "mean": mean, "std": math.sqrt(squares / max(count, 1))}
+    return {**(figures if count else dict.fromkeys(figures)), "nan": nans, "inf": infinities}
+
+
+def compare(a: Tensor, b: Tensor) -> dict[str, Any]:
+    """How far `b` is from `a`, over the rows that both have.
+
+    `non_finite` counts the places where they differ and one is NaN or infinite. The other
+    figures leave those out. A ratio is None where its divisor is zero.
+    """
+    shape = min(a.shape, b.shape)
+    largest = errors = a_squares = b_squares = product = 0.0
+    non_finite = 0
+    read_a, read_b = a.reader(), b.reader()
+    for start, stop in tile_bounds(shape):
+        tile_a, tile_b = read_a(start, stop), read_b(start, stop)
+        if a.dtype == b.dtype and a.dtype.endswith("int64") and not torch.equal(tile_a, tile_b):
+            largest = max(largest, 1.0)  # float64 cannot tell all of them apart.
+        x, y = _float64(tile_a, b), _float64(tile_b, a)
+        if not (is_finite := np.isfinite(x) & np.isfinite(y)).all():
+            is_same = (x == y) | (np.isnan(x) & np.isnan(y))
+            non_finite += int((~is_finite & ~is_same).sum())
+            x, y = x[is_finite], y[is_finite]
+        error = np.abs(y - x)
+        largest = max(largest, float(error.max(initial=0.0)))
+        errors += _dot(error, error)
+        a_squares, b_squares = a_squares + _dot(x, x), b_squares + _dot(y, y)
+        product += _dot(x, y)
+    relative, cosine = (None, None) if largest else (0.0, 1.0)
+    if largest and a_squares:
+        relative = math.sqrt(errors / a_squares)
+        if b_squares:
+            cosine = max(-1.0, min(1.0, product / math.sqrt(a_squares) / math.sqrt(b_squares)))
+    return {
+        "max_error": largest,
+        "relative_error": relative,
+        "cosine": cosine,
+        "non_finite": non_finite,
+    }
+
+
+def _float64(tile: torch.Tensor, other: Tensor | None = None) -> np.ndarray:
+    """Complex numbers count as their two parts, and so do real ones compared with them."""
+    if tile.is_complex() or (other is not None and other.dtype == "complex64"):
+        tile = torch.view_as_real(tile.to(torch.complex128)).reshape(-1)
+    return tile.to(torch.float64).numpy()
+
+
+def _dot(x: np.ndarray, y: np.ndarray) -> float:
+    # Not BLAS, whose threads would wait on torch's for every tile.
+    return float(np.einsum("i,i", x, y))
