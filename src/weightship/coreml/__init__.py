@@ -1,0 +1,1 @@
+"""Core ML packages: reading, pruning, converting, and evaluating them without Apple's runtime."""

@@ -1,0 +1,57 @@
+"""Sound files, and a made-up signal for when there are none."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import soundfile
+
+from weightship.errors import InputError
+from weightship.storage.files import refuse_lfs_pointer
+from weightship.storage.locate import locate
+
+MAX_CLIP_SECONDS = 600
+_MAX_CLIP_VALUES = 1 << 28
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A recording, mixed down to one channel."""
+
+    label: str
+    sha256: str
+    samples: np.ndarray
+    rate: int
+
+    def resampled(self, rate: int) -> np.ndarray:
+        from scipy.signal import resample_poly
+
+        return resample_poly(self.samples, rate, self.rate).astype(np.float32)
+
+
+def read_clip(path: str) -> Clip:
+    file = locate(path).open()
+    refuse_lfs_pointer(file)
+    try:
+        with soundfile.SoundFile(file.stream()) as sound:
+            too_long = sound.frames > MAX_CLIP_SECONDS * sound.samplerate
+            if too_long or sound.frames * sound.channels > _MAX_CLIP_VALUES:
+                raise InputError(f"{path} is too long. Cut it to {MAX_CLIP_SECONDS} s or less.")
+            samples = sound.read(dtype="float32", always_2d=True).mean(axis=1)
+            rate = sound.samplerate
+    except soundfile.SoundFileError as error:
+        raise InputError(f"{path} cannot be read as sound.\nUse WAV, FLAC, Ogg or MP3.") from error
+    if len(samples) < rate / 10 or not np.isfinite(samples).all():
+        raise InputError(f"{path} is under 0.1 s long, or holds NaN.\nUse a recording of speech.")
+    digest = file.sha256()
+    file.check_unchanged()
+    return Clip(path, digest, samples, rate)
+
+
+def voiced_sound(count: int, rate: int) -> np.ndarray:
+    """A seeded hum that glides in pitch and swells like syllables, over faint noise."""
+    time = np.arange(count) / rate
+    phase = 2 * np.pi * np.cumsum(140 + 40 * np.sin(2 * np.pi * 0.7 * time)) / rate
+    hum = sum(np.sin(n * phase) * (1.2 + np.sin(n + 9 * time)) / n for n in range(1, 25))
+    swell = 0.6 + 0.4 * np.cos(2 * np.pi * 3 * time)
+    noise = np.random.default_rng(0).standard_normal(count)
+    return (0.08 * hum * swell + 0.01 * noise).astype(np.float32)

@@ -1,0 +1,54 @@
+"""The side of a conversion that stays in the calling process."""
+
+import tempfile
+from pathlib import Path
+
+from weightship.coreml.bundle import Bundle
+from weightship.coreml.conversion.audio import read_clip
+from weightship.coreml.worker import in_worker
+from weightship.errors import InputError
+from weightship.recipe.coreml import CoreML
+from weightship.release.manifest import Check, FileRecord, InputRecord
+from weightship.release.staged import digest_of
+
+ARCHITECTURES = ("Wav2Vec2ForCTC", "HubertForCTC", "ParakeetForCTC")
+_CHANGE_BYTES = {"files", "model_name", "version", "precision", "minimum_target"}
+
+
+def plan_conversion(settings: CoreML, architecture: str | None) -> tuple[str, ...]:
+    if architecture not in ARCHITECTURES:
+        raise InputError(
+            f"coreml.convert needs a speech model with a CTC head, and this is {architecture}.\n"
+            f"It converts {', '.join(ARCHITECTURES)}."
+        )
+    for path in settings.audio:
+        read_clip(path)
+    return (_describe(settings),)
+
+
+def convert_saved_model(settings: CoreML, model_folder: Path, folder: Path) -> Bundle:
+    clips = [read_clip(path) for path in settings.audio]
+    # Beside the release, where there is room for it, and where a crashed run's is cleared.
+    with tempfile.TemporaryDirectory(dir=model_folder, prefix=".coreml-") as scratch:
+        files, checks = in_worker(
+            _convert, settings, model_folder, folder, clips, scratch=Path(scratch)
+        )
+    inputs = [InputRecord(role="audio", location=clip.label, digest=clip.sha256) for clip in clips]
+    # The model is covered by the identity of the step that saved it.
+    identity = digest_of([settings.model_dump(include=_CHANGE_BYTES), sorted({*settings.windows})])
+    return Bundle(files, tuple(inputs), (_describe(settings),), checks, identity)
+
+
+def _convert(*arguments: object) -> tuple[dict[str, FileRecord], tuple[Check, ...]]:
+    """Imports the converter in the worker, so that the caller does not load torch for it."""
+    from weightship.coreml.conversion.building import build_bundle
+
+    return build_bundle(*arguments)  # type: ignore[arg-type]
+
+
+def _describe(settings: CoreML) -> str:
+    windows = ", ".join(f"{seconds:g} s" for seconds in sorted(set(settings.windows)))
+    return (
+        f"Converted to Core ML in {settings.precision}, for {settings.minimum_target} and later, "
+        f"taking audio of up to {windows}."
+    )
