@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import pytest
 
 from weightship.service.api import Api
+from weightship.service.names import FINISHED
 from weightship.service.server import LOOPBACK, full_server
 from weightship.service.settings import NO_TELEMETRY
 
 Found = TypeVar("Found")
-FINISHED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 
 
 def eventually(find: Callable[[], Found], seconds: float = 600) -> Found:

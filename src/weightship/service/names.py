@@ -2,7 +2,12 @@
 
 RELEASE_FLOW = "release"
 PROMOTE_FLOW = "promote"
+PROMOTE_PREFIX = "promote-"  # Of a deployment, before the name of its recipe.
 TAG = "weightship"
+
+# Types of state.
+UNSUCCESSFUL = ("FAILED", "CRASHED", "CANCELLED")
+FINISHED = ("COMPLETED", *UNSUCCESSFUL)
 
 # Kinds of Completed.
 UP_TO_DATE = "UpToDate"

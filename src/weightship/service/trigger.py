@@ -15,8 +15,6 @@ from weightship.service.api import Api, NotFound
 from weightship.service.server import require_server
 from weightship.storage.locate import is_url, path_or_hub_id
 
-_UNSUCCESSFUL = ("FAILED", "CRASHED", "CANCELLED")
-_FINISHED = ("COMPLETED", *_UNSUCCESSFUL)
 _POLL_SECONDS = 1
 _OUTAGE_SECONDS = 300  # A server may restart while a run is followed.
 
@@ -78,7 +76,7 @@ def trigger(
         if wait:
             api.patience = max(patience, _OUTAGE_SECONDS)
             run = _follow(api, run)
-            if run["state_type"] in _UNSUCCESSFUL:
+            if run["state_type"] in names.UNSUCCESSFUL:
                 status = run["labels"].get(names.EXIT_STATUS_LABEL, CheckFailed.exit_status)
                 raise RunFailed(_describe(api, run), int(status))
         return _describe(api, run)
@@ -116,7 +114,7 @@ def _deployment(api: Api, name: str) -> dict[str, Any]:
 def _create(api: Api, deployment: dict[str, Any], reference: str) -> dict[str, Any]:
     files = _fingerprint(reference)
     # Where a rewrite cannot be seen from here, only a run that is still to finish stands in.
-    spent = _UNSUCCESSFUL if files else _FINISHED
+    spent = names.UNSUCCESSFUL if files else names.FINISHED
     key = _digest(deployment["id"], deployment["parameters"], reference, files)
     while True:
         run = api.post(
@@ -154,7 +152,7 @@ def _digest(*parts: object) -> str:
 def _follow(api: Api, run: dict[str, Any]) -> dict[str, Any]:
     _log.info("Following %s", api.run_url(run["id"]))
     shown = None
-    while run["state_type"] not in _FINISHED:
+    while run["state_type"] not in names.FINISHED:
         if run["state_name"] != shown:
             shown = run["state_name"]
             _log.info("%s is %s", run["name"], shown)

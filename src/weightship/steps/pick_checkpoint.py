@@ -1,8 +1,30 @@
 """pick-checkpoint: which checkpoint a recipe means."""
 
+import contextlib
+import glob
+import logging
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
+from weightship.checkpoints.checkpoint import open_checkpoint, step_of
+from weightship.errors import InputError, first_line, listed
+from weightship.formats.weights import Hints
+from weightship.recipe.fields import is_pattern
 from weightship.recipe.model import Recipe
+from weightship.release.manifest import Origin
+from weightship.release.order import training_folder
+
+_TRAINER_STATE = "trainer_state.json"
+_TRAINER_FOLDER = re.compile(r"checkpoint-\d+")
+_TEMPORARY = re.compile(r"te?mp[-_.].*|.*[-_.](te?mp|part|partial|incomplete)")
+_QUIET_SECONDS = 1.0
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -14,4 +36,107 @@ class Pick:
 
 
 def pick_checkpoint(recipe: Recipe) -> Pick:
-    return Pick(recipe.checkpoint[0] if recipe.checkpoint else None)
+    """The one checkpoint that is named, or the newest complete one that patterns match."""
+    entries = recipe.checkpoint
+    if len(entries) < 2 and not any(map(_is_local_pattern, entries)):
+        return Pick(entries[0] if entries else None)
+
+    skipped: list[str] = []
+    finalists = []
+    for series in _series(match for entry in entries for match in _matches(entry)):
+        for reference in series:
+            try:
+                finalists.append(_open_complete(reference, recipe))
+                break
+            except InputError as error:
+                skipped.append(f"Skipped `{reference}`: {first_line(error)}")
+    if not finalists:
+        problem = "No complete checkpoint matches" if skipped else "Nothing matches"
+        raise InputError(f"{problem} {', '.join(entries)}.{listed(skipped)}")
+    newest = max(finalists, key=lambda origin: (origin.written_at, origin.location))
+    for note in skipped:
+        _log.info("%s", note)
+    _log.info("The newest complete checkpoint is %s", newest.location)
+    return Pick(newest.location, tuple(skipped))
+
+
+def successor_of(reference: str) -> str | None:
+    """For a checkpoint that its trainer has removed: a later one beside it, if there is any."""
+    path = Path(reference)
+    step = _step(reference)
+    if step is None or not path.is_absolute() or os.path.lexists(path):
+        return None
+    siblings = glob.glob(glob.escape(str(path.parent)) + "/*")  # noqa: PTH207
+    later = {
+        found: sibling
+        for sibling in siblings
+        if _kind(sibling) == _kind(reference) and (found := _step(sibling) or 0) > step
+    }
+    return later[max(later)] if later else None
+
+
+def _is_local_pattern(entry: str) -> bool:
+    return entry.startswith("/") and is_pattern(entry)
+
+
+def _matches(entry: str) -> list[str]:
+    if _is_local_pattern(entry):
+        return glob.glob(entry, recursive=True)  # noqa: PTH207 - Path.glob takes no absolute pattern
+    # In a list, `final_model.pt` need not exist yet.
+    return [] if entry.startswith("/") and not os.path.lexists(entry) else [entry]
+
+
+def _series(references: Iterable[str]) -> list[list[str]]:
+    """Each training folder's checkpoints, highest step first. One with no step stands alone."""
+    series = defaultdict(list)
+    for reference in sorted(set(references)):
+        has_step = _step(reference) is not None
+        series[has_step, training_folder(reference) if has_step else reference].append(reference)
+    return [
+        sorted(members, key=lambda member: (_step(member), _last_write(member)), reverse=True)
+        for members in series.values()
+    ]
+
+
+def _open_complete(reference: str, recipe: Recipe) -> Origin:
+    path = Path(reference)
+    if _TEMPORARY.fullmatch(path.name):
+        raise InputError("its name marks it as still being written.")
+    # A writer may size a file before it fills it, or add the tokenizer after the weights.
+    written_at = _last_write(reference)
+    if abs(time.time() - written_at) < _QUIET_SECONDS:
+        time.sleep(_QUIET_SECONDS)
+        if _last_write(reference) != written_at:
+            raise InputError("it is still being written.")
+    if _lacks_trainer_state(path):
+        raise InputError(f"it has no {_TRAINER_STATE}, which a Trainer writes last.")
+    checkpoint = open_checkpoint(reference, Hints(state_key=recipe.state_key))
+    if checkpoint.weights.faults:
+        raise InputError(checkpoint.weights.faults[0])
+    return checkpoint.origin.model_copy(update={"location": reference})
+
+
+def _lacks_trainer_state(path: Path) -> bool:
+    """Other tools write `checkpoint-N` folders too, so it counts only if a sibling has one."""
+    return bool(
+        _TRAINER_FOLDER.fullmatch(path.name)
+        and not os.path.lexists(path / _TRAINER_STATE)
+        and any(path.parent.glob(f"checkpoint-*/{_TRAINER_STATE}"))
+    )
+
+
+def _last_write(reference: str) -> float:
+    times = [0.0]
+    with contextlib.suppress(OSError):  # Not on this disk, or rotated away just now.
+        path = Path(reference)
+        times.extend(file.stat().st_mtime for file in (path.iterdir() if path.is_dir() else [path]))
+    return max(times)
+
+
+def _step(reference: str) -> int | None:
+    return step_of(reference.rpartition("/")[2])
+
+
+def _kind(reference: str) -> str:
+    """A name without its numbers: the same for all checkpoints of one trainer."""
+    return re.sub(r"\d+", "", reference.rpartition("/")[2])

@@ -1,0 +1,44 @@
+"""Imports Prefect, pointed at a given server. Importing this module imports no Prefect."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+
+from weightship.service.server import client_environment
+
+
+@contextlib.contextmanager
+def connected(url: str, *, is_own: bool) -> Iterator[None]:
+    """Within this block, Prefect and every process that it starts talk to `url`."""
+    variables = client_environment(url, is_own=is_own)
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        with quick_imports():
+            import prefect.main  # noqa: F401
+            from prefect.settings import temporary_settings
+
+        # For a process that had imported Prefect already, and so read the environment.
+        updates = {"api.url": url}
+        if auth := variables.get("PREFECT_API_AUTH_STRING"):
+            updates["api.auth_string"] = auth
+        with temporary_settings(updates):
+            yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def quick_imports() -> Iterator[None]:
+    """Spares the collector from walking, again and again, what large libraries define."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,56 @@
+"""The promote flow: `weightship promote` from the UI, for one recipe's releases."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from prefect import flow
+from prefect.artifacts import create_markdown_artifact
+from prefect.client.schemas.objects import State
+from prefect.events import emit_event
+from prefect.states import Completed
+from pydantic import Field
+
+from weightship.errors import Error, InputError
+from weightship.flows import runs
+from weightship.flows.form import ConfigFolder, ConfigText, deployed_recipe
+from weightship.markdown import code, document, section, text
+from weightship.release.destination import latest_link
+from weightship.release.report import checks_table
+from weightship.service import names
+from weightship.service.events import release_event
+from weightship.steps.promote_by_hand import Promotion, find_release, promote_by_hand
+from weightship.tasks.caller import TaskCaller
+
+Wanted = Annotated[
+    str,
+    Field(title="Release", description="Its id, its folder, or the name of its checkpoint."),
+]
+
+
+@flow(name=names.PROMOTE_FLOW, persist_result=False)
+def promote(config_text: ConfigText, config_folder: ConfigFolder, release: Wanted) -> State[Any]:
+    """Verifies a release and points the latest link at it: an approval, or a rollback."""
+    with runs.logs_to_run():
+        try:
+            recipe = deployed_recipe(config_text, config_folder, prefix=names.PROMOTE_PREFIX)
+            runs.name_run(f"promote {names.run_name(recipe.name, release.strip())}")
+            if not (link := latest_link(recipe)):
+                raise InputError(f"The recipe {recipe.name} has no `latest` to move.")
+            path = find_release(recipe, release.strip())
+            promotion = TaskCaller()(promote_by_hand, path, Path(link))
+        except Error as error:
+            return runs.failed(error)
+    if promotion.moved:
+        emit_event(**release_event(names.PROMOTED, promotion.path, promotion.manifest))
+    create_markdown_artifact(_report(promotion), description="Promotion report")
+    return Completed(message=f"{promotion.link} points at {promotion.path}")
+
+
+def _report(promotion: Promotion) -> str:
+    return document(
+        f"# Promoted: {text(promotion.manifest.name)}",
+        f"{code(promotion.link)} points at {code(promotion.path)}, "
+        f"made from {code(promotion.manifest.origin.location)}.",
+        f"It pointed at {code(promotion.previous)}." if promotion.previous else "",
+        section("Checks", checks_table(promotion.checks)),
+    )

@@ -1,0 +1,127 @@
+"""The release flow: the steps of pipeline.py as tasks, with a form, a report and events."""
+
+import datetime
+import logging
+import re
+from collections.abc import Callable
+from typing import Any
+
+from prefect import Flow, flow, get_client
+from prefect.artifacts import create_markdown_artifact
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.events import emit_event
+from prefect.states import Cancelled, Completed
+
+from weightship.errors import Error, InputError
+from weightship.flows import form, runs
+from weightship.flows.pipeline import Result, run_pipeline
+from weightship.recipe.model import Recipe
+from weightship.release.manifest import Release
+from weightship.release.report import release_report
+from weightship.service import names
+from weightship.service.events import failure_event, release_event
+from weightship.steps.pick_checkpoint import Pick, successor_of
+from weightship.tasks.caller import TaskCaller
+
+_log = logging.getLogger(__name__)
+
+
+def announce_failure(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
+    deployment = runs.deployment_of(flow_run)
+    name = deployment.name if deployment else flow_run.name.partition(": ")[0]
+    emit_event(**failure_event(name, state.message or ""))
+
+
+# Shared with the flow of a local run, so that the UI lists both as one.
+OPTIONS: dict[str, Any] = {
+    "name": names.RELEASE_FLOW,
+    "persist_result": False,
+    "on_failure": [announce_failure],
+    "on_crashed": [announce_failure],
+}
+
+
+@flow(**OPTIONS)
+def release(
+    config_text: form.ConfigText,
+    config_folder: form.ConfigFolder,
+    checkpoint: form.Checkpoint = "",
+    base: form.Base = "",
+    more_tokens: form.MoreTokens = "",
+    dtype: form.DType = form.AS_IN_THE_RECIPE,
+    dry_run: form.DryRun = False,
+) -> State[Any]:
+    """Turns a training checkpoint into a verified serving release."""
+    with runs.logs_to_run():
+        _skip_backlog()
+        overrides = {
+            "checkpoint": checkpoint.strip(),
+            "base": base.strip(),
+            "serving.dtype": "" if dtype == form.AS_IN_THE_RECIPE else dtype,
+        }
+        try:
+            recipe = form.deployed_recipe(
+                config_text, config_folder, overrides, more_tokens.split()
+            )
+        except Error as error:
+            return runs.failed(error)
+        try:
+            return completed(release_with_tasks(recipe, TaskCaller(), dry_run=dry_run))
+        except Error as error:
+            # Looked at after the failure, since rotation may strike while the inputs are opened.
+            is_queued = isinstance(error, InputError) and overrides["checkpoint"]
+            if is_queued and (newer := successor_of(recipe.checkpoint[0])):
+                message = f"{recipe.checkpoint[0]} is gone, and {newer} is newer."
+                return Completed(name=names.SUPERSEDED, message=message)
+            return runs.failed(error)
+
+
+def release_with_tasks(recipe: Recipe, call_task: TaskCaller, *, dry_run: bool) -> Release:
+    """The body of a release flow."""
+    runs.name_run(names.run_name(recipe.name, None))
+
+    def call(step: Callable[..., Result], /, *arguments: Any) -> Result:
+        result = call_task(step, *arguments)
+        if isinstance(result, Pick):
+            runs.name_run(names.run_name(recipe.name, result.checkpoint))
+        return result
+
+    result = run_pipeline(recipe, call, dry_run=dry_run)
+    if result.status == "published":
+        emit_event(**release_event(names.PUBLISHED, result.path, result.manifest))
+    if result.promoted:
+        emit_event(**release_event(names.PROMOTED, result.path, result.manifest))
+    if not dry_run:
+        runs.label_run({names.RELEASE_LABEL: str(result.path)})
+    key = re.sub(r"[^a-z0-9]+", "-", f"release-{recipe.name}".lower()).strip("-")
+    create_markdown_artifact(release_report(result), key=key, description="Release report")
+    return result
+
+
+def completed(result: Release) -> State[Any]:
+    if result.status == "up to date":
+        return Completed(name=names.UP_TO_DATE, message=f"Up to date: {result.path}")
+    if result.status == "planned":
+        return Completed(message="Dry run: nothing was written.")
+    return Completed(message=f"Published {result.path}")
+
+
+def _skip_backlog() -> None:
+    """After downtime, one scheduled run does the work of all that are overdue."""
+    run = runs.this_run()
+    if not run.auto_scheduled:
+        return
+    overdue = FlowRunFilter.model_validate(
+        {
+            "deployment_id": {"any_": [run.deployment_id]},
+            "state": {"type": {"any_": ["SCHEDULED"]}},
+            "expected_start_time": {"before_": datetime.datetime.now(datetime.UTC)},
+        }
+    )
+    with get_client(sync_client=True) as client:
+        for other in client.read_flow_runs(flow_run_filter=overdue):
+            if other.auto_scheduled and other.parameters == run.parameters:
+                message = f"The scheduled run {run.id} covers this one."
+                client.set_flow_run_state(other.id, Cancelled(name="Skipped", message=message))
+                _log.info("Skipped the overdue run of %s", other.expected_start_time)

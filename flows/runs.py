@@ -1,0 +1,102 @@
+"""What every weightship flow does around its work: its config, its logs and its end."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from prefect import get_client
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.logging.handlers import APILogHandler
+from prefect.states import Failed
+
+from weightship.errors import Error, InputError
+from weightship.recipe.yaml_text import parse_yaml
+from weightship.service import names
+
+_log = logging.getLogger(__name__)
+
+
+def this_run() -> FlowRun:
+    context = FlowRunContext.get()
+    assert context and context.flow_run, "only a flow has a run"
+    return context.flow_run
+
+
+def deployment_of(run: FlowRun) -> DeploymentResponse | None:
+    if run.deployment_id is None:
+        return None
+    with get_client(sync_client=True) as client:
+        return client.read_deployment(run.deployment_id)
+
+
+def fixed_config(config_text: str, config_folder: str) -> tuple[Any, Path, str]:
+    """A config as it is written, the folder at which its paths start, and a label for messages.
+
+    A deployment's own values outrank the run's. Whoever starts a run can send any parameter,
+    and even switch validation off, but must not choose where files are written.
+    """
+    label = "The config"
+    if deployment := deployment_of(this_run()):
+        sent = (config_text, config_folder)
+        config_text = deployment.parameters.get("config_text", "")
+        config_folder = deployment.parameters.get("config_folder", "")
+        label = f"The config of {deployment.name}"
+        if sent != (config_text, config_folder):
+            _log.info("Using the deployment's config, which differs from this run's parameters")
+    if not Path(config_folder).is_absolute():
+        raise InputError(
+            f"config_folder is {config_folder!r}.\n"
+            "Set it, in the deployment, to the absolute path at which relative paths start."
+        )
+    return parse_yaml(config_text, label), Path(config_folder), label
+
+
+@contextlib.contextmanager
+def logs_to_run() -> Iterator[None]:
+    """Sends weightship's progress to the run's page, from whichever thread it comes."""
+    run_id = this_run().id
+
+    def address(record: logging.LogRecord) -> bool:
+        task = TaskRunContext.get()
+        record.flow_run_id, record.task_run_id = run_id, task and task.task_run.id
+        return True
+
+    handler = APILogHandler()
+    handler.addFilter(address)
+    ours, of_tasks = logging.getLogger("weightship"), logging.getLogger("prefect.task_runs")
+    level = ours.level
+    ours.setLevel(min(ours.getEffectiveLevel(), logging.INFO))
+    ours.addHandler(handler)
+    of_tasks.addFilter(_without_expected_traceback)
+    try:
+        yield
+    finally:
+        of_tasks.removeFilter(_without_expected_traceback)
+        ours.removeHandler(handler)
+        ours.setLevel(level)
+
+
+def failed(error: Error) -> State[Any]:
+    """The state for a flow to return. Raising would wrap the message and log a traceback."""
+    label_run({names.EXIT_STATUS_LABEL: error.exit_status})
+    return Failed(message=str(error), data=error)
+
+
+def label_run(labels: dict[str, Any]) -> None:
+    with get_client(sync_client=True) as client:
+        client.update_flow_run_labels(this_run().id, labels)
+
+
+def name_run(name: str) -> None:
+    with get_client(sync_client=True) as client:
+        client.set_flow_run_name(this_run().id, name)
+
+
+def _without_expected_traceback(record: logging.LogRecord) -> bool:
+    if record.exc_info and isinstance(record.exc_info[1], Error):
+        record.exc_info = None
+    return True

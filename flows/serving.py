@@ -1,0 +1,44 @@
+"""`weightship serve`: a server if there is none, the deployments, and their runner."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from weightship.flows.connection import connected, quick_imports
+from weightship.service.api import Api
+from weightship.service.server import check_exposure, find_server, full_server
+
+if TYPE_CHECKING:
+    from weightship.flows.deployments import Registration
+
+_log = logging.getLogger(__name__)
+
+
+def serve(
+    files: list[Path], host: str, port: int, announce: Callable[["Registration"], None]
+) -> None:
+    """Returns when the process is told to stop. `host` and `port` are for a server of our own."""
+    check_exposure(host)
+    with contextlib.ExitStack() as stack:
+        server = None
+        if url := find_server():
+            _log.info("Using the Prefect server that is configured, and starting none")
+        else:
+            _log.info("Starting a Prefect server")
+            server = stack.enter_context(full_server(host, port))
+            url = server.url
+        stack.enter_context(connected(url, is_own=server is not None))
+        api = stack.enter_context(Api(url))
+        with quick_imports():
+            from weightship.flows import deployments, runner
+
+        offers, broken = deployments.usable_offers(files, runs_here=True)
+        if server:
+            server.wait_until_ready()
+        registration = deployments.register(api, offers, broken)
+        if server:
+            runner.crash_orphans(api, registration.deployments)
+        announce(registration)
+        runner.run_until_stopped(registration.deployments, server)

@@ -1,0 +1,126 @@
+"""A release in this process, recorded by a Prefect server. Importing this imports no Prefect."""
+
+import contextlib
+import importlib
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from weightship.errors import Error, PassingFault, first_line
+from weightship.flows.connection import connected, quick_imports
+from weightship.recipe.model import Recipe
+from weightship.release.manifest import Release
+from weightship.service import names
+from weightship.service.api import Api
+from weightship.service.server import OwnServer, embedded_server, find_server
+
+_PATIENCE_SECONDS = 10
+_HISTORY_SECONDS = 30
+
+_log = logging.getLogger(__name__)
+
+
+def run_tracked(recipe: Recipe, *, dry_run: bool) -> Release:
+    """Runs the release flow on the configured server, else on one started for this run."""
+    if url := find_server():
+        with Api(url, patience=_PATIENCE_SECONDS) as api:
+            try:
+                api.get("/hello")  # Unlike /health, it also tries the password.
+            except PassingFault as fault:
+                raise PassingFault(f"{fault} With --direct, no server is needed.") from fault
+            with connected(url, is_own=False):
+                return _run_flow(recipe, dry_run, api, is_embedded=False)
+
+    _log.info("Starting a Prefect server to record the run (--direct needs none)")
+    with embedded_server() as server, connected(server.url, is_own=True), Api(server.url) as api:
+        _load_while_starting(recipe, dry_run, server)
+        server.wait_until_ready()
+        return _run_flow(recipe, dry_run, api, is_embedded=True)
+
+
+def _load_while_starting(recipe: Recipe, dry_run: bool, server: OwnServer) -> None:
+    modules = ["weightship.flows.release"]
+    if recipe.checkpoint and not dry_run:
+        modules += ["torch", "transformers.modeling_utils", "peft"]
+    with quick_imports():
+        for module in modules:
+            if not server.is_ready():
+                importlib.import_module(module)
+
+
+def _run_flow(recipe: Recipe, dry_run: bool, api: Api, *, is_embedded: bool) -> Release:
+    with quick_imports():
+        import httpx
+        from prefect import flow
+
+        from weightship.flows import release, runs
+        from weightship.tasks.caller import TaskCaller
+
+    outcome: Release | Error | None = None
+    run_id, tasks = None, TaskCaller()
+
+    # The recipe is no parameter, because its `${NAME}` values are expanded.
+    @flow(**release.OPTIONS, description=release.release.description)
+    def local_release(dry_run: bool) -> Any:
+        nonlocal outcome, run_id
+        run_id = str(runs.this_run().id)
+        if not is_embedded:
+            _log.info("Recording the run at %s", api.run_url(run_id))
+        with runs.logs_to_run():
+            try:
+                outcome = release.release_with_tasks(recipe, tasks, dry_run=dry_run)
+            except Error as error:
+                outcome = error
+                return runs.failed(error)
+        return release.completed(outcome)
+
+    try:
+        with _prefect_off_the_console():
+            state = local_release(dry_run, return_state=True)
+            if not isinstance(outcome, Error):
+                state.result()  # Raises what nobody expected.
+    except httpx.HTTPError as error:
+        raise PassingFault(
+            f"The Prefect server at {api.url} failed during the run: {first_line(error)}\n"
+            "Run again; a release that was finished is reported as up to date."
+        ) from error
+    finally:
+        if is_embedded and run_id:
+            _wait_for_history(api, run_id, tasks.calls)
+    if isinstance(outcome, Error):
+        raise outcome
+    assert outcome is not None
+    return outcome
+
+
+@contextlib.contextmanager
+def _prefect_off_the_console() -> Iterator[None]:
+    """The command shows progress and errors itself. Prefect's lines still go to the server."""
+    from prefect.logging.handlers import PrefectConsoleHandler
+
+    root = logging.getLogger()
+    consoles = [handler for handler in root.handlers if isinstance(handler, PrefectConsoleHandler)]
+    for handler in consoles:
+        root.removeHandler(handler)
+    try:
+        yield
+    finally:
+        for handler in consoles:
+            root.addHandler(handler)
+
+
+def _wait_for_history(api: Api, run_id: str, task_count: int) -> None:
+    """Task runs reach the database as events, some time later; stopping sooner loses them."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    EventsWorker.drain_all(timeout=_HISTORY_SECONDS)
+    APILogWorker.drain_all(timeout=_HISTORY_SECONDS)
+    finished = {
+        "flow_runs": {"id": {"any_": [run_id]}},
+        "task_runs": {"state": {"type": {"any_": names.FINISHED}}},
+    }
+    deadline = time.monotonic() + _HISTORY_SECONDS
+    while api.post("/task_runs/count", finished) < task_count and time.monotonic() < deadline:
+        time.sleep(0.1)

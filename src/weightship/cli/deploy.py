@@ -1,0 +1,56 @@
+"""weightship deploy."""
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING
+
+import click
+
+from weightship.errors import InputError
+
+if TYPE_CHECKING:
+    from weightship.flows.deployments import Registration
+
+
+@click.command("deploy")
+@click.argument("folder")
+@click.option("--pool", metavar="NAME", required=True, help="An existing Prefect work pool.")
+@click.option("--image", metavar="IMAGE", help="For a pool that runs containers.")
+@click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+@click.pass_context
+def command(
+    context: click.Context, folder: str, pool: str, image: str | None, as_json: bool
+) -> None:
+    """Register every recipe in FOLDER on a work pool, at PREFECT_API_URL.
+
+    Each deployment carries its recipe's text; ${NAME} is read on the worker. A broken recipe is
+    named, the others are registered, and the exit status is 2.
+    """
+    from weightship.flows.connection import connected
+    from weightship.service.api import Api
+    from weightship.service.configs import config_files
+    from weightship.service.server import require_server
+
+    files, url = config_files(folder), require_server()
+    with Api(url) as api, connected(url, is_own=False):
+        from weightship.flows.deployments import deploy
+
+        registration = deploy(api, files, pool, image)
+    show_registration(registration, as_json=as_json)
+    if registration.broken:
+        context.exit(InputError.exit_status)
+
+
+def show_registration(registration: "Registration", *, as_json: bool) -> None:
+    for path, fault in registration.broken.items():
+        click.echo(f"Left out {path}:\n{fault}", err=True)
+    if as_json:
+        click.echo(json.dumps(dataclasses.asdict(registration)))
+        return
+    lines = [f"Deployments: {len(registration.deployments)}"]
+    for deployment in registration.deployments:
+        schedule = f"  ({deployment.schedule})" if deployment.schedule else ""
+        paused = "  paused" if deployment.paused else ""
+        lines.append(f"  {deployment.flow}/{deployment.name}{schedule}{paused}")
+    lines += [f"UI:  {registration.ui_url}/deployments", f"API: {registration.api_url}"]
+    click.echo("\n".join(lines))

@@ -1,0 +1,30 @@
+"""weightship trigger."""
+
+import dataclasses
+import json
+
+import click
+
+
+@click.command("trigger")
+@click.argument("name")
+@click.option("--checkpoint", metavar="PATH", help="A path, Hub id or URL. Default: the recipe's.")
+@click.option("--wait", is_flag=True, help="Follow the run, and exit with its result.")
+@click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+def command(name: str, checkpoint: str | None, wait: bool, as_json: bool) -> None:
+    """Start the deployment of the recipe NAME, at PREFECT_API_URL.
+
+    Sending the same checkpoint twice gives one run, unless it was rewritten or that run failed.
+    """
+    from weightship.service.trigger import RunFailed, trigger
+
+    try:
+        run = trigger(name, checkpoint, wait=wait)
+    except RunFailed as failure:
+        if as_json:
+            click.echo(json.dumps(dataclasses.asdict(failure.run)))
+        raise
+    if as_json:
+        click.echo(json.dumps(dataclasses.asdict(run)))
+    else:
+        click.echo("\n".join(filter(None, (f"{run.name} is {run.state}", run.message, run.url))))

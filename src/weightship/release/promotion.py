@@ -1,0 +1,39 @@
+"""The rules for `latest` and `keep`. Nothing here touches a file."""
+
+import functools
+from collections.abc import Sequence
+
+from weightship.release.manifest import Manifest
+from weightship.release.order import is_newer
+
+# The ids of the releases that `latest` has pointed at, oldest first.
+History = tuple[str, ...]
+
+
+def having_served(history: History, release: Manifest | None) -> History:
+    return history if release is None or history[-1:] == (release.id,) else (*history, release.id)
+
+
+def reason_to_stay(candidate: Manifest, current: Manifest | None, history: History) -> str | None:
+    """Why `latest` may not move from `current` to `candidate` by itself; None where it may."""
+    if current and not _is_later(candidate, current):
+        return f"it points at a later release, of `{current.origin.location}`"
+    # It only leaves a release for an earlier one when a person says so.
+    if candidate.id in history and candidate.id != history[-1]:
+        return "it was moved away from this release before"
+    return None
+
+
+def surplus(releases: Sequence[Manifest], keep: int, history: History) -> list[Manifest]:
+    """All but the `keep` latest releases, sparing `latest` and its predecessor."""
+    latest_first = sorted(
+        releases, key=functools.cmp_to_key(lambda a, b: _is_later(b, a) - _is_later(a, b))
+    )
+    return [release for release in latest_first[keep:] if release.id not in history[-2:]]
+
+
+def _is_later(one: Manifest, other: Manifest) -> bool:
+    """By checkpoint; between two releases of one checkpoint, by when they were made."""
+    if is_newer(one.origin, other.origin) or is_newer(other.origin, one.origin):
+        return is_newer(one.origin, other.origin)
+    return (one.created or "") > (other.created or "")
