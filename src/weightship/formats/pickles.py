@@ -7,6 +7,7 @@ from typing import IO, Any, ClassVar
 from weightship.errors import Error, InputError, first_line
 
 MAX_PICKLE_BYTES = 256 << 20
+MAX_TUPLE_DEPTH = 100
 
 
 class Inert:
@@ -16,24 +17,37 @@ class Inert:
         origin: The dotted name of that class or function.
         arguments: What it was called with.
         state: What `__setstate__` would have received.
+        entries: Its items, where it is a kind of dict.
     """
 
     origin: ClassVar[str]
     arguments: tuple[Any, ...]
     state: Any = None
+    entries: dict[Any, Any]
 
     def __new__(cls, *arguments: Any, **_keywords: Any) -> "Inert":
         self = super().__new__(cls)
         self.arguments = arguments
+        self.entries = {}
         return self
 
-    def _discard(self, *_items: Any) -> None:
-        """Pickled subclasses of list, dict and set are filled through these methods."""
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.entries[key] = value
 
-    __setitem__ = append = extend = add = _discard
+    def _discard(self, *_items: Any) -> None:
+        """Pickled subclasses of list and set are filled through these methods."""
+
+    append = extend = add = _discard
 
     def __call__(self, *arguments: Any) -> "Inert":
         return type(self)(*arguments)
+
+
+def as_dict(value: Any) -> dict[Any, Any]:
+    """The items of a dict or of a pickled subclass of it. Anything else has none."""
+    if isinstance(value, Inert):
+        return value.entries
+    return value if isinstance(value, dict) else {}
 
 
 def read_pickle(
@@ -81,6 +95,14 @@ class _Bounded:
             )
 
 
+def _in_turn(first: Callable[[Any], None], second: Callable[[Any], None]) -> Callable[[Any], None]:
+    def both(unpickler: Any) -> None:
+        first(unpickler)
+        second(unpickler)
+
+    return both
+
+
 # The Python unpickler, because the C one allocates whatever size a damaged file claims.
 class _Unpickler(pickle._Unpickler):
     dispatch = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
@@ -91,8 +113,10 @@ class _Unpickler(pickle._Unpickler):
         self, stream: Any, builders: Mapping[str, Any], persistent: Callable[[Any], Any] | None
     ) -> None:
         super().__init__(stream, encoding="latin-1")
-        self._builders = {"collections.OrderedDict": dict, **builders}
+        self._builders = {"collections.OrderedDict": dict, "torch.Size": tuple, **builders}
         self._persistent = persistent
+        # By id, with the tuple itself so that the id stays taken.
+        self._depths: dict[int, tuple[int, tuple[Any, ...]]] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         origin = f"{module}.{name}"
@@ -114,5 +138,15 @@ class _Unpickler(pickle._Unpickler):
     def _load_bytearray(self) -> None:
         self.stack.append(self.read(int.from_bytes(self.read(8), "little")))
 
+    def _check_tuple(self) -> None:
+        # Python hashes tuples by unchecked recursion in C, so a very deep key would crash it.
+        made = self.stack[-1]
+        if inner := [self._depths.get(id(item), (1,))[0] for item in made if type(item) is tuple]:
+            if max(inner) >= MAX_TUPLE_DEPTH:
+                raise pickle.UnpicklingError(f"tuples nest more than {MAX_TUPLE_DEPTH} deep")
+            self._depths[id(made)] = (max(inner) + 1, made)
+
+    for _code in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3:
+        dispatch[_code] = _in_turn(dispatch[_code], _check_tuple)
     dispatch[pickle.BUILD[0]] = _load_build  # type: ignore[assignment]
     dispatch[pickle.BYTEARRAY8[0]] = _load_bytearray  # type: ignore[assignment]

@@ -20,6 +20,15 @@ MAX_RANK = 16
 _METADATA = "__metadata__"
 
 
+def is_shape(value: object) -> bool:
+    """Whether a value from a file's header can be the shape of a tensor."""
+    return (
+        isinstance(value, tuple)
+        and len(value) <= MAX_RANK
+        and all(type(size) is int and 0 <= size < 2**48 for size in value)
+    )
+
+
 def is_safetensors(file: File) -> bool:
     return file.read(8, 1) == b"{"
 
@@ -72,11 +81,7 @@ def _tensor(file: File, data_start: int, name: str, entry: Any) -> Stored:
             "dtype": str(code),
             "shape": list(shape),
             "data_offsets": [int(start), int(stop)],
-        } if (
-            name.isprintable()
-            and len(shape) <= MAX_RANK
-            and all(type(size) is int and 0 <= size < 2**48 for size in shape)
-        ):
+        } if name.isprintable() and is_shape(tuple(shape)):
             if code not in BY_CODE:
                 raise InputError(f"{file.label}: {name} has the unsupported dtype {code!r}.")
             tensor = Stored(tuple(shape), BY_CODE[code], file, data_start + start)
