@@ -1,7 +1,7 @@
 """From conversations to their lengths in tokens, a batch at a time."""
 
-import itertools
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ from weightship.errors import first_line
 
 BATCH_CHARACTERS = 1 << 19
 BATCH_RECORDS = 2000
+
+Rendered = tuple[str | None, dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -38,27 +40,44 @@ def measure_records(
     with_uses: bool,
 ) -> Iterator[Lengths | BadRecord]:
     """`templating` is the tokenizer whose chat template to apply, if any."""
-    count = counter.count_with_uses if with_uses else counter.count
-    for batch in _batches(records):
-        usable = [record for record in batch if isinstance(record, Conversation)]
-        counts = iter(count([text for record in usable for text in record.texts]))
-        rendered = {record.number: _render(templating, record) for record in usable}
-        templated = iter(counter.count([t for t, _ in rendered.values() if t is not None]))
-        for record in batch:
-            if isinstance(record, BadRecord):
-                yield record
-                continue
-            sizes = list(itertools.islice(counts, len(record.texts)))
-            turns = list(zip((message["role"] for message in record.messages), sizes, strict=True))
-            text, oddities = rendered[record.number]
-            yield Lengths(
-                record.number,
-                tokens=sum(sizes),
-                prompts=[size for role, size in turns if role in PROMPTS],
-                responses=[size for role, size in turns if role == RESPONSE],
-                templated=None if text is None else next(templated),
-                oddities=record.oddities | oddities,
-            )
+    # Tokenizing releases the GIL, so the next batch is read and rendered meanwhile.
+    with ThreadPoolExecutor(1) as worker:
+        pending = None
+        for batch in _batches(records):
+            usable = [record for record in batch if isinstance(record, Conversation)]
+            rendered = {record.number: _render(templating, record) for record in usable}
+            yield from pending.result() if pending else ()
+            pending = worker.submit(_measure_batch, batch, rendered, counter, with_uses)
+        yield from pending.result() if pending else ()
+
+
+def _measure_batch(
+    batch: list[Conversation | BadRecord],
+    rendered: dict[int, Rendered],
+    counter: TokenCounter,
+    with_uses: bool,
+) -> list[Lengths | BadRecord]:
+    texts = [text for record in batch if isinstance(record, Conversation) for text in record.texts]
+    wholes = [text for text, _ in rendered.values() if text is not None]
+    if with_uses:
+        counts = counter.count_with_uses(texts) + counter.count(wholes)
+    else:
+        counts = counter.count(texts + wholes)  # Together, since they share nearly every word.
+    of_texts, of_wholes = iter(counts[: len(texts)]), iter(counts[len(texts) :])
+
+    def lengths(record: Conversation) -> Lengths:
+        turns = [(message["role"], next(of_texts)) for message in record.messages]
+        whole, oddities = rendered[record.number]
+        return Lengths(
+            record.number,
+            tokens=sum(size for _, size in turns),
+            prompts=[size for role, size in turns if role in PROMPTS],
+            responses=[size for role, size in turns if role == RESPONSE],
+            templated=None if whole is None else next(of_wholes),
+            oddities=record.oddities | oddities,
+        )
+
+    return [lengths(record) if isinstance(record, Conversation) else record for record in batch]
 
 
 def _batches(
@@ -75,7 +94,7 @@ def _batches(
     yield batch
 
 
-def _render(tokenizer: Any | None, record: Conversation) -> tuple[str | None, dict[str, str]]:
+def _render(tokenizer: Any | None, record: Conversation) -> Rendered:
     """The templated text, which holds its own special tokens, and what was odd."""
     if tokenizer is None or not record.messages:
         return None, {}

@@ -89,7 +89,7 @@ def _is_json_lines(head: str) -> bool:
     first, *others = [line.strip() for line in head.strip().split("\n", 20)]
     if first.startswith("["):
         return first.endswith("]") and any(others)
-    return first.endswith("}") or (first != "{" and any(line.endswith("}") for line in others))
+    return first != "{" and any(line[:1] + line[-1:] == "{}" for line in [first, *others])
 
 
 def _lines(text: IO[str]) -> Iterator[tuple[int, Any]]:
@@ -130,11 +130,13 @@ class _Values:
     def records(self) -> Iterator[Any]:
         in_array = False
         while start := self._next_character():
-            if start == ("]" if in_array else "["):
-                in_array = not in_array
+            if start == "]" or (start == "[" and not in_array):
+                in_array = start == "["
                 self._at += 1
                 continue
             value = self._take_value()
+            if isinstance(value, str) and self._next_character() == ":":
+                value = Unparsed(f"the key {value[:40]!r} is in no object")
             if isinstance(value, Unparsed):
                 yield from [value] * self._skip_damage()
                 in_array = in_array and bool(self._next_character())

@@ -25,7 +25,7 @@ def dataset_sections(figures: dict[str, Any]) -> Iterator[Section]:
             f"{cut['sequences']:,} sequences ({cut['share_of_sequences']:.2%}), "
             f"{cut['tokens']:,} tokens ({cut['share_of_tokens']:.2%})"
         )
-    yield Section(figures["dataset"], lines)
+    yield Section(f"Dataset {figures['dataset']}", lines)
     lengths = figures["lengths"]
     yield Section(
         "Lengths in tokens",

@@ -1,9 +1,13 @@
-"""A report as sections of lines and tables, and its plain-text form."""
+"""A report as sections of lines and tables, and its forms as text and as Markdown."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+from weightship import markdown
+
+MAX_MARKDOWN_ROWS = 500  # Of one section; a page with more is slow to open.
 
 Row = tuple[str, ...]
 _INDEX = re.compile(r"(?<![^._])(\d{1,9})(?![^._])", re.ASCII)
@@ -21,12 +25,28 @@ class Section:
 def as_text(sections: Iterable[Section]) -> str:
     blocks = []
     for section in sections:
-        body = [*map(printable, section.lines), *_aligned(section.columns, section.rows)]
-        blocks.append("\n".join([printable(section.title), *(f"  {line}" for line in body)]))
+        body = [*map(_printable, section.lines), *_aligned(section.columns, section.rows)]
+        blocks.append("\n".join([_printable(section.title), *(f"  {line}" for line in body)]))
     return "\n\n".join(blocks)
 
 
-def printable(text: str) -> str:
+def as_markdown(sections: Iterable[Section]) -> str:
+    return markdown.document(*map(_markdown_section, sections))
+
+
+def _markdown_section(section: Section) -> str:
+    lines, rows = section.lines[:MAX_MARKDOWN_ROWS], section.rows[:MAX_MARKDOWN_ROWS]
+    left_out = len(section.lines) - len(lines) + len(section.rows) - len(rows)
+    cells = [[c if _FIGURE.fullmatch(c) else markdown.code(_printable(c)) for c in r] for r in rows]
+    return markdown.section(
+        markdown.text(_printable(section.title)),
+        markdown.bullets(markdown.text(_printable(line)) for line in lines),
+        markdown.table([*map(markdown.text, section.columns)], cells) if rows else "",
+        f"... and {left_out:,} more." if left_out else "",
+    )
+
+
+def _printable(text: str) -> str:
     """Spells out control characters, so that a file's text cannot steer the terminal."""
     if text.isprintable():
         return text
@@ -38,7 +58,7 @@ def _aligned(columns: Row, rows: Sequence[Row]) -> list[str]:
         return []
     padded = []
     for heading, *cells in zip(columns, *rows, strict=True):
-        cells = [printable(cell) for cell in cells]
+        cells = [_printable(cell) for cell in cells]
         pad = str.rjust if all(map(_FIGURE.fullmatch, cells)) else str.ljust
         width = max(map(len, [heading, *cells]))
         padded.append([pad(cell, width) for cell in [heading, *cells]])

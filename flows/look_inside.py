@@ -1,0 +1,108 @@
+"""The inspect, diff and stats flows: each command's job, with a form and a report."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Final, Literal
+
+from prefect import Flow, flow
+from prefect.artifacts import create_markdown_artifact
+from prefect.client.schemas.objects import State
+from prefect.states import Completed
+from pydantic import Field
+
+from weightship.errors import CheckFailed, Error, InputError
+from weightship.flows import form, runs
+from weightship.inspection import jobs
+from weightship.inspection.configs import read_options
+from weightship.inspection.layout import as_markdown
+
+AS_IN_THE_CONFIG: Final = "as in the config"
+_WHERE = "A path on the worker, a Hub id or a URL."
+
+
+def _field(title: str, description: str) -> Any:
+    return Field(title=title, description=f"{description} Empty: {AS_IN_THE_CONFIG}.")
+
+
+Values = Annotated[
+    Literal["as in the config", "yes", "no"],
+    Field(title="Read values", description="Reads every element, and not the headers alone."),
+]
+
+
+@flow(name="inspect", persist_result=False)
+def inspect(
+    config_text: form.ConfigText,
+    config_folder: form.ConfigFolder,
+    model: Annotated[str, _field("Model", _WHERE)] = "",
+    values: Values = AS_IN_THE_CONFIG,
+) -> State[Any]:
+    """Lists a checkpoint's tensors, and says what it is."""
+    return _run(jobs.inspect, config_text, config_folder, model=model, values=values)
+
+
+@flow(name="diff", persist_result=False)
+def diff(
+    config_text: form.ConfigText,
+    config_folder: form.ConfigFolder,
+    a: Annotated[str, _field("Model A", f"The reference. {_WHERE}")] = "",
+    b: Annotated[str, _field("Model B", _WHERE)] = "",
+    values: Values = AS_IN_THE_CONFIG,
+    tolerance: Annotated[
+        str, _field("Tolerance", "The largest error to accept; any other difference fails the run.")
+    ] = "",
+) -> State[Any]:
+    """Compares two checkpoints: tensors, config and vocabulary."""
+    return _run(jobs.diff, config_text, config_folder, a=a, b=b, values=values, tolerance=tolerance)
+
+
+@flow(name="stats", persist_result=False)
+def stats(
+    config_text: form.ConfigText,
+    config_folder: form.ConfigFolder,
+    dataset: Annotated[str, _field("Dataset", "A JSON, JSON Lines or Parquet file.")] = "",
+    tokenizer: Annotated[str, _field("Tokenizer", f"The model that has it. {_WHERE}")] = "",
+    max_length: Annotated[str, _field("Longest sequence", "Shows the share cut off at it.")] = "",
+) -> State[Any]:
+    """Measures a chat dataset in a model's tokens."""
+    fields = {"dataset": dataset, "tokenizer": tokenizer, "max_length": max_length}
+    return _run(jobs.stats, config_text, config_folder, **fields)
+
+
+FLOWS: dict[str, Flow[..., Any]] = {"inspect": inspect, "diff": diff, "stats": stats}
+
+
+def check_config(written: Any, folder: Path, label: str) -> None:
+    """Raises unless this is a valid config of one of FLOWS."""
+    read_options(written, folder, label)
+
+
+def _run(
+    job: Callable[..., jobs.Findings], config_text: str, config_folder: str, **fields: str
+) -> State[Any]:
+    kind = job.__name__
+    filled = {
+        key: form._literal(text.strip())
+        for key, text in fields.items()
+        if text.strip() not in ("", AS_IN_THE_CONFIG)
+    }
+    with runs.logs_to_run():
+        try:
+            written, folder, label = runs.fixed_config(config_text, config_folder)
+            if not isinstance(written, Mapping) or written.get("flow") != kind:
+                raise InputError(f"{label} must say `flow: {kind}`.")
+            options = read_options({**written, **filled}, folder, label)
+            found = job(**options)
+        except Error as error:
+            return runs.failed(error)
+    deployment = runs.deployment_of(runs.this_run())
+    key = re.sub(r"[^a-z0-9]+", "-", f"{kind}-{deployment.name if deployment else ''}".lower())
+    report = as_markdown(found.sections)
+    create_markdown_artifact(report, key=key.strip("-"), description=f"Report of {kind}")
+    if found.failure is None:
+        return Completed()
+    # Two models are expected to differ, unless a tolerance makes the run a check.
+    if job is jobs.diff and options["tolerance"] is None:
+        return Completed(name="Different", message=found.failure)
+    return runs.failed(CheckFailed(found.failure))
