@@ -1,16 +1,19 @@
 """The order of a release's steps. The Prefect flow runs it with tasks, `--direct` without."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from weightship.model.plan import Plan
 from weightship.recipe.model import Recipe
-from weightship.release.destination import open_destination, output_template
+from weightship.release.destination import latest_link, open_destination, output_template
+from weightship.release.latest import check_link
 from weightship.release.manifest import Manifest, Release
 from weightship.release.staged import Staged
 from weightship.steps.derive_coreml_ctc import derive_coreml_ctc, plan_coreml_ctc
 from weightship.steps.extend_vocab import extend_vocab
 from weightship.steps.load_checkpoint import load_checkpoint
-from weightship.steps.measure_dataset import measure_dataset
+from weightship.steps.measure_dataset import check_dataset, measure_dataset
 from weightship.steps.merge_lora import merge_lora
 from weightship.steps.open_inputs import open_inputs
 from weightship.steps.pick_checkpoint import pick_checkpoint
@@ -34,12 +37,16 @@ def call_directly(step: Callable[..., Result], /, *arguments: Any) -> Result:
 
 
 def run_pipeline(recipe: Recipe, call: Caller = call_directly, *, dry_run: bool = False) -> Release:
+    if link := latest_link(recipe):
+        check_link(Path(link))
+    if recipe.dataset:
+        check_dataset(recipe)
     pick = call(pick_checkpoint, recipe)
     inputs = call(open_inputs, recipe, pick)
     template = output_template(recipe, inputs.origin)
     draft = Manifest(name=recipe.name, origin=inputs.origin, recipe=recipe.written)
 
-    def make_plan() -> tuple[Any, tuple[str, ...]]:
+    def make_plan() -> tuple[Plan | None, tuple[str, ...]]:
         plan = None
         if inputs.checkpoint:
             plan = call(load_checkpoint, recipe, inputs)

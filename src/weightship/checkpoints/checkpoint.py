@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from weightship.checkpoints.companions import open_companions
+from weightship.checkpoints.keys import has_lora, is_whole_peft_model
+from weightship.checkpoints.origin import Origin
 from weightship.formats import read_weights
 from weightship.formats.weights import Hints, Weights
-from weightship.release.manifest import Origin
 from weightship.storage.files import File
 from weightship.storage.folders import Location
 from weightship.storage.locate import locate
@@ -29,6 +30,13 @@ class Checkpoint:
     @property
     def label(self) -> str:
         return self.origin.location
+
+    @property
+    def is_adapter_alone(self) -> bool:
+        """Whether it needs a base's weights."""
+        if any(file.name.startswith("adapter_model") for file in self.weights.files):
+            return True
+        return has_lora(self.weights.tensors) and not is_whole_peft_model(self.weights.tensors)
 
     def json(self, name: str) -> dict[str, Any] | None:
         return read_json_object(self.files[name]) if name in self.files else None

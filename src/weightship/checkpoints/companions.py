@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from weightship.formats.weights import Weights
-from weightship.release.manifest import RECORDS
+from weightship.release.names import RECORDS
 from weightship.storage.files import File
 from weightship.storage.folders import Folder, Location
 from weightship.storage.text import read_json

@@ -1,6 +1,8 @@
 """The `weightship` command. Each command imports its machinery when it runs."""
 
 import importlib
+import logging
+import signal
 import sys
 
 import click
@@ -47,6 +49,11 @@ def commands() -> None:
 
 
 def main() -> None:
+    progress = logging.getLogger("weightship")
+    progress.setLevel(logging.INFO)
+    progress.addHandler(logging.StreamHandler())
+    progress.propagate = False
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as on Ctrl-C.
     try:
         sys.exit(commands.main(prog_name="weightship", standalone_mode=False))
     except click.ClickException as error:

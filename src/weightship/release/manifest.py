@@ -7,16 +7,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from weightship.checkpoints.origin import Origin
 from weightship.errors import InputError, listed
+from weightship.release.names import CHECKSUMS, MANIFEST, RECORDS, SIGNATURE, TENSOR_TABLE  # noqa: F401
 from weightship.storage.files import File
 from weightship.storage.text import read_json_object
 
 FORMAT_VERSION = 1
-MANIFEST = "release.json"
-TENSOR_TABLE = "tensors.parquet"
-CHECKSUMS = "SHA256SUMS"
-SIGNATURE = "model.sig"
-RECORDS = (MANIFEST, TENSOR_TABLE, CHECKSUMS, SIGNATURE)
 PENDING = "pending"
 
 
@@ -52,16 +49,6 @@ class InputRecord(Record):
     location: str
     digest: str
     commit: str | None = None
-
-
-class Origin(Record):
-    """The checkpoint that a release was made from, and its place in training."""
-
-    location: str
-    name: str
-    step: int | None = None
-    written_at: float = 0.0
-    state_key: str | None = None
 
 
 class ModelRecord(Record):
@@ -114,12 +101,14 @@ class Release(Record):
     Attributes:
         path: The release's folder (a URL, in a store). After a dry run it may hold `{id}`.
         notes: What happened around the release: skipped checkpoints, a moved link.
+        promoted: Whether this run moved the `latest` link.
     """
 
     status: Literal["published", "up to date", "planned"]
     path: Path | str
     manifest: Manifest
     notes: tuple[str, ...] = ()
+    promoted: bool = False
 
     @property
     def id(self) -> str:

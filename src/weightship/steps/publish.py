@@ -103,6 +103,8 @@ def _assurances(recipe: Recipe) -> tuple[str, ...]:
     if recipe.checkpoint and recipe.verify.behaviour:
         asked.append("behaviour")
         asked += [f"prompt {digest_of(prompt)[:12]}" for prompt in recipe.verify.prompts]
+    if recipe.dataset:
+        asked.append(f"dataset {locate(recipe.dataset).open().sha256()[:12]}")
     return tuple(asked)
 
 

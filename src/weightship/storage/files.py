@@ -1,8 +1,10 @@
 """Input files that are held open and read by offset."""
 
+import contextlib
 import hashlib
 import io
 import os
+import resource
 import stat
 import weakref
 from abc import ABC, abstractmethod
@@ -77,8 +79,7 @@ class LocalFile(File):
     def __init__(self, path: Path) -> None:
         self.label = str(path)
         try:
-            # O_NONBLOCK: opening a named pipe would otherwise wait for a writer.
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            self._descriptor = _open(path)
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from error
         weakref.finalize(self, os.close, self._descriptor)
@@ -104,10 +105,8 @@ class LocalFile(File):
 
     def check_unchanged(self) -> None:
         versions = {_version(os.fstat(self._descriptor))}
-        try:  # noqa: SIM105 - the comment below needs a home
+        with contextlib.suppress(OSError):  # Rotated away; the descriptor reads the same bytes.
             versions.add(_version(Path(self.label).stat()))
-        except OSError:
-            pass  # Rotated away; the descriptor still reads the same bytes.
         if versions != {self._version}:
             raise _rewritten(self.label)
 
@@ -145,6 +144,18 @@ def refuse_lfs_pointer(file: File) -> None:
             f"{file.label} is a Git LFS pointer, not the file itself.\n"
             "Run `git lfs pull` in that repository."
         )
+
+
+def _open(path: Path) -> int:
+    # O_NONBLOCK: opening a named pipe would otherwise wait for a writer.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    # A checkpoint may have a file for each tensor, and the usual soft limit is 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if descriptor > soft // 2 > 0:
+        wanted = 4 * soft if hard == resource.RLIM_INFINITY else min(4 * soft, hard)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return descriptor
 
 
 def _version(status: os.stat_result) -> str:

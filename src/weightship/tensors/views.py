@@ -138,3 +138,13 @@ def span(shape: Shape, strides: Shape) -> int:
     if 0 in shape:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def rows_of(tensor: Tensor, first: int, last: int) -> Tensor:
+    return window(tensor, (last - first, *tensor.shape[1:]), first * math.prod(tensor.shape[1:]))
+
+
+def stacked(parts: list[Tensor], dtype: str) -> Tensor:
+    """The rows of these tensors, one below the other."""
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    return Joined(shape, dtype, tuple(cast(part, dtype) for part in parts if part.numel))

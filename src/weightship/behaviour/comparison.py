@@ -1,0 +1,121 @@
+"""The whole behaviour check."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import torch
+
+from weightship.behaviour import tokenization
+from weightship.behaviour.end_to_end import compare_outputs
+from weightship.behaviour.live import bring_to_life
+from weightship.behaviour.per_module import adapted_layers, layer_faults
+from weightship.behaviour.probes import TEXTS, token_ids
+from weightship.checkpoints.checkpoint import open_checkpoint
+from weightship.checkpoints.companions import ADAPTER_CONFIG, CONFIG
+from weightship.checkpoints.keys import PEFT_PREFIX, under
+from weightship.errors import CheckFailed, Error, InputError, first_line, listed
+from weightship.lora.adapter import Adapter
+from weightship.model.libraries import quietly
+from weightship.model.plan import Adapted, Plan
+from weightship.model.runtime import runtime_tensors
+from weightship.model.vocab_size import vocab_size
+from weightship.progress import in_units
+from weightship.release.manifest import Check, not_run, passed
+from weightship.vocabulary.tokenizer import has_tokenizer, load_tokenizer, tokenizer_files
+
+PER_MODULE = "behaviour per module"
+_log = logging.getLogger(__name__)
+
+
+def compare(plan: Plan, folder: Path, prompts: Sequence[str]) -> list[Check]:
+    """Compares what lies in `folder` with the plan's source. Raises CheckFailed."""
+    release = _read_back(plan, folder)
+    checks, text_ids, tokens = _compare_text(plan, release, prompts or TEXTS)
+    _log.info("Comparing the release with its source")
+    try:
+        return [*checks, *_compare_models(plan.source, release, text_ids, tokens, streamed=True)]
+    except Error:
+        raise
+    except Exception as error:  # A model's own code may do anything with its weights.
+        reason = first_line(error)
+
+    needed = 8 * sum(tensor.numel for tensor in plan.source.model.tensors.values())
+    if needed < 0.8 * psutil.virtual_memory().available:
+        _log.info("Loading both models whole, because streaming failed: %s", reason)
+        try:
+            return [
+                *checks,
+                *_compare_models(plan.source, release, text_ids, tokens, streamed=False),
+            ]
+        except Error:
+            raise
+        except Exception as error:
+            reason = first_line(error)
+    else:
+        reason += f"; loaded whole, the two models would need {in_units(needed)} of memory"
+    raise InputError(
+        f"The behaviour check cannot run {plan.architecture}: {reason}\n"
+        "To release it unproven, set verify.behaviour: false."
+    )
+
+
+def _read_back(plan: Plan, folder: Path) -> Adapted:
+    written, planned = open_checkpoint(str(folder)), plan.release.model
+    if not plan.release.adapters:
+        tensors = written.weights.tensors
+        return Adapted(replace(planned, label="the release", tensors=tensors, files=written.files))
+    tensors = under(PEFT_PREFIX, written.weights.tensors)
+    adapter = Adapter("the released adapter", written.json(ADAPTER_CONFIG) or {}, tensors)
+    files = {**written.files, CONFIG: planned.files[CONFIG]}
+    return Adapted(replace(planned, files=files), (adapter,))
+
+
+def _compare_text(
+    plan: Plan, release: Adapted, texts: Sequence[str]
+) -> tuple[list[Check], list[int], int]:
+    """The tokenizer's check, the texts' ids, and how many ids the source knows."""
+    source = plan.source.model
+    rows = vocab_size(source) or 0
+    if not has_tokenizer(source):
+        return [not_run(tokenization.NAME, "the model has no tokenizer")], [], rows
+    before = load_tokenizer(source)
+    is_same = tokenizer_files(source) == tokenizer_files(release.model)
+    after = before if is_same else load_tokenizer(release.model)
+    with quietly():
+        check = tokenization.compare_tokenizers(
+            before, after, texts, chat=plan.inputs.chat_template is None
+        )
+        ids = [index for text in texts for index in before.encode(text, add_special_tokens=False)]
+    return [check], ids, min(rows, len(before))
+
+
+def _compare_models(
+    source: Adapted, release: Adapted, text_ids: list[int], tokens: int, *, streamed: bool
+) -> list[Check]:
+    # PEFT draws initial values for its layers, which must not disturb the caller's random state.
+    with quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        expected = bring_to_life(source, streamed=streamed)
+        found = bring_to_life(release, streamed=streamed)
+        how = "streamed" if streamed else "loaded whole"
+        checks = [
+            passed("loads in transformers", f"all {found.tensors_loaded} tensors found ({how})")
+        ]
+        if count := len(adapted_layers(expected.module)):
+            dtypes = {name: tensor.dtype for name, tensor in runtime_tensors(release.model).items()}
+            if faults := list(layer_faults(expected.module, found.module, dtypes)):
+                raise CheckFailed(
+                    f"These released tensors are not what PEFT computes:{listed(faults)}"
+                    + (_OTHER_WEIGHTS if release.adapters else "")
+                )
+            checks.append(passed(PER_MODULE, f"{count} modules within half a step of PEFT's own"))
+        ids = token_ids(expected.module, text_ids, tokens) if tokens else None
+        return checks + compare_outputs(expected.module, found.module, ids, tokens)
+
+
+_OTHER_WEIGHTS = (
+    "\nThe checkpoint's base weights may differ from those of the base that it names. "
+    "Merging (lora.merge: true) keeps the checkpoint's own."
+)

@@ -1,0 +1,124 @@
+"""Compares each adapted layer with its released twin, on one-hot inputs.
+
+A one-hot input reads a column of the weight, so the only honest difference is one rounding.
+No bound on logits can be that tight.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.tuners.lora.layer import ParamWrapper
+from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from weightship.checkpoints.keys import plain_name
+from weightship.tensors.dtypes import torch_dtype
+
+_PROBES = 8
+_FLOAT32_SLACK = 2.0**-18
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+# The name of a run-time tensor, the source's values, the release's, and float32 noise beside them.
+_Pair = tuple[str, torch.Tensor, torch.Tensor, torch.Tensor | float]
+
+
+def adapted_layers(model: Any) -> dict[str, nn.Module]:
+    """PEFT's wrappers, outermost only."""
+    layers: dict[str, nn.Module] = {}
+    for name, layer in model.named_modules():
+        is_wrapper = isinstance(layer, LoraLayer | AuxiliaryTrainingWrapper)
+        if is_wrapper and plain_name(f"{name}.") == f"{name}.":
+            layers[name] = layer
+    return layers
+
+
+def layer_faults(source: Any, release: Any, dtypes: Mapping[str, str]) -> Iterator[str]:
+    """Names each tensor that is more than half a step of its dtype from PEFT's result."""
+    generator = torch.Generator().manual_seed(0)
+    for name, layer in adapted_layers(source).items():
+        twin = release.get_submodule(name)
+        for tensor, expected, found, noise in _pairs(name, layer, twin, generator):
+            step = _step(found, torch_dtype(dtypes.get(tensor, "float32")))
+            allowed = step / 2 + _FLOAT32_SLACK * (expected.abs().max() + noise)
+            error = (found - expected).abs()
+            if not (error <= allowed).all():
+                yield f"{tensor}: off by up to {float(error.max()):.3g}"
+
+
+def _step(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    limits = torch.finfo(dtype)
+    # The nudge keeps a power of two, blurred by float32, in its own binade.
+    size = values.abs().mul(1 + 2.0**-12).clamp(min=limits.smallest_normal)
+    return size.log2().floor().exp2() * limits.eps
+
+
+def _pairs(name: str, layer: Any, twin: Any, generator: torch.Generator) -> Iterator[_Pair]:
+    plain = layer.get_base_layer() if isinstance(layer, LoraLayer) else layer.original_module
+    if isinstance(layer, ParamWrapper):
+        yield from _parameter_pairs(name, layer, twin)
+    elif isinstance(plain, nn.Embedding):
+        ids = torch.randint(plain.weight.shape[0], (4 * _PROBES,), generator=generator)
+        if isinstance(layer, TrainableTokensWrapper):
+            trained = [i for ids in layer.token_adapter.token_indices.values() for i in ids]
+            ids = torch.cat([ids, torch.tensor(trained)])
+        scale = getattr(plain, "embed_scale", None)
+        scale = 1.0 if scale is None else scale
+        yield f"{name}.weight", layer(ids[None]) / scale, twin(ids[None]) / scale, 0.0
+    elif isinstance(plain, (nn.Linear, Conv1D, *_CONVOLUTIONS)):
+        inputs = _one_hots(plain, generator)
+        # An untied head has grown by the new tokens, which come last.
+        expected = layer(inputs)
+        found = twin(inputs)[:, : expected.shape[1]]
+        noise = expected[:1].abs()
+        yield f"{name}.weight", expected[1:] - expected[:1], found[1:] - found[:1], noise
+        yield f"{name}.bias", expected[0], found[0], 0.0
+    else:
+        trained = layer.modules_to_save[layer.active_adapters[0]].state_dict()
+        released = _active(twin).state_dict()
+        for key, expected in trained.items():
+            if expected.is_floating_point() and expected.ndim:
+                yield f"{name}.{key}", expected + 0, released[key][: len(expected)] + 0, 0.0
+
+
+def _one_hots(layer: Any, generator: torch.Generator) -> torch.Tensor:
+    """A batch of zeros, which reads the bias, followed by inputs with a single one."""
+    if isinstance(layer, _CONVOLUTIONS):
+        reach = (
+            dilation * size
+            for dilation, size in zip(layer.dilation, layer.kernel_size, strict=True)
+        )
+        shape = (layer.in_channels, *reach)
+    else:
+        shape = (layer.weight.shape[0 if isinstance(layer, Conv1D) else 1],)
+    inputs = torch.zeros(1 + _PROBES, *shape)
+    places = torch.randint(inputs[0].numel(), (_PROBES,), generator=generator)
+    inputs.view(1 + _PROBES, -1)[torch.arange(1, 1 + _PROBES), places] = 1.0
+    return inputs
+
+
+def _parameter_pairs(name: str, layer: Any, twin: Any) -> Iterator[_Pair]:
+    """Raw parameters have no forward pass of their own, so PEFT's sums are compared."""
+    released = _as_peft_sums(twin)
+    for parameter, expected in _as_peft_sums(layer).items():
+        found = released[parameter] if released else getattr(twin, parameter)
+        for index in range(len(expected)) if expected.ndim == 3 else [slice(None)]:
+            yield f"{name}.{parameter}", expected[index], found[index], 0.0
+
+
+def _as_peft_sums(layer: Any) -> dict[str, torch.Tensor]:
+    sums: dict[str, torch.Tensor] = {}
+    while isinstance(layer, ParamWrapper):
+        total = sums.get(layer.parameter_name, layer.get_param())
+        for adapter in layer.lora_A:
+            total = total + layer.get_delta_weight(adapter)
+        sums[layer.parameter_name] = total
+        layer = layer.base_layer
+    return sums
+
+
+def _active(layer: Any) -> nn.Module:
+    is_wrapper = isinstance(layer, AuxiliaryTrainingWrapper)
+    return layer.modules_to_save[layer.active_adapters[0]] if is_wrapper else layer

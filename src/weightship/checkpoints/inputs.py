@@ -1,0 +1,44 @@
+"""Everything that a run reads, opened before any work starts."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.origin import Origin
+from weightship.storage.files import File
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The inputs of a run.
+
+    Attributes:
+        checkpoint: None for a recipe with only `coreml.source`.
+        base: Has no tensors where only its config and tokenizer are needed.
+        adapters: Those of `lora.adapters`.
+        adapter_config: The settings of the checkpoint's own adapter, where a file has them.
+        others: Further files that decide the release's bytes.
+    """
+
+    origin: Origin
+    checkpoint: Checkpoint | None = None
+    base: Checkpoint | None = None
+    adapters: tuple[Checkpoint, ...] = ()
+    adapter_config: File | None = None
+    chat_template: File | None = None
+    others: tuple[File, ...] = ()
+
+    def by_role(self) -> Mapping[str, Checkpoint]:
+        further = {f"adapter {number}": found for number, found in enumerate(self.adapters, 1)}
+        roles = {"checkpoint": self.checkpoint, "base": self.base, **further}
+        return {role: found for role, found in roles.items() if found}
+
+    def files(self) -> Iterator[File]:
+        for checkpoint in self.by_role().values():
+            yield from checkpoint.weights.files
+            yield from checkpoint.files.values()
+        yield from filter(None, (self.adapter_config, self.chat_template, *self.others))
+
+    def check_unchanged(self) -> None:
+        for file in self.files():
+            file.check_unchanged()

@@ -1,0 +1,58 @@
+"""What `run`, `convert` and `derive-ctc` share: their options, and the summary of a run."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from weightship.recipe.model import Recipe
+    from weightship.release.manifest import Check, Release
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+
+
+def release_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    dry_run = click.option(
+        "--dry-run", is_flag=True, help="Check the inputs and print the plan; write nothing."
+    )
+    direct = click.option("--direct", is_flag=True, help="Run the same steps without Prefect.")
+    return dry_run(direct(json_option(command)))
+
+
+def execute(recipe: "Recipe", *, dry_run: bool, direct: bool, as_json: bool) -> None:
+    if direct:
+        from weightship.flows.pipeline import run_pipeline
+
+        release = run_pipeline(recipe, dry_run=dry_run)
+    else:
+        from weightship.flows.tracked import run_tracked
+
+        release = run_tracked(recipe, dry_run=dry_run)
+    click.echo(_as_json(release) if as_json else _summary(release))
+
+
+def check_lines(checks: Iterable["Check"]) -> list[str]:
+    return [f"  {check.status:<8} {check.name}: {check.detail}" for check in checks]
+
+
+def _as_json(release: "Release") -> str:
+    import json
+
+    outcome = release.model_dump(mode="json")
+    return json.dumps(outcome.pop("manifest") | outcome, indent=2)
+
+
+def _summary(release: "Release") -> str:
+    manifest = release.manifest
+    lines = [f"{manifest.name}, from {manifest.origin.location}"]
+    if release.status != "up to date":
+        lines += [f"  {change}" for change in manifest.changes]
+        lines += check_lines(manifest.checks)
+        if dataset := manifest.dataset:
+            lines.append(
+                f"  Dataset: {dataset['sequences']:,} sequences, {dataset['tokens']:,} tokens."
+            )
+    lines += [f"  {note}" for note in release.notes]
+    verdict = "Would write" if release.status == "planned" else release.status.capitalize()
+    return "\n".join([*lines, f"{verdict}: {release.path} (id {release.id})"])

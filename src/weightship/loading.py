@@ -1,0 +1,226 @@
+"""Puts a checkpoint, its base and its adapters together as the model that was trained."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from weightship.checkpoints import keys
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.companions import ADAPTER_CONFIG, CONFIG, is_vocabulary
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.training_config import read_training_config
+from weightship.errors import InputError
+from weightship.formats.hugging_face import MODEL_FILES
+from weightship.lora.adapter import Adapter
+from weightship.lora.fitting import fitted_to_adapter, serving_dtypes
+from weightship.lora.settings import check_settings, settings_for, settings_from_recipe
+from weightship.model import assembly
+from weightship.model.architecture import architecture_of
+from weightship.model.files import check_custom_code, overlay, with_one_chat_template
+from weightship.model.layout import runtime_name
+from weightship.model.model import Model
+from weightship.model.plan import Adapted, Plan
+from weightship.model.runtime import check_structure, with_runtime_tensors
+from weightship.model.vocab_size import vocab_size
+from weightship.recipe.model import Recipe
+from weightship.storage.text import read_json_object
+from weightship.tensors.lazy import Tensor
+from weightship.tensors.views import cast
+
+
+def first_plan(recipe: Recipe, inputs: Inputs) -> Plan:
+    checkpoint = inputs.checkpoint
+    assert checkpoint is not None
+    files = functools.reduce(overlay, (found.files for found in _in_order(inputs)), {})
+    shell = Model(checkpoint.label, {}, files, recipe.trust_remote_code)
+    shell = with_one_chat_template(shell)
+    check_custom_code(shell)
+
+    changes: list[str] = []
+    if checkpoint.is_adapter_alone:
+        base = base_model(inputs, shell, changes)
+        lora = _adapter_tensors(checkpoint, base)
+    else:
+        base, lora = _whole_model(recipe, inputs, shell, changes)
+    adapters = [_own_adapter(recipe, inputs, lora)] if lora else []
+    for further, found in zip(recipe.lora.adapters, inputs.adapters, strict=True):
+        adapters.append(_further_adapter(found, further.weight, base))
+
+    source = functools.reduce(fitted_to_adapter, adapters, base)
+    check_structure(source)
+    source = with_runtime_tensors(source, {})
+    _check_tokenizer_came_along(inputs, base, source)
+    changes += _differences(shell, source)
+
+    training = read_training_config(checkpoint)
+    dtype = recipe.serving.dtype if recipe.serving.dtype != "keep" else training and training.dtype
+    usual = serving_dtypes(source, base)
+    release = source if dtype else _each_in(source, usual)
+    release = assembly.in_dtype(release, dtype)
+    converted = [n for n, t in release.tensors.items() if t.dtype != usual[n]]
+    if converted and not (recipe.lora.merge is False and adapters):
+        changes.append(f"Converted {len(converted)} tensors to {dtype}.")
+    trained = Adapted(source, tuple(adapters))
+    return Plan(inputs, trained, trained, architecture_of(source).name).after(
+        Adapted(release, trained.adapters), changes, ((name, "dtype") for name in converted)
+    )
+
+
+def base_model(inputs: Inputs, shell: Model, changes: list[str]) -> Model:
+    """The base's weights with the files of `shell`. Says in `changes` if they were quantised."""
+    assert inputs.base is not None
+    tensors = keys.strip_wrappers(inputs.base.weights.tensors, inputs.base.label)
+    model = replace(shell, label=inputs.base.label, tensors=tensors)
+    # A config saved beside a QLoRA describes the base as training saw it, not as it is stored.
+    stored_as = (inputs.base.json(CONFIG) or {}).get("quantization_config")
+    if model.json().get("quantization_config") != stored_as:
+        model = model.patched(CONFIG, lambda config: config.update(quantization_config=stored_as))
+        changes.append(_OTHER_BASE.format(seen="a base quantised otherwise", base=model.label))
+    else:
+        changes += _other_base(inputs)
+    return _plain(model, changes)
+
+
+_OTHER_BASE = (
+    "Training saw {seen}; the merge and the behaviour check both use {base}, so answers may "
+    "differ a little from those seen in training."
+)
+
+
+def _other_base(inputs: Inputs) -> Iterator[str]:
+    assert inputs.base is not None
+    settings = read_json_object(inputs.adapter_config) if inputs.adapter_config else {}
+    named = str(settings.get("base_model_name_or_path") or inputs.base.label)
+    if named.rstrip("/").rpartition("/")[2] != inputs.base.label.rpartition("/")[2]:
+        yield _OTHER_BASE.format(seen=f"the base {named}", base=inputs.base.label)
+
+
+def _plain(model: Model, changes: list[str]) -> Model:
+    model, scheme = assembly.dequantised(model)
+    if scheme:
+        changes.append(
+            f"Dequantised {model.label} from {scheme}; the behaviour check uses those "
+            "dequantised weights."
+        )
+    return model
+
+
+def _in_order(inputs: Inputs) -> Iterator[Checkpoint]:
+    """Later ones were trained later, so their files win."""
+    return filter(None, (inputs.base, inputs.checkpoint, *inputs.adapters))
+
+
+def _whole_model(
+    recipe: Recipe, inputs: Inputs, shell: Model, changes: list[str]
+) -> tuple[Model, dict[str, Tensor]]:
+    """The checkpoint's own model, and the LoRA tensors that were among its weights."""
+    checkpoint = inputs.checkpoint
+    assert checkpoint is not None
+    tensors, lora = keys.split_peft_model(checkpoint.weights.tensors, checkpoint.label)
+    model = _plain(replace(shell, tensors=tensors), changes)
+    architecture = architecture_of(model)
+    prefix = keys.find_prefix(
+        list(model.tensors), lambda name: bool(runtime_name(architecture, name)), checkpoint.label
+    )
+    if outside := [name for name in model.tensors if not name.startswith(prefix)]:
+        changes.append(
+            f"Left out {len(outside)} tensors that lie outside the model's prefix `{prefix}`, "
+            f"such as `{outside[0]}`."
+        )
+    model = replace(model, tensors=keys.under(prefix, model.tensors))
+    lora = keys.under("" if prefix == keys.PEFT_PREFIX else prefix, lora)
+
+    is_saved_model = any(file.name.startswith(MODEL_FILES) for file in checkpoint.weights.files)
+    if is_saved_model and CONFIG in checkpoint.files and not recipe.fill_missing_from_base:
+        return model, lora
+    base = inputs.base.weights.tensors if inputs.base else {}
+    if inputs.base and base and recipe.fill_missing_from_base:
+        base = base_model(inputs, shell, changes).tensors
+    elif inputs.base and (inputs.base.json(CONFIG) or {}).get("quantization_config"):
+        base = {}
+    model, filled = assembly.under_base_names(
+        model,
+        base,
+        is_state_dict=checkpoint.weights.format not in ("safetensors", "hct"),
+        fill=recipe.fill_missing_from_base,
+    )
+    if filled:
+        changes.append(f"Took {len(filled)} tensors that the checkpoint lacks from the base.")
+    return model, lora
+
+
+def _adapter_tensors(checkpoint: Checkpoint, base: Model) -> dict[str, Tensor]:
+    tensors = keys.strip_wrappers(checkpoint.weights.tensors, checkpoint.label)
+    architecture = architecture_of(base)
+
+    def is_adapted_layer(key: str) -> bool:
+        return key.partition(".lora_")[0] in architecture.modules
+
+    prefix = keys.find_prefix(list(tensors), is_adapted_layer, checkpoint.label)
+    # What lies outside the prefix is kept, so that the merge lists it as a leftover.
+    inside = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+    return keys.as_saved_by_peft(inside, checkpoint.label)
+
+
+def _own_adapter(recipe: Recipe, inputs: Inputs, tensors: Mapping[str, Tensor]) -> Adapter:
+    checkpoint = inputs.checkpoint
+    assert checkpoint is not None
+    training = read_training_config(checkpoint)
+    if inputs.adapter_config:
+        config = read_json_object(inputs.adapter_config)
+    elif training and training.lora:
+        given = {key: value for key, value in training.lora.items() if key != "adapter_path"}
+        config = settings_for(tensors, given)
+    else:
+        config = settings_for(tensors, settings_from_recipe(recipe.lora, checkpoint.label))
+    check_settings(config, checkpoint.label)
+    if recipe.lora.alpha not in (None, config["lora_alpha"]):
+        raise InputError(
+            f"lora.alpha is {recipe.lora.alpha:g}, but {checkpoint.label} was trained with "
+            f"{config['lora_alpha']}.\nRemove lora.alpha; it is for tensors with no config."
+        )
+    if not checkpoint.is_adapter_alone:
+        # Its base weights are the ones that the adapter was trained against, whatever the init.
+        config |= {"init_lora_weights": True}
+    return Adapter(checkpoint.label, config, tensors)
+
+
+def _further_adapter(found: Checkpoint, weight: float, base: Model) -> Adapter:
+    config = found.json(ADAPTER_CONFIG)
+    if config is None or not found.is_adapter_alone:
+        raise InputError(f"lora.adapters: {found.label} is not a PEFT adapter folder.")
+    check_settings(config, found.label)
+    return Adapter(found.label, config, _adapter_tensors(found, base), weight)
+
+
+def _check_tokenizer_came_along(inputs: Inputs, base: Model, source: Model) -> None:
+    before, after = vocab_size(base) or 0, vocab_size(source) or 0
+    trained = [found for found in _in_order(inputs) if found is not inputs.base]
+    has_tokenizer = any(is_vocabulary(name) for found in trained for name in found.files)
+    if after > before and not has_tokenizer and any(map(is_vocabulary, source.files)):
+        raise InputError(
+            f"The adapter grew the vocabulary from {before} to {after} rows, but has no tokenizer "
+            f"to say what they mean.\nSave the training tokenizer into {trained[-1].label}."
+        )
+
+
+def _each_in(model: Model, dtypes: Mapping[str, str]) -> Model:
+    return replace(model, tensors={n: cast(t, dtypes[n]) for n, t in model.tensors.items()})
+
+
+def _differences(shell: Model, source: Model) -> Iterator[str]:
+    before, after = shell.json(), source.json()
+    if before.get("architectures") != after.get("architectures"):
+        yield f"Set the architecture to {after['architectures'][0]}, which was trained."
+    if before.get("id2label") != after.get("id2label"):
+        yield f"Set the number of labels to the trained head's {len(after['id2label'])}."
+    if before.get("tie_word_embeddings") != after.get("tie_word_embeddings"):
+        yield "Untied the embeddings, because the checkpoint's head differs from them."
+    if before.get("vocab_size") != after.get("vocab_size"):
+        yield f"Set vocab_size to the trained {after['vocab_size']}."
+    v5_rope = "rope_parameters" in after and "rope_theta" not in after
+    if (
+        v5_rope
+        or source.json("tokenizer_config.json").get("tokenizer_class") == "TokenizersBackend"
+    ):
+        yield "Kept a config or tokenizer that transformers 5 saved, and that 4.x misreads."

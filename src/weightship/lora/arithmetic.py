@@ -1,0 +1,90 @@
+"""The arithmetic of a merge, as lazy tensors. All of it is in float32; the caller rounds once."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from weightship.tensors.lazy import Observer, Reader, Tensor, by_rows
+from weightship.tensors.sums import column_sums
+from weightship.tensors.views import window
+
+
+@dataclass(frozen=True)
+class LowRankSum(Tensor):
+    """base + scale * left @ right, for each matrix in a stack.
+
+    `left` is (matrices, rows, rank) and `right` is (matrices, rank, columns).
+    """
+
+    base: Tensor
+    left: Tensor
+    right: Tensor
+    scale: float
+
+    def reader(self, observe: Observer | None = None) -> Reader:
+        (_, height, rank), width = self.left.shape, self.right.shape[2]
+        base, left, right = (t.reader(observe) for t in (self.base, self.left, self.right))
+
+        @functools.lru_cache(maxsize=1)
+        def factors(matrix: int) -> tuple[torch.Tensor, torch.Tensor]:
+            tall = left(matrix * height * rank, (matrix + 1) * height * rank)
+            wide = right(matrix * rank * width, (matrix + 1) * rank * width)
+            return tall.float().reshape(height, rank), wide.float().reshape(rank, width)
+
+        def read_rows(first: int, last: int) -> torch.Tensor:
+            rows = base(first * width, last * width).to(torch.float32, copy=True).view(-1, width)
+            for matrix in range(first // height, -(-last // height)):
+                tall, wide = factors(matrix)
+                top, bottom = max(first, matrix * height), min(last, (matrix + 1) * height)
+                block = rows if bottom - top == last - first else rows[top - first : bottom - first]
+                block.addmm_(
+                    tall[top - matrix * height : bottom - matrix * height], wide, alpha=self.scale
+                )
+            return rows
+
+        return by_rows(width, read_rows)
+
+
+def plus_product(base: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
+    """base + scale * left @ right. The factors are matrices, or stacks of them."""
+    if len(left.shape) == 2:
+        left, right = window(left, (1, *left.shape)), window(right, (1, *right.shape))
+    return LowRankSum(base.shape, "float32", base, left, right, scale)
+
+
+@dataclass(frozen=True)
+class ScaledSum(Tensor):
+    """base + scale * addend."""
+
+    base: Tensor
+    addend: Tensor
+    scale: float
+
+    def reader(self, observe: Observer | None = None) -> Reader:
+        base, addend = self.base.reader(observe), self.addend.reader(observe)
+        return lambda a, b: base(a, b).float() + self.scale * addend(a, b).float()
+
+
+@dataclass(frozen=True)
+class Renormalised(Tensor):
+    """The source with each row, or each column, scaled to a given length."""
+
+    source: Tensor
+    lengths: Tensor
+    by_column: bool
+
+    def reader(self, observe: Observer | None = None) -> Reader:
+        width = math.prod(self.shape[1:])
+        source, lengths = self.source.reader(observe), self.lengths.load(observe).float().flatten()
+        if self.by_column:
+            lengths = lengths / column_sums(self.source, squared=True).sqrt().float()
+
+        def read_rows(first: int, last: int) -> torch.Tensor:
+            rows = source(first * width, last * width).float().view(-1, width)
+            if self.by_column:
+                return rows * lengths
+            return rows * (lengths[first:last] / torch.linalg.vector_norm(rows, dim=1))[:, None]
+
+        return by_rows(width, read_rows)

@@ -1,0 +1,43 @@
+"""An adapter released as it is (`lora.merge: false`)."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from weightship.checkpoints.keys import plain_name
+from weightship.lora.adapter import FACTORS, Adapter
+from weightship.model.model import Model
+from weightship.model.runtime import runtime_tensors
+from weightship.model.vocab_size import vocabulary_axes
+from weightship.tensors.lazy import Tensor
+
+
+def with_trained_tensors(adapter: Adapter, trained: Model, base: Model) -> Adapter:
+    """Adds what a whole PeftModel keeps among its base's weights: biases, resized embeddings."""
+    tensors, original = runtime_tensors(trained), runtime_tensors(base)
+    adapted = set(adapter.modules(*FACTORS))
+    bias = adapter.config.get("bias", "none")
+    names = [
+        name
+        for name in tensors
+        if name.endswith(".bias")
+        and (bias == "all" or (bias == "lora_only" and name.removesuffix(".bias") in adapted))
+    ]
+    names += [
+        name
+        for name in vocabulary_axes(trained)
+        if name in tensors and (name not in original or original[name].shape != tensors[name].shape)
+    ]
+    return with_saved(adapter, {name: tensors[name] for name in names}, keep_own=True)
+
+
+def with_saved(adapter: Adapter, runtime: Mapping[str, Tensor], *, keep_own: bool) -> Adapter:
+    """Puts whole tensors into the adapter, under the keys at which PEFT will look for them."""
+    own = {plain_name(key): key for key in adapter.saved()}
+    wrapped = dict.fromkeys(adapter.modules(*FACTORS), "base_layer.")
+    wrapped |= dict.fromkeys(adapter.modules(".token_adapter.trainable_tokens_delta"), "token_adapter.base_layer.")
+    added = {}
+    for name, tensor in runtime.items():
+        module, dot, leaf = name.rpartition(".")
+        if not (keep_own and name in own):
+            added[own.get(name, f"{module}{dot}{wrapped.get(module, '')}{leaf}")] = tensor
+    return replace(adapter, tensors={**adapter.tensors, **added})

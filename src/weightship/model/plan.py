@@ -1,0 +1,46 @@
+"""The plan: what a release will hold. Steps make a new one from the last; none moves weights."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from weightship.checkpoints.inputs import Inputs
+from weightship.lora.adapter import Adapter
+from weightship.model.model import Model
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """A model, and the adapters that run on top of it unmerged."""
+
+    model: Model
+    adapters: tuple[Adapter, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A release that has not been written.
+
+    Attributes:
+        source: What was trained. It never changes, and the release must answer like it.
+        release: What will be written: the model, or its adapter if one is left after the merge.
+        architecture: The model's class in transformers.
+        causes: What changed each tensor, by its name at run time or on disk.
+        changes: What the steps will do, in plain sentences.
+    """
+
+    inputs: Inputs
+    source: Adapted
+    release: Adapted
+    architecture: str
+    causes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    changes: tuple[str, ...] = ()
+
+    def after(
+        self, release: Adapted, changes: Iterable[str], causes: Iterable[tuple[str, str]] = ()
+    ) -> "Plan":
+        """The next plan. `causes` pairs a tensor's name with what changed it."""
+        known = dict(self.causes)
+        for name, cause in causes:
+            if cause not in known.get(name, ()):
+                known[name] = (*known.get(name, ()), cause)
+        return replace(self, release=release, causes=known, changes=(*self.changes, *changes))

@@ -1,0 +1,53 @@
+"""Reads one file of a release back from its disk."""
+
+import hashlib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from blake3 import blake3
+
+from weightship.errors import InputError
+from weightship.formats.safetensors_file import read_header
+from weightship.storage.files import File
+from weightship.tensors.finite import NAN, fault_in
+
+
+@dataclass(frozen=True)
+class Scan:
+    sha256: str
+    not_finite: tuple[str, ...] = ()
+
+
+def scan_file(
+    file: File, masks: Collection[str], progress: Callable[[int], None] = lambda size: None
+) -> Scan:
+    """Hashes the file and, if it is a shard, looks at every weight in the same pass."""
+    try:
+        tensors = read_header(file)[0] if file.name.endswith(".safetensors") else {}
+    except InputError:
+        tensors = {}  # Its digest will differ too, and that is reported.
+    if not tensors:
+        progress(file.size)
+        return Scan(file.sha256())
+    digest = hashlib.sha256(file.read(0, min(tensor.offset for tensor in tensors.values())))
+    faults = {}
+    for name, tensor in tensors.items():
+        for chunk in file.chunks(tensor.offset, tensor.offset + tensor.nbytes):
+            digest.update(chunk)
+            fault = fault_in(chunk, tensor.dtype)
+            if fault and (fault == NAN or name not in masks):
+                faults[name] = f"{name} holds {fault}"
+            progress(len(chunk))
+    return Scan(digest.hexdigest(), tuple(faults.values()))
+
+
+def changed_tensors(file: File, digests: Mapping[str, str]) -> list[str]:
+    """The tensors of a changed shard that are no longer what was released."""
+    changed = []
+    for name, tensor in read_header(file)[0].items():
+        digest = blake3()
+        for chunk in file.chunks(tensor.offset, tensor.offset + tensor.nbytes):
+            digest.update(chunk)
+        if digests.get(name) != f"blake3:{digest.hexdigest()}":
+            changed.append(name)
+    return changed

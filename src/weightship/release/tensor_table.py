@@ -1,0 +1,35 @@
+"""tensors.parquet: one row for each tensor of a release."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from weightship.release.manifest import TENSOR_TABLE
+from weightship.storage.files import File, MemoryFile
+
+_SCHEMA = pa.schema(
+    {
+        "name": pa.string(),
+        "shape": pa.list_(pa.int64()),
+        "dtype": pa.string(),
+        "shard": pa.string(),
+        "digest": pa.string(),
+        "changed_by": pa.list_(pa.string()),
+        "source": pa.string(),
+        "source_file": pa.string(),
+    }
+)
+
+
+def encode_table(rows: Sequence[Mapping[str, Any]]) -> File:
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), sink)
+    return MemoryFile(TENSOR_TABLE, sink.getvalue().to_pybytes())
+
+
+def read_digests(file: File) -> dict[str, str]:
+    """Each tensor's digest. Call it only on a file whose own digest was found right."""
+    table = pq.ParquetFile(pa.BufferReader(file.read())).read(["name", "digest"], use_threads=False)
+    return dict(zip(table["name"].to_pylist(), table["digest"].to_pylist(), strict=True))

@@ -1,0 +1,156 @@
+"""Checks a release's files against its records: while it is staged, or later and anywhere."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from weightship.errors import CheckFailed, InputError, listed
+from weightship.formats import hugging_face
+from weightship.formats.safetensors_file import read_header
+from weightship.formats.weights import Hints, Weights
+from weightship.progress import Progress
+from weightship.release.agreement import disagreements
+from weightship.release.manifest import (
+    CHECKSUMS,
+    MANIFEST,
+    SIGNATURE,
+    TENSOR_TABLE,
+    Check,
+    Manifest,
+    format_checksums,
+    passed,
+    read_manifest,
+)
+from weightship.release.scan import Scan, changed_tensors, scan_file
+from weightship.storage.files import File
+from weightship.storage.folders import Folder, Location
+from weightship.storage.locate import locate
+from weightship.storage.text import read_json_object
+
+_FAULTS_SHOWN = 200
+
+
+class Damaged(CheckFailed):
+    """A release that differs from its records. `faults` names every difference."""
+
+    def __init__(self, label: str, faults: list[str]) -> None:
+        super().__init__(f"{label} failed verification:{listed(faults, _FAULTS_SHOWN)}")
+        self.label = label
+        self.faults = faults
+
+    def __reduce__(self) -> tuple[type, tuple[str, list[str]]]:
+        return type(self), (self.label, self.faults)
+
+
+def verify_release(reference: str) -> tuple[Manifest, tuple[Check, ...]]:
+    """Checks a published release. Raises `Damaged`, or an InputError if it is no release."""
+    location = locate(reference)
+    folder = location.folder
+    if location.file is not None or not {MANIFEST, CHECKSUMS} & set(folder.files):
+        raise InputError(f"{location.label} is not a release: it has no {MANIFEST}.")
+    if MANIFEST not in folder.files:
+        raise Damaged(folder.label, [f"missing: {MANIFEST}"])
+    record = folder.open(MANIFEST)
+    sums = folder.open(CHECKSUMS) if CHECKSUMS in folder.files else None
+    listing = sums.read(0, 64 << 20) if sums else b""
+    is_intact = sums is None or f"{record.sha256()}  {MANIFEST}\n".encode() in listing
+    try:
+        manifest = read_manifest(record)
+    except InputError as error:
+        if is_intact:
+            raise
+        raise Damaged(folder.label, [f"changed: {MANIFEST}", str(error)]) from error
+
+    digests = {name: file.sha256 for name, file in manifest.files.items()}
+    faults = []
+    if sums is None:
+        faults.append(f"missing: {CHECKSUMS}")
+    elif listing != format_checksums(digests | {MANIFEST: record.sha256()}):
+        faults.append(
+            f"changed: {CHECKSUMS}" if is_intact else f"changed: {MANIFEST} or {CHECKSUMS}"
+        )
+    files = open_files(folder, besides=(MANIFEST, CHECKSUMS, SIGNATURE))
+    return manifest, check_files(folder, files, manifest, scan_files(files, manifest), faults)
+
+
+def open_files(folder: Folder, besides: tuple[str, ...] = ()) -> dict[str, File]:
+    return {name: found.open() for name, found in folder.walk().items() if name not in besides}
+
+
+def scan_files(files: Mapping[str, File], manifest: Manifest) -> dict[str, Scan]:
+    recorded = {name: file for name, file in files.items() if name in manifest.files}
+    masks = manifest.model.masks if manifest.model else ()
+    progress = Progress("Reading back", sum(file.size for file in recorded.values()))
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+    try:
+        scans = pool.map(lambda file: scan_file(file, masks, progress), recorded.values())
+        return dict(zip(recorded, scans, strict=True))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def check_files(
+    folder: Folder,
+    files: Mapping[str, File],
+    manifest: Manifest,
+    scans: Mapping[str, Scan],
+    earlier_faults: list[str],
+) -> tuple[Check, ...]:
+    changed = [name for name, scan in scans.items() if scan.sha256 != manifest.files[name].sha256]
+    faults = [
+        *earlier_faults,
+        *(f"missing: {name}" for name in manifest.files if name not in files),
+        *(f"extra: {name}" for name in files if name not in manifest.files),
+        *(f"changed: {name}" for name in changed),
+        *_changed_tensors(files, changed),
+        *(f"not finite: {fault}" for scan in scans.values() for fault in scan.not_finite),
+    ]
+    checks = [
+        passed("file set", f"{len(files)} files, none missing and none extra"),
+        passed("file digests", "every file read back with the SHA-256 that it was written with"),
+    ]
+    if manifest.model and not faults:
+        try:
+            weights = hugging_face.read(Location(folder), Hints())
+            if weights is None:
+                raise InputError("no model or adapter file")
+            faults += _layout_faults(weights, files)
+            faults += disagreements(manifest.model, files, weights.tensors)
+        except InputError as error:
+            raise Damaged(folder.label, [str(error)]) from error
+        checks += [
+            passed("index", f"{len(weights.tensors)} tensors, each where the index or header says"),
+            passed("finite weights", "no NaN, and no infinity outside stored masks"),
+            passed("config agreement", "config, tokenizer and embedding rows agree"),
+        ]
+    if faults:
+        raise Damaged(folder.label, faults)
+    return tuple(checks)
+
+
+def _changed_tensors(files: Mapping[str, File], changed: list[str]) -> Iterator[str]:
+    shards = [name for name in changed if name.endswith(".safetensors") and "/" not in name]
+    if shards and TENSOR_TABLE in files and TENSOR_TABLE not in changed:
+        from weightship.release.tensor_table import read_digests
+
+        # The shard is already named; a header or table too damaged to read adds nothing.
+        with contextlib.suppress(InputError, ValueError, OSError, KeyError):
+            digests = read_digests(files[TENSOR_TABLE])
+            for shard in shards:
+                yield from (f"changed tensor: {n}" for n in changed_tensors(files[shard], digests))
+
+
+def _layout_faults(weights: Weights, files: Mapping[str, File]) -> Iterator[str]:
+    yield from weights.faults
+    used = {file.name for file in weights.files}
+    for name, file in files.items():
+        if name.endswith(".safetensors") and "/" not in name:
+            if name not in used:
+                yield f"{name} is not in the index"
+            elif read_header(file)[1] != {"format": "pt"}:
+                yield f"{name} lacks the metadata format: pt"
+        elif name in used and name.endswith(hugging_face.INDEX_SUFFIX):
+            total = sum(tensor.nbytes for tensor in weights.tensors.values())
+            if read_json_object(file).get("metadata") != {"total_size": total}:
+                yield f"{name} does not give the total_size of its shards, {total}"

@@ -1,0 +1,110 @@
+"""merge-LoRA: plans the sums that fold the adapters into the weights."""
+
+from dataclasses import replace
+
+from weightship.errors import InputError, listed
+from weightship.lora.adapter import FACTORS, Adapter
+from weightship.lora.settings import check_mergeable
+from weightship.model.plan import Adapted, Plan
+from weightship.recipe.model import Recipe
+from weightship.tensors.dtypes import PLAIN_FLOATS
+
+_MOST_SURVIVES = 0.5
+
+
+def merge_lora(recipe: Recipe, plan: Plan) -> Plan:
+    adapters = plan.source.adapters
+    if not adapters:
+        if recipe.lora.merge is True:
+            raise InputError(
+                f"lora.merge is true, but {plan.source.model.label} has no adapter.\n"
+                "Check the checkpoint, or set lora.merge: auto."
+            )
+        return plan
+    for adapter in adapters:
+        _check_values(adapter, allow_zero=recipe.lora.allow_erased_update)
+    return _keep_adapter(plan) if recipe.lora.merge is False else _merge(recipe, plan)
+
+
+def _merge(recipe: Recipe, plan: Plan) -> Plan:
+    from weightship.lora.merge import merge
+    from weightship.lora.survival import surviving_share
+    from weightship.tensors.sums import one_torch_thread
+
+    adapters = plan.source.adapters
+    for adapter in adapters:
+        check_mergeable(adapter, base_is_residual=recipe.lora.base_is_residual)
+    with one_torch_thread():
+        merged = merge(plan.source.model, adapters, plan.release.model)
+        share = surviving_share(merged.updates.values())
+    dtypes = " and ".join(sorted({update.dtype for update in merged.updates.values()}))
+    if share < _MOST_SURVIVES and not recipe.lora.allow_erased_update:
+        raise InputError(
+            f"Only {share:.0%} of the update of {adapters[0].label} survives rounding to {dtypes}."
+            "\nSet serving.dtype: float32, or accept the loss with lora.allow_erased_update: true."
+        )
+    changes = [_describe(adapter) for adapter in adapters]
+    if merged.updates:
+        changes.append(f"{share:.1%} of the update survives rounding to {dtypes}.")
+    flag = "tie_word_embeddings"
+    if merged.model.json().get(flag) != plan.release.model.json().get(flag):
+        changes.append("Untied the embeddings, because the adapter changes one side of them.")
+    return plan.after(Adapted(merged.model), changes, merged.causes)
+
+
+def _keep_adapter(plan: Plan) -> Plan:
+    from weightship.loading import base_model
+    from weightship.lora.fitting import fitted_to_adapter
+    from weightship.lora.merge import check_fit
+    from weightship.lora.releasing import with_trained_tensors
+
+    (adapter,), model, inputs = plan.source.adapters, plan.source.model, plan.inputs
+    assert inputs.checkpoint and inputs.base
+    check_fit(model, adapter)
+    if not inputs.checkpoint.is_adapter_alone:
+        # Whoever loads the adapter gets the named base's weights, not the checkpoint's.
+        files = {**model.files, "config.json": inputs.base.files["config.json"]}
+        base = base_model(inputs, replace(model, files=files), [])
+        adapter = with_trained_tensors(adapter, model, base)
+        model = fitted_to_adapter(base, adapter)
+    config = {**adapter.config, "base_model_name_or_path": inputs.base.label}
+    return plan.after(
+        Adapted(model, (replace(adapter, config=config),)),
+        [f"Kept the adapter unmerged, for the base {inputs.base.label}."],
+    )
+
+
+def _check_values(adapter: Adapter, *, allow_zero: bool) -> None:
+    from weightship.tensors.finite import fault_in
+    from weightship.tensors.lazy import bytes_of
+
+    broken, is_zero = [], True
+    for key, tensor in adapter.tensors.items():
+        for tile in tensor.tiles() if tensor.dtype in PLAIN_FLOATS else ():
+            if fault := fault_in(bytes_of(tile.contiguous()), tensor.dtype):
+                broken.append(f"{key} holds {fault}")
+                break
+            # One factor of each pair starts at zero, so the other says nothing of training.
+            if is_zero and not key.endswith((FACTORS[0], FACTORS[3], ".base_layer.weight")):
+                is_zero = not tile.any()
+    if broken:
+        raise InputError(
+            f"{adapter.label} is not finite:{listed(broken)}\n"
+            "Training diverged or the file is damaged; use an earlier checkpoint."
+        )
+    if is_zero and not allow_zero:
+        raise InputError(
+            f"{adapter.label} changes nothing: every lora_B is zero, as before training.\n"
+            "Check how it was saved, or accept that with lora.allow_erased_update: true."
+        )
+
+
+def _describe(adapter: Adapter) -> str:
+    config = adapter.config
+    kind = "DoRA" if config.get("use_dora") else "rsLoRA" if config.get("use_rslora") else "LoRA"
+    weight = f", weight {adapter.weight:g}" if adapter.weight != 1 else ""
+    saved = f", with {len(adapter.saved())} saved tensors" if adapter.saved() else ""
+    return (
+        f"Merged a {kind} (r={config['r']}, alpha={config['lora_alpha']:g}{weight}) into "
+        f"{len(adapter.modules(*FACTORS))} modules{saved}."
+    )

@@ -1,0 +1,195 @@
+"""open-inputs: opens every file that the run will read. Quick, and imports no torch."""
+
+import functools
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from weightship.checkpoints.checkpoint import NO_WEIGHTS, Checkpoint, checkpoint_at, open_checkpoint
+from weightship.checkpoints.companions import ADAPTER_CONFIG, CONFIG
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.keys import has_lora, strip_wrappers, under
+from weightship.checkpoints.origin import Origin
+from weightship.checkpoints.training_config import read_training_config
+from weightship.errors import InputError, listed
+from weightship.formats import find_weights
+from weightship.formats.weights import Hints
+from weightship.recipe.model import Recipe
+from weightship.steps.pick_checkpoint import Pick
+from weightship.storage.files import File
+from weightship.storage.locate import locate, path_or_hub_id
+from weightship.storage.text import read_json_object
+from weightship.tensors.lazy import Tensor
+
+
+def open_inputs(recipe: Recipe, pick: Pick) -> Inputs:
+    others = tuple(
+        file
+        for path in (recipe.coreml.input_paths() if recipe.coreml else ())
+        for file in _all(path)
+    )
+    if pick.checkpoint is None:
+        assert recipe.coreml and recipe.coreml.source
+        source = recipe.coreml.source
+        _refuse_output_inside(recipe, source)
+        written_at = max((file.written_at for file in others), default=0.0)
+        name = Path(source).name.removesuffix(".mlpackage")
+        return Inputs(Origin(location=source, name=name, written_at=written_at), others=others)
+
+    @functools.cache
+    def whole_base() -> Checkpoint | None:
+        return _sound(open_checkpoint(recipe.base)) if recipe.base else None
+
+    def known_names() -> list[str]:
+        return list(base.weights.tensors) if (base := whole_base()) else []
+
+    checkpoint = _open_chosen(pick.checkpoint, Hints(recipe.state_key, known_names))
+    adapter_config = _adapter_config(checkpoint)
+    template = recipe.vocab.chat_template
+    inputs = Inputs(
+        checkpoint.origin,
+        checkpoint,
+        _open_base(recipe, checkpoint, adapter_config),
+        tuple(_sound(open_checkpoint(adapter.path)) for adapter in recipe.lora.adapters),
+        adapter_config,
+        locate(template).open() if template else None,
+        others,
+    )
+    for found in inputs.by_role().values():
+        _refuse_output_inside(recipe, found.label)
+    return inputs
+
+
+def _open_chosen(reference: str, hints: Hints) -> Checkpoint:
+    """`state_key` names an entry of the file, a prefix of the tensors' names, or both."""
+    key = hints.state_key
+    try:
+        checkpoint = open_checkpoint(reference, hints)
+    except InputError:
+        if key is None:
+            raise
+        try:
+            parent = key.rpartition(".")[0] or None
+            checkpoint = open_checkpoint(reference, replace(hints, state_key=parent))
+        except InputError:
+            checkpoint = None
+        if checkpoint is None or not _chosen(checkpoint, key):
+            raise
+    tensors = _chosen(checkpoint, key)
+    if key and not tensors:
+        prefixes = sorted({name.split(".")[0] for name in checkpoint.weights.tensors})
+        raise InputError(
+            f"{reference} has no weights under state_key {key!r}. "
+            f"Its names start with:{listed(prefixes)}"
+        )
+    origin = replace(checkpoint.origin, state_key=key or checkpoint.origin.state_key)
+    weights = replace(checkpoint.weights, tensors=tensors)
+    return _sound(replace(checkpoint, origin=origin, weights=weights))
+
+
+def _chosen(checkpoint: Checkpoint, key: str | None) -> dict[str, Tensor]:
+    tensors = strip_wrappers(checkpoint.weights.tensors, checkpoint.label)
+    taken = checkpoint.weights.state_key
+    if key is None or key == taken:
+        return tensors
+    return strip_wrappers(under(f"{key}.".removeprefix(f"{taken}."), tensors), checkpoint.label)
+
+
+def _sound(checkpoint: Checkpoint) -> Checkpoint:
+    weights = checkpoint.weights
+    if weights.faults:
+        raise InputError(f"{checkpoint.label} is incomplete:{listed(weights.faults)}")
+    empty = [name for name, tensor in weights.tensors.items() if tensor.shape == (0,)]
+    if empty or not weights.tensors:
+        raise InputError(
+            f"{checkpoint.label} has {'empty' if empty else 'no'} tensors, as happens when ZeRO-3 "
+            f"parameters are not gathered before saving.{listed(empty)}\nName the folder of "
+            "DeepSpeed's rank files, or save with stage3_gather_16bit_weights_on_model_save."
+        )
+    return checkpoint
+
+
+def _adapter_config(checkpoint: Checkpoint) -> File | None:
+    training = read_training_config(checkpoint)
+    path = training.lora.get("adapter_path") if training and training.lora else None
+    if not path:
+        return checkpoint.files.get(ADAPTER_CONFIG)
+    try:
+        return locate(_as_trainer_meant(str(path), checkpoint)).folder.open(ADAPTER_CONFIG)
+    except InputError as error:
+        raise InputError(
+            f"{error}\nIt is the lora.adapter_path of the training_config.json beside "
+            f"{checkpoint.label}, and its settings rule the merge."
+        ) from error
+
+
+def _open_base(
+    recipe: Recipe, checkpoint: Checkpoint, adapter_config: File | None
+) -> Checkpoint | None:
+    needs_weights = (
+        checkpoint.is_adapter_alone
+        or recipe.fill_missing_from_base
+        or (recipe.lora.merge is False and has_lora(checkpoint.weights.tensors))
+    )
+    if not recipe.base and CONFIG in checkpoint.files and not needs_weights:
+        return None
+    reference = recipe.base or named_base(checkpoint, adapter_config)
+    if reference is None:
+        lacks = "names no base model" if needs_weights else "has no config.json beside it"
+        raise InputError(f"{checkpoint.label} {lacks}.\nSet base: to the model's folder or Hub id.")
+    try:
+        if needs_weights:
+            base = _sound(open_checkpoint(reference))
+        else:
+            location = locate(reference)
+            # Only the names would be used, and they are not worth a download.
+            weights = None if location.folder.commit else find_weights(location, Hints())
+            base = checkpoint_at(location, weights or NO_WEIGHTS)
+    except InputError as error:
+        if recipe.base:
+            raise
+        raise InputError(
+            f"{error}\nIt is the base that {checkpoint.label} names; set base: if it has moved."
+        ) from error
+    if CONFIG not in base.files and CONFIG not in checkpoint.files:
+        raise InputError(f"The base {base.label} has no config.json.")
+    return base
+
+
+def named_base(checkpoint: Checkpoint, adapter_config: File | None) -> str | None:
+    if training := read_training_config(checkpoint):
+        return _as_trainer_meant(training.model_name, checkpoint)
+    settings = read_json_object(adapter_config) if adapter_config else {}
+    if not settings.get("base_model_name_or_path"):
+        return None
+    reference = _as_trainer_meant(str(settings["base_model_name_or_path"]), checkpoint)
+    if settings.get("revision") and not reference.startswith("/"):
+        return f"{reference}@{settings['revision']}"
+    return reference
+
+
+def _as_trainer_meant(text: str, checkpoint: Checkpoint) -> str:
+    """A relative path began at the trainer's working folder, most likely one above the file."""
+    if checkpoint.label.startswith("/"):
+        for folder in (Path(checkpoint.label), *Path(checkpoint.label).parents):
+            if os.path.isdir(folder / text):  # noqa: PTH112
+                return path_or_hub_id(text, folder)
+    return path_or_hub_id(text, Path.cwd())
+
+
+def _all(path: str) -> list[File]:
+    location = locate(path)
+    if location.file is not None:
+        return [location.open()]
+    return [inside.open() for inside in location.folder.walk().values()]
+
+
+def _refuse_output_inside(recipe: Recipe, source: str) -> None:
+    if not (source.startswith("/") and recipe.output.startswith("/")):
+        return
+    output, folder = Path(recipe.output).resolve(), Path(source).resolve()
+    if output.is_relative_to(folder) or folder.is_relative_to(output):
+        raise InputError(
+            f"The output {recipe.output} overlaps the input {source}, and inputs are never "
+            "written to.\nChoose an output outside it."
+        )

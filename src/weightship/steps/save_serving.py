@@ -1,0 +1,104 @@
+"""save-serving: streams the plan into the staging folder."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from weightship.checkpoints.inputs import Inputs
+from weightship.errors import InputError
+from weightship.model.plan import Plan
+from weightship.progress import Progress, in_units
+from weightship.recipe.model import Recipe
+from weightship.release.manifest import TENSOR_TABLE, InputRecord
+from weightship.release.staged import Staged, digest_of, write_file
+from weightship.tensors.digests import Place, recipe_digests
+from weightship.tensors.lazy import stored_parts
+
+if TYPE_CHECKING:
+    from weightship.serving.contents import Contents
+    from weightship.serving.shards import WrittenShard
+
+_SPARE_BYTES = 16 << 20
+
+
+def describe_serving(recipe: Recipe, plan: Plan) -> tuple[str, ...]:
+    """All that the release will differ in from its source. Makes the plan's last checks."""
+    from weightship.serving.contents import contents_of
+
+    return (*plan.changes, _describe(contents_of(plan, recipe.serving)))
+
+
+def save_serving(recipe: Recipe, plan: Plan, staged: Staged) -> Staged:
+    from weightship.release.tensor_table import encode_table
+    from weightship.serving.contents import contents_of
+    from weightship.serving.shards import write_shard
+
+    contents = contents_of(plan, recipe.serving)
+    _check_free_space(staged, contents.nbytes)
+    carried = {name: write_file(staged.folder / name, f) for name, f in contents.files.items()}
+    progress = Progress("Writing", contents.nbytes)
+    shards = {
+        name: write_shard(staged.folder / name, tensors, contents.record.masks, progress)
+        for name, tensors in contents.shards.items()
+    }
+    table = encode_table(list(_table_rows(plan.inputs, contents, shards)))
+    sources = {place: d for shard in shards.values() for place, d in shard.source_digests.items()}
+    identity = {
+        "tensors": recipe_digests(contents.tensors, sources),
+        "shards": {name: list(tensors) for name, tensors in contents.shards.items()},
+        "files": {name: record.sha256 for name, record in carried.items()},
+    }
+    return staged.recording(model=contents.record).adding(
+        files=carried
+        | {name: shard.record for name, shard in shards.items()}
+        | {TENSOR_TABLE: write_file(staged.folder / TENSOR_TABLE, table)},
+        inputs=_input_records(plan.inputs, sources),
+        changes=(*plan.changes, _describe(contents)),
+        identity=[digest_of(identity)],
+    )
+
+
+def _describe(contents: "Contents") -> str:
+    shards = f"{len(contents.shards)} shards" if len(contents.shards) > 1 else "one file"
+    return (
+        f"The release has {len(contents.tensors)} tensors in {shards}, and {len(contents.files)} "
+        f"other files: {in_units(contents.nbytes)}."
+    )
+
+
+def _check_free_space(staged: Staged, needed: int) -> None:
+    free = shutil.disk_usage(staged.folder).free
+    if free < needed + _SPARE_BYTES:
+        raise InputError(
+            f"The release needs {in_units(needed + _SPARE_BYTES)}, but the disk that holds "
+            f"{staged.folder.parent.parent} has {in_units(free)} free.\n"
+            "Free some space, or choose another output."
+        )
+
+
+def _table_rows(
+    inputs: Inputs, contents: "Contents", shards: Mapping[str, "WrittenShard"]
+) -> Iterator[dict[str, Any]]:
+    roles = {f.label: role for role, found in inputs.by_role().items() for f in found.weights.files}
+    for shard, tensors in contents.shards.items():
+        for name, tensor in tensors.items():
+            source = stored_parts(tensor)[0].file
+            yield {
+                "name": name,
+                "shape": tensor.shape,
+                "dtype": tensor.dtype,
+                "shard": shard,
+                "digest": shards[shard].tensor_digests[name],
+                "changed_by": contents.causes[name],
+                "source": roles.get(source.label),
+                "source_file": source.name,
+            }
+
+
+def _input_records(inputs: Inputs, sources: Mapping[Place, str]) -> Iterator[InputRecord]:
+    for role, found in inputs.by_role().items():
+        labels = {file.label for file in found.weights.files}
+        used = sorted(digest for (label, _, _), digest in sources.items() if label in labels)
+        files = {name: file.sha256() for name, file in found.files.items()}
+        digest = digest_of({"tensors": used, "files": files})
+        yield InputRecord(role=role, location=found.label, digest=digest, commit=found.commit)

@@ -1,0 +1,76 @@
+"""Rows for new tokens, in every tensor that has one for each token."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from weightship.errors import InputError
+from weightship.lora.adapter import Adapter
+from weightship.lora.releasing import with_saved
+from weightship.model.model import Model
+from weightship.model.runtime import runtime_tensors, with_runtime_tensors
+from weightship.model.vocab_size import vocab_size, vocabulary_axes, with_vocab_size
+from weightship.tensors.lazy import Tensor
+from weightship.tensors.sums import MeanRows
+from weightship.tensors.views import rows_of, stacked, transposed
+
+
+@dataclass(frozen=True)
+class NewRows:
+    """Ids from `first` up to `stop` are new; the rows of the first `real` ids were trained.
+
+    Attributes:
+        described: For some new ids, the tokens whose mean they take in place of all real ones.
+    """
+
+    real: int
+    first: int
+    stop: int
+    described: Mapping[int, Sequence[int]]
+
+    def added_to(self, tensor: Tensor, axis: int = 0) -> Tensor:
+        if axis:
+            return transposed(self.added_to(transposed(tensor)))
+
+        def mean_of(rows: Tensor, count: int) -> Tensor:
+            return MeanRows((count, *tensor.shape[1:]), tensor.dtype, rows)
+
+        real, length = rows_of(tensor, 0, self.real), tensor.shape[0]
+        parts, done = [rows_of(tensor, 0, self.first)], self.first
+        for index, tokens in sorted(self.described.items()):
+            rows = stacked([rows_of(tensor, token, token + 1) for token in tokens], tensor.dtype)
+            parts += [mean_of(real, index - done), mean_of(rows, 1)]
+            done = index + 1
+        parts += [mean_of(real, self.stop - done), rows_of(tensor, min(self.stop, length), length)]
+        return stacked(parts, tensor.dtype)
+
+
+def grown_model(model: Model, new: NewRows) -> tuple[Model, list[str]]:
+    """The model with the new rows, and the run-time tensors that got them."""
+    size, runtime, axes = vocab_size(model), runtime_tensors(model), vocabulary_axes(model)
+    axes = {name: axis for name, axis in axes.items() if name in runtime}
+    odd = [name for name, axis in axes.items() if runtime[name].shape[axis] != size]
+    if size is None or not axes or odd:
+        raise InputError(
+            f"Tokens cannot be added to {model.label}: {', '.join(odd) or 'it'} does not have one "
+            "row for each token.\nRemove the vocab section, and resize the model before training."
+        )
+    grown = {name: new.added_to(runtime[name], axis) for name, axis in axes.items()}
+    return with_runtime_tensors(with_vocab_size(model, max(size, new.stop)), grown), list(axes)
+
+
+def grown_adapter(adapter: Adapter, grown: Model, names: list[str], new: NewRows) -> Adapter:
+    """An unmerged adapter has to carry the grown tensors, and grow its own factors for them."""
+    runtime, tensors = runtime_tensors(grown), dict(adapter.tensors)
+    for name in names:
+        module, _, leaf = name.rpartition(".")
+        if f"{module}.lora_magnitude_vector" in tensors:
+            raise InputError(
+                f"Tokens cannot be added under the unmerged DoRA on {module}.\nSet lora.merge: true."
+            )
+        # A mean of merged rows is the merge of the means.
+        own = {name: 0, f"{module}.base_layer.{leaf}": 0, f"{module}.lora_B.{leaf}": 0}
+        if leaf == "weight":
+            own |= {f"{module}.lora_embedding_A": 1, f"{module}.token_adapter.base_layer.weight": 0}
+        tensors |= {key: new.added_to(tensors[key], own[key]) for key in own if key in tensors}
+    adapter = replace(adapter, tensors=tensors)
+    return with_saved(adapter, {name: runtime[name] for name in names}, keep_own=True)

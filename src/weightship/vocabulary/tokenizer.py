@@ -1,0 +1,95 @@
+"""A model's tokenizer: loaded by transformers, but edited as JSON.
+
+Saving it through transformers would rewrite every file in this version's dialect.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from weightship.checkpoints.companions import (
+    CONFIG,
+    is_chat_template,
+    is_tokenizer_file,
+    is_vocabulary,
+)
+from weightship.model.files import TOKENIZER_CONFIG
+from weightship.model.libraries import explained
+from weightship.model.model import Json, Model
+
+_SPECIAL_TOKENS_MAP = "special_tokens_map.json"
+_ADDED_TOKENS = "added_tokens.json"
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+@dataclass(frozen=True)
+class NewToken:
+    id: int
+    text: str
+    special: bool
+
+
+def has_tokenizer(model: Model) -> bool:
+    # Byte-level tokenizers have no vocabulary file.
+    return TOKENIZER_CONFIG in model.files or any(map(is_vocabulary, model.files))
+
+
+def tokenizer_files(model: Model) -> dict[str, str]:
+    """The digests of the files that decide how text is tokenized."""
+    return {name: file.sha256() for name, file in model.files.items() if _is_needed(name)}
+
+
+def load_tokenizer(model: Model) -> Any:
+    from transformers import AutoTokenizer
+
+    with (
+        explained(f"transformers cannot load the tokenizer of {model.label}"),
+        model.unpacked(lambda name: name == CONFIG or _is_needed(name)) as folder,
+    ):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+
+
+def with_tokens(model: Model, tokenizer: Any, new: Sequence[NewToken]) -> Model:
+    """Records new tokens in every file that lists added ones. `tokenizer` is the model's own."""
+    # Tokens that only the tokenizer's class adds must be recorded too, or ids would shift.
+    records = {
+        index: {"content": token.content} | {flag: getattr(token, flag) for flag in _FLAGS}
+        for index, token in sorted(tokenizer.added_tokens_decoder.items())
+    }
+    # Not normalised: a token matches as it was typed, also in the middle of a word.
+    records |= {
+        token.id: {"content": token.text}
+        | dict.fromkeys(_FLAGS, False)
+        | {"special": token.special}
+        for token in new
+    }
+
+    def to_tokenizer_json(content: Json) -> None:
+        added = content.setdefault("added_tokens", [])
+        known = {token["id"] for token in added}
+        added += [{"id": index} | record for index, record in records.items() if index not in known]
+
+    def to_tokenizer_config(settings: Json) -> None:
+        decoder = settings.setdefault("added_tokens_decoder", {})
+        decoder |= {str(i): record for i, record in records.items() if str(i) not in decoder}
+
+    is_fast = "tokenizer.json" in model.files
+    if is_fast:
+        model = model.patched("tokenizer.json", to_tokenizer_json)
+    if not is_fast or "added_tokens_decoder" in model.json(TOKENIZER_CONFIG):
+        model = model.patched(TOKENIZER_CONFIG, to_tokenizer_config)
+    if not is_fast or _ADDED_TOKENS in model.files:
+        model = model.patched(_ADDED_TOKENS, lambda ids: ids.update({t.text: t.id for t in new}))
+    return model
+
+
+def with_role(model: Model, role: str, token: str) -> Model:
+    """Makes a token the `eos_token` or the `pad_token`."""
+    model = model.patched(TOKENIZER_CONFIG, lambda settings: settings.update({role: token}))
+    if _SPECIAL_TOKENS_MAP in model.files:
+        model = model.patched(_SPECIAL_TOKENS_MAP, lambda roles: roles.update({role: token}))
+    return model
+
+
+def _is_needed(name: str) -> bool:
+    return is_tokenizer_file(name) or is_chat_template(name)
