@@ -33,6 +33,14 @@ def test_the_same_tensors_in_another_format_are_no_difference(tmp_path):
     assert (found["common"], found["differences"], found["hybrid"]) == (list(TENSORS), [], None)
 
 
+def test_wrappers_and_a_state_keys_prefix_are_no_difference(diff):
+    wrapped = {f"module._orig_mod.{name}": tensor for name, tensor in TENSORS.items()}
+    both = {f"{key}.{name}": t for key in ("model", "ema") for name, t in TENSORS.items()}
+    assert diff(wrapped, both, "--state-key-b", "ema", status=0)["common"] == list(TENSORS)
+    with pytest.raises(InputError, match="starts with 'typo'"):
+        diff(wrapped, both, "--state-key-b", "typo", status=2)
+
+
 def test_names_shapes_and_dtypes_of_every_tensor_are_compared(diff, tmp_path):
     other = TENSORS | {LAST: TENSORS[LAST].half(), "embed.weight": torch.ones(13, 7)}
     a, b = TENSORS | {"old": torch.ones(())}, other | {"new": torch.ones(1)}

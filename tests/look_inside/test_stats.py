@@ -111,11 +111,15 @@ def test_bad_input_is_refused_and_an_earlier_output_kept(tmp_path, tokenizer):
     (out := tmp_path / "rows.parquet").write_text("earlier")
     broken = save_word_tokenizer(tmp_path / "broken")
     (broken / "tokenizer.json").write_text("{}")
+    hollow = save_word_tokenizer(broken / "hollow")
+    (hollow / "tokenizer.json").unlink()
+    (hollow / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
     for data, model, target, why in [
+        (dataset, hollow, out, "holds no tokenizer"),
         ("absent.gz", tokenizer, out, "absent.gz does not exist"),
         (tmp_path, tokenizer, out, "is a folder"),
         (dataset, tmp_path, out, "holds no tokenizer"),
-        (dataset, broken, out, "tokenizer of .*broken does not load"),
+        (dataset, broken, out, "cannot load the tokenizer of .*broken"),
         (dataset, tokenizer, dataset, "one of the inputs"),
     ]:
         with pytest.raises(InputError, match=why):

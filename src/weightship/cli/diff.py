@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from weightship.cli.releasing import json_option
+
 
 @click.command("diff")
 @click.argument("a")
@@ -24,7 +26,7 @@ import click
 @click.option("--state-key-a", metavar="KEY", help="Which set of weights, if A has several.")
 @click.option("--state-key-b", metavar="KEY", help="Which set of weights, if B has several.")
 @click.option("--out", metavar="FILE", help="Write a row for each tensor, as Parquet.")
-@click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+@json_option
 def command(a: str, b: str, unfolded: bool, as_json: bool, **options: Any) -> None:
     """Compare two checkpoints: tensors, config and vocabulary.
 

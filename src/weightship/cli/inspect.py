@@ -5,6 +5,8 @@ import sys
 
 import click
 
+from weightship.cli.releasing import json_option
+
 
 @click.command("inspect")
 @click.argument("model", required=False)
@@ -14,7 +16,7 @@ import click
 @click.option("--state-key", metavar="KEY", help="Which set of weights, if a file has several.")
 @click.option("--base", metavar="MODEL", help="The model whose names an HCT folder's files take.")
 @click.option("--out", metavar="FILE", help="Write a row for each tensor, as Parquet.")
-@click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+@json_option
 def command(
     model: str | None,
     model_path: str | None,

@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from weightship.cli.releasing import json_option
+
 
 @click.command("stats")
 @click.argument("dataset", required=False)
@@ -31,7 +33,7 @@ import click
 )
 @click.option("--plot", metavar="FILE", help="Draw the histogram (.png, .svg, .pdf).")
 @click.option("--out", metavar="FILE", help="Write a row for each record, as Parquet.")
-@click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+@json_option
 @click.pass_context
 def command(
     context: click.Context,

@@ -1,14 +1,13 @@
 """diff: how two checkpoints differ."""
 
-import logging
 from typing import Any
 
-from weightship.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.formats import hct
-from weightship.formats.weights import Hints
 from weightship.inspection.companions import one_sided_files, settings_changes, vocabulary_changes
 from weightship.inspection.layout import natural_order
-from weightship.inspection.listing import faults_of
+from weightship.inspection.opening import faults_of
+from weightship.progress import Progress
 from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
 
@@ -24,19 +23,6 @@ VALUE_COLUMNS = {
 }
 MATCH, ONLY_IN_A, ONLY_IN_B = "match", "only in a", "only in b"
 SHAPE_DIFFERS, DTYPE_DIFFERS, VALUES_DIFFER = "shape differs", "dtype differs", "values differ"
-
-log = logging.getLogger(__name__)
-
-
-def open_pair(
-    a: str, b: str, state_key_a: str | None, state_key_b: str | None
-) -> tuple[Checkpoint, Checkpoint]:
-    """Opens both, each lending its names to a format that stores none."""
-    first = open_checkpoint(a, Hints(state_key_a))
-    second = open_checkpoint(b, Hints(state_key_b, lambda: first.weights.tensors))
-    if first.weights.format == hct.FORMAT:
-        return open_checkpoint(a, Hints(state_key_a, lambda: second.weights.tensors)), second
-    return first, second
 
 
 def compare_checkpoints(
@@ -119,12 +105,13 @@ def _with_values(rows: list[dict[str, Any]], a: Checkpoint, b: Checkpoint) -> li
     """Worst first. An embedding that grew is compared in the rows that both sides have."""
     from weightship.inspection.values import compare
 
-    log.info("Comparing the values of up to %d tensors", len(rows))
+    progress = Progress("Comparing", sum(t.nbytes for t in a.weights.tensors.values()))
     compared, others = [], []
     for row in rows:
         x, y = a.weights.tensors.get(row["name"]), b.weights.tensors.get(row["name"])
         if x and y and len(x.shape) == len(y.shape) and x.shape[1:] == y.shape[1:]:
             compared.append(row | compare(x, y))
+            progress(x.nbytes)
         else:
             others.append(row)
     for file in (*a.weights.files, *b.weights.files):

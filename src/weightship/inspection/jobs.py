@@ -7,13 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.errors import InputError
-from weightship.formats.weights import Hints
 from weightship.inspection import comparison, listing
 from weightship.inspection.dataset_report import dataset_sections
 from weightship.inspection.layout import Section, as_text
 from weightship.inspection.model_reports import comparison_sections, listing_sections
+from weightship.inspection.opening import open_one, open_pair
 from weightship.inspection.outputs import parquet_rows
 from weightship.storage.files import File
 
@@ -46,8 +45,7 @@ def inspect(
     out: str | None = None,
     fold: bool = True,
 ) -> Findings:
-    hints = Hints(state_key, lambda: open_checkpoint(base).weights.tensors if base else ())
-    checkpoint = open_checkpoint(model, hints)
+    checkpoint = open_one(model, state_key, base)
     columns = listing.COLUMNS | (listing.VALUE_COLUMNS if values else {})
     with parquet_rows(out, columns, [*checkpoint.weights.files, *checkpoint.files.values()]) as add:
         found = listing.list_checkpoint(checkpoint, values=values)
@@ -74,7 +72,7 @@ def diff(
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"The tolerance is {tolerance}; it should be a number from 0 up.")
     values = values or tolerance is not None or bool(plot)
-    pair = comparison.open_pair(a, b, state_key_a, state_key_b)
+    pair = open_pair(a, b, state_key_a, state_key_b)
     inputs = [file for side in pair for file in (*side.weights.files, *side.files.values())]
     columns = comparison.COLUMNS | (comparison.VALUE_COLUMNS if values else {})
     with _picture(plot, inputs) as figure, parquet_rows(out, columns, inputs) as add:

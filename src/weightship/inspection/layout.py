@@ -11,7 +11,7 @@ MAX_MARKDOWN_ROWS = 500  # Of one section; a page with more is slow to open.
 
 Row = tuple[str, ...]
 _INDEX = re.compile(r"(?<![^._])(\d{1,9})(?![^._])", re.ASCII)
-_FIGURE = re.compile(r"-|-?[\d,.]+(e[-+]\d+|%| [kMGT]?B)?")
+_FIGURE = re.compile(r"-|-?[\d,.]+(e[-+]\d+|%| [kMGT]B| bytes)?")
 
 
 @dataclass(frozen=True)
@@ -104,11 +104,3 @@ def figure(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
-
-
-def byte_size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.4g} {unit}"
-        count /= 1000
-    return f"{count:.4g} TB"

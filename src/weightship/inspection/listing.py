@@ -1,13 +1,13 @@
 """inspect: what a checkpoint is, and its tensors."""
 
-import logging
 from collections import Counter, defaultdict
 from typing import Any
 
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.companions import ADAPTER_CONFIG, CONFIG
-from weightship.formats.hct.names import UNNAMED
 from weightship.inspection.layout import natural_order
+from weightship.inspection.opening import faults_of
+from weightship.progress import Progress
 from weightship.tensors.lazy import Tensor, stored_parts
 
 COLUMNS = {
@@ -30,8 +30,6 @@ _ADAPTER_SETTINGS = (
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed_in.weight")
 _HEADS = ("lm_head.weight", "embed_out.weight", "output.weight")
 
-log = logging.getLogger(__name__)
-
 
 def list_checkpoint(checkpoint: Checkpoint, *, values: bool) -> dict[str, Any]:
     weights = checkpoint.weights
@@ -40,8 +38,10 @@ def list_checkpoint(checkpoint: Checkpoint, *, values: bool) -> dict[str, Any]:
     if values:
         from weightship.inspection.values import summarise
 
-        log.info("Reading %d tensors", len(rows))
-        rows = [row | summarise(tensors[row["name"]]) for row in rows]
+        progress = Progress("Reading", sum(row["bytes"] for row in rows))
+        for row in rows:
+            row |= summarise(tensors[row["name"]])
+            progress(row["bytes"])
         for file in weights.files:
             file.check_unchanged()
 
@@ -54,6 +54,7 @@ def list_checkpoint(checkpoint: Checkpoint, *, values: bool) -> dict[str, Any]:
         by_dtype[tensor.dtype] += tensor.numel
     per_file = Counter(row["file"] for row in rows)
     config = checkpoint.json(CONFIG) or {}
+    faults = faults_of(checkpoint)
     return {
         "model": checkpoint.label,
         "format": weights.format,
@@ -74,15 +75,10 @@ def list_checkpoint(checkpoint: Checkpoint, *, values: bool) -> dict[str, Any]:
             {"name": file.name, "bytes": file.size, "tensors": per_file[file.name]}
             for file in weights.files
         ],
-        "faults": faults_of(checkpoint),
-        "unnamed": sum(fault.endswith(UNNAMED) for fault in weights.faults),
+        "faults": faults,
+        "unnamed": len(weights.faults) - len(faults),
         "tensors": rows,
     }
-
-
-def faults_of(checkpoint: Checkpoint) -> list[str]:
-    """An HCT file without a name stops a release, but is no damage."""
-    return [fault for fault in checkpoint.weights.faults if not fault.endswith(UNNAMED)]
 
 
 def _row(name: str, tensor: Tensor) -> dict[str, Any]:

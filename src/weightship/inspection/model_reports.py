@@ -7,8 +7,9 @@ from typing import Any
 
 from weightship.formats import hct
 from weightship.inspection.comparison import ONLY_IN_A, ONLY_IN_B
-from weightship.inspection.layout import Row, Section, byte_size, figure, fold_layers, natural_order
+from weightship.inspection.layout import Row, Section, figure, fold_layers, natural_order
 from weightship.inspection.listing import VALUE_COLUMNS
+from weightship.progress import in_units
 
 _WORST_SHOWN = 20
 _TOKENS_SHOWN = 20
@@ -36,7 +37,7 @@ def listing_sections(listing: dict[str, Any], *, fold: bool) -> Iterator[Section
         ],
     )
     if listing["format"] != hct.FORMAT:  # Which has a file for each tensor.
-        files = [(f["name"], figure(f["tensors"]), byte_size(f["bytes"])) for f in listing["files"]]
+        files = [(f["name"], figure(f["tensors"]), in_units(f["bytes"])) for f in listing["files"]]
         yield Section("Files", columns=("file", "tensors", "size"), rows=files)
     dtypes = ", ".join(f"{n:,} {dtype}" for dtype, n in totals["parameters_by_dtype"].items())
     facts = {
@@ -49,7 +50,7 @@ def listing_sections(listing: dict[str, Any], *, fold: bool) -> Iterator[Section
         "stored once": "; ".join(" = ".join(names) for names in listing["shared"]),
         "tensors": figure(totals["tensors"]),
         "parameters": f"{totals['parameters']:,} ({dtypes})",
-        "size in memory": byte_size(totals["bytes"]),
+        "size in memory": in_units(totals["bytes"]),
     }
     lines = [f"{key}: {value}" for key, value in facts.items() if value]
     if listing["unnamed"]:

@@ -1,9 +1,7 @@
 """measure-dataset: the recipe's dataset in the released tokenizer's tokens, for the report."""
 
-from weightship.checkpoints.companions import is_vocabulary
 from weightship.datasets.conversations import open_dataset, read_conversations
-from weightship.datasets.tokenizer import load_tokenizer
-from weightship.errors import InputError
+from weightship.datasets.tokenizer import open_tokenizer
 from weightship.recipe.model import Recipe
 from weightship.release.staged import Staged
 
@@ -19,14 +17,7 @@ def measure_dataset(recipe: Recipe, staged: Staged) -> Staged:
 
     if not recipe.dataset:
         return staged
-    if not any(is_vocabulary(path.name) for path in staged.folder.iterdir()):
-        raise InputError(
-            f"The release has no tokenizer to measure {recipe.dataset} with.\n"
-            "Put the tokenizer's files beside the checkpoint, or remove `dataset`."
-        )
-    tokenizer = load_tokenizer(
-        staged.folder, "the release", trust_remote_code=recipe.trust_remote_code
-    )
+    tokenizer = open_tokenizer(str(staged.folder), trust_remote_code=recipe.trust_remote_code)
     added = (*recipe.vocab.add_tokens, *recipe.vocab.add_special_tokens)
     file = open_dataset(recipe.dataset)
     # The name alone: release.json travels, and its recipe keeps `${NAME}` unexpanded.
