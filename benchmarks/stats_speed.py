@@ -1,4 +1,8 @@
-"""Times `weightship stats` against FastChat's get_stats script, and at ten times the size."""
+"""Times `weightship stats` against FastChat's get_stats script, and at ten times the size.
+
+weightship encodes each distinct word once, so the text matters. The default is a hard case:
+source code, with no paragraph twice. A small dataset repeated is the easiest.
+"""
 
 import argparse
 import json
@@ -15,7 +19,7 @@ MAX_MEGABYTES = 400
 
 
 def paragraphs() -> Iterator[str]:
-    """Installed code and its comments, each paragraph once: repeats would flatter a word cache."""
+    """Installed code and its comments, each paragraph once."""
     seen = set()
     for path in sorted(Path(sysconfig.get_path("purelib")).rglob("*.py")):
         for part in path.read_text(errors="ignore").split("\n\n"):
@@ -40,10 +44,10 @@ def write_dataset(path: Path, megabytes: float) -> Path:
     return path
 
 
-def write_tenfold(dataset: Path, path: Path) -> Path:
+def write_copies(dataset: Path, path: Path, copies: int) -> Path:
     records = dataset.read_bytes().strip()[1:-1]
     with path.open("wb") as file:
-        for copy in range(10):
+        for copy in range(copies):
             file.writelines([b"," if copy else b"[", records])
         file.write(b"]")
     return path
@@ -53,12 +57,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("script", help="dataset_stats.py")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dataset", type=Path, help="a ShareGPT array (default: a generated one)")
-    parser.add_argument("--megabytes", type=float, default=45, help="of the generated one")
+    parser.add_argument("--dataset", type=Path, help="a ShareGPT array, repeated up to the size")
+    parser.add_argument("--megabytes", type=float, default=45)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        dataset = arguments.dataset or write_dataset(Path(scratch, "1.json"), arguments.megabytes)
-        tenfold = write_tenfold(dataset, Path(scratch, "10.json"))
+        source = arguments.dataset or write_dataset(Path(scratch, "0.json"), arguments.megabytes)
+        copies = max(round(arguments.megabytes * 1e6 / source.stat().st_size), 1)
+        dataset = write_copies(source, Path(scratch, "1.json"), copies)
+        tenfold = write_copies(dataset, Path(scratch, "10.json"), 10)
         flags = ("--model-name-or-path", arguments.tokenizer, "--in-file")
         theirs = run(sys.executable, arguments.script, *flags, dataset)
         ours, larger = (run(*WEIGHTSHIP, "stats", "--json", *flags, f) for f in (dataset, tenfold))
