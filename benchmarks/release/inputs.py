@@ -1,0 +1,194 @@
+"""Builds the benchmark's models, with random weights. What the folder holds already is kept.
+
+Usage: inputs.py FOLDER SIZE MODEL
+"""
+
+import json
+import random
+import shutil
+import string
+import sys
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+# Hidden size, MLP size, layers, heads, key-value heads, vocabulary, tied embeddings.
+SHAPES = {
+    "tiny": (64, 128, 2, 4, 2, 2048, True),
+    "tiny-large": (128, 256, 8, 4, 2, 2048, False),
+    "full": (2048, 8192, 16, 32, 8, 128_256, True),  # Llama-3.2-1B
+    "full-large": (5120, 13_824, 40, 40, 8, 128_256, False),  # 12.3B, shaped like a 13B Llama
+}
+LORA = {
+    "r": 16,
+    "lora_alpha": 32,
+    "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
+    "bias": "none",
+    "task_type": "CAUSAL_LM",
+}
+WEIGHT_SIZE = 0.02
+UPDATE_SHARE = 0.03
+SHARDS = {"sharded": 5, "large": 6}
+SPECIAL_TOKENS = 256
+BOS, EOS = "<|begin_of_text|>", "<|end_of_text|>"
+CHAT = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+)
+
+
+def build(folder: Path, size: str, model: str) -> None:
+    """`base` and `adapter`; and for the trainer's model, both again as one `.pt`."""
+    shape = f"{size}-large" if model == "large" else size
+    _once(folder / "base", lambda target: _save_base(target, shape, SHARDS.get(model, 1)))
+    _once(folder / "adapter", lambda target: _save_adapter(target, folder / "base"))
+    if model == "trainer":
+        _once(folder / "trainer", lambda target: _save_trainer(target, folder))
+
+
+def _once(target: Path, save: Callable[[Path], None]) -> None:
+    if target.exists():
+        return
+    partial = target.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    save(partial)
+    partial.rename(target)
+
+
+def _save_base(target: Path, size: str, shards: int) -> None:
+    hidden, mlp, layers, heads, shared_heads, vocabulary, tied = SHAPES[size]
+    config = transformers.LlamaConfig(
+        architectures=["LlamaForCausalLM"],
+        dtype="bfloat16",
+        hidden_size=hidden,
+        intermediate_size=mlp,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=shared_heads,
+        vocab_size=vocabulary,
+        tie_word_embeddings=tied,
+        bos_token_id=vocabulary - SPECIAL_TOKENS,
+        eos_token_id=vocabulary - SPECIAL_TOKENS + 1,
+    )
+    config.save_pretrained(target)
+    transformers.GenerationConfig.from_model_config(config).save_pretrained(target)
+    _tokenizer(vocabulary).save_pretrained(target)
+
+    parameters = dict(_skeleton(target).named_parameters())
+    total = sum(parameter.nbytes for parameter in parameters.values())
+    files, before = {}, 0
+    for name, parameter in parameters.items():
+        part = f"-{before * shards // total + 1:05}-of-{shards:05}" if shards > 1 else ""
+        files[name] = f"model{part}.safetensors"
+        before += parameter.nbytes
+
+    torch.manual_seed(0)
+    pool = (WEIGHT_SIZE * torch.randn(2**23)).bfloat16()
+    for file in dict.fromkeys(files.values()):
+        names = [name for name in files if files[name] == file]
+        save_file(
+            {name: _weight(parameters[name].shape, pool) for name in names},
+            target / file,
+            metadata={"format": "pt"},
+        )
+    if shards > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        (target / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _weight(shape: torch.Size, pool: torch.Tensor) -> torch.Tensor:
+    """Random stretches of the pool: drawing twelve billion fresh values would take minutes."""
+    if len(shape) == 1:
+        return (1 + 0.1 * torch.randn(shape)).bfloat16()
+    weight = torch.empty(shape, dtype=pool.dtype)
+    for stretch in weight.view(-1).split(len(pool) // 8):
+        start = int(torch.randint(len(pool) - len(stretch), ()))
+        stretch.copy_(pool[start : start + len(stretch)])
+    return weight
+
+
+def _skeleton(base: Path) -> torch.nn.Module:
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(base), dtype=torch.bfloat16
+        )
+
+
+def _tokenizer(size: int) -> transformers.PreTrainedTokenizerFast:
+    """A byte-level BPE. As in Llama 3's, every way to split a token in two is a merge."""
+    chance = random.Random(0)
+    letters = string.ascii_lowercase
+    endings = [*letters, *map("".join, product(letters, repeat=2))]
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = [*letters, "Ġ"]
+    ids = {piece: index for index, piece in enumerate(pieces)}
+    while len(ids) < size - SPECIAL_TOKENS:
+        ending = chance.choice(letters if chance.random() < 0.8 else endings)
+        word = chance.choice(words) + ending
+        if ending in ids and word not in ids:
+            ids[word] = len(ids)
+            words.append(word)
+    splits = ((word[:at], word[at:]) for word in ids for at in range(1, len(word)))
+    merges = [(left, right) for left, right in splits if left in ids and right in ids]
+
+    backend = Tokenizer(models.BPE(ids, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    reserved = [f"<|reserved_special_token_{n}|>" for n in range(SPECIAL_TOKENS - 3)]
+    backend.add_special_tokens([BOS, EOS, "<|speech_end|>", *reserved])
+    backend.post_processor = processors.TemplateProcessing(
+        single=f"{BOS} $A", special_tokens=[(BOS, len(ids))]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=BOS, eos_token=EOS, chat_template=CHAT
+    )
+
+
+def _save_adapter(target: Path, base: Path) -> None:
+    peft.LoraConfig(base_model_name_or_path=str(base), **LORA).save_pretrained(target)
+    rank = LORA["r"]
+    # An entry of the update is the scale times a sum of `rank` products of A's and B's.
+    b_size = UPDATE_SHARE / (LORA["lora_alpha"] / rank * rank**0.5)
+    torch.manual_seed(1)
+    factors = {}
+    for name, module in _skeleton(base).named_modules():
+        if name.rpartition(".")[2] in LORA["target_modules"]:
+            rows, columns = module.weight.shape
+            stem = f"base_model.model.{name}"
+            factors[f"{stem}.lora_A.weight"] = WEIGHT_SIZE * torch.randn(rank, columns)
+            factors[f"{stem}.lora_B.weight"] = b_size * torch.randn(rows, rank)
+    save_file(factors, target / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def _save_trainer(target: Path, folder: Path) -> None:
+    base = folder / "base"
+    for file in [*base.glob("tokenizer*"), base / "chat_template.jinja"]:
+        shutil.copy(file, target)
+    settings = {
+        "modeling": {"parameters": {"model_name": str(base)}},
+        "training": {"precision": "bf16"},
+        "lora": LORA,
+    }
+    (target / "training_config.json").write_text(json.dumps(settings, indent=2))
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
+    # Adam's two moments for every weight, as after full training: the most state to skip.
+    moments = {
+        index: {"step": torch.tensor(100.0), "exp_avg": weight * 1e-2, "exp_avg_sq": weight**2}
+        for index, weight in enumerate(parameter.detach() for parameter in model.parameters())
+    }
+    optimizer = {"state": moments, "param_groups": [{"lr": 1e-4, "params": list(moments)}]}
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**LORA))
+    peft.set_peft_model_state_dict(adapted, load_file(folder / "adapter/adapter_model.safetensors"))
+    state = {"model": adapted.state_dict(), "optimizer": optimizer, "step": 100}
+    torch.save(state, target / "checkpoint_100.pt")
+
+
+if __name__ == "__main__":
+    build(Path(sys.argv[1]), *sys.argv[2:])
