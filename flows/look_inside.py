@@ -83,7 +83,7 @@ def _run(
 ) -> State[Any]:
     kind = job.__name__
     filled = {
-        key: form._literal(text.strip())
+        key: form.literal(text.strip())
         for key, text in fields.items()
         if text.strip() not in ("", AS_IN_THE_CONFIG)
     }
