@@ -1,14 +1,22 @@
 """The order of a release's steps. The Prefect flow runs it with tasks, `--direct` without."""
 
+import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from weightship.model.plan import Plan
-from weightship.recipe.model import Recipe
-from weightship.release.destination import latest_link, open_destination, output_template
+from weightship.recipe.model import Cluster, Recipe
+from weightship.release.destination import (
+    Destination,
+    latest_link,
+    open_destination,
+    output_template,
+)
 from weightship.release.latest import check_link
 from weightship.release.manifest import Manifest, Release
+from weightship.release.spread import Spread
 from weightship.release.staged import Staged
 from weightship.steps.derive_coreml_ctc import derive_coreml_ctc, plan_coreml_ctc
 from weightship.steps.extend_vocab import extend_vocab
@@ -18,12 +26,19 @@ from weightship.steps.merge_lora import merge_lora
 from weightship.steps.open_inputs import open_inputs
 from weightship.steps.pick_checkpoint import pick_checkpoint
 from weightship.steps.promote_latest import promote_latest
-from weightship.steps.publish import find_up_to_date, publish
+from weightship.steps.publish import check_key, find_up_to_date, publish
 from weightship.steps.save_serving import describe_serving, save_serving
 from weightship.steps.verify_behaviour import verify_behaviour
 from weightship.steps.verify_hashes import verify_hashes
+from weightship.storage.locate import is_url
+
+if TYPE_CHECKING:
+    from weightship.release.store_destination import StoreDestination
 
 Result = TypeVar("Result")
+OpenCluster = Callable[[Cluster], AbstractContextManager[Spread | None]]
+
+_log = logging.getLogger(__name__)
 
 
 class Caller(Protocol):
@@ -36,13 +51,25 @@ def call_directly(step: Callable[..., Result], /, *arguments: Any) -> Result:
     return step(*arguments)
 
 
-def run_pipeline(recipe: Recipe, call: Caller = call_directly, *, dry_run: bool = False) -> Release:
+def without_cluster(cluster: Cluster) -> AbstractContextManager[None]:
+    _log.info("Running on this machine alone: only the Prefect flow uses %s", cluster.address)
+    return nullcontext()
+
+
+def run_pipeline(
+    recipe: Recipe,
+    call: Caller = call_directly,
+    *,
+    dry_run: bool = False,
+    open_cluster: OpenCluster = without_cluster,
+) -> Release:
     if link := latest_link(recipe):
-        check_link(Path(link))
+        _check_latest(link)
     if recipe.dataset:
         check_dataset(recipe)
     pick = call(pick_checkpoint, recipe)
     inputs = call(open_inputs, recipe, pick)
+    check_key(recipe, inputs)
     template = output_template(recipe, inputs.origin)
     draft = Manifest(name=recipe.name, origin=inputs.origin, recipe=recipe.written)
 
@@ -61,22 +88,46 @@ def run_pipeline(recipe: Recipe, call: Caller = call_directly, *, dry_run: bool 
         planned = draft.model_copy(update={"changes": make_plan()[1]})
         return Release(status="planned", path=template, manifest=planned, notes=pick.notes)
 
-    with open_destination(template) as destination:
+    with _open_output(recipe, template) as destination:
         release = find_up_to_date(recipe, inputs, destination)
         if release is None:
             plan, _ = make_plan()
             staged = Staged(destination.staging, draft)
-            if plan:
-                staged = call(save_serving, recipe, plan, staged)
-            if recipe.coreml:
-                staged = call(derive_coreml_ctc, recipe, staged)
-            staged = call(verify_hashes, staged)
+            with open_cluster(recipe.cluster) if recipe.cluster else nullcontext() as spread:
+                if plan:
+                    staged = call(save_serving, recipe, plan, staged, spread)
+                if recipe.coreml:
+                    staged = call(derive_coreml_ctc, recipe, staged)
+                staged = call(verify_hashes, staged, spread)
             if plan:
                 staged = call(verify_behaviour, recipe, plan, staged)
             if recipe.dataset:
                 staged = call(measure_dataset, recipe, staged)
             release = call(publish, recipe, inputs, staged, destination)
 
-    if recipe.latest or recipe.keep:
+    if link and is_url(link):
+        from weightship.steps.promote_in_store import promote_in_store
+
+        release = call(promote_in_store, recipe, release, link)
+    elif link or recipe.keep:
         release = call(promote_latest, recipe, release)
     return release.model_copy(update={"notes": (*pick.notes, *release.notes)})
+
+
+def _check_latest(link: str) -> None:
+    if is_url(link):
+        from weightship.release.pointer import open_pointer
+
+        open_pointer(link)
+    else:
+        check_link(Path(link))
+
+
+def _open_output(
+    recipe: Recipe, template: str
+) -> AbstractContextManager["Destination | StoreDestination"]:
+    if is_url(template):
+        from weightship.release.store_destination import open_store_destination
+
+        return open_store_destination(template, recipe.staging)
+    return open_destination(template)

@@ -1,5 +1,6 @@
 """The validated recipe. Attribute docstrings become the help text of its JSON Schema."""
 
+import glob
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +10,7 @@ from pydantic.json_schema import SkipJsonSchema
 from weightship.recipe.coreml import CoreML
 from weightship.recipe.fields import ModelText, OneOrMany, PathText, PatternText, Settings
 from weightship.recipe.schedule import Schedule
+from weightship.storage.locate import is_in_one_bucket, is_url
 
 DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 PLACEHOLDERS = ("name", "id", "checkpoint", "step")
@@ -81,7 +83,26 @@ class Verify(Settings):
 
 class Sign(Settings):
     private_key: PathText
-    """A PEM elliptic-curve key."""
+    """The path of a PEM key on the curve P-256, P-384 or P-521, with no passphrase."""
+
+    @field_validator("private_key", mode="before")
+    @classmethod
+    def _a_path(cls, value: object) -> object:
+        if "-----" in str(value) or "\n" in str(value):  # A later message would show it.
+            raise ValueError("should be the path of the key's file, not the key itself")
+        return value
+
+
+class Cluster(Settings):
+    address: str
+    """A Dask scheduler, such as tcp://scheduler:8786."""
+
+    @field_validator("address")
+    @classmethod
+    def _an_address(cls, address: str) -> str:
+        if not re.fullmatch(r"((tcp|tls)://)?([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", address):
+            raise ValueError("should be tcp://HOST:PORT or tls://HOST:PORT")
+        return address
 
 
 class Recipe(Settings):
@@ -107,8 +128,12 @@ class Recipe(Settings):
     dataset: PathText | None = None
     """A dataset whose token statistics go into the report."""
     sign: Sign | None = None
+    cluster: Cluster | None = None
+    """Spreads the writing and reading back of shards over a cluster that shares the disks."""
     output: PathText
-    """The release's folder. May hold {name}, {id}, {checkpoint} and {step}."""
+    """The release's folder or s3:// URL. May hold {name}, {id}, {checkpoint} and {step}."""
+    staging: PathText | None = None
+    """The folder in which a release for a store is built. Default: in the user's cache."""
     overwrite: bool = False
     """Replace another release at the output. Never replaces a folder that is no release."""
     latest: PathText | None = None
@@ -140,4 +165,23 @@ class Recipe(Settings):
             raise ValueError("lora.adapters can only be merged; remove lora.merge: false")
         if self.lora.merge is False and self.coreml and self.coreml.convert:
             raise ValueError("coreml.convert needs a merged model; remove lora.merge: false")
+        return self
+
+    @model_validator(mode="after")
+    def _possible_in_a_store(self) -> Self:
+        if any(map(is_url, self.checkpoint)) and (
+            len(self.checkpoint) > 1 or glob.has_magic(self.checkpoint[0])
+        ):
+            raise ValueError("checkpoint: patterns and lists work on disks only; name one URL")
+        if self.staging and (is_url(self.staging) or not is_url(self.output)):
+            raise ValueError("staging should be a folder on a disk, for an output in a store")
+        is_remote = is_url(self.output) or is_url(self.latest or "")
+        if is_url(self.output) and not is_in_one_bucket(self.output, self.output):
+            raise ValueError("output should be a folder, or a URL such as s3://BUCKET/PREFIX")
+        if is_remote and self.latest and not is_in_one_bucket(self.output, self.latest):
+            raise ValueError("latest and output should be in one bucket, or both on a disk")
+        if is_remote and f"{self.latest}/".startswith(f"{self.output}/"):
+            raise ValueError("latest should be outside the output")
+        if is_remote and self.keep:
+            raise ValueError("keep removes nothing from a store; use the store's lifecycle rules")
         return self

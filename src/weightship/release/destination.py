@@ -6,10 +6,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
+from weightship.checkpoints.origin import Origin
 from weightship.errors import InputError
 from weightship.recipe.model import Recipe
-from weightship.release.manifest import MANIFEST, Manifest, Origin, read_manifest
+from weightship.release.manifest import Manifest, read_manifest
+from weightship.release.names import MANIFEST
 from weightship.release.workspace import move_into_place, workspace
 from weightship.storage.files import LocalFile
 
@@ -27,6 +30,7 @@ class Destination:
 
     template: str
     staging: Path
+    can_replace: ClassVar[bool] = True
 
     def path(self, release_id: str) -> Path:
         return Path(self.template.replace(ID_PLACEHOLDER, release_id))
@@ -46,8 +50,10 @@ class Destination:
             "Choose another output, or remove it yourself."
         )
 
-    def commit(self, release_id: str, *, replacing: bool) -> None:
-        move_into_place(self.staging, self.path(release_id), replacing=replacing)
+    def commit(self, manifest: Manifest) -> Manifest:
+        replacing = self.occupant(manifest.id) is not None
+        move_into_place(self.staging, self.path(manifest.id), replacing=replacing)
+        return manifest
 
 
 @contextlib.contextmanager

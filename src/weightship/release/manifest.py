@@ -15,6 +15,7 @@ from weightship.storage.text import read_json_object
 
 FORMAT_VERSION = 1
 PENDING = "pending"
+SIGNED_WITH = "signed with "
 
 
 class Record(BaseModel):
@@ -93,6 +94,10 @@ class Manifest(Record):
     checks: tuple[Check, ...] = ()
     assurances: tuple[str, ...] = ()
     dataset: dict[str, Any] | None = None
+
+    @property
+    def is_signed(self) -> bool:
+        return any(assurance.startswith(SIGNED_WITH) for assurance in self.assurances)
 
 
 class Release(Record):

@@ -1,9 +1,11 @@
 """Checks a release's files against its records: while it is staged, or later and anywhere."""
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 from weightship.errors import CheckFailed, InputError, listed
 from weightship.formats import hugging_face
@@ -12,21 +14,23 @@ from weightship.formats.weights import Hints, Weights
 from weightship.progress import Progress
 from weightship.release.agreement import disagreements
 from weightship.release.manifest import (
-    CHECKSUMS,
-    MANIFEST,
-    SIGNATURE,
-    TENSOR_TABLE,
     Check,
     Manifest,
     format_checksums,
+    not_run,
     passed,
     read_manifest,
 )
+from weightship.release.names import CHECKSUMS, MANIFEST, SIGNATURE, TENSOR_TABLE
 from weightship.release.scan import Scan, changed_tensors, scan_file
+from weightship.release.spread import Spread
 from weightship.storage.files import File
 from weightship.storage.folders import Folder, Location
 from weightship.storage.locate import locate
 from weightship.storage.text import read_json_object
+
+if TYPE_CHECKING:
+    from weightship.release.signature import PublicKey
 
 _FAULTS_SHOWN = 200
 
@@ -43,8 +47,13 @@ class Damaged(CheckFailed):
         return type(self), (self.label, self.faults)
 
 
-def verify_release(reference: str) -> tuple[Manifest, tuple[Check, ...]]:
-    """Checks a published release. Raises `Damaged`, or an InputError if it is no release."""
+def verify_release(
+    reference: str, key: "PublicKey | None" = None
+) -> tuple[Manifest, tuple[Check, ...]]:
+    """Checks a published release. Raises `Damaged`, or an InputError if it is no release.
+
+    With a key, the release must also have been signed with it.
+    """
     location = locate(reference)
     folder = location.folder
     if location.file is not None or not {MANIFEST, CHECKSUMS} & set(folder.files):
@@ -63,24 +72,46 @@ def verify_release(reference: str) -> tuple[Manifest, tuple[Check, ...]]:
         raise Damaged(folder.label, [f"changed: {MANIFEST}", str(error)]) from error
 
     digests = {name: file.sha256 for name, file in manifest.files.items()}
+    digests[MANIFEST] = record.sha256()
     faults = []
     if sums is None:
         faults.append(f"missing: {CHECKSUMS}")
-    elif listing != format_checksums(digests | {MANIFEST: record.sha256()}):
+    elif listing != format_checksums(digests):
         faults.append(
             f"changed: {CHECKSUMS}" if is_intact else f"changed: {MANIFEST} or {CHECKSUMS}"
         )
+    signature_checks = []
+    if SIGNATURE not in folder.files:
+        if key or manifest.is_signed:
+            faults.append(f"missing: {SIGNATURE}")
+    elif key:
+        from weightship.release.signature import key_hint, signature_faults
+
+        # The signature vouches for these digests, and the files are held against them below.
+        digests[CHECKSUMS] = hashlib.sha256(listing).hexdigest()
+        faults += signature_faults(folder.open(SIGNATURE), key, digests)
+        signature_checks = [passed("signature", f"made with the key {key_hint(key)[:16]}")]
+    else:
+        signature_checks = [not_run("signature", "it takes --public-key")]
     files = open_files(folder, besides=(MANIFEST, CHECKSUMS, SIGNATURE))
-    return manifest, check_files(folder, files, manifest, scan_files(files, manifest), faults)
+    checks = check_files(folder, files, manifest, scan_files(files, manifest), faults)
+    record.check_unchanged()
+    return manifest, (*checks, *signature_checks)
 
 
 def open_files(folder: Folder, besides: tuple[str, ...] = ()) -> dict[str, File]:
     return {name: found.open() for name, found in folder.walk().items() if name not in besides}
 
 
-def scan_files(files: Mapping[str, File], manifest: Manifest) -> dict[str, Scan]:
+def scan_files(
+    files: Mapping[str, File], manifest: Manifest, spread: Spread | None = None
+) -> dict[str, Scan]:
     recorded = {name: file for name, file in files.items() if name in manifest.files}
     masks = manifest.model.masks if manifest.model else ()
+    if spread:
+        shards = {n: (file, masks) for n, file in recorded.items() if n.endswith(".safetensors")}
+        others = {name: file for name, file in recorded.items() if name not in shards}
+        return spread(scan_file, shards) | scan_files(others, manifest)
     progress = Progress("Reading back", sum(file.size for file in recorded.values()))
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
     try:

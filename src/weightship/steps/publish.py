@@ -1,23 +1,27 @@
-"""publish: records a checked release and renames it into place, unless it is there already."""
+"""publish: records a checked release and puts it in place, unless it is there already."""
 
 import contextlib
 import datetime
 import functools
 import os
 from importlib import metadata
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from weightship import __version__
 from weightship.checkpoints.inputs import Inputs
 from weightship.errors import CheckFailed, InputError
 from weightship.recipe.model import Recipe
-from weightship.release import id_cache
+from weightship.release import id_cache, keys
 from weightship.release.destination import Destination, latest_link
-from weightship.release.manifest import CHECKSUMS, MANIFEST, Manifest, Release, format_checksums
+from weightship.release.manifest import SIGNED_WITH, Manifest, Release, format_checksums
+from weightship.release.names import CHECKSUMS, MANIFEST, SIGNATURE
 from weightship.release.staged import Staged, digest_of, write_file
 from weightship.storage.files import MemoryFile
 from weightship.storage.locate import locate
 from weightship.storage.text import json_file
+
+if TYPE_CHECKING:
+    from weightship.release.store_destination import StoreDestination
 
 _LIBRARIES = ("torch", "transformers", "peft", "tokenizers", "coremltools")
 _SETTINGS_THAT_CHANGE_BYTES = {
@@ -31,7 +35,15 @@ _SETTINGS_THAT_CHANGE_BYTES = {
 }
 
 
-def find_up_to_date(recipe: Recipe, inputs: Inputs, destination: Destination) -> Release | None:
+def check_key(recipe: Recipe, inputs: Inputs) -> None:
+    if recipe.sign:
+        keys.private_key(recipe.sign)
+        keys.refuse_key_among(recipe.sign, inputs.files())
+
+
+def find_up_to_date(
+    recipe: Recipe, inputs: Inputs, destination: "Destination | StoreDestination"
+) -> Release | None:
     """The release that these very files gave before, if it is in place. Reads no weights."""
     known_id = id_cache.recall(_inputs_key(recipe, inputs))
     if known_id is None:
@@ -40,13 +52,22 @@ def find_up_to_date(recipe: Recipe, inputs: Inputs, destination: Destination) ->
     return _already_there(recipe, destination, known_id)
 
 
-def publish(recipe: Recipe, inputs: Inputs, staged: Staged, destination: Destination) -> Release:
+def publish(
+    recipe: Recipe, inputs: Inputs, staged: Staged, destination: "Destination | StoreDestination"
+) -> Release:
     inputs.check_unchanged()
     id_cache.remember(_inputs_key(recipe, inputs), staged.id)
-    if release := _already_there(recipe, destination, staged.id):
-        return release
+    path = destination.path(staged.id)
+    while not (release := _already_there(recipe, destination, staged.id)):
+        # In a store, which has no lock, another run may get there first.
+        if manifest := destination.commit(_write_records(recipe, staged, str(path))):
+            id_cache.remember(_folder_key(recipe, str(path)), staged.id)
+            return Release(status="published", path=path, manifest=manifest)
+    return release
 
-    path, link = destination.path(staged.id), latest_link(recipe)
+
+def _write_records(recipe: Recipe, staged: Staged, path: str) -> Manifest:
+    link = latest_link(recipe)
     manifest = staged.recording(
         id=staged.id,
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
@@ -58,13 +79,19 @@ def publish(recipe: Recipe, inputs: Inputs, staged: Staged, destination: Destina
         staged.folder / MANIFEST, json_file(MANIFEST, manifest.model_dump(mode="json"))
     )
     digests = {name: file.sha256 for name, file in {**manifest.files, MANIFEST: record}.items()}
-    write_file(staged.folder / CHECKSUMS, MemoryFile(CHECKSUMS, format_checksums(digests)))
-    destination.commit(staged.id, replacing=destination.occupant(staged.id) is not None)
-    id_cache.remember(_folder_key(path), staged.id)
-    return Release(status="published", path=path, manifest=manifest)
+    sums = write_file(staged.folder / CHECKSUMS, MemoryFile(CHECKSUMS, format_checksums(digests)))
+    if recipe.sign:
+        from weightship.release.signature import sign
+
+        key = keys.private_key(recipe.sign)
+        signature = sign(key, recipe.name, digests | {CHECKSUMS: sums.sha256})
+        write_file(staged.folder / SIGNATURE, MemoryFile(SIGNATURE, signature))
+    return manifest
 
 
-def _already_there(recipe: Recipe, destination: Destination, release_id: str) -> Release | None:
+def _already_there(
+    recipe: Recipe, destination: "Destination | StoreDestination", release_id: str
+) -> Release | None:
     """None where the way is free. Raises where another release is in it and may not go."""
     occupant, path = destination.occupant(release_id), destination.path(release_id)
     if occupant is None:
@@ -73,10 +100,15 @@ def _already_there(recipe: Recipe, destination: Destination, release_id: str) ->
         obstacle = f"another release ({occupant.id}, where this one is {release_id})"
     elif not set(_assurances(recipe)) <= set(occupant.assurances):
         obstacle = "this release, but without the checks or the signature now asked for"
-    elif not _is_intact(path, occupant):
+    elif not _is_intact(recipe, str(path), occupant):
         obstacle = "this release, but damaged (`weightship verify` says how)"
     else:
         return Release(status="up to date", path=path, manifest=occupant)
+    if not destination.can_replace:
+        raise InputError(
+            f"The output {path} holds {obstacle}, and nothing in a store is overwritten.\n"
+            "Choose another output, or remove it yourself."
+        )
     if recipe.overwrite:
         return None
     raise InputError(
@@ -85,13 +117,15 @@ def _already_there(recipe: Recipe, destination: Destination, release_id: str) ->
     )
 
 
-def _is_intact(path: Path, manifest: Manifest) -> bool:
+def _is_intact(recipe: Recipe, path: str, manifest: Manifest) -> bool:
     from weightship.release.verification import verify_release
 
-    key = _folder_key(path)
+    key = _folder_key(recipe, path)
     if id_cache.recall(key) != manifest.id:
         try:
-            verify_release(str(path))
+            verify_release(
+                path, keys.private_key(recipe.sign).public_key() if recipe.sign else None
+            )
         except CheckFailed:
             return False
         id_cache.remember(key, manifest.id)
@@ -105,7 +139,15 @@ def _assurances(recipe: Recipe) -> tuple[str, ...]:
         asked += [f"prompt {digest_of(prompt)[:12]}" for prompt in recipe.verify.prompts]
     if recipe.dataset:
         asked.append(f"dataset {locate(recipe.dataset).open().sha256()[:12]}")
-    return tuple(asked)
+    return (*asked, *_signers(recipe))
+
+
+def _signers(recipe: Recipe) -> list[str]:
+    if not recipe.sign:
+        return []
+    from weightship.release.signature import key_hint
+
+    return [SIGNED_WITH + key_hint(keys.private_key(recipe.sign).public_key())]
 
 
 def _inputs_key(recipe: Recipe, inputs: Inputs) -> str:
@@ -114,9 +156,9 @@ def _inputs_key(recipe: Recipe, inputs: Inputs) -> str:
     return digest_of([settings, files, _library_versions()])
 
 
-def _folder_key(path: Path) -> str:
-    files = locate(str(path)).folder.walk()
-    return digest_of([str(path), {name: file.open().fingerprint for name, file in files.items()}])
+def _folder_key(recipe: Recipe, path: str) -> str:
+    files = {name: file.open().fingerprint for name, file in locate(path).folder.walk().items()}
+    return digest_of([path, files, _signers(recipe)])
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """save-serving: streams the plan into the staging folder."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+import uuid
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from weightship.checkpoints.inputs import Inputs
@@ -9,10 +11,12 @@ from weightship.errors import InputError
 from weightship.model.plan import Plan
 from weightship.progress import Progress, in_units
 from weightship.recipe.model import Recipe
-from weightship.release.manifest import TENSOR_TABLE, InputRecord
+from weightship.release.manifest import InputRecord
+from weightship.release.names import TENSOR_TABLE
+from weightship.release.spread import Spread
 from weightship.release.staged import Staged, digest_of, write_file
 from weightship.tensors.digests import Place, recipe_digests
-from weightship.tensors.lazy import stored_parts
+from weightship.tensors.lazy import Tensor, stored_parts
 
 if TYPE_CHECKING:
     from weightship.serving.contents import Contents
@@ -28,19 +32,16 @@ def describe_serving(recipe: Recipe, plan: Plan) -> tuple[str, ...]:
     return (*plan.changes, _describe(contents_of(plan, recipe.serving)))
 
 
-def save_serving(recipe: Recipe, plan: Plan, staged: Staged) -> Staged:
+def save_serving(
+    recipe: Recipe, plan: Plan, staged: Staged, spread: Spread | None = None
+) -> Staged:
     from weightship.release.tensor_table import encode_table
     from weightship.serving.contents import contents_of
-    from weightship.serving.shards import write_shard
 
     contents = contents_of(plan, recipe.serving)
     _check_free_space(staged, contents.nbytes)
     carried = {name: write_file(staged.folder / name, f) for name, f in contents.files.items()}
-    progress = Progress("Writing", contents.nbytes)
-    shards = {
-        name: write_shard(staged.folder / name, tensors, contents.record.masks, progress)
-        for name, tensors in contents.shards.items()
-    }
+    shards = _write_shards(staged.folder, contents, spread)
     table = encode_table(list(_table_rows(plan.inputs, contents, shards)))
     sources = {place: d for shard in shards.values() for place, d in shard.source_digests.items()}
     identity = {
@@ -58,6 +59,36 @@ def save_serving(recipe: Recipe, plan: Plan, staged: Staged) -> Staged:
     )
 
 
+def write_whole_shard(
+    path: Path, tensors: Mapping[str, Tensor], masks: Collection[str]
+) -> "WrittenShard":
+    """Writes under a name of its own first: a worker that is taken for dead may still write."""
+    from weightship.serving.shards import write_shard
+
+    if not path.parent.is_dir():
+        raise InputError(
+            f"A worker cannot see {path.parent}.\nPut the output, or for a store `staging`, on a "
+            "disk that every worker has at the same path."
+        )
+    draft = path.parent.parent / uuid.uuid4().hex
+    written = write_shard(draft, tensors, masks)
+    draft.replace(path)
+    return written
+
+
+def _write_shards(
+    folder: Path, contents: "Contents", spread: Spread | None
+) -> dict[str, "WrittenShard"]:
+    from weightship.serving.shards import write_shard
+
+    masks = contents.record.masks
+    jobs = {name: (folder / name, tensors, masks) for name, tensors in contents.shards.items()}
+    if spread:
+        return spread(write_whole_shard, jobs)
+    progress = Progress("Writing", contents.nbytes)
+    return {name: write_shard(*job, progress) for name, job in jobs.items()}
+
+
 def _describe(contents: "Contents") -> str:
     shards = f"{len(contents.shards)} shards" if len(contents.shards) > 1 else "one file"
     return (
@@ -72,7 +103,7 @@ def _check_free_space(staged: Staged, needed: int) -> None:
         raise InputError(
             f"The release needs {in_units(needed + _SPARE_BYTES)}, but the disk that holds "
             f"{staged.folder.parent.parent} has {in_units(free)} free.\n"
-            "Free some space, or choose another output."
+            "Free some space, or choose another output (for a store, another `staging`)."
         )
 
 

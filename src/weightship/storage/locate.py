@@ -1,24 +1,43 @@
-"""From what a user typed (a path or a Hub id) to a location that can be read."""
+"""From what a user typed (a path, a Hub id or a URL) to a location that can be read."""
 
 import os
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 from weightship.errors import InputError
 from weightship.storage.folders import LocalFolder, Location
 
+STORES = ("s3", "gs", "gcs", "az", "memory")
+
+_CREDENTIALS = re.compile(r"://([^/]*[:@]|.*\?)", re.DOTALL)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", re.ASCII)
 _FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".json", ".jsonl", ".parquet")
 
 
 def is_url(text: str) -> bool:
-    return re.match(r"[a-z][a-z0-9+]+://", text) is not None
+    return re.match(r"[A-Za-z][A-Za-z0-9+]+://", text) is not None
+
+
+def is_in_one_bucket(one: str, other: str) -> bool:
+    """Whether both are prefixes or objects in a bucket that can be written to."""
+    first, second = (re.match(r"s3://[^/]+/", url) for url in (one, other))
+    return bool(first and second and first[0] == second[0])
 
 
 def absolute(text: str, folder: Path) -> str:
     """Anchors a path at `folder`, expanding `~`. Links are kept, and so are URLs."""
+    if _CREDENTIALS.search(text):
+        # Every reference passes through here before it is logged, sent or recorded.
+        raise InputError(
+            "A URL holds a user, a password, a port or a query, so it is neither used nor shown.\n"
+            "Write s3://BUCKET/KEY, and set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and "
+            "AWS_ENDPOINT_URL in the environment."
+        )
+    if text.startswith("file:///"):
+        text = unquote(text.removeprefix("file://"))
     if is_url(text):
-        return text
+        return _store_url(text)
     return os.path.abspath(folder / os.path.expanduser(text))  # noqa: PTH100, PTH111
 
 
@@ -32,8 +51,12 @@ def path_or_hub_id(text: str, folder: Path) -> str:
 
 
 def locate(text: str) -> Location:
-    """Finds a file, a folder or a Hub repository. Relative paths start at the working folder."""
+    """Finds a file, folder, URL or Hub repository. Relative paths start at the working folder."""
     reference = path_or_hub_id(text, Path.cwd())
+    if is_url(reference):
+        from weightship.storage.store import locate_in_store
+
+        return locate_in_store(reference)
     if not reference.startswith("/"):
         from weightship.storage.hub import open_repository
 
@@ -44,3 +67,15 @@ def locate(text: str) -> Location:
     if not os.path.lexists(path):
         raise InputError(f"{path} does not exist.")
     return Location(LocalFolder(path.parent), path.name)
+
+
+def _store_url(text: str) -> str:
+    scheme, _, path = text.partition("://")
+    if scheme.lower() not in STORES:
+        raise InputError(
+            f"{text} is not in an object store.\nName a path, a Hub id or an s3:// URL."
+        )
+    path = path.rstrip("/")
+    if {"", ".", ".."} & set(path.split("/")):
+        raise InputError(f"{text} has an empty, `.` or `..` part.\nWrite {scheme}://BUCKET/KEY.")
+    return f"{scheme.lower()}://{path}"

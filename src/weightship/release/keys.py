@@ -1,0 +1,38 @@
+"""The keys that a recipe or a command names. Importing this needs no extra."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from weightship.errors import InputError
+from weightship.extras import require_extra
+from weightship.storage.files import File
+from weightship.storage.locate import locate
+
+if TYPE_CHECKING:
+    from weightship.recipe.model import Sign
+    from weightship.release.signature import PrivateKey, PublicKey
+
+
+def private_key(sign: "Sign") -> "PrivateKey":
+    require_extra("sign", "sign.private_key")
+    from weightship.release.signature import read_private_key
+
+    return read_private_key(locate(sign.private_key).open())
+
+
+def public_key(path: str) -> "PublicKey":
+    require_extra("sign", "--public-key")
+    from weightship.release.signature import read_public_key
+
+    return read_public_key(locate(path).open())
+
+
+def refuse_key_among(sign: "Sign", inputs: Iterable[File]) -> None:
+    """A release carries the files beside a model, and must never carry its own key."""
+    key = locate(sign.private_key).open()
+    for file in inputs:
+        if file.size == key.size and file.read() == key.read():
+            raise InputError(
+                f"{file.label} is the private key, and would be copied into the release.\n"
+                "Move it out of the model's folder."
+            )

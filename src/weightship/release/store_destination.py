@@ -1,0 +1,144 @@
+"""An output in a store, which has no rename and no lock.
+
+The release is built and checked on a disk. A run then claims the prefix with an object beside it
+that holds the release's records, uploads the files, reads them back, and writes release.json
+last. A run that finds a claim for the same files goes on with that claim's records. So a run
+that resumes and a run that races write the very bytes of the first, and none replaces an object.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from weightship.errors import CheckFailed, InputError, listed
+from weightship.progress import Progress
+from weightship.release.destination import ID_PLACEHOLDER
+from weightship.release.manifest import Manifest, read_manifest
+from weightship.release.names import CHECKSUMS, MANIFEST, SIGNATURE
+from weightship.release.workspace import workspace
+from weightship.storage.files import File, LocalFile, MemoryFile
+from weightship.storage.store import Outdated, StoreFolder, find_object, parent_of
+from weightship.storage.text import json_file, read_json_object
+from weightship.storage.upload import put, remove, upload
+
+_FILES_READ_AT_ONCE = 3
+
+
+@dataclass(frozen=True)
+class StoreDestination:
+    """As `Destination`, with a URL for a template."""
+
+    template: str
+    staging: Path
+    can_replace: ClassVar[bool] = False
+
+    def path(self, release_id: str) -> str:
+        return self.template.replace(ID_PLACEHOLDER, release_id)
+
+    def occupant(self, release_id: str) -> Manifest | None:
+        url = self.path(release_id)
+        if StoreFolder(url).is_empty and not find_object(url):
+            return None
+        # In this order, because a run that finishes writes the one and then removes the other.
+        is_claimed = find_object(_claim_of(url)) is not None
+        if record := find_object(f"{url}/{MANIFEST}"):
+            with contextlib.suppress(InputError):
+                return read_manifest(record)
+        elif is_claimed:
+            return None
+        raise InputError(
+            f"The output {url} exists and is not a release, so it is never replaced.\n"
+            "Choose another output, or remove it yourself."
+        )
+
+    def commit(self, manifest: Manifest) -> Manifest | None:
+        """Returns the manifest that was written; None if another run finished first."""
+        url = self.path(manifest.id)
+        records = self._claim(url)
+        if records is None:
+            return None
+        claimed = read_manifest(records[MANIFEST])
+        is_same = (claimed.id, claimed.files) == (manifest.id, manifest.files)
+        if not is_same or not set(manifest.assurances) <= set(claimed.assurances):
+            raise InputError(
+                f"The output {url} holds the unfinished upload of a release ({claimed.id}) with "
+                "other files, fewer checks or another signature.\nLet that run finish, choose "
+                f"another output, or remove that prefix and {_claim_of(url)}."
+            )
+        record = records.pop(MANIFEST)
+        files = {name: LocalFile(self.staging / name) for name in manifest.files} | records
+        progress = Progress("Uploading", sum(file.size for file in files.values()))
+        for name, file in files.items():
+            upload(f"{url}/{name}", file, progress)
+        digests = {name: file.sha256 for name, file in manifest.files.items()}
+        _read_back(url, digests | {name: file.sha256() for name, file in records.items()})
+        is_first = put(f"{url}/{MANIFEST}", record.read())
+        remove(_claim_of(url))
+        return claimed if is_first else None
+
+    def _claim(self, url: str) -> dict[str, File] | None:
+        """The records to upload: this run's, or those of the run that came first."""
+        texts = {
+            name: (self.staging / name).read_bytes().decode(errors="surrogateescape")
+            for name in (CHECKSUMS, SIGNATURE, MANIFEST)
+            if (self.staging / name).exists()
+        }
+        is_ours = put(_claim_of(url), json_file("claim", texts).read())
+        theirs = None
+        with contextlib.suppress(Outdated):
+            if not is_ours and (claim := find_object(_claim_of(url))):
+                theirs = read_json_object(claim)
+        if find_object(f"{url}/{MANIFEST}"):
+            remove(_claim_of(url))
+            return None
+        if not is_ours:
+            if theirs is None:
+                return None
+            if set(theirs) - {SIGNATURE} != {MANIFEST, CHECKSUMS}:
+                raise InputError(f"{_claim_of(url)} is damaged.\nRemove it, and {url}.")
+            texts = {name: str(text) for name, text in theirs.items()}
+        return {
+            name: MemoryFile(_claim_of(url), text.encode(errors="surrogateescape"))
+            for name, text in texts.items()
+        }
+
+
+@contextlib.contextmanager
+def open_store_destination(template: str, staging_root: str | None) -> Iterator[StoreDestination]:
+    # Not the temporary folder, which is often held in memory.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    with workspace(Path(staging_root or cache / "weightship" / "staging"), template) as folder:
+        (folder / "release").mkdir()
+        yield StoreDestination(template, folder / "release")
+
+
+def _claim_of(url: str) -> str:
+    return f"{parent_of(url)}/.{url.rpartition('/')[2]}.upload.json"
+
+
+def _read_back(url: str, digests: Mapping[str, str]) -> None:
+    found = {name: at.open() for name, at in StoreFolder(url).walk().items() if name != MANIFEST}
+    progress = Progress("Reading the upload back", sum(file.size for file in found.values()))
+
+    def is_right(name: str) -> bool:
+        if name not in found or name not in digests:
+            return False
+        digest = found[name].sha256()
+        progress(found[name].size)
+        return digest == digests[name]
+
+    names = sorted({*found, *digests})
+    pool = ThreadPoolExecutor(_FILES_READ_AT_ONCE)
+    try:
+        verdicts = dict(zip(names, pool.map(is_right, names), strict=True))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    if wrong := [name for name in names if not verdicts[name]]:
+        raise CheckFailed(
+            f"{url} was not marked as a release, because these objects are not what was "
+            f"uploaded:{listed(wrong)}\nRemove them, and run again."
+        )

@@ -1,0 +1,125 @@
+"""Maps shards over a Dask cluster, with Prefect's task runner. Dask does all the scheduling."""
+
+import contextlib
+import functools
+import logging
+import pickle
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from prefect import Flow
+from prefect.context import FlowRunContext, TaskRunContext
+
+from weightship.errors import InputError, PassingFault, first_line
+from weightship.extras import require_extra
+from weightship.recipe.model import Cluster
+from weightship.release.spread import Result, Spread
+from weightship.tasks.shard import TASK, engine_versions, shard
+from weightship.tasks.step_task import Sealed
+
+if TYPE_CHECKING:
+    from prefect_dask import DaskTaskRunner
+
+CONNECT_SECONDS = 30
+WORKERLESS_SECONDS = 600  # An autoscaler may have to start a machine first.
+_POLL_SECONDS = 2
+
+_log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def open_cluster(cluster: Cluster) -> Iterator[Spread]:
+    require_extra("cluster", "cluster:")
+    from prefect_dask import DaskTaskRunner
+
+    runner = DaskTaskRunner(address=cluster.address, client_kwargs={"timeout": CONNECT_SECONDS})
+    with runner:
+        try:
+            workers = len(runner.client.nthreads())
+        except (OSError, TypeError) as error:  # TypeError: a tls:// address, and no certificate.
+            raise PassingFault(
+                f"The Dask scheduler at {cluster.address} cannot be reached: {first_line(error)}\n"
+                "Start it, or run on this machine alone with --direct."
+            ) from error
+        _log.info("The cluster at %s has %d workers", cluster.address, workers)
+        yield functools.partial(_spread, runner)
+
+
+def _spread(
+    runner: "DaskTaskRunner", unit: Callable[..., Result], jobs: Mapping[str, tuple[Any, ...]]
+) -> dict[str, Result]:
+    pending, results, versions = {}, {}, engine_versions()
+    try:
+        with _context_that_travels():
+            for name, arguments in jobs.items():
+                task = TASK.task.with_options(task_run_name=_literal(f"{unit.__name__} {name}"))
+                job = Sealed((pickle.dumps((unit, arguments)), versions))
+                pending[name] = runner.submit(task, {"arguments": job})
+        while pending:
+            for name in _wait_for_some(runner, pending):
+                results[name] = _result(name, pending.pop(name))
+                _log.info("%s is done (%d of %d)", name, len(results), len(jobs))
+    finally:
+        with contextlib.suppress(Exception):  # The scheduler may be what failed.
+            runner.client.cancel([future.wrapped_future for future in pending.values()])
+    return {name: results[name] for name in jobs}
+
+
+def _wait_for_some(runner: "DaskTaskRunner", pending: Mapping[str, Any]) -> list[str]:
+    from distributed import wait
+
+    futures = {name: future.wrapped_future for name, future in pending.items()}
+    last_staffed = time.monotonic()
+    while not (done := [name for name, future in futures.items() if future.done()]):
+        with contextlib.suppress(Exception):  # A time-out, or a failure that `_result` reports.
+            wait(futures.values(), timeout=_POLL_SECONDS, return_when="FIRST_COMPLETED")
+        if runner.client.status == "running" and runner.client.scheduler_info()["workers"]:
+            last_staffed = time.monotonic()
+        elif time.monotonic() - last_staffed > WORKERLESS_SECONDS:
+            raise InputError(
+                f"The cluster at {runner.address} has had no worker for {WORKERLESS_SECONDS} "
+                "seconds.\nStart some, or run on this machine alone with --direct."
+            )
+    return done
+
+
+def _result(name: str, future: Any) -> Any:
+    from concurrent.futures import CancelledError
+
+    from distributed import KilledWorker
+
+    try:
+        return future.result().value
+    except KilledWorker:
+        raise InputError(
+            f"Every worker that took {name} died.\nSee their logs; they may need more memory."
+        ) from None
+    except CancelledError:
+        raise PassingFault(f"The cluster's scheduler was lost during {name}.\nRun again.") from None
+    except ModuleNotFoundError as error:
+        raise InputError(f"A worker lacks {error.name}.\nInstall weightship[cluster].") from error
+    finally:
+        # Else Dask would redo a finished shard when the worker that holds its result dies.
+        future.wrapped_future.release()
+
+
+@contextlib.contextmanager
+def _context_that_travels() -> Iterator[None]:
+    """Prefect sends the running flow and the calling task's arguments along with each task.
+
+    Here those hold connections and the whole plan. The runs' ids are all that a worker needs.
+    """
+    flow, task = FlowRunContext.get(), TaskRunContext.get()
+    assert flow and flow.flow and task, "only a step's task spreads its shards"
+    stand_in = Flow(shard, name=flow.flow.name, persist_result=False)
+    with (
+        flow.model_copy(update={"flow": stand_in, "parameters": {}}),
+        task.model_copy(update={"parameters": {}}),
+    ):
+        yield
+
+
+def _literal(name: str) -> str:
+    """Prefect formats a run's name as a template."""
+    return name.replace("{", "{{").replace("}", "}}")
