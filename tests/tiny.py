@@ -84,6 +84,24 @@ def save_adapter(folder, base, **settings):
     return live
 
 
+def save_trainer_file(
+    folder, model, base, *, lora=None, precision="fp32", trained_tokenizer=None, prefix=""
+):
+    """A `.pt` beside its tokenizer and training_config.json."""
+    folder.mkdir(parents=True, exist_ok=True)
+    state = {prefix + name: tensor for name, tensor in model.state_dict().items()}
+    optimizer = {"state": {0: {"exp_avg": torch.full((64, 64), torch.nan)}}}
+    torch.save({"model": state, "optimizer": optimizer, "step": 7}, folder / "checkpoint_7.pt")
+    (trained_tokenizer or tokenizer()).save_pretrained(folder)
+    config = {
+        "modeling": {"parameters": {"model_name": str(base)}},
+        "training": {"precision": precision},
+        "lora": lora,
+    }
+    (folder / "training_config.json").write_text(json.dumps(config))
+    return folder / "checkpoint_7.pt"
+
+
 def logits(model, ids=IDS):
     with torch.no_grad():
         return model(input_ids=ids).logits

@@ -24,7 +24,7 @@ _OPTIONS = """
 def draft_recipe(reference: str, folder: Path) -> tuple[str, list[str]]:
     """The text of a recipe that will lie in `folder`, and the keys that are left to fill in."""
     checkpoint = open_checkpoint(reference)
-    origin, questions = checkpoint.origin, []
+    origin, weights, questions = checkpoint.origin, checkpoint.weights, []
 
     def path(text: str) -> str:
         relative = os.path.relpath(text, folder) if text.startswith("/") else text
@@ -33,7 +33,7 @@ def draft_recipe(reference: str, folder: Path) -> tuple[str, list[str]]:
     is_numbered = origin.step is not None or origin.name in ("final_model", "last", "model")
     name = Path(origin.location).parent.name if is_numbered else origin.name
     lines = [
-        f"# {len(checkpoint.weights.tensors)} tensors ({checkpoint.weights.format}), {_kind(checkpoint)}.",
+        f"# {len(weights.tensors)} tensors ({weights.format}): {_kind(checkpoint)}.",
         f"name: {_quoted(name.lstrip('.')[:100] or 'model')}",
         f"checkpoint: {path(origin.location)}",
     ]

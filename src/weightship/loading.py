@@ -17,7 +17,7 @@ from weightship.lora.settings import check_settings, settings_for, settings_from
 from weightship.model import assembly
 from weightship.model.architecture import architecture_of
 from weightship.model.files import check_custom_code, overlay, with_one_chat_template
-from weightship.model.layout import runtime_name
+from weightship.model.layout import renamed_to, runtime_name
 from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
 from weightship.model.runtime import check_structure, with_runtime_tensors
@@ -119,9 +119,17 @@ def _whole_model(
     tensors, lora = keys.split_peft_model(checkpoint.weights.tensors, checkpoint.label)
     model = _plain(replace(shell, tensors=tensors), changes)
     architecture = architecture_of(model)
-    prefix = keys.find_prefix(
-        list(model.tensors), lambda name: bool(runtime_name(architecture, name)), checkpoint.label
+    is_saved_model = CONFIG in checkpoint.files and any(
+        file.name.startswith(MODEL_FILES) for file in checkpoint.weights.files
     )
+
+    def recognise(name: str) -> float:
+        if name in architecture.shapes or renamed_to(architecture, name):
+            return 1
+        # transformers forgives a surplus `model.`, but in a state dict that is the trainer's.
+        return bool(runtime_name(architecture, name)) * (1 if is_saved_model else 0.75)
+
+    prefix = keys.find_prefix(list(model.tensors), recognise, checkpoint.label)
     if outside := [name for name in model.tensors if not name.startswith(prefix)]:
         changes.append(
             f"Left out {len(outside)} tensors that lie outside the model's prefix `{prefix}`, "
@@ -130,8 +138,7 @@ def _whole_model(
     model = replace(model, tensors=keys.under(prefix, model.tensors))
     lora = keys.under("" if prefix == keys.PEFT_PREFIX else prefix, lora)
 
-    is_saved_model = any(file.name.startswith(MODEL_FILES) for file in checkpoint.weights.files)
-    if is_saved_model and CONFIG in checkpoint.files and not recipe.fill_missing_from_base:
+    if is_saved_model and not recipe.fill_missing_from_base:
         return model, lora
     base = inputs.base.weights.tensors if inputs.base else {}
     if inputs.base and base and recipe.fill_missing_from_base:

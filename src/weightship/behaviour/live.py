@@ -8,8 +8,8 @@ import torch
 from weightship.behaviour.on_disk import Session, on_disk
 from weightship.checkpoints.keys import PEFT_PREFIX
 from weightship.errors import CheckFailed, listed
+from weightship.lora.accounting import peft_config
 from weightship.lora.adapter import Adapter
-from weightship.lora.merge import peft_config
 from weightship.model.architecture import architecture_of, load_config
 from weightship.model.plan import Adapted
 from weightship.tensors.lazy import Tensor
@@ -68,7 +68,8 @@ def _attach(module: Any, adapters: tuple[Adapter, ...], weight: Any) -> None:
                 for key, place in layer.adapter_state_dict_load_map(name).items():
                     tensors.setdefault(f"{layer_name}.{key}", own[place])
         report = set_peft_model_state_dict(wrapped, tensors, adapter_name=name)
-        faults = [f"unused: {key}" for key in report.unexpected_keys]
+        # PEFT saves a tied head's trainable tokens, but loads only the embedding's.
+        faults = [f"unused: {k}" for k in report.unexpected_keys if ".token_adapter." not in k]
         faults += [f"missing: {k}" for k in report.missing_keys if "lora_" in k and f".{name}" in k]
         if faults:
             raise CheckFailed(f"PEFT cannot load {adapter.label} whole:{listed(faults)}")

@@ -21,6 +21,8 @@ _PEFT_PART = re.compile(
 
 def strip_wrappers(tensors: Mapping[str, Tensor], label: str) -> dict[str, Tensor]:
     """Removes what torch.compile, DDP, FSDP and activation checkpointing add to names."""
+    # torch's AveragedModel keeps a counter beside its `module.`.
+    tensors = {name: tensor for name, tensor in tensors.items() if name != "n_averaged"}
     stripped = {name: re.sub(r"^(module\.)+", "", _WRAPPERS.sub("", name)) for name in tensors}
     counts = Counter(stripped.values())
     if collisions := [name for name in tensors if counts[stripped[name]] > 1]:
@@ -75,8 +77,11 @@ def split_peft_model(
     return base, as_saved_by_peft(adapter, label)
 
 
-def find_prefix(names: list[str], recognise: Callable[[str], bool], label: str) -> str:
-    """The prefix under which a training module holds the model, such as `net.`."""
+def find_prefix(names: list[str], recognise: Callable[[str], float], label: str) -> str:
+    """The prefix under which a training module holds the model, such as `net.`.
+
+    `recognise` scores a name from 0 to 1.
+    """
     inside_peft = {name.partition(PEFT_PREFIX)[0] for name in names if PEFT_PREFIX in name}
     best = [prefix + PEFT_PREFIX for prefix in sorted(inside_peft)]
     if not best:
@@ -85,7 +90,7 @@ def find_prefix(names: list[str], recognise: Callable[[str], bool], label: str) 
             for name in names
             for depth in range(min(name.count("."), _MAX_PREFIX_DEPTH) + 1)
         )
-        top = 1
+        top = 0.5
         for prefix in sorted(sizes, key=lambda prefix: (-sizes[prefix], len(prefix))):
             if sizes[prefix] < top:
                 break

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from weightship.checkpoints.keys import plain_name
 from weightship.errors import InputError
 from weightship.lora.adapter import Adapter
 from weightship.model.architecture import Architecture
-from weightship.model.layout import renamed_to, runtime_name
+from weightship.model.layout import renamed_to
 from weightship.tensors.lazy import Shape, Tensor
 
 
@@ -44,9 +45,16 @@ class Targets:
         """
         if name in self.architecture.shapes:
             return name
-        if name in self.stored and runtime_name(self.architecture, name):
-            return renamed_to(self.architecture, name) or name
-        return renamed_to(self.architecture, name)
+        match renamed_to(self.architecture, name):
+            case (target, False):
+                return target
+            case (_, True) if name in self.stored:
+                return name
+        return None
+
+    def has_layer(self, module: str) -> bool:
+        layer = plain_name(f"{module}.")[:-1]
+        return layer in self.architecture.modules or self.find(f"{layer}.weight") is not None
 
     def shape(self, target: str) -> Shape:
         shapes = self.architecture.shapes

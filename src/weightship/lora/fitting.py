@@ -79,8 +79,7 @@ def _as_trained_class(model: Model, adapter: Adapter) -> Model:
     for name in filter(None, (named, class_for(_HEADS), own.name, class_for(_BODIES))):
         candidate = model if name == own.name else replace(model, class_name=name)
         targets = Targets(architecture_of(candidate), model.tensors)
-        modules = [plain_name(f"{module}.")[:-1] for module in adapter.modules(*FACTORS)]
-        if all(m in targets.architecture.modules or targets.find(f"{m}.weight") for m in modules):
+        if all(map(targets.has_layer, adapter.modules(*FACTORS))):
             return candidate if candidate is model else _with_class(model, candidate)
     return model
 

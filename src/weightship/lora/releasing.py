@@ -22,22 +22,22 @@ def with_trained_tensors(adapter: Adapter, trained: Model, base: Model) -> Adapt
         if name.endswith(".bias")
         and (bias == "all" or (bias == "lora_only" and name.removesuffix(".bias") in adapted))
     ]
-    names += [
-        name
-        for name in vocabulary_axes(trained)
-        if name in tensors and (name not in original or original[name].shape != tensors[name].shape)
-    ]
-    return with_saved(adapter, {name: tensors[name] for name in names}, keep_own=True)
+    shapes = {name: tensor.shape for name, tensor in original.items()}
+    resized = (name for name in vocabulary_axes(trained) if name in tensors)
+    names += [name for name in resized if shapes.get(name) != tensors[name].shape]
+    return with_saved(adapter, {name: tensors[name] for name in names})
 
 
-def with_saved(adapter: Adapter, runtime: Mapping[str, Tensor], *, keep_own: bool) -> Adapter:
-    """Puts whole tensors into the adapter, under the keys at which PEFT will look for them."""
-    own = {plain_name(key): key for key in adapter.saved()}
+def with_saved(adapter: Adapter, runtime: Mapping[str, Tensor]) -> Adapter:
+    """Adds the tensors that the adapter lacks, under the keys at which PEFT looks for them."""
+    own = set(map(plain_name, adapter.saved()))
     wrapped = dict.fromkeys(adapter.modules(*FACTORS), "base_layer.")
-    wrapped |= dict.fromkeys(adapter.modules(".token_adapter.trainable_tokens_delta"), "token_adapter.base_layer.")
+    wrapped |= dict.fromkeys(
+        adapter.modules(".token_adapter.trainable_tokens_delta"), "token_adapter.base_layer."
+    )
     added = {}
     for name, tensor in runtime.items():
         module, dot, leaf = name.rpartition(".")
-        if not (keep_own and name in own):
-            added[own.get(name, f"{module}{dot}{wrapped.get(module, '')}{leaf}")] = tensor
+        if name not in own:
+            added[f"{module}{dot}{wrapped.get(module, '')}{leaf}"] = tensor
     return replace(adapter, tensors={**adapter.tensors, **added})

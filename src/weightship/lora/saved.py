@@ -14,12 +14,12 @@ def replacements(adapter: Adapter, targets: Targets) -> Iterator[Edit]:
         if target := targets.find(plain_name(key)):
             saved = tensor_of(adapter, key, targets.shape(target))
             # PEFT trains a copy of a module to save; all else it loads into the shared storage.
-            is_copy = _is_module_to_save(adapter, key)
+            is_copy = is_module_to_save(adapter, key)
             shared = not is_copy or bool(adapter.config.get("ensure_weight_tying"))
             yield Edit(target, (key,), "saved in adapter", partial(_replace, saved), shared)
 
 
-def _is_module_to_save(adapter: Adapter, key: str) -> bool:
+def is_module_to_save(adapter: Adapter, key: str) -> bool:
     return any(f".{name}." in f".{key}" for name in adapter.config.get("modules_to_save") or ())
 
 

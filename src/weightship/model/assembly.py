@@ -22,6 +22,7 @@ def dequantised(model: Model) -> tuple[Model, str | None]:
     def forget_scheme(config: Json) -> None:
         for section in list(sections(config)):
             section.pop("quantization_config", None)
+            section.pop("compression_config", None)
 
     return replace(model, tensors=tensors).patched(CONFIG, forget_scheme), scheme
 

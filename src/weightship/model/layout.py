@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import conversion_mapping
 from transformers import core_model_loading as loading
 
+from weightship.errors import InputError
 from weightship.model.architecture import Architecture
 from weightship.model.libraries import explained
 from weightship.tensors.lazy import Shape, Tensor
@@ -112,7 +113,11 @@ def layout_of(architecture: Architecture, stored: Mapping[str, Tensor | torch.Te
     for name in sorted(stored, key=loading.dot_natural_key):
         target, pattern = _rename(architecture, name)
         if target in architecture.shapes and pattern is None:
-            renamed.setdefault(target, name)
+            if renamed.setdefault(target, name) != name:
+                raise InputError(
+                    f"The tensors {renamed[target]} and {name} would both be loaded as {target}."
+                    "\nRemove the stale one."
+                )
         elif target in architecture.shapes and pattern is not None:
             groups.setdefault(target, []).append((name, pattern))
 
@@ -148,10 +153,13 @@ def runtime_name(architecture: Architecture, name: str) -> str | None:
     return target if target in architecture.shapes else None
 
 
-def renamed_to(architecture: Architecture, name: str) -> str | None:
-    """As `runtime_name`, but only where no converter is involved."""
-    target, pattern = _rename(architecture, name)
-    return target if target in architecture.shapes and pattern is None else None
+def renamed_to(architecture: Architecture, name: str) -> tuple[str, bool] | None:
+    """Today's run-time name for an older one, and whether a converter leads there.
+
+    Unlike a checkpoint's names, an adapter's never gain or lose the body's prefix.
+    """
+    target, pattern = loading.rename_source_key(name, *_rules(architecture))
+    return (target, pattern is not None) if target in architecture.shapes else None
 
 
 @functools.lru_cache(maxsize=8)

@@ -72,7 +72,9 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         if not equals or not key:
             raise InputError(f"--set {assignment}: write KEY=VALUE, as in serving.dtype=float32.")
         is_yaml = re.match(r"""\[.*\]$|\{.*:.*\}$|".*"$|'.*'$|null$|$""", text, re.DOTALL)
-        value = parse_yaml(text, f"--set {key}") if is_yaml else text
+        # A token such as [SEP] is no list.
+        is_token = key.endswith("_token") and text.startswith("[")
+        value = parse_yaml(text, f"--set {key}") if is_yaml and not is_token else text
         overrides[key] = _map_text(value, Typed)
     return overrides
 

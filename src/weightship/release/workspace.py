@@ -87,8 +87,9 @@ def _lock(folder: Path, *, wait: bool) -> int | None:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        except FileNotFoundError:
-            if any(parent.is_symlink() and not parent.exists() for parent in folder.parents):
+        except (FileNotFoundError, FileExistsError):
+            no_folders = [path for path in (folder, *folder.parents) if not path.is_dir()]
+            if any(path.is_symlink() or path.is_file() for path in no_folders):
                 raise
             continue  # Its last holder removed the folder just now.
         try:

@@ -54,13 +54,15 @@ def _merge(recipe: Recipe, plan: Plan) -> Plan:
 
 def _keep_adapter(plan: Plan) -> Plan:
     from weightship.loading import base_model
+    from weightship.lora.accounting import check_fit
+    from weightship.lora.edits import Targets
     from weightship.lora.fitting import fitted_to_adapter
-    from weightship.lora.merge import check_fit
     from weightship.lora.releasing import with_trained_tensors
+    from weightship.model.architecture import architecture_of
 
     (adapter,), model, inputs = plan.source.adapters, plan.source.model, plan.inputs
     assert inputs.checkpoint and inputs.base
-    check_fit(model, adapter)
+    check_fit(adapter, Targets(architecture_of(model), model.tensors), model.label)
     if not inputs.checkpoint.is_adapter_alone:
         # Whoever loads the adapter gets the named base's weights, not the checkpoint's.
         files = {**model.files, "config.json": inputs.base.files["config.json"]}

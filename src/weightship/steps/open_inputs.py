@@ -19,6 +19,7 @@ from weightship.steps.pick_checkpoint import Pick
 from weightship.storage.files import File
 from weightship.storage.locate import locate, path_or_hub_id
 from weightship.storage.text import read_json_object
+from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
 
 
@@ -99,12 +100,12 @@ def _sound(checkpoint: Checkpoint) -> Checkpoint:
     weights = checkpoint.weights
     if weights.faults:
         raise InputError(f"{checkpoint.label} is incomplete:{listed(weights.faults)}")
-    empty = [name for name, tensor in weights.tensors.items() if tensor.shape == (0,)]
+    empty = [n for n, t in weights.tensors.items() if t.shape == (0,) and t.dtype in PLAIN_FLOATS]
     if empty or not weights.tensors:
         raise InputError(
             f"{checkpoint.label} has {'empty' if empty else 'no'} tensors, as happens when ZeRO-3 "
-            f"parameters are not gathered before saving.{listed(empty)}\nName the folder of "
-            "DeepSpeed's rank files, or save with stage3_gather_16bit_weights_on_model_save."
+            f"parameters are not gathered before saving.{listed(empty)}\nName DeepSpeed's "
+            "global_stepN folder, or save with stage3_gather_16bit_weights_on_model_save."
         )
     return checkpoint
 
@@ -185,9 +186,9 @@ def _all(path: str) -> list[File]:
 
 
 def _refuse_output_inside(recipe: Recipe, source: str) -> None:
-    if not (source.startswith("/") and recipe.output.startswith("/")):
+    if source.startswith("/") != recipe.output.startswith("/"):
         return
-    output, folder = Path(recipe.output).resolve(), Path(source).resolve()
+    output, folder = Path(recipe.output).resolve(), Path(source).resolve()  # URLs compare alike.
     if output.is_relative_to(folder) or folder.is_relative_to(output):
         raise InputError(
             f"The output {recipe.output} overlaps the input {source}, and inputs are never "

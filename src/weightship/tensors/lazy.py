@@ -103,6 +103,8 @@ def by_rows(width: int, read_rows: Callable[[int, int], "torch.Tensor"]) -> Read
     def read(start: int, stop: int) -> "torch.Tensor":
         first, last = start // width, -(-stop // width)
         values = read_rows(first, last).reshape(-1)
+        if values.stride(0) != 1:  # One row of a transpose is flat already, but still strided.
+            values = values.new_empty(len(values)).copy_(values)
         if start % width == 0 and stop % width == 0:
             return values
         return values[start - first * width : stop - first * width]

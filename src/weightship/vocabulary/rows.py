@@ -65,7 +65,8 @@ def grown_adapter(adapter: Adapter, grown: Model, names: list[str], new: NewRows
         module, _, leaf = name.rpartition(".")
         if f"{module}.lora_magnitude_vector" in tensors:
             raise InputError(
-                f"Tokens cannot be added under the unmerged DoRA on {module}.\nSet lora.merge: true."
+                f"Tokens cannot be added under the unmerged DoRA on {module}.\n"
+                "Set lora.merge: true."
             )
         # A mean of merged rows is the merge of the means.
         own = {name: 0, f"{module}.base_layer.{leaf}": 0, f"{module}.lora_B.{leaf}": 0}
@@ -73,4 +74,4 @@ def grown_adapter(adapter: Adapter, grown: Model, names: list[str], new: NewRows
             own |= {f"{module}.lora_embedding_A": 1, f"{module}.token_adapter.base_layer.weight": 0}
         tensors |= {key: new.added_to(tensors[key], own[key]) for key in own if key in tensors}
     adapter = replace(adapter, tensors=tensors)
-    return with_saved(adapter, {name: runtime[name] for name in names}, keep_own=True)
+    return with_saved(adapter, {name: runtime[name] for name in names})

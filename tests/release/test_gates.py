@@ -1,0 +1,202 @@
+"""Each check fails on a planted fault, and on nothing else."""
+
+import json
+import subprocess
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+
+import weightship
+from weightship.behaviour import on_disk
+from weightship.flows.pipeline import run_pipeline
+from weightship.recipe.loading import load_recipe
+from weightship.release.manifest import FileRecord
+from weightship.release.verification import verify_release
+from weightship.storage.files import LocalFile
+
+
+def run_with_fault(checkpoint, out, plant, *, rehash=True, **recipe):
+    """Plants a fault in the staged files, as a bug in an earlier step would."""
+
+    def call(step, *arguments):
+        result = step(*arguments)
+        if step.__name__ == "save_serving":
+            plant(result.folder)
+            if rehash:
+                files = {path.name: LocalFile(path) for path in result.folder.iterdir()}
+                records = {n: FileRecord(size=f.size, sha256=f.sha256()) for n, f in files.items()}
+                return result.recording(files=records)
+        return result
+
+    with pytest.raises(weightship.CheckFailed) as caught:
+        run_pipeline(load_recipe({"checkpoint": checkpoint, "output": out, **recipe}), call)
+    assert not out.parent.exists()
+    return str(caught.value)
+
+
+def faulty_merge(fault):
+    def change(adapter):
+        if fault == "dropped layer":
+            kept = {n: t for n, t in adapter.tensors.items() if "1.mlp.down_proj" not in n}
+            config = {**adapter.config, "exclude_modules": ["layers.1.mlp.down_proj"]}
+            return replace(adapter, tensors=kept, config=config)
+        return replace(adapter, weight={"no-op": 0.0, "doubled": 2.0}[fault])
+
+    def call(step, *arguments):
+        if step.__name__ != "merge_lora":
+            return step(*arguments)
+        recipe, plan = arguments
+        wrong = replace(plan.source, adapters=tuple(map(change, plan.source.adapters)))
+        return replace(step(recipe, replace(plan, source=wrong)), source=plan.source)
+
+    return call
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("share", [0.001, 0.01, 0.1])
+def test_per_module_check_catches_every_wrong_merge(share, dtype, tmp_path, out):
+    base = tiny.save_base(tmp_path / "base", tiny.llama(dtype))
+    live = tiny.adapt(tiny.load(base))
+    for layer in live.modules():
+        if hasattr(layer, "lora_B"):
+            size = layer.get_delta_weight("default").norm() / layer.base_layer.weight.norm()
+            layer.lora_B["default"].weight.data *= share / size.item()
+    live.save_pretrained(tmp_path / "adapter")
+    lora = {"allow_erased_update": True}
+    recipe = load_recipe({"checkpoint": tmp_path / "adapter", "output": out, "lora": lora})
+    for fault in ("no-op", "doubled", "dropped layer"):
+        with pytest.raises(weightship.CheckFailed, match="not what PEFT computes") as caught:
+            run_pipeline(recipe, faulty_merge(fault))
+        assert not out.exists()
+    assert str(caught.value).count("off by") == 1
+    assert "layers.1.mlp.down_proj.weight" in str(caught.value)
+    assert run_pipeline(recipe).status == "published"
+
+
+def edit_weights(edit):
+    return lambda folder: tiny.edit_tensors(folder / "model.safetensors", edit)
+
+
+def edit_file(name, **changes):
+    return lambda folder: tiny.edit_json(folder / name, **changes)
+
+
+def swap_two_tokens(folder):
+    content = tiny.read_json(folder / "tokenizer.json")
+    ids = content["model"]["vocab"]
+    ids["e"], ids["t"] = ids["t"], ids["e"]
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+
+
+def drop_metadata(folder):
+    path = folder / "model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path)
+
+
+@pytest.mark.parametrize(
+    ("plant", "words"),
+    [
+        (edit_file("config.json", hidden_act="tanh"), "does not answer like"),
+        (edit_file("config.json", rms_norm_eps=0.5), "does not answer like"),
+        (edit_weights(lambda t: t | {"lm_head.weight": t["lm_head.weight"].flip(0)}), "KL"),
+        (edit_weights(lambda t: t.pop("model.norm.weight") is None), "missing: model.norm"),
+        (swap_two_tokens, "does not tokenize like"),
+        (lambda f: (f / "chat_template.jinja").write_text("{{ messages }}"), "chat template"),
+        (edit_weights(lambda t: t["lm_head.weight"].fill_(torch.nan) is None), "holds a NaN"),
+        (edit_file("config.json", vocab_size=300), "260 rows, but config.json says"),
+        (edit_file("config.json", dtype="float16"), "no tensor has that dtype"),
+        (lambda f: (f / "added_tokens.json").write_text('{"<x>": 260}'), "'<x>' lies past"),
+        (edit_file("generation_config.json", eos_token_id=999), "stops only at [999]"),
+        (drop_metadata, "format: pt"),
+    ],
+)
+def test_planted_fault_stops_the_release(plant, words, adapter, out):
+    assert words in run_with_fault(adapter, out, plant)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda index: index["weight_map"].pop("lm_head.weight"), "lm_head.weight is in model-"),
+        (lambda index: index["metadata"].update(total_size=21), "total_size"),
+    ],
+)
+def test_wrong_index_stops_the_release(change, words, adapter, out):
+    def plant(folder):
+        index = tiny.read_json(folder / "model.safetensors.index.json")
+        change(index)
+        tiny.edit_json(folder / "model.safetensors.index.json", **index)
+
+    assert words in run_with_fault(adapter, out, plant, serving={"max_shard_size": "80KB"})
+
+
+def flip_last_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-2] ^= 1
+    path.write_bytes(content)
+
+
+def test_bad_write_is_found_on_reading_back(adapter, out):
+    message = run_with_fault(
+        adapter, out, lambda folder: flip_last_bit(folder / "model.safetensors"), rehash=False
+    )
+    assert "changed tensor: model.norm.weight" in message
+
+
+def test_verify_names_every_difference(adapter, out, tmp_path):
+    tiny.release(adapter, out)
+    moved = out.rename(tmp_path / "elsewhere")
+    assert json.loads(tiny.cli("verify", moved, "--json").stdout)["ok"] is True
+    subprocess.run(["sha256sum", "--quiet", "-c", "SHA256SUMS"], cwd=moved, check=True)
+
+    flip_last_bit(moved / "model.safetensors")
+    (moved / "tokenizer.json").unlink()
+    (moved / "adapter_config.json").write_text("{}")
+    result = tiny.cli("verify", moved, "--json")
+    assert result.returncode == 1
+    assert set(json.loads(result.stdout)["faults"]) == {
+        "changed: model.safetensors",
+        "changed tensor: model.norm.weight",
+        "missing: tokenizer.json",
+        "extra: adapter_config.json",
+    }
+    assert tiny.cli("verify", adapter).returncode == 2
+
+
+@pytest.mark.parametrize("name", ["release.json", "SHA256SUMS", "tensors.parquet"])
+def test_verify_covers_its_own_records(name, adapter, out):
+    tiny.release(adapter, out, verify={"behaviour": False})
+    flip_last_bit(out / name)
+    with pytest.raises(weightship.CheckFailed, match=f"changed: .*{name}"):
+        verify_release(str(out))
+
+
+def test_model_that_cannot_stream_is_loaded_whole_or_explained(adapter, out, monkeypatch, refused):
+    def unsupported(*_):
+        raise NotImplementedError("an odd use of weights")
+
+    monkeypatch.setattr(on_disk, "_linear", unsupported)
+    with monkeypatch.context() as small:
+        small.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 1000}))
+        refused(adapter, "an odd use of weights", "of memory", "verify.behaviour")
+    assert any("loaded whole" in check.detail for check in tiny.release(adapter, out).checks)
+
+
+def test_streamed_reference_equals_stock_peft(adapter, live, out):
+    from weightship.behaviour.live import bring_to_life
+
+    def call(step, *arguments):
+        result = step(*arguments)
+        if step.__name__ == "load_checkpoint":
+            streamed = bring_to_life(result.source, streamed=True).module
+            assert isinstance(streamed.lm_head.weight, on_disk.OnDisk)
+            torch.testing.assert_close(tiny.logits(streamed), tiny.logits(live))
+            plans.append(result)
+        return result
+
+    plans = []
+    run_pipeline(load_recipe({"checkpoint": adapter, "output": out}), call, dry_run=True)
+    assert plans

@@ -1,0 +1,146 @@
+import io
+
+import pytest
+import sentencepiece
+import tiny
+import torch
+import transformers
+from safetensors.torch import load_file
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+def tokenizer_of(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def test_tokens_are_added_in_order_and_padded(adapter, live, base, out):
+    vocab = {"add_tokens": ["<laugh>", "</s>", "<sigh>", "<laugh>"], "pad_to_multiple": 64}
+    tiny.release(adapter, out, vocab=vocab)
+    ids = tokenizer_of(out).get_vocab()
+    assert (ids["<laugh>"], ids["<sigh>"], ids["<|pad_token_319|>"], len(ids)) == (
+        260,
+        261,
+        319,
+        320,
+    )
+    assert tokenizer_of(base).get_vocab().items() <= ids.items()
+    assert tokenizer_of(out).encode("a<laugh>b")[1] == 260
+    tiny.assert_same_logits(out, live)
+
+
+@pytest.mark.parametrize("rows", [260, 262, 512])
+def test_new_rows_are_the_mean_of_the_real_ones(rows, tmp_path, out):
+    config = transformers.PhiConfig(
+        vocab_size=rows,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    model = transformers.PhiForCausalLM(config)
+    torch.nn.init.normal_(model.lm_head.bias)
+    base = tiny.save_base(tmp_path / "base", model)
+    tiny.release(base, out, vocab={"add_tokens": ["<a>", "<b>"], "pad_to_multiple": 8})
+    before, after = (load_file(folder / "model.safetensors") for folder in (base, out))
+    for name in (EMBEDDING, "lm_head.weight", "lm_head.bias"):
+        assert len(after[name]) == max(rows, 264)
+        assert after[name][:260].equal(before[name][:260])
+        assert after[name][264:].equal(before[name][264:])
+        mean = before[name][:260].mean(0)
+        torch.testing.assert_close(after[name][260:264], mean.expand(4, *mean.shape))
+
+
+def test_described_token_starts_at_its_texts_mean(base, out):
+    vocab = {"add_tokens": ["<a>", "<laugh>", "<b>"], "describe": {"<laugh>": "haha!"}}
+    tiny.release(base, out, vocab=vocab)
+    rows = load_file(out / "model.safetensors")[EMBEDDING]
+    torch.testing.assert_close(rows[261], rows[tiny.tokenizer().encode("haha!")].mean(0))
+    torch.testing.assert_close(rows[262], rows[:260].mean(0))
+
+
+def test_new_eos_replaces_the_old_everywhere(base, out):
+    (base / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    tiny.release(base, out, vocab={"eos_token": "<|speech_end|>"})
+    assert tokenizer_of(out).eos_token_id == 3
+    assert tiny.read_json(out / "special_tokens_map.json")["eos_token"] == "<|speech_end|>"
+    for name in ("config.json", "generation_config.json"):
+        assert tiny.read_json(out / name) == tiny.read_json(base / name) | {"eos_token_id": 3}
+
+
+def test_roles_stops_and_template(base, tmp_path, out):
+    (tmp_path / "chat.jinja").write_text("{{ messages[0].content }}<end>")
+    vocab = {
+        "add_special_tokens": ["<end>", "<fill>"],
+        "eos_token": "<end>",
+        "extra_stop_tokens": ["</s>"],
+        "pad_token": "<fill>",
+        "chat_template": tmp_path / "chat.jinja",
+    }
+    tiny.release(base, out, vocab=vocab)
+    tokenizer = tokenizer_of(out)
+    assert (tokenizer.eos_token_id, tokenizer.pad_token_id) == (260, 261)
+    assert tokenizer.decode([260, 261], skip_special_tokens=True) == ""
+    assert tiny.load(out).generation_config.eos_token_id == [260, 2]
+    assert tokenizer.chat_template == tiny.read_json(out / "tokenizer_config.json")["chat_template"]
+    chat = [{"role": "user", "content": "hi"}]
+    assert tokenizer.apply_chat_template(chat, tokenize=False) == "hi<end>"
+
+
+@pytest.mark.parametrize("key", ["eos_token", "pad_token", "extra_stop_tokens"])
+def test_unknown_token_is_an_error_not_id_zero(key, base, refused):
+    refused(base, f"vocab.{key}", "Did you mean <|speech_end|>", vocab={key: "<|speach_end|>"})
+
+
+def test_id_that_only_the_config_knows_is_not_taken(tmp_path, out):
+    base = tiny.save_base(tmp_path / "base", tiny.llama(vocab_size=261, pad_token_id=260))
+    tiny.release(base, out, vocab={"add_tokens": ["<a>"]})
+    assert tokenizer_of(out).encode("<a>") == [261]
+    before, after = (load_file(f / "model.safetensors")["lm_head.weight"] for f in (base, out))
+    assert after[:261].equal(before)
+
+
+def test_tokens_added_without_resizing_are_refused_or_given_rows(adapter, out, refused):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    tokenizer.save_pretrained(adapter)
+    refused(adapter, "[PAD]", "260 rows")
+    tiny.release(adapter, out, vocab={"pad_to_multiple": 1})
+    assert tiny.load(out).config.vocab_size == 261
+
+
+def sentencepiece_folder(folder):
+    proto = io.BytesIO()
+    lines = [f"the quick brown fox {n} jumps over a lazy dog" for n in range(50)]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines), model_writer=proto, vocab_size=320, model_type="bpe",
+        byte_fallback=True, minloglevel=2,
+    )  # fmt: skip
+    tiny.llama(vocab_size=320).save_pretrained(folder)
+    (folder / "tokenizer.model").write_bytes(proto.getvalue())
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    return "tokenizer.model"
+
+
+def wordpiece_folder(folder):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "quick", "fox", "##es"]
+    config = transformers.BertConfig(
+        vocab_size=len(words), hidden_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
+    transformers.BertForMaskedLM(config).save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join(words) + "\n")
+    return "vocab.txt"
+
+
+@pytest.mark.parametrize("build", [sentencepiece_folder, wordpiece_folder])
+def test_folders_without_tokenizer_json(build, tmp_path, out):
+    base = tmp_path / "base"
+    vocabulary = build(base)
+    tiny.release(base, out, vocab={"add_tokens": ["<laugh>"], "pad_to_multiple": 64})
+    before, after = tokenizer_of(base), tokenizer_of(out)
+    assert after.encode("the quick foxes") == before.encode("the quick foxes")
+    assert len(before) in after.encode("the <laugh> fox")
+    assert len(after) == tiny.load(out).config.vocab_size
+    assert len(after) % 64 == 0
+    assert (out / vocabulary).read_bytes() == (base / vocabulary).read_bytes()
+    assert tiny.read_json(out / "added_tokens.json")["<laugh>"] == len(before)
