@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export DO_NOT_TRACK := 1
+export PREFECT_SERVER_ANALYTICS_ENABLED := false
+
+.PHONY: install demo test quick lint bench schema
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# Older servers' transformers, in front of the main environment's torch.
+.venv/transformers-4/installed: .venv/installed
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet "transformers==4.57.*"
+	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	touch $@
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install .venv/transformers-4/installed
+	TRANSFORMERS_4_PYTHON="$(CURDIR)/.venv/transformers-4/bin/python" \
+		$(BIN)/pytest -n 2 --dist loadgroup -ra $(PYTEST_ARGS)
+
+quick: install
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow" $(PYTEST_ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks.release $(BENCH_ARGS)
+
+schema: install
+	$(BIN)/python -m weightship.recipe.schema > docs/recipe.schema.json
