@@ -1,12 +1,10 @@
 """The inspect, diff and stats flows: each command's job, with a form and a report."""
 
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
 from prefect import Flow, flow
-from prefect.artifacts import create_markdown_artifact
 from prefect.client.schemas.objects import State
 from prefect.states import Completed
 from pydantic import Field
@@ -97,9 +95,7 @@ def _run(
         except Error as error:
             return runs.failed(error)
     deployment = runs.deployment_of(runs.this_run())
-    key = re.sub(r"[^a-z0-9]+", "-", f"{kind}-{deployment.name if deployment else ''}".lower())
-    report = as_markdown(found.sections)
-    create_markdown_artifact(report, key=key.strip("-"), description=f"Report of {kind}")
+    runs.attach_report(as_markdown(found.sections), kind, deployment.name if deployment else "")
     if found.failure is None:
         return Completed()
     # Two models are expected to differ, unless a tolerance makes the run a check.
