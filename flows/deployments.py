@@ -1,9 +1,12 @@
 """Registers deployments. Doing it again changes what the configs changed, and nothing else."""
 
 import copy
+import typing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from pydantic.fields import FieldInfo
 
 from weightship import __version__
 from weightship.errors import InputError, listed
@@ -113,6 +116,10 @@ def _form(offer: Offer, fixed: dict[str, str]) -> dict[str, Any]:
     schema = copy.deepcopy(offer.flow.parameters.model_dump_for_openapi())
     schema["properties"] = {k: v for k, v in schema["properties"].items() if k not in fixed}
     schema["required"] = [name for name in schema.get("required", []) if name not in fixed]
+    # Prefect replaces each title with the parameter's name.
+    for name, hint in typing.get_type_hints(offer.flow.fn, include_extras=True).items():
+        if name in schema["properties"] and (title := FieldInfo.from_annotation(hint).title):
+            schema["properties"][name]["title"] = title
     # The server enforces these, and the form does not draw them.
     schema["patternProperties"] = {f"^{name}$": {"const": value} for name, value in fixed.items()}
     return schema

@@ -64,18 +64,19 @@ def deployed_recipe(
     written, folder, label = runs.fixed_config(config_text, config_folder)
     deployment = runs.deployment_of(runs.this_run())
     name = deployment.name.removeprefix(prefix) if deployment else "release"
-    filled: dict[str, Any] = {
-        key: _literal(text) for key, text in (overrides or {}).items() if text
-    }
+    filled: dict[str, Any] = {key: literal(text) for key, text in (overrides or {}).items() if text}
     recipe = parse_recipe(written, folder, name, filled, label=label)
     if more_tokens:
         own = (recipe.written.get("vocab") or {}).get("add_tokens") or []
         own = [own] if isinstance(own, str) else own
-        filled["vocab.add_tokens"] = [*own, *map(_literal, more_tokens)]
+        filled["vocab.add_tokens"] = [*own, *map(literal, more_tokens)]
         recipe = parse_recipe(written, folder, name, filled, label=label)
     return recipe
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """Escapes `${NAME}`: a parameter may not read the worker's environment."""
     return re.sub(r"\$\{[A-Za-z_]\w*\}", r"$\g<0>", text)
+
+
+_literal = literal

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from prefect import flow
-from prefect.artifacts import create_markdown_artifact
 from prefect.client.schemas.objects import State
 from prefect.events import emit_event
 from prefect.states import Completed
@@ -42,7 +41,7 @@ def promote(config_text: ConfigText, config_folder: ConfigFolder, release: Wante
             return runs.failed(error)
     if promotion.moved:
         emit_event(**release_event(names.PROMOTED, promotion.path, promotion.manifest))
-    create_markdown_artifact(_report(promotion), description="Promotion report")
+    runs.attach_report(_report(promotion), "Promotion", recipe.name)
     return Completed(message=f"{promotion.link} points at {promotion.path}")
 
 

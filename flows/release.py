@@ -2,12 +2,10 @@
 
 import datetime
 import logging
-import re
 from collections.abc import Callable
 from typing import Any
 
 from prefect import Flow, flow, get_client
-from prefect.artifacts import create_markdown_artifact
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.events import emit_event
@@ -94,8 +92,7 @@ def release_with_tasks(recipe: Recipe, call_task: TaskCaller, *, dry_run: bool) 
         emit_event(**release_event(names.PROMOTED, result.path, result.manifest))
     if not dry_run:
         runs.label_run({names.RELEASE_LABEL: str(result.path)})
-    key = re.sub(r"[^a-z0-9]+", "-", f"release-{recipe.name}".lower()).strip("-")
-    create_markdown_artifact(release_report(result), key=key, description="Release report")
+    runs.attach_report(release_report(result), "Release", recipe.name)
     return result
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from prefect import get_client
+from prefect.artifacts import create_markdown_artifact
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.context import FlowRunContext, TaskRunContext
@@ -67,23 +69,30 @@ def logs_to_run() -> Iterator[None]:
 
     handler = APILogHandler()
     handler.addFilter(address)
-    ours, of_tasks = logging.getLogger("weightship"), logging.getLogger("prefect.task_runs")
+    ours = logging.getLogger("weightship")
     level = ours.level
     ours.setLevel(min(ours.getEffectiveLevel(), logging.INFO))
     ours.addHandler(handler)
-    of_tasks.addFilter(_without_expected_traceback)
+    logging.getLogger("prefect.task_runs").addFilter(_is_no_expected_traceback)
     try:
         yield
     finally:
-        of_tasks.removeFilter(_without_expected_traceback)
         ours.removeHandler(handler)
         ours.setLevel(level)
 
 
 def failed(error: Error) -> State[Any]:
     """The state for a flow to return. Raising would wrap the message and log a traceback."""
+    # Still, Prefect logs one after the flow has returned. The state says all that is of use.
+    logging.getLogger("prefect.flow_runs").addFilter(_is_no_expected_traceback)
     label_run({names.EXIT_STATUS_LABEL: error.exit_status})
     return Failed(message=str(error), data=error)
+
+
+def attach_report(markdown: str, title: str, subject: str) -> None:
+    """The UI lists the reports with one title and subject as versions of one artifact."""
+    key = re.sub(r"[^a-z0-9]+", "-", f"{title}-{subject}".lower()).strip("-")
+    create_markdown_artifact(markdown, key=key, description=f"{title} report")
 
 
 def label_run(labels: dict[str, Any]) -> None:
@@ -96,7 +105,5 @@ def name_run(name: str) -> None:
         client.set_flow_run_name(this_run().id, name)
 
 
-def _without_expected_traceback(record: logging.LogRecord) -> bool:
-    if record.exc_info and isinstance(record.exc_info[1], Error):
-        record.exc_info = None
-    return True
+def _is_no_expected_traceback(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], Error))

@@ -2,7 +2,7 @@
 
 import os
 
-from weightship.release.manifest import Origin
+from weightship.checkpoints.origin import Origin
 
 
 def is_newer(one: Origin, other: Origin) -> bool:

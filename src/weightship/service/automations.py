@@ -9,15 +9,13 @@ HEARTBEAT_SECONDS = 30  # The least that Prefect allows.
 SILENT_RUNS = "weightship: crash runs that went silent"
 STALLED_RUNS = "weightship: crash runs that never started"
 
-# Events are named after a state's name, not its type.
-_ENDS = ("Completed", names.UP_TO_DATE, names.SUPERSEDED, "Failed", "Crashed", "Cancelled")
-
 
 def watch_for_dead_runs(api: Api) -> None:
     """A run that dies together with its runner would stay Running, and keep its slot."""
-    _ensure(api, _crash(SILENT_RUNS, ["heartbeat"], ["heartbeat"], 4 * HEARTBEAT_SECONDS))
+    _ensure(api, _crash(SILENT_RUNS, ["heartbeat", "Cancelling"], 4 * HEARTBEAT_SECONDS))
     # Long enough for a cluster to add a node and pull the image.
-    _ensure(api, _crash(STALLED_RUNS, ["Pending"], ["heartbeat"], 3600))
+    starting = ["Pending", "Submitting", "InfrastructurePending", "Running"]
+    _ensure(api, _crash(STALLED_RUNS, starting, 3600))
 
 
 def run_on_saved_checkpoint(api: Api, recipe_name: str, deployment_id: str) -> None:
@@ -43,7 +41,8 @@ def run_on_saved_checkpoint(api: Api, recipe_name: str, deployment_id: str) -> N
     _ensure(api, automation)
 
 
-def _crash(name: str, after: list[str], expect: list[str], seconds: int) -> dict[str, Any]:
+def _crash(name: str, after: list[str], seconds: int) -> dict[str, Any]:
+    """Crashes a run that is not heard from after such an event. No finished run can be crashed."""
     trigger = {
         "type": "event",
         "posture": "Proactive",
@@ -51,7 +50,7 @@ def _crash(name: str, after: list[str], expect: list[str], seconds: int) -> dict
         "match_related": {"prefect.resource.id": f"prefect.tag.{names.TAG}"},
         "for_each": ["prefect.resource.id"],
         "after": [f"prefect.flow-run.{event}" for event in after],
-        "expect": [f"prefect.flow-run.{event}" for event in (*expect, *_ENDS)],
+        "expect": ["prefect.flow-run.*"],
         "within": seconds,
     }
     message = "The run gave no sign of life: its process or its machine is gone."

@@ -1,0 +1,33 @@
+# From the repository's root:  docker build -f deploy/Dockerfile -t weightship .
+FROM python:3.11-slim AS wheel
+WORKDIR /source
+COPY pyproject.toml README.md ./
+COPY flows flows
+COPY tasks tasks
+COPY src src
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheels .
+
+FROM python:3.11-slim
+ENV DO_NOT_TRACK=1 \
+    PREFECT_SERVER_ANALYTICS_ENABLED=false \
+    PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT=false \
+    PREFECT_SERVER_UI_STATIC_DIRECTORY=/tmp/prefect-ui \
+    PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY=false \
+    PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS=false \
+    PREFECT_HOME=/cache/prefect \
+    HF_HOME=/cache/huggingface \
+    XDG_CACHE_HOME=/cache \
+    USER=weightship
+
+# No step needs a GPU, and the CPU build is several gigabytes smaller.
+RUN pip install --no-cache-dir torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
+COPY constraints.txt /tmp/
+COPY --from=wheel /wheels /tmp/wheels
+# /cache is open to any user, so that a container can run as the owner of the shared disk.
+RUN pip install --no-cache-dir --constraint /tmp/constraints.txt /tmp/wheels/*.whl \
+    && useradd --uid 1000 --create-home weightship \
+    && install --directory --mode 1777 /cache
+
+USER 1000
+WORKDIR /tmp
+CMD ["weightship", "--help"]
