@@ -22,7 +22,7 @@ def subgraph_digests(package: Package) -> dict[tuple[str, str, str], bytes]:
             known_blobs[key] = digest.digest()
         return known_blobs[key]
 
-    found = {}
+    found: dict[tuple[str, str, str], bytes] = {}
     for name, opset, block in graph.blocks(package.spec):
         inputs = (*package.spec.mlProgram.functions[name].inputs, *block.inputs)
         digests = {variable.name: _own_digest(variable) for variable in inputs}

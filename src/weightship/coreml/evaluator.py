@@ -6,12 +6,13 @@ computes. A weight is read when an op needs it, and dropped afterwards.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from weightship.coreml import graph
+from weightship.coreml.float16 import rounded, widened
 from weightship.coreml.package import Package
 from weightship.coreml.schema import Message
 from weightship.coreml.semantics import apply_op, is_variadic
@@ -19,6 +20,7 @@ from weightship.coreml.values import dtype_of, read_value, shape_of
 from weightship.errors import Error, first_line
 
 MAX_ELEMENTS = 1 << 30
+_ONLY_MOVE_VALUES = ("transpose", "reshape", "expand_dims", "squeeze", "split", "concat", "select")
 
 Tensors = dict[str, np.ndarray]
 
@@ -77,10 +79,11 @@ def _run(operation: Message, known: Tensors, package: Package, opset: str) -> Te
                 raise NotImplementedError(f"its result has over {MAX_ELEMENTS:,} elements")
         if operation.type == "const":
             value = read_value(operation.attributes["val"], package.weight_files)
-            return {operation.outputs[0].name: _widened(value)}
+            return {operation.outputs[0].name: widened(value)}
         values = apply_op(operation.type, opset, _arguments(operation, known, package, opset))
         pairs = zip(operation.outputs, values, strict=True)
-        return {result.name: _as_declared(value, result.type) for result, value in pairs}
+        is_rounded = operation.type in _ONLY_MOVE_VALUES
+        return {result.name: _as_declared(x, result.type, is_rounded) for result, x in pairs}
     except Error:
         raise
     except Exception as error:  # coremltools raises every kind for what it does not cover.
@@ -91,7 +94,7 @@ def _run(operation: Message, known: Tensors, package: Package, opset: str) -> Te
 
 def _arguments(operation: Message, known: Tensors, package: Package, opset: str) -> dict[str, Any]:
     def load(value: Message) -> np.ndarray:
-        return _widened(read_value(value, package.weight_files))
+        return widened(read_value(value, package.weight_files))
 
     # Before iOS 18, compressed weights are attributes of their op.
     arguments: dict[str, Any] = {k: load(v) for k, v in operation.attributes.items() if k != "name"}
@@ -103,7 +106,7 @@ def _arguments(operation: Message, known: Tensors, package: Package, opset: str)
     return arguments
 
 
-def _as_declared(value: Any, value_type: Message) -> np.ndarray:
+def _as_declared(value: Any, value_type: Message, is_rounded: bool = False) -> np.ndarray:
     dtype, shape = dtype_of(value_type), shape_of(value_type)
     if dtype is None:
         raise CannotEvaluate("its type is not one that numpy has")
@@ -114,8 +117,6 @@ def _as_declared(value: Any, value_type: Message) -> np.ndarray:
         declared not in (None, found) for declared, found in zip(shape, array.shape, strict=True)
     ):
         raise CannotEvaluate(f"a tensor has the shape {array.shape}, where {shape} is declared")
-    return _widened(array.astype(dtype, copy=False))
-
-
-def _widened(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.float32) if array.dtype == np.float16 else array
+    if dtype != np.float16:
+        return array.astype(dtype, copy=False)
+    return array.astype(np.float32, copy=False) if is_rounded else rounded(array)

@@ -10,7 +10,8 @@ from weightship.coreml.package import PACKAGE_MANIFEST, Package, open_package, r
 from weightship.coreml.pruning import Pruned, drop_outputs
 from weightship.errors import InputError, listed
 from weightship.recipe.coreml import BundleFiles, CoreML
-from weightship.release.manifest import RECORDS, Check, passed
+from weightship.release.manifest import Check, passed
+from weightship.release.names import RECORDS
 from weightship.storage.files import File
 from weightship.storage.folders import Folder
 from weightship.storage.locate import locate

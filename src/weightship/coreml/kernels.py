@@ -126,7 +126,7 @@ def _windows(
         margins = np.broadcast_to(pad if pad_type == "custom" else 0, 2 * rank).reshape(rank, 2)
     if margins.any():
         x = np.pad(x, [(0, 0), (0, 0), *margins.tolist()], constant_values=fill)
-    view = sliding_window_view(x, tuple(spans), axis=tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+    view: Any = sliding_window_view(x, tuple(spans), axis=tuple(range(2, x.ndim)))
     return view[(..., *(slice(None, None, step) for step in (*strides, *dilations)))]
 
 
@@ -135,5 +135,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
     for kernel in (conv, max_pool, avg_pool, batch_norm, instance_norm, silu, erf, gelu)
 } | {
     "cast": lambda x, dtype: x,  # The evaluator gives every result its declared type.
+    "range_1d": lambda start, end, step: np.arange(start, end, step),  # coremltools: short ones.
     "read_state": lambda input: input,
 }

@@ -10,7 +10,7 @@ def plan_coreml_ctc(recipe: Recipe, architecture: str | None) -> tuple[str, ...]
     """Refuses bad input before anything is written, and says what the step will do."""
     assert recipe.coreml is not None
     if recipe.coreml.convert:
-        from weightship.coreml.conversion.planning import plan_conversion
+        from weightship.coreml.conversion.convert import plan_conversion
 
         return plan_conversion(recipe.coreml, architecture)
     from weightship.coreml.hybrid import plan_derivation
@@ -23,7 +23,7 @@ def derive_coreml_ctc(recipe: Recipe, staged: Staged) -> Staged:
     assert recipe.coreml is not None
     prefix = f"{BESIDE_A_MODEL}/" if recipe.checkpoint else ""
     if recipe.coreml.convert:
-        from weightship.coreml.conversion.planning import convert_saved_model
+        from weightship.coreml.conversion.convert import convert_saved_model
 
         bundle = convert_saved_model(recipe.coreml, staged.folder, staged.folder / prefix)
     else:

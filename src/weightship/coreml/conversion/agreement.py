@@ -19,7 +19,8 @@ ENCODER_NAMES = ("features", "features_length", "ctc_logits", "encoder_length")
 
 # Root-mean-square error, as a share of the spread of the expected values.
 FEATURE_TOLERANCE = 1e-3
-LOGIT_TOLERANCE = {"float16": 0.1, "float32": 2e-3}
+LOGIT_TOLERANCE = {"float16": 0.05, "float32": 2e-3}
+WORST_FRAME_FACTOR = 5  # One wrong frame, as at the edge of a mask, is lost in the mean.
 MIN_AGREEING_FRAMES = 0.95
 _TRY_FLOAT32 = "\nIf coreml.precision is float16, try float32."
 
@@ -132,6 +133,8 @@ def _compare_features(found: Tensors, wanted: np.ndarray, place: str) -> float:
 
 def _valid_logits(found: Tensors, wanted: np.ndarray, place: str) -> np.ndarray:
     logits, length = found["ctc_logits"][0], found["encoder_length"].item()
+    if not np.isfinite(wanted).all():
+        raise CheckFailed(f"The saved model gives NaN or infinity under torch, for {place}.")
     if not np.isfinite(logits).all():
         raise CheckFailed(f"The Core ML encoder gives NaN or infinity for {place}.{_TRY_FLOAT32}")
     if logits[:length].shape != wanted.shape or length != len(wanted):
@@ -145,13 +148,19 @@ def _valid_logits(found: Tensors, wanted: np.ndarray, place: str) -> np.ndarray:
 def _compare_logits(logits: np.ndarray, wanted: np.ndarray, tolerance: float, place: str) -> float:
     spread = wanted - wanted.mean(1, keepdims=True)
     error = _relative_error(logits, wanted, spread)
+    worst = np.sqrt(np.square(logits - wanted).mean(1).max()) / max(spread.std(), 1e-30)
     # Rounding may pick either of two classes that torch all but ties.
     shortfall = wanted.max(1) - wanted[np.arange(len(wanted)), logits.argmax(1)]
     agreeing = np.mean(shortfall <= tolerance * spread.std())
-    if not (error <= tolerance and agreeing >= MIN_AGREEING_FRAMES):
+    if (
+        error > tolerance
+        or worst > WORST_FRAME_FACTOR * tolerance
+        or agreeing < MIN_AGREEING_FRAMES
+    ):
         raise CheckFailed(
             f"The Core ML encoder's {place} disagrees with torch: the logits have a relative error "
-            f"of {error:.1e} (limit {tolerance:g}), and {agreeing:.0%} of frames agree "
+            f"of {error:.1e} (limit {tolerance:g}), the worst frame has {worst:.1e} (limit "
+            f"{WORST_FRAME_FACTOR * tolerance:g}), and {agreeing:.0%} of frames agree "
             f"(limit {MIN_AGREEING_FRAMES:.0%}).{_TRY_FLOAT32}"
         )
     return error

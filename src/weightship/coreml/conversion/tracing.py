@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -122,5 +121,8 @@ def _casts_of_one_element_arrays() -> Iterator[None]:
         else:
             original(context, node, dtype, dtype_name)
 
-    with mock.patch.object(ops, "_cast", cast):
+    ops._cast = cast
+    try:
         yield
+    finally:
+        ops._cast = original

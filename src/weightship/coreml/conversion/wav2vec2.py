@@ -73,7 +73,7 @@ class Encoder(nn.Module):
                 hidden = layer(hidden)
         projected = self.base.feature_projection(hidden.transpose(1, 2))
         hidden = projected[0] if isinstance(projected, tuple) else projected
-        hidden = self._transformer(hidden, valid_steps(length, hidden.shape[1]).float())
+        hidden = self._transformer(hidden, valid_steps(length, hidden.shape[1]))
         if getattr(self.base, "adapter", None) is not None:
             hidden, length = self._adapter(hidden, length)
         return self.head(hidden), length
@@ -84,14 +84,22 @@ class Encoder(nn.Module):
         channels = hidden.transpose(1, 2)
         if getattr(embedding, "batch_norm", None) is not None:
             channels = embedding.batch_norm(channels)
-        positions = embedding.padding(embedding.conv(channels * valid[:, None]))
-        hidden = hidden * valid[:, :, None] + embedding.activation(positions).transpose(1, 2)
+        positions = embedding.padding(embedding.conv(channels * valid[:, None].float()))
+        hidden = hidden * valid[:, :, None].float() + embedding.activation(positions).transpose(
+            1, 2
+        )
         if not self.norm_comes_last:
             hidden = encoder.layer_norm(hidden)
-        bias = (1 - valid[:, None, None]) * MASKED_SCORE
+            for layer in encoder.layers:
+                hidden = layer.layer_norm(hidden + _attend(layer.attention, hidden, valid))
+                hidden = layer.final_layer_norm(hidden + layer.feed_forward(hidden))
+            return hidden
         for layer in encoder.layers:
-            hidden = layer(hidden, attention_mask=bias)
-        return encoder.layer_norm(hidden) if self.norm_comes_last else hidden
+            hidden = hidden + _attend(layer.attention, layer.layer_norm(hidden), valid)
+            hidden = hidden + layer.feed_forward(layer.final_layer_norm(hidden))
+            if layer.adapter_layer is not None:
+                hidden = hidden + layer.adapter_layer(hidden)
+        return encoder.layer_norm(hidden)
 
     def _adapter(self, hidden: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
         adapter = self.base.adapter
@@ -103,3 +111,20 @@ class Encoder(nn.Module):
             padded = length + 2 * layer.conv.padding[0]
             length = strided_length(padded, layer.conv.kernel_size[0], layer.conv.stride[0])
         return hidden.transpose(1, 2), length
+
+
+def _attend(attention: Any, hidden: Tensor, valid: Tensor) -> Tensor:
+    """Self-attention whose scores fit float16.
+
+    In the last layer of wav2vec2-base-960h they pass 65,504. Softmax ignores what all keys share,
+    so keys are taken relative to the first. That one then scores zero, far above any masked key.
+    """
+
+    def by_head(x: Tensor) -> Tensor:
+        return x.reshape(1, -1, attention.num_heads, attention.head_dim).transpose(1, 2)
+
+    queries = by_head(attention.q_proj(hidden) * attention.scaling)
+    keys = by_head(nn.functional.linear(hidden - hidden[:, :1], attention.k_proj.weight))
+    scores = (queries @ keys.transpose(2, 3)).masked_fill(~valid[:, None, None], MASKED_SCORE)
+    mixed = scores.softmax(-1) @ by_head(attention.v_proj(hidden))
+    return attention.out_proj(mixed.transpose(1, 2).reshape(1, -1, attention.embed_dim))

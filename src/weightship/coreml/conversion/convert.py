@@ -1,10 +1,10 @@
-"""The side of a conversion that stays in the calling process."""
+"""Plans a conversion, and hands the work to a process of its own."""
 
 import tempfile
 from pathlib import Path
 
 from weightship.coreml.bundle import Bundle
-from weightship.coreml.conversion.audio import read_clip
+from weightship.coreml.conversion.audio import Clip, read_clip
 from weightship.coreml.worker import in_worker
 from weightship.errors import InputError
 from weightship.recipe.coreml import CoreML
@@ -28,7 +28,7 @@ def plan_conversion(settings: CoreML, architecture: str | None) -> tuple[str, ..
 
 def convert_saved_model(settings: CoreML, model_folder: Path, folder: Path) -> Bundle:
     clips = [read_clip(path) for path in settings.audio]
-    # Beside the release, where there is room for it, and where a crashed run's is cleared.
+    # In staging, where there is room for it, and where a crashed run's is cleared.
     with tempfile.TemporaryDirectory(dir=model_folder, prefix=".coreml-") as scratch:
         files, checks = in_worker(
             _convert, settings, model_folder, folder, clips, scratch=Path(scratch)
@@ -39,11 +39,13 @@ def convert_saved_model(settings: CoreML, model_folder: Path, folder: Path) -> B
     return Bundle(files, tuple(inputs), (_describe(settings),), checks, identity)
 
 
-def _convert(*arguments: object) -> tuple[dict[str, FileRecord], tuple[Check, ...]]:
+def _convert(
+    settings: CoreML, model_folder: Path, folder: Path, clips: list[Clip]
+) -> tuple[dict[str, FileRecord], tuple[Check, ...]]:
     """Imports the converter in the worker, so that the caller does not load torch for it."""
     from weightship.coreml.conversion.building import build_bundle
 
-    return build_bundle(*arguments)  # type: ignore[arg-type]
+    return build_bundle(settings, model_folder, folder, clips)
 
 
 def _describe(settings: CoreML) -> str:

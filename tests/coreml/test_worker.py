@@ -1,0 +1,32 @@
+import importlib
+import logging
+import os
+
+import pytest
+
+from weightship.coreml.worker import in_worker
+from weightship.errors import Error, InputError
+from weightship.storage.locate import locate
+
+
+def test_an_expected_error_comes_back_as_itself(tmp_path):
+    with pytest.raises(InputError, match="absent does not exist"):
+        in_worker(locate, str(tmp_path / "absent"))
+
+
+def test_a_process_that_dies_is_an_error_with_its_status():
+    with pytest.raises(Error, match="ended early, with status 9"):
+        in_worker(os._exit, 9)
+
+
+def test_a_hidden_library_cannot_be_imported():
+    with pytest.raises(Error, match="import of torch halted"):
+        in_worker(importlib.import_module, "torch", without=["torch"])
+
+
+def test_printing_is_swallowed_and_progress_is_passed_on(capfd, caplog):
+    caplog.set_level(logging.INFO)
+    in_worker(print, "noise")
+    assert capfd.readouterr() == ("", "")
+    in_worker(logging.getLogger("weightship.coreml").info, "50%% of %s", "it")
+    assert "50% of it" in caplog.messages
