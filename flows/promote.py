@@ -13,11 +13,18 @@ from weightship.errors import Error, InputError
 from weightship.flows import runs
 from weightship.flows.form import ConfigFolder, ConfigText, deployed_recipe
 from weightship.markdown import code, document, section, text
+from weightship.recipe.model import Recipe
 from weightship.release.destination import latest_link
 from weightship.release.report import checks_table
 from weightship.service import names
 from weightship.service.events import release_event
 from weightship.steps.promote_by_hand import Promotion, find_release, promote_by_hand
+from weightship.steps.promote_in_store import (
+    StorePromotion,
+    find_in_store,
+    promote_in_store_by_hand,
+)
+from weightship.storage.locate import is_url
 from weightship.tasks.caller import TaskCaller
 
 Wanted = Annotated[
@@ -35,8 +42,7 @@ def promote(config_text: ConfigText, config_folder: ConfigFolder, release: Wante
             runs.name_run(f"promote {names.run_name(recipe.name, release.strip())}")
             if not (link := latest_link(recipe)):
                 raise InputError(f"The recipe {recipe.name} has no `latest` to move.")
-            path = find_release(recipe, release.strip())
-            promotion = TaskCaller()(promote_by_hand, path, Path(link))
+            promotion = _promote(recipe, release.strip(), link)
         except Error as error:
             return runs.failed(error)
     if promotion.moved:
@@ -45,7 +51,13 @@ def promote(config_text: ConfigText, config_folder: ConfigFolder, release: Wante
     return Completed(message=f"{promotion.link} points at {promotion.path}")
 
 
-def _report(promotion: Promotion) -> str:
+def _promote(recipe: Recipe, wanted: str, link: str) -> Promotion | StorePromotion:
+    if is_url(link):
+        return TaskCaller()(promote_in_store_by_hand, find_in_store(recipe, wanted), link)
+    return TaskCaller()(promote_by_hand, find_release(recipe, wanted), Path(link))
+
+
+def _report(promotion: Promotion | StorePromotion) -> str:
     return document(
         f"# Promoted: {text(promotion.manifest.name)}",
         f"{code(promotion.link)} points at {code(promotion.path)}, "

@@ -21,6 +21,7 @@ from weightship.service import names
 from weightship.service.events import failure_event, release_event
 from weightship.steps.pick_checkpoint import Pick, successor_of
 from weightship.tasks.caller import TaskCaller
+from weightship.tasks.cluster import open_cluster
 
 _log = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ def release_with_tasks(recipe: Recipe, call_task: TaskCaller, *, dry_run: bool) 
             runs.name_run(names.run_name(recipe.name, result.checkpoint))
         return result
 
-    result = run_pipeline(recipe, call, dry_run=dry_run)
+    result = run_pipeline(recipe, call, dry_run=dry_run, open_cluster=open_cluster)
     if result.status == "published":
         emit_event(**release_event(names.PUBLISHED, result.path, result.manifest))
     if result.promoted:

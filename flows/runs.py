@@ -73,7 +73,8 @@ def logs_to_run() -> Iterator[None]:
     level = ours.level
     ours.setLevel(min(ours.getEffectiveLevel(), logging.INFO))
     ours.addHandler(handler)
-    logging.getLogger("prefect.task_runs").addFilter(_is_no_expected_traceback)
+    for log_filter in (_is_no_expected_traceback, _name_the_task):
+        logging.getLogger("prefect.task_runs").addFilter(log_filter)
     try:
         yield
     finally:
@@ -96,13 +97,22 @@ def attach_report(markdown: str, title: str, subject: str) -> None:
 
 
 def label_run(labels: dict[str, Any]) -> None:
-    with get_client(sync_client=True) as client:
-        client.update_flow_run_labels(this_run().id, labels)
+    """Leaves the result where `weightship trigger --wait` looks for it."""
+    if this_run().deployment_id:
+        with get_client(sync_client=True) as client:
+            client.update_flow_run_labels(this_run().id, labels)
 
 
 def name_run(name: str) -> None:
     with get_client(sync_client=True) as client:
         client.set_flow_run_name(this_run().id, name)
+
+
+def _name_the_task(record: logging.LogRecord) -> bool:
+    """The run's page does not say which task a line such as "Finished" is from."""
+    if name := getattr(record, "task_name", None):
+        record.msg, record.args = f"{name}: {record.getMessage()}", None
+    return True
 
 
 def _is_no_expected_traceback(record: logging.LogRecord) -> bool:

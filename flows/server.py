@@ -3,13 +3,17 @@
 It stops when its standard input closes, so it never outlives its parent.
 """
 
+import asyncio
 import gc
 import os
 import socket
 import sys
 import threading
+from typing import Any
 
 _GRACE_SECONDS = 15
+_BUSY = 503
+_BUSY_RETRIES = 20
 
 
 def main(kind: str, descriptor: str) -> None:
@@ -24,7 +28,9 @@ def main(kind: str, descriptor: str) -> None:
     gc.freeze()
     gc.enable()
     server = uvicorn.Server(
-        uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=2)
+        uvicorn.Config(
+            RetryWhenBusy(app), log_level="warning", lifespan="on", timeout_graceful_shutdown=2
+        )
     )
 
     def stop_when_orphaned() -> None:
@@ -36,6 +42,54 @@ def main(kind: str, descriptor: str) -> None:
         server.run(sockets=[socket.socket(fileno=int(descriptor))])
     # The database is closed by now, and unloading Prefect would keep the parent waiting.
     os._exit(0)
+
+
+class RetryWhenBusy:
+    """Wraps the ASGI app, and repeats a request that it answers with 503.
+
+    Prefect gives that answer, after a rollback, whenever two writes to SQLite collide. Its
+    client then sleeps for seconds, and its UI does not try again: the form starts no run.
+    """
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        received: list[Any] = []
+        for attempt in range(_BUSY_RETRIES if scope["type"] == "http" else 0):
+            if await self._answers(dict(scope), _replaying(received, receive), send):
+                return
+            await asyncio.sleep(0.02 * (attempt + 1))
+        await self._app(scope, _replaying(received, receive), send)
+
+    async def _answers(self, scope: dict[str, Any], receive: Any, send: Any) -> bool:
+        is_busy = False
+
+        async def send_unless_busy(message: dict[str, Any]) -> None:
+            nonlocal is_busy
+            is_busy = is_busy or message.get("status") == _BUSY
+            if not is_busy:
+                await send(message)
+
+        try:
+            await self._app(scope, receive, send_unless_busy)
+        except Exception:  # Starlette raises what it has just answered, for the log.
+            if not is_busy:
+                raise
+        return not is_busy
+
+
+def _replaying(received: list[Any], receive: Any) -> Any:
+    earlier = iter(received.copy())
+
+    async def replay() -> Any:
+        if (message := next(earlier, None)) is None:
+            message = await receive()
+            if message["type"] == "http.request":
+                received.append(message)
+        return message
+
+    return replay
 
 
 def _watch_parent(orphaned: threading.Event) -> None:

@@ -12,6 +12,8 @@ from weightship.tasks import (
     open_inputs,
     pick_checkpoint,
     promote_by_hand,
+    promote_in_store,
+    promote_in_store_by_hand,
     promote_latest,
     publish,
     save_serving,
@@ -38,6 +40,8 @@ TASKS = {
         publish,
         promote_latest,
         promote_by_hand,
+        promote_in_store,
+        promote_in_store_by_hand,
     )
 }
 

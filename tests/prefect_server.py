@@ -16,7 +16,7 @@ from weightship.service.settings import NO_TELEMETRY
 Found = TypeVar("Found")
 
 
-def eventually(find: Callable[[], Found], seconds: float = 600) -> Found:
+def eventually(find: Callable[[], Found], seconds: float = 420) -> Found:
     """Polls until `find` returns something true."""
     deadline = time.monotonic() + seconds
     while not (found := find()):

@@ -1,4 +1,4 @@
-"""deploy/compose.yaml as plain processes: PostgreSQL, a server, and a worker with only the wheel."""
+"""deploy/compose.yaml as plain processes: PostgreSQL, a server, a worker with only the wheel."""
 
 import contextlib
 import glob

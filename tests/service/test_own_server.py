@@ -1,4 +1,4 @@
-"""With no server configured: a local run, then `serve` on the same history, killed and restarted."""
+"""With no server configured: a local run, then `serve` on its history, killed and restarted."""
 
 import json
 import signal

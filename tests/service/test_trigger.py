@@ -8,8 +8,10 @@ import shlex
 import socket
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import httpx
 import pytest
 from service.service_kit import weightship
 
@@ -111,6 +113,16 @@ def test_a_run_that_was_not_created_is_an_error(name, dead_url):
     with pytest.raises(PassingFault, match="cannot be reached") as failure:
         trigger(name, api_url=dead_url.replace("//", "//user:secret@"), patience=0.5)
     assert "secret" not in str(failure.value)
+
+
+def test_writes_that_collide_on_our_sqlite_server_all_succeed(prefect_server, name):
+    api = prefect_server.api
+    deployment = api.get(f"/deployments/name/release/{name}")
+    url = f"{api.url}/deployments/{deployment['id']}/create_flow_run"
+    with httpx.Client(trust_env=False, timeout=300) as once, ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(lambda n: once.post(url, json={"name": f"run {n}"}), range(12)))
+    assert [answer.status_code for answer in answers] == [201] * 12
+    assert [answer.json()["name"] for answer in answers] == [f"run {n}" for n in range(12)]
 
 
 def test_a_busy_server_is_tried_again_and_a_refusal_is_not():

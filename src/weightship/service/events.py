@@ -37,7 +37,7 @@ def failure_event(recipe_name: str, message: str) -> dict[str, Any]:
     }
 
 
-def announce_promotion(path: Path, manifest: Manifest) -> None:
+def announce_promotion(path: Path | str, manifest: Manifest) -> None:
     """Outside any flow: tells the server, if there is one, that `latest` has moved."""
     event = release_event(names.PROMOTED, path, manifest)
     event |= {"id": str(uuid.uuid4()), "occurred": datetime.datetime.now(datetime.UTC).isoformat()}
