@@ -1,0 +1,7 @@
+"""Stress drivers: `python -m stress.fuzz` and `python -m stress.kills`."""
+
+import sys
+from pathlib import Path
+
+# The drivers build their files with the tests' builders.
+sys.path.append(str(Path(__file__).parents[1] / "tests"))

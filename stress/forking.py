@@ -1,0 +1,42 @@
+"""Child processes that start with their parent's imports done, and cannot reach a network."""
+
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import huggingface_hub.constants
+import torch
+
+# Only a deadlock waits this long. Slowness is judged by CPU time, which load does not change.
+PATIENCE_SECONDS = 300
+
+
+def stay_offline() -> None:
+    """For the rest of this process. Forking is safe only while no library has a thread pool."""
+    os.environ |= {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
+    huggingface_hub.constants.HF_HUB_OFFLINE = True
+    torch.set_num_threads(1)
+    sys.addaudithook(_refuse_network)
+
+
+def start(work: Callable[[], object], log: Path) -> multiprocessing.process.BaseProcess:
+    """Runs `work` in a fork that writes its output to `log`, and keeps its cache beside that."""
+
+    def child() -> None:
+        stay_offline()
+        os.environ["XDG_CACHE_HOME"] = str(log.with_name("cache"))
+        sys.stdout = sys.stderr = log.open("w", buffering=1, errors="backslashreplace")
+        os.dup2(sys.stdout.fileno(), 1)
+        os.dup2(sys.stdout.fileno(), 2)
+        work()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    return process
+
+
+def _refuse_network(event: str, arguments: tuple) -> None:
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname"):
+        raise AssertionError(f"tried to reach the network: {event}")
