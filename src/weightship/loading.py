@@ -23,6 +23,7 @@ from weightship.model.plan import Adapted, Plan
 from weightship.model.runtime import check_structure, with_runtime_tensors
 from weightship.model.vocab_size import vocab_size
 from weightship.recipe.model import Recipe
+from weightship.storage.files import File
 from weightship.storage.text import read_json_object
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import cast
@@ -31,7 +32,9 @@ from weightship.tensors.views import cast
 def first_plan(recipe: Recipe, inputs: Inputs) -> Plan:
     checkpoint = inputs.checkpoint
     assert checkpoint is not None
-    files = functools.reduce(overlay, (found.files for found in _in_order(inputs)), {})
+    files: dict[str, File] = {}
+    for found in _in_order(inputs):
+        files = overlay(files, found.files)
     shell = Model(checkpoint.label, {}, files, recipe.trust_remote_code)
     shell = with_one_chat_template(shell)
     check_custom_code(shell)
@@ -53,7 +56,8 @@ def first_plan(recipe: Recipe, inputs: Inputs) -> Plan:
     changes += _differences(shell, source)
 
     training = read_training_config(checkpoint)
-    dtype = recipe.serving.dtype if recipe.serving.dtype != "keep" else training and training.dtype
+    trained_in = training.dtype if training else None
+    dtype = trained_in if recipe.serving.dtype == "keep" else recipe.serving.dtype
     usual = serving_dtypes(source, base)
     release = source if dtype else _each_in(source, usual)
     release = assembly.in_dtype(release, dtype)

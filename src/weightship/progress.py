@@ -10,7 +10,7 @@ _log = logging.getLogger(__name__)
 
 def in_units(size: float) -> str:
     for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 1000:
+        if size < 999.5:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:.3g} TB"

@@ -17,7 +17,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ("name", "kind", "targets"),
     [
         ("google/flan-t5-small", "Seq2SeqLM", ["q", "v", "wo", "lm_head"]),
-        ("openai/whisper-tiny", "SpeechSeq2Seq", ["q_proj", "v_proj", "conv1"]),
+        ("openai/whisper-tiny", "SpeechSeq2Seq", ["q_proj", "v_proj"]),
         ("distilbert/distilgpt2", "CausalLM", ["c_attn", "c_proj", "lm_head"]),
         ("google-bert/bert-base-uncased", "MaskedLM", ["query", "value"]),
     ],

@@ -37,7 +37,7 @@ def test_wrappers_and_a_state_keys_prefix_are_no_difference(diff):
     wrapped = {f"module._orig_mod.{name}": tensor for name, tensor in TENSORS.items()}
     both = {f"{key}.{name}": t for key in ("model", "ema") for name, t in TENSORS.items()}
     assert diff(wrapped, both, "--state-key-b", "ema", status=0)["common"] == list(TENSORS)
-    with pytest.raises(InputError, match="starts with 'typo'"):
+    with pytest.raises(InputError, match="state_key 'typo'"):
         diff(wrapped, both, "--state-key-b", "typo", status=2)
 
 

@@ -191,7 +191,7 @@ def test_streamed_reference_equals_stock_peft(adapter, live, out):
     def call(step, *arguments):
         result = step(*arguments)
         if step.__name__ == "load_checkpoint":
-            streamed = bring_to_life(result.source, streamed=True).module
+            streamed = bring_to_life(result.source, streamed=True)
             assert isinstance(streamed.lm_head.weight, on_disk.OnDisk)
             torch.testing.assert_close(tiny.logits(streamed), tiny.logits(live))
             plans.append(result)

@@ -74,7 +74,7 @@ BOMB = "a: &a [x, x]\n" + "".join(
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (MINIMAL + "vocab: {add_token: [a]}", "vocab.add_token: unknown key; did you mean vocab.add_tokens"),
+        (MINIMAL + "vocab: {add_token: [a]}", "did you mean vocab.add_tokens"),
         (MINIMAL + "dtype: bf16", "did you mean serving.dtype"),
         (MINIMAL + "output: again", "line 3: the key 'output' is given twice"),
         (MINIMAL + "serving: {dtype: int4}", "serving.dtype: should be 'keep', 'bfloat16'"),

@@ -51,6 +51,14 @@ def test_new_rows_are_the_mean_of_the_real_ones(rows, tmp_path, out):
         torch.testing.assert_close(after[name][260:264], mean.expand(4, *mean.shape))
 
 
+def test_new_rows_inside_the_padding_of_adapted_embeddings(tmp_path, out):
+    base = tiny.save_base(tmp_path / "base", tiny.llama(vocab_size=320))
+    live = tiny.save_adapter(tmp_path / "adapter", base, target_modules=["embed_tokens", "lm_head"])
+    tiny.release(tmp_path / "adapter", out, vocab={"pad_to_multiple": 64})
+    found, expected = (tiny.logits(model)[..., :260] for model in (tiny.load(out), live))
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+
+
 def test_described_token_starts_at_its_texts_mean(base, out):
     vocab = {"add_tokens": ["<a>", "<laugh>", "<b>"], "describe": {"<laugh>": "haha!"}}
     tiny.release(base, out, vocab=vocab)

@@ -8,25 +8,23 @@ from pathlib import Path
 import psutil
 import torch
 
-from weightship.behaviour import tokenization
-from weightship.behaviour.end_to_end import compare_outputs
-from weightship.behaviour.live import bring_to_life
-from weightship.behaviour.per_module import adapted_layers, layer_faults
-from weightship.behaviour.probes import TEXTS, token_ids
+from weightship.behaviour import end_to_end, per_module, tokenization
+from weightship.behaviour.live import Pair, bring_to_life
+from weightship.behaviour.probes import TEXTS
 from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.checkpoints.companions import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.keys import PEFT_PREFIX, under
-from weightship.errors import CheckFailed, Error, InputError, first_line, listed
+from weightship.errors import Error, InputError, first_line
 from weightship.lora.adapter import Adapter
 from weightship.model.libraries import quietly
 from weightship.model.plan import Adapted, Plan
-from weightship.model.runtime import runtime_tensors
 from weightship.model.vocab_size import vocab_size
 from weightship.progress import in_units
 from weightship.release.manifest import Check, not_run, passed
 from weightship.vocabulary.tokenizer import has_tokenizer, load_tokenizer, tokenizer_files
 
-PER_MODULE = "behaviour per module"
+# Each takes the `Pair`, returns what it found, and raises CheckFailed on a difference.
+_CHECKS = (per_module.check, end_to_end.check)
 _log = logging.getLogger(__name__)
 
 
@@ -97,25 +95,10 @@ def _compare_models(
 ) -> list[Check]:
     # PEFT draws initial values for its layers, which must not disturb the caller's random state.
     with quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        expected = bring_to_life(source, streamed=streamed)
-        found = bring_to_life(release, streamed=streamed)
+        expected, found = (bring_to_life(each, streamed=streamed) for each in (source, release))
+        pair = Pair(expected, found, source, release, text_ids, tokens)
         how = "streamed" if streamed else "loaded whole"
-        checks = [
-            passed("loads in transformers", f"all {found.tensors_loaded} tensors found ({how})")
-        ]
-        if count := len(adapted_layers(expected.module)):
-            dtypes = {name: tensor.dtype for name, tensor in runtime_tensors(release.model).items()}
-            if faults := list(layer_faults(expected.module, found.module, dtypes)):
-                raise CheckFailed(
-                    f"These released tensors are not what PEFT computes:{listed(faults)}"
-                    + (_OTHER_WEIGHTS if release.adapters else "")
-                )
-            checks.append(passed(PER_MODULE, f"{count} modules within half a step of PEFT's own"))
-        ids = token_ids(expected.module, text_ids, tokens) if tokens else None
-        return checks + compare_outputs(expected.module, found.module, ids, tokens)
-
-
-_OTHER_WEIGHTS = (
-    "\nThe checkpoint's base weights may differ from those of the base that it names. "
-    "Merging (lora.merge: true) keeps the checkpoint's own."
-)
+        loads = passed(
+            "loads in transformers", f"all {len(pair.release.state_dict())} tensors found ({how})"
+        )
+        return [loads, *(result for check in _CHECKS for result in check(pair))]

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from weightship.behaviour.live import Pair
 from weightship.behaviour.per_module import adapted_layers
-from weightship.behaviour.probes import main_inputs, tower_inputs
+from weightship.behaviour.probes import main_inputs, token_ids, tower_inputs
 from weightship.errors import CheckFailed, first_line
 from weightship.release.manifest import Check, not_run, passed
 
@@ -16,17 +17,15 @@ NAME = "behaviour end to end"
 _MANY_CLASSES = 16
 
 
-def compare_outputs(
-    source: Any, release: Any, ids: torch.Tensor | None, tokens: int
-) -> list[Check]:
-    """`tokens` is how many ids the source knows; the release's further ones are new."""
+def check(pair: Pair) -> list[Check]:
+    source, release, tokens = pair.source, pair.release, pair.tokens
     layers = adapted_layers(source)
     unreached = set(layers)
     hooks = [
         layer.register_forward_hook(lambda *_, name=name: unreached.discard(name))
         for name, layer in layers.items()
     ]
-    inputs = main_inputs(source, ids)
+    inputs = main_inputs(source, token_ids(source, pair.text_ids, tokens) if tokens else None)
     expected, found = source(**inputs), release(**inputs)
     if getattr(expected, "logits", None) is not None:
         is_over_tokens = expected.logits.shape[-1] >= tokens > 0 and expected.logits.ndim == 3

@@ -1,5 +1,6 @@
 """Builds a running model in float32, through stock transformers and PEFT."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +17,26 @@ from weightship.tensors.lazy import Tensor
 
 
 @dataclass(frozen=True)
-class Live:
-    """`module` is the transformers model, with PEFT's layers in it if there are adapters."""
+class Pair:
+    """The source and the release, ready to run: what each behaviour check is given.
 
-    module: Any
-    tensors_loaded: int
+    Attributes:
+        source: A transformers model, with PEFT's layers in it if there are adapters.
+        planned: The source as the plan describes it.
+        written: The release as it was read back.
+        text_ids: The probe texts, tokenized.
+        tokens: How many ids the source knows. The release's further ones are new.
+    """
+
+    source: Any
+    release: Any
+    planned: Adapted
+    written: Adapted
+    text_ids: list[int]
+    tokens: int
 
 
-def bring_to_life(adapted: Adapted, *, streamed: bool) -> Live:
+def bring_to_life(adapted: Adapted, *, streamed: bool) -> Any:
     session, model = Session(), adapted.model
 
     def weight(tensor: Tensor) -> torch.Tensor:
@@ -47,10 +60,12 @@ def bring_to_life(adapted: Adapted, *, streamed: bool) -> Live:
     session.is_loading = False
     if adapted.adapters:
         _attach(module, adapted.adapters, weight)
-    return Live(module.eval().requires_grad_(False), len(module.state_dict()))
+    return module.eval().requires_grad_(False)
 
 
-def _attach(module: Any, adapters: tuple[Adapter, ...], weight: Any) -> None:
+def _attach(
+    module: Any, adapters: tuple[Adapter, ...], weight: Callable[[Tensor], torch.Tensor]
+) -> None:
     from peft import PeftModel, set_peft_model_state_dict
     from peft.tuners.lora import LoraLayer
     from peft.utils.other import AuxiliaryTrainingWrapper

@@ -49,16 +49,16 @@ class OnDisk(torch.Tensor):
         compute: Callable[[], torch.Tensor],
         source: Tensor | None = None,
     ) -> "OnDisk":
-        self = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device="cpu")
-        self._session, self._compute, self._source = session, compute, source  # type: ignore[attr-defined]
-        return self  # type: ignore[return-value]
+        self = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype)
+        self._session, self._compute, self._source = session, compute, source
+        return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"OnDisk{tuple(self.shape)}"
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         copy = self.detach().requires_grad_(self.requires_grad)
-        copy._is_param = getattr(self, "_is_param", False)  # type: ignore[attr-defined]
+        copy._is_param = getattr(self, "_is_param", False)
         return copy
 
     def read(self) -> torch.Tensor:

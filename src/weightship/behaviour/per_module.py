@@ -14,15 +14,38 @@ from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from weightship.behaviour.live import Pair
 from weightship.checkpoints.keys import plain_name
+from weightship.errors import CheckFailed, listed
+from weightship.model.runtime import runtime_tensors
+from weightship.model.vocab_size import vocabulary_axes
+from weightship.release.manifest import Check, passed
 from weightship.tensors.dtypes import torch_dtype
 
 _PROBES = 8
 _FLOAT32_SLACK = 2.0**-18
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_OTHER_WEIGHTS = (
+    "\nThe checkpoint's base weights may differ from those of the base that it names. "
+    "Merging (lora.merge: true) keeps the checkpoint's own."
+)
 
 # The name of a run-time tensor, the source's values, the release's, and float32 noise beside them.
-_Pair = tuple[str, torch.Tensor, torch.Tensor, torch.Tensor | float]
+_Comparison = tuple[str, torch.Tensor, torch.Tensor, torch.Tensor | float]
+
+
+def check(pair: Pair) -> list[Check]:
+    count = len(adapted_layers(pair.source))
+    if not count:
+        return []
+    dtypes = {name: tensor.dtype for name, tensor in runtime_tensors(pair.written.model).items()}
+    old_rows = dict.fromkeys(vocabulary_axes(pair.planned.model), pair.tokens)
+    if faults := list(_faults(pair.source, pair.release, dtypes, old_rows)):
+        raise CheckFailed(
+            f"These released tensors are not what PEFT computes:{listed(faults)}"
+            + (_OTHER_WEIGHTS if pair.written.adapters else "")
+        )
+    return [passed("behaviour per module", f"{count} modules within half a step of PEFT's own")]
 
 
 def adapted_layers(model: Any) -> dict[str, nn.Module]:
@@ -35,12 +58,17 @@ def adapted_layers(model: Any) -> dict[str, nn.Module]:
     return layers
 
 
-def layer_faults(source: Any, release: Any, dtypes: Mapping[str, str]) -> Iterator[str]:
-    """Names each tensor that is more than half a step of its dtype from PEFT's result."""
+def _faults(
+    source: Any, release: Any, dtypes: Mapping[str, str], old_rows: Mapping[str, int]
+) -> Iterator[str]:
+    """Names each tensor that is more than half a step of its dtype from PEFT's result.
+
+    `old_rows` says, for tensors with a row for each token, how many belong to the source's.
+    """
     generator = torch.Generator().manual_seed(0)
     for name, layer in adapted_layers(source).items():
         twin = release.get_submodule(name)
-        for tensor, expected, found, noise in _pairs(name, layer, twin, generator):
+        for tensor, expected, found, noise in _comparisons(name, layer, twin, old_rows, generator):
             step = _step(found, torch_dtype(dtypes.get(tensor, "float32")))
             allowed = step / 2 + _FLOAT32_SLACK * (expected.abs().max() + noise)
             error = (found - expected).abs()
@@ -55,23 +83,25 @@ def _step(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return size.log2().floor().exp2() * limits.eps
 
 
-def _pairs(name: str, layer: Any, twin: Any, generator: torch.Generator) -> Iterator[_Pair]:
+def _comparisons(
+    name: str, layer: Any, twin: Any, old_rows: Mapping[str, int], generator: torch.Generator
+) -> Iterator[_Comparison]:
+    rows = old_rows.get(f"{name}.weight")
     plain = layer.get_base_layer() if isinstance(layer, LoraLayer) else layer.original_module
     if isinstance(layer, ParamWrapper):
-        yield from _parameter_pairs(name, layer, twin)
+        yield from _parameter_comparisons(name, layer, twin)
     elif isinstance(plain, nn.Embedding):
-        ids = torch.randint(plain.weight.shape[0], (4 * _PROBES,), generator=generator)
+        ids = torch.randint(rows or plain.weight.shape[0], (4 * _PROBES,), generator=generator)
         if isinstance(layer, TrainableTokensWrapper):
             trained = [i for ids in layer.token_adapter.token_indices.values() for i in ids]
-            ids = torch.cat([ids, torch.tensor(trained)])
+            trained = [index for index in trained if index < (rows or index + 1)]
+            ids = torch.cat([ids, torch.tensor(trained, dtype=ids.dtype)])
         scale = getattr(plain, "embed_scale", None)
         scale = 1.0 if scale is None else scale
         yield f"{name}.weight", layer(ids[None]) / scale, twin(ids[None]) / scale, 0.0
     elif isinstance(plain, (nn.Linear, Conv1D, *_CONVOLUTIONS)):
         inputs = _one_hots(plain, generator)
-        # An untied head has grown by the new tokens, which come last.
-        expected = layer(inputs)
-        found = twin(inputs)[:, : expected.shape[1]]
+        expected, found = layer(inputs)[:, :rows], twin(inputs)[:, :rows]
         noise = expected[:1].abs()
         yield f"{name}.weight", expected[1:] - expected[:1], found[1:] - found[:1], noise
         yield f"{name}.bias", expected[0], found[0], 0.0
@@ -80,7 +110,8 @@ def _pairs(name: str, layer: Any, twin: Any, generator: torch.Generator) -> Iter
         released = _active(twin).state_dict()
         for key, expected in trained.items():
             if expected.is_floating_point() and expected.ndim:
-                yield f"{name}.{key}", expected + 0, released[key][: len(expected)] + 0, 0.0
+                rows = old_rows.get(f"{name}.{key}")
+                yield f"{name}.{key}", expected[:rows], released[key][:rows], 0.0
 
 
 def _one_hots(layer: Any, generator: torch.Generator) -> torch.Tensor:
@@ -99,7 +130,7 @@ def _one_hots(layer: Any, generator: torch.Generator) -> torch.Tensor:
     return inputs
 
 
-def _parameter_pairs(name: str, layer: Any, twin: Any) -> Iterator[_Pair]:
+def _parameter_comparisons(name: str, layer: Any, twin: Any) -> Iterator[_Comparison]:
     """Raw parameters have no forward pass of their own, so PEFT's sums are compared."""
     released = _as_peft_sums(twin)
     for parameter, expected in _as_peft_sums(layer).items():

@@ -18,8 +18,9 @@ class TrainingConfig:
 
 def read_training_config(checkpoint: Checkpoint) -> TrainingConfig | None:
     """None also where another trainer wrote a file of that name."""
-    match checkpoint.json(TRAINING_CONFIG):
-        case {"modeling": {"parameters": {"model_name": str(model_name)}}} as content:
+    content = checkpoint.json(TRAINING_CONFIG) or {}
+    match content:
+        case {"modeling": {"parameters": {"model_name": str(model_name)}}}:
             label = checkpoint.files[TRAINING_CONFIG].label
         case _:
             return None

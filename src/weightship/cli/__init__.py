@@ -1,5 +1,6 @@
 """The `weightship` command. Each command imports its machinery when it runs."""
 
+import gc
 import importlib
 import logging
 import signal
@@ -11,6 +12,7 @@ from weightship import __version__
 from weightship.errors import Error
 
 _INTERRUPTED = 130
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 # Each is the `command` of the module of that name in this package.
 _COMMANDS = (
@@ -49,6 +51,9 @@ def commands() -> None:
 
 
 def main() -> None:
+    # torch and transformers make a million objects as they load. At Python's usual pace,
+    # scanning those for cycles again and again takes a fifth of the start-up.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     progress = logging.getLogger("weightship")
     progress.setLevel(logging.INFO)
     progress.addHandler(logging.StreamHandler())
@@ -65,3 +70,5 @@ def main() -> None:
     except Error as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(error.exit_status)
+    finally:
+        gc.freeze()  # Spares the interpreter one more scan as it exits.

@@ -1,6 +1,5 @@
 """Checks an adapter's config. A field that is set and not understood is a refusal."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -58,7 +57,7 @@ def check_settings(config: Mapping[str, Any], label: str) -> None:
         if not isinstance(patterns, dict):
             raise InputError(f"{label}: {pattern_field} should map patterns to numbers.")
         for value in (config.get(field), *patterns.values()):
-            is_number = type(value) in (int, float) and math.isfinite(value)
+            is_number = isinstance(value, int | float) and abs(value) < 2**32
             if not is_number or (field == "r" and (type(value) is not int or value < 1)):
                 raise InputError(f"{label}: {field} or {pattern_field} holds {value!r}.")
         for pattern in patterns:

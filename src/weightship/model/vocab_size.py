@@ -33,7 +33,7 @@ def with_vocab_size(model: Model, size: int) -> Model:
 
     def resize(config: Json) -> None:
         # Older multimodal configs hold the language model's keys at the top.
-        text = config[section] if isinstance(config.get(section or ""), dict) else config
+        text = config[section] if section and isinstance(config.get(section), dict) else config
         for holder in (config, text):
             holder |= {
                 k: size for k in ("vocab_size", "decoder_vocab_size") if holder.get(k) == old

@@ -1,9 +1,11 @@
 """tensors.parquet: one row for each tensor of a release."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.json
 import pyarrow.parquet as pq
 
 from weightship.release.manifest import TENSOR_TABLE
@@ -24,8 +26,15 @@ _SCHEMA = pa.schema(
 
 
 def encode_table(rows: Sequence[Mapping[str, Any]]) -> File:
+    # By way of JSON, because pyarrow imports pandas when it is handed Python objects.
+    lines = pa.BufferReader("\n".join(map(json.dumps, rows)).encode())
+    table = pyarrow.json.read_json(
+        lines,
+        pyarrow.json.ReadOptions(use_threads=False),
+        pyarrow.json.ParseOptions(explicit_schema=_SCHEMA),
+    )
     sink = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), sink)
+    pq.write_table(table, sink)
     return MemoryFile(TENSOR_TABLE, sink.getvalue().to_pybytes())
 
 

@@ -2,14 +2,14 @@
 
 import functools
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from weightship.checkpoints.checkpoint import NO_WEIGHTS, Checkpoint, checkpoint_at, open_checkpoint
 from weightship.checkpoints.companions import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.keys import has_lora, strip_wrappers, under
+from weightship.checkpoints.keys import has_lora
 from weightship.checkpoints.origin import Origin
+from weightship.checkpoints.selection import open_selected, unwrapped
 from weightship.checkpoints.training_config import read_training_config
 from weightship.errors import InputError, listed
 from weightship.formats import find_weights
@@ -20,7 +20,6 @@ from weightship.storage.files import File
 from weightship.storage.locate import locate, path_or_hub_id
 from weightship.storage.text import read_json_object
 from weightship.tensors.dtypes import PLAIN_FLOATS
-from weightship.tensors.lazy import Tensor
 
 
 def open_inputs(recipe: Recipe, pick: Pick) -> Inputs:
@@ -38,13 +37,12 @@ def open_inputs(recipe: Recipe, pick: Pick) -> Inputs:
         return Inputs(Origin(location=source, name=name, written_at=written_at), others=others)
 
     @functools.cache
-    def whole_base() -> Checkpoint | None:
-        return _sound(open_checkpoint(recipe.base)) if recipe.base else None
-
     def known_names() -> list[str]:
-        return list(base.weights.tensors) if (base := whole_base()) else []
+        return list(open_checkpoint(recipe.base).weights.tensors) if recipe.base else []
 
-    checkpoint = _open_chosen(pick.checkpoint, Hints(recipe.state_key, known_names))
+    checkpoint = _sound(
+        unwrapped(open_selected(pick.checkpoint, Hints(recipe.state_key, known_names)))
+    )
     adapter_config = _adapter_config(checkpoint)
     template = recipe.vocab.chat_template
     inputs = Inputs(
@@ -59,41 +57,6 @@ def open_inputs(recipe: Recipe, pick: Pick) -> Inputs:
     for found in inputs.by_role().values():
         _refuse_output_inside(recipe, found.label)
     return inputs
-
-
-def _open_chosen(reference: str, hints: Hints) -> Checkpoint:
-    """`state_key` names an entry of the file, a prefix of the tensors' names, or both."""
-    key = hints.state_key
-    try:
-        checkpoint = open_checkpoint(reference, hints)
-    except InputError:
-        if key is None:
-            raise
-        try:
-            parent = key.rpartition(".")[0] or None
-            checkpoint = open_checkpoint(reference, replace(hints, state_key=parent))
-        except InputError:
-            checkpoint = None
-        if checkpoint is None or not _chosen(checkpoint, key):
-            raise
-    tensors = _chosen(checkpoint, key)
-    if key and not tensors:
-        prefixes = sorted({name.split(".")[0] for name in checkpoint.weights.tensors})
-        raise InputError(
-            f"{reference} has no weights under state_key {key!r}. "
-            f"Its names start with:{listed(prefixes)}"
-        )
-    origin = replace(checkpoint.origin, state_key=key or checkpoint.origin.state_key)
-    weights = replace(checkpoint.weights, tensors=tensors)
-    return _sound(replace(checkpoint, origin=origin, weights=weights))
-
-
-def _chosen(checkpoint: Checkpoint, key: str | None) -> dict[str, Tensor]:
-    tensors = strip_wrappers(checkpoint.weights.tensors, checkpoint.label)
-    taken = checkpoint.weights.state_key
-    if key is None or key == taken:
-        return tensors
-    return strip_wrappers(under(f"{key}.".removeprefix(f"{taken}."), tensors), checkpoint.label)
 
 
 def _sound(checkpoint: Checkpoint) -> Checkpoint:

@@ -31,7 +31,7 @@ class SourceDigests:
         """Reads whatever the save skipped or took out of order."""
         digests = {}
         for stored in parts:
-            hasher, done = self._progress.pop(place_of(stored), None) or (blake3(), 0)
+            hasher, done = self._progress.pop(place_of(stored), (blake3(), 0))
             if place_of(stored) not in digests:
                 for chunk in stored.file.chunks(
                     stored.offset + done, stored.offset + stored.nbytes
