@@ -77,6 +77,3 @@ def deployed_recipe(
 def literal(text: str) -> str:
     """Escapes `${NAME}`: a parameter may not read the worker's environment."""
     return re.sub(r"\$\{[A-Za-z_]\w*\}", r"$\g<0>", text)
-
-
-_literal = literal

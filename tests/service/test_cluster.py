@@ -63,7 +63,7 @@ def database_port(tmp_path):
         subprocess.run(initialise, check=True, capture_output=True, **user)
         start = [programs / "postgres", "-D", folder, "-k", folder, "-h", "127.0.0.1", "-p", port]
         with running(start, None, tmp_path / "database.log", **user):
-            create = [programs / "createdb", "-h", folder, "-p", str(port), "-U", "prefect"]
+            create = [programs / "createdb", "-h", folder, "-p", str(port), "-Uprefect", "prefect"]
             eventually(lambda: subprocess.run(create, capture_output=True).returncode == 0)
             yield port
 

@@ -6,17 +6,24 @@ import json
 import logging
 import shlex
 import socket
+import subprocess
+import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
 import pytest
-from service.service_kit import weightship
+from prefect_server import eventually
+from service.service_kit import DEPLOY, weightship
 
+from weightship.checkpoints.origin import Origin
 from weightship.errors import InputError, PassingFault
+from weightship.release.manifest import Manifest
 from weightship.service.api import Api
+from weightship.service.events import announce_promotion
 from weightship.service.trigger import RunFailed, trigger
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("prefect")]
@@ -41,11 +48,15 @@ def dead_url():
 
 
 @contextlib.contextmanager
-def answering(*statuses):
+def answering(*statuses, posted=None):
     """A stand-in that answers with these statuses, and then always with the last."""
     left = list(statuses)
 
     class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            posted.append((self.path, self.rfile.read(int(self.headers["Content-Length"]))))
+            self.do_GET()
+
         def do_GET(self):
             self.send_response(left.pop(0) if len(left) > 1 else left[0])
             self.send_header("Content-Length", "2")
@@ -145,6 +156,32 @@ def test_a_run_retries_a_passing_fault_and_stops_at_bad_input(prefect_server, tm
     assert result.stderr.endswith(f"Error: {run['state']['message']}\n")
     assert "Retry 1/3" in json.dumps(prefect_server.logs(run["id"]))
     assert "Retry 2/3" not in json.dumps(prefect_server.logs(run["id"]))
+
+
+SAVE_BLOCKS = """
+import sys
+from prefect.blocks.notifications import SlackWebhook
+from prefect.blocks.webhook import Webhook
+SlackWebhook(url=sys.argv[1] + "/alert").save("alerts")
+Webhook(url=sys.argv[1] + "/restart").save("restart-tts")
+"""
+
+
+def test_the_documented_restart_follows_a_promotion(prefect_server, name):
+    page = (DEPLOY.parent / "docs" / "service.md").read_text()
+    (example,) = [block for block in page.split("```") if "CallWebhook" in block]
+    origin = Origin(location="/runs/checkpoint-1", name="checkpoint-1")
+    posted, api = [], prefect_server.api
+    with answering(200, posted=posted) as url:
+        program = SAVE_BLOCKS + example.removeprefix("python")
+        subprocess.run([sys.executable, "-c", program, url], env=prefect_server.env, check=True)
+        try:
+            announce_promotion(Path("/releases/1"), Manifest(name="tts", origin=origin, recipe={}))
+            assert eventually(lambda: posted) == [("/restart", b"/releases/1")]
+        finally:
+            for automation in api.post("/automations/filter", {}):
+                if automation["name"] in example:
+                    api.request("DELETE", f"/automations/{automation['id']}")
 
 
 def callback_for(name, **options):
