@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 from collections.abc import Iterator
+from typing import Any
 
 from weightship.service.server import client_environment
 
@@ -20,7 +21,7 @@ def connected(url: str, *, is_own: bool) -> Iterator[None]:
             from prefect.settings import temporary_settings
 
         # For a process that had imported Prefect already, and so read the environment.
-        updates = {"api.url": url}
+        updates: dict[Any, str] = {"api.url": url}
         if auth := variables.get("PREFECT_API_AUTH_STRING"):
             updates["api.auth_string"] = auth
         with temporary_settings(updates):

@@ -106,7 +106,7 @@ def _register(api: Api, offer: Offer, on_pool: dict[str, Any] | None) -> Deploye
         flow=offer.flow.name,
         name=offer.name,
         config=str(offer.path),
-        schedule=schedule and f"{schedule.cron} {schedule.timezone or 'UTC'}",
+        schedule=f"{schedule.cron} {schedule.timezone or 'UTC'}" if schedule else None,
         paused=made["paused"] or any(not each["active"] for each in made["schedules"]),
     )
 

@@ -64,7 +64,9 @@ async def _run(deployments: list[Deployed]) -> bool:
         pause_on_shutdown=False,
     )
     for deployment in deployments:
-        await runner.aadd_deployment(_Registered(id=UUID(deployment.id), name=deployment.name))
+        await runner.aadd_deployment(
+            _Registered(id=UUID(deployment.id), name=deployment.name, flow_name=deployment.flow)
+        )
     # As the runner treats SIGTERM: runs in progress are cancelled, and waited for.
     signals = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
     with contextlib.ExitStack() as stack:

@@ -24,7 +24,9 @@ def serve(
     with contextlib.ExitStack() as stack:
         server = None
         if url := find_server():
-            _log.info("Using the Prefect server that is configured, and starting none")
+            _log.info(
+                "Using the Prefect server that is there already, so --host and --port do nothing"
+            )
         else:
             _log.info("Starting a Prefect server")
             server = stack.enter_context(full_server(host, port))

@@ -77,7 +77,10 @@ def _run_flow(recipe: Recipe, dry_run: bool, api: Api, *, is_embedded: bool) -> 
 
     try:
         with _prefect_off_the_console():
-            state = local_release(dry_run, return_state=True)
+            try:
+                state = local_release(dry_run, return_state=True)
+            finally:
+                _send_what_is_queued()
             if not isinstance(outcome, Error):
                 state.result()  # Raises what nobody expected.
     except httpx.HTTPError as error:
@@ -103,20 +106,26 @@ def _prefect_off_the_console() -> Iterator[None]:
     consoles = [handler for handler in root.handlers if isinstance(handler, PrefectConsoleHandler)]
     for handler in consoles:
         root.removeHandler(handler)
+    silence = logging.NullHandler()  # With no handler at all, Python prints warnings itself.
+    root.addHandler(silence)
     try:
         yield
     finally:
+        root.removeHandler(silence)
         for handler in consoles:
             root.addHandler(handler)
 
 
-def _wait_for_history(api: Api, run_id: str, task_count: int) -> None:
-    """Task runs reach the database as events, some time later; stopping sooner loses them."""
+def _send_what_is_queued() -> None:
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
     EventsWorker.drain_all(timeout=_HISTORY_SECONDS)
     APILogWorker.drain_all(timeout=_HISTORY_SECONDS)
+
+
+def _wait_for_history(api: Api, run_id: str, task_count: int) -> None:
+    """Task runs reach the database as events, some time later; stopping sooner loses them."""
     finished = {
         "flow_runs": {"id": {"any_": [run_id]}},
         "task_runs": {"state": {"type": {"any_": names.FINISHED}}},

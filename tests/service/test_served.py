@@ -132,7 +132,6 @@ def test_a_browser_fills_in_the_form_and_finds_the_report(served, model, page, t
     page.goto(served.server.api.run_url(run["id"]))
     page.get_by_text("voice: voice/checkpoint-500", exact=True).first.wait_for()
     page.get_by_text("open-inputs: Finished").wait_for()
-    page.screenshot(path=tmp_path / "run.png")
     page.get_by_role("tab", name="Artifacts").click()
     page.get_by_text("release-voice").first.click()
     page.wait_for_url("**/artifacts/**")

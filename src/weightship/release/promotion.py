@@ -26,10 +26,12 @@ def reason_to_stay(candidate: Manifest, current: Manifest | None, history: Histo
 
 def surplus(releases: Sequence[Manifest], keep: int, history: History) -> list[Manifest]:
     """All but the `keep` latest releases, sparing `latest` and its predecessor."""
-    latest_first = sorted(
-        releases, key=functools.cmp_to_key(lambda a, b: _is_later(b, a) - _is_later(a, b))
-    )
+    latest_first = sorted(releases, key=functools.cmp_to_key(_compare), reverse=True)
     return [release for release in latest_first[keep:] if release.id not in history[-2:]]
+
+
+def _compare(one: Manifest, other: Manifest) -> int:
+    return _is_later(one, other) - _is_later(other, one)
 
 
 def _is_later(one: Manifest, other: Manifest) -> bool:
