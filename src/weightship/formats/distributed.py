@@ -111,7 +111,8 @@ def _sets_of_tensors(entries: dict[str, Any], paths: dict[str, Any]) -> dict[str
     for flat, entry in entries.items():
         *outer, name = paths.get(flat, (flat,))
         if entry.origin.endswith(".TensorStorageMetadata") and isinstance(name, str):
-            if not flat.isprintable() or not is_shape(entry.state["size"]):
+            is_named = flat.isprintable() and all(isinstance(key, str | int) for key in outer)
+            if not is_named or not is_shape(entry.state["size"]):
                 raise ValueError(f"the entry of {flat!r} makes no sense")
             sets.setdefault(".".join(map(str, outer)), {})[name] = flat
     return sets

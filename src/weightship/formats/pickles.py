@@ -8,6 +8,7 @@ from weightship.errors import Error, InputError, first_line
 
 MAX_PICKLE_BYTES = 256 << 20
 MAX_TUPLE_DEPTH = 100
+MAX_NESTED_TUPLE_ITEMS = 10_000_000
 
 
 class Inert:
@@ -115,8 +116,8 @@ class _Unpickler(pickle._Unpickler):
         super().__init__(stream, encoding="latin-1")
         self._builders = {"collections.OrderedDict": dict, "torch.Size": tuple, **builders}
         self._persistent = persistent
-        # By id, with the tuple itself so that the id stays taken.
-        self._depths: dict[int, tuple[int, tuple[Any, ...]]] = {}
+        # Depth and items by id, with the tuple itself so that the id stays taken.
+        self._extents: dict[int, tuple[int, int, tuple[Any, ...]]] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         origin = f"{module}.{name}"
@@ -139,12 +140,20 @@ class _Unpickler(pickle._Unpickler):
         self.stack.append(self.read(int.from_bytes(self.read(8), "little")))
 
     def _check_tuple(self) -> None:
-        # Python hashes tuples by unchecked recursion in C, so a very deep key would crash it.
+        # Python hashes tuples by unchecked recursion in C. A very deep key would crash it, and
+        # one that holds the same tuple twice at each level would never finish.
         made = self.stack[-1]
-        if inner := [self._depths.get(id(item), (1,))[0] for item in made if type(item) is tuple]:
-            if max(inner) >= MAX_TUPLE_DEPTH:
+        inner = [self._extents.get(id(t), (1, len(t))) for t in made if type(t) is tuple]
+        if inner:
+            depth = 1 + max(extent[0] for extent in inner)
+            items = len(made) + sum(extent[1] for extent in inner)
+            if depth > MAX_TUPLE_DEPTH:
                 raise pickle.UnpicklingError(f"tuples nest more than {MAX_TUPLE_DEPTH} deep")
-            self._depths[id(made)] = (max(inner) + 1, made)
+            if items > MAX_NESTED_TUPLE_ITEMS:
+                raise pickle.UnpicklingError(
+                    f"nested tuples hold more than {MAX_NESTED_TUPLE_ITEMS:,} items"
+                )
+            self._extents[id(made)] = (depth, items, made)
 
     for _code in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3:
         dispatch[_code] = _in_turn(dispatch[_code], _check_tuple)

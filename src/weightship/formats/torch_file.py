@@ -168,7 +168,8 @@ def _read_legacy(file: _Part) -> Any:
 
     read_pickle(stream, file.label, _STORAGE_DTYPES, note)
     keys = read_pickle(stream, file.label)
-    if not isinstance(keys, list) or sorted(map(repr, keys)) != sorted(map(repr, storages)):
+    are_names = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
+    if not are_names or sorted(keys) != sorted(storages):
         raise ValueError("its list of storages is wrong")
     places = {}
     offset = stream.tell()

@@ -49,7 +49,7 @@ def _gather(
     models: list[Any], optimizers: list[Any], is_stage_3: bool, label: str
 ) -> dict[str, Tensor]:
     model = models[0]
-    if len(steps := {str(rank.get("global_steps")) for rank in models}) > 1:
+    if len(steps := {rank.get("global_steps") for rank in models}) > 1:
         raise InputError(f"{label} mixes the files of different steps:{listed(sorted(steps))}")
     if any("ds_zero_partition_groups" in rank for rank in optimizers):
         raise InputError(
