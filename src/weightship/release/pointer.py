@@ -12,15 +12,8 @@ from weightship.errors import InputError
 from weightship.release.manifest import Manifest, read_manifest
 from weightship.release.names import MANIFEST
 from weightship.release.promotion import History, having_served
-from weightship.storage.store import (
-    Outdated,
-    StoreFolder,
-    bucket_and_key,
-    find_object,
-    joined,
-    parent_of,
-    read_pointer,
-)
+from weightship.storage.objects import StoreFolder, find_object, read_pointer
+from weightship.storage.store import Outdated, bucket_and_key, joined, parent_of
 from weightship.storage.text import json_file
 from weightship.storage.upload import put
 

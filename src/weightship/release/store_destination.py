@@ -21,7 +21,8 @@ from weightship.release.manifest import Manifest, read_manifest
 from weightship.release.names import CHECKSUMS, MANIFEST, SIGNATURE
 from weightship.release.workspace import workspace
 from weightship.storage.files import File, LocalFile, MemoryFile
-from weightship.storage.store import Outdated, StoreFolder, find_object, parent_of
+from weightship.storage.objects import StoreFolder, find_object
+from weightship.storage.store import Outdated, parent_of
 from weightship.storage.text import json_file, read_json_object
 from weightship.storage.upload import put, remove, upload
 

@@ -11,7 +11,8 @@ from weightship.release.manifest import Check, Manifest, Release
 from weightship.release.pointer import Pointer, open_pointer, release_in_store
 from weightship.release.promotion import reason_to_stay
 from weightship.storage.locate import is_in_one_bucket, locate
-from weightship.storage.store import joined, matches
+from weightship.storage.objects import matches
+from weightship.storage.store import joined
 
 _log = logging.getLogger(__name__)
 

@@ -54,7 +54,7 @@ def locate(text: str) -> Location:
     """Finds a file, folder, URL or Hub repository. Relative paths start at the working folder."""
     reference = path_or_hub_id(text, Path.cwd())
     if is_url(reference):
-        from weightship.storage.store import locate_in_store
+        from weightship.storage.objects import locate_in_store
 
         return locate_in_store(reference)
     if not reference.startswith("/"):

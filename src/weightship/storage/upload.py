@@ -8,12 +8,12 @@ from typing import Any
 
 from weightship.errors import InputError, PassingFault
 from weightship.storage.files import File
+from weightship.storage.objects import find_object
 from weightship.storage.store import (
     Absent,
     Conflict,
     bucket_and_key,
     explained,
-    find_object,
     s3_request,
     store_of,
 )

@@ -1,0 +1,222 @@
+"""A real S3 server (SeaweedFS) on loopback, a relay in front of it, and a tiny model."""
+
+import contextlib
+import http.client
+import json
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import tiny
+from prefect_server import eventually
+
+from weightship.storage.store import file_system
+
+LOOPBACK = "127.0.0.1"
+ACCESS_KEY, SECRET_KEY = "TESTACCESSKEY7Q", "test-secret-4fz9"
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in sockets]
+
+
+class S3Server:
+    def __init__(self, folder):
+        self.folder = folder
+        parts = ("master", "volume", "filer", "s3")
+        names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
+        self.ports = dict(zip(names, free_ports(len(names)), strict=True))
+        self.port = self.ports["s3.port"]
+        keys = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
+        user = {"name": "tests", "credentials": keys, "actions": ["Admin"]}
+        (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+
+    def start(self):
+        options = self.ports | {
+            "dir": self.folder,
+            "ip": LOOPBACK,
+            "ip.bind": LOOPBACK,
+            "s3.ip.bind": LOOPBACK,
+            "master.telemetry": "false",
+            "master.volumeSizeLimitMB": 1024,
+            "master.raftHashicorp": "true",  # Elects its one master sooner.
+            "volume.minFreeSpace": "1MiB",
+            "filer.localSocket": "filer.sock",
+            "s3": "true",
+            "s3.localSocket": "s3.sock",
+            "s3.port.iceberg": 0,
+            "s3.config": self.folder / "users.json",
+        }
+        with (self.folder / "log").open("ab") as log:
+            self.process = subprocess.Popen(
+                ["weed", "server", *(f"-{name}={value}" for name, value in options.items())],
+                cwd=self.folder, stdout=log, stderr=log, env={"PATH": os.environ["PATH"]},
+            )  # fmt: skip
+        eventually(self._takes_objects, 180)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        for name, port in self.ports.items():  # It has no option for where these go.
+            Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(
+                missing_ok=True
+            )
+
+    @property
+    def client(self):
+        """Stock s3fs, not through the relay."""
+        import s3fs
+
+        return s3fs.S3FileSystem(
+            key=ACCESS_KEY,
+            secret=SECRET_KEY,
+            endpoint_url=f"http://{LOOPBACK}:{self.port}",
+            client_kwargs={"region_name": "us-east-1"},
+            use_listings_cache=False,
+        )
+
+    def _takes_objects(self):
+        assert self.process.poll() is None, (self.folder / "log").read_text()[-2000:]
+        try:
+            socket.create_connection((LOOPBACK, self.port)).close()
+            if not self.client.exists("models"):
+                self.client.mkdir("models")
+            self.client.pipe("models/ready", b"yes")
+        except OSError:
+            return False
+        return True
+
+
+class Relay(ThreadingHTTPServer):
+    """Counts what passes. `before(method, path)` may act, or return a status to answer with."""
+
+    def __init__(self, port):
+        super().__init__((LOOPBACK, 0), _Forward)
+        self.port = port
+        self.reset()
+
+    def reset(self):
+        self.before = lambda method, path: None
+        self.requests, self.downloaded, self.bodies_to_cut = [], 0, 0
+
+    def handle_error(self, request, client_address):
+        """Tests kill both ends."""
+
+
+class _Forward(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def forward(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if status := self.server.before(self.command, self.path):
+            self.send_response(status)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+            return
+        headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+        with contextlib.closing(http.client.HTTPConnection(LOOPBACK, self.server.port)) as store:
+            store.request(self.command, self.path, body, headers)
+            answer = store.getresponse()
+            content = answer.read()
+        self.server.requests.append((self.command, self.path, answer.status))
+        self.server.downloaded += len(content)
+        self.send_response_only(answer.status)
+        for name, value in answer.getheaders():
+            if name != "Transfer-Encoding":
+                self.send_header(name, value)
+        if answer.getheader("Content-Length") is None:
+            self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        if answer.status == 206 and self.server.bodies_to_cut:
+            self.server.bodies_to_cut -= 1
+            content, self.close_connection = content[: len(content) // 2], True
+        self.wfile.write(content)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("missing program: weed (SeaweedFS)")
+    server = S3Server(tmp_path_factory.mktemp("weed"))
+    with pytest.MonkeyPatch.context() as patch, Relay(server.port) as relay:
+        for name in list(os.environ):
+            if name.startswith(("AWS_", "FSSPEC_")):
+                patch.delenv(name)
+        for name, value in {
+            "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_ENDPOINT_URL": f"http://{LOOPBACK}:{relay.server_port}",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "no_proxy": f"{LOOPBACK},{os.environ.get('no_proxy', '')}",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        }.items():
+            patch.setenv(name, value)
+        server.relay = relay
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        try:
+            server.start()
+            yield server
+        finally:
+            server.kill()
+            relay.shutdown()
+            file_system.cache_clear()
+    shutil.rmtree(server.folder)
+
+
+@pytest.fixture
+def relay(s3_server):
+    s3_server.relay.reset()
+    yield s3_server.relay
+    s3_server.relay.reset()
+
+
+@pytest.fixture
+def s3(s3_server):
+    return s3_server.client
+
+
+@pytest.fixture
+def root(s3_server):
+    """A prefix of this test's own."""
+    return f"s3://models/{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.save_base(tmp_path_factory.mktemp("remote") / "model")
+
+
+@pytest.fixture
+def make_keys(tmp_path):
+    """Writes a key pair, and returns the two paths."""
+    from cryptography.hazmat.primitives import serialization as pem
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    def make(key=None, encryption=None):
+        key = key or ec.generate_private_key(ec.SECP256R1())
+        private, public = (tmp_path / f"{uuid.uuid4().hex}.{kind}" for kind in ("key", "pub"))
+        encryption = encryption or pem.NoEncryption()
+        private.write_bytes(
+            key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, encryption)
+        )
+        layout = pem.PublicFormat.SubjectPublicKeyInfo
+        public.write_bytes(key.public_key().public_bytes(pem.Encoding.PEM, layout))
+        return private, public
+
+    return make
