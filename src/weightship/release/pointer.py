@@ -45,7 +45,7 @@ def open_pointer(link: str) -> Pointer:
 
 def release_in_store(url: str) -> Manifest | None:
     record = find_object(f"{url}/{MANIFEST}")
-    return record and read_manifest(record)
+    return read_manifest(record) if record else None
 
 
 def _read(link: str) -> Pointer:

@@ -1,6 +1,7 @@
 """Objects in a store, as files and folders."""
 
 import contextlib
+import datetime
 import fnmatch
 import glob
 import threading
@@ -44,7 +45,7 @@ class StoreFile(File):
         self.label = url
         self.size = info["size"]
         written = info.get("LastModified") or info.get("mtime") or info.get("last_modified")
-        self.written_at = written.timestamp() if hasattr(written, "timestamp") else 0.0
+        self.written_at = written.timestamp() if isinstance(written, datetime.datetime) else 0.0
         self.etag = _etag(info)
         self.fingerprint = f"{self.size}:{self.etag}"
 

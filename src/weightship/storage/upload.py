@@ -84,7 +84,8 @@ def _upload_in_parts(url: str, file: File, progress: Callable[[int], None]) -> N
 
 def _open_uploads(url: str) -> list[str]:
     bucket, key = bucket_and_key(url)
-    found, markers = [], {}
+    found: list[str] = []
+    markers: dict[str, str] = {}
     while True:
         with explained(url):
             page = store_of(url).call_s3(
