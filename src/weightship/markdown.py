@@ -12,7 +12,7 @@ def text(value: object) -> str:
     """Plain text on one line, with nothing in it read as markup."""
     escaped = re.sub(r"[\\`*_\[\]<>&~#$]", r"\\\g<0>", " ".join(str(value).splitlines()))
     # At the start of a line, these would open a list or draw a rule.
-    return re.sub(r"^(\d*)([-+.)])(?=[-\s]|$)", r"\1\\\2", escaped.strip())
+    return re.sub(r"^(\d+(?=[.)])|(?=[-+]))(.)(?=[-\s]|$)", r"\1\\\2", escaped.strip())
 
 
 def code(value: object) -> str:
