@@ -211,6 +211,11 @@ def test_damaged_shard_is_named(damage, word, tmp_path, refused):
     refused(base, shard, word)
 
 
+def test_config_that_claims_endless_layers(base, refused):
+    tiny.edit_json(base / "config.json", num_hidden_layers=2**64)
+    refused(base, "num_hidden_layers", "the limit is 2,000")
+
+
 def test_index_that_points_outside(tmp_path, refused):
     base = tiny.save_base(tmp_path / "base", max_shard_size="40KB")
     tiny.edit_json(base / "model.safetensors.index.json", weight_map={"x": "../other.safetensors"})

@@ -10,7 +10,7 @@ import torch
 
 from weightship.behaviour import end_to_end, per_module, tokenization
 from weightship.behaviour.live import Pair, bring_to_life
-from weightship.behaviour.probes import TEXTS
+from weightship.behaviour.probes import BUILT_IN_TEXT_TOKENS, TEXTS
 from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.checkpoints.companions import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.keys import PEFT_PREFIX, under
@@ -32,6 +32,7 @@ def compare(plan: Plan, folder: Path, prompts: Sequence[str]) -> list[Check]:
     """Compares what lies in `folder` with the plan's source. Raises CheckFailed."""
     release = _read_back(plan, folder)
     checks, text_ids, tokens = _compare_text(plan, release, prompts or TEXTS)
+    text_ids = text_ids if prompts else text_ids[:BUILT_IN_TEXT_TOKENS]
     _log.info("Comparing the release with its source")
     try:
         return [*checks, *_compare_models(plan.source, release, text_ids, tokens, streamed=True)]

@@ -11,9 +11,10 @@ import transformers
 from weightship.checkpoints.companions import CONFIG
 from weightship.errors import InputError
 from weightship.model.libraries import explained
-from weightship.model.model import Model
+from weightship.model.model import Json, Model
 from weightship.tensors.lazy import Shape
 
+_COUNT_LIMITS = {r"(layers|^n_layer|^num_blocks|^depth)$": 2_000, r"(experts|labels)$": 1_000_000}
 _CUSTOM_CODE = (
     "If its own code defines the model and you trust that code, set trust_remote_code: true."
 )
@@ -66,6 +67,7 @@ def architecture_of(model: Model) -> Architecture:
 
 def load_config(model: Model) -> Any:
     label = model.files[CONFIG].label
+    _check_counts(model.json(), label)
     model_type = model.json().get("model_type")
     if not model.trust_remote_code and str(model_type) not in transformers.CONFIG_MAPPING:
         raise InputError(
@@ -80,6 +82,16 @@ def load_config(model: Model) -> Any:
             attn_implementation="eager",
             experts_implementation="eager",
         )
+
+
+def _check_counts(config: Json, label: str) -> None:
+    """transformers makes an object for each of these, even on the meta device."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_counts(value, label)
+        for pattern, limit in _COUNT_LIMITS.items():
+            if isinstance(value, int) and value > limit and re.search(pattern, key):
+                raise InputError(f"{label}: {key} is {value:,}; the limit is {limit:,}.")
 
 
 @functools.lru_cache(maxsize=8)

@@ -51,7 +51,7 @@ def parse_yaml(text: str, label: str) -> Any:
             f"{label}, line {line}: not valid YAML: {error.problem}.\n"
             "Indent with spaces, and quote values that start with one of {[*&!|>%@."
         ) from error
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise InputError(f"{label} is not valid YAML: {error}") from error
     return None if root is None else build(root, 0)
 
