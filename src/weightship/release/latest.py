@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from weightship.errors import InputError
-from weightship.release.manifest import MANIFEST, Manifest, read_manifest
+from weightship.release.manifest import Manifest, read_manifest
+from weightship.release.names import MANIFEST
 from weightship.release.promotion import History, having_served
 from weightship.release.staged import write_file
 from weightship.release.workspace import sync, workspace

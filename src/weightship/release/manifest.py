@@ -9,7 +9,6 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from weightship.checkpoints.origin import Origin
 from weightship.errors import InputError, listed
-from weightship.release.names import CHECKSUMS, MANIFEST, RECORDS, SIGNATURE, TENSOR_TABLE  # noqa: F401
 from weightship.storage.files import File
 from weightship.storage.text import read_json_object
 

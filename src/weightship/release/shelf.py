@@ -10,7 +10,8 @@ from weightship.errors import InputError
 from weightship.recipe.model import Recipe
 from weightship.release.destination import ID_PLACEHOLDER, output_template
 from weightship.release.latest import release_at
-from weightship.release.manifest import RECORDS, Manifest
+from weightship.release.manifest import Manifest
+from weightship.release.names import RECORDS
 from weightship.release.workspace import workspace
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.json
 import pyarrow.parquet as pq
 
-from weightship.release.manifest import TENSOR_TABLE
+from weightship.release.names import TENSOR_TABLE
 from weightship.storage.files import File, MemoryFile
 
 _SCHEMA = pa.schema(
