@@ -24,6 +24,7 @@ from weightship.tensors.views import is_contiguous, span, window
 MAX_EXPANDED_BYTES = 256 << 20
 DTYPE_BUILDERS = {f"torch.{name}": name for name in DTYPES}
 
+_DAMAGE = (zipfile.BadZipFile, struct.error, OSError, ValueError, OverflowError, RuntimeError)
 _ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 _STORAGE_DTYPES = DTYPE_BUILDERS | {
@@ -98,7 +99,7 @@ def read_torch_file(file: File, start: int = 0, size: int | None = None) -> Any:
     part = _Part(file, start, file.size if size is None else size)
     try:
         return _read_zip(part) if part.read(0, 4) == _ZIP_MAGIC else _read_legacy(part)
-    except (zipfile.BadZipFile, struct.error, OSError, ValueError, RuntimeError) as error:
+    except _DAMAGE as error:
         raise InputError(
             f"{file.label} ({file.size:,} bytes) is truncated or damaged: {first_line(error)}.\n"
             "Copy it again, or wait until its writer has finished."

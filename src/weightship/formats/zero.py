@@ -97,7 +97,7 @@ def _trained_of_stages_1_and_2(
     ranks = [rank["single_partition_of_fp32_groups"] for rank in optimizers]
     paddings = optimizers[0].get("param_alignment_paddings") or [[0] * len(g) for g in groups]
     for shapes, gaps, *parts in zip(groups, paddings, *ranks, strict=True):
-        if not is_shape((min(gaps, default=0),)):
+        if not all(is_shape((gap,)) for gap in gaps):
             raise ValueError("a parameter's padding makes no sense")
         needed = sum(map(math.prod, shapes.values())) + sum(gaps)
         held = sum(part.numel for part in parts)
