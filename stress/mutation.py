@@ -26,6 +26,7 @@ ODD_VALUES = (
     *([], {}, [[]], [None], [""], [-1], [{}], [0, 2**47, 2**47], {"": None}, {"a": {"b": 1}}),
 )
 _DEEP = "nest here"
+_TWICE_IN_A_LIST = b"p999999\n0(g999999\ng999999\nl"  # PUT, POP, MARK, GET, GET, LIST
 
 
 def mutate_bytes(content: bytes, chance: Random) -> bytes:
@@ -240,6 +241,7 @@ def _odd_pickle(chance: Random) -> bytes:
         (
             pickle.NONE + pickle.TUPLE1 * 5000,
             pickle.NONE + (pickle.DUP + pickle.TUPLE2) * 60,  # Each level holds the next twice.
+            pickle.NONE + _TWICE_IN_A_LIST * 60,
             pickle.EMPTY_LIST * 5000 + pickle.APPEND * 4999,
             pickle.EMPTY_LIST + pickle.DUP + pickle.APPEND,  # It holds itself.
             pickle.BINBYTES8 + struct.pack("<Q", 2**40),

@@ -1,4 +1,6 @@
+import io
 import os
+import pickle
 import socket
 from dataclasses import replace
 
@@ -8,6 +10,7 @@ from stress import fuzz
 from stress.parsers import PARSERS
 from weightship.errors import InputError
 from weightship.formats import safetensors_file
+from weightship.formats.pickles import read_pickle
 
 pytestmark = pytest.mark.slow
 
@@ -70,3 +73,9 @@ def test_each_way_to_fail_is_reported_and_fuzzing_goes_on(fault, kind, tmp_path,
     )
     tally = fuzz.fuzz(parser, tmp_path, seed=0, inputs=2)
     assert [found.startswith(kind) for found in tally.outcomes.elements()] == [True, True]
+
+
+def test_a_tuple_that_could_never_be_hashed_is_refused():
+    doubling = pickle.NONE + (pickle.DUP + pickle.TUPLE2) * 60 + pickle.STOP
+    with pytest.raises(InputError, match="10,000,000 items"):
+        read_pickle(io.BytesIO(doubling), "bomb")

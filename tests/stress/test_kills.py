@@ -21,13 +21,15 @@ def test_a_killed_release_does_no_harm(name, inputs, tmp_path):
     assert survived.total() == 5
 
 
-def copy_into_place(built, target, *, replacing):
-    shutil.copytree(built, target)
+def move_file_by_file(built, target, *, replacing):
+    target.mkdir(parents=True)
+    for file in list(built.iterdir()):
+        file.rename(target / file.name)
 
 
-def discard_then_rename(built, target, *, replacing):
+def remove_then_rename(built, target, *, replacing):
     if replacing:
-        target.rename(built.with_name("doomed"))
+        shutil.rmtree(target)
     built.rename(target)
 
 
@@ -41,8 +43,8 @@ def lock_with_a_file(built, target, *, replacing):
 @pytest.mark.parametrize(
     ("name", "careless", "fault"),
     [
-        ("first", copy_into_place, "left a partial release"),
-        ("overwrite", discard_then_rename, "lost the earlier release"),
+        ("first", move_file_by_file, "left a partial release"),
+        ("overwrite", remove_then_rename, "lost the earlier release"),
         ("first", lock_with_a_file, "blocked the retry"),
     ],
 )
