@@ -20,7 +20,6 @@ from weightship.service import names
 from weightship.service.events import release_event
 from weightship.steps.promote_by_hand import Promotion, find_release, promote_by_hand
 from weightship.steps.promote_in_store import (
-    StorePromotion,
     find_in_store,
     promote_in_store_by_hand,
 )
@@ -51,13 +50,13 @@ def promote(config_text: ConfigText, config_folder: ConfigFolder, release: Wante
     return Completed(message=f"{promotion.link} points at {promotion.path}")
 
 
-def _promote(recipe: Recipe, wanted: str, link: str) -> Promotion | StorePromotion:
+def _promote(recipe: Recipe, wanted: str, link: str) -> Promotion:
     if is_url(link):
         return TaskCaller()(promote_in_store_by_hand, find_in_store(recipe, wanted), link)
     return TaskCaller()(promote_by_hand, find_release(recipe, wanted), Path(link))
 
 
-def _report(promotion: Promotion | StorePromotion) -> str:
+def _report(promotion: Promotion) -> str:
     return document(
         f"# Promoted: {text(promotion.manifest.name)}",
         f"{code(promotion.link)} points at {code(promotion.path)}, "

@@ -9,7 +9,7 @@ from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.companions import ADAPTER_CONFIG, CONFIG, is_vocabulary
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training_config import read_training_config
-from weightship.errors import InputError
+from weightship.errors import InputError, listed
 from weightship.formats.hugging_face import MODEL_FILES
 from weightship.lora.adapter import Adapter
 from weightship.lora.fitting import fitted_to_adapter, serving_dtypes
@@ -23,18 +23,19 @@ from weightship.model.plan import Adapted, Plan
 from weightship.model.runtime import check_structure, with_runtime_tensors
 from weightship.model.vocab_size import vocab_size
 from weightship.recipe.model import Recipe
-from weightship.storage.files import File
 from weightship.storage.text import read_json_object
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import cast
+from weightship.vocabulary.trained import files_of_further_adapter, with_trained_roles
 
 
 def first_plan(recipe: Recipe, inputs: Inputs) -> Plan:
     checkpoint = inputs.checkpoint
     assert checkpoint is not None
-    files: dict[str, File] = {}
-    for found in _in_order(inputs):
-        files = overlay(files, found.files)
+    files = overlay(overlay({}, inputs.base.files if inputs.base else {}), checkpoint.files)
+    is_trained = any(map(is_vocabulary, checkpoint.files))
+    for found in inputs.adapters:
+        files = overlay(files, files_of_further_adapter(found, files, is_trained=is_trained))
     shell = Model(checkpoint.label, {}, files, recipe.trust_remote_code)
     shell = with_one_chat_template(shell)
     check_custom_code(shell)
@@ -53,12 +54,15 @@ def first_plan(recipe: Recipe, inputs: Inputs) -> Plan:
     check_structure(source)
     source = with_runtime_tensors(source, {})
     _check_tokenizer_came_along(inputs, base, source)
-    changes += _differences(shell, source)
+    source, roles = with_trained_roles(source, inputs.base)
+    changes += [*_differences(shell, source), *roles]
 
     training = read_training_config(checkpoint)
     trained_in = training.dtype if training else None
     dtype = trained_in if recipe.serving.dtype == "keep" else recipe.serving.dtype
-    usual = serving_dtypes(source, base)
+    # Gaps filled from the base mean a release in the base's dtypes.
+    like = base_model(inputs, shell, []) if recipe.fill_missing_from_base else base
+    usual = serving_dtypes(source, like)
     release = source if dtype else _each_in(source, usual)
     release = assembly.in_dtype(release, dtype)
     converted = [n for n, t in release.tensors.items() if t.dtype != usual[n]]
@@ -109,11 +113,6 @@ def _plain(model: Model, changes: list[str]) -> Model:
     return model
 
 
-def _in_order(inputs: Inputs) -> Iterator[Checkpoint]:
-    """Later ones were trained later, so their files win."""
-    return filter(None, (inputs.base, inputs.checkpoint, *inputs.adapters))
-
-
 def _whole_model(
     recipe: Recipe, inputs: Inputs, shell: Model, changes: list[str]
 ) -> tuple[Model, dict[str, Tensor]]:
@@ -134,7 +133,15 @@ def _whole_model(
         return bool(runtime_name(architecture, name)) * (1 if is_saved_model else 0.75)
 
     prefix = keys.find_prefix(list(model.tensors), recognise, checkpoint.label)
-    if outside := [name for name in model.tensors if not name.startswith(prefix)]:
+    outside = [name for name in model.tensors if not name.startswith(prefix)]
+    if layers := [name for name in outside if len(model.tensors[name].shape) > 1]:
+        raise InputError(
+            f"{checkpoint.label} has layers outside the {architecture.name} under `{prefix}`:"
+            f"{listed(layers)}\nTo release that model alone, set state_key: "
+            f"{prefix.removesuffix(keys.PEFT_PREFIX).rstrip('.')}. If they are its head, save the "
+            "trained model's config.json, with its `architectures`, beside the checkpoint."
+        )
+    if outside:
         changes.append(
             f"Left out {len(outside)} tensors that lie outside the model's prefix `{prefix}`, "
             f"such as `{outside[0]}`."
@@ -177,13 +184,15 @@ def _own_adapter(recipe: Recipe, inputs: Inputs, tensors: Mapping[str, Tensor]) 
     checkpoint = inputs.checkpoint
     assert checkpoint is not None
     training = read_training_config(checkpoint)
+    copies = keys.copied_modules(checkpoint.weights.tensors)
     if inputs.adapter_config:
         config = read_json_object(inputs.adapter_config)
     elif training and training.lora:
         given = {key: value for key, value in training.lora.items() if key != "adapter_path"}
-        config = settings_for(tensors, given)
+        config = settings_for(checkpoint.label, tensors, copies, given)
     else:
-        config = settings_for(tensors, settings_from_recipe(recipe.lora, checkpoint.label))
+        given = settings_from_recipe(recipe.lora, checkpoint.label)
+        config = settings_for(checkpoint.label, tensors, copies, given)
     check_settings(config, checkpoint.label)
     if recipe.lora.alpha not in (None, config["lora_alpha"]):
         raise InputError(
@@ -206,7 +215,7 @@ def _further_adapter(found: Checkpoint, weight: float, base: Model) -> Adapter:
 
 def _check_tokenizer_came_along(inputs: Inputs, base: Model, source: Model) -> None:
     before, after = vocab_size(base) or 0, vocab_size(source) or 0
-    trained = [found for found in _in_order(inputs) if found is not inputs.base]
+    trained = list(filter(None, (inputs.checkpoint, *inputs.adapters)))
     has_tokenizer = any(is_vocabulary(name) for found in trained for name in found.files)
     if after > before and not has_tokenizer and any(map(is_vocabulary, source.files)):
         raise InputError(

@@ -174,6 +174,13 @@ def test_verify_covers_its_own_records(name, adapter, out):
         verify_release(str(out))
 
 
+def test_verify_survives_a_file_name_that_cannot_exist(adapter, out):
+    tiny.release(adapter, out, verify={"behaviour": False})
+    tiny.edit_json(out / "release.json", files={"\ud800": {"size": 1, "sha256": "0"}})
+    with pytest.raises(weightship.CheckFailed, match="missing"):
+        verify_release(str(out))
+
+
 def test_model_that_cannot_stream_is_loaded_whole_or_explained(adapter, out, monkeypatch, refused):
     def unsupported(*_):
         raise NotImplementedError("an odd use of weights")

@@ -125,11 +125,54 @@ def test_adapter_path_rules_over_training_config(base, tmp_path, out):
     tiny.assert_same_logits(out, live)
 
 
-def test_unmerged_adapter_on_other_base_weights_fails(base, tmp_path, out):
-    live = tiny.adapt(tiny.llama(seed=5))
+def test_unmerged_adapter_whose_base_weights_were_trained_too(base, tmp_path, refused):
+    live = tiny.adapt(tiny.load(base))
+    live.model.model.norm.weight.data = live.model.model.norm.weight.data + 0.1
     file = tiny.save_trainer_file(tmp_path / "run", live, base, lora=lora_settings())
-    with pytest.raises(weightship.CheckFailed, match="base weights may differ"):
-        tiny.release(file, out, lora={"merge": False})
+    refused(file, "model.norm.weight", "lora.merge: true", lora={"merge": False})
+
+
+@pytest.mark.parametrize("serving", ["keep", "float16"])
+def test_unmerged_adapter_trained_in_a_narrower_dtype(serving, base, tmp_path, out):
+    live = tiny.adapt(tiny.load(base).bfloat16())
+    file = tiny.save_trainer_file(tmp_path / "run", live, base, lora=lora_settings())
+    release = tiny.release(file, out, lora={"merge": False}, serving={"dtype": serving})
+    assert {check.status for check in release.checks} == {"passed"}
+
+
+@pytest.mark.parametrize("fill", [False, True])
+def test_trained_weights_with_no_place_in_the_base(fill, base, tmp_path, refused):
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(base)
+    torch.save(classifier.state_dict(), tmp_path / "classifier.pt")
+    torch.save(tiny.llama(num_hidden_layers=3).state_dict(), tmp_path / "deeper.pt")
+    wrapper = torch.nn.ModuleDict({"net": tiny.llama(), "own_head": torch.nn.Linear(32, 2)})
+    torch.save(wrapper.state_dict(), tmp_path / "wrapper.pt")
+    for name, word in [
+        ("classifier", "score.weight"),
+        ("deeper", "layers.2."),
+        ("wrapper", "own_head"),
+    ]:
+        refused(tmp_path / f"{name}.pt", word, base=base, fill_missing_from_base=fill)
+
+
+def test_trainable_tensors_alone_keep_their_tie(tmp_path, out):
+    base = tiny.save_base(tmp_path / "base", tiny.llama(tie_word_embeddings=True))
+    live = tiny.adapt(tiny.load(base))
+    embedding = live.get_input_embeddings().weight.requires_grad_()
+    embedding.data = embedding.data + 0.05 * torch.randn_like(embedding)
+    torch.save({n: p for n, p in live.named_parameters() if p.requires_grad}, tmp_path / "part.pt")
+    tiny.release(tmp_path / "part.pt", out, base=base, lora={"alpha": 8})
+    tiny.assert_same_logits(out, live)
+
+
+def test_filling_gaps_does_not_round_what_was_trained(tmp_path, out):
+    base = tiny.save_base(tmp_path / "base", tiny.llama(torch.bfloat16))
+    torch.save({"model.norm.weight": torch.full([32], 1.001)}, tmp_path / "norm.pt")
+    recipe = {"base": base, "fill_missing_from_base": True}
+    tiny.release(tmp_path / "norm.pt", out, serving={"dtype": "float32"}, **recipe)
+    assert load_file(out / "model.safetensors")["model.norm.weight"].equal(torch.full([32], 1.001))
+    narrow = tiny.release(tmp_path / "norm.pt", tmp_path / "narrow", **recipe).path
+    assert load_file(narrow / "model.safetensors")["model.norm.weight"].dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("whole", [True, False])

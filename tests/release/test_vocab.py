@@ -117,6 +117,60 @@ def test_tokens_added_without_resizing_are_refused_or_given_rows(adapter, out, r
     assert tiny.load(out).config.vocab_size == 261
 
 
+def test_eos_that_training_changed_stops_generation(adapter, out):
+    tokenizer = tiny.tokenizer()
+    tokenizer.eos_token = "<|speech_end|>"
+    tokenizer.save_pretrained(adapter)
+    tiny.release(adapter, out)
+    assert tiny.load(out).generation_config.eos_token_id == [3, 2]
+
+
+def test_classifier_gets_the_padding_that_it_was_trained_with(tmp_path, out):
+    base = tiny.save_base(tmp_path / "base", tiny.llama(torch.bfloat16, pad_token_id=None))
+    kind = transformers.AutoModelForSequenceClassification
+    model = kind.from_pretrained(base, num_labels=1, pad_token_id=0)
+    tiny.adapt(model, task_type="SEQ_CLS").save_pretrained(tmp_path / "reward")
+    tiny.tokenizer().save_pretrained(tmp_path / "reward")
+    tiny.release(tmp_path / "reward", out)
+    assert tiny.logits(tiny.load(out)).shape == (2, 1)
+
+
+def test_template_in_the_bases_config_outlives_a_tokenizer_without_one(adapter, base, out):
+    (base / "chat_template.jinja").unlink()
+    tiny.edit_json(base / "tokenizer_config.json", chat_template=tiny.CHAT)
+    tiny.tokenizer().save_pretrained(adapter)
+    (adapter / "chat_template.jinja").unlink()
+    tiny.release(adapter, out)
+    assert tokenizer_of(out).chat_template == tiny.CHAT
+
+
+def test_further_adapters_tokenizer_never_displaces_a_trained_one(
+    adapter, base, tmp_path, out, refused
+):
+    model, trained, other = tiny.load(base), tiny.tokenizer(), tiny.tokenizer()
+    trained.add_tokens(["<new>"])
+    model.resize_token_embeddings(261)
+    tiny.adapt(model).save_pretrained(tmp_path / "grown", save_embedding_layers=True)
+    trained.save_pretrained(tmp_path / "grown")
+    lora = {"adapters": [{"path": adapter}]}
+
+    other.add_tokens(["<other>"])
+    other.save_pretrained(adapter)
+    refused(tmp_path / "grown", "<other>", "other ids", lora=lora)
+    tiny.tokenizer().save_pretrained(adapter)
+    tiny.release(tmp_path / "grown", out, lora=lora)
+    assert tokenizer_of(out).encode("<new>") == [260]
+
+
+def test_tokens_added_under_unmerged_tied_trainable_tokens(tmp_path, out):
+    base = tiny.save_base(tmp_path / "base", tiny.llama(tie_word_embeddings=True))
+    tiny.save_adapter(tmp_path / "adapter", base, trainable_token_indices=[5])
+    release = tiny.release(
+        tmp_path / "adapter", out, lora={"merge": False}, vocab={"add_tokens": ["<a>"]}
+    )
+    assert {check.status for check in release.checks} == {"passed"}
+
+
 def sentencepiece_folder(folder):
     proto = io.BytesIO()
     lines = [f"the quick brown fox {n} jumps over a lazy dog" for n in range(50)]

@@ -64,7 +64,8 @@ def _compare_logits(expected: torch.Tensor, found: torch.Tensor, tokens: int | N
         if width >= _MANY_CLASSES:
             # Near-uniform logits hide any fault from the KL, but not from their own pattern.
             wanted, got = (x.clamp(min=-1e4) - x.clamp(min=-1e4).mean() for x in (wanted, got))
-        errors.append(_relative_error(wanted, got))
+        # A lone score, as a reward model gives, may be near zero by chance.
+        errors.append(_relative_error(wanted, got, floor=1e-30 if width >= _MANY_CLASSES else 1.0))
     mean_kl, error = sum(kl) / len(kl), float(torch.tensor(errors).median())
     detail = (
         f"KL {abs(mean_kl):.1e} (bound {MAX_KL}) and relative error {error:.1e} (bound "
@@ -95,8 +96,8 @@ def _floats(output: Any) -> Iterator[torch.Tensor]:
             yield from _floats(value)
 
 
-def _relative_error(expected: torch.Tensor, found: torch.Tensor) -> float:
-    return float((found - expected).norm() / expected.norm().clamp(min=1e-30))
+def _relative_error(expected: torch.Tensor, found: torch.Tensor, floor: float = 1e-30) -> float:
+    return float((found - expected).norm() / expected.norm().clamp(min=floor))
 
 
 def _differs(detail: str) -> CheckFailed:

@@ -20,15 +20,11 @@ from weightship.errors import CheckFailed, listed
 from weightship.model.runtime import runtime_tensors
 from weightship.model.vocab_size import vocabulary_axes
 from weightship.release.manifest import Check, passed
-from weightship.tensors.dtypes import torch_dtype
+from weightship.tensors.dtypes import PLAIN_FLOATS, torch_dtype
 
 _PROBES = 8
 _FLOAT32_SLACK = 2.0**-18
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_OTHER_WEIGHTS = (
-    "\nThe checkpoint's base weights may differ from those of the base that it names. "
-    "Merging (lora.merge: true) keeps the checkpoint's own."
-)
 
 # The name of a run-time tensor, the source's values, the release's, and float32 noise beside them.
 _Comparison = tuple[str, torch.Tensor, torch.Tensor, torch.Tensor | float]
@@ -40,11 +36,8 @@ def check(pair: Pair) -> list[Check]:
         return []
     dtypes = {name: tensor.dtype for name, tensor in runtime_tensors(pair.written.model).items()}
     old_rows = dict.fromkeys(vocabulary_axes(pair.planned.model), pair.tokens)
-    if faults := list(_faults(pair.source, pair.release, dtypes, old_rows)):
-        raise CheckFailed(
-            f"These released tensors are not what PEFT computes:{listed(faults)}"
-            + (_OTHER_WEIGHTS if pair.written.adapters else "")
-        )
+    if faults := list(_faults(pair, dtypes, old_rows)):
+        raise CheckFailed(f"These released tensors are not what PEFT computes:{listed(faults)}")
     return [passed("behaviour per module", f"{count} modules within half a step of PEFT's own")]
 
 
@@ -58,22 +51,30 @@ def adapted_layers(model: Any) -> dict[str, nn.Module]:
     return layers
 
 
-def _faults(
-    source: Any, release: Any, dtypes: Mapping[str, str], old_rows: Mapping[str, int]
-) -> Iterator[str]:
+def _faults(pair: Pair, dtypes: Mapping[str, str], old_rows: Mapping[str, int]) -> Iterator[str]:
     """Names each tensor that is more than half a step of its dtype from PEFT's result.
 
     `old_rows` says, for tensors with a row for each token, how many belong to the source's.
     """
     generator = torch.Generator().manual_seed(0)
-    for name, layer in adapted_layers(source).items():
-        twin = release.get_submodule(name)
+    slack = _FLOAT32_SLACK + _unmerged_slack(pair)
+    for name, layer in adapted_layers(pair.source).items():
+        twin = pair.release.get_submodule(name)
         for tensor, expected, found, noise in _comparisons(name, layer, twin, old_rows, generator):
             step = _step(found, torch_dtype(dtypes.get(tensor, "float32")))
-            allowed = step / 2 + _FLOAT32_SLACK * (expected.abs().max() + noise)
+            allowed = step / 2 + slack * (expected.abs().max() + noise)
             error = (found - expected).abs()
             if not (error <= allowed).all():
                 yield f"{tensor}: off by up to {float(error.max()):.3g}"
+
+
+def _unmerged_slack(pair: Pair) -> float:
+    """In an adapter's release it is the factors and the base that may be rounded, not their sum."""
+    if not pair.written.adapters:
+        return 0.0
+    parts: tuple[Any, ...] = (pair.planned.model, pair.written.model, pair.written.adapters[0])
+    floats = {d for d in PLAIN_FLOATS for p in parts for t in p.tensors.values() if t.dtype == d}
+    return 2 * max((torch.finfo(torch_dtype(dtype)).eps for dtype in floats), default=0.0)
 
 
 def _step(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -66,6 +66,14 @@ def as_saved_by_peft(tensors: Mapping[str, Tensor], label: str) -> dict[str, Ten
     return saved
 
 
+def copied_modules(tensors: Mapping[str, Tensor]) -> list[str] | None:
+    """The modules that PEFT trained copies of. None if the names are not those of a live model."""
+    if not any(match["adapter"] for name in tensors if (match := _PEFT_PART.search(name))):
+        return None
+    copies = (name.partition(".modules_to_save.") for name in tensors)
+    return sorted({module.rpartition(PEFT_PREFIX)[2] for module, found, _ in copies if found})
+
+
 def split_peft_model(
     tensors: Mapping[str, Tensor], label: str
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

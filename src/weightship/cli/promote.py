@@ -16,12 +16,11 @@ def command(release: str, latest: str | None, as_json: bool) -> None:
     A release that `latest` is moved away from never becomes `latest` again by itself.
     """
     from weightship.service.events import announce_promotion
-    from weightship.steps.promote_by_hand import Promotion, promote_by_hand
-    from weightship.steps.promote_in_store import StorePromotion, promote_in_store_by_hand
+    from weightship.steps.promote_by_hand import promote_by_hand
+    from weightship.steps.promote_in_store import promote_in_store_by_hand
     from weightship.storage.locate import absolute, is_url
 
     release, link = absolute(release, Path.cwd()), latest and absolute(latest, Path.cwd())
-    promotion: Promotion | StorePromotion
     if is_url(release) or is_url(link or ""):
         promotion = promote_in_store_by_hand(release, link)
     else:

@@ -44,13 +44,12 @@ def merge(source: Model, adapters: Sequence[Adapter], release: Model) -> Merged:
     _check_stackable(adapters, saved, updates)
 
     runtime = runtime_tensors(source)
-    weights = {**source.tensors, **runtime}
+    before = {**source.tensors, **runtime}
+    weights = dict(before)
     edited = {edit.target for edits in (*saved, *updates) for edit in edits}
     _check_placed(edited, runtime, targets, source)
     causes = _apply([edit for edits in saved for edit in edits], weights, targets)
-    before = dict(weights)
-    summed = [edit for edits in updates for edit in edits]
-    causes += _apply(summed, weights, targets)
+    causes += _apply([edit for edits in updates for edit in edits], weights, targets)
 
     serving = {**release.tensors, **runtime_tensors(release)}
     rounded = {name: cast(weights[name], serving[name].dtype) for name, _ in causes}
@@ -59,10 +58,7 @@ def merge(source: Model, adapters: Sequence[Adapter], release: Model) -> Merged:
         replace(release, tensors={**release.tensors, **on_disk}),
         {name: tensor for name, tensor in rounded.items() if name in runtime},
     )
-    sums = {
-        edit.target: Update(before[edit.target], weights[edit.target], serving[edit.target].dtype)
-        for edit in summed
-    }
+    sums = {n: Update(before[n], weights[n], serving[n].dtype) for n in sorted(edited)}
     return Merged(model, sums, tuple(causes))
 
 

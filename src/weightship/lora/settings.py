@@ -19,7 +19,7 @@ _UNDERSTOOD = frozenset(
     "target_modules exclude_modules layers_to_transform layers_pattern peft_type peft_version "
     "task_type auto_mapping base_model_name_or_path revision inference_mode lora_dropout "
     "runtime_config eva_config corda_config astra_config loftq_config lora_ga_config "
-    "velora_config monteclora_config megatron_core qalora_group_size".split()
+    "velora_config monteclora_config merge_weights megatron_core qalora_group_size".split()
 )
 _KEEP_ADAPTER = "Release the adapter itself with lora.merge: false."
 _USE_PEFT = "Merge it with PEFT's merge_and_unload, and release that folder."
@@ -94,9 +94,23 @@ def check_mergeable(adapter: Adapter, *, base_is_residual: bool) -> None:
         )
 
 
-def settings_for(tensors: Mapping[str, Tensor], given: Mapping[str, Any]) -> dict[str, Any]:
-    """An adapter config for LoRA tensors that have none: `given`, and what the shapes tell."""
-    shell = Adapter("", {}, tensors)
+def settings_for(
+    label: str, tensors: Mapping[str, Tensor], copies: list[str] | None, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """An adapter config for LoRA tensors that have none: `given`, and what the shapes tell.
+
+    `copies` are the `modules_to_save`, where the tensors' names showed them.
+    """
+    shell = Adapter(label, {}, tensors)
+    whole = [key for key in shell.saved() if key.endswith(".weight") and ".base_layer." not in key]
+    unclear = [key for key in tensors if ".trainable_tokens_" in key] + (
+        whole if copies is None else []
+    )
+    if unclear and not given.get("trainable_token_indices"):
+        raise InputError(
+            f"Only an adapter config can say what these tensors of {label} mean:{listed(unclear)}\n"
+            "Put the adapter_config.json of that training beside it."
+        )
     ranks = {
         module: tensors[module + suffix].shape[0]
         for suffix in (".lora_A.weight", ".lora_embedding_A")
@@ -104,7 +118,6 @@ def settings_for(tensors: Mapping[str, Tensor], given: Mapping[str, Any]) -> dic
         if tensors[module + suffix].shape
     }
     usual = Counter(ranks.values()).most_common(1)[0][0] if ranks else 1
-    saved = {key.rpartition(".")[0] for key in shell.saved() if key.endswith(".weight")}
     found = {
         "peft_type": "LORA",
         "r": usual,
@@ -112,7 +125,7 @@ def settings_for(tensors: Mapping[str, Tensor], given: Mapping[str, Any]) -> dic
             m: rank for m, rank in ranks.items() if rank != usual and "r" not in given
         },
         "target_modules": sorted(shell.modules(*FACTORS)),
-        "modules_to_save": sorted(m for m in saved if not m.endswith(".base_layer")) or None,
+        "modules_to_save": copies or None,
         "use_dora": bool(shell.modules(".lora_magnitude_vector")),
         "lora_bias": bool(shell.modules(".lora_B.bias")),
     }

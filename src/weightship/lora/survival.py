@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from weightship.lora.merge import Update
-from weightship.tensors.dtypes import torch_dtype
+from weightship.tensors.dtypes import PLAIN_FLOATS, torch_dtype
 
 _SAMPLES = 4
 _SAMPLE_ELEMENTS = 1 << 13
@@ -16,13 +16,18 @@ def surviving_share(updates: Iterable[Update]) -> float:
     """One minus the rounding error's energy over the update's, estimated on sampled rows."""
     update_energy = error_energy = 0.0
     for update in updates:
+        if update.dtype not in PLAIN_FLOATS or not update.after.numel:
+            continue
         before, after, total = update.before.reader(), update.after.reader(), update.after.numel
         size = min(_SAMPLE_ELEMENTS, math.ceil(total / _SAMPLES))
         for start in range(0, total, math.ceil(total / _SAMPLES)):
             stop = min(start + size, total)
             exact = after(start, stop).float()
             weight = total / (_SAMPLES * size)
-            update_energy += weight * _energy(exact - before(start, stop).float())
+            change = _energy(exact - before(start, stop).float())
+            if not change:
+                continue  # A saved copy of the base's tensor, or rows that training never met.
+            update_energy += weight * change
             error = exact.to(torch_dtype(update.dtype)).float() - exact
             # An overflow is reported by name when the tensor is written.
             error_energy += weight * _energy(error.nan_to_num(0.0, 0.0, 0.0))

@@ -14,6 +14,7 @@ from weightship.model.libraries import explained
 from weightship.model.model import Json, Model
 from weightship.tensors.lazy import Shape
 
+_OLD_BUFFERS = (r"inv_freq$", r"(attn|attention)\.bias$", r"_extra_state$")
 _COUNT_LIMITS = {r"(layers|^n_layer|^num_blocks|^depth)$": 2_000, r"(experts|labels)$": 1_000_000}
 _CUSTOM_CODE = (
     "If its own code defines the model and you trust that code, set trust_remote_code: true."
@@ -50,6 +51,10 @@ class Architecture:
         patterns = self.skeleton._keys_to_ignore_on_load_missing or ()
         # A mask token's embedding is used in training only, and some public models lack it.
         return name.endswith("masked_spec_embed") or any(re.search(p, name) for p in patterns)
+
+    def may_be_surplus(self, name: str) -> bool:
+        patterns = self.skeleton._keys_to_ignore_on_load_unexpected or ()
+        return any(re.search(pattern, name) for pattern in (*patterns, *_OLD_BUFFERS))
 
     def stays_float32(self, name: str) -> bool:
         patterns = self.skeleton._keep_in_fp32_modules_strict or ()
@@ -134,8 +139,10 @@ def _model_class(model: Model, config: Any) -> Any:
     found = getattr(transformers, name, None) if name else None
     if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
         return found
-    if name is None and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    # Early Llama configs say LLaMAForCausalLM.
+    if causal and (name is None or name.lower() == causal.__name__.lower()):
+        return causal
     if name is None:
         return transformers.MODEL_MAPPING[type(config)]
     raise InputError(

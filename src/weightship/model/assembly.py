@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from weightship.checkpoints.companions import CONFIG
+from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
-from weightship.model.layout import layout_of
+from weightship.model.layout import layout_of, runtime_name
 from weightship.model.model import Json, Model, sections
 from weightship.model.runtime import stored_anew, with_aliases
 from weightship.model.vocab_size import fitted_to
@@ -35,7 +36,7 @@ def under_base_names(
     Args:
         base: The base's tensors; empty if they are not at hand.
         is_state_dict: The tensors come from a live model, so none needs converting.
-        fill: Take what the checkpoint lacks from the base, and the base's dtypes with it.
+        fill: Take what the checkpoint lacks from the base.
 
     Returns:
         The model, and the stored names that were taken from the base.
@@ -47,6 +48,10 @@ def under_base_names(
     runtime = own.to_runtime(rest) | live
     consumed = {source for name in own.placed() for source in own.sources[name]}
     as_they_are = {name: tensor for name, tensor in rest.items() if name not in consumed}
+    _refuse_strays(
+        model,
+        [n for n in as_they_are if n not in base and not runtime_name(architecture_of(model), n)],
+    )
 
     model = fitted_to(model, {name: tensor.shape for name, tensor in runtime.items()})
     architecture = architecture_of(model)
@@ -59,11 +64,25 @@ def under_base_names(
         tensors |= stored_anew(architecture, runtime, new)
     if not fill:
         return replace(model, tensors=tensors), []
-    filled = {
-        name: cast(tensors[name], tensor.dtype) if name in tensors else tensor
-        for name, tensor in base.items()
-    }
-    return replace(model, tensors=tensors | filled), [name for name in base if name not in tensors]
+    filled = {name: tensor for name, tensor in base.items() if name not in tensors}
+    return replace(model, tensors=tensors | filled), list(filled)
+
+
+def _refuse_strays(model: Model, names: list[str]) -> None:
+    """The config came from elsewhere, so a weight that it has no use for means another model."""
+    architecture = architecture_of(model)
+    strays = [
+        name
+        for name in names
+        if model.tensors[name].dtype in PLAIN_FLOATS
+        and not (is_mask_name(name) or architecture.may_be_surplus(name))
+    ]
+    if strays:
+        raise InputError(
+            f"{model.label} has weights with no place in {architecture.name}:{listed(strays)}\n"
+            "Check the base. If training added a head, save the trained config.json, "
+            "with its `architectures`, beside the checkpoint."
+        )
 
 
 def main_dtype(tensors: Mapping[str, Tensor]) -> str:

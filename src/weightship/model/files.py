@@ -24,6 +24,10 @@ def overlay(base: Mapping[str, File], trained: Mapping[str, File]) -> dict[str, 
     files = dict(base)
     if any(map(is_vocabulary, trained)):
         files = {name: file for name, file in files.items() if not is_tokenizer_file(name)}
+        if isinstance(template := _template_in_config(base), str):
+            files.setdefault(
+                CHAT_TEMPLATE, MemoryFile(CHAT_TEMPLATE, template.encode(errors="replace"))
+            )
     if any(map(is_chat_template, trained)) or _template_in_config(trained):
         files = {name: file for name, file in files.items() if not is_chat_template(name)}
     # An adapter's model card describes an adapter.
@@ -69,10 +73,9 @@ def check_custom_code(model: Model) -> None:
         )
 
 
-def _template_in_config(files: Mapping[str, File]) -> bool:
-    return TOKENIZER_CONFIG in files and bool(
-        read_json_object(files[TOKENIZER_CONFIG]).get("chat_template")
-    )
+def _template_in_config(files: Mapping[str, File]) -> object:
+    settings = read_json_object(files[TOKENIZER_CONFIG]) if TOKENIZER_CONFIG in files else {}
+    return settings.get("chat_template")
 
 
 def _readable(name: str, file: File) -> File:

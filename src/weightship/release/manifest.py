@@ -144,4 +144,6 @@ def format_checksums(digests: Mapping[str, str]) -> bytes:
         escaped = re.sub(r"[\\\n\r]", lambda match: repr(match[0])[1:-1], name)
         marker = "\\" if escaped != name else ""
         lines.append(f"{marker}{digests[name]}  {escaped}\n")
-    return "".join(lines).encode(errors="surrogateescape")
+    # Only a damaged release.json has surrogates that no file name gives.
+    text = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "?", "".join(lines))
+    return text.encode(errors="surrogateescape")

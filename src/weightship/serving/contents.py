@@ -11,18 +11,17 @@ from weightship.formats.hugging_face import ADAPTER_FILES, INDEX_SUFFIX, MODEL_F
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import is_mask_name
 from weightship.model.layout import layout_of
-from weightship.model.model import Model
 from weightship.model.plan import Plan
 from weightship.model.runtime import check_structure
 from weightship.model.vocab_size import vocab_size, vocabulary_axes
 from weightship.recipe.model import Serving
-from weightship.release.agreement import tokens_past
 from weightship.release.manifest import ModelRecord
 from weightship.storage.files import File
 from weightship.storage.text import json_file
 from weightship.tensors.dtypes import DTYPES, PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import cast
+from weightship.vocabulary.ids import read_tokens
 
 
 @dataclass(frozen=True)
@@ -109,21 +108,20 @@ def _adapter_contents(plan: Plan, serving: Serving) -> Contents:
 
 def _tokens_without_rows(plan: Plan) -> tuple[str, ...]:
     """Some public models ship special tokens past their last row. Training's own are an error."""
-    model = plan.release.model
+    model, base = plan.release.model, plan.inputs.base
     rows = vocab_size(model)
-    past = tokens_past(model.files, rows) if rows and vocabulary_axes(model) else {}
-    if strays := [token for token in past if not _is_publishers(token, past[token], plan, model)]:
+    if not rows or not vocabulary_axes(model):
+        return ()
+    tokens = read_tokens(model.files)
+    past = tokens.past(rows)
+    published = read_tokens(base.files).ids if base and past else tokens.ids
+    if strays := [token for token in past if token not in tokens.special or token not in published]:
         raise InputError(
             f"The tokenizer has tokens past the {rows} rows of {model.label}:{listed(strays)}\n"
             "They were added without resizing the model. To give them rows, set "
             "vocab.pad_to_multiple: 1."
         )
     return tuple(past)
-
-
-def _is_publishers(token: str, is_special: bool, plan: Plan, model: Model) -> bool:
-    base = plan.inputs.base
-    return is_special and (base is None or token in tokens_past(base.files, vocab_size(model) or 0))
 
 
 def _sharded(tensors: Mapping[str, Tensor], limit: int) -> dict[str, dict[str, Tensor]]:

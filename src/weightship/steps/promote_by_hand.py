@@ -13,17 +13,14 @@ from weightship.release.shelf import releases_of
 
 @dataclass(frozen=True)
 class Promotion:
-    """`previous` is where the link pointed before."""
+    """`previous` is where the link pointed before. In a store, all three are URLs."""
 
-    path: Path
+    path: Path | str
     manifest: Manifest
     checks: tuple[Check, ...]
-    link: Path
-    previous: Path | None
-
-    @property
-    def moved(self) -> bool:
-        return self.previous != self.path.resolve()
+    link: Path | str
+    previous: Path | str | None
+    moved: bool
 
 
 def promote_by_hand(path: Path, link: Path | None = None) -> Promotion:
@@ -37,7 +34,8 @@ def promote_by_hand(path: Path, link: Path | None = None) -> Promotion:
     with open_latest(link) as latest:
         if release_at(path) != manifest:
             raise InputError(f"{path} was removed or replaced while it was being verified.")
-        promotion = Promotion(path, manifest, checks, link, latest.target)
+        moves = latest.target != path.resolve()
+        promotion = Promotion(path, manifest, checks, link, latest.target, moves)
         if promotion.moved:
             latest.move_to(path)
     return promotion

@@ -3,33 +3,18 @@
 import logging
 import re
 import shlex
-from dataclasses import dataclass
 
 from weightship.errors import InputError, listed
 from weightship.recipe.model import Recipe
-from weightship.release.manifest import Check, Manifest, Release
+from weightship.release.manifest import Manifest, Release
 from weightship.release.pointer import Pointer, open_pointer, release_in_store
 from weightship.release.promotion import reason_to_stay
+from weightship.steps.promote_by_hand import Promotion
 from weightship.storage.locate import is_in_one_bucket, locate
 from weightship.storage.objects import matches
 from weightship.storage.store import joined
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class StorePromotion:
-    """As `Promotion`, with URLs."""
-
-    path: str
-    manifest: Manifest
-    checks: tuple[Check, ...]
-    link: str
-    previous: str | None
-
-    @property
-    def moved(self) -> bool:
-        return self.previous != self.path
 
 
 def promote_in_store(recipe: Recipe, release: Release, link: str) -> Release:
@@ -45,7 +30,7 @@ def promote_in_store(recipe: Recipe, release: Release, link: str) -> Release:
             return _noting(release, f"`{link}` now points at this release.", promoted=True)
 
 
-def promote_in_store_by_hand(reference: str, link: str | None = None) -> StorePromotion:
+def promote_in_store_by_hand(reference: str, link: str | None = None) -> Promotion:
     """Verifies the release first. The pointer is by default the one that the release records."""
     from weightship.release.verification import verify_release
 
@@ -61,7 +46,7 @@ def promote_in_store_by_hand(reference: str, link: str | None = None) -> StorePr
     while True:
         pointer = open_pointer(link)
         if pointer.target == url or pointer.move_to(url, manifest):
-            return StorePromotion(url, manifest, checks, link, pointer.target)
+            return Promotion(url, manifest, checks, link, pointer.target, pointer.target != url)
 
 
 def find_in_store(recipe: Recipe, wanted: str) -> str:

@@ -4,14 +4,13 @@ import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from weightship.checkpoints.companions import CONFIG, GENERATION_CONFIG
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.files import with_chat_template
 from weightship.model.libraries import explained
-from weightship.model.model import Json, Model
+from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
-from weightship.model.vocab_size import text_config, text_section, vocab_size
+from weightship.model.vocab_size import text_config, vocab_size
 from weightship.recipe.model import Vocab
 from weightship.vocabulary.rows import NewRows, grown_adapter, grown_model
 from weightship.vocabulary.tokenizer import (
@@ -21,6 +20,7 @@ from weightship.vocabulary.tokenizer import (
     with_role,
     with_tokens,
 )
+from weightship.vocabulary.trained import stop_ids, with_token_id
 
 
 def extend(vocab: Vocab, plan: Plan) -> Plan:
@@ -125,10 +125,8 @@ def _with_stops(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> Model:
         stops = [_id_of(vocab.eos_token, "vocab.eos_token", ids)]
         model = with_role(model, "eos_token", vocab.eos_token)
     else:
-        old = model.json(GENERATION_CONFIG).get("eos_token_id", text_config(model).eos_token_id)
-        stops = [] if old is None else old if isinstance(old, list) else [old]
-    stops = list(dict.fromkeys([*stops, *extra]))
-    return _with_id(model, "eos_token_id", stops[0] if len(stops) == 1 else stops)
+        stops = stop_ids(model)
+    return with_token_id(model, "eos_token_id", list(dict.fromkeys([*stops, *extra])))
 
 
 def _with_padding(token: str, model: Model, ids: Mapping[str, int]) -> Model:
@@ -137,22 +135,7 @@ def _with_padding(token: str, model: Model, ids: Mapping[str, int]) -> Model:
         raise InputError(
             "vocab.pad_token: a CTC model's padding token is its blank, and must stay."
         )
-    return _with_id(with_role(model, "pad_token", token), "pad_token_id", index)
-
-
-def _with_id(model: Model, key: str, value: int | list[int]) -> Model:
-    section = text_section(model)
-
-    def set_id(config: Json) -> None:
-        for holder in (config, config.get(section or "")):
-            if isinstance(holder, dict):
-                holder[key] = value
-                if holder.get(f"forced_{key}") is not None:
-                    holder[f"forced_{key}"] = value[0] if isinstance(value, list) else value
-
-    if GENERATION_CONFIG in model.files:
-        model = model.patched(GENERATION_CONFIG, set_id)
-    return model.patched(CONFIG, set_id)
+    return with_token_id(with_role(model, "pad_token", token), "pad_token_id", [index])
 
 
 def _check_tokenizer(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> None:

@@ -1,0 +1,73 @@
+"""A tokenizer's ids and roles, read from its files with neither transformers nor torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from weightship.storage.files import File
+from weightship.storage.text import read_json_object, read_text
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """`roles` maps names such as `eos_token` to their token."""
+
+    ids: dict[str, int]
+    special: frozenset[str]
+    roles: dict[str, str]
+
+    def past(self, rows: int) -> list[str]:
+        return [token for token, index in self.ids.items() if index >= rows]
+
+
+def read_tokens(files: Mapping[str, File]) -> Tokens:
+    def content(name: str) -> dict[str, Any]:
+        return read_json_object(files[name]) if name in files else {}
+
+    fast, settings = content("tokenizer.json"), content("tokenizer_config.json")
+    ids = _numbered(_ordinary_tokens(files, fast)) | _numbered(content("added_tokens.json"))
+    roles = {}
+    for role, value in (content("special_tokens_map.json") | settings).items():
+        match value:
+            case str(token) | {"content": str(token)} if role.endswith("_token"):
+                roles[role] = token
+
+    added, decoder = fast.get("added_tokens"), settings.get("added_tokens_decoder")
+    records = list(added) if isinstance(added, list) else []
+    for index, record in decoder.items() if isinstance(decoder, dict) else ():
+        if index.isdecimal() and len(index) < 12 and isinstance(record, dict):
+            records.append(record | {"id": int(index)})
+    special = set(roles.values())
+    for entry in records:
+        match entry:
+            case {"id": int(number), "content": str(token)}:
+                ids[token] = number
+                special |= {token} if entry.get("special") else set()
+    return Tokens(ids, frozenset(special), roles)
+
+
+def _ordinary_tokens(files: Mapping[str, File], fast: Mapping[str, Any]) -> Any:
+    if isinstance(fast.get("model"), dict):
+        return fast["model"].get("vocab")
+    if "vocab.json" in files:
+        return read_json_object(files["vocab.json"])
+    if "vocab.txt" in files:
+        return [[line] for line in read_text(files["vocab.txt"]).rstrip("\r\n").split("\n")]
+    for name in ("tokenizer.model", "spiece.model"):
+        if name in files:
+            from sentencepiece import SentencePieceProcessor
+
+            try:
+                pieces = SentencePieceProcessor(model_proto=files[name].read())
+            except RuntimeError:
+                return None  # Llama 3 keeps a tiktoken file under this name.
+            return [[pieces.id_to_piece(index)] for index in range(len(pieces))]
+    return None
+
+
+def _numbered(vocabulary: Any) -> dict[str, int]:
+    """From a mapping of token to id, or a list whose entries start with their token."""
+    if isinstance(vocabulary, dict):
+        return {token: index for token, index in vocabulary.items() if isinstance(index, int)}
+    entries = enumerate(vocabulary) if isinstance(vocabulary, list) else ()
+    return {str(entry[0]): index for index, entry in entries if isinstance(entry, list) and entry}
