@@ -1,6 +1,7 @@
 """Builds the inputs, runs the contenders in turn, and reports their medians."""
 
 import argparse
+import compileall
 import json
 import os
 import platform
@@ -27,8 +28,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--folder",
         type=Path,
-        required=True,
-        help="keeps 14 GB of inputs between calls; the large model needs 50 GB more while it runs",
+        default=Path(".bench"),
+        help="keeps 14 GB of inputs between calls; the large model needs 50 GB more while it runs "
+        "(default: .bench)",
     )
     parser.add_argument("--only", metavar="NAME,...", help=f"of: {', '.join(CONTENDERS)}")
     parser.add_argument("--runs", type=int, default=3, help="of each contender (default: 3)")
@@ -63,6 +65,9 @@ def main() -> None:
     chosen = {name: CONTENDERS[name] for name in arguments.names}
     needs_peers = any(contender.peer and not contender.is_floor for contender in chosen.values())
     peer_python = peer_environment(root / "peers") if needs_peers else None
+    # pip compiled the peers' code as it installed it; an editable install leaves ours as source.
+    for folder in ("src", "flows", "tasks"):
+        compileall.compile_dir(Path(__file__).parents[2] / folder, quiet=1)
     memory = psutil.virtual_memory().total / 2**30
     results = {
         "machine": f"{os.cpu_count()} {platform.machine()} cores, {memory:.0f} GiB",

@@ -43,6 +43,7 @@ def load_merge_save(base: Path, adapter: Path, output: Path, *tokens: str) -> No
 
 def unsloth(base: Path, adapter: Path, output: Path) -> None:
     os.environ["UNSLOTH_FORCE_CPU"] = "1"
+    os.chdir(output.parent)  # It writes a cache into the working folder.
     _skip_init("unsloth_zoo", "unsloth_zoo.temporary_patches")
     from unsloth_zoo.saving_utils import merge_and_overwrite_lora
 

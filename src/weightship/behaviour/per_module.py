@@ -36,7 +36,7 @@ def check(pair: Pair) -> list[Check]:
         return []
     dtypes = {name: tensor.dtype for name, tensor in runtime_tensors(pair.written.model).items()}
     old_rows = dict.fromkeys(vocabulary_axes(pair.planned.model), pair.tokens)
-    if faults := list(_faults(pair, dtypes, old_rows)):
+    if faults := sorted(_faults(pair, dtypes, old_rows)):
         raise CheckFailed(f"These released tensors are not what PEFT computes:{listed(faults)}")
     return [passed("behaviour per module", f"{count} modules within half a step of PEFT's own")]
 
@@ -58,7 +58,9 @@ def _faults(pair: Pair, dtypes: Mapping[str, str], old_rows: Mapping[str, int]) 
     """
     generator = torch.Generator().manual_seed(0)
     slack = _FLOAT32_SLACK + _unmerged_slack(pair)
-    for name, layer in adapted_layers(pair.source).items():
+    # Last layer first: of a model larger than memory, the end is what verify-hashes left in the
+    # page cache, and the start is what a forward pass needs next.
+    for name, layer in reversed(adapted_layers(pair.source).items()):
         twin = pair.release.get_submodule(name)
         for tensor, expected, found, noise in _comparisons(name, layer, twin, old_rows, generator):
             step = _step(found, torch_dtype(dtypes.get(tensor, "float32")))

@@ -1,7 +1,10 @@
 """Reads one file of a release back from its disk."""
 
 import hashlib
+import itertools
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from blake3 import blake3
@@ -10,6 +13,9 @@ from weightship.errors import InputError
 from weightship.formats.safetensors_file import read_header
 from weightship.storage.files import File
 from weightship.tensors.finite import NAN, fault_in
+
+_CHUNK_BYTES = 2 << 20
+_BUFFERS = 4
 
 
 @dataclass(frozen=True)
@@ -31,13 +37,21 @@ def scan_file(
         return Scan(file.sha256())
     digest = hashlib.sha256(file.read(0, min(tensor.offset for tensor in tensors.values())))
     faults = {}
-    for name, tensor in tensors.items():
-        for chunk in file.chunks(tensor.offset, tensor.offset + tensor.nbytes):
-            digest.update(chunk)
-            fault = fault_in(chunk, tensor.dtype)
-            if fault and (fault == NAN or name not in masks):
-                faults[name] = f"{name} holds {fault}"
-            progress(len(chunk))
+    buffers = itertools.cycle([memoryview(bytearray(_CHUNK_BYTES)) for _ in range(_BUFFERS)])
+    hashing: deque[Future[None]] = deque()
+    # SHA-256 cannot be split, so it gets a thread to itself while this one reads ahead.
+    with ThreadPoolExecutor(1) as hasher:
+        for name, tensor in tensors.items():
+            for start in range(0, tensor.nbytes, _CHUNK_BYTES):
+                if len(hashing) == _BUFFERS:
+                    hashing.popleft().result()
+                chunk = next(buffers)[: tensor.nbytes - start]
+                file.read_into(tensor.offset + start, chunk)
+                hashing.append(hasher.submit(digest.update, chunk))
+                fault = fault_in(chunk, tensor.dtype)
+                if fault and (fault == NAN or name not in masks):
+                    faults[name] = f"{name} holds {fault}"
+                progress(len(chunk))
     return Scan(digest.hexdigest(), tuple(faults.values()))
 
 

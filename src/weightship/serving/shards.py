@@ -14,14 +14,17 @@ from blake3 import blake3
 from weightship.errors import InputError
 from weightship.formats.safetensors_file import encode_header
 from weightship.release.manifest import FileRecord
-from weightship.tensors.digests import Place, SourceDigests
+from weightship.tensors.digests import Place, SourceDigests, place_of
 from weightship.tensors.finite import NAN, fault_in
-from weightship.tensors.lazy import Tensor, bytes_of, origin, stored_parts
+from weightship.tensors.lazy import Stored, Tensor, bytes_of, origin, stored_parts
 from weightship.tensors.sums import one_torch_thread
 
 _BATCH_BYTES = 2 << 20
 _BATCHES_IN_FLIGHT = 6
 _SYNC_BYTES = 64 << 20
+
+# Pieces of the file, each with the hasher of the tensor that it belongs to.
+_Batch = list[tuple[memoryview, blake3 | None]]
 
 
 @dataclass(frozen=True)
@@ -38,26 +41,29 @@ def write_shard(
     progress: Callable[[int], None] = lambda size: None,
 ) -> WrittenShard:
     sources = SourceDigests()
-    digests = {}
+    hashers = {}
     with path.open("wb") as file, _Writer(file) as writer, one_torch_thread():
         writer.write(memoryview(encode_header(tensors)))
         for name, tensor in tensors.items():
-            digest = blake3()
+            if not isinstance(tensor, Stored):  # An unchanged tensor has its source's digest.
+                hashers[name] = blake3()
             for tile in tensor.tiles(sources.observe):
                 content = bytes_of(tile.contiguous())
                 fault = fault_in(content, tensor.dtype)
                 if fault and (fault == NAN or name not in masks):
                     raise _not_finite(name, tensor, fault)
-                digest.update(content)
-                writer.write(content)
+                writer.write(content, hashers.get(name))
                 progress(content.nbytes)
-            digests[name] = f"blake3:{digest.hexdigest()}"
         record = writer.finish()
     parts = stored_parts(*tensors.values())
     source_digests = sources.finish(parts)
     for source in {part.file for part in parts}:
         source.check_unchanged()
-    return WrittenShard(record, digests, source_digests)
+    digests = {
+        name: source_digests[place_of(t)] if isinstance(t, Stored) else hashers[name].hexdigest()
+        for name, t in tensors.items()
+    }
+    return WrittenShard(record, {n: f"blake3:{d}" for n, d in digests.items()}, source_digests)
 
 
 def _not_finite(name: str, tensor: Tensor, fault: str) -> InputError:
@@ -71,26 +77,26 @@ def _not_finite(name: str, tensor: Tensor, fault: str) -> InputError:
 
 
 class _Writer:
-    """Hashes and writes on a second thread, and syncs on a third, while the first computes."""
+    """Hashes, writes and syncs on a thread each, while the caller computes."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._digest = hashlib.sha256()
         self._size = self._sent = self._synced = 0
-        self._batch: list[memoryview] = []
-        self._writing, self._syncing = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._writes: deque[Future[None]] = deque()
+        self._batch: _Batch = []
+        self._hashing, self._writing, self._syncing = (ThreadPoolExecutor(1) for _ in range(3))
+        self._in_flight: deque[tuple[Future[None], Future[None]]] = deque()
         self._sync = self._syncing.submit(lambda: None)
 
     def __enter__(self) -> "_Writer":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._writing.shutdown(cancel_futures=True)
-        self._syncing.shutdown(cancel_futures=True)
+        for thread in (self._hashing, self._writing, self._syncing):
+            thread.shutdown(cancel_futures=True)
 
-    def write(self, content: memoryview) -> None:
-        self._batch.append(content)
+    def write(self, content: memoryview, hasher: blake3 | None = None) -> None:
+        self._batch.append((content, hasher))
         self._size += content.nbytes
         if self._size - self._sent >= _BATCH_BYTES:
             self._send(_BATCHES_IN_FLIGHT)
@@ -107,12 +113,16 @@ class _Writer:
         return FileRecord(size=self._size, sha256=self._digest.hexdigest())
 
     def _send(self, in_flight: int) -> None:
-        self._writes.append(self._writing.submit(self._store, self._batch))
+        hashed = self._hashing.submit(self._hash, self._batch)
+        written = self._writing.submit(self._file.writelines, [piece for piece, _ in self._batch])
+        self._in_flight.append((hashed, written))
         self._batch, self._sent = [], self._size
-        while len(self._writes) > in_flight:
-            self._writes.popleft().result()
+        while len(self._in_flight) > in_flight:
+            for job in self._in_flight.popleft():
+                job.result()
 
-    def _store(self, batch: list[memoryview]) -> None:
-        for content in batch:
+    def _hash(self, batch: _Batch) -> None:
+        for content, hasher in batch:
+            if hasher is not None:
+                hasher.update(content)
             self._digest.update(content)
-            self._file.write(content)

@@ -8,6 +8,7 @@ from weightship.storage.files import File, MemoryFile, refuse_lfs_pointer
 
 MAX_JSON_BYTES = 256 << 20
 MAX_NESTING = 100
+_CONTAINERS = (dict, list)
 
 
 def read_text(file: File, max_bytes: int = MAX_JSON_BYTES) -> str:
@@ -31,14 +32,13 @@ def parse_json(text: str | bytes, label: str) -> Any:
         raise too_deep from None
     except ValueError as error:
         raise InputError(f"{label} is not valid JSON: {error}.") from error
-    level = [value]
+    level = [value] if isinstance(value, _CONTAINERS) else []
     for _ in range(MAX_NESTING + 1):
         level = [
             inner
             for outer in level
-            if isinstance(outer, dict | list)
             for inner in (outer.values() if isinstance(outer, dict) else outer)
-            if isinstance(inner, dict | list)
+            if isinstance(inner, _CONTAINERS)
         ]
         if not level:
             return value

@@ -16,6 +16,7 @@ from weightship.vocabulary.rows import NewRows, grown_adapter, grown_model
 from weightship.vocabulary.tokenizer import (
     NewToken,
     has_tokenizer,
+    load_for_ids,
     load_tokenizer,
     with_role,
     with_tokens,
@@ -24,13 +25,20 @@ from weightship.vocabulary.trained import stop_ids, with_token_id
 
 
 def extend(vocab: Vocab, plan: Plan) -> Plan:
+    # Two functions, so that the first tokenizer is freed before the second is loaded.
+    extended, ids = _edit(vocab, plan)
+    _check_tokenizer(vocab, extended.release.model, ids)
+    return extended
+
+
+def _edit(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
     model, adapters = plan.release.model, plan.release.adapters
     if not has_tokenizer(model):
         raise InputError(
             f"The recipe has a vocab section, but {model.label} has no tokenizer.\n"
             "Save the tokenizer beside it, or set base to a folder that has one."
         )
-    tokenizer = load_tokenizer(model)
+    tokenizer = load_tokenizer(model) if vocab.describe else load_for_ids(model)
     old_ids = tokenizer.get_vocab()
     new, first = _new_tokens(vocab, model, old_ids)
     ids = old_ids | {token.text: token.id for token in new}
@@ -61,8 +69,8 @@ def extend(vocab: Vocab, plan: Plan) -> Plan:
     if plan.inputs.chat_template:
         model = with_chat_template(model, plan.inputs.chat_template)
         changes.append(f"Set the chat template from {plan.inputs.chat_template.label}.")
-    _check_tokenizer(vocab, model, ids)
-    return plan.after(Adapted(model, adapters), changes, ((name, "new rows") for name in grown))
+    causes = ((name, "new rows") for name in grown)
+    return plan.after(Adapted(model, adapters), changes, causes), ids
 
 
 def _new_tokens(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> tuple[list[NewToken], int]:
@@ -140,7 +148,7 @@ def _with_padding(token: str, model: Model, ids: Mapping[str, int]) -> Model:
 
 def _check_tokenizer(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> None:
     """Loads the edited files, because each tokenizer class reads them in its own way."""
-    tokenizer = load_tokenizer(model)
+    tokenizer = load_for_ids(model)
     found = tokenizer.get_vocab()
     if found != ids:
         wrong = sorted(

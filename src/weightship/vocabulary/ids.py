@@ -1,11 +1,24 @@
 """A tokenizer's ids and roles, read from its files with neither transformers nor torch."""
 
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from weightship.storage.files import File
 from weightship.storage.text import read_json_object, read_text
+from weightship.vocabulary.tokenizer_json import TOKENIZER_JSON, without_merges
+
+_SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
+_FILES = (
+    TOKENIZER_JSON,
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "vocab.json",
+    "vocab.txt",
+    *_SENTENCEPIECE_FILES,
+)
 
 
 @dataclass(frozen=True)
@@ -20,11 +33,31 @@ class Tokens:
         return [token for token, index in self.ids.items() if index >= rows]
 
 
+@dataclass(frozen=True)
+class _SameContent:
+    """Equal to another if their files hold the same bytes."""
+
+    digests: tuple[tuple[str, str], ...]
+    files: dict[str, File] = field(compare=False)
+
+
 def read_tokens(files: Mapping[str, File]) -> Tokens:
+    """Planning, saving and verifying each ask, and a large vocabulary is slow to parse."""
+    used = {name: files[name] for name in _FILES if name in files}
+    return _parse(_SameContent(tuple((name, f.sha256()) for name, f in used.items()), used))
+
+
+@functools.lru_cache(maxsize=1)
+def _parse(source: _SameContent) -> Tokens:
+    files = dict(source.files)
+    source.files.clear()  # The cache would otherwise hold them open.
+    if TOKENIZER_JSON in files:
+        files[TOKENIZER_JSON] = without_merges(files[TOKENIZER_JSON])
+
     def content(name: str) -> dict[str, Any]:
         return read_json_object(files[name]) if name in files else {}
 
-    fast, settings = content("tokenizer.json"), content("tokenizer_config.json")
+    fast, settings = content(TOKENIZER_JSON), content("tokenizer_config.json")
     ids = _numbered(_ordinary_tokens(files, fast)) | _numbered(content("added_tokens.json"))
     roles = {}
     for role, value in (content("special_tokens_map.json") | settings).items():
@@ -53,7 +86,7 @@ def _ordinary_tokens(files: Mapping[str, File], fast: Mapping[str, Any]) -> Any:
         return read_json_object(files["vocab.json"])
     if "vocab.txt" in files:
         return [[line] for line in read_text(files["vocab.txt"]).rstrip("\r\n").split("\n")]
-    for name in ("tokenizer.model", "spiece.model"):
+    for name in _SENTENCEPIECE_FILES:
         if name in files:
             from sentencepiece import SentencePieceProcessor
 

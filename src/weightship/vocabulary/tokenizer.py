@@ -4,7 +4,7 @@ Saving it through transformers would rewrite every file in this version's dialec
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from weightship.checkpoints.companions import (
@@ -16,6 +16,7 @@ from weightship.checkpoints.companions import (
 from weightship.model.files import TOKENIZER_CONFIG
 from weightship.model.libraries import explained
 from weightship.model.model import Json, Model
+from weightship.vocabulary.tokenizer_json import TOKENIZER_JSON, with_added_tokens, without_merges
 
 _SPECIAL_TOKENS_MAP = "special_tokens_map.json"
 _ADDED_TOKENS = "added_tokens.json"
@@ -49,6 +50,14 @@ def load_tokenizer(model: Model) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
 
 
+def load_for_ids(model: Model) -> Any:
+    """A tokenizer that is good for its ids, roles and template, but not for tokenizing."""
+    if TOKENIZER_JSON in model.files:
+        lighter = without_merges(model.files[TOKENIZER_JSON])
+        model = replace(model, files={**model.files, TOKENIZER_JSON: lighter})
+    return load_tokenizer(model)
+
+
 def with_tokens(model: Model, tokenizer: Any, new: Sequence[NewToken]) -> Model:
     """Records new tokens in every file that lists added ones. `tokenizer` is the model's own."""
     # Tokens that only the tokenizer's class adds must be recorded too, or ids would shift.
@@ -64,18 +73,14 @@ def with_tokens(model: Model, tokenizer: Any, new: Sequence[NewToken]) -> Model:
         for token in new
     }
 
-    def to_tokenizer_json(content: Json) -> None:
-        added = content.setdefault("added_tokens", [])
-        known = {token["id"] for token in added}
-        added += [{"id": index} | record for index, record in records.items() if index not in known]
-
     def to_tokenizer_config(settings: Json) -> None:
         decoder = settings.setdefault("added_tokens_decoder", {})
         decoder |= {str(i): record for i, record in records.items() if str(i) not in decoder}
 
-    is_fast = "tokenizer.json" in model.files
+    is_fast = TOKENIZER_JSON in model.files
     if is_fast:
-        model = model.patched("tokenizer.json", to_tokenizer_json)
+        edited = with_added_tokens(model.files[TOKENIZER_JSON], records)
+        model = replace(model, files={**model.files, TOKENIZER_JSON: edited})
     if not is_fast or "added_tokens_decoder" in model.json(TOKENIZER_CONFIG):
         model = model.patched(TOKENIZER_CONFIG, to_tokenizer_config)
     if not is_fast or _ADDED_TOKENS in model.files:

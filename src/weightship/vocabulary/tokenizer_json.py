@@ -1,0 +1,51 @@
+"""Finds two lists in a tokenizer.json by their text, which spares parsing its many megabytes."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from weightship.storage.files import File, MemoryFile
+from weightship.storage.text import json_file, parse_json, read_json_object, read_text
+
+TOKENIZER_JSON = "tokenizer.json"
+
+# A token may be spelled like either key, but what follows a token is never a colon and a list.
+_STRING = rb'"(?:[^"\\]++|\\.)*+"'
+_FLAT_LIST = rb'\[(?:[^"\[\]]++|%s)*+\]' % _STRING
+_ADDED_TOKENS = re.compile(rb'"added_tokens"\s*:\s*(%s)' % _FLAT_LIST)
+_MERGE = rb"\s*(?:%s|\[\s*%s\s*,\s*%s\s*\])\s*" % (_STRING, _STRING, _STRING)
+_MERGES = re.compile(rb'"merges"\s*:\s*\[(%s(?:,%s)*+)\]' % (_MERGE, _MERGE))
+
+
+def without_merges(file: File) -> File:
+    """The same tokens with the same ids, and far quicker to load. It cannot tokenize text."""
+    content = read_text(file).encode()
+    if found := _MERGES.search(content):
+        # The lines are kept, so that a syntax error further on is reported where it is.
+        lines = b"\n" * content.count(b"\n", *found.span(1))
+        return _spliced(file, content, found, lines)
+    return file
+
+
+def with_added_tokens(file: File, records: Mapping[int, dict[str, Any]]) -> File:
+    """Lists the records whose ids are not listed yet. All other text stays as it is."""
+
+    def extended(listed: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        known = {token["id"] for token in listed}
+        return listed + [{"id": i} | record for i, record in records.items() if i not in known]
+
+    content = read_text(file).encode()
+    found = _ADDED_TOKENS.search(content)
+    if found is None:
+        whole = read_json_object(file)
+        added = extended(whole.get("added_tokens") or [])
+        return json_file(file.label, whole | {"added_tokens": added})
+    text = json.dumps(extended(parse_json(found[1], file.label)), indent=2, ensure_ascii=False)
+    indented = text.replace("\n", "\n  ").encode(errors="backslashreplace")
+    return _spliced(file, content, found, indented)
+
+
+def _spliced(file: File, content: bytes, found: re.Match[bytes], new: bytes) -> File:
+    view = memoryview(content)
+    return MemoryFile(file.label, b"".join([view[: found.start(1)], new, view[found.end(1) :]]))
