@@ -39,6 +39,7 @@ def measure(contender: Contender, work: Path, peer_python: Path | None) -> dict[
             stack.enter_context(_prefect_server())
         if contender.mode == "rerun":
             run(*arguments)
+        _warm_libraries(contender, arguments[0])
         _prepare_cache(contender, folder)
         with _sampled_memory() as peaks:
             timed = run(*arguments)
@@ -66,6 +67,12 @@ def _check_outcome(contender: Contender, outcome: dict) -> None:
     passed = [check["name"] for check in outcome["checks"] if check["status"] == "passed"]
     if "verify" not in contender.recipe and len(passed) < len(outcome["checks"]):
         sys.exit(f"{contender.label}: not every check ran: {outcome['checks']}")
+
+
+def _warm_libraries(contender: Contender, python: str | Path) -> None:
+    """Another contender's run may have pushed them out of the page cache."""
+    modules = "transformers.models.llama.modeling_llama, peft"
+    run(python, "-c", f"import {modules}{', prefect.main' if contender.mode == 'server' else ''}")
 
 
 def _prepare_cache(contender: Contender, folder: Path) -> None:

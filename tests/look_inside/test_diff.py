@@ -117,7 +117,7 @@ def test_config_and_vocabulary_changes_are_shown(tmp_path):
     assert "1 added: '<laugh>' 4" in invoke("diff", a, b).stdout
 
     (b / "tokenizer.json").write_text('{"model": 3}')
-    with pytest.raises(InputError, match=r"tokenizer files of .*b are damaged"):
+    with pytest.raises(InputError, match=r"b/tokenizer.json is damaged"):
         invoke("diff", a, b)
 
 

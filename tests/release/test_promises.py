@@ -115,6 +115,15 @@ def test_other_content_is_refused_unless_overwritten(obstacle, adapter, base, ou
     verify_release(str(out))
 
 
+def test_overwriting_does_not_go_around_approval(adapter, base, out, tmp_path):
+    settings = {"latest": tmp_path / "latest", "overwrite": True, **QUICK}
+    tiny.release(base, out, **settings)
+    before = contents(out)
+    with pytest.raises(weightship.InputError, match="require_approval"):
+        tiny.release(adapter, out, require_approval=True, **settings)
+    assert contents(out) == before
+
+
 @pytest.mark.parametrize("name", ["thesis.txt", "release.json"])
 def test_a_folder_that_is_no_release_is_never_replaced(name, adapter, out):
     out.mkdir(parents=True)

@@ -12,7 +12,7 @@ from weightship.errors import InputError
 from weightship.recipe.loading import parse_recipe
 from weightship.recipe.model import Recipe
 from weightship.service.api import Api
-from weightship.service.server import LOOPBACK, check_exposure, find_server, full_server
+from weightship.service.server import _DEFAULTS, LOOPBACK, check_exposure, find_server, full_server
 
 
 @pytest.fixture
@@ -22,6 +22,10 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("PREFECT_HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+def test_the_task_recorder_waits_between_flushes():
+    assert int(float(_DEFAULTS["PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL"])) >= 1
 
 
 def with_schedule(schedule):

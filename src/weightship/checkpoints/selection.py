@@ -1,6 +1,7 @@
 """Takes one set of weights from a checkpoint that holds several."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -27,6 +28,12 @@ def open_selected(reference: str, hints: Hints) -> Checkpoint:
         if key in (None, checkpoint.weights.state_key)
         else _under_key(checkpoint, str(key))
     )
+
+
+def open_beside_base(reference: str, state_key: str | None, base: str | None) -> Checkpoint:
+    """Under the names that it stores. `base` lends its own to a format that stores none."""
+    names = functools.cache(lambda: open_checkpoint(base).weights.tensors if base else ())
+    return open_selected(reference, Hints(state_key, names))
 
 
 def unwrapped(checkpoint: Checkpoint) -> Checkpoint:

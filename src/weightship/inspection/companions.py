@@ -11,8 +11,8 @@ from weightship.checkpoints.companions import (
     GENERATION_CONFIG,
     is_vocabulary,
 )
-from weightship.errors import InputError, first_line
 from weightship.storage.text import read_text
+from weightship.vocabulary.ids import read_tokens
 
 _TOKENIZER_CONFIG, _CHAT_TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 _SETTINGS = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, _TOKENIZER_CONFIG)
@@ -50,9 +50,10 @@ def vocabulary_changes(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:
     """None unless both have a vocabulary that can be read."""
     if not all(any(map(is_vocabulary, side.files)) for side in (a, b)):
         return None
-    old, new = _vocabulary(a), _vocabulary(b)
-    if old is None or new is None:
+    first, second = read_tokens(a.files), read_tokens(b.files)
+    if not (first.is_whole and second.is_whole):
         return None
+    old, new = first.ids, second.ids
     return {
         "size_a": len(old),
         "size_b": len(new),
@@ -78,38 +79,3 @@ def _chat_template(model: Checkpoint) -> Any:
     if _CHAT_TEMPLATE in model.files:
         return read_text(model.files[_CHAT_TEMPLATE])
     return (model.json(_TOKENIZER_CONFIG) or {}).get("chat_template")
-
-
-def _vocabulary(model: Checkpoint) -> dict[str, int] | None:
-    try:
-        tokens = _base_vocabulary(model)
-        if tokens is None:
-            return None
-        added = (model.json(_TOKENIZER_CONFIG) or {}).get("added_tokens_decoder") or {}
-        tokens |= model.json("added_tokens.json") or {}
-        return tokens | {token["content"]: int(number) for number, token in added.items()}
-    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise InputError(
-            f"The tokenizer files of {model.label} are damaged: {first_line(error)}"
-        ) from error
-
-
-def _base_vocabulary(model: Checkpoint) -> dict[str, int] | None:
-    if whole := model.json("tokenizer.json"):
-        tokens = whole["model"]["vocab"]
-        if isinstance(tokens, list):  # Unigram: pairs of a token and its score.
-            tokens = {token: number for number, (token, _) in enumerate(tokens)}
-        return tokens | {token["content"]: token["id"] for token in whole.get("added_tokens", ())}
-    if "vocab.json" in model.files:
-        return model.json("vocab.json")
-    if "vocab.txt" in model.files:
-        lines = read_text(model.files["vocab.txt"]).removesuffix("\n").split("\n")
-        return {line.removesuffix("\r"): number for number, line in enumerate(lines)}
-    for name, file in model.files.items():
-        # Llama 3 keeps tiktoken's text under the same name as SentencePiece's protobuf.
-        if name.endswith(".model") and file.read(0, 1) == b"\n":
-            from sentencepiece import SentencePieceProcessor
-
-            pieces = SentencePieceProcessor(model_proto=file.read())
-            return {pieces.id_to_piece(number): number for number in range(len(pieces))}
-    return None

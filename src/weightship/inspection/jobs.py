@@ -7,12 +7,13 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from weightship.checkpoints.selection import open_beside_base
 from weightship.errors import InputError
 from weightship.inspection import comparison, listing
 from weightship.inspection.dataset_report import dataset_sections
 from weightship.inspection.layout import Section, as_text
 from weightship.inspection.model_reports import comparison_sections, listing_sections
-from weightship.inspection.opening import open_one, open_pair
+from weightship.inspection.opening import open_pair
 from weightship.inspection.outputs import parquet_rows
 from weightship.storage.files import File
 
@@ -45,7 +46,7 @@ def inspect(
     out: str | None = None,
     fold: bool = True,
 ) -> Findings:
-    checkpoint = open_one(model, state_key, base)
+    checkpoint = open_beside_base(model, state_key, base)
     columns = listing.COLUMNS | (listing.VALUE_COLUMNS if values else {})
     with parquet_rows(out, columns, [*checkpoint.weights.files, *checkpoint.files.values()]) as add:
         found = listing.list_checkpoint(checkpoint, values=values)

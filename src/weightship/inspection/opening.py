@@ -1,16 +1,10 @@
 """Opens the checkpoints to look at. Unlike a release, this takes them with their faults."""
 
-from weightship.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.selection import open_selected, unwrapped
 from weightship.formats import hct
 from weightship.formats.hct.names import UNNAMED
 from weightship.formats.weights import Hints
-
-
-def open_one(reference: str, state_key: str | None, base: str | None) -> Checkpoint:
-    """Under the names that it stores. `base` lends its own to a format that stores none."""
-    hints = Hints(state_key, lambda: open_checkpoint(base).weights.tensors if base else ())
-    return open_selected(reference, hints)
 
 
 def open_pair(

@@ -4,9 +4,10 @@ Losing this cache, or being unable to write it, only costs a reread.
 """
 
 import contextlib
-import os
 import uuid
 from pathlib import Path
+
+from weightship.release.cache_folder import cache_folder
 
 
 def recall(key: str) -> str | None:
@@ -25,4 +26,4 @@ def remember(key: str, release_id: str) -> None:
 
 
 def _folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "weightship" / "ids"
+    return cache_folder() / "ids"

@@ -7,7 +7,6 @@ that resumes and a run that races write the very bytes of the first, and none re
 """
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import ClassVar
 
 from weightship.errors import CheckFailed, InputError, listed
 from weightship.progress import Progress
+from weightship.release.cache_folder import cache_folder
 from weightship.release.destination import ID_PLACEHOLDER
 from weightship.release.manifest import Manifest, read_manifest
 from weightship.release.names import CHECKSUMS, MANIFEST, SIGNATURE
@@ -111,8 +111,7 @@ class StoreDestination:
 @contextlib.contextmanager
 def open_store_destination(template: str, staging_root: str | None) -> Iterator[StoreDestination]:
     # Not the temporary folder, which is often held in memory.
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    with workspace(Path(staging_root or cache / "weightship" / "staging"), template) as folder:
+    with workspace(Path(staging_root or cache_folder() / "staging"), template) as folder:
         (folder / "release").mkdir()
         yield StoreDestination(template, folder / "release")
 

@@ -1,6 +1,5 @@
 """open-inputs: opens every file that the run will read. Quick, and imports no torch."""
 
-import functools
 import os
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from weightship.checkpoints.companions import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.keys import has_lora
 from weightship.checkpoints.origin import Origin
-from weightship.checkpoints.selection import open_selected, unwrapped
+from weightship.checkpoints.selection import open_beside_base, unwrapped
 from weightship.checkpoints.training_config import read_training_config
 from weightship.errors import InputError, listed
 from weightship.formats import find_weights
@@ -36,13 +35,7 @@ def open_inputs(recipe: Recipe, pick: Pick) -> Inputs:
         name = Path(source).name.removesuffix(".mlpackage")
         return Inputs(Origin(location=source, name=name, written_at=written_at), others=others)
 
-    @functools.cache
-    def known_names() -> list[str]:
-        return list(open_checkpoint(recipe.base).weights.tensors) if recipe.base else []
-
-    checkpoint = _sound(
-        unwrapped(open_selected(pick.checkpoint, Hints(recipe.state_key, known_names)))
-    )
+    checkpoint = _sound(unwrapped(open_beside_base(pick.checkpoint, recipe.state_key, recipe.base)))
     adapter_config = _adapter_config(checkpoint)
     template = recipe.vocab.chat_template
     inputs = Inputs(

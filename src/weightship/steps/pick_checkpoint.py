@@ -11,10 +11,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from weightship.checkpoints.checkpoint import Checkpoint, open_checkpoint, step_of
+from weightship.checkpoints.checkpoint import step_of
 from weightship.checkpoints.origin import Origin
+from weightship.checkpoints.selection import open_beside_base
 from weightship.errors import InputError, first_line, listed
-from weightship.formats.weights import Hints
 from weightship.recipe.fields import is_pattern
 from weightship.recipe.model import Recipe
 from weightship.release.order import training_folder
@@ -110,23 +110,10 @@ def _open_complete(reference: str, recipe: Recipe) -> Origin:
             raise InputError("it is still being written.")
     if _lacks_trainer_state(path):
         raise InputError(f"it has no {_TRAINER_STATE}, which a Trainer writes last.")
-    checkpoint = _open(reference, recipe)
+    checkpoint = open_beside_base(reference, recipe.state_key, recipe.base)
     if checkpoint.weights.faults:
         raise InputError(checkpoint.weights.faults[0])
     return replace(checkpoint.origin, location=reference)
-
-
-def _open(reference: str, recipe: Recipe) -> Checkpoint:
-    def known_names() -> list[str]:
-        return list(open_checkpoint(recipe.base).weights.tensors) if recipe.base else []
-
-    try:
-        return open_checkpoint(reference, Hints(recipe.state_key, known_names))
-    except InputError:
-        if recipe.state_key is None:
-            raise
-    # The key's last part may be a prefix of the tensors' names, not an entry of the file.
-    return open_checkpoint(reference, Hints(recipe.state_key.rpartition(".")[0] or None))
 
 
 def _lacks_trainer_state(path: Path) -> bool:

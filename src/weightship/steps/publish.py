@@ -110,6 +110,12 @@ def _already_there(
             "Choose another output, or remove it yourself."
         )
     if recipe.overwrite:
+        link = latest_link(recipe)
+        if recipe.require_approval and link and os.path.realpath(link) == os.path.realpath(path):
+            raise InputError(
+                f"The output {path} is in service as {link}, and replacing it would go around "
+                "require_approval.\nPut {id} in the output, to give each release its own folder."
+            )
         return None
     raise InputError(
         f"The output {path} holds {obstacle}.\n"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from weightship.errors import InputError, listed
+from weightship.memory import return_freed_memory
 from weightship.model.architecture import architecture_of
 from weightship.model.files import with_chat_template
 from weightship.model.libraries import explained
@@ -28,6 +29,7 @@ def extend(vocab: Vocab, plan: Plan) -> Plan:
     # Two functions, so that the first tokenizer is freed before the second is loaded.
     extended, ids = _edit(vocab, plan)
     _check_tokenizer(vocab, extended.release.model, ids)
+    return_freed_memory()
     return extended
 
 

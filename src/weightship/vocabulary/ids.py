@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from weightship.errors import InputError
 from weightship.storage.files import File
 from weightship.storage.text import read_json_object, read_text
 from weightship.vocabulary.tokenizer_json import TOKENIZER_JSON, without_merges
@@ -23,11 +24,17 @@ _FILES = (
 
 @dataclass(frozen=True)
 class Tokens:
-    """`roles` maps names such as `eos_token` to their token."""
+    """What the files say.
+
+    Attributes:
+        roles: Maps names such as `eos_token` to their token.
+        is_whole: False where only the added tokens can be read, as beside a tiktoken file.
+    """
 
     ids: dict[str, int]
     special: frozenset[str]
     roles: dict[str, str]
+    is_whole: bool
 
     def past(self, rows: int) -> list[str]:
         return [token for token, index in self.ids.items() if index >= rows]
@@ -58,7 +65,8 @@ def _parse(source: _SameContent) -> Tokens:
         return read_json_object(files[name]) if name in files else {}
 
     fast, settings = content(TOKENIZER_JSON), content("tokenizer_config.json")
-    ids = _numbered(_ordinary_tokens(files, fast)) | _numbered(content("added_tokens.json"))
+    ordinary = _numbered(_ordinary_tokens(files, fast))
+    ids = ordinary | _numbered(content("added_tokens.json"))
     roles = {}
     for role, value in (content("special_tokens_map.json") | settings).items():
         match value:
@@ -76,16 +84,20 @@ def _parse(source: _SameContent) -> Tokens:
             case {"id": int(number), "content": str(token)}:
                 ids[token] = number
                 special |= {token} if entry.get("special") else set()
-    return Tokens(ids, frozenset(special), roles)
+    return Tokens(ids, frozenset(special), roles, bool(ordinary))
 
 
 def _ordinary_tokens(files: Mapping[str, File], fast: Mapping[str, Any]) -> Any:
-    if isinstance(fast.get("model"), dict):
-        return fast["model"].get("vocab")
+    match fast:
+        case {"model": {"vocab": dict(vocabulary) | list(vocabulary)}}:
+            return vocabulary
+        case {"model": _}:
+            raise InputError(f"{files[TOKENIZER_JSON].label} is damaged: its model has no vocab.")
     if "vocab.json" in files:
         return read_json_object(files["vocab.json"])
     if "vocab.txt" in files:
-        return [[line] for line in read_text(files["vocab.txt"]).rstrip("\r\n").split("\n")]
+        lines = read_text(files["vocab.txt"]).rstrip("\r\n").split("\n")
+        return [[line.removesuffix("\r")] for line in lines]
     for name in _SENTENCEPIECE_FILES:
         if name in files:
             from sentencepiece import SentencePieceProcessor

@@ -1,0 +1,8 @@
+"""Where weightship keeps what it can afford to lose."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "weightship"
