@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def command(
     context: click.Context, folder: str, pool: str, image: str | None, as_json: bool
 ) -> None:
-    """Register every recipe in FOLDER on a work pool, at PREFECT_API_URL.
+    """Register a folder's recipes on a pool at PREFECT_API_URL.
 
     Each deployment carries its recipe's text; ${NAME} is read on the worker. A broken recipe is
     named, the others are registered, and the exit status is 2.

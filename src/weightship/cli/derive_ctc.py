@@ -42,7 +42,7 @@ def command(
     direct: bool,
     as_json: bool,
 ) -> None:
-    """Derive a CTC-only Core ML bundle from a hybrid TDT and CTC one."""
+    """Derive a CTC-only Core ML bundle from a hybrid one."""
     from weightship.recipe.loading import load_recipe
 
     coreml = {

@@ -11,9 +11,10 @@ import click
 @click.option("--latest", metavar="PATH", help="The link. Default: that of the release's recipe.")
 @click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 def command(release: str, latest: str | None, as_json: bool) -> None:
-    """Verify RELEASE and point `latest` at it: an approval, or a rollback.
+    """Verify a release and point `latest` at it.
 
-    A release that `latest` is moved away from never becomes `latest` again by itself.
+    This is an approval, or a rollback. A release that `latest` is moved away from
+    never becomes `latest` again by itself.
     """
     from weightship.service.events import announce_promotion
     from weightship.steps.promote_by_hand import promote_by_hand

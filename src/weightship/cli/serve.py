@@ -22,7 +22,7 @@ from weightship.cli.deploy import show_registration
 )
 @click.option("--json", "as_json", is_flag=True, help="Print only JSON, once all is ready.")
 def command(folder: str, host: str, port: int, as_json: bool) -> None:
-    """Serve every recipe in FOLDER as a Prefect deployment, with the UI.
+    """Serve a folder's recipes as Prefect deployments, with the UI.
 
     It uses the server at PREFECT_API_URL. With none, it starts one at --host and --port.
     Recipes are read once: restart it after changing one.
