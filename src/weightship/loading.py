@@ -15,7 +15,7 @@ from weightship.lora.adapter import Adapter
 from weightship.lora.fitting import fitted_to_adapter, serving_dtypes
 from weightship.lora.settings import check_settings, settings_for, settings_from_recipe
 from weightship.model import assembly
-from weightship.model.architecture import architecture_of
+from weightship.model.architecture import architecture_of, check_generation_config
 from weightship.model.files import check_custom_code, overlay, with_one_chat_template
 from weightship.model.layout import renamed_to, runtime_name
 from weightship.model.model import Model
@@ -52,6 +52,7 @@ def first_plan(recipe: Recipe, inputs: Inputs) -> Plan:
 
     source = functools.reduce(fitted_to_adapter, adapters, base)
     check_structure(source)
+    check_generation_config(source)
     source = with_runtime_tensors(source, {})
     _check_tokenizer_came_along(inputs, base, source)
     source, roles = with_trained_roles(source, inputs.base)

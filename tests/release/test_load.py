@@ -254,6 +254,17 @@ def test_damaged_shard_is_named(damage, word, tmp_path, refused):
     refused(base, shard, word)
 
 
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("generation_config.json", "pad_token_id"), ("tokenizer_config.json", "model_max_length")],
+)
+def test_number_written_as_text_is_named(name, key, tmp_path, out):
+    base = tiny.save_base(tmp_path / "base")
+    tiny.edit_json(base / name, **{key: "1"})
+    with pytest.raises(weightship.InputError, match=name):
+        tiny.release(base, out)
+
+
 def test_config_that_claims_endless_layers(base, refused):
     tiny.edit_json(base / "config.json", num_hidden_layers=2**64)
     refused(base, "num_hidden_layers", "the limit is 2,000")

@@ -16,7 +16,7 @@ from weightship.checkpoints.companions import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.keys import PEFT_PREFIX, under
 from weightship.errors import Error, InputError, first_line
 from weightship.lora.adapter import Adapter
-from weightship.model.libraries import quietly
+from weightship.model.libraries import explained, quietly
 from weightship.model.plan import Adapted, Plan
 from weightship.model.vocab_size import vocab_size
 from weightship.progress import in_units
@@ -83,7 +83,7 @@ def _compare_text(
     before = load_tokenizer(source)
     is_same = tokenizer_files(source) == tokenizer_files(release.model)
     after = before if is_same else load_tokenizer(release.model)
-    with quietly():
+    with explained(f"The tokenizer of {source.label} fails", "Check its tokenizer_config.json."):
         check = tokenization.compare_tokenizers(
             before, after, texts, chat=plan.inputs.chat_template is None
         )

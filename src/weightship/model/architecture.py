@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from weightship.checkpoints.companions import CONFIG
+from weightship.checkpoints.companions import CONFIG, GENERATION_CONFIG
 from weightship.errors import InputError
 from weightship.model.libraries import explained
 from weightship.model.model import Json, Model
@@ -87,6 +87,14 @@ def load_config(model: Model) -> Any:
             attn_implementation="eager",
             experts_implementation="eager",
         )
+
+
+def check_generation_config(model: Model) -> None:
+    """It is carried over as it is, and `from_pretrained` fails on one that it cannot read."""
+    if GENERATION_CONFIG in model.files and architecture_of(model).skeleton.can_generate():
+        label = model.files[GENERATION_CONFIG].label
+        with explained(f"transformers cannot read {label}", "Is a number written as text?"):
+            transformers.GenerationConfig.from_dict(model.json(GENERATION_CONFIG))
 
 
 def _check_counts(config: Json, label: str) -> None:
