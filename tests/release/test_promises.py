@@ -149,7 +149,7 @@ def test_skipped_check_is_recorded_as_not_run(adapter, out, monkeypatch):
     behaviour = [check for check in record["checks"] if "behaviour" in check["name"]]
     assert [check["status"] for check in behaviour] == ["not run"]
     assert record["recipe"]["output"] == "${WHERE}"
-    assert record["libraries"]["torch"] == torch.__version__
+    assert record["libraries"]["torch"].partition("+")[0] == torch.__version__.partition("+")[0]
     assert [entry["role"] for entry in record["inputs"]] == ["checkpoint", "base"]
 
 
