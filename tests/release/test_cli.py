@@ -110,3 +110,21 @@ def test_light_commands_import_neither_torch_nor_prefect(adapter, out, tmp_path)
         modules = imported_by(*arguments)
         assert "click" in modules
         assert not {"torch", "prefect"} & modules
+
+
+def test_a_release_does_not_wait_for_scipy(adapter, out, tmp_path):
+    (tmp_path / "r.yaml").write_text(f"checkpoint: {adapter}\noutput: {out}\n")
+    modules = imported_by("run", tmp_path / "r.yaml", "--direct")
+    assert "transformers.modeling_utils" in modules
+    assert "scipy.optimize" not in modules
+
+
+def test_scipy_still_serves_those_who_call_it_later():
+    program = (
+        "from weightship.model.libraries import put_off_scipy; put_off_scipy();"
+        "from transformers.loss.loss_for_object_detection import linear_sum_assignment;"
+        "print(linear_sum_assignment([[9, 1], [1, 9]])[1]);"
+        "from scipy.optimize import minimize"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "[1 0]\n")

@@ -1,8 +1,12 @@
 """Calls into transformers and PEFT, without their chatter and with their failures explained."""
 
 import contextlib
+import importlib
+import sys
 import warnings
 from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
 
 from weightship.errors import Error, InputError, first_line
 
@@ -34,3 +38,23 @@ def explained(what_failed: str, way_out: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"{what_failed}: {first_line(error)}\n{way_out}".strip()) from error
+
+
+def put_off_scipy() -> None:
+    """transformers imports scipy, for 0.6 s and 35 MB, with the losses of object detectors.
+
+    Those get a function that imports it when called. Call this before a model class is loaded.
+    """
+    name = "scipy.optimize"
+    if name in sys.modules:
+        return
+
+    def linear_sum_assignment(*arguments: Any, **options: Any) -> Any:
+        return importlib.import_module(name).linear_sum_assignment(*arguments, **options)
+
+    stand_in = sys.modules[name] = ModuleType(name)
+    vars(stand_in)["linear_sum_assignment"] = linear_sum_assignment
+    try:
+        importlib.import_module("transformers.loss.loss_utils")
+    finally:
+        del sys.modules[name]
