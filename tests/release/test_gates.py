@@ -3,6 +3,7 @@
 import json
 import subprocess
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import weightship
 from weightship.behaviour import on_disk
 from weightship.flows.pipeline import run_pipeline
+from weightship.formats.safetensors_file import read_header
 from weightship.recipe.loading import load_recipe
 from weightship.release.manifest import FileRecord
 from weightship.release.verification import verify_release
@@ -207,3 +209,32 @@ def test_streamed_reference_equals_stock_peft(adapter, live, out):
     plans = []
     run_pipeline(load_recipe({"checkpoint": adapter, "output": out}), call, dry_run=True)
     assert plans
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_kept_columns_give_the_whole_product_or_are_not_used(seed, tmp_path, monkeypatch):
+    torch.manual_seed(seed)
+    monkeypatch.setattr(on_disk, "_LINEAR_TILE_ELEMENTS", 100)
+    matrix, bias, places = torch.randn(37, 20).bfloat16(), torch.randn(37), torch.randint(20, (8,))
+    save_file({"weight": matrix}, tmp_path / "w.safetensors")
+    stored = read_header(LocalFile(tmp_path / "w.safetensors"))[0]["weight"]
+    weight = on_disk.on_disk(stored, on_disk.Session())
+    on_disk.keep_columns(weight, places)
+    reads = Mock(wraps=stored.file.read_into)
+    monkeypatch.setattr(stored.file, "read_into", reads)
+
+    one_hots, dense = torch.eye(20)[places], torch.randn(2, 3, 20)
+    for inputs, needs_disk in ((one_hots, True), (one_hots, False), (dense, True)):
+        reads.reset_mock()
+        found = torch.nn.functional.linear(inputs, weight, bias)
+        torch.testing.assert_close(found, inputs @ matrix.float().T + bias)
+        assert reads.called == needs_disk
+
+
+def test_per_module_check_reads_no_linear_layer_again(adapter, out, monkeypatch):
+    products = Mock(wraps=on_disk._product)
+    monkeypatch.setattr(on_disk, "_product", products)
+    checks = tiny.release(adapter, out).checks
+    assert "behaviour per module" in [check.name for check in checks]
+    weights = [call.args[1] for call in products.call_args_list]
+    assert len(set(weights)) == len(weights) > 0

@@ -14,7 +14,7 @@ from weightship.behaviour.probes import BUILT_IN_TEXT_TOKENS, TEXTS
 from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.checkpoints.companions import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.keys import PEFT_PREFIX, under
-from weightship.errors import Error, InputError, first_line
+from weightship.errors import CheckFailed, Error, InputError, first_line
 from weightship.lora.adapter import Adapter
 from weightship.model.libraries import explained, quietly
 from weightship.model.plan import Adapted, Plan
@@ -24,7 +24,7 @@ from weightship.release.manifest import Check, not_run, passed
 from weightship.vocabulary.tokenizer import has_tokenizer, load_tokenizer, tokenizer_files
 
 # Each takes the `Pair`, returns what it found, and raises CheckFailed on a difference.
-_CHECKS = (per_module.check, end_to_end.check)
+_CHECKS = (end_to_end.check, per_module.check)
 _log = logging.getLogger(__name__)
 
 
@@ -102,4 +102,18 @@ def _compare_models(
         loads = passed(
             "loads in transformers", f"all {len(pair.release.state_dict())} tensors found ({how})"
         )
-        return [loads, *(result for check in _CHECKS for result in check(pair))]
+        per_module.prepare(pair)
+        return [loads, *_run_checks(pair)]
+
+
+def _run_checks(pair: Pair) -> list[Check]:
+    """All of them, even after one fails: a later one may name the tensors at fault."""
+    results, failures = [], []
+    for check in _CHECKS:
+        try:
+            results += check(pair)
+        except CheckFailed as failure:
+            failures.append(str(failure))
+    if failures:
+        raise CheckFailed("\n".join(failures))
+    return results

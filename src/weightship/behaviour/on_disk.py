@@ -34,12 +34,22 @@ class Session:
     experts: dict[Callable[[], torch.Tensor], torch.Tensor] = field(default_factory=dict)
 
 
+@dataclass
+class _Columns:
+    """A few columns of a matrix. `values` is filled when the matrix is next multiplied."""
+
+    places: torch.Tensor
+    values: torch.Tensor
+    is_filled: bool = False
+
+
 class OnDisk(torch.Tensor):
     """A tensor with a shape and no storage."""
 
     _session: Session
     _compute: Callable[[], torch.Tensor]
     _source: Tensor | None  # Set where rows can be read one range at a time.
+    _kept: _Columns | None = None
 
     @staticmethod
     def __new__(
@@ -77,7 +87,7 @@ class OnDisk(torch.Tensor):
             weight = args[1] if func in (functional.linear, functional.embedding) else None
             if isinstance(weight, OnDisk) and weight._source and weight.ndim == 2:
                 if func is functional.linear:
-                    return _linear(args[0], weight._source, *args[2:], **(kwargs or {}))
+                    return _linear(args[0], weight, *args[2:], **(kwargs or {}))
                 if (kwargs or {}).get("max_norm") is None:
                     return _rows(args[0], weight._source).to(weight.dtype)
             return func(*args, **(kwargs or {}))
@@ -120,6 +130,15 @@ def on_disk(tensor: Tensor, session: Session) -> torch.Tensor:
     return OnDisk(like, session, tensor.load, tensor)
 
 
+def keep_columns(weight: torch.Tensor, places: torch.Tensor) -> None:
+    """After its next product, one with inputs that are zero elsewhere will not read the disk."""
+    if isinstance(weight, OnDisk) and (source := weight._source):
+        # Allocated now: made among a product's tiles, it would keep their memory from being freed.
+        places = places.unique()
+        values = torch.empty(source.shape[0], len(places), dtype=torch_dtype(source.dtype))
+        weight._kept = _Columns(places, values)
+
+
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
@@ -129,6 +148,7 @@ def _nth(compute: Callable[[], list[torch.Tensor]], index: int) -> torch.Tensor:
 
 
 def _overwrite(target: OnDisk, values: torch.Tensor) -> OnDisk:
+    target._kept = None
     if isinstance(values, OnDisk):
         target._compute, target._source = values._compute, values._source
     else:
@@ -136,18 +156,31 @@ def _overwrite(target: OnDisk, values: torch.Tensor) -> OnDisk:
     return target
 
 
-def _linear(inputs: torch.Tensor, weight: Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def _linear(inputs: torch.Tensor, weight: OnDisk, bias: torch.Tensor | None = None) -> torch.Tensor:
+    assert weight._source
+    flat, kept = inputs.reshape(-1, weight.shape[1]), weight._kept
+    if kept and kept.is_filled and not flat.index_fill(1, kept.places, 0).any():
+        outputs = flat[:, kept.places] @ kept.values.to(flat.dtype).T
+    else:
+        outputs = _product(flat, weight._source, kept)
+    result = outputs.view(*inputs.shape[:-1], weight.shape[0])
+    return result if bias is None else result.add_(bias)
+
+
+def _product(flat: torch.Tensor, weight: Tensor, kept: _Columns | None) -> torch.Tensor:
     (height, width), read = weight.shape, weight.reader()
-    flat = inputs.reshape(-1, width)
     step = max(_LINEAR_TILE_ELEMENTS // width, 1)
     tile = flat.new_empty((min(step, height), width))
     outputs = flat.new_empty((height, len(flat)))
     for first in range(0, height, step):
         last = min(first + step, height)
-        rows = tile[: last - first].copy_(read(first * width, last * width).view(-1, width))
-        torch.mm(rows, flat.T, out=outputs[first:last])
-    result = outputs.T.contiguous().view(*inputs.shape[:-1], height)
-    return result if bias is None else result.add_(bias)
+        rows = read(first * width, last * width).view(-1, width)
+        torch.mm(tile[: last - first].copy_(rows), flat.T, out=outputs[first:last])
+        if kept:
+            kept.values[first:last] = rows[:, kept.places]
+    if kept:
+        kept.is_filled = True
+    return outputs.T.contiguous()
 
 
 def _rows(ids: torch.Tensor, table: Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ A one-hot input reads a column of the weight, so the only honest difference is o
 No bound on logits can be that tight.
 """
 
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from weightship.behaviour.live import Pair
+from weightship.behaviour.on_disk import keep_columns
 from weightship.checkpoints.keys import plain_name
 from weightship.errors import CheckFailed, listed
 from weightship.model.runtime import runtime_tensors
@@ -28,6 +30,14 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 # The name of a run-time tensor, the source's values, the release's, and float32 noise beside them.
 _Comparison = tuple[str, torch.Tensor, torch.Tensor, torch.Tensor | float]
+
+
+def prepare(pair: Pair) -> None:
+    """Has the next forward passes keep the probed columns, which spares a read of both models."""
+    for name, layer in adapted_layers(pair.source).items():
+        for module in (*layer.modules(), *pair.release.get_submodule(name).modules()):
+            if isinstance(module, nn.Linear):
+                keep_columns(module.weight, _places(name, module.in_features, _PROBES))
 
 
 def check(pair: Pair) -> list[Check]:
@@ -56,13 +66,10 @@ def _faults(pair: Pair, dtypes: Mapping[str, str], old_rows: Mapping[str, int]) 
 
     `old_rows` says, for tensors with a row for each token, how many belong to the source's.
     """
-    generator = torch.Generator().manual_seed(0)
     slack = _FLOAT32_SLACK + _unmerged_slack(pair)
-    # Last layer first: of a model larger than memory, the end is what verify-hashes left in the
-    # page cache, and the start is what a forward pass needs next.
-    for name, layer in reversed(adapted_layers(pair.source).items()):
+    for name, layer in adapted_layers(pair.source).items():
         twin = pair.release.get_submodule(name)
-        for tensor, expected, found, noise in _comparisons(name, layer, twin, old_rows, generator):
+        for tensor, expected, found, noise in _comparisons(name, layer, twin, old_rows):
             step = _step(found, torch_dtype(dtypes.get(tensor, "float32")))
             allowed = step / 2 + slack * (expected.abs().max() + noise)
             error = (found - expected).abs()
@@ -87,14 +94,14 @@ def _step(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _comparisons(
-    name: str, layer: Any, twin: Any, old_rows: Mapping[str, int], generator: torch.Generator
+    name: str, layer: Any, twin: Any, old_rows: Mapping[str, int]
 ) -> Iterator[_Comparison]:
     rows = old_rows.get(f"{name}.weight")
     plain = layer.get_base_layer() if isinstance(layer, LoraLayer) else layer.original_module
     if isinstance(layer, ParamWrapper):
         yield from _parameter_comparisons(name, layer, twin)
     elif isinstance(plain, nn.Embedding):
-        ids = torch.randint(rows or plain.weight.shape[0], (4 * _PROBES,), generator=generator)
+        ids = _places(name, rows or plain.weight.shape[0], 4 * _PROBES)
         if isinstance(layer, TrainableTokensWrapper):
             trained = [i for ids in layer.token_adapter.token_indices.values() for i in ids]
             trained = [index for index in trained if index < (rows or index + 1)]
@@ -103,7 +110,7 @@ def _comparisons(
         scale = 1.0 if scale is None else scale
         yield f"{name}.weight", layer(ids[None]) / scale, twin(ids[None]) / scale, 0.0
     elif isinstance(plain, (nn.Linear, Conv1D, *_CONVOLUTIONS)):
-        inputs = _one_hots(plain, generator)
+        inputs = _one_hots(name, plain)
         expected, found = layer(inputs)[:, :rows], twin(inputs)[:, :rows]
         noise = expected[:1].abs()
         yield f"{name}.weight", expected[1:] - expected[:1], found[1:] - found[:1], noise
@@ -117,7 +124,13 @@ def _comparisons(
                 yield f"{name}.{key}", expected[:rows], released[key][:rows], 0.0
 
 
-def _one_hots(layer: Any, generator: torch.Generator) -> torch.Tensor:
+def _places(name: str, size: int, count: int) -> torch.Tensor:
+    """Where a layer is probed: other places for each layer, and the same ones in every run."""
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    return torch.randint(size, (count,), generator=generator)
+
+
+def _one_hots(name: str, layer: Any) -> torch.Tensor:
     """A batch of zeros, which reads the bias, followed by inputs with a single one."""
     if isinstance(layer, _CONVOLUTIONS):
         reach = (
@@ -128,7 +141,7 @@ def _one_hots(layer: Any, generator: torch.Generator) -> torch.Tensor:
     else:
         shape = (layer.weight.shape[0 if isinstance(layer, Conv1D) else 1],)
     inputs = torch.zeros(1 + _PROBES, *shape)
-    places = torch.randint(inputs[0].numel(), (_PROBES,), generator=generator)
+    places = _places(name, inputs[0].numel(), _PROBES)
     inputs.view(1 + _PROBES, -1)[torch.arange(1, 1 + _PROBES), places] = 1.0
     return inputs
 
