@@ -76,6 +76,13 @@ def test_counting_by_word_is_exact(monkeypatch, options):
     for batch in [*map(texts, range(1, 6)), ["a \0 b", "a \1b"], [""], []]:
         assert counter.count(batch) == exact(tokenizer, batch)
 
+    # As a chat template does: parts are joined by other text, and may be stripped or left out.
+    groups = list(zip(*map(texts, range(6, 10)), strict=True))
+    wholes = [glue + one + glue + two.strip() + glue for glue, one, two, _ in groups]
+    overlapping = [(whole, group[1:]) for whole, group in zip(wholes, groups, strict=True)]
+    assert any(len(counting._pieces(*pair)) == 3 for pair in overlapping)
+    assert counter.count_overlapping(overlapping) == exact(tokenizer, wholes)
+
 
 @pytest.mark.parametrize(
     "options",
@@ -91,6 +98,7 @@ def test_tokenizers_that_look_across_spaces_get_whole_texts(options):
     tokenizer, batch = trained(**options), texts(1)
     counter = TokenCounter(SimpleNamespace(backend_tokenizer=tokenizer))
     assert counter.count(batch) == exact(tokenizer, batch)
+    assert counter.count_overlapping([(text, [text]) for text in batch]) == exact(tokenizer, batch)
     assert counter._count_by_word(batch) != exact(tokenizer, batch)
 
 

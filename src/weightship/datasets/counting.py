@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 MAX_REMEMBERED_WORDS = 300_000
 _LONGEST_REMEMBERED_WORD = 40
 _SPACE_AFTER_WHITESPACE = re.compile(r" (?<=\s )")
+_FIRST_TO_LAST_CUT = re.compile(r"\S .*\S ", re.DOTALL)
 # While texts are cut into words, these stand for a space that is no cut, and for a text's start.
 _KEPT_SPACE, _START = "\0", "\1"
 
@@ -27,7 +29,7 @@ _WORDWISE_ALTERNATIVES = {
 
 
 class TokenCounter:
-    """Counts tokens, and the uses of some of them.
+    """Counts tokens, and the uses of some of them. Threads may share it.
 
     Attributes:
         uses: How often `count_with_uses` has met each token id.
@@ -35,6 +37,7 @@ class TokenCounter:
 
     def __init__(self, tokenizer: Any) -> None:
         self.uses: Counter[int] = Counter()
+        self._uses_lock = threading.Lock()
         self._tokenizer = tokenizer
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._by_word = False
@@ -51,9 +54,19 @@ class TokenCounter:
             return self._count_by_word(texts)
         return [len(encoding) for encoding in self._encode(texts)]
 
+    def count_overlapping(self, texts: list[tuple[str, Sequence[str]]]) -> list[int]:
+        """Each text comes with parts that it may hold. Those that several hold are counted once."""
+        if not self._by_word:
+            return self.count([text for text, _ in texts])
+        pieces = [_pieces(text, parts) for text, parts in texts]
+        distinct = list(dict.fromkeys(itertools.chain.from_iterable(pieces)))
+        counts = dict(zip(distinct, self.count(distinct), strict=True))
+        return [sum(counts[piece] for piece in own) for own in pieces]
+
     def count_with_uses(self, texts: list[str]) -> list[int]:
         ids = [getattr(encoding, "ids", encoding) for encoding in self._encode(texts)]
-        self.uses.update(itertools.chain.from_iterable(ids))
+        with self._uses_lock:
+            self.uses.update(itertools.chain.from_iterable(ids))
         return [len(row) for row in ids]
 
     def _encode(self, texts: list[str]) -> Sequence[Any]:
@@ -80,6 +93,18 @@ class TokenCounter:
             self._remembered.clear()
         self._remembered |= {w: n for w, n in learned.items() if len(w) <= _LONGEST_REMEMBERED_WORD}
         return np.add.reduceat(counts, starts).tolist()
+
+
+def _pieces(text: str, parts: Sequence[str]) -> list[str]:
+    """The inner words of each part that the text holds, and all that is left of the text."""
+    inner, rest, place = [], [], 0
+    for part in parts:
+        found = _FIRST_TO_LAST_CUT.search(part)
+        if found and (start := text.find(found[0], place)) >= 0:
+            inner.append(found[0][1:-1])
+            rest.append(text[place : start + 1])
+            place = start + len(found[0]) - 1
+    return [*inner, "".join([*rest, text[place:]])]
 
 
 def encodes_word_by_word(backend: Any) -> bool:

@@ -1,7 +1,8 @@
 """From conversations to their lengths in tokens, a batch at a time."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from weightship.errors import first_line
 
 BATCH_CHARACTERS = 1 << 19
 BATCH_RECORDS = 2000
+_WORKERS = 2
 
 Rendered = tuple[str | None, dict[str, str]]
 
@@ -40,15 +42,17 @@ def measure_records(
     with_uses: bool,
 ) -> Iterator[Lengths | BadRecord]:
     """`templating` is the tokenizer whose chat template to apply, if any."""
-    # Tokenizing releases the GIL, so the next batch is read and rendered meanwhile.
-    with ThreadPoolExecutor(1) as worker:
-        pending = None
+    # Tokenizing releases the GIL, so other batches are read, rendered and cut into words meanwhile.
+    with ThreadPoolExecutor(_WORKERS) as workers:
+        pending: deque[Future[list[Lengths | BadRecord]]] = deque()
         for batch in _batches(records):
             usable = [record for record in batch if isinstance(record, Conversation)]
             rendered = {record.number: _render(templating, record) for record in usable}
-            yield from pending.result() if pending else ()
-            pending = worker.submit(_measure_batch, batch, rendered, counter, with_uses)
-        yield from pending.result() if pending else ()
+            pending.append(workers.submit(_measure_batch, batch, rendered, counter, with_uses))
+            if len(pending) > _WORKERS:
+                yield from pending.popleft().result()
+        for measured in pending:
+            yield from measured.result()
 
 
 def _measure_batch(
@@ -57,12 +61,15 @@ def _measure_batch(
     counter: TokenCounter,
     with_uses: bool,
 ) -> list[Lengths | BadRecord]:
-    texts = [text for record in batch if isinstance(record, Conversation) for text in record.texts]
-    wholes = [text for text, _ in rendered.values() if text is not None]
+    usable = [record for record in batch if isinstance(record, Conversation)]
+    texts = [text for record in usable for text in record.texts]
+    wholes = [
+        (w, record.texts) for record in usable if (w := rendered[record.number][0]) is not None
+    ]
     if with_uses:
-        counts = counter.count_with_uses(texts) + counter.count(wholes)
+        counts = counter.count_with_uses(texts) + counter.count([whole for whole, _ in wholes])
     else:
-        counts = counter.count(texts + wholes)  # Together, since they share nearly every word.
+        counts = counter.count_overlapping([*((text, [text]) for text in texts), *wholes])
     of_texts, of_wholes = iter(counts[: len(texts)]), iter(counts[len(texts) :])
 
     def lengths(record: Conversation) -> Lengths:
