@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from whole_command import WEIGHTSHIP, run
+from whole_command import WEIGHTSHIP, median, run
 
 _WEIGHTS = "Encoder.mlpackage/Data/com.apple.CoreML/weights/weight.bin"
 _MELS, _WIDTH, _TOKENS, _SUBSAMPLING = 80, 512, 1024, 8
@@ -97,10 +97,7 @@ def main() -> None:
         checks = json.loads((outputs[1] / "release.json").read_text())["checks"]
     if not any(c["name"] == "coreml-values" and c["status"] == "passed" for c in checks):
         sys.exit("weightship did not evaluate the encoder.")
-    theirs, ours = (
-        sorted(runs, key=lambda one: one.seconds)[len(runs) // 2]
-        for runs in zip(*pairs, strict=True)
-    )
+    theirs, ours = map(median, zip(*pairs, strict=True))
     ratio = theirs.seconds / ours.seconds
     print(f"{size:.0f} MB of weights\nscript      {theirs}\nweightship  {ours}")
     print(f"{ratio:.2f} times as fast (medians of {arguments.repeats}; the target is 1)")

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from whole_command import WEIGHTSHIP, run
+from whole_command import WEIGHTSHIP, median, run
 
 from weightship.formats.safetensors_file import encode_header
 from weightship.storage.files import MemoryFile
@@ -48,10 +48,7 @@ def main() -> None:
         commands = (sys.executable, arguments.script, "-m", model), (*WEIGHTSHIP, "inspect", model)
         pairs = [[run(*command) for command in commands] for _ in range(arguments.repeats)]
         listed = json.loads(run(*commands[1], "--json").output)["tensors"]
-    theirs, ours = (
-        sorted(runs, key=lambda one: one.seconds)[len(runs) // 2]
-        for runs in zip(*pairs, strict=True)
-    )
+    theirs, ours = map(median, zip(*pairs, strict=True))
     if {t["name"] for t in listed} != set(re.findall(r"^- (\S+) :", theirs.output, re.MULTILINE)):
         sys.exit("The two list different tensors.")
     ratio = theirs.seconds / ours.seconds

@@ -12,9 +12,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from whole_command import WEIGHTSHIP, run
+from whole_command import WEIGHTSHIP, median, run
 
 TARGET = 2.2
+REPEATS = 3
 MAX_MEGABYTES = 400
 
 
@@ -66,8 +67,10 @@ def main() -> None:
         dataset = write_copies(source, Path(scratch, "1.json"), copies)
         tenfold = write_copies(dataset, Path(scratch, "10.json"), 10)
         flags = ("--model-name-or-path", arguments.tokenizer, "--in-file")
-        theirs = run(sys.executable, arguments.script, *flags, dataset)
-        ours, larger = (run(*WEIGHTSHIP, "stats", "--json", *flags, f) for f in (dataset, tenfold))
+        script, stats = (sys.executable, arguments.script), (*WEIGHTSHIP, "stats", "--json")
+        pairs = [[run(*each, *flags, dataset) for each in (script, stats)] for _ in range(REPEATS)]
+        larger = run(*stats, *flags, tenfold)
+    theirs, ours = map(median, zip(*pairs, strict=True))
     figures = json.loads(ours.output)
     for line in (
         f"avg. turns: {figures['avg_turns']:.2f}",
@@ -79,7 +82,7 @@ def main() -> None:
             sys.exit(f"weightship finds {line!r}, but the script says:\n{theirs.output}")
     ratio = theirs.seconds / ours.seconds
     print(f"script            {theirs}\nweightship        {ours}\nweightship, 10 x  {larger}")
-    print(f"{ratio:.1f} times as fast, with the same figures (the target is {TARGET})")
+    print(f"{ratio:.2f} times as fast, with the same figures (medians; the target is {TARGET})")
     sys.exit(ratio < TARGET or larger.megabytes > MAX_MEGABYTES)
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 WEIGHTSHIP = (sys.executable, "-m", "weightship")
@@ -21,6 +22,10 @@ class Run:
 
     def __str__(self) -> str:
         return f"{self.seconds:7.2f} s  {self.cpu_seconds:7.2f} CPU s  {self.megabytes:6.0f} MB"
+
+
+def median(runs: Sequence[Run]) -> Run:
+    return sorted(runs, key=lambda one: one.seconds)[len(runs) // 2]
 
 
 def run(*command: object) -> Run:
