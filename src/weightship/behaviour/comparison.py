@@ -24,6 +24,7 @@ from weightship.release.manifest import Check, not_run, passed
 from weightship.vocabulary.tokenizer import has_tokenizer, load_tokenizer, tokenizer_files
 
 # Each takes the `Pair`, returns what it found, and raises CheckFailed on a difference.
+# The forward passes come first: they keep the columns that the per-module check reads.
 _CHECKS = (end_to_end.check, per_module.check)
 _log = logging.getLogger(__name__)
 
