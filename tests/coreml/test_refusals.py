@@ -37,6 +37,14 @@ ENCODER_WEIGHTS = f"Encoder.mlpackage/{WEIGHTS}"
         (f"Preprocessor.mlpackage/{WEIGHTS}", lambda old: old[:130], "Preprocessor.*out of bounds"),
         (f"Encoder.mlpackage/{GRAPH}", lambda old: old[:200], "damaged, or no Core ML model"),
         ("Encoder.mlpackage/Manifest.json", lambda old: b"{}", "names no root model"),
+        *(
+            ("Encoder.mlpackage/Manifest.json", lambda old, new=new: new, "names no root model")
+            for new in (
+                b'{"itemInfoEntries": "", "rootModelIdentifier": 0}',
+                b'{"itemInfoEntries": [{"path": "com.apple.CoreML/model.mlmodel"}],'
+                b' "rootModelIdentifier": 0}',
+            )
+        ),
         ("vocab.json", lambda old: b'["a"]', "11 classes need 10 or 11 tokens, and it has 1"),
         ("vocab.json", lambda old: old.replace(b'"3"', b'"30"'), "differ at id 3"),
         ("vocab.json", lambda old: b'{"a": 0, "b": 0}', "one id to several tokens"),

@@ -109,7 +109,8 @@ def _graph_path(files: Mapping[str, File]) -> str:
     file = files[PACKAGE_MANIFEST]
     manifest = read_json_object(file)
     try:
-        path = "Data/" + manifest["itemInfoEntries"][manifest["rootModelIdentifier"]]["path"]
+        root = str(manifest["rootModelIdentifier"])  # A number would index a list or a text.
+        path = "Data/" + manifest["itemInfoEntries"][root]["path"]
     except (KeyError, TypeError):
         raise InputError(f"{file.label} names no root model.\nExport the package again.") from None
     if path not in files:
