@@ -27,7 +27,7 @@ from weightship.steps.open_inputs import open_inputs
 from weightship.steps.pick_checkpoint import pick_checkpoint
 from weightship.steps.promote_latest import promote_latest
 from weightship.steps.publish import check_key, find_up_to_date, publish
-from weightship.steps.save_serving import describe_serving, save_serving
+from weightship.steps.save_serving import begin_serving, describe_serving, save_serving
 from weightship.steps.verify_behaviour import verify_behaviour
 from weightship.steps.verify_hashes import verify_hashes
 from weightship.storage.locate import is_url
@@ -88,21 +88,25 @@ def run_pipeline(
         planned = draft.model_copy(update={"changes": make_plan()[1]})
         return Release(status="planned", path=template, manifest=planned, notes=pick.notes)
 
-    with _open_output(recipe, template) as destination:
-        release = find_up_to_date(recipe, inputs, destination)
-        if release is None:
+    def build(staged: Staged) -> Staged:
+        with begin_serving(recipe, inputs, staged) as ahead:
             plan, _ = make_plan()
-            staged = Staged(destination.staging, draft)
             with open_cluster(recipe.cluster) if recipe.cluster else nullcontext() as spread:
                 if plan:
-                    staged = call(save_serving, recipe, plan, staged, spread)
+                    staged = call(save_serving, recipe, plan, staged, spread, ahead)
                 if recipe.coreml:
                     staged = call(derive_coreml_ctc, recipe, staged)
                 staged = call(verify_hashes, staged, spread)
-            if plan:
-                staged = call(verify_behaviour, recipe, plan, staged)
-            if recipe.dataset:
-                staged = call(measure_dataset, recipe, staged)
+        if plan:
+            staged = call(verify_behaviour, recipe, plan, staged)
+        if recipe.dataset:
+            staged = call(measure_dataset, recipe, staged)
+        return staged
+
+    with _open_output(recipe, template) as destination:
+        release = find_up_to_date(recipe, inputs, destination)
+        if release is None:
+            staged = build(Staged(destination.staging, draft))
             release = call(publish, recipe, inputs, staged, destination)
 
     if link and is_url(link):

@@ -8,12 +8,13 @@ from weightship.checkpoints import keys
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.companions import ADAPTER_CONFIG, CONFIG, is_vocabulary
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.training_config import read_training_config
+from weightship.checkpoints.training_config import release_dtype
 from weightship.errors import InputError, listed
 from weightship.formats.hugging_face import MODEL_FILES
 from weightship.lora.adapter import Adapter
 from weightship.lora.fitting import fitted_to_adapter, serving_dtypes
-from weightship.lora.settings import check_settings, settings_for, settings_from_recipe
+from weightship.lora.own_adapter import own_adapter
+from weightship.lora.settings import check_settings
 from weightship.model import assembly
 from weightship.model.architecture import architecture_of, check_generation_config
 from weightship.model.files import check_custom_code, overlay, with_one_chat_template
@@ -46,7 +47,7 @@ def first_plan(recipe: Recipe, inputs: Inputs) -> Plan:
         lora = _adapter_tensors(checkpoint, base)
     else:
         base, lora = _whole_model(recipe, inputs, shell, changes)
-    adapters = [_own_adapter(recipe, inputs, lora)] if lora else []
+    adapters = [own_adapter(recipe, inputs, lora)] if lora else []
     for further, found in zip(recipe.lora.adapters, inputs.adapters, strict=True):
         adapters.append(_further_adapter(found, further.weight, base))
 
@@ -58,9 +59,7 @@ def first_plan(recipe: Recipe, inputs: Inputs) -> Plan:
     source, roles = with_trained_roles(source, inputs.base)
     changes += [*_differences(shell, source), *roles]
 
-    training = read_training_config(checkpoint)
-    trained_in = training.dtype if training else None
-    dtype = trained_in if recipe.serving.dtype == "keep" else recipe.serving.dtype
+    dtype = release_dtype(recipe.serving, checkpoint)
     # Gaps filled from the base mean a release in the base's dtypes.
     like = base_model(inputs, shell, []) if recipe.fill_missing_from_base else base
     usual = serving_dtypes(source, like)
@@ -179,31 +178,6 @@ def _adapter_tensors(checkpoint: Checkpoint, base: Model) -> dict[str, Tensor]:
     # What lies outside the prefix is kept, so that the merge lists it as a leftover.
     inside = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
     return keys.as_saved_by_peft(inside, checkpoint.label)
-
-
-def _own_adapter(recipe: Recipe, inputs: Inputs, tensors: Mapping[str, Tensor]) -> Adapter:
-    checkpoint = inputs.checkpoint
-    assert checkpoint is not None
-    training = read_training_config(checkpoint)
-    copies = keys.copied_modules(checkpoint.weights.tensors)
-    if inputs.adapter_config:
-        config = read_json_object(inputs.adapter_config)
-    elif training and training.lora:
-        given = {key: value for key, value in training.lora.items() if key != "adapter_path"}
-        config = settings_for(checkpoint.label, tensors, copies, given)
-    else:
-        given = settings_from_recipe(recipe.lora, checkpoint.label)
-        config = settings_for(checkpoint.label, tensors, copies, given)
-    check_settings(config, checkpoint.label)
-    if recipe.lora.alpha not in (None, config["lora_alpha"]):
-        raise InputError(
-            f"lora.alpha is {recipe.lora.alpha:g}, but {checkpoint.label} was trained with "
-            f"{config['lora_alpha']}.\nRemove lora.alpha; it is for tensors with no config."
-        )
-    if not checkpoint.is_adapter_alone:
-        # Its base weights are the ones that the adapter was trained against, whatever the init.
-        config |= {"init_lora_weights": True}
-    return Adapter(checkpoint.label, config, tensors)
 
 
 def _further_adapter(found: Checkpoint, weight: float, base: Model) -> Adapter:

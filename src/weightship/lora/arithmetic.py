@@ -4,15 +4,23 @@ import functools
 import math
 from dataclasses import dataclass
 
-import torch
+import numpy as np
 
-from weightship.tensors.lazy import Observer, Reader, Tensor, by_rows
+from weightship.tensors.lazy import (
+    ArrayReader,
+    ArrayTensor,
+    Observer,
+    Reader,
+    Tensor,
+    arrays_by_rows,
+    by_rows,
+)
 from weightship.tensors.sums import column_sums
-from weightship.tensors.views import window
+from weightship.tensors.views import cast, window
 
 
 @dataclass(frozen=True)
-class LowRankSum(Tensor):
+class LowRankSum(ArrayTensor):
     """base + scale * left @ right, for each matrix in a stack.
 
     `left` is (matrices, rows, rank) and `right` is (matrices, rank, columns).
@@ -23,28 +31,30 @@ class LowRankSum(Tensor):
     right: Tensor
     scale: float
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
         (_, height, rank), width = self.left.shape, self.right.shape[2]
-        base, left, right = (t.reader(observe) for t in (self.base, self.left, self.right))
+        base, left, right = (
+            cast(part, "float32").array_reader(observe)
+            for part in (self.base, self.left, self.right)
+        )
 
         @functools.lru_cache(maxsize=1)
-        def factors(matrix: int) -> tuple[torch.Tensor, torch.Tensor]:
+        def factors(matrix: int) -> tuple[np.ndarray, np.ndarray]:
             tall = left(matrix * height * rank, (matrix + 1) * height * rank)
             wide = right(matrix * rank * width, (matrix + 1) * rank * width)
-            return tall.float().reshape(height, rank), wide.float().reshape(rank, width)
+            return tall.reshape(height, rank) * np.float32(self.scale), wide.reshape(rank, width)
 
-        def read_rows(first: int, last: int) -> torch.Tensor:
-            rows = base(first * width, last * width).to(torch.float32, copy=True).view(-1, width)
+        def read_rows(first: int, last: int) -> np.ndarray:
+            rows = np.empty((last - first, width), np.float32)
             for matrix in range(first // height, -(-last // height)):
                 tall, wide = factors(matrix)
                 top, bottom = max(first, matrix * height), min(last, (matrix + 1) * height)
-                block = rows if bottom - top == last - first else rows[top - first : bottom - first]
-                block.addmm_(
-                    tall[top - matrix * height : bottom - matrix * height], wide, alpha=self.scale
-                )
+                own = tall[top - matrix * height : bottom - matrix * height]
+                np.matmul(own, wide, out=rows[top - first : bottom - first])
+            rows += base(first * width, last * width).reshape(-1, width)
             return rows
 
-        return by_rows(width, read_rows)
+        return arrays_by_rows(width, read_rows)
 
 
 def plus_product(base: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
@@ -76,10 +86,13 @@ class Renormalised(Tensor):
     by_column: bool
 
     def reader(self, observe: Observer | None = None) -> Reader:
+        import torch
+
         width = math.prod(self.shape[1:])
         source, lengths = self.source.reader(observe), self.lengths.load(observe).float().flatten()
         if self.by_column:
-            lengths = lengths / column_sums(self.source, squared=True).sqrt().float()
+            squares = torch.from_numpy(column_sums(self.source, squared=True))
+            lengths = lengths / squares.sqrt().float()
 
         def read_rows(first: int, last: int) -> torch.Tensor:
             rows = source(first * width, last * width).float().view(-1, width)

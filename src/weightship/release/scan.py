@@ -11,7 +11,7 @@ from blake3 import blake3
 
 from weightship.errors import InputError
 from weightship.formats.safetensors_file import read_header
-from weightship.storage.files import File
+from weightship.storage.files import File, LocalFile
 from weightship.tensors.finite import NAN, fault_in
 
 _CHUNK_BYTES = 2 << 20
@@ -22,6 +22,17 @@ _BUFFERS = 4
 class Scan:
     sha256: str
     not_finite: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ReadBack:
+    """A scan that followed the writer, and the version of the file that the writer left."""
+
+    version: str
+    scan: Scan
+
+    def holds_for(self, file: File) -> bool:
+        return isinstance(file, LocalFile) and file.version == self.version
 
 
 def scan_file(

@@ -4,11 +4,15 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from weightship.release.manifest import Check, FileRecord, InputRecord, Manifest
 from weightship.storage.files import File
+
+if TYPE_CHECKING:
+    from weightship.release.scan import ReadBack
 
 ID_LENGTH = 16
 
@@ -20,11 +24,13 @@ class Staged:
     Attributes:
         identity: One digest from each step that wrote files, covering its inputs and the
             settings that change bytes. The release's id is a digest of these.
+        read_backs: Of the files that were read back while they were written.
     """
 
     folder: Path
     manifest: Manifest
     identity: tuple[str, ...] = ()
+    read_backs: Mapping[str, "ReadBack"] = field(default_factory=dict)
 
     @property
     def id(self) -> str:

@@ -1,6 +1,5 @@
 """The files and shards that a plan comes to."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -16,9 +15,10 @@ from weightship.model.runtime import check_structure
 from weightship.model.vocab_size import vocab_size, vocabulary_axes
 from weightship.recipe.model import Serving
 from weightship.release.manifest import ModelRecord
+from weightship.serving.sharding import Shards, aligned, sharded
 from weightship.storage.files import File
 from weightship.storage.text import json_file
-from weightship.tensors.dtypes import DTYPES, PLAIN_FLOATS
+from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import cast
 from weightship.vocabulary.ids import read_tokens
@@ -29,11 +29,10 @@ class Contents:
     """What save-serving writes.
 
     Attributes:
-        shards: File name to its tensors, in the order in which they lie in it.
         causes: What changed each tensor, by its name on disk.
     """
 
-    shards: Mapping[str, Mapping[str, Tensor]]
+    shards: Shards
     files: Mapping[str, File]
     causes: Mapping[str, tuple[str, ...]]
     record: ModelRecord
@@ -77,7 +76,7 @@ def contents_of(plan: Plan, serving: Serving) -> Contents:
             and (name in buffers or (name not in weights and is_mask_name(name)))
         ),
     )
-    shards = _sharded(model.tensors, serving.max_shard_size)
+    shards = sharded(model.tensors, serving.max_shard_size)
     return Contents(shards, {**model.files, **_index(shards)}, causes, record)
 
 
@@ -103,7 +102,7 @@ def _adapter_contents(plan: Plan, serving: Serving) -> Contents:
         ),
         tokens_without_rows=_tokens_without_rows(plan),
     )
-    return Contents({ADAPTER_FILES[0]: _aligned(tensors)}, files, causes, record)
+    return Contents({ADAPTER_FILES[0]: aligned(tensors)}, files, causes, record)
 
 
 def _tokens_without_rows(plan: Plan) -> tuple[str, ...]:
@@ -124,34 +123,7 @@ def _tokens_without_rows(plan: Plan) -> tuple[str, ...]:
     return tuple(past)
 
 
-def _sharded(tensors: Mapping[str, Tensor], limit: int) -> dict[str, dict[str, Tensor]]:
-    groups: list[dict[str, Tensor]] = [{}]
-    size = 0
-    for name in sorted(tensors, key=_natural_order):
-        if groups[-1] and size + tensors[name].nbytes > limit:
-            groups.append({})
-            size = 0
-        groups[-1][name] = tensors[name]
-        size += tensors[name].nbytes
-    if len(groups) == 1:
-        return {MODEL_FILES[0]: _aligned(groups[0])}
-    return {
-        f"model-{number:05d}-of-{len(groups):05d}.safetensors": _aligned(group)
-        for number, group in enumerate(groups, 1)
-    }
-
-
-def _aligned(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Widest elements first, so that each tensor is aligned for readers that map the file."""
-    order = sorted(tensors, key=lambda n: (-DTYPES[tensors[n].dtype].size, _natural_order(n)))
-    return {name: tensors[name] for name in order}
-
-
-def _natural_order(name: str) -> tuple[str, str]:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name), name
-
-
-def _index(shards: Mapping[str, Mapping[str, Tensor]]) -> dict[str, File]:
+def _index(shards: Shards) -> dict[str, File]:
     if len(shards) == 1:
         return {}
     total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())

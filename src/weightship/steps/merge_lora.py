@@ -29,12 +29,12 @@ def merge_lora(recipe: Recipe, plan: Plan) -> Plan:
 def _merge(recipe: Recipe, plan: Plan) -> Plan:
     from weightship.lora.merge import merge
     from weightship.lora.survival import surviving_share
-    from weightship.tensors.sums import one_torch_thread
+    from weightship.tensors.threads import repeatable_arithmetic
 
     adapters = plan.source.adapters
     for adapter in adapters:
         check_mergeable(adapter, base_is_residual=recipe.lora.base_is_residual)
-    with one_torch_thread():
+    with repeatable_arithmetic():
         merged = merge(plan.source.model, adapters, plan.release.model)
         share = surviving_share(merged.updates.values())
     dtypes = " and ".join(sorted({update.dtype for update in merged.updates.values()}))

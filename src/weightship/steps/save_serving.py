@@ -1,25 +1,30 @@
 """save-serving: streams the plan into the staging folder."""
 
 import shutil
+import sys
 import uuid
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from weightship.checkpoints.inputs import Inputs
-from weightship.errors import InputError
+from weightship.errors import Error, InputError
 from weightship.model.plan import Plan
-from weightship.progress import Progress, in_units
+from weightship.progress import in_units
 from weightship.recipe.model import Recipe
 from weightship.release.manifest import InputRecord
 from weightship.release.names import TENSOR_TABLE
 from weightship.release.spread import Spread
 from weightship.release.staged import Staged, digest_of, write_file
+from weightship.storage.locate import is_url
 from weightship.tensors.digests import Place, recipe_digests
 from weightship.tensors.lazy import Tensor, stored_parts
 
 if TYPE_CHECKING:
     from weightship.serving.contents import Contents
+    from weightship.serving.head_start import HeadStart
     from weightship.serving.shards import WrittenShard
 
 _SPARE_BYTES = 16 << 20
@@ -32,16 +37,35 @@ def describe_serving(recipe: Recipe, plan: Plan) -> tuple[str, ...]:
     return (*plan.changes, _describe(contents_of(plan, recipe.serving)))
 
 
+def begin_serving(
+    recipe: Recipe, inputs: Inputs, staged: Staged
+) -> AbstractContextManager["HeadStart | None"]:
+    """A head start, where one may pay: it ends with the block, unless save-serving takes it."""
+    if not inputs.checkpoint or recipe.cluster or "transformers.modeling_utils" in sys.modules:
+        return nullcontext()
+    from weightship.serving.guess import guess_shards
+    from weightship.serving.head_start import head_start
+
+    try:
+        shards = guess_shards(recipe, inputs)
+    except Error:
+        shards = None  # Planning reports it, in its place among the other faults.
+    return head_start(shards, staged.folder, _is_read_again(recipe)) if shards else nullcontext()
+
+
 def save_serving(
-    recipe: Recipe, plan: Plan, staged: Staged, spread: Spread | None = None
+    recipe: Recipe,
+    plan: Plan,
+    staged: Staged,
+    spread: Spread | None = None,
+    ahead: "HeadStart | None" = None,
 ) -> Staged:
     from weightship.release.tensor_table import encode_table
     from weightship.serving.contents import contents_of
 
     contents = contents_of(plan, recipe.serving)
-    _check_free_space(staged, contents.nbytes)
+    shards = _write_shards(recipe, staged.folder, contents, spread, ahead)
     carried = {name: write_file(staged.folder / name, f) for name, f in contents.files.items()}
-    shards = _write_shards(staged.folder, contents, spread)
     table = encode_table(list(_table_rows(plan.inputs, contents, shards)))
     sources = {place: d for shard in shards.values() for place, d in shard.source_digests.items()}
     identity = {
@@ -49,13 +73,19 @@ def save_serving(
         "shards": {name: list(tensors) for name, tensors in contents.shards.items()},
         "files": {name: record.sha256 for name, record in carried.items()},
     }
-    return staged.recording(model=contents.record).adding(
-        files=carried
-        | {name: shard.record for name, shard in shards.items()}
-        | {TENSOR_TABLE: write_file(staged.folder / TENSOR_TABLE, table)},
-        inputs=_input_records(plan.inputs, sources),
-        changes=(*plan.changes, _describe(contents)),
-        identity=[digest_of(identity)],
+    # On a cluster, the read-back that counts is a job of its own, on any worker.
+    read_backs = {} if spread else {name: shard.read_back for name, shard in shards.items()}
+    return (
+        replace(staged, read_backs=read_backs)
+        .recording(model=contents.record)
+        .adding(
+            files=carried
+            | {name: shard.record for name, shard in shards.items()}
+            | {TENSOR_TABLE: write_file(staged.folder / TENSOR_TABLE, table)},
+            inputs=_input_records(plan.inputs, sources),
+            changes=(*plan.changes, _describe(contents)),
+            identity=[digest_of(identity)],
+        )
     )
 
 
@@ -77,16 +107,26 @@ def write_whole_shard(
 
 
 def _write_shards(
-    folder: Path, contents: "Contents", spread: Spread | None
+    recipe: Recipe,
+    folder: Path,
+    contents: "Contents",
+    spread: Spread | None,
+    ahead: "HeadStart | None",
 ) -> dict[str, "WrittenShard"]:
-    from weightship.serving.shards import write_shard
+    from weightship.serving.shards import write_shards
 
-    masks = contents.record.masks
-    jobs = {name: (folder / name, tensors, masks) for name, tensors in contents.shards.items()}
+    shards, masks = contents.shards, contents.record.masks
+    if ahead and (written := ahead.finish(shards, masks, folder)):
+        return written
+    _check_free_space(folder, contents.nbytes)
     if spread:
-        return spread(write_whole_shard, jobs)
-    progress = Progress("Writing", contents.nbytes)
-    return {name: write_shard(*job, progress) for name, job in jobs.items()}
+        return spread(write_whole_shard, {n: (folder / n, shards[n], masks) for n in shards})
+    return write_shards(folder, shards, masks, _is_read_again(recipe))
+
+
+def _is_read_again(recipe: Recipe) -> bool:
+    """Whether a step after the read-back reads the shards."""
+    return bool(recipe.verify.behaviour or recipe.coreml or is_url(recipe.output))
 
 
 def _describe(contents: "Contents") -> str:
@@ -97,12 +137,12 @@ def _describe(contents: "Contents") -> str:
     )
 
 
-def _check_free_space(staged: Staged, needed: int) -> None:
-    free = shutil.disk_usage(staged.folder).free
+def _check_free_space(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
     if free < needed + _SPARE_BYTES:
         raise InputError(
             f"The release needs {in_units(needed + _SPARE_BYTES)}, but the disk that holds "
-            f"{staged.folder.parent.parent} has {in_units(free)} free.\n"
+            f"{folder.parent.parent} has {in_units(free)} free.\n"
             "Free some space, or choose another output (for a store, another `staging`)."
         )
 

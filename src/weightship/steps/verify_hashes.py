@@ -10,5 +10,11 @@ def verify_hashes(staged: Staged, spread: Spread | None = None) -> Staged:
 
     folder = LocalFolder(staged.folder)
     files = open_files(folder)
-    scans = scan_files(files, staged.manifest, spread)
+    scans = {
+        name: read_back.scan
+        for name, read_back in staged.read_backs.items()
+        if name in files and read_back.holds_for(files[name])
+    }
+    unread = {name: file for name, file in files.items() if name not in scans}
+    scans |= scan_files(unread, staged.manifest, spread)
     return staged.adding(checks=check_files(folder, files, staged.manifest, scans, []))

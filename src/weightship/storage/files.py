@@ -74,7 +74,11 @@ class File(ABC):
 
 
 class LocalFile(File):
-    """A file on disk, held open so that a trainer may delete it in the middle of a run."""
+    """A file on disk, held open so that a trainer may delete it in the middle of a run.
+
+    Attributes:
+        version: Text that changes when the file is written to, but not when it is renamed.
+    """
 
     def __init__(self, path: Path) -> None:
         self.label = str(path)
@@ -88,8 +92,8 @@ class LocalFile(File):
             raise InputError(f"{path} is not a regular file.")
         self.size = status.st_size
         self.written_at = status.st_mtime
-        self._version = _version(status)
-        self.fingerprint = f"{self._version}:{status.st_ctime_ns}"
+        self.version = _version(status)
+        self.fingerprint = f"{self.version}:{status.st_ctime_ns}"
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while buffer.nbytes:
@@ -107,16 +111,16 @@ class LocalFile(File):
         versions = {_version(os.fstat(self._descriptor))}
         with contextlib.suppress(OSError):  # Rotated away; the descriptor reads the same bytes.
             versions.add(_version(Path(self.label).stat()))
-        if versions != {self._version}:
+        if versions != {self.version}:
             raise _rewritten(self.label)
 
     def __getstate__(self) -> tuple[str, str]:
-        return self.label, self._version
+        return self.label, self.version
 
     def __setstate__(self, state: tuple[str, str]) -> None:
         label, version = state
         LocalFile.__init__(self, Path(label))
-        if self._version != version:
+        if self.version != version:
             raise _rewritten(label)
 
 
@@ -132,6 +136,9 @@ class MemoryFile(File):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         buffer[:] = memoryview(self._content)[offset : offset + buffer.nbytes]
+
+    def read(self, offset: int = 0, size: int | None = None) -> bytes:
+        return self._content[offset : offset + (self.size if size is None else size)]
 
     def check_unchanged(self) -> None:
         """Nothing else can write to it."""

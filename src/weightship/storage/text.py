@@ -1,5 +1,7 @@
 """Text and JSON files as people save them: with a byte-order mark, CRLF, or in UTF-16."""
 
+import codecs
+import contextlib
 import json
 from typing import Any
 
@@ -22,6 +24,19 @@ def read_text(file: File, max_bytes: int = MAX_JSON_BYTES) -> str:
         raise InputError(
             f"{file.label} is not UTF-8 or UTF-16 text (byte {error.start}).\nSave it as UTF-8."
         ) from error
+
+
+def read_utf8(file: File) -> bytes:
+    """As `read_text`, encoded. A large tokenizer.json is spared two copies of itself."""
+    if file.size <= MAX_JSON_BYTES and json.detect_encoding(file.read(0, 4)) == "utf-8":
+        refuse_lfs_pointer(file)
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        with contextlib.suppress(UnicodeDecodeError):
+            for chunk in file.chunks():
+                decoder.decode(chunk)
+            decoder.decode(b"", final=True)
+            return file.read()
+    return read_text(file).encode()
 
 
 def parse_json(text: str | bytes, label: str) -> Any:

@@ -10,12 +10,16 @@ from weightship.storage.files import File
 from weightship.tensors.dtypes import DTYPES, torch_dtype
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 Shape = tuple[int, ...]
 
 # Returns elements start..stop in row-major order, as a flat tensor. Treat it as read-only.
 Reader = Callable[[int, int], "torch.Tensor"]
+
+# The same as a contiguous array, of the type that arrays.py gives.
+ArrayReader = Callable[[int, int], "np.ndarray"]
 
 # Is shown the bytes that are read from a stored tensor, and their offset in it.
 Observer = Callable[["Stored", int, memoryview], None]
@@ -39,6 +43,12 @@ class Tensor(ABC):
     def reader(self, observe: Observer | None = None) -> Reader:
         """Starts reading. What a reader loads or caches is freed with it."""
 
+    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+        from weightship.tensors.arrays import as_array
+
+        read = self.reader(observe)
+        return lambda start, stop: as_array(read(start, stop), self.dtype)
+
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
@@ -60,24 +70,40 @@ class Tensor(ABC):
 
 
 @dataclass(frozen=True)
-class Stored(Tensor):
+class ArrayTensor(Tensor):
+    """A tensor that is computed in NumPy. If its sources are too, it can be saved without torch."""
+
+    @abstractmethod
+    def array_reader(self, observe: Observer | None = None) -> ArrayReader: ...
+
+    def reader(self, observe: Observer | None = None) -> Reader:
+        from weightship.tensors.arrays import as_torch
+
+        read = self.array_reader(observe)
+        return lambda start, stop: as_torch(read(start, stop), self.dtype)
+
+
+@dataclass(frozen=True)
+class Stored(ArrayTensor):
     """Contiguous little-endian elements in a file."""
 
     file: File
     offset: int
 
-    def reader(self, observe: Observer | None = None) -> Reader:
-        import torch
+    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+        import numpy as np
 
-        dtype, size = torch_dtype(self.dtype), DTYPES[self.dtype].size
+        from weightship.tensors.arrays import array_dtype
 
-        def read(start: int, stop: int) -> torch.Tensor:
-            values = torch.empty(stop - start, dtype=dtype)
+        dtype = array_dtype(self.dtype)
+
+        def read(start: int, stop: int) -> np.ndarray:
+            values = np.empty(stop - start, dtype)
             if stop > start:
-                content = bytes_of(values)
-                self.file.read_into(self.offset + start * size, content)
+                content = values.view(np.uint8).data
+                self.file.read_into(self.offset + start * dtype.itemsize, content)
                 if observe is not None:
-                    observe(self, start * size, content)
+                    observe(self, start * dtype.itemsize, content)
             return values
 
         return read
@@ -108,6 +134,16 @@ def by_rows(width: int, read_rows: Callable[[int, int], "torch.Tensor"]) -> Read
         if start % width == 0 and stop % width == 0:
             return values
         return values[start - first * width : stop - first * width]
+
+    return read
+
+
+def arrays_by_rows(width: int, read_rows: Callable[[int, int], "np.ndarray"]) -> ArrayReader:
+    """As `by_rows`, for contiguous arrays."""
+
+    def read(start: int, stop: int) -> "np.ndarray":
+        first, last = start // width, -(-stop // width)
+        return read_rows(first, last).reshape(-1)[start - first * width : stop - first * width]
 
     return read
 

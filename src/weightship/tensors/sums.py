@@ -1,43 +1,41 @@
 """Sums and means over rows, in float64 and in a fixed order, so that they repeat bit for bit."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
+import numpy as np
 
-from weightship.tensors.dtypes import torch_dtype
-from weightship.tensors.lazy import TILE_ELEMENTS, Observer, Reader, Tensor, by_rows
-
-
-@contextlib.contextmanager
-def one_torch_thread() -> Iterator[None]:
-    """How torch splits a sum between threads changes its last bits."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+from weightship.tensors.arrays import converted
+from weightship.tensors.lazy import (
+    TILE_ELEMENTS,
+    ArrayReader,
+    ArrayTensor,
+    Observer,
+    Tensor,
+    arrays_by_rows,
+)
+from weightship.tensors.views import cast
 
 
-def column_sums(tensor: Tensor, *, squared: bool = False) -> torch.Tensor:
-    width, read = math.prod(tensor.shape[1:]), tensor.reader()
+def column_sums(tensor: Tensor, *, squared: bool = False) -> np.ndarray:
+    width = math.prod(tensor.shape[1:])
+    read = (tensor if tensor.dtype == "float64" else cast(tensor, "float32")).array_reader()
     step = max(TILE_ELEMENTS // width, 1) * width
-    total = torch.zeros(width, dtype=torch.float64)
+    total = np.zeros(width)
     for start in range(0, tensor.numel, step):
-        rows = read(start, min(start + step, tensor.numel)).double().view(-1, width)
-        total += (rows.square() if squared else rows).sum(dim=0)
+        rows = read(start, min(start + step, tensor.numel)).astype(np.float64).reshape(-1, width)
+        total += (np.square(rows) if squared else rows).sum(axis=0)
     return total
 
 
 @dataclass(frozen=True)
-class MeanRows(Tensor):
+class MeanRows(ArrayTensor):
     """Every row is the mean of the source's rows."""
 
     source: Tensor
 
-    def reader(self, observe: Observer | None = None) -> Reader:
-        mean = (column_sums(self.source) / self.source.shape[0]).to(torch_dtype(self.dtype))
-        return by_rows(len(mean), lambda first, last: mean.repeat(last - first))
+    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+        mean = column_sums(self.source) / self.source.shape[0]
+        if self.dtype != "float64":
+            mean = converted(mean.astype(np.float32), "float32", self.dtype)
+        return arrays_by_rows(len(mean), lambda first, last: np.tile(mean, last - first))

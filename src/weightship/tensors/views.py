@@ -8,19 +8,29 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from weightship.tensors.dtypes import torch_dtype
-from weightship.tensors.lazy import Observer, Reader, Shape, Tensor, by_rows
+from weightship.tensors.lazy import (
+    ArrayReader,
+    ArrayTensor,
+    Observer,
+    Reader,
+    Shape,
+    Tensor,
+    by_rows,
+)
 
 if TYPE_CHECKING:
     import torch
 
 
 @dataclass(frozen=True)
-class Cast(Tensor):
+class Cast(ArrayTensor):
     source: Tensor
 
-    def reader(self, observe: Observer | None = None) -> Reader:
-        read, dtype = self.source.reader(observe), torch_dtype(self.dtype)
-        return lambda start, stop: read(start, stop).to(dtype)
+    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+        from weightship.tensors.arrays import converted
+
+        read = self.source.array_reader(observe)
+        return lambda start, stop: converted(read(start, stop), self.source.dtype, self.dtype)
 
 
 def cast(tensor: Tensor, dtype: str) -> Tensor:
@@ -34,6 +44,12 @@ class Window(Tensor):
     source: Tensor
     offset: int
     strides: Shape
+
+    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+        if not is_contiguous(self.shape, self.strides):
+            return super().array_reader(observe)
+        read = self.source.array_reader(observe)
+        return lambda start, stop: read(self.offset + start, self.offset + stop)
 
     def reader(self, observe: Observer | None = None) -> Reader:
         read = self.source.reader(observe)
@@ -70,25 +86,26 @@ def transposed(matrix: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Joined(Tensor):
+class Joined(ArrayTensor):
     """The elements of several tensors, end to end."""
 
     parts: tuple[Tensor, ...]
 
-    def reader(self, observe: Observer | None = None) -> Reader:
-        import torch
+    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+        import numpy as np
 
         starts = [0, *itertools.accumulate(part.numel for part in self.parts)]
-        opened = functools.lru_cache(maxsize=2)(lambda index: self.parts[index].reader(observe))
+        parts = [cast(part, self.dtype) for part in self.parts]
+        opened = functools.lru_cache(maxsize=2)(lambda index: parts[index].array_reader(observe))
 
-        def read(start: int, stop: int) -> torch.Tensor:
+        def read(start: int, stop: int) -> np.ndarray:
             pieces = []
             while start < stop:
                 index = bisect.bisect_right(starts, start) - 1
                 end = min(stop, starts[index + 1])
                 pieces.append(opened(index)(start - starts[index], end - starts[index]))
                 start = end
-            return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+            return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
         return read
 

@@ -13,7 +13,8 @@ from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
 from weightship.model.vocab_size import text_config, vocab_size
 from weightship.recipe.model import Vocab
-from weightship.vocabulary.rows import NewRows, grown_adapter, grown_model
+from weightship.vocabulary.new_rows import NewRows
+from weightship.vocabulary.rows import grown_adapter, grown_model
 from weightship.vocabulary.tokenizer import (
     NewToken,
     has_tokenizer,
@@ -28,6 +29,7 @@ from weightship.vocabulary.trained import stop_ids, with_token_id
 def extend(vocab: Vocab, plan: Plan) -> Plan:
     # Two functions, so that the first tokenizer is freed before the second is loaded.
     extended, ids = _edit(vocab, plan)
+    return_freed_memory()
     _check_tokenizer(vocab, extended.release.model, ids)
     return_freed_memory()
     return extended
@@ -41,16 +43,17 @@ def _edit(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
             "Save the tokenizer beside it, or set base to a folder that has one."
         )
     tokenizer = load_tokenizer(model) if vocab.describe else load_for_ids(model)
-    old_ids = tokenizer.get_vocab()
-    new, first = _new_tokens(vocab, model, old_ids)
-    ids = old_ids | {token.text: token.id for token in new}
+    ids = tokenizer.get_vocab()
+    old_size = max(ids.values()) + 1
+    new, first = _new_tokens(vocab, model, ids)
+    ids |= {token.text: token.id for token in new}
     changes = list(_describe(vocab, new))
 
     grown: list[str] = []
     rows, size = vocab_size(model) or 0, max(ids.values()) + 1
     if new or (vocab.pad_to_multiple and size > rows):
         described = _described(vocab, new, tokenizer, rows)
-        new_rows = NewRows(min(max(old_ids.values()) + 1, rows), min(first, rows), size, described)
+        new_rows = NewRows(min(old_size, rows), min(first, rows), size, described)
         model, grown = grown_model(with_tokens(model, tokenizer, new), new_rows)
         adapters = tuple(grown_adapter(each, model, grown, new_rows) for each in adapters)
         if new_rows.first < size:

@@ -1,7 +1,6 @@
 """Rows for new tokens, in every tensor that has one for each token."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from weightship.errors import InputError
 from weightship.lora.adapter import Adapter
@@ -9,39 +8,7 @@ from weightship.lora.releasing import with_saved
 from weightship.model.model import Model
 from weightship.model.runtime import runtime_tensors, with_runtime_tensors
 from weightship.model.vocab_size import vocab_size, vocabulary_axes, with_vocab_size
-from weightship.tensors.lazy import Tensor
-from weightship.tensors.sums import MeanRows
-from weightship.tensors.views import rows_of, stacked, transposed
-
-
-@dataclass(frozen=True)
-class NewRows:
-    """Ids from `first` up to `stop` are new; the rows of the first `real` ids were trained.
-
-    Attributes:
-        described: For some new ids, the tokens whose mean they take in place of all real ones.
-    """
-
-    real: int
-    first: int
-    stop: int
-    described: Mapping[int, Sequence[int]]
-
-    def added_to(self, tensor: Tensor, axis: int = 0) -> Tensor:
-        if axis:
-            return transposed(self.added_to(transposed(tensor)))
-
-        def mean_of(rows: Tensor, count: int) -> Tensor:
-            return MeanRows((count, *tensor.shape[1:]), tensor.dtype, rows)
-
-        real, length = rows_of(tensor, 0, self.real), tensor.shape[0]
-        parts, done = [rows_of(tensor, 0, self.first)], self.first
-        for index, tokens in sorted(self.described.items()):
-            rows = stacked([rows_of(tensor, token, token + 1) for token in tokens], tensor.dtype)
-            parts += [mean_of(real, index - done), mean_of(rows, 1)]
-            done = index + 1
-        parts += [mean_of(real, self.stop - done), rows_of(tensor, min(self.stop, length), length)]
-        return stacked(parts, tensor.dtype)
+from weightship.vocabulary.new_rows import NewRows
 
 
 def grown_model(model: Model, new: NewRows) -> tuple[Model, list[str]]:

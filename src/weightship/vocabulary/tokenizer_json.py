@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from weightship.storage.files import File, MemoryFile
-from weightship.storage.text import json_file, parse_json, read_json_object, read_text
+from weightship.storage.text import json_file, parse_json, read_json_object, read_utf8
 
 TOKENIZER_JSON = "tokenizer.json"
 
@@ -20,12 +20,22 @@ _MERGES = re.compile(rb'"merges"\s*:\s*\[(%s(?:,%s)*+)\]' % (_MERGE, _MERGE))
 
 def without_merges(file: File) -> File:
     """The same tokens with the same ids, and far quicker to load. It cannot tokenize text."""
-    content = read_text(file).encode()
+    content = read_utf8(file)
     if found := _MERGES.search(content):
         # The lines are kept, so that a syntax error further on is reported where it is.
         lines = b"\n" * content.count(b"\n", *found.span(1))
         return _spliced(file, content, found, lines)
     return file
+
+
+def added_ids(file: File) -> dict[str, int]:
+    found = _ADDED_TOKENS.search(read_utf8(file))
+    ids = {}
+    for record in parse_json(found[1], file.label) if found else ():
+        match record:
+            case {"id": int(number), "content": str(token)}:
+                ids[token] = number
+    return ids
 
 
 def with_added_tokens(file: File, records: Mapping[int, dict[str, Any]]) -> File:
@@ -35,7 +45,7 @@ def with_added_tokens(file: File, records: Mapping[int, dict[str, Any]]) -> File
         known = {token["id"] for token in listed}
         return listed + [{"id": i} | record for i, record in records.items() if i not in known]
 
-    content = read_text(file).encode()
+    content = read_utf8(file)
     found = _ADDED_TOKENS.search(content)
     if found is None:
         whole = read_json_object(file)

@@ -1,0 +1,59 @@
+"""Elements as NumPy arrays, in which a merge is computed without waiting for torch to load.
+
+NumPy lacks bfloat16 and the 8-bit floats, so those are held as unsigned integers with their bits.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from weightship.tensors.dtypes import DTYPES, torch_dtype
+
+if TYPE_CHECKING:
+    import torch
+
+_BFLOAT16_NAN = 0x7FC0
+
+
+def array_dtype(dtype: str) -> np.dtype:
+    is_foreign = dtype.startswith(("bfloat", "float8"))
+    return np.dtype(f"u{DTYPES[dtype].size}" if is_foreign else dtype)
+
+
+def as_array(values: "torch.Tensor", dtype: str) -> np.ndarray:
+    return (
+        values.to(torch_dtype(dtype))
+        .contiguous()
+        .view(torch_dtype(array_dtype(dtype).name))
+        .numpy()
+    )
+
+
+def as_torch(values: np.ndarray, dtype: str) -> "torch.Tensor":
+    import torch
+
+    return torch.from_numpy(values).view(torch_dtype(dtype))
+
+
+def converted(values: np.ndarray, source: str, target: str) -> np.ndarray:
+    """Rounds as torch does. Only other pairs than bfloat16 and float32 import it."""
+    if source == target:
+        return values
+    if (source, target) == ("bfloat16", "float32"):
+        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+    if (source, target) == ("float32", "bfloat16"):
+        return _to_bfloat16(values)
+    # NumPy has float16, but converts it ten times more slowly.
+    return as_array(as_torch(values, source).to(torch_dtype(target)), target)
+
+
+def _to_bfloat16(values: np.ndarray) -> np.ndarray:
+    """The upper half of each float of a flat array: to the nearest, and ties to even."""
+    bits = values.view(np.uint32) + 0x8000
+    ties = np.flatnonzero(bits.astype(np.uint16) == 0)
+    bits >>= 16
+    halves = bits.astype(np.uint16)
+    halves[ties] &= 0xFFFE
+    if np.isnan(values.max(initial=0.0)):  # The carry may have made a number of it.
+        halves[np.isnan(values)] = _BFLOAT16_NAN
+    return halves
