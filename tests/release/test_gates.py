@@ -15,8 +15,10 @@ from weightship.behaviour import on_disk
 from weightship.flows.pipeline import run_pipeline
 from weightship.formats.safetensors_file import read_header
 from weightship.recipe.loading import load_recipe
+from weightship.release import verification
 from weightship.release.manifest import FileRecord
 from weightship.release.verification import verify_release
+from weightship.serving.writer import Writer
 from weightship.storage.files import LocalFile
 
 
@@ -141,7 +143,29 @@ def flip_last_bit(path):
     path.write_bytes(content)
 
 
-def test_bad_write_is_found_on_reading_back(adapter, out):
+def test_bad_write_is_found_by_the_read_back_that_follows_it(adapter, out, monkeypatch):
+    write = Writer._write
+
+    def write_badly(writer, batch):
+        last = bytearray(batch[-1][0])
+        last[-2] ^= 1
+        write(writer, [*batch[:-1], (memoryview(last), None)])
+
+    monkeypatch.setattr(Writer, "_write", write_badly)
+    monkeypatch.setattr(verification, "scan_files", only_small_files(verification.scan_files))
+    message = run_with_fault(adapter, out, lambda folder: None, rehash=False)
+    assert "changed tensor: model.norm.weight" in message
+
+
+def only_small_files(scan_files):
+    def scan(files, *arguments):
+        assert "model.safetensors" not in files
+        return scan_files(files, *arguments)
+
+    return scan
+
+
+def test_shard_that_changes_after_its_read_back_is_read_again(adapter, out):
     message = run_with_fault(
         adapter, out, lambda folder: flip_last_bit(folder / "model.safetensors"), rehash=False
     )

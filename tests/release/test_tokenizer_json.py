@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from weightship.errors import InputError
 from weightship.storage.files import MemoryFile
 from weightship.vocabulary.ids import read_tokens
-from weightship.vocabulary.tokenizer_json import with_added_tokens, without_merges
+from weightship.vocabulary.tokenizer_json import added_ids, with_added_tokens, without_merges
 
 LOOKALIKES = ["merges", "added_tokens", '"merges": ["a b"]', '"added_tokens": []', "]", "\\", '"']
 texts = st.sampled_from(LOOKALIKES) | st.text(max_size=4)
@@ -45,6 +45,19 @@ def test_only_the_added_tokens_grow(sample, token):
     content, file = sample
     content.setdefault("added_tokens", []).append({"id": 200, "content": token})
     assert json.loads(with_added_tokens(file, {200: {"content": token}}).read()) == content
+
+
+@settings(derandomize=True, deadline=None)
+@given(tokenizer_files())
+def test_added_ids_are_those_of_the_parsed_file(sample):
+    content, file = sample
+    assert added_ids(file) == {t["content"]: t["id"] for t in content.get("added_tokens", [])}
+
+
+@pytest.mark.parametrize("content", [b'{"a": "\xe9"}', b'{"a": "b"}\xc3'], ids=["Latin-1", "cut"])
+def test_text_that_is_not_unicode_is_reported(content):
+    with pytest.raises(InputError, match="not UTF-8"):
+        without_merges(MemoryFile("tokenizer.json", content))
 
 
 def test_damage_among_the_merges_is_still_reported():

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from weightship.checkpoints.inputs import Inputs
-from weightship.errors import Error, InputError
+from weightship.errors import InputError
 from weightship.model.plan import Plan
 from weightship.progress import in_units
 from weightship.recipe.model import Recipe
@@ -41,15 +41,15 @@ def begin_serving(
     recipe: Recipe, inputs: Inputs, staged: Staged
 ) -> AbstractContextManager["HeadStart | None"]:
     """A head start, where one may pay: it ends with the block, unless save-serving takes it."""
-    if not inputs.checkpoint or recipe.cluster or "transformers.modeling_utils" in sys.modules:
+    if not inputs.checkpoint or recipe.cluster or _are_libraries_loaded():
         return nullcontext()
     from weightship.serving.guess import guess_shards
     from weightship.serving.head_start import head_start
 
     try:
         shards = guess_shards(recipe, inputs)
-    except Error:
-        shards = None  # Planning reports it, in its place among the other faults.
+    except Exception:  # The inputs are unchecked. Planning will say what is wrong with them.
+        shards = None
     return head_start(shards, staged.folder, _is_read_again(recipe)) if shards else nullcontext()
 
 
@@ -122,6 +122,10 @@ def _write_shards(
     if spread:
         return spread(write_whole_shard, {n: (folder / n, shards[n], masks) for n in shards})
     return write_shards(folder, shards, masks, _is_read_again(recipe))
+
+
+def _are_libraries_loaded() -> bool:
+    return "transformers.modeling_utils" in sys.modules
 
 
 def _is_read_again(recipe: Recipe) -> bool:
