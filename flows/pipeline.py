@@ -18,6 +18,7 @@ from weightship.release.latest import check_link
 from weightship.release.manifest import Manifest, Release
 from weightship.release.spread import Spread
 from weightship.release.staged import Staged
+from weightship.steps.begin_serving import begin_serving
 from weightship.steps.derive_coreml_ctc import derive_coreml_ctc, plan_coreml_ctc
 from weightship.steps.extend_vocab import extend_vocab
 from weightship.steps.load_checkpoint import load_checkpoint
@@ -27,13 +28,14 @@ from weightship.steps.open_inputs import open_inputs
 from weightship.steps.pick_checkpoint import pick_checkpoint
 from weightship.steps.promote_latest import promote_latest
 from weightship.steps.publish import check_key, find_up_to_date, publish
-from weightship.steps.save_serving import begin_serving, describe_serving, save_serving
+from weightship.steps.save_serving import describe_serving, save_serving
 from weightship.steps.verify_behaviour import verify_behaviour
 from weightship.steps.verify_hashes import verify_hashes
 from weightship.storage.locate import is_url
 
 if TYPE_CHECKING:
     from weightship.release.store_destination import StoreDestination
+    from weightship.serving.head_start import HeadStart
 
 Result = TypeVar("Result")
 OpenCluster = Callable[[Cluster], AbstractContextManager[Spread | None]]
@@ -62,6 +64,7 @@ def run_pipeline(
     *,
     dry_run: bool = False,
     open_cluster: OpenCluster = without_cluster,
+    begun: "HeadStart | None" = None,
 ) -> Release:
     if link := latest_link(recipe):
         _check_latest(link)
@@ -89,7 +92,8 @@ def run_pipeline(
         return Release(status="planned", path=template, manifest=planned, notes=pick.notes)
 
     def build(staged: Staged) -> Staged:
-        with begin_serving(recipe, inputs, staged) as ahead:
+        workspace = staged.folder.parent
+        with nullcontext(begun) if begun else begin_serving(recipe, inputs, workspace) as ahead:
             plan, _ = make_plan()
             with open_cluster(recipe.cluster) if recipe.cluster else nullcontext() as spread:
                 if plan:

@@ -3,7 +3,7 @@
 import datetime
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prefect import Flow, flow, get_client
 from prefect.client.schemas.filters import FlowRunFilter
@@ -22,6 +22,9 @@ from weightship.service.events import failure_event, release_event
 from weightship.steps.pick_checkpoint import Pick, successor_of
 from weightship.tasks.caller import TaskCaller
 from weightship.tasks.cluster import open_cluster
+
+if TYPE_CHECKING:
+    from weightship.serving.head_start import HeadStart
 
 _log = logging.getLogger(__name__)
 
@@ -76,7 +79,9 @@ def release(
             return runs.failed(error)
 
 
-def release_with_tasks(recipe: Recipe, call_task: TaskCaller, *, dry_run: bool) -> Release:
+def release_with_tasks(
+    recipe: Recipe, call_task: TaskCaller, *, dry_run: bool, begun: "HeadStart | None" = None
+) -> Release:
     """The body of a release flow."""
     runs.name_run(names.run_name(recipe.name, None))
 
@@ -86,7 +91,7 @@ def release_with_tasks(recipe: Recipe, call_task: TaskCaller, *, dry_run: bool) 
             runs.name_run(names.run_name(recipe.name, result.checkpoint))
         return result
 
-    result = run_pipeline(recipe, call, dry_run=dry_run, open_cluster=open_cluster)
+    result = run_pipeline(recipe, call, dry_run=dry_run, open_cluster=open_cluster, begun=begun)
     if result.status == "published":
         emit_event(**release_event(names.PUBLISHED, result.path, result.manifest))
     if result.promoted:

@@ -5,7 +5,7 @@ import importlib
 import logging
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from weightship.errors import Error, PassingFault, first_line
 from weightship.flows.connection import connected, quick_imports
@@ -14,6 +14,10 @@ from weightship.release.manifest import Release
 from weightship.service import names
 from weightship.service.api import Api
 from weightship.service.server import OwnServer, embedded_server, find_server
+from weightship.steps.begin_serving import begin_before_the_flow
+
+if TYPE_CHECKING:
+    from weightship.serving.head_start import HeadStart
 
 _PATIENCE_SECONDS = 10
 _HISTORY_SECONDS = 30
@@ -23,6 +27,11 @@ _log = logging.getLogger(__name__)
 
 def run_tracked(recipe: Recipe, *, dry_run: bool) -> Release:
     """Runs the release flow on the configured server, else on one started for this run."""
+    with contextlib.nullcontext() if dry_run else begin_before_the_flow(recipe) as begun:
+        return _run_on_a_server(recipe, dry_run, begun)
+
+
+def _run_on_a_server(recipe: Recipe, dry_run: bool, begun: "HeadStart | None") -> Release:
     if url := find_server():
         with Api(url, patience=_PATIENCE_SECONDS) as api:
             try:
@@ -30,13 +39,13 @@ def run_tracked(recipe: Recipe, *, dry_run: bool) -> Release:
             except PassingFault as fault:
                 raise PassingFault(f"{fault} With --direct, no server is needed.") from fault
             with connected(url, is_own=False):
-                return _run_flow(recipe, dry_run, api, is_embedded=False)
+                return _run_flow(recipe, dry_run, begun, api, is_embedded=False)
 
     _log.info("Starting a Prefect server to record the run (--direct needs none)")
     with embedded_server() as server, connected(server.url, is_own=True), Api(server.url) as api:
         _load_while_starting(recipe, dry_run, server)
         server.wait_until_ready()
-        return _run_flow(recipe, dry_run, api, is_embedded=True)
+        return _run_flow(recipe, dry_run, begun, api, is_embedded=True)
 
 
 def _load_while_starting(recipe: Recipe, dry_run: bool, server: OwnServer) -> None:
@@ -49,7 +58,9 @@ def _load_while_starting(recipe: Recipe, dry_run: bool, server: OwnServer) -> No
                 importlib.import_module(module)
 
 
-def _run_flow(recipe: Recipe, dry_run: bool, api: Api, *, is_embedded: bool) -> Release:
+def _run_flow(
+    recipe: Recipe, dry_run: bool, begun: "HeadStart | None", api: Api, *, is_embedded: bool
+) -> Release:
     with quick_imports():
         import httpx
         from prefect import flow
@@ -69,7 +80,7 @@ def _run_flow(recipe: Recipe, dry_run: bool, api: Api, *, is_embedded: bool) -> 
             _log.info("Recording the run at %s", api.run_url(run_id))
         with runs.logs_to_run():
             try:
-                outcome = release.release_with_tasks(recipe, tasks, dry_run=dry_run)
+                outcome = release.release_with_tasks(recipe, tasks, dry_run=dry_run, begun=begun)
             except Error as error:
                 outcome = error
                 return runs.failed(error)

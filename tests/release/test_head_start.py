@@ -17,7 +17,7 @@ import weightship
 from weightship.flows.pipeline import run_pipeline
 from weightship.recipe.loading import load_recipe
 from weightship.serving import guess, head_start, shards
-from weightship.steps import save_serving
+from weightship.steps import begin_serving
 
 QUICK = {"verify": {"behaviour": False}}
 
@@ -32,7 +32,7 @@ def ahead(monkeypatch):
         used.append(written is not None)
         return written
 
-    monkeypatch.setattr(save_serving, "_are_libraries_loaded", lambda: False)
+    monkeypatch.setattr(begin_serving, "_are_libraries_loaded", lambda: False)
     monkeypatch.setattr(head_start.HeadStart, "finish", spy)
     return used
 
@@ -40,7 +40,7 @@ def ahead(monkeypatch):
 def assert_as_without(release, checkpoint, **recipe):
     assert [path.name for path in release.path.parent.iterdir()] == [release.path.name]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(save_serving, "_are_libraries_loaded", lambda: True)
+        patch.setattr(begin_serving, "_are_libraries_loaded", lambda: True)
         plain = tiny.release(checkpoint, release.path.with_name("plain"), **recipe | QUICK)
     assert (release.id, release.manifest.files) == (plain.id, plain.manifest.files)
 
@@ -161,13 +161,51 @@ def test_bad_input_gets_the_same_error(fault, adapter, base, out, monkeypatch):
         tiny.edit_json(adapter / "adapter_config.json", lora_alpha="eight")
     messages = set()
     for is_loaded in (True, False):
-        monkeypatch.setattr(save_serving, "_are_libraries_loaded", lambda x=is_loaded: x)
+        monkeypatch.setattr(begin_serving, "_are_libraries_loaded", lambda x=is_loaded: x)
         with pytest.raises(weightship.InputError) as caught:
             tiny.release(adapter, out, vocab={"add_tokens": ["<a>"]})
         messages.add(str(caught.value))
     assert len(messages) == 1
     assert not out.parent.exists()
     assert not helpers_of(psutil.Process())
+
+
+def test_one_begun_before_the_flow_is_used(ahead, adapter, live, out):
+    recipe = load_recipe({"checkpoint": adapter, "output": out, **QUICK})
+    with begin_serving.begin_before_the_flow(recipe) as begun:
+        run_pipeline(recipe, begun=begun)
+    assert begun and ahead == [True]
+    tiny.assert_same_logits(out, live)
+    assert [path.name for path in out.parent.iterdir()] == ["out"]
+    with begin_serving.begin_before_the_flow(recipe) as begun:
+        assert begun is None  # It is up to date.
+
+
+def test_one_begun_on_an_older_version_of_an_input_is_not(ahead, adapter, base, out):
+    recipe = load_recipe({"checkpoint": adapter, "output": out, **QUICK})
+    with begin_serving.begin_before_the_flow(recipe) as begun:
+        written = begun.wait()
+        live = tiny.save_adapter(adapter, base, seed=2)
+        run_pipeline(recipe, begun=replace(begun, wait=lambda: written))
+    assert ahead == [False]
+    tiny.assert_same_logits(out, live)
+
+
+@pytest.mark.parametrize("base_name", ["some/model", "memory://bucket/model", "/absent"])
+def test_before_the_flow_nothing_is_fetched_or_raised(base_name, ahead, adapter, out, monkeypatch):
+    fetched = []
+    monkeypatch.setattr("weightship.storage.hub.open_repository", fetched.append)
+    monkeypatch.setattr("weightship.storage.objects.locate_in_store", fetched.append)
+    recipe = load_recipe({"checkpoint": adapter, "output": out, "base": base_name})
+    with begin_serving.begin_before_the_flow(recipe) as begun:
+        assert (begun, fetched, out.parent.exists()) == (None, [], False)
+
+
+def test_errors_of_the_flow_pass_through_unchanged(ahead, adapter, out):
+    recipe = load_recipe({"checkpoint": adapter, "output": out})
+    with pytest.raises(ConnectionError), begin_serving.begin_before_the_flow(recipe):
+        raise ConnectionError
+    assert not out.parent.exists()
 
 
 WITH_AN_ENDLESS_HELPER = """
@@ -205,8 +243,10 @@ main()
 
 
 @pytest.mark.slow
-def test_the_command_gets_one(adapter, live, out, tmp_path):
+@pytest.mark.parametrize("flags", [["--direct"], []], ids=["direct", "with Prefect"])
+def test_the_command_gets_one(flags, adapter, live, out, tmp_path, monkeypatch):
+    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
     (tmp_path / "r.yaml").write_text(f"checkpoint: {adapter}\noutput: {out}\n")
-    arguments = ["run", tmp_path / "r.yaml", "--direct"]
+    arguments = ["run", tmp_path / "r.yaml", *flags]
     subprocess.run([sys.executable, "-c", WITHOUT_THE_PLAIN_SAVE, *arguments], check=True)
     tiny.assert_same_logits(out, live)

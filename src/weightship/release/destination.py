@@ -58,12 +58,17 @@ class Destination:
 
 @contextlib.contextmanager
 def open_destination(template: str) -> Iterator[Destination]:
-    root = Path(template.partition(ID_PLACEHOLDER)[0] + "_").parent
+    root = root_of(template)
     # Relative, because hosts may mount a shared disk at different paths.
     with workspace(root, os.path.relpath(template, root)) as folder:
         staging = folder / "release"
         staging.mkdir()
         yield Destination(template, staging)
+
+
+def root_of(template: str) -> Path:
+    """The innermost folder above the output that does not depend on the id."""
+    return Path(template.partition(ID_PLACEHOLDER)[0] + "_").parent
 
 
 def output_template(recipe: Recipe, origin: Origin) -> str:

@@ -53,16 +53,16 @@ class HeadStart:
 
 
 @contextlib.contextmanager
-def head_start(shards: Shards, staging: Path, is_read_again: bool) -> Iterator[HeadStart | None]:
+def head_start(shards: Shards, workspace: Path, is_read_again: bool) -> Iterator[HeadStart | None]:
     tensors = [tensor for shard in shards.values() for tensor in shard.values()]
     # A wrong guess must not cost a download, and a full disk is for save-serving to explain.
     is_local = all(isinstance(part.file, LocalFile) for part in stored_parts(*tensors))
     needed = sum(tensor.nbytes for tensor in tensors) + _ROOM_FOR_OTHER_FILES
-    if not is_local or shutil.disk_usage(staging).free < needed:
+    if not is_local or shutil.disk_usage(workspace).free < needed:
         yield None
         return
-    # Not in staging itself: if this process is killed, the other outlives it for a moment.
-    folder = staging.with_name(uuid.uuid4().hex)
+    # A name of its own: if this process is killed, the other outlives it for a moment.
+    folder = workspace / uuid.uuid4().hex
     folder.mkdir()
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, folder)

@@ -1,10 +1,8 @@
 """save-serving: streams the plan into the staging folder."""
 
 import shutil
-import sys
 import uuid
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,22 +33,6 @@ def describe_serving(recipe: Recipe, plan: Plan) -> tuple[str, ...]:
     from weightship.serving.contents import contents_of
 
     return (*plan.changes, _describe(contents_of(plan, recipe.serving)))
-
-
-def begin_serving(
-    recipe: Recipe, inputs: Inputs, staged: Staged
-) -> AbstractContextManager["HeadStart | None"]:
-    """A head start, where one may pay: it ends with the block, unless save-serving takes it."""
-    if not inputs.checkpoint or recipe.cluster or _are_libraries_loaded():
-        return nullcontext()
-    from weightship.serving.guess import guess_shards
-    from weightship.serving.head_start import head_start
-
-    try:
-        shards = guess_shards(recipe, inputs)
-    except Exception:  # The inputs are unchecked. Planning will say what is wrong with them.
-        shards = None
-    return head_start(shards, staged.folder, _is_read_again(recipe)) if shards else nullcontext()
 
 
 def save_serving(
@@ -121,14 +103,10 @@ def _write_shards(
     _check_free_space(folder, contents.nbytes)
     if spread:
         return spread(write_whole_shard, {n: (folder / n, shards[n], masks) for n in shards})
-    return write_shards(folder, shards, masks, _is_read_again(recipe))
+    return write_shards(folder, shards, masks, is_read_again(recipe))
 
 
-def _are_libraries_loaded() -> bool:
-    return "transformers.modeling_utils" in sys.modules
-
-
-def _is_read_again(recipe: Recipe) -> bool:
+def is_read_again(recipe: Recipe) -> bool:
     """Whether a step after the read-back reads the shards."""
     return bool(recipe.verify.behaviour or recipe.coreml or is_url(recipe.output))
 

@@ -114,6 +114,13 @@ class LocalFile(File):
         if versions != {self.version}:
             raise _rewritten(self.label)
 
+    def __eq__(self, other: object) -> bool:
+        """The same version of a file, however often it was opened."""
+        return isinstance(other, LocalFile) and self.__getstate__() == other.__getstate__()
+
+    def __hash__(self) -> int:
+        return hash(self.version)
+
     def __getstate__(self) -> tuple[str, str]:
         return self.label, self.version
 
