@@ -26,8 +26,8 @@ def check(pair: Pair) -> list[Check]:
         for name, layer in layers.items()
     ]
     inputs = main_inputs(source, token_ids(source, pair.text_ids, tokens) if tokens else None)
-    # The release first: it was just read back, so the page cache still holds its start.
-    found, expected = release(**inputs), source(**inputs)
+    # The source first: where both do not fit in the page cache, the save has left that one there.
+    expected, found = source(**inputs), release(**inputs)
     if getattr(expected, "logits", None) is not None:
         is_over_tokens = expected.logits.shape[-1] >= tokens > 0 and expected.logits.ndim == 3
         detail = _compare_logits(expected.logits, found.logits, tokens if is_over_tokens else None)

@@ -115,9 +115,7 @@ def scan_files(
     progress = Progress("Reading back", sum(file.size for file in recorded.values()))
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
     try:
-        # Last first: of a model larger than memory, the page cache holds what was written last.
-        names = sorted(recorded, reverse=True)
-        scans = {name: pool.submit(scan_file, recorded[name], masks, progress) for name in names}
+        scans = {name: pool.submit(scan_file, f, masks, progress) for name, f in recorded.items()}
         return {name: scans[name].result() for name in recorded}
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
