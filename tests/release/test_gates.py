@@ -235,8 +235,10 @@ def test_streamed_reference_equals_stock_peft(adapter, live, out):
     assert plans
 
 
+@pytest.mark.parametrize("onednn", [False, on_disk._HAS_ONEDNN])
 @pytest.mark.parametrize("seed", range(5))
-def test_kept_columns_give_the_whole_product_or_are_not_used(seed, tmp_path, monkeypatch):
+def test_kept_columns_give_the_whole_product_or_are_not_used(seed, onednn, tmp_path, monkeypatch):
+    monkeypatch.setattr(on_disk, "_HAS_ONEDNN", onednn)
     torch.manual_seed(seed)
     monkeypatch.setattr(on_disk, "_LINEAR_TILE_ELEMENTS", 100)
     matrix, bias, places = torch.randn(37, 20).bfloat16(), torch.randn(37), torch.randint(20, (8,))

@@ -14,6 +14,7 @@ from weightship.lora.adapter import Adapter
 from weightship.model.architecture import architecture_of, load_config
 from weightship.model.plan import Adapted
 from weightship.tensors.lazy import Tensor
+from weightship.tensors.page_cache import can_be_cached, drop_behind
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Pair:
 
 
 def bring_to_life(adapted: Adapted, *, streamed: bool) -> Any:
-    session, model = Session(), adapted.model
+    model = adapted.model
+    nbytes = sum(tensor.nbytes for tensor in model.tensors.values())
+    session = Session(observe=None if can_be_cached(nbytes) else drop_behind)
 
     def weight(tensor: Tensor) -> torch.Tensor:
         return on_disk(tensor, session) if streamed else tensor.load()

@@ -14,11 +14,12 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from weightship.tensors.dtypes import torch_dtype
-from weightship.tensors.lazy import Tensor
+from weightship.tensors.lazy import Observer, Tensor
 
 _aten = torch.ops.aten
 _SAME_VALUES = (_aten.detach, _aten.alias, _aten.clone, _aten._to_copy)
 _LINEAR_TILE_ELEMENTS = 1 << 21
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 @dataclass
@@ -27,10 +28,12 @@ class Session:
 
     Attributes:
         is_loading: While transformers converts tensors, each operation is put off.
+        observe: Is shown what the linear layers read.
         experts: The last stacks of experts that were read; a layer indexes them many times.
     """
 
     is_loading: bool = True
+    observe: Observer | None = None
     experts: dict[Callable[[], torch.Tensor], torch.Tensor] = field(default_factory=dict)
 
 
@@ -162,25 +165,34 @@ def _linear(inputs: torch.Tensor, weight: OnDisk, bias: torch.Tensor | None = No
     if kept and kept.is_filled and not flat.index_fill(1, kept.places, 0).any():
         outputs = flat[:, kept.places] @ kept.values.to(flat.dtype).T
     else:
-        outputs = _product(flat, weight._source, kept)
+        outputs = _product(flat, weight._source, kept, weight._session.observe)
     result = outputs.view(*inputs.shape[:-1], weight.shape[0])
     return result if bias is None else result.add_(bias)
 
 
-def _product(flat: torch.Tensor, weight: Tensor, kept: _Columns | None) -> torch.Tensor:
-    (height, width), read = weight.shape, weight.reader()
+def _product(
+    flat: torch.Tensor, weight: Tensor, kept: _Columns | None, observe: Observer | None
+) -> torch.Tensor:
+    (height, width), read = weight.shape, weight.reader(observe)
     step = max(_LINEAR_TILE_ELEMENTS // width, 1)
     tile = flat.new_empty((min(step, height), width))
     outputs = flat.new_empty((height, len(flat)))
     for first in range(0, height, step):
         last = min(first + step, height)
         rows = read(first * width, last * width).view(-1, width)
-        torch.mm(tile[: last - first].copy_(rows), flat.T, out=outputs[first:last])
+        outputs[first:last] = _times_transposed(tile[: last - first].copy_(rows), flat)
         if kept:
             kept.values[first:last] = rows[:, kept.places]
     if kept:
         kept.is_filled = True
     return outputs.T.contiguous()
+
+
+def _times_transposed(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """By oneDNN where torch has it: on AMD processors, torch's usual BLAS takes twice as long."""
+    if _HAS_ONEDNN and right.dtype == torch.float32 and right.numel():
+        return torch.ops.mkldnn._linear_pointwise(left, right.contiguous(), None, "none", [], "")
+    return left @ right.T
 
 
 def _rows(ids: torch.Tensor, table: Tensor) -> torch.Tensor:

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 from blake3 import blake3
 
 from weightship.errors import InputError
@@ -19,6 +18,7 @@ from weightship.storage.files import LocalFile
 from weightship.tensors.digests import Place, SourceDigests, place_of
 from weightship.tensors.finite import NAN, fault_in
 from weightship.tensors.lazy import Observer, Stored, Tensor, origin, stored_parts, tile_bounds
+from weightship.tensors.page_cache import can_be_cached, drop_behind
 from weightship.tensors.threads import repeatable_arithmetic
 
 
@@ -35,15 +35,12 @@ def write_shards(
 ) -> dict[str, WrittenShard]:
     """`is_read_again`: a later step reads the shards, so the page cache should keep them."""
     total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
-    keep_cached = is_read_again and 2 * total < psutil.virtual_memory().available
-    progress = Progress("Writing", total)
-    # Last first: of a source larger than memory, the cache then holds the first layers,
-    # with which the behaviour check starts.
-    written = {
-        name: write_shard(folder / name, shards[name], masks, progress, keep_cached=keep_cached)
-        for name in reversed(list(shards))
+    keep = {
+        "keep_sources_cached": can_be_cached(total),
+        "keep_cached": is_read_again and can_be_cached(2 * total),
     }
-    return {name: written[name] for name in shards}
+    progress = Progress("Writing", total)
+    return {n: write_shard(folder / n, shards[n], masks, progress, **keep) for n in shards}
 
 
 def write_shard(
@@ -52,18 +49,25 @@ def write_shard(
     masks: Collection[str],
     progress: Callable[[int], None] = lambda size: None,
     *,
+    keep_sources_cached: bool = True,
     keep_cached: bool = True,
 ) -> WrittenShard:
     header, sources = encode_header(tensors), SourceDigests()
     # An unchanged tensor has its source's digest.
     hashers = {name: blake3() for name, t in tensors.items() if not isinstance(t, Stored)}
+
+    def observe(stored: Stored, offset: int, content: memoryview) -> None:
+        sources.observe(stored, offset, content)
+        if not keep_sources_cached:
+            drop_behind(stored, offset, content)
+
     with path.open("wb") as file, ThreadPoolExecutor(1) as reader, repeatable_arithmetic():
         growing = GrowingFile(path, len(header) + sum(t.nbytes for t in tensors.values()))
         with Writer(file, growing, keep_cached=keep_cached) as writer:
             scanning = reader.submit(scan_file, growing, masks)
             writer.write(memoryview(header))
             for name, tensor in tensors.items():
-                for content in _tiles(name, tensor, masks, sources.observe):
+                for content in _tiles(name, tensor, masks, observe):
                     writer.write(content, hashers.get(name))
                     progress(content.nbytes)
             record = writer.finish()

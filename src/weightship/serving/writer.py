@@ -30,8 +30,8 @@ class GrowingFile(File):
     """
 
     def __init__(self, path: Path, size: int) -> None:
-        self._file = LocalFile(path)
-        self.label, self.size = self._file.label, size
+        self.file = LocalFile(path)
+        self.label, self.size = self.file.label, size
         self.position, self._length, self._has_ended = 0, 0, False
         self._change = threading.Condition()
 
@@ -51,7 +51,7 @@ class GrowingFile(File):
             self._change.wait_for(lambda: self._has_ended or self._length >= offset + buffer.nbytes)
             if self._has_ended:
                 raise Error(f"The writing of {self.label} has stopped.")
-        self._file.read_into(offset, buffer)
+        self.file.read_into(offset, buffer)
         self.position = offset + buffer.nbytes
 
     def check_unchanged(self) -> None:
@@ -98,8 +98,8 @@ class Writer:
         read_back = self._growing.position
         os.fsync(self._file.fileno())
         # The next batches reuse these pages, which costs far less than fresh ones.
-        if read_back and not self._keep_cached and hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._file.fileno(), 0, read_back, os.POSIX_FADV_DONTNEED)
+        if not self._keep_cached:
+            self._growing.file.uncache(0, read_back)
 
     def _send(self, in_flight: int) -> None:
         hashed = self._hashing.submit(self._hash, self._batch)

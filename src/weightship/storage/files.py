@@ -114,6 +114,12 @@ class LocalFile(File):
         if versions != {self.version}:
             raise _rewritten(self.label)
 
+    def uncache(self, start: int, stop: int) -> None:
+        """Asks the system to drop this range from the page cache. Unsynced pages stay."""
+        if stop > start and hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._descriptor, start, stop - start, os.POSIX_FADV_DONTNEED)
+
     def __eq__(self, other: object) -> bool:
         """The same version of a file, however often it was opened."""
         return isinstance(other, LocalFile) and self.__getstate__() == other.__getstate__()
