@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -56,29 +57,44 @@ def started(
         "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
     }
+    # Answers get a pipe of their own, because a site's start-up code may print.
+    reading, writing = os.pipe()
     # -P: the working folder may be a model's, and its Python files must not be imported.
-    command = [sys.executable, "-P", "-m", __name__, *without]
-    with tempfile.TemporaryFile() as noise:
+    command = [sys.executable, "-P", "-m", __name__, str(writing), *without]
+    with (
+        os.fdopen(reading, "rb") as answers,
+        os.fdopen(writing, "wb") as their_end,
+        tempfile.TemporaryFile() as noise,
+    ):
         process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=noise, env=environment
+            command,
+            stdin=subprocess.PIPE,
+            stdout=noise,
+            stderr=noise,
+            pass_fds=[writing],
+            env=environment,
         )
+        their_end.close()
         try:
             assert process.stdin
             with contextlib.suppress(BrokenPipeError):
                 # Pickled twice, so that the process empties the pipe before it imports anything.
                 pickle.dump(pickle.dumps((function, arguments)), process.stdin)
                 process.stdin.flush()
-            yield lambda: _outcome(process, noise)
+            yield lambda: _outcome(process, answers, noise)
         finally:
             process.kill()
             process.communicate()
 
 
-def _outcome(process: subprocess.Popen[bytes], noise: IO[bytes]) -> Any:
-    assert process.stdout
+def _outcome(process: subprocess.Popen[bytes], answers: IO[bytes], noise: IO[bytes]) -> Any:
+    waiting_since, is_first = time.time(), True
     try:
-        while (message := pickle.load(process.stdout))[0] == "progress":
-            _log.info("%s", message[1])
+        while (message := pickle.load(answers))[0] == "progress":
+            text, sent_at = message[1]
+            if is_first or sent_at >= waiting_since:  # The first says what; the rest go stale.
+                _log.info("%s", text)
+            is_first = False
     except (EOFError, pickle.UnpicklingError):
         status = process.wait()
         noise.seek(0)
@@ -96,7 +112,7 @@ class _Progress(logging.Handler):
         self._channel = channel
 
     def emit(self, record: logging.LogRecord) -> None:
-        _send(self._channel, "progress", record.getMessage())
+        _send(self._channel, "progress", (record.getMessage(), record.created))
 
 
 def _send(channel: IO[bytes], kind: str, content: object) -> None:
@@ -111,9 +127,9 @@ def _end_with_parent() -> None:
 
 
 def _serve() -> None:
-    channel = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    sys.modules.update(dict.fromkeys(sys.argv[1:]))  # type: ignore[arg-type]
+    channel = os.fdopen(int(sys.argv[1]), "wb")
+    os.set_inheritable(channel.fileno(), False)
+    sys.modules.update(dict.fromkeys(sys.argv[2:]))  # type: ignore[arg-type]
     logging.getLogger("weightship").addHandler(_Progress(channel))
     logging.getLogger("weightship").setLevel(logging.INFO)
     job = pickle.load(sys.stdin.buffer)

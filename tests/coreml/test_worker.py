@@ -24,6 +24,13 @@ def test_a_hidden_library_cannot_be_imported():
         in_worker(importlib.import_module, "torch", without=["torch"])
 
 
+@pytest.mark.parametrize("greeting", ["[site] ready", "Loaded site config"])
+def test_what_python_prints_as_it_starts_does_no_harm(greeting, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(f"print({greeting!r}, flush=True)")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert in_worker(bytes, 1 << 20) == bytes(1 << 20)
+
+
 def test_printing_is_swallowed_and_progress_is_passed_on(capfd, caplog):
     caplog.set_level(logging.INFO)
     in_worker(print, "noise")

@@ -16,6 +16,7 @@ import torch
 import weightship
 from weightship.flows.pipeline import run_pipeline
 from weightship.recipe.loading import load_recipe
+from weightship.release.destination import open_destination
 from weightship.serving import guess, head_start, shards
 from weightship.steps import begin_serving
 
@@ -103,7 +104,7 @@ def test_whole_checkpoints_get_one(kind, ahead, tmp_path, out):
 def test_other_releases_are_made_without(settings, recipe, ahead, base, tmp_path, out):
     tiny.save_adapter(tmp_path / "lora", base, **settings)
     release = tiny.release(tmp_path / "lora", out, **recipe)
-    assert True not in ahead
+    assert ahead == []
     assert_as_without(release, tmp_path / "lora", **recipe)
 
 
@@ -181,11 +182,17 @@ def test_one_begun_before_the_flow_is_used(ahead, adapter, live, out):
         assert begun is None  # It is up to date.
 
 
-def test_one_begun_on_an_older_version_of_an_input_is_not(ahead, adapter, base, out):
+@pytest.mark.parametrize("keeps_time", [False, True], ids=["saved again", "as by cp -p"])
+def test_one_begun_on_an_older_input_is_not(keeps_time, ahead, adapter, base, out, tmp_path):
+    live = tiny.save_adapter(tmp_path / "newer", base, seed=2)
+    weights = adapter / "adapter_model.safetensors"
+    before = weights.stat()
     recipe = load_recipe({"checkpoint": adapter, "output": out, **QUICK})
     with begin_serving.begin_before_the_flow(recipe) as begun:
         written = begun.wait()
-        live = tiny.save_adapter(adapter, base, seed=2)
+        weights.write_bytes((tmp_path / "newer" / weights.name).read_bytes())
+        if keeps_time:
+            os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
         run_pipeline(recipe, begun=replace(begun, wait=lambda: written))
     assert ahead == [False]
     tiny.assert_same_logits(out, live)
@@ -199,6 +206,19 @@ def test_before_the_flow_nothing_is_fetched_or_raised(base_name, ahead, adapter,
     recipe = load_recipe({"checkpoint": adapter, "output": out, "base": base_name})
     with begin_serving.begin_before_the_flow(recipe) as begun:
         assert (begun, fetched, out.parent.exists()) == (None, [], False)
+
+
+def test_none_is_begun_beside_another_run(ahead, adapter, out):
+    recipe = load_recipe({"checkpoint": adapter, "output": out})
+    with open_destination(str(out)), begin_serving.begin_before_the_flow(recipe) as begun:
+        assert begun is None
+
+
+def test_a_helper_that_cannot_start_is_done_without(ahead, adapter, live, out, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/absent/python")
+    tiny.release(adapter, out, **QUICK)
+    assert ahead == []
+    tiny.assert_same_logits(out, live)
 
 
 def test_errors_of_the_flow_pass_through_unchanged(ahead, adapter, out):

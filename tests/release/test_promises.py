@@ -194,7 +194,8 @@ import os, pathlib, signal, sys, weightship
 rename = pathlib.Path.rename
 def rename_then_die(path, target):
     rename(path, target)
-    os.kill(os.getpid(), signal.SIGKILL)
+    if path == pathlib.Path(sys.argv[2]):
+        os.kill(os.getpid(), signal.SIGKILL)
 pathlib.Path.rename = rename_then_die
 weightship.run({"checkpoint": sys.argv[1], "output": sys.argv[2], "overwrite": True})
 """

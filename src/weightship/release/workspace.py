@@ -52,6 +52,10 @@ def workspace(root: Path, purpose: str) -> Iterator[Path]:
                 parent.rmdir()
 
 
+def has_workspaces(root: Path) -> bool:
+    return any(root.glob(PREFIX + "*"))
+
+
 def move_into_place(built: Path, target: Path, *, replacing: bool) -> None:
     """Renames a folder in a workspace to `target`, durably.
 

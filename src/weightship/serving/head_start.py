@@ -15,10 +15,12 @@ from pathlib import Path
 from weightship.serving.sharding import Shards
 from weightship.serving.shards import WrittenShard, write_shards
 from weightship.storage.files import LocalFile
-from weightship.tensors.lazy import stored_parts
+from weightship.tensors.lazy import Stored, stored_parts
 from weightship.worker import WorkerEnded, started
 
-_NICENESS = 10
+# Planning goes first. Any more, and a trainer on the same cores would starve the save.
+_NICENESS = 3
+_DTYPES_WITHOUT_TORCH = {"bfloat16", "float32"}
 _ROOM_FOR_OTHER_FILES = 256 << 20
 
 _log = logging.getLogger(__name__)
@@ -58,7 +60,9 @@ def head_start(shards: Shards, workspace: Path, is_read_again: bool) -> Iterator
     # A wrong guess must not cost a download, and a full disk is for save-serving to explain.
     is_local = all(isinstance(part.file, LocalFile) for part in stored_parts(*tensors))
     needed = sum(tensor.nbytes for tensor in tensors) + _ROOM_FOR_OTHER_FILES
-    if not is_local or shutil.disk_usage(workspace).free < needed:
+    computed = [tensor for tensor in tensors if not isinstance(tensor, Stored)]
+    needs_torch = {t.dtype for t in (*computed, *stored_parts(*computed))} - _DTYPES_WITHOUT_TORCH
+    if not is_local or needs_torch or shutil.disk_usage(workspace).free < needed:
         yield None
         return
     # A name of its own: if this process is killed, the other outlives it for a moment.
@@ -66,13 +70,13 @@ def head_start(shards: Shards, workspace: Path, is_read_again: bool) -> Iterator
     folder.mkdir()
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, folder)
-        # A second torch would take 200 MB. Shards that need it end the process, and are redone.
+        # A second torch would take 200 MB. Shards that need it after all are redone.
         process = started(_write, folder, shards, is_read_again, without=["torch"])
         yield HeadStart(shards, folder, stack.enter_context(process), stack.close)
 
 
 def _write(folder: Path, shards: Shards, is_read_again: bool) -> dict[str, WrittenShard]:
-    os.nice(_NICENESS)  # Planning goes first, so that bad input fails no later.
+    os.nice(_NICENESS)
     return write_shards(folder, shards, (), is_read_again)
 
 

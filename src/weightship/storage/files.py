@@ -121,11 +121,13 @@ class LocalFile(File):
                 os.posix_fadvise(self._descriptor, start, stop - start, os.POSIX_FADV_DONTNEED)
 
     def __eq__(self, other: object) -> bool:
-        """The same version of a file, however often it was opened."""
-        return isinstance(other, LocalFile) and self.__getstate__() == other.__getstate__()
+        """The same file, and untouched between the two times that it was opened."""
+        if not isinstance(other, LocalFile):
+            return NotImplemented
+        return (self.label, self.fingerprint) == (other.label, other.fingerprint)
 
     def __hash__(self) -> int:
-        return hash(self.version)
+        return hash(self.fingerprint)
 
     def __getstate__(self) -> tuple[str, str]:
         return self.label, self.version
