@@ -143,26 +143,49 @@ def flip_last_bit(path):
     path.write_bytes(content)
 
 
-def test_bad_write_is_found_by_the_read_back_that_follows_it(adapter, out, monkeypatch):
+def flipped_at(offset):
+    def damage(content):
+        content[offset] ^= 1
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        (flipped_at(-2), "changed tensor: model.norm.weight"),
+        (flipped_at(20), "changed: model.safetensors"),
+        (lambda content: content.append(0), "changed: model.safetensors"),
+    ],
+    ids=["tensor", "header", "length"],
+)
+def test_bad_write_is_found_by_the_read_back_that_follows_it(
+    adapter, out, monkeypatch, damage, named
+):
     write = Writer._write
 
     def write_badly(writer, batch):
-        last = bytearray(batch[-1][0])
-        last[-2] ^= 1
-        write(writer, [*batch[:-1], (memoryview(last), None)])
+        content = bytearray().join(piece for piece, _ in batch)
+        damage(content)
+        write(writer, [(memoryview(content), None)])
 
     monkeypatch.setattr(Writer, "_write", write_badly)
-    monkeypatch.setattr(verification, "scan_files", only_small_files(verification.scan_files))
-    message = run_with_fault(adapter, out, lambda folder: None, rehash=False)
-    assert "changed tensor: model.norm.weight" in message
+    assert named in run_with_fault(adapter, out, lambda folder: None, rehash=False)
 
 
-def only_small_files(scan_files):
-    def scan(files, *arguments):
-        assert "model.safetensors" not in files
-        return scan_files(files, *arguments)
+def test_shard_that_came_back_as_sent_is_not_read_again(adapter, out, monkeypatch):
+    scan_file, scanned = verification.scan_file, []
 
-    return scan
+    def recording(file, *arguments):
+        scanned.append(file.name)
+        return scan_file(file, *arguments)
+
+    monkeypatch.setattr(verification, "scan_file", recording)
+    run_pipeline(load_recipe({"checkpoint": adapter, "output": out}))
+    assert "config.json" in scanned
+    assert "model.safetensors" not in scanned
+    verify_release(str(out))
+    assert "model.safetensors" in scanned
 
 
 def test_shard_that_changes_after_its_read_back_is_read_again(adapter, out):

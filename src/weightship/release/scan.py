@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -26,7 +26,10 @@ class Scan:
 
 @dataclass(frozen=True)
 class ReadBack:
-    """A scan that followed the writer, and the version of the file that the writer left."""
+    """A version of a file in which a reader that followed the writer found every byte as sent.
+
+    `scan` is what the writer saw of those bytes.
+    """
 
     version: str
     scan: Scan
@@ -68,11 +71,21 @@ def scan_file(
 
 def changed_tensors(file: File, digests: Mapping[str, str]) -> list[str]:
     """The tensors of a changed shard that are no longer what was released."""
-    changed = []
-    for name, tensor in read_header(file)[0].items():
-        digest = blake3()
-        for chunk in file.chunks(tensor.offset, tensor.offset + tensor.nbytes):
-            digest.update(chunk)
-        if digests.get(name) != f"blake3:{digest.hexdigest()}":
-            changed.append(name)
-    return changed
+    return [
+        name
+        for name, tensor in read_header(file)[0].items()
+        if digests.get(name) != f"blake3:{_blake3_of(file, tensor.offset, tensor.nbytes)}"
+    ]
+
+
+def piece_digests(file: File, sizes: Sequence[int]) -> list[str]:
+    """The BLAKE3 of each piece of a file that is cut into these sizes."""
+    offsets = itertools.accumulate(sizes, initial=0)
+    return [_blake3_of(file, offset, size) for offset, size in zip(offsets, sizes, strict=False)]
+
+
+def _blake3_of(file: File, offset: int, size: int) -> str:
+    digest = blake3()
+    for chunk in file.chunks(offset, offset + size):
+        digest.update(chunk)
+    return digest.hexdigest()

@@ -139,7 +139,7 @@ def check_files(
     ]
     checks = [
         passed("file set", f"{len(files)} files, none missing and none extra"),
-        passed("file digests", "every file read back with the SHA-256 that it was written with"),
+        passed("file digests", "every file read back as it was written"),
     ]
     if manifest.model and not faults:
         try:

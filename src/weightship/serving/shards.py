@@ -11,7 +11,7 @@ from weightship.errors import InputError
 from weightship.formats.safetensors_file import encode_header
 from weightship.progress import Progress
 from weightship.release.manifest import FileRecord
-from weightship.release.scan import ReadBack, scan_file
+from weightship.release.scan import ReadBack, Scan, piece_digests
 from weightship.serving.sharding import Shards
 from weightship.serving.writer import GrowingFile, Writer
 from weightship.storage.files import LocalFile
@@ -24,10 +24,12 @@ from weightship.tensors.threads import repeatable_arithmetic
 
 @dataclass(frozen=True)
 class WrittenShard:
+    """`read_back` is None if other bytes came back: verify-hashes then finds and names them."""
+
     record: FileRecord
     tensor_digests: Mapping[str, str]
     source_digests: Mapping[Place, str]
-    read_back: ReadBack
+    read_back: ReadBack | None
 
 
 def write_shards(
@@ -61,18 +63,20 @@ def write_shard(
         if not keep_sources_cached:
             drop_behind(stored, offset, content)
 
+    sizes = [len(header), *(tensor.nbytes for tensor in tensors.values())]
     with path.open("wb") as file, ThreadPoolExecutor(1) as reader, repeatable_arithmetic():
-        growing = GrowingFile(path, len(header) + sum(t.nbytes for t in tensors.values()))
+        growing = GrowingFile(path, sum(sizes))
         with Writer(file, growing, keep_cached=keep_cached) as writer:
-            scanning = reader.submit(scan_file, growing, masks)
+            # A second SHA-256 would prove no more, and takes some processors ten times as long.
+            reading = reader.submit(piece_digests, growing, sizes)
             writer.write(memoryview(header))
             for name, tensor in tensors.items():
                 for content in _tiles(name, tensor, masks, observe):
                     writer.write(content, hashers.get(name))
                     progress(content.nbytes)
             record = writer.finish()
-            scan = scanning.result()
-    read_back = ReadBack(LocalFile(path).version, scan)
+            found = reading.result()
+    written = LocalFile(path)
     parts = stored_parts(*tensors.values())
     source_digests = sources.finish(parts)
     for source in {part.file for part in parts}:
@@ -81,6 +85,9 @@ def write_shard(
         name: source_digests[place_of(t)] if isinstance(t, Stored) else hashers[name].hexdigest()
         for name, t in tensors.items()
     }
+    sent = [blake3(header).hexdigest(), *digests.values()]
+    is_as_sent = found == sent and written.size == record.size
+    read_back = ReadBack(written.version, Scan(record.sha256)) if is_as_sent else None
     tensor_digests = {name: f"blake3:{digest}" for name, digest in digests.items()}
     return WrittenShard(record, tensor_digests, source_digests, read_back)
 

@@ -56,7 +56,7 @@ def save_serving(
         "files": {name: record.sha256 for name, record in carried.items()},
     }
     # On a cluster, the read-back that counts is a job of its own, on any worker.
-    read_backs = {} if spread else {name: shard.read_back for name, shard in shards.items()}
+    read_backs = {} if spread else {n: s.read_back for n, s in shards.items() if s.read_back}
     return (
         replace(staged, read_backs=read_backs)
         .recording(model=contents.record)
