@@ -6,6 +6,7 @@ from weightship.coreml import graph
 from weightship.coreml.package import Package
 from weightship.coreml.schema import Message
 from weightship.coreml.values import find_blob
+from weightship.tensors.digests import range_digest
 
 
 def subgraph_digests(package: Package) -> dict[tuple[str, str, str], bytes]:
@@ -15,11 +16,8 @@ def subgraph_digests(package: Package) -> dict[tuple[str, str, str], bytes]:
     def blob_digest(value: Message) -> bytes:
         key = value.blobFileValue.fileName, value.blobFileValue.offset
         if key not in known_blobs:
-            blob, digest = find_blob(value, package.weight_files), blake3()
-            if blob.size:
-                for chunk in blob.file.chunks(blob.start, blob.start + blob.size):
-                    digest.update(chunk)
-            known_blobs[key] = digest.digest()
+            blob = find_blob(value, package.weight_files)
+            known_blobs[key] = range_digest(blob.file, blob.start, blob.size)
         return known_blobs[key]
 
     found: dict[tuple[str, str, str], bytes] = {}

@@ -7,11 +7,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from blake3 import blake3
-
 from weightship.errors import InputError
 from weightship.formats.safetensors_file import read_header
 from weightship.storage.files import File, LocalFile
+from weightship.tensors.digests import range_digest
 from weightship.tensors.finite import NAN, fault_in
 
 _CHUNK_BYTES = 2 << 20
@@ -74,18 +73,11 @@ def changed_tensors(file: File, digests: Mapping[str, str]) -> list[str]:
     return [
         name
         for name, tensor in read_header(file)[0].items()
-        if digests.get(name) != f"blake3:{_blake3_of(file, tensor.offset, tensor.nbytes)}"
+        if digests.get(name) != f"blake3:{range_digest(file, tensor.offset, tensor.nbytes).hex()}"
     ]
 
 
 def piece_digests(file: File, sizes: Sequence[int]) -> list[str]:
     """The BLAKE3 of each piece of a file that is cut into these sizes."""
     offsets = itertools.accumulate(sizes, initial=0)
-    return [_blake3_of(file, offset, size) for offset, size in zip(offsets, sizes, strict=False)]
-
-
-def _blake3_of(file: File, offset: int, size: int) -> str:
-    digest = blake3()
-    for chunk in file.chunks(offset, offset + size):
-        digest.update(chunk)
-    return digest.hexdigest()
+    return [range_digest(file, at, size).hex() for at, size in zip(offsets, sizes, strict=False)]

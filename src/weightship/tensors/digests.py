@@ -5,6 +5,7 @@ from dataclasses import fields
 
 from blake3 import blake3
 
+from weightship.storage.files import File
 from weightship.tensors.lazy import Stored, Tensor
 
 # A stored tensor's file, offset and size: the same in every process that opens it.
@@ -13,6 +14,13 @@ Place = tuple[str, int, int]
 
 def place_of(stored: Stored) -> Place:
     return stored.file.label, stored.offset, stored.nbytes
+
+
+def range_digest(file: File, offset: int, size: int) -> bytes:
+    digest = blake3()
+    for chunk in file.chunks(offset, offset + size):
+        digest.update(chunk)
+    return digest.digest()
 
 
 class SourceDigests:
