@@ -178,7 +178,7 @@ def test_alpaca_records_become_turns():
         (parquet([{"text": "a"}]), "It has: text"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
-    ids=lambda value: repr(value)[:20],
+    ids=lambda value: "bytes" if isinstance(value, bytes) else value[:20],
 )
 def test_what_is_no_dataset_is_refused(content, why):
     with pytest.raises(InputError, match=why):
