@@ -112,6 +112,13 @@ def test_a_huge_claim_is_refused_from_the_header(tmp_path):
         open_one(tmp_path, htns(hct_files.pairs(MATRIX), (50_000, 50_000), 0))
 
 
+@pytest.mark.parametrize("shape", [(4, 16_777_213), (16_777_213, 4), (2, 4099, 4099), (2**21,)])
+def test_a_long_side_needs_a_file_of_a_size_to_match(tmp_path, shape):
+    with pytest.raises(InputError, match="rows or columns"):
+        open_one(tmp_path, htns(hct_files.pairs(MATRIX), shape, 0))
+    assert open_one(tmp_path, htns([bytes(1 << 20)], shape, 0)).shape == shape
+
+
 def test_zstd_that_libzstd_rejects_is_refused_on_opening(tmp_path):
     content = bytearray(lossless(torch.arange(64.0), zstd=True))
     content[78:] = bytes([0xFF]) * (len(content) - 78)

@@ -29,6 +29,8 @@ _HEADER_HASH, _FRAGMENT_HASHES = 1, 2
 _ZSTD_FRAGMENT = 1
 _SPECTRAL, _RANDOM_PROJECTION, _LOW_RANK = 0, 1, 2
 _BUNDLE_HEAD, _BUNDLE_HEAD_BYTES = "18x4sII", 30
+# The inverse DCT takes about 100 bytes for each element of a side, if its length is a prime.
+_ANY_FILE_SIDE, _MAX_SIDE_PER_BYTE = 1 << 20, 64
 
 Fragment = tuple[int, bytearray | memoryview]  # Its number, and its body.
 
@@ -100,9 +102,8 @@ def _decode_htns(content: memoryview, file: File) -> "np.ndarray":
         body = unzstd(stored, room, f"fragment {number}") if kind & _ZSTD_FRAGMENT else stored
         room = max(room - len(body), 0)
         fragments.append((number, body))
-    rows = shape[0] if len(shape) > 1 else 1
     decode = matrices.from_spectrum if encoding == _SPECTRAL else matrices.from_terms
-    return decode(_in_order(fragments), rows, math.prod(shape) // rows)
+    return decode(_in_order(fragments), *_as_matrix(shape))
 
 
 def _bundle_shape(file: File) -> Shape:
@@ -133,6 +134,17 @@ def _check_shape(shape: Shape, file: File) -> None:
     if 0 in shape:
         raise Undecodable(f"it claims the empty shape {list(shape)}")
     check_size(shape, file)
+    limit = max(_ANY_FILE_SIDE, file.size * _MAX_SIDE_PER_BYTE)
+    if max(_as_matrix(shape)) > limit:
+        raise Undecodable(
+            f"it claims the shape {list(shape)}; the limit for a file of {file.size:,} bytes is "
+            f"{limit:,} rows or columns"
+        )
+
+
+def _as_matrix(shape: Shape) -> tuple[int, int]:
+    rows = shape[0] if len(shape) > 1 else 1
+    return rows, math.prod(shape) // rows
 
 
 def _room_for(shape: Shape) -> int:
