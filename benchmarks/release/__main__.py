@@ -84,7 +84,7 @@ def main() -> None:
             results["runs"].setdefault(name, []).append(figures)
             results_file.write_text(json.dumps(results, indent=2) + "\n")
             progress = f"{name:<16}{figures['seconds']:7.1f} s{figures['megabytes']:7,.0f} MB"
-            print(progress, file=sys.stderr)
+            print(f"{progress}{figures['disk_megabytes']:8,.0f} MB from disk", file=sys.stderr)
 
     run_in_turn([name for name in chosen if chosen[name].model != "large"])
     if large := [name for name in chosen if chosen[name].model == "large"]:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import resource
 import shutil
 import sys
 import tempfile
@@ -20,6 +21,8 @@ from benchmarks.whole_command import run
 
 SAMPLE_SECONDS = 0.1
 SERVER_SETTLING_SECONDS = 3
+WARMING_PASSES = 6
+WARM_BELOW_MEGABYTES = 20
 
 
 def measure(contender: Contender, work: Path, peer_python: Path | None) -> dict[str, float]:
@@ -39,10 +42,11 @@ def measure(contender: Contender, work: Path, peer_python: Path | None) -> dict[
             stack.enter_context(_prefect_server())
         if contender.mode == "rerun":
             run(*arguments)
-        _warm_libraries(contender, arguments[0])
-        _prepare_cache(contender, folder)
+        _prepare_cache(contender, folder, arguments[0])
+        read_before = _megabytes_from_disk()
         with _sampled_memory() as peaks:
             timed = run(*arguments)
+        from_disk = _megabytes_from_disk() - read_before
 
         if contender.mode != "start-up" and not contender.is_floor:
             judge = Path(__file__).with_name("merged.py")
@@ -54,6 +58,7 @@ def measure(contender: Contender, work: Path, peer_python: Path | None) -> dict[
         "cpu_seconds": timed.cpu_seconds,
         "megabytes": max(timed.megabytes, peaks["resident"] / 1e6),
         "anonymous_megabytes": peaks["anonymous"] / 1e6,
+        "disk_megabytes": from_disk,
     }
     if loaded := re.search(r"^seconds once loaded: (\S+)$", timed.output, re.MULTILINE):
         figures["seconds_once_loaded"] = float(loaded[1])
@@ -69,24 +74,43 @@ def _check_outcome(contender: Contender, outcome: dict) -> None:
         sys.exit(f"{contender.label}: not every check ran: {outcome['checks']}")
 
 
-def _warm_libraries(contender: Contender, python: str | Path) -> None:
-    """Another contender's run may have pushed them out of the page cache."""
+def _prepare_cache(contender: Contender, folder: Path, python: str | Path) -> None:
+    """Warm; or cold for the large model, of which any part might otherwise happen to be cached."""
+    os.sync()
+    parts = ("trainer",) if contender.model == "trainer" else ("base", "adapter")
+    inputs = [path for part in parts for path in (folder / part).iterdir()]
+    # One pass may not do: some virtual machines evict what was read only once, with memory free.
+    for _ in range(WARMING_PASSES):
+        read_before = _megabytes_from_disk()
+        _load_libraries(contender, python)
+        for path in inputs:
+            (_evict if contender.model == "large" else _read)(path)
+        if _megabytes_from_disk() - read_before < WARM_BELOW_MEGABYTES:
+            return
+
+
+def _load_libraries(contender: Contender, python: str | Path) -> None:
     modules = "transformers.models.llama.modeling_llama, peft"
     run(python, "-c", f"import {modules}{', prefect.main' if contender.mode == 'server' else ''}")
 
 
-def _prepare_cache(contender: Contender, folder: Path) -> None:
-    """Warm; or cold for the large model, of which any part might otherwise happen to be cached."""
-    os.sync()
-    parts = ("trainer",) if contender.model == "trainer" else ("base", "adapter")
+def _read(path: Path) -> None:
     buffer = bytearray(2**20)
-    for path in (path for part in parts for path in (folder / part).iterdir()):
-        with path.open("rb", buffering=0) as file:
-            if contender.model == "large" and hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            else:
-                while file.readinto(buffer):
-                    pass
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
+
+
+def _evict(path: Path) -> None:
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _megabytes_from_disk() -> float:
+    """So far, by this process and its finished children. Linux counts in blocks of 512 bytes."""
+    whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    return sum(resource.getrusage(who).ru_inblock for who in whose) * 512 / 1e6
 
 
 @contextlib.contextmanager

@@ -66,18 +66,18 @@ def as_markdown(results: dict) -> str:
     lines = [
         f"{results['machine']}. {', '.join(results['versions'])}. Model: {results['size']}.",
         "",
-        "| | Seconds | Range | Runs | CPU seconds | Peak MB | Anonymous MB |",
-        "|---|--:|--:|--:|--:|--:|--:|",
+        "| | Seconds | Range | Runs | CPU seconds | Peak MB | Anonymous MB | MB from disk |",
+        "|---|--:|--:|--:|--:|--:|--:|--:|",
     ]
     for name, median in medians.items():
         label, times = CONTENDERS[name].label, [run["seconds"] for run in results["runs"][name]]
         lines.append(
             f"| {label} | {median['seconds']:.1f} | {min(times):.1f} to {max(times):.1f} "
             f"| {len(times)} | {median['cpu_seconds']:.1f} | {median['megabytes']:,.0f} "
-            f"| {median['anonymous_megabytes']:,.0f} |"
+            f"| {median['anonymous_megabytes']:,.0f} | {median['disk_megabytes']:,.0f} |"
         )
         if once_loaded := median.get("seconds_once_loaded"):
-            lines.append(f"| {label}, without imports and model load | {once_loaded:.1f} ||||||")
+            lines.append(f"| {label}, without imports and model load | {once_loaded:.1f} |||||||")
 
     lines += ["", "| | Measured | Target | |", "|---|--:|--:|---|"]
     for label, figure, bound, target in TARGETS:
