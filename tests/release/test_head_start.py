@@ -246,7 +246,11 @@ def test_the_helper_ends_with_its_run(ending, adapter, out):
         time.sleep(0.05)
     time.sleep(1)
     os.kill(run.pid, ending)
-    run.wait()
+    try:
+        run.wait(60)  # Far less than the helper sleeps, so only the signal can have ended it.
+    except psutil.TimeoutExpired:
+        run.kill()
+        raise
     _, left = psutil.wait_procs(helpers, timeout=20)
     assert all(helper.status() == psutil.STATUS_ZOMBIE for helper in left)
     assert not out.exists()
