@@ -1,6 +1,8 @@
 """Each check fails on a planted fault, and on nothing else."""
 
+import hashlib
 import json
+import random
 import subprocess
 from dataclasses import replace
 from unittest.mock import Mock
@@ -156,8 +158,9 @@ def flipped_at(offset):
         (flipped_at(-2), "changed tensor: model.norm.weight"),
         (flipped_at(20), "changed: model.safetensors"),
         (lambda content: content.append(0), "changed: model.safetensors"),
+        (lambda content: content.pop(), "changed: model.safetensors"),
     ],
-    ids=["tensor", "header", "length"],
+    ids=["tensor", "header", "too long", "too short"],
 )
 def test_bad_write_is_found_by_the_read_back_that_follows_it(
     adapter, out, monkeypatch, damage, named
@@ -171,6 +174,27 @@ def test_bad_write_is_found_by_the_read_back_that_follows_it(
 
     monkeypatch.setattr(Writer, "_write", write_badly)
     assert named in run_with_fault(adapter, out, lambda folder: None, rehash=False)
+
+
+@pytest.mark.parametrize("damaged", [None, 0, 3, 7])
+def test_read_back_compares_every_batch(tmp_path, monkeypatch, damaged):
+    pieces = [memoryview(random.Random(seed).randbytes(2 << 20)) for seed in range(8)]
+    write = Writer._write
+
+    def write_badly(writer, batch):
+        if batch and damaged is not None and batch[0][0] is pieces[damaged]:
+            content = bytearray(pieces[damaged])
+            flipped_at(-1)(content)
+            batch = [(memoryview(content), None)]
+        write(writer, batch)
+
+    monkeypatch.setattr(Writer, "_write", write_badly)
+    with (tmp_path / "shard").open("wb") as file, Writer(file, keep_cached=False) as writer:
+        for piece in pieces:
+            writer.write(piece)
+        sent = writer.finish()
+    assert sent.came_back == (damaged is None)
+    assert sent.sha256 == hashlib.sha256(b"".join(pieces)).hexdigest()
 
 
 def test_shard_that_came_back_as_sent_is_not_read_again(adapter, out, monkeypatch):

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ class Scan:
 
 @dataclass(frozen=True)
 class ReadBack:
-    """A version of a file in which a reader that followed the writer found every byte as sent.
+    """A version of a file in which its writer, reading back, found every byte as sent.
 
     `scan` is what the writer saw of those bytes.
     """
@@ -75,9 +75,3 @@ def changed_tensors(file: File, digests: Mapping[str, str]) -> list[str]:
         for name, tensor in read_header(file)[0].items()
         if digests.get(name) != f"blake3:{range_digest(file, tensor.offset, tensor.nbytes).hex()}"
     ]
-
-
-def piece_digests(file: File, sizes: Sequence[int]) -> list[str]:
-    """The BLAKE3 of each piece of a file that is cut into these sizes."""
-    offsets = itertools.accumulate(sizes, initial=0)
-    return [range_digest(file, at, size).hex() for at, size in zip(offsets, sizes, strict=False)]

@@ -1,7 +1,6 @@
 """Writes shards: read, apply, round once, hash, write and read back, a tile at a time."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +9,9 @@ from blake3 import blake3
 from weightship.errors import InputError
 from weightship.formats.safetensors_file import encode_header
 from weightship.progress import Progress
-from weightship.release.manifest import FileRecord
-from weightship.release.scan import ReadBack, Scan, piece_digests
+from weightship.release.scan import ReadBack, Scan
 from weightship.serving.sharding import Shards
-from weightship.serving.writer import GrowingFile, Writer
+from weightship.serving.writer import Writer
 from weightship.storage.files import LocalFile
 from weightship.tensors.digests import Place, SourceDigests, place_of
 from weightship.tensors.finite import NAN, fault_in
@@ -26,7 +24,8 @@ from weightship.tensors.threads import repeatable_arithmetic
 class WrittenShard:
     """`read_back` is None if other bytes came back: verify-hashes then finds and names them."""
 
-    record: FileRecord
+    size: int
+    sha256: str
     tensor_digests: Mapping[str, str]
     source_digests: Mapping[Place, str]
     read_back: ReadBack | None
@@ -63,20 +62,18 @@ def write_shard(
         if not keep_sources_cached:
             drop_behind(stored, offset, content)
 
-    sizes = [len(header), *(tensor.nbytes for tensor in tensors.values())]
-    with path.open("wb") as file, ThreadPoolExecutor(1) as reader, repeatable_arithmetic():
-        growing = GrowingFile(path, sum(sizes))
-        with Writer(file, growing, keep_cached=keep_cached) as writer:
-            # A second SHA-256 would prove no more, and takes some processors ten times as long.
-            reading = reader.submit(piece_digests, growing, sizes)
-            writer.write(memoryview(header))
-            for name, tensor in tensors.items():
-                for content in _tiles(name, tensor, masks, observe):
-                    writer.write(content, hashers.get(name))
-                    progress(content.nbytes)
-            record = writer.finish()
-            found = reading.result()
-    written = LocalFile(path)
+    with (
+        path.open("wb") as file,
+        Writer(file, keep_cached=keep_cached) as writer,
+        repeatable_arithmetic(),
+    ):
+        writer.write(memoryview(header))
+        for name, tensor in tensors.items():
+            for content in _tiles(name, tensor, masks, observe):
+                writer.write(content, hashers.get(name))
+                progress(content.nbytes)
+        sent = writer.finish()
+    read_back = ReadBack(LocalFile(path).version, Scan(sent.sha256)) if sent.came_back else None
     parts = stored_parts(*tensors.values())
     source_digests = sources.finish(parts)
     for source in {part.file for part in parts}:
@@ -85,11 +82,8 @@ def write_shard(
         name: source_digests[place_of(t)] if isinstance(t, Stored) else hashers[name].hexdigest()
         for name, t in tensors.items()
     }
-    sent = [blake3(header).hexdigest(), *digests.values()]
-    is_as_sent = found == sent and written.size == record.size
-    read_back = ReadBack(written.version, Scan(record.sha256)) if is_as_sent else None
     tensor_digests = {name: f"blake3:{digest}" for name, digest in digests.items()}
-    return WrittenShard(record, tensor_digests, source_digests, read_back)
+    return WrittenShard(sent.size, sent.sha256, tensor_digests, source_digests, read_back)
 
 
 def _tiles(

@@ -1,18 +1,17 @@
-"""Writes a file on several threads, and lets another read it while it grows."""
+"""Writes a file on several threads, and reads each piece back as soon as it is written."""
 
 import hashlib
 import os
-import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from blake3 import blake3
 
-from weightship.errors import Error
-from weightship.release.manifest import FileRecord
-from weightship.storage.files import File, LocalFile
+from weightship.errors import InputError
+from weightship.storage.files import LocalFile
 
 _BATCH_BYTES = 2 << 20
 _BATCHES_IN_FLIGHT = 6
@@ -22,49 +21,24 @@ _SYNC_BYTES = 64 << 20
 _Batch = list[tuple[memoryview, blake3 | None]]
 
 
-class GrowingFile(File):
-    """A file with the size that it will have. A read waits until its bytes are there.
+@dataclass(frozen=True)
+class Sent:
+    """The bytes that a writer was given. `came_back`: it found those, and no more, in the file."""
 
-    Attributes:
-        position: Where the last read ended.
-    """
-
-    def __init__(self, path: Path, size: int) -> None:
-        self.file = LocalFile(path)
-        self.label, self.size = self.file.label, size
-        self.position, self._length, self._has_ended = 0, 0, False
-        self._change = threading.Condition()
-
-    def grown_to(self, length: int) -> None:
-        with self._change:
-            self._length = length
-            self._change.notify()
-
-    def end(self) -> None:
-        """Every further read raises."""
-        with self._change:
-            self._has_ended = True
-            self._change.notify()
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        with self._change:
-            self._change.wait_for(lambda: self._has_ended or self._length >= offset + buffer.nbytes)
-            if self._has_ended:
-                raise Error(f"The writing of {self.label} has stopped.")
-        self.file.read_into(offset, buffer)
-        self.position = offset + buffer.nbytes
-
-    def check_unchanged(self) -> None:
-        """It is meant to change."""
+    size: int
+    sha256: str
+    came_back: bool
 
 
 class Writer:
     """Hashes, writes and syncs on a thread each, while the caller computes."""
 
-    def __init__(self, file: BinaryIO, growing: GrowingFile, *, keep_cached: bool) -> None:
-        self._file, self._growing, self._keep_cached = file, growing, keep_cached
+    def __init__(self, file: BinaryIO, *, keep_cached: bool) -> None:
+        self._file, self._keep_cached = file, keep_cached
+        self._written = LocalFile(Path(file.name))
         self._digest = hashlib.sha256()
-        self._size = self._sent = self._synced = 0
+        self._size = self._sent = self._compared = self._synced = 0
+        self._has_differed = False
         self._batch: _Batch = []
         self._hashing, self._writing, self._syncing = (ThreadPoolExecutor(1) for _ in range(3))
         self._in_flight: deque[tuple[Future[None], Future[None]]] = deque()
@@ -74,7 +48,6 @@ class Writer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._growing.end()
         for thread in (self._hashing, self._writing, self._syncing):
             thread.shutdown(cancel_futures=True)
 
@@ -88,22 +61,23 @@ class Writer:
             self._synced = self._size
             self._sync = self._syncing.submit(self._sync_and_forget)
 
-    def finish(self) -> FileRecord:
+    def finish(self) -> Sent:
         self._send(0)
         self._sync.result()
         os.fsync(self._file.fileno())
-        return FileRecord(size=self._size, sha256=self._digest.hexdigest())
+        came_back = not self._has_differed and os.fstat(self._file.fileno()).st_size == self._size
+        return Sent(self._size, self._digest.hexdigest(), came_back)
 
     def _sync_and_forget(self) -> None:
-        read_back = self._growing.position
+        compared = self._compared
         os.fsync(self._file.fileno())
         # The next batches reuse these pages, which costs far less than fresh ones.
         if not self._keep_cached:
-            self._growing.file.uncache(0, read_back)
+            self._written.uncache(0, compared)
 
     def _send(self, in_flight: int) -> None:
         hashed = self._hashing.submit(self._hash, self._batch)
-        written = self._writing.submit(self._write, self._batch)
+        written = self._writing.submit(self._write_and_compare, self._batch)
         self._in_flight.append((hashed, written))
         self._batch, self._sent = [], self._size
         while len(self._in_flight) > in_flight:
@@ -116,7 +90,21 @@ class Writer:
                 hasher.update(content)
             self._digest.update(content)
 
+    def _write_and_compare(self, batch: _Batch) -> None:
+        self._write(batch)
+        # Comparing the bytes proves as much as hashing them again, at a fraction of the cost.
+        for content, _ in batch:
+            self._has_differed |= not self._is_in_file(content, self._compared)
+            self._compared += content.nbytes
+
+    def _is_in_file(self, content: memoryview, offset: int) -> bool:
+        found = bytearray(content.nbytes)
+        try:
+            self._written.read_into(offset, memoryview(found))
+        except InputError:
+            return False  # Too short or unreadable: verify-hashes reads it again, and says which.
+        return found == content
+
     def _write(self, batch: _Batch) -> None:
         self._file.writelines(content for content, _ in batch)
         self._file.flush()
-        self._growing.grown_to(self._file.tell())

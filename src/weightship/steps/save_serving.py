@@ -12,7 +12,7 @@ from weightship.errors import InputError
 from weightship.model.plan import Plan
 from weightship.progress import in_units
 from weightship.recipe.model import Recipe
-from weightship.release.manifest import InputRecord
+from weightship.release.manifest import FileRecord, InputRecord
 from weightship.release.names import TENSOR_TABLE
 from weightship.release.spread import Spread
 from weightship.release.staged import Staged, digest_of, write_file
@@ -62,7 +62,7 @@ def save_serving(
         .recording(model=contents.record)
         .adding(
             files=carried
-            | {name: shard.record for name, shard in shards.items()}
+            | {name: FileRecord(size=s.size, sha256=s.sha256) for name, s in shards.items()}
             | {TENSOR_TABLE: write_file(staged.folder / TENSOR_TABLE, table)},
             inputs=_input_records(plan.inputs, sources),
             changes=(*plan.changes, _describe(contents)),
