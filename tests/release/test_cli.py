@@ -97,6 +97,10 @@ def test_bad_input_is_a_few_lines_and_exit_2(tmp_path):
     assert result.stderr == f"Error: {tmp_path}/nowhere does not exist.\n"
 
 
+def run_python(program, *arguments):
+    return subprocess.check_output([sys.executable, "-c", program, *arguments], text=True)
+
+
 def imported_by(*arguments):
     command = [sys.executable, "-X", "importtime", "-m", "weightship", *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, check=True, env=os.environ)
@@ -119,6 +123,28 @@ def test_a_release_does_not_wait_for_scipy(adapter, out, tmp_path):
     assert "scipy.optimize" not in modules
 
 
+def test_a_release_reads_the_source_of_transformers_models_once(adapter, out, tmp_path):
+    program = (
+        "import sys; opened = [];"
+        "sys.addaudithook(lambda event, given: event == 'open' and opened.append(str(given[0])));"
+        "from weightship.cli import commands;"
+        "commands.main(sys.argv[1:], standalone_mode=False);"
+        "print(sum(path.endswith('modeling_bert.py') for path in opened))"
+    )
+    recipe = tmp_path / "r.yaml"
+    recipe.write_text(f"checkpoint: {adapter}\noutput: {out}\n")
+    printed = run_python(program, "run", recipe, "--direct", "--dry-run")
+    assert printed.splitlines()[-1] == "1"
+
+
+def test_transformers_lists_the_same_names_from_one_reading():
+    names = "import transformers.models as m; print(sorted(m._class_to_module.items()))"
+    ours = "from weightship.model.libraries import index_models_once; index_models_once();"
+    found = run_python(ours + names)
+    assert "LlamaForCausalLM" in found
+    assert found == run_python(names)
+
+
 def test_scipy_still_serves_those_who_call_it_later():
     program = (
         "from weightship.model.libraries import put_off_scipy; put_off_scipy();"
@@ -126,5 +152,4 @@ def test_scipy_still_serves_those_who_call_it_later():
         "print(linear_sum_assignment([[9, 1], [1, 9]])[1]);"
         "from scipy.optimize import minimize"
     )
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (0, "[1 0]\n")
+    assert run_python(program) == "[1 0]\n"
