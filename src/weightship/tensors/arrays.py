@@ -40,20 +40,36 @@ def converted(values: np.ndarray, source: str, target: str) -> np.ndarray:
     if source == target:
         return values
     if (source, target) == ("bfloat16", "float32"):
-        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return _from_bfloat16(values)
     if (source, target) == ("float32", "bfloat16"):
         return _to_bfloat16(values)
     # NumPy has float16, but converts it ten times more slowly.
     return as_array(as_torch(values, source).to(torch_dtype(target)), target)
 
 
+def _from_bfloat16(values: np.ndarray) -> np.ndarray:
+    bits, upper = _overlapping_words(len(values))
+    upper[:] = values
+    return bits.view(np.float32)
+
+
 def _to_bfloat16(values: np.ndarray) -> np.ndarray:
     """The upper half of each float of a flat array: to the nearest, and ties to even."""
-    bits = values.view(np.uint32) + 0x8000
+    bits, upper = _overlapping_words(len(values))
+    np.add(values.view(np.uint32), 0x8000, out=bits)
     ties = np.flatnonzero(bits.astype(np.uint16) == 0)
-    bits >>= 16
-    halves = bits.astype(np.uint16)
+    halves = upper.astype(np.uint16)
     halves[ties] &= 0xFFFE
     if np.isnan(values.max(initial=0.0)):  # The carry may have made a number of it.
         halves[np.isnan(values)] = _BFLOAT16_NAN
     return halves
+
+
+def _overlapping_words(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Two arrays of uint32, two bytes apart: the upper halves of the first are the second's lower.
+
+    That spares a pass over the data to shift it by 16 bits.
+    """
+    halves = np.empty(2 * count + 1, np.uint16)
+    halves[0] = 0  # The one lower half of the first that lies outside the second.
+    return halves[:-1].view(np.uint32), halves[1:].view(np.uint32)
