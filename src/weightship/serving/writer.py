@@ -38,7 +38,7 @@ class Writer:
         self._written = LocalFile(Path(file.name))
         self._digest = hashlib.sha256()
         self._size = self._sent = self._compared = self._synced = 0
-        self._has_differed = False
+        self._found, self._has_differed = bytearray(), False
         self._batch: _Batch = []
         self._hashing, self._writing, self._syncing = (ThreadPoolExecutor(1) for _ in range(3))
         self._in_flight: deque[tuple[Future[None], Future[None]]] = deque()
@@ -98,12 +98,13 @@ class Writer:
             self._compared += content.nbytes
 
     def _is_in_file(self, content: memoryview, offset: int) -> bool:
-        found = bytearray(content.nbytes)
+        if len(self._found) < content.nbytes:
+            self._found = bytearray(content.nbytes)
         try:
-            self._written.read_into(offset, memoryview(found))
+            self._written.read_into(offset, memoryview(self._found)[: content.nbytes])
         except InputError:
             return False  # Too short or unreadable: verify-hashes reads it again, and says which.
-        return found == content
+        return self._found.startswith(content)  # Far quicker than == between memoryviews.
 
     def _write(self, batch: _Batch) -> None:
         self._file.writelines(content for content, _ in batch)
