@@ -11,10 +11,10 @@ from weightship.storage.text import json_file, parse_json, read_json_object, rea
 TOKENIZER_JSON = "tokenizer.json"
 
 # A token may be spelled like either key, but what follows a token is never a colon and a list.
-_STRING = rb'"(?:[^"\\]++|\\.)*+"'
+_STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _FLAT_LIST = rb'\[(?:[^"\[\]]++|%s)*+\]' % _STRING
 _ADDED_TOKENS = re.compile(rb'"added_tokens"\s*:\s*(%s)' % _FLAT_LIST)
-_MERGE = rb"\s*(?:%s|\[\s*%s\s*,\s*%s\s*\])\s*" % (_STRING, _STRING, _STRING)
+_MERGE = rb"\s*+(?:%s|\[\s*+%s\s*+,\s*+%s\s*+\])\s*+" % (_STRING, _STRING, _STRING)
 _MERGES = re.compile(rb'"merges"\s*:\s*\[(%s(?:,%s)*+)\]' % (_MERGE, _MERGE))
 
 
