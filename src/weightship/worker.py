@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from weightship.cores import allow_all_cores, spare_one_core
 from weightship.errors import Error
 
 Result = TypeVar("Result")
@@ -38,6 +39,8 @@ def started(
     scratch: Path | None = None,
 ) -> Iterator[Callable[[], Result]]:
     """Starts the function. Leaving the block ends its process, finished or not.
+
+    Until the caller waits for it, the process leaves one core to the caller.
 
     Args:
         function: A module-level function. It, its arguments and its result are pickled.
@@ -76,6 +79,7 @@ def started(
         )
         their_end.close()
         try:
+            spare_one_core(process.pid)
             assert process.stdin
             with contextlib.suppress(BrokenPipeError):
                 # Pickled twice, so that the process empties the pipe before it imports anything.
@@ -88,6 +92,7 @@ def started(
 
 
 def _outcome(process: subprocess.Popen[bytes], answers: IO[bytes], noise: IO[bytes]) -> Any:
+    allow_all_cores(process.pid)
     waiting_since, is_first = time.time(), True
     try:
         while (message := pickle.load(answers))[0] == "progress":

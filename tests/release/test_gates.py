@@ -177,7 +177,10 @@ def test_bad_write_is_found_by_the_read_back_that_follows_it(
 
 
 @pytest.mark.parametrize("damaged", [None, 0, 3, 7])
-def test_read_back_compares_every_batch(tmp_path, monkeypatch, damaged):
+@pytest.mark.parametrize(
+    "cores", ["22222222", "11111111", "11122222", "22121111"], ids="cores {}".format
+)
+def test_read_back_compares_every_batch(tmp_path, monkeypatch, damaged, cores):
     pieces = [memoryview(random.Random(seed).randbytes(2 << 20)) for seed in range(8)]
     write = Writer._write
 
@@ -188,11 +191,15 @@ def test_read_back_compares_every_batch(tmp_path, monkeypatch, damaged):
             batch = [(memoryview(content), None)]
         write(writer, batch)
 
+    has_one_core = Mock()
+    monkeypatch.setattr("weightship.serving.writer.has_one_core", has_one_core)
     monkeypatch.setattr(Writer, "_write", write_badly)
     with (tmp_path / "shard").open("wb") as file, Writer(file, keep_cached=False) as writer:
-        for piece in pieces:
+        for piece, count in zip(pieces, cores, strict=True):
+            has_one_core.return_value = count == "1"
             writer.write(piece)
         sent = writer.finish()
+    assert ((tmp_path / "shard").read_bytes() == b"".join(pieces)) == (damaged is None)
     assert sent.came_back == (damaged is None)
     assert sent.sha256 == hashlib.sha256(b"".join(pieces)).hexdigest()
 

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from blake3 import blake3
 
+from weightship.cores import has_one_core
 from weightship.errors import InputError
 from weightship.storage.files import LocalFile
 
@@ -31,7 +32,7 @@ class Sent:
 
 
 class Writer:
-    """Hashes, writes and syncs on a thread each, while the caller computes."""
+    """Hashes, writes and syncs on a thread each, while the caller computes, if there are cores."""
 
     def __init__(self, file: BinaryIO, *, keep_cached: bool) -> None:
         self._file, self._keep_cached = file, keep_cached
@@ -54,7 +55,12 @@ class Writer:
     def write(self, content: memoryview, hasher: blake3 | None = None) -> None:
         self._batch.append((content, hasher))
         self._size += content.nbytes
-        if self._size - self._sent >= _BATCH_BYTES:
+        if not self._in_flight and has_one_core():
+            # Threads would only take turns, and each would find the piece gone from the cache.
+            batch = self._take_batch()
+            self._hash(batch)
+            self._write_and_compare(batch)
+        elif self._size - self._sent >= _BATCH_BYTES:
             self._send(_BATCHES_IN_FLIGHT)
         if self._size - self._synced >= _SYNC_BYTES and self._sync.done():
             self._sync.result()
@@ -75,11 +81,15 @@ class Writer:
         if not self._keep_cached:
             self._written.uncache(0, compared)
 
+    def _take_batch(self) -> _Batch:
+        batch, self._batch, self._sent = self._batch, [], self._size
+        return batch
+
     def _send(self, in_flight: int) -> None:
-        hashed = self._hashing.submit(self._hash, self._batch)
-        written = self._writing.submit(self._write_and_compare, self._batch)
+        batch = self._take_batch()
+        hashed = self._hashing.submit(self._hash, batch)
+        written = self._writing.submit(self._write_and_compare, batch)
         self._in_flight.append((hashed, written))
-        self._batch, self._sent = [], self._size
         while len(self._in_flight) > in_flight:
             for job in self._in_flight.popleft():
                 job.result()
