@@ -1,11 +1,11 @@
 """Imports Prefect, pointed at a given server. Importing this module imports no Prefect."""
 
 import contextlib
-import gc
 import os
 from collections.abc import Iterator
 from typing import Any
 
+from weightship.memory import quick_imports
 from weightship.service.server import client_environment
 
 
@@ -30,16 +30,3 @@ def connected(url: str, *, is_own: bool) -> Iterator[None]:
         for name in variables:
             os.environ.pop(name, None)
         os.environ.update(before)
-
-
-@contextlib.contextmanager
-def quick_imports() -> Iterator[None]:
-    """Spares the collector from walking, again and again, what large libraries define."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        if was_enabled:
-            gc.enable()

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from weightship.flows.connection import connected, quick_imports
+from weightship.flows.connection import connected
+from weightship.memory import quick_imports
 from weightship.service.api import Api
 from weightship.service.server import check_exposure, find_server, full_server
 

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from weightship.errors import Error, PassingFault, first_line
-from weightship.flows.connection import connected, quick_imports
+from weightship.flows.connection import connected
+from weightship.memory import quick_imports
+from weightship.model.library_loading import load_libraries
 from weightship.recipe.model import Recipe
 from weightship.release.manifest import Release
 from weightship.service import names
@@ -49,13 +51,12 @@ def _run_on_a_server(recipe: Recipe, dry_run: bool, begun: "HeadStart | None") -
 
 
 def _load_while_starting(recipe: Recipe, dry_run: bool, server: OwnServer) -> None:
-    modules = ["weightship.flows.release"]
-    if recipe.checkpoint and not dry_run:
-        modules += ["torch", "transformers.modeling_utils", "peft"]
     with quick_imports():
-        for module in modules:
-            if not server.is_ready():
-                importlib.import_module(module)
+        importlib.import_module("weightship.flows.release")
+    if recipe.checkpoint and not dry_run and not server.is_ready():
+        load_libraries()
+        with quick_imports():
+            importlib.import_module("peft")
 
 
 def _run_flow(

@@ -104,7 +104,9 @@ def run_python(program, *arguments):
 def imported_by(*arguments):
     command = [sys.executable, "-X", "importtime", "-m", "weightship", *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, check=True, env=os.environ)
-    return {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    names = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    # What importlib.import_module loads is not listed, but a package's own imports are.
+    return names | {name.rpartition(".")[0] for name in names}
 
 
 def test_light_commands_import_neither_torch_nor_prefect(adapter, out, tmp_path):
@@ -119,7 +121,7 @@ def test_light_commands_import_neither_torch_nor_prefect(adapter, out, tmp_path)
 def test_a_release_does_not_wait_for_scipy(adapter, out, tmp_path):
     (tmp_path / "r.yaml").write_text(f"checkpoint: {adapter}\noutput: {out}\n")
     modules = imported_by("run", tmp_path / "r.yaml", "--direct")
-    assert "transformers.modeling_utils" in modules
+    assert "transformers.loss" in modules
     assert "scipy.optimize" not in modules
 
 
@@ -137,17 +139,34 @@ def test_a_release_reads_the_source_of_transformers_models_once(adapter, out, tm
     assert printed.splitlines()[-1] == "1"
 
 
-def test_transformers_lists_the_same_names_from_one_reading():
-    names = "import transformers.models as m; print(sorted(m._class_to_module.items()))"
-    ours = "from weightship.model.libraries import index_models_once; index_models_once();"
-    found = run_python(ours + names)
+LOAD = "from weightship.model.library_loading import load_libraries; load_libraries();"
+
+
+def test_transformers_lists_the_same_names_when_loaded_quickly():
+    names = (
+        "import transformers as t, transformers.models as m, transformers.modeling_utils;"
+        "print([sorted(each._class_to_module.items()) for each in (t, m)]);"
+        "print(t.utils.import_utils.fetch__all__.__qualname__)"
+    )
+    found = run_python(LOAD + names)
     assert "LlamaForCausalLM" in found
     assert found == run_python(names)
 
 
+def test_transformers_splits_only_the_ends_of_its_files_into_lines():
+    program = (
+        "import sys, torch; sources = [];"
+        "sys.settrace(lambda frame, *_: sources.append(frame.f_locals['file_content'])"
+        " if frame.f_code.co_name == 'fetch__all__' else None);"
+        f"{LOAD}"
+        "print([any(text in source for source in sources) for text in sys.argv[1:]])"
+    )
+    assert run_python(program, '"BertLayer"', "class BertLayer(") == "[True, False]\n"
+
+
 def test_scipy_still_serves_those_who_call_it_later():
     program = (
-        "from weightship.model.libraries import put_off_scipy; put_off_scipy();"
+        f"{LOAD}"
         "from transformers.loss.loss_for_object_detection import linear_sum_assignment;"
         "print(linear_sum_assignment([[9, 1], [1, 9]])[1]);"
         "from scipy.optimize import minimize"

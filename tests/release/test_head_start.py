@@ -33,7 +33,7 @@ def ahead(monkeypatch):
         used.append(written is not None)
         return written
 
-    monkeypatch.setattr(begin_serving, "_are_libraries_loaded", lambda: False)
+    monkeypatch.setattr(begin_serving, "are_libraries_loaded", lambda: False)
     monkeypatch.setattr(head_start.HeadStart, "finish", spy)
     return used
 
@@ -41,7 +41,7 @@ def ahead(monkeypatch):
 def assert_as_without(release, checkpoint, **recipe):
     assert [path.name for path in release.path.parent.iterdir()] == [release.path.name]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(begin_serving, "_are_libraries_loaded", lambda: True)
+        patch.setattr(begin_serving, "are_libraries_loaded", lambda: True)
         plain = tiny.release(checkpoint, release.path.with_name("plain"), **recipe | QUICK)
     assert (release.id, release.manifest.files) == (plain.id, plain.manifest.files)
 
@@ -162,7 +162,7 @@ def test_bad_input_gets_the_same_error(fault, adapter, base, out, monkeypatch):
         tiny.edit_json(adapter / "adapter_config.json", lora_alpha="eight")
     messages = set()
     for is_loaded in (True, False):
-        monkeypatch.setattr(begin_serving, "_are_libraries_loaded", lambda x=is_loaded: x)
+        monkeypatch.setattr(begin_serving, "are_libraries_loaded", lambda x=is_loaded: x)
         with pytest.raises(weightship.InputError) as caught:
             tiny.release(adapter, out, vocab={"add_tokens": ["<a>"]})
         messages.add(str(caught.value))

@@ -1,13 +1,13 @@
 """Gives save-serving a head start. Whatever goes wrong here is left for the steps to report."""
 
 import contextlib
-import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from weightship.checkpoints.inputs import Inputs
+from weightship.model.library_loading import are_libraries_loaded
 from weightship.recipe.model import Recipe
 from weightship.release.destination import output_template, root_of
 from weightship.release.workspace import has_workspaces, workspace
@@ -28,7 +28,7 @@ def begin_serving(
     """A head start, where one may pay: it ends with the block, unless save-serving takes it."""
     ahead = None
     with contextlib.ExitStack() as stack:
-        if inputs.checkpoint and not recipe.cluster and not _are_libraries_loaded():
+        if inputs.checkpoint and not recipe.cluster and not are_libraries_loaded():
             from weightship.serving.guess import guess_shards
             from weightship.serving.head_start import head_start
 
@@ -53,7 +53,3 @@ def begin_before_the_flow(recipe: Recipe) -> Iterator["HeadStart | None"]:
                     folder = stack.enter_context(workspace(root, uuid.uuid4().hex))
                     ahead = stack.enter_context(begin_serving(recipe, inputs, folder))
         yield ahead
-
-
-def _are_libraries_loaded() -> bool:
-    return "transformers.modeling_utils" in sys.modules
