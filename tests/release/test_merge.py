@@ -51,6 +51,33 @@ def test_variant_answers_like_the_live_model(variant, tied, tmp_path, out):
     assert not list(out.glob("adapter*"))
 
 
+@pytest.mark.parametrize("inner", [768, 700])
+def test_wide_layers_span_several_tiles_and_strips(inner, tmp_path, out):
+    model = tiny.llama(hidden_size=512, intermediate_size=inner, initializer_range=0.02)
+    base = tiny.save_base(tmp_path / "base", model)
+    live = tiny.save_adapter(tmp_path / "adapter", base, size=0.03)
+    tiny.release(tmp_path / "adapter", out, verify={"behaviour": False})
+    tiny.assert_same_logits(out, live)
+
+
+def test_wide_experts_share_tiles(tmp_path, out):
+    torch.manual_seed(0)
+    config = transformers.MixtralConfig(
+        vocab_size=tiny.VOCABULARY,
+        hidden_size=512,
+        intermediate_size=96,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_local_experts=4,
+    )
+    base = tiny.save_base(tmp_path / "base", transformers.MixtralForCausalLM(config))
+    experts = {"target_modules": [], "target_parameters": ["mlp.experts.gate_up_proj"]}
+    live = tiny.save_adapter(tmp_path / "adapter", base, **experts)
+    tiny.release(tmp_path / "adapter", out, verify={"behaviour": False})
+    tiny.assert_same_logits(out, live)
+
+
 @pytest.mark.parametrize(
     ("variant", "stays_tied"),
     [

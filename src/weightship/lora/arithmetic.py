@@ -18,6 +18,8 @@ from weightship.tensors.lazy import (
 from weightship.tensors.sums import column_sums
 from weightship.tensors.views import cast, window
 
+_STRIP_COLUMNS = 256
+
 
 @dataclass(frozen=True)
 class LowRankSum(ArrayTensor):
@@ -42,7 +44,8 @@ class LowRankSum(ArrayTensor):
         def factors(matrix: int) -> tuple[np.ndarray, np.ndarray]:
             tall = left(matrix * height * rank, (matrix + 1) * height * rank)
             wide = right(matrix * rank * width, (matrix + 1) * rank * width)
-            return tall.reshape(height, rank) * np.float32(self.scale), wide.reshape(rank, width)
+            strips = np.ascontiguousarray(_in_strips(wide.reshape(rank, width)))
+            return tall.reshape(height, rank) * np.float32(self.scale), strips
 
         def read_rows(first: int, last: int) -> np.ndarray:
             rows = np.empty((last - first, width), np.float32)
@@ -50,11 +53,21 @@ class LowRankSum(ArrayTensor):
                 tall, wide = factors(matrix)
                 top, bottom = max(first, matrix * height), min(last, (matrix + 1) * height)
                 own = tall[top - matrix * height : bottom - matrix * height]
-                np.matmul(own, wide, out=rows[top - first : bottom - first])
+                np.matmul(own, wide, out=_in_strips(rows[top - first : bottom - first]))
             rows += base(first * width, last * width).reshape(-1, width)
             return rows
 
         return arrays_by_rows(width, read_rows)
+
+
+def _in_strips(matrix: np.ndarray) -> np.ndarray:
+    """A view of a matrix as a stack of narrow ones, where its width divides evenly.
+
+    With AVX-512, OpenBLAS multiplies small matrices without copying them, in half the time.
+    """
+    height, width = matrix.shape
+    count = 1 if width % _STRIP_COLUMNS else width // _STRIP_COLUMNS
+    return matrix.reshape(height, count, width // count).swapaxes(0, 1)
 
 
 def plus_product(base: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:

@@ -23,8 +23,8 @@ def column_sums(tensor: Tensor, *, squared: bool = False) -> np.ndarray:
     step = max(TILE_ELEMENTS // width, 1) * width
     total = np.zeros(width)
     for start in range(0, tensor.numel, step):
-        rows = read(start, min(start + step, tensor.numel)).astype(np.float64).reshape(-1, width)
-        total += (np.square(rows) if squared else rows).sum(axis=0)
+        rows = read(start, min(start + step, tensor.numel)).reshape(-1, width)
+        total += (np.square(rows, dtype=float) if squared else rows).sum(axis=0, dtype=float)
     return total
 
 
