@@ -16,7 +16,8 @@ from weightship.storage.files import LocalFile
 
 _BATCH_BYTES = 2 << 20
 _BATCHES_IN_FLIGHT = 6
-_SYNC_BYTES = 64 << 20
+# A larger burst of writes holds up the reads of a source that is on the same disk.
+_SYNC_BYTES = 16 << 20
 
 # Pieces of the file, each with the hasher of the tensor that it belongs to.
 _Batch = list[tuple[memoryview, blake3 | None]]
