@@ -13,12 +13,13 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from weightship.behaviour.tile_threads import for_each_tile
 from weightship.tensors.dtypes import torch_dtype
 from weightship.tensors.lazy import Observer, Tensor
 
 _aten = torch.ops.aten
 _SAME_VALUES = (_aten.detach, _aten.alias, _aten.clone, _aten._to_copy)
-_LINEAR_TILE_ELEMENTS = 1 << 21
+_LINEAR_TILE_ELEMENTS = 1 << 20
 _HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
@@ -175,14 +176,17 @@ def _product(
 ) -> torch.Tensor:
     (height, width), read = weight.shape, weight.reader(observe)
     step = max(_LINEAR_TILE_ELEMENTS // width, 1)
-    tile = flat.new_empty((min(step, height), width))
     outputs = flat.new_empty((height, len(flat)))
-    for first in range(0, height, step):
-        last = min(first + step, height)
-        rows = read(first * width, last * width).view(-1, width)
-        outputs[first:last] = _times_transposed(tile[: last - first].copy_(rows), flat)
+
+    def read_rows(first: int) -> torch.Tensor:
+        return read(first * width, min(first + step, height) * width).view(-1, width)
+
+    def multiply(first: int, rows: torch.Tensor) -> None:
+        outputs[first : first + step] = _times_transposed(rows.to(flat.dtype), flat)
         if kept:
-            kept.values[first:last] = rows[:, kept.places]
+            kept.values[first : first + step] = rows[:, kept.places]
+
+    for_each_tile(range(0, height, step), read_rows, multiply)
     if kept:
         kept.is_filled = True
     return outputs.T.contiguous()
