@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from weightship.tensors.arrays import as_array, as_torch, converted
+from weightship.tensors.arrays import as_array, as_torch, converted, rounded_sum
 
 EVERY_BFLOAT16 = np.arange(1 << 16, dtype=np.uint16)
 
@@ -40,3 +40,33 @@ def test_each_pair_of_dtypes(source, target, size):
     values = values.to(getattr(torch, source))
     found = as_torch(converted(as_array(values, source), source, target), target)
     assert torch.equal(found, values.to(getattr(torch, target)))
+
+
+@pytest.mark.parametrize("addend", ["zero", "half a step", "small", "any bits"])
+def test_a_sum_is_torchs_for_every_bfloat16_in_every_block(addend):
+    chance = np.random.default_rng(0)
+    values = np.concatenate([chance.permutation(EVERY_BFLOAT16) for _ in range(5)])
+    weights = as_torch(values, "bfloat16").float()
+    with np.errstate(all="ignore"):
+        addends = {
+            "zero": np.zeros(len(values), np.float32),
+            "half a step": (weights.view(torch.int32) & 0x7F80_0000).view(torch.float32) / 256,
+            "small": weights * torch.from_numpy(chance.normal(0, 0.03, len(values))).float(),
+            "any bits": chance.integers(1 << 32, size=len(values), dtype="u4").view(np.float32),
+        }
+        update = torch.as_tensor(addends[addend])
+        before = values.tobytes()
+        found = rounded_sum(values, "bfloat16", update.numpy().copy(), "bfloat16")
+    assert_same_floats(as_torch(found, "bfloat16"), (weights + update).bfloat16())
+    assert values.tobytes() == before
+
+
+@pytest.mark.parametrize("source", ["bfloat16", "float16", "float32", "float64"])
+@pytest.mark.parametrize("target", ["bfloat16", "float16", "float32", "float64"])
+@pytest.mark.parametrize("size", [0, 1, 1000])
+def test_a_sum_is_rounded_once_for_each_pair_of_dtypes(source, target, size):
+    values, addend = torch.randn(2, size, generator=torch.Generator().manual_seed(0))
+    values = values.to(getattr(torch, source))
+    found = rounded_sum(as_array(values, source), source, addend.numpy().copy(), target)
+    expected = (values.float() + addend).to(getattr(torch, target))
+    assert torch.equal(as_torch(found, target), expected)

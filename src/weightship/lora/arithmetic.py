@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from weightship.tensors.arrays import rounded_sum
 from weightship.tensors.lazy import (
     ArrayReader,
     ArrayTensor,
@@ -34,11 +35,12 @@ class LowRankSum(ArrayTensor):
     scale: float
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+        return self.cast_reader(self.dtype, observe)
+
+    def cast_reader(self, dtype: str, observe: Observer | None = None) -> ArrayReader:
         (_, height, rank), width = self.left.shape, self.right.shape[2]
-        base, left, right = (
-            cast(part, "float32").array_reader(observe)
-            for part in (self.base, self.left, self.right)
-        )
+        base = self.base.array_reader(observe)
+        left, right = (cast(f, "float32").array_reader(observe) for f in (self.left, self.right))
 
         @functools.lru_cache(maxsize=1)
         def factors(matrix: int) -> tuple[np.ndarray, np.ndarray]:
@@ -54,8 +56,8 @@ class LowRankSum(ArrayTensor):
                 top, bottom = max(first, matrix * height), min(last, (matrix + 1) * height)
                 own = tall[top - matrix * height : bottom - matrix * height]
                 np.matmul(own, wide, out=_in_strips(rows[top - first : bottom - first]))
-            rows += base(first * width, last * width).reshape(-1, width)
-            return rows
+            weights = base(first * width, last * width)
+            return rounded_sum(weights, self.base.dtype, rows.reshape(-1), dtype)
 
         return arrays_by_rows(width, read_rows)
 

@@ -27,10 +27,7 @@ class Cast(ArrayTensor):
     source: Tensor
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        from weightship.tensors.arrays import converted
-
-        read = self.source.array_reader(observe)
-        return lambda start, stop: converted(read(start, stop), self.source.dtype, self.dtype)
+        return self.source.cast_reader(self.dtype, observe)
 
 
 def cast(tensor: Tensor, dtype: str) -> Tensor:
