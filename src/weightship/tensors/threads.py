@@ -16,12 +16,12 @@ _limits = contextlib.ExitStack()
 @contextlib.contextmanager
 def repeatable_arithmetic() -> Iterator[None]:
     """NumPy's warnings are off too: whoever meets a NaN or an overflow reports it by name."""
-    with _one_torch_thread(), _one_blas_thread(), np.errstate(all="ignore"):
+    with one_torch_thread(), _one_blas_thread(), np.errstate(all="ignore"):
         yield
 
 
 @contextlib.contextmanager
-def _one_torch_thread() -> Iterator[None]:
+def one_torch_thread() -> Iterator[None]:
     if importlib.util.find_spec("torch") is None:  # Hidden from the process of a head start.
         yield
         return
