@@ -1,8 +1,6 @@
 """Each check fails on a planted fault, and on nothing else."""
 
-import hashlib
 import json
-import random
 import subprocess
 from dataclasses import replace
 from unittest.mock import Mock
@@ -168,40 +166,12 @@ def test_bad_write_is_found_by_the_read_back_that_follows_it(
     write = Writer._write
 
     def write_badly(writer, batch):
-        content = bytearray().join(piece for piece, _ in batch)
+        content = bytearray().join(batch)
         damage(content)
-        write(writer, [(memoryview(content), None)])
+        write(writer, [memoryview(content)])
 
     monkeypatch.setattr(Writer, "_write", write_badly)
     assert named in run_with_fault(adapter, out, lambda folder: None, rehash=False)
-
-
-@pytest.mark.parametrize("damaged", [None, 0, 3, 7])
-@pytest.mark.parametrize(
-    "cores", ["22222222", "11111111", "11122222", "22121111"], ids="cores {}".format
-)
-def test_read_back_compares_every_batch(tmp_path, monkeypatch, damaged, cores):
-    pieces = [memoryview(random.Random(seed).randbytes(2 << 20)) for seed in range(8)]
-    write = Writer._write
-
-    def write_badly(writer, batch):
-        if batch and damaged is not None and batch[0][0] is pieces[damaged]:
-            content = bytearray(pieces[damaged])
-            flipped_at(-1)(content)
-            batch = [(memoryview(content), None)]
-        write(writer, batch)
-
-    has_one_core = Mock()
-    monkeypatch.setattr("weightship.serving.writer.has_one_core", has_one_core)
-    monkeypatch.setattr(Writer, "_write", write_badly)
-    with (tmp_path / "shard").open("wb") as file, Writer(file, keep_cached=False) as writer:
-        for piece, count in zip(pieces, cores, strict=True):
-            has_one_core.return_value = count == "1"
-            writer.write(piece)
-        sent = writer.finish()
-    assert ((tmp_path / "shard").read_bytes() == b"".join(pieces)) == (damaged is None)
-    assert sent.came_back == (damaged is None)
-    assert sent.sha256 == hashlib.sha256(b"".join(pieces)).hexdigest()
 
 
 def test_shard_that_came_back_as_sent_is_not_read_again(adapter, out, monkeypatch):

@@ -70,7 +70,9 @@ def write_shard(
         writer.write(memoryview(header))
         for name, tensor in tensors.items():
             for content in _tiles(name, tensor, masks, observe):
-                writer.write(content, hashers.get(name))
+                if name in hashers:  # Here, where the tile is still in the core's cache.
+                    hashers[name].update(content)
+                writer.write(content)
                 progress(content.nbytes)
         sent = writer.finish()
     read_back = ReadBack(LocalFile(path).version, Scan(sent.sha256)) if sent.came_back else None

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from blake3 import blake3
-
 from weightship.cores import has_one_core
 from weightship.errors import InputError
 from weightship.storage.files import LocalFile
 
 _BATCH_BYTES = 2 << 20
 _BATCHES_IN_FLIGHT = 6
+# Writes end on multiples of this, so that the kernel can cache them in large pages.
+_BLOCK_BYTES = 256 << 10
+_PIECES_PER_WRITE = 1024  # IOV_MAX, on Linux and macOS.
 # A larger burst of writes holds up the reads of a source that is on the same disk.
 _SYNC_BYTES = 16 << 20
 
-# Pieces of the file, each with the hasher of the tensor that it belongs to.
-_Batch = list[tuple[memoryview, blake3 | None]]
+_Batch = list[memoryview]
 
 
 @dataclass(frozen=True)
@@ -53,23 +53,24 @@ class Writer:
         for thread in (self._hashing, self._writing, self._syncing):
             thread.shutdown(cancel_futures=True)
 
-    def write(self, content: memoryview, hasher: blake3 | None = None) -> None:
-        self._batch.append((content, hasher))
+    def write(self, content: memoryview) -> None:
+        self._batch.append(content)
         self._size += content.nbytes
-        if not self._in_flight and has_one_core():
+        whole_blocks = self._size - self._size % _BLOCK_BYTES - self._sent
+        if whole_blocks and not self._in_flight and has_one_core():
             # Threads would only take turns, and each would find the piece gone from the cache.
-            batch = self._take_batch()
+            batch = self._take_batch(whole_blocks)
             self._hash(batch)
             self._write_and_compare(batch)
-        elif self._size - self._sent >= _BATCH_BYTES:
-            self._send(_BATCHES_IN_FLIGHT)
+        elif whole_blocks >= _BATCH_BYTES:
+            self._send(whole_blocks, _BATCHES_IN_FLIGHT)
         if self._size - self._synced >= _SYNC_BYTES and self._sync.done():
             self._sync.result()
             self._synced = self._size
             self._sync = self._syncing.submit(self._sync_and_forget)
 
     def finish(self) -> Sent:
-        self._send(0)
+        self._send(self._size - self._sent, 0)
         self._sync.result()
         os.fsync(self._file.fileno())
         came_back = not self._has_differed and os.fstat(self._file.fileno()).st_size == self._size
@@ -82,12 +83,13 @@ class Writer:
         if not self._keep_cached:
             self._written.uncache(0, compared)
 
-    def _take_batch(self) -> _Batch:
-        batch, self._batch, self._sent = self._batch, [], self._size
+    def _take_batch(self, size: int) -> _Batch:
+        batch, self._batch = _split(self._batch, size)
+        self._sent += size
         return batch
 
-    def _send(self, in_flight: int) -> None:
-        batch = self._take_batch()
+    def _send(self, size: int, in_flight: int) -> None:
+        batch = self._take_batch(size)
         hashed = self._hashing.submit(self._hash, batch)
         written = self._writing.submit(self._write_and_compare, batch)
         self._in_flight.append((hashed, written))
@@ -96,15 +98,13 @@ class Writer:
                 job.result()
 
     def _hash(self, batch: _Batch) -> None:
-        for content, hasher in batch:
-            if hasher is not None:
-                hasher.update(content)
+        for content in batch:
             self._digest.update(content)
 
     def _write_and_compare(self, batch: _Batch) -> None:
         self._write(batch)
         # Comparing the bytes proves as much as hashing them again, at a fraction of the cost.
-        for content, _ in batch:
+        for content in batch:
             self._has_differed |= not self._is_in_file(content, self._compared)
             self._compared += content.nbytes
 
@@ -118,5 +118,14 @@ class Writer:
         return self._found.startswith(content)  # Far quicker than == between memoryviews.
 
     def _write(self, batch: _Batch) -> None:
-        self._file.writelines(content for content, _ in batch)
-        self._file.flush()
+        while batch:
+            _, batch = _split(batch, os.writev(self._file.fileno(), batch[:_PIECES_PER_WRITE]))
+
+
+def _split(pieces: _Batch, size: int) -> tuple[_Batch, _Batch]:
+    """The first `size` bytes, and the rest."""
+    for index, piece in enumerate(pieces):
+        if size < piece.nbytes:
+            return [*pieces[:index], piece[:size]], [piece[size:], *pieces[index + 1 :]]
+        size -= piece.nbytes
+    return pieces, []

@@ -1,0 +1,61 @@
+"""The writer puts every byte in the file, in order, and notices when it did not."""
+
+import hashlib
+import os
+import random
+from unittest.mock import Mock
+
+import pytest
+
+from weightship.serving.writer import Sent, Writer
+
+
+@pytest.mark.parametrize("damaged", [None, 0, 3, 7])
+@pytest.mark.parametrize(
+    "cores", ["22222222", "11111111", "11122222", "22121111"], ids="cores {}".format
+)
+def test_read_back_compares_every_batch(tmp_path, monkeypatch, damaged, cores):
+    pieces = [memoryview(random.Random(seed).randbytes(2 << 20)) for seed in range(8)]
+    write = Writer._write
+
+    def write_badly(writer, batch):
+        if batch and damaged is not None and batch[0] is pieces[damaged]:
+            content = bytearray(pieces[damaged])
+            content[-1] ^= 1
+            batch = [memoryview(content)]
+        write(writer, batch)
+
+    has_one_core = Mock()
+    monkeypatch.setattr("weightship.serving.writer.has_one_core", has_one_core)
+    monkeypatch.setattr(Writer, "_write", write_badly)
+    with (tmp_path / "shard").open("wb") as file, Writer(file, keep_cached=False) as writer:
+        for piece, count in zip(pieces, cores, strict=True):
+            has_one_core.return_value = count == "1"
+            writer.write(piece)
+        sent = writer.finish()
+    assert ((tmp_path / "shard").read_bytes() == b"".join(pieces)) == (damaged is None)
+    assert sent.came_back == (damaged is None)
+    assert sent.sha256 == hashlib.sha256(b"".join(pieces)).hexdigest()
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("most_per_write", [None, 70_001], ids=["whole writes", "short writes"])
+def test_pieces_of_any_size_arrive_whole(tmp_path, monkeypatch, seed, most_per_write):
+    chance, writev = random.Random(seed), os.writev
+    sizes = [chance.choice([0, 2, 4096, 1 << 18, chance.randrange(3 << 20)]) for _ in range(20)]
+    sizes[10:10] = [2] * 3000  # More than one system call takes.
+    pieces = [chance.randbytes(size) for size in sizes]
+    if most_per_write:
+        monkeypatch.setattr(
+            os, "writev", lambda fd, some: writev(fd, [b"".join(some)[:most_per_write]])
+        )
+    monkeypatch.setattr(
+        "weightship.serving.writer.has_one_core", lambda: chance.random() < seed / 5
+    )
+    with (tmp_path / "shard").open("wb") as file, Writer(file, keep_cached=False) as writer:
+        for piece in pieces:
+            writer.write(memoryview(piece))
+        sent = writer.finish()
+    whole = b"".join(pieces)
+    assert (tmp_path / "shard").read_bytes() == whole
+    assert sent == Sent(len(whole), hashlib.sha256(whole).hexdigest(), came_back=True)
