@@ -155,6 +155,9 @@ class MemoryFile(File):
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
         return self._content[offset : offset + (self.size if size is None else size)]
 
+    def sha256(self) -> str:
+        return self.fingerprint
+
     def check_unchanged(self) -> None:
         """Nothing else can write to it."""
 
