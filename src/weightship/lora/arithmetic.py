@@ -12,6 +12,7 @@ from weightship.tensors.lazy import (
     ArrayTensor,
     Observer,
     Reader,
+    Shape,
     Tensor,
     arrays_by_rows,
     by_rows,
@@ -20,6 +21,7 @@ from weightship.tensors.sums import column_sums
 from weightship.tensors.views import cast, window
 
 _STRIP_COLUMNS = 256
+_CACHE_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,13 @@ class LowRankSum(ArrayTensor):
         def factors(matrix: int) -> tuple[np.ndarray, np.ndarray]:
             tall = left(matrix * height * rank, (matrix + 1) * height * rank)
             wide = right(matrix * rank * width, (matrix + 1) * rank * width)
-            strips = np.ascontiguousarray(_in_strips(wide.reshape(rank, width)))
-            return tall.reshape(height, rank) * np.float32(self.scale), strips
+            strips = _in_strips(wide.reshape(rank, width))
+            packed = _aligned_floats(strips.shape)
+            packed[:] = strips
+            return tall.reshape(height, rank) * np.float32(self.scale), packed
 
         def read_rows(first: int, last: int) -> np.ndarray:
-            rows = np.empty((last - first, width), np.float32)
+            rows = _aligned_floats((last - first, width))
             for matrix in range(first // height, -(-last // height)):
                 tall, wide = factors(matrix)
                 top, bottom = max(first, matrix * height), min(last, (matrix + 1) * height)
@@ -60,6 +64,14 @@ class LowRankSum(ArrayTensor):
             return rounded_sum(weights, self.base.dtype, rows.reshape(-1), dtype)
 
         return arrays_by_rows(width, read_rows)
+
+
+def _aligned_floats(shape: Shape) -> np.ndarray:
+    """An empty array that starts on a cache line. In NumPy's own, each vector straddles two."""
+    size = 4 * math.prod(shape)
+    memory = np.empty(size + _CACHE_LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE_BYTES
+    return memory[start : start + size].view(np.float32).reshape(shape)
 
 
 def _in_strips(matrix: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ ArrayReader = Callable[[int, int], "np.ndarray"]
 Observer = Callable[["Stored", int, memoryview], None]
 
 # Fits a core's L2 cache in float32, together with its 16-bit source and result.
-TILE_ELEMENTS = 1 << 18
+TILE_ELEMENTS = 1 << 17
 
 
 @dataclass(frozen=True)
