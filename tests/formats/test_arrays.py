@@ -42,8 +42,9 @@ def test_each_pair_of_dtypes(source, target, size):
     assert torch.equal(found, values.to(getattr(torch, target)))
 
 
+@pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("addend", ["zero", "half a step", "small", "any bits"])
-def test_a_sum_is_torchs_for_every_bfloat16_in_every_block(addend):
+def test_a_sum_is_torchs_for_every_bfloat16(addend):
     chance = np.random.default_rng(0)
     values = np.concatenate([chance.permutation(EVERY_BFLOAT16) for _ in range(5)])
     weights = as_torch(values, "bfloat16").float()
@@ -61,6 +62,7 @@ def test_a_sum_is_torchs_for_every_bfloat16_in_every_block(addend):
     assert values.tobytes() == before
 
 
+@pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("source", ["bfloat16", "float16", "float32", "float64"])
 @pytest.mark.parametrize("target", ["bfloat16", "float16", "float32", "float64"])
 @pytest.mark.parametrize("size", [0, 1, 1000])

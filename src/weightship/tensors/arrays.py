@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from weightship.tensors import kernels
 from weightship.tensors.dtypes import DTYPES, torch_dtype
 
 if TYPE_CHECKING:
     import torch
 
 _BFLOAT16_NAN = 0x7FC0
-# Few enough that the passes over them, all in one buffer, stay in a core's own cache.
-_BLOCK_ELEMENTS = 1 << 17
 
 
 def array_dtype(dtype: str) -> np.dtype:
@@ -51,18 +50,12 @@ def converted(values: np.ndarray, source: str, target: str) -> np.ndarray:
 
 def rounded_sum(values: np.ndarray, source: str, addend: np.ndarray, target: str) -> np.ndarray:
     """Adds two flat arrays in float32, and rounds once. `addend` is float32, and is used up."""
-    if (source, target) != ("bfloat16", "bfloat16"):
-        addend += converted(values, source, "float32")
-        return converted(addend, "float32", target)
-    halves = np.empty_like(values)
-    for start in range(0, len(values), _BLOCK_ELEMENTS):
-        block = slice(start, start + _BLOCK_ELEMENTS)
-        bits, upper = _overlapping_words(len(values[block]))
-        upper[:] = values[block]
-        sums = bits.view(np.float32)
-        sums += addend[block]
-        _round_into(halves[block], sums, bits, upper)
-    return halves
+    if kernels.compiled and source == target == "bfloat16":
+        sums = np.empty_like(values)
+        kernels.compiled.add_and_round(sums, values, addend)
+        return sums
+    addend += converted(values, source, "float32")
+    return converted(addend, "float32", target)
 
 
 def _from_bfloat16(values: np.ndarray) -> np.ndarray:
@@ -72,25 +65,15 @@ def _from_bfloat16(values: np.ndarray) -> np.ndarray:
 
 
 def _to_bfloat16(values: np.ndarray) -> np.ndarray:
-    halves = np.empty(len(values), np.uint16)
-    _round_into(halves, values, *_overlapping_words(len(values)))
-    return halves
-
-
-def _round_into(
-    halves: np.ndarray, values: np.ndarray, bits: np.ndarray, upper: np.ndarray
-) -> None:
-    """The upper half of each float of a flat array: to the nearest, and ties to even.
-
-    `bits` and `upper` are overlapping words to work in. `values` may lie in them.
-    """
-    # The carry may make a number of a NaN.
-    nans = np.isnan(values) if np.isnan(values.max(initial=0.0)) else None
+    """The upper half of each float of a flat array: to the nearest, and ties to even."""
+    bits, upper = _overlapping_words(len(values))
     np.add(values.view(np.uint32), 0x8000, out=bits)
-    halves[:] = upper
-    halves[np.flatnonzero(bits.astype(np.uint16) == 0)] &= 0xFFFE
-    if nans is not None:
-        halves[nans] = _BFLOAT16_NAN
+    ties = np.flatnonzero(bits.astype(np.uint16) == 0)
+    halves = upper.astype(np.uint16)
+    halves[ties] &= 0xFFFE
+    if np.isnan(values.max(initial=0.0)):  # The carry may have made a number of it.
+        halves[np.isnan(values)] = _BFLOAT16_NAN
+    return halves
 
 
 def _overlapping_words(count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from weightship.tensors import kernels
 from weightship.tensors.arrays import converted
 from weightship.tensors.lazy import (
     TILE_ELEMENTS,
@@ -19,13 +20,28 @@ from weightship.tensors.views import cast
 
 def column_sums(tensor: Tensor, *, squared: bool = False) -> np.ndarray:
     width = math.prod(tensor.shape[1:])
-    read = (tensor if tensor.dtype == "float64" else cast(tensor, "float32")).array_reader()
+    if tensor.dtype != "float64" and (squared or tensor.dtype != "bfloat16"):
+        tensor = cast(tensor, "float32")
+    read = tensor.array_reader()
     step = max(TILE_ELEMENTS // width, 1) * width
     total = np.zeros(width)
     for start in range(0, tensor.numel, step):
         rows = read(start, min(start + step, tensor.numel)).reshape(-1, width)
-        total += (np.square(rows, dtype=float) if squared else rows).sum(axis=0, dtype=float)
+        if tensor.dtype == "bfloat16":
+            total += _bfloat16_sums(rows)
+        else:
+            total += (np.square(rows, dtype=float) if squared else rows).sum(axis=0, dtype=float)
     return total
+
+
+def _bfloat16_sums(rows: np.ndarray) -> np.ndarray:
+    # NumPy adds a lone column in another order than the kernel does.
+    if kernels.compiled and rows.shape[1] > 1:
+        total = np.zeros(rows.shape[1])
+        kernels.compiled.add_rows(total, rows)
+        return total
+    floats = converted(rows.reshape(-1), "bfloat16", "float32")
+    return floats.reshape(rows.shape).sum(axis=0, dtype=float)
 
 
 @dataclass(frozen=True)
