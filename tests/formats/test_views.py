@@ -72,11 +72,11 @@ def test_a_mosaic_lays_later_boxes_over_earlier_ones(shape, data):
 
 
 @quick
-@given(st.lists(st.sampled_from([1, 3, 700, TILE_ELEMENTS + 1]), max_size=2).map(tuple))
+@given(st.lists(st.sampled_from([1, 3, 700, 28_672, TILE_ELEMENTS + 1]), max_size=2).map(tuple))
 def test_tiles_follow_each_other_and_stay_small(shape):
     end = 0
     for start, stop in itertools.islice(tile_bounds(shape), 50):
         assert start == end
-        assert 0 < stop - start <= TILE_ELEMENTS
+        assert 0 < stop - start <= 2 * TILE_ELEMENTS
         end = stop
     assert end == math.prod(shape) or end > 25 * TILE_ELEMENTS

@@ -27,6 +27,9 @@ Observer = Callable[["Stored", int, memoryview], None]
 # Fits a core's L2 cache in float32, together with its 16-bit source and result.
 TILE_ELEMENTS = 1 << 17
 
+# Each tile of a merge takes a pass over a LoRA's whole wide factor, so wide rows get larger tiles.
+_WIDE_ROW_ELEMENTS = TILE_ELEMENTS // 8
+
 
 @dataclass(frozen=True)
 class Tensor(ABC):
@@ -122,11 +125,12 @@ def bytes_of(values: "torch.Tensor") -> memoryview:
 
 
 def tile_bounds(shape: Shape) -> Iterator[tuple[int, int]]:
-    """Cuts a shape into ranges of about TILE_ELEMENTS that hold whole rows."""
+    """Cuts a shape into ranges of whole rows, with at most twice TILE_ELEMENTS in each."""
     total = math.prod(shape)
     rows = (math.prod(shape[axis:]) for axis in range(1, len(shape)))
     width = next((row for row in rows if row <= TILE_ELEMENTS), 1)
-    step = TILE_ELEMENTS // max(width, 1) * max(width, 1)
+    size = TILE_ELEMENTS if width <= _WIDE_ROW_ELEMENTS else 2 * TILE_ELEMENTS
+    step = size // max(width, 1) * max(width, 1)
     return ((start, min(start + step, total)) for start in range(0, total, step))
 
 
