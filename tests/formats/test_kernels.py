@@ -82,14 +82,15 @@ def test_arrays_that_do_not_fit_are_refused(compiled):
 
 
 @pytest.mark.slow
-def test_an_install_without_a_compiler_releases_the_same_files(compiled, tmp_path):
+@pytest.mark.parametrize("setting", [{"CC": "no-compiler"}, {"CFLAGS": "-ffast-math"}], ids=str)
+def test_an_install_that_cannot_compile_them_releases_the_same_weights(setting, compiled, tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(
         ROOT / "src", source / "src", ignore=shutil.ignore_patterns("*.egg-info", "*.so")
     )
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
-    environment = os.environ | {"CC": str(tmp_path / "no-compiler"), "PYTHONPATH": str(target)}
+    environment = os.environ | setting | {"PYTHONPATH": str(target)}
 
     def python(*arguments):
         return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)

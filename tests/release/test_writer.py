@@ -19,7 +19,7 @@ def test_read_back_compares_every_batch(tmp_path, monkeypatch, damaged, cores):
     write = Writer._write
 
     def write_badly(writer, batch):
-        if batch and damaged is not None and batch[0] is pieces[damaged]:
+        if batch and damaged is not None and batch[0].obj is pieces[damaged].obj:
             content = bytearray(pieces[damaged])
             content[-1] ^= 1
             batch = [memoryview(content)]
@@ -42,7 +42,9 @@ def test_read_back_compares_every_batch(tmp_path, monkeypatch, damaged, cores):
 @pytest.mark.parametrize("most_per_write", [None, 70_001], ids=["whole writes", "short writes"])
 def test_pieces_of_any_size_arrive_whole(tmp_path, monkeypatch, seed, most_per_write):
     chance, writev = random.Random(seed), os.writev
-    sizes = [chance.choice([0, 2, 4096, 1 << 18, chance.randrange(3 << 20)]) for _ in range(20)]
+    sizes = [
+        chance.choice([0, 2, 4096, 1 << 18, chance.randrange(0, 3 << 20, 2)]) for _ in range(20)
+    ]
     sizes[10:10] = [2] * 3000  # More than one system call takes.
     pieces = [chance.randbytes(size) for size in sizes]
     if most_per_write:
@@ -54,7 +56,7 @@ def test_pieces_of_any_size_arrive_whole(tmp_path, monkeypatch, seed, most_per_w
     )
     with (tmp_path / "shard").open("wb") as file, Writer(file, keep_cached=False) as writer:
         for piece in pieces:
-            writer.write(memoryview(piece))
+            writer.write(memoryview(piece).cast("H") if piece else memoryview(piece))
         sent = writer.finish()
     whole = b"".join(pieces)
     assert (tmp_path / "shard").read_bytes() == whole

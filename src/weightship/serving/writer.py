@@ -54,7 +54,7 @@ class Writer:
             thread.shutdown(cancel_futures=True)
 
     def write(self, content: memoryview) -> None:
-        self._batch.append(content)
+        self._batch.append(content.cast("B"))
         self._size += content.nbytes
         whole_blocks = self._size - self._size % _BLOCK_BYTES - self._sent
         if whole_blocks and not self._in_flight and has_one_core():

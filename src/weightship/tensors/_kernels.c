@@ -5,6 +5,11 @@
 #include <stdint.h>
 #include <string.h>
 
+/* The build is optional, so failing it leaves the work to NumPy. */
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__
+#error "-ffast-math would turn NaNs into numbers, and flush the smallest values to zero."
+#endif
+
 /* With glibc, the loader picks the widest vectors that the processor has. */
 #if !defined(__x86_64__) || !defined(__GLIBC__)
 #define VECTORISED
