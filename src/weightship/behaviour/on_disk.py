@@ -19,7 +19,7 @@ from weightship.tensors.lazy import Observer, Tensor
 
 _aten = torch.ops.aten
 _SAME_VALUES = (_aten.detach, _aten.alias, _aten.clone, _aten._to_copy)
-_LINEAR_TILE_ELEMENTS = 1 << 20
+_LINEAR_TILE_ELEMENTS = 1 << 19
 _HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
