@@ -15,33 +15,27 @@ from weightship.tensors.lazy import (
     Tensor,
     arrays_by_rows,
 )
-from weightship.tensors.views import cast
 
 
 def column_sums(tensor: Tensor, *, squared: bool = False) -> np.ndarray:
-    width = math.prod(tensor.shape[1:])
-    if tensor.dtype != "float64" and (squared or tensor.dtype != "bfloat16"):
-        tensor = cast(tensor, "float32")
-    read = tensor.array_reader()
+    width, read = math.prod(tensor.shape[1:]), tensor.array_reader()
     step = max(TILE_ELEMENTS // width, 1) * width
     total = np.zeros(width)
     for start in range(0, tensor.numel, step):
         rows = read(start, min(start + step, tensor.numel)).reshape(-1, width)
-        if tensor.dtype == "bfloat16":
-            total += _bfloat16_sums(rows)
-        else:
-            total += (np.square(rows, dtype=float) if squared else rows).sum(axis=0, dtype=float)
+        total += _tile_sums(rows, tensor.dtype, squared)
     return total
 
 
-def _bfloat16_sums(rows: np.ndarray) -> np.ndarray:
+def _tile_sums(rows: np.ndarray, dtype: str, squared: bool) -> np.ndarray:
     # NumPy adds a lone column in another order than the kernel does.
-    if kernels.compiled and rows.shape[1] > 1:
+    if kernels.compiled and dtype == "bfloat16" and not squared and rows.shape[1] > 1:
         total = np.zeros(rows.shape[1])
         kernels.compiled.add_rows(total, rows)
         return total
-    floats = converted(rows.reshape(-1), "bfloat16", "float32")
-    return floats.reshape(rows.shape).sum(axis=0, dtype=float)
+    if dtype != "float64":
+        rows = converted(rows.reshape(-1), dtype, "float32").reshape(rows.shape)
+    return (np.square(rows, dtype=float) if squared else rows).sum(axis=0, dtype=float)
 
 
 @dataclass(frozen=True)
