@@ -6,10 +6,17 @@ import transformers
 
 from weightship.formats import read_weights
 from weightship.formats.weights import Hints
+from weightship.storage.files import MemoryFile
 from weightship.storage.locate import locate
-from weightship.tensors.lazy import bytes_of
+from weightship.tensors.lazy import Stored, bytes_of
 
 LORA_ALPHA = 6
+
+
+def stored(values):
+    content = bytes(bytes_of(values.detach().contiguous().reshape(-1)))
+    dtype = str(values.dtype).removeprefix("torch.")
+    return Stored(tuple(values.shape), dtype, MemoryFile("test", content), 0)
 
 
 def small_llama(seed=0, **settings):

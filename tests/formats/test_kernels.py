@@ -1,29 +1,21 @@
 """The compiled loops change the speed of a release, and nothing else."""
 
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
 import torch
+from formats.checkpoint_samples import stored
+from installing import install_into
 
-from weightship.storage.files import MemoryFile
 from weightship.tensors import kernels
-from weightship.tensors.arrays import as_array, as_torch, rounded_sum
+from weightship.tensors.arrays import as_torch, rounded_sum
 from weightship.tensors.finite import INFINITY, NAN, fault_in
-from weightship.tensors.lazy import Stored, bytes_of
+from weightship.tensors.lazy import bytes_of
 from weightship.tensors.sums import column_sums
-
-ROOT = Path(__file__).parents[2]
-
-
-def stored(values):
-    content = as_array(values, "bfloat16").tobytes()
-    return Stored(tuple(values.shape), "bfloat16", MemoryFile("rows", content), 0)
 
 
 @pytest.mark.usefixtures("with_and_without_kernels")
@@ -84,19 +76,13 @@ def test_arrays_that_do_not_fit_are_refused(compiled):
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", [{"CC": "no-compiler"}, {"CFLAGS": "-ffast-math"}], ids=str)
 def test_an_install_that_cannot_compile_them_releases_the_same_weights(setting, compiled, tmp_path):
-    source, target = tmp_path / "source", tmp_path / "installed"
-    shutil.copytree(
-        ROOT / "src", source / "src", ignore=shutil.ignore_patterns("*.egg-info", "*.so")
-    )
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
+    target = tmp_path / "installed"
     environment = os.environ | setting | {"PYTHONPATH": str(target)}
 
     def python(*arguments):
         return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
 
-    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
-    python("-m", "pip", "install", "--quiet", *offline, "--target", target, source)
+    install_into(target, environment)
     assert python("-c", "from weightship.tensors.kernels import *; print(compiled)") == "None\n"
 
     model = tiny.llama(torch.bfloat16, hidden_size=256, intermediate_size=1536)

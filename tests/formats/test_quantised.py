@@ -3,14 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from formats.checkpoint_samples import assert_same
+from formats.checkpoint_samples import assert_same, stored
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from weightship.errors import InputError
 from weightship.quantised import dequantise
-from weightship.storage.files import MemoryFile
-from weightship.tensors.lazy import Stored, bytes_of
 
 FP8 = torch.float8_e4m3fn
 FLOAT_8 = {"type": "float", "num_bits": 8, "symmetric": True}
@@ -18,11 +16,6 @@ quick = settings(derandomize=True, deadline=None, max_examples=60)
 
 
 def plain(state, quantization=None, **config):
-    def stored(values):
-        content = bytes(bytes_of(values.detach().reshape(-1)))
-        dtype = str(values.dtype).removeprefix("torch.")
-        return Stored(tuple(values.shape), dtype, MemoryFile("test", content), 0)
-
     tensors = {name: stored(values) for name, values in state.items()}
     return dequantise(tensors, config | {"quantization_config": quantization}, "the base")
 

@@ -2,19 +2,15 @@ import itertools
 import math
 
 import torch
+from formats.checkpoint_samples import stored
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from weightship.storage.files import MemoryFile
-from weightship.tensors.lazy import TILE_ELEMENTS, Stored, bytes_of, tile_bounds
+from weightship.tensors.lazy import TILE_ELEMENTS, bytes_of, tile_bounds
 from weightship.tensors.views import Joined, Mosaic, cast, span, transposed, window
 
 quick = settings(derandomize=True, deadline=None, max_examples=150)
 shapes = st.lists(st.integers(1, 5), min_size=1, max_size=4).map(tuple)
-
-
-def stored(values):
-    return Stored(tuple(values.shape), "float32", MemoryFile("test", values.numpy().tobytes()), 0)
 
 
 def counting(*shape):

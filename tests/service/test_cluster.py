@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from installing import install_into
 from prefect_server import Server, eventually
 from service.service_kit import (
     DEPLOY,
@@ -71,19 +72,10 @@ def database_port(tmp_path):
 @pytest.fixture
 def python(tmp_path):
     """An interpreter that has the wheel and the dependencies, and cannot see the checkout."""
-    source, home = tmp_path / "source", tmp_path / "venv"
-    shutil.copytree(
-        DEPLOY.parent / "src", source / "src", ignore=shutil.ignore_patterns("*.egg-info")
-    )
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(DEPLOY.parent / name, source)
+    home = tmp_path / "venv"
     venv.create(home, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(home)}))
-    install = ["install", "-q", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
-    subprocess.run(
-        [sys.executable, "-m", "pip", *install, "--target", packages, source], check=True
-    )
-    shutil.rmtree(source)
+    install_into(packages)
     # A folder that is added this way has its own .pth files, the editable install's, ignored.
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     python = home / "bin" / "python"
