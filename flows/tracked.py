@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from weightship.errors import Error, PassingFault, first_line
 from weightship.flows.connection import connected
 from weightship.memory import quick_imports
-from weightship.model.library_loading import load_libraries
+from weightship.model.library_loading import load_peft
 from weightship.recipe.model import Recipe
 from weightship.release.manifest import Release
 from weightship.service import names
@@ -54,9 +54,7 @@ def _load_while_starting(recipe: Recipe, dry_run: bool, server: OwnServer) -> No
     with quick_imports():
         importlib.import_module("weightship.flows.release")
     if recipe.checkpoint and not dry_run and not server.is_ready():
-        load_libraries()
-        with quick_imports():
-            importlib.import_module("peft")
+        load_peft()
 
 
 def _run_flow(
@@ -86,6 +84,9 @@ def _run_flow(
                 outcome = error
                 return runs.failed(error)
         return release.completed(outcome)
+
+    # Prefect would import FastAPI, for 0.15 s, only to encode that one boolean.
+    vars(local_release)["serialize_parameters"] = dict
 
     try:
         with _prefect_off_the_console():

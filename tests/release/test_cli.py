@@ -172,3 +172,16 @@ def test_scipy_still_serves_those_who_call_it_later():
         "from scipy.optimize import minimize"
     )
     assert run_python(program) == "[1 0]\n"
+
+
+def test_a_release_does_not_search_its_modules_for_the_source_of_operators(adapter, out, tmp_path):
+    program = (
+        "import inspect, sys; from weightship.cli import commands;"
+        "commands.main(sys.argv[1:], standalone_mode=False);"
+        "searched = inspect.modulesbyfile.values();"
+        "print('peft' in sys.modules, 'torch' in searched, inspect.getmodule.__module__)"
+    )
+    recipe = tmp_path / "r.yaml"
+    recipe.write_text(f"checkpoint: {adapter}\noutput: {out}\n")
+    printed = run_python(program, "run", recipe, "--direct", "--dry-run")
+    assert printed.splitlines()[-1] == "True False inspect"

@@ -26,6 +26,7 @@ output: ../${PRIVATE}/{id}
 verify: {behaviour: false}
 schedule: {cron: 0 3 1 1 *, timezone: Europe/Berlin}
 """
+LIST_IMPORTS = {"PYTHONPROFILEIMPORTTIME": "1"}
 
 
 def test_history_pauses_and_slots_outlast_every_kind_of_stop(model, tmp_path, monkeypatch):
@@ -40,10 +41,11 @@ def test_history_pauses_and_slots_outlast_every_kind_of_stop(model, tmp_path, mo
     }
     monkeypatch.setenv("PREFECT_API_AUTH_STRING", "user:password")
 
-    local = weightship("run", configs / "chat.yaml", "--json", env=env)
+    local = weightship("run", configs / "chat.yaml", "--json", env=env | LIST_IMPORTS)
     assert local.returncode == 0, local.stderr
     assert json.loads(local.stdout)["status"] == "published"
     assert "Traceback" not in local.stderr
+    assert "prefect.flow_engine" in local.stderr and "fastapi.routing" not in local.stderr
 
     with (
         open_destination(f"{tmp_path}/private-folder/{{id}}"),  # Runs wait for this lock.
@@ -92,7 +94,7 @@ def test_history_pauses_and_slots_outlast_every_kind_of_stop(model, tmp_path, mo
 def check_history_of_local_run(server):
     (run,) = server.api.post("/flow_runs/filter", {"flow_runs": {"name": {"like_": "chat:"}}})
     assert (run["name"], run["state_name"]) == ("chat: runs/checkpoint-1", "Completed")
-    assert "private-folder" not in json.dumps(run["parameters"])
+    assert run["parameters"] == {"dry_run": False}  # And so nothing that the recipe expanded.
     tasks = sorted(server.of_run("task_runs", run["id"]), key=lambda task: task["start_time"])
     assert [task["name"] for task in tasks] == [
         *("pick-checkpoint", "open-inputs", "load-checkpoint", "merge-LoRA", "extend-vocab"),

@@ -1,7 +1,8 @@
-"""Imports torch and transformers, less the work that a release has no use for."""
+"""Imports torch, transformers and PEFT, less the work that a release has no use for."""
 
 import contextlib
 import importlib
+import inspect
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +23,7 @@ def load_libraries() -> None:
     """Saves the most if it is called before anything else imports transformers."""
     if are_libraries_loaded():
         return
-    with quick_imports():
+    with quick_imports(), _modules_from_frames():
         importlib.import_module("torch")
         with _index_from_file_ends():
             importlib.import_module("transformers")
@@ -30,6 +31,36 @@ def load_libraries() -> None:
             _index_models_once()
             _put_off_scipy()
             importlib.import_module("transformers.modeling_utils")
+
+
+def load_peft() -> None:
+    if "peft" in sys.modules:
+        return
+    load_libraries()
+    with quick_imports(), _modules_from_frames():
+        importlib.import_module("peft")
+
+
+@contextlib.contextmanager
+def _modules_from_frames() -> Iterator[None]:
+    """torch notes where each operator is defined, for which `inspect` seeks a frame's module.
+
+    It resolves the path of every loaded module to find it, for 0.3 s; the frame has its name.
+    """
+    search = inspect.getmodule
+
+    def getmodule(value: object, _filename: str | None = None) -> ModuleType | None:
+        if inspect.isframe(value):
+            module = sys.modules.get(value.f_globals.get("__name__", ""))
+            if getattr(module, "__file__", None) == value.f_code.co_filename:
+                return module
+        return search(value, _filename)
+
+    vars(inspect)["getmodule"] = getmodule
+    try:
+        yield
+    finally:
+        inspect.getmodule = search
 
 
 @contextlib.contextmanager
