@@ -1,5 +1,6 @@
 """The writer puts every byte in the file, in order, and notices when it did not."""
 
+import errno
 import hashlib
 import os
 import random
@@ -61,3 +62,25 @@ def test_pieces_of_any_size_arrive_whole(tmp_path, monkeypatch, seed, most_per_w
     whole = b"".join(pieces)
     assert (tmp_path / "shard").read_bytes() == whole
     assert sent == Sent(len(whole), hashlib.sha256(whole).hexdigest(), came_back=True)
+
+
+def write_megabytes(path, count):
+    with path.open("wb") as file, Writer(file, keep_cached=False) as writer:
+        for _ in range(count):
+            writer.write(memoryview(bytes(1 << 20)))
+        return writer.finish()
+
+
+def test_the_whole_file_is_made_durable(tmp_path, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: sizes.append(os.fstat(descriptor).st_size))
+    write_megabytes(tmp_path / "shard", 21)
+    assert sizes[-1:] == [21 << 20]
+
+
+@pytest.mark.parametrize("megabytes", [5, 60], ids=["the last", "an early one"])
+def test_a_write_back_that_fails_once_fails_the_file(tmp_path, monkeypatch, megabytes):
+    outcomes = [OSError(errno.EIO, "the disk failed"), *[None] * megabytes]
+    monkeypatch.setattr("weightship.serving.writer.write_back", Mock(side_effect=outcomes))
+    with pytest.raises(OSError, match="the disk failed"):
+        write_megabytes(tmp_path / "shard", megabytes)

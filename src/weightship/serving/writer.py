@@ -11,6 +11,7 @@ from typing import BinaryIO
 from weightship.cores import has_one_core
 from weightship.errors import InputError
 from weightship.storage.files import LocalFile
+from weightship.storage.write_back import write_back
 
 _BATCH_BYTES = 2 << 20
 _BATCHES_IN_FLIGHT = 6
@@ -18,7 +19,7 @@ _BATCHES_IN_FLIGHT = 6
 _BLOCK_BYTES = 256 << 10
 _PIECES_PER_WRITE = 1024  # IOV_MAX, on Linux and macOS.
 # A larger burst of writes holds up the reads of a source that is on the same disk.
-_SYNC_BYTES = 16 << 20
+_SYNC_BYTES = 4 << 20
 
 _Batch = list[memoryview]
 
@@ -78,7 +79,7 @@ class Writer:
 
     def _sync_and_forget(self) -> None:
         compared = self._compared
-        os.fsync(self._file.fileno())
+        write_back(self._file.fileno())
         # The next batches reuse these pages, which costs far less than fresh ones.
         if not self._keep_cached:
             self._written.uncache(0, compared)

@@ -94,6 +94,8 @@ class LocalFile(File):
         self.written_at = status.st_mtime
         self.version = _version(status)
         self.fingerprint = f"{self.version}:{status.st_ctime_ns}"
+        # Doubles Linux's read-ahead, which is otherwise used up before a tile is computed.
+        self._advise("POSIX_FADV_SEQUENTIAL", 0, self.size)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while buffer.nbytes:
@@ -116,9 +118,12 @@ class LocalFile(File):
 
     def uncache(self, start: int, stop: int) -> None:
         """Asks the system to drop this range from the page cache. Unsynced pages stay."""
-        if stop > start and hasattr(os, "posix_fadvise"):
+        self._advise("POSIX_FADV_DONTNEED", start, stop)
+
+    def _advise(self, advice: str, start: int, stop: int) -> None:
+        if stop > start and hasattr(os, advice):
             with contextlib.suppress(OSError):
-                os.posix_fadvise(self._descriptor, start, stop - start, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(self._descriptor, start, stop - start, getattr(os, advice))
 
     def __eq__(self, other: object) -> bool:
         """The same file, and untouched between the two times that it was opened."""
