@@ -125,7 +125,13 @@ def test_a_release_does_not_wait_for_scipy(adapter, out, tmp_path):
     assert "scipy.optimize" not in modules
 
 
-def test_a_release_reads_the_source_of_transformers_models_once(adapter, out, tmp_path):
+@pytest.fixture
+def dry_run(adapter, out, tmp_path):
+    (tmp_path / "r.yaml").write_text(f"checkpoint: {adapter}\noutput: {out}\n")
+    return "run", tmp_path / "r.yaml", "--direct", "--dry-run"
+
+
+def test_a_release_reads_the_source_of_transformers_models_once(dry_run):
     program = (
         "import sys; opened = [];"
         "sys.addaudithook(lambda event, given: event == 'open' and opened.append(str(given[0])));"
@@ -133,10 +139,7 @@ def test_a_release_reads_the_source_of_transformers_models_once(adapter, out, tm
         "commands.main(sys.argv[1:], standalone_mode=False);"
         "print(sum(path.endswith('modeling_bert.py') for path in opened))"
     )
-    recipe = tmp_path / "r.yaml"
-    recipe.write_text(f"checkpoint: {adapter}\noutput: {out}\n")
-    printed = run_python(program, "run", recipe, "--direct", "--dry-run")
-    assert printed.splitlines()[-1] == "1"
+    assert run_python(program, *dry_run).splitlines()[-1] == "1"
 
 
 LOAD = "from weightship.model.library_loading import load_libraries; load_libraries();"
@@ -174,14 +177,11 @@ def test_scipy_still_serves_those_who_call_it_later():
     assert run_python(program) == "[1 0]\n"
 
 
-def test_a_release_does_not_search_its_modules_for_the_source_of_operators(adapter, out, tmp_path):
+def test_a_release_does_not_search_its_modules_for_the_source_of_operators(dry_run):
     program = (
         "import inspect, sys; from weightship.cli import commands;"
         "commands.main(sys.argv[1:], standalone_mode=False);"
         "searched = inspect.modulesbyfile.values();"
         "print('peft' in sys.modules, 'torch' in searched, inspect.getmodule.__module__)"
     )
-    recipe = tmp_path / "r.yaml"
-    recipe.write_text(f"checkpoint: {adapter}\noutput: {out}\n")
-    printed = run_python(program, "run", recipe, "--direct", "--dry-run")
-    assert printed.splitlines()[-1] == "True False inspect"
+    assert run_python(program, *dry_run).splitlines()[-1] == "True False inspect"
