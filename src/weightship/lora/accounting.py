@@ -25,7 +25,6 @@ _FOR_INIT_ONLY = ("eva", "corda", "astra", "loftq", "lora_ga", "runtime")
 
 def peft_config(adapter: Adapter) -> Any:
     """The adapter's config as PEFT's own object, set to leave the base as it is."""
-    load_peft()
     from peft import LoraConfig
 
     known = {field.name for field in dataclasses.fields(LoraConfig) if field.init}
