@@ -1,6 +1,9 @@
 """The release pipeline with no Prefect and no server."""
 
+import signal
+
 from weightship.flows.pipeline import run_pipeline
+from weightship.interrupts import insisting
 from weightship.recipe.loading import RecipeSource, load_recipe
 from weightship.release.manifest import Release
 
@@ -15,4 +18,5 @@ def run(recipe: RecipeSource, *, dry_run: bool = False) -> Release:
     Raises:
         weightship.Error: For every expected failure. No release is left behind.
     """
-    return run_pipeline(load_recipe(recipe), dry_run=dry_run)
+    with insisting(signal.SIGINT):
+        return run_pipeline(load_recipe(recipe), dry_run=dry_run)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from weightship.interrupts import stop_if_interrupted
 from weightship.model.plan import Plan
 from weightship.recipe.model import Cluster, Recipe
 from weightship.release.destination import (
@@ -50,6 +51,7 @@ class Caller(Protocol):
 
 
 def call_directly(step: Callable[..., Result], /, *arguments: Any) -> Result:
+    stop_if_interrupted()
     return step(*arguments)
 
 

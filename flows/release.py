@@ -14,6 +14,7 @@ from prefect.states import Cancelled, Completed
 from weightship.errors import Error, InputError
 from weightship.flows import form, runs
 from weightship.flows.pipeline import Result, run_pipeline
+from weightship.flows.stopping import stoppable
 from weightship.recipe.model import Recipe
 from weightship.release.manifest import Release
 from weightship.release.report import release_report
@@ -55,7 +56,7 @@ def release(
     dry_run: form.DryRun = False,
 ) -> State[Any]:
     """Turns a training checkpoint into a verified serving release."""
-    with runs.logs_to_run():
+    with stoppable(), runs.logs_to_run():
         _skip_backlog()
         overrides = {
             "checkpoint": checkpoint.strip(),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from weightship.interrupts import stop_if_interrupted
 from weightship.tasks import (
     derive_coreml_ctc,
     extend_vocab,
@@ -54,6 +55,7 @@ class TaskCaller:
         self._upstream: list[Any] = []
 
     def __call__(self, step: Callable[..., Result], /, *arguments: Any) -> Result:
+        stop_if_interrupted()
         self.calls += 1
         result = TASKS[step](Sealed(arguments), wait_for=self._upstream)
         self._upstream = [result]

@@ -10,6 +10,7 @@ import click
 
 from weightship import __version__
 from weightship.errors import Error
+from weightship.interrupts import insisting
 
 _INTERRUPTED = 130
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
@@ -60,11 +61,13 @@ def main() -> None:
     progress.propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as on Ctrl-C.
     try:
-        sys.exit(commands.main(prog_name="weightship", standalone_mode=False))
+        with insisting(signal.SIGINT), insisting(signal.SIGTERM):
+            status = commands.main(prog_name="weightship", standalone_mode=False)
+        sys.exit(status)
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
-    except click.Abort:
+    except (click.Abort, KeyboardInterrupt):
         click.echo("Interrupted.", err=True)
         sys.exit(_INTERRUPTED)
     except Error as error:

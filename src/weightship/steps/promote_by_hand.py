@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from weightship.errors import InputError, listed
+from weightship.interrupts import stop_if_interrupted
 from weightship.recipe.model import Recipe
 from weightship.release.latest import open_latest, release_at
 from weightship.release.manifest import Check, Manifest
@@ -30,6 +31,7 @@ def promote_by_hand(path: Path, link: Path | None = None) -> Promotion:
     if path.is_symlink():
         path = path.resolve()
     manifest, checks = verify_release(str(path))
+    stop_if_interrupted()
     link = link or _recorded_link(path, manifest)
     with open_latest(link) as latest:
         if release_at(path) != manifest:

@@ -5,6 +5,7 @@ import re
 import shlex
 
 from weightship.errors import InputError, listed
+from weightship.interrupts import stop_if_interrupted
 from weightship.recipe.model import Recipe
 from weightship.release.manifest import Manifest, Release
 from weightship.release.pointer import Pointer, open_pointer, release_in_store
@@ -36,6 +37,7 @@ def promote_in_store_by_hand(reference: str, link: str | None = None) -> Promoti
 
     url = locate(reference).label
     manifest, checks = verify_release(url)
+    stop_if_interrupted()
     link = link or (manifest.latest and joined(url, manifest.latest))
     if not link:
         raise InputError(
