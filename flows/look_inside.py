@@ -11,7 +11,6 @@ from pydantic import Field
 
 from weightship.errors import CheckFailed, Error, InputError
 from weightship.flows import form, runs
-from weightship.flows.stopping import stoppable
 from weightship.inspection import jobs
 from weightship.inspection.configs import read_options
 from weightship.inspection.layout import as_markdown
@@ -86,7 +85,7 @@ def _run(
         for key, text in fields.items()
         if text.strip() not in ("", AS_IN_THE_CONFIG)
     }
-    with stoppable(), runs.logs_to_run():
+    with runs.flow_body():
         try:
             written, folder, label = runs.fixed_config(config_text, config_folder)
             if not isinstance(written, Mapping) or written.get("flow") != kind:

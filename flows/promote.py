@@ -12,7 +12,6 @@ from pydantic import Field
 from weightship.errors import Error, InputError
 from weightship.flows import runs
 from weightship.flows.form import ConfigFolder, ConfigText, deployed_recipe
-from weightship.flows.stopping import stoppable
 from weightship.markdown import code, document, section, text
 from weightship.recipe.model import Recipe
 from weightship.release.destination import latest_link
@@ -36,7 +35,7 @@ Wanted = Annotated[
 @flow(name=names.PROMOTE_FLOW, persist_result=False)
 def promote(config_text: ConfigText, config_folder: ConfigFolder, release: Wanted) -> State[Any]:
     """Verifies a release and points the latest link at it: an approval, or a rollback."""
-    with stoppable(), runs.logs_to_run():
+    with runs.flow_body():
         try:
             recipe = deployed_recipe(config_text, config_folder, prefix=names.PROMOTE_PREFIX)
             runs.name_run(f"promote {names.run_name(recipe.name, release.strip())}")

@@ -14,7 +14,6 @@ from prefect.states import Cancelled, Completed
 from weightship.errors import Error, InputError
 from weightship.flows import form, runs
 from weightship.flows.pipeline import Result, run_pipeline
-from weightship.flows.stopping import stoppable
 from weightship.recipe.model import Recipe
 from weightship.release.manifest import Release
 from weightship.release.report import release_report
@@ -56,7 +55,7 @@ def release(
     dry_run: form.DryRun = False,
 ) -> State[Any]:
     """Turns a training checkpoint into a verified serving release."""
-    with stoppable(), runs.logs_to_run():
+    with runs.flow_body():
         _skip_backlog()
         overrides = {
             "checkpoint": checkpoint.strip(),

@@ -16,6 +16,7 @@ from prefect.logging.handlers import APILogHandler
 from prefect.states import Failed
 
 from weightship.errors import Error, InputError
+from weightship.flows.stopping import stoppable
 from weightship.recipe.yaml_text import parse_yaml
 from weightship.service import names
 
@@ -58,7 +59,14 @@ def fixed_config(config_text: str, config_folder: str) -> tuple[Any, Path, str]:
 
 
 @contextlib.contextmanager
-def logs_to_run() -> Iterator[None]:
+def flow_body() -> Iterator[None]:
+    """Within this block a signal is sure to stop the run, and progress goes to its page."""
+    with stoppable(), _logs_to_run():
+        yield
+
+
+@contextlib.contextmanager
+def _logs_to_run() -> Iterator[None]:
     """Sends weightship's progress to the run's page, from whichever thread it comes."""
     run_id = this_run().id
 

@@ -65,7 +65,6 @@ def _run_flow(
         from prefect import flow
 
         from weightship.flows import release, runs
-        from weightship.flows.stopping import stoppable
         from weightship.tasks.caller import TaskCaller
 
     outcome: Release | Error | None = None
@@ -78,7 +77,7 @@ def _run_flow(
         run_id = str(runs.this_run().id)
         if not is_embedded:
             _log.info("Recording the run at %s", api.run_url(run_id))
-        with stoppable(), runs.logs_to_run():
+        with runs.flow_body():
             try:
                 outcome = release.release_with_tasks(recipe, tasks, dry_run=dry_run, begun=begun)
             except Error as error:
