@@ -13,6 +13,10 @@ from weightship.release.manifest import Manifest, Record
 from weightship.storage.text import digest_of
 from weightship.weights.order import training_of
 
+# How the reason of such a move starts.
+ROLLED_BACK = "rolled back"
+BY_HAND = "promoted by hand"
+
 
 class Move(Record):
     """`latest` came to a release. Of a move by version 0.1, or by `ln`, only the id is known.
@@ -27,6 +31,11 @@ class Move(Record):
     by: str | None = None
     why: str | None = None
     marks: tuple[str, ...] = ()
+
+    @property
+    def is_by_a_person(self) -> bool:
+        """Whether a person chose this release. A move with no reason may be one made with `ln`."""
+        return self.why is None or self.why.startswith((ROLLED_BACK, BY_HAND))
 
 
 # Oldest first.

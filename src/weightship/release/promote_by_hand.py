@@ -17,13 +17,13 @@ from weightship.release.catalogue import (
 )
 from weightship.release.destinations.latest import history_at, open_latest, real_place
 from weightship.release.evaluation import Evaluation
-from weightship.release.history import having_served, new_move
+from weightship.release.history import ROLLED_BACK, having_served, new_move
 from weightship.release.links import recorded_link
 from weightship.release.manifest import Check, Manifest
 from weightship.release.preflight import check_apart
 from weightship.release.promotion import why_promoted
 from weightship.release.scores import verdict_of
-from weightship.release.states import ROLLED_BACK, live_before
+from weightship.release.states import live_before
 from weightship.storage.locate import locate
 
 

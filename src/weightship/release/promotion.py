@@ -5,14 +5,12 @@ from collections.abc import Collection, Sequence
 
 from weightship.recipe.publishing import Publishing
 from weightship.release.evaluation import Evaluation
-from weightship.release.history import History, Move, ids_in, marks_of
+from weightship.release.history import BY_HAND, ROLLED_BACK, History, ids_in, marks_of
 from weightship.release.manifest import Manifest
-from weightship.release.states import ROLLED_BACK
 from weightship.weights.order import is_newer, training_of
 from weightship.weights.ranking import Ranking, Standing
 
 _BEST = "the best checkpoint"
-_BY_HAND = "promoted by hand"
 
 
 def reason_to_stay(
@@ -41,7 +39,7 @@ def reason_to_stay(
     if current and standing != "newer" and not _is_later(candidate, current):
         if standing is None:
             return f"it points at a later release, of `{current.origin.location}`"
-        if history and _is_a_persons(history[-1]):
+        if history and history[-1].is_by_a_person:
             return f"a person put a later release in service, of `{current.origin.location}`"
     if not history or history[-1].id == candidate.id:
         return None
@@ -137,7 +135,7 @@ def why_promoted(
 ) -> str:
     """For the history."""
     if by_hand:
-        return ROLLED_BACK if current and _is_later(current, release) else _BY_HAND
+        return ROLLED_BACK if current and _is_later(current, release) else BY_HAND
     if current is None:
         return "the first release"
     standing = _standing(release, current, ranking)
@@ -153,15 +151,10 @@ def _standing(candidate: Manifest, current: Manifest | None, ranking: Ranking | 
 
 def _binding(history: History, standing: Standing) -> History:
     """The moves that bar a return, and the last. A score may undo what only runs have done."""
-    since = max((n for n, move in enumerate(history) if _is_a_persons(move)), default=0)
+    since = max((n for n, move in enumerate(history) if move.is_by_a_person), default=0)
     if standing == "better" or any(move.why == _BEST for move in history[since:]):
         return (*history[:since], history[-1])
     return history
-
-
-def _is_a_persons(move: Move) -> bool:
-    """A move with no reason may have been made with `ln`."""
-    return move.why is None or move.why.startswith((ROLLED_BACK, _BY_HAND))
 
 
 def _compare(one: Manifest, other: Manifest) -> int:

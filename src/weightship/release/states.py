@@ -3,10 +3,8 @@
 import itertools
 
 from weightship.release.evaluation import Evaluation
-from weightship.release.history import History, Move, ids_in
+from weightship.release.history import ROLLED_BACK, History, Move, ids_in
 from weightship.release.manifest import State
-
-ROLLED_BACK = "rolled back"  # How the reason of such a move starts.
 
 
 def state_of(release_id: str, evaluation: Evaluation | None, history: History | None) -> State:

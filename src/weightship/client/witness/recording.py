@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from . import file, probes
+from .parallelism import refuse_split_model
 from .passes import run, small_modules
 from .seeds import places
 from .text import text_record
@@ -70,8 +71,7 @@ def record_witness(
 
 def _record(model: nn.Module, processor: Any, prompts: Sequence[str]) -> dict[str, Any]:
     entry, core = _entry_and_core(model)
-    if any(hasattr(parameter, "ds_id") for parameter in core.parameters()):
-        raise ValueError("the weights of DeepSpeed's ZeRO-3 cannot be read")
+    refuse_split_model(core)
     tokenizer = getattr(processor, "tokenizer", processor)
     tokenizer = tokenizer if hasattr(tokenizer, "get_vocab") else None
     template = getattr(processor, "chat_template", None)
