@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from weightship.errors import InputError, listed
 from weightship.release.answers import Answers
@@ -34,20 +34,33 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+class Need(Record):
+    """What a machine must have to run a check: free bytes of memory, or a runtime."""
+
+    memory: int = 0
+    runtime: Literal["Ollama", "Core ML"] | None = None
+
+
 class Check(Record):
-    """A check that failed raises, so no release records one."""
+    """The result of one check. A check that failed raises, so no release records one.
+
+    Attributes:
+        needs: What the machine lacked, if an output was never run for that reason. The release
+            is held until the check has passed.
+    """
 
     name: str
     status: Literal["passed", "not run"]
     detail: str
+    needs: Need | None = Field(default=None, exclude_if=lambda needs: needs is None)
 
 
 def passed(name: str, detail: str) -> Check:
     return Check(name=name, status="passed", detail=detail)
 
 
-def not_run(name: str, why: str) -> Check:
-    return Check(name=name, status="not run", detail=why)
+def not_run(name: str, why: str, needs: Need | None = None) -> Check:
+    return Check(name=name, status="not run", detail=why, needs=needs)
 
 
 class FileRecord(Record):

@@ -10,7 +10,7 @@ import psutil
 from weightship.errors import CheckFailed
 from weightship.model.model import Model
 from weightship.progress import in_units
-from weightship.release.manifest import Check, not_run, passed
+from weightship.release.manifest import Check, Need, not_run, passed
 
 MAX_KL = 1e-4
 # Near-uniform logits hide a fault from the KL, but not from their own pattern.
@@ -71,7 +71,7 @@ def for_want_of_memory(model: Model, *names: str, limit: float | None = None) ->
     why = f"it would take {in_units(needed)} of memory, and {in_units(free)} are free"
     if limit:
         raise CheckFailed(f"max_kl cannot be checked: {why}.\nRemove it, or use another machine.")
-    return tuple(not_run(name, why) for name in names)
+    return tuple(not_run(name, why, Need(memory=needed)) for name in names)
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:

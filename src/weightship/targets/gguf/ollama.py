@@ -20,7 +20,7 @@ import numpy as np
 
 from weightship.errors import CheckFailed
 from weightship.model.model import Model
-from weightship.release.manifest import Check, not_run, passed
+from weightship.release.manifest import Check, Need, not_run, passed
 from weightship.targets.gguf import modelfile
 from weightship.targets.gguf.go_template import Form, NoEqualTemplate, form_of, undated
 from weightship.targets.gguf.installation import SET_UP, find_ollama
@@ -60,7 +60,7 @@ def check_modelfile(path: Path, model: Model, tokenizer: Any) -> Iterator[Check]
                 yield not_run(f"{NAME}, special text", f"Ollama's prompt differs for {what}")
     program = find_ollama()
     if program is None:
-        yield not_run(NAME, f"Ollama is not installed. {SET_UP}")
+        yield not_run(NAME, f"Ollama is not installed. {SET_UP}", Need(runtime="Ollama"))
         return
     with _ollama_with(program, path.read_text("utf-8")) as server:
         _compare_parameters(server, modelfile.parameters(model, tokenizer))
