@@ -168,7 +168,7 @@ def trained(root: Path, method: str) -> Iterator[Outcome]:
     last, before = (root / f"run/checkpoint-{step}" for step in (STEPS, STEPS - 1))
     yield release(f"{method}, honest", last)
     if method == "qlora":
-        yield release(f"{method}, into the quantised base", last, lora={"merge_into": "quantised"})
+        yield release(f"{method}, into the stored base", last, lora={"merge_into": "stored"})
     shutil.copy(last / "witness.safetensors", before)
     yield release(f"{method}, one step earlier", before, is_honest=False)
     (root / "base").rename(root / "true base")

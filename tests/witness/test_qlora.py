@@ -14,6 +14,8 @@ from benchmarks.witness import faults
 
 NF4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 FP4 = {"bnb_4bit_quant_type": "fp4"}
+WITNESS = "witness.safetensors"
+STORED = {"merge_into": "stored"}
 QUANTISED = {"merge_into": "quantised"}
 # With AVX-512, bitsandbytes 0.50 decodes a row wrongly if its length is a multiple of 16 but not
 # of the 64 weights that share a scale. The witness then rightly finds another base.
@@ -43,16 +45,44 @@ def error_of(release, live):
 @pytest.mark.parametrize(
     ("scheme", "use_dora"), [(NF4, False), (FP4, True)], ids=["nf4 twice", "fp4 with DoRA"]
 )
-def test_the_distance_is_reported_and_the_quantised_base_closes_it(scheme, use_dora, tmp_path):
+def test_the_trained_model_is_released_unless_the_recipe_chooses_the_stored_base(
+    scheme, use_dora, tmp_path
+):
     live = train_qlora(tmp_path, scheme, use_dora=use_dora)
-    detail, release = proven(tmp_path / "adapter")
-    assert f"apart from the base, which training saw in {scheme['bnb_4bit_quant_type']}" in detail
-    assert float(re.search(r"the release has a KL of ([\d.e+-]+)", detail)[1]) > 1e-3
-    assert error_of(release, live) > 0.05
+    for recipe in ({}, {"lora": QUANTISED, "base": tmp_path / "base"}):
+        detail, release = proven(tmp_path / "adapter", **recipe)
+        assert error_of(release, live) < 1e-3
+        assert "apart from" not in detail
 
-    detail, release = proven(tmp_path / "adapter", lora=QUANTISED)
-    assert "apart from" not in detail
-    assert error_of(release, live) < 1e-3
+    apart = f"apart from the base, which training saw in {scheme['bnb_4bit_quant_type']}"
+    for recipe in ({"lora": STORED}, {"base": tmp_path / "base"}):
+        detail, release = proven(tmp_path / "adapter", **recipe)
+        assert apart in detail
+        assert float(re.search(r"the release has a KL of ([\d.e+-]+)", detail)[1]) > 1e-3
+        assert error_of(release, live) > 0.05
+    assert apart in proven(tmp_path / "adapter", lora={"merge": False})[0]
+
+
+def test_a_witness_that_comes_or_goes_makes_another_release(tmp_path):
+    live = train_qlora(tmp_path)
+    adapter, output = tmp_path / "adapter", tmp_path / "releases/{id}"
+    (adapter / WITNESS).rename(tmp_path / WITNESS)
+    stored = tiny.release(adapter, output)
+    (tmp_path / WITNESS).rename(adapter / WITNESS)
+    trained = tiny.release(adapter, output)
+    assert error_of(trained.path, live) < 1e-3 < error_of(stored.path, live)
+    assert tiny.release(adapter, output).status == "up to date"
+    assert tiny.release(adapter, output, lora=QUANTISED).id == trained.id
+    assert tiny.release(adapter, output, verify={"witness": "off"}).id == stored.id
+    (adapter / WITNESS).unlink()
+    assert tiny.release(adapter, output).id == stored.id
+
+
+def test_an_average_has_one_base_whichever_checkpoints_have_a_witness(tmp_path):
+    live = train_qlora(tmp_path)
+    live.save_pretrained(tmp_path / "run/checkpoint-1")
+    newest = save(live, tmp_path / "run/checkpoint-2")
+    assert error_of(proven(newest, average=2)[1], live) < 1e-3
 
 
 def test_gpt2_whose_weights_are_quantised_transposed(tmp_path):
@@ -60,7 +90,7 @@ def test_gpt2_whose_weights_are_quantised_transposed(tmp_path):
     base = architectures.tiny_model("gpt2", **sizes, attn_pdrop=0, embd_pdrop=0)
     base.config.resid_pdrop = 0.0
     live = train_qlora(tmp_path, base=base, target_modules=["c_attn"])
-    assert error_of(proven(tmp_path / "adapter", lora=QUANTISED)[1], live) < 1e-3
+    assert error_of(proven(tmp_path / "adapter")[1], live) < 1e-3
 
 
 def test_a_base_that_is_stored_in_4_bits_is_what_training_saw(tmp_path):
@@ -85,15 +115,26 @@ def test_quantisation_hides_no_fault(fault, cause, tmp_path):
     train_qlora(tmp_path)
     fault(tmp_path / "base", tmp_path / "adapter")
     assert cause in refusal(tmp_path / "adapter")
-    assert cause in refusal(tmp_path / "adapter", lora=QUANTISED)
+    assert cause in refusal(tmp_path / "adapter", lora=STORED)
 
 
-def test_8_bits_prove_the_weights_and_say_that_the_outputs_were_not_run(tmp_path):
-    tiny.save_base(tmp_path / "base", tiny.llama(torch.float16))
-    save(tiny.adapt(quantised(tmp_path / "base", load_in_8bit=True)), tmp_path / "adapter")
-    checks = checks_of(tiny.release(tmp_path / "adapter", tmp_path / "release"))
-    assert "apart from the base, which training saw in int8" in checks["witness"].detail
-    assert checks["witness, the rest"].status == "not run"
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_8_bits_release_the_trained_weights_and_say_that_the_outputs_were_not_run(dtype, tmp_path):
+    tiny.save_base(tmp_path / "base", tiny.llama(dtype))
+    model = quantised(tmp_path / "base", load_in_8bit=True)
+    codes = model.model.layers[0].mlp.up_proj.weight
+    trained = codes.data * codes.SCB[:, None] / 127
+    save(tiny.adapt(model, target_modules=["q_proj"]), tmp_path / "adapter")
+
+    errors = {}
+    for base in ("auto", "stored"):
+        release = tiny.release(tmp_path / "adapter", tmp_path / base, lora={"merge_into": base})
+        released = tiny.load(release.path).model.layers[0].mlp.up_proj.weight
+        errors[base] = (released - trained).norm()
+        checks = checks_of(release)
+        assert ("which training saw in int8" in checks["witness"].detail) == (base == "stored")
+        assert checks["witness, the rest"].status == "not run"
+    assert errors["auto"] < errors["stored"] / 2
     faults.alpha_10_percent_off(tmp_path / "base", tmp_path / "adapter")
     assert "another scale" in refusal(tmp_path / "adapter")
 
@@ -102,5 +143,5 @@ def test_the_quantised_base_needs_a_witness_of_a_qlora(tmp_path):
     witnessed_adapter(tmp_path)
     adapter = tmp_path / "adapter"
     assert "no weight in 4 bits" in refusal(adapter, weightship.InputError, lora=QUANTISED)
-    (adapter / "witness.safetensors").unlink()
+    (adapter / WITNESS).unlink()
     assert "needs a witness" in refusal(adapter, weightship.InputError, lora=QUANTISED)

@@ -28,7 +28,7 @@ from weightship.model.runtime import check_structure, with_runtime_tensors
 from weightship.model.settings import with_config, with_generation, with_trainer_settings
 from weightship.model.vocab_size import vocab_size
 from weightship.model.vocabulary.trained import files_of_further_adapter, with_trained_roles
-from weightship.model.witnessed import as_trained_in_4_bits
+from weightship.model.witnessed import with_base_as_trained
 from weightship.progress import counted
 from weightship.recipe.model import Loading
 from weightship.weights import keys
@@ -72,8 +72,7 @@ def first_plan(inputs: Inputs, serving_dtype: str) -> Plan:
     source = functools.reduce(fitted_to_adapter, adapters, base)
     check_structure(source)
     source = with_runtime_tensors(source, {})
-    if recipe.lora.merge_into == "quantised":
-        source = as_trained_in_4_bits(source, inputs, changes)
+    source = with_base_as_trained(source, inputs, changes)
     _check_tokenizer_came_along(inputs, base, source)
     source, roles = with_trained_roles(source, inputs.base)
     source = with_trained_labels(recipe, inputs, source, adapters)
@@ -98,7 +97,9 @@ def first_plan(inputs: Inputs, serving_dtype: str) -> Plan:
         changes.append(f"Converted {counted(len(converted), 'tensor')} to {dtype}.")
     trained = Adapted(source, tuple(adapters), recipe.lora.combine)
     architecture = architecture_of(source).name
-    averaged = tuple(first_plan(other, serving_dtype) for other in inputs.averaged)
+    # One witness speaks for them all, so that they share one base.
+    earlier = (other.replace(witness=inputs.witness) for other in inputs.averaged)
+    averaged = tuple(first_plan(other, serving_dtype) for other in earlier)
     plan = Plan(
         inputs=inputs.replace(averaged=tuple(other.inputs for other in averaged)),
         averaged=averaged,

@@ -1,5 +1,6 @@
 """Relates a witness's tensors to a model's: their names, and how training had quantised them."""
 
+import functools
 from dataclasses import replace
 
 import torch
@@ -14,7 +15,9 @@ from weightship.weights.inputs import Inputs
 from weightship.weights.quantised.requantised import Requantised
 from weightship.weights.tensors.lazy import Tensor
 from weightship.weights.tensors.views import transposed
-from weightship.weights.witness import FourBits, WeightSample, Witness, read_witness
+from weightship.weights.witness import EightBits, FourBits, WeightSample, Witness, read_witness
+
+_INT8_TABLE = tuple(code / 127 for code in range(-127, 128))
 
 
 def witness_layout(architecture: Architecture, witness: Witness) -> Layout:
@@ -31,38 +34,53 @@ def witness_layout(architecture: Architecture, witness: Witness) -> Layout:
     )
 
 
-def as_trained_in_4_bits(model: Model, inputs: Inputs, changes: list[str]) -> Model:
-    """Applies `lora.merge_into: quantised`, and says so in `changes`."""
+def with_base_as_trained(model: Model, inputs: Inputs, changes: list[str]) -> Model:
+    """Quantises a QLoRA's base as training did, unless the recipe chose the base as it is stored.
+
+    Says so in `changes`.
+    """
+    recipe = inputs.settings
     assert inputs.checkpoint is not None
+    is_asked = recipe.lora.merge_into == "quantised"
+    is_default = recipe.lora.merge_into == "auto" and not recipe.base
+    if recipe.lora.merge is False or not (is_asked or is_default):
+        return model
     stored_as = inputs.base and (inputs.base.json(CONFIG) or {}).get("quantization_config")
     if stored_as or not inputs.checkpoint.is_adapter_alone:
         return model  # Its files hold the very values that training saw.
+    witness = read_witness(inputs.witness) if inputs.witness else None
+    if witness and (kinds := [s.kind for s in map(witness.quantisation_of, witness.weights) if s]):
+        changes.append(
+            f"Gave {len(kinds)} of the base's weights the {kinds[0]} values of training."
+        )
+        return as_quantised(model, witness)
+    if not is_asked:
+        return model
     if inputs.witness is None:
         raise InputError(
             f"lora.merge_into: quantised needs a witness in {inputs.checkpoint.label}, for nothing "
             "else records how training quantised the base.\nRecord one, or set base to a copy "
             "that was saved in 4 bits."
         )
-    witness = read_witness(inputs.witness)
-    schemes = [witness.quantisation_of(weight) for weight in witness.weights]
-    kinds = [scheme.kind for scheme in schemes if isinstance(scheme, FourBits)]
-    if not kinds:
-        raise InputError(
-            f"lora.merge_into is quantised, but {inputs.witness.label} shows that training held "
-            "no weight in 4 bits.\nRemove lora.merge_into."
-        )
-    changes.append(f"Gave {len(kinds)} of the base's weights the {kinds[0]} values of training.")
-    return as_quantised(model, witness)
+    raise InputError(
+        f"lora.merge_into is quantised, but {inputs.witness.label} shows that training held "
+        "no weight in 4 bits or in 8.\nRemove lora.merge_into."
+    )
 
 
 def as_quantised(model: Model, witness: Witness) -> Model:
-    """The model with the values that training saw of those weights that it held in 4 bits."""
+    """Gives each weight that training held in 4 or 8 bits the values that training saw."""
     layout, runtime = witness_layout(architecture_of(model), witness), runtime_tensors(model)
     tensors = layout.to_stored(runtime, runtime)
     changed = set()
     for weight in witness.weights:
         scheme, tensor = witness.quantisation_of(weight), tensors.get(weight.name)
-        if isinstance(scheme, FourBits) and tensor is not None and tensor.shape == weight.shape:
+        if (
+            scheme
+            and tensor is not None
+            and tensor.shape == weight.shape
+            and len(weight.shape) == 2
+        ):
             tensors[weight.name] = _requantised(tensor, weight, scheme)
             changed.add(weight.name)
     touched = {name for name, sources in layout.sources.items() if changed.intersection(sources)}
@@ -75,18 +93,13 @@ def as_quantised(model: Model, witness: Witness) -> Model:
     return with_runtime_tensors(model, needed.to_runtime(tensors))
 
 
-def _requantised(tensor: Tensor, weight: WeightSample, scheme: FourBits) -> Tensor:
-    is_transposed = scheme.is_transposed and len(tensor.shape) == 2
-    source = transposed(tensor) if is_transposed else tensor
-    result = Requantised(
-        source.shape,
-        source.dtype,
-        source,
-        scheme.dtype,
-        scheme.block,
-        scheme.table,
-        scheme.scale_block,
-        scheme.scale_table,
-        weight.mean_scale,
-    )
-    return transposed(result) if is_transposed else result
+def _requantised(tensor: Tensor, weight: WeightSample, scheme: FourBits | EightBits) -> Tensor:
+    source = transposed(tensor) if scheme.is_transposed else tensor
+    decoded = functools.partial(Requantised, source.shape, source.dtype, source, scheme.dtype)
+    if isinstance(scheme, FourBits):
+        result = decoded(
+            scheme.block, scheme.table, scheme.scale_block, scheme.scale_table, weight.mean_scale
+        )
+    else:  # Each row is one block, with evenly spaced entries.
+        result = decoded(source.shape[1], _INT8_TABLE, None, (), 0.0)
+    return transposed(result) if scheme.is_transposed else result

@@ -138,8 +138,10 @@ class Lora(Settings):
     """PEFT's rank_pattern in the order of training, where the adapter config has it sorted."""
     use_rslora: bool = False
     """PEFT's use_rslora, for LoRA tensors that come with no adapter config."""
-    merge_into: Annotated[Literal["stored", "quantised"], BeforeValidator(_british)] = "stored"
-    """quantised: merge a QLoRA into the base's values as training saw them. Needs a witness."""
+    merge_into: Annotated[Literal["auto", "stored", "quantised"], BeforeValidator(_british)] = (
+        "auto"
+    )
+    """Which base a QLoRA is merged into. auto: as its witness saw it, unless `base` is set."""
     base_is_residual: bool = False
     """Declares the base to be the residual that PiSSA, OLoRA, LoftQ or their kin left."""
     allow_erased_update: bool = False
@@ -246,7 +248,7 @@ class Loading(TopLevel):
             raise ValueError("lora.combine is for several adapters; list them under lora.adapters")
         if self.lora.merge is False and self.average > 1:
             raise ValueError("average is taken over merged weights; remove lora.merge: false")
-        if self.lora.merge is False and self.lora.merge_into != "stored":
+        if self.lora.merge is False and self.lora.merge_into == "quantised":
             raise ValueError("lora.merge_into needs a merge; remove lora.merge: false")
         if self.lora.merge is False and self.config:
             raise ValueError(

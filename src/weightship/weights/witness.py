@@ -99,7 +99,11 @@ class FourBits(_Record):
 
 
 class EightBits(_Record):
+    """bitsandbytes' LLM.int8, which scales each row. The oldest witnesses record only `kind`."""
+
     kind: Literal["int8"]
+    dtype: Precision = "float16"
+    is_transposed: bool = False
 
 
 class SmallModule(_Record):

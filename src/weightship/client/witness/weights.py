@@ -14,7 +14,15 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from .wrappers import copied, dequantised, four_bit_state, is_quantised, unwrapped, whole
+from .wrappers import (
+    copied,
+    dequantised,
+    four_bit_state,
+    int8_scales,
+    is_quantised,
+    unwrapped,
+    whole,
+)
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # The float32 twin of a larger layer, such as an embedding, might not fit beside a training.
@@ -195,12 +203,19 @@ def scale_of(weight: Weight) -> float:
 
 
 def quantisation_of(weight: Weight) -> dict[str, Any] | None:
-    """How a weight was quantised. For 4 bits, enough to quantise the 16-bit one in the same way."""
+    """Says how a weight was quantised, fully enough to quantise the stored one in the same way."""
     if not (weight.name.endswith(".weight") and is_quantised(weight.module)):
         return None
     state = four_bit_state(weight.module)
     if state is None:
-        return {"kind": "int8"}
+        # Each scale is an element of the weight as it was loaded, and so shows its dtype.
+        scales = int8_scales(weight.module)
+        is_bfloat16 = torch.equal(scales, scales.bfloat16().to(scales.dtype))
+        return {
+            "kind": "int8",
+            "dtype": "bfloat16" if is_bfloat16 else "float16",
+            "is_transposed": is_transposed(weight.module),
+        }
     return {
         "kind": state.quant_type,
         "dtype": str(state.dtype).removeprefix("torch."),

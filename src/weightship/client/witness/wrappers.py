@@ -120,6 +120,11 @@ def four_bit_state(module: nn.Module) -> Any:
     return getattr(weight, "quant_state", None) or vars(module).get("quant_state")
 
 
+def int8_scales(module: Any) -> torch.Tensor:
+    """Returns each row's scale, which bitsandbytes moves to the module in its first pass."""
+    return module.weight.SCB if module.state.SCB is None else module.state.SCB
+
+
 def is_quantised(module: nn.Module) -> bool:
     weight = module._parameters.get("weight")
     is_narrow = weight is not None and (
@@ -135,6 +140,5 @@ def dequantised(module: Any) -> torch.Tensor:
     if library and state and not getattr(state, "packing_format_for_cpu", False):
         return library.functional.dequantize_4bit(module.weight.data, state).view(state.shape)
     if library and isinstance(module, library.nn.Linear8bitLt):
-        scales = module.weight.SCB if module.state.SCB is None else module.state.SCB
-        return library.functional.int8_vectorwise_dequant(module.weight.data, scales)
+        return library.functional.int8_vectorwise_dequant(module.weight.data, int8_scales(module))
     raise ValueError(f"the quantised weights of a {type(module).__name__} cannot be read")

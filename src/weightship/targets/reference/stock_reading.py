@@ -21,7 +21,7 @@ from weightship.model.model import Json, Model
 from weightship.model.plan import Adapted, Plan
 from weightship.model.runtime import runtime_tensors
 from weightship.model.settings import with_config, with_trainer_settings
-from weightship.model.witnessed import as_trained_in_4_bits
+from weightship.model.witnessed import with_base_as_trained
 from weightship.recipe.model import Lora
 from weightship.storage.files import File
 from weightship.storage.text import as_plain_utf8, json_file
@@ -100,10 +100,10 @@ def _model(plan: Plan, additions: list[str]) -> Model:
         model = _with_inferred_settings(model, planned, additions)
     model = _with_given_settings(model, inputs, additions)
     model = _with_room_for_adapters(model, planned, holder)
-    if inputs.settings.lora.merge_into == "quantised":
-        additions.append("the recipe's `lora.merge_into`")
-        return as_trained_in_4_bits(model, inputs, [])
-    return model
+    as_trained = with_base_as_trained(model, inputs, [])
+    if as_trained is not model:
+        additions.append("the quantisation that training applied")
+    return as_trained
 
 
 def _holder_of_weights(inputs: Inputs) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""A 16-bit weight as a QLoRA training saw it: quantised to 4 bits by bitsandbytes, and decoded."""
+"""A 16-bit weight as a QLoRA training saw it: quantised by bitsandbytes, and decoded."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING

@@ -187,7 +187,9 @@ def _recipe_statements(plan: Plan) -> Iterator[str]:
 def _about_quantisation(witness: Witness, plan: Plan, pair: Pair) -> Iterator[str]:
     if distance := distance_of_release(witness, plan, pair):
         yield f"With its own base, the release has {distance}"
-    if witness.quantisations[0].kind != "int8" and not plan.release.adapters:
+    if plan.release.adapters:
+        yield f"Load the base in {witness.quantisations[0].kind} to get the trained model"
+    else:
         yield "`lora.merge_into: quantised` merges into the base as training saw it"
 
 
