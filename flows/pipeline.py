@@ -67,8 +67,8 @@ def make_release(
     link, release = latest_link(recipe), _promote(recipe, inputs, exam, release)
     release = _with_notes(release, pick, inputs, *serving_commands(release, link))
     on_release(release)
-    serve = release.state != "held" and not recipe.is_trial and recipe.promote is not False
-    notes = push_everywhere(str(release.path), recipe.push, link, serve=serve)
+    is_fit = release.state != "held" and not recipe.is_trial and recipe.promote is not False
+    notes = push_everywhere(str(release.path), recipe.push, link, inputs if is_fit else None)
     return release.model_copy(update={"notes": (*release.notes, *notes)})
 
 
@@ -78,7 +78,7 @@ def _promote(recipe: Recipe, inputs: Inputs, exam: Exam | None, release: Release
         if exam and not release.evaluation:
             release = evaluate_published(recipe, exam, inputs, release)
         if recipe.latest or recipe.keep:
-            release = promote_latest(recipe, release, inputs.ranking)
+            release = promote_latest(recipe, release, inputs)
         if release.evaluation or not exam:
             return release
 

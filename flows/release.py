@@ -20,6 +20,7 @@ from weightship.flows.report import release_report, title_of
 from weightship.recipe.model import Recipe
 from weightship.release.manifest import Release
 from weightship.release.output import latest_link
+from weightship.release.unproven import hold_sentence
 from weightship.storage.places import exists, is_place
 from weightship.weights.picking import Pick, successor_of
 
@@ -116,7 +117,7 @@ def release_and_report(recipe: Recipe, *, dry_run: bool) -> Release:
                 **release_event(names.PROMOTED, result.path, result.manifest, result.checkpoint)
             )
         if result.state == "held":
-            emit_event(**held_event(recipe.name, _scores(result), result))
+            emit_event(**held_event(recipe.name, _verdict(result), result))
         runs.label_run({names.RELEASE_LABEL: str(result.path)})
 
     try:
@@ -135,7 +136,7 @@ def completed(recipe: Recipe, result: Release) -> State[Any]:
         lines = ["Dry run: nothing was written.", *_about_latest(recipe, result)]
         return runs.completed(names.DRY_RUN, lines, result)
     title = title_of(result)
-    lines = [f"{title}: {result.path}", _scores(result), *_about_latest(recipe, result)]
+    lines = [f"{title}: {result.path}", _verdict(result), *_about_latest(recipe, result)]
     if result.state in ("waiting", "held") and (form_url := promotion_form(recipe, result.id)):
         lines.append(f"To promote it from here: {form_url}")
     return runs.completed(_STATE_NAMES[title], lines, result)
@@ -145,8 +146,10 @@ def _about_latest(recipe: Recipe, result: Release) -> list[str]:
     return [note for note in result.notes if note.startswith(f"`{latest_link(recipe)}` ")]
 
 
-def _scores(result: Release) -> str:
-    return " ".join(result.evaluation.sentences()) if result.evaluation else ""
+def _verdict(result: Release) -> str:
+    scores = result.evaluation.sentences() if result.evaluation else []
+    unproven = hold_sentence(result.manifest) if result.state == "held" else ""
+    return " ".join(filter(None, [*scores, unproven]))
 
 
 def _skip_backlog() -> None:

@@ -47,7 +47,9 @@ def _verdict(release: Release) -> str:
     if state == "published" and evaluation is None:  # The title has said it all.
         return ""
     lead = text(headline(state, release.manifest, evaluation))
-    return " ".join([f"**{lead}.**", *map(prose, verdict_sentences(state, evaluation))])
+    return " ".join(
+        [f"**{lead}.**", *map(prose, verdict_sentences(state, release.manifest, evaluation))]
+    )
 
 
 def checks_table(checks: Iterable[Check]) -> str:

@@ -103,6 +103,9 @@ class World:
         model = tiny.llama()
         model.model.norm.weight.data.fill_(serial)
         folder = tiny.save_base(project.folder / f"run/checkpoint-{step}", model)
+        # The serials of a training's saves stand for the losses that its Trainer logged.
+        log = [{"loss": each} for each in (*project.checkpoints.values(), serial)]
+        (folder / "trainer_state.json").write_text(json.dumps({"log_history": log}))
         for file in folder.iterdir():
             os.utime(file, (self.began + 3600 * serial,) * 2)
         project.checkpoints[step] = serial

@@ -55,5 +55,5 @@ def evaluate_published(recipe: Recipe, exam: Exam, inputs: Inputs, release: Rele
     """Compares a published release with what is live now, on the data as it is now."""
     entrant = published(release.path, release.manifest)
     evaluation = judge(recipe, inputs, exam, entrant, live_release(recipe))
-    state = state_of(release.id, evaluation, None)
+    state = state_of(release.manifest, evaluation, None)
     return release.model_copy(update={"evaluation": evaluation, "state": state})

@@ -3,15 +3,18 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from weightship.errors import NotThere
+from weightship.errors import InputError, NotThere
 from weightship.inspection.datasets.conversations import read_conversations
 from weightship.inspection.datasets.opening import open_dataset
 from weightship.recipe.model import Recipe
 from weightship.references import is_url
 from weightship.release.destinations.disk import recover
+from weightship.release.destinations.latest import live_at
 from weightship.release.lineage import EarlierReleases
-from weightship.release.output import output_template
+from weightship.release.ordering import save_of
+from weightship.release.output import latest_link, output_template
 from weightship.release.preflight import check_inputs, check_latest, check_output
+from weightship.release.published import releases_of
 from weightship.release.publishing import check_key
 from weightship.release.registries.registry import open_registry
 from weightship.storage.locate import locate
@@ -20,6 +23,7 @@ from weightship.targets.target import Target
 from weightship.tasks._step import step
 from weightship.weights.inputs import Inputs
 from weightship.weights.opening import open_model
+from weightship.weights.order import Save
 from weightship.weights.picking import Pick, pick
 from weightship.weights.witness_choice import chosen_witness
 
@@ -43,7 +47,7 @@ def check_recipe(recipe: Recipe) -> None:
 def pick_checkpoint(recipe: Recipe) -> Pick:
     """Finds the newest or best complete checkpoint that the recipe means."""
     with _paths_explained(recipe):
-        return pick(recipe)
+        return pick(recipe, _served(recipe))
 
 
 @step("open-inputs")
@@ -66,6 +70,18 @@ def open_inputs(recipe: Recipe, picked: Pick, targets: Sequence[Target]) -> Inpu
     check_key(recipe, inputs)
     check_output(recipe, output_template(recipe, inputs.origin))
     return inputs
+
+
+def _served(recipe: Recipe) -> Save | None:
+    """Returns the live release's checkpoint; with no `latest`, that of the last release made."""
+    if link := latest_link(recipe):
+        release = live_at(link)
+    else:
+        release = None
+        with contextlib.suppress(InputError):  # The output's own check says what is wrong with it.
+            made = (each for each in releases_of(recipe).values() if not each.trial)
+            release = max(made, key=lambda each: each.created_at, default=None)
+    return save_of(release, was_served=True) if release else None
 
 
 @contextlib.contextmanager

@@ -9,8 +9,14 @@ from weightship.references import absolute
 from weightship.release.catalogue import find_entry
 from weightship.release.destinations.latest import live_at
 from weightship.release.manifest import Release
-from weightship.release.registries.pushing import follow_latest, offer_release, push_release
+from weightship.release.registries.pushing import (
+    follow_latest,
+    offer_release,
+    push_release,
+    serve_unless_older,
+)
 from weightship.tasks._step import step
+from weightship.weights.inputs import Inputs
 
 
 @step("push", "push {destination}")
@@ -43,22 +49,30 @@ def push(
 
 
 @step("push", "push {destination}")
-def push_and_follow(place: str, destination: str, link: str | None, serve: bool) -> list[str]:
-    """With a `link`, the registry serves what that points at; with none, `serve` decides."""
-    if link is None:
-        return offer_release(place, destination, None, serve=serve)
-    notes = offer_release(place, destination, link, serve=False)
-    return [*notes, *follow_latest(link, destination)]
+def push_and_follow(
+    place: str, destination: str, link: str | None, inputs: Inputs | None
+) -> list[str]:
+    """Pushes a release to one registry, as `push_everywhere` says."""
+    if link:
+        return [*offer_release(place, destination, link), *follow_latest(link, destination)]
+    if inputs:
+        return serve_unless_older(place, destination, inputs)
+    return offer_release(place, destination, None)
 
 
 def push_everywhere(
-    place: str, destinations: Iterable[str], link: str | None, *, serve: bool = False
+    place: str, destinations: Iterable[str], link: str | None, inputs: Inputs | None = None
 ) -> tuple[str, ...]:
-    """A registry that is down does not keep the others behind."""
+    """Pushes a release to each registry. One that is down does not keep the others behind.
+
+    Args:
+        link: The registries serve what this points at.
+        inputs: With no link, those of a run whose release is fit to be served.
+    """
     notes, errors = [], []
     for destination in destinations:
         try:
-            notes += push_and_follow(place, destination, link, serve)
+            notes += push_and_follow(place, destination, link, inputs)
         except Error as error:
             errors.append(error)
     if errors:

@@ -16,6 +16,8 @@ from weightship.release.output import output_template
 from weightship.release.preflight import check_output
 from weightship.release.publishing import cache_key, release_in_place
 from weightship.release.staged import Staged
+from weightship.release.unproven import needs_of, unproven_checks
+from weightship.targets.needs import is_met
 from weightship.targets.target import Target
 from weightship.tasks._step import step
 from weightship.tasks.check_plan import check_store
@@ -70,4 +72,7 @@ def find_up_to_date(
         required += witness_checks(inputs.witness, is_proven=recipe.verify.needs_witness)
     if recipe.dataset:
         required.append(required_check_of(recipe.dataset))
-    return release_in_place(staged, required)
+    release = release_in_place(staged, required)
+    unproven = unproven_checks(release.manifest) if release else ()
+    # It is built again, so that the checks that an earlier machine could not run are run.
+    return None if any(is_met(needs_of(check)) for check in unproven) else release

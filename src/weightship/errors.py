@@ -39,7 +39,7 @@ class CannotTell(CheckFailed):
 
 
 class Held(Error):
-    """A release that is worse than the one at its output, and so has nowhere to go."""
+    """A release that is worse than the one at its output, or unproven, and has nowhere to go."""
 
     exit_status = 3
 

@@ -161,6 +161,8 @@ def test_which_are_the_newest(run, tmp_path):
     other = shutil.copytree(
         run / "checkpoint-5", tmp_path / "b/checkpoint-5", copy_function=shutil.copy
     )
+    assert steps_of([run / "checkpoint-30", other], 2) == [30, 5]  # Its log shows it to be a copy.
+    tiny.edit_json(other / "trainer_state.json", log_history=[{"of": "another"}])
     assert steps_of([run / "checkpoint-30", other], 2) == [5, 30]
     with pytest.raises(weightship.InputError, match="only 1 to take"):
         steps_of(tmp_path / "*/checkpoint-*", 2)

@@ -1,8 +1,6 @@
 """An adapter is merged into the base that it was trained on."""
 
-import os
 import shutil
-import time
 from pathlib import Path
 
 import peft
@@ -13,7 +11,6 @@ import transformers
 
 import weightship
 from weightship.storage.files import LocalFile
-from weightship.weights import same_base
 
 
 def name_base(adapter, base, **more):
@@ -85,11 +82,14 @@ def test_each_step_of_two_trainings_in_one_folder_gets_its_own_base(
     assert bases == [first] * 4 + [second]
 
 
-def test_longer_training_in_the_same_folder_is_known_by_its_log(latest, tmp_path):
+def test_longer_training_in_a_used_folder_needs_a_witness_or_a_base(latest, tmp_path):
     train(latest, tmp_path / "run", 1, lambda checkpoint, _: release(checkpoint, tmp_path))
-    models = []
+    models, last = [], tmp_path / "run/checkpoint-4"
     train(latest, tmp_path / "run", 4, lambda _, live: models.append(live), seed=2)
-    tiny.assert_same_logits(release(tmp_path / "run/checkpoint-4", tmp_path).path, models[-1])
+    with pytest.raises(weightship.InputError, match=r"(?s)on which this training began.*Set base"):
+        release(last, tmp_path)
+    weightship.record_witness(models[-1], None, last)
+    tiny.assert_same_logits(release(last, tmp_path).path, models[-1])
 
 
 @pytest.mark.parametrize("how", ["named adapter", "copied elsewhere"])
@@ -146,7 +146,6 @@ def test_latest_that_moves_during_training(moved_after, latest, tmp_path):
     train(latest, tmp_path / "run", 4, after_save)
     last, recipe = tmp_path / "run/checkpoint-4", {}
     if moved_after == 1:  # The saves from before the move are rotated away.
-        os.utime(last / "adapter_model.safetensors", (time.time() + 60,) * 2)
         with pytest.raises(weightship.InputError, match=f"(?s){first.name}.*Set base"):
             release(last, tmp_path)
         recipe = {"base": first}
@@ -292,8 +291,7 @@ def test_hub_base_with_no_revision_that_changed_since_training(hub, base, tmp_pa
     tiny.assert_same_logits(out, live)
 
 
-def test_base_that_was_saved_over_since_training(base, tmp_path, out, refused, monkeypatch):
-    monkeypatch.setattr(same_base, "COPY_SECONDS", 0)
+def test_base_that_was_saved_over_since_training(base, tmp_path, out, refused):
     live = tiny.save_adapter(adapter := tmp_path / "run", base)
     copy = shutil.copytree(base, tmp_path / "copy", copy_function=shutil.copy)
     tuned(base)

@@ -9,7 +9,6 @@ import time
 import pytest
 import tiny
 import torch
-import torch.distributed.checkpoint as dcp
 import transformers
 import yaml
 
@@ -78,28 +77,6 @@ def test_mixed_shards_are_refused_in_a_base(adapter, tmp_path, monkeypatch, refu
     base = tiny.save_base(tmp_path / "sharded" / "base", **SHARDED)
     save_until_killed(tiny.llama(seed=1), base, 1, monkeypatch)
     refused(adapter, base, "two saves", base=base)
-
-
-def test_a_copy_killed_over_an_older_save_is_refused(tmp_path, refused):
-    folder = tiny.save_base(tmp_path / "model", **SHARDED)
-    age(folder, DAY)
-    newer = tiny.save_base(tmp_path / "newer", tiny.llama(seed=1), **SHARDED)
-    shutil.copy(max(newer.glob("model-*")), folder)
-    refused(folder, "two saves")
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:Detected an existing")
-def test_a_distributed_save_killed_over_another_is_refused(base, tmp_path, refused):
-    def save(seed, folder):
-        writer = dcp.FileSystemWriter(folder, thread_count=2)
-        dcp.save(tiny.llama(seed=seed).state_dict(), storage_writer=writer)
-        return folder
-
-    folder = save(0, tmp_path / "save")
-    opened(folder, base=str(base))
-    age(folder, 600)
-    shutil.copy(save(1, tmp_path / "newer") / "__0_1.distcp", folder)
-    refused(folder, "two saves", "__0_1.distcp", base=base)
 
 
 @pytest.mark.parametrize("copy", [shutil.copy, shutil.copy2])

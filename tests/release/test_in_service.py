@@ -130,17 +130,25 @@ def test_run_that_fails_early_restores_what_a_kill_moved_aside(adapter, base, ou
     assert tiny.read_json(out / "release.json")["id"] == old.id
 
 
-@pytest.mark.parametrize("sign", ["hours between", "folder cleared", "another log"])
-def test_new_training_in_the_same_folder_is_newer(sign, project):
+@pytest.mark.parametrize("is_cleared", [True, False])
+@pytest.mark.parametrize("has_log", [True, False])
+def test_new_training_in_the_same_folder_is_newer_by_its_log_or_a_person(
+    has_log, is_cleared, project
+):
     project.configure(keep=1)
-    has_log = sign == "another log"
-    project.release(1000, 9 if sign == "hours between" else 0.005, log=has_log and [{"loss": 2}])
-    if sign == "folder cleared":
+    project.release(1000, 9, log=has_log and [{"loss": 2}])
+    if is_cleared:
         shutil.rmtree(project.folder / "run")
-    for step, hours_ago in ((100, 0.004), (200, 0.003)):
-        model = project.save(step, hours_ago, log=has_log and [{"loss": 3}])
-        assert project.run()["promoted"]
+    for step in (100, 200, 300, 400):
+        model = project.save(step, -step / 1000, log=has_log and [{"loss": 3}])
+        made = project.run()
+        if step == 100 and not has_log:
+            assert (made["origin"]["step"], made["state"]) == (100, "waiting")
+            assert "no log tells a new training from a copy" in made["notes"][-1]
+            cli("promote", made["path"])
         tiny.assert_same_logits(project.link, model)
+    kept = project.link.parent.glob("*/release.json")
+    assert {tiny.read_json(path)["origin"]["step"] for path in kept} == {300, 400}
     assert not project.run(step=100)["promoted"]
 
 

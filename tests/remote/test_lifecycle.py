@@ -4,6 +4,7 @@ import pytest
 
 from stress.lifecycle import World
 from weightship.release import promotion, retention
+from weightship.weights import order
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +22,7 @@ def test_rules_hold(layout, tmp_path, request):
     ("module", "name", "careless", "fault"),
     [
         (promotion, "marks_of", lambda release: (), "rolled back has returned"),
-        (promotion, "is_newer", lambda a, b, _: a.step > b.step, "was not promoted|went back"),
+        (order, "share_a_log", lambda *_: True, "was not promoted|went back"),
         (retention, "is_own", lambda *_: True, "another project's release was removed"),
         (retention, "added_by_a_person", lambda *_: [], "a person's file was deleted"),
     ],

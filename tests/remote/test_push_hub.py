@@ -7,6 +7,7 @@ import re
 import shlex
 from pathlib import Path
 
+import psutil
 import pytest
 import tiny
 from click.testing import CliRunner
@@ -284,3 +285,26 @@ def test_a_push_that_is_killed_at_any_request_is_resumed(run, hub):
         if not was_killed:
             break
     assert fatal > 20
+
+
+def test_with_no_latest_a_run_that_finishes_late_does_not_serve_its_older_step(run, hub):
+    older, newer = run(latest=None, promote=False), run(latest=None)
+    late = run(
+        again=True,
+        latest=None,
+        checkpoint=older.checkpoint,
+        serving=older.manifest.recipe["serving"],
+    )
+    assert (late.id, served(hub)) == (older.id, newer.id)
+    assert "weightship push" in late.notes[-1]
+    newest = run(latest=None)
+    assert served(hub) == newest.id
+
+
+@pytest.mark.slow
+def test_a_release_with_an_export_that_was_never_run_is_not_served(run, hub, monkeypatch):
+    proven, memory = run(latest=None), psutil.virtual_memory()._replace(available=1000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    held = run(latest=None, compressed={"schemes": "fp8"})
+    weightship.push(held, HUB)
+    assert (held.state, served(hub)) == ("held", proven.id)

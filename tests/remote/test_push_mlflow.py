@@ -163,3 +163,14 @@ def test_from_a_bucket_through_the_gate_to_both_registries_and_back(
     assert served() == {early.id}
     assert weightship.run(project.recipe).status == "up to date"
     assert served() == {early.id}
+
+
+def test_with_no_latest_a_run_that_finishes_late_does_not_serve_its_older_step(
+    registry, name, project
+):
+    keys = {"latest": None, "evaluate": None, "push": f"models:/{name}"}
+    for step, served in ((BEST, BEST), (EARLY, BEST), (OVERFITTED, OVERFITTED)):
+        project.run(step, **keys)
+        live = registry.get_model_version_by_alias(name, "live")
+        assert live.tags["weightship.step"] == str(served)
+    assert len(versions(registry, name)) == 3

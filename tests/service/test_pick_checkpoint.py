@@ -38,7 +38,7 @@ def test_step_decides_within_a_folder_and_time_between_folders(tmp_path, seed):
             write(root / run / f"checkpoint-{step}", written_at)
         step, written_at = max(saved)
         tops.append((written_at, root / run / f"checkpoint-{step}"))
-    assert pick(root, "*/checkpoint-*") == picking.Pick(str(max(tops)[1]))
+    assert pick(root, "*/checkpoint-*").checkpoint == str(max(tops)[1])
 
 
 def test_a_final_model_counts_once_it_is_there(tmp_path):

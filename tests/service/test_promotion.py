@@ -176,7 +176,7 @@ def test_what_is_not_ours_is_not_replaced(tmp_path):
 def test_readers_always_find_a_release_while_runs_race(tmp_path):
     shop, done, misses = Shop(tmp_path), threading.Event(), []
     shop.release(0)
-    releases = [shop.make(step) for step in random.Random(0).sample(range(1, 41), 40)]
+    releases = random.Random(0).sample([shop.make(step) for step in range(1, 41)], 40)
 
     def read():
         while not done.wait(0.0002):

@@ -60,6 +60,8 @@ def _as_json(release: "Release") -> str:
 
 
 def _summary(release: "Release") -> str:
+    from weightship.release.unproven import hold_sentence
+
     manifest = release.manifest
     lines = [f"{manifest.name}, from {release.checkpoint}"]
     if release.status == "planned" and manifest.base:
@@ -75,6 +77,8 @@ def _summary(release: "Release") -> str:
     lines += proof_lines(manifest)
     if release.evaluation:
         lines += [f"  {sentence}" for sentence in release.evaluation.sentences()]
+    if release.state == "held":
+        lines += filter(None, [hold_sentence(manifest)])
     verdict = "Would write" if release.status == "planned" else release.status.capitalize()
     verdict += ", but held" if release.state == "held" else ""
     return "\n".join([*lines, f"{verdict}: {release.path} (id {release.id})"])

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from weightship.errors import InputError, listed
 from weightship.recipe.evaluation import ONLY_A_FILE_NAMES_A_COMMAND
 from weightship.recipe.fields import Typed
-from weightship.recipe.model import Recipe
+from weightship.recipe.model import Recipe, Verify
 from weightship.recipe.yaml_text import MAX_NESTING, MAX_YAML_BYTES, parse_yaml
 from weightship.references import absolute
 from weightship.storage.files import LocalFile
@@ -68,18 +68,44 @@ def parse_recipe(
         own = {"written": content, "folder": str(folder)}
         return validate(Recipe, named, folder, label).model_copy(update=own)
 
-    def changes(section: str) -> bool:
+    def without(section: str) -> Recipe | None:
         try:
-            without = with_overrides(k for k in overrides if k.partition(".")[0] != section)
+            return with_overrides(k for k in overrides if k.partition(".")[0] != section)
         except InputError:  # The recipe cannot do without this override.
-            return True
-        if section == "evaluate" and without.evaluate is None:  # A gate where there was none.
-            return False
-        return getattr(without, section) != getattr(recipe, section)
+            return None
 
     recipe = with_overrides(overrides)
-    sections = dict.fromkeys(key.partition(".")[0] for key in overrides)
-    return recipe.model_copy(update={"overridden": tuple(filter(changes, sections))})
+    own = {section: without(section) for section in (key.partition(".")[0] for key in overrides)}
+    overridden = [
+        section
+        for section, other in own.items()
+        if other is None or getattr(other, section) != getattr(recipe, section)
+    ]
+    weakened = [section for section in overridden if _weakens(section, own[section], recipe)]
+    return recipe.model_copy(update={"overridden": tuple(overridden), "weakened": tuple(weakened)})
+
+
+def _weakens(section: str, own: Recipe | None, run: Recipe) -> bool:
+    """Tells whether a run's other value for a key may let through what the recipe would stop.
+
+    `own` is the recipe without that override, or None if it is not valid so.
+    """
+    if section == "verify":
+        return own is None or not _verifies_as_much(run.verify, own.verify)
+    if section == "latest":  # With no link, the registries serve a release whatever its history.
+        return bool(run.push) and not run.latest
+    # To add one of these is harmless. To change or remove it is not.
+    is_a_guard = section in ("evaluate", "sign", "require_approval")
+    return is_a_guard and (own is None or bool(getattr(own, section)))
+
+
+def _verifies_as_much(run: Verify, own: Verify) -> bool:
+    if not own.behaviour:
+        return True
+    # Prompts take the place of the built-in ones, so only further ones beside the recipe's add.
+    has_prompts = set(run.prompts) >= set(own.prompts) if own.prompts else not run.prompts
+    has_witness = run.needs_witness or own.witness in ("off", run.witness)
+    return run.behaviour and has_prompts and has_witness
 
 
 def validate(model: type[Model], written: Mapping[str, Any], folder: Path, label: str) -> Model:

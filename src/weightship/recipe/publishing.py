@@ -66,6 +66,8 @@ class Publishing(TopLevel):
 
     overridden: SkipJsonSchema[tuple[str, ...]] = Field(default=(), exclude=True, repr=False)
     """The top-level keys to which this run gave other values than the recipe has."""
+    weakened: SkipJsonSchema[tuple[str, ...]] = Field(default=(), exclude=True, repr=False)
+    """Those of the overridden keys under which this run checks or guards less than the recipe."""
     promote: SkipJsonSchema[bool | None] = Field(default=None, exclude=True, repr=False)
     """Whether this run was asked to promote, or not to. None leaves it to the rules."""
     is_from_a_file: SkipJsonSchema[bool] = Field(default=False, exclude=True, repr=False)
@@ -73,8 +75,8 @@ class Publishing(TopLevel):
 
     @property
     def tried_keys(self) -> tuple[str, ...]:
-        """The overridden keys that change what is built, its gate, or where it is served from."""
-        harmless = KEYS_THAT_CHANGE_NO_BYTES - {"evaluate"}
+        """The overridden keys that change what is built or where it goes, or weaken a check."""
+        harmless = KEYS_THAT_CHANGE_NO_BYTES - set(self.weakened)
         if self.latest or self.push:  # A try in a scratch folder must not go into service.
             harmless -= {"output"}
         return tuple(key for key in self.overridden if key not in harmless)

@@ -20,6 +20,7 @@ from weightship.release.output import latest_link
 from weightship.release.published import release_at, releases_of
 from weightship.release.scores import Verdict, verdict_of
 from weightship.release.states import state_of
+from weightship.release.unproven import with_later_checks
 from weightship.storage.folders import Folder
 from weightship.storage.locate import locate
 from weightship.storage.release_files import CHECKSUMS, MANIFEST
@@ -47,7 +48,7 @@ class Entry:
 
     @property
     def state(self) -> State:
-        return state_of(self.manifest.id, self.evaluation, self.history)
+        return state_of(self.manifest, self.evaluation, self.history)
 
 
 def entries_of(reference: str) -> list[Entry]:
@@ -163,7 +164,9 @@ def _entries(releases: Mapping[str, Manifest], link: str | None) -> list[Entry]:
     entries = []
     for place, manifest in releases.items():
         own = link or _link_of(place, manifest, history, links)
-        entries.append(Entry(place, manifest, own, history(own) if own else None))
+        entries.append(
+            Entry(place, with_later_checks(place, manifest), own, history(own) if own else None)
+        )
     return sorted(entries, key=lambda entry: -entry.manifest.created_at)
 
 

@@ -13,7 +13,10 @@ from weightship.release.manifest import Manifest, Record
 from weightship.storage.text import digest_of
 from weightship.weights.order import training_of
 
-# How the reason of such a move starts.
+# The reasons for a run's move.
+FIRST, NEWER, BEST = "the first release", "a newer checkpoint", "the best checkpoint"
+CHANGED, OVERWRITTEN = "a changed recipe", "replaced under overwrite"
+# How the reason for a person's move starts.
 ROLLED_BACK = "rolled back"
 BY_HAND = "promoted by hand"
 
@@ -35,7 +38,7 @@ class Move(Record):
     @property
     def is_by_a_person(self) -> bool:
         """Whether a person chose this release. A move with no reason may be one made with `ln`."""
-        return self.why is None or self.why.startswith((ROLLED_BACK, BY_HAND))
+        return self.why not in (FIRST, NEWER, BEST, CHANGED, OVERWRITTEN)
 
 
 # Oldest first.

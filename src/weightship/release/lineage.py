@@ -8,24 +8,16 @@ from pathlib import Path
 
 from weightship.errors import InputError
 from weightship.release.destinations.disk_link import history_of
-from weightship.release.history import History, ids_in
+from weightship.release.history import History, Move, ids_in
 from weightship.release.manifest import Manifest, read_manifest
 from weightship.release.promotion import base_id
 from weightship.release.published import release_at, releases_around
 from weightship.storage.release_files import MANIFEST
-from weightship.storage.text import digest_of
-from weightship.weights.checkpoint import Checkpoint, step_of
+from weightship.weights.checkpoint import Checkpoint, step_of, tensors_digest
 from weightship.weights.order import folder_digest, training_folder, training_of
 from weightship.weights.origin import Origin
-from weightship.weights.tensors.digests import range_digest
-from weightship.weights.tensors.lazy import stored_parts
-from weightship.weights.trainings import (
-    early_times,
-    log_mark,
-    step_folder,
-    training_log,
-    with_training,
-)
+from weightship.weights.trainings import read_training, step_folder, with_training
+from weightship.weights.witness_choice import witness_beside
 
 _NAME_THE_BASE = "Set base: to the folder of the release that it was trained on."
 
@@ -44,10 +36,7 @@ def release_id_of(checkpoint: Checkpoint) -> str | None:
 
 
 def adapter_digest(checkpoint: Checkpoint) -> str | None:
-    if not checkpoint.is_adapter_alone:
-        return None
-    parts = stored_parts(*checkpoint.weights.tensors.values())
-    return digest_of(sorted(range_digest(p.file, p.offset, p.nbytes).hex() for p in parts))
+    return tensors_digest(checkpoint) if checkpoint.is_adapter_alone else None
 
 
 def _has_merged(release: Manifest, digest: str | None) -> bool:
@@ -118,26 +107,31 @@ def _recorded_bases(
 def _live_in_training(
     checkpoint: Checkpoint, link: Path, releases: Mapping[str, Manifest], history: History
 ) -> str:
-    """The trainer read the link once, before the first of its saves."""
-    first_save, under_way = early_times(checkpoint.origin)
-    live, before = (_live_at(time, releases, history) for time in (first_save, under_way))
-    if live != before:
+    """Returns the id that the link led to when the trainer read it, before the first save."""
+    training = read_training(checkpoint.origin)
+    earliest, latest = training.start_times()
+    before, live = (_live_at(time, releases, history) for time in (earliest, latest))
+    # A witness shows whether the likeliest base is the true one.
+    has_moved = any(earliest < _time_of(move, releases) <= latest for move in history[1:])
+    if has_moved and not witness_beside(checkpoint):
         raise InputError(
-            f"{checkpoint.label} names the base {link}, which was moved from the release {before} "
-            f"to {live} when, by the pace of its saves, training was under way.\n{_NAME_THE_BASE}"
+            f"{checkpoint.label} names the base {link}, which has led to the release {before} and "
+            f"to {live}. No witness or earlier release says on which this training began.\n"
+            f"{_NAME_THE_BASE}"
         )
     return live
 
 
 def _live_at(time: float, releases: Mapping[str, Manifest], history: History) -> str:
-    for move in reversed(history[1:]):
-        if move.at:
-            is_made = datetime.fromisoformat(move.at).timestamp() <= time
-        else:
-            is_made = move.id not in releases or releases[move.id].created_at <= time
-        if is_made:
-            return move.id
-    return history[0].id
+    made = (move for move in reversed(history[1:]) if _time_of(move, releases) <= time)
+    return next(made, history[0]).id
+
+
+def _time_of(move: Move, releases: Mapping[str, Manifest]) -> float:
+    """Returns when a move was made. One with no record came no earlier than its release."""
+    if move.at:
+        return datetime.fromisoformat(move.at).timestamp()
+    return releases[move.id].created_at if move.id in releases else 0.0
 
 
 def _is_same_save(one: Origin, other: Origin) -> bool:
@@ -147,12 +141,12 @@ def _is_same_save(one: Origin, other: Origin) -> bool:
 
 def _is_same_training(earlier: Origin, checkpoint: Checkpoint) -> bool | None:
     """Whether the checkpoint is a later save of the same training. None where nothing tells."""
-    location, step = step_folder(checkpoint.label), with_training(checkpoint.origin).step
+    training = read_training(checkpoint.origin)
+    location, step, log = step_folder(checkpoint.label), training.origin.step, training.log
     if earlier.step is None or (step is not None and step <= earlier.step):
         return False
-    log, count = training_log(location), (earlier.log or "").partition(":")[0]
-    if log is not None and count.isdecimal() and int(count):
-        return log_mark(log[: int(count)]) == earlier.log
+    if (by_log := training.contains(earlier)) is not None:
+        return by_log
     # The final save lies beside the numbered ones, or is the folder that holds them.
     folders = (training_folder(location), os.path.realpath(location))
     folder = next((each for each in folders if folder_digest(each) == training_of(earlier)), None)

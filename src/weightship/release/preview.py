@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from weightship.recipe.model import Recipe
 from weightship.release.destinations.latest import history_at, live_at
 from weightship.release.manifest import PENDING, InputRecord, Manifest, Release
+from weightship.release.ordering import contest
 from weightship.release.output import latest_link, output_template
 from weightship.release.promotion import reason_to_stay
 from weightship.weights.inputs import Inputs
@@ -49,7 +50,7 @@ def _about_latest(recipe: Recipe, draft: Manifest, inputs: Inputs) -> Iterator[s
         return
     live = live_at(link)
     history = history_at(link)[: None if live else -1]
-    if reason := reason_to_stay(recipe, draft, live, history, inputs.ranking):
+    if reason := reason_to_stay(recipe, contest(draft, live, inputs), history):
         yield f"`{link}` would not move: {reason}."
         return
     is_same_save = live and live.origin.written_at == draft.origin.written_at

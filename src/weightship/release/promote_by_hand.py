@@ -17,13 +17,14 @@ from weightship.release.catalogue import (
 )
 from weightship.release.destinations.latest import history_at, open_latest, real_place
 from weightship.release.evaluation import Evaluation
-from weightship.release.history import ROLLED_BACK, having_served, new_move
+from weightship.release.history import having_served, new_move
 from weightship.release.links import recorded_link
 from weightship.release.manifest import Check, Manifest
 from weightship.release.preflight import check_apart
-from weightship.release.promotion import why_promoted
+from weightship.release.promotion import why_moved_by_hand
 from weightship.release.scores import verdict_of
 from weightship.release.states import live_before
+from weightship.release.unproven import unproven_checks, with_later_checks
 from weightship.storage.locate import locate
 
 
@@ -110,6 +111,7 @@ def _promote(
     else:
         path = real_place(reference) if Path(reference).is_symlink() else reference
     manifest, checks = verify_release(path)
+    checks += unproven_checks(with_later_checks(path, manifest))
     stop_if_interrupted()
     link = link or recorded_link(path, manifest)
     if link is None:
@@ -123,11 +125,10 @@ def _promote(
             if back_from and (latest.current is None or latest.current.id != back_from):
                 raise InputError(f"{link} was moved just now, so it was not rolled back.")
             moves = latest.target != real_place(path)
-            why = ROLLED_BACK if back_from else why_promoted(manifest, latest.current, by_hand=True)
+            history = having_served(latest.history, latest.current)
+            why = why_moved_by_hand(manifest, history)
             move = new_move(manifest, f"{why}: {reason}" if reason else why, by)
             no_way_back()
-            if not moves or latest.move_to(
-                path, having_served(latest.history, latest.current), move
-            ):
+            if not moves or latest.move_to(path, history, move):
                 evaluation = verdict.evaluation if verdict else None
                 return Promotion(path, manifest, checks, link, latest.target, moves, evaluation)

@@ -1,5 +1,6 @@
 """Moves `latest` where the rules allow it, and removes old releases."""
 
+import contextlib
 import shlex
 from pathlib import Path
 
@@ -7,17 +8,18 @@ from weightship.errors import InputError
 from weightship.interrupts import no_way_back
 from weightship.recipe.publishing import Publishing
 from weightship.release.destinations.latest import Latest, open_latest, real_place
-from weightship.release.history import History, having_served, ids_in, new_move, with_marks
-from weightship.release.manifest import Release
+from weightship.release.history import OVERWRITTEN, having_served, ids_in, new_move, with_marks
+from weightship.release.manifest import Manifest, Release
+from weightship.release.ordering import contest
 from weightship.release.output import latest_link
 from weightship.release.promotion import is_judged_against, reason_to_stay, why_promoted
 from weightship.release.published import release_at, releases_around
 from weightship.release.retention import remove_surplus
 from weightship.release.states import state_of
-from weightship.weights.ranking import Ranking
+from weightship.weights.inputs import Inputs
 
 
-def promote_latest(recipe: Publishing, release: Release, ranking: Ranking | None = None) -> Release:
+def promote_latest(recipe: Publishing, release: Release, inputs: Inputs | None = None) -> Release:
     """Where the gate compared with what is no longer live, it only drops that `evaluation`."""
     link, outcome, state = latest_link(recipe), None, release.state
     try:
@@ -25,9 +27,9 @@ def promote_latest(recipe: Publishing, release: Release, ranking: Ranking | None
             with open_latest(link) as latest:
                 if recipe.evaluate and not _is_judged(release, latest):
                     return release.model_copy(update={"evaluation": None})
-                outcome = _advance(recipe, release, ranking, link, latest)
+                outcome = _advance(recipe, release, inputs, link, latest)
                 history = having_served(latest.history, latest.current)
-                state = state_of(release.id, release.evaluation, history)
+                state = state_of(release.manifest, release.evaluation, history)
         notes = [*(outcome[1:] if outcome else ()), *remove_surplus(recipe, release)]
     except InputError as error:
         raise InputError(f"{error}\nThe release itself is whole, at {release.path}.") from error
@@ -45,7 +47,7 @@ def _is_judged(release: Release, latest: Latest) -> bool:
 
 
 def _advance(
-    recipe: Publishing, release: Release, ranking: Ranking | None, link: str, latest: Latest
+    recipe: Publishing, release: Release, inputs: Inputs | None, link: str, latest: Latest
 ) -> tuple[bool, str] | None:
     """Whether what `latest` serves has changed, and a note. None if it moved meanwhile."""
     place, manifest = real_place(release.path), release.manifest
@@ -56,10 +58,12 @@ def _advance(
         if ids_in(latest.history[-1:]) == (release.id,) or release.status != "published":
             # A release that this run made is new in service, whoever moved the link.
             return release.status == "published", f"`{link}` points at this release."
-        history, why = latest.history, "replaced under overwrite"
+        history, why = latest.history, OVERWRITTEN
     else:
-        history = _with_checkpoints(having_served(latest.history, latest.current), recipe)
-        reason = reason_to_stay(recipe, manifest, latest.current, history, ranking)
+        around = _releases_around(recipe)
+        history = with_marks(having_served(latest.history, latest.current), around)
+        compared = contest(manifest, latest.current, inputs, around)
+        reason = reason_to_stay(recipe, compared, history)
         is_served = latest.current and latest.current.id == release.id  # From another folder.
         if release.evaluation and release.evaluation.is_worse and not is_served:
             reason = "this release is worse, and is held"
@@ -69,12 +73,13 @@ def _advance(
             option = [] if manifest.latest else ["--latest", link]
             command = shlex.join(["weightship", "promote", str(release.path), *option])
             return False, f"`{link}` was not moved: {reason}. To move it, run `{command}`."
-        why = why_promoted(manifest, latest.current, ranking, by_hand=False)
+        why = why_promoted(compared)
     no_way_back()
     has_moved = latest.move_to(place, history, new_move(manifest, why))
     return (True, f"`{link}` now points at this release.") if has_moved else None
 
 
-def _with_checkpoints(history: History, recipe: Publishing) -> History:
-    is_whole = all(move.marks for move in history)
-    return history if is_whole else with_marks(history, releases_around(recipe.output).values())
+def _releases_around(recipe: Publishing) -> list[Manifest]:
+    with contextlib.suppress(InputError):  # Another recipe's damaged release stops no promotion.
+        return list(releases_around(recipe.output).values())
+    return []

@@ -1,49 +1,49 @@
 """The rules of docs/promotion.md, for a disk and a store alike. Nothing here touches a file."""
 
-import functools
 from collections.abc import Collection, Sequence
 
 from weightship.recipe.publishing import Publishing
 from weightship.release.evaluation import Evaluation
-from weightship.release.history import BY_HAND, ROLLED_BACK, History, ids_in, marks_of
+from weightship.release.history import (
+    BEST,
+    BY_HAND,
+    CHANGED,
+    FIRST,
+    NEWER,
+    ROLLED_BACK,
+    History,
+    ids_in,
+    marks_of,
+)
 from weightship.release.manifest import Manifest
-from weightship.weights.order import is_newer, training_of
-from weightship.weights.ranking import Ranking, Standing
+from weightship.release.ordering import Contest, newest_first
+from weightship.release.states import is_rollback
+from weightship.release.unproven import unproven_checks
+from weightship.weights.order import is_same_training, training_of
 
-_BEST = "the best checkpoint"
 
-
-def reason_to_stay(
-    recipe: Publishing,
-    candidate: Manifest,
-    current: Manifest | None,
-    history: History,
-    ranking: Ranking | None = None,
-) -> str | None:
-    """Why a run may not put `candidate` in service in place of `current`; None where it may."""
+def reason_to_stay(recipe: Publishing, contest: Contest, history: History) -> str | None:
+    """Says why a run may not put its candidate in service. Returns None where it may."""
+    candidate, current = contest.candidate, contest.current
     if recipe.promote is False:
         return "this run was told not to promote"
     if recipe.is_trial:
         keys = ", ".join(recipe.tried_keys)
         return f"this run is a trial, since it overrides the recipe's {keys}"
+    if unproven_checks(candidate):
+        return "an export of this release was never run"
     if recipe.require_approval:
         return "the recipe requires approval (require_approval)"
-    standing = _standing(candidate, current, ranking)
-    if current and standing == "worse":
-        if ranking and ranking.scores:
-            return f"it points at a better checkpoint, `{current.origin.location}`"
-        return (
-            f"it points at `{current.origin.location}`, the best checkpoint, on which training "
-            "ended (set pick: best or pick: newest)"
-        )
-    if current and standing != "newer" and not _is_later(candidate, current):
-        if standing is None:
+    if reason := reason_in_the_checkpoints(contest):
+        return reason
+    if current and not contest.is_later:
+        if contest.standing is None:
             return f"it points at a later release, of `{current.origin.location}`"
         if history and history[-1].is_by_a_person:
             return f"a person put a later release in service, of `{current.origin.location}`"
     if not history or history[-1].id == candidate.id:
         return None
-    history = _binding(history, standing)
+    history = _binding(history, contest)
     # `latest` goes back only when a person says so.
     if candidate.id in ids_in(history):
         return "it was moved away from this release before"
@@ -53,32 +53,49 @@ def reason_to_stay(
     return None
 
 
+def reason_in_the_checkpoints(contest: Contest) -> str | None:
+    """Says why the candidate's checkpoint may not replace the current one, if it may not."""
+    if contest.standing == "better":
+        return None
+    if contest.current is None:
+        return contest.doubt
+    location = contest.current.origin.location
+    if contest.standing == "worse" and contest.is_ranked_by_scores:
+        return f"it points at a better checkpoint, `{location}`"
+    if contest.standing == "worse":
+        return (
+            f"it points at `{location}`, the best checkpoint, on which training ended "
+            "(set pick: best or pick: newest)"
+        )
+    if contest.age == "older":
+        return f"it points at a later release, of `{location}`"
+    return contest.doubt
+
+
 def is_judged_against(evaluation: Evaluation | None, served: Manifest | None) -> bool:
     """Whether the gate compared with what is in service now: this release, or none."""
     return evaluation is not None and evaluation.against == (served.id if served else None)
 
 
-def reason_to_keep(
-    recipe: Publishing,
-    candidate: Manifest,
-    occupant: Manifest,
-    ranking: Ranking | None,
-    *,
-    is_linked: bool,
-) -> str | None:
-    """Why `overwrite` may not replace a release. To replace one in service is to promote."""
+def reason_to_keep(recipe: Publishing, contest: Contest, *, is_linked: bool) -> str | None:
+    """Says why `overwrite` may not replace a release. To replace one in service is to promote."""
+    candidate, occupant = contest.candidate, contest.current
+    assert occupant is not None
     if candidate.id == occupant.id:
         return None  # The same model, mended or with more checks.
     if is_linked and not is_own(recipe, occupant, candidate):
         return "another recipe has it in service"
-    if is_linked and (reason := reason_to_stay(recipe, candidate, occupant, (), ranking)):
+    if is_linked and (reason := reason_to_stay(recipe, contest, ())):
         return f"a link serves it, and {reason}"
     # With no link, servers read the output itself.
-    standing = _standing(candidate, occupant, ranking)
-    if standing == "worse":
+    if contest.standing == "worse":
         return f"it is of a better checkpoint, `{occupant.origin.name}`"
+    if contest.standing is None and contest.doubt:
+        return contest.doubt
+    # A person who names another training for this output means it, whichever is older.
     is_same_folder = training_of(occupant.origin) == training_of(candidate.origin)
-    if standing is None and is_same_folder and _is_of_a_newer_checkpoint(occupant, candidate):
+    is_related = is_same_folder or is_same_training(occupant.origin, candidate.origin)
+    if contest.standing is None and is_related and contest.age == "older":
         return f"it is of a later checkpoint, `{occupant.origin.name}`"
     is_held = recipe.is_trial or recipe.promote is False
     if is_held and not (occupant.trial or "overwrite" in recipe.overridden):
@@ -101,14 +118,20 @@ def surplus(
     keep: int,
     histories: Collection[History],
     others: Sequence[Manifest],
+    unjudged: Collection[str] = (),
 ) -> list[Manifest]:
-    """All but the `keep` latest releases, those in service, their predecessors, and all bases.
+    """Returns all but the `keep` latest releases, the served, their predecessors, and all bases.
 
-    A trial takes no place among the `keep`. `others` are spared in any case, with their bases.
+    A trial takes no place among the `keep`, and neither do the `unjudged` ids, which may be
+    held. `others` are spared in any case, with their bases.
     """
-    latest_first = sorted(releases, key=functools.cmp_to_key(_compare), reverse=True)
     served = {move.id for history in histories for move in history}
-    places = [n for n, each in enumerate(latest_first) if not each.trial or each.id in served]
+    latest_first = newest_first(releases, served)
+    places = [
+        number
+        for number, each in enumerate(latest_first)
+        if each.id in served or not (each.trial or each.id in unjudged)
+    ]
     spared = {move.id for history in histories for move in history[-2:]}
     old = latest_first[places[keep - 1] + 1 :] if len(places) >= keep else []
     old = [release for release in old if release.id not in spared]
@@ -130,43 +153,27 @@ def base_id(release: Manifest, history: History) -> str | None:
     return name if name in ids else None
 
 
-def why_promoted(
-    release: Manifest, current: Manifest | None, ranking: Ranking | None = None, *, by_hand: bool
-) -> str:
-    """For the history."""
-    if by_hand:
-        return ROLLED_BACK if current and _is_later(current, release) else BY_HAND
-    if current is None:
-        return "the first release"
-    standing = _standing(release, current, ranking)
-    if standing == "better":
-        return _BEST
-    is_of_a_newer = standing == "newer" or _is_of_a_newer_checkpoint(release, current)
-    return "a newer checkpoint" if is_of_a_newer else "a changed recipe"
+def why_promoted(contest: Contest) -> str:
+    """Returns the reason that the history gives for a run's move."""
+    if contest.current is None:
+        return FIRST
+    if contest.standing == "better":
+        return BEST
+    return NEWER if contest.age == "newer" else CHANGED
 
 
-def _standing(candidate: Manifest, current: Manifest | None, ranking: Ranking | None) -> Standing:
-    return ranking.standing(candidate.origin, current.origin) if ranking and current else None
+def why_moved_by_hand(release: Manifest, history: History) -> str:
+    """Returns the reason that the history gives for a person's move, which comes after it."""
+    return ROLLED_BACK if is_rollback(release.id, history) else BY_HAND
 
 
-def _binding(history: History, standing: Standing) -> History:
-    """The moves that bar a return, and the last. A score may undo what only runs have done."""
+def _binding(history: History, contest: Contest) -> History:
+    """Returns the moves that bar a return to their release, and then the last move.
+
+    A better or newer checkpoint may undo what only runs have done, but not what a person did.
+    """
     since = max((n for n, move in enumerate(history) if move.is_by_a_person), default=0)
-    if standing == "better" or any(move.why == _BEST for move in history[since:]):
+    is_ahead = contest.standing == "better" or (contest.current and contest.age == "newer")
+    if is_ahead or any(move.why == BEST for move in history[since:]):
         return (*history[:since], history[-1])
     return history
-
-
-def _compare(one: Manifest, other: Manifest) -> int:
-    return _is_later(one, other) - _is_later(other, one)
-
-
-def _is_later(one: Manifest, other: Manifest) -> bool:
-    """By checkpoint; between two releases of one checkpoint, by when they were made."""
-    if _is_of_a_newer_checkpoint(one, other) or _is_of_a_newer_checkpoint(other, one):
-        return _is_of_a_newer_checkpoint(one, other)
-    return one.created_at > other.created_at
-
-
-def _is_of_a_newer_checkpoint(one: Manifest, other: Manifest) -> bool:
-    return is_newer(one.origin, other.origin, (one.created_at, other.created_at))

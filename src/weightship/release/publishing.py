@@ -16,12 +16,19 @@ from weightship.release import id_cache, keys
 from weightship.release.links import leading_to, links_around
 from weightship.release.manifest import SIGNED_WITH, Manifest, Release, format_checksums
 from weightship.release.model_card import model_card
+from weightship.release.ordering import contest
 from weightship.release.output import latest_link
 from weightship.release.privacy import without_private_paths
 from weightship.release.promotion import is_judged_against, reason_to_keep
 from weightship.release.published import added_by_a_person, holding
 from weightship.release.staged import Staged
 from weightship.release.states import state_of
+from weightship.release.unproven import (
+    record_later_checks,
+    unproven_checks,
+    why_unproven,
+    with_later_checks,
+)
 from weightship.release.writing import write_file
 from weightship.storage.files import MemoryFile
 from weightship.storage.locate import locate
@@ -66,7 +73,6 @@ def put_in_place(staged: Staged) -> Release:
     path, staged = destination.path(staged.id), _as_candidate(staged, staged.id)
     candidate = without_private_paths(staged.manifest, recipe, inputs)
     evaluation = candidate.evaluation
-    outcome = {"evaluation": evaluation, "state": state_of(candidate.id, evaluation, None)}
     with contextlib.ExitStack() as stack:
         # After a failure the folder is as it was verified, so that the task can be tried again.
         for name in {CARD, MANIFEST, CHECKSUMS, SIGNATURE} - {*staged.manifest.files}:
@@ -79,7 +85,8 @@ def put_in_place(staged: Staged) -> Release:
                 id_cache.remember(_folder_key(recipe, str(path)), staged.id)
                 release = Release(status="published", path=path, manifest=manifest)
                 break
-    return release.model_copy(update=outcome)
+    state = state_of(release.manifest, evaluation, None)
+    return release.model_copy(update={"evaluation": evaluation, "state": state})
 
 
 @functools.cache
@@ -138,8 +145,12 @@ def _already_there(staged: Staged, candidate: Manifest) -> Release | None:
         obstacle = "this release, but without the checks or the signature now asked for"
     elif not _is_intact(recipe, str(path), occupant):
         obstacle = "this release, but damaged (`weightship verify` says how)"
+    elif not _has_taken_checks(path, occupant, candidate):
+        obstacle = "this release, but with other bytes in an export that was never run"
     else:
-        return Release(status="up to date", path=path, manifest=occupant)
+        occupant = with_later_checks(path, occupant)
+        state = state_of(occupant, None, None)
+        return Release(status="up to date", path=path, manifest=occupant, state=state)
     if not destination.can_replace:
         raise InputError(
             f"The output {path} holds {obstacle}, and nothing in a store is overwritten.\n"
@@ -149,22 +160,36 @@ def _already_there(staged: Staged, candidate: Manifest) -> Release | None:
     return None
 
 
+def _has_taken_checks(path: Path | str, occupant: Manifest, candidate: Manifest) -> bool:
+    """Passes a rebuilt release's checks on to the unproven one at its output, if it can."""
+    if not candidate.files or not unproven_checks(with_later_checks(path, occupant)):
+        return True
+    return record_later_checks(path, occupant, candidate) or bool(unproven_checks(candidate))
+
+
 def _check_replaceable(
     staged: Staged, path: Path, occupant: Manifest, candidate: Manifest, obstacle: str
 ) -> None:
-    recipe, ranking = staged.recipe, staged.inputs.ranking if staged.inputs else None
+    recipe = staged.recipe
     if added := added_by_a_person(path, occupant):
         raise InputError(
             f"The output {path} holds {obstacle}. These were added to it, and are never "
             f"deleted:{listed(added)}\nMove them out of it, or choose another output."
         )
     links = leading_to(path, links_around(recipe, {path: occupant}))
-    if reason := reason_to_keep(recipe, candidate, occupant, ranking, is_linked=bool(links)):
+    if recipe.overwrite and (unproven := unproven_checks(candidate)):
+        raise Held(
+            f"The release at {path} stays, and this one is not kept: {why_unproven(unproven)}.\n"
+            "Run it on a machine that can, or put {id} in the output to keep both."
+        )
+    compared = contest(candidate, occupant, staged.inputs)
+    if reason := reason_to_keep(recipe, compared, is_linked=bool(links)):
         raise InputError(
             f"The output {path} holds {obstacle}, which is not replaced: {reason}.\n"
             "Put {id} in the output, to give each release its own folder, or move this one away."
         )
-    if not recipe.overwrite:
+    # A trial with fewer checks has the id of the real release, and must not stand in its way.
+    if not recipe.overwrite and not (occupant.trial and occupant.id == candidate.id):
         raise InputError(
             f"The output {path} holds {obstacle}.\n"
             "Set overwrite: true to replace it, or choose another output."

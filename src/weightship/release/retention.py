@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Literal
 
 from weightship.errors import InputError
 from weightship.recipe.publishing import Publishing
 from weightship.references import is_url
 from weightship.release.destinations.disk_link import history_of
 from weightship.release.destinations.latest import links_in
-from weightship.release.history import History, ids_in
+from weightship.release.history import History
 from weightship.release.links import leading_to, links_around, links_note
 from weightship.release.manifest import Manifest, Release
 from weightship.release.output import fixed_root, output_pattern
@@ -21,7 +22,8 @@ from weightship.release.published import (
     releases_around,
     releases_of,
 )
-from weightship.release.scores import ScoreFolder, verdict_of
+from weightship.release.scores import VERDICT, ScoreFolder, Verdict
+from weightship.release.unproven import unproven_checks, with_later_checks
 from weightship.storage.descriptors import descriptors
 from weightship.storage.places import matching
 from weightship.storage.release_files import MANIFEST
@@ -44,11 +46,16 @@ def remove_surplus(recipe: Publishing, made: Release) -> Iterator[str]:
         *(found for path, found in around.items() if path not in own and found not in own.values()),
     ]
     histories = list(filter(None, histories))
+    served = {move.id for history in histories for move in history}
+    states = {
+        path: _state(recipe, path, found) for path, found in own.items() if found.id not in served
+    }
     # Counted apart, so that no run of bad checkpoints pushes out the releases that were good.
-    held = [found for path, found in own.items() if _is_held(path, found, histories)]
+    held = [own[path] for path, state in states.items() if state == "held"]
+    unjudged = {own[path].id for path, state in states.items() if state == "unjudged"}
     passed = [found for found in own.values() if found not in held]
     unwanted = [
-        *surplus(passed, recipe.keep, histories, [*others, *held]),
+        *surplus(passed, recipe.keep, histories, [*others, *held], unjudged),
         *surplus(held, recipe.keep, histories, [*others, *passed]),
     ]
     for path, manifest in own.items():
@@ -91,10 +98,16 @@ def _links(recipe: Publishing, releases: Mapping[Path, Manifest]) -> set[Path]:
     return links_around(recipe, releases).union(*(map(Path, links_in(each)) for each in folders))
 
 
-def _is_held(path: str, manifest: Manifest, histories: list[History]) -> bool:
-    verdict = verdict_of(path, manifest)
-    has_served = any(manifest.id in ids_in(history) for history in histories)
-    return verdict is not None and verdict.evaluation.is_worse and not has_served
+def _state(
+    recipe: Publishing, path: str, manifest: Manifest
+) -> Literal["held", "passed", "unjudged"]:
+    """Tells what the gate and the checks made of a release that has never been live."""
+    if unproven_checks(with_later_checks(path, manifest)):
+        return "held"
+    if verdict := ScoreFolder(path, manifest.id).read(VERDICT, Verdict):
+        return "held" if verdict.evaluation.is_worse else "passed"
+    # The verdict in release.json may have been reversed since, by the one that is lost.
+    return "unjudged" if recipe.evaluate or manifest.evaluation else "passed"
 
 
 def _remove(recipe: Publishing, path: Path, manifest: Manifest) -> Iterator[str]:

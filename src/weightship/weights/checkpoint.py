@@ -8,13 +8,14 @@ from typing import Any
 from weightship.storage.files import File
 from weightship.storage.folders import Location
 from weightship.storage.locate import locate
-from weightship.storage.text import read_json_object
+from weightship.storage.text import digest_of, read_json_object
 from weightship.weights.companions import open_companions
 from weightship.weights.formats import read_weights
 from weightship.weights.formats.weights import Hints, Weights
 from weightship.weights.keys import has_lora, is_whole_peft_model
 from weightship.weights.origin import Origin
-from weightship.weights.tensors.lazy import Tensor
+from weightship.weights.tensors.digests import range_digest
+from weightship.weights.tensors.lazy import Tensor, stored_parts
 
 NO_WEIGHTS = Weights("none", {}, ())
 
@@ -87,6 +88,12 @@ def checkpoint_at(location: Location, weights: Weights) -> Checkpoint:
     return Checkpoint(
         origin, weights, {**open_companions(location.folder), **weights.companions}, location
     )
+
+
+def tensors_digest(checkpoint: Checkpoint) -> str:
+    """Reads every tensor, and returns a digest that any copy of the checkpoint shares."""
+    parts = stored_parts(*checkpoint.weights.tensors.values())
+    return digest_of(sorted(range_digest(p.file, p.offset, p.nbytes).hex() for p in parts))
 
 
 def step_of(name: str) -> int | None:

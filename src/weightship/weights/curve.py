@@ -1,18 +1,18 @@
 """The losses that a Trainer logged, for the report of a release."""
 
 import contextlib
+import itertools
 import re
 import statistics
 
 from weightship.errors import InputError
-from weightship.references import parent_of
-from weightship.storage.places import is_place
 from weightship.storage.text import read_json_object
 from weightship.weights.checkpoint import Checkpoint
 from weightship.weights.origin import Origin
 from weightship.weights.rotation import TRAINER_STATE
 from weightship.weights.scores import Json, logged_metrics, trainer_state
-from weightship.weights.trainings import step_folder
+from weightship.weights.trainer_log import Log
+from weightship.weights.trainings import TrainingRun, read_training, step_folder
 
 MAX_POINTS = 150
 MAX_SERIES = 4
@@ -22,27 +22,46 @@ Curve = dict[str, dict[int, float]]
 
 
 def training_curve(checkpoint: Checkpoint, origin: Origin) -> Curve:
-    """As far as training has gone, which may be past this checkpoint."""
-    with contextlib.suppress(InputError):  # Only a Trainer writes one.
-        metrics = logged_metrics(_state(checkpoint, origin))
+    """Returns the logged losses as far as training has gone, which may be past this checkpoint."""
+    with contextlib.suppress(InputError):  # Only a Trainer writes a state.
+        metrics = logged_metrics(_state(checkpoint, read_training(origin)))
         losses = [name for name in metrics if re.fullmatch(r"(eval_\w*)?loss", name, re.ASCII)]
         return {name: _thinned(metrics[name]) for name in losses[:MAX_SERIES]}
     return {}
 
 
-def _state(checkpoint: Checkpoint, origin: Origin) -> Json:
-    if not is_place(checkpoint.label):
+def is_curve_of(curve: Curve, log: Log) -> bool | None:
+    """Tells whether a release's curve and a log agree as far as both go, if they overlap at all."""
+    logged, verdicts = logged_metrics({"log_history": log}), []
+    for name, points in curve.items():
+        values = dict(_by_step(logged.get(name, {})))
+        ends = [step for step in sorted(points) if step <= max(values, default=-1)]
+        for start, end in itertools.pairwise([-1, *ends]):
+            group = [value for step, value in values.items() if start < step <= end]
+            verdicts.append(bool(group) and _mean(group) == points[end])
+    return all(verdicts) if verdicts else None
+
+
+def _state(checkpoint: Checkpoint, training: TrainingRun) -> Json:
+    if training.furthest is None:
         found = checkpoint.location.folder.find(TRAINER_STATE)
         return read_json_object(found.open()) if found else {}
-    own = step_folder(checkpoint.label)
-    with contextlib.suppress(InputError):
-        return trainer_state(f"{parent_of(own)}/checkpoint-{origin.followed_to}")
-    return trainer_state(own)
+    with contextlib.suppress(InputError):  # Rotated away just now.
+        return trainer_state(training.furthest)
+    return trainer_state(step_folder(checkpoint.label))
 
 
 def _thinned(by_checkpoint: dict[str, float]) -> dict[int, float]:
     """Means of neighbours, each at the last of their steps."""
-    points = sorted((int(name.partition("-")[2]), value) for name, value in by_checkpoint.items())
+    points = _by_step(by_checkpoint)
     size = -(-len(points) // MAX_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))
-    return {g[-1][0]: float(f"{statistics.mean(value for _, value in g):.5g}") for g in groups}
+    return {group[-1][0]: _mean([value for _, value in group]) for group in groups}
+
+
+def _by_step(by_checkpoint: dict[str, float]) -> list[tuple[int, float]]:
+    return sorted((int(name.partition("-")[2]), value) for name, value in by_checkpoint.items())
+
+
+def _mean(values: list[float]) -> float:
+    return float(f"{statistics.mean(values):.5g}")

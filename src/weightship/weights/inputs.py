@@ -9,6 +9,7 @@ from weightship.storage.files import File
 from weightship.weights.checkpoint import Checkpoint
 from weightship.weights.origin import Origin
 from weightship.weights.ranking import Ranking
+from weightship.weights.trainings import TrainingRun
 
 
 class Lineage(Protocol):
@@ -33,6 +34,8 @@ class Inputs(Opaque):
         witness: What was recorded of the model in the trainer's memory.
         others: Further files that decide the release's bytes.
         averaged: Those of each earlier checkpoint that goes into an average.
+        training: What the checkpoint's folder shows of its training.
+        had_rivals: Whether file times put the checkpoint ahead of another training's.
         ranking: Where the checkpoint was picked by a score, or the Trainer ended on its best.
     """
 
@@ -47,6 +50,8 @@ class Inputs(Opaque):
     witness: File | None = None
     others: tuple[File, ...] = ()
     averaged: tuple["Inputs", ...] = ()
+    training: TrainingRun | None = None
+    had_rivals: bool = False
     ranking: Ranking | None = None
 
     def by_role(self) -> Mapping[str, Checkpoint]:

@@ -1,8 +1,8 @@
 """Finds files of two saves in one folder, as a save that was killed over an older one leaves.
 
 Their names, shapes and sizes agree, so only the times of the files tell. A save ends with its
-index (for a distributed checkpoint, `.metadata`), so no shard of a finished one is newer than
-that. But a copy may write the files in any order, and has to be told apart.
+index, so no shard of a finished one is newer than that. But a copy may write the files in any
+order, and has to be told apart.
 """
 
 import itertools
@@ -12,26 +12,21 @@ from collections.abc import Sequence
 from weightship.storage.files import File
 from weightship.weights.checkpoint import Checkpoint
 from weightship.weights.companions import CONFIG, GENERATION_CONFIG
-from weightship.weights.formats.distributed import METADATA
 from weightship.weights.formats.hugging_face import INDEX_SUFFIX
 
-_SHARD = re.compile(r".*-\d+-of-\d+\.\w+|.*\.distcp")
+_SHARD = re.compile(r".*-\d+-of-\d+\.\w+")
 _SNAPSHOT = re.compile(r"/snapshots/[0-9a-f]{40}(/|$)")
-_SLOW_COPY_BYTES_PER_SECOND = 10e6
-_COARSEST_CLOCK_SECONDS = 2.0  # FAT's. A store's is one second.
-_HICCUP_SECONDS = 0.1
-_PAUSE_OVER_PACE = 10
 
 
 def files_of_a_later_save(checkpoint: Checkpoint) -> list[File]:
     """The shards that a second, unfinished save replaced."""
     files = checkpoint.weights.files
-    index = next((f for f in files if f.name == METADATA or f.name.endswith(INDEX_SUFFIX)), None)
+    index = next((f for f in files if f.name.endswith(INDEX_SUFFIX)), None)
     if index is None or _is_from_the_hub(checkpoint):
         return []
     shards = [file for file in files if _SHARD.fullmatch(file.name)]
     configs = [checkpoint.files[n] for n in (CONFIG, GENERATION_CONFIG) if n in checkpoint.files]
-    return _after_new_config(index, shards, configs) or _after_a_pause(index, shards, configs)
+    return _after_new_config(index, shards, configs)
 
 
 def _is_from_the_hub(checkpoint: Checkpoint) -> bool:
@@ -51,21 +46,6 @@ def _after_new_config(index: File, shards: list[File], configs: list[File]) -> l
     return new if in_order and len(new) < len(shards) else []
 
 
-def _after_a_pause(index: File, shards: list[File], configs: list[File]) -> list[File]:
-    """Whatever the writer: it came back to some shards after longer than copying them takes."""
-    old = [shard for shard in shards if shard.written_at <= index.written_at]
-    new = [shard for shard in shards if shard.written_at > index.written_at]
-    new_configs = [config for config in configs if config.written_at > index.written_at]
-    if not old or not new or _is_copied_after(index, [*new, *new_configs]):
-        return []
-    first = min(new, key=lambda shard: shard.written_at)
-    pause = first.written_at - index.written_at
-    pace = max(_longest_gap([*old, index]), _longest_gap(new))
-    slack = _HICCUP_SECONDS if first.created_at else _COARSEST_CLOCK_SECONDS
-    copying = slack + first.size / _SLOW_COPY_BYTES_PER_SECOND
-    return new if pause > max(copying, _PAUSE_OVER_PACE * pace) else []
-
-
 def _is_copied_after(index: File, files: Sequence[File]) -> bool:
     """Whether these came into being after the index, and so were not written over older ones."""
     return index.created_at is not None and all(
@@ -75,8 +55,3 @@ def _is_copied_after(index: File, files: Sequence[File]) -> bool:
 
 def _is_in_order(files: Sequence[File]) -> bool:
     return all(a.written_at <= b.written_at for a, b in itertools.pairwise(files))
-
-
-def _longest_gap(files: Sequence[File]) -> float:
-    times = sorted(file.written_at for file in files)
-    return max((later - earlier for earlier, later in itertools.pairwise(times)), default=0.0)

@@ -18,7 +18,7 @@ from weightship.weights.picking import Pick
 from weightship.weights.selection import open_beside_base, unwrapped
 from weightship.weights.tokenizer_elsewhere import with_tokenizer_from_elsewhere
 from weightship.weights.trainers.value_heads import with_value_head_placed
-from weightship.weights.trainings import with_training
+from weightship.weights.trainings import read_training
 from weightship.weights.wholeness import check_whole
 from weightship.weights.witness_choice import witness_beside
 
@@ -27,10 +27,14 @@ def open_model(picked: Pick, recipe: Loading, lineage: Lineage) -> Inputs:
     assert picked.checkpoint is not None
     references = (picked.checkpoint, *picked.averaged)
     newest, *earlier = (_open_one(reference, recipe, lineage) for reference in references)
+    assert newest.training is not None
+    reset_times = newest.training.reset_times or picked.reset_times
     return newest.replace(
         origin=replace(newest.origin, averaged=tuple(each.origin.step for each in earlier)),
         settings=newest.settings.model_copy(update={"checkpoint": references}),
         averaged=tuple(earlier),
+        training=newest.training.replace(reset_times=reset_times),
+        had_rivals=picked.had_rivals,
         ranking=picked.ranking,
     )
 
@@ -54,8 +58,10 @@ def _open_one(reference: str, recipe: Loading, lineage: Lineage) -> Inputs:
         with_tokenizer_from_elsewhere(take_inventory(found, scope), base or checkpoint, scope)
         for found in (checkpoint, *adapters)
     )
+    training = read_training(checkpoint.origin)
     inputs = Inputs(
-        origin=with_training(checkpoint.origin),
+        origin=training.origin,
+        training=training,
         settings=recipe,
         lineage=lineage,
         checkpoint=checkpoint,

@@ -1,45 +1,122 @@
-"""Which of two checkpoints is the newer. Patterns, `latest` and `keep` all go by this."""
+"""The one order of checkpoints, by which patterns, `latest`, `push` and `keep` all go.
+
+Within a training, the step decides. Between trainings, the time of writing does. A plain copy
+gives files new times, so each checkpoint counts as written at the earliest time that is known for
+its weights, or for a later step of its training. Nothing here touches a file.
+"""
 
 import hashlib
 import os
-from math import inf
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from weightship.references import parent_of
 from weightship.weights.origin import Origin
+from weightship.weights.trainer_log import marked_length, share_a_log
 
-# A copy gives a training's checkpoints new times, in any order, but does not take longer than this.
-COPY_SECONDS = 1800
-# Uploads that run side by side may finish out of order by this much.
-_OVERTAKING_SECONDS = 60
-
-
-def is_newer(one: Origin, other: Origin, released_at: tuple[float, float] = (inf, inf)) -> bool:
-    """Within one training the step decides; otherwise the time of writing."""
-    is_written_later = one.written_at > other.written_at
-    if training_of(one) != training_of(other) or None in (one.step, other.step):
-        return is_written_later
-    if (one.step or 0) < (other.step or 0):
-        return _starts_anew(one, other, released_at[1])
-    if (one.step or 0) > (other.step or 0):
-        return not _starts_anew(other, one, released_at[0])
-    return is_written_later
+# The time that a checkpoint counts as written at, its step, and its own earliest time.
+SortKey = tuple[float, int, float]
+Age = Literal["newer", "same", "older", "unknown"]
 
 
-def _starts_anew(lower: Origin, higher: Origin, higher_released_at: float) -> bool:
-    """Whether the lower step is of a new training in the same folder."""
-    delay = lower.written_at - higher.written_at
-    if delay <= 0:
+@dataclass(frozen=True)
+class Save:
+    """A checkpoint as it was seen once: in its folder, or by a release.
+
+    Attributes:
+        weights: A digest of its tensors, where a release has one.
+        released_at: When that release was made.
+        was_served: Whether that release is or was live.
+    """
+
+    origin: Origin
+    weights: str | None = None
+    released_at: float | None = None
+    was_served: bool = False
+
+
+def sort_keys(saves: Sequence[Save]) -> list[SortKey]:
+    """Returns a key for each save, greatest for the newest. Copies of a checkpoint share one."""
+    served = [save.origin for save in saves if save.was_served]
+    groups = _copies(saves)
+    origins = [[saves[index].origin for index in group] for group in groups]
+    earliest = [min(origin.written_at for origin in group) for group in origins]
+    times: dict[int, float] = {}
+    for first in sorted(range(len(groups)), key=earliest.__getitem__):
+        pending = [] if first in times else [first]
+        times.setdefault(first, earliest[first])
+        while pending:  # All that came before a checkpoint in its training was written before it.
+            later = origins[pending.pop()]
+            for number, group in enumerate(origins):
+                if number not in times and _any_precedes(group, later, served):
+                    times[number] = earliest[first]
+                    pending.append(number)
+    keys = {
+        index: (times[number], max(each.step or 0 for each in origins[number]), earliest[number])
+        for number, group in enumerate(groups)
+        for index in group
+    }
+    return [keys[index] for index in range(len(saves))]
+
+
+def age_beside(
+    candidate: Save, current: Save, others: Sequence[Save] = (), *, are_times_reset: bool = False
+) -> Age:
+    """Says how a candidate's checkpoint stands to the current one's.
+
+    The answer is "unknown" where only file times could tell, and those cannot be trusted.
+
+    Args:
+        others: All else that is known: other releases, and checkpoints beside the candidate.
+        are_times_reset: Whether the candidate's file times are visibly those of a copy.
+    """
+    saves = [candidate, current, *others]
+    keys = sort_keys(saves)
+    if keys[0] == keys[1]:
+        return "same"
+    own, theirs = (
+        [save.origin for save, key in zip(saves, keys, strict=True) if key == wanted]
+        for wanted in keys[:2]
+    )
+    pairs = [(one, other) for one in own for other in theirs]
+    in_one_training = [pair for pair in pairs if is_same_training(*pair)]
+    if in_one_training and all(is_out_of_order(*pair) for pair in in_one_training):
+        return "unknown"
+    if keys[0] < keys[1]:
+        return "older"
+    return "unknown" if are_times_reset and not in_one_training else "newer"
+
+
+def is_same_training(one: Origin, other: Origin) -> bool:
+    """Tells whether checkpoints are of one training: by their logs, or as steps in one folder."""
+    by_log = share_a_log(one, other)
+    if by_log is not None:
+        return by_log
+    return None not in (one.step, other.step) and training_of(one) == training_of(other)
+
+
+def is_out_of_order(one: Origin, other: Origin) -> bool:
+    """Tells whether, in one folder, the lower step was written later and no log explains why.
+
+    A copy of the folder does this, and so does a new training in it.
+    """
+    return (
+        steps_and_times_disagree(one, other)
+        and share_a_log(one, other) is None
+        and training_of(one) == training_of(other)
+    )
+
+
+def steps_and_times_disagree(one: Origin, other: Origin) -> bool:
+    if one.step is None or other.step is None:
         return False
-    if lower.followed_to is not None and lower.followed_to < (higher.step or 0):
-        return True
-    if lower.log and not lower.log.startswith("0:") and lower.followed_to is not None:
-        return False  # The higher step's log starts with this one's.
-    is_after_release = lower.written_at > higher_released_at and delay > _OVERTAKING_SECONDS
-    return is_after_release or delay > COPY_SECONDS
+    return (one.step - other.step) * (one.written_at - other.written_at) < 0
 
 
 def training_of(origin: Origin) -> str:
-    """Tells training folders apart. A release has this digest, or else the checkpoint's path."""
+    """Returns a digest of the checkpoint's training folder. Version 0.1 recorded only a path."""
     return origin.training or folder_digest(training_folder(origin.location))
 
 
@@ -51,3 +128,32 @@ def training_folder(location: str) -> str:
     folder = parent_of(location)
     # A trainer and a recipe may reach one folder through different links.
     return os.path.realpath(folder) if folder.startswith("/") else folder
+
+
+def _copies(saves: Sequence[Save]) -> list[list[int]]:
+    """Groups the indices of saves that have the same weights. Any other stands alone."""
+    groups = defaultdict(list)
+    for index, save in enumerate(saves):
+        groups[save.weights or index].append(index)
+    return list(groups.values())
+
+
+def _any_precedes(
+    earlier: Sequence[Origin], later: Sequence[Origin], served: Sequence[Origin]
+) -> bool:
+    return any(_precedes(one, other, served) for one in earlier for other in later)
+
+
+def _precedes(one: Origin, other: Origin, served: Sequence[Origin]) -> bool:
+    """Tells whether `one` is an earlier step of the training that `other` is of."""
+    if one.step is None or other.step is None or one.step >= other.step:
+        return False
+    by_log = share_a_log(one, other)
+    if by_log is not None:
+        return by_log and marked_length(one.log) <= marked_length(other.log)
+    # No run promotes a lower step that was written later. So where one has been served, a person
+    # has said that a new training began in this folder.
+    return training_of(one) == training_of(other) and not any(
+        is_out_of_order(start, other) and other.written_at < start.written_at <= one.written_at
+        for start in served
+    )

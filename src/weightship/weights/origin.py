@@ -11,7 +11,8 @@ class Origin:
         training: A digest of the training folder's path, which release.json does not spell out.
         log: How many entries the Trainer had logged, and their digest. A later checkpoint of the
             same training starts with the same ones.
-        followed_to: The highest step beside it that may be of the same training, when it was read.
+        log_starts: The same for some of that log's beginnings. They identify an earlier
+            checkpoint of the same training, wherever it lies and after this one is gone.
         averaged: The steps of the earlier checkpoints with which it was averaged.
     """
 
@@ -22,5 +23,5 @@ class Origin:
     state_key: str | None = None
     training: str | None = None
     log: str | None = None
-    followed_to: int | None = None
+    log_starts: tuple[str, ...] = ()
     averaged: tuple[int | None, ...] = ()

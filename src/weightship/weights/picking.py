@@ -1,6 +1,6 @@
 """Which checkpoint a recipe means."""
 
-import functools
+import contextlib
 import glob
 import itertools
 import logging
@@ -17,19 +17,26 @@ from weightship.recipe.model import Loading, Metric
 from weightship.references import parent_of
 from weightship.storage.nearest import nearest_names
 from weightship.storage.places import exists, inside, is_place, last_write, matching
-from weightship.weights.checkpoint import step_of
-from weightship.weights.order import folder_digest, is_newer, training_folder
+from weightship.weights.checkpoint import step_of, tensors_digest
+from weightship.weights.order import (
+    Save,
+    is_out_of_order,
+    sort_keys,
+    steps_and_times_disagree,
+    training_folder,
+)
 from weightship.weights.origin import Origin
 from weightship.weights.ranking import Ranking, ranking_of
 from weightship.weights.rotation import TRAINER_STATE
 from weightship.weights.scores import read_scores
 from weightship.weights.selection import open_beside_base
+from weightship.weights.trainer_log import continues, log_mark, read_log, share_a_log
 from weightship.weights.trainings import (
+    in_disorder,
     kind_of,
-    log_mark,
+    origin_at,
+    saves_beside,
     step_folder,
-    training_log,
-    weights_written_at,
     with_training,
 )
 from weightship.weights.wholeness import HalfWritten, check_not_half_written
@@ -43,40 +50,60 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Pick:
-    """`checkpoint` is None for a recipe that has only `coreml.source`.
+    """What a recipe's `checkpoint` turned out to mean.
 
-    Of those that go into an average it is the newest, and `averaged` has the others.
+    Attributes:
+        checkpoint: None for a recipe that has only `coreml.source`. Of those that go into an
+            average it is the newest, and `averaged` has the others.
+        had_rivals: Whether file times put it ahead of a match that may be of another training.
+        reset_times: What shows that the matches have the times of a copy, if anything does.
     """
 
     checkpoint: str | None
     notes: tuple[str, ...] = ()
     ranking: Ranking | None = None
     averaged: tuple[str, ...] = ()
+    had_rivals: bool = False
+    reset_times: str | None = None
 
 
-def pick(recipe: Loading) -> Pick:
-    """The one checkpoint that is named, or the newest or best complete ones that patterns match."""
+def pick(recipe: Loading, served: Save | None = None) -> Pick:
+    """Finds the one checkpoint that is named, or the newest or best complete ones that match.
+
+    Args:
+        served: The checkpoint of the release that is in service.
+    """
     entries = recipe.checkpoint
     if not entries:
         return Pick(None)
     notes: list[str] = []
-    if recipe.pick in (None, "newest"):
-        if recipe.average > 1:
-            picked = _newest_few(recipe, notes)
-        elif _is_one(entries):
-            picked = [entries[0]]
-        else:
-            picked = [_newest(_all_matches(entries), recipe, notes).location]
-        ranking = None if recipe.pick else _ranking_by_the_trainer(picked[0])
+    is_newest = recipe.pick in (None, "newest")
+    if is_newest and recipe.average == 1:
+        matches = [entries[0]] if _is_one(entries) else _all_matches(entries)
+        picked = matches if _is_one(entries) else [_newest(matches, recipe, served, notes).location]
+    elif is_newest:
+        matches = _candidates(entries)
+        picked = _newest_few(matches, recipe, served, notes)
     else:
-        picked, ranking = _best(recipe, notes)
+        matches = _candidates(entries)
+        picked, ranking = _best(matches, recipe, served, notes)
+    if is_newest:
+        ranking = None if recipe.pick else _ranking_by_the_trainer(picked[0])
     if len(picked) < recipe.average:
         raise InputError(
             f"average is {recipe.average}, but the training has only {len(picked)} to take:"
             f"{listed([*picked, *notes])}\nKeep more checkpoints (save_total_limit), or wait for "
             "them. To average those of several trainings, list them one by one."
         )
-    return Pick(picked[0], tuple(notes), ranking, tuple(picked[1:]))
+    others = [each for each in matches if each not in picked]
+    return Pick(
+        checkpoint=picked[0],
+        notes=tuple(notes),
+        ranking=ranking,
+        averaged=tuple(picked[1:]),
+        had_rivals=_has_rivals(picked[0], others),
+        reset_times=_copy_of_served(picked[0], others, recipe, served) if served else None,
+    )
 
 
 def saves_in(folder: str) -> list[str]:
@@ -87,36 +114,33 @@ def saves_in(folder: str) -> list[str]:
 
 def successor_of(reference: str) -> str | None:
     """For a checkpoint that its trainer has removed: a later one beside it, if there is any."""
-    path = Path(reference)
     step = _step(reference)
     if step is None or not is_place(reference) or exists(reference):
         return None
-    later = {
-        found: sibling
-        for sibling in inside(parent_of(reference))
-        if kind_of(Path(sibling).name) == kind_of(path.name)
-        and (found := _step(sibling) or 0) > step
-    }
-    return later[max(later)] if later else None
+    return next((each for each in saves_beside(reference)[-1:] if (_step(each) or 0) > step), None)
 
 
-def _newest(references: list[str], recipe: Loading, notes: list[str]) -> Origin:
-    firsts = (next(_complete(series, recipe, notes), None) for series in _series(references))
-    finalists = list(filter(None, firsts))
+def _newest(
+    references: list[str], recipe: Loading, served: Save | None, notes: list[str]
+) -> Origin:
+    ordered = (_newest_first(series, served) for series in _series(references))
+    firsts = (next(_complete(series, recipe, notes), None) for series in ordered)
+    finalists = [with_training(origin) for origin in firsts if origin]
     if not finalists:
         patterns = ", ".join(recipe.checkpoint)
         if notes:
             raise InputError(f"No complete checkpoint matches {patterns}.{listed(notes)}")
         raise NotThere(f"Nothing matches {patterns}.{nearest_names(recipe.checkpoint[0])}")
-    newest = max(finalists, key=lambda origin: (origin.written_at, origin.location))
+    newest = _sorted_newest_first(finalists, served)[0]
     _log.info("The newest complete checkpoint is %s", newest.location)
     return newest
 
 
-def _best(recipe: Loading, notes: list[str]) -> tuple[list[str], Ranking | None]:
-    """Of the newest training alone: another's scores may be on other data."""
-    references = _candidates(recipe.checkpoint)
-    newest = with_training(_newest(references, recipe, notes))
+def _best(
+    references: list[str], recipe: Loading, served: Save | None, notes: list[str]
+) -> tuple[list[str], Ranking | None]:
+    """Picks from the newest training alone, since another's scores may be on other data."""
+    newest = _newest(references, recipe, served, notes)
     wanted = recipe.pick if isinstance(recipe.pick, Metric) else None
     scores = read_scores(step_folder(newest.location), wanted)
     scored = [r for r in references if _name(r) in scores.values or _name(r) == scores.best]
@@ -144,19 +168,51 @@ def _best(recipe: Loading, notes: list[str]) -> tuple[list[str], Ranking | None]
     return _by_step(found), ranking_of(newest, scores)
 
 
-def _newest_few(recipe: Loading, notes: list[str]) -> list[str]:
+def _newest_few(
+    references: list[str], recipe: Loading, served: Save | None, notes: list[str]
+) -> list[str]:
     entries = recipe.checkpoint
-    references = _candidates(entries)
     if len(entries) > 1 and not any(map(_is_pattern, entries)):
         return _first_complete(_newest_first(references), recipe, notes)
     is_named = _is_one(entries) and entries[0] in references
-    newest = _newest([entries[0]] if is_named else references, recipe, notes)
+    newest = _newest([entries[0]] if is_named else references, recipe, served, notes)
     last = _step(newest.location)
     own = _newest_first([each for each in references if _folder(each) == _folder(newest.location)])
     # Beside numbered checkpoints, one such as last.ckpt is a second copy.
     numbered = {step: each for each in reversed(own) if (step := _step(each)) is not None}
     earlier = [each for step, each in numbered.items() if last is None or step <= last]
     return _first_complete(_of_one_training(_by_step(earlier) or own, newest), recipe, notes)
+
+
+def _has_rivals(picked: str, others: list[str]) -> bool:
+    """Tells whether any match is not known to be of the picked checkpoint's training."""
+    if not others or len(_series([picked, *others])) > 1:
+        return bool(others)
+    own = with_training(origin_at(picked))
+    furthest = with_training(origin_at(max(others, key=lambda each: _step(each) or 0)))
+    if (by_log := share_a_log(own, furthest)) is not None:
+        return not by_log
+    return any(steps_and_times_disagree(own, origin_at(each)) for each in others)
+
+
+def _copy_of_served(picked: str, others: list[str], recipe: Loading, served: Save) -> str | None:
+    """Says so if another training's folder has the served checkpoint, but only with a later time.
+
+    The matches were then copied together, and their times are those of the copy.
+    """
+    released, copies = served.origin, []
+    for reference in others:
+        is_elsewhere = _step(reference) is None or _folder(reference) != _folder(picked)
+        if is_elsewhere and released.name in (Path(reference).name, Path(reference).stem):
+            with contextlib.suppress(InputError):  # Half-written, so it shows nothing.
+                copies.append(open_beside_base(reference, recipe.state_key, recipe.base))
+    if any(copy.origin.written_at == released.written_at for copy in copies):
+        return None
+    for copy in (each for each in copies if each.origin.written_at > released.written_at):
+        by_log = share_a_log(with_training(copy.origin), released)
+        if by_log or (by_log is None and tensors_digest(copy) == served.weights):
+            return f"`{copy.label}` has a later time than when it was released"
+    return None
 
 
 def _first_complete(references: Iterable[str], recipe: Loading, notes: list[str]) -> list[str]:
@@ -174,7 +230,7 @@ def _ranking_by_the_trainer(picked: str) -> Ranking | None:
         return None
     saves = (each for each in saves_in(parent_of(step_folder(picked))) if _has_state(each))
     newest = next(saves, None)
-    return ranking_of(_unopened(newest), None) if newest else None
+    return ranking_of(origin_at(newest), None) if newest else None
 
 
 def _candidates(entries: Sequence[str]) -> list[str]:
@@ -202,11 +258,11 @@ def _candidates(entries: Sequence[str]) -> list[str]:
 
 def _of_one_training(references: Iterable[str], newest: Origin) -> Iterator[str]:
     """Leaves out other folders, and what an earlier training left in this one."""
-    log = training_log(step_folder(newest.location))
+    log = read_log(step_folder(newest.location))
     for reference in references:
         if _folder(reference) == _folder(newest.location):
-            own = training_log(step_folder(reference)) if log else None
-            if not (log and own) or log_mark(log[: len(own)]) == log_mark(own):
+            own = read_log(step_folder(reference)) if log else None
+            if continues(log, log_mark(own)) is not False:
                 yield reference
 
 
@@ -238,16 +294,6 @@ def _folder(reference: str) -> str:
     return training_folder(step_folder(reference))
 
 
-def _unopened(reference: str) -> Origin:
-    return Origin(
-        location=reference,
-        name=Path(reference).name,
-        step=_step(reference),
-        written_at=weights_written_at(reference),
-        training=folder_digest(_folder(reference)),
-    )
-
-
 def _is_one(entries: Sequence[str]) -> bool:
     return len(entries) == 1 and not _is_pattern(entries[0])
 
@@ -264,29 +310,33 @@ def _matches(entry: str) -> list[str]:
 
 
 def _series(references: Iterable[str]) -> list[list[str]]:
-    """Each training folder's checkpoints, newest first. One with no step stands alone."""
+    """Groups checkpoints by training folder. One with no step stands alone."""
     series = defaultdict(list)
     for reference in references:
         has_step = _step(reference) is not None
         series[has_step, _folder(reference) if has_step else reference].append(reference)
-    return [_newest_first(members) for members in series.values()]
+    return list(series.values())
 
 
-def _newest_first(references: list[str]) -> list[str]:
-    plain = {each: _unopened(each) for each in references}
-    times = {each: origin.written_at for each, origin in plain.items()}
+def _newest_first(references: list[str], served: Save | None = None) -> list[str]:
+    unread = [origin_at(each) for each in references]
+    disordered = set(in_disorder(unread))
+    origins = [with_training(each) if each in disordered else each for each in unread]
+    ordered = _sorted_newest_first(origins, served)
+    if ordered and served and served.released_at is not None:
+        # Lower steps that came after the highest was released may be a new training's. They come
+        # first, so that a person is asked, and the schedule does not pass them over for ever.
+        top, released_at = ordered[0], served.released_at
+        if top.step == served.origin.step and top.written_at <= released_at:
+            ordered.sort(key=lambda e: not (e.written_at > released_at and is_out_of_order(e, top)))
+    return [origin.location for origin in ordered]
 
-    @functools.cache
-    def origin(reference: str, *, in_doubt: bool) -> Origin:
-        return with_training(plain[reference]) if in_doubt else plain[reference]
 
-    def compare(one: str, other: str) -> int:
-        # The logs are read only where steps and times disagree.
-        in_doubt = ((_step(one) or 0) - (_step(other) or 0)) * (times[one] - times[other]) < 0
-        first, second = (origin(each, in_doubt=in_doubt) for each in (one, other))
-        return is_newer(second, first) - is_newer(first, second)
-
-    return sorted(references, key=functools.cmp_to_key(compare))
+def _sorted_newest_first(origins: list[Origin], served: Save | None) -> list[Origin]:
+    # The served one joins only where it is out of order, as the start of a new training.
+    starts = [served] if served and any(is_out_of_order(served.origin, e) for e in origins) else []
+    keys = dict(zip(origins, sort_keys([*map(Save, origins), *starts]), strict=False))
+    return sorted(origins, key=lambda origin: (keys[origin], origin.location), reverse=True)
 
 
 def _open_complete(reference: str, recipe: Loading) -> Origin:

@@ -21,10 +21,11 @@ from weightship.weights.scores import (
     recorded_best,
     trainer_state,
 )
-from weightship.weights.trainings import log_mark, step_folder
+from weightship.weights.trainer_log import continues
+from weightship.weights.trainings import step_folder
 
-# "newer": of a later training. None leaves it to the order of steps and times.
-Standing = Literal["better", "worse", "newer"] | None
+# None leaves it to the order of checkpoints.
+Standing = Literal["better", "worse"] | None
 
 
 class Ranking(Opaque):
@@ -48,9 +49,7 @@ class Ranking(Opaque):
         if self.scores is None and picked.step != self.final_step:
             return "worse" if is_seen and live.step == self.final_step else None
         if not is_seen:
-            # Its steps say nothing: a new training's best may be lower than the old one's.
-            is_of_another = self.log and live.log and (live.step or 0) <= self.last_step
-            return "newer" if is_of_another and picked.written_at > live.written_at else None
+            return None
         is_same = picked.step == live.step and (self.log or picked.name == live.name)
         if is_same and (self.scores is None or picked.averaged == live.averaged):
             return None
@@ -61,10 +60,9 @@ class Ranking(Opaque):
 
     def _has_seen(self, live: Origin) -> bool:
         """Whether it is of this training, and was there to be picked."""
-        count = (live.log or "").partition(":")[0]
-        if self.log and count.isdecimal() and int(count):  # This holds when the folder moves.
-            is_in_range = live.step is not None and live.step <= self.last_step
-            return is_in_range and log_mark(self.log[: int(count)]) == live.log
+        is_in_log = continues(self.log, live.log)  # This holds when the folder moves.
+        if is_in_log is not None:
+            return is_in_log and live.step is not None and live.step <= self.last_step
         is_beside = training_of(live) == training_of(self.newest)
         return is_beside and live.written_at <= self.newest.written_at
 

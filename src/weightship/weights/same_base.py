@@ -16,7 +16,6 @@ from weightship.weights.formats import read_weights
 from weightship.weights.formats.weights import Hints
 from weightship.weights.inputs import Inputs, Lineage
 from weightship.weights.named_base import named_base
-from weightship.weights.order import COPY_SECONDS
 from weightship.weights.tensors.dtypes import PLAIN_FLOATS
 from weightship.weights.tensors.lazy import Tensor
 from weightship.weights.tensors.sameness import differing
@@ -102,7 +101,7 @@ def _is_saved_over(base: Checkpoint, adapter: Checkpoint) -> bool:
     config, trained = base.files.get(CONFIG), adapter.origin.written_at
     if config is None or config.created_at is None or config.created_at > trained:
         return False
-    return min(config.written_at, base.origin.written_at) > trained + COPY_SECONDS
+    return min(config.written_at, base.origin.written_at) > trained
 
 
 def open_named(reference: str, adapter: Checkpoint, lineage: Lineage) -> Checkpoint | None:

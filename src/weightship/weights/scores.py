@@ -18,7 +18,7 @@ from weightship.weights.formats.torch_file import is_torch_file, read_torch_file
 from weightship.weights.rotation import TRAINER_STATE
 from weightship.weights.tensors.dtypes import PLAIN_FLOATS
 from weightship.weights.tensors.lazy import Tensor
-from weightship.weights.trainings import log_mark, training_log
+from weightship.weights.trainer_log import continues, log_mark, read_log
 
 Json = Mapping[str, Any]
 
@@ -62,8 +62,8 @@ def read_scores(newest: str, wanted: Metric | None) -> Scores:
 def trainer_state(checkpoint: str) -> Json:
     """The run's own, where that goes further: the Trainer may have removed its last checkpoint."""
     own = read_json_object(_opened(f"{checkpoint}/{TRAINER_STATE}"))
-    log, whole = log_of(own), training_log(parent_of(checkpoint)) or []
-    if log and len(whole) > len(log) and log_mark(whole[: len(log)]) == log_mark(log):
+    log, whole = log_of(own), read_log(parent_of(checkpoint)) or []
+    if len(whole) > len(log) and continues(whole, log_mark(log)):
         return read_json_object(_opened(f"{parent_of(checkpoint)}/{TRAINER_STATE}"))
     return own
 

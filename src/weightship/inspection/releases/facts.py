@@ -11,6 +11,7 @@ from weightship.release.catalogue import Entry
 from weightship.release.evaluation import Evaluation
 from weightship.release.manifest import Manifest, State
 from weightship.release.scores import SUMMARY, ScoreFolder, Summary
+from weightship.release.unproven import hold_sentence, unproven_checks
 from weightship.storage.locate import locate
 from weightship.storage.release_files import TENSOR_TABLE
 from weightship.targets.registry import TARGET_NAMES
@@ -27,6 +28,8 @@ _STATES: dict[State, str] = {
 
 def headline(state: State, manifest: Manifest, evaluation: Evaluation | None) -> str:
     """Such as "Held: 16% worse than checkpoint-200"."""
+    if state == "held" and unproven_checks(manifest) and not (evaluation and evaluation.is_worse):
+        return "Held: an export was never run"
     if evaluation is None or evaluation.rival is None:
         return state.capitalize()
     rival = evaluation.rival if evaluation.against else "its base"
@@ -44,9 +47,11 @@ def headline(state: State, manifest: Manifest, evaluation: Evaluation | None) ->
     return f"{state.capitalize()}: {outcome} {rival}{doubt}"
 
 
-def verdict_sentences(state: State, evaluation: Evaluation | None) -> list[str]:
+def verdict_sentences(state: State, manifest: Manifest, evaluation: Evaluation | None) -> list[str]:
     scores = evaluation.sentences() if evaluation else ["It was not scored on held-out data."]
-    return [*scores, *filter(None, [_STATES[state]])]
+    unproven = hold_sentence(manifest) if state == "held" else ""
+    is_only_unproven = unproven and not (evaluation and evaluation.is_worse)
+    return [*scores, *filter(None, [unproven, "" if is_only_unproven else _STATES[state]])]
 
 
 def tensors_of(entry: Entry) -> list[dict[str, Any]]:

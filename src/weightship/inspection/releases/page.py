@@ -59,7 +59,7 @@ def page_of(entry: Entry) -> str:
         state=entry.state,
         evaluation=evaluation,
         headline=facts.headline(entry.state, manifest, evaluation),
-        sentences=facts.verdict_sentences(entry.state, evaluation),
+        sentences=facts.verdict_sentences(entry.state, manifest, evaluation),
         dtype=facts.dtype_of(tensors),
         parameters=_count(facts.parameters_by_dtype(tensors).total()),
         size=in_units(sum(file.size for file in manifest.files.values())),

@@ -67,7 +67,7 @@ def _row(entry: Entry) -> dict[str, Any]:
 
 def _sections(entry: Entry, data: dict[str, Any]) -> Iterator[Section]:
     manifest, evaluation = entry.manifest, entry.evaluation
-    yield Section(data["verdict"], facts.verdict_sentences(entry.state, evaluation))
+    yield Section(data["verdict"], facts.verdict_sentences(entry.state, entry.manifest, evaluation))
     about = {
         "path": entry.place,
         "checkpoint": manifest.origin.location,

@@ -35,12 +35,20 @@ _REJECTED_CARD = (
 
 @dataclass(frozen=True)
 class _Commit:
-    """`own` names the files of the release that it holds. The other `files` are people's."""
+    """A commit's files, and the release that it holds, if any."""
 
     id: str
     files: Mapping[str, RepoFile]
-    release_id: str | None
-    own: frozenset[str]
+    manifest: Manifest | None
+
+    @property
+    def release_id(self) -> str | None:
+        return self.manifest.id if self.manifest else None
+
+    @property
+    def own(self) -> set[str]:
+        """The names of the release's files. The others are people's."""
+        return self.manifest.every_file & self.files.keys() if self.manifest else set()
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,12 @@ class HubRepository:
         self.api.create_tag(self.name, tag=manifest.id, revision=made.oid, exist_ok=True)
         self._remove_branch(branch)
 
+    def served(self) -> Manifest | None:
+        try:
+            return self._commit(self._branches()[_MAIN]).manifest
+        except huggingface_hub.errors.RepositoryNotFoundError:
+            return None
+
     def serve(self, release_id: str) -> str:
         before = self._commit(self._branches()[_MAIN])
         if before.release_id != release_id:
@@ -136,11 +150,10 @@ class HubRepository:
         tree = self.api.list_repo_tree(self.name, revision=commit, recursive=True)
         files = {each.path: each for each in tree if isinstance(each, RepoFile)}
         if MANIFEST not in files:
-            return _Commit(commit, files, None, frozenset())
+            return _Commit(commit, files, None)
         url = huggingface_hub.hf_hub_url(self.name, MANIFEST, revision=commit)
         record = HubFile(f"{self.name}/{MANIFEST}", url, files[MANIFEST].size, commit)
-        manifest = read_manifest(record)
-        return _Commit(commit, files, manifest.id, frozenset(manifest.every_file & files.keys()))
+        return _Commit(commit, files, read_manifest(record))
 
 
 def open_hub_repository(name: str) -> HubRepository:

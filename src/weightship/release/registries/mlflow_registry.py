@@ -8,6 +8,7 @@ import os
 import posixpath
 import re
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,11 +17,12 @@ from typing import TYPE_CHECKING
 
 from weightship.errors import CheckFailed, InputError
 from weightship.release.evaluation import Evaluation
-from weightship.release.manifest import Manifest
+from weightship.release.manifest import Manifest, read_manifest
 from weightship.release.registries.client_errors import registry_errors
-from weightship.release.registries.mlflow_model import model_files
+from weightship.release.registries.mlflow_model import RELEASE_FOLDER, model_files
 from weightship.storage.cache_folder import cache_folder
 from weightship.storage.files import LocalFile
+from weightship.storage.release_files import MANIFEST
 from weightship.storage.workspace import workspace
 
 if TYPE_CHECKING:
@@ -73,6 +75,18 @@ class RegisteredModel:
             self.client.create_registered_model(self.name)
         source = f"{run.info.artifact_uri}/{_ARTIFACT}"
         self.client.create_model_version(self.name, source, run_id, tags)
+
+    def served(self) -> Manifest | None:
+        version = None
+        with _ignoring("RESOURCE_DOES_NOT_EXIST"):
+            version = self.client.get_registered_model(self.name).aliases.get(ALIAS)
+        found = self.client.get_model_version(self.name, version) if version else None
+        if found is None or _ID not in found.tags or not found.run_id:  # A person's own version.
+            return None
+        with tempfile.TemporaryDirectory() as scratch:
+            name = f"{_ARTIFACT}/{RELEASE_FOLDER}/{MANIFEST}"
+            copy = self.client.download_artifacts(found.run_id, name, scratch)
+            return read_manifest(LocalFile(Path(copy)))
 
     def serve(self, release_id: str) -> str:
         version = self._version(release_id)

@@ -10,6 +10,8 @@ from weightship.errors import CheckFailed, Error, InputError, TransientError
 from weightship.references import is_url
 from weightship.release.destinations.latest import open_latest
 from weightship.release.manifest import Manifest
+from weightship.release.ordering import contest
+from weightship.release.promotion import reason_in_the_checkpoints
 from weightship.release.published import release_at
 from weightship.release.registries.client_errors import registry_errors
 from weightship.release.registries.registry import Registry, open_registry
@@ -19,6 +21,7 @@ from weightship.release.writing import write_file
 from weightship.storage.cache_folder import cache_folder
 from weightship.storage.locate import locate
 from weightship.storage.workspace import workspace
+from weightship.weights.inputs import Inputs
 
 _log = logging.getLogger(__name__)
 
@@ -37,16 +40,39 @@ def push_release(
         return [*notes, f"`{registry.serve(manifest.id)}` serves it."] if serve else notes
 
 
-def offer_release(place: str, destination: str, link: str | None, *, serve: bool) -> list[str]:
-    """As `push_release`, but nobody named this release: it goes public only if it is served."""
+def offer_release(place: str, destination: str, link: str | None) -> list[str]:
+    """Pushes a release that nobody named, without serving it. It goes public only if it is live."""
     manifest, live = release_at(place), _live(link) if link else None
-    if manifest and not serve and not (live and live[1].id == manifest.id):
+    if manifest and not (live and live[1].id == manifest.id):
         with _explained(destination, "run the recipe again"):  # `push` would make it public.
             registry = open_registry(destination)
             if registry.is_public() and not registry.find(manifest.id):
                 when = "once it is promoted" if link else "by `weightship push`"
                 return [f"`{destination}` is public, so this release is pushed there only {when}."]
-    return push_release(place, destination, serve=serve, link=link)
+    return push_release(place, destination, link=link)
+
+
+def serve_unless_older(place: str, destination: str, inputs: Inputs) -> list[str]:
+    """Pushes a release that has no `latest`, and serves it unless a newer checkpoint is served.
+
+    Runs may finish in any order, and the registry alone knows what it serves.
+    """
+    manifest = release_at(place) or verify_release(place)[0]
+    folder = cache_folder() / "staging" if is_url(place) else Path(place).parent
+    with _explained(destination, "run the recipe again"):
+        registry = open_registry(destination)
+        # Held while it uploads too, since a public repository gets only what it is to serve.
+        with workspace(folder, f"serve {destination}"):
+            reason = reason_in_the_checkpoints(contest(manifest, registry.served(), inputs))
+            if reason is None:
+                added = _added(registry, place, manifest)
+                # Asked again: a run on another host may have got there during the upload.
+                reason = reason_in_the_checkpoints(contest(manifest, registry.served(), inputs))
+                if reason is None:
+                    return [added, f"`{registry.serve(manifest.id)}` serves it."]
+    command = _push_command(place, destination, None)
+    note = f"`{destination}` was not moved: {reason}. To serve this release there, {command}."
+    return [*offer_release(place, destination, None), note]
 
 
 def follow_latest(link: str, destination: str) -> list[str]:

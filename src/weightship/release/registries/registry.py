@@ -20,6 +20,9 @@ class Registry(Protocol):
     def add(self, folder: Path, manifest: Manifest, evaluation: Evaluation | None) -> None:
         """Copies a verified release. No reader can find it before its digests were compared."""
 
+    def served(self) -> Manifest | None:
+        """Returns the release that the default branch or the alias points at."""
+
     def serve(self, release_id: str) -> str:
         """Points the default branch or the alias at a release that is there, and names that."""
 

@@ -1,0 +1,108 @@
+"""Releases in the order of their checkpoints, and a run's candidate beside the one in service."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from weightship.release.manifest import Manifest
+from weightship.weights.curve import is_curve_of
+from weightship.weights.inputs import Inputs
+from weightship.weights.order import Age, Save, age_beside, is_out_of_order, sort_keys
+from weightship.weights.ranking import Standing
+from weightship.weights.trainer_log import marked_length, start_marks
+from weightship.weights.trainings import TrainingRun
+
+
+@dataclass(frozen=True)
+class Contest:
+    """How a run's candidate stands to the release that it would replace, if there is one.
+
+    Attributes:
+        age: Of the candidate's checkpoint, beside the current one's.
+        standing: Which is better, where scores decide between the two.
+        doubt: Why nothing tells whether the candidate's checkpoint is the newer, in words.
+    """
+
+    candidate: Manifest
+    current: Manifest | None
+    age: Age = "newer"
+    standing: Standing = None
+    is_ranked_by_scores: bool = False
+    doubt: str | None = None
+
+    @property
+    def is_later(self) -> bool:
+        """Whether the candidate is of a newer checkpoint, or a later release of the same one."""
+        if self.current and self.age == "same":
+            return self.candidate.created_at > self.current.created_at
+        return self.age == "newer"
+
+
+def contest(
+    candidate: Manifest,
+    current: Manifest | None,
+    inputs: Inputs | None,
+    releases: Iterable[Manifest] = (),
+) -> Contest:
+    """Compares a candidate with the current release, by all that the run has seen.
+
+    Args:
+        releases: Others, which know when their checkpoints were written before any copy.
+    """
+    training = inputs.training if inputs else None
+    reset = training and training.reset_times
+    copied = f"the checkpoints have the file times of a copy ({reset}), so nothing tells whether"
+    if current is None:
+        is_in_doubt = reset and inputs and inputs.had_rivals
+        return Contest(
+            candidate, None, doubt=f"{copied} this is the newest" if is_in_doubt else None
+        )
+    own, theirs = (_placed(each, training) for each in (candidate, current))
+    others = [_placed(each, training) for each in releases]
+    if training:
+        # A release that is up to date records where its checkpoint was then, and this is now.
+        others += [Save(training.origin, own.weights), *map(Save, training.checkpoints)]
+    age = age_beside(own, replace(theirs, was_served=True), others, are_times_reset=bool(reset))
+    doubt = None
+    if age == "unknown" and (is_out_of_order(own.origin, theirs.origin) or not reset):
+        doubt = (
+            f"of `{candidate.origin.name}` and `{current.origin.name}`, the lower step was written "
+            "later, and no log tells a new training from a copy of the old one"
+        )
+    elif age == "unknown":
+        doubt = f"{copied} this one is newer than `{current.origin.location}`"
+    ranking = inputs.ranking if inputs else None
+    standing = ranking.standing(candidate.origin, current.origin) if ranking else None
+    return Contest(candidate, current, age, standing, bool(ranking and ranking.scores), doubt)
+
+
+def newest_first(releases: Sequence[Manifest], served_ids: Collection[str]) -> list[Manifest]:
+    """Sorts releases by checkpoint, and those of one checkpoint by when they were made."""
+    keys = sort_keys([save_of(each, was_served=each.id in served_ids) for each in releases])
+    ranked = sorted(
+        zip(keys, releases, strict=True), key=lambda r: (r[0], r[1].created_at, r[1].id)
+    )
+    return [release for _, release in reversed(ranked)]
+
+
+def save_of(release: Manifest, *, was_served: bool = False) -> Save:
+    """Returns what a release knows of its checkpoint."""
+    weights = next((each.weights for each in release.inputs if each.role == "checkpoint"), None)
+    return Save(release.origin, weights, release.created_at, was_served)
+
+
+def _placed(release: Manifest, training: TrainingRun | None) -> Save:
+    """Places a release in or outside the run's training, if it has only its whole log's mark.
+
+    Releases of version 0.2.0 are so. The training's own log, or else their curve, tells.
+    """
+    save, origin = save_of(release), release.origin
+    if origin.log_starts or not (training and training.log and marked_length(origin.log)):
+        return save
+    is_inside = training.contains(origin)
+    if is_inside is None:
+        is_inside = is_curve_of(release.curve, training.log)
+    if is_inside:
+        origin = replace(origin, log_starts=start_marks(training.log[: marked_length(origin.log)]))
+    elif is_inside is False:
+        origin = replace(origin, training=f"before {origin.training}")
+    return replace(save, origin=origin)
