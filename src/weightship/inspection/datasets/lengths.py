@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from weightship.chat_templates import ChatRejected, TemplateOverLimit, render_chat
 from weightship.errors import first_line
 from weightship.inspection.datasets.conversations import BadRecord, Conversation
 from weightship.inspection.datasets.counting import TokenCounter
@@ -125,10 +126,11 @@ def _render(tokenizer: Any | None, record: Conversation) -> Rendered:
     texts, oddities = [], {}
     for messages in record.sequences(record.messages):
         try:
-            text = tokenizer.apply_chat_template(messages, tools=record.tools, tokenize=False)
+            text = render_chat(tokenizer, messages, tools=record.tools)
             text.encode()
-        # A template is a program, and can fail in any way.
-        except Exception as error:
+        except TemplateOverLimit as error:
+            raise TemplateOverLimit(f"Record {record.number:,}: {error}") from None
+        except (ChatRejected, UnicodeEncodeError) as error:
             return [], {"refused by the chat template": first_line(error)}
         texts.append(text)
         if role := _first_left_out(messages, text):

@@ -4,11 +4,11 @@ import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from weightship.chat_templates import ChatRejected, TemplateOverLimit, render_chat
 from weightship.errors import InputError, listed
 from weightship.markdown import code
 from weightship.model.architecture import architecture_of
 from weightship.model.files import with_chat_template
-from weightship.model.libraries import explained
 from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
 from weightship.model.readers.tokenizer_config import appending_the_trained_eos
@@ -182,8 +182,12 @@ def _check_tokenizer(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> None
             "Add the tokens with transformers before training."
         )
     if vocab.chat_template:
-        with explained(f"The chat template {vocab.chat_template} does not render"):
-            tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+        try:
+            render_chat(tokenizer, [{"role": "user", "content": "Hello"}])
+        except (ChatRejected, TemplateOverLimit) as error:
+            raise InputError(
+                f"The chat template {vocab.chat_template} does not render: {error}"
+            ) from error
 
 
 def _describe(vocab: Vocab, new: list[NewToken]) -> Iterator[str]:

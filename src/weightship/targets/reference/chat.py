@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from weightship.chat_templates import ChatRejected, render_chat
 from weightship.model.model import Model
 from weightship.weights.companions import GENERATION_CONFIG
 
@@ -14,12 +15,10 @@ def conversation(roles: Sequence[str], contents: Sequence[str]) -> list[dict[str
 
 
 def render(tokenizer: Any, messages: Sequence[Message], **variables: Any) -> str | None:
-    """None where there is no chat template, or it refuses this conversation."""
+    """Returns the prompt, or None where there is no chat template or it rejects these messages."""
     try:
-        return tokenizer.apply_chat_template(
-            list(messages), tokenize=False, add_generation_prompt=True, **variables
-        )
-    except Exception:  # A template may raise anything.
+        return render_chat(tokenizer, messages, add_generation_prompt=True, **variables)
+    except ChatRejected:
         return None
 
 

@@ -1,0 +1,70 @@
+"""Renders chat templates as transformers does, within limits on time and size.
+
+A chat template is a program that comes with a model. transformers runs it in Jinja's sandbox,
+which limits what a template can reach, but not how long it runs or how much it builds.
+"""
+
+import functools
+import threading
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from weightship.chat_templates.budget import TemplateOverLimit
+from weightship.errors import InputError, first_line
+
+__all__ = ["ChatRejected", "TemplateOverLimit", "render_chat"]
+
+_is_limited: ContextVar[bool] = ContextVar("is_limited", default=False)
+_hook_lock = threading.Lock()
+
+
+class ChatRejected(InputError):
+    """There is no chat template, or the template raised an error on this conversation.
+
+    The message is the template's own, and may quote the conversation.
+    """
+
+
+def render_chat(tokenizer: Any, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+    """Returns the text that `tokenizer.apply_chat_template(messages, **options)` would tokenize.
+
+    Works in any thread, and for a processor as for a tokenizer.
+
+    Raises:
+        ChatRejected: The template does not take this conversation. It may take others.
+        TemplateOverLimit: The template loops or builds too much. A server would hang on it, so
+            callers let this error end the run.
+    """
+    with _hook_lock:
+        _hook_into_transformers()
+    token = _is_limited.set(True)
+    try:
+        return tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+    except TemplateOverLimit:
+        raise
+    except Exception as error:  # A template may raise anything.
+        raise ChatRejected(first_line(error)) from error
+    finally:
+        _is_limited.reset(token)
+
+
+@functools.cache
+def _hook_into_transformers() -> None:
+    """Makes transformers compile metered templates during `render_chat`, and only then.
+
+    transformers has no option for this. Rendering without transformers would lose what it and
+    each tokenizer class do to a conversation first, and so give other text than a server gets.
+    """
+    from transformers.utils import chat_template_utils
+
+    from weightship.chat_templates.metering import compile_metered
+
+    compile_plain = chat_template_utils._compile_jinja_template
+    environment = compile_plain("").environment
+
+    @functools.wraps(compile_plain)
+    def compile_template(source: str) -> Any:
+        return compile_metered(source, environment) if _is_limited.get() else compile_plain(source)
+
+    chat_template_utils._compile_jinja_template = compile_template

@@ -1,0 +1,154 @@
+"""Compiles a chat template so that each loop, call and value is checked against a Budget."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import GeneratorType
+from typing import Any
+
+from jinja2 import Template, nodes, pass_context
+from jinja2.runtime import Context
+from jinja2.sandbox import SandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from weightship.chat_templates.budget import Budget, TemplateOverLimit
+from weightship.chat_templates.growth import GROWING, predicted_size
+
+MAX_SOURCE_CHARACTERS = 1 << 20
+
+_budget: ContextVar[Budget] = ContextVar("budget")
+
+
+@functools.lru_cache(maxsize=32)
+def compile_metered(source: str, plain: SandboxedEnvironment) -> Template:
+    """Compiles `source` with the settings, filters and tags of the `plain` environment."""
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        raise TemplateOverLimit.because(f"is longer than {MAX_SOURCE_CHARACTERS:,} characters")
+    environment = _metered_environment(plain)
+    with _metered({}):  # Jinja computes constant expressions while it compiles.
+        tree = _Instrumenter().visit(environment.parse(source)).set_environment(environment)
+        return environment.from_string(tree, template_class=_MeteredTemplate)
+
+
+class _MeteredTemplate(Template):
+    def render(self, *args: Any, **kwargs: Any) -> str:
+        with _metered(dict(*args, **kwargs)):
+            return super().render(*args, **kwargs)
+
+
+@contextmanager
+def _metered(variables: dict[str, Any]) -> Iterator[None]:
+    token = _budget.set(Budget(variables))
+    try:
+        yield
+    except RecursionError:
+        raise TemplateOverLimit.because("nests or calls itself too deeply") from None
+    except (OverflowError, MemoryError):  # The sandbox raises the first for a long `range`.
+        raise TemplateOverLimit.because("asks for a range or a value that is too large") from None
+    finally:
+        _budget.reset(token)
+
+
+class _Instrumenter(NodeTransformer):
+    """Adds checks where the sandbox has no hook: to loops, output, literals and `~`."""
+
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        node.body.insert(0, nodes.ExprStmt(_through("_turn", nodes.Const(None))))
+        if node.test:  # It runs also for the items that the body never sees.
+            node.test = _through("_turn", node.test)
+        return node
+
+    def visit_Output(self, node: nodes.Output) -> nodes.Node:
+        self.generic_visit(node)
+        node.nodes = [_through("_written", child) for child in node.nodes]
+        return node
+
+    def visit_Tuple(self, node: nodes.Tuple) -> nodes.Node:
+        return self._measured(node) if node.ctx == "load" else node
+
+    def _measured(self, node: nodes.Expr) -> nodes.Node:
+        self.generic_visit(node)
+        return _through("_built", node)
+
+    visit_Concat = visit_Dict = visit_List = _measured
+
+
+def _through(filter_name: str, value: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(value, filter_name, [], [], None, None, lineno=value.lineno)
+
+
+def _metered_environment(plain: SandboxedEnvironment) -> SandboxedEnvironment:
+    environment = plain.overlay()
+    environment.filters = {name: _metered_filter(name, f) for name, f in plain.filters.items()}
+    environment.filters |= {"_turn": _turn, "_built": _built, "_written": _written}
+    # Jinja's filler text is as long as it is asked to be, and no chat has a use for it.
+    environment.globals = {name: f for name, f in plain.globals.items() if name != "lipsum"}
+    environment.intercepted_binops = frozenset(("+", "*", "**", "%"))
+
+    def call_binop(_: Context, operator: str, left: Any, right: Any) -> Any:
+        budget = _budget.get()
+        if operator in GROWING:
+            budget.check_size(predicted_size(operator, (left, right), budget.size_of))
+        elif operator == "**" and isinstance(left, int) and isinstance(right, int):
+            budget.check_bits((abs(left).bit_length() - 1) * right)
+        return budget.built(plain.binop_table[operator](left, right))
+
+    def call(context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # The sandbox hands out `str.format` in a wrapper.
+        method = getattr(function, "__wrapped__", function)
+        subject = getattr(method, "__self__", None)
+        name = method.__name__ if isinstance(subject, (str, bytes, int)) else ""
+        bound = functools.partial(plain.call, context, function)
+        return _run(name, bound, (subject,), args, kwargs)
+
+    vars(environment).update(call_binop=call_binop, call=call)
+    return environment
+
+
+def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    # Jinja passes some filters its context or environment before their subject.
+    passed = int(hasattr(function, "jinja_pass_arg"))
+
+    @functools.wraps(function)
+    def metered(*args: Any, **kwargs: Any) -> Any:
+        return _run(name, functools.partial(function, *args[:passed]), (), args[passed:], kwargs)
+
+    return metered
+
+
+def _run(
+    name: str,
+    function: Callable[..., Any],
+    bound_to: tuple[Any, ...],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Calls a filter, method or macro, with checks before and after."""
+    budget = _budget.get()
+    budget.check_time()
+    if name in GROWING:
+        args = tuple(list(each) if isinstance(each, GeneratorType) else each for each in args)
+        # Inside a loop or a block, Jinja adds its own variables to each call.
+        named = [value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")]
+        budget.check_size(predicted_size(name, (*bound_to, *args, *named), budget.size_of))
+    result = function(*args, **kwargs)
+    return budget.built_lazily(result) if type(result) is GeneratorType else budget.built(result)
+
+
+# `pass_context` keeps Jinja from running these three once, while it compiles.
+@pass_context
+def _turn(_: Context, value: Any) -> Any:
+    _budget.get().check_time()
+    return value
+
+
+@pass_context
+def _built(_: Context, value: Any) -> Any:
+    return _budget.get().built(value)
+
+
+@pass_context
+def _written(_: Context, value: Any) -> Any:
+    return _budget.get().written(value)
