@@ -19,6 +19,7 @@ from weightship.targets.mlx.target import MlxTarget
 from weightship.targets.onnx.target import OnnxTarget
 from weightship.targets.reference.saved_model import SavedReference
 from weightship.targets.target import SavedModel, Served, Target
+from weightship.tasks._retrying import discard_earlier_attempt
 from weightship.tasks._step import step
 from weightship.weights.checkpoint import open_checkpoint
 
@@ -36,6 +37,7 @@ def export(staged: Staged, target: Target) -> Staged:
     # As in a recipe's run, a file that changes before the release is published stops it.
     inputs = inputs.replace(others=(*inputs.others, *target.inputs()))
     target.describe(plan)
+    discard_earlier_attempt(staged, prefix)
 
     model, reference = None, None
     if plan:

@@ -10,6 +10,7 @@ from weightship.recipe.loading import from_arguments
 from weightship.recipe.model import Cluster, Serving, Verify
 from weightship.release.staged import Staged
 from weightship.tasks._cluster import open_cluster
+from weightship.tasks._retrying import discard_earlier_attempt
 from weightship.tasks._step import step
 from weightship.tasks.extend_vocab import extend_vocab
 from weightship.weights.curve import training_curve
@@ -35,6 +36,7 @@ def save_serving(
     serving = from_arguments(Serving, given, "The call of save_serving")
     if staged.manifest.files:
         raise InputError("save_serving writes once, and before any export.")
+    discard_earlier_attempt(staged)
     if extend_vocab.name not in plan.edits:
         plan = extend_vocab(plan, {})
     inputs = plan.inputs
