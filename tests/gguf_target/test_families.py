@@ -2,6 +2,7 @@
 
 import pytest
 import tiny
+import torch
 from gguf_target import kit
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
@@ -59,3 +60,11 @@ def test_a_tokenizer_of_bytes_and_no_chat_template(tmp_path, out):
     assert checks["gguf token ids"].status == "passed"
     assert checks["gguf chat template"].status == "not run"
     assert 'TEMPLATE """{{ .Prompt }}"""' in (out / "gguf/Modelfile").read_text()
+
+
+def test_a_gpt2_that_stores_its_causal_masks_as_the_published_one_does(tmp_path):
+    model = kit.save_model(tmp_path / "model", "gpt2")
+    masks = {f"transformer.h.{n}.attn.bias": torch.ones(1, 1, 512, 512).tril() for n in (0, 1)}
+    tiny.edit_tensors(model / "model.safetensors", lambda tensors: tensors | masks)
+    release = kit.release(model, tmp_path / "out")
+    assert kit.checks(release)["gguf F16 in llama.cpp"].status == "passed"

@@ -18,6 +18,8 @@ from weightship.weights.tensors.views import cast
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MERGES = "tokenizer.ggml.merges"
+# The published GPT-2 stores its causal masks, which are no weights. The converter fails on them.
+_GPT2_MASKS = (".attn.bias", ".attn.masked_bias")
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,8 @@ def _stream_unchanged_tensors(model: Any) -> None:
     unchanged = {}
 
     def modify_tensors(*arguments: Any) -> Iterator[tuple[str, Any]]:
+        if arguments[1].endswith(_GPT2_MASKS):
+            return
         for name, tensor in modify(*arguments):
             unchanged[name] = _as_stored(tensor, tuple(tensor.shape))
             yield name, tensor
