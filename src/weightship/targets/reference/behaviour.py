@@ -72,7 +72,7 @@ def _start(
     witness = chosen_witness(plan.inputs, verify)
     text = tokenization.check(plan, release.model, folder, verify.prompts)
     proof = Proof(witness, plan, folder, text.source, verify) if witness else None
-    models = start_comparison(plan, release, text.ids, text.tokens, proof)
+    models = start_comparison(plan, release, text, proof)
     answers = start_answers(plan, release, text.release if with_answers else None)
     first = text.check  # Not `text`, whose tokenizers are large.
     return Pending(

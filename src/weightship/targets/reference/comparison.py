@@ -20,12 +20,14 @@ from weightship.targets.reference import (
     averaged,
     combined,
     end_to_end,
+    in_float16,
     per_module,
     same_reading,
 )
 from weightship.targets.reference.live import Pair, instantiate
 from weightship.targets.reference.passes import ForwardPass, Pending, Result
 from weightship.targets.reference.stock_reading import Unreadable, stock_reading
+from weightship.targets.reference.tokenization import Tokenized
 from weightship.targets.reference.witness.proof import Proof, Witnessed
 
 # Returns what it found, and raises CheckFailed on a difference.
@@ -34,10 +36,11 @@ _log = logging.getLogger(__name__)
 
 
 def start_comparison(
-    plan: Plan, release: Adapted, text_ids: list[int], tokens: int, proof: Proof | None
+    plan: Plan, release: Adapted, text: Tokenized, proof: Proof | None
 ) -> Pending[list[Check]]:
     """Raises CheckFailed, now or when it is asked for its result."""
-    start = functools.partial(_start_models, plan, release, text_ids, tokens, proof)
+    opening = in_float16.opening_ids(text.release)
+    start = functools.partial(_start_models, plan, release, text.ids, opening, text.tokens, proof)
     _log.info("Comparing the release with its source")
     streamed = _attempt(lambda: start(streamed=True))
 
@@ -81,6 +84,7 @@ def _start_models(
     plan: Plan,
     release: Adapted,
     text_ids: list[int],
+    opening: list[int],
     tokens: int,
     proof: Proof | None,
     *,
@@ -113,6 +117,7 @@ def _start_models(
     checks.insert(0, functools.partial(check_reading, pair))
     if others:
         checks.append(functools.partial(averaged.check, 1 + len(others), pair))
+    finite = in_float16.start(plan, pair, opening, streamed=streamed)
 
     def result() -> list[Check]:
         done, verdict = _run_checks(checks), witnessed.result()
@@ -120,9 +125,10 @@ def _start_models(
             # A new one: the witness check has given the first the attention of training.
             again = replace(pair, release=instantiate(release, streamed=streamed))
             done += end_to_end.start(again).result()
-        return [loads, *done, *verdict.checks]
+        # Last, so that float16 is not blamed for a fault that float32 shows too.
+        return [loads, *done, *verdict.checks, *finite.result()]
 
-    return Pending([*passes, *witnessed.passes], result)
+    return Pending([*passes, *witnessed.passes, *finite.passes], result)
 
 
 def _reference(plan: Plan, streamed: bool) -> tuple[list[Any], str, Callable[[Pair], list[Check]]]:

@@ -10,6 +10,7 @@ from weightship.errors import CheckFailed, first_line
 from weightship.progress import counted
 from weightship.release.manifest import Check, not_run, passed
 from weightship.targets.reference.live import Pair
+from weightship.targets.reference.overflow import is_finite, watched_pass
 from weightship.targets.reference.passes import Pending
 from weightship.targets.reference.per_module import adapted_layers
 from weightship.targets.reference.probes import main_inputs, token_ids, tower_inputs
@@ -49,6 +50,8 @@ def start(pair: Pair) -> Pending[list[Check]]:
 
     def result() -> list[Check]:
         expected, found = (each() for each in passes)
+        if not is_finite(found):
+            raise _not_finite(watched_pass(pair.release, "forward", inputs).overflow)
         checks = _check(pair, expected, found, unreached)
         for hook in hooks:
             hook.remove()
@@ -116,6 +119,13 @@ def _compare_values(what: str, expected: Any, found: Any) -> str:
     if not error <= MAX_RELATIVE_ERROR:
         raise _differs(detail)
     return detail
+
+
+def _not_finite(module: str | None) -> CheckFailed:
+    return CheckFailed(
+        f"The release gives NaN or infinity even in float32, first in {module}.\n"
+        "Training may have diverged; use an earlier checkpoint, or correct the config."
+    )
 
 
 def _differs(detail: str) -> CheckFailed:

@@ -1,4 +1,4 @@
-"""Builds a running model in float32, through stock transformers and PEFT."""
+"""Builds a running model, through stock transformers and PEFT."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -44,8 +44,13 @@ class Pair:
 
 
 def instantiate(
-    adapted: Adapted, *, streamed: bool, read_settings: Callable[[Adapter], Any] = peft_config
+    adapted: Adapted,
+    *,
+    streamed: bool,
+    read_settings: Callable[[Adapter], Any] = peft_config,
+    in_float16: bool = False,
 ) -> Any:
+    """Loads the model in float32 with eager attention, or in float16 with its default attention."""
     model = adapted.model
     nbytes = sum(tensor.nbytes for tensor in model.tensors.values())
     session = Session(observe=None if can_be_cached(nbytes) else drop_behind)
@@ -58,8 +63,10 @@ def instantiate(
         None,
         config=load_config(model),
         state_dict={name: weight(tensor) for name, tensor in model.tensors.items()},
-        dtype=torch.float32,
-        attn_implementation="eager",
+        dtype=torch.float16 if in_float16 else torch.float32,
+        # SDPA keeps the scores in float32, where eager attention might overflow. With None,
+        # transformers chooses between those two, whatever kernel the config names.
+        attn_implementation=None if in_float16 else "eager",
         experts_implementation="eager",
         output_loading_info=True,
         ignore_mismatched_sizes=True,

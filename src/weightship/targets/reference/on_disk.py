@@ -190,7 +190,9 @@ def _overwrite(target: OnDisk, values: torch.Tensor) -> OnDisk:
 
 def _linear(inputs: torch.Tensor, weight: OnDisk, bias: torch.Tensor | None = None) -> torch.Tensor:
     assert weight._source
+    # A product of float16 values is summed in float32 too, and rounded once.
     flat, kept = inputs.reshape(-1, weight.shape[1]), weight._kept
+    flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
     observe = weight._session.observe
     if take_turn := before_reading.get(None):
         take_turn(weight._source)
@@ -202,7 +204,7 @@ def _linear(inputs: torch.Tensor, weight: OnDisk, bias: torch.Tensor | None = No
     else:
         outputs = _product(flat, weight._source, kept, observe)
     result = outputs.view(*inputs.shape[:-1], weight.shape[0])
-    return result if bias is None else result.add_(bias)
+    return (result if bias is None else result.add_(bias)).to(inputs.dtype)
 
 
 def _product(
