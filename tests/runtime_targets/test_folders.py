@@ -80,8 +80,15 @@ def test_without_the_memory_a_runtime_is_not_run(decoder, tmp_path, monkeypatch)
     release = tiny.release(decoder, tmp_path / "out", compressed=True, mlx=True)
     statuses = (each.status for each in release.checks if each.name.startswith(FOLDERS))
     assert collections.Counter(statuses) == {"passed": 2, "not run": 5}
-    with pytest.raises(weightship.CheckFailed, match="max_kl cannot be checked"):
-        tiny.release(decoder, tmp_path / "limited", mlx={"max_kl": 1})
+    recipe = {"mlx": {"max_kl": 1}, "serving": {"dtype": "float16"}}
+    limited = tiny.release(decoder, tmp_path / "limited", **recipe)
+    lacking = [each.name for each in limited.checks if each.needs and each.needs.memory > 1000]
+    assert lacking == [
+        "mlx in mlx-lm",
+        "mlx quantised layers",
+        "mlx quality",
+        "mlx finite in float16",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ class Gguf(Settings):
     types: Annotated[tuple[FileType, ...], Field(min_length=1), OneOrMany] = ("Q8_0",)
     """A file is written for each. The Modelfile names the first."""
     max_kl: dict[FileType, Limit] = Field(default_factory=dict)
-    """By type, the largest mean KL from the saved model. Default: 1e-4 for F16, else no limit."""
+    """By type, the largest mean KL from the saved model. Each type has a default."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

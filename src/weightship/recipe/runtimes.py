@@ -14,7 +14,7 @@ class Compressed(Settings):
     schemes: Annotated[tuple[Scheme, ...], Field(min_length=1), OneOrMany] = ("fp8",)
     """A folder is written for each. Both quantise activations at run time, and need no data."""
     max_kl: dict[Scheme, Limit] = Field(default_factory=dict)
-    """By scheme, the largest mean KL from the saved model. Default: no limit."""
+    """By scheme, the largest mean KL from the saved model. Each scheme has a default."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -34,7 +34,7 @@ class Mlx(Settings):
     bits: Annotated[Literal[4, 6, 8, "none"], BeforeValidator(_bits)] = 8
     """Of each weight. none: the serving dtype."""
     max_kl: Limit | None = None
-    """The largest mean KL from the saved model. Default: no limit."""
+    """The largest mean KL from the saved model. The default depends on bits."""
 
 
 CompressedSection = Annotated[

@@ -52,25 +52,23 @@ def proof(name: str, found: Distance, fault: str, hint: str = "", bound: float =
     return passed(name, detail)
 
 
-def quality(name: str, found: Distance, limit: float | None, subject: str, way_out: str) -> Check:
+def quality(name: str, found: Distance, limit: float, subject: str, way_out: str) -> Check:
     """For quantised weights against the saved model."""
     detail = (
-        f"KL {found.kl:.2g} ({f'limit {limit:g}' if limit else 'no limit set'}) over "
-        f"{found.positions} positions; top choice agrees on {found.agreement:.1%}"
+        f"KL {found.kl:.2g} (limit {limit:g}) over {found.positions} positions; "
+        f"top choice agrees on {found.agreement:.1%}"
     )
-    if not found.kl <= (limit or math.inf):
+    if not found.kl <= limit:
         raise CheckFailed(f"{subject} has lost too much: {detail}.\n{way_out}")
     return passed(name, detail)
 
 
-def for_want_of_memory(model: Model, *names: str, limit: float | None = None) -> tuple[Check, ...]:
+def for_want_of_memory(model: Model, *names: str) -> tuple[Check, ...]:
     """These checks as not run, unless a runtime can hold the model in float32."""
     needed = 6 * sum(tensor.numel for tensor in model.tensors.values())
     if needed < (free := psutil.virtual_memory().available):
         return ()
     why = f"it would take {in_units(needed)} of memory, and {in_units(free)} are free"
-    if limit:
-        raise CheckFailed(f"max_kl cannot be checked: {why}.\nRemove it, or use another machine.")
     return tuple(not_run(name, why, Need(memory=needed)) for name in names)
 
 

@@ -13,6 +13,7 @@ from weightship.storage.files import File
 from weightship.storage.text import json_file
 from weightship.targets.isolated import run_isolated
 from weightship.targets.model_folder import finish_folder, require_merged
+from weightship.targets.quality_limits import COMPRESSED_MAX_KL
 from weightship.targets.target import Reference, SavedModel, Written
 from weightship.weights.checkpoint import open_checkpoint
 from weightship.weights.companions import CONFIG
@@ -75,9 +76,9 @@ class CompressedTarget:
 
         from weightship.model.architecture import architecture_of
         from weightship.model.vocabulary.tokenizer import load_tokenizer
-        from weightship.targets import logits
+        from weightship.targets import float16, logits
         from weightship.targets.compressed.quantising import SCHEMES
-        from weightship.targets.compressed.runtime import logits_of
+        from weightship.targets.compressed.runtime import logits_of, overflow_in_float16
         from weightship.targets.compressed.tie import tie
         from weightship.targets.reference.probe_text import probe_ids
         from weightship.targets.reference.saved_model import decoder_logits
@@ -92,7 +93,8 @@ class CompressedTarget:
             )
         tied = tie(self.name, model.tensors, written.weights.tensors, SCHEMES[self.name])
         names = (f"{self.name} in transformers", f"{self.name} quality")
-        if skipped := logits.for_want_of_memory(model, *names, limit=self.max_kl):
+        finite = [float16.check_name(self.name)] if float16.loads_in_float16(model) else []
+        if skipped := logits.for_want_of_memory(model, *names, *finite):
             return (tied, *skipped)
         ids, text_length = probe_ids(model, load_tokenizer(model))
         kind, threads = architecture_of(model).name, torch.get_num_threads()
@@ -103,8 +105,13 @@ class CompressedTarget:
         fault = f"In transformers, {self.name}/ does not answer like its own weights"
         proof = logits.proof(names[0], logits.distance(same, plain), fault)
         loss = logits.distance(reference.logits([ids[:text_length]], range(text_length))[0], served)
+        limit = self.max_kl or COMPRESSED_MAX_KL[self.name]
         way_out = "Raise compressed.max_kl, or serve the 16-bit model."
-        return tied, proof, logits.quality(names[1], loss, self.max_kl, f"{self.name}/", way_out)
+        checks = [tied, proof, logits.quality(names[1], loss, limit, f"{self.name}/", way_out)]
+        if finite:
+            overflow = run_isolated(overflow_in_float16, folder, kind, ids, threads)
+            checks.append(float16.folder_check(self.name, "transformers", overflow, len(ids)))
+        return tuple(checks)
 
     @property
     def _about(self) -> str:

@@ -7,7 +7,7 @@ import contextlib
 import ctypes
 import re
 from collections.abc import Iterator, Sequence
-from ctypes import c_bool, c_char_p, c_float, c_int32, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,20 @@ _FIELD_TYPES = {
     "size_t": c_size_t,
 }
 _Logger = ctypes.CFUNCTYPE(None, c_int32, c_char_p, c_void_p)
+_Observer = ctypes.CFUNCTYPE(c_bool, c_void_p, c_bool, c_void_p)
+# The operations that take float16. Each gives a contiguous tensor of float32.
+_PRODUCTS = (b"MUL_MAT", b"MUL_MAT_ID", b"FLASH_ATTN_EXT")
 
 
 class Running:
-    """A loaded model, and what it has been fed."""
+    """A loaded model, and what it has been fed.
 
-    def __init__(self, library: Any, model: int, context: int) -> None:
-        self._library, self._context = library, context
+    Attributes:
+        overflows: The names of the products that were not finite, if it runs `as_served`.
+    """
+
+    def __init__(self, library: Any, model: int, context: int, overflows: list[str]) -> None:
+        self._library, self._context, self.overflows = library, context, overflows
         self._vocabulary = library.llama_model_get_vocab(model)
         self.tokens: int = library.llama_vocab_n_tokens(self._vocabulary)
 
@@ -59,10 +66,31 @@ class Running:
 
 @contextlib.contextmanager
 def running(
-    llama_cpp: LlamaCpp, path: Path, *, length: int, threads: int, with_blas: bool = False
+    llama_cpp: LlamaCpp,
+    path: Path,
+    *,
+    length: int,
+    threads: int,
+    with_blas: bool = False,
+    as_served: bool = False,
 ) -> Iterator[Running]:
-    """Once a process has run a file without BLAS, it has none."""
+    """Loads the file. Once a process has run a file without BLAS, it has none.
+
+    With `as_served`, the cache and the attention are llama.cpp's defaults instead of float32, and
+    a pass ends at the first product that is not finite.
+    """
     library, errors = _load(llama_cpp, with_blas), []
+    overflows: list[str] = []
+
+    @_Observer
+    def observe(tensor: int, is_asking: bool, _: object) -> bool:
+        """Says whether the tensor is wanted, and once it is computed, whether to go on."""
+        if is_asking:
+            return library.ggml_op_desc(tensor) in _PRODUCTS and library.ggml_nelements(tensor) > 0
+        shape = (library.ggml_nelements(tensor),)
+        if not np.isfinite(np.ctypeslib.as_array(library.ggml_get_data(tensor), shape)).all():
+            overflows.append(library.ggml_get_name(tensor).decode(errors="replace"))
+        return not overflows
 
     @_Logger
     def log(level: int, text: bytes, _: object) -> None:
@@ -84,11 +112,14 @@ def running(
         options = library.llama_context_default_params()
         options.n_ctx, options.n_batch, options.n_ubatch = length, _BATCH, _BATCH
         options.n_threads = options.n_threads_batch = threads
-        options.type_k = options.type_v = _FLOAT32
-        options.flash_attn_type = _NO_FLASH_ATTENTION
+        if as_served:
+            options.cb_eval = ctypes.cast(observe, c_void_p)
+        else:
+            options.type_k = options.type_v = _FLOAT32
+            options.flash_attn_type = _NO_FLASH_ATTENTION
         context = loaded(library.llama_init_from_model(model, options))
         stack.callback(library.llama_free, context)
-        yield Running(library, model, context)
+        yield Running(library, model, context, overflows)
 
 
 def _load(llama_cpp: LlamaCpp, with_blas: bool) -> Any:
@@ -101,6 +132,10 @@ def _load(llama_cpp: LlamaCpp, with_blas: bool) -> Any:
         "ggml_backend_reg_get": (c_void_p, c_size_t),
         "ggml_backend_reg_name": (c_char_p, c_void_p),
         "ggml_backend_unload": (None, c_void_p),
+        "ggml_get_data": (ctypes.POINTER(c_float), c_void_p),
+        "ggml_get_name": (c_char_p, c_void_p),
+        "ggml_nelements": (c_int64, c_void_p),
+        "ggml_op_desc": (c_char_p, c_void_p),
         "llama_model_default_params": (model,),
         "llama_model_load_from_file": (c_void_p, c_char_p, model),
         "llama_model_free": (None, c_void_p),

@@ -11,10 +11,12 @@ import numpy as np
 from weightship.errors import CheckFailed, listed
 from weightship.release.manifest import Check, passed
 from weightship.storage.files import LocalFile
+from weightship.targets.gguf.finite import check_finite
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.libllama import running
 from weightship.targets.gguf.tie import tie
 from weightship.targets.logits import MAX_KL, Distance, distance, proof, quality
+from weightship.targets.quality_limits import GGUF_MAX_KL
 from weightship.weights.formats.gguf_file import read_header
 
 # conda-forge's llama.cpp has no vector instructions, so BLAS is many times quicker. But that holds
@@ -30,19 +32,27 @@ class Trial:
 
     Attributes:
         files: By type, with F16 among them.
+        released: The types that stay in the release.
         text_length: How many of `ids` are real text. Quality is measured on those.
         logits: An .npy file with the saved model's, a row for each of `ids`.
         stops: The ids at which generation must end, with their text.
+        needs_blas: Whether to use BLAS however large the matrices are.
     """
 
     llama_cpp: LlamaCpp
     files: Mapping[str, Path]
+    released: Sequence[str]
     ids: Sequence[int]
     text_length: int
     logits: Path
     stops: Mapping[int, str]
     max_kl: Mapping[str, float]
     threads: int
+    needs_blas: bool = False
+
+
+class OverflowsWithoutBlas(CheckFailed):
+    """The F16 file gave NaN, perhaps only because ggml's own products round their inputs."""
 
 
 def prove(trial: Trial) -> list[Check]:
@@ -55,11 +65,16 @@ def prove(trial: Trial) -> list[Check]:
         if kind != "F16":
             checks.append(tie(trial.llama_cpp, trial.files["F16"], path, kind))
             found = _measure(trial, kind, trial.ids[: trial.text_length])[0]
-            limit, way_out = trial.max_kl.get(kind), "Choose a larger type, or raise gguf.max_kl."
+            limit = trial.max_kl.get(kind, GGUF_MAX_KL[kind])
+            way_out = "Choose a larger type, or raise gguf.max_kl."
             checks.append(
                 quality(f"gguf {kind} quality", found, limit, f"The {kind} file", way_out)
             )
-    return checks
+    # Last, because these run without BLAS.
+    return checks + [
+        check_finite(trial.llama_cpp, trial.files[kind], kind, trial.ids, trial.threads)
+        for kind in trial.released
+    ]
 
 
 def _stops(trial: Trial, found: set[int]) -> Check:
@@ -75,6 +90,11 @@ def _measure(trial: Trial, file_type: str, ids: Sequence[int]) -> tuple[Distance
     _log.info("Running the %s file in llama.cpp", file_type)
     expected, path = np.load(trial.logits, mmap_mode="r"), trial.files[file_type]
     largest = max(math.prod(each.shape) for each in read_header(LocalFile(path)).tensors.values())
-    options = {"length": len(ids), "threads": trial.threads}
-    with running(trial.llama_cpp, path, with_blas=largest <= _BLAS_ELEMENTS, **options) as model:
-        return distance(expected, model.feed(ids)), model.stops()
+    with_blas = trial.needs_blas or largest <= _BLAS_ELEMENTS
+    with running(
+        trial.llama_cpp, path, length=len(ids), threads=trial.threads, with_blas=with_blas
+    ) as model:
+        found = distance(expected, model.feed(ids))
+        if math.isnan(found.kl) and file_type == "F16" and not with_blas:
+            raise OverflowsWithoutBlas
+        return found, model.stops()

@@ -4,7 +4,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -62,6 +62,7 @@ class GgufTarget:
     def write(self, model: SavedModel | None, folder: Path) -> Written:
         from weightship.model.vocabulary.tokenizer import load_tokenizer
         from weightship.targets.gguf.converter import Conversion, convert
+        from weightship.targets.gguf.finite import require_finite_weights
         from weightship.targets.gguf.metadata import metadata_of
         from weightship.targets.gguf.quantising import quantise
 
@@ -82,6 +83,7 @@ class GgufTarget:
                 scratch=Path(scratch),
             )
             run_isolated(convert, job)
+        require_finite_weights(paths["F16"])
         quantised = {t: path for t, path in paths.items() if t not in _CONVERTED}
         records = run_isolated(quantise, llama_cpp, paths["F16"], quantised) if quantised else {}
         files = {paths[t].name: records.get(t) or record_of(paths[t]) for t in self.settings.types}
@@ -101,7 +103,7 @@ class GgufTarget:
         from weightship.targets.gguf.modelfile import MODELFILE
         from weightship.targets.gguf.ollama import check_modelfile
         from weightship.targets.gguf.prompts import check_prompts
-        from weightship.targets.gguf.proof import Trial, prove
+        from weightship.targets.gguf.proof import OverflowsWithoutBlas, Trial, prove
         from weightship.targets.reference.chat import stop_ids
         from weightship.targets.reference.probe_text import probe_ids
 
@@ -118,6 +120,7 @@ class GgufTarget:
             trial = Trial(
                 llama_cpp=llama_cpp,
                 files=files,
+                released=self.settings.types,
                 ids=ids,
                 text_length=text_length,
                 logits=Path(logits.name),
@@ -125,7 +128,12 @@ class GgufTarget:
                 max_kl={str(t): limit for t, limit in self.settings.max_kl.items()},
                 threads=torch.get_num_threads(),
             )
-            return (*run_isolated(prove, trial), *prompts)
+            try:
+                proofs = run_isolated(prove, trial)
+            except OverflowsWithoutBlas:
+                # The F16 file may be only the means of proving other files, which are finite.
+                proofs = run_isolated(prove, replace(trial, needs_blas=True))
+        return (*proofs, *prompts)
 
     def replies(self, folder: Path, prompts: Sequence[list[int]], stops: list[int]) -> Replies:
         import torch

@@ -75,6 +75,38 @@ def logits_of(source: Path, folder: Path, ids: list[int]) -> list[np.ndarray]:
     return [saved, _run(model, ids), _run(dequantize_model(model), ids)]
 
 
+def overflow_in(folder: Path, ids: list[int]) -> str | None:
+    """Runs the folder in its own dtype. Returns where it first overflows, or None if finite."""
+    model, running = _load(folder), ["the model"]
+    overflows: list[str] = []
+    for name, module in model.named_modules():
+        if name and callable(module):
+            _watch(module, name, running, overflows)
+    if np.isfinite(_logits(model, ids).max(-1)).all():
+        return None
+    return next(iter(overflows), running[0])
+
+
+def _watch(module: Any, name: str, running: list[str], overflows: list[str]) -> None:
+    """Has a module note the overflows that it sees. MLX has no hooks, so it gets a subclass."""
+    import mlx.core as mx
+
+    plain = type(module)
+
+    def note(values: Any) -> None:
+        if isinstance(values, mx.array) and not mx.isfinite(values).all():
+            overflows.append(running[-1])
+
+    def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        note(next(iter(arguments), None))  # The module around this one computed its input.
+        running.append(name)
+        note(output := plain.__call__(self, *arguments, **options))
+        running.pop()
+        return output
+
+    module.__class__ = type(plain.__name__, (plain,), {"__call__": call})
+
+
 def _load(folder: Path) -> Any:
     from mlx_lm.utils import load_model
 
@@ -89,6 +121,12 @@ def _run(model: Any, ids: list[int]) -> np.ndarray:
 
     mx.clear_cache()
     model.set_dtype(mx.float32)
+    return _logits(model, ids)
+
+
+def _logits(model: Any, ids: list[int]) -> np.ndarray:
+    import mlx.core as mx
+
     try:
         return np.array(model(mx.array([ids]))[0].astype(mx.float32))
     except Exception as error:  # A model's own class may raise anything.

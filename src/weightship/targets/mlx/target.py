@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from weightship.errors import InputError, require_extra
+from weightship.model.model import Model
 from weightship.model.plan import Plan
 from weightship.recipe.runtimes import Mlx
 from weightship.release.manifest import Check, passed
 from weightship.storage.files import File
 from weightship.targets.isolated import run_isolated
 from weightship.targets.model_folder import finish_folder, require_merged
+from weightship.targets.quality_limits import MLX_MAX_KL
 from weightship.targets.target import Reference, SavedModel, Written
 
 _TOKENS = 64  # On a CPU, MLX multiplies quantised weights slowly.
@@ -54,18 +56,20 @@ class MlxTarget:
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
         from weightship.model.vocabulary.tokenizer import load_tokenizer
-        from weightship.targets import logits
-        from weightship.targets.mlx.runtime import logits_of, tie
+        from weightship.targets import float16, logits
+        from weightship.targets.mlx.runtime import logits_of, overflow_in, tie
         from weightship.targets.reference.probe_text import probe_ids
 
         assert reference is not None
-        model, limit = reference.model, self.settings.max_kl
+        model, bits = reference.model, self.settings.bits
         count = run_isolated(tie, folder.parent, folder, without=("torch",))
         detail = f"each of {count} tensors is the saved one, or what quantising that gives"
         checks = [passed("mlx tied to the saved model", detail)]
         names = ("mlx in mlx-lm", "mlx quantised layers", "mlx quality")
-        if skipped := logits.for_want_of_memory(model, *names, limit=limit):
-            return (*checks, *skipped[: 1 if self.settings.bits == "none" else None])
+        finite = [float16.check_name(self.name)] if _has_float16(model) else []
+        wanted = (*(names[:1] if bits == "none" else names), *finite)
+        if skipped := logits.for_want_of_memory(model, *wanted):
+            return (*checks, *skipped)
         ids = probe_ids(model, load_tokenizer(model))[0][:_TOKENS]
         expected = reference.logits([ids], range(len(ids)))[0]
         saved, served, *plain = run_isolated(
@@ -74,17 +78,26 @@ class MlxTarget:
         fault = "In mlx-lm, the saved weights do not answer as they do in transformers"
         hint = "mlx-lm may lack a setting of config.json."
         checks.append(logits.proof(names[0], logits.distance(expected, saved), fault, hint))
-        if plain:
+        if bits != "none":
             fault = "In mlx-lm, mlx/ does not answer like its own weights"
             checks.append(logits.proof(names[1], logits.distance(plain[0], served), fault))
             loss, way_out = logits.distance(expected, served), "Raise mlx.bits, or mlx.max_kl."
+            limit = self.settings.max_kl or MLX_MAX_KL[bits]
             checks.append(logits.quality(names[2], loss, limit, "mlx/", way_out))
+        if finite:
+            overflow = run_isolated(overflow_in, folder, ids, without=("torch",))
+            checks.append(float16.folder_check(self.name, "mlx-lm", overflow, len(ids)))
         return tuple(checks)
 
     def _about(self, config: Mapping[str, Any]) -> str:
         part = "text model alone" if "text_config" in config else "model"
         bits = "" if self.settings.bits == "none" else f" in {self.settings.bits} bits"
         return f"`mlx/` has the {part}{bits}, for mlx-lm."
+
+
+def _has_float16(model: Model) -> bool:
+    """Tells whether mlx-lm computes in float16. It goes by the tensors, not by the config."""
+    return any(tensor.dtype == "float16" for tensor in model.tensors.values())
 
 
 def _is_known(model_type: str) -> bool:
