@@ -87,6 +87,14 @@ def test_with_no_logs_a_run_during_a_copy_into_the_same_folder_asks(run, tmp_pat
     assert live_step(tmp_path) == LAST
 
 
+def test_before_anything_is_logged_the_trainers_arguments_identify_a_copy(run, tmp_path):
+    for state in run.glob("*/trainer_state.json"):
+        tiny.edit_json(state, log_history=[])
+    ship(tmp_path)
+    plain_copy(run / f"checkpoint-{FIRST}", tmp_path / f"copy/checkpoint-{FIRST}")
+    assert ship(tmp_path, checkpoint="copy/checkpoint-*").state == "waiting"
+
+
 def test_with_no_logs_the_last_step_returns_once_it_has_been_copied(run, tmp_path):
     without_logs(run)
     ship(tmp_path)

@@ -20,6 +20,7 @@ from coreml.packages import (
     weight,
 )
 
+import weightship
 from weightship.errors import CheckFailed
 from weightship.release.manifest import FileRecord
 from weightship.targets.coreml import graph
@@ -170,6 +171,9 @@ def test_what_a_branch_reads_is_kept_and_an_unknown_op_is_named(tmp_path, derive
     (values,) = (check for check in staged.manifest.checks if check.name == "coreml-values")
     assert values.status == "not run"
     assert "the op cond" in values.detail
+    if statuses(staged)["coreml-apple-runtime"] == "not run":  # Nothing at all has run it.
+        settings = {"source": source, "drop_outputs": "plain"}
+        assert weightship.run({"coreml": settings, "output": tmp_path / "held"}).state == "held"
     assert statuses(derive(source, drop_outputs="chosen"))["coreml-values"] == "passed"
 
 

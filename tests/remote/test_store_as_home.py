@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 
+import psutil
 import pytest
 import tiny
 from gating import BEST, OVERFITTED
@@ -194,3 +195,14 @@ def test_what_cannot_be_read_on_a_disk_stops_keep(tmp_path, monkeypatch, unreada
     with pytest.raises(weightship.InputError, match="Permission denied"):
         list(retention.remove_surplus(parse_recipe(recipe, tmp_path, "chat", label="chat"), new))
     assert (old.path / "release.json").exists()
+
+
+def test_an_export_that_was_never_run_is_checked_later_in_a_store(model, root, s3, monkeypatch):
+    recipe = {"latest": f"{root}/latest", "compressed": {"schemes": "fp8"}}
+    memory = psutil.virtual_memory()._replace(available=1000)
+    with monkeypatch.context() as patch:
+        patch.setattr(psutil, "virtual_memory", lambda: memory)
+        held = tiny.release(model, f"{root}/{{id}}", **recipe)
+    assert held.state == "held" and not s3.exists(f"{root}/latest")
+    proven = tiny.release(model, f"{root}/{{id}}", **recipe)
+    assert (proven.id, proven.promoted) == (held.id, True) and weightship.verify(proven)

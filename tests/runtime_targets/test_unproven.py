@@ -1,6 +1,7 @@
 """An export that was never run holds its release, until a run that can has checked it."""
 
 import contextlib
+import hashlib
 import json
 import shutil
 
@@ -9,9 +10,12 @@ import pytest
 import tiny
 import yaml
 from click.testing import CliRunner
+from gguf_target import kit
 
 import weightship
 from weightship.cli import commands
+from weightship.targets.gguf import ollama
+from weightship.targets.gguf import target as gguf
 from weightship.targets.mlx.target import MlxTarget
 from weightship.targets.model_folder import record_of
 
@@ -123,3 +127,29 @@ def test_later_checks_count_only_for_the_files_that_they_saw(
     scores = tmp_path / "out/.scores"
     shutil.copytree(scores / proven.id, scores / other.id)
     assert states(recipe(**export)) == ["held", "published"]
+
+
+def test_one_that_version_0_2_published_is_held_and_checked_too(recipe, little_memory):
+    recipe = recipe(compressed={"schemes": "fp8"})
+    with little_memory():
+        held = weightship.run(recipe)
+    record, sums = held.path / "release.json", held.path / "SHA256SUMS"
+    before = hashlib.sha256(record.read_bytes()).hexdigest()
+    tiny.edit_json(record, checks=[each.model_dump(exclude={"needs"}) for each in held.checks])
+    after = hashlib.sha256(record.read_bytes()).hexdigest()
+    sums.write_text(sums.read_text().replace(before, after))
+    with little_memory():
+        assert weightship.run(recipe).state == "held"
+    assert weightship.run(recipe).promoted
+
+
+def test_a_modelfile_that_no_ollama_has_read_holds_it_too(recipe, monkeypatch):
+    kit.llama_cpp()
+    kit.ollama()
+    monkeypatch.setattr(gguf, "run_isolated", kit.in_a_fork)
+    recipe = recipe(gguf={"types": "F16"})
+    with monkeypatch.context() as patch:
+        patch.setattr(ollama, "find_ollama", lambda: None)
+        held = cli("run", recipe, "--direct")
+    assert held.exit_code == 3 and "weightship setup gguf" in held.stdout
+    assert weightship.run(recipe).promoted

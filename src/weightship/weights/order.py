@@ -90,22 +90,22 @@ def age_beside(
 
 
 def is_same_training(one: Origin, other: Origin) -> bool:
-    """Tells whether checkpoints are of one training: by their logs, or as steps in one folder."""
+    """Tells whether checkpoints are of one training: by their logs, or else by their set-up."""
     by_log = share_a_log(one, other)
     if by_log is not None:
         return by_log
-    return None not in (one.step, other.step) and training_of(one) == training_of(other)
+    return None not in (one.step, other.step) and _have_one_setup(one, other)
 
 
 def is_out_of_order(one: Origin, other: Origin) -> bool:
-    """Tells whether, in one folder, the lower step was written later and no log explains why.
+    """Tells whether, of one set-up, the lower step was written later and no log explains why.
 
     A copy of the folder does this, and so does a new training in it.
     """
     return (
         steps_and_times_disagree(one, other)
         and share_a_log(one, other) is None
-        and training_of(one) == training_of(other)
+        and _have_one_setup(one, other)
     )
 
 
@@ -128,6 +128,12 @@ def training_folder(location: str) -> str:
     folder = parent_of(location)
     # A trainer and a recipe may reach one folder through different links.
     return os.path.realpath(folder) if folder.startswith("/") else folder
+
+
+def _have_one_setup(one: Origin, other: Origin) -> bool:
+    """Tells whether two checkpoints were saved into one folder, or under the same arguments."""
+    has_same_arguments = one.arguments is not None and one.arguments == other.arguments
+    return has_same_arguments or training_of(one) == training_of(other)
 
 
 def _copies(saves: Sequence[Save]) -> list[list[int]]:
@@ -153,7 +159,7 @@ def _precedes(one: Origin, other: Origin, served: Sequence[Origin]) -> bool:
         return by_log and marked_length(one.log) <= marked_length(other.log)
     # No run promotes a lower step that was written later. So where one has been served, a person
     # has said that a new training began in this folder.
-    return training_of(one) == training_of(other) and not any(
+    return _have_one_setup(one, other) and not any(
         is_out_of_order(start, other) and other.written_at < start.written_at <= one.written_at
         for start in served
     )

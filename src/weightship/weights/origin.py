@@ -13,6 +13,8 @@ class Origin:
             same training starts with the same ones.
         log_starts: The same for some of that log's beginnings. They identify an earlier
             checkpoint of the same training, wherever it lies and after this one is gone.
+        arguments: A digest of the Trainer's arguments. Until the first entry is logged, only this
+            shows a checkpoint in another folder to be of the same training.
         averaged: The steps of the earlier checkpoints with which it was averaged.
     """
 
@@ -24,4 +26,5 @@ class Origin:
     training: str | None = None
     log: str | None = None
     log_starts: tuple[str, ...] = ()
+    arguments: str | None = None
     averaged: tuple[int | None, ...] = ()

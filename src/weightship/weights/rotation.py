@@ -17,7 +17,7 @@ from weightship.storage.text import read_json_object
 from weightship.weights.companions import is_chat_template, is_tokenizer_file, is_vocabulary
 
 TRAINER_STATE = "trainer_state.json"
-_TRAINING_ARGUMENTS = "training_args.bin"
+TRAINING_ARGUMENTS = "training_args.bin"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _NEIGHBOURS = 2  # On each side: the nearest may be half removed as well.
 
@@ -102,7 +102,7 @@ def _is_of_another_run(folder: Folder, sibling: Folder) -> bool:
     """A later run into the same folder may save other files. Its arguments differ too."""
     if TRAINER_STATE in folder.files:
         with contextlib.suppress(InputError):  # One of them has none.
-            own, other = (found.open(_TRAINING_ARGUMENTS).sha256() for found in (folder, sibling))
+            own, other = (found.open(TRAINING_ARGUMENTS).sha256() for found in (folder, sibling))
             return own != other
     return False
 

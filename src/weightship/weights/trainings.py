@@ -21,7 +21,7 @@ from weightship.weights.order import (
     training_folder,
 )
 from weightship.weights.origin import Origin
-from weightship.weights.rotation import TRAINER_STATE
+from weightship.weights.rotation import TRAINER_STATE, TRAINING_ARGUMENTS
 from weightship.weights.trainer_log import (
     Log,
     continues,
@@ -34,7 +34,7 @@ from weightship.weights.trainer_log import (
 from weightship.weights.trainers import nemo, verl
 
 # A Trainer writes these into a checkpoint before its trainer_state.json.
-_WRITTEN_BEFORE_THE_STATE = ("training_args.bin", "adapter_model.safetensors", "model.safetensors")
+_WRITTEN_BEFORE_THE_STATE = (TRAINING_ARGUMENTS, "adapter_model.safetensors", "model.safetensors")
 
 
 class TrainingRun(Opaque):
@@ -105,7 +105,13 @@ def with_training(origin: Origin) -> Origin:
         step, training = step_of(Path(folder).name), folder_digest(training_folder(folder))
         origin = replace(origin, step=step, training=training)
     log = read_log(folder)
-    return replace(origin, log=log_mark(log), log_starts=start_marks(log or []))
+    arguments = file_at(f"{folder}/{TRAINING_ARGUMENTS}") if log is not None else None
+    return replace(
+        origin,
+        log=log_mark(log),
+        log_starts=start_marks(log or []),
+        arguments=arguments.sha256()[:16] if arguments else None,
+    )
 
 
 def origin_at(location: str) -> Origin:
