@@ -47,7 +47,7 @@ def check_recipe(recipe: Recipe) -> None:
 def pick_checkpoint(recipe: Recipe) -> Pick:
     """Finds the newest or best complete checkpoint that the recipe means."""
     with _paths_explained(recipe):
-        return pick(recipe, _served(recipe))
+        return pick(recipe, lambda: _served(recipe))
 
 
 @step("open-inputs")

@@ -7,7 +7,7 @@ import logging
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -67,28 +67,26 @@ class Pick:
     reset_times: str | None = None
 
 
-def pick(recipe: Loading, served: Save | None = None) -> Pick:
+def pick(recipe: Loading, find_served: Callable[[], Save | None] = lambda: None) -> Pick:
     """Finds the one checkpoint that is named, or the newest or best complete ones that match.
 
     Args:
-        served: The checkpoint of the release that is in service.
+        find_served: Returns the checkpoint of the release that is in service.
     """
     entries = recipe.checkpoint
     if not entries:
         return Pick(None)
-    notes: list[str] = []
     is_newest = recipe.pick in (None, "newest")
-    if is_newest and recipe.average == 1:
-        matches = [entries[0]] if _is_one(entries) else _all_matches(entries)
-        picked = matches if _is_one(entries) else [_newest(matches, recipe, served, notes).location]
-    elif is_newest:
-        matches = _candidates(entries)
-        picked = _newest_few(matches, recipe, served, notes)
-    else:
-        matches = _candidates(entries)
-        picked, ranking = _best(matches, recipe, served, notes)
+    if is_newest and recipe.average == 1 and _is_one(entries):
+        return Pick(entries[0], ranking=_ranking_by_the_trainer(entries[0], recipe))
+    notes: list[str] = []
+    served = find_served()
+    matches = _all_matches(entries) if is_newest and recipe.average == 1 else _candidates(entries)
     if is_newest:
-        ranking = None if recipe.pick else _ranking_by_the_trainer(picked[0])
+        picked = _newest_few(matches, recipe, served, notes)
+        ranking = _ranking_by_the_trainer(picked[0], recipe) if picked else None
+    else:
+        picked, ranking = _best(matches, recipe, served, notes)
     if len(picked) < recipe.average:
         raise InputError(
             f"average is {recipe.average}, but the training has only {len(picked)} to take:"
@@ -172,6 +170,8 @@ def _newest_few(
     references: list[str], recipe: Loading, served: Save | None, notes: list[str]
 ) -> list[str]:
     entries = recipe.checkpoint
+    if recipe.average == 1:
+        return [_newest(references, recipe, served, notes).location]
     if len(entries) > 1 and not any(map(_is_pattern, entries)):
         return _first_complete(_newest_first(references), recipe, notes)
     is_named = _is_one(entries) and entries[0] in references
@@ -225,8 +225,9 @@ def _by_step(references: list[str]) -> list[str]:
     return sorted(_newest_first(references), key=lambda each: -(_step(each) or 0))
 
 
-def _ranking_by_the_trainer(picked: str) -> Ranking | None:
-    if not is_place(picked) or not _TRAINER_FOLDER.fullmatch(_name(picked)):
+def _ranking_by_the_trainer(picked: str, recipe: Loading) -> Ranking | None:
+    """Returns the ranking of a Trainer that ended on its best, unless the recipe has a `pick`."""
+    if recipe.pick or not is_place(picked) or not _TRAINER_FOLDER.fullmatch(_name(picked)):
         return None
     saves = (each for each in saves_in(parent_of(step_folder(picked))) if _has_state(each))
     newest = next(saves, None)

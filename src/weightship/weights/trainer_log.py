@@ -5,9 +5,10 @@ for a log in a release: it is `COUNT:DIGEST`, of the first COUNT entries.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from weightship.errors import InputError
@@ -51,10 +52,7 @@ def continues(log: Log | None, mark: str | None) -> bool | None:
 
 def share_a_log(one: Origin, other: Origin) -> bool | None:
     """Tells whether two checkpoints are of one training. Returns None if their marks cannot."""
-    first, second = (
-        {marked_length(mark): mark for mark in (*each.log_starts, each.log)}
-        for each in (one, other)
-    )
+    first, second = (_by_length(each.log, each.log_starts) for each in (one, other))
     longest = max(first.keys() & second.keys(), default=0)
     return first[longest] == second[longest] if longest else None
 
@@ -63,6 +61,11 @@ def marked_length(mark: str | None) -> int:
     """Returns the number of entries that a mark stands for: zero for none, or a damaged one."""
     count = (mark or "").partition(":")[0]
     return int(count) if count.isdecimal() and len(count) < 19 else 0
+
+
+@functools.lru_cache(maxsize=4096)  # Sorting compares each release with many others.
+def _by_length(mark: str | None, starts: tuple[str, ...]) -> Mapping[int, str | None]:
+    return {marked_length(each): each for each in (*starts, mark)}
 
 
 def _marks(log: Log, lengths: Collection[int]) -> tuple[str, ...]:
