@@ -3,7 +3,7 @@
 from weightship.evaluation.entrants import Entrant, live_release, published
 from weightship.evaluation.exam import Exam, exam_of
 from weightship.evaluation.gate import judge
-from weightship.evaluation.heldout import check_usable
+from weightship.evaluation.variables import unexpanded_in_errors
 from weightship.model.libraries import taking_turns
 from weightship.model.plan import Plan
 from weightship.recipe.model import Recipe
@@ -27,9 +27,10 @@ def open_exam(recipe: Recipe) -> Exam:
 def check_exam(exam: Exam, plan: Plan) -> None:
     """Refuses, before any weight is written, data that does not suit this kind of model."""
     if exam.dataset:
-        from weightship.evaluation.built_in import metric_for
+        from weightship.evaluation.built_in import check_fit
 
-        check_usable(exam.dataset, metric_for(plan.release.model).read)
+        with unexpanded_in_errors(exam.variables):
+            check_fit(plan.release.model, exam.dataset)
 
 
 @step("evaluate")

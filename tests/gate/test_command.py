@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import signal
 import sys
+import traceback
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from gating import BEST, EARLY, OVERFITTED
 from prefect_server import eventually
 
 import weightship
+from weightship.recipe.loading import load_recipe
 
 # Scores a model by what scores.json holds for its step, in the shape that it is given there.
 SCRIPT = """
@@ -119,15 +121,95 @@ def test_the_command_and_its_workers_end_with_a_run_that_is_killed(project):
     run.start()
     run.join()
     assert run.exitcode == -signal.SIGKILL
+    eventually(lambda: has_ended(project.folder / "worker"), 30)
 
-    def has_ended():
-        try:
-            worker = psutil.Process(int((project.folder / "worker").read_text()))
-            return worker.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
 
-    eventually(has_ended, 30)
+def has_ended(pid_file):
+    try:
+        return psutil.Process(int(pid_file.read_text())).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_command_that_hangs_is_stopped_with_its_workers(project):
+    detached = "import os, time; os.setsid(); time.sleep(600)"
+    script = f'sleep 600 & echo $! > worker; "$1" -Sc "{detached}" & echo $! > detached; wait'
+    command = ["sh", "-c", script, "{model}", sys.executable]
+    gate = {"command": command, "metrics": {"acc": "higher"}, "timeout": "2s"}
+    with pytest.raises(weightship.CheckFailed, match=r"(?s)after 2 seconds.*evaluate\.timeout"):
+        project.run(BEST, evaluate=gate)
+    assert not project.latest.exists()
+    eventually(lambda: all(has_ended(project.folder / each) for each in ("worker", "detached")), 30)
+
+
+@pytest.mark.parametrize(
+    ("written", "seconds"),
+    [
+        (None, 6 * 3600),
+        (90, 90),
+        ("90", 90),
+        ("1.5 m", 90),
+        ("12h", 43200),
+        (0, None),
+        ("2d", None),
+    ],
+)
+def test_the_time_limit_as_it_is_written(project, written, seconds):
+    gate = {"command": "true {model}", "metrics": {"acc": "higher"}, "timeout": written}
+    recipe = project.write(BEST, evaluate=gate)
+    if seconds is None:
+        with pytest.raises(weightship.InputError, match=r"evaluate\.timeout: should be"):
+            load_recipe(recipe)
+    else:
+        assert load_recipe(recipe).evaluate.timeout == seconds
+
+
+KEY = "sk-zebra4711/quagga+okapi=="
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        'echo "bad key $1" >&2; exit 1',
+        'echo "$KEY" | fold -w 9 >&2; exit 1',
+        'echo "$1" | sed "s,/,%2F," >&2; exit 1',
+        'echo "$1" >&2; head -c 1985 /dev/zero | tr "\\0" x >&2; exit 1',
+        'echo "{\\"$1\\": 1}"',
+        'echo "{\\"acc\\": \\"the server did not take the key that it was given: $1\\"}"',
+    ],
+)
+def test_no_error_quotes_a_variable(project, monkeypatch, caplog, script):
+    monkeypatch.setenv("KEY", KEY)
+    caplog.set_level("DEBUG", "weightship")
+    gate = {"command": ["sh", "-c", script, "{model}", "${KEY}"], "metrics": {"acc": "higher"}}
+    with pytest.raises(weightship.CheckFailed) as failure:
+        project.run(BEST, evaluate=gate)
+    told = "".join(traceback.format_exception(failure.value)) + caplog.text
+    assert not any(part in told for part in ("sk-ze", "4711", "quagga", "okapi"))
+    assert "${KEY}" in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    "gate",
+    [
+        {"command": "./${KEY} {model}", "metrics": {"acc": "higher"}},
+        {"dataset": "${KEY}/heldout.jsonl"},
+    ],
+)
+def test_nor_does_a_refusal(project, monkeypatch, gate):
+    monkeypatch.setenv("KEY", "zebra4711")
+    with pytest.raises(weightship.InputError, match=r"\$\{KEY\}") as refusal:
+        project.run(BEST, evaluate=gate)
+    assert "zebra" not in "".join(traceback.format_exception(refusal.value))
+
+
+def test_nor_does_a_stored_score(project, monkeypatch):
+    monkeypatch.setenv("KEY", KEY)
+    command = ["sh", "-c", 'echo "{\\"acc\\": 1, \\"$1\\": 2}"', "{model}", "${KEY}"]
+    gate = {"command": command, "metrics": {"acc": "higher"}}
+    project.run(BEST, evaluate=gate | {"dataset": "heldout.jsonl", "prompts": ["say ${KEY}"]})
+    kept = b"".join(path.read_bytes() for path in project.folder.glob("releases/**/*.json"))
+    assert b"zebra" not in kept and b"say ${KEY}" in kept
 
 
 def test_a_missing_program_is_refused_at_once(project):

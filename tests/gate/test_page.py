@@ -59,6 +59,7 @@ def test_markup_in_names_and_answers_is_shown_as_text(project, page):
     # No tiny model answers in markup, so its recorded answer is replaced.
     record = release.path.parent / ".scores" / release.id / "verdict.json"
     verdict = json.loads(record.read_text())
+    del verdict["checksum"]
     verdict["samples"][0]["answer"] = f"</dd><script>document.title='ran'</script>{MARKUP}"
     record.write_text(json.dumps(verdict))
 

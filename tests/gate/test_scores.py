@@ -223,7 +223,7 @@ def test_accuracy_goes_by_each_models_own_label_names(project):
     found = scores(project, classifier("renumbered", ["c", "a", "b"], [2, 0, 1]))["accuracy"]
     assert (found.value, found.rival, found.margin) == pytest.approx((expected, expected, 0))
 
-    with pytest.raises(weightship.InputError, match="knows none of the labels"):
+    with pytest.raises(weightship.InputError, match="none of the model's classes"):
         scores(project, classifier("unnamed", ["x", "y", "z"], [0, 1, 2]))
 
 

@@ -46,3 +46,17 @@ def test_a_worse_release_is_held_in_a_store(project, root, s3, relay):
     project.cli("rollback", f"{root}/latest")
     assert json.loads(s3.cat(f"{root}/latest"))["points_to"] == early.id
     assert project.cli("show", f"{root}/{held.id[:6]}").stdout.startswith("Rolled back")
+
+
+def test_the_best_counts_in_a_store_after_keep_has_deleted_it(project, root, s3):
+    losses = project.training.eval_losses
+    limit = (losses[50] + losses[60]) / 2 / losses[30] - 1
+    gate = {"dataset": "heldout.jsonl", "prompts": [], "max_regression": limit}
+    keys = {"output": f"{root}/{{id}}", "latest": f"{root}/latest", "evaluate": gate, "keep": 1}
+    best, *others = (project.run(step, **keys) for step in (30, 40, 50))
+    assert all(each.promoted for each in others)
+    s3.invalidate_cache()
+    assert not any(best.id in name for name in s3.find(root))
+    held = project.run(60, **keys)
+    assert held.state == "held"
+    assert held.evaluation.sentences()[0].startswith(f"Too far behind the release `{best.id}`")

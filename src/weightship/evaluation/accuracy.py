@@ -1,51 +1,54 @@
 """A text classifier's accuracy, and its sample answers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from weightship.errors import listed
 from weightship.evaluation.batches import BATCH_TOKENS, batches, context_length
-from weightship.evaluation.heldout import Unfit, as_labelled, examples
+from weightship.evaluation.heldout import as_labelled, examples, numbered_examples
+from weightship.evaluation.labels import LabelReading, read_labels
+from weightship.evaluation.pairing import ACCURACY
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
 from weightship.recipe.evaluation import Evaluate
 from weightship.release.scores import Score, Scorecard
 from weightship.storage.files import File
 
-ACCURACY = "accuracy"
-
 read = as_labelled
+
+
+def labels_of(
+    dataset: File, names: Mapping[int, str], label: str, *, may_lack_classes: bool
+) -> LabelReading:
+    """Reads the labels by one model's own names, since two may number their classes otherwise."""
+    first_records: dict[str, int] = {}
+    for number, record in numbered_examples(dataset, read):
+        first_records.setdefault(record.label, number)
+    about = f"{dataset.label} cannot score {label}"
+    return read_labels(first_records, names, about, may_lack_classes=may_lack_classes)
 
 
 def score(module: Any, model: Model, dataset: File, settings: Evaluate) -> Scorecard:
     records, names = list(examples(dataset, read)), module.config.id2label
-    # By each model's own names, so that two may number their classes differently.
-    classes: dict[str | int, int] = {key: n for n in names for key in (n, str(n))}
-    classes |= {name: number for number, name in names.items()}
-    unknown = sum(record.label not in classes for record in records)
-    if unknown == len(records):
-        raise Unfit(
-            f"{model.label} knows none of the labels in {dataset.label}. It has:"
-            f"{listed(names.values())}\nGive the labels as numbers, or set config.id2label."
-        )
+    # `check_fit` has made sure that the new release lacks none.
+    labels = labels_of(dataset, names, model.label, may_lack_classes=True)
     prompts = settings.prompts or ()
     texts = [*(record.texts for record in records), *((prompt,) for prompt in prompts)]
     choices = _choices(module, load_tokenizer(model), texts, settings.max_length)
     right = tuple(
-        float(classes.get(record.label) == chosen)
+        float(chosen in labels.classes.get(record.label, ()))
         for record, (chosen, _) in zip(records, choices, strict=False)
     )
+    counts = tuple(int(record.label not in labels.withheld) for record in records)
     return Scorecard(
-        scores={ACCURACY: Score(better="higher", totals=right, counts=(1,) * len(right))},
+        scores={ACCURACY: Score(better="higher", totals=right, counts=counts)},
+        numbered_classes=names if labels.is_by_number else {},
         answers={
             prompt: f"{names[chosen]} ({probability:.0%})"
             for prompt, (chosen, probability) in zip(prompts, choices[len(records) :], strict=True)
         },
-        notes=(f"{unknown:,} records have a label that it lacks, and count as wrong.",)
-        if unknown
-        else (),
+        notes=(f"Left out {counts.count(0):,} records with the label -1.",) if 0 in counts else (),
     )
 
 

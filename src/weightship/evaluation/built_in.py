@@ -1,7 +1,6 @@
 """Runs a model on the held-out data, and takes the score that suits its kind."""
 
 import logging
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ import psutil
 import torch
 import transformers
 
-from weightship.errors import CheckFailed, Error, InputError, first_line
+from weightship.errors import Error, InputError, first_line
 from weightship.evaluation import accuracy, loss, word_errors
 from weightship.evaluation.entrants import Entrant
 from weightship.evaluation.exam import Exam
@@ -28,7 +27,9 @@ from weightship.model.vocabulary.tokenizer import has_tokenizer
 from weightship.recipe.model import Loading, Recipe
 from weightship.recipe.privacy import public_location
 from weightship.references import path_or_hub_id
+from weightship.release.evaluation import METHOD
 from weightship.release.scores import Scorecard
+from weightship.storage.files import File
 from weightship.targets.reference.live import instantiate
 from weightship.weights.checkpoint import Checkpoint, open_checkpoint
 from weightship.weights.companions import ADAPTER_CONFIG, GENERATION_CONFIG
@@ -66,20 +67,28 @@ def metric_for(model: Model) -> ModuleType:
     )
 
 
-def score_on_dataset(recipe: Recipe, inputs: Inputs, exam: Exam, entrant: Entrant) -> Scorecard:
+def check_fit(model: Model, dataset: File) -> None:
+    """Refuses data that does not suit a new release: of another kind, or with unknown labels."""
+    metric = metric_for(model)
+    check_usable(dataset, metric.read)
+    if metric is accuracy:
+        names = architecture_of(model).skeleton.config.id2label
+        accuracy.labels_of(dataset, names, model.label, may_lack_classes=False)
+
+
+def score_on_dataset(
+    recipe: Recipe, inputs: Inputs, exam: Exam, entrant: Entrant, *, is_rival: bool
+) -> Scorecard:
     dataset = exam.dataset
     assert dataset is not None
     adapted = _open(recipe, inputs, entrant)
     metric = metric_for(adapted.model)
+    if not is_rival:
+        check_fit(adapted.model, dataset)
     notes = check_usable(dataset, metric.read)
     card = _run(adapted, lambda module: metric.score(module, adapted.model, dataset, exam.settings))
     dataset.check_unchanged()
-    for name, score in card.scores.items():
-        if not any(score.counts):
-            raise Unfit(f"No record of {dataset.label} gives {entrant.label} a {name}.")
-        if not math.isfinite(score.value):
-            raise CheckFailed(f"The {name} of {entrant.label} is {score.value}.")
-    return card.model_copy(update={"notes": (*notes, *card.notes)})
+    return card.model_copy(update={"notes": (*notes, *card.notes), "method": METHOD})
 
 
 def device_for(nbytes: int) -> str | None:

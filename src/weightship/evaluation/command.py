@@ -11,10 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
+
 from weightship.errors import CheckFailed, InputError, listed
+from weightship.evaluation.variables import Variables, quotable
 from weightship.recipe.evaluation import MODEL_PLACEHOLDER, OUTPUT_PLACEHOLDER, Evaluate
-from weightship.redaction import redacted
-from weightship.release.evaluation import Direction
+from weightship.release.evaluation import MAX_FIGURE, Direction
 from weightship.release.scores import Score, Scorecard
 from weightship.storage.files import File, LocalFile
 from weightship.storage.text import parse_json, read_text
@@ -22,7 +24,7 @@ from weightship.targets.tether import tethered
 
 MAX_SCORES_BYTES = 64 << 20
 MAX_NAMED_FILES = 20_000
-_LAST_WORDS_BYTES = 2000
+_LAST_WORDS_CHARACTERS = 2000
 
 
 def check_program(settings: Evaluate, folder: str) -> None:
@@ -56,8 +58,10 @@ def named_files(settings: Evaluate, folder: str) -> Iterator[File]:
         yield from (LocalFile(Path(each)) for each in filter(os.path.isfile, [path, *inside]))
 
 
-def score_by_command(settings: Evaluate, folder: str, model: Path, label: str) -> Scorecard:
-    """Runs it in the recipe's folder, with no shell."""
+def score_by_command(
+    settings: Evaluate, folder: str, model: Path, label: str, variables: Variables
+) -> Scorecard:
+    """Runs the command in the recipe's folder, with no shell. No error quotes `variables`."""
     with tempfile.TemporaryDirectory(prefix="weightship-") as scratch:
         # A name of our own: the real path may hold a checkpoint's, which a run's parameter chose.
         link, output, printed = (Path(scratch, name) for name in ("model", "output", "printed"))
@@ -67,45 +71,79 @@ def score_by_command(settings: Evaluate, folder: str, model: Path, label: str) -
             word.replace(MODEL_PLACEHOLDER, str(link)).replace(OUTPUT_PLACEHOLDER, str(output))
             for word in settings.command
         ]
-        with printed.open("wb") as stream:
-            _run(words, folder, stream, label)
+        with printed.open("wb") as stream, tempfile.TemporaryFile() as errors:
+            status = _run(words, folder, stream, errors, settings.timeout)
+            last_words = listed(_last_words(errors, variables)) if status != 0 else ""
+        if status is None:
+            raise CheckFailed(
+                f"evaluate.command was stopped after {settings.timeout:,g} seconds on {label}."
+                f"{last_words}\nIf it needs longer, raise evaluate.timeout."
+            )
+        if status:
+            raise CheckFailed(
+                f"evaluate.command ended with status {status} on {label}.{last_words}"
+            )
         try:
             writes = any(OUTPUT_PLACEHOLDER in word for word in settings.command)
             figures = _written(output) if writes else _printed(LocalFile(printed))
         except InputError as error:
-            raise CheckFailed(f"evaluate.command gave no scores for {label}. {error}") from error
+            reason = quotable(str(error), variables)
+            raise CheckFailed(f"evaluate.command gave no scores for {label}. {reason}") from None
     found = dict(_flattened(figures))
     return Scorecard(
-        scores={name: _score(found, name, way, label) for name, way in settings.metrics.items()}
+        scores={
+            name: _score(found, name, way, label, variables)
+            for name, way in settings.metrics.items()
+        }
     )
 
 
-def _run(words: list[str], folder: str, printed: IO[bytes], label: str) -> None:
-    with tempfile.TemporaryFile() as errors:
-        try:
-            process = subprocess.Popen(
-                tethered(words),
-                cwd=folder,
-                stdin=subprocess.PIPE,
-                stdout=printed,
-                stderr=errors,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise InputError(f"Cannot start {words[0]}: {error.strerror}.") from error
-        try:
-            status = process.wait()
-        finally:
-            # Its workers too, which would otherwise keep a GPU after a cancelled run.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.communicate()
-        if status:
-            errors.seek(max(errors.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES, 0))
-            last_words = redacted(errors.read().decode(errors="replace")).splitlines()[-8:]
-            raise CheckFailed(
-                f"evaluate.command ended with status {status} on {label}.{listed(last_words)}"
-            )
+def _run(
+    words: list[str], folder: str, printed: IO[bytes], errors: IO[bytes], seconds: float
+) -> int | None:
+    """Returns the command's exit status, or None if it ran out of time."""
+    try:
+        process = subprocess.Popen(
+            tethered(words),
+            cwd=folder,
+            stdin=subprocess.PIPE,
+            stdout=printed,
+            stderr=errors,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise InputError(f"Cannot start evaluate.command: {error.strerror}.") from None
+    try:
+        return process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        _end_with_its_workers(process)
+
+
+def _end_with_its_workers(process: subprocess.Popen[bytes]) -> None:
+    """Ends the command's process group, and its workers that left it, as those of torchrun do.
+
+    They would otherwise keep a GPU after the run.
+    """
+    workers = []
+    if process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            workers = psutil.Process(process.pid).children(recursive=True)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    for worker in workers:
+        with contextlib.suppress(psutil.Error):
+            worker.kill()
+    process.communicate()
+
+
+def _last_words(errors: IO[bytes], variables: Variables) -> list[str]:
+    start = errors.seek(max(errors.seek(0, os.SEEK_END) - 8 * _LAST_WORDS_CHARACTERS, 0))
+    text = quotable(errors.read().decode(errors="replace"), variables)
+    if start:  # The first word was cut, and may be too little of a value to be known as one.
+        text = re.sub(r"^\S*", "", text)
+    return text[-_LAST_WORDS_CHARACTERS:].splitlines()[-8:]
 
 
 def _written(output: Path) -> Any:
@@ -135,16 +173,19 @@ def _short(name: str) -> str:
     return name.removeprefix("results.").removesuffix(",none")
 
 
-def _score(found: dict[str, Any], name: str, better: Direction, label: str) -> Score:
+def _score(
+    found: dict[str, Any], name: str, better: Direction, label: str, variables: Variables
+) -> Score:
     short = _short(name)
     if short not in found:
-        numbers = [key for key, value in found.items() if _is_finite(value)]
+        numbers = [quotable(key, variables) for key, value in found.items() if _is_finite(value)]
         raise CheckFailed(f"evaluate.command gave no {name} for {label}. It gave:{listed(numbers)}")
     value = found[short]
     values = value if isinstance(value, list) else [value]
     if not (values and all(map(_is_finite, values))):
+        given = quotable(repr(value)[:_LAST_WORDS_CHARACTERS], variables)[:60]
         raise CheckFailed(
-            f"evaluate.command gave {name} for {label} as {repr(value)[:60]}.\n"
+            f"evaluate.command gave {name} for {label} as {given}.\n"
             "It should be a finite number, or a list with one for each record."
         )
     metric, comma, variant = short.partition(",")
@@ -159,4 +200,4 @@ def _score(found: dict[str, Any], name: str, better: Direction, label: str) -> S
 
 
 def _is_finite(value: object) -> bool:
-    return isinstance(value, int | float) and abs(value) < 1e100  # False for NaN too.
+    return isinstance(value, int | float) and abs(value) < MAX_FIGURE  # False for NaN too.

@@ -4,16 +4,26 @@ import contextlib
 import logging
 
 from weightship.errors import CheckFailed, InputError
+from weightship.evaluation.baseline import measured_from_the_best
 from weightship.evaluation.command import score_by_command
 from weightship.evaluation.entrants import Entrant, base_digest, base_of
 from weightship.evaluation.exam import Exam
 from weightship.evaluation.heldout import Unfit
-from weightship.evaluation.pairing import compare
+from weightship.evaluation.pairing import check_takes_most, compare, compare_on_dataset
+from weightship.evaluation.variables import unexpanded, unexpanded_in_errors, variables_in
 from weightship.inspection.distances import tensor_distances
 from weightship.recipe.model import Recipe
 from weightship.recipe.privacy import public_location
-from weightship.release.evaluation import Evaluation
-from weightship.release.scores import SUMMARY, VERDICT, Sample, Scorecard, Summary, Verdict
+from weightship.release.evaluation import METHOD, Comparison, Evaluation, Stopping
+from weightship.release.scores import (
+    SUMMARY,
+    VERDICT,
+    Sample,
+    Scorecard,
+    Summary,
+    Verdict,
+    verdict_against,
+)
 from weightship.weights.inputs import Inputs
 
 _log = logging.getLogger(__name__)
@@ -30,36 +40,60 @@ def judge(
     base = base_digest(inputs) if rival and not served else None
 
     known = release.records.read(VERDICT, Verdict)
+    before = known.evaluation if known and known.evaluation.exam == exam.digest else None
     # Without a `latest`, a release is in service once it is published.
     is_settled = is_live or (not recipe.latest and release.manifest.created is not None)
-    if known and known.evaluation.exam == exam.digest:
-        before = known.evaluation
-        if is_settled or (before.against, before.base) == (against, base):
-            evaluation = before.model_copy(update={"max_regression": exam.settings.max_regression})
-            if evaluation != before:
-                release.records.write(VERDICT, known.model_copy(update={"evaluation": evaluation}))
-            return evaluation
+    is_current = before and (before.against, before.base, before.method) == (against, base, METHOD)
+    if known and before and (is_settled or is_current):
+        verdict = known
+    else:
+        with unexpanded_in_errors(exam.variables):
+            verdict = _new_verdict(recipe, inputs, exam, release, rival, base, is_live=is_live)
 
-    own, theirs = _scorecards(recipe, inputs, exam, release), None
+    limit = exam.settings.max_regression
+    evaluation = verdict.evaluation.model_copy(update={"max_regression": limit})
+    is_contender = served is not None and not is_live and evaluation.against == served.id
+    if served and is_contender:
+        # Also for a stored verdict, since a person's move changes what it is measured from.
+        evaluation = measured_from_the_best(evaluation, recipe, exam, served)
+    if known is None or evaluation != known.evaluation:
+        if against and is_contender:
+            release.records.write(verdict_against(against), Verdict(evaluation=evaluation))
+        release.records.write(VERDICT, verdict.model_copy(update={"evaluation": evaluation}))
+    return evaluation
+
+
+def _new_verdict(
+    recipe: Recipe,
+    inputs: Inputs,
+    exam: Exam,
+    release: Entrant,
+    rival: Entrant | None,
+    base: str | None,
+    *,
+    is_live: bool,
+) -> Verdict:
+    own, theirs = _scorecards(recipe, inputs, exam, release, is_rival=is_live), None
     notes: list[str] = []
     if rival:
         theirs, notes = _rivals_scorecards(recipe, inputs, exam, rival)
     elif not is_live:
         notes = ["No release is live, and there is no base of its kind."]
     rival = rival if theirs else None
+    comparisons, stopping = _compared(exam, own, theirs)
+    if exam.dataset_key and not (rival or is_live):  # Beside a rival, lost records hold it.
+        check_takes_most(own[0], release.label)
     evaluation = Evaluation(
         exam=exam.digest,
         dataset=public_location(exam.dataset.label, recipe) if exam.dataset else None,
         max_regression=exam.settings.max_regression,
-        against=against,
+        against=rival.id if rival else None,
         rival=rival.name if rival else None,
         base=base,
-        comparisons=tuple(
-            comparison
-            for number, card in enumerate(own)
-            for comparison in compare(card.scores, theirs[number].scores if theirs else None)
-        ),
+        comparisons=comparisons,
+        stopping=stopping,
         notes=(*(note for card in own for note in card.notes), *notes),
+        method=METHOD,
     )
     rivals_answers = theirs[0].answers if theirs else {}
     samples = tuple(
@@ -69,15 +103,34 @@ def judge(
     changes = {}
     with contextlib.suppress(InputError):  # A Core ML bundle has no tensors to read.
         changes = tensor_distances(rival.open(), release.open()) if rival else {}
-    release.records.write(VERDICT, Verdict(evaluation=evaluation, samples=samples, changes=changes))
-    return evaluation
+    return Verdict(evaluation=evaluation, samples=samples, changes=changes)
+
+
+def _compared(
+    exam: Exam, own: list[Scorecard], theirs: list[Scorecard] | None
+) -> tuple[tuple[Comparison, ...], Stopping | None]:
+    """The dataset's scorecard comes first in each list, and the command's last."""
+    comparisons: list[Comparison] = []
+    stopping = None
+    if exam.dataset_key:
+        found, stopping = compare_on_dataset(own[0], theirs[0] if theirs else None)
+        source = {"data": exam.dataset_digest}
+        comparisons += [each.model_copy(update=source) for each in found]
+        stopping = stopping and stopping.model_copy(update=source)
+    if exam.command_key:
+        found = compare(own[-1].scores, theirs[-1].scores if theirs else None)
+        comparisons += [each.model_copy(update={"data": exam.command_digest}) for each in found]
+    return tuple(comparisons), stopping
 
 
 def _rivals_scorecards(
     recipe: Recipe, inputs: Inputs, exam: Exam, rival: Entrant
 ) -> tuple[list[Scorecard] | None, list[str]]:
     try:
-        return _scorecards(recipe, inputs, exam, rival), []
+        cards = _scorecards(recipe, inputs, exam, rival, is_rival=True)
+        if exam.dataset_key:
+            check_takes_most(cards[0], rival.label)
+        return cards, []
     except (InputError, CheckFailed) as error:
         if isinstance(error, Unfit) and rival.manifest is None:
             return None, ["No release is live, and the base cannot be scored on this data."]
@@ -87,16 +140,21 @@ def _rivals_scorecards(
         ) from error
 
 
-def _scorecards(recipe: Recipe, inputs: Inputs, exam: Exam, entrant: Entrant) -> list[Scorecard]:
+def _scorecards(
+    recipe: Recipe, inputs: Inputs, exam: Exam, entrant: Entrant, *, is_rival: bool
+) -> list[Scorecard]:
     cards = []
     if exam.dataset_key:
-        cards.append(_on_the_dataset(recipe, inputs, exam, entrant, exam.dataset_key))
+        cards.append(_on_the_dataset(recipe, inputs, exam, entrant, is_rival=is_rival))
     if exam.command_key:
         # Never reused: a command may read anything, so only two runs side by side compare.
         _log.info("Scoring %s", entrant.label)
+        # It inherits the environment, and so may echo any variable of the recipe.
+        variables = variables_in(recipe.written)
         with entrant.on_disk() as folder:
-            cards.append(score_by_command(exam.settings, recipe.folder, folder, entrant.label))
+            card = score_by_command(exam.settings, recipe.folder, folder, entrant.label, variables)
         entrant.check_in_place()
+        cards.append(card)
     if entrant.records:
         values = {name: score.value for card in cards for name, score in card.scores.items()}
         entrant.records.write(SUMMARY, Summary(exam=exam.digest, values=values))
@@ -104,16 +162,23 @@ def _scorecards(recipe: Recipe, inputs: Inputs, exam: Exam, entrant: Entrant) ->
 
 
 def _on_the_dataset(
-    recipe: Recipe, inputs: Inputs, exam: Exam, entrant: Entrant, key: str
+    recipe: Recipe, inputs: Inputs, exam: Exam, entrant: Entrant, *, is_rival: bool
 ) -> Scorecard:
-    if entrant.records and (known := entrant.records.read(key, Scorecard)):
+    assert exam.dataset_key is not None
+    known = entrant.records and entrant.records.read(exam.dataset_key, Scorecard)
+    if known and known.method == METHOD:
         _log.info("Reusing the scores of %s", entrant.label)
         return known
     from weightship.evaluation.built_in import score_on_dataset
 
     _log.info("Scoring %s", entrant.label)
-    card = score_on_dataset(recipe, inputs, exam, entrant)
+    card = score_on_dataset(recipe, inputs, exam, entrant, is_rival=is_rival)
+    answers = {
+        unexpanded(prompt, exam.variables): unexpanded(answer, exam.variables)
+        for prompt, answer in card.answers.items()
+    }
+    card = card.model_copy(update={"answers": answers})
     entrant.check_in_place()
     if entrant.records:
-        entrant.records.write(key, card)
+        entrant.records.write(exam.dataset_key, card)
     return card

@@ -1,6 +1,7 @@
 """A held-out file's records, as each kind of model is scored on them."""
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -34,10 +35,10 @@ class Unfit(InputError):
 
 @dataclass(frozen=True)
 class Labelled:
-    """One text or a pair, and a class by its name or number."""
+    """One text or a pair, and its label as text. Which class that means depends on the model."""
 
     texts: tuple[str, ...]
-    label: str | int
+    label: str
 
 
 @dataclass(frozen=True)
@@ -69,13 +70,11 @@ def as_labelled(record: Any) -> Labelled | None:
     if not isinstance(record, dict) or (text := _text(record, _TEXTS)) is None:
         return None
     label = next((record[key] for key in _LABELS if record.get(key) is not None), None)
-    if isinstance(label, bool) or (isinstance(label, float) and label.is_integer()):
-        label = int(label)
-    # Test splits mark a label that is withheld as -1.
-    if not isinstance(label, str | int) or label in ("", -1):
+    is_missing = label is None or (isinstance(label, float) and math.isnan(label))  # As in pandas.
+    if is_missing or isinstance(label, list | dict) or not str(label).strip():
         return None
     second = _text(record, _SECOND_TEXTS)
-    return Labelled((text,) if second is None else (text, second), label)
+    return Labelled((text,) if second is None else (text, second), str(label))
 
 
 def as_recording(record: Any) -> Recording | None:
@@ -96,12 +95,21 @@ _NEEDS: dict[Callable[[Any], Any], str] = {
 
 
 def examples(file: File, read: Callable[[Any], Example | None]) -> Iterator[Example]:
-    return (found for record in _records(file, read) if (found := read(record)) is not None)
+    return (example for _, example in numbered_examples(file, read))
+
+
+def numbered_examples(
+    file: File, read: Callable[[Any], Example | None]
+) -> Iterator[tuple[int, Example]]:
+    """Yields each usable record with its number in the file."""
+    for number, record in _records(file, read):
+        if (example := read(record)) is not None:
+            yield number, example
 
 
 def check_usable(file: File, read: Callable[[Any], Any]) -> tuple[str, ...]:
     """Refuses a file that is mostly of another kind, and otherwise notes what is left out."""
-    usable = [read(record) is not None for record in _records(file, read)]
+    usable = [read(record) is not None for _, record in _records(file, read)]
     if not any(usable) or 2 * sum(usable) < len(usable):
         raise Unfit(
             f"Only {sum(usable):,} of the {len(usable):,} records of {file.label} can score this "
@@ -120,11 +128,11 @@ def check_dataset(file: File) -> None:
         )
 
 
-def _records(file: File, read: Callable[[Any], Any]) -> Iterator[Any]:
-    records = (record for _, record in read_records(file, _COLUMNS))
-    for record in itertools.islice(records, MAX_RECORDS):
+def _records(file: File, read: Callable[[Any], Any]) -> Iterator[tuple[int, Any]]:
+    records = read_records(file, _COLUMNS)
+    for number, record in itertools.islice(records, MAX_RECORDS):
         if not (read is as_dialogue and _is_unwanted(record)):
-            yield record
+            yield number, record
     for _ in records:
         raise InputError(f"{file.label} has more than {MAX_RECORDS:,} records.\nTake a sample.")
 
@@ -132,7 +140,7 @@ def _records(file: File, read: Callable[[Any], Any]) -> Iterator[Any]:
 def _is_unwanted(record: Any) -> bool:
     """KTO's data marks the answers that a model should not give."""
     return isinstance(record, dict) and any(
-        str(record.get(key)).lower() == "false" for key in _UNWANTED_IF_FALSE
+        str(record.get(key)).strip().lower() == "false" for key in _UNWANTED_IF_FALSE
     )
 
 

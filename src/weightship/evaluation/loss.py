@@ -1,24 +1,42 @@
-"""A language model's loss on the responses, per token and per byte, and its sample answers."""
+"""A language model's loss on the responses, its chance of stopping, and its sample answers."""
 
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from weightship.errors import first_line
+from weightship.chat_templates import render_chat
+from weightship.errors import CheckFailed, first_line
 from weightship.evaluation.batches import batches, context_length, with_progress
-from weightship.evaluation.heldout import as_dialogue, examples
-from weightship.evaluation.pairing import BITS_PER_BYTE, LOSS
-from weightship.evaluation.passages import Passage, lost_bytes, passages_of, spoken
+from weightship.evaluation.heldout import Unfit, as_dialogue, examples
+from weightship.evaluation.pairing import (
+    BITS_PER_BYTE,
+    CLOSED_BY_A_STOP,
+    LOSS,
+    LOST_BYTES,
+    STOPPING,
+    bits_of,
+)
+from weightship.evaluation.passages import (
+    Passage,
+    Rendering,
+    Response,
+    lost_bytes,
+    rendering_of,
+    spoken,
+)
+from weightship.evaluation.stopping import Ending, stop_ids
 from weightship.inspection.datasets.messages import RESPONSE, USER
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
 from weightship.recipe.evaluation import Evaluate
+from weightship.release.evaluation import Direction
 from weightship.release.scores import Score, Scorecard
 from weightship.storage.files import File
 
@@ -31,79 +49,158 @@ ANSWER_TOKENS = 64
 ANSWER_SECONDS = 15  # A streamed model is read anew for every token.
 MAX_LOGITS = 1 << 24
 
-# The nats, tokens and bytes of one record.
-Tally = tuple[float, int, int]
-
 read = as_dialogue
+
+
+@dataclass
+class Tally:
+    """What is added up over one record.
+
+    Attributes:
+        size: The bytes of the scored text.
+        lost: Those of them that the tokenizer does not give back.
+        responses: How many end where the model should stop.
+        stops: The sum of their chances that `generate` stops there.
+        closed: How many of them the template closes with a stop.
+    """
+
+    nats: float = 0.0
+    tokens: int = 0
+    size: int = 0
+    lost: int = 0
+    responses: int = 0
+    stops: float = 0.0
+    closed: int = 0
+
+    def add(self, ending: Ending) -> None:
+        self.responses += 1
+        self.stops += ending.chance
+        self.closed += ending.is_closed_by_a_stop
 
 
 def score(module: Any, model: Model, dataset: File, settings: Evaluate) -> Scorecard:
     tokenizer, length = load_tokenizer(model), context_length(module, settings.max_length)
-    tally = _translated if module.config.is_encoder_decoder else _continued
     records = list(examples(dataset, read))
-    nats, tokens, sizes = zip(*tally(module, tokenizer, records, length), strict=True)
-    # A response with no text still has the token that ends it.
-    sizes = tuple(max(size, 1) if n else 0 for n, size in zip(tokens, sizes, strict=True))
-    # The model never had to predict what its tokenizer loses, so that costs its full size.
-    lost = [
-        lost_bytes(_scored_texts(module, record), tokenizer) if n else 0
-        for record, n in zip(records, tokens, strict=True)
-    ]
-    bits = tuple(each / math.log(2) + 8 * n for each, n in zip(nats, lost, strict=True))
-    refused = tokens.count(0)
+    hidden: tuple[int, ...] = ()
+    if module.config.is_encoder_decoder:
+        shown = restored = _translated(module, tokenizer, records, length)
+    else:
+        renderings = [
+            rendering_of(each, tokenizer) for each in with_progress(records, len(records))
+        ]
+        shown = _continued(module, tokenizer, renderings, length)
+        restored = list(shown)
+        hiding = {n: r.restored for n, r in enumerate(renderings) if r.restored and shown[n].tokens}
+        again = _continued(module, tokenizer, list(hiding.values()), length)
+        for number, tally in zip(hiding, again, strict=True):
+            restored[number] = tally
+        hidden = tuple(each.hidden for each in renderings) if hiding else ()
+    refused = sum(not tally.tokens for tally in shown)
+    if refused == len(records):
+        raise Unfit(f"{model.label} or its chat template takes no record of {dataset.label}.")
+    if not math.isfinite(nats := sum(tally.nats for tally in (*shown, *restored))):
+        raise CheckFailed(f"The loss of {model.label} is {nats}.")
+    figures = _figures(shown)
+    notes = {
+        f"The model or its template cannot take {refused:,} records.": refused,
+        f"Its template leaves out text in {sum(map(bool, hidden)):,} records.": hidden,
+    }
     return Scorecard(
-        scores={
-            LOSS: Score(better="lower", totals=nats, counts=tokens, lost_bytes=sum(lost)),
-            BITS_PER_BYTE: Score(better="lower", totals=bits, counts=sizes),
-        },
+        scores={name: figures.pop(name) for name in (LOSS, BITS_PER_BYTE)},
+        details=figures,
+        hidden=hidden,
+        restored=_figures(restored) if hidden else {},
         answers={
             prompt: _answer(module, tokenizer, prompt)
             for prompt in (PROMPTS if settings.prompts is None else settings.prompts)
         },
-        notes=(f"The model or its template cannot take {refused:,} records.",) if refused else (),
+        notes=tuple(note for note, applies in notes.items() if applies),
     )
 
 
-def _scored_texts(module: Any, record: Any) -> list[str]:
-    if isinstance(record, str):
-        return [record]
-    responses = [text for role, text in spoken(record) if role == RESPONSE]
-    return responses[-1:] if module.config.is_encoder_decoder else responses
+def _figures(tallies: list[Tally]) -> dict[str, Score]:
+    def ratio(better: Direction, totals: Iterable[float], counts: Iterable[int]) -> Score:
+        return Score(better=better, totals=tuple(totals), counts=tuple(counts))
+
+    tallies = [tally if tally.tokens else Tally() for tally in tallies]
+    # A response with no text still has the token that ends it.
+    sizes = [max(tally.size, 1) if tally.tokens else 0 for tally in tallies]
+    figures = {
+        LOSS: ratio("lower", (t.nats for t in tallies), (t.tokens for t in tallies)),
+        BITS_PER_BYTE: ratio("lower", (bits_of(t.nats, t.lost) for t in tallies), sizes),
+        LOST_BYTES: ratio("lower", (t.lost for t in tallies), sizes),
+    }
+    if any(responses := [tally.responses for tally in tallies]):
+        figures[STOPPING] = ratio("higher", (t.stops for t in tallies), responses)
+        figures[CLOSED_BY_A_STOP] = ratio("higher", (t.closed for t in tallies), responses)
+    return figures
 
 
-def _continued(module: Any, tokenizer: Any, records: list[Any], length: int) -> list[Tally]:
-    windows, sizes = [], []
-    owners: list[int] = []
-    for number, record in enumerate(records):
-        passages, size = passages_of(record, tokenizer)
-        windows += [window for passage in passages for window in passage.windows(length)]
-        owners += [number] * (len(windows) - len(owners))
-        sizes.append(size)
-    nats, tokens = [0.0] * len(records), [0] * len(records)
-    for batch in batches([len(window.ids) for window in windows]):
-        for index, total in zip(batch, _nats(module, [windows[n] for n in batch]), strict=True):
-            nats[owners[index]] += total
-            tokens[owners[index]] += sum(windows[index].is_scored)
-    return list(zip(nats, tokens, sizes, strict=True))
+@dataclass(frozen=True)
+class _Window:
+    """Part of a passage, and where its figures go.
+
+    Attributes:
+        wanted: Its `is_scored` marks each token whose logits are needed, for the loss or an ending.
+        endings: By their places in the passage.
+    """
+
+    wanted: Passage
+    passage: Passage
+    endings: dict[int, Ending]
+    tally: Tally
 
 
-def _nats(module: Any, windows: list[Passage]) -> list[float]:
+def _continued(
+    module: Any, tokenizer: Any, renderings: list[Rendering], length: int
+) -> list[Tally]:
+    tallies = [Tally(size=each.size, lost=each.lost) for each in renderings]
+    windows: list[_Window] = []
+    ends: list[tuple[Tally, Ending]] = []
+    for rendering, tally in zip(renderings, tallies, strict=True):
+        for passage in rendering.passages:
+            endings = [Ending(module, tokenizer, passage.ids, each) for each in passage.responses]
+            ends += [(tally, ending) for ending in endings]
+            by_place = {place: ending for ending in endings for place in ending.places}
+            # A further token, whichever, gives the logits after the passage's last one.
+            scored = Passage([*passage.ids, *passage.ids[-1:]], [*passage.is_scored, False])
+            wanted = [is_scored or n in by_place for n, is_scored in enumerate(scored.is_scored)]
+            windows += [
+                _Window(window, scored, by_place, tally)
+                for window in Passage(scored.ids, wanted).windows(length)
+            ]
+    for batch in batches([len(window.wanted.ids) for window in windows]):
+        _add_up(module, [windows[n] for n in batch])
+    for tally, ending in ends:
+        tally.add(ending)
+    return tallies
+
+
+def _add_up(module: Any, windows: list[_Window]) -> None:
     """The head sees a few positions at a time: all logits at once would take gigabytes."""
 
     def padded(rows: list[list[Any]]) -> torch.Tensor:
         return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(module.device)
 
-    ids = padded([window.ids for window in windows])
-    mask = padded([[1] * len(window.ids) for window in windows])
-    places = padded([window.is_scored for window in windows])[:, 1:].nonzero()
+    ids = padded([window.wanted.ids for window in windows])
+    mask = padded([[1] * len(window.wanted.ids) for window in windows])
+    places = padded([window.wanted.is_scored for window in windows])[:, 1:].nonzero()
     step = max(MAX_LOGITS // module.config.get_text_config(decoder=True).vocab_size, 1)
-    totals = torch.zeros(len(windows), dtype=torch.float64)
     with _run_once(module):
-        for rows, columns in (chunk.T for chunk in places.split(step)):
+        for chunk in places.split(step):
+            rows, columns = chunk.T
             logits = _logits_at(module, ids, mask, rows, columns)
             losses = functional.cross_entropy(logits, ids[rows, columns + 1], reduction="none")
-            totals.index_add_(0, rows.cpu(), losses.double().cpu())
-    return totals.tolist()
+            for n, ((row, column), nats) in enumerate(
+                zip(chunk.tolist(), losses.tolist(), strict=True)
+            ):
+                window = windows[row]
+                place = window.wanted.offset + column + 1
+                if window.passage.is_scored[place]:
+                    window.tally.nats += nats
+                    window.tally.tokens += 1
+                if ending := window.endings.get(place):
+                    ending.note(place, logits[n])
 
 
 def _logits_at(
@@ -154,7 +251,7 @@ def _translated(module: Any, tokenizer: Any, records: list[Any], length: int) ->
         last = max((n for n, (role, _) in enumerate(turns) if role == RESPONSE), default=0)
         labels = tokenizer(text_target=turns[last][1])["input_ids"] if last else []
         if not 0 < len(labels) <= length:
-            tallies.append((0.0, 0, 0))
+            tallies.append(Tally())
             continue
         source = "\n".join(text for _, text in turns[:last])
         given = tokenizer(source, truncation=True, max_length=length, return_tensors="pt")
@@ -162,9 +259,18 @@ def _translated(module: Any, tokenizer: Any, records: list[Any], length: int) ->
             input_ids=given["input_ids"].to(module.device),
             labels=torch.tensor([labels], device=module.device),
         )
-        tallies.append(
-            (float(output.loss) * len(labels), len(labels), len(turns[last][1].encode()))
-        )
+        text = turns[last][1]
+        lost = lost_bytes(text, text, labels, tokenizer)
+        tally = Tally(float(output.loss) * len(labels), len(labels), len(text.encode()), lost)
+        if labels[-1] == tokenizer.eos_token_id:
+            # The decoder's first token is never a rule's concern, but its place counts.
+            ids, response = [labels[-1], *labels], Response(text, 1, len(labels), len(labels) + 1)
+            ending = Ending(module, tokenizer, ids, response, given["input_ids"][0].tolist())
+            ending.note(len(labels), output.logits[0, -1])
+            tally.add(ending)
+        else:  # Trained with this tokenizer, it has seen no end of a response.
+            tally.responses = 1
+        tallies.append(tally)
     return tallies
 
 
@@ -172,7 +278,8 @@ def _answer(module: Any, tokenizer: Any, prompt: str) -> str:
     try:
         if tokenizer.chat_template:
             turn = [{"role": USER, "content": prompt}]
-            given = tokenizer.apply_chat_template(turn, add_generation_prompt=True)
+            text = render_chat(tokenizer, turn, add_generation_prompt=True)
+            given = tokenizer(text, add_special_tokens=False)
         else:
             given = tokenizer(prompt)
         ids = torch.tensor([given["input_ids"]], device=module.device)
@@ -183,10 +290,10 @@ def _answer(module: Any, tokenizer: Any, prompt: str) -> str:
             num_beams=1,
             max_new_tokens=ANSWER_TOKENS,
             max_time=ANSWER_SECONDS,
+            tokenizer=tokenizer,  # For stop strings.
         )[0].tolist()
     except Exception as error:  # Samples are for reading, and decide nothing.
         return f"[No answer: {first_line(error)}]"
     new = output if module.config.is_encoder_decoder else output[ids.shape[1] :]
-    stops = module.generation_config.eos_token_id
-    has_ended = new[-1] in (stops if isinstance(stops, list) else [stops])
+    has_ended = new[-1] in stop_ids(module)
     return tokenizer.decode(new, skip_special_tokens=True).strip() + ("" if has_ended else " …")

@@ -8,7 +8,7 @@ import numpy as np
 import transformers
 
 from weightship.evaluation.batches import with_progress
-from weightship.evaluation.heldout import as_recording, examples
+from weightship.evaluation.heldout import Unfit, as_recording, examples
 from weightship.model.libraries import explained
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
@@ -38,6 +38,8 @@ def score(module: Any, model: Model, dataset: File, settings: Evaluate) -> Score
         said, heard = words(record.transcript), _transcript(module, extractor, tokenizer, sound)
         errors.append(edit_distance(said, words(heard)))
         counts.append(len(said))
+    if not any(counts):
+        raise Unfit(f"No transcript of {dataset.label} has a word.")
     rate = Score(better="lower", totals=tuple(errors), counts=tuple(counts))
     return Scorecard(scores={WORD_ERROR_RATE: rate})
 

@@ -105,7 +105,7 @@ def _ticks(low: float, high: float) -> list[float]:
 def interval_chart(comparison: Comparison, max_regression: float) -> IntervalChart:
     gain, margin = -comparison.worsening, comparison.margin or 0.0
     allowed = comparison.allowance(max_regression)
-    reach = 1.15 * max(abs(gain) + margin, allowed) or 1.0
+    reach = 1.15 * max(abs(gain) + margin, abs(allowed)) or 1.0
     places = (gain, gain - margin, gain + margin, -allowed)
     return IntervalChart(*(round(50 + 50 * each / reach, 2) for each in places))
 

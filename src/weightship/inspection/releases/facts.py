@@ -36,7 +36,11 @@ def headline(state: State, manifest: Manifest, evaluation: Evaluation | None) ->
     if rival == manifest.origin.name:
         rival = f"release {evaluation.against}"
     deciding = [each for each in evaluation.comparisons if each.decides]
-    if any(each.lost for each in deciding):
+    if evaluation.fails_to_stop:
+        outcome = "stops less often than"
+    elif best := evaluation.only_behind_the_best:
+        outcome, rival = "too far behind", f"{best.checkpoint}, the best that has been live"
+    elif any(each.lost for each in deciding):
         outcome = "takes fewer records than"
     elif len(deciding) > 1:
         outcome = "worse than" if evaluation.is_worse else "as good as"
