@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from weightship.chat_templates.budget import TemplateOverLimit
-from weightship.errors import InputError, first_line
+from ..errors import InputError, first_line
+from .budget import TemplateOverLimit
 
 __all__ = ["ChatRejected", "TemplateOverLimit", "render_chat"]
 
@@ -58,7 +58,7 @@ def _hook_into_transformers() -> None:
     """
     from transformers.utils import chat_template_utils
 
-    from weightship.chat_templates.metering import compile_metered
+    from .metering import compile_metered
 
     compile_plain = chat_template_utils._compile_jinja_template
     environment = compile_plain("").environment

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Set, ValuesView
 from typing import Any
 
-from weightship.errors import InputError
+from ..errors import InputError
 
 MAX_SECONDS = 5
 # A template may build this many characters, and SIZE_FACTOR more for each one that it is given.

@@ -12,8 +12,8 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from weightship.chat_templates.budget import Budget, TemplateOverLimit
-from weightship.chat_templates.growth import GROWING, predicted_size
+from .budget import Budget, TemplateOverLimit
+from .growth import GROWING, predicted_size
 
 MAX_SOURCE_CHARACTERS = 1 << 20
 
