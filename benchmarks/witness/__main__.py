@@ -24,7 +24,12 @@ import transformers
 
 import weightship
 from benchmarks import architectures
-from benchmarks.witness.faults import FAULTS, alpha_10_percent_off, base_1_percent_off
+from benchmarks.witness.faults import (
+    FAULTS,
+    alpha_10_percent_off,
+    base_1_percent_off,
+    one_row_of_a_merged_weight,
+)
 from weightship.targets.reference.witness import proof
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -172,7 +177,11 @@ def trained(root: Path, method: str) -> Iterator[Outcome]:
     shutil.copy(last / "witness.safetensors", before)
     yield release(f"{method}, one step earlier", before, is_honest=False)
     (root / "base").rename(root / "true base")
-    for fault in FAULTS if method == "lora" else (base_1_percent_off, alpha_10_percent_off):
+    for fault in (
+        FAULTS
+        if method == "lora"
+        else (base_1_percent_off, alpha_10_percent_off, one_row_of_a_merged_weight)
+    ):
         base = shutil.copytree(root / "true base", root / "base")
         adapter = shutil.copytree(last, root / "adapter")
         fault(base, adapter)

@@ -89,6 +89,26 @@ def another_chat_template(base: Path, adapter: Path) -> None:
         (folder / "chat_template.jinja").write_text(template)
 
 
+def one_row_of_the_embedding(base: Path, adapter: Path) -> None:
+    """As when a special token's row is set to the mean in memory, and not saved."""
+    name = "model.embed_tokens.weight"
+    _edit_tensors(
+        base / "model.safetensors",
+        lambda t: {name: t[name].index_copy(0, torch.tensor([2]), t[name].mean(0, keepdim=True))},
+    )
+
+
+def one_row_of_a_merged_weight(base: Path, adapter: Path) -> None:
+    name = "model.layers.1.mlp.up_proj.weight"
+    _edit_tensors(
+        base / "model.safetensors", lambda t: {name: t[name].index_fill(0, torch.tensor([7]), 0)}
+    )
+
+
+def shorter_context(base: Path, adapter: Path) -> None:
+    _edit_json(base / "config.json", lambda _: {"max_position_embeddings": 1024})
+
+
 FAULTS = (
     k_and_v_swapped,
     transposed_matrix,
@@ -100,4 +120,7 @@ FAULTS = (
     wrong_norm_epsilon,
     rope_base_lost,
     another_chat_template,
+    one_row_of_the_embedding,
+    one_row_of_a_merged_weight,
+    shorter_context,
 )

@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from witness.witnessing import rewrite
 
 import weightship
 from weightship import tasks
@@ -129,9 +130,10 @@ def test_no_unchanged_tensor_of_a_deep_model_is_left_out(tmp_path, out, monkeypa
         tiny.release(tmp_path / "lora", out)
 
 
+@pytest.mark.parametrize("has_sketches", [True, False], ids=["sketched", "older"])
 @pytest.mark.parametrize("fault", ["a likely token", "an unlikely token", "embeddings"])
 def test_a_witness_lets_nothing_through_that_the_source_would_show(
-    fault, tmp_path, out, monkeypatch
+    fault, has_sketches, tmp_path, out, monkeypatch
 ):
     """Each fault is in a few rows, which no slice and no sample of the weights meets."""
     model = tiny.llama(torch.bfloat16, hidden_size=128)
@@ -139,6 +141,11 @@ def test_a_witness_lets_nothing_through_that_the_source_would_show(
     live = tiny.adapt(type(model).from_pretrained(base, dtype=torch.bfloat16), 0.01)
     live.save_pretrained(adapter)
     weightship.record_witness(live, tiny.tokenizer(), adapter)
+    if not has_sketches:
+        rewrite(
+            adapter / "witness.safetensors",
+            lambda record: record | {"weights": [w | {"sketch": None} for w in record["weights"]]},
+        )
     probe = read_witness(LocalFile(adapter / "witness.safetensors")).passes[0]
     unlikely = min(set(range(10, 250)).difference(*probe.columns))
     name, rows, factor = {

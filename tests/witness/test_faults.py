@@ -24,6 +24,9 @@ CAUSES = {
     "wrong_norm_epsilon": "model.layers.0: its output differs",
     "rope_base_lost": "inv_freq: .* another RoPE setting",
     "another_chat_template": "the chat template: rendered",
+    "one_row_of_the_embedding": "model.embed_tokens.weight: differs",
+    "one_row_of_a_merged_weight": "model.layers.1.mlp.up_proj.weight: differs",
+    "shorter_context": "config.max_position_embeddings: was 2048, and is 1024",
 }
 
 

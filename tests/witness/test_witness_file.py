@@ -4,15 +4,18 @@ import hashlib
 import json
 import os
 import random
+import re
+import resource
 import shutil
-import zlib
+import sys
 
+import psutil
 import pytest
 import tiny
 import torch
 from click.testing import CliRunner
-from safetensors.torch import load_file, save_file
-from witness.witnessing import checks_of, proven, refusal, witnessed_adapter
+from safetensors.torch import save_file
+from witness.witnessing import checks_of, proven, refusal, rewrite, witnessed_adapter, write_record
 
 import weightship
 from weightship.cli import commands
@@ -38,16 +41,6 @@ def adapter(trained, tmp_path):
 def claims(release):
     said = CliRunner().invoke(commands, ["verify", str(release.path)], catch_exceptions=False)
     return [said.output, (release.path / "README.md").read_text(), release_report(release)]
-
-
-def rewrite(path, edit, version="1"):
-    """Changes the record, and makes the checksum fit."""
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    record = edit(json.loads(zlib.decompress(tensors["record"].numpy().tobytes())))
-    packed = zlib.compress(record if isinstance(record, bytes) else json.dumps(record).encode())
-    digest = hashlib.sha256(packed + tensors["values"].numpy().tobytes()).hexdigest()
-    tensors["record"] = torch.frombuffer(bytearray(packed), dtype=torch.uint8)
-    save_file(tensors, path, {"witness": version, "sha256": digest})
 
 
 def test_it_is_recorded_by_its_digest_and_changes_no_byte_of_the_model(adapter, tmp_path):
@@ -136,6 +129,87 @@ def test_a_damaged_or_oversized_one_is_refused_with_a_way_out(words, adapter, tm
     assert "verify.witness: off" in message
     recipe = {"checkpoint": adapter, "output": tmp_path / "release", "verify": {"witness": False}}
     assert weightship.run(recipe, dry_run=True).status == "planned"
+
+
+def with_config(**settings):
+    def edit(record):
+        return record | {"config": json.dumps(json.loads(record["config"]) | settings)}
+
+    return edit
+
+
+def with_inputs(**inputs):
+    def edit(record):
+        record["passes"][0]["inputs"] = inputs
+        return record
+
+    return edit
+
+
+def with_one_grid_many_times(record):
+    first = record["weights"][0]
+    return record | {"weights": [first | {"name": f"weight.{n}"} for n in range(2000)]}
+
+
+def with_a_long_text(record):
+    record["text"]["texts"][0]["text"] = "a" * (1 << 20)
+    return record
+
+
+def with_huge_groups(record):
+    record["weights"][0]["sketch"]["group"] = 2**40
+    return record
+
+
+CRAFTED = {
+    "labels": (with_config(num_labels=10**9), None),
+    "layers": (with_config(num_hidden_layers=10**9), "config.num_hidden_layers: was 1000000000"),
+    "long noise": (with_inputs(inputs_embeds={"noise": [1, 1 << 20, 32]}), "took other inputs"),
+    "unknown id": (with_inputs(input_ids={"ids": [[10**9]]}), "took other inputs"),
+    "many ids": (with_inputs(input_ids={"ids": [[5] * 4096]}), "more than 256 entries"),
+    "many inputs": (
+        with_inputs(**{f"x{n}": {"noise": [1 << 25]} for n in range(99)}),
+        "more than 4 entries",
+    ),
+    "empty entries": (lambda record: record | {"weights": [{}] * 2_000_000}, "unpacks|entries"),
+    "shared values": (with_one_grid_many_times, "more values than there are"),
+    "one weight twice": (
+        lambda r: r | {"weights": r["weights"][:1] * 2},
+        "two weights of one name",
+    ),
+    "long text": (with_a_long_text, "characters"),
+    "groups": (with_huge_groups, "counts otherwise"),
+}
+
+
+@pytest.fixture
+def little_memory():
+    """Lets the process grow by 2 GiB, so that a witness which asks for more fails the test."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    if sys.platform == "linux":
+        limit = psutil.Process().memory_info().data + (2 << 30)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+@pytest.mark.parametrize("case", CRAFTED)
+def test_the_numbers_in_a_crafted_one_allocate_nothing(case, adapter, little_memory):
+    edit, words = CRAFTED[case]
+    rewrite(adapter / WITNESS, edit)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if words is None:
+        proven(adapter)
+    else:
+        assert re.search(words, refusal(adapter, weightship.Error))
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1.5 * peak
+
+
+def test_a_small_one_may_not_unpack_to_a_large_record(adapter):
+    save_file({"record": torch.ones(1).byte(), "values": torch.ones(1)}, adapter / WITNESS)
+    write_record(adapter / WITNESS, b'{"weights":[' + b"{}," * 900_000 + b"{}]}")
+    assert (adapter / WITNESS).stat().st_size < 3000
+    assert "unpacks to more than" in refusal(adapter, weightship.InputError)
 
 
 def test_a_record_with_any_value_changed_ends_in_a_verdict_and_no_traceback(trained, adapter):

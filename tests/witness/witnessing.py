@@ -1,12 +1,16 @@
 """Checkpoints with a witness, and what a release says of it."""
 
+import hashlib
 import itertools
+import json
+import zlib
 
 import peft
 import pytest
 import tiny
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import weightship
 
@@ -52,6 +56,20 @@ def refusal(checkpoint, kind=weightship.CheckFailed, **recipe):
         tiny.release(checkpoint, output, **recipe)
     assert not output.exists()
     return str(stopped.value)
+
+
+def rewrite(path, edit, version="1"):
+    record = json.loads(zlib.decompress(load_file(path)["record"].numpy().tobytes()))
+    write_record(path, edit(record), version)
+
+
+def write_record(path, record, version="1"):
+    """Replaces the record, and makes the checksum fit."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    packed = zlib.compress(record if isinstance(record, bytes) else json.dumps(record).encode())
+    digest = hashlib.sha256(packed + tensors["values"].numpy().tobytes()).hexdigest()
+    tensors["record"] = torch.frombuffer(bytearray(packed), dtype=torch.uint8)
+    save_file(tensors, path, {"witness": version, "sha256": digest})
 
 
 def train(model, folder, callbacks=(), steps=4, **settings):

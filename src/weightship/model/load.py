@@ -29,6 +29,7 @@ from weightship.model.settings import with_config, with_generation, with_trainer
 from weightship.model.vocab_size import vocab_size
 from weightship.model.vocabulary.trained import files_of_further_adapter, with_trained_roles
 from weightship.model.witnessed import with_base_as_trained
+from weightship.model.witnessed_settings import with_witnessed_settings
 from weightship.progress import counted
 from weightship.recipe.model import Loading
 from weightship.weights import keys
@@ -76,6 +77,7 @@ def first_plan(inputs: Inputs, serving_dtype: str) -> Plan:
     _check_tokenizer_came_along(inputs, base, source)
     source, roles = with_trained_roles(source, inputs.base)
     source = with_trained_labels(recipe, inputs, source, adapters)
+    source = with_witnessed_settings(source, inputs, changes)
     if checkpoint.reward_bias is not None:
         source = scoring_as_trained(source, checkpoint.reward_bias, changes)
     # Again, for the recipe outranks what was inferred meanwhile.
@@ -227,7 +229,8 @@ def _differences(shell: Model, source: Model) -> Iterator[str]:
     before, after = shell.json(), source.json()
     if before.get("architectures") != after.get("architectures"):
         yield f"Set the architecture to {after['architectures'][0]}, which was trained."
-    if before.get("id2label") != after.get("id2label"):
+    labels = after.get("id2label") or {}
+    if labels != before.get("id2label") and labels.get("0") == "LABEL_0":
         yield (
             f"Numbered the {len(after['id2label'])} labels of the trained head, whose names no "
             "file records; config.id2label gives them."

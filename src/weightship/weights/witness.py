@@ -1,13 +1,20 @@
-"""Reads a witness: the record that `record_witness` made of the model in a trainer's memory."""
+"""Reads a witness: the record that `record_witness` made of the model in a trainer's memory.
+
+A small file must not cost much to check. So each count has a limit here, no value is used twice,
+and the check takes a shape from a witness only where the model has the same one.
+"""
 
 import math
 import zlib
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
+    FailFast,
     Field,
     PlainValidator,
     ValidationError,
@@ -23,28 +30,80 @@ from weightship.weights.formats.safetensors_file import read_header
 
 WAY_OUT = "To release without it, set verify.witness: off."
 _MAX_NOISE_ELEMENTS = 1 << 25
-_MAX_IDS = 4096
+_MAX_TENSORS = 1 << 17
+_MAX_JSON_VALUES = 1 << 22
+# Names pack well, and measured values hardly at all: a real witness unpacks to 10 times its size.
+_MAX_GROWTH = 64
+_SMALL_RECORD_BYTES = 1 << 20
+
+
+@dataclass
+class _Vector:
+    """All measured values, and how many of them the record has not pointed to yet."""
+
+    values: np.ndarray
+    unused: int
 
 
 def _values(pair: Any, info: ValidationInfo) -> np.ndarray:
-    assert info.context is not None
+    vector = info.context
+    assert isinstance(vector, _Vector)
     match pair:
-        case [int(start), int(stop)] if 0 <= start <= stop <= len(info.context["values"]):
-            return info.context["values"][start:stop]
+        case [int(start), int(stop)] if 0 <= start <= stop <= len(vector.values):
+            vector.unused -= stop - start
+            if vector.unused < 0:
+                raise ValueError("points to more values than there are")
+            return vector.values[start:stop]
     raise ValueError("points outside the values")
+
+
+def _at_most(limit: int) -> BeforeValidator:
+    """Counts the entries before any is validated, since each fault takes memory to report."""
+
+    def count(entries: Any) -> Any:
+        if isinstance(entries, list | dict) and len(entries) > limit:
+            raise ValueError(f"has more than {limit:,} entries")
+        return entries
+
+    return BeforeValidator(count)
+
+
+def _settings(text: Any) -> Any:
+    return (
+        parse_json(_counted(text.encode(errors="replace")), "its config")
+        if isinstance(text, str)
+        else None
+    )
 
 
 Values = Annotated[np.ndarray, PlainValidator(_values)]
 Index = Annotated[int, Field(ge=0, lt=2**48)]
 Size = Annotated[int, Field(gt=0, lt=2**48)]
-Places = Annotated[tuple[Index, ...], Field(min_length=1)]
-Block = Annotated[int, Field(gt=0, le=4096)]
+Places = Annotated[tuple[Index, ...], Field(min_length=1), _at_most(128)]
 Number = Annotated[float, Field(allow_inf_nan=False)]
+Name = Annotated[str, Field(max_length=512)]
 Precision = Literal["float32", "float16", "bfloat16"]
+Settings = dict[str, Any]
+Templates = Annotated[dict[Name, str], _at_most(64)]
 
 
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+
+class WeightSketch(_Record):
+    """The sums of a weight with its update, as `client.witness.sketch` describes them."""
+
+    sums: Values
+    squares: Values
+    precision: Precision
+    group: Size
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if len(self.sums) != witness_file.SUMS_PER_GROUP * len(self.squares):
+            raise ValueError("its sums do not fit its groups")
+        return self
 
 
 class WeightSample(_Record):
@@ -56,10 +115,11 @@ class WeightSample(_Record):
         is_rescaled: The update depends on the base, as DoRA's does.
         quantisation: Which of the witness's applies.
         mean_scale: Of its blocks, under double quantisation.
+        sketch: The oldest witnesses have none.
     """
 
-    name: str
-    shape: Annotated[tuple[Size, ...], Field(max_length=16)]
+    name: Name
+    shape: Annotated[tuple[Size, ...], _at_most(16)]
     rows: Places
     columns: Places
     base: Values
@@ -69,6 +129,7 @@ class WeightSample(_Record):
     is_rescaled: bool = False
     quantisation: Index | None = None
     mean_scale: Number = 0.0
+    sketch: WeightSketch | None = None
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
@@ -85,10 +146,10 @@ class FourBits(_Record):
 
     kind: Literal["nf4", "fp4"]
     dtype: Precision
-    block: Block
-    table: Annotated[tuple[Number, ...], Field(min_length=16, max_length=16)]
-    scale_block: Block | None
-    scale_table: Annotated[tuple[Number, ...], Field(max_length=256)]
+    block: Annotated[int, Field(ge=16, le=4096)]
+    table: Annotated[tuple[Number, ...], Field(min_length=16), _at_most(16)]
+    scale_block: Annotated[int, Field(gt=0, le=256)] | None
+    scale_table: Annotated[tuple[Number, ...], _at_most(256)]
     is_transposed: bool
 
     @model_validator(mode="after")
@@ -107,22 +168,23 @@ class EightBits(_Record):
 
 
 class SmallModule(_Record):
-    name: str
+    name: Name
     kind: Literal["RoPE", "activation"]
     values: Values
 
 
 class BlockSample(_Record):
-    name: str
+    name: Name
     side: Literal["input", "output"]
     values: Values
 
 
 class Input(_Record):
     ids: Annotated[
-        tuple[Annotated[tuple[Index, ...], Field(max_length=_MAX_IDS)], ...], Field(max_length=1)
+        tuple[Annotated[tuple[Index, ...], _at_most(witness_file.MAX_PROBE_TOKENS)], ...],
+        _at_most(1),
     ] = ()
-    noise: Annotated[tuple[Size, ...], Field(max_length=8)] = ()
+    noise: Annotated[tuple[Size, ...], _at_most(8)] = ()
 
     @model_validator(mode="after")
     def _is_small(self) -> Self:
@@ -140,13 +202,13 @@ class Pass(_Record):
     """
 
     method: Literal["forward", "get_image_features", "get_audio_features"]
-    inputs: dict[str, Input]
+    inputs: Annotated[dict[Name, Input], _at_most(4)]
     is_isolating: bool
-    blocks: tuple[BlockSample, ...]
+    blocks: Annotated[tuple[BlockSample, ...], _at_most(1024)]
     height: Size
     is_over_tokens: bool
     rows: Places
-    columns: tuple[Places, ...]
+    columns: Annotated[tuple[Places, ...], _at_most(128)]
     values: Values
 
     @model_validator(mode="after")
@@ -161,42 +223,69 @@ class Pass(_Record):
 class Encoded(_Record):
     text: str
     is_framed: bool
-    ids: tuple[int, ...]
+    ids: Annotated[tuple[int, ...], FailFast()]
 
 
 class Text(_Record):
-    """`vocabulary` is a digest of the `size` tokens. `chats`: one for each template at hand."""
+    """What training's tokenizer was, and what it made of some texts.
+
+    Attributes:
+        vocabulary: A digest of the `size` tokens.
+        chats: A short chat, as the processor's template and the tokenizer's rendered it.
+        templates: The tokenizer's, by name. The oldest witnesses have only `chats`.
+    """
 
     size: Size
     vocabulary: str
     eos_token: str | None
-    chats: tuple[str, ...]
-    texts: tuple[Encoded, ...]
+    chats: Annotated[tuple[str, ...], _at_most(2)]
+    texts: Annotated[tuple[Encoded, ...], _at_most(witness_file.MAX_PROMPTS + 2)]
+    templates: Templates = {}
+    processor_templates: Templates = {}
+
+    @model_validator(mode="after")
+    def _is_short(self) -> Self:
+        if sum(len(each.text) for each in self.texts) > witness_file.MAX_TEXT_CHARACTERS:
+            raise ValueError(f"has more than {witness_file.MAX_TEXT_CHARACTERS:,} characters")
+        return self
 
 
 class Witness(_Record):
     """The content of witness.safetensors.
 
     Attributes:
-        config: The live model's, as JSON text.
+        config: The live model's.
+        generation: Its generation config. Like `processor`, the oldest witnesses lack it.
         precision: The coarsest float type in which the model computed.
         failures: Why passes are missing.
         saved: A fingerprint of each weight file that lay in the folder, oldest first.
     """
 
-    architecture: str
-    libraries: dict[str, str]
-    config: str
+    architecture: Name
+    libraries: Annotated[dict[Name, Name], _at_most(16)]
+    config: Annotated[Settings, BeforeValidator(_settings)]
+    generation: Settings | None = None
+    processor: Settings | None = None
     attention: str
     precision: Precision
-    weights: Annotated[tuple[WeightSample, ...], Field(min_length=1)]
-    quantisations: tuple[Annotated[FourBits | EightBits, Field(discriminator="kind")], ...]
-    small_modules: tuple[SmallModule, ...]
-    passes: Annotated[tuple[Pass, ...], Field(max_length=8)]
-    failures: tuple[str, ...]
+    weights: Annotated[
+        tuple[WeightSample, ...], Field(min_length=1), FailFast(), _at_most(_MAX_TENSORS)
+    ]
+    quantisations: Annotated[
+        tuple[Annotated[FourBits | EightBits, Field(discriminator="kind")], ...], _at_most(16)
+    ]
+    small_modules: Annotated[tuple[SmallModule, ...], _at_most(witness_file.MAX_SMALL_MODULES)]
+    passes: Annotated[tuple[Pass, ...], _at_most(4)]
+    failures: Annotated[tuple[Name, ...], _at_most(4)]
     text: Text | None
     step: int | None
-    saved: dict[str, str]
+    saved: Annotated[dict[str, str], FailFast()]
+
+    @model_validator(mode="after")
+    def _names_each_weight_once(self) -> Self:
+        if len({weight.name for weight in self.weights}) < len(self.weights):
+            raise ValueError("it has two weights of one name")
+        return self
 
     @model_validator(mode="after")
     def _knows_its_quantisations(self) -> Self:
@@ -209,6 +298,10 @@ class Witness(_Record):
     @property
     def label(self) -> str:
         return "the model in the trainer's memory" + (f" at step {self.step}" if self.step else "")
+
+    @property
+    def has_sketches(self) -> bool:
+        return all(weight.sketch for weight in self.weights)
 
     def quantisation_of(self, weight: WeightSample) -> FourBits | EightBits | None:
         is_plain = weight.quantisation is None or not self.quantisations
@@ -223,12 +316,11 @@ def read_witness(file: File) -> Witness:
         )
     try:
         record, values = _parts(file)
-        return Witness.model_validate(
-            parse_json(_unpacked(record), "its record"), context={"values": values}
-        )
+        content = parse_json(_counted(_unpacked(record, file.size)), "its record")
+        return Witness.model_validate(content, context=_Vector(values, len(values)))
     except ValidationError as error:
-        fault = error.errors()[0]
-        problem = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
+        fault = error.errors(include_input=False)[0]
+        problem = f"{'.'.join(map(str, fault['loc']))[:200] or 'its record'}: {fault['msg']}"
     except (InputError, zlib.error) as error:
         problem = first_line(error).replace(file.label, "it").removesuffix(".")
     raise InputError(
@@ -251,8 +343,16 @@ def _parts(file: File) -> tuple[bytes, np.ndarray]:
     return record, np.frombuffer(bytearray(values), "<f4")
 
 
-def _unpacked(record: bytes) -> bytes:
-    text = zlib.decompressobj().decompress(record, witness_file.MAX_RECORD_BYTES + 1)
-    if len(text) > witness_file.MAX_RECORD_BYTES:
-        raise InputError(f"its record unpacks to more than {witness_file.MAX_RECORD_BYTES:,} bytes")
+def _unpacked(record: bytes, file_size: int) -> bytes:
+    limit = min(_SMALL_RECORD_BYTES + _MAX_GROWTH * file_size, witness_file.MAX_RECORD_BYTES)
+    text = zlib.decompressobj().decompress(record, limit + 1)
+    if len(text) > limit:
+        raise InputError(f"its record unpacks to more than {limit:,} bytes")
+    return text
+
+
+def _counted(text: bytes) -> bytes:
+    """Refuses JSON with too many values, each of which would take some 70 bytes once parsed."""
+    if sum(map(text.count, (b",", b"[", b"{"))) > _MAX_JSON_VALUES:
+        raise InputError(f"its record has more than {_MAX_JSON_VALUES:,} values")
     return text

@@ -1,6 +1,7 @@
 """witness.safetensors: a compressed JSON record, and one vector with all of its measured values.
 
 In the record, each run of values is a pair [start, stop] that points into that vector.
+Readers ignore the fields that they do not know, so adding one needs no new format.
 """
 
 import hashlib
@@ -15,6 +16,11 @@ WITNESS = "witness.safetensors"
 FORMAT = 1
 MAX_BYTES = 16 << 20
 MAX_RECORD_BYTES = 32 << 20
+MAX_PROMPTS = 256
+MAX_TEXT_CHARACTERS = 1 << 20
+MAX_PROBE_TOKENS = 256
+MAX_SMALL_MODULES = 64
+SUMS_PER_GROUP = 4
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _WINDOWS = 64

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .file import MAX_PROBE_TOKENS
 from .seeds import noise, places
 
 TEXTS = (
@@ -13,7 +14,7 @@ TEXTS = (
     "def area(r):\n    return 3.14159 * r ** 2",
     "¿Dónde está la estación? 東京は雨です。",
 )
-MAX_TOKENS = 256
+MAX_TOKENS = MAX_PROBE_TOKENS
 _MIN_TOKENS = 64
 _SEEDED_IDS = 16
 BUILT_IN_TEXT_TOKENS = _MIN_TOKENS - _SEEDED_IDS
@@ -24,12 +25,16 @@ _AUDIO_FRAMES = 101
 Inputs = dict[str, dict[str, Any]]
 
 
-def token_ids(model: Any, from_texts: Sequence[int], vocabulary: int) -> list[int]:
-    """One sequence: the texts' ids, then seeded ids from the whole vocabulary."""
+def max_tokens(model: Any) -> int:
     config = model.config.get_text_config(decoder=True)
     positions = getattr(config, "max_position_embeddings", None) or MAX_TOKENS
     # RoBERTa and its kin spend their first two positions on padding.
-    length = min(MAX_TOKENS, positions - 2 if positions > 2 else MAX_TOKENS)
+    return min(MAX_TOKENS, positions - 2 if positions > 2 else MAX_TOKENS)
+
+
+def token_ids(model: Any, from_texts: Sequence[int], vocabulary: int) -> list[int]:
+    """One sequence: the texts' ids, then seeded ids from the whole vocabulary."""
+    config, length = model.config.get_text_config(decoder=True), max_tokens(model)
     placeholders = {
         value
         for key, value in model.config.to_dict().items()

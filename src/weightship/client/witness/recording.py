@@ -1,7 +1,6 @@
 """`record_witness`, and what it records."""
 
 import contextlib
-import json
 import logging
 import math
 import os
@@ -17,14 +16,18 @@ from . import file, probes
 from .parallelism import refuse_split_model
 from .passes import run, small_modules
 from .seeds import places
+from .settings import config_text, generation_settings, processor_settings
+from .sketch import Sketch, row_sums, sketch_of, tiles_of
 from .text import text_record
 from .undisturbed import limits_kept, undisturbed
-from .weights import Weight, quantisation_of, scale_of, weights_of
+from .weights import Weight, quantisation_of, scale_of, trained_tokens, weights_of
 from .wrappers import errors_held_back, four_bit_state, is_fsdp1, is_sharded, reshard, unwrapped
 
 # Each weight is sampled on a square grid, which shrinks where a model has thousands of them.
 _MAX_SIDE = 16
 _WEIGHT_SAMPLES = 1 << 18
+# The sketches' groups of rows grow until a model has no more than this many of them.
+_SKETCH_GROUPS = 1 << 16
 _ANSWER_ROWS = 64
 _ANSWER_COLUMNS = 32
 
@@ -74,10 +77,13 @@ def _record(model: nn.Module, processor: Any, prompts: Sequence[str]) -> dict[st
     refuse_split_model(core)
     tokenizer = getattr(processor, "tokenizer", processor)
     tokenizer = tokenizer if hasattr(tokenizer, "get_vocab") else None
-    template = getattr(processor, "chat_template", None)
-    templates = [template] if isinstance(template, str) else []
+    if len(prompts) > file.MAX_PROMPTS or sum(map(len, prompts)) > file.MAX_TEXT_CHARACTERS // 2:
+        raise ValueError(
+            f"the limit for prompts is {file.MAX_PROMPTS}, "
+            f"with {file.MAX_TEXT_CHARACTERS // 2:,} characters in all"
+        )
     with limits_kept(tokenizer):
-        text = text_record(tokenizer, templates, prompts or probes.TEXTS) if tokenizer else None
+        text = text_record(tokenizer, processor, prompts or probes.TEXTS) if tokenizer else None
         ids, tokens = _probe_ids(core, tokenizer, prompts)
     with undisturbed(model):
         # Before the weights: FSDP finds out which module is its root in a forward pass.
@@ -86,7 +92,6 @@ def _record(model: nn.Module, processor: Any, prompts: Sequence[str]) -> dict[st
         small = list({_key(each): each for each in small_modules(core)}.values())
         reshard(model)
         weights, schemes = _weights(model, core)
-    config = json.loads(core.config.to_json_string(use_diff=False))
     return {
         "architecture": type(core).__name__,
         "libraries": {
@@ -94,12 +99,14 @@ def _record(model: nn.Module, processor: Any, prompts: Sequence[str]) -> dict[st
             for name in ("torch", "transformers", "peft")
             if name in sys.modules
         },
-        "config": json.dumps({key: config[key] for key in config if not key.startswith("_")}),
+        "config": config_text(core.config),
+        "generation": generation_settings(core),
+        "processor": processor_settings(processor),
         "attention": str(core.config._attn_implementation),
         "precision": _name(max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)),
         "weights": weights,
         "quantisations": schemes,
-        "small_modules": small,
+        "small_modules": small[: file.MAX_SMALL_MODULES],
         "passes": passes,
         "failures": failures,
         "text": text,
@@ -211,7 +218,7 @@ def _weights(model: nn.Module, core: Any) -> tuple[list[dict[str, Any]], list[di
     count = sum(len(module._parameters) for module in core.modules())
     side = max(2, min(_MAX_SIDE, math.isqrt(_WEIGHT_SAMPLES // max(count, 1))))
     schemes: list[dict[str, Any]] = []
-    records, failure = [], None
+    records, sketches, failure = [], _Sketches(), None
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             if is_fsdp1(module) and any(each is core for each in module.modules()):
@@ -222,11 +229,36 @@ def _weights(model: nn.Module, core: Any) -> tuple[list[dict[str, Any]], list[di
             try:
                 if failure is None and 0 not in weight.shape:
                     records.append(_weight_record(weight, side, schemes))
+                    sketches.add(weight)
             except Exception as error:  # Not raised yet: the other ranks wait at the next weight.
                 failure = ValueError(f"{weight.name}: {_reason(error)}")
     if failure:
         raise failure
+    for record, sketch in zip(records, sketches.all, strict=True):
+        record["sketch"] = vars(sketch) | {"precision": _name(sketch.precision)}
     return records, schemes
+
+
+class _Sketches:
+    """Sketches one weight after another, all with groups of one size.
+
+    Under FSDP, a weight's shape is known only while it is gathered. So the size cannot be chosen
+    beforehand, and is doubled whenever there are too many groups.
+    """
+
+    def __init__(self) -> None:
+        self.all: list[Sketch] = []
+        self._group, self._count = 1, 0
+
+    def add(self, weight: Weight) -> None:
+        sums = row_sums(tiles_of(weight.matrix()), weight.row_length)
+        self.all.append(sketch_of(weight.with_update(sums), self._group))
+        self._count += len(self.all[-1].sums)
+        # Each weight takes room of its own in the file, and needs at least one group.
+        while self._count > max(_SKETCH_GROUPS - len(self.all), len(self.all)):
+            self._group *= 2
+            self.all = [sketch.in_groups_of(self._group) for sketch in self.all]
+            self._count = sum(len(sketch.sums) for sketch in self.all)
 
 
 def _weight_record(weight: Weight, side: int, schemes: list[dict[str, Any]]) -> dict[str, Any]:
@@ -234,7 +266,7 @@ def _weight_record(weight: Weight, side: int, schemes: list[dict[str, Any]]) -> 
     columns = places(f"columns of {weight.name}", weight.width, side)
     rows = places(f"rows of {weight.name}", height, side * min(side // len(columns), 4))
     # Training often changes just a few tokens' rows: the last ones, or those that PEFT was given.
-    trained = [i for ids in getattr(weight.layer, "token_indices", {}).values() for i in ids]
+    trained = trained_tokens(weight.layer)
     if isinstance(weight.module, nn.Embedding) or trained:
         rows = sorted({*rows, height - 1, *(trained[n] for n in places("", len(trained), side))})
     grid = torch.cartesian_prod(torch.tensor(rows), torch.tensor(columns)).unbind(1)
@@ -247,7 +279,7 @@ def _weight_record(weight: Weight, side: int, schemes: list[dict[str, Any]]) -> 
         "is_trained": weight.is_trained,
     }
     if weight.update:
-        record["update"] = weight.update(*grid)
+        record["update"] = weight.update.at(*grid)
         record["scale"] = scale_of(weight)
         record["is_rescaled"] = bool(getattr(weight.layer, "lora_magnitude_vector", None))
     if scheme := quantisation_of(weight):

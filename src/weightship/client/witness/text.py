@@ -5,7 +5,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-_CHAT = (
+from .settings import chat_templates
+
+CHAT = (
     {"role": "user", "content": "Name a colour."},
     {"role": "assistant", "content": "Green."},
     {"role": "user", "content": "Another?"},
@@ -14,15 +16,24 @@ _CHAT = (
 _WITHOUT_DATE = "{% macro strftime_now(pattern) %}{{ pattern }}{% endmacro %}"
 
 
-def text_record(tokenizer: Any, templates: Sequence[Any], texts: Sequence[str]) -> dict[str, Any]:
-    """`templates` are a processor's, which may be saved in place of its tokenizer's own."""
-    rendered = [rendered_chat(tokenizer, chat_template=each) for each in (*templates, None)]
+def text_record(tokenizer: Any, processor: Any, texts: Sequence[str]) -> dict[str, Any]:
+    """`processor` holds the tokenizer, or is it. Its templates may be saved in place of those."""
+    of_processor = (
+        chat_templates(getattr(processor, "chat_template", None))
+        if processor is not tokenizer
+        else {}
+    )
+    rendered = [
+        rendered_chat(tokenizer, chat_template=each) for each in (of_processor.get("default"), None)
+    ]
     chats = list(dict.fromkeys(filter(None, rendered)))
     return {
         "size": (size := max(tokenizer.get_vocab().values()) + 1),
         "vocabulary": vocabulary_digest(tokenizer, size),
         "eos_token": tokenizer.eos_token,
         "chats": chats,
+        "templates": chat_templates(getattr(tokenizer, "chat_template", None)),
+        "processor_templates": of_processor,
         "texts": [
             {"text": text, "is_framed": is_framed, "ids": encoded(tokenizer, text, is_framed)}
             for text, is_framed in (*((t, True) for t in texts), *((c, False) for c in chats))
@@ -35,17 +46,21 @@ def encoded(tokenizer: Any, text: str, is_framed: bool) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=is_framed))
 
 
-def rendered_chat(tokenizer: Any, chat_template: str | None = None, **tokens: Any) -> str | None:
+def dateless_template(tokenizer: Any, chat_template: str | None = None) -> str | None:
     try:
-        template = _WITHOUT_DATE + tokenizer.get_chat_template(chat_template)
+        return _WITHOUT_DATE + tokenizer.get_chat_template(chat_template)
+    except Exception:  # It has none, or only named ones, and each class says so in its own way.
+        return None
+
+
+def rendered_chat(tokenizer: Any, chat_template: str | None = None, **tokens: Any) -> str | None:
+    if (template := dateless_template(tokenizer, chat_template)) is None:
+        return None
+    try:
         return tokenizer.apply_chat_template(
-            list(_CHAT),
-            chat_template=template,
-            tokenize=False,
-            add_generation_prompt=True,
-            **tokens,
+            list(CHAT), chat_template=template, tokenize=False, add_generation_prompt=True, **tokens
         )
-    except Exception:  # There is no template, or one that raises on this conversation.
+    except Exception:  # A template may raise anything on this conversation.
         return None
 
 

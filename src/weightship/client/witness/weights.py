@@ -1,9 +1,10 @@
 """The weights of a running model, with an adapter's update apart from the weight that it updates.
 
-An update is measured, not derived: a float32 twin of PEFT's own layer is run on one-hot inputs.
+An update is measured, not derived: a float32 twin of PEFT's own layer is run on known inputs.
 The recorder reads the trained model this way, and the check reads the release.
 """
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from .sketch import RowSums, column_factors
 from .wrappers import (
     copied,
     dequantised,
@@ -27,9 +29,23 @@ from .wrappers import (
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # The float32 twin of a larger layer, such as an embedding, might not fit beside a training.
 _MAX_ELEMENTS_ON_DEVICE = 1 << 28
+_EMBEDDING_TILE_ELEMENTS = 1 << 24
 
 # Takes the row and the column of each element that is wanted.
 Sampler = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Update:
+    """What an adapter adds to a weight.
+
+    Attributes:
+        at: Gives single elements.
+        times: Multiplies the update, laid out as `Weight.matrix`, by a few columns.
+    """
+
+    at: Sampler
+    times: Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -38,21 +54,49 @@ class Weight:
 
     Attributes:
         name: As the model without PEFT has it.
+        values: Gives the whole tensor, without the update.
         module: The plain module that holds it.
         layer: PEFT's layer around that module, if there is one.
     """
 
     name: str
     shape: tuple[int, ...]
-    base: Sampler
+    values: Callable[[], torch.Tensor]
     is_trained: bool
     module: Any
-    update: Sampler | None = None
+    update: Update | None = None
     layer: Any = None
 
     @property
     def width(self) -> int:
         return math.prod(self.shape[1:])
+
+    @property
+    def is_input_first(self) -> bool:
+        return is_transposed(self.module) and len(self.shape) == 2
+
+    @property
+    def row_length(self) -> int:
+        """Says how long a row of `matrix` is."""
+        if self.is_input_first:
+            return self.shape[0]
+        is_stack = len(self.shape) > 2 and not isinstance(self.module, _CONVOLUTIONS)
+        return self.shape[-1] if is_stack else self.width
+
+    def base(self, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        return _elements(self.values(), rows, columns)
+
+    def matrix(self) -> torch.Tensor:
+        """Lays the values out for a sketch: a row for each output, or each output of an expert."""
+        values = self.values()
+        return values.T if self.is_input_first else values.reshape(-1, self.row_length)
+
+    def with_update(self, sums: RowSums) -> RowSums:
+        """Adds the update's part to the sums of `matrix`."""
+        if self.update is None:
+            return sums
+        added = self.update.times(column_factors(self.row_length))
+        return replace(sums, products=sums.products + added)
 
 
 def weights_of(module: Any, prefix: str = "") -> Iterator[Weight]:
@@ -81,11 +125,13 @@ def _plain(module: Any, prefix: str) -> Iterator[Weight]:
     for key, tensor in (*module._parameters.items(), *module._buffers.items()):
         if key == "weight" and is_quantised(module):
             shape = (module.out_features, module.in_features)[:: -1 if is_transposed(module) else 1]
-            yield Weight(prefix + key, shape, functools.partial(_decoded, module), False, module)
+            decoded = functools.cache(functools.partial(_decoded, module))
+            yield Weight(prefix + key, shape, decoded, False, module)
         elif tensor is not None and tensor.is_floating_point() and key not in skipped:
             is_trained = tensor.requires_grad or key in module._buffers
-            sampler = functools.partial(_elements, whole(tensor))
-            yield Weight(prefix + key, tuple(tensor.shape), sampler, is_trained, module)
+            yield Weight(
+                prefix + key, tuple(tensor.shape), whole(tensor).detach, is_trained, module
+            )
     for key, child in module._modules.items():
         if child is not None:
             yield from weights_of(child, f"{prefix}{key}.")
@@ -99,69 +145,112 @@ def _elements(tensor: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -
     return picked[order, columns.to(tensor.device)].to("cpu", torch.float32)
 
 
-def _decoded(module: Any, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+def _decoded(module: Any) -> torch.Tensor:
     weight = dequantised(module)
-    return _elements(weight.T if is_transposed(module) else weight, rows, columns)
+    return weight.T if is_transposed(module) else weight
 
 
 def _adapted(layer: Any, prefix: str) -> Iterator[Weight]:
-    updates: dict[str, Sampler] = {}
+    updates: dict[str, Update] = {}
     if hasattr(layer, "parameter_name"):
-        inner = layer
+        wrappers, inner = collections.defaultdict(list), layer
         while hasattr(inner, "parameter_name"):
-            key = inner.parameter_name
-            updates[key] = functools.partial(_parameter_update, inner, updates.get(key))
+            wrappers[inner.parameter_name].append(inner)
             inner = inner.base_layer
+        updates = {key: _parameter_update(each) for key, each in wrappers.items()}
     else:
-        updates["weight"] = functools.partial(_weight_update, layer)
+        updates["weight"] = Update(
+            functools.partial(_weight_update, layer), functools.partial(_update_times, layer)
+        )
         if any(getattr(layer, "lora_bias", {}).values()):
-            updates["bias"] = functools.partial(_bias_update, layer)
+            updates["bias"] = Update(
+                lambda rows, _: _bias_update(layer)[rows],
+                lambda columns: _bias_update(layer)[:, None] * columns,
+            )
     for found in _plain(layer.get_base_layer(), prefix):
         update = updates.get(found.name.removeprefix(prefix))
         yield replace(found, update=update, layer=layer) if update else found
 
 
-def _parameter_update(
-    layer: Any, earlier: Sampler | None, rows: torch.Tensor, columns: torch.Tensor
-) -> torch.Tensor:
+def _parameter_update(wrappers: list[Any]) -> Update:
     """A raw parameter, such as a stack of experts, has no forward pass, so PEFT is asked."""
-    twin = _in_float32(layer, only=layer.get_param())
-    total = earlier(rows, columns) if earlier else torch.zeros(len(rows))
-    for name in () if twin.merged or twin.disable_adapters else twin.active_adapters:
-        if name in twin.lora_A:
-            total += _elements(twin.get_delta_weight(name), rows, columns)
-    return total
+
+    def deltas() -> Iterator[torch.Tensor]:
+        for layer in wrappers:
+            twin = _in_float32(layer, only=layer.get_param())
+            for name in () if twin.merged or twin.disable_adapters else twin.active_adapters:
+                if name in twin.lora_A:
+                    yield twin.get_delta_weight(name)
+
+    def at(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        return sum((_elements(delta, rows, columns) for delta in deltas()), torch.zeros(len(rows)))
+
+    def times(columns: torch.Tensor) -> torch.Tensor:
+        products = ((delta @ columns.to(delta)).flatten(0, -2).cpu() for delta in deltas())
+        return sum(products, columns.new_zeros(()))
+
+    return Update(at, times)
 
 
 def _weight_update(layer: Any, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
     module = layer.get_base_layer()
-    if is_transposed(module) or isinstance(module, nn.Embedding):
+    if isinstance(module, nn.Embedding):
+        distinct, order = rows.unique(return_inverse=True)
+        return _added_rows(_in_float32(layer), distinct).cpu()[order, columns]
+    if is_transposed(module):
         rows, columns = columns, rows
     distinct, order = columns.unique(return_inverse=True)
-    outputs = _added_outputs(layer, distinct)
+    twin = _in_float32(layer)
+    one_hots = functional.one_hot(distinct, math.prod(_input_shape(twin))).float()
+    outputs = _added_outputs(twin, one_hots)
     return (outputs[1:] - outputs[0])[order, rows]
 
 
-def _bias_update(layer: Any, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    return _added_outputs(layer, rows[:0])[0, rows]
-
-
-def _added_outputs(layer: Any, places: torch.Tensor) -> torch.Tensor:
-    """What the adapter adds to the outputs: for no input, and then for a one at each place."""
+def _update_times(layer: Any, columns: torch.Tensor) -> torch.Tensor:
     twin = _in_float32(layer)
     module = twin.get_base_layer()
-    device = module.weight.device
-    if isinstance(module, nn.Embedding):
-        ids = places[None].to(device)
-        added = (twin(ids) - module(ids))[0] / getattr(module, "embed_scale", 1.0)
-        return torch.cat([torch.zeros_like(added[:1]), added]).cpu()
-    shape = module.weight.shape[:1] if is_transposed(module) else module.weight.shape[1:]
-    inputs = torch.zeros(1 + len(places), *shape, dtype=torch.float32)
-    inputs.view(len(inputs), -1)[torch.arange(1, len(inputs)), places] = 1.0
+    if not isinstance(module, nn.Embedding):
+        outputs = _added_outputs(twin, columns.T)
+        return (outputs[1:] - outputs[0]).T
+    height, width = module.weight.shape
+    ids = torch.tensor(trained_tokens(layer) or range(height), device="cpu")
+    products = columns.new_zeros(height, columns.shape[1])
+    for some in ids.split(max(_EMBEDDING_TILE_ELEMENTS // width, 1)):
+        added = _added_rows(twin, some)
+        products[some] = (added @ columns.to(added)).cpu()
+    return products
+
+
+def _bias_update(layer: Any) -> torch.Tensor:
+    twin = _in_float32(layer)
+    return _added_outputs(twin, torch.zeros(0, math.prod(_input_shape(twin))).float())[0]
+
+
+def trained_tokens(layer: Any) -> list[int]:
+    """Lists the ids that PEFT's `trainable_token_indices` gave this layer, if any."""
+    return [index for ids in getattr(layer, "token_indices", {}).values() for index in ids]
+
+
+def _added_rows(twin: Any, ids: torch.Tensor) -> torch.Tensor:
+    """Measures what the adapter adds to these rows of an embedding."""
+    module = twin.get_base_layer()
+    ids = ids[None].to(module.weight.device)
+    return (twin(ids) - module(ids))[0] / getattr(module, "embed_scale", 1.0)
+
+
+def _added_outputs(twin: Any, flat_inputs: torch.Tensor) -> torch.Tensor:
+    """Measures what the adapter adds to the outputs: for an input of zeros, then for each one."""
+    module = twin.get_base_layer()
+    inputs = functional.pad(flat_inputs, (0, 0, 1, 0)).reshape(-1, *_input_shape(twin))
     if isinstance(module, _CONVOLUTIONS):
         inputs = torch.cat([inputs] * module.groups, dim=1)
-    inputs = inputs.to(device)
+    inputs = inputs.to(module.weight.device)
     return (twin(inputs) - module(inputs)).flatten(1).cpu()
+
+
+def _input_shape(twin: Any) -> torch.Size:
+    module = twin.get_base_layer()
+    return module.weight.shape[:1] if is_transposed(module) else module.weight.shape[1:]
 
 
 def _in_float32(layer: Any, only: torch.Tensor | None = None) -> Any:

@@ -37,7 +37,7 @@ from weightship.weights.tensors.lazy import stored_parts
 # Training sets these on the base's config, and saves no config with an adapter. Whoever loads it
 # with PEFT has to give them too, by `num_labels=`, `resize_token_embeddings` and the like.
 _INFERRED = (
-    "architectures vocab_size decoder_vocab_size num_labels id2label label2id "
+    "architectures vocab_size decoder_vocab_size num_labels id2label label2id problem_type "
     "pad_token_id eos_token_id forced_eos_token_id"
 ).split()
 

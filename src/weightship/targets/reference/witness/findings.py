@@ -1,7 +1,9 @@
 """What a comparison with the witness finds."""
 
+import json
 import math
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -22,3 +24,7 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.text}"
+
+
+def described(trained: Any, released: Any) -> str:
+    return f"was {json.dumps(trained)[:200]}, and is {json.dumps(released)[:200]}"

@@ -1,12 +1,13 @@
 """Runs a model on the witness's probes, and compares what it makes of them."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from weightship.client.witness import passes
+from weightship.client.witness import passes, probes
 from weightship.targets.reference.rounding import precision_of, relative_error
 from weightship.targets.reference.witness.findings import Finding
 from weightship.weights.witness import Pass, SmallModule, Witness
@@ -18,6 +19,10 @@ _FINEST_STEP = 2.0**-13  # In float32, kernels differ by more than its own step.
 _CURVE_ERROR = 2.0**-10  # GELU's approximations are within this of each other.
 _MANY_CLASSES = 16
 _MASKED = 1e4
+
+
+class OtherInputs(Exception):
+    """A probe's inputs are not those that the recorder makes for this model."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +72,31 @@ def _small_share(sample: SmallModule, twin: dict[str, Any]) -> float:
 
 
 def run(model: Any, probe: Pass) -> tuple[torch.Tensor, list[dict[str, Any]]]:
-    """The answer, and the samples of the blocks."""
-    inputs = {name: given.model_dump() for name, given in probe.inputs.items()}
+    """Returns the answer, and the samples of the blocks. Raises OtherInputs."""
+    inputs = {
+        name: given.model_dump(mode="json", exclude_defaults=True)
+        for name, given in probe.inputs.items()
+    }
+    if not _are_made_for(model, probe.method, inputs):
+        raise OtherInputs
     call = model if probe.method == "forward" else getattr(model, probe.method)
     return passes.run(call, model, probe.method, inputs, is_isolating=probe.is_isolating)
+
+
+def _are_made_for(model: Any, method: str, inputs: probes.Inputs) -> bool:
+    """The model decides the shapes, so a witness cannot make a pass larger than a usual one."""
+    (ids,) = (inputs.get("input_ids") or inputs.get("decoder_input_ids") or {}).get("ids", [[]])
+    with contextlib.suppress(Exception):  # No probe can be made for this model.
+        rows = getattr(model.config.get_text_config(decoder=True), "vocab_size", 0)
+        if len(ids) > probes.max_tokens(model) or any(index >= rows for index in ids):
+            return False
+        if method == "forward":
+            return inputs == probes.main_inputs(model, ids) and {"ids": [[]]} not in inputs.values()
+        own = dict(probes.tower_inputs(model))[method]
+        # Versions of transformers differ in whether a tower is told the size of its image.
+        size = {"image_sizes": {"ids": [own.get("pixel_values", {}).get("noise", [])[2:]]}}
+        return size | inputs == size | own
+    return False
 
 
 def has_the_same_blocks(probe: Pass, blocks: list[dict[str, Any]]) -> bool:

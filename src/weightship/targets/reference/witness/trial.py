@@ -16,8 +16,9 @@ from weightship.model.lora.edits import Layers
 from weightship.model.plan import Plan
 from weightship.model.runtime import runtime_tensors
 from weightship.model.vocab_size import vocabulary_axes
+from weightship.progress import counted
 from weightship.targets.reference.live import Pair
-from weightship.targets.reference.witness import outputs, settings
+from weightship.targets.reference.witness import outputs
 from weightship.targets.reference.witness.findings import Finding
 from weightship.targets.reference.witness.outputs import Distance
 from weightship.targets.reference.witness.weights import Allowances, Comparison
@@ -35,17 +36,15 @@ class Trial:
     """What was found.
 
     Attributes:
-        outputs: Of settings, small modules, blocks and answers, in the order of the model.
+        outputs: Of small modules, blocks and answers, in the order of the model.
         distance: Of the answer to the plain probe. None if that was not run.
-        skipped: Why some outputs were not compared.
-        settings: Those of the config that differ, which may explain a fault.
+        skipped: Why some tensors or outputs were not compared.
     """
 
     weights: list[Finding]
     outputs: list[Finding]
     distance: Distance | None
     skipped: list[str]
-    settings: dict[str, tuple[Any, Any]]
 
     @property
     def faults(self) -> list[Finding]:
@@ -66,24 +65,31 @@ def weight_comparison(witness: Witness, plan: Plan, pair: Pair) -> Comparison:
 
 
 def try_release(
-    witness: Witness, plan: Plan, pair: Pair, passes: Sequence[Answering] = ()
+    witness: Witness,
+    plan: Plan,
+    pair: Pair,
+    comparison: Comparison,
+    passes: Sequence[Answering] = (),
 ) -> Trial:
     """`pair.release` is the model on trial. Its outputs are not compared if its weights are wrong.
 
-    `passes` run it on each of the witness's probes, if they have been set up already.
+    `comparison` is of its weights. `passes` run it on each of the witness's probes, if they have
+    been set up already.
     """
     model = pair.release
-    weights = list(weight_comparison(witness, plan, pair).findings())
-    differing = settings.differing_settings(witness, model.config)
+    weights = comparison.findings
     if any(finding.is_fault for finding in weights):
-        return Trial(weights, [], None, [], differing)
+        return Trial(weights, [], None, [])
 
-    findings = [*settings.long_range_findings(differing)]
-    findings += outputs.small_module_findings(witness, model)
+    findings = list(outputs.small_module_findings(witness, model))
     skipped = [f"training could not run a probe: {reason}" for reason in witness.failures]
-    if any(isinstance(scheme, EightBits) for scheme in witness.quantisations):
+    if names := comparison.uncompared():
+        skipped.append(
+            f"transformers rearranges {counted(len(names), 'tensor')}, such as {names[0]}"
+        )
+    if has_8_bits(witness):
         skipped.append("8-bit layers round their inputs too, which nothing here repeats")
-        return Trial(weights, findings, None, skipped, differing)
+        return Trial(weights, findings, None, skipped)
 
     step = _coarsest_step(witness, pair)
     as_in_training(model, witness)
@@ -91,7 +97,11 @@ def try_release(
     version, distance = witness.libraries.get("transformers"), None
     probes = zip(witness.passes, passes, strict=True)
     for probe, run in sorted(probes, key=lambda each: not each[0].is_isolating):
-        answer, blocks = run()
+        try:
+            answer, blocks = run()
+        except outputs.OtherInputs:
+            findings.append(Finding(probe.method, "took other inputs in training than it does now"))
+            continue
         if outputs.has_the_same_blocks(probe, blocks):
             findings += outputs.block_findings(probe, blocks, step)
         elif version != transformers.__version__:
@@ -105,15 +115,20 @@ def try_release(
         found = outputs.distance(probe, answer, _first_new_id(plan, pair))
         findings.append(outputs.answer_finding(probe, found, step))
         distance = distance if probe.is_isolating else found
-    return Trial(weights, findings, distance, skipped, differing)
+    return Trial(weights, findings, distance, skipped)
+
+
+def has_8_bits(witness: Witness) -> bool:
+    return any(isinstance(scheme, EightBits) for scheme in witness.quantisations)
 
 
 def distance_of_release(witness: Witness, plan: Plan, pair: Pair) -> Distance | None:
     plain: list[Pass] = [probe for probe in witness.passes if not probe.is_isolating]
-    if not plain:
-        return None
-    answer = outputs.run(pair.release, plain[0])[0]
-    return outputs.distance(plain[0], answer, _first_new_id(plan, pair))
+    with contextlib.suppress(outputs.OtherInputs):
+        if plain:
+            answer = outputs.run(pair.release, plain[0])[0]
+            return outputs.distance(plain[0], answer, _first_new_id(plan, pair))
+    return None
 
 
 def own_adapters(plan: Plan) -> tuple[Adapter, ...]:

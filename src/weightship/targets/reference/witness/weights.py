@@ -1,8 +1,9 @@
-"""Compares the witness's samples of each weight with a model's, allowing only for rounding."""
+"""Compares the witness's samples and sketch of each weight with a model's, but for rounding."""
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,12 +11,14 @@ import torch
 from weightship.client.witness.weights import Weight, scale_of, weights_of
 from weightship.model.architecture import Architecture
 from weightship.model.witnessed import witness_layout
+from weightship.progress import counted
 from weightship.targets.reference.rounding import (
     precision_of,
     relative_error,
     rounding,
 )
 from weightship.targets.reference.witness.findings import Finding
+from weightship.targets.reference.witness.sketches import Mismatch, Sketcher, mismatch
 from weightship.weights.witness import EightBits, FourBits, WeightSample, Witness
 
 _FLOAT32_SLACK = 2.0**-18  # Of a tensor's largest value.
@@ -65,7 +68,8 @@ class _Place:
 class Comparison:
     """The weights of `subject` against the witness.
 
-    `source` only narrows the bound, by showing how the base was rounded, and names causes.
+    `source` narrows the bound, by showing how the base was rounded, and names causes. It also
+    stands in for the rows that the recipe gave to new tokens.
     """
 
     def __init__(
@@ -84,15 +88,41 @@ class Comparison:
         self._renamed = {stored: name for name, stored in layout.renamed.items()}
         self._parts = {part.name: (split, part) for split in layout.fused for part in split.parts}
         self._converted = {stored for sources in layout.sources.values() for stored in sources}
+        parts = {name: part for name, (_, part) in self._parts.items()}
+        new_rows = {
+            name: (axis, self._source[name])
+            for name, axis in allowances.vocabulary.items()
+            if name in self._source
+        }
+        self._sketcher = Sketcher(self._subject, parts, new_rows, allowances.tokens)
+        self._source_sketcher = Sketcher(self._source, parts, new_rows, allowances.tokens)
 
-    def findings(self) -> Iterator[Finding]:
-        """None for a tensor that transformers rearranges beyond what strides tell."""
+    def read_sketches(self) -> None:
+        """Reads the subject's weights in the model's order, as a pass beside the others."""
+        for sample in self._witness.weights:
+            place = self._place(sample)
+            if isinstance(place, _Place) and place.name not in self._allowances.vocabulary:
+                self._sketcher.sketch(sample, place.name)
+
+    @functools.cached_property
+    def findings(self) -> list[Finding]:
+        """One for each tensor, unless it is `uncompared` or of no use to the model."""
+        findings = []
         for sample in self._witness.weights:
             place = self._place(sample)
             if isinstance(place, Finding):
-                yield place
-            elif place and len(place.rows):
-                yield self._compare(sample, place)
+                findings.append(place)
+            elif place:
+                finding = self._compare(sample, place)
+                findings.append(
+                    finding if finding.is_fault else self._by_rows(sample, place, finding)
+                )
+        return findings
+
+    def uncompared(self) -> list[str]:
+        """Names the tensors that transformers has rearranged too much for `findings` to cover."""
+        placed = {*self._renamed, *self._parts}
+        return sorted((self._converted - placed) | self._sketcher.unsketched())
 
     def has_the_base_as_quantised(self) -> bool:
         """Whether the source's weights are those that training decoded, as in a 4-bit base."""
@@ -132,12 +162,14 @@ class Comparison:
         return _Place(name, index[0][kept], columns[kept], kept)
 
     def _compare(self, sample: WeightSample, place: _Place) -> Finding:
+        if not len(place.rows):  # They all lie in rows that the recipe gave to new tokens.
+            return Finding(sample.name, "agrees", 0.0)
         weight, at = self._subject[place.name], (place.rows, place.columns)
         base = _finite(sample.base)[place.kept]
         update = base * 0 if sample.update is None else _finite(sample.update)[place.kept]
         found = stored = _finite(weight.base(*at))
         if weight.update:
-            found = stored + weight.update(*at)
+            found = stored + weight.update.at(*at)
         elif sample.update is not None and place.name in self._source:
             stored = _finite(self._source[place.name].base(*at))
 
@@ -161,6 +193,43 @@ class Comparison:
             return WeightFinding(sample.name, text, share)
         text, is_of_base = self._about_base(sample, place.name, relative_error(base, stored))
         return WeightFinding(sample.name, text, share, is_of_base)
+
+    def _by_rows(self, sample: WeightSample, place: _Place, of_samples: Finding) -> Finding:
+        """Compares every row of a weight whose samples agree."""
+        worst = self._mismatch(self._sketcher, sample, place)
+        if worst is None or worst.share <= 1:
+            return replace(of_samples, share=max(of_samples.share, worst.share if worst else 0))
+        others = f" and in {counted(worst.groups - 1, 'more place')}" if worst.groups > 1 else ""
+        text = f"differs in {worst.rows}{others}"
+        of_source = place.name in self._source and self._mismatch(
+            self._source_sketcher, sample, place
+        )
+        if of_source and of_source.share <= 1:
+            cause = "the inputs are right, so the release does not answer like its source"
+            return WeightFinding(sample.name, f"{text}: {cause}", worst.share)
+        if self._allowances.in_checkpoint.get(place.name):
+            cause = "a change after the save, or a damaged file"
+            return WeightFinding(sample.name, f"{text}: {cause}", worst.share)
+        cause = "a change in memory that was not saved with the adapter, or another base"
+        cause += ", or a damaged adapter" if sample.update is not None else ""
+        return WeightFinding(sample.name, f"{text}: {cause}", worst.share, not sample.is_trained)
+
+    def _mismatch(self, sketcher: Sketcher, sample: WeightSample, place: _Place) -> Mismatch | None:
+        if (sketch := sketcher.sketch(sample, place.name)) is None:
+            return None
+        base = found = _finite(sample.base)[place.kept]
+        if len(place.rows):
+            found = _finite(self._subject[place.name].base(place.rows, place.columns))
+        dtypes = [] if torch.equal(base, found) else [precision_of(base), precision_of(found)]
+        if sample.update is not None:
+            dtypes = [precision_of(base), precision_of(found), self._allowances.factors]
+        return mismatch(
+            sample,
+            sketch,
+            sketcher.row_length(sample, place.name),
+            rounding=max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0),
+            is_quantised=self._witness.quantisation_of(sample) is not None,
+        )
 
     def _is_same(self, sample: WeightSample, base: torch.Tensor, stored: torch.Tensor) -> bool:
         scheme = self._witness.quantisation_of(sample)

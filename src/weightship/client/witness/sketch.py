@@ -1,0 +1,114 @@
+"""A sketch of a matrix: a few sums for each group of rows, to which every element contributes.
+
+Each sum weighs an element by a seeded factor of its row and one of its column. Rounding errors
+mostly cancel in such a sum, so a changed row stands out from them. The sums are linear, so those
+of an adapter's update can be added to those of its base. All of this is part of a witness's format.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch.nn import functional
+
+from .file import SUMS_PER_GROUP
+from .seeds import noise
+
+_TILE_ELEMENTS = 1 << 19
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+@dataclass(frozen=True)
+class RowSums:
+    """What one reading of a matrix yields for each of its rows.
+
+    Attributes:
+        products: The matrix times `column_factors`.
+        squares: The sum of each row's squared elements.
+        precision: The coarsest float type that holds every element.
+    """
+
+    products: torch.Tensor
+    squares: torch.Tensor
+    precision: torch.dtype
+
+    def __getitem__(self, rows: slice) -> "RowSums":
+        return replace(self, products=self.products[rows], squares=self.squares[rows])
+
+    def followed_by(self, other: "RowSums", start: int) -> "RowSums":
+        """Takes the rows from `start` on from `other`."""
+        return RowSums(
+            torch.cat([self.products[:start], other.products[start:]]),
+            torch.cat([self.squares[:start], other.squares[start:]]),
+            min(self.precision, other.precision, key=_FLOATS.index),
+        )
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """The weighted sums, and the sum of squares, of each `group` consecutive rows."""
+
+    sums: torch.Tensor
+    squares: torch.Tensor
+    precision: torch.dtype
+    group: int
+
+    def in_groups_of(self, group: int) -> "Sketch":
+        """Adds up neighbouring groups. `group` is a multiple of the present size."""
+        count = min(group // self.group, len(self.sums))
+        spare = -len(self.sums) % count
+        sums = functional.pad(self.sums, (0, 0, 0, spare)).view(-1, count, SUMS_PER_GROUP)
+        squares = functional.pad(self.squares, (0, spare)).view(-1, count)
+        return Sketch(sums.sum(1), squares.sum(1), self.precision, group)
+
+
+def sketch_of(rows: RowSums, group: int) -> Sketch:
+    sums = rows.products * _factors("rows", len(rows.products))
+    return Sketch(sums, rows.squares, rows.precision, 1).in_groups_of(group)
+
+
+def column_factors(width: int) -> torch.Tensor:
+    return _factors("columns", width)
+
+
+def rows_per_tile(width: int) -> int:
+    return max(_TILE_ELEMENTS // width, 1)
+
+
+def tiles_of(matrix: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Cuts a matrix into tiles that fit a processor's cache, or are worth an accelerator's call."""
+    return iter(matrix.split(rows_per_tile(matrix.shape[1]) * (1 if matrix.is_cpu else 16)))
+
+
+def row_sums(
+    tiles: Iterable[torch.Tensor], width: int, dtype: torch.dtype = torch.float64
+) -> RowSums:
+    """Reads a matrix that comes in tiles of whole rows, and multiplies them in `dtype`.
+
+    A trainer may let float32 products round their inputs, which only bfloat16 values survive.
+    """
+    factors, fitting = column_factors(width).T.contiguous(), list(_FLOATS)
+    products, squares = [], []
+    for tile in tiles:
+        fitting = [each for each in fitting if _fits(tile, each)]
+        needs_no_more = tile.dtype == torch.bfloat16 or tile.device.type == "mps"
+        wide = tile.to(torch.float32 if needs_no_more else dtype)
+        factors = factors.to(wide)
+        products.append(functional.linear(wide, factors).float())
+        squares.append(torch.linalg.vector_norm(wide, dim=1).float())
+    return RowSums(torch.cat(products).cpu(), torch.cat(squares).cpu().square(), fitting[0])
+
+
+def _fits(tile: torch.Tensor, dtype: torch.dtype) -> bool:
+    # float16 counts only if bfloat16 does not fit, so a bfloat16 tile need not be looked at.
+    is_plain = dtype == torch.float32 or tile.dtype in (dtype, torch.bfloat16)
+    return is_plain or torch.equal(tile.to(dtype).to(tile.dtype), tile)
+
+
+def _factors(seed: str, count: int) -> torch.Tensor:
+    """Makes factors of either sign, from 1/2 to 1 in size: none is so small as to hide a change.
+
+    bfloat16 holds them exactly, and those of a smaller count are the start of a larger one's.
+    """
+    draws = noise(f"sketch {seed}", (count, SUMS_PER_GROUP)) / 4
+    return draws + torch.full_like(draws, 0.5).copysign(draws)
