@@ -1,4 +1,4 @@
-"""What each quantised type costs real models, beside the type's default limit.
+"""Measures what each quantised type costs real models. The default limits come from these figures.
 
     python -m benchmarks.quantised_quality [--only gguf|compressed|mlx] [MODEL ...]
 
@@ -27,6 +27,7 @@ from weightship.weights.checkpoint import open_checkpoint
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "openai-community/gpt2",
     "distilbert/distilgpt2",
 )
