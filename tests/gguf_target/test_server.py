@@ -42,6 +42,7 @@ def releases(base, light_adapter, tmp_path_factory):
             "base": kit.release(base, folder / "base/out", types),
             "light": kit.release(light_adapter, folder / "light/out", types),
         }
+        patch.setattr(ollama, "find_ollama", kit.ollama)  # Without it, a release is held.
         for seed, name in enumerate(("first", "second")):
             tiny.save_adapter(folder / name, base, size=0.03, seed=seed)
             made[name] = kit.release(folder / name, types=types, **live)
