@@ -1,6 +1,7 @@
 """Immutable values that Prefect passes between tasks without looking inside."""
 
-from typing import Any, Self, dataclass_transform
+import inspect
+from typing import Any, ClassVar, Self, dataclass_transform, get_origin
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -11,11 +12,26 @@ class Opaque:
     A plain object it knows by identity alone, and that is enough to draw the run's graph.
     """
 
+    _fields: ClassVar[frozenset[str]] = frozenset()
+
+    def __init_subclass__(cls) -> None:
+        declared = inspect.get_annotations(cls).items()
+        cls._fields |= {name for name, kind in declared if get_origin(kind) is not ClassVar}
+
     def __init__(self, **fields: Any) -> None:
+        kind = type(self)
+        if unknown := sorted(fields.keys() - kind._fields):
+            raise TypeError(f"A {kind.__name__} has no field {', '.join(unknown)}.")
+        if missing := sorted(n for n in kind._fields - fields.keys() if not hasattr(kind, n)):
+            raise TypeError(f"A {kind.__name__} needs a value for {', '.join(missing)}.")
         vars(self).update(fields)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"A {type(self).__name__} cannot be changed.")
 
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError(f"A {type(self).__name__} cannot be changed.")
+
     def replace(self, **fields: Any) -> Self:
-        return type(self)(**vars(self) | fields)
+        """Returns a copy with other values in these fields, and with no cached property."""
+        return type(self)(**{name: getattr(self, name) for name in self._fields} | fields)

@@ -106,7 +106,7 @@ def test_an_old_witness_catches_other_weights(checkpoint, damaged):
         torch.neg_(tensors["model.layers.0.mlp.down_proj.weight"])
 
     tiny.edit_tensors(Path(damaged, "model.safetensors"), negate)
-    with pytest.raises(weightship.Error, match="down_proj.weight: is unrelated"):
+    with pytest.raises(weightship.Error, match=r"down_proj\.weight: is unrelated"):
         tiny.release(checkpoint, "new")
     assert not Path("new").exists()
 
