@@ -160,3 +160,29 @@ def test_stats_names_the_record_on_which_the_template_loops(tmp_path, impatient)
     dataset.write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
     with pytest.raises(weightship.InputError, match=r"Record 3: .* probably loops"):
         weightship.stats(dataset, model)
+
+
+@pytest.mark.parametrize(
+    "condition", ["true", "tools", "messages[0].role == 'system'", "messages[-1].role == 'tool'"]
+)
+def test_a_template_that_loops_on_an_ordinary_request_is_not_released(
+    condition, tmp_path, impatient
+):
+    model = model_with(f"{{% if {condition} %}}{FOREVER}{{% endif %}}{PLAIN}", tmp_path / "model")
+    with pytest.raises(weightship.InputError, match=r"(?s)cannot be served.*probably loops"):
+        tiny.release(model, tmp_path / "release", verify={"behaviour": False})
+    assert not (tmp_path / "release").exists()
+
+
+def test_a_named_template_is_tried_too_and_the_recipe_can_replace_a_faulty_one(tmp_path, impatient):
+    model = tiny.save_base(tmp_path / "model")
+    (model / "chat_template.jinja").unlink()
+    named = [{"name": "default", "template": PLAIN}, {"name": "tool_use", "template": FOREVER}]
+    tiny.edit_json(model / "tokenizer_config.json", chat_template=named)
+    with pytest.raises(weightship.InputError, match="probably loops"):
+        tiny.release(model, tmp_path / "release")
+
+    (tmp_path / "mended.jinja").write_text(PLAIN)
+    looping = model_with(FOREVER, tmp_path / "looping")
+    vocab = {"chat_template": tmp_path / "mended.jinja"}
+    assert tiny.release(looping, tmp_path / "release", vocab=vocab).status == "published"

@@ -9,6 +9,7 @@ from weightship.model.readers.base_tokenizer import with_base_files
 from weightship.model.readers.config import with_older_keys
 from weightship.model.readers.head import with_readable_head
 from weightship.model.readers.towers import with_older_tower_names
+from weightship.model.vocabulary.templates import check_templates_end
 from weightship.model.vocabulary.tokenizer import has_tokenizer
 from weightship.weights.tokenizer_json import TOKENIZER_JSON
 
@@ -36,6 +37,7 @@ def restate_tokenizer(plan: Plan) -> Plan:
 
 
 def restate_model(plan: Plan) -> Plan:
+    check_templates_end(plan.release.model)
     if plan.release.adapters:
         return plan  # Its readers take the base's config.
     model, of_head = with_readable_head(plan.release.model)
