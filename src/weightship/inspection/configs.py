@@ -55,4 +55,6 @@ def read_options(written: Any, folder: Path, label: str) -> dict[str, Any]:
             "a release's recipe has no such key"
         )
     options = {key: value for key, value in written.items() if key != "flow"}
-    return validate(_CONFIGS[flow], options, folder, label).model_dump()
+    arguments = validate(_CONFIGS[flow], options, folder, label).model_dump()
+    # A flow's report and errors are kept by the Prefect server, for everyone who can open it.
+    return arguments | ({"may_quote": False} if flow == "stats" else {})

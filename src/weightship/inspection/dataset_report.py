@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from weightship.inspection.datasets.quoting import quoted
 from weightship.inspection.layout import Section, figure
 
 _BAR_WIDTH = 40
@@ -46,12 +47,14 @@ def dataset_sections(figures: dict[str, Any]) -> Iterator[Section]:
             [(token, figure(uses[token])) for token in rarest],
         )
     if fields := figures.get("uncounted_fields"):
-        counts = [(name, figure(count)) for name, count in fields.items()]
+        # Quoted here too, since the records of releases by 0.2.0 hold text.
+        counts = [(quoted(name), figure(count)) for name, count in fields.items()]
         yield Section("Text that is not counted", columns=("field", "records"), rows=counts)
     for title, key in (("Bad records, left out", "bad_records"), ("Oddities, counted", "oddities")):
         if figures[key]:
             rows = [
-                (f["kind"], figure(f["count"]), _numbers(f), f["example"]) for f in figures[key]
+                (f["kind"], figure(f["count"]), _numbers(f), quoted(f["example"]))
+                for f in figures[key]
             ]
             yield Section(title, columns=("what", "count", "records", "first example"), rows=rows)
 

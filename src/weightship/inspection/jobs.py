@@ -122,27 +122,31 @@ def stats(
     chat_template: bool = True,
     out: str | None = None,
     plot: str | None = None,
+    may_quote: bool = True,
 ) -> Findings:
+    """Measures a dataset. `may_quote` lets findings and errors show the dataset's text."""
     from weightship.inspection.datasets import statistics
     from weightship.inspection.datasets.conversations import read_conversations
     from weightship.inspection.datasets.opening import open_dataset
+    from weightship.inspection.datasets.quoting import quoting
     from weightship.inspection.datasets.tokenizer import open_tokenizer
 
-    file = open_dataset(dataset)
-    read_conversations(file)  # Refuses what is no dataset before a tokenizer is fetched.
-    with _picture(plot, [file]) as figure, table_rows(out, statistics.COLUMNS, [file]) as add:
-        found = statistics.measure(
-            file,
-            open_tokenizer(tokenizer),
-            max_length=max_length,
-            chat_template=chat_template,
-            add_row=add,
-        )
-        if figure:
-            from weightship.inspection.plots import draw_histogram
+    with quoting(may_quote):
+        file = open_dataset(dataset)
+        read_conversations(file)  # Refuses what is no dataset before a tokenizer is fetched.
+        with _picture(plot, [file]) as figure, table_rows(out, statistics.COLUMNS, [file]) as add:
+            found = statistics.measure(
+                file,
+                open_tokenizer(tokenizer),
+                max_length=max_length,
+                chat_template=chat_template,
+                add_row=add,
+            )
+            if figure:
+                from weightship.inspection.plots import draw_histogram
 
-            draw_histogram(figure, found)
-    return Findings(found, tuple(dataset_sections(found)))
+                draw_histogram(figure, found)
+        return Findings(found, tuple(dataset_sections(found)))
 
 
 def _picture(target: str | None, inputs: Iterable[File]) -> AbstractContextManager[Any]:

@@ -11,6 +11,7 @@ from weightship.errors import first_line
 from weightship.inspection.datasets.conversations import BadRecord, Conversation
 from weightship.inspection.datasets.counting import TokenCounter
 from weightship.inspection.datasets.messages import PROMPTS, RESPONSE, Message
+from weightship.inspection.datasets.quoting import quoted
 
 BATCH_CHARACTERS = 1 << 19
 BATCH_RECORDS = 2000
@@ -131,10 +132,10 @@ def _render(tokenizer: Any | None, record: Conversation) -> Rendered:
         except TemplateOverLimit as error:
             raise TemplateOverLimit(f"Record {record.number:,}: {error}") from None
         except (ChatRejected, UnicodeEncodeError) as error:
-            return [], {"refused by the chat template": first_line(error)}
+            return [], {"refused by the chat template": quoted(first_line(error))}
         texts.append(text)
         if role := _first_left_out(messages, text):
-            oddities["text left out or changed by the chat template"] = role
+            oddities["text left out or changed by the chat template"] = quoted(role)
     return texts, oddities
 
 

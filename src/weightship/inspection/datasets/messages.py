@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from weightship.inspection.datasets.quoting import quoted
+
 Message = dict[str, Any]
 
 USER, RESPONSE, SYSTEM = "user", "assistant", "system"
@@ -43,7 +45,7 @@ class Notes:
     def leave_out(self, fields: dict[str, Any], used: Collection[str], label: str = "{}") -> None:
         for key, value in fields.items():
             if key not in used and _holds_text(value):
-                self.uncounted.add(label.format(key))
+                self.uncounted.add(label.format(quoted(str(key))))
 
 
 def to_message(turn: Any, notes: Notes) -> Message:
@@ -98,7 +100,7 @@ def parsed(value: Any) -> Any:
 
 
 def sample(value: object) -> str:
-    return repr(value)[:80]
+    return quoted(repr(value)[:80])
 
 
 def _text_of(part: dict[str, Any], notes: Notes) -> str:

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from weightship.errors import InputError, first_line
 from weightship.inspection.datasets.layouts import KEY_GROUPS, RECORD_KEYS
+from weightship.inspection.datasets.quoting import quoted
 from weightship.inspection.datasets.tables import (
     COLUMNAR,
     MAX_RECORD_CHARACTERS,
@@ -61,7 +62,7 @@ def read_records(file: File, further: Collection[str] = ()) -> Iterator[tuple[in
         else:
             yield from enumerate(_Values(text, file.label).records(), start=1)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        raise damaged(file, error) from error
+        raise damaged(file, error) from None
 
 
 def _encoding_of_table(binary: IO[bytes]) -> str:
@@ -99,7 +100,8 @@ def _lines(text: IO[str]) -> Iterator[tuple[int, Any]]:
 
 def _unparsed(error: Exception) -> Unparsed:
     if isinstance(error, json.JSONDecodeError):
-        return Unparsed(f"{error.msg}: {error.doc[max(error.pos - 20, 0) : error.pos + 20]!r}")
+        near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+        return Unparsed(f"{error.msg}: {quoted(repr(near))}")
     return Unparsed("nested too deeply" if isinstance(error, RecursionError) else first_line(error))
 
 
@@ -126,7 +128,7 @@ class _Values:
                 continue
             value = self._take_value()
             if isinstance(value, str) and self._next_character() == ":":
-                value = Unparsed(f"the key {value[:40]!r} is in no object")
+                value = Unparsed(f"the key {quoted(repr(value[:40]))} is in no object")
             if isinstance(value, Unparsed):
                 yield from [value] * self._skip_damage()
                 in_array = in_array and bool(self._next_character())

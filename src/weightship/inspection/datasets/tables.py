@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from weightship.errors import InputError, first_line
 from weightship.inspection.datasets.layouts import READ_KEYS, RECORD_KEYS, TURN_LISTS
+from weightship.inspection.datasets.quoting import quoted
 from weightship.storage.files import File
 
 MAX_RECORD_CHARACTERS = 64 << 20
@@ -26,9 +27,9 @@ class Unparsed:
 
 
 def damaged(file: File, error: Exception) -> InputError:
-    return InputError(
-        f"{file.label} is truncated or damaged: {first_line(error)}.\nCopy or export it again."
-    )
+    """Returns the error to raise `from None`, since a library's own may quote the file."""
+    why = quoted(first_line(error))
+    return InputError(f"{file.label} is truncated or damaged: {why}.\nCopy or export it again.")
 
 
 def columnar_rows(file: File, further: Collection[str]) -> Iterator[Any]:
@@ -50,7 +51,7 @@ def columnar_rows(file: File, further: Collection[str]) -> Iterator[Any]:
                 batch.validate(full=True)  # Arrow trusts a stream's offsets.
                 yield from (row | unread for row in batch.to_pylist())
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise damaged(file, error) from error
+        raise damaged(file, error) from None
 
 
 def _columns(schema: Any, further: Collection[str], label: str) -> tuple[list[str], dict[str, str]]:
@@ -64,7 +65,9 @@ def _columns(schema: Any, further: Collection[str], label: str) -> tuple[list[st
 
 
 def _no_column(label: str, wanted: Collection[str], found: str) -> InputError:
-    return InputError(f"{label} has none of the columns {', '.join(wanted)}. It has: {found}.")
+    return InputError(
+        f"{label} has none of the columns {', '.join(wanted)}. It has: {quoted(found)}."
+    )
 
 
 def delimited_rows(

@@ -1,0 +1,27 @@
+"""The one way by which a dataset's text gets into a finding or an error.
+
+Training data may be private, while releases, registries and Prefect's pages are shared. So text is
+withheld, unless the report goes straight to the person who asked for it.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+WITHHELD = "(withheld)"
+
+_may_quote: ContextVar[bool] = ContextVar("may_quote", default=False)
+
+
+@contextlib.contextmanager
+def quoting(is_allowed: bool) -> Iterator[None]:
+    token = _may_quote.set(is_allowed)
+    try:
+        yield
+    finally:
+        _may_quote.reset(token)
+
+
+def quoted(text: str) -> str:
+    """Returns text that comes from a dataset, or may hold some, if it may be shown."""
+    return text if _may_quote.get() or not text else WITHHELD
