@@ -1,20 +1,25 @@
 """A locked, hidden folder beside the output, in which a release is built.
 
-The lock is a kernel file lock, so it dies with its process, and holds between hosts on a disk
-that supports locks (NFS, Lustre, CephFS). Whoever can take a workspace's lock may clear it.
+The lock is a kernel file lock, so it dies with its process, and whoever can take the lock of one
+of this host's workspaces may clear it. Between hosts the lock may not hold. So each host works in
+a folder of its own, PURPOSE@HOST, and goes by the heartbeat of another host's (see `hosts`).
 """
 
 import contextlib
 import errno
 import fcntl
 import hashlib
+import itertools
 import logging
 import os
+import random
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from weightship.errors import InputError
+from weightship.storage import hosts
 
 PREFIX = ".weightship-work-"
 _LOCK = "lock"
@@ -30,20 +35,13 @@ def workspace(root: Path, purpose: str) -> Iterator[Path]:
 
     Afterwards nothing of it is left, not even the parent folders that had to be made.
     """
-    folder = root / (PREFIX + hashlib.sha256(os.fsencode(purpose)).hexdigest()[:16])
-    made = [parent for parent in folder.parents if not os.path.lexists(parent)]
+    shared = root / (PREFIX + hashlib.sha256(os.fsencode(purpose)).hexdigest()[:16])
+    made = [parent for parent in shared.parents if not os.path.lexists(parent)]
     try:
-        lock = _lock(folder, wait=False)
-        if lock is None:
-            _log.info("Waiting for another run that writes to %s", root)
-            lock = _lock(folder, wait=True)
-        assert lock is not None
-        try:
-            _clear(folder)
-            _sweep(root, besides=folder)
+        # Where locks hold between hosts, the first lock decides, even if its run is suspended.
+        with _holding(shared), _own_folder(shared) as folder:
+            _sweep(root, besides=(shared, folder))
             yield folder
-        finally:
-            _give_up(folder, lock)
     except OSError as error:
         raise _explain(root, error) from error
     finally:
@@ -54,7 +52,7 @@ def workspace(root: Path, purpose: str) -> Iterator[Path]:
 
 def restore_replaced(root: Path) -> None:
     if any(root.glob(f"{PREFIX}*/{_REPLACED}")):
-        _sweep(root, besides=root)
+        _sweep(root, besides=())
 
 
 def move_into_place(built: Path, target: Path, *, replacing: bool) -> None:
@@ -87,6 +85,48 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+@contextlib.contextmanager
+def _holding(folder: Path) -> Iterator[int]:
+    """Locks and empties the folder, and removes it afterwards. Yields the open lock file."""
+    lock = _lock(folder, wait=False)
+    if lock is None:
+        _log.info("Waiting for another run that writes to %s", folder.parent)
+        lock = _lock(folder, wait=True)
+    assert lock is not None
+    try:
+        with contextlib.suppress(FileNotFoundError):  # As in `_give_up`.
+            _clear(folder)
+        yield lock
+    finally:
+        _give_up(folder, lock)
+
+
+@contextlib.contextmanager
+def _own_folder(shared: Path) -> Iterator[Path]:
+    """Holds this host's folder for the purpose, once no other host's run has one.
+
+    Each run shows its folder first and looks for others then, so two cannot miss each other.
+    """
+    folder = shared.with_name(f"{shared.name}@{hosts.this_host()}")
+    for attempt in itertools.count():
+        with _holding(folder) as lock, hosts.heartbeat(lock):
+            others = (each for each in shared.parent.glob(f"{shared.name}@*") if each != folder)
+            if not any(map(_is_in_use, others)):
+                yield folder
+                return
+        if attempt == 0:
+            _log.info("Waiting for a run on another host that writes to %s", shared.parent)
+        # Two runs that saw each other return at different times. Both may have the same seed.
+        time.sleep(random.SystemRandom().uniform(0.2, 2))
+
+
+def _is_in_use(folder: Path) -> bool:
+    try:
+        return hosts.is_alive(folder / _LOCK)
+    except FileNotFoundError:
+        return False
+
+
 def _lock(folder: Path, *, wait: bool) -> int | None:
     while True:
         try:
@@ -110,19 +150,27 @@ def _lock(folder: Path, *, wait: bool) -> int | None:
         os.close(descriptor)
 
 
-def _sweep(root: Path, besides: Path) -> None:
-    for folder in root.glob(PREFIX + "*"):
+def _sweep(root: Path, besides: tuple[Path, ...]) -> None:
+    for folder in set(root.glob(PREFIX + "*")).difference(besides):
         # Another user's leftovers may not be ours to remove, and are not in our way.
         with contextlib.suppress(OSError):
-            if folder != besides and (lock := _lock(folder, wait=False)) is not None:
+            is_foreign = folder.name.partition("@")[2] not in ("", hosts.this_host())
+            if is_foreign and not hosts.is_abandoned(folder / _LOCK):
+                if not _is_in_use(folder):
+                    _put_back(folder)
+            elif (lock := _lock(folder, wait=False)) is not None:
                 _give_up(folder, lock)
 
 
-def _clear(folder: Path) -> None:
+def _put_back(folder: Path) -> None:
     if (folder / _REPLACED).exists() and (folder / _REPLACED_FROM).exists():
         target = folder.parent / os.fsdecode((folder / _REPLACED_FROM).read_bytes())
         if not os.path.lexists(target):
             (folder / _REPLACED).rename(target)
+
+
+def _clear(folder: Path) -> None:
+    _put_back(folder)
     # The note goes first, so that a half-deleted release is never put back.
     (folder / _REPLACED_FROM).unlink(missing_ok=True)
     for entry in folder.iterdir():
@@ -134,8 +182,10 @@ def _clear(folder: Path) -> None:
 
 def _give_up(folder: Path, lock: int) -> None:
     try:
-        _clear(folder)
-        (folder / _LOCK).unlink()
+        # Where locks are local, another host may have removed the shared folder, which is empty.
+        with contextlib.suppress(FileNotFoundError):
+            _clear(folder)
+            (folder / _LOCK).unlink()
     finally:
         os.close(lock)
     with contextlib.suppress(OSError):  # The next run may have moved in already.
