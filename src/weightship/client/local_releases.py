@@ -4,6 +4,7 @@ Each is made by the `weightship` command in a process of its own, which leaves t
 libraries, memory and random state alone, and may belong to another environment.
 """
 
+import contextlib
 import json
 import logging
 import os
@@ -12,6 +13,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,6 +24,8 @@ from ..redaction import redacted
 
 _INTERRUPTED = (128 + signal.SIGINT, -signal.SIGINT, -signal.SIGTERM)
 _LINES_SHOWN = 20
+_POLL_SECONDS = 0.1
+_SECONDS_TO_STOP = 3
 
 _log = logging.getLogger(__name__)
 
@@ -45,15 +50,24 @@ class LocalReleases:
         self.paths: list[str] = []
         self._program = _program()
         self._queue: ThreadPoolExecutor | None = None
+        self._is_given_up = False
 
     def add(self, checkpoint: Path) -> None:
         self._queue = self._queue or ThreadPoolExecutor(1, "weightship")
         self._queue.submit(self._release, checkpoint, self._queue)
 
-    def wait(self) -> None:
+    def wait(self, give_up: Callable[[], bool]) -> None:
+        """Returns after the last release. Once `give_up` is true, it stops those that are left."""
         queue, self._queue = self._queue, None
-        if queue:
-            queue.shutdown()
+        if not queue:
+            return
+        closing = threading.Thread(target=queue.shutdown)
+        closing.start()
+        while closing.is_alive():
+            if give_up():
+                self._is_given_up = True
+            closing.join(_POLL_SECONDS)
+        self._is_given_up = False
 
     def command(self, checkpoint: Path) -> list[str]:
         # A recipe would read `${NAME}` as a variable.
@@ -63,14 +77,7 @@ class LocalReleases:
     def _release(self, checkpoint: Path, queue: ThreadPoolExecutor) -> None:
         command = self.command(checkpoint)
         try:
-            result = subprocess.run(
-                [*command, "--json"],
-                env=self._environment(),
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
+            result = self._run([*command, "--json"])
             if result.returncode in _INTERRUPTED:  # Ctrl-C reaches it too, and means all of them.
                 queue.shutdown(wait=False, cancel_futures=True)
             is_held = result.returncode == Held.exit_status and result.stdout
@@ -88,6 +95,29 @@ class LocalReleases:
             self.paths.append(path)
             held = ", but held it back as worse than the live one" if is_held else ""
             print(f"Released {checkpoint}{held}: {path}", flush=True)
+
+    def _run(self, command: list[str]) -> subprocess.CompletedProcess[str]:
+        """Runs the command to its end, unless the releases are given up first."""
+        if not self._is_given_up:
+            with subprocess.Popen(
+                command,
+                env=self._environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                errors="replace",
+            ) as process:
+                while not self._is_given_up:
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        output = process.communicate(timeout=_POLL_SECONDS)
+                        return subprocess.CompletedProcess(command, process.returncode, *output)
+                process.terminate()
+                try:
+                    process.communicate(timeout=_SECONDS_TO_STOP)
+                except subprocess.TimeoutExpired:
+                    process.kill()  # A release is whole or absent, wherever its run is killed.
+        raise InputError("The job has received SIGTERM.")
 
     def _environment(self) -> dict[str, str]:
         is_elsewhere = self._program[0] != sys.executable

@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..redaction import redacted
 from .address import split_login
 from .local_releases import LocalReleases, is_recipe_path
+from .preemption import SigtermWatch
 from .trigger import Run, trigger
 from .witness.callback import WitnessCallback, checkpoint_folder
 
@@ -23,6 +24,8 @@ _log = logging.getLogger(__name__)
 
 class ReleaseCallback(TrainerCallback):
     """Has checkpoints released by a recipe. It never stops training.
+
+    It releases nothing after a SIGTERM, and none of the trials of `hyperparameter_search`.
 
     Args:
         name: The recipe's name, as `weightship serve` or `weightship deploy` registered it.
@@ -58,11 +61,22 @@ class ReleaseCallback(TrainerCallback):
         self.runs: list[Run] = []
         self.releases = self._local.paths if self._local else []
         self._saved_step: int | None = None
+        self._sigterm = SigtermWatch()
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._sigterm.start()  # At each step, since the job may set its handler at any time.
+
+    on_init_end = on_step_begin
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._saved_step = None
+        self._sigterm.start()
+        if state.is_hyper_param_search and state.is_world_process_zero:
+            _log.warning("The trials of a search are not released. Train with the best settings.")
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if state.is_hyper_param_search:
+            return
         self._saved_step = state.global_step
         if self.witness:  # At every save, since any may turn out to be the best.
             self.witness.on_save(args, state, control, **given)
@@ -73,7 +87,7 @@ class ReleaseCallback(TrainerCallback):
         # The user's own save_model() comes after the last hook, so a checkpoint is asked for.
         # Every rank asks, because sharded models are saved by all of them.
         is_over = control.should_training_stop or state.global_step >= state.max_steps
-        is_wanted = self.when == "final" and not _best_checkpoint(args, state)
+        is_wanted = self._wants_final(state) and not _best_checkpoint(args, state)
         if is_over and is_wanted and self._saved_step != state.global_step:
             control.should_save = True
 
@@ -81,10 +95,28 @@ class ReleaseCallback(TrainerCallback):
     on_evaluate = on_epoch_end
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self.when == "final" and state.is_world_process_zero:
-            self._send_final(args, state)
-        if self._local:
-            self._local.wait()
+        try:
+            if self._wants_final(state) and state.is_world_process_zero:
+                self._send_final(args, state)
+            elif self.when == "final" and self._is_cut_short(state) and state.is_world_process_zero:
+                _log.warning(
+                    "SIGTERM stopped training at step %d of %d, so there is no final model. "
+                    "Resume the training, or release its newest checkpoint with:\n  %s",
+                    state.global_step,
+                    state.max_steps,
+                    self._command(Path(args.output_dir, "checkpoint-*").absolute()),
+                )
+            if self._local:
+                self._local.wait(give_up=lambda: self._sigterm.has_come)
+        finally:
+            self._sigterm.stop()
+
+    def _wants_final(self, state: Any) -> bool:
+        is_result = not (state.is_hyper_param_search or self._is_cut_short(state))
+        return self.when == "final" and is_result
+
+    def _is_cut_short(self, state: Any) -> bool:
+        return self._sigterm.has_come and state.global_step < state.max_steps
 
     def _send_final(self, args: Any, state: Any) -> None:
         last = checkpoint_folder(args, state)
@@ -99,21 +131,27 @@ class ReleaseCallback(TrainerCallback):
             )
 
     def _send(self, checkpoint: Path) -> None:
+        if self._sigterm.has_come:  # The time that is left is for the job's own checkpoint.
+            self._warn_unsent(checkpoint, "The job has received SIGTERM.")
+            return
         if self._local:
             self._local.add(checkpoint)
             return
         try:
             run = trigger(self.name, checkpoint, api_url=self.api_url, patience=_PATIENCE_SECONDS)
         except Exception as error:  # No fault of ours is worth a training run.
-            _log.warning(
-                "%s was not sent for release. %s\nTo send it later:\n  %s",
-                checkpoint,
-                redacted(str(error)),
-                self._command(checkpoint),
-            )
+            self._warn_unsent(checkpoint, redacted(str(error)))
         else:
             self.runs.append(run)
             print(f"Sent {checkpoint} for release: {run.url}", flush=True)
+
+    def _warn_unsent(self, checkpoint: Path, why: str) -> None:
+        _log.warning(
+            "%s was not sent for release. %s\nTo send it later:\n  %s",
+            checkpoint,
+            why,
+            self._command(checkpoint),
+        )
 
     def _command(self, checkpoint: Path) -> str:
         if self._local:

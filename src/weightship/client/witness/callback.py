@@ -10,6 +10,8 @@ from transformers import TrainerCallback
 class WitnessCallback(TrainerCallback):
     """Writes `witness.safetensors` into each checkpoint. It never stops training.
 
+    The trials of `hyperparameter_search` get none.
+
     Args:
         tokenizer: Default: the Trainer's `processing_class`.
         prompts: Texts to probe with, in place of the built-in ones. They are kept in the file.
@@ -22,6 +24,8 @@ class WitnessCallback(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         from .recording import record_witness
 
+        if state.is_hyper_param_search:  # A trial saves in a folder that callbacks are not told.
+            return
         record_witness(
             given.get("model"),  # type: ignore[arg-type]
             self.tokenizer or given.get("processing_class"),
