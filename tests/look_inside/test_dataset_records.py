@@ -10,6 +10,7 @@ from look_inside.looking import chat
 from weightship.errors import InputError
 from weightship.inspection.datasets import records
 from weightship.inspection.datasets.conversations import BadRecord, read_conversations
+from weightship.inspection.datasets.quoting import quoting
 from weightship.storage.files import MemoryFile
 
 RECORDS = [chat(("human", f'é{n} "}}, {{\u2028😀'), ("gpt", "\\ ]\n" * n + "b")) for n in range(5)]
@@ -181,7 +182,7 @@ def test_alpaca_records_become_turns():
     ids=lambda value: "bytes" if isinstance(value, bytes) else value[:20],
 )
 def test_what_is_no_dataset_is_refused(content, why):
-    with pytest.raises(InputError, match=why):
+    with quoting(True), pytest.raises(InputError, match=why):
         read(content)
 
 
