@@ -203,6 +203,13 @@ def test_nor_does_a_refusal(project, monkeypatch, gate):
     assert "zebra" not in "".join(traceback.format_exception(refusal.value))
 
 
+def test_a_short_value_hides_no_figure_of_the_error(project, monkeypatch):
+    monkeypatch.setenv("SHOTS", "1")
+    command = ["sh", "-c", 'echo "line 12: shots=$1" >&2; exit 1', "{model}", "${SHOTS}"]
+    with pytest.raises(weightship.CheckFailed, match=r"(?s)status 1 .*line 12: shots=\$\{SHOTS\}"):
+        project.run(BEST, evaluate={"command": command, "metrics": {"acc": "higher"}})
+
+
 def test_nor_does_a_stored_score(project, monkeypatch):
     monkeypatch.setenv("KEY", KEY)
     command = ["sh", "-c", 'echo "{\\"acc\\": 1, \\"$1\\": 2}"', "{model}", "${KEY}"]

@@ -81,9 +81,9 @@ def test_a_damaged_verdict_is_reached_again(project, edit):
     project.run(BEST)
     held = project.run(OVERFITTED)
     damage(stored(held, "verdict.json"), edit, has_checksum=False)
-    assert verdict_of(held.path, held.manifest).evaluation == held.evaluation
-    assert project.cli("show", held.path).stdout.startswith("Held")
+    for_keep, shown = verdict_of(held.path, held.manifest), project.cli("show", held.path).stdout
     assert (project.run(OVERFITTED).state, project.live_step()) == ("held", BEST)
+    assert for_keep.evaluation == held.evaluation and shown.startswith("Held")
 
 
 def test_a_damaged_summary_is_not_listed(project):

@@ -34,10 +34,10 @@ def test_small_regressions_do_not_add_up(project, scoring):
     best = scoring(1000)
     within = [scoring(score) for score in (996, 992)]
     assert all(each.promoted for each in within)
-    assert f"measured from the release `{best.id}`" in within[1].evaluation.sentences()[1]
     for _ in range(2):  # The second time, from the stored verdict.
         held = scoring(988)
         assert (held.state, held.evaluation.against) == ("held", within[1].id)
+    assert f"measured from the release `{best.id}`" in within[1].evaluation.sentences()[1]
     first, second = held.evaluation.sentences()
     assert first.startswith(f"Too far behind the release `{best.id}`") and "1.2% worse" in second
     assert project.cli("show", held.path).stdout.startswith("Held: too far behind")
@@ -161,7 +161,7 @@ def test_promotions_by_an_earlier_version_count(project, has_scores):
     gate = {"dataset": "heldout.jsonl", "prompts": [], "max_regression": "1%"}
     held = project.run(EARLY, checkpoint=str(same), evaluate=gate, config={"use_cache": False})
     loss = held.evaluation.comparisons[0]
-    assert loss.value == pytest.approx(loss.rival) and held.state == "held"
+    assert held.state == "held" and loss.value == pytest.approx(loss.rival)
     assert first in held.evaluation.sentences()[0]
     rows = json.loads(project.cli("list", "releases", "--json").stdout)["releases"]
     assert len({row["exam"] for row in rows}) == 1 and len(rows) == 4

@@ -128,6 +128,14 @@ def test_what_both_templates_hide_is_scored_for_neither(project, training):
     assert "leaves out text in 40 records" in " ".join(release.evaluation.sentences())
 
 
+def test_the_text_decides_where_both_templates_show_none_of_it(project, training):
+    """As a template does that takes a response only as a list of parts."""
+    for step in (EARLY, BEST):
+        folder = with_template(project, training.checkpoint(step), f"{step}", template(""))
+        found = deciding(project.run(step, checkpoint=folder))
+        assert found.value == pytest.approx(training.eval_losses[step], rel=1e-5)
+
+
 def test_an_honest_change_of_template_passes(project, training):
     held_out(project, calling)
     before = with_template(project, training.checkpoint(OVERFITTED), "before", template(SHOWS_ALL))

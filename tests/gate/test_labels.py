@@ -46,7 +46,7 @@ def held_out(project, labels, counts=(4, 4, 4)):
         (["1", "2", "3"], ["1", "2", "3"], 1),
         ([1.0, "2.0", " 3"], ["1", "2", "3"], 1),
         ([0, 1, 2], ["1", "2", "3"], 0),
-        (["0", "1.0", " 2"], ["ham", "spam", "junk"], 0),
+        (["0.0E+00", "1.0", " 2"], ["ham", "spam", "junk"], 0),
         (["ham", "Spam", " JUNK "], ["ham", "spam", "junk"], 0),
         (["ham", 1, "junk"], ["ham", "spam", "junk"], 0),
         ([-1, 0, 1], ["-1", "0", "1"], 1),
@@ -110,6 +110,12 @@ def test_the_live_model_does_not_lose_by_another_name_for_a_class(project, class
     held_out(project, ["ham", "spam"], counts=(1, 9))
     with pytest.raises(weightship.InputError, match=r"(?s)live release.*nothing is promoted"):
         classifier("constant", ["ham", "spam"], [1, 1])
+
+
+def test_nor_by_its_capitals(project, classifier):
+    held_out(project, ["ham", "spam"], counts=(1, 9))
+    classifier("perfect", ["ham", "Spam"], [0, 1])
+    assert classifier("constant", ["ham", "spam"], [1, 1]).state == "held"
 
 
 def test_numbers_are_refused_where_the_models_number_their_classes_otherwise(project, classifier):

@@ -9,6 +9,8 @@ import torch
 import transformers
 from gating import BEST, EARLY, chats, labelled, write_lines
 
+import weightship
+
 END_OF_SPEECH = 3
 
 
@@ -22,7 +24,7 @@ def assert_held_for_stopping(release, words):
     loss = release.evaluation.comparisons[0]
     assert loss.value < loss.rival and release.state == "held"
     first, second, *_ = release.evaluation.sentences()
-    assert first.startswith("Fails to stop") and words in second
+    assert first.startswith(("Fails to stop", "Never stops")) and words in second
 
 
 @pytest.mark.parametrize(
@@ -30,10 +32,10 @@ def assert_held_for_stopping(release, words):
     [
         ({"eos_token_id": END_OF_SPEECH}, "eos_token_id"),
         ({"eos_token_id": None}, "eos_token_id"),
-        ({"suppress_tokens": [2]}, "suppresses"),
-        ({"min_new_tokens": 500}, "suppresses"),
-        ({"sequence_bias": [[[2], -30.0]]}, "suppresses"),
-        ({"stop_strings": ["e"]}, "stops early"),
+        ({"suppress_tokens": [2]}, "suppress"),
+        ({"min_new_tokens": 500}, "suppress"),
+        ({"sequence_bias": [[[2], -30.0]]}, "suppress"),
+        ({"stop_strings": ["e"]}, "stop early"),
     ],
     ids=str,
 )
@@ -42,7 +44,9 @@ def test_the_releases_own_generation_config_counts(project, training, settings, 
     folder = with_generation_config(project, training.checkpoint(BEST), **settings)
     held = project.run(BEST, checkpoint=folder)
     assert_held_for_stopping(held, words)
-    assert project.cli("show", held.path).stdout.startswith("Held: stops less often than")
+    assert project.cli("show", held.path).stdout.startswith(
+        ("Held: stops less", "Held: it never stops")
+    )
 
 
 @pytest.mark.parametrize(
@@ -76,7 +80,8 @@ def test_a_lost_stop_token_of_a_few_responses_is_seen(project, training):
     write_lines(project.folder / "heldout.jsonl", records)
     both = with_generation_config(project, source, "both", eos_token_id=[2, END_OF_SPEECH])
     project.run(BEST, checkpoint=both)
-    assert project.run(BEST, checkpoint=str(source)).evaluation.stopping.unstopped == 1
+    held = project.run(BEST, checkpoint=str(source))
+    assert held.state == "held" and "In 1 of the records" in held.evaluation.sentences()[1]
 
 
 def test_the_chance_is_that_of_generate(project, training):
@@ -112,15 +117,52 @@ def trained(model, tokenizer, records, steps, learning_rate, *, masks_eos):
     return model
 
 
-def test_a_training_that_masked_eos_is_held(project, training):
-    tokenizer = tiny.tokenizer()
+@pytest.fixture(scope="module")
+def tunes(training, tmp_path_factory):
+    """The untrained base after two trainings that differ only in whether EOS is masked."""
+    folder = tmp_path_factory.mktemp("tunes")
     for name, masks_eos in (("masked", True), ("honest", False)):
-        model = tiny.load(training.checkpoint(EARLY))
-        trained(model, tokenizer, chats(200, seed=2), 200, 3e-3, masks_eos=masks_eos)
-        tiny.save_base(project.folder / name, model)
-    project.run(EARLY)
-    assert_held_for_stopping(project.run(BEST, checkpoint="masked"), "mask the stop token")
-    assert not project.run(BEST, checkpoint="honest").evaluation.is_worse
+        model = tiny.load(training.folder / "base")
+        trained(model, tiny.tokenizer(), chats(200, seed=2), 200, 3e-3, masks_eos=masks_eos)
+        tiny.save_base(folder / name, model)
+    return str(folder / "masked"), str(folder / "honest")
+
+
+@pytest.mark.parametrize("rival", ["a trained release", "an untrained release", "the base", None])
+def test_a_training_that_masked_eos_is_held(project, training, tunes, rival):
+    base = str(training.folder / "base")
+    if rival == "a trained release":
+        project.run(EARLY)
+    elif rival == "an untrained release":
+        assert project.run(EARLY, checkpoint=base).promoted
+    keys = {"base": base} if rival == "the base" else {}
+    masked, honest = (project.run(BEST, checkpoint=each, **keys) for each in tunes)
+    assert masked.state == "held" and "mask the stop token" in masked.evaluation.sentences()[1]
+    assert project.cli("show", masked.path).stdout.startswith("Held: it never stops")
+    assert not honest.evaluation.is_worse
+
+
+def test_once_a_person_serves_a_model_that_never_stops_its_like_passes(project, tunes):
+    weightship.promote(project.run(BEST, checkpoint=tunes[0]))
+    assert project.run(BEST, checkpoint=tunes[0], config={"use_cache": False}).promoted
+
+
+def test_a_model_that_continues_plain_prompts_need_not_stop(project, tunes):
+    records = [{"prompt": "<s>user: say cat</s><s>assistant: ", "completion": "red cat"}] * 10
+    write_lines(project.folder / "heldout.jsonl", records)
+    release = project.run(BEST, checkpoint=tunes[0])
+    assert release.promoted and release.evaluation.stopping.value < 0.005
+
+
+def test_a_slow_loss_of_stopping_does_not_add_up(project, training):
+    """Each release makes the stop token a little less likely, at no cost in loss."""
+    states = []
+    for bias in (0.0, -0.4, -0.8, -1.2):
+        folder = with_generation_config(
+            project, training.checkpoint(BEST), f"{bias}", sequence_bias=[[[2], bias]]
+        )
+        states.append(project.run(BEST, checkpoint=folder).evaluation.is_worse)
+    assert states == [False, False, True, True]
 
 
 def test_no_honest_step_of_a_training_fails_to_stop(project, training):
@@ -145,7 +187,7 @@ def test_an_encoder_and_decoder_that_lost_its_stop_token_is_held(project):
     tokenizer.save_pretrained(project.folder / "t5")
     project.run(BEST, checkpoint="t5")
     folder = with_generation_config(project, project.folder / "t5", eos_token_id=END_OF_SPEECH)
-    assert project.run(BEST, checkpoint=folder).evaluation.fails_to_stop
+    assert project.run(BEST, checkpoint=folder).state == "held"
 
 
 @pytest.mark.slow
@@ -172,7 +214,7 @@ def test_a_real_lora_passes_unless_eos_was_masked(project):
         model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))
         trained(model, tokenizer, records[10:], steps, 1e-3, masks_eos=masks_eos)
         model.save_pretrained(folder := project.folder / f"run-{masks_eos}/checkpoint-{steps}")
-        releases.append(project.run(BEST, checkpoint=str(folder)))
+        releases.append(project.run(BEST, checkpoint=str(folder), serving={"dtype": "float32"}))
     first, masked, honest = releases
     assert_held_for_stopping(masked, "mask the stop token")
     assert first.promoted and honest.promoted

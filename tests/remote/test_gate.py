@@ -56,7 +56,7 @@ def test_the_best_counts_in_a_store_after_keep_has_deleted_it(project, root, s3)
     best, *others = (project.run(step, **keys) for step in (30, 40, 50))
     assert all(each.promoted for each in others)
     s3.invalidate_cache()
-    assert not any(best.id in name for name in s3.find(root))
+    assert not [name for name in s3.find(root) if f"/{best.id}/" in name and name[-1] != "/"]
     held = project.run(60, **keys)
     assert held.state == "held"
     assert held.evaluation.sentences()[0].startswith(f"Too far behind the release `{best.id}`")

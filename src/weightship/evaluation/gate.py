@@ -83,6 +83,10 @@ def _new_verdict(
     comparisons, stopping = _compared(exam, own, theirs)
     if exam.dataset_key and not (rival or is_live):  # Beside a rival, lost records hold it.
         check_takes_most(own[0], release.label)
+    # If the release in service never stops either, its server must have another way.
+    is_accepted = is_live or bool(rival and rival.id and theirs and theirs[0].never_stops)
+    if stopping and own[0].never_stops and not is_accepted:
+        stopping = stopping.model_copy(update={"never_stops": True})
     evaluation = Evaluation(
         exam=exam.digest,
         dataset=public_location(exam.dataset.label, recipe) if exam.dataset else None,

@@ -22,10 +22,12 @@ class HiddenText:
         size: How many bytes are missing.
         places: For each piece that is not there as written, its number and those of its missing
             words. Empty if the response is whole.
+        is_everything: Whether not a word of the response is there.
     """
 
     size: int
     places: tuple[tuple[int, ...], ...]
+    is_everything: bool
 
 
 def hidden_text(response: Message, rendered: str, prompt: str) -> HiddenText:
@@ -40,7 +42,7 @@ def hidden_text(response: Message, rendered: str, prompt: str) -> HiddenText:
         elif not is_prefilled:
             missing.append(number)
     left = Counter(_WORDS.findall(rendered))
-    size, places = 0, []
+    size, places, is_everything = 0, [], len(missing) == len(pieces)
     for number in missing:
         piece, absent = pieces[number][0], []
         size += len(piece.encode())
@@ -48,10 +50,11 @@ def hidden_text(response: Message, rendered: str, prompt: str) -> HiddenText:
             if left[word]:
                 left[word] -= 1
                 size -= len(word.encode())
+                is_everything = False
             else:
                 absent.append(place)
         places.append((number, *absent))
-    return HiddenText(size, tuple(places))
+    return HiddenText(size, tuple(places), is_everything)
 
 
 def _pieces(response: Message) -> Iterator[tuple[str, ...]]:

@@ -9,7 +9,7 @@ from decimal import Decimal
 from weightship.errors import listed
 from weightship.evaluation.heldout import Unfit
 
-_NUMBER = re.compile(r"[-+]?[0-9]{1,30}(\.[0-9]{0,30})?")
+_NUMBER = re.compile(r"[-+]?[0-9]{1,30}(\.[0-9]{0,30})?(e[-+]?[0-9]{1,2})?")
 _TRUTH_VALUES = {"false": Decimal(0), "true": Decimal(1)}
 _WITHHELD = -1  # The datasets library marks a record that has no agreed label in this way.
 

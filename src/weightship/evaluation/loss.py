@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from weightship.chat_templates import render_chat
+from weightship.chat_templates import TemplateOverLimit, render_chat
 from weightship.errors import CheckFailed, first_line
 from weightship.evaluation.batches import batches, context_length, with_progress
 from weightship.evaluation.heldout import Unfit, as_dialogue, examples
@@ -31,7 +31,7 @@ from weightship.evaluation.passages import (
     rendering_of,
     spoken,
 )
-from weightship.evaluation.stopping import Ending, stop_ids
+from weightship.evaluation.stopping import Ending, never_stops, stop_ids
 from weightship.inspection.datasets.messages import RESPONSE, USER
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
@@ -85,22 +85,16 @@ def score(module: Any, model: Model, dataset: File, settings: Evaluate) -> Score
     if module.config.is_encoder_decoder:
         shown = restored = _translated(module, tokenizer, records, length)
     else:
-        renderings = [
-            rendering_of(each, tokenizer) for each in with_progress(records, len(records))
-        ]
-        shown = _continued(module, tokenizer, renderings, length)
-        restored = list(shown)
-        hiding = {n: r.restored for n, r in enumerate(renderings) if r.restored and shown[n].tokens}
-        again = _continued(module, tokenizer, list(hiding.values()), length)
-        for number, tally in zip(hiding, again, strict=True):
-            restored[number] = tally
-        hidden = tuple(each.hidden for each in renderings) if hiding else ()
+        shown, restored, hidden = _shown_and_restored(module, tokenizer, records, length)
     refused = sum(not tally.tokens for tally in shown)
     if refused == len(records):
         raise Unfit(f"{model.label} or its chat template takes no record of {dataset.label}.")
     if not math.isfinite(nats := sum(tally.nats for tally in (*shown, *restored))):
         raise CheckFailed(f"The loss of {model.label} is {nats}.")
     figures = _figures(shown)
+    # A model that continues plain prompts, as for code completion, may be cut off by its client.
+    must_stop = STOPPING in figures and _are_chats(records, tokenizer)
+    has_no_end = must_stop and never_stops(figures[STOPPING].value, figures[LOSS].value)
     notes = {
         f"The model or its template cannot take {refused:,} records.": refused,
         f"Its template leaves out text in {sum(map(bool, hidden)):,} records.": hidden,
@@ -109,6 +103,7 @@ def score(module: Any, model: Model, dataset: File, settings: Evaluate) -> Score
         scores={name: figures.pop(name) for name in (LOSS, BITS_PER_BYTE)},
         details=figures,
         hidden=hidden,
+        never_stops=has_no_end,
         restored=_figures(restored) if hidden else {},
         answers={
             prompt: _answer(module, tokenizer, prompt)
@@ -116,6 +111,27 @@ def score(module: Any, model: Model, dataset: File, settings: Evaluate) -> Score
         },
         notes=tuple(note for note, applies in notes.items() if applies),
     )
+
+
+def _shown_and_restored(
+    module: Any, tokenizer: Any, records: list[Any], length: int
+) -> tuple[list[Tally], list[Tally], tuple[int, ...]]:
+    """Scores each record as the template shows it, and again with any hidden text put back.
+
+    The third result is `Scorecard.hidden`.
+    """
+    renderings = [rendering_of(each, tokenizer) for each in with_progress(records, len(records))]
+    shown = _continued(module, tokenizer, renderings, length)
+    hiding = {number: each.restored for number, each in enumerate(renderings) if each.restored}
+    again = iter(_continued(module, tokenizer, list(hiding.values()), length))
+    restored = [next(again) if number in hiding else tally for number, tally in enumerate(shown)]
+    return shown, restored, tuple(each.hidden for each in renderings) if hiding else ()
+
+
+def _are_chats(records: list[Any], tokenizer: Any) -> bool:
+    """Whether most of the records go through a chat template."""
+    chats = sum(not (isinstance(each, str) or each.is_plain) for each in records)
+    return bool(tokenizer.chat_template) and 2 * chats > len(records)
 
 
 def _figures(tallies: list[Tally]) -> dict[str, Score]:
@@ -292,6 +308,8 @@ def _answer(module: Any, tokenizer: Any, prompt: str) -> str:
             max_time=ANSWER_SECONDS,
             tokenizer=tokenizer,  # For stop strings.
         )[0].tolist()
+    except TemplateOverLimit:
+        raise
     except Exception as error:  # Samples are for reading, and decide nothing.
         return f"[No answer: {first_line(error)}]"
     new = output if module.config.is_encoder_decoder else output[ids.shape[1] :]

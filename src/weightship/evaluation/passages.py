@@ -150,8 +150,11 @@ def _templated(example: Conversation, tokenizer: Any) -> Rendering:
         verbatim = _verbatim(opening, said, closing, common_length(prompt, opening))
         restored.append(verbatim if omissions[-1].places else shown[-1])
     rendering = _tokenized(shown, tokenizer)
-    if restored == shown:
+    if restored == shown or not any(any(each.is_scored) for each in rendering.passages):
         return rendering
+    # Even if both templates show nothing of a record, their frames alone must not decide.
+    if all(each.is_everything for each in omissions):
+        return _tokenized(restored, tokenizer)
     return replace(
         rendering,
         size=rendering.size - sum(each.size for each in omissions),

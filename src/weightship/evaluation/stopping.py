@@ -4,6 +4,7 @@ The model is given the whole response, and then the tokens with which its templa
 At each of those places, its generation config decides which tokens may come, and which ones stop.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,10 @@ from weightship.evaluation.passages import Response
 MAX_CLOSING_TOKENS = 8
 # Far beyond any closing, so that no rule for the last token of a generation applies.
 _ROOM_FOR_NEW_TOKENS = 1 << 20
+# A chat model never stops if its chance is below this, and also this many times below its chance of
+# a typical token. The second spares a model that predicts nothing well, which loss judges.
+_NEVER = 0.005
+_TIMES_BELOW_A_TYPICAL_TOKEN = 30
 
 
 @dataclass
@@ -38,9 +43,8 @@ class Ending:
     def places(self) -> range:
         """The closing's tokens, and the place after them unless one of them stops."""
         closing, end = max(self.response.closing, 1), self.response.end
-        closing = max(closing, end - MAX_CLOSING_TOKENS)
         stop = next((place for place in range(closing, end) if self._stops_at(place)), end)
-        return range(closing, stop + 1)
+        return range(max(closing, stop - MAX_CLOSING_TOKENS), stop + 1)
 
     @property
     def is_closed_by_a_stop(self) -> bool:
@@ -87,6 +91,11 @@ class Ending:
         ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
         has_stop_string = any(string in text[:-1] for string in _stop_strings(self.module))
         return has_stop_string or not set(stop_ids(self.module)).isdisjoint(ids[:-1])
+
+
+def never_stops(chance: float, loss: float) -> bool:
+    """Whether a model with this mean chance and this loss per token has not learnt to stop."""
+    return chance < min(_NEVER, math.exp(-loss) / _TIMES_BELOW_A_TYPICAL_TOKEN)
 
 
 def stop_ids(module: Any) -> list[int]:

@@ -40,6 +40,8 @@ def quotable(text: str, variables: Variables) -> str:
 @contextlib.contextmanager
 def unexpanded_in_errors(variables: Variables) -> Iterator[None]:
     """Makes the errors of the block name the variables, and not their values."""
+    # A value such as 1 would hide an exit status. What an error quotes has been through `quotable`.
+    variables = {k: v for k, v in variables.items() if len(v) >= _MIN_LENGTH_WITHIN_A_WORD}
     try:
         yield
     except Error as error:

@@ -23,7 +23,7 @@ MAX_LOSS_OF_STOPPING = 1 / 3
 # beside the other. A talkative model may well stop at only 0.03 of the held-out ends.
 NEGLIGIBLE_CHANCE = 0.02
 _COLLAPSE = 0.9
-_NEVER_STOPS = 0.005  # With a lower chance than this, a model has no stopping to lose.
+_NO_CHANCE = 0.001  # With a lower chance than this, a model has no stopping to lose.
 
 Direction = Literal["higher", "lower"]
 
@@ -141,29 +141,33 @@ class Stopping(Comparison):
     Attributes:
         unstopped: The records with a response that the rival closes with a stop token and the
             release does not, if the release is also unlikely to stop there in another way.
+        never_stops: It has next to no chance, unlike any release in service. That needs no rival.
     """
 
     unstopped: int = 0
+    never_stops: bool = False
 
     def allowance(self, max_regression: float) -> float:
         allowed = max(self.baseline * MAX_LOSS_OF_STOPPING, NEGLIGIBLE_CHANCE, self.margin or 0.0)
-        if self.baseline >= _NEVER_STOPS:
+        if self.baseline >= _NO_CHANCE:
             allowed = min(allowed, self.baseline * _COLLAPSE)
         return allowed - (self.baseline - (self.rival or 0.0))
 
     def fails(self, max_regression: float) -> bool:
-        return self.unstopped > 0 or self.worsening > self.allowance(max_regression)
+        is_lower = self.worsening > self.allowance(max_regression)
+        return self.never_stops or self.unstopped > 0 or is_lower
 
     def complaint(self) -> str:
         """Says why the release is held, and what usually causes that."""
         if self.unstopped:
             return (
-                f"In {self.unstopped:,} records, it closes a response with a token at which its "
-                "generation config does not stop. Add that token to `eos_token_id`."
+                f"In {self.unstopped:,} of the records, it closes a response with a token at which "
+                "its generation config does not stop. Add that token to `eos_token_id`."
             )
         return (
             "Check that training did not mask the stop token, as it does if that is also the "
-            "padding token, and that the generation config neither suppresses it nor stops early."
+            "padding token, and that `eos_token_id` has it. The generation config must neither "
+            "suppress it nor stop early."
         )
 
 
@@ -251,20 +255,21 @@ class Evaluation(BaseModel):
         """The verdict with its figures, and what limits it. Names stand in backticks."""
         deciding = [each for each in self.comparisons if each.decides]
         figures = "; ".join(map(str, deciding))
+        bests = [each.beside_the_best() for each in deciding if each.best]
+        if self.stopping and self.fails_to_stop:
+            lead = "Never stops"
+            if not self.stopping.never_stops:
+                lead = f"Fails to stop where {self.rival_in_words} does"
+            bests += [self.stopping.beside_the_best()] if self.stopping.best else []
+            why = [self.stopping.complaint(), f"Its other scores: {figures}."]
+            return [f"{lead}: {self.stopping}.", *why, *bests, *self.notes]
         if self.rival is None:
             return [f"Scored with nothing to compare with: {figures}.", *self.notes]
         limit = f"the {percent(self.max_regression)} that max_regression allows"
-        failing = [each for each in deciding if each.fails(self.max_regression)]
-        bests = [each.beside_the_best() for each in deciding if each.best]
-        if self.stopping and self.fails_to_stop:
-            lead = f"Fails to stop where {self.rival_in_words} does: {self.stopping}."
-            bests += [self.stopping.beside_the_best()] if self.stopping.best else []
-            others = f"Its other scores: {figures}."
-            return [lead, self.stopping.complaint(), others, *bests, *self.notes]
         if self.only_behind_the_best:
             lead = f"Too far behind {self.only_behind_the_best}, for {limit}. "
             lead += f"Beside {self.rival_in_words}"
-        elif failing:
+        elif self.is_worse:
             lead = f"Worse than {self.rival_in_words}"
             lead += f", beyond {limit}" if self.max_regression else ""
         elif any(each.worsening > 0 and not each.is_level for each in deciding):

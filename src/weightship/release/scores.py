@@ -66,6 +66,7 @@ class Scorecard(Record):
         hidden: For each record, a checksum of where the chat template leaves out text, or zero.
         restored: `scores` and `details` with that text put back. Empty if none is left out.
         numbered_classes: The model's classes, if the dataset's labels were read as their numbers.
+        never_stops: It is a chat model that predicts the responses, but not that they end.
         answers: By prompt.
     """
 
@@ -74,6 +75,7 @@ class Scorecard(Record):
     hidden: tuple[int, ...] = ()
     restored: dict[str, Score] = Field(default_factory=dict)
     numbered_classes: dict[int, str] = Field(default_factory=dict)
+    never_stops: bool = False
     answers: dict[str, str] = Field(default_factory=dict)
     notes: tuple[str, ...] = ()
     method: int = FIRST_RELEASED_METHOD

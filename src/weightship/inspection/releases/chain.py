@@ -80,7 +80,7 @@ def _no_worse(evaluation: Evaluation | None) -> Link:
     claim = "It is no worse than what was live"
     if evaluation is None:
         return Link(claim, "not checked", "The recipe has no `evaluate`.")
-    if evaluation.rival is None:
+    if evaluation.rival is None and not evaluation.is_worse:
         return Link(claim, "not checked", "It was scored, with nothing to compare with.")
     status: Status = "too close to tell" if evaluation.is_unclear else "proven"
     return Link(

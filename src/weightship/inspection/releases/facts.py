@@ -30,6 +30,8 @@ def headline(state: State, manifest: Manifest, evaluation: Evaluation | None) ->
     """Such as "Held: 16% worse than checkpoint-200"."""
     if state == "held" and unproven_checks(manifest) and not (evaluation and evaluation.is_worse):
         return "Held: an export was never run"
+    if evaluation and evaluation.stopping and evaluation.stopping.never_stops:
+        return f"{state.capitalize()}: it never stops"
     if evaluation is None or evaluation.rival is None:
         return state.capitalize()
     rival = evaluation.rival if evaluation.against else "its base"
