@@ -9,7 +9,7 @@ import transformers
 
 sys.modules["weightship"] = None  # Any import of it fails.
 
-from witness.callback import WitnessCallback  # noqa: E402
+from weightship_client import WitnessCallback  # noqa: E402
 
 assert transformers.__version__.startswith("4.57.")
 IDS = list(range(3, 30))

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from witness.witnessing import checks_of, proven, train
+from witness.witnessing import checks_of, proven, refusal, train
 
 import weightship
 from benchmarks import architectures
@@ -93,6 +93,23 @@ def test_prompts_take_the_place_of_the_built_in_texts(tmp_path):
         proven(checkpoint)
 
 
+def test_a_template_that_builds_without_end_harms_no_training_and_is_not_released(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{% for n in range(99999) %}{{ 'a' * 99999 }}{% endfor %}"
+    checkpoint = tiny.save_base(tmp_path / "checkpoint")
+    tokenizer.save_pretrained(checkpoint)
+    assert weightship.record_witness(tiny.llama(), tokenizer, checkpoint)
+    assert "The chat template builds more than" in refusal(checkpoint, weightship.InputError)
+    (tmp_path / "chat.jinja").write_text(tiny.CHAT)
+    proven(checkpoint, vocab={"chat_template": tmp_path / "chat.jinja"})
+
+
+def test_more_prompts_than_a_release_would_read_are_refused_at_once(tmp_path, caplog):
+    prompts = ["Ahoy"] * 257
+    assert not weightship.record_witness(tiny.llama(), tiny.tokenizer(), tmp_path, prompts=prompts)
+    assert "the limit for prompts is 256" in caplog.text
+
+
 def test_the_size_does_not_grow_with_the_model(tmp_path):
     """Sampled as densely as a small model, these tensors would take 6 MB."""
     model = tiny.llama()
@@ -149,12 +166,9 @@ def test_a_witness_from_transformers_4_and_the_client_alone_proves_a_release(tmp
         model = architectures.tiny_model(kind, **{"text_config": size} if kind == "llava" else size)
         tiny.save_base(tmp_path / "built" / kind, model)
         tiny.release(tmp_path / "built" / kind, tmp_path / kind / "base")
-    client = Path(trainer_callback.__file__).parent
-    (tmp_path / "site").mkdir()
-    (tmp_path / "site/witness").symlink_to(client / "witness")
     subprocess.run(
         [python, HERE / "older_trainer.py", *(tmp_path / kind for kind in kinds)],
-        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        env=os.environ | {"PYTHONPATH": str(HERE.parents[1] / "client")},
         check=True,
     )
     for kind in kinds:

@@ -1,5 +1,6 @@
 """What a tokenizer makes of the probe texts and of a short chat."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 from .settings import chat_templates
 
-CHAT = (
+_CHAT = (
     {"role": "user", "content": "Name a colour."},
     {"role": "assistant", "content": "Green."},
     {"role": "user", "content": "Another?"},
@@ -23,9 +24,10 @@ def text_record(tokenizer: Any, processor: Any, texts: Sequence[str]) -> dict[st
         if processor is not tokenizer
         else {}
     )
-    rendered = [
-        rendered_chat(tokenizer, chat_template=each) for each in (of_processor.get("default"), None)
-    ]
+    rendered = []
+    for template in (*filter(None, [of_processor.get("default")]), None):
+        with contextlib.suppress(Exception):  # The release refuses it, or its recipe has another.
+            rendered.append(rendered_chat(tokenizer, template))
     chats = list(dict.fromkeys(filter(None, rendered)))
     return {
         "size": (size := max(tokenizer.get_vocab().values()) + 1),
@@ -46,21 +48,19 @@ def encoded(tokenizer: Any, text: str, is_framed: bool) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=is_framed))
 
 
-def dateless_template(tokenizer: Any, chat_template: str | None = None) -> str | None:
+def rendered_chat(tokenizer: Any, chat_template: str | None = None, **tokens: Any) -> str | None:
+    """Returns None where no template takes the chat. Raises TemplateOverLimit if one loops."""
+    from ...chat_templates import ChatRejected, render_chat
+
     try:
-        return _WITHOUT_DATE + tokenizer.get_chat_template(chat_template)
+        template = _WITHOUT_DATE + tokenizer.get_chat_template(chat_template)
     except Exception:  # It has none, or only named ones, and each class says so in its own way.
         return None
-
-
-def rendered_chat(tokenizer: Any, chat_template: str | None = None, **tokens: Any) -> str | None:
-    if (template := dateless_template(tokenizer, chat_template)) is None:
-        return None
     try:
-        return tokenizer.apply_chat_template(
-            list(CHAT), chat_template=template, tokenize=False, add_generation_prompt=True, **tokens
+        return render_chat(
+            tokenizer, _CHAT, chat_template=template, add_generation_prompt=True, **tokens
         )
-    except Exception:  # A template may raise anything on this conversation.
+    except ChatRejected:
         return None
 
 

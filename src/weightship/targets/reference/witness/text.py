@@ -7,12 +7,11 @@ from typing import Any
 from transformers import ProcessorMixin
 
 from weightship.client.witness.settings import chat_templates
-from weightship.client.witness.text import encoded, vocabulary_digest
+from weightship.client.witness.text import encoded, rendered_chat, vocabulary_digest
 from weightship.model.files import CHAT_TEMPLATE
 from weightship.model.libraries import explained
 from weightship.model.plan import Plan
 from weightship.targets.reference.tokenization import load_as_user
-from weightship.targets.reference.witness.chat import rendered_chat
 from weightship.targets.reference.witness.findings import Finding
 from weightship.weights.witness import Text
 
@@ -24,14 +23,14 @@ def text_faults(text: Text, source: Any, plan: Plan, folder: Path) -> list[Findi
 
     A recipe may change the source's on purpose, or put back what the checkpoint did not save.
     """
-    suspects = {fault.subject for fault in _faults(text, source)}
     if plan.inputs.chat_template:
-        suspects.discard(_CHAT_TEMPLATE)
+        text = text.model_copy(update={"chats": (), "templates": {}, "processor_templates": {}})
+    suspects = {fault.subject for fault in _faults(text, source)}
     faults = []
     if suspects:
         released = load_as_user(folder, plan.source.model.trust_remote_code)
         faults = [fault for fault in _faults(text, released) if fault.subject in suspects]
-    if plan.inputs.chat_template or any(fault.subject == _CHAT_TEMPLATE for fault in faults):
+    if any(fault.subject == _CHAT_TEMPLATE for fault in faults):
         return faults
     return [*faults, *_faults_of_template_files(text, folder)]
 
