@@ -134,6 +134,14 @@ def test_a_template_gives_the_text_that_transformers_gives(turns, length, tokeni
     assert render_chat(tokenizer, chat, **options) == expected
 
 
+def test_a_long_chat_is_given_more_time(tokenizer, monkeypatch):
+    monkeypatch.setattr(budget, "MAX_SECONDS", 0.01)
+    scanning = "{% for a in range(500) %}{% for b in range(2000) %}{% endfor %}{% endfor %}done"
+    with pytest.raises(TemplateOverLimit):
+        render_chat(tokenizer, HELLO, chat_template=scanning)
+    assert render_chat(tokenizer, HELLO * 20_000, chat_template=scanning) == "done"
+
+
 @pytest.mark.parametrize("template", ["{{ raise_exception('No.') }}", "{{ 1 + '' }}", "{% if"])
 def test_a_templates_own_error_is_a_rejection(template, tokenizer):
     with pytest.raises(ChatRejected):

@@ -7,6 +7,9 @@ from typing import Any
 from ..errors import InputError
 
 MAX_SECONDS = 5
+# Published templates scan the whole chat at each turn. So the time is doubled at this many turns,
+# and grows with their square.
+LONG_CHAT_TURNS = 500
 # A template may build this many characters, and SIZE_FACTOR more for each one that it is given.
 BASE_SIZE = 1 << 22
 SIZE_FACTOR = 32
@@ -33,6 +36,8 @@ class Budget:
         self._given_sizes: dict[int, int] = {}
         self._max_size = BASE_SIZE + SIZE_FACTOR * self._measure_given(variables)
         self._written = 0
+        turns = len(variables.get("messages", ()))
+        self._max_seconds = MAX_SECONDS * (1 + (turns / LONG_CHAT_TURNS) ** 2)
         self._started = time.thread_time()
         self._next_look = time.monotonic() + MAX_SECONDS
 
@@ -40,10 +45,11 @@ class Budget:
         """Counts this thread's processor time, so that a busy machine fails no template."""
         if time.monotonic() < self._next_look:  # This clock is the cheaper one to read.
             return
-        left = MAX_SECONDS - (time.thread_time() - self._started)
+        left = self._max_seconds - (time.thread_time() - self._started)
         if left <= 0:
             raise TemplateOverLimit.because(
-                f"did not finish one conversation in {MAX_SECONDS} seconds, so it probably loops"
+                f"did not finish one conversation in {self._max_seconds:.0f} seconds, "
+                "so it probably loops"
             )
         self._next_look = time.monotonic() + left
 
