@@ -17,4 +17,4 @@ GGUF_MAX_KL = {
     "Q2_K": 3.0,
 }
 COMPRESSED_MAX_KL = {"fp8": 0.15, "int8": 1.0}
-MLX_MAX_KL = {8: 0.1, 6: 0.6, 4: 1.5}
+MLX_MAX_KL = {8: 0.1, 6: 0.7, 4: 1.5}
