@@ -30,10 +30,19 @@ install: .venv/installed
 		mlflow==3.19.0 prefect-kubernetes==0.8.1 kubernetes-validate==1.37.0
 	touch $@
 
+# transformers and accelerate act otherwise where DeepSpeed is installed.
+.venv/deepspeed/installed: .venv/installed
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	DS_ACCELERATOR=cpu $(@D)/bin/pip install --quiet deepspeed==0.20.4
+	touch $@
+
 demo: install
 	$(BIN)/python examples/demo.py
 
-test: install .venv/transformers-4/installed .venv/servers/installed
+test: install .venv/transformers-4/installed .venv/servers/installed .venv/deepspeed/installed
+	DEEPSPEED_PYTHON="$(CURDIR)/.venv/deepspeed/bin/python" \
 	TRANSFORMERS_4_PYTHON="$(CURDIR)/.venv/transformers-4/bin/python" \
 	SERVERS_PYTHON="$(CURDIR)/.venv/servers/bin/python" \
 		$(BIN)/pytest -n 2 --dist loadgroup -ra $(PYTEST_ARGS)

@@ -21,7 +21,8 @@ def publish(
     key = None if sign is None else from_arguments(Sign, sign, "publish's sign")
     recipe = staged.recipe.model_copy(update={"sign": key, "overwrite": overwrite})
     check_key(recipe, staged.inputs)
-    if staged.plan and not any(c.name.startswith("behaviour") for c in staged.manifest.checks):
+    is_skipped = any(check.name == "behaviour" for check in staged.manifest.checks)
+    if staged.plan and not is_skipped and "behaviour" not in staged.manifest.assurances:
         staged = staged.adding(checks=[not_run("behaviour", "verify_behaviour was not called")])
     release = put_in_place(staged.replace(recipe=recipe))
     return release.model_copy(update={"checkpoint": staged.manifest.origin.location})

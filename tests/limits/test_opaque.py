@@ -19,6 +19,13 @@ def test_replace_refuses_a_misspelt_field(staged):
         staged.replace(verifed=None)
 
 
+def test_settings_and_records_refuse_a_misspelt_field_too(staged):
+    with pytest.raises(TypeError, match="no field promot"):
+        staged.recipe.model_copy(update={"promot": False})
+    with pytest.raises(TypeError, match="no field trail"):
+        staged.recording(trail=True)
+
+
 def test_the_constructor_refuses_a_misspelt_or_missing_field(staged):
     given = {"recipe": staged.recipe, "destination": staged.destination}
     with pytest.raises(TypeError, match="needs a value for manifest"):

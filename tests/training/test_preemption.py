@@ -145,7 +145,6 @@ def test_a_preempted_job_stops_its_releases_and_waits_for_none(recipe, tmp_path,
 
 @pytest.mark.parametrize("when", ["save", "final"])
 def test_a_search_leaves_no_stray_checkpoint_and_releases_no_trial(when, recipe, tmp_path):
-    pytest.importorskip("optuna")
     callback = weightship.ReleaseCallback(recipe, when=when)
     trainer = trainer_with(tmp_path, [callback], max_steps=2, save_steps=2)
     trainer.hyperparameter_search(

@@ -3,13 +3,11 @@
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 pytestmark = pytest.mark.slow
-needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is absent")
 SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "PYTHONPATH": os.pathsep.join(sys.path),
@@ -19,11 +17,19 @@ SETTINGS = {
 }
 
 
+def python_for(kind):
+    """DeepSpeed has an environment of its own, since transformers acts on its mere presence."""
+    if not kind.startswith("deepspeed"):
+        return sys.executable
+    found = os.environ.get("DEEPSPEED_PYTHON")
+    return found or pytest.skip("missing program: a Python with DeepSpeed, in DEEPSPEED_PYTHON")
+
+
 def train(folder, kind):
     """Returns each rank's losses, and what the ranks have logged."""
     folder.mkdir()
     command = [
-        sys.executable,
+        python_for(kind),
         Path(__file__).with_name("split_ranks.py"),
         folder,
         kind,
@@ -45,10 +51,10 @@ def train(folder, kind):
     [
         ("all_reduce", "needs the other ranks"),
         ("functional", "needs the other ranks"),
-        pytest.param("deepspeed-autotp", "tensor parallelism", marks=needs_deepspeed),
-        pytest.param("deepspeed-ulysses", "needs the other ranks", marks=needs_deepspeed),
-        pytest.param("deepspeed-ulysses-off-in-eval", None, marks=needs_deepspeed),
-        pytest.param("deepspeed-zero", None, marks=needs_deepspeed),
+        ("deepspeed-autotp", "tensor parallelism"),
+        ("deepspeed-ulysses", "needs the other ranks"),
+        ("deepspeed-ulysses-off-in-eval", None),
+        ("deepspeed-zero", None),
     ],
 )
 def test_training_goes_on_as_without_a_witness(kind, reason, tmp_path):

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -18,13 +17,14 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
+from weightship.frozen import Frozen
 from weightship.references import absolute, is_url, path_or_hub_id
 
 _TEXT_KEYS = ("id2label", "stop_strings")
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+class Settings(Frozen):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from weightship.frozen import Frozen
 
 # With fewer records, the spread itself is too uncertain to give an interval by.
 MIN_RECORDS = 10
@@ -28,10 +28,8 @@ _NO_CHANCE = 0.001  # With a lower chance than this, a model has no stopping to 
 Direction = Literal["higher", "lower"]
 
 
-class Best(BaseModel):
+class Best(Frozen):
     """A release that was live before the rival, and scored better than it on the same data."""
-
-    model_config = ConfigDict(frozen=True)
 
     release: str
     checkpoint: str
@@ -41,7 +39,7 @@ class Best(BaseModel):
         return f"the release `{self.release}` of `{self.checkpoint}`"
 
 
-class Comparison(BaseModel):
+class Comparison(Frozen):
     """One score of the release, and of its rival where there is one.
 
     Attributes:
@@ -52,8 +50,6 @@ class Comparison(BaseModel):
         data: A digest of what the score was taken on: the dataset, or the command and its files.
         best: What the allowance is measured from, if that is not the rival.
     """
-
-    model_config = ConfigDict(frozen=True)
 
     metric: str
     better: Direction
@@ -171,7 +167,7 @@ class Stopping(Comparison):
         )
 
 
-class Evaluation(BaseModel):
+class Evaluation(Frozen):
     """The gate's finding. It holds figures and names, and none of the data.
 
     Attributes:
@@ -183,8 +179,6 @@ class Evaluation(BaseModel):
         notes: Records that were left out, and why there is no rival.
         method: The version of the gate's rules.
     """
-
-    model_config = ConfigDict(frozen=True)
 
     exam: str
     dataset: str | None = None

@@ -7,9 +7,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, Field, ValidationError
 
 from weightship.errors import InputError, listed
+from weightship.frozen import Frozen
 from weightship.release.answers import Answers
 from weightship.release.evaluation import Evaluation
 from weightship.storage.files import File
@@ -30,8 +31,8 @@ def _a_time(text: str) -> str:
     return text
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+class Record(Frozen):
+    """Something that a release stores, or that is stored beside it."""
 
 
 class Need(Record):

@@ -90,8 +90,6 @@ class Staged(Opaque):
 
     def recording(self, **fields: object) -> "Staged":
         """Sets fields of the manifest."""
-        if unknown := fields.keys() - Manifest.model_fields.keys():  # pydantic would keep them.
-            raise TypeError(f"A manifest has no field {', '.join(sorted(unknown))}.")
         return self.replace(manifest=self.manifest.model_copy(update=fields))
 
     def made_from(self, inputs: Inputs) -> "Staged":
