@@ -37,7 +37,7 @@ def test_a_special_tokens_row_that_was_set_in_memory_and_not_saved_is_stopped(re
     live = witnessed_adapter(tmp_path, torch.bfloat16, base)
     save(live, tmp_path / "run/checkpoint-1")
     newest = save(live, tmp_path / "run/checkpoint-2")
-    assert "in every row" in proven(newest, **recipe)[0]
+    proven(newest, **recipe)
 
     rows = live.get_input_embeddings().weight.data
     rows[3] = rows.mean(0)
@@ -85,6 +85,19 @@ def test_a_row_of_a_merged_weight_stands_out_from_its_rounding(tmp_path):
     proven(tmp_path / "adapter", serving=serving)
     edit(tmp_path / "base", name, lambda rows: rows[1234].mul_(1.1))
     assert names_row(refusal(tmp_path / "adapter", serving=serving), name, 1234)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "bart"])
+def test_a_transposed_weight_and_a_bias_that_grows_along_its_columns(model_type, tmp_path):
+    built = architectures.tiny_model(model_type, vocab_size=tiny.VOCABULARY).bfloat16()
+    tiny.save_base(tmp_path / "base", built)
+    live = architectures.adapt_everything(type(built).from_pretrained(tmp_path / "base"))
+    adapter, vocab = save(live, tmp_path / "adapter"), {"add_tokens": "<sigh>"}
+    proven(adapter, vocab=vocab)
+    proven(adapter, lora={"merge": False})
+    name = next(n for n in built.state_dict() if n.endswith(("mlp.c_fc.weight", "fc1.weight")))
+    edit(tmp_path / "base", name, lambda weight: weight[20, 21].add_(0.1))
+    assert f"{name}: differs in row" in refusal(adapter, vocab=vocab)
 
 
 def mixture():

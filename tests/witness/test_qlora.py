@@ -127,14 +127,14 @@ def test_8_bits_release_the_trained_weights_and_say_that_the_outputs_were_not_ru
     save(tiny.adapt(model, target_modules=["q_proj"]), tmp_path / "adapter")
 
     errors = {}
-    for base in ("auto", "stored"):
-        release = tiny.release(tmp_path / "adapter", tmp_path / base, lora={"merge_into": base})
+    for base, lora in (("trained", {}), ("stored", STORED)):
+        release = tiny.release(tmp_path / "adapter", tmp_path / base, lora=lora)
         released = tiny.load(release.path).model.layers[0].mlp.up_proj.weight
         errors[base] = (released - trained).norm()
         checks = checks_of(release)
         assert ("which training saw in int8" in checks["witness"].detail) == (base == "stored")
         assert checks["witness, the rest"].status == "not run"
-    assert errors["auto"] < errors["stored"] / 2
+    assert errors["trained"] < errors["stored"] / 2
     faults.alpha_10_percent_off(tmp_path / "base", tmp_path / "adapter")
     assert "another scale" in refusal(tmp_path / "adapter")
 

@@ -28,7 +28,7 @@ def stops_of(release):
 def test_layer_types_beyond_the_reach_of_a_probe(tmp_path):
     settings = {"vocab_size": tiny.VOCABULARY, "sliding_window": 512}
     checkpoint = save(architectures.tiny_model("gemma2", **settings), tmp_path / "checkpoint")
-    assert "the same config and generation config" in proven(checkpoint)[0]
+    proven(checkpoint)
     tiny.edit_json(checkpoint / "config.json", layer_types=["sliding_attention"] * 2)
     assert "config.layer_types: was" in refusal(checkpoint)
 
@@ -147,7 +147,7 @@ def test_a_part_of_the_template_that_a_short_chat_does_not_reach(part, tmp_path)
     tokenizer.chat_template = part + "\r\n" + tiny.CHAT
     adapter = save(live, tmp_path / "adapter", tokenizer)
     tokenizer.save_pretrained(adapter)
-    assert "the same token ids and chat template" in proven(adapter)[0]
+    proven(adapter)
 
     tokenizer.chat_template = tokenizer.chat_template.replace("RULES", "").replace("TOOLS", "")
     tokenizer.save_pretrained(adapter)
@@ -195,12 +195,21 @@ def test_a_processor_that_was_changed_is_stopped_until_it_is_saved(
     subject, change, llava, tmp_path
 ):
     live, processor = llava
-    assert "and processor" in proven(save(live, tmp_path / "adapter", processor))[0]
     change(processor)
     adapter = save(live, tmp_path / "adapter", processor)
     assert f"{subject}: was" in refusal(adapter)
     processor.save_pretrained(adapter)
     proven(adapter)
+
+
+def test_the_verdict_names_what_was_compared(llava, tmp_path):
+    live, processor = llava
+    detail, _ = proven(save(live, tmp_path / "adapter", processor))
+    assert "in every row" in detail
+    assert "the same config and generation config and processor" in detail
+    assert "the same token ids and chat template" in detail
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "base")
+    assert "processor" not in proven(save(live, tmp_path / "adapter", tokenizer))[0]
 
 
 def test_a_feature_extractor_whose_file_leaves_keys_to_their_defaults(tmp_path):

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from weightship.client.witness.sketch import row_sums, sketch_of, tiles_of
+from weightship.client.witness.sketch import row_sums, sketch_of
 from weightship.targets.reference.witness.sketches import mismatch
 from weightship.weights.witness import WeightSample, WeightSketch
 
@@ -18,7 +18,7 @@ KINDS = {
 
 
 def sketched(matrix, group):
-    return sketch_of(row_sums(tiles_of(matrix), matrix.shape[1]), group)
+    return sketch_of(row_sums(matrix), group)
 
 
 def share(trained, released, group):

@@ -17,7 +17,7 @@ from .parallelism import refuse_split_model
 from .passes import run, small_modules
 from .seeds import places
 from .settings import config_text, generation_settings, processor_settings
-from .sketch import Sketch, row_sums, sketch_of, tiles_of
+from .sketch import Sketch, row_sums, sketch_of
 from .text import text_record
 from .undisturbed import limits_kept, undisturbed
 from .weights import Weight, quantisation_of, scale_of, trained_tokens, weights_of
@@ -251,7 +251,7 @@ class _Sketches:
         self._group, self._count = 1, 0
 
     def add(self, weight: Weight) -> None:
-        sums = row_sums(tiles_of(weight.matrix()), weight.row_length)
+        sums = row_sums(weight.matrix())
         self.all.append(sketch_of(weight.with_update(sums), self._group))
         self._count += len(self.all[-1].sums)
         # Each weight takes room of its own in the file, and needs at least one group.

@@ -5,7 +5,7 @@ mostly cancel in such a sum, so a changed row stands out from them. The sums are
 of an adapter's update can be added to those of its base. All of this is part of a witness's format.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -75,28 +75,36 @@ def rows_per_tile(width: int) -> int:
     return max(_TILE_ELEMENTS // width, 1)
 
 
-def tiles_of(matrix: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Cuts a matrix into tiles that fit a processor's cache, or are worth an accelerator's call."""
-    return iter(matrix.split(rows_per_tile(matrix.shape[1]) * (1 if matrix.is_cpu else 16)))
-
-
-def row_sums(
-    tiles: Iterable[torch.Tensor], width: int, dtype: torch.dtype = torch.float64
-) -> RowSums:
-    """Reads a matrix that comes in tiles of whole rows, and multiplies them in `dtype`.
+def row_sums(matrix: torch.Tensor) -> RowSums:
+    """Reads a matrix that is in memory, on whichever device.
 
     A trainer may let float32 products round their inputs, which only bfloat16 values survive.
     """
-    factors, fitting = column_factors(width).T.contiguous(), list(_FLOATS)
-    products, squares = [], []
+    needs_float64 = matrix.dtype != torch.bfloat16 and matrix.device.type != "mps"
+    # A tile fits a processor's cache, or is worth a call to an accelerator.
+    tiles = matrix.split(rows_per_tile(matrix.shape[1]) * (1 if matrix.is_cpu else 16))
+    dtype = torch.float64 if needs_float64 else torch.float32
+    return row_sums_by_tile(tiles, matrix.shape, dtype, matrix.device)
+
+
+def row_sums_by_tile(
+    tiles: Iterable[torch.Tensor],
+    shape: Sequence[int],
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+) -> RowSums:
+    """Reads a matrix that comes in tiles of whole rows, and multiplies them in `dtype`."""
+    (height, width), fitting, first = shape, list(_FLOATS), 0
+    factors = column_factors(width).T.contiguous().to(device, dtype)
+    # Allocated now: made among the tiles, they would keep those tiles' memory from being freed.
+    products, norms = factors.new_empty(height, SUMS_PER_GROUP), factors.new_empty(height)
     for tile in tiles:
         fitting = [each for each in fitting if _fits(tile, each)]
-        needs_no_more = tile.dtype == torch.bfloat16 or tile.device.type == "mps"
-        wide = tile.to(torch.float32 if needs_no_more else dtype)
-        factors = factors.to(wide)
-        products.append(functional.linear(wide, factors).float())
-        squares.append(torch.linalg.vector_norm(wide, dim=1).float())
-    return RowSums(torch.cat(products).cpu(), torch.cat(squares).cpu().square(), fitting[0])
+        rows, wide = slice(first, first + len(tile)), tile.to(dtype)
+        products[rows] = functional.linear(wide, factors)
+        norms[rows] = torch.linalg.vector_norm(wide, dim=1)
+        first = rows.stop
+    return RowSums(products.float().cpu(), norms.float().cpu().square(), fitting[0])
 
 
 def _fits(tile: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -11,9 +11,9 @@ from weightship.client.witness.sketch import (
     RowSums,
     Sketch,
     row_sums,
+    row_sums_by_tile,
     rows_per_tile,
     sketch_of,
-    tiles_of,
 )
 from weightship.client.witness.weights import Weight
 from weightship.model.layout import Part
@@ -94,7 +94,7 @@ class Sketcher:
             if weight.update:
                 return None
             values = weight.matrix().contiguous().as_strided(part.shape, part.strides, part.offset)
-            return row_sums(tiles_of(values.reshape(-1, width)), width)
+            return row_sums(values.reshape(-1, width))
         if name not in self._new_rows:
             return self._row_sums(name)
         axis, before = self._new_rows[name]
@@ -114,8 +114,9 @@ class Sketcher:
 def _streamed_row_sums(weight: Weight) -> RowSums:
     """Reads a weight that lies on disk tile by tile, unless transformers has rearranged it."""
     source = None if weight.is_input_first else source_of(weight.values())
-    tiles = _tiles_on_disk(source, weight.row_length) if source else tiles_of(weight.matrix())
-    return weight.with_update(row_sums(tiles, weight.row_length, torch.float32))
+    width = weight.row_length
+    tiles = _tiles_on_disk(source, width) if source else weight.matrix().split(rows_per_tile(width))
+    return weight.with_update(row_sums_by_tile(tiles, (math.prod(weight.shape) // width, width)))
 
 
 def _tiles_on_disk(source: Tensor, width: int) -> Iterator[torch.Tensor]:
