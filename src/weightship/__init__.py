@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from weightship.release.manifest import Release
     from weightship.tasks.push import push
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CannotTell",
     "CheckFailed",

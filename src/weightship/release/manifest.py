@@ -128,14 +128,14 @@ class Manifest(Record):
     latest: str | None = None
     inputs: tuple[InputRecord, ...] = ()
     model: ModelRecord | None = None
-    files: dict[str, FileRecord] = {}
-    libraries: dict[str, str] = {}
+    files: dict[str, FileRecord] = Field(default_factory=dict)
+    libraries: dict[str, str] = Field(default_factory=dict)
     changes: tuple[str, ...] = ()
     checks: tuple[Check, ...] = ()
     assurances: tuple[str, ...] = ()
     dataset: dict[str, Any] | None = None
     evaluation: Evaluation | None = None
-    curve: dict[str, dict[int, float]] = {}
+    curve: dict[str, dict[int, float]] = Field(default_factory=dict)
     answers: Answers | None = None
 
     @property
