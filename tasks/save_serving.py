@@ -42,9 +42,7 @@ def save_serving(
     inputs = plan.inputs
     assert inputs.checkpoint is not None
     # Now, while a trainer is unlikely to have rotated the checkpoint away.
-    staged = staged.made_from(inputs).recording(
-        curve=training_curve(inputs.checkpoint, inputs.origin)
-    )
+    staged = staged.made_from(inputs).recording(curve=training_curve(inputs))
     settings = verify is not None and from_arguments(Verify, verify, "save_serving's verify")
     with open_cluster(cluster) as cluster_map:
         if cluster_map or not (settings and settings.behaviour):

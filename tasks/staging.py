@@ -69,7 +69,8 @@ def find_up_to_date(
     required = [name for target in targets for name in target.required_checks()]
     if inputs.checkpoint:
         required += recipe.verify.required_checks()
-        required += witness_checks(inputs.witness, is_proven=recipe.verify.needs_witness)
+        if recipe.verify.behaviour:
+            required += witness_checks(inputs.witness, is_proven=recipe.verify.needs_witness)
     if recipe.dataset:
         required.append(required_check_of(recipe.dataset))
     release = release_in_place(staged, required)

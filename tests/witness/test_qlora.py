@@ -78,6 +78,14 @@ def test_a_witness_that_comes_or_goes_makes_another_release(tmp_path):
     assert tiny.release(adapter, output).id == stored.id
 
 
+def test_the_trained_model_is_released_without_the_behaviour_check_too(tmp_path):
+    live = train_qlora(tmp_path)
+    for status in ("published", "up to date"):
+        release = tiny.release(tmp_path / "adapter", tmp_path / "out", verify={"behaviour": False})
+        assert release.status == status
+    assert error_of(release.path, live) < 1e-3
+
+
 def test_an_average_has_one_base_whichever_checkpoints_have_a_witness(tmp_path):
     live = train_qlora(tmp_path)
     live.save_pretrained(tmp_path / "run/checkpoint-1")

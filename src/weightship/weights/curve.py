@@ -8,11 +8,11 @@ import statistics
 from weightship.errors import InputError
 from weightship.storage.text import read_json_object
 from weightship.weights.checkpoint import Checkpoint
-from weightship.weights.origin import Origin
+from weightship.weights.inputs import Inputs
 from weightship.weights.rotation import TRAINER_STATE
 from weightship.weights.scores import Json, logged_metrics, trainer_state
 from weightship.weights.trainer_log import Log
-from weightship.weights.trainings import TrainingRun, read_training, step_folder
+from weightship.weights.trainings import TrainingRun, step_folder
 
 MAX_POINTS = 150
 MAX_SERIES = 4
@@ -21,10 +21,11 @@ MAX_SERIES = 4
 Curve = dict[str, dict[int, float]]
 
 
-def training_curve(checkpoint: Checkpoint, origin: Origin) -> Curve:
+def training_curve(inputs: Inputs) -> Curve:
     """Returns the logged losses as far as training has gone, which may be past this checkpoint."""
+    assert inputs.checkpoint and inputs.training
     with contextlib.suppress(InputError):  # Only a Trainer writes a state.
-        metrics = logged_metrics(_state(checkpoint, read_training(origin)))
+        metrics = logged_metrics(_state(inputs.checkpoint, inputs.training))
         losses = [name for name in metrics if re.fullmatch(r"(eval_\w*)?loss", name, re.ASCII)]
         return {name: _thinned(metrics[name]) for name in losses[:MAX_SERIES]}
     return {}

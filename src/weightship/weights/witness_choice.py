@@ -24,7 +24,7 @@ def witness_beside(checkpoint: Checkpoint) -> File | None:
 def chosen_witness(inputs: Inputs, verify: Verify) -> File | None:
     """Refuses one that is damaged, and the lack of one that is required."""
     assert inputs.checkpoint is not None
-    if verify.witness == "off" or not verify.behaviour:
+    if verify.witness == "off":  # With no behaviour check, it still tells what was trained.
         return None
     is_named = verify.witness not in ("auto", "required")
     file = _named(verify.witness) if is_named else inputs.witness
