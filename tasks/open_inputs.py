@@ -81,7 +81,7 @@ def _served(recipe: Recipe) -> Save | None:
         with contextlib.suppress(InputError):  # The output's own check says what is wrong with it.
             made = (each for each in releases_of(recipe).values() if not each.trial)
             release = max(made, key=lambda each: each.created_at, default=None)
-    return save_of(release, was_served=True) if release else None
+    return save_of(release) if release else None
 
 
 @contextlib.contextmanager

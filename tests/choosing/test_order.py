@@ -162,6 +162,54 @@ def test_a_copy_of_a_released_checkpoint_keeps_its_place(two, tmp_path):
     assert (again.status, live_step(tmp_path)) == ("published", FIRST)
 
 
+def test_a_copy_does_not_bring_back_a_training_whose_release_is_gone(two, tmp_path):
+    older = two / f"older/checkpoint-{LAST}"
+    shutil.rmtree(ship(tmp_path, older).path)
+    ship(tmp_path, two / f"newer/checkpoint-{FIRST}")
+    plain_copy(older, two / "saved" / older.name)
+    assert ship(tmp_path, two / "saved" / older.name).state != "live"
+
+
+def test_after_an_upgrade_a_shorter_training_in_the_same_folder_is_picked(two, tmp_path):
+    as_version_0_2_wrote_it(ship(tmp_path, checkpoint="runs/older/checkpoint-*"))
+    shutil.copytree(two / "newer", two / "older", dirs_exist_ok=True)
+    assert ship(tmp_path, checkpoint="runs/older/checkpoint-*").promoted
+    assert live_step(tmp_path) == STEPS[1]
+
+
+@pytest.mark.parametrize("is_moved_away", [True, False])
+def test_a_new_training_that_has_logged_nothing_is_known_by_its_arguments(
+    is_moved_away, base, tmp_path
+):
+    quiet = {"eval_strategy": "no", "metric_for_best_model": None, "save_steps": 1}
+    overfit(base, tmp_path / "runs/current", max_steps=3, **quiet)
+    ship(tmp_path, checkpoint="runs/*/checkpoint-*")
+    if is_moved_away:
+        (tmp_path / "runs/current").rename(tmp_path / "runs/old")
+    overfit(base, tmp_path / "runs/current", seed=1, max_steps=2, **quiet)
+    assert ship(tmp_path, checkpoint="runs/*/checkpoint-*").promoted
+    assert live_step(tmp_path) == 2
+
+
+def test_witnesses_keep_the_order_of_trainings_through_any_copy(base, tmp_path):
+    def train(folder, seed):
+        overfit(base, tmp_path / folder, weightship.WitnessCallback(), seed=seed, max_steps=FIRST)
+
+    train("runs/older", seed=1)
+    train("runs/newer", seed=2)
+    for name in ("newer", "older"):
+        place = f"{name}/checkpoint-{FIRST}"
+        plain_copy(tmp_path / "runs" / place, tmp_path / "copy" / place, state_is_last=False)
+    first = ship(tmp_path, checkpoint="copy/*/checkpoint-*")
+    assert first.promoted and "/newer/" in first.checkpoint
+    assert not ship(tmp_path, tmp_path / f"copy/older/checkpoint-{FIRST}").promoted
+
+    train("runs/newest", seed=3)
+    shutil.copytree(tmp_path / "runs", tmp_path / "again", copy_function=shutil.copy)
+    last = ship(tmp_path, checkpoint="again/*/checkpoint-*")
+    assert last.promoted and "/newest/" in last.checkpoint
+
+
 def test_the_history_calls_only_a_return_a_rollback(run, tmp_path):
     middle, last = (ship(tmp_path, run / f"checkpoint-{step}") for step in (STEPS[1], LAST))
     never_live = ship(tmp_path, run / f"checkpoint-{FIRST}")

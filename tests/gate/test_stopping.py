@@ -36,6 +36,7 @@ def assert_held_for_stopping(release, words):
         ({"min_new_tokens": 500}, "suppress"),
         ({"sequence_bias": [[[2], -30.0]]}, "suppress"),
         ({"stop_strings": ["e"]}, "stop early"),
+        ({"max_new_tokens": 2}, "stop early"),
     ],
     ids=str,
 )

@@ -6,11 +6,13 @@ import pytest
 import tiny
 import torch
 import transformers
+from click.testing import CliRunner
 from witness.witnessing import checks_of, proven, refusal, save, witnessed_adapter
 
 import weightship
 from benchmarks import architectures
 from benchmarks.witness import faults
+from weightship.cli import commands
 
 NF4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 FP4 = {"bnb_4bit_quant_type": "fp4"}
@@ -76,6 +78,12 @@ def test_a_witness_that_comes_or_goes_makes_another_release(tmp_path):
     assert tiny.release(adapter, output, verify={"witness": "off"}).id == stored.id
     (adapter / WITNESS).unlink()
     assert tiny.release(adapter, output).id == stored.id
+
+
+def test_the_recipe_that_init_writes_releases_the_trained_model(tmp_path):
+    live, recipe = train_qlora(tmp_path), tmp_path / "release.yaml"
+    CliRunner().invoke(commands, ["init", str(tmp_path / "adapter"), "--out", str(recipe)])
+    assert error_of(weightship.run(recipe).path, live) < 1e-3
 
 
 def test_the_trained_model_is_released_without_the_behaviour_check_too(tmp_path):

@@ -103,7 +103,7 @@ def test_the_problem_that_a_classifier_infers_in_training_changes_no_byte(tmp_pa
     )
 
 
-def test_an_adapter_gets_the_generation_config_that_only_its_witness_holds(tmp_path):
+def test_an_adapter_gets_the_stop_tokens_that_only_its_witness_holds(tmp_path):
     live = witnessed_adapter(tmp_path)
     live.generation_config.update(eos_token_id=[2, 3], repetition_penalty=1.2)
     adapter = save(live, tmp_path / "adapter")
@@ -111,14 +111,32 @@ def test_an_adapter_gets_the_generation_config_that_only_its_witness_holds(tmp_p
     detail, release = proven(adapter)
     generation = tiny.load(release).generation_config
     assert stops_of(release) == {2, 3}
-    assert (generation.repetition_penalty, generation.min_length) == (1.2, None)
-    assert "apart from" not in detail
+    assert (generation.repetition_penalty, generation.min_length) == (None, 9)
+    assert "`generation.min_length`, `generation.repetition_penalty`, for which it has" in detail
+    tiny.edit_json(
+        tmp_path / "base/generation_config.json", min_length=None, repetition_penalty=1.2
+    )
+    assert "apart from" not in proven(adapter)[0]
 
     detail, release = proven(adapter, generation={"repetition_penalty": 1.0})
     assert "apart from the recipe's `generation.repetition_penalty`." in detail
     detail, release = proven(adapter, vocab={"extra_stop_tokens": "<s>"})
     assert stops_of(release) == {1, 2, 3}
     assert "apart from the recipe's special tokens." in detail
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"max_new_tokens": 2}, {"suppress_tokens": [2]}, {"num_return_sequences": 4}],
+    ids=str,
+)
+def test_what_training_set_for_its_own_samples_is_named_and_not_released(setting, tmp_path):
+    live = witnessed_adapter(tmp_path)
+    vars(live.generation_config).update(setting)
+    detail, release = proven(save(live, tmp_path / "adapter"))
+    (key,) = setting
+    assert f"`generation.{key}`, for which it has the base's values" in detail
+    assert key not in tiny.read_json(release / "generation_config.json")
 
 
 def test_a_stop_token_that_training_put_into_the_config_alone_is_released(tmp_path):

@@ -86,11 +86,12 @@ class Ending:
         return any(string in text for string in strings)
 
     def _is_cut_short(self) -> bool:
-        """Whether the response's own text holds a stop, at which `generate` would end too early."""
+        """Whether `generate` would end too early: at a stop in the text, or at its length limit."""
         text = self.response.text.strip()
         ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
         has_stop_string = any(string in text[:-1] for string in _stop_strings(self.module))
-        return has_stop_string or not set(stop_ids(self.module)).isdisjoint(ids[:-1])
+        is_too_long = len(ids) > (self.module.generation_config.max_new_tokens or math.inf)
+        return is_too_long or has_stop_string or not set(stop_ids(self.module)).isdisjoint(ids[:-1])
 
 
 def never_stops(chance: float, loss: float) -> bool:

@@ -54,8 +54,9 @@ def draft_recipe(reference: str, folder: Path) -> tuple[str, list[str]]:
         pattern = f"{parent}/{re.sub(r'[0-9]+', '*', last)}"
         lines.append(f"# For the newest one each time, use: {path(pattern)}")
     if checkpoint.is_adapter_alone or CONFIG not in checkpoint.files:
+        # A run finds that base too. Naming it would keep a QLoRA from being merged as trained.
         base = named_base(checkpoint, checkpoint.files.get(ADAPTER_CONFIG))
-        lines.append(f"base: {path(base)}" if base else "base:  # The model's folder or Hub id.")
+        lines.append(f"# base: {path(base)}" if base else "base:  # The model's folder or Hub id.")
         questions += [] if base else ["base"]
     if has_lora(checkpoint.weights.tensors):
         lines += ["lora:", "  merge: true"]

@@ -1,8 +1,8 @@
 """Takes from a witness the settings that training had in memory and saved in no file.
 
 PEFT saves neither config.json nor generation_config.json. Only settings that say what the outputs
-mean and how to generate are taken. One that changes what the model computes is left to the witness
-check, since the witness of another base would have it otherwise too.
+mean, and how a generation starts and stops, are taken. One that changes what the model computes is
+left to the witness check, since the witness of another base would have it otherwise too.
 """
 
 from collections.abc import Mapping
@@ -26,6 +26,12 @@ EOS_ID = "eos_token_id"
 # A classifier sets this in its first training step, and its loaders assume it.
 USUAL_PROBLEM = "single_label_classification"
 _PROBLEMS = (USUAL_PROBLEM, "multi_label_classification", "regression")
+# What a model was trained to start from and to stop at. Lengths and sampling are not taken: a
+# training sets those for its own evaluations and samples.
+TRAINED_GENERATION_KEYS = (
+    "stop_strings", "decoder_start_token_id", "forced_bos_token_id", "forced_decoder_ids",
+    "language", "task",
+)  # fmt: skip
 # These decide how `generate` runs and what it returns beside the tokens, or describe the file.
 _NOT_OF_THE_TEXT = (
     "_", "transformers_version", "use_cache", "cache_", "compile_config", "disable_compile",
@@ -123,15 +129,12 @@ def _with_generation(model: Model, witness: Witness, taken: list[str]) -> Model:
     present = generation_of(model)
     trained = present if witness.generation is None else witness.generation
     before, after = in_effect(present), in_effect(trained)
-    # A Trainer sets the ids of BOS and padding to its tokenizer's, which no text depends on.
     changed = {
         key: trained.get(key)
-        for key in sorted({*before, *after} - {EOS_ID, "bos_token_id", PAD_ID})
+        for key in TRAINED_GENERATION_KEYS
         if before.get(key) != after.get(key)
     }
     eos = [index for index in eos_of_tokenizer(model) if index in stop_ids(model)]
-    if present.get("forced_eos_token_id") in eos and trained.get("forced_eos_token_id") is not None:
-        changed.pop("forced_eos_token_id", None)
     known = token_ids(getattr(text_config(model), EOS_ID, None))
     in_config = token_ids(witnessed_text_config(model, witness).get(EOS_ID))
     new = [index for index in in_config if index not in known]

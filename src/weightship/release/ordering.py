@@ -34,7 +34,7 @@ class Contest:
         """Whether the candidate is of a newer checkpoint, or a later release of the same one."""
         if self.current and self.age == "same":
             return self.candidate.created_at > self.current.created_at
-        return self.age == "newer"
+        return self.age in ("newer", "later step")
 
 
 def contest(
@@ -52,7 +52,7 @@ def contest(
     reset = training and training.reset_times
     copied = f"the checkpoints have the file times of a copy ({reset}), so nothing tells whether"
     if current is None:
-        is_in_doubt = reset and inputs and inputs.had_rivals
+        is_in_doubt = reset and inputs and inputs.had_rivals and not inputs.origin.witnessed_at
         return Contest(
             candidate, None, doubt=f"{copied} this is the newest" if is_in_doubt else None
         )
@@ -61,7 +61,7 @@ def contest(
     if training:
         # A release that is up to date records where its checkpoint was then, and this is now.
         others += [Save(training.origin, own.weights), *map(Save, training.checkpoints)]
-    age = age_beside(own, replace(theirs, was_served=True), others, are_times_reset=bool(reset))
+    age = age_beside(own, theirs, others, are_times_reset=bool(reset))
     doubt = None
     if age == "unknown" and (is_out_of_order(own.origin, theirs.origin) or not reset):
         doubt = (
@@ -77,17 +77,18 @@ def contest(
 
 def newest_first(releases: Sequence[Manifest], served_ids: Collection[str]) -> list[Manifest]:
     """Sorts releases by checkpoint, and those of one checkpoint by when they were made."""
-    keys = sort_keys([save_of(each, was_served=each.id in served_ids) for each in releases])
+    served = [each.origin for each in releases if each.id in served_ids]
+    keys = sort_keys([save_of(each) for each in releases], served)
     ranked = sorted(
         zip(keys, releases, strict=True), key=lambda r: (r[0], r[1].created_at, r[1].id)
     )
     return [release for _, release in reversed(ranked)]
 
 
-def save_of(release: Manifest, *, was_served: bool = False) -> Save:
+def save_of(release: Manifest) -> Save:
     """Returns what a release knows of its checkpoint."""
     weights = next((each.weights for each in release.inputs if each.role == "checkpoint"), None)
-    return Save(release.origin, weights, release.created_at, was_served)
+    return Save(release.origin, weights, release.created_at)
 
 
 def _placed(release: Manifest, training: TrainingRun | None) -> Save:

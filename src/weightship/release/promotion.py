@@ -159,7 +159,7 @@ def why_promoted(contest: Contest) -> str:
         return FIRST
     if contest.standing == "better":
         return BEST
-    return NEWER if contest.age == "newer" else CHANGED
+    return CHANGED if contest.age == "same" else NEWER
 
 
 def why_moved_by_hand(release: Manifest, history: History) -> str:
@@ -170,10 +170,10 @@ def why_moved_by_hand(release: Manifest, history: History) -> str:
 def _binding(history: History, contest: Contest) -> History:
     """Returns the moves that bar a return to their release, and then the last move.
 
-    A better or newer checkpoint may undo what only runs have done, but not what a person did.
+    A better or later step may undo what only runs have done, but not what a person did.
     """
     since = max((n for n, move in enumerate(history) if move.is_by_a_person), default=0)
-    is_ahead = contest.standing == "better" or (contest.current and contest.age == "newer")
+    is_ahead = contest.standing == "better" or contest.age == "later step"
     if is_ahead or any(move.why == BEST for move in history[since:]):
         return (*history[:since], history[-1])
     return history

@@ -2,7 +2,8 @@
 
 Within a training, the step decides. Between trainings, the time of writing does. A plain copy
 gives files new times, so each checkpoint counts as written at the earliest time that is known for
-its weights, or for a later step of its training. Nothing here touches a file.
+its weights, or for a later step of its training: from a witness, a release or the files.
+Nothing here touches a file.
 """
 
 import hashlib
@@ -18,7 +19,8 @@ from weightship.weights.trainer_log import marked_length, share_a_log
 
 # The time that a checkpoint counts as written at, its step, and its own earliest time.
 SortKey = tuple[float, int, float]
-Age = Literal["newer", "same", "older", "unknown"]
+# A "later step" is of the same training. One that is "newer" is so by its time alone.
+Age = Literal["later step", "newer", "same", "older", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -28,21 +30,22 @@ class Save:
     Attributes:
         weights: A digest of its tensors, where a release has one.
         released_at: When that release was made.
-        was_served: Whether that release is or was live.
     """
 
     origin: Origin
     weights: str | None = None
     released_at: float | None = None
-    was_served: bool = False
 
 
-def sort_keys(saves: Sequence[Save]) -> list[SortKey]:
-    """Returns a key for each save, greatest for the newest. Copies of a checkpoint share one."""
-    served = [save.origin for save in saves if save.was_served]
+def sort_keys(saves: Sequence[Save], served: Sequence[Origin]) -> list[SortKey]:
+    """Returns a key for each save, greatest for the newest. Copies of a checkpoint share one.
+
+    Args:
+        served: Checkpoints that are or were live.
+    """
     groups = _copies(saves)
     origins = [[saves[index].origin for index in group] for group in groups]
-    earliest = [min(origin.written_at for origin in group) for group in origins]
+    earliest = [min(origin.saved_at for origin in group) for group in origins]
     times: dict[int, float] = {}
     for first in sorted(range(len(groups)), key=earliest.__getitem__):
         pending = [] if first in times else [first]
@@ -73,7 +76,7 @@ def age_beside(
         are_times_reset: Whether the candidate's file times are visibly those of a copy.
     """
     saves = [candidate, current, *others]
-    keys = sort_keys(saves)
+    keys = sort_keys(saves, [current.origin])
     if keys[0] == keys[1]:
         return "same"
     own, theirs = (
@@ -86,33 +89,28 @@ def age_beside(
         return "unknown"
     if keys[0] < keys[1]:
         return "older"
-    return "unknown" if are_times_reset and not in_one_training else "newer"
+    if in_one_training:
+        return "later step" if keys[0][1] > keys[1][1] else "newer"
+    return "unknown" if are_times_reset and not any(e.witnessed_at for e in own) else "newer"
 
 
 def is_same_training(one: Origin, other: Origin) -> bool:
-    """Tells whether checkpoints are of one training: by their logs, or else by their set-up."""
-    by_log = share_a_log(one, other)
-    if by_log is not None:
-        return by_log
-    return None not in (one.step, other.step) and _have_one_setup(one, other)
+    """Tells whether two checkpoints are of one training, or at least may be."""
+    return _kinship(one, other) != "none"
 
 
 def is_out_of_order(one: Origin, other: Origin) -> bool:
-    """Tells whether, of one set-up, the lower step was written later and no log explains why.
+    """Tells whether the lower step was written later, and nothing explains why.
 
-    A copy of the folder does this, and so does a new training in it.
+    A copy of a training's folder does this, and so does a new training in that folder.
     """
-    return (
-        steps_and_times_disagree(one, other)
-        and share_a_log(one, other) is None
-        and _have_one_setup(one, other)
-    )
+    return steps_and_times_disagree(one, other) and _kinship(one, other) == "possible"
 
 
 def steps_and_times_disagree(one: Origin, other: Origin) -> bool:
     if one.step is None or other.step is None:
         return False
-    return (one.step - other.step) * (one.written_at - other.written_at) < 0
+    return (one.step - other.step) * (one.saved_at - other.saved_at) < 0
 
 
 def training_of(origin: Origin) -> str:
@@ -130,10 +128,20 @@ def training_folder(location: str) -> str:
     return os.path.realpath(folder) if folder.startswith("/") else folder
 
 
-def _have_one_setup(one: Origin, other: Origin) -> bool:
-    """Tells whether two checkpoints were saved into one folder, or under the same arguments."""
-    has_same_arguments = one.arguments is not None and one.arguments == other.arguments
-    return has_same_arguments or training_of(one) == training_of(other)
+def _kinship(one: Origin, other: Origin) -> Literal["proven", "possible", "none"]:
+    """Tells how sure it is that two checkpoints are of one training."""
+    by_log = share_a_log(one, other)
+    has_arguments = one.arguments is not None and other.arguments is not None
+    has_other_arguments = has_arguments and one.arguments != other.arguments
+    if by_log is not None:
+        # Other arguments are those of a resumed training, or of a new one that began alike.
+        return "none" if not by_log else "possible" if has_other_arguments else "proven"
+    if None in (one.step, other.step):
+        return "none"
+    if has_arguments and not (marked_length(one.log) or marked_length(other.log)):
+        return "none" if has_other_arguments else "possible"  # Neither has logged anything yet.
+    has_same_arguments = has_arguments and not has_other_arguments
+    return "possible" if has_same_arguments or training_of(one) == training_of(other) else "none"
 
 
 def _copies(saves: Sequence[Save]) -> list[list[int]]:
@@ -154,12 +162,12 @@ def _precedes(one: Origin, other: Origin, served: Sequence[Origin]) -> bool:
     """Tells whether `one` is an earlier step of the training that `other` is of."""
     if one.step is None or other.step is None or one.step >= other.step:
         return False
-    by_log = share_a_log(one, other)
-    if by_log is not None:
-        return by_log and marked_length(one.log) <= marked_length(other.log)
+    kinship = _kinship(one, other)
+    if kinship == "proven":
+        return marked_length(one.log) <= marked_length(other.log)
     # No run promotes a lower step that was written later. So where one has been served, a person
     # has said that a new training began in this folder.
-    return _have_one_setup(one, other) and not any(
-        is_out_of_order(start, other) and other.written_at < start.written_at <= one.written_at
+    return kinship == "possible" and not any(
+        is_out_of_order(start, other) and other.saved_at < start.saved_at <= one.saved_at
         for start in served
     )

@@ -323,21 +323,20 @@ def _newest_first(references: list[str], served: Save | None = None) -> list[str
     unread = [origin_at(each) for each in references]
     disordered = set(in_disorder(unread))
     origins = [with_training(each) if each in disordered else each for each in unread]
-    ordered = _sorted_newest_first(origins, served)
+    return [origin.location for origin in _sorted_newest_first(origins, served)]
+
+
+def _sorted_newest_first(origins: list[Origin], served: Save | None) -> list[Origin]:
+    keys = sort_keys([Save(origin) for origin in origins], [served.origin] if served else [])
+    ranked = sorted(zip(keys, origins, strict=True), key=lambda pair: (pair[0], pair[1].location))
+    ordered = [origin for _, origin in reversed(ranked)]
     if ordered and served and served.released_at is not None:
         # Lower steps that came after the highest was released may be a new training's. They come
         # first, so that a person is asked, and the schedule does not pass them over for ever.
         top, released_at = ordered[0], served.released_at
-        if top.step == served.origin.step and top.written_at <= released_at:
-            ordered.sort(key=lambda e: not (e.written_at > released_at and is_out_of_order(e, top)))
-    return [origin.location for origin in ordered]
-
-
-def _sorted_newest_first(origins: list[Origin], served: Save | None) -> list[Origin]:
-    # The served one joins only where it is out of order, as the start of a new training.
-    starts = [served] if served and any(is_out_of_order(served.origin, e) for e in origins) else []
-    keys = dict(zip(origins, sort_keys([*map(Save, origins), *starts]), strict=False))
-    return sorted(origins, key=lambda origin: (keys[origin], origin.location), reverse=True)
+        if top.step == served.origin.step and top.saved_at <= released_at:
+            ordered.sort(key=lambda e: not (e.saved_at > released_at and is_out_of_order(e, top)))
+    return ordered
 
 
 def _open_complete(reference: str, recipe: Loading) -> Origin:

@@ -1,5 +1,6 @@
 """A training, as the folder of its checkpoints shows it: their logs, steps and file times."""
 
+import contextlib
 import math
 import os
 import re
@@ -7,12 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from weightship.client.witness.file import RECORDED_AT, WITNESS
+from weightship.errors import InputError
 from weightship.opaque import Opaque
 from weightship.references import is_url, parent_of
 from weightship.storage.birth import birth_time
 from weightship.storage.places import exists, file_at, inside, is_place, last_write
 from weightship.weights.checkpoint import step_of
 from weightship.weights.companions import ADAPTER_CONFIG
+from weightship.weights.formats.safetensors_file import read_header
 from weightship.weights.leftovers import is_named_like_weights
 from weightship.weights.order import (
     folder_digest,
@@ -108,6 +112,7 @@ def with_training(origin: Origin) -> Origin:
     arguments = file_at(f"{folder}/{TRAINING_ARGUMENTS}") if log is not None else None
     return replace(
         origin,
+        witnessed_at=_witnessed_at(folder),
         log=log_mark(log),
         log_starts=start_marks(log or []),
         arguments=arguments.sha256()[:16] if arguments else None,
@@ -171,6 +176,14 @@ def _signs_of_a_copy(origin: Origin, disordered: Sequence[Origin]) -> Iterator[s
             is_one_training = share_a_log(lower, higher) or is_out_of_order(lower, higher)
             if is_one_training and steps_and_times_disagree(lower, higher):
                 yield f"`{lower.name}` was written after `{higher.name}`"
+
+
+def _witnessed_at(folder: str) -> float | None:
+    with contextlib.suppress(InputError, KeyError, TypeError, ValueError):  # Damaged, or older.
+        if witness := file_at(f"{folder}/{WITNESS}"):
+            time = float(read_header(witness)[1][RECORDED_AT])
+            return time if 0 < time < math.inf else None
+    return None
 
 
 def _birth_time(folder: str) -> float | None:

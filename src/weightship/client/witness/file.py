@@ -7,6 +7,7 @@ Readers ignore the fields that they do not know, so adding one needs no new form
 import hashlib
 import json
 import os
+import time
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 
 WITNESS = "witness.safetensors"
 FORMAT = 1
+RECORDED_AT = "recorded_at"  # In the header. Unlike a file's time, it survives any copy.
 MAX_BYTES = 16 << 20
 MAX_RECORD_BYTES = 32 << 20
 MAX_PROMPTS = 256
@@ -44,7 +46,11 @@ def write(record: Mapping[str, Any], folder: Path) -> Path:
     packed, values = zlib.compress(text), torch.cat(runs)
     content = save(
         {"record": torch.frombuffer(bytearray(packed), dtype=torch.uint8), "values": values},
-        {"witness": str(FORMAT), "sha256": digest(packed, values.numpy().tobytes())},
+        {
+            "witness": str(FORMAT),
+            "sha256": digest(packed, values.numpy().tobytes()),
+            RECORDED_AT: repr(time.time()),
+        },
     )
     if len(content) > MAX_BYTES or len(text) > MAX_RECORD_BYTES:
         raise ValueError(f"it would be larger than the {MAX_BYTES >> 20} MiB that a witness may be")

@@ -17,6 +17,7 @@ from weightship.model.vocab_size import text_config, text_section
 from weightship.model.vocabulary.padding import PAD_ID
 from weightship.model.witnessed_settings import (
     EOS_ID,
+    TRAINED_GENERATION_KEYS,
     eos_of_tokenizer,
     generation_of,
     in_effect,
@@ -33,6 +34,7 @@ from weightship.weights.witness import Witness
 
 _OF_THE_HEAD = ("id2label", "label2id", "problem_type")
 _ROLES = ("bos_token_id", EOS_ID, "forced_eos_token_id", PAD_ID)
+_OF_THE_TRAINING = (EOS_ID, *TRAINED_GENERATION_KEYS)
 # A recipe's `generation` sets these along with the keys that it names.
 _IMPLIED = ("do_sample", "forced_decoder_ids")
 
@@ -55,7 +57,7 @@ def compare_settings(witness: Witness, plan: Plan, written: Model, tokens: int) 
     model, chosen = without_recipe_changes(written, plan, witness)
     differing = _differences(witness, plan, model)
     in_source = _differences(witness, plan, plan.source.model) if differing else {}
-    faults, uncarried, exceptions = [], [], []
+    faults, uncarried, sampling, exceptions = [], [], [], []
     for subject, (trained, released) in differing.items():
         file, *path = subject.split(".")
         key = path[-1]
@@ -71,10 +73,14 @@ def compare_settings(witness: Witness, plan: Plan, written: Model, tokens: int) 
             uncarried.append(key)
         elif file == "generation" and recipe.allow_other_base and _is_bases(plan, file):
             exceptions.append("the base's generation config")
+        elif file == "generation" and _is_bases(plan, file) and key not in _OF_THE_TRAINING:
+            sampling.append(subject)
         else:
             faults.append(Finding(subject, described(trained, released)))
     if chosen:
         exceptions.append(f"the recipe's {quoted(chosen)}")
+    if sampling:
+        exceptions.append(f"{quoted(sampling)}, for which it has the base's values")
     if uncarried:
         exceptions.append(f"{quoted(uncarried)}, for which an adapter has no file")
     return Settings(faults, list(dict.fromkeys(exceptions)))
