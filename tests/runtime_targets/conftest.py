@@ -5,7 +5,6 @@ import tiny
 from gguf_target import kit
 
 from weightship.targets.compressed import target as compressed
-from weightship.targets.mlx import target as mlx
 from weightship.targets.onnx import target as onnx
 
 
@@ -15,7 +14,8 @@ def quick(monkeypatch):
     # Once here, so that no fork has to.
     for module in ("compressed_tensors", "onnxscript", "torch._dynamo"):
         importlib.import_module(module)
-    for target in (compressed, mlx, onnx):
+    # Not MLX: once anything in this process has used it, a fork waits for its threads for ever.
+    for target in (compressed, onnx):
         monkeypatch.setattr(target, "run_isolated", kit.in_a_fork)
 
 

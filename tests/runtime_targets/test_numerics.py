@@ -1,6 +1,8 @@
 """An export that quantisation ruins, or that overflows float16 in its runtime, is refused."""
 
 import re
+import subprocess
+import sys
 from typing import get_args
 
 import numpy as np
@@ -115,6 +117,14 @@ FOLDERS = {
     "mlx 8": SECTIONS["mlx 8"],
     "mlx none": {"mlx": {"bits": "none"}},
 }
+IN_MLX_LM = """
+import pathlib, sys
+sys.modules["torch"] = None  # It would take seconds to import.
+import mlx.core as mx
+from mlx_lm.utils import load_model
+logits = load_model(pathlib.Path(sys.argv[1]))[0](mx.load(sys.argv[2]))
+mx.save(sys.argv[2], logits.astype(mx.float32))
+"""
 
 
 def logits_in_its_runtime(folder):
@@ -123,13 +133,9 @@ def logits_in_its_runtime(folder):
             tiny.logits(transformers.AutoModelForCausalLM.from_pretrained(folder)).float().numpy()
         )
 
-    def run():
-        import mlx.core as mx
-        from mlx_lm.utils import load_model
-
-        return np.array(load_model(folder)[0](mx.array(tiny.IDS.numpy())).astype(mx.float32))
-
-    return kit.in_a_fork(run)
+    np.save(exchanged := folder.parent.with_name("exchanged.npy"), tiny.IDS.numpy())
+    subprocess.run([sys.executable, "-c", IN_MLX_LM, folder, exchanged], check=True)
+    return np.load(exchanged)
 
 
 @pytest.mark.parametrize("kind", FOLDERS)

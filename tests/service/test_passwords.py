@@ -17,6 +17,7 @@ import pytest
 import torch
 from look_inside.looking import invoke, save_model
 from service.service_kit import weightship
+from transformers import TrainerState
 
 from weightship.client.api import Api
 from weightship.errors import Error, InputError
@@ -59,7 +60,7 @@ def test_the_callback_logs_a_command_without_the_password(password, tmp_path, ca
     from weightship.client.trainer_callback import ReleaseCallback
 
     arguments = SimpleNamespace(output_dir=tmp_path, load_best_model_at_end=False)
-    state = SimpleNamespace(global_step=1, is_world_process_zero=True)
+    state = TrainerState(global_step=1, is_world_process_zero=True)
     with server_answering(401) as (url, seen), caplog.at_level(logging.DEBUG):
         ReleaseCallback("r", api_url=with_login(url, password)).on_save(arguments, state, None)
         final = ReleaseCallback("r", when="final", api_url=with_login(url, password))

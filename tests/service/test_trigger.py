@@ -18,6 +18,7 @@ import httpx
 import pytest
 from prefect_server import eventually
 from service.service_kit import DEPLOY, weightship
+from transformers import TrainerState
 
 from weightship.client.api import Api
 from weightship.client.trigger import RunFailed, trigger
@@ -231,7 +232,7 @@ def test_other_ranks_send_nothing(name, tmp_path, when):
     arguments = SimpleNamespace(output_dir=tmp_path, load_best_model_at_end=False)
     for is_first in (False, True):
         callback = callback_for(name, when=when)
-        state = SimpleNamespace(global_step=1, is_world_process_zero=is_first)
+        state = TrainerState(global_step=1, is_world_process_zero=is_first)
         callback.on_save(arguments, state, None)
         callback.on_train_end(arguments, state, None)
         assert len(callback.runs) == is_first

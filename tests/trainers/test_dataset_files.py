@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerFast
 from weightship.errors import InputError
 from weightship.inspection.datasets import counting
 from weightship.inspection.datasets.opening import HELD_OUT, open_dataset
+from weightship.inspection.datasets.quoting import quoting
 from weightship.inspection.datasets.statistics import measure
 
 RECORDS = [
@@ -62,7 +63,7 @@ def test_a_broken_row_is_named_and_hides_no_other(tmp_path):
     (bad,) = (found := figures(path))["bad_records"]
     assert (found["sequences"], bad["kind"], bad["records"]) == (2, "not valid CSV", [3, 4])
     path.write_text("id,stars\n1,2\n")
-    with pytest.raises(InputError, match=r"none of the columns.*It has: 'id,stars'"):
+    with quoting(True), pytest.raises(InputError, match=r"none of the col.*It has: 'id,stars'"):
         figures(path)
 
 

@@ -88,7 +88,8 @@ def main(folder, kind, is_witnessed):
         if step == 0 and is_witnessed:
             record_witness(plain, tiny.tokenizer(), folder)
     (folder / f"losses-{rank}.json").write_text(json.dumps(losses))
-    distributed.destroy_process_group()
+    distributed.barrier()
+    os._exit(0)  # gloo's threads sometimes abort an interpreter that shuts down.
 
 
 if __name__ == "__main__":
