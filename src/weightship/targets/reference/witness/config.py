@@ -29,6 +29,8 @@ _MAY_DIFFER = re.compile(
     r"|finetuning_task"
     # The tensors show them, and a release may grow or untie those.
     r"|(decoder_)?vocab_size|tie_word_embeddings"
+    # A backbone works it out from its number of layers, and a saved one may be stale.
+    r"|stage_names"
     # `generate` reads them from the generation config, which is compared too.
     r"|forced_decoder_ids|"
     + "|".join(transformers.GenerationConfig._get_default_generation_params())
