@@ -87,6 +87,19 @@ def test_with_no_logs_a_run_during_a_copy_into_the_same_folder_asks(run, tmp_pat
     assert live_step(tmp_path) == LAST
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_with_no_logs_runs_in_any_order_on_a_copy_in_any_order_end_at_the_last_step(
+    seed, run, tmp_path
+):
+    without_logs(run)
+    draw = random.Random(seed)
+    for step in draw.sample(STEPS, len(STEPS)):
+        plain_copy(run / f"checkpoint-{step}", tmp_path / f"copy/checkpoint-{step}")
+    for step in draw.sample(STEPS, len(STEPS)):
+        ship(tmp_path, tmp_path / f"copy/checkpoint-{step}")
+    assert live_step(tmp_path) == LAST
+
+
 def test_before_anything_is_logged_the_trainers_arguments_identify_a_copy(run, tmp_path):
     for state in run.glob("*/trainer_state.json"):
         tiny.edit_json(state, log_history=[])

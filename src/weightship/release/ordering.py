@@ -7,6 +7,7 @@ from weightship.release.manifest import Manifest
 from weightship.weights.curve import is_curve_of
 from weightship.weights.inputs import Inputs
 from weightship.weights.order import Age, Save, age_beside, is_out_of_order, sort_keys
+from weightship.weights.origin import Origin
 from weightship.weights.ranking import Standing
 from weightship.weights.trainer_log import marked_length, start_marks
 from weightship.weights.trainings import TrainingRun
@@ -53,21 +54,17 @@ def contest(
     copied = f"the checkpoints have the file times of a copy ({reset}), so nothing tells whether"
     if current is None:
         is_in_doubt = reset and inputs and inputs.had_rivals and not inputs.origin.witnessed_at
-        return Contest(
-            candidate, None, doubt=f"{copied} this is the newest" if is_in_doubt else None
-        )
+        doubt = f"{copied} this is the newest" if is_in_doubt else _passed_over(inputs, None)
+        return Contest(candidate, None, doubt=doubt)
     own, theirs = (_placed(each, training) for each in (candidate, current))
     others = [_placed(each, training) for each in releases]
     if training:
         # A release that is up to date records where its checkpoint was then, and this is now.
         others += [Save(training.origin, own.weights), *map(Save, training.checkpoints)]
     age = age_beside(own, theirs, others, are_times_reset=bool(reset))
-    doubt = None
+    doubt = _passed_over(inputs, theirs.origin) if age in ("newer", "later step") else None
     if age == "unknown" and (is_out_of_order(own.origin, theirs.origin) or not reset):
-        doubt = (
-            f"of `{candidate.origin.name}` and `{current.origin.name}`, the lower step was written "
-            "later, and no log tells a new training from a copy of the old one"
-        )
+        doubt = _out_of_order(candidate.origin, current.origin)
     elif age == "unknown":
         doubt = f"{copied} this one is newer than `{current.origin.location}`"
     ranking = inputs.ranking if inputs else None
@@ -89,6 +86,29 @@ def save_of(release: Manifest) -> Save:
     """Returns what a release knows of its checkpoint."""
     weights = next((each.weights for each in release.inputs if each.role == "checkpoint"), None)
     return Save(release.origin, weights, release.created_at)
+
+
+def _passed_over(inputs: Inputs | None, served: Origin | None) -> str | None:
+    """Says so if a higher step lies beside the checkpoint and was written before it.
+
+    Once a person has served one such checkpoint, the higher step is an earlier training's.
+    """
+    if inputs is None or inputs.training is None or inputs.ranking:
+        return None
+    own = inputs.training.origin
+    for other in inputs.training.checkpoints:
+        is_ahead = other.saved_at < own.saved_at and is_out_of_order(own, other)
+        is_settled = served and other.saved_at < served.saved_at and is_out_of_order(served, other)
+        if is_ahead and not is_settled:
+            return _out_of_order(own, other)
+    return None
+
+
+def _out_of_order(one: Origin, other: Origin) -> str:
+    return (
+        f"of `{one.name}` and `{other.name}`, the lower step was written later, and no log tells a "
+        "new training from a copy of the old one"
+    )
 
 
 def _placed(release: Manifest, training: TrainingRun | None) -> Save:
