@@ -89,11 +89,12 @@ def save_of(release: Manifest) -> Save:
 
 
 def _passed_over(inputs: Inputs | None, served: Origin | None) -> str | None:
-    """Says so if a higher step lies beside the checkpoint and was written before it.
+    """Says so if a higher step lies beside a named checkpoint and was written before it.
 
+    A pattern has already passed over such a step for a reason, as when it is half-written.
     Once a person has served one such checkpoint, the higher step is an earlier training's.
     """
-    if inputs is None or inputs.training is None or inputs.ranking:
+    if inputs is None or inputs.training is None or inputs.ranking or not inputs.is_named:
         return None
     own = inputs.training.origin
     for other in inputs.training.checkpoints:

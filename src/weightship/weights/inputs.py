@@ -35,6 +35,7 @@ class Inputs(Opaque):
         others: Further files that decide the release's bytes.
         averaged: Those of each earlier checkpoint that goes into an average.
         training: What the checkpoint's folder shows of its training.
+        is_named: Whether the checkpoint was named, and not picked from several.
         had_rivals: Whether file times put the checkpoint ahead of another training's.
         ranking: Where the checkpoint was picked by a score, or the Trainer ended on its best.
     """
@@ -51,6 +52,7 @@ class Inputs(Opaque):
     others: tuple[File, ...] = ()
     averaged: tuple["Inputs", ...] = ()
     training: TrainingRun | None = None
+    is_named: bool = False
     had_rivals: bool = False
     ranking: Ranking | None = None
 

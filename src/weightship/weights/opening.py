@@ -34,6 +34,7 @@ def open_model(picked: Pick, recipe: Loading, lineage: Lineage) -> Inputs:
         settings=newest.settings.model_copy(update={"checkpoint": references}),
         averaged=tuple(earlier),
         training=newest.training.replace(reset_times=reset_times),
+        is_named=picked.is_named,
         had_rivals=picked.had_rivals,
         ranking=picked.ranking,
     )

@@ -55,6 +55,7 @@ class Pick:
     Attributes:
         checkpoint: None for a recipe that has only `coreml.source`. Of those that go into an
             average it is the newest, and `averaged` has the others.
+        is_named: Whether the recipe or the run named it, so that no other was considered.
         had_rivals: Whether file times put it ahead of a match that may be of another training.
         reset_times: What shows that the matches have the times of a copy, if anything does.
     """
@@ -63,6 +64,7 @@ class Pick:
     notes: tuple[str, ...] = ()
     ranking: Ranking | None = None
     averaged: tuple[str, ...] = ()
+    is_named: bool = False
     had_rivals: bool = False
     reset_times: str | None = None
 
@@ -78,7 +80,7 @@ def pick(recipe: Loading, find_served: Callable[[], Save | None] = lambda: None)
         return Pick(None)
     is_newest = recipe.pick in (None, "newest")
     if is_newest and recipe.average == 1 and _is_one(entries):
-        return Pick(entries[0], ranking=_ranking_by_the_trainer(entries[0], recipe))
+        return Pick(entries[0], ranking=_ranking_by_the_trainer(entries[0], recipe), is_named=True)
     notes: list[str] = []
     served = find_served()
     matches = _all_matches(entries) if is_newest and recipe.average == 1 else _candidates(entries)
