@@ -26,6 +26,10 @@ latest: ../releases/{name}/latest
 verify: {behaviour: false}
 """
 YEARLY = 'schedule: "0 3 1 1 *"\n'
+# The page draws its Markdown last, and may draw it anew. So one call both looks and reads.
+TEXT_ONCE_THE_REPORT_SHOWS = """() =>
+    document.querySelector('[data-testid=markdown-display] > *')?.checkVisibility()
+    && [...document.querySelectorAll('main')].at(-1).innerText"""
 
 
 class Person:
@@ -63,10 +67,9 @@ class Person:
         (report,) = self.served.server.of_run("artifacts", run["id"])
         self.page.goto(f"{self.api.ui_url}/artifacts/artifact/{report['id']}")
         self.page.get_by_text("Created", exact=True).first.wait_for()
-        # The page loads its Markdown last.
-        self.page.locator("[role=tabpanel] :is(h1, h2, p, table)").first.wait_for()
+        text = self.page.wait_for_function(TEXT_ONCE_THE_REPORT_SHOWS).json_value()
         assert overlapping_texts(self.page) == []
-        return self._text()
+        return text
 
     def _text(self):
         return self.page.locator("main").last.inner_text()
