@@ -32,7 +32,7 @@ def huge_records(folder: Path) -> None:
 
 
 def many_patterns(folder: Path) -> None:
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
     import tiny
     import torch
     from peft import LoraConfig

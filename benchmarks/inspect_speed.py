@@ -10,9 +10,9 @@ from pathlib import Path
 
 from whole_command import WEIGHTSHIP, median, run
 
+from weightship.checkpoints.formats.safetensors_file import encode_header
 from weightship.storage.files import MemoryFile
-from weightship.weights.formats.safetensors_file import encode_header
-from weightship.weights.tensors.lazy import Stored
+from weightship.tensors.lazy import Stored
 
 TARGET = 5
 _LAYER = {

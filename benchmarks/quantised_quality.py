@@ -13,16 +13,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
+from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.errors import Error
 from weightship.recipe.gguf import FileType, Gguf
 from weightship.recipe.runtimes import Mlx
 from weightship.targets.compressed.target import CompressedTarget
 from weightship.targets.gguf.target import GgufTarget
 from weightship.targets.mlx.target import MlxTarget
-from weightship.targets.reference.saved_model import SavedReference
+from weightship.targets.saved_model import SavedReference
 from weightship.targets.target import SavedModel, Target
 from weightship.tasks import load_checkpoint, save_serving, staging
-from weightship.weights.checkpoint import open_checkpoint
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",

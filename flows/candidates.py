@@ -10,11 +10,11 @@ from prefect.exceptions import ObjectNotFound
 from weightship.client import names
 from weightship.client.api import ui_url_of
 from weightship.errors import Error
-from weightship.inspection.releases import facts
 from weightship.markdown import code, section, table, text
 from weightship.recipe.model import Recipe
-from weightship.release.catalogue import Entry, entries_of_recipe
 from weightship.release.evaluation import figure
+from weightship.release.promotion.catalogue import Entry, entries_of_recipe
+from weightship.reports import facts
 
 _SHOWN = 20
 _ID_LETTERS = 8

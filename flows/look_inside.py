@@ -12,8 +12,8 @@ from weightship.errors import CheckFailed, Error, InputError
 from weightship.flows import form, runs
 from weightship.inspection import jobs
 from weightship.inspection.configs import read_options
-from weightship.inspection.layout import as_markdown
 from weightship.markdown import code, document, text
+from weightship.reports.sections import Findings, as_markdown
 
 AS_IN_THE_CONFIG: Final = "as in the config"
 _WHERE = "A path on the worker, a Hub id or a URL."
@@ -77,7 +77,7 @@ def check_config(written: Any, folder: Path, label: str) -> None:
 
 
 def _run(
-    job: Callable[..., jobs.Findings], config_text: str, config_folder: str, **fields: str
+    job: Callable[..., Findings], config_text: str, config_folder: str, **fields: str
 ) -> State[Any]:
     kind = job.__name__
     filled = {

@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Sequence
 
-from weightship.evaluation.exam import Exam
+from weightship.changes import Change
+from weightship.checkpoints.files.account import unread_files
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.training.picking import Pick
+from weightship.evaluation.eval_set import Exam
 from weightship.model.plan import Plan
 from weightship.recipe.model import Recipe
 from weightship.references import is_url
 from weightship.release.manifest import Release
 from weightship.release.output import latest_link, output_template
-from weightship.release.preview import preview
+from weightship.release.promotion.preview import preview
+from weightship.release.promotion.promote import StaleEvaluation
 from weightship.release.registries.followers import note_followers
 from weightship.release.staged import Staged
 from weightship.targets.registry import targets_of
@@ -31,9 +36,6 @@ from weightship.tasks.open_inputs import check_recipe, open_inputs, pick_checkpo
 from weightship.tasks.promote import promote_latest
 from weightship.tasks.push import push_everywhere
 from weightship.tasks.staging import find_up_to_date, staging_for
-from weightship.weights.account import unread_files
-from weightship.weights.inputs import Inputs
-from weightship.weights.picking import Pick
 
 
 def make_release(
@@ -73,19 +75,21 @@ def make_release(
 
 
 def _promote(recipe: Recipe, inputs: Inputs, exam: Exam | None, release: Release) -> Release:
-    """Scoring takes long and holds no lock, so it is done again if `latest` has moved meanwhile."""
-    while True:
-        if exam and not release.evaluation:
-            release = evaluate_published(recipe, exam, inputs, release)
-        if recipe.latest or recipe.keep:
-            release = promote_latest(recipe, release, inputs)
-        if release.evaluation or not exam:
-            return release
+    """Puts a published release through the gate, and then offers it to `latest`."""
+    if exam and not release.evaluation:
+        release = evaluate_published(recipe, exam, inputs, release)
+    if not (recipe.latest or recipe.keep):
+        return release
+    # Scoring takes long and holds no lock, so another run may have moved `latest` meanwhile.
+    while isinstance(outcome := promote_latest(recipe, release, inputs), StaleEvaluation):
+        assert exam is not None
+        release = evaluate_published(recipe, exam, inputs, release)
+    return outcome
 
 
 def _plan(
     recipe: Recipe, inputs: Inputs, targets: Sequence[Target], exam: Exam | None
-) -> tuple[Plan | None, tuple[str, ...]]:
+) -> tuple[Plan | None, tuple[Change, ...]]:
     """The plan and its changes in words. Bad input fails here, before any weight is written."""
     if is_url(recipe.output):
         check_store(output_template(recipe, inputs.origin))

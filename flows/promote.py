@@ -16,7 +16,7 @@ from weightship.flows.form import ConfigFolder, ConfigText, deployed_recipe
 from weightship.flows.report import checks_table
 from weightship.markdown import code, document, section, text
 from weightship.release.output import latest_link
-from weightship.release.promote_by_hand import Promotion, find_release
+from weightship.release.promotion.by_hand import Promotion, find_release
 from weightship.release.registries.followers import followers_of
 from weightship.tasks.promote import promote_by_hand
 from weightship.tasks.push import push_everywhere

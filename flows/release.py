@@ -10,6 +10,7 @@ from prefect.client.schemas.objects import FlowRun, State
 from prefect.events import emit_event
 from prefect.states import Cancelled
 
+from weightship.checkpoints.training.picking import Pick, successor_of
 from weightship.client import names
 from weightship.errors import Error, Held, InputError
 from weightship.flows import form, runs
@@ -22,7 +23,6 @@ from weightship.release.manifest import Release
 from weightship.release.output import latest_link
 from weightship.release.unproven import hold_sentence
 from weightship.storage.places import exists, is_place
-from weightship.weights.picking import Pick, successor_of
 
 REPORT = "Release"
 _STATE_NAMES = {

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from weightship.inspection.dataset_report import dataset_sections
-from weightship.inspection.layout import as_markdown
-from weightship.inspection.releases.facts import headline, verdict_sentences
 from weightship.markdown import bullets, code, document, prose, section, table, text
 from weightship.release.manifest import Check, Release
 from weightship.release.model_card import inputs_table
 from weightship.release.proof import proven_link
+from weightship.reports.dataset import dataset_sections
+from weightship.reports.facts import headline, verdict_sentences
+from weightship.reports.sections import as_markdown
 
 
 def title_of(release: Release) -> str:

@@ -31,7 +31,7 @@ import weightship
 from stress import forking
 from weightship.flows.pipeline import make_release
 from weightship.recipe.loading import load_recipe
-from weightship.release.promote_by_hand import promote_by_hand
+from weightship.release.promotion.by_hand import promote_by_hand
 from weightship.storage.store import store_of
 
 LAYOUTS = {

@@ -12,21 +12,21 @@ from random import Random
 
 import tiny
 import yaml
-from look_inside import hct_files
 
 import weightship
 from stress import mutation, samples
 from stress.samples import Sample
-from weightship.inspection.datasets.opening import open_dataset
-from weightship.inspection.datasets.statistics import measure
+from tests.checkpoints.formats import hct_files
+from weightship.checkpoints.formats import read_weights
+from weightship.checkpoints.formats.weights import Hints
+from weightship.datasets.opening import open_dataset
+from weightship.datasets.statistics import measure
 from weightship.recipe.loading import load_recipe
-from weightship.release.verification import verify_release
+from weightship.release.verify import verify_release
 from weightship.storage.locate import locate
 from weightship.storage.release_files import CHECKSUMS, MANIFEST
 from weightship.targets.coreml.package import read_package
 from weightship.targets.coreml.schema import Model
-from weightship.weights.formats import read_weights
-from weightship.weights.formats.weights import Hints
 
 YAML_TOKENS = (
     *("&a ", "*a", "<<: ", "? ", "- ", ": ", "!!binary ", "!!python/object:absent.Class ", "---\n"),

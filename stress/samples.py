@@ -15,12 +15,13 @@ import pyarrow.parquet as pq
 import tiny
 import torch
 import yaml
-from look_inside import hct_files
 from safetensors.torch import save
+
+from tests.checkpoints.formats import hct_files
 
 Sample = dict[str, bytes]
 
-ZERO_ARCHIVE = Path(tiny.__file__).parent / "formats/zero_checkpoints.tar.xz"
+ZERO_ARCHIVE = Path(tiny.__file__).parents[1] / "checkpoints/formats/zero_checkpoints.tar.xz"
 VOCAB = {"add_tokens": ["<laugh>"], "pad_to_multiple": 8, "eos_token": "<|speech_end|>"}
 RECIPE = {
     "name": "tts",
@@ -142,7 +143,7 @@ def hct_fragments() -> list[tuple[list[bytes], int]]:
 
 
 def coreml_packages(scratch: Path) -> list[Sample]:
-    from coreml.packages import save_encoder
+    from tests.targets.coreml.packages import save_encoder
 
     return [files_in(save_encoder(scratch / "Encoder.mlpackage"))]
 

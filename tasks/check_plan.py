@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from weightship.changes import Change
 from weightship.model.libraries import taking_turns
 from weightship.model.plan import Plan
-from weightship.release import preflight
+from weightship.release.destinations import preflight
 from weightship.targets.target import Target
 from weightship.tasks._step import step
 
@@ -19,11 +20,11 @@ def check_store(template: str) -> None:
 @taking_turns()
 def check_plan(
     plan: Plan | None, targets: Sequence[Target], max_shard_size: int
-) -> tuple[str, ...]:
+) -> tuple[Change, ...]:
     """Says what each output will hold, and refuses one that cannot be made."""
-    changes: tuple[str, ...] = ()
+    changes: tuple[Change, ...] = ()
     if plan:
-        from weightship.targets.huggingface.saving import describe_serving
+        from weightship.writer.saving import describe_serving
 
         changes = describe_serving(plan, max_shard_size)
     return (*changes, *(change for target in targets for change in target.describe(plan)))

@@ -1,7 +1,8 @@
 """evaluate: scores a release beside the one in service, for promote-latest to decide by."""
 
-from weightship.evaluation.entrants import Entrant, live_release, published
-from weightship.evaluation.exam import Exam, exam_of
+from weightship.checkpoints.inputs import Inputs
+from weightship.evaluation.candidates import Entrant, live_release, published
+from weightship.evaluation.eval_set import Exam, exam_of
 from weightship.evaluation.gate import judge
 from weightship.evaluation.variables import unexpanded_in_errors
 from weightship.model.libraries import taking_turns
@@ -9,11 +10,10 @@ from weightship.model.plan import Plan
 from weightship.recipe.model import Recipe
 from weightship.recipe.privacy import public_location
 from weightship.release.manifest import Release
+from weightship.release.promotion.states import state_of
 from weightship.release.scores import ScoreFolder
 from weightship.release.staged import Staged
-from weightship.release.states import state_of
 from weightship.tasks._step import step
-from weightship.weights.inputs import Inputs
 
 
 @step("open-held-out")

@@ -4,24 +4,25 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.errors import InputError
 from weightship.model.libraries import taking_turns
 from weightship.recipe.coreml import CoreML
 from weightship.recipe.gguf import Gguf
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.runtimes import Compressed, Mlx
-from weightship.release.publishing import library_versions
+from weightship.release.manifest import of_kind
+from weightship.release.publish import library_versions
 from weightship.release.staged import Staged
 from weightship.targets.compressed.target import one_for_each_scheme
 from weightship.targets.coreml.target import CoreMLTarget, bundle_inputs
 from weightship.targets.gguf.target import GgufTarget
 from weightship.targets.mlx.target import MlxTarget
 from weightship.targets.onnx.target import OnnxTarget
-from weightship.targets.reference.saved_model import SavedReference
+from weightship.targets.saved_model import SavedReference
 from weightship.targets.target import SavedModel, Served, Target
 from weightship.tasks._retrying import discard_earlier_attempt
 from weightship.tasks._step import step
-from weightship.weights.checkpoint import open_checkpoint
 
 
 @step("export", run_name="{target.title}")
@@ -49,8 +50,8 @@ def export(staged: Staged, target: Target) -> Staged:
     for name in written.scaffolding:
         (staged.folder / prefix / name).unlink()
     if reference and isinstance(target, Served):
+        from weightship.checks.server.recording import start_answers
         from weightship.model.vocabulary.tokenizer import load_tokenizer
-        from weightship.targets.reference.answering import start_answers
 
         ask_files = functools.partial(target.replies, staged.folder / prefix)
         tokenizer = load_tokenizer(reference.plan.release.model)
@@ -63,7 +64,7 @@ def export(staged: Staged, target: Target) -> Staged:
             files={prefix + name: record for name, record in written.files.items()},
             inputs=written.inputs,
             changes=written.changes,
-            checks=(*written.checks, *checks),
+            checks=of_kind((*written.checks, *checks), "export", target.name),
             required_checks=target.required_checks(),
             identity=[written.identity],
         )

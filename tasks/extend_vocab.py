@@ -17,7 +17,7 @@ from weightship.tasks.merge_lora import merge_lora
 @taking_turns()
 def extend_vocab(plan: Plan, vocab: Vocab | Mapping[str, Any]) -> Plan:
     """Adds tokens, and sets the stops and the chat template. Merges first, if that was skipped."""
-    from weightship.model.readers.restating import restate_model, restate_tokenizer
+    from weightship.model.compat.restating import restate_model, restate_tokenizer
     from weightship.model.vocabulary.padding import check_padding_is_carried
 
     vocab = from_arguments(Vocab, vocab, "extend_vocab's vocab")

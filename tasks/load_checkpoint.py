@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.opening import open_model
+from weightship.checkpoints.training import picking
 from weightship.model.libraries import taking_turns
 from weightship.model.plan import Plan
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.model import Files, Loading, Lora, Metric, Serving
 from weightship.release.lineage import EarlierReleases
 from weightship.tasks._step import step
-from weightship.weights import picking
-from weightship.weights.inputs import Inputs
-from weightship.weights.opening import open_model
 
 
 @step("load-checkpoint")

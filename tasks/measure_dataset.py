@@ -1,7 +1,7 @@
 """measure-dataset: the recipe's dataset in the released tokenizer's tokens, for the report."""
 
-from weightship.inspection.datasets.opening import open_dataset
-from weightship.inspection.datasets.tokenizer import open_tokenizer
+from weightship.datasets.opening import open_dataset
+from weightship.datasets.tokenizer import open_tokenizer
 from weightship.model.libraries import taking_turns
 from weightship.recipe.model import Vocab
 from weightship.release.staged import Staged
@@ -13,7 +13,7 @@ from weightship.tasks._step import step
 @taking_turns()
 def measure_dataset(staged: Staged, dataset: str, vocab: Vocab) -> Staged:
     """Counts the dataset's tokens, and how often each added token occurs."""
-    from weightship.inspection.datasets.statistics import measure
+    from weightship.datasets.statistics import measure
 
     assert staged.inputs is not None
     is_trusted = staged.inputs.settings.trust_remote_code

@@ -3,29 +3,29 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.opening import open_model
+from weightship.checkpoints.training.order import Save
+from weightship.checkpoints.training.picking import Pick, pick
+from weightship.checkpoints.witness_choice import chosen_witness
+from weightship.datasets.conversations import read_conversations
+from weightship.datasets.opening import open_dataset
 from weightship.errors import InputError, NotThere
-from weightship.inspection.datasets.conversations import read_conversations
-from weightship.inspection.datasets.opening import open_dataset
 from weightship.recipe.model import Recipe
 from weightship.references import is_url
 from weightship.release.destinations.disk import recover
 from weightship.release.destinations.latest import live_at
+from weightship.release.destinations.preflight import check_inputs, check_latest, check_output
+from weightship.release.destinations.published import releases_of
 from weightship.release.lineage import EarlierReleases
-from weightship.release.ordering import save_of
 from weightship.release.output import latest_link, output_template
-from weightship.release.preflight import check_inputs, check_latest, check_output
-from weightship.release.published import releases_of
-from weightship.release.publishing import check_key
+from weightship.release.promotion.ordering import save_of
+from weightship.release.publish import check_key
 from weightship.release.registries.registry import open_registry
 from weightship.storage.locate import locate
 from weightship.targets.coreml.target import bundle_inputs
 from weightship.targets.target import Target
 from weightship.tasks._step import step
-from weightship.weights.inputs import Inputs
-from weightship.weights.opening import open_model
-from weightship.weights.order import Save
-from weightship.weights.picking import Pick, pick
-from weightship.weights.witness_choice import chosen_witness
 
 
 @step("check-recipe")

@@ -1,7 +1,7 @@
 """The tasks that move `latest`: by the recipe's rules, or by a person's choice."""
 
-from weightship.release import promote_by_hand as by_hand
-from weightship.release import promote_latest as by_rules
+from weightship.release.promotion import by_hand
+from weightship.release.promotion import promote as by_rules
 from weightship.tasks._step import step
 
 promote_latest = step("promote-latest")(by_rules.promote_latest)

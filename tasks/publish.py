@@ -6,7 +6,7 @@ from typing import Any
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.publishing import Sign
 from weightship.release.manifest import Release, not_run
-from weightship.release.publishing import check_key, put_in_place
+from weightship.release.publish import check_key, put_in_place
 from weightship.release.staged import Staged
 from weightship.tasks._step import step
 

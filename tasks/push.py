@@ -4,11 +4,12 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from weightship.checkpoints.inputs import Inputs
 from weightship.errors import Error, InputError
 from weightship.references import absolute
-from weightship.release.catalogue import find_entry
 from weightship.release.destinations.latest import live_at
 from weightship.release.manifest import Release
+from weightship.release.promotion.catalogue import find_entry
 from weightship.release.registries.pushing import (
     follow_latest,
     offer_release,
@@ -16,7 +17,6 @@ from weightship.release.registries.pushing import (
     serve_unless_older,
 )
 from weightship.tasks._step import step
-from weightship.weights.inputs import Inputs
 
 
 @step("push", "push {destination}")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from weightship.checkpoints.training.curve import training_curve
 from weightship.errors import InputError
 from weightship.model.libraries import taking_turns
 from weightship.model.plan import Plan
@@ -13,7 +14,6 @@ from weightship.tasks._cluster import open_cluster
 from weightship.tasks._retrying import discard_earlier_attempt
 from weightship.tasks._step import step
 from weightship.tasks.extend_vocab import extend_vocab
-from weightship.weights.curve import training_curve
 
 
 @step("save-serving")
@@ -30,7 +30,7 @@ def save_serving(
 
     Given the `verify` that verify_behaviour will get, it does that task's work as it writes.
     """
-    from weightship.targets.huggingface.saving import save
+    from weightship.writer.saving import save
 
     given = {"max_shard_size": max_shard_size}
     serving = from_arguments(Serving, given, "The call of save_serving")
@@ -47,7 +47,7 @@ def save_serving(
     with open_cluster(cluster) as cluster_map:
         if cluster_map or not (settings and settings.behaviour):
             return save(plan, staged, serving.max_shard_size, cluster_map)
-    from weightship.targets.reference.behaviour import Follower
+    from weightship.checks.behaviour import Follower
 
     follower = Follower(plan, settings)
     staged = save(plan, staged, serving.max_shard_size, None, follower.following)

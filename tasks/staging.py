@@ -4,6 +4,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.training.origin import Origin
+from weightship.checkpoints.witness_choice import witness_checks
 from weightship.errors import InputError
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.model import Recipe
@@ -11,20 +14,17 @@ from weightship.recipe.publishing import Publishing
 from weightship.references import is_url
 from weightship.release.destinations.destination import open_destination
 from weightship.release.destinations.disk import recover
+from weightship.release.destinations.preflight import check_output
 from weightship.release.manifest import Manifest, Release
 from weightship.release.output import output_template
-from weightship.release.preflight import check_output
-from weightship.release.publishing import cache_key, release_in_place
+from weightship.release.publish import cache_key, release_in_place
 from weightship.release.staged import Staged
-from weightship.release.unproven import needs_of, unproven_checks
+from weightship.release.unproven import unproven_checks
 from weightship.targets.needs import is_met
 from weightship.targets.target import Target
 from weightship.tasks._step import step
 from weightship.tasks.check_plan import check_store
 from weightship.tasks.measure_dataset import required_check_of
-from weightship.weights.inputs import Inputs
-from weightship.weights.origin import Origin
-from weightship.weights.witness_choice import witness_checks
 
 
 @contextlib.contextmanager
@@ -76,4 +76,4 @@ def find_up_to_date(
     release = release_in_place(staged, required)
     unproven = unproven_checks(release.manifest) if release else ()
     # It is built again, so that the checks that an earlier machine could not run are run.
-    return None if any(is_met(needs_of(check)) for check in unproven) else release
+    return None if any(check.needs and is_met(check.needs) for check in unproven) else release

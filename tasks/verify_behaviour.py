@@ -4,16 +4,16 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from weightship.checkpoints.witness_choice import witness_checks
 from weightship.errors import InputError
 from weightship.model.libraries import taking_turns
 from weightship.model.plan import Plan
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.model import Verify
-from weightship.release.manifest import InputRecord, not_run
+from weightship.release.manifest import InputRecord, not_run, of_kind
 from weightship.release.proof import witness_proof
 from weightship.release.staged import Staged
 from weightship.tasks._step import step
-from weightship.weights.witness_choice import witness_checks
 
 _log = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ def verify_behaviour(
         raise InputError("verify_behaviour takes the plan that save_serving wrote.")
     if not verify.behaviour:
         why = "the recipe sets verify.behaviour: false"
-        return staged.adding(checks=[not_run("behaviour", why)])
-    from weightship.targets.reference.behaviour import check_behaviour
+        return staged.adding(checks=of_kind([not_run("behaviour", why)], "behaviour"))
+    from weightship.checks.behaviour import check_behaviour
 
     answers, found = staged.manifest.answers, staged.behaviour
     # verify-hashes has shown that the files are what the manifest says.
@@ -43,7 +43,7 @@ def verify_behaviour(
             found = check_behaviour(staged.plan, staged.folder, verify, with_answers=not answers)
     finally:
         plan.inputs.check_unchanged()  # A rewritten input is the likelier cause of a difference.
-    checks, witness = found.checks, found.witness
+    checks, witness = of_kind(found.checks, "behaviour"), found.witness
     staged = staged.recording(answers=answers or found.answers)
     staged.require_verified("verify_behaviour")
     if witness is None:

@@ -7,6 +7,7 @@ from typing import Any
 from weightship.errors import InputError
 from weightship.progress import in_units
 from weightship.recipe.model import Cluster
+from weightship.release.manifest import of_kind
 from weightship.release.staged import Staged
 from weightship.storage.folders import LocalFolder
 from weightship.tasks._cluster import open_cluster
@@ -18,7 +19,7 @@ _log = logging.getLogger(__name__)
 @step("verify-hashes")
 def verify_hashes(staged: Staged, *, cluster: Cluster | Mapping[str, Any] | None = None) -> Staged:
     """Proves that the folder holds what the tasks wrote, and nothing else."""
-    from weightship.release.verification import check_files, scan_files
+    from weightship.release.verify import check_files, scan_files
 
     if not staged.manifest.files:
         raise InputError("verify_hashes takes what save_serving or an export returned.")
@@ -34,9 +35,8 @@ def verify_hashes(staged: Staged, *, cluster: Cluster | Mapping[str, Any] | None
     with open_cluster(cluster) as cluster_map:
         scans |= scan_files(unread, staged.manifest, cluster_map)
     checks = check_files(LocalFolder(staged.folder), files, staged.manifest, scans, [])
-    names = {check.name for check in checks}
     return (
         staged.replace(verified={name: file.fingerprint for name, file in files.items()})
-        .recording(checks=tuple(c for c in staged.manifest.checks if c.name not in names))
-        .adding(checks=checks)
+        .recording(checks=tuple(c for c in staged.manifest.checks if c.kind != "files"))
+        .adding(checks=of_kind(checks, "files"))
     )

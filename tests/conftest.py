@@ -10,7 +10,14 @@ for name in ("PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE"):
 
 import pytest  # noqa: E402
 
-pytest_plugins = ["prefect_server", "fake_hub", "gating", "browser"]
+pytest_plugins = [
+    "tiny_fixtures",
+    "training_fixtures",
+    "prefect_server",
+    "fake_hub",
+    "gating",
+    "browser",
+]
 
 # A script's background job ignores Ctrl-C, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

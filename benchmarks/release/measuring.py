@@ -118,7 +118,7 @@ def sampled_memory() -> Iterator[dict[str, int]]:
 @contextlib.contextmanager
 def _prefect_server() -> Iterator[None]:
     """Up for this run only, so that its background work slows no other contender."""
-    from weightship.flows.hosting.server import LOOPBACK, client_environment, full_server
+    from weightship.flows.deploy.server import LOOPBACK, client_environment, full_server
 
     with full_server(LOOPBACK, 0) as server:
         server.wait_until_ready()

@@ -30,7 +30,7 @@ from benchmarks.witness.faults import (
     base_1_percent_off,
     one_row_of_a_merged_weight,
 )
-from weightship.targets.reference.witness import proof
+from weightship.checks.witness import proof
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRETRAINED = {

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from weightship.client.trigger import trigger
     from weightship.client.witness.callback import WitnessCallback
     from weightship.client.witness.recording import record_witness
-    from weightship.flows.direct import promote, rollback, run, verify
+    from weightship.flows.api import promote, rollback, run, verify
     from weightship.inspection.frames import diff, stats
     from weightship.release.manifest import Release
     from weightship.tasks.push import push
@@ -46,14 +46,14 @@ _HOMES = {
     "ReleaseCallback": "client.trainer_callback",
     "WitnessCallback": "client.witness.callback",
     "diff": "inspection.frames",
-    "promote": "flows.direct",
+    "promote": "flows.api",
     "push": "tasks.push",
-    "rollback": "flows.direct",
+    "rollback": "flows.api",
     "record_witness": "client.witness.recording",
-    "run": "flows.direct",
+    "run": "flows.api",
     "stats": "inspection.frames",
     "trigger": "client.trigger",
-    "verify": "flows.direct",
+    "verify": "flows.api",
 }
 
 

@@ -15,7 +15,7 @@ from stress.kills.running import Ending, Moment, run
 from stress.kills.scenarios import COMMON, Scenario
 from stress.kills.strays import stray_processes, stray_temporary_files
 from stress.samples import Sample, files_in
-from weightship.release.verification import verify_release
+from weightship.release.verify import verify_release
 from weightship.storage.release_files import CHECKSUMS, MANIFEST
 from weightship.storage.workspace import PREFIX
 

@@ -13,10 +13,10 @@ from types import SimpleNamespace
 
 import fake_hub
 import pytest
-from remote.writable_hub import TOKEN, WritableHub
 from servers import serving_mlflow
 
 from stress.samples import Sample, files_in
+from tests.release.remote.writable_hub import TOKEN, WritableHub
 
 LIVE = "live"
 _SERVERS_PYTHON = Path(__file__).parents[2] / ".venv/servers/bin/python"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tiny
-from gguf_target import kit
 
 from stress.kills.registries import Registry, mlflow_server, mock_hub
+from tests.targets.gguf import kit
 
 COMMON = {
     "name": "model",

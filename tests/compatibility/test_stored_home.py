@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from compatibility import stored_home
-from compatibility.stored_home import cli, history, listed
 
 import weightship
+from tests.compatibility import stored_home
+from tests.compatibility.stored_home import cli, history, listed
 
 ANSWERS = json.loads(stored_home.ANSWERS.read_text())
 FULL, LORA = "runs/chat/checkpoint-16", "runs/lora/checkpoint-16"

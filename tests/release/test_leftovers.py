@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from weightship.release.preflight import _check_disk
-from weightship.release.sidecar import write_sidecar
+from weightship.release.destinations.preflight import _check_disk
+from weightship.release.destinations.sidecar import write_sidecar
 
 
 def in_a_fork_that_dies_at(method, work):

@@ -15,7 +15,7 @@ import torch
 
 import weightship
 from weightship import tasks
-from weightship.release.verification import verify_release
+from weightship.release.verify import verify_release
 
 QUICK = {"verify": {"behaviour": False}}
 

@@ -8,9 +8,9 @@ import pytest
 
 from stress import fuzz
 from stress.parsers import PARSERS
+from weightship.checkpoints.formats import safetensors_file
+from weightship.checkpoints.formats.pickles import read_pickle
 from weightship.errors import InputError
-from weightship.weights.formats import safetensors_file
-from weightship.weights.formats.pickles import read_pickle
 
 pytestmark = pytest.mark.slow
 

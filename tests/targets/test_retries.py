@@ -5,19 +5,19 @@ import sys
 
 import pytest
 import tiny
-from coreml.packages import save_bundle
-from gguf_target import kit
 
 import weightship
+from tests.targets.coreml.packages import save_bundle
+from tests.targets.gguf import kit
 from weightship import tasks
 from weightship.errors import TransientError
 from weightship.targets.compressed import target as compressed
 from weightship.targets.coreml import target as coreml
 from weightship.targets.gguf import ollama
 from weightship.targets.gguf import target as gguf
-from weightship.targets.huggingface import saving
 from weightship.targets.mlx import target as mlx
 from weightship.targets.onnx import target as onnx
+from weightship.writer import saving
 
 pytestmark = pytest.mark.slow
 

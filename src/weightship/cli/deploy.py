@@ -9,7 +9,7 @@ import click
 from weightship.errors import InputError
 
 if TYPE_CHECKING:
-    from weightship.flows.hosting.deployments import Registration
+    from weightship.flows.deploy.deployments import Registration
 
 
 @click.command("deploy")
@@ -28,12 +28,12 @@ def command(
     """
     from weightship.client.address import require_server
     from weightship.client.api import Api
-    from weightship.flows.hosting.configs import config_files
-    from weightship.flows.hosting.connection import connected
+    from weightship.flows.deploy.configs import config_files
+    from weightship.flows.deploy.connection import connected
 
     files, url = config_files(folder), require_server()
     with Api(url) as api, connected(api.access):
-        from weightship.flows.hosting.deployments import deploy
+        from weightship.flows.deploy.deployments import deploy
 
         registration = deploy(api, files, pool, image)
     show_registration(registration, as_json=as_json)

@@ -8,7 +8,7 @@ import click
 from weightship.cli.releasing import check_lines, json_option, recipe_option
 
 if TYPE_CHECKING:
-    from weightship.release.promote_by_hand import Promotion
+    from weightship.release.promotion.by_hand import Promotion
 
 reason_option = click.option("--reason", metavar="TEXT", help="Goes into the history of `latest`.")
 
@@ -27,7 +27,7 @@ def command(
     RELEASE is a folder or URL, an id or its start, or a checkpoint's name. This is an approval, or
     a rollback. A checkpoint that `latest` is moved away from never returns by itself.
     """
-    from weightship.flows.direct import promote
+    from weightship.flows.api import promote
 
     print_promotion(promote(release, recipe=recipe, latest=latest, reason=reason), as_json=as_json)
 

@@ -8,9 +8,9 @@ import click
 from weightship.errors import Held
 
 if TYPE_CHECKING:
+    from weightship.checks.server.findings import Finding
     from weightship.recipe.model import Recipe
     from weightship.release.manifest import Check, Manifest, Release
-    from weightship.release.served.findings import Finding
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 recipe_option = click.option(
@@ -34,7 +34,7 @@ def execute(recipe: "Recipe", *, dry_run: bool, direct: bool, as_json: bool) -> 
 
         release = make_release(recipe, dry_run=dry_run)
     else:
-        from weightship.flows.hosting.tracked import run_tracked
+        from weightship.flows.local import run_tracked
 
         release = run_tracked(recipe, dry_run=dry_run)
     click.echo(_as_json(release) if as_json else _summary(release))

@@ -16,6 +16,6 @@ def command(recipe: str, reason: str | None, as_json: bool) -> None:
     RECIPE is a recipe's file, its `latest`, or the folder of its releases. That release is
     verified first. A second rollback goes one further back.
     """
-    from weightship.flows.direct import rollback
+    from weightship.flows.api import rollback
 
     print_promotion(rollback(recipe, reason=reason), as_json=as_json)

@@ -22,8 +22,8 @@ def command(release: str | None, html: str | None, recipe: str | None, as_json: 
     RELEASE is a folder, link or URL; an id or its start; a checkpoint's name; or a recipe's file,
     for its live release.
     """
-    from weightship.inspection.releases.text import report
-    from weightship.release.catalogue import entry_to_show
+    from weightship.release.promotion.catalogue import entry_to_show
+    from weightship.reports.text import report
 
     if release is None and html and not html.lower().endswith((".html", ".htm")):
         release, html = html, ""  # As in `show --html RELEASE`.
@@ -31,7 +31,7 @@ def command(release: str | None, html: str | None, recipe: str | None, as_json: 
         raise click.UsageError("Name a release.")
     entry = entry_to_show(release, recipe)
     if html is not None:
-        from weightship.inspection.releases.page import write_page
+        from weightship.reports.page import write_page
 
         click.echo(f"Wrote {write_page(entry, html)}", err=as_json)
     if html is None or as_json:

@@ -27,10 +27,10 @@ def command(
     """
     if model and server is None:
         raise click.UsageError("--model goes with --server.")
+    from weightship.checks.server.findings import objection
     from weightship.release import keys
     from weightship.release.proof import proven_link
-    from weightship.release.served.findings import objection
-    from weightship.release.verification import Damaged, verify_release
+    from weightship.release.verify import Damaged, verify_release
 
     # An empty value, as from an unset variable, must not switch the check off.
     key = None if public_key is None else keys.public_key(public_key)
@@ -42,7 +42,7 @@ def command(
         raise
     findings = []
     if server is not None:
-        from weightship.release.served.checking import check_server
+        from weightship.checks.server.checking import check_server
 
         findings = check_server(release, manifest, server, model)
     error = objection(findings)

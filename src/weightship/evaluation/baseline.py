@@ -10,14 +10,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from weightship.evaluation.entrants import Entrant, published
-from weightship.evaluation.exam import Exam
+from weightship.evaluation.candidates import Entrant, published
+from weightship.evaluation.eval_set import Exam
 from weightship.evaluation.pairing import BITS_PER_BYTE, LOSS
 from weightship.recipe.model import Recipe
 from weightship.release.destinations.latest import history_at
+from weightship.release.destinations.published import releases_around
 from weightship.release.evaluation import Best, Comparison, Evaluation
 from weightship.release.output import latest_link
-from weightship.release.published import releases_around
 from weightship.release.scores import VERDICT, Verdict, verdict_against
 
 Kind = TypeVar("Kind", bound=Comparison)

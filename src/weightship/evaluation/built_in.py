@@ -11,11 +11,16 @@ import psutil
 import torch
 import transformers
 
+from weightship.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, GENERATION_CONFIG
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.keys import strip_wrappers
 from weightship.errors import Error, InputError, first_line
-from weightship.evaluation import accuracy, loss, word_errors
-from weightship.evaluation.entrants import Entrant
-from weightship.evaluation.exam import Exam
+from weightship.evaluation.candidates import Entrant
+from weightship.evaluation.eval_set import Exam
 from weightship.evaluation.heldout import Unfit, check_usable
+from weightship.evaluation.metrics import accuracy, loss, wer
+from weightship.inference.building import instantiate
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import dequantised
 from weightship.model.isolation import isolated
@@ -30,11 +35,6 @@ from weightship.references import path_or_hub_id
 from weightship.release.evaluation import METHOD
 from weightship.release.scores import Scorecard
 from weightship.storage.files import File
-from weightship.targets.reference.live import instantiate
-from weightship.weights.checkpoint import Checkpoint, open_checkpoint
-from weightship.weights.companions import ADAPTER_CONFIG, GENERATION_CONFIG
-from weightship.weights.inputs import Inputs
-from weightship.weights.keys import strip_wrappers
 
 # A smaller model is loaded whole: generating from the disk reads all of it for every token.
 STREAMED_FROM_BYTES = 768 << 20
@@ -51,7 +51,7 @@ def metric_for(model: Model) -> ModuleType:
     if not has_tokenizer(model):
         raise Unfit(f"{model.label} has no tokenizer, which evaluate.dataset needs.")
     if hears and (name.endswith("ForCTC") or module.can_generate()):
-        return word_errors
+        return wer
     if module.main_input_name == "input_ids" and module.can_generate():
         return loss
     is_one_of_several = getattr(module.config, "problem_type", None) in (

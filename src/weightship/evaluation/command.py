@@ -15,12 +15,12 @@ import psutil
 
 from weightship.errors import CheckFailed, InputError, listed
 from weightship.evaluation.variables import Variables, quotable
+from weightship.processes.supervised import tethered
 from weightship.recipe.evaluation import MODEL_PLACEHOLDER, OUTPUT_PLACEHOLDER, Evaluate
 from weightship.release.evaluation import MAX_FIGURE, Direction
 from weightship.release.scores import Score, Scorecard
 from weightship.storage.files import File, LocalFile
 from weightship.storage.text import parse_json, read_text
-from weightship.targets.tether import tethered
 
 MAX_SCORES_BYTES = 64 << 20
 MAX_NAMED_FILES = 20_000

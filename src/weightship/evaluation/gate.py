@@ -3,15 +3,16 @@
 import contextlib
 import logging
 
+from weightship.checkpoints.distances import tensor_distances
+from weightship.checkpoints.inputs import Inputs
 from weightship.errors import CheckFailed, InputError
 from weightship.evaluation.baseline import measured_from_the_best
+from weightship.evaluation.candidates import Entrant, base_digest, base_of
 from weightship.evaluation.command import score_by_command
-from weightship.evaluation.entrants import Entrant, base_digest, base_of
-from weightship.evaluation.exam import Exam
+from weightship.evaluation.eval_set import Exam
 from weightship.evaluation.heldout import Unfit
 from weightship.evaluation.pairing import check_takes_most, compare, compare_on_dataset
 from weightship.evaluation.variables import unexpanded, unexpanded_in_errors, variables_in
-from weightship.inspection.distances import tensor_distances
 from weightship.recipe.model import Recipe
 from weightship.recipe.privacy import public_location
 from weightship.release.evaluation import METHOD, Comparison, Evaluation, Stopping
@@ -24,7 +25,6 @@ from weightship.release.scores import (
     Verdict,
     verdict_against,
 )
-from weightship.weights.inputs import Inputs
 
 _log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from weightship.datasets.conversations import Conversation, to_conversation
+from weightship.datasets.layouts import RECORD_KEYS
+from weightship.datasets.messages import RESPONSE
+from weightship.datasets.records import read_records
 from weightship.errors import InputError
-from weightship.inspection.datasets.conversations import Conversation, to_conversation
-from weightship.inspection.datasets.layouts import RECORD_KEYS
-from weightship.inspection.datasets.messages import RESPONSE
-from weightship.inspection.datasets.records import read_records
 from weightship.references import is_url, parent_of
 from weightship.storage.files import File, MemoryFile
 from weightship.storage.locate import locate

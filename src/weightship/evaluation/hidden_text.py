@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from weightship.inspection.datasets.messages import Message, counted_text
+from weightship.datasets.messages import Message, counted_text
 
 # Templates take inline reasoning apart at these tags, and put their own whitespace around it.
 _REASONING_TAGS = re.compile(r"(</?think>)")

@@ -5,12 +5,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from weightship.errors import InputError
-from weightship.inspection.records import recorded_files
-from weightship.storage.files import File
-from weightship.storage.text import read_json, read_text
-from weightship.weights.checkpoint import Checkpoint
-from weightship.weights.companions import (
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.files.ignored import is_named_like_weights, why_file_is_left
+from weightship.checkpoints.files.known_names import (
     ADAPTER_CONFIG,
     CARD,
     CONFIG,
@@ -18,8 +15,11 @@ from weightship.weights.companions import (
     is_licence,
     is_vocabulary,
 )
-from weightship.weights.leftovers import is_named_like_weights, why_file_is_left
-from weightship.weights.token_ids import read_tokens
+from weightship.checkpoints.token_ids import read_tokens
+from weightship.errors import InputError
+from weightship.inspection.records import recorded_files
+from weightship.storage.files import File
+from weightship.storage.text import read_json, read_text
 
 _TOKENIZER_CONFIG, _CHAT_TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 _SETTINGS = (

@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.formats import hct
+from weightship.checkpoints.keys import natural_order
 from weightship.inspection.companions import file_changes, settings_changes, vocabulary_changes
 from weightship.inspection.equality import unequal_tensors
 from weightship.inspection.opening import faults_of
 from weightship.inspection.records import recorded_digests
 from weightship.progress import Progress
-from weightship.weights.checkpoint import Checkpoint
-from weightship.weights.formats import hct
-from weightship.weights.keys import natural_order
-from weightship.weights.tensors.dtypes import PLAIN_FLOATS
-from weightship.weights.tensors.lazy import Tensor
+from weightship.tensors.dtypes import PLAIN_FLOATS
+from weightship.tensors.lazy import Tensor
 
 COLUMNS = {
     "name": "string",

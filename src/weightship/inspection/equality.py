@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
+from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.progress import Progress
-from weightship.weights.checkpoint import Checkpoint
-from weightship.weights.tensors.lazy import Tensor, tile_bounds
+from weightship.tensors.lazy import Tensor, tile_bounds
 
 
 def unequal_tensors(a: Checkpoint, b: Checkpoint, names: Collection[str]) -> set[str]:

@@ -5,17 +5,17 @@ import os
 import re
 from pathlib import Path
 
+from weightship.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
+from weightship.checkpoints.files.rotation import TRAINER_STATE
+from weightship.checkpoints.keys import has_lora
+from weightship.checkpoints.named_base import named_base
+from weightship.checkpoints.training.picking import saves_in
+from weightship.checkpoints.training.scores import logged_metrics, recorded_best, trainer_state
+from weightship.checkpoints.training_config import read_training_config
 from weightship.progress import counted
 from weightship.references import path_or_hub_id
 from weightship.storage.places import file_at
-from weightship.weights.checkpoint import Checkpoint, open_checkpoint
-from weightship.weights.companions import ADAPTER_CONFIG, CONFIG
-from weightship.weights.keys import has_lora
-from weightship.weights.named_base import named_base
-from weightship.weights.picking import saves_in
-from weightship.weights.rotation import TRAINER_STATE
-from weightship.weights.scores import logged_metrics, recorded_best, trainer_state
-from weightship.weights.training_config import read_training_config
 
 _OPTIONS = """
 # vocab:

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from weightship.inspection import jobs
+from weightship.reports.sections import Findings
 
 Place = str | Path
 
@@ -35,7 +36,7 @@ def stats(
     )
 
 
-def _table(job: Callable[..., jobs.Findings], *places: Place, **options: Any) -> pd.DataFrame:
+def _table(job: Callable[..., Findings], *places: Place, **options: Any) -> pd.DataFrame:
     with tempfile.TemporaryDirectory(prefix="weightship-") as folder:
         rows = Path(folder, "rows.parquet")
         found = job(*map(str, places), out=str(rows), **options)

@@ -6,13 +6,13 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from weightship.checkpoints.formats.gguf_file import Array, Header, is_gguf, read_header
+from weightship.checkpoints.keys import natural_order
 from weightship.errors import InputError
 from weightship.progress import Progress
 from weightship.storage.files import File, refuse_lfs_pointer
 from weightship.storage.locate import locate
-from weightship.weights.formats.gguf_file import Array, Header, is_gguf, read_header
-from weightship.weights.keys import natural_order
-from weightship.weights.tensors.lazy import ArrayReader, ArrayTensor, Observer, arrays_by_rows
+from weightship.tensors.lazy import ArrayReader, ArrayTensor, Observer, arrays_by_rows
 
 _PLAIN_TYPES = {"F64": "<f8", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
 

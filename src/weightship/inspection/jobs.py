@@ -2,48 +2,27 @@
 
 import contextlib
 import functools
-import json
 import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
+from weightship.checkpoints.selection import open_beside_base
 from weightship.errors import InputError
 from weightship.inspection import comparison, gguf_listing, listing
-from weightship.inspection.dataset_report import dataset_sections
-from weightship.inspection.layout import Section, as_text
 from weightship.inspection.model_reports import (
     comparison_sections,
     listing_sections,
     release_section,
 )
 from weightship.inspection.opening import open_pair
-from weightship.inspection.outputs import table_rows
-from weightship.inspection.releases.differences import release_differences, release_sections
+from weightship.inspection.release_differences import release_differences, release_sections
 from weightship.release.manifest import read_manifest
+from weightship.reports.dataset import dataset_sections
+from weightship.reports.output_files import table_rows
+from weightship.reports.sections import Findings
 from weightship.storage.files import File
 from weightship.storage.release_files import MANIFEST
-from weightship.weights.selection import open_beside_base
-
-
-@dataclass(frozen=True)
-class Findings:
-    """What a job found, for programs and for people.
-
-    Attributes:
-        failure: What makes the exit status 1, if anything does.
-    """
-
-    data: dict[str, Any]
-    sections: tuple[Section, ...]
-    failure: str | None = None
-
-    def as_output(self, *, as_json: bool) -> str:
-        if not as_json:
-            return as_text(self.sections)
-        # A config may hold Infinity, which strict JSON has no number for.
-        return json.dumps(json.loads(json.dumps(self.data), parse_constant=str), indent=2)
 
 
 def inspect(
@@ -125,11 +104,11 @@ def stats(
     may_quote: bool = True,
 ) -> Findings:
     """Measures a dataset. `may_quote` lets findings and errors show the dataset's text."""
-    from weightship.inspection.datasets import statistics
-    from weightship.inspection.datasets.conversations import read_conversations
-    from weightship.inspection.datasets.opening import open_dataset
-    from weightship.inspection.datasets.quoting import quoting
-    from weightship.inspection.datasets.tokenizer import open_tokenizer
+    from weightship.datasets import statistics
+    from weightship.datasets.conversations import read_conversations
+    from weightship.datasets.opening import open_dataset
+    from weightship.datasets.quoting import quoting
+    from weightship.datasets.tokenizer import open_tokenizer
 
     with quoting(may_quote):
         file = open_dataset(dataset)

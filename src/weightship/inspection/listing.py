@@ -3,12 +3,12 @@
 from collections import Counter, defaultdict
 from typing import Any
 
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
+from weightship.checkpoints.keys import natural_order
 from weightship.inspection.opening import faults_of
 from weightship.progress import Progress
-from weightship.weights.checkpoint import Checkpoint
-from weightship.weights.companions import ADAPTER_CONFIG, CONFIG
-from weightship.weights.keys import natural_order
-from weightship.weights.tensors.lazy import Tensor, stored_parts
+from weightship.tensors.lazy import Tensor, stored_parts
 
 COLUMNS = {
     "name": "string",

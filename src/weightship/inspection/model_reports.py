@@ -5,14 +5,14 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from weightship.checkpoints.formats import hct
+from weightship.checkpoints.keys import natural_order
 from weightship.inspection.comparison import BY_DIGESTS, ONLY_IN_A, ONLY_IN_B, VALUES_DIFFER
-from weightship.inspection.layout import Row, Section, figure, fold_layers
 from weightship.inspection.listing import VALUE_COLUMNS
 from weightship.progress import in_units
 from weightship.release.manifest import Manifest
 from weightship.release.proof import proven_link
-from weightship.weights.formats import hct
-from weightship.weights.keys import natural_order
+from weightship.reports.sections import Row, Section, figure, fold_layers
 
 _WORST_SHOWN = 20
 _TOKENS_SHOWN = 20

@@ -1,10 +1,10 @@
 """Opens the checkpoints to look at. Unlike a release, this takes them with their faults."""
 
-from weightship.weights.checkpoint import Checkpoint
-from weightship.weights.formats import hct
-from weightship.weights.formats.hct.names import UNNAMED
-from weightship.weights.formats.weights import Hints
-from weightship.weights.selection import open_selected, unwrapped
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.formats import hct
+from weightship.checkpoints.formats.hct.names import UNNAMED
+from weightship.checkpoints.formats.weights import Hints
+from weightship.checkpoints.selection import open_selected, unwrapped
 
 
 def open_pair(

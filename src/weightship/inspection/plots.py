@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from weightship.errors import InputError
-from weightship.inspection.dataset_report import bin_label
-from weightship.inspection.layout import split_indices
-from weightship.inspection.outputs import replacing
 from weightship.redaction import redacted
+from weightship.reports.dataset import bin_label
+from weightship.reports.output_files import replacing
+from weightship.reports.sections import split_indices
 from weightship.storage.files import File
 
 FORMATS = ("png", "svg", "pdf")

@@ -2,12 +2,12 @@
 
 import contextlib
 
+from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.errors import InputError
 from weightship.release.manifest import Manifest, read_manifest
 from weightship.storage.files import File
 from weightship.storage.release_files import MANIFEST, TENSOR_TABLE
-from weightship.weights.checkpoint import Checkpoint
-from weightship.weights.tensors.lazy import stored_parts
+from weightship.tensors.lazy import stored_parts
 
 
 def recorded_digests(model: Checkpoint) -> dict[str, str] | None:

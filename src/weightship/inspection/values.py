@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from weightship.weights.tensors.lazy import Tensor, tile_bounds
+from weightship.tensors.lazy import Tensor, tile_bounds
 
 
 def summarise(tensor: Tensor) -> dict[str, Any]:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 import transformers
 
+from weightship.changes import Change, action
+from weightship.checkpoints.files.known_names import CONFIG, GENERATION_CONFIG
 from weightship.errors import InputError
 from weightship.model.isolation import isolated
 from weightship.model.libraries import explained
 from weightship.model.model import Json, Model
-from weightship.weights.companions import CONFIG, GENERATION_CONFIG
-from weightship.weights.tensors.lazy import Shape
+from weightship.tensors.lazy import Shape
 
 _OLD_BUFFERS = (r"inv_freq$", r"(attn|attention)\.bias$", r"_extra_state$")
 _COUNT_LIMITS = {r"(layers|^n_layer|^num_blocks|^depth)$": 2_000, r"(experts|labels)$": 1_000_000}
@@ -78,12 +79,14 @@ def is_text_generator(model: Model) -> bool:
     return skeleton.can_generate() and takes_text and not skeleton.config.is_encoder_decoder
 
 
-def without_fsdp_class(model: Model, changes: list[str]) -> Model:
+def without_fsdp_class(model: Model, changes: list[Change]) -> Model:
     """FSDP2 gives a model a subclass of its own, whose name `save_pretrained` then records."""
     match model.json().get("architectures"):
         case [str(name)] if name.startswith("FSDP"):
             plain = name.removeprefix("FSDP")
-            changes.append(f"Set the architecture to {plain}, which FSDP had renamed.")
+            changes.append(
+                action("Set", "set", f"the architecture to {plain}, which FSDP had renamed.")
+            )
             return model.patched(CONFIG, lambda config: config.update(architectures=[plain]))
     return model
 

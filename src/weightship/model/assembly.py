@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from weightship.checkpoints.files.known_names import CONFIG
+from weightship.checkpoints.quantised import dequantise
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.layout import layout_of, runtime_name
 from weightship.model.model import Json, Model, sections
 from weightship.model.runtime import stored_anew, with_aliases
 from weightship.model.vocab_size import fitted_to
-from weightship.weights.companions import CONFIG
-from weightship.weights.quantised import dequantise
-from weightship.weights.tensors.dtypes import PLAIN_FLOATS
-from weightship.weights.tensors.lazy import Tensor
-from weightship.weights.tensors.views import cast
+from weightship.tensors.dtypes import PLAIN_FLOATS
+from weightship.tensors.lazy import Tensor
+from weightship.tensors.views import cast
 
 
 def dequantised(model: Model) -> tuple[Model, str | None]:

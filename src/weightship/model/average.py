@@ -8,6 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from weightship.changes import action
+from weightship.checkpoints.base import is_one_folder
+from weightship.checkpoints.files.known_names import is_vocabulary
+from weightship.checkpoints.token_ids import read_tokens
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import in_dtype
@@ -16,20 +20,11 @@ from weightship.model.lora.planning import check_survival, plan_merge
 from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
 from weightship.progress import counted
-from weightship.weights.companions import is_vocabulary
-from weightship.weights.same_base import is_one_folder
-from weightship.weights.tensors.arrays import converted
-from weightship.weights.tensors.digests import place_of, recipe_digests
-from weightship.weights.tensors.dtypes import PLAIN_FLOATS
-from weightship.weights.tensors.lazy import (
-    ArrayReader,
-    ArrayTensor,
-    Observer,
-    Tensor,
-    stored_parts,
-)
-from weightship.weights.tensors.views import cast
-from weightship.weights.token_ids import read_tokens
+from weightship.tensors.arrays import converted
+from weightship.tensors.digests import place_of, recipe_digests
+from weightship.tensors.dtypes import PLAIN_FLOATS
+from weightship.tensors.lazy import ArrayReader, ArrayTensor, Observer, Tensor, stored_parts
+from weightship.tensors.views import cast
 
 CAUSE = "average"
 
@@ -75,7 +70,9 @@ def plan_average(plan: Plan) -> Plan:
     }
     names = ", ".join(f"`{each.inputs.origin.name}`" for each in (plan, *plan.averaged))
     merged = ", each after its merge" if plan.source.adapters else ""
-    changes = [f"Averaged {counted(len(means), 'tensor')} over {names}{merged}."]
+    changes = [
+        action("Averaged", "average", f"{counted(len(means), 'tensor')} over {names}{merged}.")
+    ]
     if plan.source.adapters:
         before = plan.source.model.tensors
         updates = [

@@ -3,11 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from weightship.errors import InputError, listed
-from weightship.model.model import Model
-from weightship.storage.files import File, MemoryFile, refuse_lfs_pointer
-from weightship.storage.text import as_plain_utf8, read_json, read_json_object, read_text
-from weightship.weights.companions import (
+from weightship.checkpoints.files.known_names import (
     ADAPTER_CONFIG,
     CONFIG,
     is_chat_template,
@@ -15,6 +11,10 @@ from weightship.weights.companions import (
     is_tokenizer_file,
     is_vocabulary,
 )
+from weightship.errors import InputError, listed
+from weightship.model.model import Model
+from weightship.storage.files import File, MemoryFile, refuse_lfs_pointer
+from weightship.storage.text import as_plain_utf8, read_json, read_json_object, read_text
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"

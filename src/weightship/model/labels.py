@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from weightship.checkpoints import keys
+from weightship.checkpoints.files.known_names import CONFIG
+from weightship.checkpoints.inputs import Inputs
 from weightship.errors import InputError
 from weightship.model.architecture import architecture_of
 from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.model.model import Json, Model
 from weightship.model.runtime import runtime_tensors
 from weightship.recipe.model import Loading
-from weightship.weights import keys
-from weightship.weights.companions import CONFIG
-from weightship.weights.inputs import Inputs
-from weightship.weights.tensors.lazy import Tensor
-from weightship.weights.tensors.sameness import is_same
+from weightship.tensors.lazy import Tensor
+from weightship.tensors.sameness import is_same
 
 
 def with_numbered_labels(model: Model, count: int) -> Model:

@@ -19,15 +19,8 @@ from transformers import core_model_loading as loading
 from weightship.errors import InputError
 from weightship.model.architecture import Architecture
 from weightship.model.libraries import explained
-from weightship.weights.tensors.lazy import Shape, Tensor
-from weightship.weights.tensors.views import (
-    Joined,
-    Mosaic,
-    cast,
-    contiguous_strides,
-    is_contiguous,
-    window,
-)
+from weightship.tensors.lazy import Shape, Tensor
+from weightship.tensors.views import Joined, Mosaic, cast, contiguous_strides, is_contiguous, window
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,13 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from weightship.changes import Change, action, remark
+from weightship.checkpoints import keys
+from weightship.checkpoints.files.copies import without_copies
+from weightship.checkpoints.files.known_names import CARD, CONFIG, is_vocabulary
+from weightship.checkpoints.formats.hugging_face import MODEL_FILES
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.training_config import release_dtype
 from weightship.errors import InputError, listed
 from weightship.model import assembly
 from weightship.model.architecture import (
@@ -32,21 +39,15 @@ from weightship.model.witnessed import with_base_as_trained
 from weightship.model.witnessed_settings import with_witnessed_settings
 from weightship.progress import counted
 from weightship.recipe.model import Loading
-from weightship.weights import keys
-from weightship.weights.companions import CARD, CONFIG, is_vocabulary
-from weightship.weights.copies import without_copies
-from weightship.weights.formats.hugging_face import MODEL_FILES
-from weightship.weights.inputs import Inputs
-from weightship.weights.tensors.lazy import Tensor
-from weightship.weights.tensors.views import cast
-from weightship.weights.training_config import release_dtype
+from weightship.tensors.lazy import Tensor
+from weightship.tensors.views import cast
 
 
 def first_plan(inputs: Inputs, serving_dtype: str) -> Plan:
     inputs = without_copies(inputs)
     recipe, checkpoint = inputs.settings, inputs.checkpoint
     assert checkpoint is not None
-    changes: list[str] = []
+    changes: list[Change] = []
     shell = without_fsdp_class(_shell(recipe, inputs), changes)
     if checkpoint.reward_bias is not None:
         shell = as_classifier(shell, recipe)
@@ -86,7 +87,11 @@ def first_plan(inputs: Inputs, serving_dtype: str) -> Plan:
     changes += [*rope, *_differences(configured, source), *roles]
     for key, settings in (("config", recipe.config), ("generation", recipe.generation)):
         if settings:
-            changes.append(f"Set the recipe's {key}: {', '.join(f'`{k}`' for k in settings)}.")
+            changes.append(
+                action(
+                    "Set", "set", f"the recipe's {key}: {', '.join(f'`{k}`' for k in settings)}."
+                )
+            )
 
     dtype = release_dtype(serving_dtype, checkpoint)
     # Gaps filled from the base mean a release in the base's dtypes.
@@ -96,7 +101,9 @@ def first_plan(inputs: Inputs, serving_dtype: str) -> Plan:
     release = without_private_settings(assembly.in_dtype(release, dtype))
     converted = [n for n, t in release.tensors.items() if t.dtype != usual[n]]
     if converted and not (recipe.lora.merge is False and adapters):
-        changes.append(f"Converted {counted(len(converted), 'tensor')} to {dtype}.")
+        changes.append(
+            action("Converted", "convert", f"{counted(len(converted), 'tensor')} to {dtype}.")
+        )
     trained = Adapted(source, tuple(adapters), recipe.lora.combine)
     architecture = architecture_of(source).name
     # One witness speaks for them all, so that they share one base.
@@ -115,7 +122,7 @@ def first_plan(inputs: Inputs, serving_dtype: str) -> Plan:
     )
 
 
-def base_model(inputs: Inputs, shell: Model, changes: list[str]) -> Model:
+def base_model(inputs: Inputs, shell: Model, changes: list[Change]) -> Model:
     """The base's weights with the files of `shell`. Says in `changes` if they were quantised."""
     assert inputs.base is not None
     tensors = keys.strip_wrappers(inputs.base.weights.tensors, inputs.base.label)
@@ -124,7 +131,7 @@ def base_model(inputs: Inputs, shell: Model, changes: list[str]) -> Model:
     stored_as = (inputs.base.json(CONFIG) or {}).get("quantization_config")
     if model.json().get("quantization_config") != stored_as:
         model = model.patched(CONFIG, lambda config: config.update(quantization_config=stored_as))
-        changes.append(f"Training saw the base quantised otherwise than {model.label} is.")
+        changes.append(remark(f"Training saw the base quantised otherwise than {model.label} is."))
     return _plain(model, changes)
 
 
@@ -144,18 +151,21 @@ def _shell(recipe: Loading, inputs: Inputs) -> Model:
     return shell
 
 
-def _plain(model: Model, changes: list[str]) -> Model:
+def _plain(model: Model, changes: list[Change]) -> Model:
     model, scheme = assembly.dequantised(model)
     if scheme:
         changes.append(
-            f"Dequantised {model.label} from {scheme}; the behaviour check uses those "
-            "dequantised weights."
+            action(
+                "Dequantised",
+                "dequantise",
+                f"{model.label} from {scheme}; the behaviour check uses those dequantised weights.",
+            )
         )
     return model
 
 
 def _whole_model(
-    recipe: Loading, inputs: Inputs, shell: Model, changes: list[str]
+    recipe: Loading, inputs: Inputs, shell: Model, changes: list[Change]
 ) -> tuple[Model, dict[str, Tensor]]:
     """The checkpoint's own model, and the LoRA tensors that were among its weights."""
     checkpoint = inputs.checkpoint
@@ -184,8 +194,12 @@ def _whole_model(
         )
     if outside:
         changes.append(
-            f"Left out {counted(len(outside), 'tensor')} outside the model's prefix "
-            f"`{prefix}`, such as `{outside[0]}`."
+            action(
+                "Left",
+                "leave",
+                f"out {counted(len(outside), 'tensor')} outside the model's prefix "
+                f"`{prefix}`, such as `{outside[0]}`.",
+            )
         )
     model = replace(model, tensors=keys.under(prefix, model.tensors))
     lora = keys.under("" if prefix == keys.PEFT_PREFIX else prefix, lora)
@@ -205,7 +219,11 @@ def _whole_model(
     )
     if filled:
         changes.append(
-            f"Took {counted(len(filled), 'tensor')} that the checkpoint lacks from the base."
+            action(
+                "Took",
+                "take",
+                f"{counted(len(filled), 'tensor')} that the checkpoint lacks from the base.",
+            )
         )
     return model, lora
 
@@ -225,17 +243,25 @@ def _each_in(model: Model, dtypes: Mapping[str, str]) -> Model:
     return replace(model, tensors={n: cast(t, dtypes[n]) for n, t in model.tensors.items()})
 
 
-def _differences(shell: Model, source: Model) -> Iterator[str]:
+def _differences(shell: Model, source: Model) -> Iterator[Change]:
     before, after = shell.json(), source.json()
     if before.get("architectures") != after.get("architectures"):
-        yield f"Set the architecture to {after['architectures'][0]}, which was trained."
+        yield action(
+            "Set", "set", f"the architecture to {after['architectures'][0]}, which was trained."
+        )
     labels = after.get("id2label") or {}
     if labels != before.get("id2label") and labels.get("0") == "LABEL_0":
         yield (
-            f"Numbered the {len(after['id2label'])} labels of the trained head, whose names no "
-            "file records; config.id2label gives them."
+            action(
+                "Numbered",
+                "number",
+                f"the {len(after['id2label'])} labels of the trained head, whose names no "
+                "file records; config.id2label gives them.",
+            )
         )
     if before.get("tie_word_embeddings") != after.get("tie_word_embeddings"):
-        yield "Untied the embeddings, because the checkpoint's head differs from them."
+        yield action(
+            "Untied", "untie", "the embeddings, because the checkpoint's head differs from them."
+        )
     if before.get("vocab_size") != after.get("vocab_size"):
-        yield f"Set vocab_size to the trained {after['vocab_size']}."
+        yield action("Set", "set", f"vocab_size to the trained {after['vocab_size']}.")

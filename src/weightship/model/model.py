@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from weightship.checkpoints.files.known_names import CONFIG
 from weightship.storage.files import File
 from weightship.storage.text import json_file, read_json_object
-from weightship.weights.companions import CONFIG
-from weightship.weights.tensors.lazy import Tensor
+from weightship.tensors.lazy import Tensor
 
 Json = dict[str, Any]
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from weightship.changes import Change
+from weightship.checkpoints.inputs import Inputs
 from weightship.model.lora.adapter import Adapter
 from weightship.model.model import Model
 from weightship.opaque import Opaque
 from weightship.recipe.model import Combine
-from weightship.weights.inputs import Inputs
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,10 @@ class Plan(Opaque):
     averaged: tuple["Plan", ...] = ()
     edits: tuple[str, ...] = ()
     causes: Mapping[str, tuple[str, ...]] = {}
-    changes: tuple[str, ...] = ()
+    changes: tuple[Change, ...] = ()
 
     def after(
-        self, release: Adapted, changes: Iterable[str], causes: Iterable[tuple[str, str]] = ()
+        self, release: Adapted, changes: Iterable[Change], causes: Iterable[tuple[str, str]] = ()
     ) -> "Plan":
         """The next plan. `causes` pairs a tensor's name with what changed it."""
         known = dict(self.causes)

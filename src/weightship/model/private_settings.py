@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
+from weightship.checkpoints.files.known_names import TRAINING_CONFIG, is_tokenizer_file
 from weightship.model.model import Model
-from weightship.weights.companions import TRAINING_CONFIG, is_tokenizer_file
 
 # Not `eos_token` and its kin.
 _CREDENTIAL = re.compile(

@@ -4,6 +4,9 @@ from dataclasses import replace
 
 import transformers
 
+from weightship.changes import Change, action, remark
+from weightship.checkpoints.files.known_names import CONFIG
+from weightship.checkpoints.token_ids import read_tokens
 from weightship.errors import InputError
 from weightship.model.architecture import load_config
 from weightship.model.labels import with_numbered_labels
@@ -11,9 +14,7 @@ from weightship.model.model import Json, Model
 from weightship.model.vocab_size import text_section
 from weightship.model.vocabulary.padding import PAD_ID
 from weightship.recipe.model import Loading
-from weightship.weights.companions import CONFIG
-from weightship.weights.tensors.lazy import Tensor
-from weightship.weights.token_ids import read_tokens
+from weightship.tensors.lazy import Tensor
 
 _LANGUAGE_HEADS = ("lm_head.", "embed_out.")
 
@@ -35,7 +36,7 @@ def as_classifier(shell: Model, recipe: Loading) -> Model:
     return with_numbered_labels(classifier, 1)
 
 
-def scoring_as_trained(model: Model, bias: tuple[Tensor, ...], changes: list[str]) -> Model:
+def scoring_as_trained(model: Model, bias: tuple[Tensor, ...], changes: list[Change]) -> Model:
     """Training scored the last token of a text. A classifier scores the last that is no padding."""
     tokens, section = read_tokens(model.files), text_section(model)
     pad = tokens.roles.get("pad_token")
@@ -48,16 +49,21 @@ def scoring_as_trained(model: Model, bias: tuple[Tensor, ...], changes: list[str
                 holder[PAD_ID] = pad_id
         config |= {"score_offset": offset} if offset else {}
 
-    changes.append("Made the value head the score of a sequence classifier.")
+    changes.append(action("Made", "make", "the value head the score of a sequence classifier."))
     if offset:
         changes.append(
-            f"That class has no bias, so each score is the trained one less {offset:.6g}, which "
-            "is `score_offset` in config.json. Differences between scores are the trained ones."
+            remark(
+                f"That class has no bias, so each score is the trained one less {offset:.6g}, "
+                "which is `score_offset` in config.json. Differences between scores are the "
+                "trained ones."
+            )
         )
     if pad_id is None:
         changes.append(
-            "The tokenizer has no padding token apart from its EOS, so the config names none: "
-            "score one text at a time, or add one with `vocab.pad_token`."
+            remark(
+                "The tokenizer has no padding token apart from its EOS, so the config names none: "
+                "score one text at a time, or add one with `vocab.pad_token`."
+            )
         )
     tensors = {n: t for n, t in model.tensors.items() if not n.startswith(_LANGUAGE_HEADS)}
     return replace(model, tensors=tensors).patched(CONFIG, record)

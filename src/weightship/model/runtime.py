@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import torch
 
+from weightship.checkpoints.files.known_names import CONFIG
 from weightship.errors import InputError, listed
 from weightship.model.architecture import Architecture, architecture_of
 from weightship.model.layout import Layout, default_layout, layout_of
 from weightship.model.model import Json, Model, sections
-from weightship.weights.companions import CONFIG
-from weightship.weights.tensors.lazy import Tensor
+from weightship.tensors.lazy import Tensor
 
 TIE_FLAG = "tie_word_embeddings"
 

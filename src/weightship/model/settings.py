@@ -7,6 +7,10 @@ from typing import Any
 
 import transformers
 
+from weightship.changes import Change, action
+from weightship.checkpoints.files.known_names import CONFIG, GENERATION_CONFIG
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.trainer_arguments import ROPE_KEYS, trained_settings
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.libraries import explained
@@ -14,9 +18,6 @@ from weightship.model.model import Json, Model
 from weightship.model.vocab_size import text_config, text_section
 from weightship.recipe.model import Loading
 from weightship.storage.text import json_file
-from weightship.weights.companions import CONFIG, GENERATION_CONFIG
-from weightship.weights.inputs import Inputs
-from weightship.weights.trainer_arguments import ROPE_KEYS, trained_settings
 
 _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "typical_p"}
 # Whisper reads these, although GenerationConfig does not declare them.
@@ -25,11 +26,13 @@ _SPEECH = {"language", "task", "return_timestamps", "forced_decoder_ids"}
 _OWN_ROPE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
-def with_trainer_settings(model: Model, recipe: Loading, inputs: Inputs) -> tuple[Model, list[str]]:
+def with_trainer_settings(
+    model: Model, recipe: Loading, inputs: Inputs
+) -> tuple[Model, list[Change]]:
     """Applies the trainers' arguments, except where the recipe's `config` has a word to say."""
     nested = recipe.config.get(text_section(model) or "") if recipe.config else None
     given = {*recipe.config, *(nested if isinstance(nested, dict) else ())}
-    changes: list[str] = []
+    changes: list[Change] = []
     for found in filter(None, (inputs.checkpoint, *inputs.adapters)):
         settings, file = trained_settings(found)
         if file is None:
@@ -52,7 +55,7 @@ def with_trainer_settings(model: Model, recipe: Loading, inputs: Inputs) -> tupl
                 f"{file.label} has other RoPE settings than an earlier adapter was trained with.\n"
                 "Choose under config, or release them separately."
             )
-        model, changes = scaled, [f"Set RoPE as in the trainer's `{file.name}`."]
+        model, changes = scaled, [action("Set", "set", f"RoPE as in the trainer's `{file.name}`.")]
     return model, changes
 
 

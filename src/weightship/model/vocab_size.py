@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from weightship.checkpoints.files.known_names import CONFIG
 from weightship.model.architecture import architecture_of
 from weightship.model.model import Json, Model
-from weightship.weights.companions import CONFIG
-from weightship.weights.tensors.lazy import Shape
+from weightship.tensors.lazy import Shape
 
 _TEXT_SECTIONS = ("text_config", "decoder", "llm_config", "language_config")
 

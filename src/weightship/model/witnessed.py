@@ -5,17 +5,18 @@ from dataclasses import replace
 
 import torch
 
+from weightship.changes import Change, action
+from weightship.checkpoints.files.known_names import CONFIG
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.quantised.requantised import Requantised
+from weightship.checkpoints.witness import EightBits, FourBits, WeightSample, Witness, read_witness
 from weightship.errors import InputError
 from weightship.model.architecture import Architecture, architecture_of
 from weightship.model.layout import Layout, layout_of
 from weightship.model.model import Model
 from weightship.model.runtime import runtime_tensors, with_runtime_tensors
-from weightship.weights.companions import CONFIG
-from weightship.weights.inputs import Inputs
-from weightship.weights.quantised.requantised import Requantised
-from weightship.weights.tensors.lazy import Tensor
-from weightship.weights.tensors.views import transposed
-from weightship.weights.witness import EightBits, FourBits, WeightSample, Witness, read_witness
+from weightship.tensors.lazy import Tensor
+from weightship.tensors.views import transposed
 
 _INT8_TABLE = tuple(code / 127 for code in range(-127, 128))
 
@@ -34,7 +35,7 @@ def witness_layout(architecture: Architecture, witness: Witness) -> Layout:
     )
 
 
-def with_base_as_trained(model: Model, inputs: Inputs, changes: list[str]) -> Model:
+def with_base_as_trained(model: Model, inputs: Inputs, changes: list[Change]) -> Model:
     """Quantises a QLoRA's base as training did, unless the recipe chose the base as it is stored.
 
     Says so in `changes`.
@@ -51,7 +52,11 @@ def with_base_as_trained(model: Model, inputs: Inputs, changes: list[str]) -> Mo
     witness = read_witness(inputs.witness) if inputs.witness else None
     if witness and (kinds := [s.kind for s in map(witness.quantisation_of, witness.weights) if s]):
         changes.append(
-            f"Gave {len(kinds)} of the base's weights the {kinds[0]} values of training."
+            action(
+                "Gave",
+                "give",
+                f"{len(kinds)} of the base's weights the {kinds[0]} values of training.",
+            )
         )
         return as_quantised(model, witness)
     if not is_asked:

@@ -10,6 +10,11 @@ from typing import Any, TypeGuard
 
 import transformers
 
+from weightship.changes import Change, action
+from weightship.checkpoints.files.known_names import CONFIG, GENERATION_CONFIG
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.token_ids import read_tokens
+from weightship.checkpoints.witness import Witness, read_witness
 from weightship.model.architecture import architecture_of
 from weightship.model.libraries import explained
 from weightship.model.model import Json, Model
@@ -17,10 +22,6 @@ from weightship.model.settings import with_config
 from weightship.model.vocab_size import text_config, text_section
 from weightship.model.vocabulary.padding import PAD_ID, pad_id
 from weightship.model.vocabulary.trained import stop_ids, with_token_id
-from weightship.weights.companions import CONFIG, GENERATION_CONFIG
-from weightship.weights.inputs import Inputs
-from weightship.weights.token_ids import read_tokens
-from weightship.weights.witness import Witness, read_witness
 
 EOS_ID = "eos_token_id"
 # A classifier sets this in its first training step, and its loaders assume it.
@@ -39,7 +40,7 @@ _NOT_OF_THE_TEXT = (
 )  # fmt: skip
 
 
-def with_witnessed_settings(model: Model, inputs: Inputs, changes: list[str]) -> Model:
+def with_witnessed_settings(model: Model, inputs: Inputs, changes: list[Change]) -> Model:
     """Says in `changes` what it took. The recipe's own settings are applied afterwards."""
     is_complete = is_saved_by_training(inputs, CONFIG, GENERATION_CONFIG)
     if inputs.witness is None or is_complete:
@@ -60,7 +61,9 @@ def with_witnessed_settings(model: Model, inputs: Inputs, changes: list[str]) ->
         model = _with_generation(model, witness, taken)
     if taken:
         keys = ", ".join(f"`{key}`" for key in taken)
-        changes.append(f"Took {keys} from the witness, as no file of the training has them.")
+        changes.append(
+            action("Took", "take", f"{keys} from the witness, as no file of the training has them.")
+        )
     return model
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
+from weightship.checkpoints.files.known_names import CONFIG, GENERATION_CONFIG
+from weightship.checkpoints.token_ids import read_tokens
 from weightship.model.model import sections
 from weightship.release.manifest import ModelRecord
 from weightship.storage.files import File
 from weightship.storage.text import read_json_object
-from weightship.weights.companions import CONFIG, GENERATION_CONFIG
-from weightship.weights.tensors.lazy import Tensor
-from weightship.weights.token_ids import read_tokens
+from weightship.tensors.lazy import Tensor
 
 
 def disagreements(

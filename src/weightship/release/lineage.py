@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+from weightship.checkpoints.checkpoint import Checkpoint, step_of, tensors_digest
+from weightship.checkpoints.training.order import folder_digest, training_folder, training_of
+from weightship.checkpoints.training.origin import Origin
+from weightship.checkpoints.training.run import read_training, step_folder, with_training
+from weightship.checkpoints.witness_choice import witness_beside
 from weightship.errors import InputError
 from weightship.release.destinations.disk_link import history_of
-from weightship.release.history import History, Move, ids_in
+from weightship.release.destinations.published import release_at, releases_around
 from weightship.release.manifest import Manifest, read_manifest
-from weightship.release.promotion import base_id
-from weightship.release.published import release_at, releases_around
+from weightship.release.promotion.history import History, Move, ids_in
+from weightship.release.promotion.rules import base_id
 from weightship.storage.release_files import MANIFEST
-from weightship.weights.checkpoint import Checkpoint, step_of, tensors_digest
-from weightship.weights.order import folder_digest, training_folder, training_of
-from weightship.weights.origin import Origin
-from weightship.weights.trainings import read_training, step_folder, with_training
-from weightship.weights.witness_choice import witness_beside
 
 _NAME_THE_BASE = "Set base: to the folder of the release that it was trained on."
 

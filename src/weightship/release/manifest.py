@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, ValidationError
 
+from weightship.checkpoints.training.origin import Origin
 from weightship.errors import InputError, listed
 from weightship.frozen import Frozen
 from weightship.release.answers import Answers
@@ -16,7 +17,6 @@ from weightship.release.evaluation import Evaluation
 from weightship.storage.files import File
 from weightship.storage.release_files import CHECKSUMS, MANIFEST, SIGNATURE
 from weightship.storage.text import read_json_object
-from weightship.weights.origin import Origin
 
 FORMAT_VERSION = 1
 PENDING = "pending"
@@ -24,6 +24,12 @@ SIGNED_WITH = "signed with "
 
 # "published" is that of a release whose recipe has no `latest`.
 State = Literal["live", "held", "waiting", "rolled back", "replaced", "published"]
+# "reference load" compares our reading of the checkpoint with that of transformers and PEFT.
+CheckKind = Literal["files", "behaviour", "reference load", "witness", "export"]
+
+
+def _is_unset(value: object) -> bool:
+    return value is None
 
 
 def _a_time(text: str) -> str:
@@ -46,6 +52,10 @@ class Check(Record):
     """The result of one check. A check that failed raises, so no release records one.
 
     Attributes:
+        name: What people see. Decisions go by the other fields.
+        kind: What the check proves. The task that adds a check to a release sets it (`of_kind`).
+        output: For an export's check, the target's name.
+        claim: For the witness's check, what was proven, as a clause. `detail` also says how.
         needs: What the machine lacked, if an output was never run for that reason. The release
             is held until the check has passed.
     """
@@ -53,7 +63,10 @@ class Check(Record):
     name: str
     status: Literal["passed", "not run"]
     detail: str
-    needs: Need | None = Field(default=None, exclude_if=lambda needs: needs is None)
+    kind: CheckKind | None = Field(default=None, exclude_if=_is_unset)
+    output: str | None = Field(default=None, exclude_if=_is_unset)
+    claim: str | None = Field(default=None, exclude_if=_is_unset)
+    needs: Need | None = Field(default=None, exclude_if=_is_unset)
 
 
 def passed(name: str, detail: str) -> Check:
@@ -62,6 +75,14 @@ def passed(name: str, detail: str) -> Check:
 
 def not_run(name: str, why: str, needs: Need | None = None) -> Check:
     return Check(name=name, status="not run", detail=why, needs=needs)
+
+
+def of_kind(
+    checks: Iterable[Check], kind: CheckKind, output: str | None = None
+) -> tuple[Check, ...]:
+    """Gives a kind to each of the checks that has none yet."""
+    update = {"kind": kind, "output": output}
+    return tuple(check if check.kind else check.model_copy(update=update) for check in checks)
 
 
 class FileRecord(Record):
@@ -187,6 +208,8 @@ class Release(Record):
 
 
 def read_manifest(file: File) -> Manifest:
+    from weightship.release.upgrades import with_check_kinds  # That module imports this one.
+
     content = read_json_object(file)
     version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
@@ -194,7 +217,7 @@ def read_manifest(file: File) -> Manifest:
     if version != FORMAT_VERSION:
         raise InputError(f"{file.label} has no format version that weightship wrote.")
     try:
-        return Manifest.model_validate(content)
+        return with_check_kinds(Manifest.model_validate(content))
     except ValidationError as error:
         faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         raise InputError(f"{file.label} is damaged:{listed(faults)}") from None

@@ -7,6 +7,11 @@ from typing import Any
 
 import yaml
 
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CARD, is_licence
+from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES
+from weightship.checkpoints.formats.safetensors_file import read_header
+from weightship.checkpoints.inputs import Inputs
 from weightship.errors import InputError
 from weightship.markdown import bullets, code, code_block, document, prose, section, table, text
 from weightship.recipe.publishing import Publishing
@@ -17,12 +22,6 @@ from weightship.release.privacy import without_private_paths
 from weightship.release.proof import proven_link
 from weightship.storage.files import File, LocalFile, MemoryFile
 from weightship.storage.text import read_json_object, read_text
-from weightship.weights.account import is_about_input_files
-from weightship.weights.checkpoint import Checkpoint
-from weightship.weights.companions import ADAPTER_CONFIG, CARD, is_licence
-from weightship.weights.formats.hugging_face import ADAPTER_FILES
-from weightship.weights.formats.safetensors_file import read_header
-from weightship.weights.inputs import Inputs
 
 _SHORT_DIGEST = 12  # A whole one pushes the other columns off the page.
 _LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -42,7 +41,6 @@ def model_card(draft: Manifest, recipe: Publishing, inputs: Inputs, folder: Path
         metadata["base_model"] = source.location
     what = "A PEFT adapter for" if is_adapter else "A"
     step = "" if manifest.origin.step is None else f" (step {manifest.origin.step})"
-    changes = [change for change in manifest.changes if not is_about_input_files(change)]
     body = document(
         f"# {text(manifest.name if recipe.written.get('name') else manifest.model.architecture)}",
         f"{what} {code(manifest.model.architecture)}, released as {code(manifest.id)} from "
@@ -50,7 +48,7 @@ def model_card(draft: Manifest, recipe: Publishing, inputs: Inputs, folder: Path
         + (f", on the base {code(base.location)}." if base else "."),
         section("How to load it", code_block(_loading_code(manifest, folder), "python")),
         section("Licence", _licence_text(manifest, licence)),
-        section("Lineage", inputs_table(manifest), bullets(map(prose, changes))),
+        section("Lineage", inputs_table(manifest), bullets(map(prose, manifest.changes))),
         section(
             "Checks",
             prose(proven_link(manifest)),

@@ -4,9 +4,9 @@ import glob
 import re
 from pathlib import Path
 
+from weightship.checkpoints.training.origin import Origin
 from weightship.errors import InputError
 from weightship.recipe.publishing import Publishing
-from weightship.weights.origin import Origin
 
 ID_PLACEHOLDER = "{id}"
 

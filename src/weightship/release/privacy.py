@@ -3,11 +3,11 @@
 import re
 from dataclasses import replace
 
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.training.order import training_of
 from weightship.recipe.privacy import public_location, public_settings, reveals_a_variable
 from weightship.recipe.publishing import Publishing
 from weightship.release.manifest import Manifest
-from weightship.weights.inputs import Inputs
-from weightship.weights.order import training_of
 
 # Outside backticks, in which tokens and relative names stand.
 _FOLDERS_IN_PROSE = re.compile(r"(`[^`]*`)|(?<![\w.}:/-])/(?:[^\s/]+/)+")

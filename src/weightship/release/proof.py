@@ -4,14 +4,10 @@ from collections.abc import Iterable
 
 from weightship.release.manifest import Check, Manifest
 
-WITNESS_CHECK = "witness"
-READING_CHECK = "checkpoint reading"
-
 
 def witness_proof(checks: Iterable[Check]) -> str | None:
-    """What the witness proved. The first sentence of its check says that, and the rest how."""
-    found = (check for check in checks if (check.name, check.status) == (WITNESS_CHECK, "passed"))
-    return next((check.detail.partition(". ")[0] for check in found), None)
+    """Returns what the witness proved, as a clause, or None if no witness proved anything."""
+    return next((check.claim for check in checks if check.claim), None)
 
 
 def proven_link(manifest: Manifest) -> str:
@@ -21,7 +17,7 @@ def proven_link(manifest: Manifest) -> str:
     if proof := witness_proof(manifest.checks):
         return f"Proven by its witness: {proof}."
     if "behaviour" in manifest.assurances:
-        is_stock = any((c.name, c.status) == (READING_CHECK, "passed") for c in manifest.checks)
+        is_stock = any((c.kind, c.status) == ("reference load", "passed") for c in manifest.checks)
         reader = "transformers and PEFT read" if is_stock else "weightship reads"
         return (
             f"Proven against its checkpoint as {reader} it; no witness ties that to the model "

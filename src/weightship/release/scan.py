@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from weightship.checkpoints.formats.safetensors_file import read_header
 from weightship.errors import InputError
 from weightship.storage.files import File, LocalFile
-from weightship.weights.formats.safetensors_file import read_header
-from weightship.weights.tensors.digests import range_digest
-from weightship.weights.tensors.finite import NAN, fault_in
+from weightship.tensors.digests import range_digest
+from weightship.tensors.finite import NAN, fault_in
 
 _CHUNK_BYTES = 2 << 20
 _BUFFERS = 4

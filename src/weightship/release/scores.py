@@ -17,9 +17,9 @@ from pydantic import Field, ValidationError, model_validator
 
 from weightship.errors import InputError
 from weightship.references import is_url, parent_of
+from weightship.release.destinations.sidecar import write_sidecar
 from weightship.release.evaluation import FIRST_RELEASED_METHOD, MAX_FIGURE, Direction, Evaluation
 from weightship.release.manifest import Manifest, Record
-from weightship.release.sidecar import write_sidecar
 from weightship.storage.places import file_at, inside
 from weightship.storage.text import digest_of, read_json_object
 

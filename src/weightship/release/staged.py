@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from weightship.changes import Change
+from weightship.checkpoints.inputs import Inputs
 from weightship.errors import CheckFailed, InputError, listed
 from weightship.model.plan import Plan
 from weightship.opaque import Opaque
@@ -12,12 +14,11 @@ from weightship.recipe.model import Verify
 from weightship.recipe.publishing import Publishing
 from weightship.release.answers import Answers
 from weightship.release.destinations.destination import Destination
+from weightship.release.destinations.preflight import check_inputs
 from weightship.release.manifest import Check, FileRecord, InputRecord, Manifest
-from weightship.release.preflight import check_inputs
 from weightship.storage.files import File
 from weightship.storage.folders import LocalFolder
 from weightship.storage.text import digest_of
-from weightship.weights.inputs import Inputs
 
 if TYPE_CHECKING:
     from weightship.release.scan import ReadBack
@@ -54,6 +55,7 @@ class Staged(Opaque):
     manifest: Manifest
     inputs: Inputs | None = None
     plan: Plan | None = None
+    changes: tuple[Change, ...] = ()
     identity: tuple[str, ...] = ()
     cache_key: str | None = None
     read_backs: Mapping[str, "ReadBack"] = {}
@@ -74,16 +76,16 @@ class Staged(Opaque):
         *,
         files: Mapping[str, FileRecord] | None = None,
         inputs: Iterable[InputRecord] = (),
-        changes: Iterable[str] = (),
+        changes: Iterable[Change] = (),
         checks: Iterable[Check] = (),
         required_checks: Iterable[str] = (),
         identity: Iterable[str] = (),
     ) -> "Staged":
-        known = self.manifest
-        return self.replace(identity=(*self.identity, *identity)).recording(
+        known, changes = self.manifest, (*self.changes, *changes)
+        return self.replace(identity=(*self.identity, *identity), changes=changes).recording(
             files=dict(sorted({**known.files, **(files or {})}.items())),
             inputs=(*known.inputs, *inputs),
-            changes=(*known.changes, *changes),
+            changes=tuple(change.done for change in changes),
             checks=(*known.checks, *checks),
             assurances=(*known.assurances, *required_checks),
         )

@@ -6,20 +6,12 @@ A release never changes, so a later run's results lie beside it, with its scores
 from collections.abc import Sequence
 from pathlib import Path
 
-from weightship.release.manifest import Check, Manifest, Need, Record
+from weightship.checkpoints.files.known_names import CARD
+from weightship.release.manifest import Check, Manifest, Record
 from weightship.release.scores import ScoreFolder
 from weightship.storage.text import digest_of
-from weightship.weights.companions import CARD
 
 _LATER_CHECKS = "checks"
-_APPLE_RUNTIME = "coreml-apple-runtime"
-# Version 0.2.0 recorded no needs. These are its checks that run an export, by that export's file.
-_OLD_CHECKS = {
-    "fp8 in transformers": "fp8/config.json",
-    "int8 in transformers": "int8/config.json",
-    "mlx in mlx-lm": "mlx/config.json",
-    "Ollama Modelfile": "gguf/Modelfile",
-}
 
 
 class LaterChecks(Record):
@@ -31,20 +23,7 @@ class LaterChecks(Record):
 
 def unproven_checks(manifest: Manifest) -> tuple[Check, ...]:
     """Returns the checks that would have run an export, had the machine been able to."""
-    unrun = [check for check in manifest.checks if check.status == "not run"]
-    ran_on_a_mac = any((c.name, c.status) == (_APPLE_RUNTIME, "passed") for c in manifest.checks)
-    return tuple(
-        check
-        for check in unrun
-        if check.needs
-        or _OLD_CHECKS.get(check.name) in manifest.files
-        or (check.name == "coreml-values" and not ran_on_a_mac)
-    )
-
-
-def needs_of(check: Check) -> Need:
-    """Returns what an unproven check needs, as far as its record says."""
-    return check.needs or Need(runtime="Core ML" if check.name == "coreml-values" else None)
+    return tuple(check for check in manifest.checks if check.needs)
 
 
 def why_unproven(checks: Sequence[Check]) -> str:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import yaml
 
+from weightship.changes import Change
+from weightship.checkpoints.files.known_names import CARD, open_companions
 from weightship.errors import InputError
 from weightship.markdown import code_block, document, prose, section
 from weightship.model.plan import Plan
@@ -17,7 +19,6 @@ from weightship.storage.text import digest_of
 from weightship.storage.workspace import sync
 from weightship.targets.serving import command_for
 from weightship.targets.target import SavedModel, Written
-from weightship.weights.companions import CARD, open_companions
 
 
 def require_merged(plan: Plan | None, key: str) -> Plan:
@@ -31,7 +32,7 @@ def require_merged(plan: Plan | None, key: str) -> Plan:
 def finish_folder(
     model: SavedModel,
     folder: Path,
-    about: str,
+    about: Change,
     *,
     library: str,
     usage: str = "",
@@ -50,7 +51,7 @@ def finish_folder(
     card = document(
         f"---\n{yaml.safe_dump({'library_name': library})}---",
         f"# {folder.name}",
-        prose(about),
+        prose(about.done),
         "It was made from the model in the folder above, whose card has the lineage, the licence "
         "and the checks.",
         section("How to serve it", code_block(shlex.join(command), "sh") if command else ""),

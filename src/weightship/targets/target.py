@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Protocol, runtime_checkable
 
+from weightship.changes import Change
+from weightship.inference.decoding import Replies
 from weightship.model.model import Model
 from weightship.model.plan import Plan
 from weightship.release.manifest import Check, FileRecord, InputRecord
 from weightship.storage.files import File
-from weightship.weights.tensors.lazy import Tensor
+from weightship.tensors.lazy import Tensor
 
 if TYPE_CHECKING:
     import numpy as np
@@ -44,47 +46,9 @@ class Written:
     files: Mapping[str, FileRecord]
     identity: str
     inputs: tuple[InputRecord, ...] = ()
-    changes: tuple[str, ...] = ()
+    changes: tuple[Change, ...] = ()
     checks: tuple[Check, ...] = ()
     scaffolding: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Probe:
-    """The arguments of a forward pass, and its logits (for a model with no head, its output)."""
-
-    inputs: Mapping[str, "np.ndarray"]
-    logits: "np.ndarray"
-
-
-@dataclass(frozen=True)
-class Likeliest:
-    """The likeliest next tokens, at one place."""
-
-    ids: list[int]
-    probabilities: list[float]
-
-    @classmethod
-    def of(cls, logits: "np.ndarray", count: int) -> "Likeliest":
-        import numpy as np
-
-        weights = np.exp(logits.astype(np.float64) - logits.max())
-        ids = np.argpartition(-weights, min(count, len(weights) - 1))[:count]
-        ids = ids[np.argsort(-weights[ids])]
-        return cls(ids.tolist(), (weights[ids] / weights.sum()).tolist())
-
-
-@dataclass(frozen=True)
-class Replies:
-    """How a target's files go on from some prompts.
-
-    Attributes:
-        replies: For each prompt, the start of a greedy answer, or no ids.
-        likeliest: By file and prompt: before the reply, and after each of its tokens.
-    """
-
-    replies: Sequence[list[int]]
-    likeliest: Mapping[str, list[list[Likeliest]]]
 
 
 class Reference(Protocol):
@@ -97,8 +61,6 @@ class Reference(Protocol):
     @property
     def model(self) -> Model:
         """For its config and tokenizer."""
-
-    def probes(self) -> Sequence[Probe]: ...
 
     def logits(self, sequences: Sequence[Sequence[int]], places: Sequence[int]) -> "np.ndarray":
         """A text decoder's, by sequence, place and token."""
@@ -127,7 +89,7 @@ class Target(Protocol):
     def required_checks(self) -> tuple[str, ...]:
         """Names the optional checks that its settings ask for. Imports nothing heavy."""
 
-    def describe(self, plan: Plan | None) -> tuple[str, ...]:
+    def describe(self, plan: Plan | None) -> tuple[Change, ...]:
         """Says what it will write, and refuses bad input or a missing extra. Writes nothing."""
 
     def write(self, model: SavedModel | None, folder: Path) -> Written: ...

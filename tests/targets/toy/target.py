@@ -3,6 +3,7 @@
 import io
 from dataclasses import dataclass
 
+from weightship.changes import action
 from weightship.errors import CheckFailed
 from weightship.recipe.fields import Settings
 from weightship.release.manifest import passed
@@ -25,7 +26,7 @@ class ToyTarget:
         return ()
 
     def describe(self, plan):
-        return (f"Pickled the {plan.architecture}.",)
+        return (action("Pickled", "pickle", f"the {plan.architecture}."),)
 
     def write(self, model, folder):
         import torch
@@ -45,8 +46,8 @@ class ToyTarget:
         import transformers
 
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        for probe in reference.probes():
-            logits = model(torch.tensor(probe.inputs["input_ids"])).logits
-            if not torch.allclose(logits, torch.tensor(probe.logits), atol=1e-4):
-                raise CheckFailed(f"The toy does not answer like {reference.label}.")
+        ids = [[5, 6, 7, 8]]
+        expected = torch.tensor(reference.logits(ids, range(4)))
+        if not torch.allclose(model(torch.tensor(ids)).logits, expected, atol=1e-4):
+            raise CheckFailed(f"The toy does not answer like {reference.label}.")
         return (passed("toy", f"It answers like {reference.label}."),)

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from weightship.checkpoints.keys import plain_name
 from weightship.errors import InputError, listed
 from weightship.model.libraries import explained
 from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.model.lora.edits import Edit, Layers
 from weightship.model.lora.saved import is_module_to_save
-from weightship.weights.keys import plain_name
 
 ADAPTABLE = (torch.nn.Linear, torch.nn.Embedding, Conv1D)
 # VeLoRA and MonteCLoRA keep state that only training uses.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from weightship.model.lora.pattern_index import PatternIndex
-from weightship.weights.tensors.lazy import Tensor
+from weightship.tensors.lazy import Tensor
 
 PATTERN_FIELDS = ("rank_pattern", "alpha_pattern")
 FACTORS = (".lora_A.weight", ".lora_B.weight", ".lora_embedding_A", ".lora_embedding_B")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightship.weights.tensors.lazy import (
+from weightship.tensors.lazy import (
     ArrayReader,
     ArrayTensor,
     Observer,
@@ -15,8 +15,8 @@ from weightship.weights.tensors.lazy import (
     arrays_by_rows,
     by_rows,
 )
-from weightship.weights.tensors.sums import column_sums
-from weightship.weights.tensors.views import cast, window
+from weightship.tensors.sums import column_sums
+from weightship.tensors.views import cast, window
 
 _STRIP_COLUMNS = 256
 

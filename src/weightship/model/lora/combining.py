@@ -19,14 +19,8 @@ from weightship.model.lora.arithmetic import LowRankSum
 from weightship.model.lora.edits import Edit, Layers
 from weightship.model.lora.variants import layers as plain_lora
 from weightship.recipe.model import Combine
-from weightship.weights.tensors.lazy import (
-    TILE_ELEMENTS,
-    ArrayReader,
-    ArrayTensor,
-    Observer,
-    Tensor,
-)
-from weightship.weights.tensors.views import cast
+from weightship.tensors.lazy import TILE_ELEMENTS, ArrayReader, ArrayTensor, Observer, Tensor
+from weightship.tensors.views import cast
 
 _LOW_BITS = 16
 

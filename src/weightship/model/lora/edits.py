@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from weightship.checkpoints.keys import plain_name
 from weightship.errors import InputError
 from weightship.model.architecture import Architecture
 from weightship.model.layout import renamed_to
 from weightship.model.lora.adapter import Adapter
-from weightship.weights.keys import plain_name
-from weightship.weights.tensors.lazy import Shape, Tensor
+from weightship.tensors.lazy import Shape, Tensor
 
 
 @dataclass(frozen=True)

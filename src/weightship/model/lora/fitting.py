@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import transformers
 
+from weightship.checkpoints.files.known_names import CONFIG
+from weightship.checkpoints.keys import plain_name
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import main_dtype
 from weightship.model.labels import with_numbered_labels
@@ -13,9 +15,7 @@ from weightship.model.lora.edits import Layers
 from weightship.model.model import Model
 from weightship.model.runtime import runtime_tensors, with_runtime_tensors
 from weightship.model.vocab_size import fitted_to, vocabulary_axes
-from weightship.weights.companions import CONFIG
-from weightship.weights.keys import plain_name
-from weightship.weights.tensors.lazy import Tensor
+from weightship.tensors.lazy import Tensor
 
 _HEADS = {
     "SEQ_CLS": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",

@@ -1,5 +1,10 @@
 """Layers that were trained in full and saved beside an adapter, such as a projector."""
 
+from weightship.checkpoints import keys
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.files.integrity import check_whole
+from weightship.checkpoints.files.inventory import unplaced_error
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG
 from weightship.model.architecture import architecture_of
 from weightship.model.layout import runtime_name
 from weightship.model.lora.adapter import FACTORS, Adapter
@@ -7,12 +12,7 @@ from weightship.model.lora.releasing import with_saved
 from weightship.model.model import Model
 from weightship.model.runtime import runtime_tensors, same_values
 from weightship.recipe.model import Loading
-from weightship.weights import keys
-from weightship.weights.checkpoint import Checkpoint
-from weightship.weights.companions import ADAPTER_CONFIG
-from weightship.weights.inventory import unplaced_error
-from weightship.weights.tensors.lazy import Tensor
-from weightship.weights.wholeness import check_whole
+from weightship.tensors.lazy import Tensor
 
 
 def with_loose_tensors(

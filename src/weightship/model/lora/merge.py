@@ -15,8 +15,8 @@ from weightship.model.lora.variants import VARIANTS, dora
 from weightship.model.model import Model
 from weightship.model.runtime import runtime_tensors, same_values, with_runtime_tensors
 from weightship.recipe.model import Combine
-from weightship.weights.tensors.lazy import Tensor
-from weightship.weights.tensors.views import cast
+from weightship.tensors.lazy import Tensor
+from weightship.tensors.views import cast
 
 
 @dataclass(frozen=True)

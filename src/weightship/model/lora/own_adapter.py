@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 
+from weightship.checkpoints import keys
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.training_config import read_training_config
 from weightship.errors import InputError
 from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.patterns import in_trained_order
 from weightship.model.lora.settings import check_settings, settings_for, settings_from_recipe
 from weightship.recipe.model import Loading
 from weightship.storage.text import read_json_object
-from weightship.weights import keys
-from weightship.weights.inputs import Inputs
-from weightship.weights.tensors.lazy import Tensor
-from weightship.weights.training_config import read_training_config
+from weightship.tensors.lazy import Tensor
 
 
 def own_adapter(recipe: Loading, inputs: Inputs, tensors: Mapping[str, Tensor]) -> Adapter:

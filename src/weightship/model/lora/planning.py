@@ -5,6 +5,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from weightship.changes import Change, action, remark
+from weightship.checkpoints.base import check_bases
+from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.load import base_model
@@ -22,12 +25,10 @@ from weightship.progress import counted
 from weightship.recipe.model import Loading
 from weightship.recipe.privacy import public_location
 from weightship.references import hub_id_in_cache, is_hub_id
-from weightship.weights.checkpoint import Checkpoint
-from weightship.weights.same_base import check_bases
-from weightship.weights.tensors.dtypes import PLAIN_FLOATS
-from weightship.weights.tensors.finite import fault_in
-from weightship.weights.tensors.lazy import bytes_of
-from weightship.weights.tensors.threads import repeatable_arithmetic
+from weightship.tensors.dtypes import PLAIN_FLOATS
+from weightship.tensors.finite import fault_in
+from weightship.tensors.lazy import bytes_of
+from weightship.tensors.threads import repeatable_arithmetic
 
 _MOST_SURVIVES = 0.5
 
@@ -35,10 +36,10 @@ _MOST_SURVIVES = 0.5
 def plan_merge(plan: Plan) -> Plan:
     plan = _with_adapters(plan.inputs.settings, plan)
     # Afterwards, since allow_other_base is no way out for a base of the wrong shape.
-    return plan.after(plan.release, check_bases(plan.inputs))
+    return plan.after(plan.release, map(remark, check_bases(plan.inputs)))
 
 
-def check_survival(plan: Plan, updates: Collection[Update]) -> list[str]:
+def check_survival(plan: Plan, updates: Collection[Update]) -> list[Change]:
     """Refuses where rounding erases most of the update, and says how much is left."""
     with repeatable_arithmetic():
         share = surviving_share(updates)
@@ -49,7 +50,7 @@ def check_survival(plan: Plan, updates: Collection[Update]) -> list[str]:
             f"to {dtypes}.\nSet serving.dtype: float32, or accept the loss with "
             "lora.allow_erased_update: true."
         )
-    return [f"{share:.1%} of the update survives rounding to {dtypes}."] if updates else []
+    return [remark(f"{share:.1%} of the update survives rounding to {dtypes}.")] if updates else []
 
 
 def _with_adapters(recipe: Loading, plan: Plan) -> Plan:
@@ -83,12 +84,22 @@ def _merge(recipe: Loading, plan: Plan) -> Plan:
     changes = [_describe(adapter) for adapter in adapters]
     if how := plan.source.combine:
         seed = f", seed {how.seed}" if how.drops_at_random else ""
-        changes.append(f"Combined their updates by `{how.method}` (density {how.density:g}{seed}).")
+        changes.append(
+            action(
+                "Combined",
+                "combine",
+                f"their updates by `{how.method}` (density {how.density:g}{seed}).",
+            )
+        )
     if recipe.average == 1:  # Otherwise it is the mean that is rounded.
         changes += check_survival(plan, merged.updates.values())
     flag = "tie_word_embeddings"
     if merged.model.json().get(flag) != plan.release.model.json().get(flag):
-        changes.append("Untied the embeddings, because the adapter changes one side of them.")
+        changes.append(
+            action(
+                "Untied", "untie", "the embeddings, because the adapter changes one side of them."
+            )
+        )
     return plan.after(Adapted(merged.model), changes, merged.causes)
 
 
@@ -108,7 +119,7 @@ def _keep_adapter(recipe: Loading, plan: Plan) -> Plan:
     config |= _base_for_loaders(recipe, inputs.base, adapter.config)
     return plan.after(
         Adapted(model, (replace(adapter, config=config),)),
-        [f"Kept the adapter unmerged, for the base {inputs.base.label}."],
+        [action("Kept", "keep", f"the adapter unmerged, for the base {inputs.base.label}.")],
     )
 
 
@@ -159,12 +170,14 @@ def _check_values(adapter: Adapter, *, allow_zero: bool) -> None:
         )
 
 
-def _describe(adapter: Adapter) -> str:
+def _describe(adapter: Adapter) -> Change:
     config = adapter.config
     kind = "DoRA" if config.get("use_dora") else "rsLoRA" if config.get("use_rslora") else "LoRA"
     weight = f", weight {adapter.weight:g}" if adapter.weight != 1 else ""
     saved = f", with {counted(len(adapter.saved()), 'saved tensor')}" if adapter.saved() else ""
-    return (
-        f"Merged a {kind} (r={config['r']}, alpha={config['lora_alpha']:g}{weight}) into "
-        f"{counted(len(adapter.modules(*FACTORS)), 'module')}{saved}."
+    return action(
+        "Merged",
+        "merge",
+        f"a {kind} (r={config['r']}, alpha={config['lora_alpha']:g}{weight}) into "
+        f"{counted(len(adapter.modules(*FACTORS)), 'module')}{saved}.",
     )

@@ -9,8 +9,8 @@ from weightship.model.lora.edits import Layers
 from weightship.model.lora.variants import layers
 from weightship.model.model import Model
 from weightship.model.runtime import runtime_tensors
-from weightship.weights.tensors.dtypes import PLAIN_FLOATS
-from weightship.weights.tensors.sameness import sample, to_compare
+from weightship.tensors.dtypes import PLAIN_FLOATS
+from weightship.tensors.sameness import sample, to_compare
 
 # Training leans towards the weights: an unmerged LoRA on SmolLM2 showed in them 0.28 times.
 _BELOW, _ABOVE = 0.25, 0.5

@@ -1,5 +1,8 @@
 """Reads an adapter's folder against the model that it is for."""
 
+from weightship.checkpoints import keys
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG
 from weightship.errors import InputError
 from weightship.model.architecture import architecture_of
 from weightship.model.lora.adapter import Adapter
@@ -7,10 +10,7 @@ from weightship.model.lora.patterns import in_trained_order
 from weightship.model.lora.settings import check_settings
 from weightship.model.model import Model
 from weightship.recipe.model import Loading
-from weightship.weights import keys
-from weightship.weights.checkpoint import Checkpoint
-from weightship.weights.companions import ADAPTER_CONFIG
-from weightship.weights.tensors.lazy import Tensor
+from weightship.tensors.lazy import Tensor
 
 
 def adapter_tensors(checkpoint: Checkpoint, base: Model) -> dict[str, Tensor]:

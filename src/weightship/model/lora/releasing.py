@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from weightship.checkpoints.keys import plain_name
 from weightship.errors import InputError, listed
 from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.model.model import Model
 from weightship.model.runtime import runtime_tensors, same_values
 from weightship.model.vocab_size import vocabulary_axes
-from weightship.weights.keys import plain_name
-from weightship.weights.tensors.dtypes import DTYPES
-from weightship.weights.tensors.lazy import Tensor
-from weightship.weights.tensors.views import cast
+from weightship.tensors.dtypes import DTYPES
+from weightship.tensors.lazy import Tensor
+from weightship.tensors.views import cast
 
 
 def with_trained_tensors(adapter: Adapter, trained: Model, base: Model) -> Adapter:

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from weightship.changes import Change, action
+from weightship.checkpoints.keys import plain_name
 from weightship.model.architecture import Architecture, architecture_of
 from weightship.model.layout import renamed_to
 from weightship.model.lora.accounting import ADAPTABLE, peft_config
@@ -16,10 +18,9 @@ from weightship.model.lora.edits import Layers
 from weightship.model.model import Model
 from weightship.progress import counted
 from weightship.recipe.model import Lora
-from weightship.weights.keys import plain_name
 
 
-def restated(adapter: Adapter, base: Model, lora: Lora, changes: list[str]) -> Adapter:
+def restated(adapter: Adapter, base: Model, lora: Lora, changes: list[Change]) -> Adapter:
     layers = Layers(architecture_of(base), base.tensors)
     names, adapted = _present_names(adapter, layers), adapter.modules(*FACTORS)
     absent = {module for module in adapted if module not in names and not layers.has_layer(module)}
@@ -29,13 +30,21 @@ def restated(adapter: Adapter, base: Model, lora: Lora, changes: list[str]) -> A
         tensors = {key: t for key, t in adapter.tensors.items() if _module_of(key) not in absent}
         adapter = replace(adapter, tensors=tensors)
         changes.append(
-            f"Left out {counted(len(absent), 'module')} that never ran, such as `{min(absent)}`."
+            action(
+                "Left",
+                "leave",
+                f"out {counted(len(absent), 'module')} that never ran, such as `{min(absent)}`.",
+            )
         )
     # An adapter that stays unmerged must load as it did for whoever trained it.
     if names and lora.merge is not False:
         adapter, (old, new) = _renamed(adapter, names, layers.architecture), min(names.items())
         changes.append(
-            f"Renamed {len(names)} of the adapter's modules, such as `{old}` to `{new}`."
+            action(
+                "Renamed",
+                "rename",
+                f"{len(names)} of the adapter's modules, such as `{old}` to `{new}`.",
+            )
         )
     return adapter
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from functools import partial
 
+from weightship.checkpoints.keys import plain_name
 from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.edits import Edit, Layers, tensor_of
-from weightship.weights.keys import plain_name
-from weightship.weights.tensors.lazy import Tensor
+from weightship.tensors.lazy import Tensor
 
 
 def replacements(adapter: Adapter, layers: Layers) -> Iterator[Edit]:

@@ -8,7 +8,7 @@ from typing import Any
 from weightship.errors import InputError, listed
 from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.recipe.model import Lora
-from weightship.weights.tensors.lazy import Tensor
+from weightship.tensors.lazy import Tensor
 
 _UNDERSTOOD = frozenset(
     # These shape the merge.

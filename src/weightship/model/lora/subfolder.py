@@ -3,6 +3,14 @@
 import glob
 from dataclasses import replace
 
+from weightship.checkpoints.base import first_difference, is_one_folder, open_named
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.files.integrity import check_whole
+from weightship.checkpoints.files.inventory import unplaced_error
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.named_base import named_base
+from weightship.checkpoints.trainers import torchtune
 from weightship.errors import InputError
 from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.presence import presence_of
@@ -10,14 +18,6 @@ from weightship.model.lora.reading import further_adapter
 from weightship.model.lora.restating import restated
 from weightship.model.model import Model
 from weightship.recipe.model import FurtherAdapter, Loading
-from weightship.weights.checkpoint import Checkpoint
-from weightship.weights.companions import ADAPTER_CONFIG
-from weightship.weights.inputs import Inputs
-from weightship.weights.inventory import unplaced_error
-from weightship.weights.named_base import named_base
-from weightship.weights.same_base import first_difference, is_one_folder, open_named
-from weightship.weights.trainers import torchtune
-from weightship.weights.wholeness import check_whole
 
 # verl saves the frozen base, and puts the adapter into a subfolder of this name.
 _UNMERGED_FOLDER = "lora_adapter/"

@@ -7,7 +7,7 @@ import torch
 
 from weightship.model.lora.merge import Update
 from weightship.model.runtime import same_values
-from weightship.weights.tensors.dtypes import PLAIN_FLOATS, torch_dtype
+from weightship.tensors.dtypes import PLAIN_FLOATS, torch_dtype
 
 _SAMPLES = 4
 _SAMPLE_ELEMENTS = 1 << 13

@@ -4,14 +4,15 @@ import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from weightship.changes import Change, action, remark
 from weightship.chat_templates import ChatRejected, TemplateOverLimit, render_chat
 from weightship.errors import InputError, listed
 from weightship.markdown import code
 from weightship.model.architecture import architecture_of
+from weightship.model.compat.tokenizer_config import appending_the_trained_eos
 from weightship.model.files import with_chat_template
 from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
-from weightship.model.readers.tokenizer_config import appending_the_trained_eos
 from weightship.model.vocab_size import text_config, vocab_size
 from weightship.model.vocabulary.new_rows import NewRows
 from weightship.model.vocabulary.padding import counts_positions_from_padding, pad_id
@@ -59,9 +60,11 @@ def _edit(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
         adapters = tuple(grown_adapter(each, model, grown, new_rows) for each in adapters)
         if new_rows.first < size:
             changes.append(
-                f"Ids {new_rows.first} to {size - 1} start at the mean of the real rows"
-                f"{', or of their descriptions' if described else ''}; "
-                f"the model has {max(rows, size)} rows."
+                remark(
+                    f"Ids {new_rows.first} to {size - 1} start at the mean of the real rows"
+                    f"{', or of their descriptions' if described else ''}; "
+                    f"the model has {max(rows, size)} rows."
+                )
             )
     else:
         _described(vocab, new, tokenizer, rows)
@@ -72,10 +75,12 @@ def _edit(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
         changes += _describe_stops(vocab, tokenizer, kept)
     if vocab.pad_token:
         model = _with_padding(vocab.pad_token, model, ids)
-        changes.append(f"Set the padding token to `{vocab.pad_token}`.")
+        changes.append(action("Set", "set", f"the padding token to `{vocab.pad_token}`."))
     if plan.inputs.chat_template:
         model = with_chat_template(model, plan.inputs.chat_template)
-        changes.append(f"Set the chat template from {plan.inputs.chat_template.label}.")
+        changes.append(
+            action("Set", "set", f"the chat template from {plan.inputs.chat_template.label}.")
+        )
     causes = ((name, "new rows") for name in grown)
     return plan.after(Adapted(model, adapters), changes, causes), ids
 
@@ -190,30 +195,40 @@ def _check_tokenizer(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> None
             ) from error
 
 
-def _describe(vocab: Vocab, new: list[NewToken]) -> Iterator[str]:
+def _describe(vocab: Vocab, new: list[NewToken]) -> Iterator[Change]:
     asked = {*vocab.add_tokens, *vocab.add_special_tokens}
     if added := [code(token.text) for token in new if token.text in asked]:
         more = f" and {len(added) - 30} more" if len(added) > 30 else ""
-        yield f"Added {counted(len(added), 'token')}: {' '.join(added[:30])}{more}."
+        yield action(
+            "Added", "add", f"{counted(len(added), 'token')}: {' '.join(added[:30])}{more}."
+        )
     if len(new) > len(added):
-        yield f"Padded the tokenizer to {new[-1].id + 1} with {len(new) - len(added)} placeholders."
+        yield action(
+            "Padded",
+            "pad",
+            f"the tokenizer to {new[-1].id + 1} with {len(new) - len(added)} placeholders.",
+        )
 
 
-def _describe_stops(vocab: Vocab, tokenizer: Any, kept: list[int]) -> Iterator[str]:
+def _describe_stops(vocab: Vocab, tokenizer: Any, kept: list[int]) -> Iterator[Change]:
     if vocab.eos_token:
-        yield f"Set the end-of-sequence token to {code(vocab.eos_token)}."
+        yield action("Set", "set", f"the end-of-sequence token to {code(vocab.eos_token)}.")
     if vocab.extra_stop_tokens:
-        yield f"Generation also stops at {' '.join(map(code, vocab.extra_stop_tokens))}."
+        yield remark(f"Generation also stops at {' '.join(map(code, vocab.extra_stop_tokens))}.")
     if vocab.eos_token and kept:
         yield (
-            f"Generation still stops at the trained ids {sorted(set(kept))}, because the model has "
-            f"not learnt to produce {code(vocab.eos_token)}."
+            remark(
+                f"Generation still stops at the trained ids {sorted(set(kept))}, because the "
+                f"model has not learnt to produce {code(vocab.eos_token)}."
+            )
         )
         return
     old = tokenizer.eos_token
     is_dropped = vocab.eos_token and old not in (None, vocab.eos_token, *vocab.extra_stop_tokens)
     if is_dropped and not vocab.chat_template and old in str(tokenizer.chat_template or ""):
         yield (
-            f"Generation no longer stops at {code(old)}, with which the chat template ends turns; "
-            "vocab.extra_stop_tokens would keep it."
+            remark(
+                f"Generation no longer stops at {code(old)}, with which the chat template ends "
+                "turns; vocab.extra_stop_tokens would keep it."
+            )
         )

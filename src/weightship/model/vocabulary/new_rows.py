@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from weightship.weights.tensors.lazy import Tensor
-from weightship.weights.tensors.sums import MeanRows
-from weightship.weights.tensors.views import rows_of, stacked, transposed
+from weightship.tensors.lazy import Tensor
+from weightship.tensors.sums import MeanRows
+from weightship.tensors.views import rows_of, stacked, transposed
 
 
 @dataclass(frozen=True)

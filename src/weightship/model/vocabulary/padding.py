@@ -1,12 +1,12 @@
 """What a model computes from the padding id in its config."""
 
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.files.known_names import CONFIG
 from weightship.errors import InputError
 from weightship.model.architecture import architecture_of
 from weightship.model.model import Json, Model
 from weightship.model.plan import Plan
 from weightship.model.vocab_size import text_config, text_section
-from weightship.weights.checkpoint import Checkpoint
-from weightship.weights.companions import CONFIG
 
 PAD_ID = "pad_token_id"
 

@@ -5,10 +5,10 @@ import itertools
 from typing import Any
 
 from weightship.chat_templates import ChatRejected, TemplateOverLimit, render_chat
+from weightship.checkpoints.files.known_names import is_chat_template
 from weightship.model.files import TOKENIZER_CONFIG
 from weightship.model.model import Model
 from weightship.storage.text import read_text
-from weightship.weights.companions import is_chat_template
 
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _USER = {"role": "user", "content": "Is it warm in Oslo?"}

@@ -7,11 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from weightship.checkpoints.files.known_names import (
+    CONFIG,
+    is_chat_template,
+    is_tokenizer_file,
+    is_vocabulary,
+)
+from weightship.checkpoints.tokenizer_json import TOKENIZER_JSON, with_added_tokens, without_merges
 from weightship.model.files import TOKENIZER_CONFIG
 from weightship.model.libraries import explained
 from weightship.model.model import Json, Model
-from weightship.weights.companions import CONFIG, is_chat_template, is_tokenizer_file, is_vocabulary
-from weightship.weights.tokenizer_json import TOKENIZER_JSON, with_added_tokens, without_merges
 
 _SPECIAL_TOKENS_MAP = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"

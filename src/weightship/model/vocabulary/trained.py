@@ -2,20 +2,21 @@
 
 from collections.abc import Mapping
 
-from weightship.errors import InputError, listed
-from weightship.model.model import Json, Model
-from weightship.model.vocab_size import text_config, text_section, vocab_size
-from weightship.model.vocabulary.padding import PAD_ID, pad_id, takes_padding_from_tokenizer
-from weightship.storage.files import File
-from weightship.weights.checkpoint import Checkpoint
-from weightship.weights.companions import (
+from weightship.changes import Change, action, remark
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.files.known_names import (
     CONFIG,
     GENERATION_CONFIG,
     is_chat_template,
     is_tokenizer_file,
     is_vocabulary,
 )
-from weightship.weights.token_ids import read_tokens
+from weightship.checkpoints.token_ids import read_tokens
+from weightship.errors import InputError, listed
+from weightship.model.model import Json, Model
+from weightship.model.vocab_size import text_config, text_section, vocab_size
+from weightship.model.vocabulary.padding import PAD_ID, pad_id, takes_padding_from_tokenizer
+from weightship.storage.files import File
 
 
 def files_of_further_adapter(
@@ -40,7 +41,7 @@ def files_of_further_adapter(
     }
 
 
-def with_trained_roles(model: Model, base: Checkpoint | None) -> tuple[Model, list[str]]:
+def with_trained_roles(model: Model, base: Checkpoint | None) -> tuple[Model, list[Change]]:
     """An adapter is saved with no config, so a role that training changed is in no config yet."""
     if base is None or all(
         base.files.get(n) is f for n, f in model.files.items() if is_tokenizer_file(n)
@@ -52,12 +53,14 @@ def with_trained_roles(model: Model, base: Checkpoint | None) -> tuple[Model, li
     is_new = eos != read_tokens(base.files).roles.get("eos_token", eos)
     if is_new and eos in tokens.ids and tokens.ids[eos] not in stops:
         model = with_token_id(model, "eos_token_id", [tokens.ids[eos], *stops])
-        changes.append(f"Generation also stops at `{eos}`, the trained tokenizer's EOS.")
+        changes.append(remark(f"Generation also stops at `{eos}`, the trained tokenizer's EOS."))
     index = tokens.ids.get(pad)
     has_row = index is not None and index < (vocab_size(model) or 0)
     if has_row and index != pad_id(model) and takes_padding_from_tokenizer(model, base):
         model = with_token_id(model, PAD_ID, [tokens.ids[pad]])
-        changes.append(f"Set the config's padding token to the trained tokenizer's `{pad}`.")
+        changes.append(
+            action("Set", "set", f"the config's padding token to the trained tokenizer's `{pad}`.")
+        )
     return model, changes
 
 

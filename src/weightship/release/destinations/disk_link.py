@@ -7,10 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from weightship.errors import InputError
-from weightship.release.history import History, Move, as_json, having_served, parse_history
-from weightship.release.links import note_link
+from weightship.release.destinations.links import note_link
+from weightship.release.destinations.published import holding, release_at
 from weightship.release.manifest import Manifest
-from weightship.release.published import holding, release_at
+from weightship.release.promotion.history import (
+    History,
+    Move,
+    as_json,
+    having_served,
+    parse_history,
+)
 from weightship.release.writing import write_file
 from weightship.storage.files import LocalFile
 from weightship.storage.text import json_file, read_json

@@ -7,9 +7,9 @@ from typing import Protocol
 from weightship.errors import InputError
 from weightship.references import is_url
 from weightship.release.destinations.disk_link import history_of, open_link
-from weightship.release.history import History, Move, having_served
+from weightship.release.destinations.published import release_at
 from weightship.release.manifest import Manifest
-from weightship.release.published import release_at
+from weightship.release.promotion.history import History, Move, having_served
 
 
 class Latest(Protocol):

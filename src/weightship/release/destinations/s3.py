@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
+from weightship.checkpoints.files.known_names import CARD
 from weightship.errors import CheckFailed, InputError, listed
 from weightship.interrupts import no_way_back
 from weightship.progress import Progress
@@ -40,7 +41,6 @@ from weightship.storage.upload import (
     writer_of,
 )
 from weightship.storage.workspace import workspace
-from weightship.weights.companions import CARD
 
 _FILES_READ_AT_ONCE = 3
 

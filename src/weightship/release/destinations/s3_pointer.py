@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 from weightship.errors import Error, InputError
 from weightship.references import parent_of
+from weightship.release.destinations.published import release_at
 from weightship.release.destinations.s3_claims import is_old
-from weightship.release.history import History, Move, as_json, ids_in, parse_history
 from weightship.release.manifest import Manifest
-from weightship.release.published import release_at
+from weightship.release.promotion.history import History, Move, as_json, ids_in, parse_history
 from weightship.storage.objects import StoreFolder, find_object, read_each, read_pointer
 from weightship.storage.release_files import MANIFEST
 from weightship.storage.store import Outdated, bucket_and_key, joined

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from weightship.errors import InputError
 from weightship.references import parent_of
 from weightship.release.destinations.latest import links_in
+from weightship.release.destinations.published import not_its_own
 from weightship.release.destinations.s3_pointer import (
     REMOVAL_SUFFIX,
     is_awaited,
@@ -21,7 +22,6 @@ from weightship.release.destinations.s3_pointer import (
 )
 from weightship.release.manifest import read_manifest
 from weightship.release.output import output_pattern
-from weightship.release.published import not_its_own
 from weightship.release.scores import ScoreFolder
 from weightship.storage.objects import StoreFolder, find_object, marked
 from weightship.storage.release_files import MANIFEST, RECORDS

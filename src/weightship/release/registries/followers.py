@@ -7,8 +7,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from weightship.errors import InputError
 from weightship.recipe.publishing import Publishing, RegistryName
+from weightship.release.destinations.sidecar import write_sidecar
 from weightship.release.output import latest_link
-from weightship.release.sidecar import write_sidecar
 from weightship.storage.places import file_at
 from weightship.storage.text import read_json
 

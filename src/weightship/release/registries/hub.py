@@ -15,15 +15,15 @@ import huggingface_hub
 from huggingface_hub import CommitOperationAdd, CommitOperationCopy, CommitOperationDelete, RepoFile
 from huggingface_hub.utils import validate_repo_id
 
+from weightship.checkpoints.files.known_names import CARD
 from weightship.errors import CheckFailed, InputError, listed
 from weightship.references import HUB_SCHEME
 from weightship.release.evaluation import Evaluation
 from weightship.release.manifest import Manifest, read_manifest
-from weightship.release.verification import is_read_by_a_loader
+from weightship.release.verify import is_read_by_a_loader
 from weightship.storage.files import LocalFile
 from weightship.storage.hub import HubFile
 from weightship.storage.release_files import MANIFEST
-from weightship.weights.companions import CARD
 
 _MAIN = "main"
 _REJECTED_CARD = (

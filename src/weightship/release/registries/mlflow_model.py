@@ -10,8 +10,8 @@ from pathlib import Path
 
 import yaml
 
+from weightship.checkpoints.files.known_names import CONFIG, is_chat_template, is_tokenizer_file
 from weightship.release.manifest import Manifest
-from weightship.weights.companions import CONFIG, is_chat_template, is_tokenizer_file
 
 RELEASE_FOLDER = "model"
 

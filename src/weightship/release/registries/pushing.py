@@ -6,22 +6,22 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from weightship.checkpoints.inputs import Inputs
 from weightship.errors import CheckFailed, Error, InputError, TransientError
 from weightship.references import is_url
 from weightship.release.destinations.latest import open_latest
+from weightship.release.destinations.published import release_at
 from weightship.release.manifest import Manifest
-from weightship.release.ordering import contest
-from weightship.release.promotion import reason_in_the_checkpoints
-from weightship.release.published import release_at
+from weightship.release.promotion.ordering import contest
+from weightship.release.promotion.rules import reason_in_the_checkpoints
 from weightship.release.registries.client_errors import registry_errors
 from weightship.release.registries.registry import Registry, open_registry
 from weightship.release.scores import verdict_of
-from weightship.release.verification import verify_release
+from weightship.release.verify import verify_release
 from weightship.release.writing import write_file
 from weightship.storage.cache_folder import cache_folder
 from weightship.storage.locate import locate
 from weightship.storage.workspace import workspace
-from weightship.weights.inputs import Inputs
 
 _log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from weightship.targets.compressed.choice import Choice
-from weightship.weights.tensors.dtypes import torch_dtype
-from weightship.weights.tensors.lazy import Observer, Reader, Tensor, by_rows, tile_bounds
+from weightship.tensors.dtypes import torch_dtype
+from weightship.tensors.lazy import Observer, Reader, Tensor, by_rows, tile_bounds
 
 SCALE = "_scale"  # After the weight's name.
 

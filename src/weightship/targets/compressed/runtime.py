@@ -32,7 +32,7 @@ def overflow_in_float16(folder: Path, class_name: str, ids: list[int], threads: 
     """Returns the module in which the folder first overflows float16, or None if it is finite."""
     import torch
 
-    from weightship.targets.reference.overflow import watched_pass
+    from weightship.inference.overflow import watched_pass
 
     # None gives SDPA where the model has it, and never a kernel that the config names.
     with _loaded(folder, class_name, threads, dtype="float16", attn_implementation=None) as model:

@@ -4,19 +4,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
+from weightship.changes import Change, remark
+from weightship.checkpoints.checkpoint import open_checkpoint
+from weightship.checkpoints.files.known_names import CONFIG
 from weightship.errors import CheckFailed, require_extra
 from weightship.model.plan import Adapted, Plan
+from weightship.processes.isolated import run_isolated
 from weightship.recipe.runtimes import Compressed
 from weightship.release.manifest import Check, FileRecord
 from weightship.release.writing import write_file
 from weightship.storage.files import File
 from weightship.storage.text import json_file
-from weightship.targets.isolated import run_isolated
 from weightship.targets.model_folder import finish_folder, require_merged
 from weightship.targets.quality_limits import COMPRESSED_MAX_KL
 from weightship.targets.target import Reference, SavedModel, Written
-from weightship.weights.checkpoint import open_checkpoint
-from weightship.weights.companions import CONFIG
 
 _SHARD_BYTES = 5 * 10**9
 _TITLES = {"fp8": "FP8", "int8": "int8 (W8A8)"}
@@ -43,7 +44,7 @@ class CompressedTarget:
     def required_checks(self) -> tuple[str, ...]:
         return (f"{self.name} KL at most {self.max_kl:g}",) if self.max_kl else ()
 
-    def describe(self, plan: Plan | None) -> tuple[str, ...]:
+    def describe(self, plan: Plan | None) -> tuple[Change, ...]:
         from weightship.targets.compressed.choice import choose
 
         choose(require_merged(plan, "compressed").release.model)
@@ -52,9 +53,9 @@ class CompressedTarget:
     def write(self, model: SavedModel | None, folder: Path) -> Written:
         from weightship.targets.compressed.choice import choose
         from weightship.targets.compressed.quantising import SCHEMES, quantised, quantization_config
-        from weightship.targets.huggingface.saving import check_free_space
-        from weightship.targets.huggingface.sharding import index_of, sharded
-        from weightship.targets.huggingface.shards import write_shards
+        from weightship.writer.saving import check_free_space
+        from weightship.writer.sharding import index_of, sharded
+        from weightship.writer.shards import write_shards
 
         assert model is not None
         saved = replace(model.planned, tensors=model.tensors)
@@ -74,15 +75,15 @@ class CompressedTarget:
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
         import torch
 
+        from weightship.checkpoints.quantised import dequantise
+        from weightship.checks import float16, logits
+        from weightship.inference.decoding import decoder_logits
+        from weightship.inference.probe_text import probe_ids
         from weightship.model.architecture import architecture_of
         from weightship.model.vocabulary.tokenizer import load_tokenizer
-        from weightship.targets import float16, logits
         from weightship.targets.compressed.quantising import SCHEMES
         from weightship.targets.compressed.runtime import logits_of, overflow_in_float16
         from weightship.targets.compressed.tie import tie
-        from weightship.targets.reference.probe_text import probe_ids
-        from weightship.targets.reference.saved_model import decoder_logits
-        from weightship.weights.quantised import dequantise
 
         assert reference is not None
         model, written = reference.model, open_checkpoint(str(folder))
@@ -114,5 +115,7 @@ class CompressedTarget:
         return tuple(checks)
 
     @property
-    def _about(self) -> str:
-        return f"`{self.name}/` has the model in {_TITLES[self.name]}, as compressed-tensors."
+    def _about(self) -> Change:
+        return remark(
+            f"`{self.name}/` has the model in {_TITLES[self.name]}, as compressed-tensors."
+        )

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 
 import torch
 
+from weightship.checks.rounding import step_at
 from weightship.errors import CheckFailed, listed
 from weightship.release.manifest import Check, passed
 from weightship.targets.compressed.quantising import SCALE, Scheme
-from weightship.targets.reference.rounding import step_at
-from weightship.weights.tensors.dtypes import torch_dtype
-from weightship.weights.tensors.lazy import Tensor, tile_bounds
+from weightship.tensors.dtypes import torch_dtype
+from weightship.tensors.lazy import Tensor, tile_bounds
 
 _SCALE_ROUNDING = 2.0**-8
 _FLOAT32_NOISE = 1 + 2.0**-14

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from weightship.checkpoints.files.known_names import licences_in
+from weightship.checkpoints.files.links import refuse_foreign
 from weightship.release.manifest import FileRecord
 from weightship.release.writing import write_file
 from weightship.storage.files import File
 from weightship.storage.folders import Folder
-from weightship.weights.companions import licences_in
-from weightship.weights.links import refuse_foreign
 
 
 def compiled_name(package_name: str) -> str:

@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from weightship.errors import CheckFailed, listed
+from weightship.processes.isolated import run_isolated
 from weightship.release.manifest import Check, FileRecord, InputRecord, not_run, passed
 from weightship.storage.text import digest_of, json_file
 from weightship.targets.coreml import graph
+from weightship.targets.coreml.apple_runtime import need_of_a_mac
 from weightship.targets.coreml.bundle import inside, write_files
 from weightship.targets.coreml.digests import subgraph_digests
 from weightship.targets.coreml.evaluator import CannotEvaluate, Tensors, evaluate
@@ -18,7 +20,6 @@ from weightship.targets.coreml.hybrid import DERIVATION, Derivation
 from weightship.targets.coreml.package import Package, read_package
 from weightship.targets.coreml.probes import probe_inputs
 from weightship.targets.coreml.toolkit import OTHER_FRAMEWORKS
-from weightship.targets.isolated import run_isolated
 from weightship.targets.target import Written
 
 # Each holds one weight and three sets of activations.
@@ -106,7 +107,7 @@ def check_values(source: Package, derived: Package) -> Check:
             except CannotEvaluate as error:
                 obstacles.append(f"In {function}, {error}.")
     if obstacles:
-        return not_run("coreml-values", " ".join(obstacles))
+        return not_run("coreml-values", " ".join(obstacles), need_of_a_mac())
     return passed(
         "coreml-values",
         f"At full, padded and shortest length, the outputs of {', '.join(functions)} are finite "

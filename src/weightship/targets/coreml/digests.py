@@ -6,7 +6,7 @@ from weightship.targets.coreml import graph
 from weightship.targets.coreml.package import Package
 from weightship.targets.coreml.schema import Message
 from weightship.targets.coreml.values import find_blob
-from weightship.weights.tensors.digests import range_digest
+from weightship.tensors.digests import range_digest
 
 
 def subgraph_digests(package: Package) -> dict[tuple[str, str, str], bytes]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from weightship.changes import Change, action, remark
 from weightship.errors import InputError, listed
 from weightship.recipe.coreml import BundleFiles, CoreML
 from weightship.release.manifest import Check, passed
@@ -42,7 +43,7 @@ class Derivation:
     dropped: tuple[str, ...]
     pruned: Pruned
     companions: Mapping[str, File]
-    changes: tuple[str, ...]
+    changes: tuple[Change, ...]
     checks: tuple[Check, ...]
 
 
@@ -56,11 +57,18 @@ def plan_derivation(settings: CoreML) -> Derivation:
     pruned = drop_outputs(source, dropped)
     encoder_name = _name_of_single(folder, names) if is_single else names.encoder
     changes = [
-        f"Removed {', '.join(f'`{name}`' for name in dropped)} from {encoder_name}, with "
-        f"{pruned.swept} ops that nothing else needs. Its weight file is unchanged."
+        action(
+            "Removed",
+            "remove",
+            f"{', '.join(f'`{name}`' for name in dropped)} from {encoder_name}, with "
+            f"{pruned.swept} ops that nothing else needs. Its weight file is unchanged.",
+        )
     ]
     changes += [
-        f"The input or state `{name}` stays in the interface, though no output depends on it now."
+        remark(
+            f"The input or state `{name}` stays in the interface, though no output depends on it "
+            "now."
+        )
         for name in pruned.idle_inputs
     ]
 
@@ -75,7 +83,7 @@ def plan_derivation(settings: CoreML) -> Derivation:
         kept = {path.split("/")[0] for path in companions} | {encoder_name, names.vocabulary}
         entries = sorted({*folder.files, *folder.folders} - kept - set(RECORDS))
         if left_out := [name for name in entries if not name.startswith(".")]:
-            changes.append(f"Left out of the bundle: {', '.join(left_out)}.")
+            changes.append(action("Left", "leave", f"out of the bundle: {', '.join(left_out)}."))
 
     checks = []
     if vocabulary:

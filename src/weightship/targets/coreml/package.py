@@ -10,6 +10,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from weightship.checkpoints.files.links import refuse_foreign
 from weightship.errors import InputError, listed
 from weightship.storage.files import File, MemoryFile, refuse_lfs_pointer
 from weightship.storage.folders import Folder, LocalFolder
@@ -17,7 +18,6 @@ from weightship.storage.text import json_file, read_json_object
 from weightship.targets.coreml import graph
 from weightship.targets.coreml.schema import Message, Model
 from weightship.targets.coreml.values import find_blob
-from weightship.weights.links import refuse_foreign
 
 MAX_GRAPH_BYTES = 512 << 20
 MAX_RANK = 32

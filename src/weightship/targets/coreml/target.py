@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import ClassVar
 
+from weightship.changes import Change
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.training.origin import Origin
 from weightship.model.plan import Plan
+from weightship.processes.isolated import run_isolated
 from weightship.recipe.coreml import CoreML
 from weightship.recipe.model import Loading
 from weightship.release.lineage import EarlierReleases
 from weightship.release.manifest import Check
 from weightship.storage.files import File
 from weightship.storage.locate import files_at
-from weightship.targets.isolated import run_isolated
 from weightship.targets.target import Reference, SavedModel, Written
-from weightship.weights.inputs import Inputs
-from weightship.weights.origin import Origin
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class CoreMLTarget:
         names = {PurePosixPath(path).name for path in self.settings.audio}
         return tuple(f"coreml-transcript:{name}" for name in sorted(names))
 
-    def describe(self, plan: Plan | None) -> tuple[str, ...]:
+    def describe(self, plan: Plan | None) -> tuple[Change, ...]:
         if self.settings.convert:
             from weightship.targets.coreml.conversion.convert import plan_conversion
 

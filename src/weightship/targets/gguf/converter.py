@@ -12,9 +12,9 @@ from weightship.errors import Error, InputError, first_line
 from weightship.storage.files import LocalFile
 from weightship.targets.gguf import pre_tokenizer
 from weightship.targets.gguf.metadata import ALL_STOPS, STOP_KEYS, Value
-from weightship.weights.tensors.dtypes import BY_CODE
-from weightship.weights.tensors.lazy import Stored, tile_bounds
-from weightship.weights.tensors.views import cast
+from weightship.tensors.dtypes import BY_CODE
+from weightship.tensors.lazy import Stored, tile_bounds
+from weightship.tensors.views import cast
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MERGES = "tokenizer.ggml.merges"

@@ -7,15 +7,15 @@ the input of each F16 matrix. The comparison of logits avoids both.
 from collections.abc import Sequence
 from pathlib import Path
 
+from weightship.checkpoints.formats.gguf_file import read_header
+from weightship.checks.float16 import LARGEST, overflows
 from weightship.errors import CheckFailed, listed
 from weightship.release.manifest import Check, passed
 from weightship.storage.files import LocalFile
-from weightship.targets.float16 import LARGEST, overflows
 from weightship.targets.gguf.ggml import slabs
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.libllama import running
-from weightship.weights.formats.gguf_file import read_header
-from weightship.weights.tensors.finite import fault_in
+from weightship.tensors.finite import fault_in
 
 # Without BLAS, llama.cpp is slow. Activations are largest at the first tokens.
 _TOKENS = 32

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from weightship.checkpoints.formats.gguf_file import TensorInfo, block_sizes
 from weightship.targets.gguf.installation import LlamaCpp
-from weightship.weights.formats.gguf_file import TensorInfo, block_sizes
 
 _SLAB_ELEMENTS = 1 << 18
 _MAX_THREADS = 32

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from weightship.targets.reference.chat import Message, conversation, render
+from weightship.inference.chat import Message, conversation, render
 
 START, END, SYSTEM, USER, ASSISTANT = "start", "end", "system", "user", "assistant"
 # Each must come out right, unless the template itself refuses it.

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from weightship.checkpoints.files.known_names import GENERATION_CONFIG
+from weightship.inference.chat import conversation, encode, render, stop_ids
 from weightship.model.model import Model
-from weightship.targets.reference.chat import conversation, encode, render, stop_ids
-from weightship.weights.companions import GENERATION_CONFIG
 
 Value = bool | int | float | str | list[int]
 

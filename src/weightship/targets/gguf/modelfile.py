@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from weightship.checkpoints.files.known_names import GENERATION_CONFIG
+from weightship.inference.chat import stop_ids
 from weightship.model.model import Model
 from weightship.targets.gguf.go_template import form_of, go_template
 from weightship.targets.gguf.metadata import adds_bos, has_chat, sampling_of
-from weightship.targets.reference.chat import stop_ids
-from weightship.weights.companions import GENERATION_CONFIG
 
 MODELFILE = "Modelfile"
 

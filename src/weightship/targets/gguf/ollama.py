@@ -19,6 +19,7 @@ import httpx
 import numpy as np
 
 from weightship.errors import CheckFailed
+from weightship.inference.chat import Message, conversation, render
 from weightship.model.model import Model
 from weightship.release.manifest import Check, Need, not_run, passed
 from weightship.targets.gguf import modelfile
@@ -27,7 +28,6 @@ from weightship.targets.gguf.installation import SET_UP, find_ollama
 from weightship.targets.gguf.metadata import has_chat
 from weightship.targets.gguf.prompts import TEXTS, first_difference
 from weightship.targets.gguf.servers import START_SECONDS, serving
-from weightship.targets.reference.chat import Message, conversation, render
 
 NAME = "Ollama Modelfile"
 # Templates treat these in ways that differ too widely to restate.

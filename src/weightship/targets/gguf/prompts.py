@@ -10,14 +10,14 @@ from typing import Any
 
 import httpx
 
+from weightship.checkpoints.tokenizer_json import TOKENIZER_JSON
 from weightship.errors import CheckFailed, listed
+from weightship.inference.chat import conversation, encode, render
 from weightship.model.model import Model
 from weightship.release.manifest import Check, not_run, passed
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.metadata import adds_bos, has_chat, spaces_only_the_start
 from weightship.targets.gguf.servers import START_SECONDS, serving
-from weightship.targets.reference.chat import conversation, encode, render
-from weightship.weights.tokenizer_json import TOKENIZER_JSON
 
 TEXTS = (
     "I'm sure they'll pay $1,234.50 by 7:45 (or 20261), won't they?",

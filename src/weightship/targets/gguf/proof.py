@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from weightship.checkpoints.formats.gguf_file import read_header
+from weightship.checks.logits import MAX_KL, Distance, distance, proof, quality
 from weightship.errors import CheckFailed, listed
 from weightship.release.manifest import Check, passed
 from weightship.storage.files import LocalFile
@@ -15,9 +17,7 @@ from weightship.targets.gguf.finite import check_finite
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.libllama import running
 from weightship.targets.gguf.tie import tie
-from weightship.targets.logits import MAX_KL, Distance, distance, proof, quality
 from weightship.targets.quality_limits import GGUF_MAX_KL
-from weightship.weights.formats.gguf_file import read_header
 
 # conda-forge's llama.cpp has no vector instructions, so BLAS is many times quicker. But that holds
 # a whole matrix in float32.

@@ -13,13 +13,13 @@ import subprocess
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from weightship.checkpoints.formats.gguf_file import MAGIC, Header, TensorInfo, read_header
 from weightship.errors import InputError
 from weightship.progress import Progress
 from weightship.release.manifest import FileRecord
 from weightship.storage.files import LocalFile
 from weightship.targets.gguf.ggml import Ggml, slabs, type_number, workers
 from weightship.targets.gguf.installation import LlamaCpp
-from weightship.weights.formats.gguf_file import MAGIC, Header, TensorInfo, read_header
 
 FILE_TYPE = "general.file_type"
 _QUANTISATION_VERSION = "general.quantization_version"

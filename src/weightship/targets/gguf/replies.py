@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from weightship.inference.decoding import Likeliest, Replies
 from weightship.release.answers import TOP_TOKENS
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.libllama import Running, running
-from weightship.targets.target import Likeliest, Replies
 
 _REPLY_TOKENS = 20
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 
 from weightship.errors import CheckFailed
-from weightship.targets.tether import tethered
+from weightship.processes.supervised import tethered
 
 START_SECONDS = 600
 

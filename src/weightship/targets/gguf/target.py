@@ -8,8 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from weightship.changes import Change, remark
 from weightship.errors import InputError
+from weightship.inference.decoding import Replies
 from weightship.model.plan import Plan
+from weightship.processes.isolated import run_isolated
 from weightship.progress import in_units
 from weightship.recipe.gguf import Gguf
 from weightship.release.manifest import Check, FileRecord
@@ -18,9 +21,8 @@ from weightship.release.writing import write_file
 from weightship.storage.files import File, LocalFile, MemoryFile
 from weightship.storage.text import digest_of
 from weightship.targets.gguf.installation import require_llama_cpp
-from weightship.targets.isolated import run_isolated
 from weightship.targets.model_folder import record_of
-from weightship.targets.target import Reference, Replies, SavedModel, Written
+from weightship.targets.target import Reference, SavedModel, Written
 
 if TYPE_CHECKING:
     from weightship.model.model import Model
@@ -51,7 +53,7 @@ class GgufTarget:
         limits = sorted(self.settings.max_kl.items())
         return tuple(f"gguf {file_type} KL at most {limit:g}" for file_type, limit in limits)
 
-    def describe(self, plan: Plan | None) -> tuple[str, ...]:
+    def describe(self, plan: Plan | None) -> tuple[Change, ...]:
         from weightship.targets.gguf.architectures import check_supported
 
         if plan is None:
@@ -99,13 +101,13 @@ class GgufTarget:
         import numpy as np
         import torch
 
+        from weightship.inference.chat import stop_ids
+        from weightship.inference.probe_text import probe_ids
         from weightship.model.vocabulary.tokenizer import load_tokenizer
         from weightship.targets.gguf.modelfile import MODELFILE
         from weightship.targets.gguf.ollama import check_modelfile
         from weightship.targets.gguf.prompts import check_prompts
         from weightship.targets.gguf.proof import OverflowsWithoutBlas, Trial, prove
-        from weightship.targets.reference.chat import stop_ids
-        from weightship.targets.reference.probe_text import probe_ids
 
         assert reference is not None
         llama_cpp, model = require_llama_cpp()[1], reference.model
@@ -147,9 +149,9 @@ class GgufTarget:
     def _types(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(("F16", *self.settings.types)))
 
-    def _describe(self, model: "Model") -> str:
+    def _describe(self, model: "Model") -> Change:
         part = " of the text model alone" if "text_config" in model.json() else ""
-        return f"`gguf/` has GGUF files{part}: {', '.join(self.settings.types)}."
+        return remark(f"`gguf/` has GGUF files{part}: {', '.join(self.settings.types)}.")
 
     def _check_free_space(self, model: SavedModel, folder: Path) -> None:
         bits = sum(next(n for k, n in _BITS.items() if t.startswith(k)) for t in self._types)

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from weightship.checkpoints.formats.gguf_file import Header, block_sizes, read_header
 from weightship.errors import CheckFailed, listed
 from weightship.release.manifest import Check, passed
 from weightship.storage.files import LocalFile
 from weightship.targets.gguf.ggml import Ggml, slabs, workers
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.quantising import FILE_TYPE, significant
-from weightship.weights.formats.gguf_file import Header, block_sizes, read_header
 
 _EXACT_EVERY = 64  # Rows.
 

@@ -6,13 +6,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
+from weightship.changes import Change, remark
 from weightship.errors import InputError, require_extra
 from weightship.model.model import Model
 from weightship.model.plan import Plan
+from weightship.processes.isolated import run_isolated
 from weightship.recipe.runtimes import Mlx
 from weightship.release.manifest import Check, passed
 from weightship.storage.files import File
-from weightship.targets.isolated import run_isolated
 from weightship.targets.model_folder import finish_folder, require_merged
 from weightship.targets.quality_limits import MLX_MAX_KL
 from weightship.targets.target import Reference, SavedModel, Written
@@ -35,7 +36,7 @@ class MlxTarget:
     def required_checks(self) -> tuple[str, ...]:
         return (f"mlx KL at most {self.settings.max_kl:g}",) if self.settings.max_kl else ()
 
-    def describe(self, plan: Plan | None) -> tuple[str, ...]:
+    def describe(self, plan: Plan | None) -> tuple[Change, ...]:
         from weightship.model.architecture import is_text_generator
 
         model = (plan := require_merged(plan, "mlx")).release.model
@@ -44,8 +45,8 @@ class MlxTarget:
         return (self._about(model.json()),)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
-        from weightship.targets.huggingface.saving import check_free_space
         from weightship.targets.mlx.converting import convert
+        from weightship.writer.saving import check_free_space
 
         assert model is not None
         bits = None if self.settings.bits == "none" else self.settings.bits
@@ -55,10 +56,10 @@ class MlxTarget:
         return finish_folder(model, folder, self._about(model.planned.json()), library="mlx")
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
+        from weightship.checks import float16, logits
+        from weightship.inference.probe_text import probe_ids
         from weightship.model.vocabulary.tokenizer import load_tokenizer
-        from weightship.targets import float16, logits
         from weightship.targets.mlx.runtime import logits_of, overflow_in, tie
-        from weightship.targets.reference.probe_text import probe_ids
 
         assert reference is not None
         model, bits = reference.model, self.settings.bits
@@ -89,10 +90,10 @@ class MlxTarget:
             checks.append(float16.folder_check(self.name, "mlx-lm", overflow, len(ids)))
         return tuple(checks)
 
-    def _about(self, config: Mapping[str, Any]) -> str:
+    def _about(self, config: Mapping[str, Any]) -> Change:
         part = "text model alone" if "text_config" in config else "model"
         bits = "" if self.settings.bits == "none" else f" in {self.settings.bits} bits"
-        return f"`mlx/` has the {part}{bits}, for mlx-lm."
+        return remark(f"`mlx/` has the {part}{bits}, for mlx-lm.")
 
 
 def _has_float16(model: Model) -> bool:

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from weightship.changes import Change, remark
 from weightship.errors import InputError, require_extra
 from weightship.model.model import Model
 from weightship.model.plan import Plan
+from weightship.processes.isolated import run_isolated
 from weightship.release.manifest import Check
 from weightship.storage.files import File
-from weightship.targets.isolated import run_isolated
 from weightship.targets.model_folder import finish_folder, require_merged
 from weightship.targets.onnx.runtime import GRAPH
 from weightship.targets.target import Reference, SavedModel, Written
@@ -46,9 +47,9 @@ class OnnxTarget:
     def required_checks(self) -> tuple[str, ...]:
         return ()
 
-    def describe(self, plan: Plan | None) -> tuple[str, ...]:
+    def describe(self, plan: Plan | None) -> tuple[Change, ...]:
+        from weightship.checks.logits import for_want_of_memory
         from weightship.model.architecture import architecture_of
-        from weightship.targets.logits import for_want_of_memory
         from weightship.targets.onnx import decoders
 
         model = (plan := require_merged(plan, "onnx")).release.model
@@ -67,10 +68,10 @@ class OnnxTarget:
         return (_about(model),)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
+        from weightship.inference.chat import stop_ids
         from weightship.model.vocabulary.tokenizer import load_tokenizer
-        from weightship.targets.huggingface.saving import check_free_space
         from weightship.targets.onnx import decoders, encoders
-        from weightship.targets.reference.chat import stop_ids
+        from weightship.writer.saving import check_free_space
 
         assert model is not None
         check_free_space(folder.parent, sum(4 * each.numel for each in model.tensors.values()))
@@ -86,10 +87,10 @@ class OnnxTarget:
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
         import torch
 
+        from weightship.checks import logits
+        from weightship.inference.probe_text import probe_ids
         from weightship.model.vocabulary.tokenizer import load_tokenizer
-        from weightship.targets import logits
         from weightship.targets.onnx import decoders, encoders
-        from weightship.targets.reference.probe_text import probe_ids
 
         assert reference is not None
         if not _is_decoder(model := reference.model):
@@ -116,7 +117,7 @@ def _source(model: Model, folder: Path) -> "Source":
     return Source(folder, architecture_of(model).name, model.trust_remote_code)
 
 
-def _about(model: Model) -> str:
+def _about(model: Model) -> Change:
     runtime = "onnxruntime-genai" if _is_decoder(model) else "onnxruntime"
     pooled = ", with its pooling" if "modules.json" in model.files else ""
-    return f"`onnx/{GRAPH}` has the model in float32{pooled}, for {runtime}."
+    return remark(f"`onnx/{GRAPH}` has the model in float32{pooled}, for {runtime}.")

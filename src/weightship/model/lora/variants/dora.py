@@ -7,7 +7,7 @@ from weightship.errors import InputError
 from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.model.lora.arithmetic import Renormalised
 from weightship.model.lora.edits import Edit, Layers, tensor_of
-from weightship.weights.tensors.lazy import Tensor
+from weightship.tensors.lazy import Tensor
 
 CAUSE = "dora"
 

@@ -9,7 +9,7 @@ from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.model.lora.arithmetic import plus_product
 from weightship.model.lora.edits import Edit, Layers, tensor_of
 from weightship.model.lora.variants.parameters import adapted_parameter
-from weightship.weights.tensors.views import transposed, window
+from weightship.tensors.views import transposed, window
 
 CAUSE = "lora"
 

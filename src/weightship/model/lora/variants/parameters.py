@@ -8,7 +8,7 @@ from weightship.errors import InputError
 from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.model.lora.arithmetic import plus_product
 from weightship.model.lora.edits import Edit, Layers, tensor_of
-from weightship.weights.tensors.views import window
+from weightship.tensors.views import window
 
 
 def adapted_parameter(adapter: Adapter, layers: Layers, module: str) -> str | None:

@@ -6,8 +6,8 @@ from functools import partial
 from weightship.errors import InputError
 from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.edits import Edit, Layers, tensor_of
-from weightship.weights.tensors.lazy import Tensor
-from weightship.weights.tensors.views import rows_of, stacked
+from weightship.tensors.lazy import Tensor
+from weightship.tensors.views import rows_of, stacked
 
 _SUFFIX = ".token_adapter.trainable_tokens_delta"
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from weightship.datasets.audio import Clip
 from weightship.errors import InputError
 from weightship.recipe.coreml import CoreML
 from weightship.release.manifest import Check, FileRecord, passed
@@ -23,7 +24,6 @@ from weightship.targets.coreml.conversion.agreement import (
     check_agreement,
     check_transcripts,
 )
-from weightship.targets.coreml.conversion.audio import Clip
 from weightship.targets.coreml.conversion.speech_model import SpeechModel, load_speech_model
 from weightship.targets.coreml.conversion.tracing import convert_module
 from weightship.targets.coreml.ctc import find_ctc_head

@@ -3,20 +3,21 @@
 import tempfile
 from pathlib import Path
 
+from weightship.changes import Change, action
+from weightship.datasets.audio import Clip, read_clip
 from weightship.errors import InputError
+from weightship.processes.isolated import run_isolated
 from weightship.recipe.coreml import CoreML
 from weightship.release.manifest import Check, FileRecord, InputRecord
 from weightship.storage.text import digest_of
-from weightship.targets.coreml.conversion.audio import Clip, read_clip
 from weightship.targets.coreml.toolkit import OTHER_FRAMEWORKS
-from weightship.targets.isolated import run_isolated
 from weightship.targets.target import Written
 
 ARCHITECTURES = ("Wav2Vec2ForCTC", "HubertForCTC", "ParakeetForCTC")
 _CHANGE_BYTES = {"files", "model_name", "version", "precision", "minimum_target"}
 
 
-def plan_conversion(settings: CoreML, architecture: str | None) -> tuple[str, ...]:
+def plan_conversion(settings: CoreML, architecture: str | None) -> tuple[Change, ...]:
     if architecture not in ARCHITECTURES:
         raise InputError(
             f"coreml.convert needs a speech model with a CTC head, and this is {architecture}.\n"
@@ -56,9 +57,11 @@ def _convert(
     return build_bundle(settings, model_folder, folder, clips)
 
 
-def _describe(settings: CoreML) -> str:
+def _describe(settings: CoreML) -> Change:
     windows = ", ".join(f"{seconds:g} s" for seconds in sorted(set(settings.windows)))
-    return (
-        f"Converted to Core ML in {settings.precision}, for {settings.minimum_target} and later, "
-        f"taking audio of up to {windows}."
+    return action(
+        "Converted",
+        "convert",
+        f"to Core ML in {settings.precision}, for {settings.minimum_target} and later, "
+        f"taking audio of up to {windows}.",
     )

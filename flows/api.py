@@ -1,0 +1,108 @@
+"""`run`, `verify`, `promote` and `rollback` as functions. They need no Prefect and no server."""
+
+import dataclasses
+import os
+import signal
+from pathlib import Path
+
+from weightship.flows.events import announce_promotion
+from weightship.flows.pipeline import make_release
+from weightship.interrupts import interruptible
+from weightship.recipe.loading import RecipeSource, load_recipe
+from weightship.references import HUB_SCHEME, absolute
+from weightship.release import keys
+from weightship.release.manifest import Check, Release
+from weightship.release.promotion.by_hand import Promotion
+from weightship.release.registries.followers import followers_of
+from weightship.tasks.promote import promote_by_hand, roll_back
+from weightship.tasks.push import push_everywhere
+
+Place = str | os.PathLike[str]
+
+
+def run(recipe: RecipeSource, *, dry_run: bool = False, promote: bool = True) -> Release:
+    """Makes the release that a recipe describes, or finds it up to date.
+
+    Args:
+        recipe: The path of a YAML file, or a mapping with the same keys.
+        dry_run: Check the inputs and say what would change, but write nothing.
+        promote: False publishes, and leaves `latest` alone.
+
+    Raises:
+        weightship.Error: For every expected failure. No release is left behind.
+        KeyboardInterrupt: On Ctrl-C. If the release was already going into place, the run has
+            first finished, and moved `latest`.
+    """
+    with interruptible(signal.SIGINT):
+        loaded = load_recipe(recipe).model_copy(update={"promote": promote})
+        return make_release(loaded, dry_run=dry_run)
+
+
+def verify(
+    release: Release | Place,
+    *,
+    public_key: Place | None = None,
+    server: str | None = None,
+    model: str | None = None,
+) -> tuple[Check, ...]:
+    """Reads every file of a release back, as `weightship verify` does.
+
+    Args:
+        server: The URL of an OpenAI-compatible server, which must answer like the release.
+        model: The model's name there, if it serves several.
+
+    Raises:
+        weightship.CannotTell: If the server's answers do not decide. It is a CheckFailed.
+        weightship.CheckFailed: If anything is changed, missing or extra, or if the release was
+            not signed with `public_key`; or if the server runs something else.
+    """
+    from weightship.checks.server.checking import check_server
+    from weightship.checks.server.findings import objection
+    from weightship.release.verify import verify_release
+
+    key = None if public_key is None else keys.public_key(os.fspath(public_key))
+    manifest, checks = verify_release(_place(release), key)
+    findings = [] if server is None else check_server(_place(release), manifest, server, model)
+    if error := objection(findings):
+        raise error
+    return (*checks, *(Check.model_validate(each, from_attributes=True) for each in findings))
+
+
+def promote(
+    release: Release | Place,
+    *,
+    recipe: Place | None = None,
+    latest: Place | None = None,
+    reason: str | None = None,
+) -> Promotion:
+    """Verifies a release and points `latest` at it, as `weightship promote` does.
+
+    Args:
+        release: Also its id, the start of that, or its checkpoint's name.
+        recipe: The recipe's file, or the folder, in whose releases to look for such a name.
+        latest: The link. By default it is that of the release's recipe.
+        reason: Goes into the link's history.
+    """
+    with interruptible(signal.SIGINT):
+        wanted = os.fspath(release.path if isinstance(release, Release) else release)
+        link, within = (_place(each) if each else None for each in (latest, recipe))
+        return _passed_on(promote_by_hand(wanted, link, reason, within=within))
+
+
+def rollback(recipe: Place, *, reason: str | None = None) -> Promotion:
+    """Moves `latest` back to the release that was live before, as `weightship rollback` does."""
+    with interruptible(signal.SIGINT):
+        return _passed_on(roll_back(_place(recipe), reason))
+
+
+def _passed_on(promotion: Promotion) -> Promotion:
+    """To the Prefect server, and to the registries that follow the link."""
+    if promotion.moved:
+        announce_promotion(promotion.path, promotion.manifest)
+    notes = push_everywhere(promotion.path, followers_of(promotion.link), promotion.link)
+    return dataclasses.replace(promotion, notes=notes)
+
+
+def _place(place: Release | Place) -> str:
+    text = os.fspath(place.path if isinstance(place, Release) else place)
+    return text if text.startswith(HUB_SCHEME) else absolute(text, Path.cwd())

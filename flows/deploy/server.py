@@ -1,0 +1,205 @@
+"""Runs a Prefect server, closed by a password, on the SQLite database in Prefect's home."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.parse
+import urllib.request
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import httpx
+
+from weightship.client.address import Access, advertised, is_loopback
+from weightship.client.api import configured_ui_url
+from weightship.client.password import chosen_login, keep_login, new_login
+from weightship.client.settings import NO_TELEMETRY, prefect_home, setting
+from weightship.errors import Error, InputError
+from weightship.redaction import redacted
+
+LOOPBACK = "127.0.0.1"
+_START_SECONDS = 600  # A first start creates the database, on a machine that may be training.
+_STOP_SECONDS = 20
+
+_DEFAULTS = {
+    # Relative, so that the UI works through a tunnel or from another host.
+    "PREFECT_SERVER_UI_API_URL": "/api",
+    # Leases kept in memory are lost in a restart, and their slots then stay taken.
+    "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": (
+        "prefect.server.concurrency.lease_storage.filesystem"
+    ),
+    "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": "5",
+    # Prefect rounds this one down to whole seconds, and at zero it spins on a whole core.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "0.25",
+}
+
+
+@dataclass(frozen=True)
+class OwnServer:
+    """A server that this process started. It may not be answering yet."""
+
+    access: Access
+    process: subprocess.Popen[bytes]
+    output: IO[bytes]
+
+    @property
+    def url(self) -> str:
+        return self.access.url
+
+    def _is_ready(self) -> bool:
+        self.check_alive()
+        try:
+            with httpx.Client(trust_env=False, verify=False, timeout=5) as http:
+                return http.get(f"{self.url}/health").is_success
+        except httpx.TransportError:
+            return False
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not self._is_ready():
+            if time.monotonic() > deadline:
+                raise Error(f"The Prefect server did not start within {_START_SECONDS} seconds.")
+            time.sleep(0.1)
+
+    def check_alive(self) -> None:
+        if self.process.poll() is not None:
+            self.output.seek(0)
+            output = redacted(self.output.read().decode(errors="replace"))
+            last_lines = output.strip().splitlines()[-4:]
+            raise Error(
+                f"The Prefect server in {prefect_home()} stopped:\n  " + "\n  ".join(last_lines)
+            )
+
+
+def check_exposure(host: str) -> None:
+    if not is_loopback(host) and not chosen_login():
+        raise InputError(
+            f"On {host}, the server is for other machines, so it needs a password that they know.\n"
+            "Set PREFECT_SERVER_API_AUTH_STRING to user:password, or leave out --host."
+        )
+
+
+def embedded_server() -> contextlib.AbstractContextManager[OwnServer]:
+    """A server for the length of one run: no UI, no scheduler, and a password that is not kept."""
+    return _started(LOOPBACK, 0, "embedded", new_login)
+
+
+@contextlib.contextmanager
+def full_server(host: str, port: int) -> Iterator[OwnServer]:
+    """A server with the UI and the scheduler, which `find_server` finds while it runs."""
+    check_exposure(host)
+    with _started(host, port, "full", keep_login) as server, advertised(server.url):
+        yield server
+
+
+@contextlib.contextmanager
+def _started(host: str, port: int, kind: str, make_login: Callable[[], str]) -> Iterator[OwnServer]:
+    _check_database_url()
+    _make_home()
+    login = chosen_login() or make_login()
+    # Bound here: a port that is taken fails at once, and a free one cannot be lost meanwhile.
+    with tempfile.TemporaryFile() as output:
+        with _listen(host, port) as listener:
+            access = Access(_url(listener), login, is_own=True)
+            process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-Pm",
+                    "weightship.flows.deploy.server_process",
+                    kind,
+                    str(listener.fileno()),
+                ],
+                env=_environment(access),
+                pass_fds=[listener.fileno()],
+                # It stops when this pipe closes, even if we are killed.
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                # Ctrl-C must not stop it before the run's last state is recorded.
+                start_new_session=True,
+            )
+        try:
+            yield OwnServer(access, process, output)
+        finally:
+            try:
+                process.communicate(timeout=_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+def _check_database_url() -> None:
+    """SQLAlchemy ends a password at its first `@`, and quotes the rest when it cannot connect."""
+    url = setting("server.database.connection_url") or setting("api.database.connection_url")
+    if url and re.search(r"://[^:/]*:[^@]*@[^?]*@", url):
+        raise InputError(
+            "The password in PREFECT_SERVER_DATABASE_CONNECTION_URL holds an @.\nWrite it as %40."
+        )
+
+
+def _make_home() -> None:
+    try:
+        prefect_home().mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep the history of runs in {prefect_home()}: {error.strerror}.\n"
+            "Set PREFECT_HOME to a folder that you can write to."
+        ) from error
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {host}, port {port}: {os.strerror(error.errno or 0)}.\n"
+            "Choose another with --port, or set PREFECT_API_URL to use a server that is there."
+        ) from error
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}/api" if ":" in host else f"http://{host}:{port}/api"
+
+
+def _environment(access: Access) -> dict[str, str]:
+    assert access.login
+    return {
+        **_DEFAULTS,
+        # Prefect would unpack the UI into its own package, which may be read-only.
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(prefect_home() / "ui"),
+        **os.environ,
+        **client_environment(access),
+        "PREFECT_SERVER_API_AUTH_STRING": access.login,
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": _allowed_origins(access.url),
+    }
+
+
+def _allowed_origins(url: str) -> str:
+    """Prefect's default is any. PREFECT_UI_URL is the server's own, behind a proxy."""
+    chosen = setting("server.api.cors_allowed_origins") or setting("server.cors_allowed_origins")
+    own = map(urllib.parse.urlsplit, filter(None, (url, configured_ui_url())))
+    return chosen or ",".join(f"{each.scheme}://{each.netloc}" for each in own)
+
+
+def client_environment(access: Access) -> dict[str, str]:
+    """The variables that point Prefect's client at a server."""
+    variables = {**NO_TELEMETRY, "PREFECT_API_URL": access.url}
+    if access.login:
+        variables["PREFECT_API_AUTH_STRING"] = access.login
+    if ui_url := configured_ui_url():
+        variables["PREFECT_UI_URL"] = ui_url
+    proxies, host = urllib.request.getproxies(), httpx.URL(access.url).host
+    if access.is_own and proxies and proxies.get("no") != "*":
+        # Prefect's client would hand the password to a proxy, even for a loopback address.
+        variables["no_proxy"] = ",".join(filter(None, (proxies.get("no"), host)))
+    return variables

@@ -1,0 +1,110 @@
+"""Opens a checkpoint of any format, reading headers only."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from weightship.checkpoints.files.known_names import open_companions
+from weightship.checkpoints.formats import read_weights
+from weightship.checkpoints.formats.weights import Hints, Weights
+from weightship.checkpoints.keys import has_lora, is_whole_peft_model
+from weightship.checkpoints.training.origin import Origin
+from weightship.storage.files import File
+from weightship.storage.folders import Location
+from weightship.storage.locate import locate
+from weightship.storage.text import digest_of, read_json_object
+from weightship.tensors.digests import range_digest
+from weightship.tensors.lazy import Tensor, stored_parts
+
+NO_WEIGHTS = Weights("none", {}, ())
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Weights, and the files beside them that a loader reads, all held open.
+
+    Attributes:
+        card: Its README.md, which is read for the licence and not carried.
+        arguments: The trainer's, where they may set what a config would, had it one.
+        left: The files and folders that stay behind, by path, each with the reason.
+        loose: Further weights in its folder, by path. Planning keeps those that go into
+            the model, and leaves or refuses the others.
+        reward_bias: For a reward model whose head has become `score.weight`: what is left of
+            that head. Otherwise None.
+    """
+
+    origin: Origin
+    weights: Weights
+    files: Mapping[str, File]
+    location: Location
+    card: File | None = None
+    arguments: tuple[File, ...] = ()
+    left: Mapping[str, str] = field(default_factory=dict)
+    loose: Mapping[str, "Checkpoint"] = field(default_factory=dict)
+    reward_bias: tuple[Tensor, ...] | None = None
+
+    @property
+    def commit(self) -> str | None:
+        return self.location.folder.commit
+
+    @property
+    def label(self) -> str:
+        return self.origin.location
+
+    @property
+    def weight_files(self) -> tuple[File, ...]:
+        loose = (file for found in self.loose.values() for file in found.weights.files)
+        return (*self.weights.files, *loose)
+
+    @property
+    def is_adapter_alone(self) -> bool:
+        """Whether it needs a base's weights."""
+        if any(file.name.startswith("adapter_model") for file in self.weights.files):
+            return True
+        return has_lora(self.weights.tensors) and not is_whole_peft_model(self.weights.tensors)
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        return read_json_object(self.files[name]) if name in self.files else None
+
+
+def open_checkpoint(reference: str, hints: Hints = Hints()) -> Checkpoint:  # noqa: B008
+    location = locate(reference)
+    return checkpoint_at(location, read_weights(location, hints))
+
+
+def checkpoint_at(location: Location, weights: Weights) -> Checkpoint:
+    name = location.label.rpartition("/")[2]
+    if location.file is not None:
+        name = name.rpartition(".")[0] or name
+    origin = Origin(
+        location=location.label,
+        name=name,
+        # Digits in a Hub id are a size or a version.
+        step=None if location.folder.commit else step_of(name),
+        written_at=max((file.written_at for file in weights.files), default=0.0),
+        state_key=weights.state_key,
+    )
+    return Checkpoint(
+        origin, weights, {**open_companions(location.folder), **weights.companions}, location
+    )
+
+
+def tensors_digest(checkpoint: Checkpoint) -> str:
+    """Reads every tensor, and returns a digest that any copy of the checkpoint shares."""
+    parts = stored_parts(*checkpoint.weights.tensors.values())
+    return digest_of(sorted(range_digest(p.file, p.offset, p.nbytes).hex() for p in parts))
+
+
+def step_of(name: str) -> int | None:
+    """The training step in `checkpoint-500`, `epoch=2-step=90.ckpt` or `model_0040.pt`."""
+    for pattern in (
+        r"(?:step|iter)s?[-_=]?(\d+)",
+        r"(?:checkpoint|ckpt)[-_=]?(\d+)",
+        r"epoch[-_=]?(\d+)",
+        r"^(\d+)_adapters",
+        r"(?:^|[-_])(\d+)(?:\.[a-z]+)?$",
+    ):
+        if match := re.search(pattern, name, re.IGNORECASE | re.ASCII):
+            return int(match[1])
+    return None

@@ -1,0 +1,40 @@
+"""How far each tensor is from another model's, judged from a sample. Quick, and needs no torch."""
+
+import numpy as np
+
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.tensors.arrays import converted
+from weightship.tensors.dtypes import PLAIN_FLOATS
+from weightship.tensors.lazy import Tensor
+
+_RANGES, _RANGE_ELEMENTS = 4, 1 << 16
+SAMPLE_ELEMENTS = _RANGES * _RANGE_ELEMENTS
+
+
+def tensor_distances(before: Checkpoint, after: Checkpoint) -> dict[str, float]:
+    """|after - before| / |before| by name, over the rows that both have."""
+    old, new = before.weights.tensors, after.weights.tensors
+    distances = {}
+    for name, tensor in new.items():
+        other = old.get(name)
+        if other is None or not {tensor.dtype, other.dtype} <= {*PLAIN_FLOATS}:
+            continue
+        if tensor.shape[1:] == other.shape[1:] and (count := min(tensor.numel, other.numel)):
+            was, now = _sample(other, count), _sample(tensor, count)
+            # What was all zeros, as a bias starts, has changed by all of its present size.
+            size = np.linalg.norm(was) or np.linalg.norm(now) or 1.0
+            if np.isfinite(size) and np.isfinite(now).all():  # A stored mask is no weight.
+                distances[name] = float(f"{np.linalg.norm(now - was) / size:.3g}")
+    return distances
+
+
+def _sample(tensor: Tensor, count: int) -> np.ndarray:
+    read = tensor.array_reader()
+    if count <= SAMPLE_ELEMENTS:
+        values = read(0, count)
+    else:
+        starts = np.linspace(0, count - _RANGE_ELEMENTS, _RANGES, dtype=np.int64).tolist()
+        values = np.concatenate([read(start, start + _RANGE_ELEMENTS) for start in starts])
+    if tensor.dtype == "bfloat16":
+        values = converted(values, "bfloat16", "float32")
+    return values.astype(np.float64)

@@ -1,0 +1,176 @@
+"""Tells the zeros that a stalled download leaves in a file from a model's own.
+
+A downloader gives the file its full size first, and stops wherever it stops. A model's own zeros
+fill whole tensors or whole rows, or recur all through a sparse matrix.
+"""
+
+import bisect
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from weightship.storage.files import CHUNK_BYTES, File
+from weightship.tensors.dtypes import DTYPES
+from weightship.tensors.lazy import Stored, Tensor, stored_parts
+
+_SHORTEST_TAIL_BYTES = 32
+_SHORTEST_HOLE_BYTES = 512
+_NEARBY_BYTES = 4096
+_PAGE_BYTES = 4096
+_WIDEST_KERNEL = 16
+
+_BY_TOKEN = re.compile(
+    r"(.*\.)?(embed_tokens|(word|tok)_embeddings?|embed_(in|out)|wte|shared|lm_head)\.weight"
+)
+_MAY_BE_PADDED = re.compile(r"embed|wte|wpe|shared|head|predictions|proj_out|output\.weight")
+_NORM = re.compile(r"(?i)(norm[^.]*|\bln_?[^.]*|\bbn\d*)\.(weight|gamma)$")
+_STARTS_AT_ZERO = re.compile(r"bias|\.lora_(B|embedding_A)\b")
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The stored bytes of a tensor, and its name."""
+
+    name: str
+    stored: Stored
+
+    @property
+    def start(self) -> int:
+        return self.stored.offset
+
+    @property
+    def stop(self) -> int:
+        return self.stored.offset + self.stored.nbytes
+
+    @property
+    def item(self) -> int:
+        return DTYPES[self.stored.dtype].size
+
+    @property
+    def row(self) -> int:
+        """In bytes. For a convolution, that is a whole filter."""
+        shape = self.stored.shape
+        is_convolution = len(shape) > 2 and shape[-1] <= _WIDEST_KERNEL
+        return self.item * math.prod(shape[1:] if is_convolution else shape[-1:])
+
+    def has_zeros(self, count: int, start: int, stop: int) -> bool:
+        """Whether half as many zero bytes in a row lie in this range of it, too."""
+        start, stop = max(start, self.start), min(stop, self.stop)
+        return bytes(max(count // 2, self.item)) in self.stored.file.read(start, stop - start)
+
+
+def stalled_tail(file: File, tensors: Mapping[str, Tensor]) -> str | None:
+    """Describes zeros at the file's end that are not the model's. Most files cost one tiny read."""
+    if any(file.read(max(file.size - _SHORTEST_TAIL_BYTES, 0))):
+        return None
+    start, everywhere = _start_of_zeros(file, file.size), _parts(tensors)
+    touched = [part for part in _in_file(everywhere, file) if part.stop > start]
+    others = list(set(everywhere).difference(touched))
+    empty = [part for part in touched if start < part.start + part.item]
+    odd = [part for part in empty if not _is_often_zero(part, others)]
+    is_cut = any(_breaks_off(part, start) for part in touched[:1] if part not in empty)
+    # A lone zero matrix that begins just where the zeros do is no accident.
+    matrices = [part for part in odd if len(part.stored.shape) > 1]
+    if is_cut or len(matrices) > 1 or any(map(_is_never_zero, odd)):
+        first = touched[0] if is_cut else odd[0]
+        return f"ends in {file.size - start:,} bytes of zeros, from {first.name} on"
+    return None
+
+
+def stalled_hole(file: File, offsets: Iterable[int], tensors: Mapping[str, Tensor]) -> str | None:
+    """Describes zeros around one of these offsets that begin or end amid a dense matrix's row."""
+    parts = _in_file(_parts(tensors), file)
+    stop = 0
+    for offset in sorted(offsets):
+        if offset < stop:
+            continue
+        start, stop = _start_of_zeros(file, offset), _end_of_zeros(file, offset)
+        for edge in (start, stop - 1):
+            before = bisect.bisect_right(parts, edge, key=lambda part: part.start)
+            if before and _has_ragged_edge(part := parts[before - 1], start, stop):
+                return f"has {stop - start:,} bytes of zeros from byte {start:,}, in {part.name}"
+    return None
+
+
+def _parts(tensors: Mapping[str, Tensor]) -> list[_Part]:
+    names = {part: name for name, tensor in tensors.items() for part in stored_parts(tensor)}
+    return [_Part(name, part) for part, name in names.items() if _holds_weights(name, part)]
+
+
+def _holds_weights(name: str, stored: Stored) -> bool:
+    """Counters, ids and masks are zero as often as not. Integers named `weight` are quantised."""
+    return stored.nbytes > 0 and ("float" in stored.dtype or name.endswith("weight"))
+
+
+def _in_file(parts: list[_Part], file: File) -> list[_Part]:
+    return sorted((p for p in parts if p.stored.file.label == file.label), key=lambda p: p.start)
+
+
+def _breaks_off(part: _Part, start: int) -> bool:
+    """Whether the tensor's zeros from `start` on are neither padding nor like the rest of it."""
+    zeros = (part.stop - start) // part.item * part.item
+    is_whole_rows = zeros % part.row == 0 or len(part.stored.shape) == 1
+    is_padding = is_whole_rows and 2 * zeros <= part.stored.nbytes
+    # Writers stop between pages, where a row seldom begins.
+    if is_padding and _MAY_BE_PADDED.search(part.name) and (part.stop - zeros) % _PAGE_BYTES:
+        return False
+    nearby = max(_NEARBY_BYTES, min(2 * zeros, CHUNK_BYTES))
+    return zeros > nearby or (
+        zeros > part.item and not part.has_zeros(zeros, start - nearby, start)
+    )
+
+
+def _has_ragged_edge(part: _Part, start: int, stop: int) -> bool:
+    if part.row == part.stored.nbytes or stop - start < max(_SHORTEST_HOLE_BYTES, 2 * part.row):
+        return False
+    if "pos" in part.name and stop < part.start + part.row:  # The sines of position 0.
+        return False
+    nearby = max(_NEARBY_BYTES, 2 * part.row)
+    edges = (
+        (start, (part.stop - start) % part.row, start - nearby, start),
+        (stop, (stop - part.start) % part.row, stop, stop + nearby),
+    )
+    return any(
+        part.start < edge < part.stop
+        and rest_of_row >= 4 * part.item
+        and not part.has_zeros(rest_of_row, *beyond)
+        for edge, rest_of_row, *beyond in edges
+    )
+
+
+def _is_often_zero(part: _Part, others: list[_Part]) -> bool:
+    """By its kind, or because its like in another layer is zero too."""
+    kind = _kind(part)
+    return bool(_STARTS_AT_ZERO.search(part.name)) or any(
+        not any(other.stored.file.read(other.start, min(other.stored.nbytes, _NEARBY_BYTES)))
+        for other in others
+        if _kind(other) == kind
+    )
+
+
+def _kind(part: _Part) -> str:
+    return "norm" if _NORM.search(part.name) else re.sub(r"\d+", "", part.name)
+
+
+def _is_never_zero(part: _Part) -> bool:
+    return bool(_NORM.search(part.name) or _BY_TOKEN.fullmatch(part.name) or ".lora_" in part.name)
+
+
+def _start_of_zeros(file: File, stop: int) -> int:
+    size = _NEARBY_BYTES
+    while stop:
+        start = max(stop - size, 0)
+        if (block := file.read(start, stop - start)) != bytes(len(block)):
+            return start + len(block.rstrip(b"\0"))
+        stop, size = start, min(2 * size, CHUNK_BYTES)
+    return 0
+
+
+def _end_of_zeros(file: File, start: int) -> int:
+    size = _NEARBY_BYTES
+    while block := file.read(start, size):
+        if block != bytes(len(block)):
+            return start + len(block) - len(block.lstrip(b"\0"))
+        start, size = start + len(block), min(2 * size, CHUNK_BYTES)
+    return start

@@ -1,0 +1,98 @@
+"""The safetensors header, read and written.
+
+The library's own reader maps the file, which counts as resident memory, and its writer wants
+every tensor in memory at once.
+"""
+
+import json
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+from weightship.errors import InputError
+from weightship.storage.files import File, refuse_lfs_pointer
+from weightship.storage.text import parse_json
+from weightship.tensors.dtypes import BY_CODE, DTYPES
+from weightship.tensors.lazy import Stored, Tensor
+
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+MAX_RANK = 16
+_METADATA = "__metadata__"
+
+
+def is_shape(value: object) -> bool:
+    """Whether a value from a file's header can be the shape of a tensor."""
+    return (
+        isinstance(value, tuple)
+        and len(value) <= MAX_RANK
+        and all(type(size) is int and 0 <= size < 2**48 for size in value)
+    )
+
+
+def is_safetensors(file: File) -> bool:
+    return file.read(8, 1) == b"{"
+
+
+def read_header(file: File) -> tuple[dict[str, Stored], Any]:
+    """Returns the tensors in file order, and the metadata."""
+    refuse_lfs_pointer(file)
+    if not is_safetensors(file):
+        raise InputError(f"{file.label} ({file.size:,} bytes) has no safetensors header.")
+    (length,) = struct.unpack("<Q", file.read(0, 8))
+    if length > MAX_HEADER_BYTES:
+        raise InputError(
+            f"{file.label} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}."
+        )
+    if 8 + length > file.size:
+        raise _wrong_size(file, 8 + length)
+    header = parse_json(file.read(8, length), f"The header of {file.label}")
+    metadata = header.pop(_METADATA, None)
+    tensors = [(name, _tensor(file, 8 + length, name, entry)) for name, entry in header.items()]
+    tensors.sort(key=lambda item: (item[1].offset, item[1].nbytes))
+    end = 8 + length
+    for name, tensor in tensors:
+        if tensor.offset != end:
+            raise InputError(f"{file.label} is damaged: {name} overlaps a tensor or leaves a gap.")
+        end += tensor.nbytes
+    if end != file.size:
+        raise _wrong_size(file, end)
+    return dict(tensors), metadata
+
+
+def encode_header(tensors: Mapping[str, Tensor]) -> bytes:
+    """The bytes that precede these tensors' data, laid end to end in this order."""
+    header: dict[str, object] = {_METADATA: {"format": "pt"}}
+    offset = 0
+    for name, tensor in tensors.items():
+        header[name] = {
+            "dtype": DTYPES[tensor.dtype].code,
+            "shape": tensor.shape,
+            "data_offsets": [offset, offset + tensor.nbytes],
+        }
+        offset += tensor.nbytes
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    return struct.pack("<Q", len(encoded)) + encoded
+
+
+def _tensor(file: File, data_start: int, name: str, entry: Any) -> Stored:
+    match entry:
+        case {
+            "dtype": str(code),
+            "shape": list(shape),
+            "data_offsets": [int(start), int(stop)],
+        } if name.isprintable() and is_shape(tuple(shape)):
+            if code not in BY_CODE:
+                raise InputError(f"{file.label}: {name} has the unsupported dtype {code!r}.")
+            tensor = Stored(tuple(shape), BY_CODE[code], file, data_start + start)
+            if tensor.nbytes == stop - start:
+                return tensor
+    raise InputError(f"{file.label} is damaged: the header entry of {name!r} makes no sense.")
+
+
+def _wrong_size(file: File, expected: int) -> InputError:
+    problem = "is truncated" if file.size < expected else "has surplus bytes"
+    return InputError(
+        f"{file.label} {problem}: it has {file.size:,} bytes, and its header needs {expected:,}.\n"
+        "Copy it again, or wait until its writer has finished."
+    )

@@ -1,0 +1,118 @@
+"""Finds the model's weights among everything else that a trainer saved."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from weightship.checkpoints.formats.pickles import as_dict
+from weightship.checkpoints.formats.torch_file import Unreadable, as_tensor
+from weightship.errors import InputError, listed
+from weightship.tensors.lazy import Shape, Tensor
+
+MAX_DEPTH = 8
+
+# Not callbacks: some keep an average of the weights, which the user may want instead.
+_TRAINING_STATE = re.compile(
+    r"(?<![a-z])(opt|optims?|optimi[sz]ers?|sched|schedulers?|rng|random|scaler|loops"
+    r"|hyper_parameters|hparams|dataloader)(?![a-z])",
+    re.IGNORECASE,
+)
+
+
+def choose_state_dict(
+    saved: Any, state_key: str | None, label: str
+) -> tuple[str | None, dict[str, Tensor]]:
+    """Returns the set of weights that was asked for, or the only one, with its dotted key."""
+    found = dict(_tensor_dicts(saved))
+    shapes = {
+        # An unreadable tensor counts as a matrix, so that its set is never passed over.
+        key: {name: getattr(tensor, "shape", (0, 0)) for name, tensor in tensors.items()}
+        for key, tensors in found.items()
+    }
+    key = choose_key(shapes, state_key, label)
+    return key or None, readable_tensors(found[key], label)
+
+
+def readable_tensors(state_dict: Mapping[Any, Any], label: str) -> dict[str, Tensor]:
+    """The tensors in a dict from a torch file. Leaving out an unreadable one would be silent."""
+    found = _named_tensors(state_dict)
+    if faults := [f"{k} is {v.reason}" for k, v in found.items() if isinstance(v, Unreadable)]:
+        raise InputError(
+            f"{label} holds weights that cannot be read. Save whole, dense tensors; under FSDP, "
+            f"gather a full state dict or use torch.distributed.checkpoint.{listed(faults)}"
+        )
+    return {name: tensor for name, tensor in found.items() if isinstance(tensor, Tensor)}
+
+
+def choose_key(sets: Mapping[str, Mapping[str, Shape]], state_key: str | None, label: str) -> str:
+    """Picks among sets of named tensors. The key of the top level is the empty string.
+
+    A `state_key` that names no set may be a prefix of names within the only one. That set is
+    then returned whole, for whoever knows the base's names.
+    """
+    if state_key is not None and state_key in sets:
+        return state_key
+    models = _likeliest({key: sets[key] for key in sets if not _is_training_state(key, sets[key])})
+    if not models:
+        raise InputError(
+            f"{label} holds no weights by name.\nSave `model.state_dict()`, not the model; "
+            "under ZeRO-3 or FSDP, gather the weights first or name the folder of rank files."
+        )
+    key, *others = models
+    choices = listed(f"{key or '(top level)'}: {len(models[key])} tensors" for key in models)
+    if state_key is not None:
+        is_prefix = any(name.startswith(f"{state_key}.") for name in models[key])
+        if others or (key and not is_prefix):
+            raise InputError(
+                f"{label} has no weights under state_key {state_key!r}. It has:{choices}"
+            )
+    if others:
+        raise InputError(f"{label} holds several sets of weights. Set state_key to one:{choices}")
+    return key
+
+
+def _is_training_state(key: str, shapes: Mapping[str, Shape]) -> bool:
+    return _TRAINING_STATE.search(key) is not None or "exp_avg" in shapes
+
+
+def _likeliest(sets: dict[str, Mapping[str, Shape]]) -> dict[str, Mapping[str, Shape]]:
+    """Leaves out a loss, a step counter or a sample batch, where there is a model beside them."""
+    matrices = {key: [name for name in sets[key] if len(sets[key][name]) > 1] for key in sets}
+    return (
+        {key: sets[key] for key in sets if any("." in n or n == "weight" for n in matrices[key])}
+        or {key: sets[key] for key in sets if matrices[key]}
+        or sets
+    )
+
+
+def _tensor_dicts(saved: Any) -> Iterator[tuple[str, dict[str, Tensor | Unreadable]]]:
+    level: list[tuple[str, Any]] = [("", saved)]
+    # One dict may be saved under two keys, or inside itself.
+    seen = {id(saved)}
+    for _ in range(MAX_DEPTH + 1):
+        below = []
+        for key, value in level:
+            if tensors := _named_tensors(as_dict(value)):
+                yield key, tensors
+            for name, inner in _children(value):
+                if id(inner) not in seen:
+                    seen.add(id(inner))
+                    below.append((f"{key}.{name}" if key else name, inner))
+        level = below
+
+
+def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list | tuple):
+        value = {str(index): inner for index, inner in enumerate(value)}
+    for name, inner in as_dict(value).items():
+        if _is_name(name) and (as_dict(inner) or isinstance(inner, list | tuple)):
+            yield name, inner
+
+
+def _named_tensors(state_dict: Mapping[Any, Any]) -> dict[str, Tensor | Unreadable]:
+    tensors = ((name, as_tensor(value)) for name, value in state_dict.items())
+    return {name: tensor for name, tensor in tensors if tensor is not None and _is_name(name)}
+
+
+def _is_name(key: Any) -> bool:
+    return isinstance(key, str) and key.isprintable()

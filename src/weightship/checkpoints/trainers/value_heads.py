@@ -1,0 +1,111 @@
+"""The one-output head that TRL, LLaMA-Factory and OpenRLHF put on a language model.
+
+| Trainer | Tensors | Saved |
+| TRL | `v_head.summary.*` | Among the model's; beside an adapter, in pytorch_model.bin |
+| LLaMA-Factory | The same | In value_head.safetensors or .bin |
+| OpenRLHF | `PREFIX.weight`, by the config's value_head_prefix | Among the model's |
+
+A reward model's becomes `score.weight`, as in a sequence classifier. A policy's is its critic,
+and is left.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.files.ignored import CRITIC
+from weightship.checkpoints.files.known_names import CONFIG
+from weightship.checkpoints.files.rotation import TRAINER_STATE
+from weightship.checkpoints.formats.hugging_face import VALUE_HEAD
+from weightship.checkpoints.formats.single_file import read_file
+from weightship.checkpoints.keys import PEFT_PREFIX, under
+from weightship.errors import InputError, listed
+from weightship.storage.files import File
+from weightship.storage.text import read_json_object
+from weightship.tensors.lazy import Tensor
+
+SCORE = "score.weight"
+_WEIGHT, _BIAS = f"{VALUE_HEAD}summary.weight", f"{VALUE_HEAD}summary.bias"
+_LLAMA_FACTORYS = ("value_head.safetensors", "value_head.bin")
+_TRLS, _TRLS_PREFIX = "pytorch_model.bin", "pretrained_model."
+
+
+def with_value_head_placed(checkpoint: Checkpoint, declared: str | None) -> Checkpoint:
+    """`declared` is the recipe's `value_head`."""
+    config = checkpoint.json(CONFIG) or {}
+    if config.get("value_head_prefix"):
+        return _from_openrlhf(checkpoint, config, declared)
+    weights = checkpoint.weights
+    file, head = _head_beside(checkpoint) or (None, _head_in(weights.tensors))
+    if not head:
+        if declared:
+            raise InputError(f"{checkpoint.label} has no value head.\nRemove value_head.")
+        return checkpoint
+    if _WEIGHT not in head or head.keys() - {_WEIGHT, _BIAS}:
+        raise InputError(f"{checkpoint.label} has a value head of an unknown kind:{listed(head)}")
+    body = {n.removeprefix(_TRLS_PREFIX): t for n, t in weights.tensors.items() if n not in head}
+    if (declared or _role(checkpoint, file)) == "critic":
+        left = {**weights.left, file.name if file else f"{VALUE_HEAD}*": CRITIC}
+        return replace(checkpoint, weights=replace(weights, tensors=body, left=left))
+    files = (*weights.files, file) if file else weights.files
+    checkpoint = replace(checkpoint, weights=replace(weights, tensors=body, files=files))
+    return _scoring(checkpoint, head[_WEIGHT], (head[_BIAS],) if _BIAS in head else ())
+
+
+def _head_in(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(VALUE_HEAD)}
+
+
+def _head_beside(checkpoint: Checkpoint) -> tuple[File, dict[str, Tensor]] | None:
+    folder = checkpoint.location.folder
+    names = (*_LLAMA_FACTORYS, *[_TRLS] * checkpoint.is_adapter_alone)
+    for name in (name for name in names if name in folder.files and not checkpoint.location.file):
+        saved = read_file(folder.open(name))
+        if len(head := _head_in(saved.tensors)) == len(saved.tensors):
+            return saved.files[0], head
+    return None
+
+
+def _role(checkpoint: Checkpoint, file: File | None) -> str:
+    """The tensors of the two kinds are alike, but only PPO logs the rewards that it was given."""
+    state = checkpoint.location.folder.find(TRAINER_STATE)
+    log = read_json_object(state.open()).get("log_history") if state else None
+    entries = [each for each in log if isinstance(each, dict)] if isinstance(log, list) else []
+    logged = {key for entry in entries for key in entry}
+    if logged & {"reward", "objective/kl", "ppo/mean_scores"}:
+        return "critic"
+    is_llama_factorys = file is not None and file.name in _LLAMA_FACTORYS
+    if is_llama_factorys and logged & {"grad_norm", "eval_accuracy", "train_loss"}:
+        return "reward"
+    if not is_llama_factorys and state is None:  # TRL's class is made for its PPO loop.
+        return "critic"
+    raise InputError(
+        f"{checkpoint.label} has a value head, and no training log says what it is for.\n"
+        "Set value_head: reward for a reward model, or value_head: critic for a policy."
+    )
+
+
+def _from_openrlhf(checkpoint: Checkpoint, config: dict, declared: str | None) -> Checkpoint:
+    if declared == "critic" or config.get("architectures") == ["CriticModel"]:
+        raise InputError(
+            f"{checkpoint.label} is a reward model or a critic of OpenRLHF, with no policy in it."
+            "\nFor the policy, name the actor's folder. For a reward model, remove value_head."
+        )
+    prefix = PEFT_PREFIX * checkpoint.is_adapter_alone + f"{config['value_head_prefix']}."
+    head = under(prefix, checkpoint.weights.tensors)
+    if head.keys() != {"weight"}:
+        # Its LoRA freezes the head at a random start, and PEFT saves nothing that is frozen.
+        raise InputError(
+            f"{checkpoint.label} is a reward model of OpenRLHF, but lacks its head, "
+            f"{prefix}weight, and no base has that.\nTrain it without LoRA, or with the head "
+            "under modules_to_save."
+        )
+    body = {n: t for n, t in checkpoint.weights.tensors.items() if not n.startswith(prefix)}
+    checkpoint = replace(checkpoint, weights=replace(checkpoint.weights, tensors=body))
+    return _scoring(checkpoint, head["weight"], ())
+
+
+def _scoring(checkpoint: Checkpoint, weight: Tensor, bias: tuple[Tensor, ...]) -> Checkpoint:
+    name = PEFT_PREFIX * checkpoint.is_adapter_alone + SCORE
+    weights = replace(checkpoint.weights, tensors={**checkpoint.weights.tensors, name: weight})
+    return replace(checkpoint, weights=weights, reward_bias=bias)

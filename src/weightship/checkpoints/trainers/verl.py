@@ -1,0 +1,81 @@
+"""verl: `global_step_N/actor/`, with a file for each FSDP rank and the config in `huggingface/`."""
+
+import re
+from dataclasses import replace
+
+from weightship.checkpoints.files.ignored import COPY, CRITIC, TRAINING_STATE
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, open_companions
+from weightship.checkpoints.formats import hugging_face
+from weightship.checkpoints.formats.rank_files import gathered
+from weightship.checkpoints.formats.weights import Hints, Weights
+from weightship.errors import InputError, listed
+from weightship.storage.files import File, refuse_lfs_pointer
+from weightship.storage.folders import Folder, Location
+from weightship.storage.text import json_file, read_json_object
+
+ACTOR = "actor"
+_SAVED_CONFIG, _SAVED_ADAPTER, _MEGATRON = "huggingface", "lora_adapter", "dist_ckpt"
+_LORA_SETTINGS = "lora_train_meta.json"
+_RANK_FILE = re.compile(r"model_world_size_([1-9]\d{0,5})_rank_\d+\.pt")
+
+
+def read(location: Location, hints: Hints) -> Weights | None:
+    folder, prefix = location.folder, ""
+    if location.file is not None and not _RANK_FILE.fullmatch(location.file):
+        return None
+    if ACTOR in folder.folders and _is_verls(actor := folder.subfolder(ACTOR)):
+        folder, prefix = actor, f"{ACTOR}/"
+    elif not _is_verls(folder):
+        return None
+    saved = folder.subfolder(_SAVED_CONFIG) if _SAVED_CONFIG in folder.folders else None
+    if files := _rank_files(folder):
+        weights = Weights("verl", gathered(files), files)
+    elif not (saved and (weights := hugging_face.read(Location(saved), hints))):  # type: ignore[assignment]
+        raise InputError(
+            f"{folder.label} has no model_world_size_N_rank_K.pt, and no weights in "
+            f"{_SAVED_CONFIG}/.\nFor a Megatron save, run verl.model_merger and name its result."
+        )
+    companions = open_companions(saved) if saved else {}
+    if adapter_config := _adapter_config(folder):
+        companions[ADAPTER_CONFIG] = adapter_config
+    left = {"data.pt": TRAINING_STATE, "critic/": CRITIC}
+    left |= {f"{prefix}{name}/": COPY for name in (_SAVED_ADAPTER, _MEGATRON)}
+    for name in saved.files if saved else ():
+        if name.startswith(("model", "pytorch_model", "adapter_model")) and ".py" not in name:
+            left[f"{prefix}{_SAVED_CONFIG}/{name}"] = COPY
+    return replace(weights, companions=companions, left=left)
+
+
+def _is_verls(folder: Folder) -> bool:
+    is_without_ranks = "fsdp_config.json" in folder.files or _MEGATRON in folder.folders
+    has_config = _SAVED_CONFIG in folder.folders
+    return any(map(_RANK_FILE.fullmatch, folder.files)) or (is_without_ranks and has_config)
+
+
+def _rank_files(folder: Folder) -> tuple[File, ...]:
+    sizes = {int(match[1]) for match in map(_RANK_FILE.fullmatch, folder.files) if match}
+    if len(sizes) > 1:
+        raise InputError(
+            f"{folder.label} holds the rank files of several saves, with the world sizes "
+            f"{sorted(sizes)}.\nRemove the stale ones."
+        )
+    names = [f"model_world_size_{size}_rank_{rank}.pt" for size in sizes for rank in range(size)]
+    if missing := sorted(set(names) - set(folder.files)):
+        raise InputError(
+            f"{folder.label} lacks {len(missing)} of its {len(names)} ranks:{listed(missing)}\n"
+            "Gather the files of every rank, from every node, in this folder."
+        )
+    files = tuple(map(folder.open, names))
+    for file in files:
+        refuse_lfs_pointer(file)
+    return files
+
+
+def _adapter_config(folder: Folder) -> File | None:
+    """Of a LoRA among the ranks' tensors. Newer versions record only its rank and alpha."""
+    if saved := folder.find(f"{_SAVED_ADAPTER}/{ADAPTER_CONFIG}"):
+        return saved.open()
+    if _LORA_SETTINGS not in folder.files:
+        return None
+    file = folder.open(_LORA_SETTINGS)
+    return json_file(file.label, {"peft_type": "LORA"} | read_json_object(file))

@@ -1,0 +1,1 @@
+"""The training that a checkpoint belongs to: its order, its scores, and the pick among them."""

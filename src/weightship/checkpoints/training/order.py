@@ -1,0 +1,173 @@
+"""The one order of checkpoints, by which patterns, `latest`, `push` and `keep` all go.
+
+Within a training, the step decides. Between trainings, the time of writing does. A plain copy
+gives files new times, so each checkpoint counts as written at the earliest time that is known for
+its weights, or for a later step of its training: from a witness, a release or the files.
+Nothing here touches a file.
+"""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from weightship.checkpoints.training.origin import Origin
+from weightship.checkpoints.training.trainer_log import marked_length, share_a_log
+from weightship.references import parent_of
+
+# The time that a checkpoint counts as written at, its step, and its own earliest time.
+SortKey = tuple[float, int, float]
+# A "later step" is of the same training. One that is "newer" is so by its time alone.
+Age = Literal["later step", "newer", "same", "older", "unknown"]
+
+
+@dataclass(frozen=True)
+class Save:
+    """A checkpoint as it was seen once: in its folder, or by a release.
+
+    Attributes:
+        weights: A digest of its tensors, where a release has one.
+        released_at: When that release was made.
+    """
+
+    origin: Origin
+    weights: str | None = None
+    released_at: float | None = None
+
+
+def sort_keys(saves: Sequence[Save], served: Sequence[Origin]) -> list[SortKey]:
+    """Returns a key for each save, greatest for the newest. Copies of a checkpoint share one.
+
+    Args:
+        served: Checkpoints that are or were live.
+    """
+    groups = _copies(saves)
+    origins = [[saves[index].origin for index in group] for group in groups]
+    earliest = [min(origin.saved_at for origin in group) for group in origins]
+    times: dict[int, float] = {}
+    for first in sorted(range(len(groups)), key=earliest.__getitem__):
+        pending = [] if first in times else [first]
+        times.setdefault(first, earliest[first])
+        while pending:  # All that came before a checkpoint in its training was written before it.
+            later = origins[pending.pop()]
+            for number, group in enumerate(origins):
+                if number not in times and _any_precedes(group, later, served):
+                    times[number] = earliest[first]
+                    pending.append(number)
+    keys = {
+        index: (times[number], max(each.step or 0 for each in origins[number]), earliest[number])
+        for number, group in enumerate(groups)
+        for index in group
+    }
+    return [keys[index] for index in range(len(saves))]
+
+
+def age_beside(
+    candidate: Save, current: Save, others: Sequence[Save] = (), *, are_times_reset: bool = False
+) -> Age:
+    """Says how a candidate's checkpoint stands to the current one's.
+
+    The answer is "unknown" where only file times could tell, and those cannot be trusted.
+
+    Args:
+        others: All else that is known: other releases, and checkpoints beside the candidate.
+        are_times_reset: Whether the candidate's file times are visibly those of a copy.
+    """
+    saves = [candidate, current, *others]
+    keys = sort_keys(saves, [current.origin])
+    if keys[0] == keys[1]:
+        return "same"
+    own, theirs = (
+        [save.origin for save, key in zip(saves, keys, strict=True) if key == wanted]
+        for wanted in keys[:2]
+    )
+    pairs = [(one, other) for one in own for other in theirs]
+    in_one_training = [pair for pair in pairs if is_same_training(*pair)]
+    if in_one_training and all(is_out_of_order(*pair) for pair in in_one_training):
+        return "unknown"
+    if keys[0] < keys[1]:
+        return "older"
+    if in_one_training:
+        return "later step" if keys[0][1] > keys[1][1] else "newer"
+    return "unknown" if are_times_reset and not any(e.witnessed_at for e in own) else "newer"
+
+
+def is_same_training(one: Origin, other: Origin) -> bool:
+    """Tells whether two checkpoints are of one training, or at least may be."""
+    return _kinship(one, other) != "none"
+
+
+def is_out_of_order(one: Origin, other: Origin) -> bool:
+    """Tells whether the lower step was written later, and nothing explains why.
+
+    A copy of a training's folder does this, and so does a new training in that folder.
+    """
+    return steps_and_times_disagree(one, other) and _kinship(one, other) == "possible"
+
+
+def steps_and_times_disagree(one: Origin, other: Origin) -> bool:
+    if one.step is None or other.step is None:
+        return False
+    return (one.step - other.step) * (one.saved_at - other.saved_at) < 0
+
+
+def training_of(origin: Origin) -> str:
+    """Returns a digest of the checkpoint's training folder. Version 0.1 recorded only a path."""
+    return origin.training or folder_digest(training_folder(origin.location))
+
+
+def folder_digest(folder: str) -> str:
+    return hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+
+
+def training_folder(location: str) -> str:
+    folder = parent_of(location)
+    # A trainer and a recipe may reach one folder through different links.
+    return os.path.realpath(folder) if folder.startswith("/") else folder
+
+
+def _kinship(one: Origin, other: Origin) -> Literal["proven", "possible", "none"]:
+    """Tells how sure it is that two checkpoints are of one training."""
+    by_log = share_a_log(one, other)
+    has_arguments = one.arguments is not None and other.arguments is not None
+    has_other_arguments = has_arguments and one.arguments != other.arguments
+    if by_log is not None:
+        # Other arguments are those of a resumed training, or of a new one that began alike.
+        return "none" if not by_log else "possible" if has_other_arguments else "proven"
+    if None in (one.step, other.step):
+        return "none"
+    if has_arguments and not (marked_length(one.log) or marked_length(other.log)):
+        return "none" if has_other_arguments else "possible"  # Neither has logged anything yet.
+    has_same_arguments = has_arguments and not has_other_arguments
+    return "possible" if has_same_arguments or training_of(one) == training_of(other) else "none"
+
+
+def _copies(saves: Sequence[Save]) -> list[list[int]]:
+    """Groups the indices of saves that have the same weights. Any other stands alone."""
+    groups = defaultdict(list)
+    for index, save in enumerate(saves):
+        groups[save.weights or index].append(index)
+    return list(groups.values())
+
+
+def _any_precedes(
+    earlier: Sequence[Origin], later: Sequence[Origin], served: Sequence[Origin]
+) -> bool:
+    return any(_precedes(one, other, served) for one in earlier for other in later)
+
+
+def _precedes(one: Origin, other: Origin, served: Sequence[Origin]) -> bool:
+    """Tells whether `one` is an earlier step of the training that `other` is of."""
+    if one.step is None or other.step is None or one.step >= other.step:
+        return False
+    kinship = _kinship(one, other)
+    if kinship == "proven":
+        return marked_length(one.log) <= marked_length(other.log)
+    # No run promotes a lower step that was written later. So where one has been served, a person
+    # has said that a new training began in this folder.
+    return kinship == "possible" and not any(
+        is_out_of_order(start, other) and other.saved_at < start.saved_at <= one.saved_at
+        for start in served
+    )

@@ -1,0 +1,90 @@
+"""Runs a release that will be served in float16 in that dtype, as transformers does by default."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from weightship.checks.float16 import LARGEST, NAME, USE_BFLOAT16, loads_in_float16, overflows
+from weightship.checks.probes import main_inputs, token_ids, tower_inputs
+from weightship.errors import Error
+from weightship.inference.building import Pair, instantiate
+from weightship.inference.chat import conversation, encode, render
+from weightship.inference.overflow import Outcome, watched_pass
+from weightship.inference.passes import Pending
+from weightship.model.plan import Adapted, Plan
+from weightship.model.vocab_size import vocab_size
+from weightship.release.manifest import Check, passed
+
+_GREETING = "Hello!"
+_MAX_OPENING_TOKENS = 64
+_MERGE_IT = (
+    "An adapter runs in the dtype of its base. Remove lora.merge: false and set serving.dtype: "
+    "bfloat16, or set base to a copy in bfloat16."
+)
+
+
+def opening_ids(tokenizer: Any) -> list[int]:
+    """Returns the ids that a request starts with: a chat's first turn, or a text with its BOS.
+
+    The other probes have no special tokens, and it is at those that activations are largest.
+    """
+    if tokenizer is None:
+        return []
+    chat = render(tokenizer, conversation(["user"], [_GREETING]))
+    return (encode(tokenizer, chat) if chat else tokenizer.encode(_GREETING))[:_MAX_OPENING_TOKENS]
+
+
+def start(
+    plan: Plan, pair: Pair, opening: Sequence[int], *, streamed: bool
+) -> Pending[list[Check]]:
+    """Sets the pass up. A release in bfloat16 or float32 needs none, and gets no check."""
+    is_base_float16 = bool(pair.written.adapters) and loads_in_float16(plan.source.model)
+    if not (is_base_float16 or loads_in_float16(pair.written.model)):
+        return Pending((), list)
+    model = instantiate(pair.written, streamed=streamed, in_float16=True)
+    ids = token_ids(model, pair.text_ids, pair.tokens) if pair.tokens else None
+    inputs = main_inputs(model, None if ids is None else _opened(model, pair.written, opening, ids))
+
+    @functools.cache
+    def outcomes() -> dict[str, Outcome]:
+        return {"forward": watched_pass(model, "forward", inputs), **_towers(model)}
+
+    def result() -> list[Check]:
+        found = outcomes()
+        if module := next((each.overflow for each in found.values() if each.overflow), None):
+            raise overflows("The release", module, _MERGE_IT if is_base_float16 else USE_BFLOAT16)
+        largest = max(each.largest for each in found.values())
+        detail = (
+            f"transformers ran {' and '.join(found)} in float16; the largest value that a module "
+            f"returned is {largest:,.0f}, of at most {LARGEST:,}"
+        )
+        return [passed(NAME, detail)]
+
+    return Pending([outcomes], result)
+
+
+def _opened(
+    model: Any, release: Adapted, opening: Sequence[int], ids: torch.Tensor
+) -> torch.Tensor:
+    """Puts as much of the opening before the probe's ids as the model has positions for."""
+    known = [index for index in opening if index < (vocab_size(release.model) or 0)]
+    config = model.config.get_text_config(decoder=True)
+    if positions := getattr(config, "max_position_embeddings", None):
+        # RoBERTa and its kin spend their first two positions on padding.
+        known = known[: max(positions - 2 - ids.shape[1], 0)]
+    return torch.tensor([[*known, *ids[0].tolist()]])
+
+
+def _towers(model: Any) -> dict[str, Outcome]:
+    """Runs each image or audio tower that takes its probe."""
+    outcomes = {}
+    for method, arguments in tower_inputs(model):
+        try:
+            outcomes[method] = watched_pass(model, method, arguments)
+        except Error:
+            raise
+        except Exception:  # Towers differ too widely for our inputs to suit them all.
+            continue
+    return outcomes

@@ -1,0 +1,231 @@
+"""The checkpoint as stock transformers and PEFT read it, which makes the better reference.
+
+The plan's source has been through our loading, so a fault there is in the source and the release
+alike. This starts again from the input files. It takes from the plan only what no file says.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
+from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES, MODEL_FILES
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.keys import PEFT_PREFIX, has_lora, under
+from weightship.checks.reference_files import stored_tensors
+from weightship.errors import Error, TransientError, first_line
+from weightship.inference.building import instantiate
+from weightship.model.architecture import architecture_of, without_fsdp_class
+from weightship.model.assembly import dequantised
+from weightship.model.layout import layout_of
+from weightship.model.lora.adapter import Adapter
+from weightship.model.lora.loose import with_loose_tensors
+from weightship.model.lora.restating import restated
+from weightship.model.model import Json, Model
+from weightship.model.plan import Adapted, Plan
+from weightship.model.runtime import runtime_tensors
+from weightship.model.settings import with_config, with_trainer_settings
+from weightship.model.witnessed import with_base_as_trained
+from weightship.recipe.model import Lora
+from weightship.storage.files import File
+from weightship.storage.text import as_plain_utf8, json_file
+from weightship.tensors.lazy import stored_parts
+
+# Training sets these on the base's config, and saves no config with an adapter. Whoever loads it
+# with PEFT has to give them too, by `num_labels=`, `resize_token_embeddings` and the like.
+_INFERRED = (
+    "architectures vocab_size decoder_vocab_size num_labels id2label label2id problem_type "
+    "pad_token_id eos_token_id forced_eos_token_id"
+).split()
+
+
+class Unreadable(Exception):
+    """Why transformers and PEFT cannot load the checkpoint on their own."""
+
+
+@dataclass(frozen=True)
+class StockReading:
+    """What the libraries were given, and the running model that they made of it.
+
+    Attributes:
+        additions: What was applied on top of the files, each as a phrase for the report.
+    """
+
+    given: Adapted
+    module: Any
+    additions: tuple[str, ...]
+
+
+def stock_reading(plan: Plan, *, streamed: bool) -> StockReading:
+    """Raises Unreadable."""
+    additions: list[str] = []
+    try:
+        model = _model(plan, additions)
+        given = Adapted(model, tuple(_adapters(plan, model, additions)))
+        module = instantiate(given, streamed=streamed, read_settings=_as_peft_reads)
+    except (Unreadable, TransientError):
+        raise
+    except Error as error:
+        raise Unreadable(" ".join(str(error).split()[:30])) from error
+    except Exception as error:  # Whatever the libraries raise about files that they do not know.
+        raise Unreadable(f"transformers or PEFT fail on it: {first_line(error)}") from error
+    return StockReading(given, module, tuple(dict.fromkeys(additions)))
+
+
+def _model(plan: Plan, additions: list[str]) -> Model:
+    inputs, planned = plan.inputs, plan.source.model
+    holder = _holder_of_weights(inputs)
+    tensors = stored_tensors(holder)
+    if has_lora(tensors):
+        raise Unreadable(f"{holder.label} holds a model and its adapter in one state dict")
+    # Training may have saved a config beside its adapter.
+    found = filter(None, (inputs.base, inputs.checkpoint, *inputs.adapters))
+    config = [each.files[CONFIG] for each in found if CONFIG in each.files][-1]
+    files = {**planned.files, CONFIG: as_plain_utf8(config)}
+    model = replace(planned, label=holder.label, tensors=tensors, files=files)
+
+    if (plain := without_fsdp_class(model, [])) is not model:
+        model = plain
+        additions.append("the class's name without FSDP's prefix")
+    if holder is inputs.base:  # That config tells how training quantised it, not how it is stored.
+        stored_as = (holder.json(CONFIG) or {}).get("quantization_config")
+        model = model.patched(CONFIG, lambda each: each.update(quantization_config=stored_as))
+    model, scheme = dequantised(model)
+    if scheme:
+        additions.append(f"weightship's dequantisation from {scheme}")
+    if inputs.base or inputs.adapters:
+        model = _with_inferred_settings(model, planned, additions)
+    model = _with_given_settings(model, inputs, additions)
+    model = _with_room_for_adapters(model, planned, holder)
+    as_trained = with_base_as_trained(model, inputs, [])
+    if as_trained is not model:
+        additions.append("the quantisation that training applied")
+    return as_trained
+
+
+def _holder_of_weights(inputs: Inputs) -> Checkpoint:
+    checkpoint = inputs.checkpoint
+    assert checkpoint is not None
+    if inputs.settings.fill_missing_from_base:
+        raise Unreadable("fill_missing_from_base completes it")
+    if checkpoint.reward_bias is not None:
+        raise Unreadable("no class of transformers has its value head")
+    if checkpoint.origin.state_key:
+        raise Unreadable(f"its weights lie under the key `{checkpoint.origin.state_key}`")
+    holder = inputs.base if checkpoint.is_adapter_alone and inputs.base else checkpoint
+    if not _is_saved_as(holder, MODEL_FILES):
+        raise Unreadable(f"{holder.label} is not a folder that save_pretrained wrote")
+    return holder
+
+
+def _is_saved_as(found: Checkpoint, names: tuple[str, ...]) -> bool:
+    is_known = found.weights.format in ("safetensors", "torch")
+    return is_known and any(file.name.startswith(names) for file in found.weights.files)
+
+
+def _with_inferred_settings(model: Model, planned: Model, additions: list[str]) -> Model:
+    def adopt(config: Json, inferred: Json) -> None:
+        for key in _INFERRED:
+            if config.get(key) != inferred.get(key):
+                additions.append(f"the trained `{key}`")
+                config.pop(key, None)
+                config |= {key: inferred[key]} if key in inferred else {}
+        for key in config.keys() - _INFERRED:
+            if isinstance(config[key], dict) and isinstance(inferred.get(key), dict):
+                adopt(config[key], inferred[key])
+
+    return model.patched(CONFIG, lambda config: adopt(config, planned.json()))
+
+
+def _with_given_settings(model: Model, inputs: Inputs, additions: list[str]) -> Model:
+    recipe = inputs.settings
+    configured = with_config(model, recipe.config)
+    trained, _ = with_trainer_settings(configured, recipe, inputs)
+    if recipe.config:
+        additions.append("the recipe's `config`")
+    if trained is not configured:
+        additions.append("the trainer's arguments")
+    return with_config(trained, recipe.config)
+
+
+def _with_room_for_adapters(model: Model, planned: Model, holder: Checkpoint) -> Model:
+    """Stands in for a head or an embedding that only an adapter has in the trained size.
+
+    PEFT then loads the adapter's over it. transformers would make it up, whole and in memory, as
+    it would every tensor that it does not find; so such a model is not even tried.
+    """
+    architecture = architecture_of(model)
+    layout = layout_of(architecture, model.tensors)
+    fitting = {name for name, shape in layout.shapes.items() if shape == architecture.shapes[name]}
+    tied = {name for group in architecture.ties if fitting.intersection(group) for name in group}
+    lacking = architecture.shapes.keys() - fitting - (tied - layout.shapes.keys())
+    lacking = {name for name in lacking if not architecture.may_be_missing(name)}
+    if not lacking:
+        return model
+    trained = runtime_tensors(planned)
+    for name in sorted(lacking):
+        if name not in trained or stored_parts(trained[name])[0].file in holder.weights.files:
+            raise Unreadable(f"transformers does not find {name} in {holder.label}")
+    replaced = {source for name in lacking for source in layout.sources.get(name, ())}
+    kept = {name: tensor for name, tensor in model.tensors.items() if name not in replaced}
+    return replace(model, tensors=kept | {name: trained[name] for name in sorted(lacking)})
+
+
+def _adapters(plan: Plan, model: Model, additions: list[str]) -> Iterator[Adapter]:
+    inputs, recipe = plan.inputs, plan.inputs.settings
+    assert inputs.checkpoint is not None
+    own = [(inputs.checkpoint, inputs.adapter_config, 1.0)]
+    further = [
+        (found, found.files.get(ADAPTER_CONFIG), listed.weight)
+        for found, listed in zip(inputs.adapters, recipe.lora.adapters, strict=True)
+    ]
+    for found, file, weight in [*(own if inputs.checkpoint.is_adapter_alone else ()), *further]:
+        if file is None or not _is_saved_as(found, ADAPTER_FILES):
+            raise Unreadable(f"{found.label} is not a folder that PEFT wrote")
+        tensors = stored_tensors(found)
+        if not all(name.startswith(PEFT_PREFIX) for name in tensors):
+            raise Unreadable(f"the tensors of {found.label} are not named as PEFT saves them")
+        settings = _adapter_settings(file, recipe.lora, additions)
+        adapter = Adapter(found.label, settings, under(PEFT_PREFIX, tensors), weight)
+        if (present := restated(adapter, model, recipe.lora, [])) is not adapter:
+            adapter = present
+            additions.append("the adapter's modules as the model has them today")
+        additions += [f"the layers in `{path}`" for path in found.loose]
+        if weight != 1:
+            additions.append("the recipe's weights of the adapters")
+        yield with_loose_tensors(recipe, found, adapter, model)
+
+
+def _adapter_settings(file: File, lora: Lora, additions: list[str]) -> Json:
+    from peft import PeftConfig
+
+    with tempfile.TemporaryDirectory(prefix="weightship-") as folder:
+        settings = PeftConfig.from_json_file(_unpacked(as_plain_utf8(file), folder))
+    if lora.alpha and not settings.get("lora_alpha"):
+        settings["lora_alpha"] = lora.alpha
+        additions.append("the recipe's `lora.alpha`")
+    for key, given in (("alpha_pattern", lora.alpha_pattern), ("rank_pattern", lora.rank_pattern)):
+        if given and given == settings.get(key):  # The same entries, in the order of training.
+            settings[key] = {pattern: settings[key][pattern] for pattern in given}
+            additions.append(f"the recipe's order of `{key}`")
+    return settings
+
+
+def _as_peft_reads(adapter: Adapter) -> Any:
+    from peft import PeftConfig
+
+    with tempfile.TemporaryDirectory(prefix="weightship-") as folder:
+        _unpacked(json_file(ADAPTER_CONFIG, dict(adapter.config)), folder)
+        config = PeftConfig.from_pretrained(folder)
+    # Other initialisations would rewrite a base that is already as training saw it.
+    config.init_lora_weights, config.inference_mode = True, True
+    return config
+
+
+def _unpacked(adapter_config: File, folder: str) -> str:
+    path = Path(folder, ADAPTER_CONFIG)
+    path.write_bytes(adapter_config.read())
+    return str(path)

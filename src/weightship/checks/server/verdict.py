@@ -1,0 +1,143 @@
+"""Whether a server's replies are a release's, and not its base's or an earlier release's."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from weightship.checks.server.client import Reply
+from weightship.checks.server.evidence import Behaviour, Observed, behaviours, observed
+from weightship.checks.server.findings import Finding, Status
+from weightship.release.answers import BASE, SAVED, STOP, Answers, Question
+
+# Distances, which are about a KL. Another runtime's arithmetic stays under the first.
+SAME = 0.02
+# No quantisation that is in use goes this far.
+OTHER = 0.5
+# As near as the F16 file is proven to be. No other weights are, so no comparison is needed.
+EXACT = 1e-4
+# Two models are told apart where they differ by this many times the server's own distance.
+_CLEAR = 4
+_ROUNDING = 1e-5
+_DATE_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Rival:
+    """A model that the server may be running by mistake.
+
+    Attributes:
+        models: Its SAVED model and its files. Empty where its answers are not known.
+        must_be_ruled_out: Otherwise it is named only if the server is found to run it.
+    """
+
+    label: str
+    models: Mapping[str, Behaviour]
+    must_be_ruled_out: bool = True
+
+
+def own_models(answers: Answers) -> dict[str, Behaviour]:
+    return {label: model for label, model in behaviours(answers).items() if label != BASE}
+
+
+def ends(question: Question) -> bool:
+    """Whether every model of the release is sure to stop after the recorded reply."""
+    own = [odds[-1] for label, odds in question.odds.items() if odds and label != BASE]
+    return all(odds.get(STOP, 0) > 0.9 for odds in own)
+
+
+def judge(answers: Answers, replies: Sequence[Reply], rivals: Sequence[Rival]) -> Iterator[Finding]:
+    seen, own = observed(answers, replies), own_models(answers)
+    yield _prompts(answers, replies)
+    has_odds = bool(seen.odds.keys() & own[SAVED].keys())
+    yield _by_odds(seen, own) if has_odds else _by_greedy_answers(seen, own, bool(rivals))
+    yield from _stops(answers, replies)
+    for rival in rivals:
+        status, detail = (_apart_by_odds if has_odds else _apart_by_answers)(seen, own, rival)
+        if rival.must_be_ruled_out or status == "failed":
+            yield Finding(f"server is not {rival.label}", status, detail)
+
+
+def _prompts(answers: Answers, replies: Sequence[Reply]) -> Finding:
+    name = "server prompts"
+    expected = [question.prompt_tokens for question in answers.questions]
+    found = [reply.prompt_tokens or 0 for reply in replies]
+    if not all(found):
+        return Finding(name, "not run", "the server does not count a prompt's tokens")
+    off = max(abs(one - other) for one, other in zip(expected, found, strict=True))
+    if off > _DATE_TOKENS * answers.is_dated:
+        why = "its chat template, system prompt or tokenizer is another"
+        return Finding(name, "failed", f"they have {found} tokens, not {expected}: {why}")
+    return Finding(name, "passed", f"they have {found} tokens, and {expected} in transformers")
+
+
+def _by_odds(seen: Observed, own: Mapping[str, Behaviour]) -> Finding:
+    places = seen.odds.keys() & own[SAVED].keys()
+    distance, label = seen.nearest(own, places)
+    model = own[label]
+    agreed = sum(_top(model[place]) in (seen.chosen[place], STOP) for place in places)
+    detail = (
+        f"log-probabilities are {distance:.2g} from those of {label} (bound {SAME}); its greedy "
+        f"answers agree at {agreed} of {len(places)} tokens"
+    )
+    if SAME < distance <= OTHER:
+        why = "it may run another model, or a quantisation that the release does not have"
+        return Finding("server answers", "cannot tell", f"{detail}: {why}")
+    return Finding("server answers", "passed" if distance <= SAME else "failed", detail)
+
+
+def _by_greedy_answers(seen: Observed, own: Mapping[str, Behaviour], has_rival: bool) -> Finding:
+    name, given = "server answers", "it gives no log-probabilities"
+    if seen.rules_out(own):
+        return Finding(name, "failed", f"{given}, and chose a token that the release would not")
+    if has_rival and any(map(seen.is_likely_for, own.values())):
+        return Finding(name, "passed", f"{given}; its greedy answers are the release's")
+    return Finding(name, "cannot tell", f"{given}, and its greedy answers do not decide")
+
+
+def _stops(answers: Answers, replies: Sequence[Reply]) -> Iterator[Finding]:
+    for question, reply in zip(answers.questions, replies, strict=True):
+        length = len(question.reply)
+        if length and ends(question) and reply.tokens[:length] == question.reply:
+            # A server may count the stop token as one of the reply's.
+            if reply.has_stopped and len(reply.tokens) <= length + 1:
+                yield Finding("server stops", "passed", "its answer ends where the release's does")
+            else:
+                yield Finding("server stops", "failed", "it goes on where the release stops")
+
+
+def _apart_by_odds(
+    seen: Observed, own: Mapping[str, Behaviour], rival: Rival
+) -> tuple[Status, str]:
+    places = seen.odds.keys() & own[SAVED].keys()
+    shared = places.intersection(*rival.models.values()) if SAVED in rival.models else set()
+    if not shared:
+        if seen.nearest(own, places)[0] <= EXACT:
+            return "passed", f"it is within {EXACT:g} of the release, as only the same weights are"
+        return "cannot tell", f"the answers of {rival.label} are not on record here"
+    ours, theirs = seen.nearest(own, shared)[0], seen.nearest(rival.models, shared)[0]
+    # Not `theirs` alone: a quantised base is far from its own record, and may be near ours.
+    gap = seen.distance(own[SAVED], rival.models[SAVED], shared)
+    detail = (
+        f"it is {ours:.2g} from the release and {theirs:.2g} from {rival.label}, which are "
+        f"{gap:.2g} apart"
+    )
+    if ours > _CLEAR * theirs + _ROUNDING:
+        return "failed", detail
+    is_clear = gap > _CLEAR * ours + _ROUNDING and theirs > 2 * ours
+    return "passed" if is_clear else "cannot tell", detail
+
+
+def _apart_by_answers(
+    seen: Observed, own: Mapping[str, Behaviour], rival: Rival
+) -> tuple[Status, str]:
+    if not rival.models:
+        return "cannot tell", f"the answers of {rival.label} are not on record here"
+    if seen.rules_out(own):
+        if any(map(seen.is_likely_for, rival.models.values())):
+            return "failed", f"its greedy answers are those of {rival.label}"
+    elif seen.rules_out(rival.models):
+        return "passed", f"it chose a token that {rival.label} would not"
+    return "cannot tell", "its greedy answers do not tell the two apart"
+
+
+def _top(odds: Mapping[str, float]) -> str:
+    return max(odds, key=odds.__getitem__)

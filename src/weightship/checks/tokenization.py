@@ -1,0 +1,178 @@
+"""Whether the released tokenizer, loaded as a user would load it, treats text as training's did."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from weightship.checkpoints.files.known_names import CONFIG
+from weightship.checks.probes import BUILT_IN_TEXT_TOKENS, TEXTS
+from weightship.client.witness.text import rendered_chat
+from weightship.errors import CheckFailed, first_line, listed
+from weightship.model.compat.tokenizer_config import is_saved_by_5, without_private_settings
+from weightship.model.files import TOKENIZER_CONFIG
+from weightship.model.libraries import explained, quietly
+from weightship.model.model import Model
+from weightship.model.plan import Plan
+from weightship.model.vocab_size import vocab_size
+from weightship.model.vocabulary.tokenizer import has_tokenizer, load_tokenizer, tokenizer_files
+from weightship.progress import counted
+from weightship.release.manifest import Check, not_run, passed
+
+NAME = "tokenization"
+_REPLACEABLE = ("eos_token", "pad_token")
+_SIDES = ("padding_side", "truncation_side")
+_ADDED_TOKENS_PROBED = 200
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    """The check, and what the models' checks need of it.
+
+    Attributes:
+        ids: Of the probe texts.
+        tokens: How many ids the source knows.
+        source: Its tokenizer, or None if it has none. Likewise `release`.
+    """
+
+    check: Check
+    ids: list[int]
+    tokens: int
+    source: Any = None
+    release: Any = None
+
+
+def check(plan: Plan, written: Model, folder: Path, prompts: Sequence[str]) -> Tokenized:
+    """`written` has the files that lie in `folder`."""
+    rows, texts = vocab_size(plan.source.model) or 0, prompts or TEXTS
+    if not has_tokenizer(plan.source.model):
+        return Tokenized(not_run(NAME, "the model has no tokenizer"), [], rows)
+    # transformers 5 would take a `use_auth_token` for a special token.
+    trained = without_private_settings(plan.source.model)
+    if plan.release.adapters and is_saved_by_5(trained):
+        # It names its own class, which the base's config.json might overrule.
+        trained = replace(trained, files={n: f for n, f in trained.files.items() if n != CONFIG})
+    try:
+        release = load_as_user(folder, written.trust_remote_code)
+    except Exception as error:
+        load_tokenizer(trained)  # If that fails too, the input is at fault.
+        raise CheckFailed(
+            f"transformers cannot load the release's tokenizer: {first_line(error)}"
+        ) from error
+    is_same = not plan.release.adapters and _deciding(trained) == _deciding(written)
+    source = release if is_same else load_tokenizer(trained)
+
+    before, planned = (each.json(TOKENIZER_CONFIG) for each in (trained, plan.release.model))
+    replaced = {
+        role: token
+        for role in _REPLACEABLE
+        if isinstance(token := planned.get(role), str) and token != before.get(role)
+    }
+    with explained(f"The tokenizer of {trained.label} fails", "Check its tokenizer_config.json."):
+        chat = plan.inputs.chat_template is None
+        found = _compare(source, release, texts, replaced, chat=chat)
+        ids = [index for text in texts for index in source.encode(text, add_special_tokens=False)]
+    ids = ids if prompts else ids[:BUILT_IN_TEXT_TOKENS]
+    return Tokenized(found, ids, min(rows, len(source)), source, release)
+
+
+def load_as_user(folder: Path, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    with quietly():
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def _deciding(model: Model) -> object:
+    return tokenizer_files(model), [model.json().get(k) for k in ("model_type", "tokenizer_class")]
+
+
+def _compare(
+    source: Any, release: Any, texts: Sequence[str], replaced: dict[str, str], *, chat: bool
+) -> Check:
+    """`replaced` has the roles that the recipe gave other tokens; `chat` is false if it gave
+    another template."""
+    faults = [*_setting_faults(source, release, replaced), *_id_faults(source, release)]
+    rendered = _render(source, source) if chat else None
+    if rendered:
+        if _render(release, source) != rendered:
+            faults.append("the chat template renders differently")
+        texts = (*texts, rendered)
+    # A text that holds a new token is meant to change.
+    new = release.get_added_vocab().keys() - source.get_added_vocab().keys()
+    new |= {token for role, token in replaced.items() if token != getattr(source, role)}
+
+    def without_new(texts: Sequence[str]) -> list[str]:
+        return [text for text in texts if not any(token in text for token in new)]
+
+    kept = without_new(texts)
+    added = without_new(list(source.get_added_vocab())[-_ADDED_TOKENS_PROBED:])
+    for text in (*kept, *without_new([" ".join(added)])):
+        faults += _text_faults(source, release, text)
+    if faults:
+        raise CheckFailed(f"The release does not tokenize like its source:{listed(faults)}")
+    with_chat = ", a rendered chat among them," if rendered in kept else ""
+    return passed(
+        NAME,
+        f"{len(kept)} texts{with_chat} give the same ids as before, alone and in pairs, with and "
+        "without special tokens, and decode the same",
+    )
+
+
+def _setting_faults(source: Any, release: Any, replaced: dict[str, str]) -> Iterator[str]:
+    expected = source.special_tokens_map | {side: getattr(source, side) for side in _SIDES}
+    found = release.special_tokens_map | {side: getattr(release, side) for side in _SIDES}
+    for key in sorted(expected.keys() | found.keys()):
+        if (wanted := replaced.get(key, expected.get(key))) != found.get(key):
+            yield f"{key} is {found.get(key)!r}, not {wanted!r}"
+
+
+def _id_faults(source: Any, release: Any) -> Iterator[str]:
+    if source is not release:
+        ids = release.get_vocab()
+        if moved := [token for token, i in source.get_vocab().items() if ids.get(token) != i]:
+            yield f"{counted(len(moved), 'token')} have lost their ids, such as {min(moved)!r}"
+
+
+def _text_faults(source: Any, release: Any, text: str) -> Iterator[str]:
+    ids = source.encode(text, add_special_tokens=False)
+    uses: dict[str, Callable[[Any], object]] = {
+        "": lambda each: each.encode(text, add_special_tokens=False),
+        " with special tokens": lambda each: each.encode(text),
+        " as a pair": lambda each: dict(each(text, text)),
+        " decoded": lambda each: each.decode(ids),
+        " decoded without special tokens": lambda each: each.decode(ids, skip_special_tokens=True),
+    }
+    for how, use in uses.items():
+        before, after = (_outcome(use, each) for each in (source, release))
+        if before != after and _with_eos(before, source, release) != after:
+            yield f"{text[:40]!r}{how} was {_ends(before)}, and is now {_ends(after)}"
+            return
+
+
+def _outcome(use: Callable[[Any], object], tokenizer: Any) -> object:
+    try:
+        return use(tokenizer)
+    except Exception as error:  # Not every tokenizer takes pairs.
+        return type(error).__name__
+
+
+def _with_eos(outcome: object, source: Any, release: Any) -> object:
+    """Some classes end a text with whichever token is the EOS, which the recipe may replace."""
+    if isinstance(outcome, dict):
+        return outcome | {"input_ids": _with_eos(outcome["input_ids"], source, release)}
+    if isinstance(outcome, list):
+        old, new = source.eos_token_id, release.eos_token_id
+        return [new if index == old else index for index in outcome]
+    return outcome
+
+
+def _ends(outcome: object) -> str:
+    text = repr(outcome)
+    return text if len(text) < 90 else f"{text[:55]} ... {text[-25:]}"
+
+
+def _render(tokenizer: Any, roles: Any) -> str | None:
+    """With the source's EOS and padding, since the recipe may change those on purpose."""
+    tokens = {role: getattr(roles, role) for role in _REPLACEABLE}
+    return rendered_chat(tokenizer, **tokens)

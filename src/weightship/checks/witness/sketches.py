@@ -1,0 +1,171 @@
+"""Compares a weight with the witness's sketch of it, in which every row counts."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from weightship.checkpoints.witness import WeightSample
+from weightship.client.witness.file import SUMS_PER_GROUP
+from weightship.client.witness.sketch import (
+    RowSums,
+    Sketch,
+    row_sums,
+    row_sums_by_tile,
+    rows_per_tile,
+    sketch_of,
+)
+from weightship.client.witness.weights import Weight
+from weightship.inference.on_disk import before_reading, source_of
+from weightship.model.layout import Part
+from weightship.tensors.dtypes import torch_dtype
+from weightship.tensors.lazy import Tensor
+from weightship.tensors.views import is_contiguous
+
+# The bound on a group's sums, in steps of the float type, times the norm of the group's elements.
+# Two roundings of every element give sums with a standard deviation of 0.17 such steps.
+_STEPS = 1.25
+_FINEST_STEP = 2.0**-14  # Kernels add in different orders, and a GPU truncates as it adds.
+_UPDATE_STEP = 2.0**-10  # A GPU may have measured an update with 10 bits.
+_QUANTISED_STEP = 2.0**-6  # Kernels differ in how they round the scale of a block.
+_SMALLEST_FLOAT16 = 2.0**-24
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """The group of rows that is furthest from its sketch.
+
+    Attributes:
+        rows: Which they are, in words.
+        share: Their difference as a share of its bound. Above 1 is a fault.
+        groups: How many groups of the weight are beyond their bounds.
+    """
+
+    rows: str
+    share: float
+    groups: int
+
+
+class Sketcher:
+    """Sketches a model's weights as a witness has sketched its own, and each only once.
+
+    Args:
+        weights: The model's, by name.
+        parts: For a witness's tensor that the model has fused with others, where it lies.
+        new_rows: For each weight to which the recipe gave rows for new tokens: their axis, and
+            the weight as it was before.
+        tokens: The first of those rows.
+    """
+
+    def __init__(
+        self,
+        weights: Mapping[str, Weight],
+        parts: Mapping[str, Part],
+        new_rows: Mapping[str, tuple[int, Weight]],
+        tokens: int,
+    ) -> None:
+        self._weights, self._parts, self._new_rows, self._tokens = weights, parts, new_rows, tokens
+        self._sketches: dict[str, Sketch | None] = {}
+        self._recent: dict[str, RowSums] = {}
+
+    def sketch(self, sample: WeightSample, name: str) -> Sketch | None:
+        """Returns None if the witness has no sketch, or the weight's rows cannot be found."""
+        if sample.sketch and sample.name not in self._sketches:
+            rows = self._rows(sample, name)
+            self._sketches[sample.name] = sketch_of(rows, sample.sketch.group) if rows else None
+        return self._sketches.get(sample.name)
+
+    def unsketched(self) -> set[str]:
+        return {name for name, sketch in self._sketches.items() if sketch is None}
+
+    def row_length(self, sample: WeightSample, name: str) -> int:
+        if sample.name in self._parts or self._new_rows.get(name, (0,))[0]:
+            return sample.shape[-1] if len(sample.shape) > 1 else 1
+        return self._weights[name].row_length
+
+    def _rows(self, sample: WeightSample, name: str) -> RowSums | None:
+        weight, width = self._weights[name], self.row_length(sample, name)
+        height = math.prod(sample.shape) // width
+        if part := self._parts.get(sample.name):
+            if width == weight.row_length and is_contiguous(part.shape, part.strides):
+                first = part.offset // width
+                return self._row_sums(name)[first : first + height]
+            if weight.update:
+                return None
+            values = weight.matrix().contiguous().as_strided(part.shape, part.strides, part.offset)
+            return row_sums(values.reshape(-1, width))
+        if name not in self._new_rows:
+            return self._row_sums(name)
+        axis, before = self._new_rows[name]
+        if axis:  # Such as BART's bias of the logits, which is one row.
+            return _streamed_row_sums(before) if before.shape == sample.shape else None
+        # The witness's groups may hold spare rows, which have now been given to tokens.
+        return self._row_sums(name).followed_by(_streamed_row_sums(before), self._tokens)[:height]
+
+    def _row_sums(self, name: str) -> RowSums:
+        """Keeps the last two: where the witness has each expert apart, two stacks take turns."""
+        if name not in self._recent:
+            kept = list(self._recent.items())[-1:]
+            self._recent = dict([*kept, (name, _streamed_row_sums(self._weights[name]))])
+        return self._recent[name]
+
+
+def _streamed_row_sums(weight: Weight) -> RowSums:
+    """Reads a weight that lies on disk tile by tile, unless transformers has rearranged it."""
+    source = None if weight.is_input_first else source_of(weight.values())
+    width = weight.row_length
+    tiles = _tiles_on_disk(source, width) if source else weight.matrix().split(rows_per_tile(width))
+    return weight.with_update(row_sums_by_tile(tiles, (math.prod(weight.shape) // width, width)))
+
+
+def _tiles_on_disk(source: Tensor, width: int) -> Iterator[torch.Tensor]:
+    if take_turn := before_reading.get(None):
+        take_turn(source)
+    read, step = source.reader(), rows_per_tile(width) * width
+    for start in range(0, source.numel, step):
+        yield read(start, min(start + step, source.numel)).view(-1, width)
+
+
+def mismatch(
+    sample: WeightSample, found: Sketch, width: int, *, rounding: float, is_quantised: bool
+) -> Mismatch:
+    """Finds the worst group. `found` has rows of `width` elements, in the witness's groups.
+
+    `rounding` is the step of the coarsest float type that the sampled elements went through, or
+    zero if they are equal.
+    """
+    assert sample.sketch is not None
+    if len(sample.sketch.squares) != len(found.squares):
+        return Mismatch("its rows, which the witness counts otherwise,", math.inf, 1)
+    expected = torch.as_tensor(sample.sketch.sums).view(-1, SUMS_PER_GROUP).double()
+    norms = torch.stack([torch.as_tensor(sample.sketch.squares), found.squares]).double().sqrt()
+    height = math.prod(sample.shape) // width
+    root_count = math.sqrt(min(found.group, height) * width)
+
+    step, norm = max(rounding, _FINEST_STEP), norms.amax(0)
+    precisions = {torch_dtype(sample.sketch.precision), found.precision}
+    if len(precisions) > 1:  # Rows that no sample lies in were rounded.
+        step = max(step, *(torch.finfo(dtype).eps for dtype in precisions))
+    if sample.update is not None:
+        step = max(step, _UPDATE_STEP)
+        norm = norm + root_count * torch.as_tensor(sample.update).double().square().mean().sqrt()
+    if is_quantised:  # An element that lies between two entries of the table may go either way.
+        step = max(step, _QUANTISED_STEP) + 1 / root_count
+    bounds = _STEPS * step * norm + _SMALLEST_FLOAT16 * root_count
+    shares = (found.sums - expected).square().mean(1).sqrt() / bounds
+    # A stored mask holds infinities. They must be in the same groups, of which no more can be said.
+    is_finite = norms.isfinite()
+    shares = shares.nan_to_num(math.inf, math.inf).where(is_finite.all(0), math.inf)
+    shares = shares.where(is_finite.any(0), 0.0)
+
+    first = int(shares.argmax()) * found.group
+    rows = _rows_in_words(sample.shape, height, first, min(first + found.group, height) - 1)
+    return Mismatch(rows, float(shares.max()), int((shares > 1).sum()))
+
+
+def _rows_in_words(shape: tuple[int, ...], height: int, first: int, last: int) -> str:
+    noun = "row" if len(shape) > 1 else "element"
+    if len(shape) > 2 and height != shape[0]:  # A stack of matrices, such as a layer's experts.
+        noun, first, last = "matrix", first * shape[0] // height, last * shape[0] // height
+    return f"{noun} {first}" if first == last else f"{noun} {first} to {noun} {last}"

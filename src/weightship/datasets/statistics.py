@@ -1,0 +1,220 @@
+"""A dataset's figures, gathered in memory that does not grow with it."""
+
+import bisect
+import itertools
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any
+
+from weightship.datasets.conversations import BadRecord, read_conversations
+from weightship.datasets.counting import TokenCounter
+from weightship.datasets.lengths import Lengths, measure_records
+from weightship.errors import InputError, listed
+from weightship.storage.files import File
+
+MAX_BINS = 12
+PERCENTILES = (50, 90, 95, 99)
+MAX_LISTED_RECORDS = 100
+MAX_LISTED_FIELDS = 100
+_PROGRESS_SECONDS = 10
+
+# The columns of the row for each record, with their Arrow types.
+COLUMNS = {
+    "record": "int64",
+    "turns": "int64",
+    "tokens": "int64",
+    "prompt_tokens": "int64",
+    "response_tokens": "int64",
+    "chosen_tokens": "int64",
+    "rejected_tokens": "int64",
+    "templated_tokens": "int64",
+    "bad": "string",
+    "oddities": "list<string>",
+}
+
+log = logging.getLogger(__name__)
+
+
+def measure(
+    file: File,
+    tokenizer: Any,
+    *,
+    max_length: int | None = None,
+    chat_template: bool = True,
+    added_tokens: Collection[str] = (),
+    add_row: Callable[[dict[str, Any]], object] | None = None,
+) -> dict[str, Any]:
+    """The figures, as plain data.
+
+    Args:
+        chat_template: Also measure under the tokenizer's chat template, if it has one.
+        added_tokens: Tokens whose uses in the records' text are counted.
+        add_row: Is given the COLUMNS of each record.
+    """
+    counter, tally = TokenCounter(tokenizer), _Tally()
+    templating = tokenizer if chat_template and tokenizer.chat_template else None
+    records = read_conversations(file)
+    reported = time.monotonic()
+    for record in measure_records(records, counter, templating, with_uses=bool(added_tokens)):
+        tally.add(record)
+        if add_row:
+            add_row(_row(record))
+        if time.monotonic() > reported + _PROGRESS_SECONDS:
+            reported = time.monotonic()
+            log.info("Measured up to record %s", f"{record.number:,}")
+    file.check_unchanged()
+    figures = tally.figures(max_length)
+    if not figures["tokens"]:
+        raise _no_tokens(file, figures)
+    vocabulary = tokenizer.get_vocab() if added_tokens else {}
+    uses = {token: counter.uses[vocabulary.get(token, -1)] for token in added_tokens}
+    return {"dataset": file.label, **figures, "added_tokens": uses}
+
+
+def _no_tokens(file: File, figures: dict[str, Any]) -> InputError:
+    findings = (*figures["bad_records"], *figures["oddities"])
+    seen = [f"{found['kind']}: {found['example']}".rstrip(": ") for found in findings]
+    seen += [f"text in a field that is not counted: {name}" for name in figures["uncounted_fields"]]
+    return InputError(
+        f"{file.label} has no tokens in any of its {figures['sequences']:,} usable records."
+        f"{listed(seen)}\nA turn's text belongs in `content` or `value`, as a string or as parts "
+        'such as {"type": "text", "text": "..."}.'
+    )
+
+
+class _Tally:
+    def __init__(self) -> None:
+        # How often each length occurs: exact percentiles, with no list of all lengths.
+        self._lengths: dict[str, Counter[int]] = {
+            kind: Counter()
+            for kind in ("sequence", "prompt", "response", "templated", "chosen", "rejected")
+        }
+        self._tokens = self._turns = 0
+        self._uncounted: Counter[str] = Counter()
+        self._bad: dict[str, dict[str, Any]] = {}
+        self._odd: dict[str, dict[str, Any]] = {}
+
+    def add(self, record: Lengths | BadRecord) -> None:
+        if isinstance(record, BadRecord):
+            _note(self._bad, record.kind, record.detail, record.number)
+            return
+        self._tokens += record.tokens
+        self._turns += record.turns
+        self._lengths["sequence"][record.length] += 1
+        self._lengths["prompt"].update(record.prompts)
+        self._lengths["response"].update(record.responses)
+        if record.templated is not None:
+            self._lengths["templated"][record.templated] += 1
+        for kind, size in zip(("chosen", "rejected"), record.answers or (), strict=False):
+            self._lengths[kind][size] += 1
+        for name in sorted(record.uncounted):
+            if name in self._uncounted or len(self._uncounted) < MAX_LISTED_FIELDS:
+                self._uncounted[name] += 1
+        for kind, detail in record.oddities.items():
+            _note(self._odd, kind, detail, record.number)
+
+    def figures(self, max_length: int | None) -> dict[str, Any]:
+        sequences, prompts, responses, templated, chosen, _ = self._lengths.values()
+        edges = _bin_edges(sequences + templated)
+        return {
+            "sequences": sequences.total(),
+            "pairs": chosen.total(),
+            "tokens": self._tokens,
+            "avg_turns": self._turns / sequences.total(),
+            "avg_prompt_tokens": _mean(prompts),
+            "avg_response_tokens": _mean(responses),
+            "histogram": _histogram(sequences, edges),
+            "templated_histogram": _histogram(templated, edges) if templated else None,
+            "lengths": {kind: _spread(found) for kind, found in self._lengths.items() if found},
+            "max_length": max_length,
+            "cut_off": {
+                kind: _cut_off(self._lengths[kind], max_length)
+                for kind in ("sequence", "templated")
+                if max_length and self._lengths[kind]
+            },
+            "bad_records": list(self._bad.values()),
+            "oddities": list(self._odd.values()),
+            "uncounted_fields": {_printable(name): n for name, n in self._uncounted.items()},
+        }
+
+
+def _note(findings: dict[str, dict[str, Any]], kind: str, detail: str, number: int) -> None:
+    if kind not in findings:
+        findings[kind] = {"kind": kind, "count": 0, "records": [], "example": _printable(detail)}
+    findings[kind]["count"] += 1
+    if findings[kind]["count"] <= MAX_LISTED_RECORDS:
+        findings[kind]["records"].append(number)
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _row(record: Lengths | BadRecord) -> dict[str, Any]:
+    if isinstance(record, BadRecord):
+        return {"record": record.number, "bad": record.kind}
+    chosen, rejected = record.answers or (None, None)
+    return {
+        "record": record.number,
+        "turns": record.turns,
+        "tokens": record.tokens,
+        "prompt_tokens": sum(record.prompts),
+        "response_tokens": sum(record.responses),
+        "chosen_tokens": chosen,
+        "rejected_tokens": rejected,
+        "templated_tokens": record.templated,
+        "oddities": list(record.oddities),
+    }
+
+
+def _sum(lengths: Counter[int]) -> int:
+    return sum(length * count for length, count in lengths.items())
+
+
+def _mean(lengths: Counter[int]) -> float:
+    return _sum(lengths) / max(lengths.total(), 1)
+
+
+def _spread(lengths: Counter[int]) -> dict[str, Any]:
+    """Percentiles are by nearest rank, so each is a length that occurs."""
+    ordered = sorted(lengths)
+    ranks = list(itertools.accumulate(lengths[length] for length in ordered))
+    return {
+        "count": ranks[-1],
+        "tokens": _sum(lengths),
+        "mean": _mean(lengths),
+        "min": ordered[0],
+        **{f"p{p}": ordered[bisect.bisect_left(ranks, ranks[-1] * p / 100)] for p in PERCENTILES},
+        "max": ordered[-1],
+    }
+
+
+def _bin_edges(lengths: Counter[int]) -> range:
+    """Round steps that reach the 99th percentile, so that one huge record squeezes no bars."""
+    spread = _spread(lengths)
+    for step in (unit * 10**power for power in itertools.count() for unit in (1, 2, 5)):
+        edges = range(spread["min"] // step * step, (spread["p99"] // step + 1) * step + 1, step)
+        if len(edges) <= MAX_BINS + 1:
+            break
+    return edges
+
+
+def _histogram(lengths: Counter[int], edges: range) -> list[dict[str, int | None]]:
+    """As in numpy, a bin holds its lower edge, and the last closed bin its upper edge too."""
+    counts = [0] * len(edges)
+    for length, count in lengths.items():
+        counts[bisect.bisect_right(edges, length) - 1 - (length == edges[-1])] += count
+    bins = zip(edges, (*edges[1:], None), counts, strict=True)
+    return [{"from": low, "to": high, "count": count} for low, high, count in bins]
+
+
+def _cut_off(lengths: Counter[int], max_length: int) -> dict[str, float]:
+    lost = Counter({n - max_length: count for n, count in lengths.items() if n > max_length})
+    return {
+        "sequences": lost.total(),
+        "share_of_sequences": lost.total() / lengths.total(),
+        "tokens": _sum(lost),
+        "share_of_tokens": _sum(lost) / max(_sum(lengths), 1),
+    }

@@ -1,0 +1,1 @@
+"""The scores that the gate can take of a model."""

@@ -1,0 +1,317 @@
+"""A language model's loss on the responses, its chance of stopping, and its sample answers."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from weightship.chat_templates import TemplateOverLimit, render_chat
+from weightship.datasets.messages import RESPONSE, USER
+from weightship.errors import CheckFailed, first_line
+from weightship.evaluation.batches import batches, context_length, with_progress
+from weightship.evaluation.heldout import Unfit, as_dialogue, examples
+from weightship.evaluation.pairing import (
+    BITS_PER_BYTE,
+    CLOSED_BY_A_STOP,
+    LOSS,
+    LOST_BYTES,
+    STOPPING,
+    bits_of,
+)
+from weightship.evaluation.passages import (
+    Passage,
+    Rendering,
+    Response,
+    lost_bytes,
+    rendering_of,
+    spoken,
+)
+from weightship.evaluation.stopping import Ending, never_stops, stop_ids
+from weightship.model.model import Model
+from weightship.model.vocabulary.tokenizer import load_tokenizer
+from weightship.recipe.evaluation import Evaluate
+from weightship.release.evaluation import Direction
+from weightship.release.scores import Score, Scorecard
+from weightship.storage.files import File
+
+PROMPTS = (
+    "In one sentence, why is the sky blue?",
+    "Suggest a name for a bakery by the sea.",
+    "What is 17 times 6?",
+)
+ANSWER_TOKENS = 64
+ANSWER_SECONDS = 15  # A streamed model is read anew for every token.
+MAX_LOGITS = 1 << 24
+
+read = as_dialogue
+
+
+@dataclass
+class Tally:
+    """What is added up over one record.
+
+    Attributes:
+        size: The bytes of the scored text.
+        lost: Those of them that the tokenizer does not give back.
+        responses: How many end where the model should stop.
+        stops: The sum of their chances that `generate` stops there.
+        closed: How many of them the template closes with a stop.
+    """
+
+    nats: float = 0.0
+    tokens: int = 0
+    size: int = 0
+    lost: int = 0
+    responses: int = 0
+    stops: float = 0.0
+    closed: int = 0
+
+    def add(self, ending: Ending) -> None:
+        self.responses += 1
+        self.stops += ending.chance
+        self.closed += ending.is_closed_by_a_stop
+
+
+def score(module: Any, model: Model, dataset: File, settings: Evaluate) -> Scorecard:
+    tokenizer, length = load_tokenizer(model), context_length(module, settings.max_length)
+    records = list(examples(dataset, read))
+    hidden: tuple[int, ...] = ()
+    if module.config.is_encoder_decoder:
+        shown = restored = _translated(module, tokenizer, records, length)
+    else:
+        shown, restored, hidden = _shown_and_restored(module, tokenizer, records, length)
+    refused = sum(not tally.tokens for tally in shown)
+    if refused == len(records):
+        raise Unfit(f"{model.label} or its chat template takes no record of {dataset.label}.")
+    if not math.isfinite(nats := sum(tally.nats for tally in (*shown, *restored))):
+        raise CheckFailed(f"The loss of {model.label} is {nats}.")
+    figures = _figures(shown)
+    # A model that continues plain prompts, as for code completion, may be cut off by its client.
+    must_stop = STOPPING in figures and _are_chats(records, tokenizer)
+    has_no_end = must_stop and never_stops(figures[STOPPING].value, figures[LOSS].value)
+    notes = {
+        f"The model or its template cannot take {refused:,} records.": refused,
+        f"Its template leaves out text in {sum(map(bool, hidden)):,} records.": hidden,
+    }
+    return Scorecard(
+        scores={name: figures.pop(name) for name in (LOSS, BITS_PER_BYTE)},
+        details=figures,
+        hidden=hidden,
+        never_stops=has_no_end,
+        restored=_figures(restored) if hidden else {},
+        answers={
+            prompt: _answer(module, tokenizer, prompt)
+            for prompt in (PROMPTS if settings.prompts is None else settings.prompts)
+        },
+        notes=tuple(note for note, applies in notes.items() if applies),
+    )
+
+
+def _shown_and_restored(
+    module: Any, tokenizer: Any, records: list[Any], length: int
+) -> tuple[list[Tally], list[Tally], tuple[int, ...]]:
+    """Scores each record as the template shows it, and again with any hidden text put back.
+
+    The third result is `Scorecard.hidden`.
+    """
+    renderings = [rendering_of(each, tokenizer) for each in with_progress(records, len(records))]
+    shown = _continued(module, tokenizer, renderings, length)
+    hiding = {number: each.restored for number, each in enumerate(renderings) if each.restored}
+    again = iter(_continued(module, tokenizer, list(hiding.values()), length))
+    restored = [next(again) if number in hiding else tally for number, tally in enumerate(shown)]
+    return shown, restored, tuple(each.hidden for each in renderings) if hiding else ()
+
+
+def _are_chats(records: list[Any], tokenizer: Any) -> bool:
+    """Whether most of the records go through a chat template."""
+    chats = sum(not (isinstance(each, str) or each.is_plain) for each in records)
+    return bool(tokenizer.chat_template) and 2 * chats > len(records)
+
+
+def _figures(tallies: list[Tally]) -> dict[str, Score]:
+    def ratio(better: Direction, totals: Iterable[float], counts: Iterable[int]) -> Score:
+        return Score(better=better, totals=tuple(totals), counts=tuple(counts))
+
+    tallies = [tally if tally.tokens else Tally() for tally in tallies]
+    # A response with no text still has the token that ends it.
+    sizes = [max(tally.size, 1) if tally.tokens else 0 for tally in tallies]
+    figures = {
+        LOSS: ratio("lower", (t.nats for t in tallies), (t.tokens for t in tallies)),
+        BITS_PER_BYTE: ratio("lower", (bits_of(t.nats, t.lost) for t in tallies), sizes),
+        LOST_BYTES: ratio("lower", (t.lost for t in tallies), sizes),
+    }
+    if any(responses := [tally.responses for tally in tallies]):
+        figures[STOPPING] = ratio("higher", (t.stops for t in tallies), responses)
+        figures[CLOSED_BY_A_STOP] = ratio("higher", (t.closed for t in tallies), responses)
+    return figures
+
+
+@dataclass(frozen=True)
+class _Window:
+    """Part of a passage, and where its figures go.
+
+    Attributes:
+        wanted: Its `is_scored` marks each token whose logits are needed, for the loss or an ending.
+        endings: By their places in the passage.
+    """
+
+    wanted: Passage
+    passage: Passage
+    endings: dict[int, Ending]
+    tally: Tally
+
+
+def _continued(
+    module: Any, tokenizer: Any, renderings: list[Rendering], length: int
+) -> list[Tally]:
+    tallies = [Tally(size=each.size, lost=each.lost) for each in renderings]
+    windows: list[_Window] = []
+    ends: list[tuple[Tally, Ending]] = []
+    for rendering, tally in zip(renderings, tallies, strict=True):
+        for passage in rendering.passages:
+            endings = [Ending(module, tokenizer, passage.ids, each) for each in passage.responses]
+            ends += [(tally, ending) for ending in endings]
+            by_place = {place: ending for ending in endings for place in ending.places}
+            # A further token, whichever, gives the logits after the passage's last one.
+            scored = Passage([*passage.ids, *passage.ids[-1:]], [*passage.is_scored, False])
+            wanted = [is_scored or n in by_place for n, is_scored in enumerate(scored.is_scored)]
+            windows += [
+                _Window(window, scored, by_place, tally)
+                for window in Passage(scored.ids, wanted).windows(length)
+            ]
+    for batch in batches([len(window.wanted.ids) for window in windows]):
+        _add_up(module, [windows[n] for n in batch])
+    for tally, ending in ends:
+        tally.add(ending)
+    return tallies
+
+
+def _add_up(module: Any, windows: list[_Window]) -> None:
+    """The head sees a few positions at a time: all logits at once would take gigabytes."""
+
+    def padded(rows: list[list[Any]]) -> torch.Tensor:
+        return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(module.device)
+
+    ids = padded([window.wanted.ids for window in windows])
+    mask = padded([[1] * len(window.wanted.ids) for window in windows])
+    places = padded([window.wanted.is_scored for window in windows])[:, 1:].nonzero()
+    step = max(MAX_LOGITS // module.config.get_text_config(decoder=True).vocab_size, 1)
+    with _run_once(module):
+        for chunk in places.split(step):
+            rows, columns = chunk.T
+            logits = _logits_at(module, ids, mask, rows, columns)
+            losses = functional.cross_entropy(logits, ids[rows, columns + 1], reduction="none")
+            for n, ((row, column), nats) in enumerate(
+                zip(chunk.tolist(), losses.tolist(), strict=True)
+            ):
+                window = windows[row]
+                place = window.wanted.offset + column + 1
+                if window.passage.is_scored[place]:
+                    window.tally.nats += nats
+                    window.tally.tokens += 1
+                if ending := window.endings.get(place):
+                    ending.note(place, logits[n])
+
+
+def _logits_at(
+    module: Any, ids: torch.Tensor, mask: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor
+) -> torch.Tensor:
+    """Through the model's own forward, which may scale or cap what its head gives."""
+    is_narrowed = False
+
+    def narrow(_: Any, arguments: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        nonlocal is_narrowed
+        is_narrowed = arguments[0].shape[:-1] == ids.shape
+        return (arguments[0][rows, columns][None], *arguments[1:]) if is_narrowed else arguments
+
+    head = module.get_output_embeddings()
+    with head.register_forward_pre_hook(narrow) if head else contextlib.nullcontext():
+        logits = module(input_ids=ids, attention_mask=mask, use_cache=False).logits
+    return logits[0] if is_narrowed else logits[rows, columns]
+
+
+@contextlib.contextmanager
+def _run_once(module: Any) -> Iterator[None]:
+    """Within this block, the layers below the head repeat their first result."""
+    body = module.base_model
+    if body is module:
+        yield
+        return
+    forward = body.forward
+    results: list[Any] = []
+
+    @functools.wraps(forward)
+    def first_result(*arguments: Any, **options: Any) -> Any:
+        if not results:
+            results.append(forward(*arguments, **options))
+        return results[0]
+
+    body.forward = first_result
+    try:
+        yield
+    finally:
+        del body.forward
+
+
+def _translated(module: Any, tokenizer: Any, records: list[Any], length: int) -> list[Tally]:
+    """For an encoder and a decoder: the last response, given all that came before it."""
+    tallies = []
+    for record in with_progress(records, len(records)):
+        turns = [] if isinstance(record, str) else spoken(record)
+        last = max((n for n, (role, _) in enumerate(turns) if role == RESPONSE), default=0)
+        labels = tokenizer(text_target=turns[last][1])["input_ids"] if last else []
+        if not 0 < len(labels) <= length:
+            tallies.append(Tally())
+            continue
+        source = "\n".join(text for _, text in turns[:last])
+        given = tokenizer(source, truncation=True, max_length=length, return_tensors="pt")
+        output = module(
+            input_ids=given["input_ids"].to(module.device),
+            labels=torch.tensor([labels], device=module.device),
+        )
+        text = turns[last][1]
+        lost = lost_bytes(text, text, labels, tokenizer)
+        tally = Tally(float(output.loss) * len(labels), len(labels), len(text.encode()), lost)
+        if labels[-1] == tokenizer.eos_token_id:
+            # The decoder's first token is never a rule's concern, but its place counts.
+            ids, response = [labels[-1], *labels], Response(text, 1, len(labels), len(labels) + 1)
+            ending = Ending(module, tokenizer, ids, response, given["input_ids"][0].tolist())
+            ending.note(len(labels), output.logits[0, -1])
+            tally.add(ending)
+        else:  # Trained with this tokenizer, it has seen no end of a response.
+            tally.responses = 1
+        tallies.append(tally)
+    return tallies
+
+
+def _answer(module: Any, tokenizer: Any, prompt: str) -> str:
+    try:
+        if tokenizer.chat_template:
+            turn = [{"role": USER, "content": prompt}]
+            text = render_chat(tokenizer, turn, add_generation_prompt=True)
+            given = tokenizer(text, add_special_tokens=False)
+        else:
+            given = tokenizer(prompt)
+        ids = torch.tensor([given["input_ids"]], device=module.device)
+        output = module.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            num_beams=1,
+            max_new_tokens=ANSWER_TOKENS,
+            max_time=ANSWER_SECONDS,
+            tokenizer=tokenizer,  # For stop strings.
+        )[0].tolist()
+    except TemplateOverLimit:
+        raise
+    except Exception as error:  # Samples are for reading, and decide nothing.
+        return f"[No answer: {first_line(error)}]"
+    new = output if module.config.is_encoder_decoder else output[ids.shape[1] :]
+    has_ended = new[-1] in stop_ids(module)
+    return tokenizer.decode(new, skip_special_tokens=True).strip() + ("" if has_ended else " …")

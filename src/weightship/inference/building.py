@@ -1,0 +1,133 @@
+"""Builds a running model, through stock transformers and PEFT."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from weightship.checkpoints.keys import PEFT_PREFIX
+from weightship.errors import CheckFailed, listed
+from weightship.inference.on_disk import Session, on_disk
+from weightship.model.architecture import architecture_of, load_config
+from weightship.model.lora.accounting import peft_config
+from weightship.model.lora.adapter import FACTORS, PATTERN_FIELDS, Adapter
+from weightship.model.lora.pattern_index import joined_by_value
+from weightship.model.plan import Adapted
+from weightship.tensors.lazy import Tensor
+from weightship.tensors.page_cache import can_be_cached, drop_behind
+
+_MANY_PATTERNS = 100
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The source and the release, ready to run: what each behaviour check is given.
+
+    Attributes:
+        source: A transformers model, with PEFT's layers in it if there are adapters. It is
+            their own reading of the checkpoint where they have one, and else that of `planned`.
+        planned: The source as the plan describes it.
+        written: The release as it was read back.
+        text_ids: The probe texts, tokenized.
+        tokens: How many ids the source knows. The release's further ones are new.
+        reference: Whose reading `source` is, for the report.
+    """
+
+    source: Any
+    release: Any
+    planned: Adapted
+    written: Adapted
+    text_ids: list[int]
+    tokens: int
+    reference: str
+
+
+def instantiate(
+    adapted: Adapted,
+    *,
+    streamed: bool,
+    read_settings: Callable[[Adapter], Any] = peft_config,
+    in_float16: bool = False,
+) -> Any:
+    """Loads the model in float32 with eager attention, or in float16 with its default attention."""
+    model = adapted.model
+    nbytes = sum(tensor.nbytes for tensor in model.tensors.values())
+    session = Session(observe=None if can_be_cached(nbytes) else drop_behind)
+
+    def weight(tensor: Tensor) -> torch.Tensor:
+        return on_disk(tensor, session) if streamed else tensor.load()
+
+    architecture = architecture_of(model)
+    module, report = type(architecture.skeleton).from_pretrained(
+        None,
+        config=load_config(model),
+        state_dict={name: weight(tensor) for name, tensor in model.tensors.items()},
+        dtype=torch.float16 if in_float16 else torch.float32,
+        # SDPA keeps the scores in float32, where eager attention might overflow. With None,
+        # transformers chooses between those two, whatever kernel the config names.
+        attn_implementation=None if in_float16 else "eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    faults = [f"missing: {n}" for n in report["missing_keys"] if not architecture.may_be_missing(n)]
+    faults += [f"wrong shape: {entry[0]}" for entry in report["mismatched_keys"]]
+    if faults:
+        raise CheckFailed(f"transformers cannot load {model.label} whole:{listed(sorted(faults))}")
+    session.is_loading = False
+    if adapted.adapters:
+        _attach(module, adapted.adapters, weight, read_settings)
+    return module.eval().requires_grad_(False)
+
+
+def _attach(
+    module: Any,
+    adapters: tuple[Adapter, ...],
+    weight: Callable[[Tensor], torch.Tensor],
+    read_settings: Callable[[Adapter], Any],
+) -> None:
+    from peft import PeftModel, set_peft_model_state_dict
+    from peft.tuners.lora import LoraLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    names = [f"adapter{number}" for number in range(len(adapters))]
+    configs = [_with_few_patterns(read_settings(adapter), adapter) for adapter in adapters]
+    wrapped = PeftModel(module, configs[0], names[0])
+    for name, config in zip(names[1:], configs[1:], strict=True):
+        wrapped.add_adapter(name, config)
+    for name, adapter in zip(names, adapters, strict=True):
+        tensors = {PEFT_PREFIX + key: weight(tensor) for key, tensor in adapter.tensors.items()}
+        for layer_name, layer in wrapped.named_modules():
+            # A whole PeftModel's state dict keeps unchanged buffers with the base's tensors.
+            if isinstance(layer, AuxiliaryTrainingWrapper):
+                own = layer.state_dict()
+                for key, place in layer.adapter_state_dict_load_map(name).items():
+                    tensors.setdefault(f"{layer_name}.{key}", own[place])
+        report = set_peft_model_state_dict(wrapped, tensors, adapter_name=name)
+        faults = [f"unused: {k}" for k in report.unexpected_keys if not _is_spare(k, tensors)]
+        faults += [f"missing: {k}" for k in report.missing_keys if "lora_" in k and f".{name}" in k]
+        if faults:
+            raise CheckFailed(f"PEFT cannot load {adapter.label} whole:{listed(faults)}")
+
+    # PeftModel activates one adapter at a time; its layers can run several.
+    for layer in module.modules():
+        if isinstance(layer, LoraLayer):
+            layer.set_adapter(names, inference_mode=True)
+            for name, adapter in zip(names, adapters, strict=True):
+                layer.set_scale(name, adapter.weight)
+        elif isinstance(layer, AuxiliaryTrainingWrapper):
+            layer.set_adapter([name for name in names if name in layer._adapters][-1:])
+
+
+def _with_few_patterns(config: Any, adapter: Adapter) -> Any:
+    for field in PATTERN_FIELDS:
+        if len(patterns := getattr(config, field) or {}) > _MANY_PATTERNS:
+            setattr(config, field, joined_by_value(patterns, adapter.modules(*FACTORS)))
+    return config
+
+
+def _is_spare(key: str, keys: Container[str]) -> bool:
+    """PEFT saves a tied head's trainable tokens, and a resized module twice, but loads one."""
+    plain = key.replace(".modules_to_save.", ".")
+    return ".token_adapter." in key or (plain != key and plain in keys)

@@ -1,0 +1,87 @@
+"""The sections of a dataset's report."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from weightship.datasets.quoting import quoted
+from weightship.reports.sections import Section, figure
+
+_BAR_WIDTH = 40
+_RECORDS_SHOWN = 8
+_TOKENS_SHOWN = 50
+
+
+def dataset_sections(figures: dict[str, Any]) -> Iterator[Section]:
+    lines = [
+        f"sequences: {figures['sequences']:,}",
+        f"tokens: {figures['tokens']:,}",
+        f"average turns: {figures['avg_turns']:.2f}",
+        f"average prompt length: {figures['avg_prompt_tokens']:.2f}",
+        f"average response length: {figures['avg_response_tokens']:.2f}",
+    ]
+    # An older release's record has neither this key nor `uncounted_fields`.
+    if pairs := figures.get("pairs"):
+        lines.append(f"preference pairs: {pairs:,}, each as long as its longer sequence")
+    for kind, cut in figures["cut_off"].items():
+        lines.append(
+            f"cut off at {figures['max_length']:,}"
+            f"{' under the chat template' if kind == 'templated' else ''}: "
+            f"{cut['sequences']:,} sequences ({cut['share_of_sequences']:.2%}), "
+            f"{cut['tokens']:,} tokens ({cut['share_of_tokens']:.2%})"
+        )
+    yield Section(f"Dataset {figures['dataset']}", lines)
+    lengths = figures["lengths"]
+    yield Section(
+        "Lengths in tokens",
+        columns=("of each", *lengths["sequence"]),
+        rows=[(kind, *map(_length, spread.values())) for kind, spread in lengths.items()],
+    )
+    yield _histogram(figures)
+    if uses := figures["added_tokens"]:
+        rarest = sorted(uses, key=uses.get)[:_TOKENS_SHOWN]
+        unused = sum(count == 0 for count in uses.values())
+        yield Section(
+            "Added tokens, rarest first",
+            [f"{unused:,} of {len(uses):,} never occur"],
+            ("token", "uses"),
+            [(token, figure(uses[token])) for token in rarest],
+        )
+    if fields := figures.get("uncounted_fields"):
+        # Quoted here too, since the records of releases by 0.2.0 hold text.
+        counts = [(quoted(name), figure(count)) for name, count in fields.items()]
+        yield Section("Text that is not counted", columns=("field", "records"), rows=counts)
+    for title, key in (("Bad records, left out", "bad_records"), ("Oddities, counted", "oddities")):
+        if figures[key]:
+            rows = [
+                (f["kind"], figure(f["count"]), _numbers(f), quoted(f["example"]))
+                for f in figures[key]
+            ]
+            yield Section(title, columns=("what", "count", "records", "first example"), rows=rows)
+
+
+def bin_label(one: dict[str, Any]) -> str:
+    return f"over {one['from']}" if one["to"] is None else f"{one['from']} - {one['to']}"
+
+
+def _length(value: float) -> str:
+    return figure(value) if isinstance(value, int) else f"{value:,.2f}"
+
+
+def _histogram(figures: dict[str, Any]) -> Section:
+    shown = {"sequences": figures["histogram"], "templated": figures["templated_histogram"]}
+    series = {name: bins for name, bins in shown.items() if bins}
+    tallest = max(one["count"] for one in figures["histogram"])
+    rows = [
+        (
+            bin_label(plain),
+            *(figure(one["count"]) for one in (plain, *others)),
+            "#" * -(-plain["count"] * _BAR_WIDTH // tallest),
+        )
+        for plain, *others in zip(*series.values(), strict=True)
+    ]
+    return Section("Histogram", columns=("tokens", *series, ""), rows=rows)
+
+
+def _numbers(finding: dict[str, Any]) -> str:
+    shown = finding["records"][:_RECORDS_SHOWN]
+    return ", ".join(map(str, shown)) + (", ..." if finding["count"] > len(shown) else "")

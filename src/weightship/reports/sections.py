@@ -1,0 +1,157 @@
+"""A report as sections of lines and tables, and its forms as text and as Markdown."""
+
+import itertools
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from weightship import markdown
+
+MAX_MARKDOWN_ROWS = 500  # Of one section; a page with more is slow to open.
+# What fits beside the side panel of a window that is 1280 pixels wide.
+_TABLE_LETTERS, _CELL_LETTERS, _PADDING = 76, 36, 3
+
+Row = tuple[str, ...]
+_INDEX = re.compile(r"(?<![^._])(\d{1,9})(?![^._])", re.ASCII)
+_FIGURE = re.compile(r"-|-?[\d,.]+(e[-+]\d+|%| [kMGT]B| bytes)?")
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    lines: Sequence[str] = ()
+    columns: Row = ()
+    rows: Sequence[Row] = ()
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a job found, for programs and for people.
+
+    Attributes:
+        failure: What makes the exit status 1, if anything does.
+    """
+
+    data: dict[str, Any]
+    sections: tuple[Section, ...]
+    failure: str | None = None
+
+    def as_output(self, *, as_json: bool) -> str:
+        if not as_json:
+            return as_text(self.sections)
+        # A config may hold Infinity, which strict JSON has no number for.
+        return json.dumps(json.loads(json.dumps(self.data), parse_constant=str), indent=2)
+
+
+def as_text(sections: Iterable[Section]) -> str:
+    blocks = []
+    for section in sections:
+        body = [*map(_printable, section.lines), *_aligned(section.columns, section.rows)]
+        blocks.append("\n".join([_printable(section.title), *(f"  {line}" for line in body)]))
+    return "\n\n".join(blocks)
+
+
+def as_markdown(sections: Iterable[Section]) -> str:
+    return markdown.document(*map(_markdown_section, sections))
+
+
+def _markdown_section(section: Section) -> str:
+    lines, rows = section.lines[:MAX_MARKDOWN_ROWS], section.rows[:MAX_MARKDOWN_ROWS]
+    left_out = len(section.lines) - len(lines) + len(section.rows) - len(rows)
+    return markdown.section(
+        markdown.text(_printable(section.title)),
+        markdown.bullets(markdown.text(_printable(line)) for line in lines),
+        *_narrow_tables(section.columns, rows) if rows else (),
+        f"... and {left_out:,} more." if left_out else "",
+    )
+
+
+def _narrow_tables(columns: Row, rows: Sequence[Row]) -> Iterator[str]:
+    """Prefect does not scroll a table, so a wide one is cut in several that repeat its names."""
+    start = os.path.commonprefix([row[0] for row in rows])  # noqa: RUF071
+    start = start[: start.rfind(".") + 1] if rows[1:] and columns[0] == "name" else ""
+    if start:
+        yield f"Each name starts with {markdown.code(_printable(start))}."
+    by_column = [*zip(*((row[0].removeprefix(start), *row[1:]) for row in rows), strict=True)]
+    cells = [[_pieces(_printable(cell)) for cell in column] for column in by_column]
+    widths = [
+        _PADDING + max(map(len, [*heading.split(), *itertools.chain(*column)]), default=0)
+        for heading, column in zip(columns, cells, strict=True)
+    ]
+    groups = [[0]]
+    for number in range(1, len(columns)):
+        if groups[-1][1:] and sum(widths[n] for n in (*groups[-1], number)) > _TABLE_LETTERS:
+            groups.append([0])
+        groups[-1].append(number)
+    for group in groups:
+        body = zip(*([_cell(pieces) for pieces in cells[n]] for n in group), strict=True)
+        yield markdown.table([markdown.text(columns[n]) for n in group], body)
+
+
+def _pieces(cell: str) -> list[str]:
+    """Between which a line may break: after a dot, a slash or a space if possible."""
+    return re.findall(rf".{{1,{_CELL_LETTERS}}}(?:$|(?<=[./ ]))|.{{{_CELL_LETTERS}}}", cell)
+
+
+def _cell(pieces: list[str]) -> str:
+    whole = "".join(pieces)
+    return whole if _FIGURE.fullmatch(whole) else " ".join(map(markdown.code, pieces))
+
+
+def _printable(text: str) -> str:
+    """Spells out control characters, so that a file's text cannot steer the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _aligned(columns: Row, rows: Sequence[Row]) -> list[str]:
+    if not rows:
+        return []
+    padded = []
+    for heading, *cells in zip(columns, *rows, strict=True):
+        cells = [_printable(cell) for cell in cells]
+        pad = str.rjust if all(map(_FIGURE.fullmatch, cells)) else str.ljust
+        width = max(map(len, [heading, *cells]))
+        padded.append([pad(cell, width) for cell in [heading, *cells]])
+    return ["  ".join(line).rstrip() for line in zip(*padded, strict=True)]
+
+
+def split_indices(name: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    """A name's text and its layer or expert numbers: ("layers.", ".bias") and (3,)."""
+    pieces = _INDEX.split(name)
+    return tuple(pieces[::2]), tuple(map(int, pieces[1::2]))
+
+
+def fold_layers(rows: Iterable[Row]) -> list[tuple[str, list[Row]]]:
+    """Groups rows that differ only in the numbers in their first cell, under `layers.{0-31}`."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[split_indices(row[0])[0], row[1:]].append(row)
+    folded = []
+    for (texts, _), group in groups.items():
+        numbers = zip(*(split_indices(row[0])[1] for row in group), strict=True)
+        spans = [*(_spans(sorted(set(axis))) for axis in numbers), ""]
+        name = "".join(text + span for text, span in zip(texts, spans, strict=True))
+        folded.append((name if group[1:] else group[0][0], group))
+    return folded
+
+
+def _spans(numbers: list[int]) -> str:
+    if len(numbers) == 1:
+        return str(numbers[0])
+    present = set(numbers)
+    firsts = (number for number in numbers if number - 1 not in present)
+    lasts = (number for number in numbers if number + 1 not in present)
+    spans = (str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+    return "{" + ",".join(spans) + "}"
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"

@@ -1,0 +1,30 @@
+import pytest
+import tiny
+
+from tests.targets.gguf import kit
+from weightship.targets.gguf import ollama, target
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """For tests that are about neither the worker processes nor Ollama."""
+    kit.llama_cpp()
+    monkeypatch.setattr(target, "run_isolated", kit.in_a_fork)
+    monkeypatch.setattr(ollama, "find_ollama", lambda: None)
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return kit.save_model(tmp_path_factory.mktemp("gguf") / "base")
+
+
+@pytest.fixture(scope="session")
+def light_adapter(base):
+    """It moves the logits less than 8-bit quantisation does."""
+    tiny.save_adapter(base.with_name("light"), base, size=0.003)
+    return base.with_name("light")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "releases" / "out"

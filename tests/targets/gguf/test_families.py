@@ -1,0 +1,71 @@
+"""Each family passes the whole proof, with a tokenizer of the kind that it is published with."""
+
+import pytest
+import tiny
+import torch
+
+from tests.targets.gguf import kit
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
+
+GEMMA_CHAT = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}\n{{ m.content | trim }}{{ eos_token }}\n"
+    "{% endfor %}assistant\n"
+)
+GEMMA_ROLES = {"pad_id": 3, "bos_piece": "<bos>", "eos_piece": "<eos>", "add_dummy_prefix": False}
+TOKENIZERS = {
+    "bpe": lambda folder: kit.bpe(),
+    "qwen": lambda folder: kit.bpe("Qwen2Tokenizer"),
+    "llama 2": kit.sentencepiece,
+    "gemma": lambda folder: kit.sentencepiece(folder, "GemmaTokenizer", GEMMA_CHAT, **GEMMA_ROLES),
+}
+LLAMA_3_ROPE = {
+    "rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0, "original_max_position_embeddings": 64,
+}  # fmt: skip
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GEMMA = {"num_hidden_layers": 6, "head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 64}
+FAMILIES = {
+    "llama": ("bpe", {"rope_parameters": LLAMA_3_ROPE, "tie_word_embeddings": True}),
+    "mistral": ("llama 2", {"sliding_window": None}),
+    "mixtral": ("llama 2", {"num_local_experts": 4}),
+    "qwen2": ("qwen", {}),
+    "qwen3": ("qwen", {"head_dim": 32}),
+    "qwen3_moe": ("qwen", {**EXPERTS, "norm_topk_prob": True}),
+    "gemma3_text": ("gemma", GEMMA),
+    "phi3": ("llama 2", {"original_max_position_embeddings": 512}),
+    "olmo2": ("bpe", {}),
+    "granite": ("bpe", {"embedding_multiplier": 3.0, "residual_multiplier": 0.5}),
+    "gpt2": ("bpe", {}),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(family, tmp_path, out):
+    kind, settings = FAMILIES[family]
+    base = kit.save_model(
+        tmp_path / "base", family, TOKENIZERS[kind](tmp_path / "base"), **settings
+    )
+    vocab = {"add_tokens": ["<laugh>"], "pad_to_multiple": 8}
+    release = kit.release(base, out, ["Q8_0"], vocab=vocab)
+    checks = kit.checks(release)
+    for name in ("F16 in llama.cpp", "stops", "token ids", "chat template", "Q8_0 tied to F16"):
+        assert checks[f"gguf {name}"].status == "passed"
+    assert sorted(path.name for path in (out / "gguf").iterdir()) == ["Modelfile", "chat-Q8_0.gguf"]
+
+
+def test_a_tokenizer_of_bytes_and_no_chat_template(tmp_path, out):
+    base = tiny.save_base(tmp_path / "base")
+    (base / "chat_template.jinja").unlink()
+    checks = kit.checks(kit.release(base, out, ["Q4_K_M"]))
+    assert checks["gguf token ids"].status == "passed"
+    assert checks["gguf chat template"].status == "not run"
+    assert 'TEMPLATE """{{ .Prompt }}"""' in (out / "gguf/Modelfile").read_text()
+
+
+def test_a_gpt2_that_stores_its_causal_masks_as_the_published_one_does(tmp_path):
+    model = kit.save_model(tmp_path / "model", "gpt2")
+    masks = {f"transformer.h.{n}.attn.bias": torch.ones(1, 1, 512, 512).tril() for n in (0, 1)}
+    tiny.edit_tensors(model / "model.safetensors", lambda tensors: tensors | masks)
+    release = kit.release(model, tmp_path / "out")
+    assert kit.checks(release)["gguf F16 in llama.cpp"].status == "passed"

@@ -1,0 +1,142 @@
+"""Each target's check stops what its writer got wrong."""
+
+import dataclasses
+import shutil
+
+import onnx
+import pytest
+import tiny
+import transformers
+
+import weightship
+from benchmarks.architectures import tiny_model
+from tests.targets.gguf import kit
+from weightship.checkpoints.checkpoint import open_checkpoint
+from weightship.targets.compressed.target import CompressedTarget
+from weightship.targets.mlx.target import MlxTarget
+from weightship.targets.onnx.target import OnnxTarget
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
+
+TARGETS = {
+    "fp8": (CompressedTarget, {"compressed": {"schemes": "fp8"}}),
+    "int8": (CompressedTarget, {"compressed": {"schemes": "int8"}}),
+    "mlx": (MlxTarget, {"mlx": {"bits": 4}}),
+    "onnx": (OnnxTarget, {"onnx": True}),
+}
+UNTIED = "was not made from the saved model"
+UNLIKE = "do(es)? not answer"
+K, V = (f"model.layers.1.self_attn.{name}_proj" for name in "kv")
+
+
+@pytest.fixture
+def stopped(monkeypatch, tmp_path):
+    """`before` edits what the writer reads, and `after` what it wrote."""
+
+    def check(name, checkpoint, message, before=lambda _: None, after=lambda _: None):
+        kind, recipe = TARGETS[name]
+        write = kind.write
+
+        def faulty(self, model, folder):
+            copy = shutil.copytree(model.folder, tmp_path / "misleading")
+            before(copy)
+            tensors = open_checkpoint(str(copy)).weights.tensors
+            written = write(self, dataclasses.replace(model, folder=copy, tensors=tensors), folder)
+            after(folder)
+            return written
+
+        monkeypatch.setattr(kind, "write", faulty)
+        with pytest.raises(weightship.CheckFailed, match=message):
+            tiny.release(checkpoint, tmp_path / "releases/out", **recipe)
+        assert not (tmp_path / "releases").exists()
+
+    return check
+
+
+def editing(edit):
+    return lambda folder: tiny.edit_tensors(folder / "model.safetensors", edit)
+
+
+def swapping(one, other):
+    return editing(lambda tensors: tensors.update({one: tensors[other], other: tensors[one]}))
+
+
+def rescaling(name):
+    return editing(lambda tensors: tensors.update({name: tensors[name] * 1.05}))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_missing_light_adapter(name, decoder, light, stopped):
+    untuned = decoder / "model.safetensors"
+    message = UNLIKE if name == "onnx" else UNTIED
+    stopped(name, light, message, before=lambda folder: shutil.copy(untuned, folder))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_two_swapped_tensors(name, decoder, stopped):
+    message = UNLIKE if name == "onnx" else UNTIED
+    stopped(name, decoder, message, before=swapping(f"{K}.weight", f"{V}.weight"))
+
+
+@pytest.mark.parametrize("name", ["fp8", "int8", "mlx"])
+def test_a_wrong_scale(name, decoder, stopped):
+    scale = f"{V}.scales" if name == "mlx" else f"{V}.weight_scale"
+    stopped(name, decoder, f"{UNTIED}:\\s+values: {V}", after=rescaling(scale))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_lost_config_value(name, tmp_path, stopped):
+    def without_rope(folder):
+        tiny.edit_json(folder / "config.json", rope_parameters=None, rope_theta=10000.0)
+
+    model = kit.save_model(tmp_path / "model", rope_parameters={"rope_theta": 5e5})
+    stopped(name, model, UNLIKE, before=without_rope)
+
+
+@pytest.mark.parametrize("name", ["fp8", "mlx"])
+def test_a_lost_quantisation_config(name, decoder, stopped):
+    def plain(folder):
+        shutil.copy(decoder / "config.json", folder)
+
+    stopped(name, decoder, "lacks quantization_config|cannot load", after=plain)
+
+
+@pytest.mark.parametrize(
+    "section", [{"compressed": {"max_kl": {"fp8": 1e-6}}}, {"mlx": {"bits": 4, "max_kl": 1e-3}}]
+)
+def test_a_limit_on_quality(section, decoder, tmp_path):
+    with pytest.raises(weightship.CheckFailed, match="has lost too much"):
+        tiny.release(decoder, tmp_path / "out", **section)
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    """A base, with a light adapter beside it."""
+    base = tmp_path_factory.mktemp("encoder") / "base"
+    tiny_model("bert", initializer_range=0.1, num_hidden_layers=1).save_pretrained(base)
+    model = transformers.BertForMaskedLM.from_pretrained(base)
+    tiny.adapt(model, 0.003, target_modules=["query", "value"]).save_pretrained(base / "../light")
+    return base
+
+
+def test_an_encoder_without_its_light_adapter(encoder, stopped):
+    untuned = encoder / "model.safetensors"
+    stopped("onnx", encoder.with_name("light"), UNLIKE, before=lambda to: shutil.copy(untuned, to))
+
+
+def test_an_encoder_with_a_lost_config_value(encoder, stopped):
+    def with_relu(folder):
+        tiny.edit_json(folder / "config.json", hidden_act="relu")
+
+    stopped("onnx", encoder, UNLIKE, before=with_relu)
+
+
+def test_a_graph_with_a_wrong_scale(encoder, stopped):
+    def rescale(folder):
+        model = onnx.load(folder / "model.onnx")
+        matrix = next(each for each in model.graph.initializer if list(each.dims) == [48, 32])
+        wrong = onnx.numpy_helper.to_array(matrix) * 1.05
+        matrix.CopyFrom(onnx.numpy_helper.from_array(wrong, matrix.name))
+        onnx.save(model, folder / "model.onnx")
+
+    stopped("onnx", encoder, UNLIKE, after=rescale)
