@@ -14,7 +14,6 @@ from weightship.release.scores import SUMMARY, ScoreFolder, Summary
 from weightship.release.unproven import hold_sentence, unproven_checks
 from weightship.storage.locate import locate
 from weightship.storage.release_files import TENSOR_TABLE
-from weightship.targets.registry import TARGET_NAMES
 
 _STATES: dict[State, str] = {
     "live": "`latest` points at it.",
@@ -83,9 +82,10 @@ def dtype_of(tensors: list[dict[str, Any]]) -> str | None:
 
 
 def targets_in(manifest: Manifest) -> list[str]:
-    folders = {name.partition("/")[0] for name in manifest.files if "/" in name}
-    found = [name for name in TARGET_NAMES if manifest.recipe.get(name) or name in folders]
-    return found if found or manifest.model else ["coreml"]  # The one that can stand alone.
+    """Names a release's exports. Each export has at least one check, even if that was not run."""
+    names = {check.output for check in manifest.checks if check.output}
+    # `--json` lists them by name, with the compressed folders last.
+    return sorted(names, key=lambda name: (name in ("fp8", "int8"), name))
 
 
 def outputs_of(manifest: Manifest) -> list[str]:
