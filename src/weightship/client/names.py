@@ -27,7 +27,7 @@ EXIT_STATUS_LABEL = "weightship.exit-status"
 RELEASE_LABEL = "weightship.release"
 
 CHECKPOINT_SAVED = "weightship.checkpoint.saved"
-PUBLISHED = "weightship.release.destinations.published"
+PUBLISHED = "weightship.release.published"
 PROMOTED = "weightship.release.promoted"
 RELEASE_HELD = "weightship.release.held"
 FAILED = "weightship.release.failed"
