@@ -6,9 +6,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from tests.targets.coreml.packages import ct
+from tests.targets.coreml.packages import ct, mb, save_program
 from weightship.errors import CheckFailed
-from weightship.targets.coreml import apple_runtime
+from weightship.release.manifest import Need
+from weightship.targets.coreml import apple_runtime, target
 from weightship.targets.coreml.apple_runtime import check_on_apple_runtime
 from weightship.targets.coreml.package import read_package
 
@@ -50,3 +51,25 @@ def test_nan_or_a_refusal_from_the_runtime_fails(encoder, runtime):
 def test_a_mac_older_than_the_target_does_not_run_it(encoder, monkeypatch):
     monkeypatch.setattr(apple_runtime, "_macos_with_runtime", lambda: 14)
     assert check_on_apple_runtime([read_package(encoder)]).status == "not run"
+
+
+@pytest.mark.parametrize(
+    ("macos", "needs"),
+    [(None, Need(runtime="Core ML")), (11, Need(runtime="Core ML")), (26, None)],
+    ids=["no Mac", "a Mac that is too old", "a Mac that runs it"],
+)
+def test_a_graph_that_numpy_cannot_run_needs_core_ml_unless_that_has_run_it(
+    macos, needs, runtime, derive, tmp_path, monkeypatch
+):
+    def branching(x):
+        flag = mb.greater(x=mb.reduce_sum(x=x), y=0.0)
+        chosen = mb.cond(pred=flag, _true_fn=lambda: mb.tanh(x=x), _false_fn=lambda: mb.abs(x=x))
+        return mb.relu(x=chosen, name="kept"), mb.relu(x=x, name="encoder_proj")
+
+    monkeypatch.setattr(apple_runtime, "_macos_with_runtime", lambda: macos)
+    # On a real Mac the check has a process of its own, which the stand-in would not reach.
+    monkeypatch.setattr(target, "run_isolated", lambda check, packages, **_: check(packages))
+    source = save_program(tmp_path / "b.mlpackage", branching, [mb.TensorSpec((1, 4))])
+    checks = {check.name: check for check in derive(source).manifest.checks}
+    assert checks["coreml-apple-runtime"].status == ("not run" if needs else "passed")
+    assert (checks["coreml-values"].status, checks["coreml-values"].needs) == ("not run", needs)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from weightship.errors import CheckFailed, first_line
-from weightship.release.manifest import Check, Need, not_run, passed
+from weightship.release.manifest import Check, not_run, passed
 from weightship.targets.coreml import graph
 from weightship.targets.coreml.evaluator import CannotEvaluate
 from weightship.targets.coreml.package import Package
@@ -18,11 +18,6 @@ from weightship.targets.coreml.toolkit import load_coremltools
 
 _CHECK = "coreml-apple-runtime"
 _MACOS_BY_SPECIFICATION = {6: 12, 7: 13, 8: 14, 9: 15, 10: 26}
-
-
-def need_of_a_mac() -> Need | None:
-    """Returns what this machine lacks to run a graph that the NumPy evaluator cannot."""
-    return None if _macos_with_runtime() else Need(runtime="Core ML")
 
 
 def check_on_apple_runtime(packages: Sequence[Package]) -> Check:

@@ -10,6 +10,9 @@ from weightship.release.writing import write_file
 from weightship.storage.files import File
 from weightship.storage.folders import Folder
 
+# The check in which the NumPy evaluator runs the encoder.
+VALUES_CHECK = "coreml-values"
+
 
 def compiled_name(package_name: str) -> str:
     """The name that a config has for a package: that of the folder it compiles to."""

@@ -12,8 +12,7 @@ from weightship.processes.isolated import run_isolated
 from weightship.release.manifest import Check, FileRecord, InputRecord, not_run, passed
 from weightship.storage.text import digest_of, json_file
 from weightship.targets.coreml import graph
-from weightship.targets.coreml.apple_runtime import need_of_a_mac
-from weightship.targets.coreml.bundle import inside, write_files
+from weightship.targets.coreml.bundle import VALUES_CHECK, inside, write_files
 from weightship.targets.coreml.digests import subgraph_digests
 from weightship.targets.coreml.evaluator import CannotEvaluate, Tensors, evaluate
 from weightship.targets.coreml.hybrid import DERIVATION, Derivation
@@ -107,9 +106,9 @@ def check_values(source: Package, derived: Package) -> Check:
             except CannotEvaluate as error:
                 obstacles.append(f"In {function}, {error}.")
     if obstacles:
-        return not_run("coreml-values", " ".join(obstacles), need_of_a_mac())
+        return not_run(VALUES_CHECK, " ".join(obstacles))
     return passed(
-        "coreml-values",
+        VALUES_CHECK,
         f"At full, padded and shortest length, the outputs of {', '.join(functions)} are finite "
         "and equal the source's exactly.",
     )

@@ -1,9 +1,9 @@
 """A CTC-only Core ML bundle: converted from the saved model, or derived from a hybrid bundle."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import ClassVar
+from typing import ClassVar, Final
 
 from weightship.changes import Change
 from weightship.checkpoints.inputs import Inputs
@@ -13,10 +13,13 @@ from weightship.processes.isolated import run_isolated
 from weightship.recipe.coreml import CoreML
 from weightship.recipe.model import Loading
 from weightship.release.lineage import EarlierReleases
-from weightship.release.manifest import Check
+from weightship.release.manifest import Check, Need, not_run
 from weightship.storage.files import File
 from weightship.storage.locate import files_at
+from weightship.targets.coreml.bundle import VALUES_CHECK
 from weightship.targets.target import Reference, SavedModel, Written
+
+_RUNTIME: Final = "Core ML"
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,23 @@ class CoreMLTarget:
         return plan_derivation(self.settings).changes
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
+        """Writes the bundle, and checks it with the NumPy evaluator and with Apple's runtime."""
+
+        def with_need(check: Check) -> Check:
+            # A graph that neither of the two has run holds the release.
+            if check.name == VALUES_CHECK and "passed" not in (check.status, on_apple.status):
+                return not_run(check.name, check.detail, Need(runtime=_RUNTIME))
+            return check
+
+        written = self._write_bundle(model, folder)
+        on_apple = self._check_on_apple_runtime(folder)
+        return replace(written, checks=(*map(with_need, written.checks), on_apple))
+
+    def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
+        """Returns no further checks: `write` runs them all, since one depends on another."""
+        return ()
+
+    def _write_bundle(self, model: SavedModel | None, folder: Path) -> Written:
         if model and self.settings.convert:
             from weightship.targets.coreml.conversion.convert import convert_saved_model
 
@@ -53,8 +73,7 @@ class CoreMLTarget:
 
         return derive(plan_derivation(self.settings), folder)
 
-    def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
-        """Values are compared while writing, by an evaluator that runs on any system."""
+    def _check_on_apple_runtime(self, folder: Path) -> Check:
         from weightship.targets.coreml.apple_runtime import check_on_apple_runtime
         from weightship.targets.coreml.package import read_package
         from weightship.targets.coreml.toolkit import OTHER_FRAMEWORKS
@@ -62,8 +81,8 @@ class CoreMLTarget:
         copied = None if self.settings.convert else self.settings.files.preprocessor
         ours = [read_package(p) for p in sorted(folder.glob("*.mlpackage")) if p.name != copied]
         if sys.platform != "darwin":  # No runtime, so nothing that could crash this process.
-            return (check_on_apple_runtime(ours),)
-        return (run_isolated(check_on_apple_runtime, ours, without=OTHER_FRAMEWORKS),)
+            return check_on_apple_runtime(ours)
+        return run_isolated(check_on_apple_runtime, ours, without=OTHER_FRAMEWORKS)
 
 
 def bundle_inputs(settings: CoreML) -> Inputs:

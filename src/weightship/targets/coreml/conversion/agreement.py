@@ -10,7 +10,7 @@ import numpy as np
 from weightship.datasets.audio import Clip, voiced_sound
 from weightship.errors import CheckFailed
 from weightship.release.manifest import Check, not_run, passed
-from weightship.targets.coreml.apple_runtime import need_of_a_mac
+from weightship.targets.coreml.bundle import VALUES_CHECK
 from weightship.targets.coreml.conversion.speech_model import SpeechModel
 from weightship.targets.coreml.evaluator import CannotEvaluate, Tensors, evaluate
 from weightship.targets.coreml.package import Package
@@ -58,7 +58,7 @@ def check_agreement(converted: Converted, speech: SpeechModel, precision: str) -
         places = [f"{function} at {name} length" for name in lengths]
         sounds = [voiced_sound(count, speech.sample_rate) for count in lengths.values()]
         expected = [speech.reference(sound) for sound in sounds]
-        unfinished = ["coreml-preprocessor", "coreml-values"]
+        unfinished = ["coreml-preprocessor", VALUES_CHECK]
         try:
             features = converted.features(function, sounds)
             for place, found, (wanted, _) in zip(places, features, expected, strict=True):
@@ -73,18 +73,15 @@ def check_agreement(converted: Converted, speech: SpeechModel, precision: str) -
             logit_errors.append(_compare_logits(logits, wanted, LOGIT_TOLERANCE[precision], place))
             same_class += list(logits.argmax(1) == wanted.argmax(1))
     scope = f"For {', '.join(converted.windows)} at full, padded and shortest length"
-    needs = {"coreml-values": need_of_a_mac()}
     details = {
         "coreml-preprocessor": f"{scope}, features are within a relative error of "
         f"{max(feature_errors, default=0):.1e} of the feature extractor's.",
-        "coreml-values": f"{scope}, logits are finite and within a relative error of "
+        VALUES_CHECK: f"{scope}, logits are finite and within a relative error of "
         f"{max(logit_errors, default=0):.1e} of torch's; {sum(same_class)} of {len(same_class)} "
         "frames have the same best class.",
     }
     return [
-        not_run(name, obstacles[name], needs.get(name))
-        if name in obstacles
-        else passed(name, detail)
+        not_run(name, obstacles[name]) if name in obstacles else passed(name, detail)
         for name, detail in details.items()
     ]
 
