@@ -11,6 +11,7 @@ import transformers
 
 import weightship
 from weightship.storage.files import LocalFile
+from weightship.tasks import load_checkpoint
 
 
 def name_base(adapter, base, **more):
@@ -90,6 +91,33 @@ def test_longer_training_in_a_used_folder_needs_a_witness_or_a_base(latest, tmp_
         release(last, tmp_path)
     weightship.record_witness(models[-1], None, last)
     tiny.assert_same_logits(release(last, tmp_path).path, models[-1])
+
+
+def test_a_witness_that_will_not_be_checked_confirms_no_base(latest, tmp_path):
+    train(latest, tmp_path / "run", 1, lambda checkpoint, _: release(checkpoint, tmp_path))
+
+    def record(checkpoint, live):
+        weightship.record_witness(live, None, checkpoint)
+
+    train(latest, tmp_path / "run", 4, record, seed=2)
+    last, in_doubt = tmp_path / "run/checkpoint-4", r"(?s)on which this training began.*Set base"
+    for recipe in [
+        {"verify": {"witness": "off"}},
+        {"verify": {"behaviour": False}},
+        {"verify": {"witness": tmp_path / "run/checkpoint-3"}},
+        {"files": {"ignore": ["witness.*"]}},
+    ]:
+        with pytest.raises(weightship.InputError, match=in_doubt):
+            tiny.release(last, tmp_path / "out", **recipe)
+    with pytest.raises(weightship.InputError, match=in_doubt):
+        load_checkpoint(last)  # Nothing says that the caller will go on to check a witness.
+    for recipe in [
+        {"verify": {"witness": last}},
+        {"average": 2},
+        {"verify": {"witness": "off"}, "base": latest.resolve()},
+    ]:
+        recipe |= {"checkpoint": last, "output": tmp_path / "out"}
+        assert weightship.run(recipe, dry_run=True).manifest.origin.step == 4
 
 
 @pytest.mark.parametrize("how", ["named adapter", "copied elsewhere"])
@@ -303,6 +331,17 @@ def test_base_that_was_saved_over_since_training(base, tmp_path, out, refused):
     shutil.rmtree(base)
     copy.rename(base)  # Its files are younger than the adapter's too.
     tiny.release(adapter, tmp_path / "again")
+
+
+def test_a_witness_that_will_not_be_checked_excuses_no_base_that_was_saved_over(
+    base, tmp_path, refused
+):
+    live = tiny.save_adapter(adapter := tmp_path / "run", base)
+    weightship.record_witness(live, None, adapter)
+    tuned(base)
+    if LocalFile(base / "config.json").created_at is None:
+        pytest.skip("this disk keeps no birth times")
+    refused(adapter, "saved over", verify={"behaviour": False})
 
 
 def test_sixteen_bit_original_of_a_four_bit_base(hub, tmp_path, out, refused):

@@ -8,10 +8,10 @@ from weightship.checkpoints.checkpoint import Checkpoint, checkpoint_at
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.formats import read_weights
 from weightship.checkpoints.formats.weights import Hints
-from weightship.checkpoints.inputs import Inputs, Lineage
+from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.named_base import named_base
 from weightship.errors import Error, InputError
-from weightship.recipe.model import Loading
+from weightship.recipe.model import Loading, Recipe
 from weightship.references import hub_id_in_cache, is_hub_id, is_url
 from weightship.storage.files import File
 from weightship.storage.folders import Location
@@ -59,14 +59,16 @@ def _check_base(
         reference = None
     if reference is None:
         return
-    has_witness = adapter is own and inputs.witness is not None  # It knows better than file times.
+    # A witness knows better than file times, unless the recipe leaves it unchecked.
+    is_unchecked = isinstance(recipe, Recipe) and not recipe.verify.behaviour
+    has_witness = adapter is own and inputs.witness is not None and not is_unchecked
     if reference == base.label and not has_witness and _is_saved_over(base, adapter):
         yield _other(recipe, adapter, base, "was saved over after the adapter was written")
-    if named := _as_it_was(reference, adapter, lineage):
+    if named := _as_it_was(reference, adapter, inputs):
         reference = f"{reference}@{named.commit}"
     elif adapter is own and not recipe.base:
         return
-    named = named or open_named(reference, adapter, lineage)
+    named = named or open_named(reference, adapter, inputs)
     if named is None or (not is_one_folder(named, base) and _is_saved_over(named, adapter)):
         if _is_known_by_name_to_differ(reference, base):
             yield _other(recipe, adapter, base, f"is not {reference}, on which it was trained")
@@ -83,7 +85,7 @@ def _check_base(
         yield f"Training saw {reference}, which is {base.label} stored at another precision."
 
 
-def _as_it_was(reference: str, adapter: Checkpoint, lineage: Lineage) -> Checkpoint | None:
+def _as_it_was(reference: str, adapter: Checkpoint, inputs: Inputs) -> Checkpoint | None:
     """A Hub model with no revision, if it has had a commit since the adapter was written."""
     if not is_hub_id(reference) or "@" in reference:
         return None
@@ -93,7 +95,7 @@ def _as_it_was(reference: str, adapter: Checkpoint, lineage: Lineage) -> Checkpo
         commit = former_commit(reference, adapter.origin.written_at)
     except Error:
         return None
-    return open_named(f"{reference}@{commit}", adapter, lineage) if commit else None
+    return open_named(f"{reference}@{commit}", adapter, inputs) if commit else None
 
 
 def _is_saved_over(base: Checkpoint, adapter: Checkpoint) -> bool:
@@ -104,11 +106,15 @@ def _is_saved_over(base: Checkpoint, adapter: Checkpoint) -> bool:
     return min(config.written_at, base.origin.written_at) > trained
 
 
-def open_named(reference: str, adapter: Checkpoint, lineage: Lineage) -> Checkpoint | None:
-    """The base that training saw, if it can still be read. No weights are downloaded."""
+def open_named(reference: str, adapter: Checkpoint, inputs: Inputs) -> Checkpoint | None:
+    """Opens the base that an adapter's training saw, if possible. No weights are downloaded."""
+    is_own = adapter.label == inputs.origin.location
+    training, is_witnessed = (inputs.training, inputs.is_witnessed) if is_own else (None, False)
     try:
         if reference.startswith("/") or is_url(reference):
-            location = locate(lineage.base_at_training(reference, adapter))
+            location = locate(
+                inputs.lineage.base_at_training(reference, adapter, training, is_witnessed)
+            )
         else:
             from weightship.storage.hub import open_repository
 
@@ -116,7 +122,7 @@ def open_named(reference: str, adapter: Checkpoint, lineage: Lineage) -> Checkpo
         return checkpoint_at(location, read_weights(location, Hints()))
     except Error:
         in_cache = hub_id_in_cache(reference)  # The path of another machine's cache.
-        return open_named(in_cache, adapter, lineage) if in_cache else None
+        return open_named(in_cache, adapter, inputs) if in_cache else None
 
 
 def is_one_folder(one: Checkpoint, other: Checkpoint) -> bool:

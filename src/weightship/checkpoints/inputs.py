@@ -15,8 +15,17 @@ from weightship.storage.files import File
 class Lineage(Protocol):
     """What earlier releases tell of a base that is itself a release."""
 
-    def base_at_training(self, reference: str, checkpoint: Checkpoint) -> str:
-        """Where `reference` is a link to a release: the folder that it led to during training."""
+    def base_at_training(
+        self, reference: str, adapter: Checkpoint, training: TrainingRun | None, is_witnessed: bool
+    ) -> str:
+        """Returns the folder that a link to a release led to during training.
+
+        Any other reference is returned as it is. Raises InputError if nothing tells the folder.
+
+        Args:
+            training: The adapter's, if that has been read already.
+            is_witnessed: Whether a witness will be checked, so that a wrong guess would show.
+        """
 
     def has_merged(self, model: Checkpoint, adapter: Checkpoint) -> bool:
         """Whether `model` is a release into which the adapter went."""
@@ -32,6 +41,8 @@ class Inputs(Opaque):
         adapters: Those of `lora.adapters`.
         adapter_config: The settings of the checkpoint's own adapter, where a file has them.
         witness: What was recorded of the model in the trainer's memory.
+        is_witnessed: Whether the run will check the witness beside the checkpoint, which shows
+            whether the base is the one that training saw.
         others: Further files that decide the release's bytes.
         averaged: Those of each earlier checkpoint that goes into an average.
         training: What the checkpoint's folder shows of its training.
@@ -49,6 +60,7 @@ class Inputs(Opaque):
     adapter_config: File | None = None
     chat_template: File | None = None
     witness: File | None = None
+    is_witnessed: bool = False
     others: tuple[File, ...] = ()
     averaged: tuple["Inputs", ...] = ()
     training: TrainingRun | None = None

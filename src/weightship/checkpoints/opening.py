@@ -14,9 +14,10 @@ from weightship.checkpoints.named_base import named_base, open_adapter_config
 from weightship.checkpoints.selection import open_beside_base, unwrapped
 from weightship.checkpoints.tokenizer_elsewhere import with_tokenizer_from_elsewhere
 from weightship.checkpoints.trainers.value_heads import with_value_head_placed
+from weightship.checkpoints.training.order import is_same_training
 from weightship.checkpoints.training.picking import Pick
-from weightship.checkpoints.training.run import read_training
-from weightship.checkpoints.witness_choice import witness_beside
+from weightship.checkpoints.training.run import TrainingRun, read_training
+from weightship.checkpoints.witness_choice import will_be_checked, witness_beside
 from weightship.errors import InputError
 from weightship.recipe.model import Loading
 from weightship.storage.files import File
@@ -26,7 +27,8 @@ from weightship.storage.locate import locate
 def open_model(picked: Pick, recipe: Loading, lineage: Lineage) -> Inputs:
     assert picked.checkpoint is not None
     references = (picked.checkpoint, *picked.averaged)
-    newest, *earlier = (_open_one(reference, recipe, lineage) for reference in references)
+    newest = _open_one(picked.checkpoint, recipe, lineage)
+    earlier = [_open_one(reference, recipe, lineage, newest) for reference in picked.averaged]
     assert newest.training is not None
     reset_times = newest.training.reset_times or picked.reset_times
     return newest.replace(
@@ -40,14 +42,22 @@ def open_model(picked: Pick, recipe: Loading, lineage: Lineage) -> Inputs:
     )
 
 
-def _open_one(reference: str, recipe: Loading, lineage: Lineage) -> Inputs:
+def _open_one(
+    reference: str, recipe: Loading, lineage: Lineage, newest: Inputs | None = None
+) -> Inputs:
+    """Opens one checkpoint's inputs. An earlier one of an average is given those of the newest."""
     checkpoint = unwrapped(open_beside_base(reference, recipe.state_key, recipe.base))
     check_whole(checkpoint, recipe.files)
     checkpoint = with_value_head_placed(checkpoint, recipe.value_head)
     if checkpoint.weights.is_partial:
         recipe = recipe.model_copy(update={"fill_missing_from_base": True})
     adapter_config = open_adapter_config(checkpoint)
-    base = _open_base(recipe, checkpoint, adapter_config, lineage)
+    training, witness = read_training(checkpoint.origin), witness_beside(checkpoint, recipe.files)
+    if witness and newest:  # Only the newest's witness is checked. It speaks for its own training.
+        is_witnessed = newest.is_witnessed and is_same_training(training.origin, newest.origin)
+    else:
+        is_witnessed = witness is not None and will_be_checked(witness, checkpoint, recipe)
+    base = _open_base(recipe, checkpoint, adapter_config, lineage, training, is_witnessed)
     adapters = [open_checkpoint(adapter.path) for adapter in recipe.lora.adapters]
     for adapter in adapters:
         check_whole(adapter, recipe.files)
@@ -59,7 +69,6 @@ def _open_one(reference: str, recipe: Loading, lineage: Lineage) -> Inputs:
         with_tokenizer_from_elsewhere(take_inventory(found, scope), base or checkpoint, scope)
         for found in (checkpoint, *adapters)
     )
-    training = read_training(checkpoint.origin)
     inputs = Inputs(
         origin=training.origin,
         training=training,
@@ -69,14 +78,20 @@ def _open_one(reference: str, recipe: Loading, lineage: Lineage) -> Inputs:
         base=base and take_inventory(base, replace(scope, is_trained=False)),
         adapters=tuple(adapters),
         adapter_config=adapter_config,
-        witness=witness_beside(checkpoint),
+        witness=witness,
+        is_witnessed=is_witnessed,
     )
     check_included(recipe.files, inputs.by_role().values())
     return inputs
 
 
 def _open_base(
-    recipe: Loading, checkpoint: Checkpoint, adapter_config: File | None, lineage: Lineage
+    recipe: Loading,
+    checkpoint: Checkpoint,
+    adapter_config: File | None,
+    lineage: Lineage,
+    training: TrainingRun,
+    is_witnessed: bool,
 ) -> Checkpoint | None:
     needs_weights = (
         checkpoint.is_adapter_alone
@@ -90,7 +105,7 @@ def _open_base(
         lacks = "names no base model" if needs_weights else "has no config.json beside it"
         raise InputError(f"{checkpoint.label} {lacks}.\nSet base: to the model's folder or Hub id.")
     if needs_weights:
-        reference = lineage.base_at_training(reference, checkpoint)
+        reference = lineage.base_at_training(reference, checkpoint, training, is_witnessed)
     try:
         if needs_weights:
             base = open_checkpoint(reference)

@@ -5,6 +5,7 @@ and the check takes a shape from a witness only where the model has the same one
 """
 
 import math
+import weakref
 import zlib
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
@@ -308,7 +309,18 @@ class Witness(_Record):
         return None if is_plain else self.quantisations[weight.quantisation or 0]
 
 
+# Several steps of a run consult the witness. Each entry goes when its file is closed.
+_parsed = weakref.WeakKeyDictionary[File, Witness]()
+
+
 def read_witness(file: File) -> Witness:
+    """Returns a witness's content, parsed once. Callers share the result and must not change it."""
+    if (witness := _parsed.get(file)) is None:
+        witness = _parsed[file] = _parse(file)
+    return witness
+
+
+def _parse(file: File) -> Witness:
     if file.size > witness_file.MAX_BYTES:
         raise InputError(
             f"{file.label} has {file.size:,} bytes; the limit for a witness is "

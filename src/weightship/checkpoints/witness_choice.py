@@ -1,39 +1,42 @@
 """Which witness a checkpoint has, and which one a recipe asks for."""
 
 from weightship.checkpoints.checkpoint import Checkpoint
-from weightship.checkpoints.files.ignored import IGNORED
+from weightship.checkpoints.files.inventory import matches_any
 from weightship.checkpoints.files.rotation import numbered_folder
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training.run import kind_of
 from weightship.client.witness.file import WITNESS
 from weightship.errors import InputError
-from weightship.recipe.model import Verify
+from weightship.recipe.model import Files, Loading, Recipe, Verify
 from weightship.storage.files import File
 from weightship.storage.locate import locate
 
 
-def witness_beside(checkpoint: Checkpoint) -> File | None:
-    """In its folder, or in the `checkpoint-N` around that, as for a named adapter."""
+def witness_beside(checkpoint: Checkpoint, files: Files) -> File | None:
+    """Opens the witness in a checkpoint's folder, or in the step's folder around that one."""
     folder = checkpoint.location.folder
-    if checkpoint.left.get(WITNESS) == IGNORED:
-        return None
-    holder = folder if WITNESS in folder.files else numbered_folder(folder)
-    return holder.open(WITNESS) if holder and WITNESS in holder.files else None
+    if WITNESS in folder.files:
+        return None if matches_any(WITNESS, files.ignore) else folder.open(WITNESS)
+    step = numbered_folder(folder)
+    return step.open(WITNESS) if step and WITNESS in step.files else None
+
+
+def will_be_checked(beside: File, checkpoint: Checkpoint, recipe: Loading) -> bool:
+    """Tells whether the run will check the release against the witness beside the checkpoint.
+
+    Only a whole recipe says so. Whoever calls the tasks one by one may leave the check out.
+    """
+    if not isinstance(recipe, Recipe) or not recipe.verify.behaviour:
+        return False
+    chosen = _choose(beside, checkpoint, recipe.verify)
+    return chosen is beside or (chosen is not None and chosen.sha256() == beside.sha256())
 
 
 def chosen_witness(inputs: Inputs, verify: Verify) -> File | None:
-    """Refuses one that is damaged, and the lack of one that is required."""
+    """Returns the witness that `verify` asks for. Refuses a damaged or a missing required one."""
     assert inputs.checkpoint is not None
-    if verify.witness == "off":  # With no behaviour check, it still tells what was trained.
-        return None
-    is_named = verify.witness not in ("auto", "required")
-    file = _named(verify.witness) if is_named else inputs.witness
-    if file is not None:
-        from weightship.checkpoints.witness import read_witness
-
-        saved = list(read_witness(file).saved)
-        if is_named or not _is_saved_over(inputs.checkpoint, saved):
-            return file
+    if file := _choose(inputs.witness, inputs.checkpoint, verify):
+        return file
     if verify.needs_witness:
         raise InputError(
             f"verify.witness is required, but {inputs.checkpoint.label} has no {WITNESS} of its "
@@ -47,6 +50,19 @@ def witness_checks(witness: File | None, *, is_proven: bool) -> tuple[str, ...]:
     """For `Manifest.assurances`: which witness was tried, and whether it proved the release."""
     tried = (f"witness {witness.sha256()[:12]}",) if witness else ()
     return (*tried, "witness") if is_proven else tried
+
+
+def _choose(beside: File | None, checkpoint: Checkpoint, verify: Verify) -> File | None:
+    if verify.witness == "off":  # With no behaviour check, it still tells what was trained.
+        return None
+    is_named = verify.witness not in ("auto", "required")
+    file = _named(verify.witness) if is_named else beside
+    if file is None:
+        return None
+    from weightship.checkpoints.witness import read_witness
+
+    saved = list(read_witness(file).saved)
+    return file if is_named or not _is_saved_over(checkpoint, saved) else None
 
 
 def _named(reference: str) -> File:

@@ -9,8 +9,7 @@ from pathlib import Path
 from weightship.checkpoints.checkpoint import Checkpoint, step_of, tensors_digest
 from weightship.checkpoints.training.order import folder_digest, training_folder, training_of
 from weightship.checkpoints.training.origin import Origin
-from weightship.checkpoints.training.run import read_training, step_folder, with_training
-from weightship.checkpoints.witness_choice import witness_beside
+from weightship.checkpoints.training.run import TrainingRun, read_training, step_folder
 from weightship.errors import InputError
 from weightship.release.destinations.disk_link import history_of
 from weightship.release.destinations.published import release_at, releases_around
@@ -54,11 +53,14 @@ class EarlierReleases:
         release = release_of(model)
         return release is not None and _has_merged(release, adapter_digest(adapter))
 
-    def base_at_training(self, reference: str, checkpoint: Checkpoint) -> str:
+    def base_at_training(
+        self, reference: str, adapter: Checkpoint, training: TrainingRun | None, is_witnessed: bool
+    ) -> str:
         link = Path(reference)
         current = release_at(link) if link.is_absolute() and link.is_symlink() else None
         if current is None:
             return reference
+        training = training or read_training(adapter.origin)
         history, target = history_of(link), link.resolve()
         beside = {
             str(path): found for path in target.parent.iterdir() if (found := release_at(path))
@@ -68,56 +70,57 @@ class EarlierReleases:
         folders = {release.id: Path(path).resolve() for path, release in paths.items()}
         releases = {release.id: release for release in paths.values()}
 
-        wanted = next(_recorded_bases(checkpoint, releases, history), None)
+        wanted = next(_recorded_bases(adapter, training, releases, history), None)
         if wanted is None:
-            wanted = _live_in_training(checkpoint, link, releases, history)
+            wanted = _live_in_training(training, link, releases, history, is_witnessed)
             live = releases.get(wanted)
             before = base_id(live, history) if live else None
-            if live and before and _is_same_training(live.origin, checkpoint) is None:
+            if live and before and _is_same_training(live.origin, training) is None:
                 raise InputError(
-                    f"{checkpoint.label} names the base {link}, which was moved to a release of "
+                    f"{adapter.label} names the base {link}, which was moved to a release of "
                     f"{live.origin.name}. Nothing says whether this is a later save of that "
                     f"training, on {before}, or of a new one, on {live.id}.\n{_NAME_THE_BASE}"
                 )
         if wanted not in folders:
             raise InputError(
-                f"{checkpoint.label} was trained on {link} when that led to the release {wanted}, "
+                f"{adapter.label} was trained on {link} when that led to the release {wanted}, "
                 f"which is no longer beside {target}.\n{_NAME_THE_BASE}"
             )
         return str(folders[wanted])
 
 
 def _recorded_bases(
-    checkpoint: Checkpoint, releases: Mapping[str, Manifest], history: History
+    adapter: Checkpoint, training: TrainingRun, releases: Mapping[str, Manifest], history: History
 ) -> Iterator[str]:
     """The base of the release that this adapter, or an earlier step of its training, went into."""
-    digest = adapter_digest(checkpoint)
+    digest = adapter_digest(adapter)
     served = [releases[each] for each in dict.fromkeys(ids_in(history)) if each in releases]
     on_releases = [(release, base) for release in served if (base := base_id(release, history))]
     for release, base in on_releases:
-        if _has_merged(release, digest) or _is_same_save(
-            release.origin, with_training(checkpoint.origin)
-        ):
+        if _has_merged(release, digest) or _is_same_save(release.origin, training.origin):
             yield base
     for release, base in reversed(on_releases):
-        if _is_same_training(release.origin, checkpoint):
+        if _is_same_training(release.origin, training):
             yield base
 
 
 def _live_in_training(
-    checkpoint: Checkpoint, link: Path, releases: Mapping[str, Manifest], history: History
+    training: TrainingRun,
+    link: Path,
+    releases: Mapping[str, Manifest],
+    history: History,
+    is_witnessed: bool,
 ) -> str:
     """Returns the id that the link led to when the trainer read it, before the first save."""
-    training = read_training(checkpoint.origin)
     earliest, latest = training.start_times()
     before, live = (_live_at(time, releases, history) for time in (earliest, latest))
-    # A witness shows whether the likeliest base is the true one.
     has_moved = any(earliest < _time_of(move, releases) <= latest for move in history[1:])
-    if has_moved and not witness_beside(checkpoint):
+    # The check against a witness shows whether the likeliest base is the true one.
+    if has_moved and not is_witnessed:
         raise InputError(
-            f"{checkpoint.label} names the base {link}, which has led to the release {before} and "
-            f"to {live}. No witness or earlier release says on which this training began.\n"
-            f"{_NAME_THE_BASE}"
+            f"{training.origin.location} names the base {link}, which has led to the release "
+            f"{before} and to {live}. No earlier release, and no witness that this run checks, "
+            f"says on which this training began.\n{_NAME_THE_BASE}"
         )
     return live
 
@@ -139,10 +142,9 @@ def _is_same_save(one: Origin, other: Origin) -> bool:
     return same_place and one.written_at == other.written_at
 
 
-def _is_same_training(earlier: Origin, checkpoint: Checkpoint) -> bool | None:
+def _is_same_training(earlier: Origin, training: TrainingRun) -> bool | None:
     """Whether the checkpoint is a later save of the same training. None where nothing tells."""
-    training = read_training(checkpoint.origin)
-    location, step, log = step_folder(checkpoint.label), training.origin.step, training.log
+    location, step, log = step_folder(training.origin.location), training.origin.step, training.log
     if earlier.step is None or (step is not None and step <= earlier.step):
         return False
     if (by_log := training.contains(earlier)) is not None:

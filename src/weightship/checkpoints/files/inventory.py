@@ -53,7 +53,7 @@ class Scope:
 def take_inventory(checkpoint: Checkpoint, scope: Scope) -> Checkpoint:
     """The checkpoint with `files.include` among its files, and with `left` and `loose` filled."""
     folder = checkpoint.location.folder
-    files = {n: f for n, f in checkpoint.files.items() if not _is_named(n, scope.files.ignore)}
+    files = {n: f for n, f in checkpoint.files.items() if not matches_any(n, scope.files.ignore)}
     if not read_training_config(checkpoint):
         files.pop(TRAINING_CONFIG, None)  # Another trainer's, which no loader reads.
     links.refuse_foreign(
@@ -98,7 +98,7 @@ def unplaced_error(checkpoint: Checkpoint, reasons: dict[str, str], way_in: str 
 
 def check_included(files: Files, inputs: Collection[Checkpoint]) -> None:
     carried = [path for found in inputs for path in found.files]
-    if missing := [p for p in files.include if not any(_is_named(n, [p]) for n in carried)]:
+    if missing := [p for p in files.include if not any(matches_any(n, [p]) for n in carried)]:
         raise InputError(
             f"files.include names nothing that can be carried:{listed(missing)}\n"
             "Its paths start at the folder of the checkpoint, an adapter or the base. The model's "
@@ -106,8 +106,8 @@ def check_included(files: Files, inputs: Collection[Checkpoint]) -> None:
         )
 
 
-def _is_named(path: str, patterns: Collection[str]) -> bool:
-    """Whether a pattern names this path, or a folder above it. `*` stops at a slash."""
+def matches_any(path: str, patterns: Collection[str]) -> bool:
+    """Tells whether a pattern names this path, or a folder above it. `*` stops at a slash."""
     parts = path.rstrip("/").split("/")
     for pattern in patterns:
         wanted = pattern.removeprefix("./").rstrip("/").split("/")
@@ -123,7 +123,9 @@ def _included(checkpoint: Checkpoint, files: Files) -> dict[str, File]:
     folder = checkpoint.location.folder
     found = {name: Location(folder, name) for name in folder.files}
     for name in folder.folders:
-        if _is_named(name, [pattern.removeprefix("./").split("/")[0] for pattern in files.include]):
+        if matches_any(
+            name, [pattern.removeprefix("./").split("/")[0] for pattern in files.include]
+        ):
             found |= {f"{name}/{path}": at for path, at in folder.subfolder(name).walk().items()}
     used = {_path_in(folder, file) for file in checkpoint.weights.files}
 
@@ -132,8 +134,8 @@ def _included(checkpoint: Checkpoint, files: Files) -> dict[str, File]:
             return False
         # A pattern or a folder is no consent to what is hidden in it, or linked from it.
         is_plain = "/." not in f"/{path}" and not links.outside_target(folder, path)
-        is_matched = is_plain and _is_named(path, files.include)
-        return (path in files.include or is_matched) and not _is_named(path, files.ignore)
+        is_matched = is_plain and matches_any(path, files.include)
+        return (path in files.include or is_matched) and not matches_any(path, files.ignore)
 
     return {path: location.open() for path, location in found.items() if is_wanted(path)}
 
@@ -159,7 +161,7 @@ def _folder_entries(
     why = checkpoint.weights.left.get(path) or ignored.why_folder_is_left(name)
     if any(each.startswith(path) for each in known):
         return () if why else _entries(checkpoint, parent.subfolder(name), path, known, scope)
-    if _is_named(path, scope.files.ignore):
+    if matches_any(path, scope.files.ignore):
         return [(path, IGNORED)]
     # A link is followed one level, for it may be an adapter's folder, or as well a whole disk.
     is_alias = links.is_link(parent, name) and not links.outside_target(root, path)
@@ -189,7 +191,7 @@ def _is_among_others(checkpoint: Checkpoint) -> bool:
 def _file_entry(
     checkpoint: Checkpoint, folder: Folder, prefix: str, name: str, scope: Scope
 ) -> str | Location:
-    if _is_named(prefix + name, scope.files.ignore):
+    if matches_any(prefix + name, scope.files.ignore):
         return IGNORED
     if why := checkpoint.weights.left.get(prefix + name) or ignored.why_file_is_left(name):
         return why

@@ -86,7 +86,7 @@ def _trained_on(adapter: Checkpoint, inputs: Inputs) -> Checkpoint | None:
         reference = named_base(adapter, adapter.files.get(ADAPTER_CONFIG))
     except InputError:
         return None
-    return open_named(reference, adapter, inputs.lineage) if reference else None
+    return open_named(reference, adapter, inputs) if reference else None
 
 
 def _is_yet_to_merge(inputs: Inputs, path: str, model: Model) -> bool:
@@ -95,7 +95,7 @@ def _is_yet_to_merge(inputs: Inputs, path: str, model: Model) -> bool:
     assert checkpoint is not None
     found = checkpoint.loose[path]
     adapter = restated(further_adapter(recipe, found, 1, model), model, recipe.lora, [])
-    base = open_named(recipe.base, found, inputs.lineage) if recipe.base else None
+    base = open_named(recipe.base, found, inputs) if recipe.base else None
     base = base or _trained_on(found, inputs)
     is_its_base = base is not None and is_one_folder(base, checkpoint)
     if base and not is_its_base:
