@@ -4,11 +4,12 @@ import numpy as np
 
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.tensors.arrays import converted
+from weightship.tensors.compare import SLICES, slice_bounds
 from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
 
-_RANGES, _RANGE_ELEMENTS = 4, 1 << 16
-SAMPLE_ELEMENTS = _RANGES * _RANGE_ELEMENTS
+_SLICE_ELEMENTS = 1 << 16
+SAMPLE_ELEMENTS = SLICES * _SLICE_ELEMENTS
 
 
 def tensor_distances(before: Checkpoint, after: Checkpoint) -> dict[str, float]:
@@ -29,12 +30,9 @@ def tensor_distances(before: Checkpoint, after: Checkpoint) -> dict[str, float]:
 
 
 def _sample(tensor: Tensor, count: int) -> np.ndarray:
+    """Returns slices of a tensor's first `count` elements in float64, without importing torch."""
     read = tensor.array_reader()
-    if count <= SAMPLE_ELEMENTS:
-        values = read(0, count)
-    else:
-        starts = np.linspace(0, count - _RANGE_ELEMENTS, _RANGES, dtype=np.int64).tolist()
-        values = np.concatenate([read(start, start + _RANGE_ELEMENTS) for start in starts])
+    values = np.concatenate([read(*each) for each in slice_bounds(count, _SLICE_ELEMENTS)])
     if tensor.dtype == "bfloat16":
         values = converted(values, "bfloat16", "float32")
     return values.astype(np.float64)

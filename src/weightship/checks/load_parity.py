@@ -21,9 +21,9 @@ from weightship.model.runtime import TIE_FLAG
 from weightship.model.vocab_size import vocabulary_axes
 from weightship.progress import counted
 from weightship.release.manifest import Check, of_kind, passed
+from weightship.tensors.compare import names_to_sample, sample
 from weightship.tensors.dtypes import PLAIN_FLOATS, torch_dtype
 from weightship.tensors.lazy import Tensor
-from weightship.tensors.sameness import sample, to_compare
 from weightship.tensors.views import contiguous_strides, window
 
 READING_CHECK = "checkpoint reading"
@@ -84,7 +84,7 @@ def tensor_verdicts(pair: Pair) -> Iterator[tuple[str, bool]]:
         if not (name.startswith(growing) or architecture.may_be_missing(name))
     }
     rounding = _coarsest_dtype(pair.written)
-    for name in to_compare(parts):
+    for name in names_to_sample(parts):
         old_rows = (axes[name], pair.tokens) if name in axes else None
         yield name, _is_same(expected[name], found[name], old_rows, rounding)
 
@@ -102,7 +102,13 @@ def _is_same(
     old_rows: tuple[int, int] | None,
     rounding: torch.finfo,
 ) -> bool:
-    """`old_rows`: the axis with an entry for each token, and how many of those the source knows."""
+    """Says whether the reference's tensor and the release's agree within one rounding.
+
+    The verdicts of tensors/compare.py are not used here, since the plan under test relies on them.
+
+    Args:
+        old_rows: The axis with an entry for each token, and how many of those the source knows.
+    """
 
     def is_close(one: torch.Tensor, other: torch.Tensor) -> bool:
         # The absolute part is for values too small for float16.

@@ -1,15 +1,16 @@
 """diff: how two checkpoints differ."""
 
+from collections.abc import Collection
 from typing import Any
 
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.formats import hct
 from weightship.checkpoints.keys import natural_order
 from weightship.inspection.companions import file_changes, settings_changes, vocabulary_changes
-from weightship.inspection.equality import unequal_tensors
 from weightship.inspection.opening import faults_of
 from weightship.inspection.records import recorded_digests
 from weightship.progress import Progress
+from weightship.tensors.compare import same_bytes, same_values
 from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
 
@@ -128,12 +129,27 @@ def _unequal(
     of_a = recorded_digests(a)
     of_b = None if of_a is None else recorded_digests(b)
     if of_a is None or of_b is None:
-        return (None, set()) if differ_anyway else (BY_ELEMENTS, unequal_tensors(a, b, names))
+        return (None, set()) if differ_anyway else (BY_ELEMENTS, _unequal_tensors(a, b, names))
     alike = dict.fromkeys(name for name in names if name in of_a and of_a[name] == of_b.get(name))
-    unequal = unequal_tensors(a, b, [name for name in names if name not in alike])
+    unequal = _unequal_tensors(a, b, [name for name in names if name not in alike])
     if alike and (unequal or differ_anyway):
         return BY_DIGESTS, unequal
-    return BY_ELEMENTS, unequal | unequal_tensors(a, b, alike)
+    return BY_ELEMENTS, unequal | _unequal_tensors(a, b, alike)
+
+
+def _unequal_tensors(a: Checkpoint, b: Checkpoint, names: Collection[str]) -> set[str]:
+    """Returns those of `names` whose tensors differ, reading each up to its first difference."""
+    if not names:
+        return set()
+    progress = Progress("Comparing", sum(a.weights.tensors[name].nbytes for name in names))
+    unequal = set()
+    for name in names:
+        x, y = a.weights.tensors[name], b.weights.tensors[name]
+        # Two dtypes meet here only where HCT has not recorded one of them.
+        if not (same_bytes(x, y) if x.dtype == y.dtype else same_values(x, y, equal_nan=True)):
+            unequal.add(name)
+        progress(x.nbytes)
+    return unequal
 
 
 def _with_values(rows: list[dict[str, Any]], a: Checkpoint, b: Checkpoint) -> list[dict[str, Any]]:

@@ -12,8 +12,8 @@ from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.model.model import Json, Model
 from weightship.model.runtime import runtime_tensors
 from weightship.recipe.model import Loading
+from weightship.tensors.compare import same_samples
 from weightship.tensors.lazy import Tensor
-from weightship.tensors.sameness import is_same
 
 
 def with_numbered_labels(model: Model, count: int) -> Model:
@@ -66,7 +66,7 @@ def _is_head_retrained(
     head = _head_tensors(model)
     before = runtime_tensors(replace(model, tensors=base)) if head else {}
     return bool(set(head) & set(adapted)) or any(
-        name not in before or not is_same(trained[name], before[name])
+        name not in before or not same_samples(trained[name], before[name])
         for name in head
         if name in trained
     )

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-import torch
-
 from weightship.checkpoints.files.known_names import CONFIG
 from weightship.errors import InputError, listed
 from weightship.model.architecture import Architecture, architecture_of
 from weightship.model.layout import Layout, default_layout, layout_of
 from weightship.model.model import Json, Model, sections
+from weightship.tensors.compare import same_values
 from weightship.tensors.lazy import Tensor
 
 TIE_FLAG = "tie_word_embeddings"
@@ -107,16 +106,6 @@ def check_structure(model: Model) -> None:
             f"{listed(missing)}\nIf they were left out on purpose, set base and "
             "fill_missing_from_base: true."
         )
-
-
-def same_values(first: Tensor, second: Tensor) -> bool:
-    return first == second or (
-        first.shape == second.shape
-        and all(
-            torch.equal(one.double(), other.double())
-            for one, other in zip(first.tiles(), second.tiles(), strict=True)
-        )
-    )
 
 
 def _untied(model: Model, apart: list[str]) -> Model:

@@ -6,8 +6,9 @@ from weightship.changes import Change, action, remark
 from weightship.checkpoints.files.known_names import CONFIG
 from weightship.model.architecture import Architecture, architecture_of
 from weightship.model.model import Json, Model, sections
-from weightship.model.runtime import TIE_FLAG, runtime_tensors, same_values, with_runtime_tensors
+from weightship.model.runtime import TIE_FLAG, runtime_tensors, with_runtime_tensors
 from weightship.model.vocab_size import text_config, text_section
+from weightship.tensors.compare import same_values
 
 _VLLM = "vLLM refuses it"
 _NOT_IN_LLAMA_CPP = f"{_VLLM}, and llama.cpp and Ollama have no separate head for this family"

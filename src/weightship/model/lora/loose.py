@@ -10,8 +10,9 @@ from weightship.model.layout import runtime_name
 from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.model.lora.releasing import with_saved
 from weightship.model.model import Model
-from weightship.model.runtime import runtime_tensors, same_values
+from weightship.model.runtime import runtime_tensors
 from weightship.recipe.model import Loading
+from weightship.tensors.compare import same_values
 from weightship.tensors.lazy import Tensor
 
 

@@ -13,8 +13,9 @@ from weightship.model.lora.edits import Edit, Layers
 from weightship.model.lora.saved import replacements
 from weightship.model.lora.variants import VARIANTS, dora
 from weightship.model.model import Model
-from weightship.model.runtime import runtime_tensors, same_values, with_runtime_tensors
+from weightship.model.runtime import runtime_tensors, with_runtime_tensors
 from weightship.recipe.model import Combine
+from weightship.tensors.compare import same_values
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import cast
 

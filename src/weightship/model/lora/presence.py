@@ -9,8 +9,8 @@ from weightship.model.lora.edits import Layers
 from weightship.model.lora.variants import layers
 from weightship.model.model import Model
 from weightship.model.runtime import runtime_tensors
+from weightship.tensors.compare import names_to_sample, sample
 from weightship.tensors.dtypes import PLAIN_FLOATS
-from weightship.tensors.sameness import sample, to_compare
 
 # Training leans towards the weights: an unmerged LoRA on SmolLM2 showed in them 0.28 times.
 _BELOW, _ABOVE = 0.25, 0.5
@@ -45,7 +45,7 @@ def presence_of(adapter: Adapter, model: Model, base: Model | None = None) -> Pr
     }
     size = _SLICE_WITH_BASE if base else _SLICE_WITHOUT_BASE
     product = energy = variance = 0.0
-    for name in to_compare({name: (weights[name], before[name]) for name in edits}):
+    for name in names_to_sample({name: (weights[name], before[name]) for name in edits}):
         values = sample(weights[name], size)
         update = sample(edits[name].apply(weights[name]), size) - values
         found = values - sample(before[name], size) if base else values

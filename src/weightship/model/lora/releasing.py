@@ -7,8 +7,9 @@ from weightship.checkpoints.keys import plain_name
 from weightship.errors import InputError, listed
 from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.model.model import Model
-from weightship.model.runtime import runtime_tensors, same_values
+from weightship.model.runtime import runtime_tensors
 from weightship.model.vocab_size import vocabulary_axes
+from weightship.tensors.compare import same_values
 from weightship.tensors.dtypes import DTYPES
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import cast

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from weightship.model.lora.merge import Update
-from weightship.model.runtime import same_values
+from weightship.tensors.compare import same_values
 from weightship.tensors.dtypes import PLAIN_FLOATS, torch_dtype
 
 _SAMPLES = 4
@@ -21,6 +21,7 @@ def surviving_share(updates: Iterable[Update]) -> float:
             continue
         before, after, total = update.before.reader(), update.after.reader(), update.after.numel
         size = min(_SAMPLE_ELEMENTS, math.ceil(total / _SAMPLES))
+        # Not `slice_bounds`: here each slice stands for the quarter of the tensor that it starts.
         for start in range(0, total, math.ceil(total / _SAMPLES)):
             stop = min(start + size, total)
             exact = after(start, stop).float()

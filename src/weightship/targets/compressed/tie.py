@@ -6,12 +6,11 @@ midpoint between two codes. So the bound is half a step, with no slack.
 
 from collections.abc import Mapping
 
-import torch
-
 from weightship.checks.rounding import step_at
 from weightship.errors import CheckFailed, listed
 from weightship.release.manifest import Check, passed
 from weightship.targets.compressed.quantising import SCALE, Scheme
+from weightship.tensors.compare import same_values
 from weightship.tensors.dtypes import torch_dtype
 from weightship.tensors.lazy import Tensor, tile_bounds
 
@@ -30,8 +29,7 @@ def tie(
         if weight.shape != other.shape or not (
             _is_rounded(weight, other, found[name + SCALE], scheme)
             if name in scaled
-            else weight.dtype == other.dtype
-            and all(map(torch.equal, weight.tiles(), other.tiles()))
+            else weight.dtype == other.dtype and same_values(weight, other)
         ):
             faults.append(f"values: {name}")
     if faults:
