@@ -18,7 +18,7 @@ from weightship.checkpoints.formats import single_file
 from weightship.cli import commands
 from weightship.flows.report import release_report
 from weightship.inference import on_disk
-from weightship.model import load
+from weightship.model import assembly, load
 from weightship.tensors.views import transposed
 
 THEIRS, OURS = "as transformers and PEFT read it", "as weightship reads it"
@@ -41,7 +41,11 @@ def swapped(tensors, one=f"{LAYER}k_proj.weight", other=f"{LAYER}v_proj.weight")
 
 
 def on_weights(monkeypatch, spoil):
-    after(monkeypatch, load, "_plain", lambda model: replace(model, tensors=spoil(model.tensors)))
+    def edit(step):
+        model, changes = step
+        return replace(model, tensors=spoil(model.tensors)), changes
+
+    after(monkeypatch, assembly, "_in_plain_floats", edit)
 
 
 def swap_k_and_v(monkeypatch):
@@ -67,7 +71,7 @@ def set_in_config(**settings):
     def edit(model):
         return model.patched("config.json", lambda config: config.update(settings))
 
-    return lambda monkeypatch: after(monkeypatch, load, "_shell", edit)
+    return lambda monkeypatch: after(monkeypatch, load, "_files_alone", edit)
 
 
 def read_as_rslora(monkeypatch):

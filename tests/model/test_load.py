@@ -449,3 +449,24 @@ def test_gated_hub_model(tmp_path):
             assert "HF_TOKEN" in hub_run(f"http://127.0.0.1:{server.server_port}", tmp_path)
         finally:
             server.shutdown()
+
+
+def test_changes_go_from_the_weights_to_the_settings_and_end_with_the_dtype(base, tmp_path):
+    adapter, (model, tokenizer) = tmp_path / "adapter", grown(base)
+    tokenizer.eos_token = "<|speech_end|>"
+    tokenizer.save_pretrained(adapter)
+    tiny.adapt(model).save_pretrained(adapter, save_embedding_layers=True)
+    idle = {"base_model.model.model.gone.lora_B.weight": torch.zeros(8, 4)}
+    tiny.edit_tensors(adapter / "adapter_model.safetensors", lambda tensors: tensors | idle)
+    (adapter / "args.json").write_text('{"rope_scaling": {"type": "linear", "factor": 4.0}}')
+    tiny.edit_json(base / "config.json", architectures=["FSDPLlamaForCausalLM"])
+    plan = tasks.load_checkpoint(adapter, dtype="float16", generation={"temperature": 0.5})
+    assert [change.done for change in plan.changes] == [
+        "Set the architecture to LlamaForCausalLM, which FSDP had renamed.",
+        "Left out 1 module that never ran, such as `model.gone`.",
+        "Set RoPE as in the trainer's `args.json`.",
+        "Set vocab_size to the trained 263.",
+        "Generation also stops at `<|speech_end|>`, the trained tokenizer's EOS.",
+        "Set the recipe's generation: `temperature`.",
+        "Converted 21 tensors to float16.",
+    ]

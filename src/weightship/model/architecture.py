@@ -79,16 +79,22 @@ def is_text_generator(model: Model) -> bool:
     return skeleton.can_generate() and takes_text and not skeleton.config.is_encoder_decoder
 
 
-def without_fsdp_class(model: Model, changes: list[Change]) -> Model:
-    """FSDP2 gives a model a subclass of its own, whose name `save_pretrained` then records."""
+def without_fsdp_prefix(model: Model) -> tuple[Model, list[Change]]:
+    """Gives the config its model's true class name.
+
+    FSDP2 gives a model a subclass of its own, whose name `save_pretrained` then records.
+    """
     match model.json().get("architectures"):
         case [str(name)] if name.startswith("FSDP"):
             plain = name.removeprefix("FSDP")
-            changes.append(
-                action("Set", "set", f"the architecture to {plain}, which FSDP had renamed.")
-            )
-            return model.patched(CONFIG, lambda config: config.update(architectures=[plain]))
-    return model
+            change = action("Set", "set", f"the architecture to {plain}, which FSDP had renamed.")
+            model = model.patched(CONFIG, lambda config: config.update(architectures=[plain]))
+            return model, [change]
+    return model, []
+
+
+def without_fsdp_class(model: Model, _: list[Change]) -> Model:  # FORWARD
+    return without_fsdp_prefix(model)[0]
 
 
 def load_config(model: Model) -> Any:

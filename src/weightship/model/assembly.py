@@ -1,19 +1,119 @@
-"""Makes a whole model, under the base's names, from a checkpoint's tensors."""
+"""Gives a model its weights, from the base or from a whole checkpoint, as plain floats."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
+from weightship.changes import Change, action, remark
+from weightship.checkpoints import keys
 from weightship.checkpoints.files.known_names import CONFIG
+from weightship.checkpoints.formats.hugging_face import MODEL_FILES
+from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.quantised import dequantise
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
-from weightship.model.layout import layout_of, runtime_name
+from weightship.model.layout import layout_of, renamed_to, runtime_name
 from weightship.model.model import Json, Model, sections
 from weightship.model.runtime import stored_anew, with_aliases
 from weightship.model.vocab_size import fitted_to
+from weightship.progress import counted
 from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import cast
+
+
+def base_model(skeleton: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
+    """Returns the base's weights in plain floats, with the files of `skeleton`."""
+    assert inputs.base is not None
+    tensors = keys.strip_wrappers(inputs.base.weights.tensors, inputs.base.label)
+    model, of_config = replace(skeleton, label=inputs.base.label, tensors=tensors), []
+    # A config saved beside a QLoRA describes the base as training saw it, not as it is stored.
+    stored_as = stored_quantisation(inputs)
+    if model.json().get("quantization_config") != stored_as:
+        model = model.patched(CONFIG, lambda config: config.update(quantization_config=stored_as))
+        of_config = [remark(f"Training saw the base quantised otherwise than {model.label} is.")]
+    model, of_weights = _in_plain_floats(model)
+    return model, [*of_config, *of_weights]
+
+
+def stored_quantisation(inputs: Inputs) -> Json | None:
+    """Returns the `quantization_config` of the base as its files hold it, if it has one."""
+    config = inputs.base.json(CONFIG) if inputs.base else None
+    return (config or {}).get("quantization_config")
+
+
+def whole_model(skeleton: Model, inputs: Inputs) -> tuple[Model, dict[str, Tensor], list[Change]]:
+    """Returns the checkpoint's own model, and the LoRA tensors that were among its weights."""
+    checkpoint = inputs.checkpoint
+    assert checkpoint is not None
+    is_saved_model = CONFIG in checkpoint.files and any(
+        file.name.startswith(MODEL_FILES) for file in checkpoint.weights.files
+    )
+    tensors, lora = keys.split_peft_model(checkpoint.weights.tensors, checkpoint.label)
+    model, of_weights = _in_plain_floats(replace(skeleton, tensors=tensors))
+    prefix = _trainers_prefix(model, is_saved_model=is_saved_model)
+    model, of_prefix = _under_prefix(model, prefix)
+    lora = keys.under("" if prefix == keys.PEFT_PREFIX else prefix, lora)
+    if is_saved_model and not inputs.settings.fill_missing_from_base:
+        return model, lora, [*of_weights, *of_prefix]
+    model, of_base = _stored_like_base(model, skeleton, inputs)
+    return model, lora, [*of_weights, *of_prefix, *of_base]
+
+
+def _trainers_prefix(model: Model, *, is_saved_model: bool) -> str:
+    """Finds the prefix, such as `net.`, that a trainer's wrapper put before the tensors' names."""
+    architecture = architecture_of(model)
+
+    def recognise(name: str) -> float:
+        if name in architecture.shapes or renamed_to(architecture, name):
+            return 1
+        # transformers forgives a surplus `model.`, but in a state dict that is the trainer's.
+        return bool(runtime_name(architecture, name)) * (1 if is_saved_model else 0.75)
+
+    return keys.find_prefix(list(model.tensors), recognise, model.label)
+
+
+def _under_prefix(model: Model, prefix: str) -> tuple[Model, list[Change]]:
+    """Keeps the tensors under a prefix, and takes it off. Raises if a layer would be left out."""
+    outside = [name for name in model.tensors if not name.startswith(prefix)]
+    if layers := [name for name in outside if len(model.tensors[name].shape) > 1]:
+        raise InputError(
+            f"{model.label} has layers outside the {architecture_of(model).name} under `{prefix}`:"
+            f"{listed(layers)}\nTo release that model alone, set state_key: "
+            f"{prefix.removesuffix(keys.PEFT_PREFIX).rstrip('.')}. If they are its head, save the "
+            "trained model's config.json, with its `architectures`, beside the checkpoint."
+        )
+    model = replace(model, tensors=keys.under(prefix, model.tensors))
+    if not outside:
+        return model, []
+    left = f"{counted(len(outside), 'tensor')} outside the model's prefix `{prefix}`"
+    return model, [action("Left", "leave", f"out {left}, such as `{outside[0]}`.")]
+
+
+def _stored_like_base(model: Model, skeleton: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
+    """Names a checkpoint's tensors as the base does, and fills gaps if the recipe asks for it."""
+    assert inputs.checkpoint is not None
+    fill, changes = inputs.settings.fill_missing_from_base, list[Change]()
+    base = inputs.base.weights.tensors if inputs.base else {}
+    if base and fill:
+        plain_base, changes = base_model(skeleton, inputs)
+        base = plain_base.tensors
+    elif stored_quantisation(inputs):
+        base = {}  # Packed tensors are no pattern for plain ones.
+    is_state_dict = inputs.checkpoint.weights.format not in ("safetensors", "hct")
+    model, filled = _under_base_names(model, base, is_state_dict=is_state_dict, fill=fill)
+    if filled:
+        count = counted(len(filled), "tensor")
+        changes.append(action("Took", "take", f"{count} that the checkpoint lacks from the base."))
+    return model, changes
+
+
+def _in_plain_floats(model: Model) -> tuple[Model, list[Change]]:
+    """Dequantises a model as `dequantised` does, and says so if it was quantised."""
+    model, scheme = dequantised(model)
+    if not scheme:
+        return model, []
+    rest = f"{model.label} from {scheme}; the behaviour check uses those dequantised weights."
+    return model, [action("Dequantised", "dequantise", rest)]
 
 
 def dequantised(model: Model) -> tuple[Model, str | None]:
@@ -40,7 +140,7 @@ def _without_added_biases(model: Model) -> Model:
     return replace(model, tensors=tensors)
 
 
-def under_base_names(
+def _under_base_names(
     model: Model, base: Mapping[str, Tensor], *, is_state_dict: bool, fill: bool
 ) -> tuple[Model, list[str]]:
     """Restates a checkpoint's tensors as the base stores them.

@@ -12,7 +12,7 @@ from weightship.checkpoints.files.known_names import (
     is_vocabulary,
 )
 from weightship.errors import InputError, listed
-from weightship.model.model import Model
+from weightship.model.model import Model, as_list
 from weightship.storage.files import File, MemoryFile, refuse_lfs_pointer
 from weightship.storage.text import as_plain_utf8, read_json, read_json_object, read_text
 
@@ -64,7 +64,7 @@ def check_custom_code(model: Model) -> None:
     for name in (CONFIG, TOKENIZER_CONFIG, "preprocessor_config.json", "processor_config.json"):
         auto_map = model.json(name).get("auto_map")
         for entry in auto_map.values() if isinstance(auto_map, dict) else ():
-            for reference in entry if isinstance(entry, list) else [entry]:
+            for reference in as_list(entry):
                 module = f"{str(reference).rpartition('.')[0]}.py"
                 # `other/repo--module.Class` lives in another repository.
                 if reference and "--" not in module and module not in model.files:

@@ -1,6 +1,6 @@
 """A classifier's label names, which hold only for the head that they came with."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from weightship.checkpoints import keys
@@ -28,7 +28,7 @@ def with_numbered_labels(model: Model, count: int) -> Model:
 
 
 def with_trained_labels(
-    recipe: Loading, inputs: Inputs, model: Model, adapters: list[Adapter]
+    recipe: Loading, inputs: Inputs, model: Model, adapters: Sequence[Adapter]
 ) -> Model:
     """The base's names are for the base's head. A config that training saved has the right ones."""
     count = getattr(architecture_of(model).config, "num_labels", 0)

@@ -1,142 +1,128 @@
-"""Puts a checkpoint, its base and its adapters together as the model that was trained."""
+"""Puts a checkpoint, its base and its adapters together as the model that was trained.
+
+Start at `_plan_checkpoint`, which calls the stages in the order in which they stand here.
+"""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from weightship.changes import Change, action, remark
-from weightship.checkpoints import keys
+from weightship.changes import Change, action
 from weightship.checkpoints.files.copies import without_copies
-from weightship.checkpoints.files.known_names import CARD, CONFIG, is_vocabulary
-from weightship.checkpoints.formats.hugging_face import MODEL_FILES
+from weightship.checkpoints.files.known_names import CARD, is_vocabulary
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training_config import release_dtype
-from weightship.errors import InputError, listed
-from weightship.model import assembly
+from weightship.errors import InputError
 from weightship.model.architecture import (
     architecture_of,
     check_generation_config,
-    without_fsdp_class,
+    without_fsdp_prefix,
 )
+from weightship.model.assembly import base_model, in_dtype, whole_model
 from weightship.model.files import check_custom_code, overlay, with_one_chat_template
 from weightship.model.labels import with_trained_labels
-from weightship.model.layout import renamed_to, runtime_name
+from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.fitting import fitted_to_adapter, serving_dtypes
 from weightship.model.lora.loose import with_loose_tensors
 from weightship.model.lora.own_adapter import own_adapter
 from weightship.model.lora.reading import adapter_tensors, further_adapter
-from weightship.model.lora.restating import restated
+from weightship.model.lora.restating import with_current_modules
 from weightship.model.lora.subfolder import check_not_merged, with_adapter_inside
 from weightship.model.model import Model
-from weightship.model.plan import Adapted, Plan
+from weightship.model.plan import CONVERTED, Adapted, Plan
 from weightship.model.private_settings import without_private_settings
 from weightship.model.reward import as_classifier, scoring_as_trained
-from weightship.model.runtime import check_structure, with_runtime_tensors
+from weightship.model.runtime import TIE_FLAG, check_structure, with_runtime_tensors
 from weightship.model.settings import with_config, with_generation, with_trainer_settings
 from weightship.model.vocab_size import vocab_size
 from weightship.model.vocabulary.trained import files_of_further_adapter, with_trained_roles
-from weightship.model.witnessed import with_base_as_trained
+from weightship.model.witnessed import with_trained_quantisation
 from weightship.model.witnessed_settings import with_witnessed_settings
 from weightship.progress import counted
 from weightship.recipe.model import Loading
-from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import cast
 
 
 def first_plan(inputs: Inputs, serving_dtype: str) -> Plan:
-    inputs = without_copies(inputs)
-    recipe, checkpoint = inputs.settings, inputs.checkpoint
-    assert checkpoint is not None
-    changes: list[Change] = []
-    shell = without_fsdp_class(_shell(recipe, inputs), changes)
-    if checkpoint.reward_bias is not None:
-        shell = as_classifier(shell, recipe)
-    configured, rope = with_trainer_settings(with_config(shell, recipe.config), recipe, inputs)
+    """Plans the release of a checkpoint as it was trained, with its adapters still unmerged.
 
-    if checkpoint.is_adapter_alone:
-        base = base_model(inputs, configured, changes)
-        lora = adapter_tensors(checkpoint, base)
-    else:
-        base, lora = _whole_model(recipe, inputs, configured, changes)
-    adapters = [own_adapter(recipe, inputs, lora)] if lora else []
-    if checkpoint.is_adapter_alone:
-        adapters = [restated(adapters[0], base, recipe.lora, changes)]
-        fitted = fitted_to_adapter(base, adapters[0])
-        check_not_merged(recipe, inputs, adapters[0], fitted)
-        adapters = [with_loose_tensors(recipe, checkpoint, adapters[0], fitted)]
-    for further, found in zip(recipe.lora.adapters, inputs.adapters, strict=True):
-        adapter = further_adapter(recipe, found, further.weight, base)
-        adapter = restated(adapter, base, recipe.lora, changes)
-        adapters.append(with_loose_tensors(recipe, found, adapter, base))
-    if not checkpoint.is_adapter_alone and checkpoint.loose:
-        return first_plan(with_adapter_inside(inputs, base), serving_dtype)
-
-    source = functools.reduce(fitted_to_adapter, adapters, base)
-    check_structure(source)
-    source = with_runtime_tensors(source, {})
-    source = with_base_as_trained(source, inputs, changes)
-    _check_tokenizer_came_along(inputs, base, source)
-    source, roles = with_trained_roles(source, inputs.base)
-    source = with_trained_labels(recipe, inputs, source, adapters)
-    source = with_witnessed_settings(source, inputs, changes)
-    if checkpoint.reward_bias is not None:
-        source = scoring_as_trained(source, checkpoint.reward_bias, changes)
-    # Again, for the recipe outranks what was inferred meanwhile.
-    source = with_generation(with_config(source, recipe.config), recipe.generation)
-    check_generation_config(source)
-    changes += [*rope, *_differences(configured, source), *roles]
-    for key, settings in (("config", recipe.config), ("generation", recipe.generation)):
-        if settings:
-            changes.append(
-                action(
-                    "Set", "set", f"the recipe's {key}: {', '.join(f'`{k}`' for k in settings)}."
-                )
-            )
-
-    dtype = release_dtype(serving_dtype, checkpoint)
-    # Gaps filled from the base mean a release in the base's dtypes.
-    like = base_model(inputs, shell, []) if recipe.fill_missing_from_base else base
-    usual = serving_dtypes(source, like)
-    release = source if dtype else _each_in(source, usual)
-    release = without_private_settings(assembly.in_dtype(release, dtype))
-    converted = [n for n, t in release.tensors.items() if t.dtype != usual[n]]
-    if converted and not (recipe.lora.merge is False and adapters):
-        changes.append(
-            action("Converted", "convert", f"{counted(len(converted), 'tensor')} to {dtype}.")
-        )
-    trained = Adapted(source, tuple(adapters), recipe.lora.combine)
-    architecture = architecture_of(source).name
+    Each earlier checkpoint of an average gets a plan of its own, in `Plan.averaged`.
+    """
+    newest = _plan_checkpoint(inputs, serving_dtype)
     # One witness speaks for them all, so that they share one base.
-    earlier = (other.replace(witness=inputs.witness) for other in inputs.averaged)
-    averaged = tuple(first_plan(other, serving_dtype) for other in earlier)
+    averaged = tuple(
+        _plan_checkpoint(earlier.replace(witness=inputs.witness), serving_dtype)
+        for earlier in inputs.averaged
+    )
+    inputs = newest.inputs.replace(averaged=tuple(plan.inputs for plan in averaged))
+    return newest.replace(inputs=inputs, averaged=averaged)
+
+
+def _plan_checkpoint(inputs: Inputs, serving_dtype: str) -> Plan:
+    """Plans one checkpoint: its files, then its weights, then its settings, then its dtype."""
+    inputs = _with_extra_weights_placed(inputs)
+
+    skeleton, of_files = _skeleton(inputs)
+    configured, of_arguments = _with_given_config(skeleton, inputs)
+
+    loaded, of_weights = _with_weights(configured, inputs)
+    model, of_fitting = _fitted_to_training(loaded, inputs)
+
+    model, of_tokenizer = with_trained_roles(model, inputs.base)
+    model, of_training = _with_unsaved_settings(model, loaded.adapters, inputs)
+    model, of_recipe = _with_recipe_settings(model, inputs.settings)
+
+    trained = replace(loaded, model=model)
     plan = Plan(
-        inputs=inputs.replace(averaged=tuple(other.inputs for other in averaged)),
-        averaged=averaged,
+        inputs=inputs,
         source=trained,
         release=trained,
-        architecture=architecture,
+        architecture=architecture_of(model).name,
         dtype=serving_dtype,
+        changes=(
+            *of_files,
+            *of_weights,
+            *of_fitting,
+            *of_training,
+            *of_arguments,
+            *_config_changes(configured, model),
+            *of_tokenizer,
+            *of_recipe,
+        ),
     )
-    return plan.after(
-        Adapted(release, trained.adapters), changes, ((name, "dtype") for name in converted)
-    )
+    # Gaps filled from the base mean a release in the base's dtypes.
+    is_filled = inputs.settings.fill_missing_from_base
+    return _in_serving_dtype(plan, base_model(skeleton, inputs)[0] if is_filled else loaded.model)
 
 
-def base_model(inputs: Inputs, shell: Model, changes: list[Change]) -> Model:
-    """The base's weights with the files of `shell`. Says in `changes` if they were quantised."""
-    assert inputs.base is not None
-    tensors = keys.strip_wrappers(inputs.base.weights.tensors, inputs.base.label)
-    model = replace(shell, label=inputs.base.label, tensors=tensors)
-    # A config saved beside a QLoRA describes the base as training saw it, not as it is stored.
-    stored_as = (inputs.base.json(CONFIG) or {}).get("quantization_config")
-    if model.json().get("quantization_config") != stored_as:
-        model = model.patched(CONFIG, lambda config: config.update(quantization_config=stored_as))
-        changes.append(remark(f"Training saw the base quantised otherwise than {model.label} is."))
-    return _plain(model, changes)
+def _with_extra_weights_placed(inputs: Inputs) -> Inputs:
+    """Leaves copies of the weights behind, and decides on an adapter in a whole model's folder.
+
+    Such an adapter becomes a further adapter, unless the model has it merged already. Only the
+    weights tell which, so the model is put together here on trial. It is put together again
+    afterwards, because a further adapter brings files and settings of its own.
+    """
+    inputs = without_copies(inputs)
+    assert inputs.checkpoint is not None
+    if inputs.checkpoint.is_adapter_alone or not inputs.checkpoint.loose:
+        return inputs
+    skeleton, _ = _skeleton(inputs)
+    configured, _ = _with_given_config(skeleton, inputs)
+    loaded, _ = _with_weights(configured, inputs)
+    return without_copies(with_adapter_inside(inputs, loaded.model))
 
 
-def _shell(recipe: Loading, inputs: Inputs) -> Model:
-    """The model's files, with no tensors yet."""
+def _skeleton(inputs: Inputs) -> tuple[Model, list[Change]]:
+    """Returns the model's files, with a config that names its class, and with no tensors yet."""
+    assert inputs.checkpoint is not None
+    skeleton, changes = without_fsdp_prefix(_files_alone(inputs))
+    if inputs.checkpoint.reward_bias is not None:
+        skeleton = as_classifier(skeleton, inputs.settings)
+    return skeleton, changes
+
+
+def _files_alone(inputs: Inputs) -> Model:
+    """Lays the checkpoint's files over the base's, and those of further adapters over both."""
     checkpoint = inputs.checkpoint
     assert checkpoint is not None
     files = overlay(overlay({}, inputs.base.files if inputs.base else {}), checkpoint.files)
@@ -146,122 +132,141 @@ def _shell(recipe: Loading, inputs: Inputs) -> Model:
     for found in (checkpoint, *inputs.adapters):
         if CARD in found.files:  # Only files.include puts it there.
             files[CARD] = found.files[CARD]
-    shell = with_one_chat_template(Model(checkpoint.label, {}, files, recipe.trust_remote_code))
-    check_custom_code(shell)
-    return shell
-
-
-def _plain(model: Model, changes: list[Change]) -> Model:
-    model, scheme = assembly.dequantised(model)
-    if scheme:
-        changes.append(
-            action(
-                "Dequantised",
-                "dequantise",
-                f"{model.label} from {scheme}; the behaviour check uses those dequantised weights.",
-            )
-        )
+    model = Model(checkpoint.label, {}, files, inputs.settings.trust_remote_code)
+    model = with_one_chat_template(model)
+    check_custom_code(model)
     return model
 
 
-def _whole_model(
-    recipe: Loading, inputs: Inputs, shell: Model, changes: list[Change]
-) -> tuple[Model, dict[str, Tensor]]:
-    """The checkpoint's own model, and the LoRA tensors that were among its weights."""
-    checkpoint = inputs.checkpoint
+def _with_given_config(skeleton: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
+    """Applies the recipe's `config` and the trainers' arguments, before any tensor must fit it."""
+    recipe = inputs.settings
+    return with_trainer_settings(with_config(skeleton, recipe.config), recipe, inputs)
+
+
+def _with_weights(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change]]:
+    """Returns the model with its stored weights in plain floats, and all the adapters on it."""
+    recipe, checkpoint = inputs.settings, inputs.checkpoint
     assert checkpoint is not None
-    tensors, lora = keys.split_peft_model(checkpoint.weights.tensors, checkpoint.label)
-    model = _plain(replace(shell, tensors=tensors), changes)
-    architecture = architecture_of(model)
-    is_saved_model = CONFIG in checkpoint.files and any(
-        file.name.startswith(MODEL_FILES) for file in checkpoint.weights.files
-    )
-
-    def recognise(name: str) -> float:
-        if name in architecture.shapes or renamed_to(architecture, name):
-            return 1
-        # transformers forgives a surplus `model.`, but in a state dict that is the trainer's.
-        return bool(runtime_name(architecture, name)) * (1 if is_saved_model else 0.75)
-
-    prefix = keys.find_prefix(list(model.tensors), recognise, checkpoint.label)
-    outside = [name for name in model.tensors if not name.startswith(prefix)]
-    if layers := [name for name in outside if len(model.tensors[name].shape) > 1]:
-        raise InputError(
-            f"{checkpoint.label} has layers outside the {architecture.name} under `{prefix}`:"
-            f"{listed(layers)}\nTo release that model alone, set state_key: "
-            f"{prefix.removesuffix(keys.PEFT_PREFIX).rstrip('.')}. If they are its head, save the "
-            "trained model's config.json, with its `architectures`, beside the checkpoint."
-        )
-    if outside:
-        changes.append(
-            action(
-                "Left",
-                "leave",
-                f"out {counted(len(outside), 'tensor')} outside the model's prefix "
-                f"`{prefix}`, such as `{outside[0]}`.",
-            )
-        )
-    model = replace(model, tensors=keys.under(prefix, model.tensors))
-    lora = keys.under("" if prefix == keys.PEFT_PREFIX else prefix, lora)
-
-    if is_saved_model and not recipe.fill_missing_from_base:
-        return model, lora
-    base = inputs.base.weights.tensors if inputs.base else {}
-    if inputs.base and base and recipe.fill_missing_from_base:
-        base = base_model(inputs, shell, changes).tensors
-    elif inputs.base and (inputs.base.json(CONFIG) or {}).get("quantization_config"):
-        base = {}
-    model, filled = assembly.under_base_names(
-        model,
-        base,
-        is_state_dict=checkpoint.weights.format not in ("safetensors", "hct"),
-        fill=recipe.fill_missing_from_base,
-    )
-    if filled:
-        changes.append(
-            action(
-                "Took",
-                "take",
-                f"{counted(len(filled), 'tensor')} that the checkpoint lacks from the base.",
-            )
-        )
-    return model, lora
+    read = _adapter_on_base if checkpoint.is_adapter_alone else _model_with_any_adapter
+    own, changes = read(skeleton, inputs)
+    adapters = list(own.adapters)
+    for listed, found in zip(recipe.lora.adapters, inputs.adapters, strict=True):
+        adapter = further_adapter(recipe, found, listed.weight, own.model)
+        adapter, of_modules = with_current_modules(adapter, own.model, recipe.lora)
+        adapters.append(with_loose_tensors(recipe, found, adapter, own.model))
+        changes += of_modules
+    return Adapted(own.model, tuple(adapters), recipe.lora.combine), changes
 
 
-def _check_tokenizer_came_along(inputs: Inputs, base: Model, source: Model) -> None:
-    before, after = vocab_size(base) or 0, vocab_size(source) or 0
+def _adapter_on_base(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change]]:
+    """Reads a checkpoint that holds an adapter alone, and the base's weights for it."""
+    recipe, checkpoint = inputs.settings, inputs.checkpoint
+    assert checkpoint is not None
+    base, of_base = base_model(skeleton, inputs)
+    adapter = own_adapter(recipe, inputs, adapter_tensors(checkpoint, base))
+    adapter, of_modules = with_current_modules(adapter, base, recipe.lora)
+    fitted = fitted_to_adapter(base, adapter)
+    check_not_merged(recipe, inputs, adapter, fitted)
+    adapter = with_loose_tensors(recipe, checkpoint, adapter, fitted)
+    return Adapted(base, (adapter,)), [*of_base, *of_modules]
+
+
+def _model_with_any_adapter(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change]]:
+    """Reads a checkpoint that holds a whole model, and perhaps a LoRA among its weights."""
+    model, lora, changes = whole_model(skeleton, inputs)
+    return Adapted(model, (own_adapter(inputs.settings, inputs, lora),) if lora else ()), changes
+
+
+def _fitted_to_training(loaded: Adapted, inputs: Inputs) -> tuple[Model, list[Change]]:
+    """Gives the model the class, sizes, ties and quantised values that it had during training.
+
+    Raises:
+        InputError: A tensor is missing or has the wrong shape, or new rows have no tokens.
+    """
+    model = functools.reduce(fitted_to_adapter, loaded.adapters, loaded.model)
+    check_structure(model)
+    model = with_runtime_tensors(model, {})  # Stores tied tensors once, or unties them.
+    model, changes = with_trained_quantisation(model, inputs)
+    _check_tokenizer_came_along(loaded.model, model, inputs)
+    return model, changes
+
+
+def _check_tokenizer_came_along(stored: Model, fitted: Model, inputs: Inputs) -> None:
+    """Raises if an adapter grew the vocabulary, and the only tokenizer is the base's."""
+    before, after = vocab_size(stored) or 0, vocab_size(fitted) or 0
     trained = list(filter(None, (inputs.checkpoint, *inputs.adapters)))
     has_tokenizer = any(is_vocabulary(name) for found in trained for name in found.files)
-    if after > before and not has_tokenizer and any(map(is_vocabulary, source.files)):
+    if after > before and not has_tokenizer and any(map(is_vocabulary, fitted.files)):
         raise InputError(
             f"The adapter grew the vocabulary from {before} to {after} rows, but has no tokenizer "
             f"to say what they mean.\nSave the training tokenizer into {trained[-1].label}."
         )
 
 
-def _each_in(model: Model, dtypes: Mapping[str, str]) -> Model:
-    return replace(model, tensors={n: cast(t, dtypes[n]) for n, t in model.tensors.items()})
+def _with_unsaved_settings(
+    model: Model, adapters: Sequence[Adapter], inputs: Inputs
+) -> tuple[Model, list[Change]]:
+    """Sets what training saved in no config: labels, witnessed settings, how rewards are scored."""
+    assert inputs.checkpoint is not None
+    model = with_trained_labels(inputs.settings, inputs, model, adapters)
+    model, changes = with_witnessed_settings(model, inputs)
+    if inputs.checkpoint.reward_bias is not None:
+        model, of_scoring = scoring_as_trained(model, inputs.checkpoint.reward_bias)
+        changes += of_scoring
+    return model, changes
 
 
-def _differences(shell: Model, source: Model) -> Iterator[Change]:
-    before, after = shell.json(), source.json()
+def _with_recipe_settings(model: Model, recipe: Loading) -> tuple[Model, list[Change]]:
+    """Applies the recipe's `generation`, and its `config` again: both outrank what was inferred."""
+    model = with_generation(with_config(model, recipe.config), recipe.generation)
+    check_generation_config(model)
+    return model, [
+        action("Set", "set", f"the recipe's {section}: {', '.join(f'`{k}`' for k in settings)}.")
+        for section, settings in (("config", recipe.config), ("generation", recipe.generation))
+        if settings
+    ]
+
+
+def _config_changes(configured: Model, trained: Model) -> Iterator[Change]:
+    """Describes what the trained tensors changed in the config, whichever stage found it."""
+    before, after = configured.json(), trained.json()
     if before.get("architectures") != after.get("architectures"):
         yield action(
             "Set", "set", f"the architecture to {after['architectures'][0]}, which was trained."
         )
     labels = after.get("id2label") or {}
     if labels != before.get("id2label") and labels.get("0") == "LABEL_0":
-        yield (
-            action(
-                "Numbered",
-                "number",
-                f"the {len(after['id2label'])} labels of the trained head, whose names no "
-                "file records; config.id2label gives them.",
-            )
+        yield action(
+            "Numbered",
+            "number",
+            f"the {len(labels)} labels of the trained head, whose names no file records; "
+            "config.id2label gives them.",
         )
-    if before.get("tie_word_embeddings") != after.get("tie_word_embeddings"):
+    if before.get(TIE_FLAG) != after.get(TIE_FLAG):
         yield action(
             "Untied", "untie", "the embeddings, because the checkpoint's head differs from them."
         )
     if before.get("vocab_size") != after.get("vocab_size"):
         yield action("Set", "set", f"vocab_size to the trained {after['vocab_size']}.")
+
+
+def _in_serving_dtype(plan: Plan, stored: Model) -> Plan:
+    """Plans the trained model in the dtype that was asked for, or else in those of `stored`.
+
+    It also takes credentials and local paths out of the release's settings.
+    """
+    assert plan.inputs.checkpoint is not None
+    model, adapters = plan.source.model, plan.source.adapters
+    dtype = release_dtype(plan.dtype, plan.inputs.checkpoint)
+    usual = serving_dtypes(model, stored)
+    if not dtype:
+        model = replace(model, tensors={n: cast(t, usual[n]) for n, t in model.tensors.items()})
+    model = without_private_settings(in_dtype(model, dtype))
+    converted = [name for name, tensor in model.tensors.items() if tensor.dtype != usual[name]]
+    changes = []
+    # The release of an unmerged adapter holds none of the model's tensors.
+    if converted and not (plan.inputs.settings.lora.merge is False and adapters):
+        count = counted(len(converted), "tensor")
+        changes.append(action("Converted", "convert", f"{count} to {dtype}."))
+    return plan.after(Adapted(model, adapters), changes, ((name, CONVERTED) for name in converted))

@@ -61,6 +61,13 @@ def _is_code(name: str) -> bool:
     return name.endswith(".py") or "vocab" in name
 
 
+def as_list(setting: Any) -> list[Any]:
+    """Reads a setting that may be one value, several, or None, as `eos_token_id` may."""
+    if setting is None:
+        return []
+    return list(setting) if isinstance(setting, list | tuple) else [setting]
+
+
 def sections(config: Json) -> Iterator[Json]:
     """A config and those nested in it, such as `text_config`."""
     yield config

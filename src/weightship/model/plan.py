@@ -10,6 +10,9 @@ from weightship.model.model import Model
 from weightship.opaque import Opaque
 from weightship.recipe.model import Combine
 
+# Causes that the checks look for. tensors.parquet stores each as it is spelt here.
+CONVERTED, NEW_ROWS = "dtype", "new rows"
+
 
 @dataclass(frozen=True)
 class Adapted:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from weightship.checkpoints.files.known_names import TRAINING_CONFIG, is_tokenizer_file
-from weightship.model.model import Model
+from weightship.model.model import Model, as_list
 
 # Not `eos_token` and its kin.
 _CREDENTIAL = re.compile(
@@ -30,9 +30,7 @@ def without_private_settings(model: Model) -> Model:
 def _drop_suspects(settings: Any) -> None:
     if isinstance(settings, dict):
         for key, value in list(settings.items()):
-            texts = [
-                v for v in (value if isinstance(value, list) else [value]) if isinstance(v, str)
-            ]
+            texts = [each for each in as_list(value) if isinstance(each, str)]
             if texts and (_SUSPECT_KEY.fullmatch(key) or any(map(_SUSPECT_TEXT.search, texts))):
                 del settings[key]
     if isinstance(settings, dict | list):

@@ -11,7 +11,7 @@ from weightship.errors import InputError
 from weightship.model.architecture import load_config
 from weightship.model.labels import with_numbered_labels
 from weightship.model.model import Json, Model
-from weightship.model.vocab_size import text_section
+from weightship.model.vocab_size import text_settings
 from weightship.model.vocabulary.padding import PAD_ID
 from weightship.recipe.model import Loading
 from weightship.tensors.lazy import Tensor
@@ -19,37 +19,40 @@ from weightship.tensors.lazy import Tensor
 _LANGUAGE_HEADS = ("lm_head.", "embed_out.")
 
 
-def as_classifier(shell: Model, recipe: Loading) -> Model:
+def as_classifier(skeleton: Model, recipe: Loading) -> Model:
+    """Makes a reward model's config that of its family's sequence classifier, with one label."""
     if recipe.lora.merge is False:
         raise InputError(
-            f"{shell.label} is a reward model, whose head no loader of adapters would find.\n"
+            f"{skeleton.label} is a reward model, whose head no loader of adapters would find.\n"
             "Remove lora.merge: false."
         )
-    config = load_config(shell)
+    config = load_config(skeleton)
     found = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
     if found is None:
         raise InputError(
-            f"{shell.label} is a reward model, but transformers has no sequence classifier for "
+            f"{skeleton.label} is a reward model, but transformers has no sequence classifier for "
             f"{config.model_type}."
         )
-    classifier = shell.patched(CONFIG, lambda each: each.update(architectures=[found.__name__]))
+    classifier = skeleton.patched(CONFIG, lambda each: each.update(architectures=[found.__name__]))
     return with_numbered_labels(classifier, 1)
 
 
-def scoring_as_trained(model: Model, bias: tuple[Tensor, ...], changes: list[Change]) -> Model:
-    """Training scored the last token of a text. A classifier scores the last that is no padding."""
-    tokens, section = read_tokens(model.files), text_section(model)
+def scoring_as_trained(model: Model, bias: tuple[Tensor, ...]) -> tuple[Model, list[Change]]:
+    """Sets a reward model's padding id and score offset, and drops its language head.
+
+    Training scored the last token of a text. A classifier scores the last that is no padding.
+    """
+    tokens = read_tokens(model.files)
     pad = tokens.roles.get("pad_token")
     pad_id = tokens.ids.get(pad) if pad and pad != tokens.roles.get("eos_token") else None
     offset = sum(float(each.load().sum()) for each in bias)
 
     def record(config: Json) -> None:
-        for holder in (config, config.get(section or "")):
-            if isinstance(holder, dict):
-                holder[PAD_ID] = pad_id
+        for holder in (config, text_settings(model, config)):
+            holder[PAD_ID] = pad_id
         config |= {"score_offset": offset} if offset else {}
 
-    changes.append(action("Made", "make", "the value head the score of a sequence classifier."))
+    changes = [action("Made", "make", "the value head the score of a sequence classifier.")]
     if offset:
         changes.append(
             remark(
@@ -66,4 +69,4 @@ def scoring_as_trained(model: Model, bias: tuple[Tensor, ...], changes: list[Cha
             )
         )
     tensors = {n: t for n, t in model.tensors.items() if not n.startswith(_LANGUAGE_HEADS)}
-    return replace(model, tensors=tensors).patched(CONFIG, record)
+    return replace(model, tensors=tensors).patched(CONFIG, record), changes

@@ -22,6 +22,15 @@ def text_config(model: Model) -> Any:
     return (section and getattr(config, section)) or config
 
 
+def text_settings(model: Model, config: Json) -> Json:
+    """Returns the part of a config's JSON that describes the language model, not a copy of it.
+
+    Older multimodal configs hold the language model's keys at the top, as other models' do.
+    """
+    nested = config.get(text_section(model) or "")
+    return nested if isinstance(nested, dict) else config
+
+
 def vocab_size(model: Model) -> int | None:
     size = getattr(text_config(model), "vocab_size", None)
     return size if isinstance(size, int) else None
@@ -29,11 +38,10 @@ def vocab_size(model: Model) -> int | None:
 
 def with_vocab_size(model: Model, size: int) -> Model:
     """Patches the config; the tensors are the caller's to resize."""
-    old, section = vocab_size(model), text_section(model)
+    old = vocab_size(model)
 
     def resize(config: Json) -> None:
-        # Older multimodal configs hold the language model's keys at the top.
-        text = config[section] if section and isinstance(config.get(section), dict) else config
+        text = text_settings(model, config)
         for holder in (config, text):
             holder |= {
                 k: size for k in ("vocab_size", "decoder_vocab_size") if holder.get(k) == old

@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 
 from weightship.changes import Change, action
-from weightship.checkpoints.files.known_names import CONFIG
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.quantised.requantised import Requantised
 from weightship.checkpoints.witness import EightBits, FourBits, WeightSample, Witness, read_witness
 from weightship.errors import InputError
 from weightship.model.architecture import Architecture, architecture_of
+from weightship.model.assembly import stored_quantisation
 from weightship.model.layout import Layout, layout_of
 from weightship.model.model import Model
 from weightship.model.runtime import runtime_tensors, with_runtime_tensors
@@ -35,32 +35,26 @@ def witness_layout(architecture: Architecture, witness: Witness) -> Layout:
     )
 
 
-def with_base_as_trained(model: Model, inputs: Inputs, changes: list[Change]) -> Model:
-    """Quantises a QLoRA's base as training did, unless the recipe chose the base as it is stored.
+def with_base_as_trained(model: Model, inputs: Inputs, _: list[Change]) -> Model:  # FORWARD
+    return with_trained_quantisation(model, inputs)[0]
 
-    Says so in `changes`.
-    """
+
+def with_trained_quantisation(model: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
+    """Quantises a QLoRA's base as training did, unless the recipe chose the base as stored."""
     recipe = inputs.settings
     assert inputs.checkpoint is not None
     is_asked = recipe.lora.merge_into == "quantised"
     is_default = recipe.lora.merge_into == "auto" and not recipe.base
     if recipe.lora.merge is False or not (is_asked or is_default):
-        return model
-    stored_as = inputs.base and (inputs.base.json(CONFIG) or {}).get("quantization_config")
-    if stored_as or not inputs.checkpoint.is_adapter_alone:
-        return model  # Its files hold the very values that training saw.
+        return model, []
+    if stored_quantisation(inputs) or not inputs.checkpoint.is_adapter_alone:
+        return model, []  # Its files hold the very values that training saw.
     witness = read_witness(inputs.witness) if inputs.witness else None
     if witness and (kinds := [s.kind for s in map(witness.quantisation_of, witness.weights) if s]):
-        changes.append(
-            action(
-                "Gave",
-                "give",
-                f"{len(kinds)} of the base's weights the {kinds[0]} values of training.",
-            )
-        )
-        return as_quantised(model, witness)
+        rest = f"{len(kinds)} of the base's weights the {kinds[0]} values of training."
+        return as_quantised(model, witness), [action("Gave", "give", rest)]
     if not is_asked:
-        return model
+        return model, []
     if inputs.witness is None:
         raise InputError(
             f"lora.merge_into: quantised needs a witness in {inputs.checkpoint.label}, for nothing "

@@ -17,13 +17,12 @@ from weightship.checkpoints.token_ids import read_tokens
 from weightship.checkpoints.witness import Witness, read_witness
 from weightship.model.architecture import architecture_of
 from weightship.model.libraries import explained
-from weightship.model.model import Json, Model
+from weightship.model.model import Json, Model, as_list
 from weightship.model.settings import with_config
-from weightship.model.vocab_size import text_config, text_section
-from weightship.model.vocabulary.padding import PAD_ID, pad_id
-from weightship.model.vocabulary.trained import stop_ids, with_token_id
+from weightship.model.vocab_size import text_config, text_settings
+from weightship.model.vocabulary.padding import PAD_ID, pad_id, scores_by_padding
+from weightship.model.vocabulary.trained import EOS_ID, stop_ids, with_token_id
 
-EOS_ID = "eos_token_id"
 # A classifier sets this in its first training step, and its loaders assume it.
 USUAL_PROBLEM = "single_label_classification"
 _PROBLEMS = (USUAL_PROBLEM, "multi_label_classification", "regression")
@@ -40,11 +39,10 @@ _NOT_OF_THE_TEXT = (
 )  # fmt: skip
 
 
-def with_witnessed_settings(model: Model, inputs: Inputs, changes: list[Change]) -> Model:
-    """Says in `changes` what it took. The recipe's own settings are applied afterwards."""
-    is_complete = is_saved_by_training(inputs, CONFIG, GENERATION_CONFIG)
-    if inputs.witness is None or is_complete:
-        return model
+def with_witnessed_settings(model: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
+    """Takes from the witness what training saved in no file. The recipe's settings come later."""
+    if inputs.witness is None or is_saved_by_training(inputs, CONFIG, GENERATION_CONFIG):
+        return model, []
     witness, recipe, taken = read_witness(inputs.witness), inputs.settings, list[str]()
     if not is_saved_by_training(inputs, CONFIG):
         if recipe.lora.merge is not False:  # An adapter has no config.json to hold them.
@@ -55,16 +53,14 @@ def with_witnessed_settings(model: Model, inputs: Inputs, changes: list[Change])
             model, taken = with_token_id(model, PAD_ID, [trained_pad]), [*taken, PAD_ID]
     can_generate = architecture_of(model).skeleton.can_generate()
     # Another base that the recipe allows has its own way to generate.
-    if can_generate and not (
-        is_saved_by_training(inputs, GENERATION_CONFIG) or recipe.allow_other_base
-    ):
-        model = _with_generation(model, witness, taken)
-    if taken:
-        keys = ", ".join(f"`{key}`" for key in taken)
-        changes.append(
-            action("Took", "take", f"{keys} from the witness, as no file of the training has them.")
-        )
-    return model
+    keeps_own = is_saved_by_training(inputs, GENERATION_CONFIG) or recipe.allow_other_base
+    if can_generate and not keeps_own and (generation := _of_generation(model, witness)):
+        model, taken = _with_generation(model, generation), [*taken, *generation]
+    if not taken:
+        return model, []
+    keys = ", ".join(f"`{key}`" for key in taken)
+    rest = f"{keys} from the witness, as no file of the training has them."
+    return model, [action("Took", "take", rest)]
 
 
 def is_saved_by_training(inputs: Inputs, *names: str) -> bool:
@@ -72,14 +68,9 @@ def is_saved_by_training(inputs: Inputs, *names: str) -> bool:
     return all(any(name in found.files for found in trained) for name in names)
 
 
-def scores_by_padding(model: Model) -> bool:
-    """Says whether it is a decoder's classifier, which scores the last token before the padding."""
-    return hasattr(architecture_of(model).skeleton, "score")
-
-
 def witnessed_text_config(model: Model, witness: Witness) -> Json:
-    section = witness.config.get(text_section(model) or "")
-    return section if isinstance(section, dict) else witness.config
+    """Returns the language model's part of the config that the witness recorded."""
+    return text_settings(model, witness.config)
 
 
 def generation_of(model: Model) -> Json:
@@ -104,7 +95,7 @@ def in_effect(generation: Mapping[str, Any]) -> Json:
 
 def token_ids(value: Any) -> list[int]:
     """Reads a setting such as `eos_token_id`, which is an id, a list of them, or None."""
-    return [each for each in (value if isinstance(value, list) else [value]) if _is_id(each)]
+    return [each for each in as_list(value) if _is_id(each)]
 
 
 def eos_of_tokenizer(model: Model) -> list[int]:
@@ -128,7 +119,8 @@ def _of_the_head(model: Model, witness: Witness) -> Json:
     return found
 
 
-def _with_generation(model: Model, witness: Witness, taken: list[str]) -> Model:
+def _of_generation(model: Model, witness: Witness) -> Json:
+    """Returns the trained generation settings that the model has otherwise. None unsets one."""
     present = generation_of(model)
     trained = present if witness.generation is None else witness.generation
     before, after = in_effect(present), in_effect(trained)
@@ -144,14 +136,16 @@ def _with_generation(model: Model, witness: Witness, taken: list[str]) -> Model:
     stops = list(dict.fromkeys([*token_ids(trained.get(EOS_ID)), *eos, *new]))
     if stops and set(stops) != set(token_ids(present.get(EOS_ID))):
         changed[EOS_ID] = stops
-    if not changed:
-        return model
+    return changed
+
+
+def _with_generation(model: Model, changed: Json) -> Model:
+    """Writes these settings into generation_config.json, which the model need not have yet."""
 
     def apply(generation: Json) -> None:
-        generation |= present | changed
+        generation |= generation_of(model) | changed
         # With this key, older readers rebuild the file from config.json.
         for key in ("_from_model_config", *(k for k, value in changed.items() if value is None)):
             generation.pop(key, None)
 
-    taken += changed
     return model.patched(GENERATION_CONFIG, apply)

@@ -16,7 +16,7 @@ import torch
 from weightship.errors import InputError
 from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.arithmetic import LowRankSum
-from weightship.model.lora.edits import Edit, Layers
+from weightship.model.lora.edits import LORA, Edit, Layers
 from weightship.model.lora.variants import layers as plain_lora
 from weightship.recipe.model import Combine
 from weightship.tensors.lazy import TILE_ELEMENTS, ArrayReader, ArrayTensor, Observer, Tensor
@@ -42,7 +42,7 @@ def combined_edits(
         # Signs are elected, and entries ranked, before the adapters are weighted.
         unweighted = list(plain_lora.edits(replace(adapter, weight=1.0), layers))
         are_layers = all(edit.target in layers.architecture.shapes for edit in unweighted)
-        has_parameters = len(unweighted) < sum(edit.cause == plain_lora.CAUSE for edit in own)
+        has_parameters = len(unweighted) < sum(edit.cause == LORA for edit in own)
         if adapter.config.get("use_dora") or has_parameters or not are_layers:
             raise InputError(
                 f"{adapter.label} is a DoRA, or adapts experts, which {how.method} is not defined "
@@ -50,7 +50,7 @@ def combined_edits(
             )
         for edit in unweighted:
             by_target[edit.target].append((edit, adapter.weight))
-    others = [edit for own in edits for edit in own if edit.cause != plain_lora.CAUSE]
+    others = [edit for own in edits for edit in own if edit.cause != LORA]
     return others + [
         Edit(target, (), how.method, functools.partial(_combined, target, found, how))
         for target, found in by_target.items()

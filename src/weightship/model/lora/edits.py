@@ -13,6 +13,9 @@ from weightship.model.layout import renamed_to
 from weightship.model.lora.adapter import Adapter
 from weightship.tensors.lazy import Shape, Tensor
 
+# Causes by which edits are told apart. tensors.parquet stores each as it is spelt here.
+LORA, DORA = "lora", "dora"
+
 
 @dataclass(frozen=True)
 class Edit:

@@ -9,9 +9,9 @@ from weightship.model.layout import layout_of
 from weightship.model.lora.accounting import check_all_used, check_as_configured
 from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.combining import combined_edits
-from weightship.model.lora.edits import Edit, Layers
+from weightship.model.lora.edits import DORA, Edit, Layers
 from weightship.model.lora.saved import replacements
-from weightship.model.lora.variants import VARIANTS, dora
+from weightship.model.lora.variants import VARIANTS
 from weightship.model.model import Model
 from weightship.model.runtime import runtime_tensors, with_runtime_tensors
 from weightship.recipe.model import Combine
@@ -100,7 +100,7 @@ def _check_stackable(
                     "and only one can be kept.\nRelease them separately."
                 )
         for edit in own_updates:
-            if edit.cause == dora.CAUSE and edit.target in updated:
+            if edit.cause == DORA and edit.target in updated:
                 raise InputError(
                     f"{adapter.label} is a DoRA on {edit.target}, which an earlier adapter changes "
                     "too; PEFT would not scale their sum.\nPut the DoRA first."

@@ -8,9 +8,10 @@ from typing import Any
 from weightship.changes import Change, action, remark
 from weightship.checkpoints.base import check_bases
 from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.files.known_names import CONFIG
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
-from weightship.model.load import base_model
+from weightship.model.assembly import base_model
 from weightship.model.lora.accounting import check_fit
 from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.model.lora.edits import Layers
@@ -21,6 +22,7 @@ from weightship.model.lora.settings import check_mergeable
 from weightship.model.lora.survival import changes_anything, surviving_share
 from weightship.model.plan import Adapted, Plan
 from weightship.model.private_settings import scrub
+from weightship.model.runtime import TIE_FLAG
 from weightship.progress import counted
 from weightship.recipe.model import Loading
 from weightship.recipe.privacy import public_location
@@ -93,8 +95,7 @@ def _merge(recipe: Loading, plan: Plan) -> Plan:
         )
     if recipe.average == 1:  # Otherwise it is the mean that is rounded.
         changes += check_survival(plan, merged.updates.values())
-    flag = "tie_word_embeddings"
-    if merged.model.json().get(flag) != plan.release.model.json().get(flag):
+    if merged.model.json().get(TIE_FLAG) != plan.release.model.json().get(TIE_FLAG):
         changes.append(
             action(
                 "Untied", "untie", "the embeddings, because the adapter changes one side of them."
@@ -104,14 +105,13 @@ def _merge(recipe: Loading, plan: Plan) -> Plan:
 
 
 def _keep_adapter(recipe: Loading, plan: Plan) -> Plan:
-
     (adapter,), model, inputs = plan.source.adapters, plan.source.model, plan.inputs
     assert inputs.checkpoint and inputs.base
     check_fit(adapter, Layers(architecture_of(model), model.tensors), model.label)
     if not inputs.checkpoint.is_adapter_alone:
         # Whoever loads the adapter gets the named base's weights, not the checkpoint's.
-        files = {**model.files, "config.json": inputs.base.files["config.json"]}
-        base = base_model(inputs, replace(model, files=files), [])
+        files = {**model.files, CONFIG: inputs.base.files[CONFIG]}
+        base, _ = base_model(replace(model, files=files), inputs)
         adapter = with_trained_tensors(adapter, model, base)
         model = fitted_to_adapter(base, adapter)
     config = copy.deepcopy(dict(adapter.config))
@@ -128,21 +128,21 @@ def _base_for_loaders(
 ) -> dict[str, str | None]:
     """The base as another machine can find it: by Hub id and revision, wherever that is known."""
     named, revision = str(trained.get("base_model_name_or_path") or ""), trained.get("revision")
+    location = base.origin.location
     if base.commit:
         asked = recipe.base.partition("@")[2] if recipe.base else revision
-        name, revision = base.label, asked if asked and asked != "main" else base.commit
-    elif in_cache := hub_id_in_cache(base.label):
+        name, revision = location, asked if asked and asked != "main" else base.commit
+    elif in_cache := hub_id_in_cache(location):
         name, _, revision = in_cache.partition("@")
     elif is_hub_id(named) and recipe.base and not recipe.allow_other_base:
         name = named  # The recipe's base is a copy of it.
     else:
-        name, revision = base.label, None
+        name, revision = location, None
     name = name if name == named and is_hub_id(name) else public_location(name, recipe)
     return {"base_model_name_or_path": name, "revision": revision}
 
 
 def _check_values(adapter: Adapter, *, allow_zero: bool) -> None:
-
     broken, is_zero = [], True
     for key, tensor in adapter.tensors.items():
         for tile in tensor.tiles() if tensor.dtype in PLAIN_FLOATS else ():

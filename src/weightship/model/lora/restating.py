@@ -20,33 +20,29 @@ from weightship.progress import counted
 from weightship.recipe.model import Lora
 
 
-def restated(adapter: Adapter, base: Model, lora: Lora, changes: list[Change]) -> Adapter:
+def restated(adapter: Adapter, base: Model, lora: Lora, _: list[Change]) -> Adapter:  # FORWARD
+    return with_current_modules(adapter, base, lora)[0]
+
+
+def with_current_modules(adapter: Adapter, base: Model, lora: Lora) -> tuple[Adapter, list[Change]]:
+    """Renames an adapter's modules to those of `base`, and drops absent ones that never ran."""
     layers = Layers(architecture_of(base), base.tensors)
     names, adapted = _present_names(adapter, layers), adapter.modules(*FACTORS)
     absent = {module for module in adapted if module not in names and not layers.has_layer(module)}
     if len(absent) == len(adapted) or not all(_never_ran(adapter, module) for module in absent):
-        return adapter  # It is for another class of this model, or for another model.
+        return adapter, []  # It is for another class of this model, or for another model.
+    changes = []
     if absent:
         tensors = {key: t for key, t in adapter.tensors.items() if _module_of(key) not in absent}
         adapter = replace(adapter, tensors=tensors)
-        changes.append(
-            action(
-                "Left",
-                "leave",
-                f"out {counted(len(absent), 'module')} that never ran, such as `{min(absent)}`.",
-            )
-        )
+        rest = f"out {counted(len(absent), 'module')} that never ran, such as `{min(absent)}`."
+        changes.append(action("Left", "leave", rest))
     # An adapter that stays unmerged must load as it did for whoever trained it.
     if names and lora.merge is not False:
         adapter, (old, new) = _renamed(adapter, names, layers.architecture), min(names.items())
-        changes.append(
-            action(
-                "Renamed",
-                "rename",
-                f"{len(names)} of the adapter's modules, such as `{old}` to `{new}`.",
-            )
-        )
-    return adapter
+        rest = f"{len(names)} of the adapter's modules, such as `{old}` to `{new}`."
+        changes.append(action("Renamed", "rename", rest))
+    return adapter, changes
 
 
 def _never_ran(adapter: Adapter, module: str) -> bool:

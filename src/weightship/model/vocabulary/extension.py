@@ -12,10 +12,10 @@ from weightship.model.architecture import architecture_of
 from weightship.model.compat.tokenizer_config import appending_the_trained_eos
 from weightship.model.files import with_chat_template
 from weightship.model.model import Model
-from weightship.model.plan import Adapted, Plan
+from weightship.model.plan import NEW_ROWS, Adapted, Plan
 from weightship.model.vocab_size import text_config, vocab_size
 from weightship.model.vocabulary.new_rows import NewRows
-from weightship.model.vocabulary.padding import counts_positions_from_padding, pad_id
+from weightship.model.vocabulary.padding import PAD_ID, counts_positions_from_padding, pad_id
 from weightship.model.vocabulary.rows import grown_adapter, grown_model
 from weightship.model.vocabulary.tokenizer import (
     NewToken,
@@ -25,7 +25,7 @@ from weightship.model.vocabulary.tokenizer import (
     with_role,
     with_tokens,
 )
-from weightship.model.vocabulary.trained import stop_ids, with_token_id
+from weightship.model.vocabulary.trained import EOS_ID, stop_ids, with_token_id
 from weightship.progress import counted
 from weightship.recipe.model import Vocab
 
@@ -81,7 +81,7 @@ def _edit(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
         changes.append(
             action("Set", "set", f"the chat template from {plan.inputs.chat_template.label}.")
         )
-    causes = ((name, "new rows") for name in grown)
+    causes = ((name, NEW_ROWS) for name in grown)
     return plan.after(Adapted(model, adapters), changes, causes), ids
 
 
@@ -156,7 +156,7 @@ def _with_stops(vocab: Vocab, model: Model, ids: Mapping[str, int], kept: list[i
     if vocab.eos_token:
         stops.insert(0, ids[vocab.eos_token])
         model = appending_the_trained_eos(with_role(model, "eos_token", vocab.eos_token))
-    return with_token_id(model, "eos_token_id", list(dict.fromkeys(stops)))
+    return with_token_id(model, EOS_ID, list(dict.fromkeys(stops)))
 
 
 def _with_padding(token: str, model: Model, ids: Mapping[str, int]) -> Model:
@@ -170,7 +170,7 @@ def _with_padding(token: str, model: Model, ids: Mapping[str, int]) -> Model:
             f"vocab.pad_token: {architecture_of(model).name} counts positions from its padding "
             "id, so another would change every answer.\nRemove vocab.pad_token."
         )
-    return with_token_id(with_role(model, "pad_token", token), "pad_token_id", [index])
+    return with_token_id(with_role(model, "pad_token", token), PAD_ID, [index])
 
 
 def _check_tokenizer(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> None:

@@ -6,13 +6,18 @@ from weightship.errors import InputError
 from weightship.model.architecture import architecture_of
 from weightship.model.model import Json, Model
 from weightship.model.plan import Plan
-from weightship.model.vocab_size import text_config, text_section
+from weightship.model.vocab_size import text_config, text_settings
 
 PAD_ID = "pad_token_id"
 
 
 def pad_id(model: Model) -> int | None:
     return getattr(text_config(model), PAD_ID, None)
+
+
+def scores_by_padding(model: Model) -> bool:
+    """Says whether a model is a decoder's classifier, which scores the last unpadded token."""
+    return hasattr(architecture_of(model).skeleton, "score")
 
 
 def counts_positions_from_padding(model: Model) -> bool:
@@ -42,7 +47,7 @@ def takes_padding_from_tokenizer(model: Model, base: Checkpoint) -> bool:
 def check_padding_is_carried(plan: Plan) -> None:
     """An unmerged adapter has no config. Where the base's names no id, loaders ask for one."""
     model, base = plan.source.model, plan.inputs.base
-    if not (plan.release.adapters and base and hasattr(architecture_of(model).skeleton, "score")):
+    if not (plan.release.adapters and base and scores_by_padding(model)):
         return
     stale = _stated(model, base.json(CONFIG) or {})
     if stale not in (None, pad_id(model)):
@@ -54,5 +59,5 @@ def check_padding_is_carried(plan: Plan) -> None:
 
 
 def _stated(model: Model, config: Json) -> object:
-    text = config.get(text_section(model) or "")
-    return (text if isinstance(text, dict) else config).get(PAD_ID)
+    """Returns the padding id that a config's JSON states, where `pad_id` may give a default."""
+    return text_settings(model, config).get(PAD_ID)

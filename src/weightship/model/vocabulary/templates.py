@@ -7,7 +7,7 @@ from typing import Any
 from weightship.chat_templates import ChatRejected, TemplateOverLimit, render_chat
 from weightship.checkpoints.files.known_names import is_chat_template
 from weightship.model.files import TOKENIZER_CONFIG
-from weightship.model.model import Model
+from weightship.model.model import Model, as_list
 from weightship.storage.text import read_text
 
 _SYSTEM = {"role": "system", "content": "Be brief."}
@@ -70,6 +70,6 @@ def _templates(model: Model) -> list[str]:
     for name in (TOKENIZER_CONFIG, "chat_template.json"):
         given = model.json(name).get("chat_template")
         given = list(given.values()) if isinstance(given, dict) else given
-        for entry in given if isinstance(given, list) else [given]:
+        for entry in as_list(given):
             found.append(entry.get("template") if isinstance(entry, dict) else entry)
     return list(dict.fromkeys(text for text in found if isinstance(text, str)))

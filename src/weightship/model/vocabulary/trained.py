@@ -13,10 +13,12 @@ from weightship.checkpoints.files.known_names import (
 )
 from weightship.checkpoints.token_ids import read_tokens
 from weightship.errors import InputError, listed
-from weightship.model.model import Json, Model
-from weightship.model.vocab_size import text_config, text_section, vocab_size
+from weightship.model.model import Json, Model, as_list
+from weightship.model.vocab_size import text_config, text_settings, vocab_size
 from weightship.model.vocabulary.padding import PAD_ID, pad_id, takes_padding_from_tokenizer
 from weightship.storage.files import File
+
+EOS_ID = "eos_token_id"
 
 
 def files_of_further_adapter(
@@ -52,7 +54,7 @@ def with_trained_roles(model: Model, base: Checkpoint | None) -> tuple[Model, li
     stops = stop_ids(model)
     is_new = eos != read_tokens(base.files).roles.get("eos_token", eos)
     if is_new and eos in tokens.ids and tokens.ids[eos] not in stops:
-        model = with_token_id(model, "eos_token_id", [tokens.ids[eos], *stops])
+        model = with_token_id(model, EOS_ID, [tokens.ids[eos], *stops])
         changes.append(remark(f"Generation also stops at `{eos}`, the trained tokenizer's EOS."))
     index = tokens.ids.get(pad)
     has_row = index is not None and index < (vocab_size(model) or 0)
@@ -65,21 +67,19 @@ def with_trained_roles(model: Model, base: Checkpoint | None) -> tuple[Model, li
 
 
 def stop_ids(model: Model) -> list[int]:
-    in_config = getattr(text_config(model), "eos_token_id", None)
-    stops = model.json(GENERATION_CONFIG).get("eos_token_id", in_config)
-    return [] if stops is None else stops if isinstance(stops, list) else [stops]
+    """Returns the ids at which `generate` stops: the generation config's, or else the config's."""
+    in_config = getattr(text_config(model), EOS_ID, None)
+    return as_list(model.json(GENERATION_CONFIG).get(EOS_ID, in_config))
 
 
 def with_token_id(model: Model, key: str, ids: list[int]) -> Model:
     """Sets a key such as `eos_token_id` in the config and the generation config alike."""
-    section = text_section(model)
 
     def set_id(config: Json) -> None:
-        for holder in (config, config.get(section or "")):
-            if isinstance(holder, dict):
-                holder[key] = ids[0] if len(ids) == 1 else ids
-                if holder.get(f"forced_{key}") is not None:
-                    holder[f"forced_{key}"] = ids[0]
+        for holder in (config, text_settings(model, config)):
+            holder[key] = ids[0] if len(ids) == 1 else ids
+            if holder.get(f"forced_{key}") is not None:
+                holder[f"forced_{key}"] = ids[0]
 
     if GENERATION_CONFIG in model.files:
         model = model.patched(GENERATION_CONFIG, set_id)

@@ -6,10 +6,8 @@ from functools import partial
 from weightship.errors import InputError
 from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.model.lora.arithmetic import Renormalised
-from weightship.model.lora.edits import Edit, Layers, tensor_of
+from weightship.model.lora.edits import DORA, Edit, Layers, tensor_of
 from weightship.tensors.lazy import Tensor
-
-CAUSE = "dora"
 
 
 def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
@@ -24,7 +22,7 @@ def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
             key = f"{module}.lora_magnitude_vector"
             expected = (1, units, *(1 for _ in shape[2:])) if len(shape) > 2 else (units,)
             lengths = tensor_of(adapter, key, expected)
-            yield Edit(target, (key,), CAUSE, partial(_renormalised, lengths, by_column))
+            yield Edit(target, (key,), DORA, partial(_renormalised, lengths, by_column))
 
 
 def _renormalised(lengths: Tensor, by_column: bool, weight: Tensor) -> Tensor:

@@ -7,11 +7,9 @@ from functools import partial
 from weightship.errors import InputError
 from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.model.lora.arithmetic import plus_product
-from weightship.model.lora.edits import Edit, Layers, tensor_of
+from weightship.model.lora.edits import LORA, Edit, Layers, tensor_of
 from weightship.model.lora.variants.parameters import adapted_parameter
 from weightship.tensors.views import transposed, window
-
-CAUSE = "lora"
 
 
 def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
@@ -38,4 +36,4 @@ def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
             up = tensor_of(adapter, up_key, (shape[0], rank, *(1 for _ in shape[2:])))
             left, right = window(up, (shape[0], rank)), window(down, (rank, math.prod(shape[1:])))
         apply = partial(plus_product, left=left, right=right, scale=adapter.scale(module))
-        yield Edit(target, (down_key, up_key), CAUSE, apply)
+        yield Edit(target, (down_key, up_key), LORA, apply)

@@ -7,7 +7,7 @@ from functools import partial
 from weightship.errors import InputError
 from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.model.lora.arithmetic import plus_product
-from weightship.model.lora.edits import Edit, Layers, tensor_of
+from weightship.model.lora.edits import LORA, Edit, Layers, tensor_of
 from weightship.tensors.views import window
 
 
@@ -50,7 +50,7 @@ def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
             left = window(up, (count, outputs, rank), 0, (1, count * rank, count))
             right = window(down, (count, rank, inputs))
         apply = partial(plus_product, left=left, right=right, scale=adapter.scale(target))
-        yield Edit(target, (down_key, up_key), "lora", apply)
+        yield Edit(target, (down_key, up_key), LORA, apply)
 
 
 def _has_inputs_first(adapter: Adapter, layers: Layers, target: str, down_key: str) -> bool:
