@@ -1,4 +1,4 @@
-"""save-serving: streams the plan into the staging folder."""
+"""save-serving: streams the plan into the staging folder, and checks it meanwhile if it can."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -28,7 +28,8 @@ def save_serving(
 ) -> Staged:
     """Writes the Hugging Face model. A skipped merge_lora or extend_vocab runs first.
 
-    Given the `verify` that verify_behaviour will get, it does that task's work as it writes.
+    Given the `verify` that verify_behaviour will get, it also runs the behaviour check while it
+    writes, where that is possible. verify_behaviour then has only the result to record.
     """
     from weightship.writer.saving import save
 
@@ -43,12 +44,13 @@ def save_serving(
     assert inputs.checkpoint is not None
     # Now, while a trainer is unlikely to have rotated the checkpoint away.
     staged = staged.made_from(inputs).recording(curve=training_curve(inputs))
-    settings = verify is not None and from_arguments(Verify, verify, "save_serving's verify")
+    if verify is not None:
+        verify = from_arguments(Verify, verify, "save_serving's verify")
     with open_cluster(cluster) as cluster_map:
-        if cluster_map or not (settings and settings.behaviour):
-            return save(plan, staged, serving.max_shard_size, cluster_map)
-    from weightship.checks.behaviour import Follower
+        # The check reads from this machine's page cache, which a cluster's workers do not fill.
+        if verify is not None and verify.behaviour and cluster_map is None:
+            from weightship.checks.while_writing import can_check_while_writing, save_and_check
 
-    follower = Follower(plan, settings)
-    staged = save(plan, staged, serving.max_shard_size, None, follower.following)
-    return staged.replace(behaviour=follower.found, behaviour_of=staged.manifest.files)
+            if can_check_while_writing(plan):
+                return save_and_check(plan, staged, serving.max_shard_size, verify)
+        return save(plan, staged, serving.max_shard_size, cluster_map)

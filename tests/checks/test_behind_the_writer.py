@@ -1,6 +1,8 @@
 """The behaviour check follows the writer, and judges only what is in the finished files."""
 
 import errno
+import logging
+import re
 import threading
 import time
 from concurrent.futures import wait
@@ -98,7 +100,7 @@ def test_it_finds_what_the_check_of_the_finished_files_finds(checkpoint, out, pr
         products.clear()
         following = tasks.verify_behaviour(plan, staged).manifest
         assert not products
-        finished = tasks.verify_behaviour(plan, staged.replace(behaviour=None)).manifest
+        finished = tasks.verify_behaviour(plan, staged.replace(checked_while_writing=None)).manifest
         assert products
         other = tasks.verify_behaviour(plan, staged, {"prompts": ["Other words"]}).manifest
     assert following.answers
@@ -110,13 +112,28 @@ def test_it_finds_what_the_check_of_the_finished_files_finds(checkpoint, out, pr
 @pytest.mark.parametrize(
     "name",
     ["model.norm.weight", "lm_head.weight", "model.layers.1.self_attn.q_proj.weight"],
-    ids=["a foretold vector", "an unchanged matrix", "a merged matrix"],
+    ids=["a precomputed vector", "an unchanged matrix", "a merged matrix"],
 )
 def test_a_fault_that_gets_the_right_hashes_is_stopped(name, checkpoint, out, monkeypatch, request):
     before_writing(monkeypatch, name, lambda t: ScaledSum(t.shape, t.dtype, t, t, 0.01))
     with pytest.raises(weightship.CheckFailed, match=name):
         tiny.release(request.getfixturevalue(checkpoint), out, **SHARDED)
     assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("keys", "where"),
+    [
+        ({}, r"while writing: \d+\.\d s in save-serving, of which \d+\.\d s beside the writer"),
+        ({"lora": {"merge": False}}, r"on the finished files: \d+\.\d s in verify-behaviour"),
+    ],
+    ids=["merged", "unmerged"],
+)
+def test_the_log_says_where_the_check_took_its_time(keys, where, adapter, out, caplog):
+    with caplog.at_level(logging.INFO, "weightship"):
+        tiny.release(adapter, out, **keys)
+    (line,) = (line for line in caplog.messages if line.startswith("Checked the release's"))
+    assert re.fullmatch(f"Checked the release's behaviour {where}", line)
 
 
 def test_no_unchanged_tensor_of_a_deep_model_is_left_out(tmp_path, out, monkeypatch):

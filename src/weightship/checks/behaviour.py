@@ -1,81 +1,131 @@
-"""The whole behaviour check: of a finished folder, or just behind the writer of its shards."""
+"""The behaviour check: a release must tokenize and answer like its source, and like its witness.
+
+This module puts the parts together. `tokenization` compares the tokenizers, `comparison` the
+models, and `server.recording` records the answers that `verify --server` will expect.
+`while_writing` runs the same check on shards that are still being written.
+"""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+import torch
+
 from weightship.checkpoints.witness_choice import chosen_witness
-from weightship.checks import tokenization
-from weightship.checks.comparison import start_comparison
-from weightship.checks.reference_files import read_back, read_back_growing
-from weightship.checks.server.recording import start_answers
+from weightship.checks import in_float16, tokenization
+from weightship.checks.comparison import ModelComparison
+from weightship.checks.reference_files import read_back
+from weightship.checks.server.recording import AnswerRecording
 from weightship.checks.witness.proof import Proof
-from weightship.errors import CalledOff, Error
-from weightship.inference.passes import Pending, can_run_side_by_side, running
+from weightship.errors import Error, InputError, first_line
+from weightship.inference.passes import can_run_side_by_side, pass_threads, passes_of
+from weightship.model.isolation import isolated
+from weightship.model.libraries import quietly
 from weightship.model.plan import Adapted, Plan
+from weightship.progress import in_units
 from weightship.recipe.model import Verify
-from weightship.release.staged import Behaviour
-from weightship.writer.growing import GrowingShards
+from weightship.release.manifest import Check
+from weightship.release.staged import BehaviourResult
 
 _log = logging.getLogger(__name__)
 
 
-def check_behaviour(plan: Plan, folder: Path, verify: Verify, *, with_answers: bool) -> Behaviour:
-    """Raises CheckFailed."""
-    pending = _start(plan, read_back(plan, folder), folder, verify, with_answers)
-    with running(pending.passes if can_run_side_by_side(plan) else ()):
-        pass
-    return pending.result()
+def check_behaviour(
+    plan: Plan, folder: Path, verify: Verify, *, with_answers: bool
+) -> BehaviourResult:
+    """Checks the finished release in `folder`, and raises CheckFailed if it differs."""
+    release = read_back(plan, folder)
+    check = BehaviourCheck(plan, release, folder, verify, with_answers=with_answers)
+    if can_run_side_by_side(plan):
+        with pass_threads(check.passes) as start_passes:
+            start_passes()
+    return check.result()
 
 
-class Follower:
-    """Checks each layer as soon as it is written, while it and its source are still cached.
+class BehaviourCheck:
+    """The whole check as `PreparedWork`. Both making one and `result` may raise CheckFailed.
 
-    It reports no failure. `found` is then None, and the check of the finished folder, which comes
-    after that of the hashes, names the fault.
+    The models are streamed: their weights stay on disk. If a model's code cannot run that way,
+    `result` loads the models whole and compares them again.
     """
 
-    def __init__(self, plan: Plan, verify: Verify) -> None:
-        self._plan, self._verify = plan, verify
-        self.found: Behaviour | None = None
+    def __init__(
+        self, plan: Plan, release: Adapted, folder: Path, verify: Verify, *, with_answers: bool
+    ) -> None:
+        self._plan = plan
+        self._witness = witness = chosen_witness(plan.inputs, verify)
+        text = tokenization.check(plan, release.model, folder, verify.prompts)
+        self._tokenization = text.check  # `text` is not kept, because its tokenizers are large.
+        self._load_models = functools.partial(
+            ModelComparison,
+            plan,
+            release,
+            proof=Proof(witness, plan, folder, text.source, verify) if witness else None,
+            text_ids=text.ids,
+            opening_ids=in_float16.opening_ids(text.release),
+            tokens=text.tokens,
+        )
+        _log.info("Comparing the release with its source")
+        self._streamed: ModelComparison | None = None
+        self._streaming_failure = ""
+        try:
+            with _running_model_code():
+                self._streamed = self._load_models(streamed=True)
+        except _ModelCodeFailed as failure:
+            self._streaming_failure = str(failure)
+        self._answers = AnswerRecording(plan, release, text.release if with_answers else None)
+        self.passes = passes_of(self._streamed, self._answers)
 
-    @contextlib.contextmanager
-    def following(self, shards: GrowingShards) -> Iterator[None]:
-        """The block writes the shards."""
-        pending = None
-        if not self._plan.release.adapters and can_run_side_by_side(self._plan):
-            with _left_for_later():
-                release = read_back_growing(self._plan, shards.folder, shards.files)
-                pending = _start(self._plan, release, shards.folder, self._verify, True)
-        if pending is None:
-            yield
-            return
-        with running(pending.passes, shards):
-            yield
-        if shards.are_as_foretold():
-            with _left_for_later():
-                self.found = pending.result()
+    def result(self) -> BehaviourResult:
+        """Returns the checks that passed, with the recorded answers."""
+        checks = (self._tokenization, *self._compare_models())
+        return BehaviourResult(checks, self._witness, self._answers.result())
+
+    def _compare_models(self) -> list[Check]:
+        if self._streamed:
+            try:
+                with _running_model_code():
+                    return self._streamed.result()
+            except _ModelCodeFailed as failure:
+                self._streaming_failure = str(failure)
+        return self._compare_models_in_memory()
+
+    def _compare_models_in_memory(self) -> list[Check]:
+        plan, reason = self._plan, self._streaming_failure
+        models = 2 + 2 * len(plan.averaged)
+        needed = 4 * models * sum(tensor.numel for tensor in plan.source.model.tensors.values())
+        if needed >= 0.8 * psutil.virtual_memory().available:
+            memory = f"loaded whole, the models would need {in_units(needed)} of memory"
+            raise _cannot_run(plan, f"{reason}; {memory}")
+        _log.info("Loading both models whole, because streaming failed: %s", reason)
+        try:
+            with _running_model_code():
+                return self._load_models(streamed=False).result()
+        except _ModelCodeFailed as failure:
+            raise _cannot_run(plan, str(failure)) from None
+
+
+class _ModelCodeFailed(Exception):
+    """transformers or PEFT raised an error, which is no verdict on the release."""
 
 
 @contextlib.contextmanager
-def _left_for_later() -> Iterator[None]:
+def _running_model_code() -> Iterator[None]:
+    """Isolates a model's code, and turns whatever that code raises into `_ModelCodeFailed`."""
     try:
-        yield
-    except (Error, CalledOff):
-        _log.info("The behaviour check will run on the finished files")
+        with quietly(), isolated(), torch.no_grad():
+            yield
+    except Error:
+        raise
+    except Exception as error:  # A model's own code may do anything with its weights.
+        raise _ModelCodeFailed(first_line(error)) from error
 
 
-def _start(
-    plan: Plan, release: Adapted, folder: Path, verify: Verify, with_answers: bool
-) -> Pending[Behaviour]:
-    witness = chosen_witness(plan.inputs, verify)
-    text = tokenization.check(plan, release.model, folder, verify.prompts)
-    proof = Proof(witness, plan, folder, text.source, verify) if witness else None
-    models = start_comparison(plan, release, text, proof)
-    answers = start_answers(plan, release, text.release if with_answers else None)
-    first = text.check  # Not `text`, whose tokenizers are large.
-    return Pending(
-        [*models.passes, *answers.passes],
-        lambda: Behaviour(verify, witness, (first, *models.result()), answers.result()),
+def _cannot_run(plan: Plan, reason: str) -> InputError:
+    return InputError(
+        f"The behaviour check cannot run {plan.architecture}: {reason}\n"
+        "To release it unproven, set verify.behaviour: false."
     )

@@ -1,7 +1,6 @@
 """Runs a release that will be served in float16 in that dtype, as transformers does by default."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from weightship.errors import Error
 from weightship.inference.building import Pair, instantiate
 from weightship.inference.chat import conversation, encode, render
 from weightship.inference.overflow import Outcome, watched_pass
-from weightship.inference.passes import Pending
+from weightship.inference.passes import ForwardPass
 from weightship.model.plan import Adapted, Plan
 from weightship.model.vocab_size import vocab_size
 from weightship.release.manifest import Check, passed
@@ -36,25 +35,21 @@ def opening_ids(tokenizer: Any) -> list[int]:
     return (encode(tokenizer, chat) if chat else tokenizer.encode(_GREETING))[:_MAX_OPENING_TOKENS]
 
 
-def start(
-    plan: Plan, pair: Pair, opening: Sequence[int], *, streamed: bool
-) -> Pending[list[Check]]:
-    """Sets the pass up. A release in bfloat16 or float32 needs none, and gets no check."""
-    is_base_float16 = bool(pair.written.adapters) and loads_in_float16(plan.source.model)
-    if not (is_base_float16 or loads_in_float16(pair.written.model)):
-        return Pending((), list)
-    model = instantiate(pair.written, streamed=streamed, in_float16=True)
-    ids = token_ids(model, pair.text_ids, pair.tokens) if pair.tokens else None
-    inputs = main_inputs(model, None if ids is None else _opened(model, pair.written, opening, ids))
+class Float16Check:
+    """Runs the model and its towers in float16, as `PreparedWork`.
 
-    @functools.cache
-    def outcomes() -> dict[str, Outcome]:
-        return {"forward": watched_pass(model, "forward", inputs), **_towers(model)}
+    `hint` tells the user what to do about an overflow.
+    """
 
-    def result() -> list[Check]:
-        found = outcomes()
+    def __init__(self, model: Any, inputs: Mapping[str, Any], hint: str) -> None:
+        self._hint = hint
+        self.passes = [ForwardPass(_outcomes, model, inputs)]
+
+    def result(self) -> list[Check]:
+        """Returns the check as passed, or raises CheckFailed with the module that overflows."""
+        found = self.passes[0].result()
         if module := next((each.overflow for each in found.values() if each.overflow), None):
-            raise overflows("The release", module, _MERGE_IT if is_base_float16 else USE_BFLOAT16)
+            raise overflows("The release", module, self._hint)
         largest = max(each.largest for each in found.values())
         detail = (
             f"transformers ran {' and '.join(found)} in float16; the largest value that a module "
@@ -62,7 +57,18 @@ def start(
         )
         return [passed(NAME, detail)]
 
-    return Pending([outcomes], result)
+
+def prepare(
+    plan: Plan, pair: Pair, opening: Sequence[int], *, streamed: bool
+) -> Float16Check | None:
+    """Loads the release in float16. Returns None if it is served in bfloat16 or float32."""
+    is_base_float16 = bool(pair.written.adapters) and loads_in_float16(plan.source.model)
+    if not (is_base_float16 or loads_in_float16(pair.written.model)):
+        return None
+    model = instantiate(pair.written, streamed=streamed, in_float16=True)
+    ids = token_ids(model, pair.text_ids, pair.tokens) if pair.tokens else None
+    inputs = main_inputs(model, None if ids is None else _opened(model, pair.written, opening, ids))
+    return Float16Check(model, inputs, _MERGE_IT if is_base_float16 else USE_BFLOAT16)
 
 
 def _opened(
@@ -77,9 +83,9 @@ def _opened(
     return torch.tensor([[*known, *ids[0].tolist()]])
 
 
-def _towers(model: Any) -> dict[str, Outcome]:
-    """Runs each image or audio tower that takes its probe."""
-    outcomes = {}
+def _outcomes(model: Any, inputs: Mapping[str, Any]) -> dict[str, Outcome]:
+    """Runs the model on `inputs`, and then each image or audio tower that takes its probe."""
+    outcomes = {"forward": watched_pass(model, "forward", inputs)}
     for method, arguments in tower_inputs(model):
         try:
             outcomes[method] = watched_pass(model, method, arguments)

@@ -15,7 +15,7 @@ from weightship.model.lora.adapter import FACTORS, PATTERN_FIELDS, Adapter
 from weightship.model.lora.pattern_index import joined_by_value
 from weightship.model.plan import Adapted
 from weightship.tensors.lazy import Tensor
-from weightship.tensors.page_cache import can_be_cached, drop_behind
+from weightship.tensors.page_cache import CachePolicy
 
 _MANY_PATTERNS = 100
 
@@ -53,7 +53,7 @@ def instantiate(
     """Loads the model in float32 with eager attention, or in float16 with its default attention."""
     model = adapted.model
     nbytes = sum(tensor.nbytes for tensor in model.tensors.values())
-    session = Session(observe=None if can_be_cached(nbytes) else drop_behind)
+    session = Session(cache=CachePolicy.for_model(nbytes))
 
     def weight(tensor: Tensor) -> torch.Tensor:
         return on_disk(tensor, session) if streamed else tensor.load()

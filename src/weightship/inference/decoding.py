@@ -1,17 +1,16 @@
 """Runs a text decoder on sequences of token ids, and describes what it would say next."""
 
-import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from weightship.model.libraries import explained
 from weightship.model.plan import Adapted
 
 if TYPE_CHECKING:
     import numpy as np
-
-    from weightship.inference.passes import Pending
+    import torch
 
 
 @dataclass(frozen=True)
@@ -47,34 +46,42 @@ class Replies:
 def decoder_logits(
     adapted: Adapted, sequences: Sequence[Sequence[int]], places: Sequence[int]
 ) -> "np.ndarray":
-    return decoder_pass(adapted, sequences, places).result()
+    """Returns the logits of each sequence at each of `places`, from one pass over the weights."""
+    return DecoderLogits(adapted, sequences, places).result()
 
 
-def decoder_pass(
-    adapted: Adapted, sequences: Sequence[Sequence[int]], places: Sequence[int]
-) -> "Pending[np.ndarray]":
-    """In one pass over the weights. No token sees the padding that comes after it."""
-    import torch
+class DecoderLogits:
+    """`decoder_logits` as `PreparedWork`, for a caller that runs the pass beside others."""
 
-    from weightship.inference.building import instantiate
-    from weightship.inference.passes import Pending
-    from weightship.model.isolation import isolated
-    from weightship.model.libraries import explained
+    def __init__(
+        self, adapted: Adapted, sequences: Sequence[Sequence[int]], places: Sequence[int]
+    ) -> None:
+        import torch
 
-    failure, length = f"transformers cannot run {adapted.model.label}", max(map(len, sequences))
-    with explained(failure), isolated():
-        model, kept = instantiate(adapted, streamed=True), torch.tensor(list(places))
-        ids = torch.tensor([[*each, *[each[-1]] * (length - len(each))] for each in sequences])
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+        from weightship.inference.building import instantiate
+        from weightship.inference.passes import ForwardPass
+        from weightship.model.isolation import isolated
 
-    @functools.cache
-    def logits() -> torch.Tensor:
-        if "logits_to_keep" in inspect.signature(model.forward).parameters:
-            return model(**inputs, logits_to_keep=kept).logits
-        return model(**inputs).logits[:, kept]
+        self._failure = f"transformers cannot run {adapted.model.label}"
+        length = max(map(len, sequences))
+        with explained(self._failure), isolated():
+            model, kept = instantiate(adapted, streamed=True), torch.tensor(list(places))
+            # No token sees the padding, which comes after it.
+            ids = torch.tensor([[*each, *[each[-1]] * (length - len(each))] for each in sequences])
+            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+        self.passes = [ForwardPass(_logits_at, kept, model, inputs)]
 
-    def result() -> "np.ndarray":
-        with explained(failure), isolated(), torch.no_grad():
-            return logits().numpy()
+    def result(self) -> "np.ndarray":
+        """Returns the logits, indexed by sequence, place and token."""
+        import torch
 
-    return Pending([logits], result)
+        from weightship.model.isolation import isolated
+
+        with explained(self._failure), isolated(), torch.no_grad():
+            return self.passes[0].result().numpy()
+
+
+def _logits_at(places: "torch.Tensor", model: Any, inputs: Mapping[str, Any]) -> "torch.Tensor":
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        return model(**inputs, logits_to_keep=places).logits
+    return model(**inputs).logits[:, places]

@@ -18,6 +18,7 @@ from weightship.inference.tile_threads import for_each_tile
 from weightship.model.runtime import same_values
 from weightship.tensors.dtypes import torch_dtype
 from weightship.tensors.lazy import Observer, Tensor
+from weightship.tensors.page_cache import KEEP_ALL, CachePolicy
 
 _aten = torch.ops.aten
 _SAME_VALUES = (_aten.detach, _aten.alias, _aten.clone, _aten._to_copy)
@@ -35,12 +36,12 @@ class Session:
 
     Attributes:
         is_loading: While transformers converts tensors, each operation is put off.
-        observe: Is shown what the linear layers read, in a pass that runs alone.
+        cache: What a pass that runs alone leaves in the page cache, of the linear layers.
         experts: The last stacks of experts that were read; a layer indexes them many times.
     """
 
     is_loading: bool = True
-    observe: Observer | None = None
+    cache: CachePolicy = KEEP_ALL
     experts: dict[Callable[[], torch.Tensor], torch.Tensor] = field(default_factory=dict)
 
 
@@ -193,10 +194,10 @@ def _linear(inputs: torch.Tensor, weight: OnDisk, bias: torch.Tensor | None = No
     # A product of float16 values is summed in float32 too, and rounded once.
     flat, kept = inputs.reshape(-1, weight.shape[1]), weight._kept
     flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-    observe = weight._session.observe
+    observe: Observer | None = weight._session.cache.after_read
     if take_turn := before_reading.get(None):
         take_turn(weight._source)
-        observe = None
+        observe = None  # The other passes have yet to read these pages.
     if kept and not flat.index_fill(1, kept.places, 0).any():
         if not kept.is_filled:
             _product(flat[:0], weight._source, kept, observe)

@@ -1,15 +1,16 @@
 """Runs forward passes side by side, so that a weight is still cached when the next one needs it.
 
-A check names its passes first and asks for their results later. Each pass keeps its result; one
-that was not run here, or that failed, runs when it is asked.
+Loading a model changes global state in torch, so only the passes themselves may run on threads.
+Work with models therefore has three phases (`PreparedWork`): load the models, run their passes,
+and judge the outputs.
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
@@ -21,27 +22,56 @@ from weightship.model.libraries import quietly
 from weightship.model.plan import Plan
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.threads import repeatable_arithmetic
-from weightship.writer.growing import GrowingShards
 
 _MAX_WHOLE_ELEMENTS = 1 << 25
 # Their attention seeds a generator that all threads share, and then draws from it.
 _SEEDING_FAMILIES = ("big_bird", "bigbird_pegasus", "reformer")
 
-Result = TypeVar("Result")
-# Wrapped in `functools.cache`. No two use the same running model.
-ForwardPass = Callable[[], object]
+Result = TypeVar("Result", covariant=True)
 
 
-@dataclass(frozen=True)
-class Pending(Generic[Result]):
-    """Work that is set up, and has read no matrix yet."""
+class ForwardPass(Generic[Result]):
+    """A call that reads a model's weights from first to last, and keeps what it returned.
 
-    passes: Sequence[ForwardPass]
-    result: Callable[[], Result]
+    A pass that has not run on a thread, or that failed there, runs when it is asked for its
+    result. Running passes ahead of time thus changes only the speed, and hides no error.
+    """
+
+    def __init__(self, function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> None:
+        self._call = functools.cache(functools.partial(function, *args, **kwargs))
+
+    def result(self) -> Result:
+        """Returns what the call returned, and makes the call first if none has succeeded yet."""
+        return self._call()
+
+
+class PreparedWork(Protocol[Result]):
+    """Work, such as a check, whose models are loaded but whose forward passes have not run."""
+
+    @property
+    def passes(self) -> Sequence[ForwardPass[object]]:
+        """Lists the passes that may run side by side. No two use the same loaded model."""
+
+    def result(self) -> Result:
+        """Finishes the work on the calling thread, with any pass that has not run yet."""
+
+
+class Pending(Generic[Result]):  # FORWARD: for checks/end_to_end.py
+    def __init__(self, passes: Sequence[Callable[[], Any]], result: Callable[[], Result]) -> None:
+        self.passes, self.result = [ForwardPass(each) for each in passes], result
+
+
+def passes_of(*work: PreparedWork[object] | None) -> list[ForwardPass[object]]:
+    """Collects the passes of several pieces of work. None stands for work that is not needed."""
+    return [forward_pass for each in work if each for forward_pass in each.passes]
 
 
 def can_run_side_by_side(plan: Plan) -> bool:
-    """A pass holds a stack of experts or a combined layer whole, and DARE seeds all threads."""
+    """Tells whether several passes over this model may run at once.
+
+    They may not if each would hold a large stack of experts or a combined layer in memory, or if
+    they would share the random generator, which DARE and a few architectures seed.
+    """
     architecture = architecture_of(plan.source.model)
     if plan.source.combine or architecture.config.model_type in _SEEDING_FAMILIES:
         return False
@@ -50,21 +80,31 @@ def can_run_side_by_side(plan: Plan) -> bool:
 
 
 @contextlib.contextmanager
-def running(passes: Sequence[ForwardPass], shards: GrowingShards | None = None) -> Iterator[None]:
-    """The passes run during the block, which ends with the last. The block writes `shards`."""
-    called_off, threads = threading.Event(), max(torch.get_num_threads() // 2, 1)
+def pass_threads(
+    passes: Sequence[ForwardPass[object]],
+    wait_for_weight: Callable[[Tensor], None] = lambda weight: None,
+) -> Iterator[Callable[[], None]]:
+    """Gives each pass a thread, and yields the function that starts them all.
 
-    def take_turn(weight: Tensor) -> None:
-        if shards:
-            shards.follow(weight)
-        if called_off.is_set():
+    The block ends when the last pass has. If the block raises, each pass stops at its next weight.
+
+    Args:
+        wait_for_weight: Is called on a pass's thread before the pass reads a weight, and may hold
+            the pass back. It must let every pass go, or raise, once the block's body is over.
+    """
+    cancelled, threads = threading.Event(), max(torch.get_num_threads() // 2, 1)
+    started: list[Future[None]] = []
+
+    def before_each_weight(weight: Tensor) -> None:
+        wait_for_weight(weight)
+        if cancelled.is_set():
             raise CalledOff
 
-    def run(forward_pass: ForwardPass) -> None:
+    def run(forward_pass: ForwardPass[object]) -> None:
         torch.set_num_threads(threads)  # Each thread has a count of its own.
-        before_reading.set(take_turn)
+        before_reading.set(before_each_weight)
         with torch.no_grad():
-            forward_pass()
+            forward_pass.result()
 
     # These change the whole process, so they are set once, around all threads.
     with (
@@ -74,9 +114,7 @@ def running(passes: Sequence[ForwardPass], shards: GrowingShards | None = None) 
         ThreadPoolExecutor(max(len(passes), 1)) as pool,
     ):
         try:
-            with shards.being_written() if shards else contextlib.nullcontext():
-                started = [pool.submit(run, each) for each in passes]
-                yield
+            yield lambda: started.extend(pool.submit(run, each) for each in passes)
             wait(started)
         finally:
-            called_off.set()
+            cancelled.set()

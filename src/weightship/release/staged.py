@@ -27,13 +27,39 @@ ID_LENGTH = 16
 
 
 @dataclass(frozen=True)
-class Behaviour:
-    """What the behaviour check found under these settings, and the witness that it used."""
+class BehaviourResult:
+    """What a behaviour check that passed has to record in the manifest.
 
-    verify: Verify
-    witness: File | None
+    Attributes:
+        witness: The witness that the release was compared with, if any.
+        answers: For `verify --server`. None if none were recorded.
+    """
+
     checks: tuple[Check, ...]
+    witness: File | None
     answers: Answers | None
+
+
+@dataclass(frozen=True)
+class CheckedWhileWriting:
+    """A behaviour check that passed during save-serving, for verify-behaviour to take over.
+
+    Attributes:
+        verify: The settings that the check ran with.
+        files: The files that it judged.
+        seconds: From loading its models to its verdict.
+        seconds_beside_writer: The part of that time in which the shards were being written.
+    """
+
+    result: BehaviourResult
+    verify: Verify
+    files: Mapping[str, FileRecord]
+    seconds: float
+    seconds_beside_writer: float
+
+    def holds_for(self, verify: Verify, files: Mapping[str, FileRecord]) -> bool:
+        """Tells whether the result stands for these settings and files. Exports may add files."""
+        return verify == self.verify and self.files.items() <= files.items()
 
 
 class Staged(Opaque):
@@ -46,7 +72,7 @@ class Staged(Opaque):
             settings that change bytes. The release's id is a digest of these.
         cache_key: Under which the id is remembered, so that the recipe's next run is up to date.
         read_backs: Of the files that were read back while they were written.
-        behaviour: Of the files in `behaviour_of`, if it was checked while they were written.
+        checked_while_writing: Set if save-serving also ran the behaviour check, and it passed.
         verified: The fingerprint of each file, as it was when verify-hashes passed.
     """
 
@@ -59,8 +85,7 @@ class Staged(Opaque):
     identity: tuple[str, ...] = ()
     cache_key: str | None = None
     read_backs: Mapping[str, "ReadBack"] = {}
-    behaviour: Behaviour | None = None
-    behaviour_of: Mapping[str, FileRecord] = {}
+    checked_while_writing: CheckedWhileWriting | None = None
     verified: Mapping[str, str] | None = None
 
     @property

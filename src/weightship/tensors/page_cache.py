@@ -2,10 +2,14 @@
 
 The kernel then reuses the same few pages. Fresh ones can cost a virtual machine ten times as much
 as the read itself, and other programs keep what they had cached.
+
+`CachePolicy` decides what stays. The last reader of a page drops it: a writer or a forward pass
+that runs alone drops its own pages, and passes that run behind the writer share a `Trail`.
 """
 
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import psutil
 
@@ -17,20 +21,37 @@ _BLOCK_BYTES = 4 << 20
 _STEPS_KEPT = 24
 
 
-def can_be_cached(nbytes: int) -> bool:
-    return nbytes < psutil.virtual_memory().available
+@dataclass(frozen=True)
+class CachePolicy:
+    """What one pass over a model leaves in the page cache.
+
+    Attributes:
+        keeps_input: Whether the weights that were read stay.
+        keeps_output: Whether a written copy of them stays too.
+    """
+
+    keeps_input: bool
+    keeps_output: bool
+
+    @classmethod
+    def for_model(cls, nbytes: int) -> "CachePolicy":
+        """Keeps as many copies of a model of this size as fit into the memory that is free now."""
+        available = psutil.virtual_memory().available
+        return cls(keeps_input=nbytes < available, keeps_output=2 * nbytes < available)
+
+    def after_read(self, stored: Stored, offset: int, content: memoryview) -> None:
+        """Drops each block whose end was just read, unless the input stays. It is an `Observer`."""
+        start = stored.offset + offset
+        first, last = start // _BLOCK_BYTES, (start + content.nbytes) // _BLOCK_BYTES
+        if last > first and not self.keeps_input:
+            stored.file.uncache(first * _BLOCK_BYTES, last * _BLOCK_BYTES)
 
 
-def drop_behind(stored: Stored, offset: int, content: memoryview) -> None:
-    """An observer that drops from the page cache each block whose end was just read."""
-    start = stored.offset + offset
-    first, last = start // _BLOCK_BYTES, (start + content.nbytes) // _BLOCK_BYTES
-    if last > first:
-        stored.file.uncache(first * _BLOCK_BYTES, last * _BLOCK_BYTES)
+KEEP_ALL = CachePolicy(keeps_input=True, keeps_output=True)
 
 
 class Trail:
-    """Drops what several threads have all left behind, on their way through the same steps.
+    """Drops the tensors that several threads have all left behind, as they take the same steps.
 
     A step that none has taken stays: the head comes first in a file, and last in a forward pass.
     """
@@ -41,6 +62,7 @@ class Trail:
         self._furthest: dict[int, int] = {}
 
     def take(self, step: int) -> None:
+        """Notes that this thread is at `step`, and drops what lies well behind the slowest one."""
         thread = threading.get_ident()
         with self._lock:
             self._furthest[thread] = max(step, self._furthest.get(thread, 0))

@@ -11,65 +11,70 @@ from weightship.errors import CalledOff
 from weightship.storage.files import File, LocalFile
 from weightship.tensors.digests import Place, place_of
 from weightship.tensors.lazy import Stored, Tensor, stored_parts
-from weightship.tensors.page_cache import Trail, can_be_cached
+from weightship.tensors.page_cache import CachePolicy, Trail
 from weightship.tensors.threads import repeatable_arithmetic
 from weightship.writer.sharding import Shards
 
 
 class GrowingFile(File):
-    """A read waits until the writer has got that far, and then takes the bytes from the file.
+    """A shard whose reads wait until the writer has got that far, and then come from the file.
 
-    Loading a model needs the header and the vectors before there are any, so those are foretold.
+    Loading a model reads the header and the vectors, such as norms and biases, before anything is
+    written. Those few bytes are precomputed, and compared with the finished file afterwards.
 
     Attributes:
-        tensors: Where each will lie in it.
+        tensors: Where each tensor will lie in the file.
     """
 
     is_local = True
 
     def __init__(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
         self.label, self.fingerprint, self.written_at = str(path), str(path), 0.0
-        self._foretold = {0: encode_header(tensors)}
-        self.size, self.tensors = len(self._foretold[0]), {}
+        self._precomputed = {0: encode_header(tensors)}  # By offset.
+        self.size, self.tensors = len(self._precomputed[0]), {}
         for name, tensor in tensors.items():
             if len(tensor.shape) < 2 and tensor.numel:
-                self._foretold[self.size] = tensor.array_reader()(0, tensor.numel).tobytes()
+                self._precomputed[self.size] = tensor.array_reader()(0, tensor.numel).tobytes()
             self.tensors[name] = Stored(tensor.shape, tensor.dtype, self, self.size)
             self.size += tensor.nbytes
         self._change, self._written, self._may_grow = threading.Condition(), 0, False
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        if buffer.nbytes <= len(foretold := self._foretold.get(offset, b"")):
-            buffer[:] = foretold[: buffer.nbytes]
+        if buffer.nbytes <= len(precomputed := self._precomputed.get(offset, b"")):
+            buffer[:] = precomputed[: buffer.nbytes]
         else:
             self.wait_for(offset + buffer.nbytes)
             self._file.read_into(offset, buffer)
 
     def check_unchanged(self) -> None:
-        """It is meant to change. The writer's read-back vouches for the finished file."""
+        """Does nothing: the file is meant to change, and the writer's read-back vouches for it."""
 
     def uncache(self, start: int, stop: int) -> None:
         self._file.uncache(start, stop)
 
     def wait_for(self, size: int) -> None:
+        """Waits until `size` bytes are written. Raises CalledOff if no writer is at work."""
         with self._change:
             self._change.wait_for(lambda: self._written >= size or not self._may_grow)
             if self._written < size:
                 raise CalledOff
 
     def has_grown_to(self, size: int) -> None:
+        """Lets readers have the first `size` bytes, which the writer has written and read back."""
         with self._change:
             self._written = size
             self._change.notify_all()
 
     def set_growing(self, may_grow: bool) -> None:
+        """Says whether a writer is at work, and so whether missing bytes are worth a wait."""
         with self._change:
             self._may_grow = may_grow
             self._change.notify_all()
 
-    def is_as_foretold(self) -> bool:
+    def holds_what_was_precomputed(self) -> bool:
+        """Tells whether the finished file has the header and vectors that readers were given."""
         finished = LocalFile(Path(self.label))
-        return all(finished.read(at, len(each)) == each for at, each in self._foretold.items())
+        return all(finished.read(at, len(each)) == each for at, each in self._precomputed.items())
 
     @functools.cached_property
     def _file(self) -> LocalFile:
@@ -77,10 +82,9 @@ class GrowingFile(File):
 
 
 class GrowingShards:
-    """Lets forward passes read each weight just after the writer, from the page cache."""
+    """Lets other threads read each weight just after the writer, from the page cache."""
 
     def __init__(self, folder: Path, shards: Shards) -> None:
-        self.folder = folder
         with repeatable_arithmetic():
             self._files = {name: GrowingFile(folder / name, shards[name]) for name in shards}
         # The writer's steps, in order: each tensor that it writes, and what it reads for that.
@@ -94,8 +98,8 @@ class GrowingShards:
         for number, step in enumerate(steps):
             for part in step:
                 self._first_step.setdefault(place_of(part), number)
-        fits = can_be_cached(2 * sum(file.size for file in self.files))
-        self._trail = None if fits else Trail(steps)
+        cache = CachePolicy.for_model(sum(file.size for file in self.files))
+        self._trail = None if cache.keeps_output else Trail(steps)
 
     @property
     def files(self) -> tuple[GrowingFile, ...]:
@@ -103,7 +107,7 @@ class GrowingShards:
 
     @contextlib.contextmanager
     def being_written(self) -> Iterator[None]:
-        """Outside this block, a read of what is not there is called off."""
+        """Makes reads of missing bytes wait during the block. Outside it they raise CalledOff."""
         try:
             for file in self.files:
                 file.set_growing(True)
@@ -113,9 +117,10 @@ class GrowingShards:
                 file.set_growing(False)
 
     def has_grown(self, shard: str, size: int) -> None:
+        """Takes the writer's word that it has written and read back `size` bytes of a shard."""
         self._files[shard].has_grown_to(size)
 
-    def follow(self, weight: Tensor) -> None:
+    def wait_for_weight(self, weight: Tensor) -> None:
         """Waits until the writer is through with a weight, of the release or of its source."""
         for part in stored_parts(weight):
             if (step := self._first_step.get(place_of(part))) is not None:
@@ -124,5 +129,6 @@ class GrowingShards:
                 file, end = self._ends[step]
                 file.wait_for(end)
 
-    def are_as_foretold(self) -> bool:
-        return all(file.is_as_foretold() for file in self.files)
+    def hold_what_was_precomputed(self) -> bool:
+        """Tells whether every finished shard has the bytes that readers were given in advance."""
+        return all(file.holds_what_was_precomputed() for file in self.files)

@@ -2,8 +2,8 @@
 
 import shutil
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,9 @@ from weightship.storage.text import digest_of
 from weightship.tensors.digests import Place, recipe_digests
 from weightship.tensors.lazy import Tensor, stored_parts
 from weightship.writer.contents import Contents, contents_of
-from weightship.writer.growing import GrowingShards
 from weightship.writer.shards import WrittenShard, write_shard, write_shards
 
 _SPARE_BYTES = 16 << 20
-
-# Reads the shards while its block writes them.
-Following = Callable[[GrowingShards], AbstractContextManager[None]]
 
 
 def describe_serving(plan: Plan, max_shard_size: int) -> tuple[Change, ...]:
@@ -39,17 +35,35 @@ def describe_serving(plan: Plan, max_shard_size: int) -> tuple[Change, ...]:
     return _changes(plan, contents_of(plan, max_shard_size))
 
 
-def save(
+def save(plan: Plan, staged: Staged, max_shard_size: int, cluster_map: ClusterMap | None) -> Staged:
+    """Writes the plan into the staging folder: its shards on the cluster, if there is one."""
+    folder, contents = staged.folder, contents_of(plan, max_shard_size)
+    auxiliary, masks = write_auxiliary_files(folder, contents), contents.record.masks
+    if cluster_map:
+        jobs = {name: (folder / name, tensors, masks) for name, tensors in contents.shards.items()}
+        shards = cluster_map(write_whole_shard, jobs)
+    else:
+        shards = write_shards(folder, contents.shards, masks)
+    return record_saved(plan, staged, contents, auxiliary, shards)
+
+
+def write_auxiliary_files(folder: Path, contents: Contents) -> dict[str, FileRecord]:
+    """Makes sure that the whole model will fit on the disk, and writes all but its shards."""
+    check_free_space(folder, contents.nbytes)
+    return {name: write_file(folder / name, file) for name, file in contents.files.items()}
+
+
+def record_saved(
     plan: Plan,
     staged: Staged,
-    max_shard_size: int,
-    cluster_map: ClusterMap | None,
-    following: Following | None = None,
+    contents: Contents,
+    auxiliary: Mapping[str, FileRecord],
+    shards: Mapping[str, WrittenShard],
 ) -> Staged:
-    contents = contents_of(plan, max_shard_size)
-    check_free_space(staged.folder, contents.nbytes)
-    carried = {name: write_file(staged.folder / name, f) for name, f in contents.files.items()}
-    shards = _write_shards(staged.folder, contents, cluster_map, following)
+    """Ends a save: writes the tensor table, and enters the files and inputs in the manifest.
+
+    Refuses the release if what the writer read shows an input file to be damaged.
+    """
     evidence = {place: seen for shard in shards.values() for place, seen in shard.evidence.items()}
     check_read_whole(plan.inputs.by_role().values(), plan.inputs.settings.files, evidence)
     table = encode_table(list(_table_rows(plan.inputs, contents, shards)))
@@ -57,15 +71,14 @@ def save(
     identity = {
         "tensors": recipe_digests(contents.tensors, sources),
         "shards": {name: list(tensors) for name, tensors in contents.shards.items()},
-        "files": {name: record.sha256 for name, record in carried.items()},
+        "files": {name: record.sha256 for name, record in auxiliary.items()},
     }
-    # On a cluster, the read-back that counts is a job of its own, on any worker.
-    read_backs = {} if cluster_map else {n: s.read_back for n, s in shards.items() if s.read_back}
+    read_backs = {name: shard.read_back for name, shard in shards.items() if shard.read_back}
     return (
         staged.replace(plan=plan, read_backs=read_backs)
         .recording(model=contents.record)
         .adding(
-            files=carried
+            files=dict(auxiliary)
             | {name: FileRecord(size=s.size, sha256=s.sha256) for name, s in shards.items()}
             | {TENSOR_TABLE: write_file(staged.folder / TENSOR_TABLE, table)},
             inputs=_input_records(plan.inputs, sources),
@@ -88,20 +101,8 @@ def write_whole_shard(
     draft = path.parent.parent / uuid.uuid4().hex
     written = write_shard(draft, tensors, masks)
     draft.replace(path)
-    return written
-
-
-def _write_shards(
-    folder: Path, contents: Contents, cluster_map: ClusterMap | None, following: Following | None
-) -> dict[str, WrittenShard]:
-    shards, masks = contents.shards, contents.record.masks
-    if cluster_map:
-        return cluster_map(write_whole_shard, {n: (folder / n, shards[n], masks) for n in shards})
-    if following is None:
-        return write_shards(folder, shards, masks)
-    growing = GrowingShards(folder, shards)
-    with following(growing):
-        return write_shards(folder, shards, masks, growing)
+    # On a cluster, the read-back that counts is a job of its own, on any worker.
+    return replace(written, read_back=None)
 
 
 def _changes(plan: Plan, contents: Contents) -> tuple[Change, ...]:

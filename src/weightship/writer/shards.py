@@ -1,6 +1,5 @@
 """Writes shards: read, apply, round once, hash, write and read back, a tile at a time."""
 
-import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from weightship.storage.files import LocalFile
 from weightship.tensors.digests import Evidence, Place, SourceDigests, place_of
 from weightship.tensors.finite import NAN, fault_in
 from weightship.tensors.lazy import Observer, Stored, Tensor, origin, stored_parts, tile_bounds
-from weightship.tensors.page_cache import can_be_cached, drop_behind
+from weightship.tensors.page_cache import KEEP_ALL, CachePolicy
 from weightship.tensors.threads import repeatable_arithmetic
 from weightship.writer.growing import GrowingShards
 from weightship.writer.sharding import Shards
@@ -37,18 +36,15 @@ class WrittenShard:
 def write_shards(
     folder: Path, shards: Shards, masks: Collection[str], growing: GrowingShards | None = None
 ) -> dict[str, WrittenShard]:
-    """With `growing`, others read just behind the writer, and it is they who empty the cache."""
+    """Writes the shards one after another, and tells `growing` how far each has got."""
     total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
     progress = Progress("Writing", total)
-    write = functools.partial(
-        write_shard,
-        masks=masks,
-        progress=progress,
-        keep_sources_cached=bool(growing) or can_be_cached(total),
-        keep_cached=bool(growing) or can_be_cached(2 * total),
-        growing=growing,
-    )
-    return {name: write(folder / name, tensors) for name, tensors in shards.items()}
+    # Readers behind the writer still need its pages, and drop them themselves.
+    cache = KEEP_ALL if growing else CachePolicy.for_model(total)
+    return {
+        name: write_shard(folder / name, tensors, masks, progress, cache=cache, growing=growing)
+        for name, tensors in shards.items()
+    }
 
 
 def write_shard(
@@ -57,18 +53,17 @@ def write_shard(
     masks: Collection[str],
     progress: Callable[[int], None] = lambda size: None,
     *,
-    keep_sources_cached: bool = True,
-    keep_cached: bool = True,
+    cache: CachePolicy = KEEP_ALL,
     growing: GrowingShards | None = None,
 ) -> WrittenShard:
+    """Writes one safetensors file, and refuses a NaN, or an infinity outside the `masks`."""
     header, sources = encode_header(tensors), SourceDigests()
     # An unchanged tensor has its source's digest.
     hashers = {name: blake3() for name, t in tensors.items() if not isinstance(t, Stored)}
 
     def observe(stored: Stored, offset: int, content: memoryview) -> None:
         sources.observe(stored, offset, content)
-        if not keep_sources_cached:
-            drop_behind(stored, offset, content)
+        cache.after_read(stored, offset, content)
 
     def on_growth(size: int) -> None:
         if growing:
@@ -76,7 +71,7 @@ def write_shard(
 
     with (
         path.open("wb") as file,
-        Writer(file, keep_cached=keep_cached, on_growth=on_growth) as writer,
+        Writer(file, keep_cached=cache.keeps_output, on_growth=on_growth) as writer,
         repeatable_arithmetic(),
     ):
         writer.write(memoryview(header))

@@ -3,8 +3,10 @@
 Each question is the one before and two more turns, so one short pass over a model answers all.
 """
 
+import contextlib
+import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +14,8 @@ import numpy as np
 
 from weightship.errors import InputError
 from weightship.inference.chat import conversation, encode, render, stop_ids
-from weightship.inference.decoding import Likeliest, Replies, decoder_pass
-from weightship.inference.passes import Pending, Result
+from weightship.inference.decoding import DecoderLogits, Likeliest, Replies
+from weightship.inference.passes import passes_of
 from weightship.model.architecture import is_text_generator
 from weightship.model.libraries import explained
 from weightship.model.plan import Adapted, Plan
@@ -39,48 +41,60 @@ AskFiles = Callable[[Sequence[Ids], Ids], Replies]
 _log = logging.getLogger(__name__)
 
 
-def start_answers(
-    plan: Plan, saved: Adapted, tokenizer: Any, ask_files: AskFiles | None = None
-) -> Pending[Answers | None]:
-    """The result is None with no tokenizer, and for a model that does not chat."""
-    pending = _if_possible(lambda: _start(plan, saved, tokenizer, ask_files))
-    if pending is None:
-        return Pending((), lambda: None)
-    return Pending(pending.passes, lambda: _if_possible(pending.result))
+class AnswerRecording:
+    """Puts the questions to the saved model and its base, as `PreparedWork`.
+
+    Args:
+        tokenizer: The release's. With None, nothing is recorded.
+        ask_files: Puts the questions to a target's files too. The models then read those replies.
+    """
+
+    def __init__(
+        self, plan: Plan, saved: Adapted, tokenizer: Any, ask_files: AskFiles | None = None
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._by_model: dict[str, _NextTokens] = {}
+        with _skipped_on_failure():
+            self._prepare(plan, saved, ask_files)
+        self.passes = passes_of(*self._by_model.values())
+
+    def _prepare(self, plan: Plan, saved: Adapted, ask_files: AskFiles | None) -> None:
+        model, tokenizer = plan.release.model, self._tokenizer
+        if tokenizer is None or not is_text_generator(model):
+            return
+        self._prompts = _prompts(tokenizer, model.json().get("max_position_embeddings"))
+        if not self._prompts:
+            return
+        self._stops, ids = stop_ids(model, tokenizer), list(self._prompts.values())
+        self._files = ask_files(ids, self._stops) if ask_files else Replies([[] for _ in ids], {})
+        _log.info("Recording answers, for `weightship verify --server`")
+        models = {SAVED: saved}
+        if plan.source.adapters:
+            models[BASE] = Adapted(plan.source.model)
+        self._by_model = {
+            label: _NextTokens(each, ids, self._files.replies) for label, each in models.items()
+        }
+
+    def result(self) -> Answers | None:
+        """Returns the answers, or None for a model that does not chat or cannot be streamed."""
+        if self._by_model:
+            with _skipped_on_failure():
+                likeliest = {label: each.result() for label, each in self._by_model.items()}
+                replies = replace(self._files, likeliest=likeliest | dict(self._files.likeliest))
+                return _answers(self._tokenizer, self._stops, self._prompts, replies)
+        return None
 
 
-def _if_possible(work: Callable[[], Result]) -> Result | None:
+start_answers = AnswerRecording  # FORWARD: for tasks/export.py
+
+
+@contextlib.contextmanager
+def _skipped_on_failure() -> Iterator[None]:
     try:
         with explained("The questions cannot be put to this model"):
-            return work()
+            yield
     except InputError as error:  # Not every model can be streamed, and its release is no worse.
         _log.info("No answers are recorded. %s", error)
-        return None
-
-
-def _start(
-    plan: Plan, saved: Adapted, tokenizer: Any, ask_files: AskFiles | None
-) -> Pending[Answers] | None:
-    model = plan.release.model
-    if tokenizer is None or not is_text_generator(model):
-        return None
-    prompts = _prompts(tokenizer, model.json().get("max_position_embeddings"))
-    if not prompts:
-        return None
-    stops, ids = stop_ids(model, tokenizer), list(prompts.values())
-    files = ask_files(ids, stops) if ask_files else Replies([[] for _ in ids], {})
-    _log.info("Recording answers, for `weightship verify --server`")
-    sources = {SAVED: saved}
-    if plan.source.adapters:
-        sources[BASE] = Adapted(plan.source.model)
-    asked = {label: _ask(each, ids, files.replies) for label, each in sources.items()}
-
-    def result() -> Answers:
-        likeliest = {label: each.result() for label, each in asked.items()}
-        files_too = replace(files, likeliest=likeliest | dict(files.likeliest))
-        return _answers(tokenizer, stops, prompts, files_too)
-
-    return Pending([one for each in asked.values() for one in each.passes], result)
 
 
 def _answers(tokenizer: Any, stops: Ids, prompts: dict[int, Ids], files: Replies) -> Answers:
@@ -115,33 +129,41 @@ def _prompts(tokenizer: Any, positions: int | None) -> dict[int, Ids]:
     return prompts
 
 
-def _ask(
-    adapted: Adapted, prompts: Sequence[Ids], replies: Sequence[Ids]
-) -> Pending[list[list[Likeliest]]]:
-    rows = vocab_size(adapted.model) or np.inf
-    wanted = []
-    for prompt, reply in zip(prompts, replies, strict=True):
-        ids = [*prompt, *reply]
-        wanted.append(ids[: next((place for place, i in enumerate(ids) if i >= rows), None)])
-    # A sequence that starts another is answered on the way.
-    longest: list[Ids] = []
-    for ids in sorted(wanted, key=len, reverse=True):
-        if not any(each[: len(ids)] == ids for each in longest):
-            longest.append(ids)
-    spans = [range(len(p) - 1, len(ids)) for p, ids in zip(prompts, wanted, strict=True)]
-    places = sorted({place for span in spans for place in span})
-    if not places:
-        return Pending((), lambda: [[] for _ in prompts])
-    pending = decoder_pass(adapted, longest, places)
+class _NextTokens:
+    """Finds one model's likeliest tokens after each prompt, and after each token of its reply."""
 
-    def result() -> list[list[Likeliest]]:
-        logits, found = pending.result(), []
-        for ids, span in zip(wanted, spans, strict=True):
-            row = next(n for n, each in enumerate(longest) if each[: len(ids)] == ids)
-            found.append([Likeliest.of(logits[row, places.index(p)], TOP_TOKENS) for p in span])
+    def __init__(self, adapted: Adapted, prompts: Sequence[Ids], replies: Sequence[Ids]) -> None:
+        rows = vocab_size(adapted.model) or np.inf
+        # The model reads each prompt and reply up to the first id for which it has no row.
+        self._sequences = [
+            list(itertools.takewhile(lambda index: index < rows, [*prompt, *reply]))
+            for prompt, reply in zip(prompts, replies, strict=True)
+        ]
+        self._spans = [
+            range(len(prompt) - 1, len(ids))
+            for prompt, ids in zip(prompts, self._sequences, strict=True)
+        ]
+        self._places = sorted({place for span in self._spans for place in span})
+        # A sequence that starts another is answered on the way, and needs no row in the batch.
+        self._batch: list[Ids] = []
+        for ids in sorted(self._sequences, key=len, reverse=True):
+            if self._row_of(ids) is None:
+                self._batch.append(ids)
+        self._logits = DecoderLogits(adapted, self._batch, self._places) if self._places else None
+        self.passes = passes_of(self._logits)
+
+    def result(self) -> list[list[Likeliest]]:
+        """Returns the likeliest tokens, by prompt and position."""
+        if self._logits is None:
+            return [[] for _ in self._sequences]
+        logits, found = self._logits.result(), []
+        for ids, span in zip(self._sequences, self._spans, strict=True):
+            row = logits[self._row_of(ids)]
+            found.append([Likeliest.of(row[self._places.index(at)], TOP_TOKENS) for at in span])
         return found
 
-    return Pending(pending.passes, result)
+    def _row_of(self, ids: Ids) -> int | None:
+        return next((row for row, each in enumerate(self._batch) if each[: len(ids)] == ids), None)
 
 
 class _Keys:

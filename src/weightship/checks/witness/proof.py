@@ -1,6 +1,5 @@
 """The witness check: the verdict, and the words for it."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,7 +24,7 @@ from weightship.checks.witness.weights import Comparison, WeightFinding
 from weightship.client.witness.file import fingerprint
 from weightship.errors import CheckFailed, Error, InputError, listed
 from weightship.inference.building import Pair, instantiate
-from weightship.inference.passes import Pending, can_run_side_by_side
+from weightship.inference.passes import ForwardPass, can_run_side_by_side
 from weightship.model.plan import Adapted, Plan
 from weightship.model.witnessed import as_quantised
 from weightship.recipe.model import Verify
@@ -49,8 +48,37 @@ class Witnessed:
     distance: outputs.Distance | None = None
 
 
+@dataclass(frozen=True)
+class PreparedProof:
+    """The comparison of the models with the witness, as `PreparedWork`.
+
+    Attributes:
+        is_quantised_anew: Training saw the base quantised, and the source has other values.
+        comparison: Of the release's weights. None if the release is meant to differ from the
+            witness; the model that it was made from is then compared in its place.
+        probe_passes: One for each of the witness's probes, or none if they cannot run ahead.
+    """
+
+    proof: "Proof"
+    pair: Pair
+    streamed: bool
+    is_quantised_anew: bool
+    comparison: Comparison | None = None
+    probe_passes: Sequence[Answering] = ()
+
+    @property
+    def passes(self) -> list[ForwardPass[object]]:
+        """Lists a pass for each probe, and one that reads the weights for their sketches."""
+        sketches = [ForwardPass(self.comparison.read_sketches)] if self.comparison else []
+        return [*self.probe_passes, *sketches]
+
+    def result(self) -> Witnessed:
+        """Returns the witness's checks, or raises if the release is another model."""
+        return self.proof.judge(self)
+
+
 class Proof:
-    """Compares the text at once, with the source's `tokenizer`, and the models after `start`."""
+    """Compares the text at once, with the source's `tokenizer`, and the models after `prepare`."""
 
     def __init__(
         self, file: File, plan: Plan, folder: Path, tokenizer: Any, verify: Verify
@@ -69,48 +97,31 @@ class Proof:
         is_changed = any(_recipe_changes(plan)) or recipe.config or recipe.allow_other_base
         return is_whole and not (is_changed or witness.quantisations or self._verify.prompts)
 
-    def start(self, pair: Pair, streamed: bool) -> Pending[Witnessed]:
-        """Sets up a pass for each probe and one for the sketches, if the release goes on trial."""
+    def prepare(self, pair: Pair, streamed: bool) -> PreparedProof:
+        """Loads a copy of the release for each pass, so that the passes can run side by side."""
         witness, plan = self._witness, self._plan
         is_side_by_side = streamed and can_run_side_by_side(plan)
         subject = instantiate(pair.written, streamed=True) if is_side_by_side else pair.release
         comparison = weight_comparison(witness, plan, replace(pair, release=subject))
         is_quantised_anew = not comparison.has_the_base_as_quantised()
-        check = functools.partial(self._check, pair, streamed, is_quantised_anew)
         if plan.inputs.adapters or plan.averaged or is_quantised_anew:
-            return Pending((), functools.partial(check, None, ()))
-        passes = [
-            functools.cache(
-                functools.partial(
-                    outputs.run,
-                    as_in_training(instantiate(pair.written, streamed=True), witness),
-                    probe,
-                )
-            )
-            for probe in (witness.passes if streamed and not has_8_bits(witness) else ())
-        ]
-        return Pending(
-            [*passes, comparison.read_sketches], functools.partial(check, comparison, passes)
-        )
+            return PreparedProof(self, pair, streamed, is_quantised_anew)
+        passes = []
+        for probe in witness.passes if streamed and not has_8_bits(witness) else ():
+            model = as_in_training(instantiate(pair.written, streamed=True), witness)
+            passes.append(ForwardPass(outputs.run, model, probe))
+        return PreparedProof(self, pair, streamed, is_quantised_anew, comparison, passes)
 
-    def _check(
-        self,
-        pair: Pair,
-        streamed: bool,
-        is_quantised_anew: bool,
-        comparison: Comparison | None,
-        passes: Sequence[Answering],
-    ) -> Witnessed:
-        """Raises unless the release is the witnessed model, but for what the recipe changes.
-
-        With no `comparison`, the release is meant to differ, and its source goes on trial.
-        """
-        witness, plan, written = self._witness, self._plan, pair.written.model
-        tried = (
-            pair if comparison else _as_trained(witness, plan, pair, is_quantised_anew, streamed)
-        )
-        comparison = comparison or weight_comparison(witness, plan, tried)
-        trial = _trial(witness, plan, tried, comparison, passes, streamed)
+    def judge(self, prepared: PreparedProof) -> Witnessed:
+        """Raises unless the release is the witnessed model, but for what the recipe changes."""
+        witness, plan, pair = self._witness, self._plan, prepared.pair
+        written, is_quantised_anew = pair.written.model, prepared.is_quantised_anew
+        if prepared.comparison:
+            tried, comparison = pair, prepared.comparison
+        else:
+            tried = _as_trained(witness, plan, pair, is_quantised_anew, prepared.streamed)
+            comparison = weight_comparison(witness, plan, tried)
+        trial = _trial(witness, plan, tried, comparison, prepared.probe_passes, prepared.streamed)
         configs = settings.compare_settings(witness, plan, written, pair.tokens)
         processing = Processing([], [])
         if witness.processor:

@@ -1,8 +1,7 @@
 """Puts one model through all that the witness recorded of weights and outputs."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +15,7 @@ from weightship.checks.witness.findings import Finding
 from weightship.checks.witness.outputs import Distance
 from weightship.checks.witness.weights import Allowances, Comparison
 from weightship.inference.building import Pair
+from weightship.inference.passes import ForwardPass
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import main_dtype
 from weightship.model.lora.adapter import Adapter
@@ -28,7 +28,7 @@ from weightship.tensors.dtypes import PLAIN_FLOATS, torch_dtype
 from weightship.tensors.lazy import stored_parts
 
 # `outputs.run`, for one model and probe.
-Answering = Callable[[], tuple[torch.Tensor, list[dict[str, Any]]]]
+Answering = ForwardPass[tuple[torch.Tensor, list[dict[str, Any]]]]
 
 
 @dataclass(frozen=True)
@@ -93,12 +93,12 @@ def try_release(
 
     step = _coarsest_step(witness, pair)
     as_in_training(model, witness)
-    passes = passes or [functools.partial(outputs.run, model, probe) for probe in witness.passes]
+    passes = passes or [ForwardPass(outputs.run, model, probe) for probe in witness.passes]
     version, distance = witness.libraries.get("transformers"), None
     probes = zip(witness.passes, passes, strict=True)
-    for probe, run in sorted(probes, key=lambda each: not each[0].is_isolating):
+    for probe, forward_pass in sorted(probes, key=lambda each: not each[0].is_isolating):
         try:
-            answer, blocks = run()
+            answer, blocks = forward_pass.result()
         except outputs.OtherInputs:
             findings.append(Finding(probe.method, "took other inputs in training than it does now"))
             continue

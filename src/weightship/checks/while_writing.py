@@ -1,0 +1,82 @@
+"""Saves a model and checks its behaviour at the same time.
+
+A large model does not stay in the page cache, so a check that came afterwards would read the
+release and its source from the disk again. Here the check's forward passes run on threads, and read
+each layer just after the writer. Three rules make that safe:
+
+- It is the same `BehaviourCheck` that a finished folder gets.
+- Passes wait for the writer, and the writer never waits for a pass, so nothing can deadlock. A read
+  of bytes that will not come raises `CalledOff`.
+- Only a success counts, and only if the finished files hold all that the check read. In any other
+  case verify-behaviour checks the finished files, after their hashes, and names the fault.
+"""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+from weightship.checks.behaviour import BehaviourCheck
+from weightship.checks.reference_files import read_back_growing
+from weightship.errors import CalledOff, Error
+from weightship.inference.passes import can_run_side_by_side, pass_threads
+from weightship.model.plan import Plan
+from weightship.recipe.model import Verify
+from weightship.release.staged import CheckedWhileWriting, Staged
+from weightship.writer.contents import contents_of
+from weightship.writer.growing import GrowingShards
+from weightship.writer.saving import record_saved, write_auxiliary_files
+from weightship.writer.shards import write_shards
+
+_log = logging.getLogger(__name__)
+
+
+def can_check_while_writing(plan: Plan) -> bool:
+    """Tells whether the release is a whole model whose passes may run side by side."""
+    return not plan.release.adapters and can_run_side_by_side(plan)
+
+
+def save_and_check(plan: Plan, staged: Staged, max_shard_size: int, verify: Verify) -> Staged:
+    """Writes the same files as `save`, and sets `checked_while_writing` if the check passes."""
+    folder, contents = staged.folder, contents_of(plan, max_shard_size)
+    auxiliary = write_auxiliary_files(folder, contents)
+
+    # Load the models, on shards that do not exist yet.
+    started = time.monotonic()
+    growing, check = GrowingShards(folder, contents.shards), None
+    with _failure_left_to_verify_behaviour():
+        release = read_back_growing(plan, folder, growing.files)
+        check = BehaviourCheck(plan, release, folder, verify, with_answers=True)
+    if check is None:
+        shards = write_shards(folder, contents.shards, contents.record.masks)
+        return record_saved(plan, staged, contents, auxiliary, shards)
+
+    # Write the shards, with the passes behind. `being_written` is the inner block, so that it has
+    # woken every waiting pass before `pass_threads` waits for the threads.
+    with pass_threads(check.passes, growing.wait_for_weight) as start, growing.being_written():
+        start()
+        writing_started = time.monotonic()
+        shards = write_shards(folder, contents.shards, contents.record.masks, growing)
+        writing_seconds = time.monotonic() - writing_started
+    staged = record_saved(plan, staged, contents, auxiliary, shards)
+
+    # Judge the passes' outputs.
+    if growing.hold_what_was_precomputed():
+        with _failure_left_to_verify_behaviour():
+            checked = CheckedWhileWriting(
+                result=check.result(),
+                verify=verify,
+                files=staged.manifest.files,
+                seconds=time.monotonic() - started,
+                seconds_beside_writer=writing_seconds,
+            )
+            return staged.replace(checked_while_writing=checked)
+    return staged
+
+
+@contextlib.contextmanager
+def _failure_left_to_verify_behaviour() -> Iterator[None]:
+    try:
+        yield
+    except (Error, CalledOff):
+        _log.info("The behaviour check will run on the finished files")
