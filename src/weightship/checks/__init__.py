@@ -1,1 +1,5 @@
-"""Runs the release and its source side by side. transformers and PEFT are the judges."""
+"""Proves that a release behaves like its source. transformers and PEFT are the judges.
+
+Start with `comparison`, which lists the checks of the model. `behaviour` adds the tokenizer and the
+recorded answers, and `while_writing` runs all of that beside the writer.
+"""

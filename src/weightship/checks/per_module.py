@@ -16,7 +16,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from weightship.checkpoints.keys import plain_name
-from weightship.checks.rounding import step_at
+from weightship.checks.rounding import FLOAT32_SLACK, coarsest, float_dtypes, step_at
 from weightship.errors import CheckFailed, listed
 from weightship.inference.building import Pair
 from weightship.inference.on_disk import keep_columns
@@ -24,10 +24,9 @@ from weightship.model.runtime import runtime_tensors
 from weightship.model.vocab_size import vocabulary_axes
 from weightship.progress import counted
 from weightship.release.manifest import Check, passed
-from weightship.tensors.dtypes import PLAIN_FLOATS, torch_dtype
+from weightship.tensors.dtypes import torch_dtype
 
 _PROBES = 8
-_FLOAT32_SLACK = 2.0**-18
 _CLOSE_CALL_ENTRIES = 10_000
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -74,7 +73,7 @@ def _faults(pair: Pair, dtypes: Mapping[str, str], old_rows: Mapping[str, int]) 
 
     `old_rows` says, for tensors with a row for each token, how many belong to the source's.
     """
-    slack = _FLOAT32_SLACK + _unmerged_slack(pair)
+    slack = FLOAT32_SLACK + _unmerged_slack(pair)
     for name, layer in adapted_layers(pair.source).items():
         twin = pair.release.get_submodule(name)
         for tensor, expected, found, noise in _comparisons(name, layer, twin, old_rows):
@@ -95,9 +94,9 @@ def _unmerged_slack(pair: Pair) -> float:
     """In an adapter's release it is the factors and the base that may be rounded, not their sum."""
     if not pair.written.adapters:
         return 0.0
-    parts: tuple[Any, ...] = (pair.planned.model, pair.written.model, pair.written.adapters[0])
-    floats = {d for d in PLAIN_FLOATS for p in parts for t in p.tensors.values() if t.dtype == d}
-    return 2 * max((torch.finfo(torch_dtype(dtype)).eps for dtype in floats), default=0.0)
+    planned, written = pair.planned.model, pair.written
+    dtypes = float_dtypes(planned.tensors, written.model.tensors, written.adapters[0].tensors)
+    return 2 * torch.finfo(coarsest(dtypes)).eps if dtypes else 0.0
 
 
 def _comparisons(

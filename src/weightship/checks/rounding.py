@@ -1,8 +1,25 @@
 """What rounding to a float type explains, and how far two tensors are apart."""
 
+from collections.abc import Iterable, Mapping
+
 import torch
 
+from weightship.tensors.dtypes import PLAIN_FLOATS, torch_dtype
+from weightship.tensors.lazy import Tensor
+
+# What arithmetic in float32 may add to a difference, as a share of a tensor's largest value.
+FLOAT32_SLACK = 2.0**-18
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def float_dtypes(*state_dicts: Mapping[str, Tensor]) -> set[str]:
+    """Names the unquantised float types that these tensors have."""
+    return {tensor.dtype for each in state_dicts for tensor in each.values()} & {*PLAIN_FLOATS}
+
+
+def coarsest(dtypes: Iterable[str]) -> torch.dtype:
+    """Returns the float type that rounds the most, of those named."""
+    return max(map(torch_dtype, dtypes), key=lambda dtype: torch.finfo(dtype).eps)
 
 
 def precision_of(values: torch.Tensor) -> torch.dtype:

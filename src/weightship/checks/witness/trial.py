@@ -10,6 +10,7 @@ import transformers
 
 from weightship.checkpoints.keys import plain_name
 from weightship.checkpoints.witness import EightBits, Pass, Witness
+from weightship.checks.rounding import coarsest, float_dtypes
 from weightship.checks.witness import outputs
 from weightship.checks.witness.findings import Finding
 from weightship.checks.witness.outputs import Distance
@@ -24,7 +25,6 @@ from weightship.model.plan import Plan
 from weightship.model.runtime import runtime_tensors
 from weightship.model.vocab_size import vocabulary_axes
 from weightship.progress import counted
-from weightship.tensors.dtypes import PLAIN_FLOATS, torch_dtype
 from weightship.tensors.lazy import stored_parts
 
 # `outputs.run`, for one model and probe.
@@ -54,9 +54,8 @@ class Trial:
 def weight_comparison(witness: Witness, plan: Plan, pair: Pair) -> Comparison:
     source = pair.planned.model
     adapters = (*pair.planned.adapters, *pair.written.adapters)
-    dtypes = {t.dtype for each in adapters for t in each.tensors.values()} & {*PLAIN_FLOATS}
     allowances = Allowances(
-        factors=max(map(torch_dtype, {"float32", *dtypes}), key=lambda d: torch.finfo(d).eps),
+        factors=coarsest({"float32", *float_dtypes(*(each.tensors for each in adapters))}),
         vocabulary=vocabulary_axes(source) if _has_new_rows(plan) else {},
         tokens=pair.tokens,
         in_checkpoint=_in_checkpoint(plan),
@@ -143,7 +142,7 @@ def _coarsest_step(witness: Witness, pair: Pair) -> float:
     }
     if witness.quantisations:
         dtypes.add("float16")  # Kernels differ by as much in how they round the blocks' scales.
-    return max(torch.finfo(torch_dtype(dtype)).eps for dtype in dtypes)
+    return torch.finfo(coarsest(dtypes)).eps
 
 
 def _has_new_rows(plan: Plan) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from weightship.checkpoints.witness import EightBits, FourBits, WeightSample, Witness
-from weightship.checks.rounding import precision_of, relative_error, rounding
+from weightship.checks.rounding import FLOAT32_SLACK, precision_of, relative_error, rounding
 from weightship.checks.witness.findings import Finding
 from weightship.checks.witness.sketches import Mismatch, Sketcher, mismatch
 from weightship.client.witness.weights import Weight, scale_of, weights_of
@@ -17,8 +17,7 @@ from weightship.model.architecture import Architecture
 from weightship.model.witnessed import witness_layout
 from weightship.progress import counted
 
-_FLOAT32_SLACK = 2.0**-18  # Of a tensor's largest value.
-_TF32_SLACK = 2.0**-9  # Of an update's: a GPU may have measured it with 10 bits.
+_TF32_SLACK = 2.0**-9  # Of an update's largest value: a GPU may have measured it with 10 bits.
 # Kernels differ in how they round a block's scale, and in where a tie between two entries goes.
 _SCALE_SLACK = 2.0**-5
 _TIES = 2.0**-6
@@ -176,7 +175,7 @@ class Comparison:
             # PiSSA and its kin move a part of the base into the update, and round both.
             allowed += rounding(base) + torch.finfo(precision_of(base)).eps * update.abs().max()
         factors = torch.finfo(self._allowances.factors).eps
-        slack = _FLOAT32_SLACK * base.abs().max() + (_TF32_SLACK + 2 * factors) * update.abs().max()
+        slack = FLOAT32_SLACK * base.abs().max() + (_TF32_SLACK + 2 * factors) * update.abs().max()
         if sample.is_rescaled:
             drift = (stored - base).abs() if is_same_base else base * 0
             slack = slack + drift + (factors + _TF32_SLACK * drift.any()) * expected.abs()
