@@ -1,5 +1,6 @@
 """The promote flow: `weightship promote` from the UI, for one recipe's releases."""
 
+import dataclasses
 from typing import Annotated, Any
 
 from prefect import flow
@@ -13,11 +14,11 @@ from weightship.flows import runs
 from weightship.flows.candidates import candidates
 from weightship.flows.events import release_event
 from weightship.flows.form import ConfigFolder, ConfigText, deployed_recipe
-from weightship.flows.report import checks_table
-from weightship.markdown import code, document, section, text
 from weightship.release.output import latest_link
-from weightship.release.promotion.by_hand import Promotion, find_release
+from weightship.release.promotion.by_hand import find_release
 from weightship.release.registries.followers import followers_of
+from weightship.reports.runs import link_sentence, promotion_as_markdown
+from weightship.reports.sections import as_markdown, as_markdown_page
 from weightship.tasks.promote import promote_by_hand
 from weightship.tasks.push import push_everywhere
 
@@ -50,7 +51,7 @@ def promote(
         except Error as error:
             return runs.failed(error, _REPORT, name)
         if not wanted:
-            report = document(f"# Candidates: {text(recipe.name)}", candidates(recipe))
+            report = as_markdown_page(f"Candidates: {recipe.name}", [], candidates(recipe))
             runs.attach_report(report, _REPORT, recipe.name)
             message = "Nothing was promoted. The report, under Artifacts, lists the releases."
             return runs.completed(names.CANDIDATES, [message])
@@ -61,24 +62,10 @@ def promote(
                 emit_event(**release_event(names.PROMOTED, promotion.path, promotion.manifest))
             pushed = push_everywhere(promotion.path, followers_of(link), link)
         except Error as error:
-            return runs.failed(error, _REPORT, recipe.name, candidates(recipe))
-    runs.attach_report(_report(promotion, candidates(recipe)), _REPORT, recipe.name)
-    if not promotion.moved:
-        message = f"Nothing changed: {promotion.link} already points at {promotion.path}"
-        return runs.completed(names.UNCHANGED, [message, *pushed])
-    return runs.completed(
-        "Completed", [f"{promotion.link} now points at {promotion.path}", *pushed]
-    )
-
-
-def _report(promotion: Promotion, releases: str) -> str:
-    title, when = ("Promoted", "now") if promotion.moved else ("Nothing changed", "already")
-    has_left = promotion.moved and promotion.previous
-    return document(
-        f"# {title}: {text(promotion.manifest.name)}",
-        f"{code(promotion.link)} {when} points at {code(promotion.path)}, "
-        f"made from {code(promotion.manifest.origin.location)}.",
-        f"It pointed at {code(promotion.previous)}." if has_left else "",
-        releases,
-        section("Checks", checks_table(promotion.checks)),
-    )
+            return runs.failed(error, _REPORT, recipe.name, as_markdown(candidates(recipe)))
+    promotion = dataclasses.replace(promotion, notes=pushed)
+    runs.attach_report(promotion_as_markdown(promotion, candidates(recipe)), _REPORT, recipe.name)
+    if promotion.moved:
+        return runs.completed("Completed", [link_sentence(promotion), *pushed])
+    message = f"Nothing changed: {link_sentence(promotion)}"
+    return runs.completed(names.UNCHANGED, [message, *pushed])

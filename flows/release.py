@@ -17,20 +17,20 @@ from weightship.flows import form, runs
 from weightship.flows.candidates import candidates, promotion_form
 from weightship.flows.events import failure_event, held_event, release_event
 from weightship.flows.pipeline import make_release
-from weightship.flows.report import release_report, title_of
 from weightship.recipe.model import Recipe
 from weightship.release.manifest import Release
 from weightship.release.output import latest_link
-from weightship.release.unproven import hold_sentence
+from weightship.reports.runs import Outcome, gate_sentences, outcome_of, run_as_markdown, title_of
 from weightship.storage.places import exists, is_place
 
 REPORT = "Release"
-_STATE_NAMES = {
-    "Published": "Completed",
-    "Up to date": names.UP_TO_DATE,
-    "Held": names.HELD,
-    "Waiting": names.WAITING,
-    "Trial": names.TRIAL,
+_STATE_NAMES: dict[Outcome, str] = {
+    "planned": names.DRY_RUN,
+    "published": "Completed",
+    "up to date": names.UP_TO_DATE,
+    "held": names.HELD,
+    "waiting": names.WAITING,
+    "trial": names.TRIAL,
 }
 
 _log = logging.getLogger(__name__)
@@ -117,7 +117,7 @@ def release_and_report(recipe: Recipe, *, dry_run: bool) -> Release:
                 **release_event(names.PROMOTED, result.path, result.manifest, result.checkpoint)
             )
         if result.state == "held":
-            emit_event(**held_event(recipe.name, _verdict(result), result))
+            emit_event(**held_event(recipe.name, " ".join(gate_sentences(result)), result))
         runs.label_run({names.RELEASE_LABEL: str(result.path)})
 
     try:
@@ -125,31 +125,26 @@ def release_and_report(recipe: Recipe, *, dry_run: bool) -> Release:
     except Held as held:
         emit_event(**held_event(recipe.name, str(held), None))
         raise
-    choice = candidates(recipe) if result.state in ("waiting", "held") else ""
-    runs.attach_report(release_report(result, choice), REPORT, recipe.name)
+    choice = candidates(recipe) if result.state in ("waiting", "held") else []
+    runs.attach_report(run_as_markdown(result, choice), REPORT, recipe.name)
     return result
 
 
 def completed(recipe: Recipe, result: Release) -> State[Any]:
-    """A parent flow receives the state's data."""
-    if result.status == "planned":
-        lines = ["Dry run: nothing was written.", *_about_latest(recipe, result)]
-        return runs.completed(names.DRY_RUN, lines, result)
-    title = title_of(result)
-    lines = [f"{title}: {result.path}", _verdict(result), *_about_latest(recipe, result)]
-    if result.state in ("waiting", "held") and (form_url := promotion_form(recipe, result.id)):
-        lines.append(f"To promote it from here: {form_url}")
-    return runs.completed(_STATE_NAMES[title], lines, result)
+    """Returns the state that a finished run ends in. A parent flow receives the `Release`."""
+    is_planned = result.status == "planned"
+    lines = [
+        "Dry run: nothing was written." if is_planned else f"{title_of(result)}: {result.path}",
+        " ".join(gate_sentences(result)),
+        *_about_latest(recipe, result),
+    ]
+    if result.state in ("waiting", "held") and (form_url := promotion_form(recipe)):
+        lines.append(f"To promote it from here: {form_url(result.id)}")
+    return runs.completed(_STATE_NAMES[outcome_of(result)], lines, result)
 
 
-def _about_latest(recipe: Recipe, result: Release) -> list[str]:
+def _about_latest(recipe: Recipe, result: Release) -> list[str]:  # FORWARD: `Release.link_note`
     return [note for note in result.notes if note.startswith(f"`{latest_link(recipe)}` ")]
-
-
-def _verdict(result: Release) -> str:
-    scores = result.evaluation.sentences() if result.evaluation else []
-    unproven = hold_sentence(result.manifest) if result.state == "held" else ""
-    return " ".join(filter(None, [*scores, unproven]))
 
 
 def _skip_backlog() -> None:

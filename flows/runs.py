@@ -18,8 +18,8 @@ from weightship.client import names
 from weightship.errors import Error, Held, InputError
 from weightship.flows.run_log import logs_to_run
 from weightship.flows.stopping import stoppable
-from weightship.markdown import document, prose, text
 from weightship.recipe.yaml_text import parse_yaml
+from weightship.reports.runs import failure_as_markdown
 
 # The one key of what a deployment holds in place of a config that has become invalid.
 UNUSABLE = "unusable"
@@ -87,11 +87,7 @@ def failed(error: Error, title: str, subject: str, *further: str) -> State[Any]:
     """The state for a flow to return. Raising would wrap the message and log a traceback."""
     is_held = isinstance(error, Held)  # The gate has done its work.
     get_run_logger().log(logging.WARNING if is_held else logging.ERROR, "%s", error)
-    heading = f"# {'Held' if is_held else 'Failed'}: {text(subject)}"
-    first, *rest = str(error).splitlines() or [""]
-    details = (f"- {prose(line)}" if line.startswith(" ") else f"\n{prose(line)}" for line in rest)
-    report = document(heading, f"**{prose(first).strip()}**", "\n".join(details), *further)
-    attach_report(report, title, subject)
+    attach_report(failure_as_markdown(error, subject, further), title, subject)
     if is_held:
         return Completed(name=names.HELD, message=str(error))
     label_run({names.EXIT_STATUS_LABEL: error.exit_status})

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from weightship.cli import commands
 from weightship.client.api import Api
-from weightship.flows.report import release_report
+from weightship.reports.runs import run_as_markdown
 
 
 def said(*words):
@@ -36,7 +36,7 @@ def test_a_token_with_backticks_is_shown_whole(base, out):
     from markdown_it import MarkdownIt
 
     release = tiny.release(base, out, vocab={"add_tokens": ["```py", "a`b"]})
-    page = MarkdownIt().render(release_report(release))
+    page = MarkdownIt().render(run_as_markdown(release))
     assert "<code>```py</code> <code>a`b</code>" in page
 
 

@@ -14,7 +14,7 @@ from tests.flows.service_kit import (
 )
 from weightship.errors import InputError
 from weightship.flows.deploy.configs import config_files
-from weightship.flows.report import release_report
+from weightship.reports.runs import run_as_markdown
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +33,7 @@ def test_a_rollback_is_verified_and_then_holds(model, tmp_path):
         save_checkpoint(model, tmp_path / "runs", step)
         made.append(product.run(recipe))
     assert released_steps(releases) == [2, 3]
-    assert f"Removed the old release `{made[0].path}`" in release_report(made[2])
+    assert f"Removed the old release `{made[0].path}`" in run_as_markdown(made[2])
 
     env = without_prefect_settings() | {"PREFECT_HOME": str(tmp_path / "home")}
     config = made[1].path / "config.json"

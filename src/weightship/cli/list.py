@@ -14,6 +14,7 @@ def command(recipe_or_folder: str, as_json: bool) -> None:
     RECIPE_OR_FOLDER is a recipe's file, or a folder or s3:// prefix that holds releases.
     """
     from weightship.release.promotion.catalogue import entries_of
-    from weightship.reports.text import listing
+    from weightship.reports.listing import list_report
 
-    click.echo(listing(recipe_or_folder, entries_of(recipe_or_folder)).as_output(as_json=as_json))
+    report = list_report(recipe_or_folder, entries_of(recipe_or_folder))
+    click.echo(report.as_output(as_json=as_json))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from weightship.cli.releasing import check_lines, json_option, recipe_option
+from weightship.cli.releasing import json_option, recipe_option
 
 if TYPE_CHECKING:
     from weightship.release.promotion.by_hand import Promotion
@@ -33,6 +33,8 @@ def command(
 
 
 def print_promotion(promotion: "Promotion", *, as_json: bool) -> None:
+    from weightship.reports.runs import promotion_as_text
+
     if as_json:
         summary = {
             "id": promotion.manifest.id,
@@ -44,15 +46,5 @@ def print_promotion(promotion: "Promotion", *, as_json: bool) -> None:
             "checks": [check.model_dump() for check in promotion.checks],
         }
         click.echo(json.dumps(summary, default=str))
-        return
-    for line in check_lines(check for check in promotion.checks if check.status != "passed"):
-        click.echo(line)
-    if promotion.evaluation and promotion.evaluation.is_worse:
-        click.echo(f"  {promotion.evaluation.sentences()[0]}")
-    click.echo(
-        f"{promotion.link} {'now' if promotion.moved else 'already'} points at {promotion.path}"
-    )
-    if promotion.moved and promotion.previous:
-        click.echo(f"It pointed at {promotion.previous}")
-    for note in promotion.notes:
-        click.echo(note)
+    else:
+        click.echo(promotion_as_text(promotion))

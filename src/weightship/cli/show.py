@@ -23,7 +23,7 @@ def command(release: str | None, html: str | None, recipe: str | None, as_json: 
     for its live release.
     """
     from weightship.release.promotion.catalogue import entry_to_show
-    from weightship.reports.text import report
+    from weightship.reports.release import show_report
 
     if release is None and html and not html.lower().endswith((".html", ".htm")):
         release, html = html, ""  # As in `show --html RELEASE`.
@@ -35,4 +35,4 @@ def command(release: str | None, html: str | None, recipe: str | None, as_json: 
 
         click.echo(f"Wrote {write_page(entry, html)}", err=as_json)
     if html is None or as_json:
-        click.echo(report(entry).as_output(as_json=as_json))
+        click.echo(show_report(entry).as_output(as_json=as_json))

@@ -5,7 +5,7 @@ import json
 
 import click
 
-from weightship.cli.releasing import check_lines, json_option, proof_lines
+from weightship.cli.releasing import json_option
 
 
 @click.command()
@@ -31,6 +31,7 @@ def command(
     from weightship.release import keys
     from weightship.release.proof import proven_link
     from weightship.release.verify import Damaged, verify_release
+    from weightship.reports.release import check_line
 
     # An empty value, as from an unset variable, must not switch the check off.
     key = None if public_key is None else keys.public_key(public_key)
@@ -51,8 +52,8 @@ def command(
         found = {"ok": not error, "id": manifest.id, "checks": records}
         click.echo(json.dumps(found | {"proof": proven_link(manifest)}, indent=2))
     else:
-        verdict = [] if error else [f"Verified: {release} (id {manifest.id})"]
-        lines = check_lines([*checks, *findings])
-        click.echo("\n".join([*lines, *proof_lines(manifest), *verdict]))
+        verdict = "" if error else f"Verified: {release} (id {manifest.id})"
+        lines = [f"  {line}" for line in (*map(check_line, checks), *map(check_line, findings))]
+        click.echo("\n".join(filter(None, [*lines, proven_link(manifest), verdict])))
     if error:
         raise error

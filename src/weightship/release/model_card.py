@@ -48,7 +48,7 @@ def model_card(draft: Manifest, recipe: Publishing, inputs: Inputs, folder: Path
         + (f", on the base {code(base.location)}." if base else "."),
         section("How to load it", code_block(_loading_code(manifest, folder), "python")),
         section("Licence", _licence_text(manifest, licence)),
-        section("Lineage", inputs_table(manifest), bullets(map(prose, manifest.changes))),
+        section("Lineage", _inputs_table(manifest), bullets(map(prose, manifest.changes))),
         section(
             "Checks",
             prose(proven_link(manifest)),
@@ -121,13 +121,18 @@ def _licence_text(manifest: Manifest, licence: dict[str, Any]) -> str:
     return " ".join(sentences) or "The inputs state no licence. The base model's terms still apply."
 
 
-def inputs_table(manifest: Manifest) -> str:
-    rows = [
+def input_rows(manifest: Manifest) -> list[tuple[str, str, str]]:
+    """Gives each input as people see it: its role, its short digest, and where it came from."""
+    return [
         (
-            text(record.role),
-            code(record.digest.rpartition(":")[2][:_SHORT_DIGEST]),
-            code(record.location + (f"@{record.commit[:_SHORT_DIGEST]}" if record.commit else "")),
+            record.role,
+            record.digest.rpartition(":")[2][:_SHORT_DIGEST],
+            record.location + (f"@{record.commit[:_SHORT_DIGEST]}" if record.commit else ""),
         )
         for record in manifest.inputs
     ]
+
+
+def _inputs_table(manifest: Manifest) -> str:
+    rows = [(text(role), *map(code, rest)) for role, *rest in input_rows(manifest)]
     return table(("Input", "Digest", "From"), rows) if rows else code(manifest.origin.location)

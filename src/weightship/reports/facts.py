@@ -3,17 +3,21 @@
 import contextlib
 import math
 from collections import Counter
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
 from weightship.errors import InputError
-from weightship.release.evaluation import Evaluation
+from weightship.release.evaluation import Evaluation, figure
 from weightship.release.manifest import Manifest, State
 from weightship.release.promotion.catalogue import Entry
+from weightship.release.promotion.history import Move
 from weightship.release.scores import SUMMARY, ScoreFolder, Summary
 from weightship.release.unproven import hold_sentence, unproven_checks
 from weightship.storage.locate import locate
 from weightship.storage.release_files import TENSOR_TABLE
+
+TensorRows = list[dict[str, Any]]
 
 _STATES: dict[State, str] = {
     "live": "`latest` points at it.",
@@ -45,9 +49,10 @@ def headline(state: State, manifest: Manifest, evaluation: Evaluation | None) ->
         outcome = "takes fewer records than"
     elif len(deciding) > 1:
         outcome = "worse than" if evaluation.is_worse else "as good as"
+    elif deciding[0].is_level:
+        outcome = "level with"
     else:
-        change = deciding[0].change()
-        outcome = "level with" if change == "the same" else f"{change} than"
+        outcome = f"{deciding[0].change()} than"
     doubt = ", on too few records to tell" if evaluation.is_unclear else ""
     return f"{state.capitalize()}: {outcome} {rival}{doubt}"
 
@@ -59,7 +64,7 @@ def verdict_sentences(state: State, manifest: Manifest, evaluation: Evaluation |
     return [*scores, *filter(None, [unproven, "" if is_only_unproven else _STATES[state]])]
 
 
-def tensors_of(entry: Entry) -> list[dict[str, Any]]:
+def tensors_of(entry: Entry) -> TensorRows:
     """The rows of tensors.parquet. None for a Core ML bundle, or where the table is damaged."""
     from weightship.release.tensor_table import read_rows
 
@@ -70,14 +75,14 @@ def tensors_of(entry: Entry) -> list[dict[str, Any]]:
     return []
 
 
-def parameters_by_dtype(tensors: list[dict[str, Any]]) -> Counter[str]:
+def parameters_by_dtype(tensors: TensorRows) -> Counter[str]:
     counts: Counter[str] = Counter()
     for row in tensors:
         counts[row["dtype"]] += math.prod(row["shape"])
     return counts
 
 
-def dtype_of(tensors: list[dict[str, Any]]) -> str | None:
+def dtype_of(tensors: TensorRows) -> str | None:
     return next((dtype for dtype, _ in parameters_by_dtype(tensors).most_common(1)), None)
 
 
@@ -101,6 +106,16 @@ def scores_of(entry: Entry) -> Summary | None:
         values = {each.metric: each.value for each in evaluation.comparisons}
         return Summary(exam=evaluation.exam, values=values)
     return None
+
+
+def moves_to(entry: Entry) -> list[Move]:
+    """Returns the moves of `latest` that made this release live, the earliest first."""
+    return [move for move in entry.history or () if move.id == entry.manifest.id]
+
+
+def scores_in_words(scores: Mapping[str, float]) -> str:
+    """Writes scores on one line, such as "loss 1.406, bits per byte 3.538"."""
+    return ", ".join(f"{name} {figure(value)}" for name, value in scores.items())
 
 
 def when(time: str | None) -> str:

@@ -15,7 +15,6 @@ from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.checkpoints.distances import SAMPLE_ELEMENTS, tensor_distances
 from weightship.errors import InputError
 from weightship.markdown import spans
-from weightship.progress import in_units
 from weightship.redaction import redacted
 from weightship.release.evaluation import figure, percent
 from weightship.release.promotion.catalogue import Entry, entries_beside
@@ -23,6 +22,7 @@ from weightship.release.promotion.history import ids_in
 from weightship.reports import charts, facts
 from weightship.reports.chain import chain_of
 from weightship.reports.output_files import replacing
+from weightship.reports.release import changes_section, inputs_section, key_facts
 
 
 def write_page(entry: Entry, target: str) -> Path:
@@ -60,20 +60,19 @@ def page_of(entry: Entry) -> str:
         evaluation=evaluation,
         headline=facts.headline(entry.state, manifest, evaluation),
         sentences=facts.verdict_sentences(entry.state, manifest, evaluation),
-        dtype=facts.dtype_of(tensors),
-        parameters=_count(facts.parameters_by_dtype(tensors).total()),
-        size=in_units(sum(file.size for file in manifest.files.values())),
-        outputs=facts.outputs_of(manifest),
+        key_facts=key_facts(manifest, tensors),
         chain=chain_of(manifest, evaluation),
         curve=charts.curve_chart(manifest.curve, manifest.origin.step),
         interval_chart=charts.interval_chart,
         samples=entry.verdict.samples if entry.verdict else (),
-        moves=[move for move in entry.history or () if move.id == manifest.id and move.at],
+        inputs=inputs_section(manifest),
+        changes=changes_section(manifest),
+        moves=facts.moves_to(entry),
         **_layers(entry, tensors),
     )
 
 
-def _layers(entry: Entry, tensors: list[dict[str, Any]]) -> dict[str, Any]:
+def _layers(entry: Entry, tensors: facts.TensorRows) -> dict[str, Any]:
     """Measured against the gate's rival or the release before. With neither, what touched each."""
     changes, rival = _distances(entry)
     labels = {}
@@ -109,10 +108,3 @@ def _prose(sentence: str) -> Markup:
         Markup("<code>{}</code>").format(part) if is_code else escape(part)
         for part, is_code in spans(sentence)
     )
-
-
-def _count(parameters: int) -> str:
-    for size, suffix in ((10**9, "B"), (10**6, "M")):
-        if parameters >= 0.9995 * size:
-            return f"{parameters / size:.3g}{suffix}"
-    return f"{parameters:,}"

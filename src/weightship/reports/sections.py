@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from weightship import markdown
 
@@ -20,8 +20,48 @@ _INDEX = re.compile(r"(?<![^._])(\d{1,9})(?![^._])", re.ASCII)
 _FIGURE = re.compile(r"-|-?[\d,.]+(e[-+]\d+|%| [kMGT]B| bytes)?")
 
 
+class Marked(str):
+    """Text that has markup in Markdown. As a string, it is what a terminal shows.
+
+    Every other string in a section appears as it was typed, in both forms. Make one of these
+    with `code`, `prose`, `strong`, `hyperlink` or `sentence`, which escape what they are given.
+    """
+
+    in_markdown: str
+
+    def __new__(cls, plain: str, in_markdown: str) -> Self:
+        marked = super().__new__(cls, plain)
+        marked.in_markdown = in_markdown
+        return marked
+
+
+def code(value: object) -> Marked:
+    """Marks a name, a path or an id, which Markdown shows in fixed width."""
+    return Marked(str(value), markdown.code(value))
+
+
+def prose(text: str) -> Marked:
+    """Marks a sentence in which backticks enclose names, such as a change or a note."""
+    return Marked(text, markdown.prose(text))
+
+
+def strong(text: str) -> Marked:
+    return Marked(text, f"**{_inline(text)}**")
+
+
+def hyperlink(label: str, url: str) -> Marked:
+    return Marked(label, f"[{_inline(label)}]({url})")
+
+
+def sentence(template: str, *values: str) -> Marked:
+    """Fills in a format string of our own. Each value keeps its markup, or stays plain text."""
+    return Marked(template.format(*values), template.format(*map(_inline, values)))
+
+
 @dataclass(frozen=True)
 class Section:
+    """A part of a report: under its title come its lines, and then its table."""
+
     title: str
     lines: Sequence[str] = ()
     columns: Row = ()
@@ -47,27 +87,47 @@ class Findings:
         return json.dumps(json.loads(json.dumps(self.data), parse_constant=str), indent=2)
 
 
-def as_text(sections: Iterable[Section]) -> str:
+def as_text(sections: Iterable[Section], summary: Iterable[str] = ()) -> str:
+    """Lays sections out for a terminal. The lines of `summary` come last, with no heading."""
     blocks = []
     for section in sections:
         body = [*map(_printable, section.lines), *_aligned(section.columns, section.rows)]
         blocks.append("\n".join([_printable(section.title), *(f"  {line}" for line in body)]))
-    return "\n\n".join(blocks)
+    blocks.append("\n".join(map(_printable, summary)))
+    return "\n\n".join(filter(None, blocks))
 
 
 def as_markdown(sections: Iterable[Section]) -> str:
     return markdown.document(*map(_markdown_section, sections))
 
 
+def as_markdown_page(title: str, summary: Iterable[str], sections: Iterable[Section]) -> str:
+    """Lays a whole report out in Markdown. Each line of `summary` is a paragraph."""
+    return markdown.document(f"# {_inline(title)}", *map(_inline, summary), as_markdown(sections))
+
+
 def _markdown_section(section: Section) -> str:
     lines, rows = section.lines[:MAX_MARKDOWN_ROWS], section.rows[:MAX_MARKDOWN_ROWS]
     left_out = len(section.lines) - len(lines) + len(section.rows) - len(rows)
     return markdown.section(
-        markdown.text(_printable(section.title)),
-        markdown.bullets(markdown.text(_printable(line)) for line in lines),
-        *_narrow_tables(section.columns, rows) if rows else (),
+        _inline(section.title),
+        markdown.bullets(map(_inline, lines)),
+        *_tables(section.columns, rows) if rows else (),
         f"... and {left_out:,} more." if left_out else "",
     )
+
+
+def _inline(text: str) -> str:
+    """Gives a line or a cell in Markdown: with its markup if it has any, and else escaped."""
+    return text.in_markdown if isinstance(text, Marked) else markdown.text(_printable(text))
+
+
+def _tables(columns: Row, rows: Sequence[Row]) -> Iterable[str]:
+    """Leaves a table with marked cells as its author styled it. Fits any other to the page."""
+    if not any(isinstance(cell, Marked) for cell in rows[0]):
+        return _narrow_tables(columns, rows)
+    headings = [_inline(column.capitalize()) for column in columns]
+    return [markdown.table(headings, ([*map(_inline, row)] for row in rows))]
 
 
 def _narrow_tables(columns: Row, rows: Sequence[Row]) -> Iterator[str]:
