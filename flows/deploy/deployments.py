@@ -22,6 +22,7 @@ from weightship.markdown import code, code_block, document
 
 _OWN_SLUG = "recipe"
 _SCHEDULE_LABEL = "weightship.schedule"  # The recipe's own, as it was last registered.
+_CONFIG_LABEL = "weightship.config"  # The path of the file that the deployment was made from.
 RUN_ENVIRONMENT = {
     **NO_TELEMETRY,
     "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(automations.HEARTBEAT_SECONDS),
@@ -101,6 +102,7 @@ def _register(api: Api, spec: DeploymentSpec, on_pool: dict[str, Any] | None) ->
     form = _form(spec, fixed)
     defaults = {k: v for k, v in before.get("parameters", {}).items() if k in form["properties"]}
     own_schedule = schedule.model_dump() if schedule else None
+    labels = {_SCHEDULE_LABEL: json.dumps(own_schedule), _CONFIG_LABEL: str(spec.path)}
     # `paused` is not sent, so the server keeps it. All else that a person set is sent again.
     body = {
         "flow_id": api.post("/flows/", {"name": spec.flow.name})["id"],
@@ -110,7 +112,7 @@ def _register(api: Api, spec: DeploymentSpec, on_pool: dict[str, Any] | None) ->
             spec.flow.description or "", code(spec.path), code_block(spec.text)
         ),
         "tags": sorted({names.TAG, *before.get("tags", ())}),
-        "labels": before.get("labels", {}) | {_SCHEDULE_LABEL: json.dumps(own_schedule)},
+        "labels": before.get("labels", {}) | labels,
         "entrypoint": f"{spec.flow.fn.__module__}.{spec.flow.fn.__name__}",
         "pull_steps": [],
         "parameters": defaults | fixed,
@@ -162,12 +164,12 @@ def _in_words(schedule: dict[str, Any]) -> str:
 
 
 def _make_unusable(api: Api, faults: dict[str, str], served: list[Deployed]) -> list[Deployed]:
-    """The deployments that broken files once gave. Their runs then fail at once, and say why."""
+    """Makes the runs of broken configs' deployments fail and say why. Returns those deployments."""
     unusable, in_use = [], {each.id for each in served}
     for path, fault in faults.items():
         ours = {"deployments": {"tags": {"all_": [names.TAG]}}}
         for each in api.post("/deployments/filter", ours):
-            if each["id"] not in in_use and code(path) in (each["description"] or "").splitlines():
+            if each["id"] not in in_use and _is_made_from(each, path):
                 parameters = each["parameters"] | {"config_text": json.dumps({UNUSABLE: fault})}
                 api.request("PATCH", f"/deployments/{each['id']}", {"parameters": parameters})
                 flow = api.get(f"/flows/{each['flow_id']}")["name"]
@@ -175,6 +177,15 @@ def _make_unusable(api: Api, faults: dict[str, str], served: list[Deployed]) -> 
                     Deployed(each["id"], flow, each["name"], path, None, each["paused"])
                 )
     return unusable
+
+
+def _is_made_from(deployment: dict[str, Any], config: str) -> bool:
+    """Tells whether a deployment on the server was registered from the config at that path."""
+    if _CONFIG_LABEL in deployment["labels"]:
+        return deployment["labels"][_CONFIG_LABEL] == config
+    # Version 0.2.0 stored the path only as a line of the description. Such a deployment gets
+    # its label when its config is next registered.
+    return code(config) in (deployment["description"] or "").splitlines()
 
 
 def _form(spec: DeploymentSpec, fixed: dict[str, str]) -> dict[str, Any]:
