@@ -1,4 +1,8 @@
-"""`run`, `verify`, `promote` and `rollback` as functions. They need no Prefect and no server."""
+"""The Python API: `weightship.run`, `verify`, `promote` and `rollback`. None needs Prefect.
+
+The commands `promote` and `rollback` call these functions. `weightship run --direct` does not:
+it loads its recipe itself, and calls `pipeline.make_release`.
+"""
 
 import dataclasses
 import os

@@ -36,9 +36,9 @@ def execute(recipe: "Recipe", *, dry_run: bool, direct: bool, as_json: bool) -> 
 
         release = make_release(recipe, dry_run=dry_run)
     else:
-        from weightship.flows.local import run_tracked
+        from weightship.flows.local import run_recorded
 
-        release = run_tracked(recipe, dry_run=dry_run)
+        release = run_recorded(recipe, dry_run=dry_run)
     click.echo(_as_json(release) if as_json else run_as_text(release))
     if release.state == "held":
         raise click.exceptions.Exit(Held.exit_status)
