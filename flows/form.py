@@ -84,7 +84,7 @@ def deployed_recipe(
     filled: dict[str, Any] = {key: literal(text) for key, text in (overrides or {}).items() if text}
 
     def read(fields: Mapping[str, Any]) -> Recipe:
-        return parse_recipe(written, folder, name or "release", fields, label=label)
+        return parse_recipe(written, folder, name or runs.DEFAULT_RECIPE_NAME, fields, label=label)
 
     recipe = with_fields(read, filled, label)
     if tokens := _tokens_in(more_tokens):

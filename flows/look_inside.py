@@ -1,4 +1,8 @@
-"""The inspect, diff and stats flows: each command's job, with a form and a report."""
+"""The inspect, diff and stats flows: each command's job, with a form and a report.
+
+Users' deployments store the path of this module and the name of each flow as their entry
+point, so neither may change.
+"""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""The promote flow: `weightship promote` from the UI, for one recipe's releases."""
+"""The promote flow: `weightship promote` from the UI, for one recipe's releases.
+
+Users' deployments store the path of this module and the name of its flow as their entry
+point, so neither may change.
+"""
 
 import dataclasses
 from typing import Annotated, Any
@@ -41,7 +45,7 @@ def promote(
 ) -> State[Any]:
     """Verifies a release and points the latest link at it: an approval, or a rollback."""
     with runs.flow_body():
-        name = runs.own_name(names.PROMOTE_PREFIX) or "release"
+        name = runs.own_name(names.PROMOTE_PREFIX) or runs.DEFAULT_RECIPE_NAME
         wanted = release.strip().removeprefix(f"{name}: ")
         runs.name_run(f"promote {names.run_name(name, wanted)}")
         try:

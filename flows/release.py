@@ -1,4 +1,8 @@
-"""The release flow: `make_release`, with a form, a report and events."""
+"""The release flow: `make_release`, with a form, a report and events.
+
+Users' deployments store the path of this module and the name of its flow as their entry
+point, so neither may change.
+"""
 
 import datetime
 import logging
@@ -37,12 +41,11 @@ _log = logging.getLogger(__name__)
 
 
 def announce_failure(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
-    deployment = runs.deployment_of(flow_run)
-    name = deployment.name if deployment else flow_run.name.partition(": ")[0]
-    emit_event(**failure_event(name, state.message or ""))
+    """Emits the event of a run that has failed or crashed, about that run's recipe."""
+    emit_event(**failure_event(runs.recipe_of(flow_run), state.message or ""))
 
 
-# Shared with the flow of a local run, so that the UI lists both as one.
+# Shared with the flow in local_flow.py, so that the UI lists both as one.
 OPTIONS: dict[str, Any] = {
     "name": names.RELEASE_FLOW,
     "persist_result": False,
@@ -70,7 +73,7 @@ def release(
             "base": base.strip(),
             "serving.dtype": "" if dtype == form.AS_IN_THE_RECIPE else dtype,
         }
-        name, checkpoint = runs.own_name() or "release", checkpoint.strip()
+        name, checkpoint = runs.own_name() or runs.DEFAULT_RECIPE_NAME, checkpoint.strip()
         runs.name_run(names.run_name(name, checkpoint))
         try:
             recipe = form.deployed_recipe(config_text, config_folder, overrides, more_tokens)
@@ -102,7 +105,7 @@ def _is_known_to_have_existed(checkpoint: str) -> bool:
 
 
 def release_and_report(recipe: Recipe, *, dry_run: bool) -> Release:
-    """The body of a release flow."""
+    """Makes the release within a flow run, and gives that run its name, events and report."""
 
     def name_run(pick: Pick) -> None:
         runs.name_run(names.run_name(recipe.name, pick.checkpoint))
@@ -120,6 +123,7 @@ def release_and_report(recipe: Recipe, *, dry_run: bool) -> Release:
             emit_event(**held_event(recipe.name, " ".join(gate_sentences(result)), result))
         runs.label_run({names.RELEASE_LABEL: str(result.path)})
 
+    runs.record_recipe(recipe.name)
     try:
         result = make_release(recipe, dry_run=dry_run, on_pick=name_run, on_release=announce)
     except Held as held:

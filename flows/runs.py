@@ -23,10 +23,8 @@ from weightship.reports.runs import failure_as_markdown
 
 # The one key of what a deployment holds in place of a config that has become invalid.
 UNUSABLE = "unusable"
-_FORMS_ADJECTIVES = (
-    "Awesome Ergonomic Fantastic Generic Gorgeous Handcrafted Handmade Incredible Intelligent "
-    "Licensed Practical Refined Rustic Sleek Small Tasty Unbranded"
-).split()
+DEFAULT_RECIPE_NAME = "release"  # For a recipe with no name of its own and no deployment.
+_RECIPE_LABEL = "weightship.recipe"
 
 _log = logging.getLogger(__name__)
 
@@ -101,16 +99,34 @@ def attach_report(markdown: str, title: str, subject: str) -> None:
 
 
 def label_run(labels: dict[str, Any]) -> None:
-    """Leaves the result where `weightship trigger --wait` looks for it."""
+    """Leaves a deployed run's result where `weightship trigger --wait` looks for it."""
     if this_run().deployment_id:
         with get_client(sync_client=True) as client:
             client.update_flow_run_labels(this_run().id, labels)
 
 
+def record_recipe(name: str) -> None:
+    """Labels this run with the name of its recipe, for `recipe_of`."""
+    with get_client(sync_client=True) as client:
+        client.update_flow_run_labels(this_run().id, {_RECIPE_LABEL: name})
+
+
+def recipe_of(run: FlowRun) -> str:
+    """Returns the name of a release run's recipe, even if the run ended before it read that."""
+    if deployment := deployment_of(run):
+        return deployment.name
+    with get_client(sync_client=True) as client:  # `run` has only the labels that it began with.
+        return str(client.read_flow_run(run.id).labels.get(_RECIPE_LABEL, DEFAULT_RECIPE_NAME))
+
+
 def name_run(name: str) -> None:
-    """Unless a person has typed a name of their own."""
-    given = this_run().name
-    if _is_random(given) or name.startswith(given.partition(": ")[0]):
+    """Renames this run, unless a calling flow has chosen its name with `flow_run_name`.
+
+    A name from the UI's form is replaced. The form always sends one, made up or typed, and
+    nothing tells the two apart.
+    """
+    context = FlowRunContext.get()
+    if not (context and context.flow and context.flow.flow_run_name):
         with get_client(sync_client=True) as client:
             client.set_flow_run_name(this_run().id, name)
 
@@ -119,16 +135,3 @@ def own_name(prefix: str = "") -> str:
     """That of this run's deployment, less `prefix`. Empty where there is none."""
     deployment = deployment_of(this_run())
     return deployment.name.removeprefix(prefix) if deployment else ""
-
-
-def _is_random(name: str) -> bool:
-    """The server and the form each make up names of an adjective and an animal."""
-    from coolname.data import config
-
-    rules: dict[str, Any] = config
-    adjective, _, animal = name.partition("-")
-    if adjective in _FORMS_ADJECTIVES:
-        return animal[:1].isupper() and len(animal) <= 6
-    known = {word for rule in rules.values() for word in rule.get("words", ())}
-    animals = (rule.get("words", ()) for kind, rule in rules.items() if kind.startswith("animal"))
-    return adjective in known and any(animal in words for words in animals)

@@ -137,9 +137,9 @@ class TestServed:
             served.server.api.post(f"/flow_runs/{blocker}/set_state", cancel)
             assert served.server.finished(sent.id)["state_name"] == names.SUPERSEDED
 
-    def test_commas_between_tokens_are_refused_and_a_typed_name_stays(self, person):
+    def test_commas_between_tokens_are_refused_and_the_run_is_named_after_its_recipe(self, person):
         run = person.run("chat", {"More tokens": "<cough>, <yawn>", "Run Name": "my-coughs"})
-        assert (run["state_name"], run["name"]) == ("Failed", "my-coughs")
+        assert (run["state_name"], run["name"]) == ("Failed", "chat")
         assert 'such as ["<cough>", "<yawn>"]' in person.log_of(run)
 
     def test_a_dry_run_says_what_would_happen(self, person, model):
