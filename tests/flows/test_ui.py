@@ -26,9 +26,10 @@ latest: ../releases/{name}/latest
 verify: {behaviour: false}
 """
 YEARLY = 'schedule: "0 3 1 1 *"\n'
-# The page draws its Markdown last, and may draw it anew. So one call both looks and reads.
+# The page draws its Markdown last, over a blank placeholder, and may draw it anew. So one call
+# both looks and reads.
 TEXT_ONCE_THE_REPORT_SHOWS = """() =>
-    document.querySelector('[data-testid=markdown-display] > *')?.checkVisibility()
+    document.querySelector('[data-testid=markdown-display]')?.innerText.trim()
     && [...document.querySelectorAll('main')].at(-1).innerText"""
 
 
