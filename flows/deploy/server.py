@@ -4,15 +4,10 @@ import contextlib
 import os
 import re
 import socket
-import subprocess
-import sys
-import tempfile
-import time
 import urllib.parse
 import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO
 
 import httpx
 
@@ -20,8 +15,8 @@ from weightship.client.address import Access, advertised, is_loopback
 from weightship.client.api import configured_ui_url
 from weightship.client.password import chosen_login, keep_login, new_login
 from weightship.client.settings import NO_TELEMETRY, prefect_home, setting
-from weightship.errors import Error, InputError
-from weightship.redaction import redacted
+from weightship.errors import Error, InputError, listed
+from weightship.processes.supervised import Child, start_module
 
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 600  # A first start creates the database, on a machine that may be training.
@@ -46,15 +41,13 @@ class OwnServer:
     """A server that this process started. It may not be answering yet."""
 
     access: Access
-    process: subprocess.Popen[bytes]
-    output: IO[bytes]
+    child: Child
 
     @property
     def url(self) -> str:
         return self.access.url
 
     def _is_ready(self) -> bool:
-        self.check_alive()
         try:
             with httpx.Client(trust_env=False, verify=False, timeout=5) as http:
                 return http.get(f"{self.url}/health").is_success
@@ -62,20 +55,16 @@ class OwnServer:
             return False
 
     def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
-        while not self._is_ready():
-            if time.monotonic() > deadline:
-                raise Error(f"The Prefect server did not start within {_START_SECONDS} seconds.")
-            time.sleep(0.1)
+        """Returns once the server answers. Raises if it stops first, or takes too long."""
+        if not self.child.wait_until(self._is_ready, _START_SECONDS):
+            self.check_alive()
+            raise Error(f"The Prefect server did not start within {_START_SECONDS} seconds.")
 
     def check_alive(self) -> None:
-        if self.process.poll() is not None:
-            self.output.seek(0)
-            output = redacted(self.output.read().decode(errors="replace"))
-            last_lines = output.strip().splitlines()[-4:]
-            raise Error(
-                f"The Prefect server in {prefect_home()} stopped:\n  " + "\n  ".join(last_lines)
-            )
+        """Raises an error that quotes the end of the server's log, if the server has stopped."""
+        if not self.child.is_running:
+            tail = listed(self.child.tail(4))
+            raise Error(f"The Prefect server in {prefect_home()} stopped:{tail}")
 
 
 def check_exposure(host: str) -> None:
@@ -105,34 +94,19 @@ def _started(host: str, port: int, kind: str, make_login: Callable[[], str]) -> 
     _make_home()
     login = chosen_login() or make_login()
     # Bound here: a port that is taken fails at once, and a free one cannot be lost meanwhile.
-    with tempfile.TemporaryFile() as output:
-        with _listen(host, port) as listener:
-            access = Access(_url(listener), login, is_own=True)
-            process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-Pm",
-                    "weightship.flows.deploy.server_process",
-                    kind,
-                    str(listener.fileno()),
-                ],
-                env=_environment(access),
-                pass_fds=[listener.fileno()],
-                # It stops when this pipe closes, even if we are killed.
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                # Ctrl-C must not stop it before the run's last state is recorded.
-                start_new_session=True,
-            )
-        try:
-            yield OwnServer(access, process, output)
-        finally:
-            try:
-                process.communicate(timeout=_STOP_SECONDS)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+    with _listen(host, port) as listener:
+        access = Access(_url(listener), login, is_own=True)
+        child = start_module(
+            "weightship.flows.deploy.server_process",
+            kind,
+            str(listener.fileno()),
+            env=_environment(access),
+            pass_fds=[listener.fileno()],
+            # Ctrl-C must not stop the server before the run's last state is recorded.
+            grace_seconds=_STOP_SECONDS,
+        )
+    with child:
+        yield OwnServer(access, child)
 
 
 def _check_database_url() -> None:

@@ -11,14 +11,15 @@ import sys
 import threading
 from typing import Any
 
+from weightship.processes.supervised import exit_with_parent
+
 _GRACE_SECONDS = 15
 _BUSY = 503
 _BUSY_RETRIES = 20
 
 
 def main(kind: str, descriptor: str) -> None:
-    orphaned = threading.Event()
-    threading.Thread(target=_watch_parent, args=[orphaned], daemon=True).start()
+    should_stop = exit_with_parent(_GRACE_SECONDS)
 
     gc.disable()  # Start-up makes many objects and hardly any garbage.
     import uvicorn
@@ -38,12 +39,12 @@ def main(kind: str, descriptor: str) -> None:
         )
     )
 
-    def stop_when_orphaned() -> None:
-        orphaned.wait()
+    def stop_when_told() -> None:
+        should_stop.wait()
         server.should_exit = True
 
-    threading.Thread(target=stop_when_orphaned, daemon=True).start()
-    if not orphaned.is_set():
+    threading.Thread(target=stop_when_told, daemon=True).start()
+    if not should_stop.is_set():
         server.run(sockets=[socket.socket(fileno=int(descriptor))])
     # The database is closed by now, and unloading Prefect would keep the parent waiting.
     os._exit(0)
@@ -126,13 +127,6 @@ def _replaying(received: list[Any], receive: Any) -> Any:
         return message
 
     return replay
-
-
-def _watch_parent(orphaned: threading.Event) -> None:
-    os.read(sys.stdin.fileno(), 1)
-    orphaned.set()
-    threading.Event().wait(_GRACE_SECONDS)
-    os._exit(1)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from tests.inspection.looking import invoke, save_model
 from weightship.client.api import Api
 from weightship.errors import Error, InputError
 from weightship.flows.deploy.server import OwnServer, embedded_server
+from weightship.processes.supervised import start_program
 
 SECRET = "hunter2"
 
@@ -110,10 +111,11 @@ def test_a_database_password_that_would_be_misread_is_refused_unseen(monkeypatch
     assert SECRET not in shown(error) and "%40" in str(error.value)
 
 
-def test_a_stopped_servers_last_words_hold_no_password(tmp_path):
-    (log := tmp_path / "log").write_text(f"No {with_login('postgresql://127.0.0.1/db')} there")
-    with log.open("rb") as output, pytest.raises(Error, match=r"@127\.0\.0\.1/db there") as error:
-        OwnServer("", SimpleNamespace(poll=lambda: 1), output).check_alive()
+def test_a_stopped_servers_last_words_hold_no_password():
+    with start_program(["echo", f"No {with_login('postgresql://127.0.0.1/db')} there"]) as child:
+        child.wait()
+        with pytest.raises(Error, match=r"@127\.0\.0\.1/db there") as error:
+            OwnServer("", child).check_alive()
     assert SECRET not in shown(error)
 
 

@@ -1,21 +1,16 @@
 """Scores from the user's own program, such as lm-evaluation-harness."""
 
-import contextlib
 import os
 import re
 import shutil
-import signal
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import psutil
-
 from weightship.errors import CheckFailed, InputError, listed
 from weightship.evaluation.variables import Variables, quotable
-from weightship.processes.supervised import tethered
+from weightship.processes.supervised import Child, start_program
 from weightship.recipe.evaluation import MODEL_PLACEHOLDER, OUTPUT_PLACEHOLDER, Evaluate
 from weightship.release.evaluation import MAX_FIGURE, Direction
 from weightship.release.scores import Score, Scorecard
@@ -24,7 +19,8 @@ from weightship.storage.text import parse_json, read_text
 
 MAX_SCORES_BYTES = 64 << 20
 MAX_NAMED_FILES = 20_000
-_LAST_WORDS_CHARACTERS = 2000
+_STDERR_LINES = 8
+_MAX_VALUE_CHARACTERS = 2000
 
 
 def check_program(settings: Evaluate, folder: str) -> None:
@@ -71,18 +67,16 @@ def score_by_command(
             word.replace(MODEL_PLACEHOLDER, str(link)).replace(OUTPUT_PLACEHOLDER, str(output))
             for word in settings.command
         ]
-        with printed.open("wb") as stream, tempfile.TemporaryFile() as errors:
-            status = _run(words, folder, stream, errors, settings.timeout)
-            last_words = listed(_last_words(errors, variables)) if status != 0 else ""
+        with printed.open("wb") as stream, _start(words, folder, stream) as child:
+            status = child.wait(settings.timeout)
+            tail = listed(child.tail(_STDERR_LINES, lambda text: quotable(text, variables)))
         if status is None:
             raise CheckFailed(
                 f"evaluate.command was stopped after {settings.timeout:,g} seconds on {label}."
-                f"{last_words}\nIf it needs longer, raise evaluate.timeout."
+                f"{tail}\nIf it needs longer, raise evaluate.timeout."
             )
         if status:
-            raise CheckFailed(
-                f"evaluate.command ended with status {status} on {label}.{last_words}"
-            )
+            raise CheckFailed(f"evaluate.command ended with status {status} on {label}.{tail}")
         try:
             writes = any(OUTPUT_PLACEHOLDER in word for word in settings.command)
             figures = _written(output) if writes else _printed(LocalFile(printed))
@@ -98,52 +92,11 @@ def score_by_command(
     )
 
 
-def _run(
-    words: list[str], folder: str, printed: IO[bytes], errors: IO[bytes], seconds: float
-) -> int | None:
-    """Returns the command's exit status, or None if it ran out of time."""
+def _start(words: list[str], folder: str, stdout: IO[bytes]) -> Child:
     try:
-        process = subprocess.Popen(
-            tethered(words),
-            cwd=folder,
-            stdin=subprocess.PIPE,
-            stdout=printed,
-            stderr=errors,
-            start_new_session=True,
-        )
+        return start_program(words, cwd=folder, stdout=stdout)
     except OSError as error:
         raise InputError(f"Cannot start evaluate.command: {error.strerror}.") from None
-    try:
-        return process.wait(seconds)
-    except subprocess.TimeoutExpired:
-        return None
-    finally:
-        _end_with_its_workers(process)
-
-
-def _end_with_its_workers(process: subprocess.Popen[bytes]) -> None:
-    """Ends the command's process group, and its workers that left it, as those of torchrun do.
-
-    They would otherwise keep a GPU after the run.
-    """
-    workers = []
-    if process.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            workers = psutil.Process(process.pid).children(recursive=True)
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    for worker in workers:
-        with contextlib.suppress(psutil.Error):
-            worker.kill()
-    process.communicate()
-
-
-def _last_words(errors: IO[bytes], variables: Variables) -> list[str]:
-    start = errors.seek(max(errors.seek(0, os.SEEK_END) - 8 * _LAST_WORDS_CHARACTERS, 0))
-    text = quotable(errors.read().decode(errors="replace"), variables)
-    if start:  # The first word was cut, and may be too little of a value to be known as one.
-        text = re.sub(r"^\S*", "", text)
-    return text[-_LAST_WORDS_CHARACTERS:].splitlines()[-8:]
 
 
 def _written(output: Path) -> Any:
@@ -183,7 +136,7 @@ def _score(
     value = found[short]
     values = value if isinstance(value, list) else [value]
     if not (values and all(map(_is_finite, values))):
-        given = quotable(repr(value)[:_LAST_WORDS_CHARACTERS], variables)[:60]
+        given = quotable(repr(value)[:_MAX_VALUE_CHARACTERS], variables)[:60]
         raise CheckFailed(
             f"evaluate.command gave {name} for {label} as {given}.\n"
             "It should be a finite number, or a list with one for each record."

@@ -8,15 +8,13 @@ import contextlib
 import logging
 import os
 import pickle
-import subprocess
 import sys
-import tempfile
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from weightship.errors import Error
+from weightship.processes.supervised import Child, exit_with_parent, start_module
 
 Result = TypeVar("Result")
 
@@ -38,7 +36,7 @@ def run_isolated(
         without: Libraries that the process is kept from importing.
         scratch: Where the process puts its temporary files.
     """
-    environment = {
+    env = {
         **os.environ,
         **{f"{library}_THREADS": "1" for library in _THREAD_COUNTS},
         **({"TMPDIR": str(scratch)} if scratch else {}),
@@ -47,44 +45,31 @@ def run_isolated(
     }
     # Answers get a pipe of their own, because a site's start-up code may print.
     reading, writing = os.pipe()
-    # -P: the working folder may be a model's, and its Python files must not be imported.
-    command = [sys.executable, "-P", "-m", __name__, str(writing), *without]
     with (
         os.fdopen(reading, "rb") as answers,
         os.fdopen(writing, "wb") as their_end,
-        tempfile.TemporaryFile() as noise,
+        start_module(
+            __name__, str(writing), *without, env=env, pass_fds=[writing]
+        ) as child,
     ):
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=noise,
-            stderr=noise,
-            pass_fds=[writing],
-            env=environment,
-        )
         their_end.close()
-        try:
-            assert process.stdin
-            with contextlib.suppress(BrokenPipeError):
-                # Pickled twice, so that the process empties the pipe before it imports anything.
-                pickle.dump(pickle.dumps((function, arguments)), process.stdin)
-                process.stdin.flush()
-            return _outcome(process, answers, noise)
-        finally:
-            process.kill()
-            process.communicate()
+        assert child.process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            # Pickled twice, so that the process empties the pipe before it imports anything.
+            pickle.dump(pickle.dumps((function, arguments)), child.process.stdin)
+            child.process.stdin.flush()
+        return _outcome(child, answers)
 
 
-def _outcome(process: subprocess.Popen[bytes], answers: IO[bytes], noise: IO[bytes]) -> Any:
+def _outcome(child: Child, answers: IO[bytes]) -> Any:
+    """Logs the worker's progress until it answers, then returns its result or raises its error."""
     try:
         while (message := pickle.load(answers))[0] == "progress":
             _log.info("%s", message[1])
     except (EOFError, pickle.UnpicklingError):
-        status = process.wait()
-        noise.seek(0)
-        last_words = noise.read()[-2000:].decode(errors="replace").strip().rpartition("\n")[2]
+        status = child.wait()
         raise Error(
-            f"A worker process ended early, with status {status}. {last_words}\n"
+            f"A worker process ended early, with status {status}. {''.join(child.tail(1))}\n"
             "It may have run out of memory."
         ) from None
     kind, content = message
@@ -107,20 +92,15 @@ def _send(channel: IO[bytes], kind: str, content: object) -> None:
     channel.flush()
 
 
-def _end_with_parent() -> None:
-    """Left alone, the process would go on writing to a folder that the next run owns."""
-    os.read(0, 1)
-    os._exit(1)
-
-
 def _serve() -> None:
+    """Runs in the worker: reads one job from standard input, and sends back its outcome."""
     channel = os.fdopen(int(sys.argv[1]), "wb")
     os.set_inheritable(channel.fileno(), False)
     sys.modules.update(dict.fromkeys(sys.argv[2:]))  # type: ignore[arg-type]
     logging.getLogger("weightship").addHandler(_Progress(channel))
     logging.getLogger("weightship").setLevel(logging.INFO)
     job = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    exit_with_parent()  # Left alone, it would go on writing to a folder that the next run owns.
     # Files are opened again here. One that is gone by now ends the process; the caller has it open.
     function, arguments = pickle.loads(job)
     try:

@@ -1,16 +1,13 @@
 """Starts llama-server or Ollama for the length of a check."""
 
 import contextlib
-import subprocess
-import tempfile
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import httpx
 
 from weightship.errors import CheckFailed
-from weightship.processes.supervised import tethered
+from weightship.processes.supervised import start_program
 
 START_SECONDS = 600
 
@@ -19,26 +16,13 @@ START_SECONDS = 600
 def serving(
     command: Sequence[str | Path], environment: Mapping[str, str], client: httpx.Client, ready: str
 ) -> Iterator[None]:
-    """Waits until `client` gets an answer for the path `ready`."""
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            tethered(command),
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            env=environment,
-            start_new_session=True,
-        ) as process,
-    ):
-        deadline = time.monotonic() + START_SECONDS
-        while not _answers(client, ready):
-            if process.poll() is not None or time.monotonic() > deadline:
-                log.seek(0)
-                lines = log.read().decode(errors="replace").strip().splitlines()
-                said = [line for line in lines if "error" in line.lower()][:3] or lines[-3:]
-                raise CheckFailed("\n".join([f"{Path(command[0]).name} did not start:", *said]))
-            time.sleep(0.05)
+    """Runs a server during the block, which starts once `client` gets an answer for `ready`."""
+    with start_program(command, env=environment) as server:
+        if not server.wait_until(lambda: _answers(client, ready), START_SECONDS):
+            # Both programs log the cause first, and then its consequences.
+            errors = [line for line in server.output().splitlines() if "error" in line.lower()]
+            quoted = errors[:3] or server.tail(3)
+            raise CheckFailed("\n".join([f"{Path(command[0]).name} did not start:", *quoted]))
         yield
 
 
