@@ -1,6 +1,7 @@
 import gzip
 import json
 import random
+import traceback
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -61,32 +62,54 @@ def test_every_form_gives_the_same_texts(form):
     assert [record.texts for record in read(FORMS[form])] == TEXTS
 
 
-@pytest.mark.parametrize("window", [1, 7, 50, 1 << 20])
-def test_a_broken_item_of_an_array_costs_only_itself(monkeypatch, window):
-    monkeypatch.setattr(records, "READ_CHARACTERS", window)
-    monkeypatch.setattr(records, "_is_json_lines", lambda head: False)
-    items = [json.dumps({"id": 10**15 + n, **record}) for n, record in enumerate(RECORDS)]
-    for old, new in [
-        ('"gpt"', '"g"pt"'),
-        ('"gpt"', "gpt"),
-        ("}]}", "}]"),
-        ("}]}", "},]}"),
-        ('{"id"', '"id"'),
-        ('"gpt"', "[" * 2000),
-    ]:
+@pytest.fixture(params=[1, 7, 50, 1 << 20])
+def any_window(request, monkeypatch):
+    monkeypatch.setattr(records, "READ_CHARACTERS", request.param)
+    monkeypatch.setattr(records, "_is_json_lines", lambda text: False)
+
+
+@pytest.mark.parametrize("form", ["array", "array on one line", "mixed ids", "indented objects"])
+def test_where_a_read_ends_changes_no_record(any_window, form):
+    assert [record.texts for record in read(FORMS[form])] == TEXTS
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_broken_array_is_refused_where_pythons_parser_stops(any_window, indent):
+    items = [json.dumps({"id": 10**15 + n, **r}, indent=indent) for n, r in enumerate(RECORDS)]
+    for old, new in [('"gpt"', '"g"pt"'), ('"gpt"', "gpt"), ('"gpt"', '"gpt'), ("}", "")]:
         for broken in [{0}, {1, 2}, {4}]:
             parts = [s.replace(old, new) if n in broken else s for n, s in enumerate(items)]
-            found = read(f"[{', '.join(parts)}]")
-            assert [(r.number, getattr(r, "texts", None)) for r in found] == [
-                (n + 1, None if n in broken else TEXTS[n]) for n in range(5)
-            ], (new, broken)
+            text = f"[{', '.join(parts)}]"
+            with pytest.raises(json.JSONDecodeError) as expected:
+                json.loads(text)
+            where = f"line {expected.value.lineno}, column {expected.value.colno:,}:"
+            with pytest.raises(InputError, match=f"data is not valid JSON at {where}"):
+                read(text)
+
+
+def test_the_refusal_of_an_array_quotes_it_only_where_that_is_allowed():
+    text = '[{"messages": zebra}]'
+    with pytest.raises(InputError) as refusal:
+        read(text)
+    assert "zebra" not in "".join(traceback.format_exception(refusal.value))
+    with quoting(True), pytest.raises(InputError, match="zebra"):
+        read(text)
 
 
 def test_a_truncated_array_is_never_taken_for_whole():
-    for size in range(len(ARRAY) // 3, len(ARRAY), 3):
-        *whole, last = read(ARRAY[:size])
-        assert isinstance(last, BadRecord)
-        assert [record.texts for record in whole] == TEXTS[: len(whole)]
+    for size in range(1, len(ARRAY), 3):
+        with pytest.raises(InputError, match="not valid JSON at line"):
+            read(ARRAY[:size])
+
+
+@pytest.mark.parametrize(
+    "first", ["[INFO] Exporting", json.dumps(chat(("human", "a" * 999), ("gpt", "b")))], ids=len
+)
+def test_an_odd_first_line_does_not_hide_that_a_file_is_json_lines(monkeypatch, first):
+    monkeypatch.setattr(records, "READ_CHARACTERS", 500)
+    _, *whole, bad, last = read(f"{first}\n{LINES}\n{{oops\n{json.dumps(RECORDS[0])}")
+    assert [record.texts for record in (*whole, last)] == [*TEXTS, TEXTS[0]]
+    assert (bad.number, bad.kind) == (7, "not valid JSON")
 
 
 def test_bad_lines_are_numbered_by_line(monkeypatch):
@@ -170,10 +193,10 @@ def test_alpaca_records_become_turns():
     [
         ("", "no usable record"),
         ("[]", "no usable record"),
-        ("a,b\n1,2\n", "record 1: not valid JSON"),
+        ("a,b\n1,2\n", "not valid JSON at line 1, column 1"),
         (json.dumps({"data": RECORDS}), r"has \['data'\]"),
         ("[" * 100_000, "nested too deeply"),
-        ("[" + "{" * 100_000, "objects in a row"),
+        ("[" + "{" * 100_000, "not valid JSON at line 1, column 3"),
         (FORMS["gzipped lines"][:-12], "truncated or damaged"),
         (FORMS["parquet"][:-12], "truncated or damaged"),
         (parquet([{"text": "a"}]), "It has: text"),

@@ -23,10 +23,10 @@ _RESPONSES = ("output", "response", "completion", "answer")
 _CHOSEN = ("chosen", "chosen_response", "preferred_output")
 _REJECTED = ("rejected", "rejected_response", "non_preferred_output")
 _CHAT_KEYS = ("instruction", "question", "input", "system", "history")
+_ANSWER_KEYS = (*_CHOSEN, "completion", "response", "answer")
 
-# One of these marks an object as a record. A record has at most one key of each group.
-KEY_GROUPS = ((*TURN_LISTS, "instruction"), (*_CHOSEN, "completion", "response", "answer"))
-RECORD_KEYS = tuple(key for group in KEY_GROUPS for key in group)
+# Any one of these marks an object as a record.
+RECORD_KEYS = (*TURN_LISTS, "instruction", *_ANSWER_KEYS)
 READ_KEYS = (*RECORD_KEYS, *_PROMPTS, *_RESPONSES, *_REJECTED, "history", "system", "tools")
 
 
@@ -101,7 +101,7 @@ def _prompt(record: dict[str, Any], notes: Notes) -> list[Message]:
                 record["tools"] = record.get("tools") or asked.get("tools")
                 asked = asked["messages"]
             return earlier + _messages(USER, asked, notes)
-    if not any(record.get(key) for key in KEY_GROUPS[1]):
+    if not any(record.get(key) for key in _ANSWER_KEYS):
         raise Unusable("missing or null text", "")
     return earlier
 

@@ -1,15 +1,17 @@
-"""The records of a dataset file, one at a time. One that will not parse does not hide the rest."""
+"""Reads the records of a dataset file, one at a time.
+
+A bad line of JSON Lines or CSV costs only itself. In a JSON array nothing shows where the next
+record starts, so its first syntax error refuses the file.
+"""
 
 import gzip
 import io
 import json
 import re
 import zlib
-from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import IO, Any
 
-from weightship.datasets.layouts import KEY_GROUPS, RECORD_KEYS
 from weightship.datasets.quoting import quoted
 from weightship.datasets.tables import (
     COLUMNAR,
@@ -22,13 +24,13 @@ from weightship.datasets.tables import (
 from weightship.errors import InputError, first_line
 from weightship.storage.files import File, refuse_lfs_pointer
 
-MAX_BROKEN_OBJECTS_IN_A_ROW = 2000
 READ_CHARACTERS = 1 << 20
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")
-_OBJECT_START = re.compile(r"\{")
-_RECORD_KEY = re.compile(rf'(?<!\\)"({"|".join(RECORD_KEYS)})"\s*:')
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"', re.DOTALL)
+# The first line of an array, as opposed to a stray one such as `[INFO] Exporting`.
+_ARRAY_START = re.compile(r"\[\s*([\[{]|$|.*,$)")
 _LONGEST_LITERAL = len(r"\ud83d\ude00")  # A read can end inside one, and so fail at its start.
 
 
@@ -55,7 +57,7 @@ def read_records(file: File, further: Collection[str] = ()) -> Iterator[tuple[in
             yield from delimited_rows(table, file.label, further)
             return
         text = io.TextIOWrapper(binary, encoding, errors)
-        is_lines = _is_json_lines(text.read(READ_CHARACTERS))
+        is_lines = _is_json_lines(text)
         text.seek(0)
         if is_lines:
             yield from _lines(text)
@@ -76,10 +78,17 @@ def _encoding_of_table(binary: IO[bytes]) -> str:
     return best.encoding if best else "utf_8"
 
 
-def _is_json_lines(head: str) -> bool:
+def _is_json_lines(text: IO[str]) -> bool:
+    """Tells JSON Lines, even with a bad first line, from an array and from indented objects."""
+    head = text.read(READ_CHARACTERS)
     first, *others = [line.strip() for line in head.strip().split("\n", 20)]
-    if first.startswith("["):
-        return first.endswith("]") and any(others)
+    if first.startswith("{") and not others and len(head) == READ_CHARACTERS:
+        # The first record is longer than the head, as one with an inline image may be.
+        return text.readline(MAX_RECORD_CHARACTERS).rstrip().endswith("}") and bool(text.read(1))
+    if first.startswith("[") and first.endswith("]") and any(others):
+        return True
+    if _ARRAY_START.match(first):
+        return False
     return first != "{" and any(line[:1] + line[-1:] == "{}" for line in [first, *others])
 
 
@@ -95,27 +104,25 @@ def _lines(text: IO[str]) -> Iterator[tuple[int, Any]]:
             try:
                 yield number, json.loads(line)
             except (ValueError, RecursionError) as error:
-                yield number, _unparsed(error)
+                yield number, Unparsed(_reason(error))
 
 
-def _unparsed(error: Exception) -> Unparsed:
+def _reason(error: Exception) -> str:
+    """Says why the JSON decoder failed, with the text around the fault if that may be shown."""
     if isinstance(error, json.JSONDecodeError):
         near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
-        return Unparsed(f"{error.msg}: {quoted(repr(near))}")
-    return Unparsed("nested too deeply" if isinstance(error, RecursionError) else first_line(error))
+        return f"{error.msg}: {quoted(repr(near))}"
+    return "nested too deeply" if isinstance(error, RecursionError) else first_line(error)
 
 
 class _Values:
-    """The items of a JSON array, or objects that follow one another, through a sliding window.
-
-    Streaming parsers stop for good at the first syntax error. This one goes on at the next
-    object that is a record.
-    """
+    """Reads a JSON array's items, or objects that follow one another, through a sliding window."""
 
     def __init__(self, text: IO[str], label: str) -> None:
         self._text = text
         self._label = label
         self._window = ""
+        self._window_start = (1, 1)  # Its line and column in the file.
         self._at = 0
         self._decode = json.JSONDecoder().raw_decode
 
@@ -125,17 +132,10 @@ class _Values:
             if start == "]" or (start == "[" and not in_array):
                 in_array = start == "["
                 self._at += 1
-                continue
-            value = self._take_value()
-            if isinstance(value, str) and self._next_character() == ":":
-                value = Unparsed(f"the key {quoted(repr(value[:40]))} is in no object")
-            if isinstance(value, Unparsed):
-                yield from [value] * self._skip_damage()
-                in_array = in_array and bool(self._next_character())
             else:
-                yield value
+                yield self._take_value()
         if in_array:
-            yield Unparsed("the file ends before its array does")
+            raise self._syntax_error(self._at, "the file ends before its array does")
 
     def _read_more(self) -> bool:
         rest = self._window[self._at :]
@@ -145,6 +145,7 @@ class _Values:
                 "The file should be an array of records, or have one record on each line."
             )
         if more := self._text.read(max(READ_CHARACTERS, len(rest))):
+            self._window_start = self._line_and_column(self._at)
             self._window, self._at = rest + more, 0
         return bool(more)
 
@@ -159,47 +160,29 @@ class _Values:
             try:
                 value, end = self._decode(self._window, self._at)
             except json.JSONDecodeError as error:
-                near_end = error.pos >= len(self._window) - _LONGEST_LITERAL
-                if not ((near_end or error.msg.startswith("Unterminated")) and self._read_more()):
-                    return _unparsed(error)
+                if not (self._may_be_cut_off(error.pos) and self._read_more()):
+                    raise self._syntax_error(error.pos, _reason(error)) from None
             except (ValueError, RecursionError) as error:
-                return _unparsed(error)
+                raise self._syntax_error(self._at, _reason(error)) from None
             else:
                 if end < len(self._window) - _LONGEST_LITERAL or not self._read_more():
                     self._at = end
                     return value
 
-    def _skip_damage(self) -> int:
-        """Moves to the next whole record, and returns how many it passed."""
-        keys: Counter[str] = Counter()
-        broken, skipped = 0, ""
-        self._at += 1
-        while True:
-            found = _OBJECT_START.search(self._window, self._at)
-            stop = found.start() if found else len(self._window)
-            skipped += self._window[self._at : stop]
-            *_, tail = pieces = _RECORD_KEY.split(skipped)
-            keys.update(pieces[1::2])
-            passed = max(1, *(sum(keys[key] for key in group) for group in KEY_GROUPS))
-            skipped = tail[-32:]
-            self._at = stop
-            if not found:
-                if not self._read_more():
-                    return passed
-                continue
-            value = self._peek_value()
-            if isinstance(value, dict) and any(key in value for key in RECORD_KEYS):
-                return passed
-            broken += isinstance(value, Unparsed)
-            if broken > MAX_BROKEN_OBJECTS_IN_A_ROW:
-                raise InputError(
-                    f"{self._label} is not valid JSON: more than {MAX_BROKEN_OBJECTS_IN_A_ROW:,} "
-                    f"objects in a row will not parse. The last: {value.why}"
-                )
-            self._at += 1
+    def _may_be_cut_off(self, at: int) -> bool:
+        """Whether the decoder may have failed here only because the window ends too soon."""
+        is_open_string = self._window.startswith('"', at) and not _STRING.match(self._window, at)
+        return is_open_string or at >= len(self._window) - _LONGEST_LITERAL
 
-    def _peek_value(self) -> Any:
-        window, at = self._window, self._at
-        value = self._take_value()
-        self._at = at if self._window is window else 0
-        return value
+    def _line_and_column(self, at: int) -> tuple[int, int]:
+        line, column = self._window_start
+        if breaks := self._window.count("\n", 0, at):
+            return line + breaks, at - self._window.rindex("\n", 0, at)
+        return line, column + at
+
+    def _syntax_error(self, at: int, reason: str) -> InputError:
+        line, column = self._line_and_column(at)
+        return InputError(
+            f"{self._label} is not valid JSON at line {line:,}, column {column:,}: {reason}.\n"
+            "Mend it there, or export it again. Only in JSON Lines are bad records skipped."
+        )
