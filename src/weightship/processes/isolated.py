@@ -48,9 +48,7 @@ def run_isolated(
     with (
         os.fdopen(reading, "rb") as answers,
         os.fdopen(writing, "wb") as their_end,
-        start_module(
-            __name__, str(writing), *without, env=env, pass_fds=[writing]
-        ) as child,
+        start_module(__name__, str(writing), *without, env=env, pass_fds=[writing]) as child,
     ):
         their_end.close()
         assert child.process.stdin

@@ -84,8 +84,20 @@ def test_a_base_never_passes_for_a_light_fine_tune(releases, serve):
     assert kit.verify(releases["light"], serve("base"))[0] == 1
     status, findings = kit.verify(releases["light"], serve("base", "Q4_K_M"))
     assert (status, findings["is not its base"]) == (4, "cannot tell")
-    with kit.relay(serve("base"), kit.without_odds) as url:
-        assert kit.verify(releases["light"], url)[0] == 4
+
+
+def refusing_log_probabilities(request, answer):
+    return 400 if any(choice.get("logprobs") for choice in answer.get("choices", ())) else None
+
+
+@pytest.mark.parametrize("served", ["second", "base"])
+def test_a_server_without_log_probabilities_cannot_tell(releases, serve, served):
+    server, expected = serve(served), {"prompts": "passed", "answers": "cannot tell"}
+    for edit in (kit.without_odds, refusing_log_probabilities):
+        with kit.relay(server, edit) as url:
+            assert kit.verify(releases["second"], url) == (4, expected)
+            with pytest.raises(weightship.CannotTell, match="gives no log-probabilities"):
+                weightship.verify(releases["second"], server=url)
 
 
 def test_a_release_with_no_record_cannot_tell(serve):
@@ -93,13 +105,21 @@ def test_a_release_with_no_record_cannot_tell(serve):
     assert kit.verify(old, serve("base")) == (4, {"answers": "cannot tell"})
 
 
+def slightly_off(request, answer):
+    """As another runtime is: near enough to pass, but not so near as only the same weights are."""
+    for choice in answer.get("choices", ()):
+        for token in choice["logprobs"]["content"]:
+            for top in token["top_logprobs"]:
+                top["logprob"] -= 0.1
+
+
 def test_a_release_before_that_is_gone_cannot_be_ruled_out(releases, serve, tmp_path):
     copy = shutil.copytree(releases["second"].path.parent, tmp_path / "live", symlinks=True)
     shutil.rmtree(copy / releases["first"].id)
-    with kit.relay(serve("second"), kit.without_odds) as url:
+    with kit.relay(serve("second"), slightly_off) as url:
         status, findings = kit.verify(copy / "latest", url)
     before = f"is not the release before, {releases['first'].id}"
-    assert (status, findings[before]) == (4, "cannot tell")
+    assert (status, findings["answers"], findings[before]) == (4, "passed", "cannot tell")
 
 
 def test_the_key_is_sent_and_never_shown_and_no_torch_is_loaded(releases, serve, monkeypatch):

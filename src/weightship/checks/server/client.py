@@ -25,7 +25,12 @@ Shape = TypeVar("Shape", bound=BaseModel)
 
 @dataclass(frozen=True)
 class Reply:
-    """Tokens stand as their keys. `odds` has one entry for each, if the server gives any."""
+    """A server's answer to one question.
+
+    Attributes:
+        tokens: Their keys. Empty if the server lists none, as text does not show where they end.
+        odds: The likeliest tokens at each position. Empty if the server does not give them.
+    """
 
     tokens: tuple[str, ...]
     odds: tuple[dict[str, float], ...]
@@ -87,24 +92,15 @@ class Server:
         return (named or served)[0]
 
     def ask(self, model: str, turns: Sequence[str], length: int) -> Reply:
+        """Returns the greedy answer of up to `length` tokens, with log-probabilities if given."""
         roles = ("user", "assistant") * len(turns)
         messages = [{"role": r, "content": turn} for r, turn in zip(roles, turns, strict=False)]
         request = {"model": model, "messages": messages, "temperature": 0, "max_tokens": length}
-        with contextlib.suppress(_Refused):
-            answer = self._complete(request | {"logprobs": True, "top_logprobs": TOP_TOKENS})
-            if reply := _with_odds(answer):
-                return reply
-        # Text does not show where its tokens end, so the answer is asked for ever longer.
-        tokens: list[str] = []
-        before = ""
-        for count in range(1, length + 1):
-            answer = self._complete(request | {"max_tokens": count})
-            choice, text = answer.choices[0], str(answer.choices[0].message.content or "")
-            if choice.finish_reason == "stop" and text == before:
-                return Reply(tuple(tokens), (), True, _prompt_tokens(answer))
-            tokens.append(token_key(text.removeprefix(before)))
-            before = text
-        return Reply(tuple(tokens), (), False, _prompt_tokens(answer))
+        try:
+            return _reply(self._complete(request | {"logprobs": True, "top_logprobs": TOP_TOKENS}))
+        except _Refused:
+            # Either it has no log-probabilities, or it refuses this too and says what is wrong.
+            return _reply(self._complete(request))
 
     def _complete(self, request: dict[str, Any]) -> _Completion:
         return self._request(_Completion, "POST", "chat/completions", json=request)
@@ -155,25 +151,20 @@ def open_server(url: str) -> Iterator[Server]:
         yield Server(client, key)
 
 
-def _with_odds(answer: _Completion) -> Reply | None:
+def _reply(answer: _Completion) -> Reply:
     choice = answer.choices[0]
-    tokens = choice.logprobs.content if choice.logprobs else None
-    if not isinstance(tokens, list) or not tokens:
-        return None
-    if any(len(token.top_logprobs or ()) < 2 for token in tokens):
-        return None
-    odds = (
-        merged((token_key(top.token), _probability(top)) for top in token.top_logprobs or ())
-        for token in tokens
+    content = choice.logprobs.content if choice.logprobs else None
+    tokens = content if isinstance(content, list) else []
+    tops = [token.top_logprobs or [] for token in tokens]
+    odds = tuple(merged((token_key(top.token), _probability(top)) for top in each) for each in tops)
+    return Reply(
+        tokens=tuple(token_key(token.token) for token in tokens),
+        odds=odds if all(len(each) > 1 for each in tops) else (),
+        has_stopped=choice.finish_reason == "stop",
+        prompt_tokens=(answer.usage and answer.usage.prompt_tokens) or None,
     )
-    keys = tuple(token_key(token.token) for token in tokens)
-    return Reply(keys, tuple(odds), choice.finish_reason == "stop", _prompt_tokens(answer))
 
 
 def _probability(token: _Token) -> float:
     is_number = token.logprob is not None and not math.isnan(token.logprob)
     return math.exp(min(token.logprob or 0.0, 0.0)) if is_number else 0.0
-
-
-def _prompt_tokens(answer: _Completion) -> int | None:
-    return (answer.usage and answer.usage.prompt_tokens) or None

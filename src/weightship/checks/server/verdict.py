@@ -18,6 +18,9 @@ EXACT = 1e-4
 _CLEAR = 4
 _ROUNDING = 1e-5
 _DATE_TOKENS = 4
+_NO_LOG_PROBABILITIES = (
+    "the server gives no log-probabilities, and its text alone does not show which model it runs"
+)
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,16 @@ def ends(question: Question) -> bool:
 
 
 def judge(answers: Answers, replies: Sequence[Reply], rivals: Sequence[Rival]) -> Iterator[Finding]:
+    """Yields a finding on the server's prompts, its answers, its stops, and each of the rivals."""
     seen, own = observed(answers, replies), own_models(answers)
     yield _prompts(answers, replies)
-    has_odds = bool(seen.odds.keys() & own[SAVED].keys())
-    yield _by_odds(seen, own) if has_odds else _by_greedy_answers(seen, own, bool(rivals))
+    if seen.odds.keys().isdisjoint(own[SAVED]):
+        yield Finding("server answers", "cannot tell", _NO_LOG_PROBABILITIES)
+        return
+    yield _by_odds(seen, own)
     yield from _stops(answers, replies)
     for rival in rivals:
-        status, detail = (_apart_by_odds if has_odds else _apart_by_answers)(seen, own, rival)
+        status, detail = _apart_by_odds(seen, own, rival)
         if rival.must_be_ruled_out or status == "failed":
             yield Finding(f"server is not {rival.label}", status, detail)
 
@@ -82,15 +88,6 @@ def _by_odds(seen: Observed, own: Mapping[str, Behaviour]) -> Finding:
         why = "it may run another model, or a quantisation that the release does not have"
         return Finding("server answers", "cannot tell", f"{detail}: {why}")
     return Finding("server answers", "passed" if distance <= SAME else "failed", detail)
-
-
-def _by_greedy_answers(seen: Observed, own: Mapping[str, Behaviour], has_rival: bool) -> Finding:
-    name, given = "server answers", "it gives no log-probabilities"
-    if seen.rules_out(own):
-        return Finding(name, "failed", f"{given}, and chose a token that the release would not")
-    if has_rival and any(map(seen.is_likely_for, own.values())):
-        return Finding(name, "passed", f"{given}; its greedy answers are the release's")
-    return Finding(name, "cannot tell", f"{given}, and its greedy answers do not decide")
 
 
 def _stops(answers: Answers, replies: Sequence[Reply]) -> Iterator[Finding]:
@@ -124,19 +121,6 @@ def _apart_by_odds(
         return "failed", detail
     is_clear = gap > _CLEAR * ours + _ROUNDING and theirs > 2 * ours
     return "passed" if is_clear else "cannot tell", detail
-
-
-def _apart_by_answers(
-    seen: Observed, own: Mapping[str, Behaviour], rival: Rival
-) -> tuple[Status, str]:
-    if not rival.models:
-        return "cannot tell", f"the answers of {rival.label} are not on record here"
-    if seen.rules_out(own):
-        if any(map(seen.is_likely_for, rival.models.values())):
-            return "failed", f"its greedy answers are those of {rival.label}"
-    elif seen.rules_out(rival.models):
-        return "passed", f"it chose a token that {rival.label} would not"
-    return "cannot tell", "its greedy answers do not tell the two apart"
 
 
 def _top(odds: Mapping[str, float]) -> str:
