@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from weightship.evaluation.candidates import Entrant, published
 from weightship.evaluation.eval_set import Exam
-from weightship.evaluation.pairing import BITS_PER_BYTE, LOSS
+from weightship.evaluation.metrics.loss.comparison import BITS_PER_BYTE, LOSS
 from weightship.recipe.model import Recipe
 from weightship.release.destinations.latest import history_at
 from weightship.release.destinations.published import releases_around

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import psutil
@@ -18,8 +17,9 @@ from weightship.checkpoints.keys import strip_wrappers
 from weightship.errors import Error, InputError, first_line
 from weightship.evaluation.candidates import Entrant
 from weightship.evaluation.eval_set import Exam
-from weightship.evaluation.heldout import Unfit, check_usable
-from weightship.evaluation.metrics import accuracy, loss, wer
+from weightship.evaluation.heldout import Unfit
+from weightship.evaluation.metrics.metric import Metric
+from weightship.evaluation.metrics.registry import examples_for, metric_for
 from weightship.inference.building import instantiate
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import dequantised
@@ -43,52 +43,39 @@ _USABLE_MEMORY = 0.7  # The rest is for activations.
 _log = logging.getLogger(__name__)
 
 
-def metric_for(model: Model) -> ModuleType:
-    """The module that has `read`, for a record, and `score`."""
-    architecture = architecture_of(model)
-    module, name = architecture.skeleton, architecture.name
-    hears = module.main_input_name in ("input_features", "input_values")
-    if not has_tokenizer(model):
-        raise Unfit(f"{model.label} has no tokenizer, which evaluate.dataset needs.")
-    if hears and (name.endswith("ForCTC") or module.can_generate()):
-        return wer
-    if module.main_input_name == "input_ids" and module.can_generate():
-        return loss
-    is_one_of_several = getattr(module.config, "problem_type", None) in (
-        None,
-        "single_label_classification",
-    )
-    is_classifier = name.endswith("ForSequenceClassification") and not hears
-    if is_classifier and is_one_of_several and module.config.num_labels > 1:
-        return accuracy
-    raise Unfit(
-        f"evaluate.dataset scores models that write text, transcribe speech, or put a text into "
-        f"one of several classes. This {name} does none of those.\nName an evaluate.command."
-    )
-
-
 def check_fit(model: Model, dataset: File) -> None:
     """Refuses data that does not suit a new release: of another kind, or with unknown labels."""
-    metric = metric_for(model)
-    check_usable(dataset, metric.read)
-    if metric is accuracy:
-        names = architecture_of(model).skeleton.config.id2label
-        accuracy.labels_of(dataset, names, model.label, may_lack_classes=False)
+    _fitting_metric(model, dataset, is_rival=False)
 
 
 def score_on_dataset(
     recipe: Recipe, inputs: Inputs, exam: Exam, entrant: Entrant, *, is_rival: bool
 ) -> Scorecard:
+    """Loads a model, and scores it on the held-out data by the metric that suits it."""
     dataset = exam.dataset
     assert dataset is not None
     adapted = _open(recipe, inputs, entrant)
-    metric = metric_for(adapted.model)
-    if not is_rival:
-        check_fit(adapted.model, dataset)
-    notes = check_usable(dataset, metric.read)
-    card = _run(adapted, lambda module: metric.score(module, adapted.model, dataset, exam.settings))
+    model = adapted.model
+    metric, notes = _fitting_metric(model, dataset, is_rival=is_rival)
+    examples = examples_for(metric, dataset)
+    card = _run(adapted, lambda module: metric.score(module, model, examples, exam.settings))
     dataset.check_unchanged()
     return card.model_copy(update={"notes": (*notes, *card.notes), "method": METHOD})
+
+
+def _fitting_metric(
+    model: Model, dataset: File, *, is_rival: bool
+) -> tuple[Metric[Any], tuple[str, ...]]:
+    """Returns the model's metric and notes on the data, or refuses data that does not suit it."""
+    skeleton = architecture_of(model).skeleton
+    if not has_tokenizer(model):
+        raise Unfit(f"{model.label} has no tokenizer, which evaluate.dataset needs.")
+    metric = metric_for(skeleton)
+    examples = examples_for(metric, dataset)
+    notes = examples.check_usable()
+    if not is_rival:  # A rival may be older than the data, and lack one of its classes.
+        metric.check(skeleton, model, examples)
+    return metric, notes
 
 
 def device_for(nbytes: int) -> str | None:

@@ -3,7 +3,7 @@
 from weightship.datasets.opening import HELD_OUT, open_dataset
 from weightship.errors import InputError
 from weightship.evaluation import command
-from weightship.evaluation.heldout import as_recording, check_dataset, examples
+from weightship.evaluation.metrics.registry import check_dataset, linked_files
 from weightship.evaluation.variables import Variables, unexpanded_in_errors, variables_in
 from weightship.opaque import Opaque
 from weightship.recipe.evaluation import ONLY_A_FILE_NAMES_A_COMMAND, Evaluate
@@ -64,12 +64,7 @@ def _opened(recipe: Recipe, variables: Variables) -> Exam:
             raise InputError("evaluate.dataset needs a checkpoint. For a bundle, name a command.")
         dataset = open_dataset(settings.dataset, HELD_OUT)
         check_dataset(dataset)
-        sounds = [
-            _content_digest(each.open(dataset))
-            for each in examples(dataset, as_recording)
-            if isinstance(each.sound, str)
-        ]
-        data = [_content_digest(dataset), *sounds]
+        data = [_content_digest(dataset), *map(_content_digest, linked_files(dataset))]
         dataset_key = digest_of([_DIGEST_VERSION, data, settings.max_length, settings.prompts])[:16]
         dataset_digest = digest_of(data)[:16]
     return Exam(

@@ -11,7 +11,8 @@ from weightship.evaluation.candidates import Entrant, base_digest, base_of
 from weightship.evaluation.command import score_by_command
 from weightship.evaluation.eval_set import Exam
 from weightship.evaluation.heldout import Unfit
-from weightship.evaluation.pairing import check_takes_most, compare, compare_on_dataset
+from weightship.evaluation.metrics.registry import check_takes_most, compare_on_dataset
+from weightship.evaluation.pairing import compare
 from weightship.evaluation.variables import unexpanded, unexpanded_in_errors, variables_in
 from weightship.recipe.model import Recipe
 from weightship.recipe.privacy import public_location

@@ -1,28 +1,77 @@
-"""A speech model's word error rate."""
+"""Scores a speech model by its word error rate, ignoring case and punctuation."""
 
+import os
 import unicodedata
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import transformers
-
-from weightship.datasets.audio import clip_in
 from weightship.evaluation.batches import with_progress
-from weightship.evaluation.heldout import Unfit, as_recording, examples
+from weightship.evaluation.heldout import Examples, RecordFormat, Unfit, first_text
+from weightship.evaluation.metrics.metric import Metric, takes_audio
 from weightship.model.libraries import explained
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
 from weightship.recipe.evaluation import Evaluate
+from weightship.references import is_url, parent_of
 from weightship.release.scores import Score, Scorecard
-from weightship.storage.files import File
+from weightship.storage.files import File, MemoryFile
+from weightship.storage.locate import locate
+
+if TYPE_CHECKING:
+    import numpy as np
 
 WORD_ERROR_RATE = "word error rate"
 
-read = as_recording
+_SOUNDS = ("audio", "audio_filepath", "file_name")
+_TRANSCRIPTS = ("text", "sentence", "transcription", "transcript")
 
 
-def score(module: Any, model: Model, dataset: File, settings: Evaluate) -> Scorecard:
+@dataclass(frozen=True)
+class Recording:
+    """Transcribed speech. `sound` is a path from the dataset's folder, or a file's bytes."""
+
+    sound: str | bytes
+    transcript: str
+
+    def open(self, dataset: File) -> File:
+        if isinstance(self.sound, bytes):
+            return MemoryFile(f"A recording in {dataset.label}", self.sound)
+        if is_url(self.sound):
+            return locate(self.sound).open()
+        return locate(os.path.join(parent_of(dataset.label), self.sound)).open()  # noqa: PTH118
+
+
+def _read(record: Any) -> Recording | None:
+    if not isinstance(record, dict) or (transcript := first_text(record, _TRANSCRIPTS)) is None:
+        return None
+    sound = next((record[key] for key in _SOUNDS if record.get(key)), None)
+    if isinstance(sound, dict):  # As the datasets library stores it.
+        sound = sound.get("bytes") or sound.get("path")
+    is_named = isinstance(sound, bytes) or (isinstance(sound, str) and "\0" not in sound)
+    return Recording(sound, transcript) if sound and is_named else None
+
+
+def _sound_files(examples: Examples[Recording]) -> Iterator[File]:
+    return (each.open(examples.file) for each in examples if isinstance(each.sound, str))
+
+
+def _transcribes(module: Any) -> bool:
+    return takes_audio(module) and (_is_ctc(module) or module.can_generate())
+
+
+def _is_ctc(module: Any) -> bool:
+    return type(module).__name__.endswith("ForCTC")
+
+
+def _score(
+    module: Any, model: Model, examples: Examples[Recording], settings: Evaluate
+) -> Scorecard:
+    """Transcribes each recording greedily, and counts the word errors."""
+    import transformers
+
+    from weightship.datasets.audio import clip_in
+
     tokenizer = load_tokenizer(model)
     with (
         explained(f"transformers cannot load the feature extractor of {model.label}"),
@@ -33,24 +82,25 @@ def score(module: Any, model: Model, dataset: File, settings: Evaluate) -> Score
         )
     errors, counts = [], []
     # Read twice, since a Parquet file may hold more sound than memory does.
-    for record in with_progress(examples(dataset, read), sum(1 for _ in examples(dataset, read))):
-        sound = clip_in(record.open(dataset)).resampled(extractor.sampling_rate)
+    for record in with_progress(examples, sum(1 for _ in examples)):
+        sound = clip_in(record.open(examples.file)).resampled(extractor.sampling_rate)
         said, heard = words(record.transcript), _transcript(module, extractor, tokenizer, sound)
         errors.append(edit_distance(said, words(heard)))
         counts.append(len(said))
     if not any(counts):
-        raise Unfit(f"No transcript of {dataset.label} has a word.")
+        raise Unfit(f"No transcript of {examples.file.label} has a word.")
     rate = Score(better="lower", totals=tuple(errors), counts=tuple(counts))
     return Scorecard(scores={WORD_ERROR_RATE: rate})
 
 
 def words(text: str) -> list[str]:
-    """In lower case, and without punctuation."""
+    """Returns a text's words, in lower case and without punctuation."""
     kept = (c for c in unicodedata.normalize("NFC", text) if unicodedata.category(c)[0] != "P")
     return "".join(kept).lower().split()
 
 
 def edit_distance(said: Sequence[str], heard: Sequence[str]) -> int:
+    """Counts the fewest words to insert, delete or replace to turn `said` into `heard`."""
     row = list(range(len(heard) + 1))
     for number, word in enumerate(said, 1):
         above, row = row, [number]
@@ -59,7 +109,7 @@ def edit_distance(said: Sequence[str], heard: Sequence[str]) -> int:
     return row[-1]
 
 
-def _transcript(module: Any, extractor: Any, tokenizer: Any, sound: np.ndarray) -> str:
+def _transcript(module: Any, extractor: Any, tokenizer: Any, sound: "np.ndarray") -> str:
     # Whisper's extractor would cut what is longer than its window.
     is_long = len(sound) > getattr(extractor, "n_samples", len(sound))
     whole = {"truncation": False, "padding": "longest", "return_attention_mask": True}
@@ -69,9 +119,21 @@ def _transcript(module: Any, extractor: Any, tokenizer: Any, sound: np.ndarray) 
         return_tensors="pt",
         **whole if is_long else {},
     ).to(module.device)
-    if type(module).__name__.endswith("ForCTC"):
+    if _is_ctc(module):
         # Skipping special tokens would drop the blank that keeps a double letter apart.
         return tokenizer.decode(module(**given).logits[0].argmax(-1).tolist())
     timed = {"return_timestamps": True} if is_long else {}
     output = module.generate(**given, do_sample=False, num_beams=1, **timed)
     return tokenizer.decode(output[0].tolist(), skip_special_tokens=True)
+
+
+METRIC = Metric(
+    name=WORD_ERROR_RATE,
+    task="transcribe speech",
+    suits=_transcribes,
+    records=RecordFormat(
+        description="an `audio` file and its `text`", columns=(*_SOUNDS, *_TRANSCRIPTS), read=_read
+    ),
+    score=_score,
+    linked_files=_sound_files,
+)

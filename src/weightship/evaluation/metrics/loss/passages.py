@@ -11,7 +11,7 @@ from weightship.chat_templates import ChatRejected, render_chat
 from weightship.datasets.conversations import Conversation
 from weightship.datasets.layouts import common_length
 from weightship.datasets.messages import RESPONSE, Message, counted_text
-from weightship.evaluation.hidden_text import hidden_text
+from weightship.evaluation.metrics.loss.hidden_text import hidden_text
 
 # Stands for a response's text, to show what a template puts around it. One character of Unicode's
 # private use area, which survives a template that trims, cuts or changes case.

@@ -1,4 +1,4 @@
-"""A language model's loss on the responses, its chance of stopping, and its sample answers."""
+"""Runs a language model for its loss, its chance of stopping, and its sample answers."""
 
 import contextlib
 import functools
@@ -12,11 +12,12 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from weightship.chat_templates import TemplateOverLimit, render_chat
+from weightship.datasets.conversations import Conversation
 from weightship.datasets.messages import RESPONSE, USER
 from weightship.errors import CheckFailed, first_line
 from weightship.evaluation.batches import batches, context_length, with_progress
-from weightship.evaluation.heldout import Unfit, as_dialogue, examples
-from weightship.evaluation.pairing import (
+from weightship.evaluation.heldout import Examples, Unfit
+from weightship.evaluation.metrics.loss.comparison import (
     BITS_PER_BYTE,
     CLOSED_BY_A_STOP,
     LOSS,
@@ -24,7 +25,7 @@ from weightship.evaluation.pairing import (
     STOPPING,
     bits_of,
 )
-from weightship.evaluation.passages import (
+from weightship.evaluation.metrics.loss.passages import (
     Passage,
     Rendering,
     Response,
@@ -32,13 +33,12 @@ from weightship.evaluation.passages import (
     rendering_of,
     spoken,
 )
-from weightship.evaluation.stopping import Ending, never_stops, stop_ids
+from weightship.evaluation.metrics.loss.stopping import Ending, never_stops, stop_ids
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
 from weightship.recipe.evaluation import Evaluate
 from weightship.release.evaluation import Direction
 from weightship.release.scores import Score, Scorecard
-from weightship.storage.files import File
 
 PROMPTS = (
     "In one sentence, why is the sky blue?",
@@ -48,8 +48,6 @@ PROMPTS = (
 ANSWER_TOKENS = 64
 ANSWER_SECONDS = 15  # A streamed model is read anew for every token.
 MAX_LOGITS = 1 << 24
-
-read = as_dialogue
 
 
 @dataclass
@@ -78,9 +76,12 @@ class Tally:
         self.closed += ending.is_closed_by_a_stop
 
 
-def score(module: Any, model: Model, dataset: File, settings: Evaluate) -> Scorecard:
+def score(
+    module: Any, model: Model, examples: Examples[Conversation | str], settings: Evaluate
+) -> Scorecard:
+    """Scores the model on each example's responses, and has it answer the sample prompts."""
     tokenizer, length = load_tokenizer(model), context_length(module, settings.max_length)
-    records = list(examples(dataset, read))
+    records = list(examples)
     hidden: tuple[int, ...] = ()
     if module.config.is_encoder_decoder:
         shown = restored = _translated(module, tokenizer, records, length)
@@ -88,7 +89,7 @@ def score(module: Any, model: Model, dataset: File, settings: Evaluate) -> Score
         shown, restored, hidden = _shown_and_restored(module, tokenizer, records, length)
     refused = sum(not tally.tokens for tally in shown)
     if refused == len(records):
-        raise Unfit(f"{model.label} or its chat template takes no record of {dataset.label}.")
+        raise Unfit(f"{model.label} or its chat template takes no record of {examples.file.label}.")
     if not math.isfinite(nats := sum(tally.nats for tally in (*shown, *restored))):
         raise CheckFailed(f"The loss of {model.label} is {nats}.")
     figures = _figures(shown)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from weightship.evaluation.passages import Response
+from weightship.evaluation.metrics.loss.passages import Response
 
 MAX_CLOSING_TOKENS = 8
 # Far beyond any closing, so that no rule for the last token of a generation applies.

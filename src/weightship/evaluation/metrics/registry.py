@@ -1,0 +1,73 @@
+"""Lists the built-in metrics, and finds the one for a model, a dataset or a stored scorecard."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from weightship.errors import CheckFailed, InputError
+from weightship.evaluation.heldout import Example, Examples, Unfit
+from weightship.evaluation.metrics import accuracy, loss, wer
+from weightship.evaluation.metrics.metric import Compared, Metric, compare_each_score
+from weightship.release.scores import Scorecard
+from weightship.storage.files import File
+
+# A model gets the first that suits it.
+METRICS: tuple[Metric[Any], ...] = (loss.METRIC, accuracy.METRIC, wer.METRIC)
+
+
+def metric_for(module: Any) -> Metric[Any]:
+    """Returns the metric that scores this model, which needs no weights. Raises if none does."""
+    for metric in METRICS:
+        if metric.suits(module):
+            return metric
+    *tasks, last = (metric.task for metric in METRICS)
+    raise Unfit(
+        f"evaluate.dataset scores models that {', '.join(tasks)}, or {last}. This "
+        f"{type(module).__name__} does none of those.\nName an evaluate.command."
+    )
+
+
+def examples_for(metric: Metric[Example], dataset: File) -> Examples[Example]:
+    """Returns the records of the dataset that this metric can use."""
+    # With every metric's columns, so that another metric's table reads as unusable, not as broken.
+    columns = tuple(column for each in METRICS for column in each.records.columns)
+    return Examples(dataset, metric.records, columns)
+
+
+def check_dataset(dataset: File) -> None:
+    """Refuses a dataset on which no kind of model could be scored."""
+    if all(next(iter(examples_for(metric, dataset)), None) is None for metric in METRICS):
+        wanted = "; or ".join(metric.records.description for metric in METRICS)
+        raise InputError(f"{dataset.label} has no record to evaluate on.\nIt should hold {wanted}.")
+
+
+def linked_files(dataset: File) -> Iterator[File]:
+    """Yields the files that the dataset's records name, such as recordings."""
+    for metric in METRICS:
+        yield from metric.linked_files(examples_for(metric, dataset))
+
+
+def compare_on_dataset(own: Scorecard, rival: Scorecard | None) -> Compared:
+    """Compares the built-in scores of two models, by the rules of the metric that took them."""
+    if rival and own.scores.keys() != rival.scores.keys():
+        raise CheckFailed(
+            f"One model is scored by {', '.join(own.scores)}, one by {', '.join(rival.scores)}."
+        )
+    metric = _metric_of(own)
+    return (metric.compare if metric else compare_each_score)(own, rival)
+
+
+def check_takes_most(card: Scorecard, label: str) -> None:
+    """Refuses a model that was scored on less than half of the records, since few would decide."""
+    metric = _metric_of(card)
+    if metric and metric.why_unscored:
+        counts = card.scores[metric.name].counts
+        if 2 * (taken := sum(map(bool, counts))) < len(counts):
+            raise Unfit(
+                f"Only {taken:,} of the {len(counts):,} held-out records can score {label}. "
+                f"{metric.why_unscored}\nMend the records, or take them out."
+            )
+
+
+def _metric_of(card: Scorecard) -> Metric[Any] | None:
+    """Returns the metric that made a scorecard, or None if that is another version's metric."""
+    return next((metric for metric in METRICS if metric.name in card.scores), None)

@@ -1,0 +1,43 @@
+"""A metric is a description and its entry in the list. Nothing else in the gate knows it."""
+
+import subprocess
+import sys
+
+from gating import BEST, EARLY
+
+from weightship.evaluation.heldout import RecordFormat
+from weightship.evaluation.metrics import registry
+from weightship.evaluation.metrics.metric import Metric
+from weightship.release.scores import Score, Scorecard
+
+
+def score(module, model, examples, settings):
+    totals = tuple(weight * module.config.max_position_embeddings for weight in examples)
+    return Scorecard(scores={"room": Score(better="higher", totals=totals, counts=(1, 1))})
+
+
+ROOM = Metric(
+    name="room",
+    task="have a context",
+    suits=lambda module: True,
+    records=RecordFormat(
+        description="a `weight`", columns=("weight",), read=lambda row: float(row["weight"])
+    ),
+    score=score,
+)
+
+
+def test_a_listed_metric_reads_its_own_columns_and_holds_a_worse_release(project, monkeypatch):
+    monkeypatch.setattr(registry, "METRICS", (ROOM, *registry.METRICS))
+    (project.folder / "weights.csv").write_text("weight\n1\n3\n")
+    gate = {"dataset": "weights.csv"}
+    assert project.run(EARLY, evaluate=gate, config={"max_position_embeddings": 9000}).promoted
+    release = project.run(BEST, evaluate=gate, config={"max_position_embeddings": 100})
+    (found,) = release.evaluation.comparisons
+    assert (release.state, found.metric, found.value, found.rival) == ("held", "room", 200, 18000)
+
+
+def test_stored_scores_are_compared_without_the_libraries_that_run_a_model():
+    hidden = "import sys; sys.modules.update(torch=None, transformers=None, soundfile=None)"
+    code = f"{hidden}; import weightship.evaluation.gate"
+    subprocess.run([sys.executable, "-c", code], check=True)
