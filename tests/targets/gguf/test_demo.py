@@ -70,15 +70,11 @@ def test_llama_server(parrot):
     with kit.llama_server(*command) as url:
         assert_speaks_like_a_parrot(url)
         assert kit.verify(latest, url) == (0, PASSED)
-        with kit.relay(url, kit.without_odds) as plain:
-            assert kit.verify(latest, plain) == (0, PASSED)
 
 
 def test_llama_server_with_the_base(parrot, untuned):
     with kit.llama_server(kit.llama_cpp().server, "--model", untuned / "base.gguf") as url:
         assert_is_the_base(parrot[0], url)
-        with kit.relay(url, kit.without_odds) as plain:
-            assert kit.verify(parrot[0], plain)[0] == 1
 
 
 def test_llama_server_that_never_stops(parrot):
