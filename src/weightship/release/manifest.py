@@ -14,6 +14,7 @@ from weightship.errors import InputError, listed
 from weightship.frozen import Frozen
 from weightship.release.answers import Answers
 from weightship.release.evaluation import Evaluation
+from weightship.release.upgrades import upgraded_checks
 from weightship.storage.files import File
 from weightship.storage.release_files import CHECKSUMS, MANIFEST, SIGNATURE
 from weightship.storage.text import read_json_object
@@ -208,8 +209,7 @@ class Release(Record):
 
 
 def read_manifest(file: File) -> Manifest:
-    from weightship.release.upgrades import with_check_kinds  # That module imports this one.
-
+    """Reads a release.json, of this version or an earlier one."""
     content = read_json_object(file)
     version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
@@ -217,10 +217,14 @@ def read_manifest(file: File) -> Manifest:
     if version != FORMAT_VERSION:
         raise InputError(f"{file.label} has no format version that weightship wrote.")
     try:
-        return with_check_kinds(Manifest.model_validate(content))
+        manifest = Manifest.model_validate(content)
     except ValidationError as error:
         faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         raise InputError(f"{file.label} is damaged:{listed(faults)}") from None
+    if any(check.kind for check in manifest.checks):
+        return manifest
+    checks = tuple(map(Check.model_validate, upgraded_checks(content)))
+    return manifest.model_copy(update={"checks": checks})
 
 
 def format_checksums(digests: Mapping[str, str]) -> bytes:

@@ -1,14 +1,17 @@
-"""Fills in, as a release's record is read, what version 0.2.0 and earlier did not store.
+"""Fills in, as a stored record is read, what version 0.2.0 and earlier did not write.
 
-The names and sentences here are those that the earlier versions wrote. They never change with
-today's wording.
+The functions take and return plain JSON, so today's classes may change without them. The names
+and sentences here are those that the earlier versions wrote, and never follow today's wording.
 """
 
-from weightship.release.manifest import Check, CheckKind, Manifest, Need
+from collections.abc import Sequence
+from typing import Any
+
+Json = dict[str, Any]
 
 _TARGETS = ("coreml", "gguf", "mlx", "onnx", "fp8", "int8")
 # Each task added its checks in a row. This is how the name of a row's first check started.
-_ROW_STARTS: dict[str, CheckKind] = {
+_ROW_STARTS = {
     "file set": "files",
     "tokenization": "behaviour",
     "loads in": "behaviour",
@@ -23,47 +26,82 @@ _RUNTIME_CHECKS = {
     "mlx in mlx-lm": "mlx/config.json",
     "Ollama Modelfile": "gguf/Modelfile",
 }
+# The reasons that version 0.2.0 gave for a run's move of `latest`. Any other was a person's.
+_MOVE_KINDS = {
+    "the first release": "first",
+    "a newer checkpoint": "newer",
+    "the best checkpoint": "best",
+    "a changed recipe": "changed",
+    "replaced under overwrite": "overwrite",
+}
 
 
-def with_check_kinds(manifest: Manifest) -> Manifest:
-    """Gives an earlier version's checks their kind, output, claim and needs."""
-    if any(check.kind for check in manifest.checks):
-        return manifest
+def upgraded_move(entry: str | Json) -> Json:
+    """Gives a history's entry the kind that its reason shows, if it has a reason and no kind.
+
+    Version 0.1 stored only an id for each move, and version 0.2.0 a reason in words.
+    """
+    if isinstance(entry, str):
+        return {"id": entry}
+    why = entry.get("why")
+    if "kind" in entry or not isinstance(why, str):
+        return entry
+    kind = "rollback" if why.startswith("rolled back") else _MOVE_KINDS.get(why, "by hand")
+    return entry | {"kind": kind}
+
+
+def base_id_from_path(
+    base_path: str, release_id: str, link: str | None, served_ids: Sequence[str]
+) -> str | None:
+    """Returns the id of the release that a release of version 0.1 was built on, if there is one.
+
+    That version recorded only the base's path: its own `latest` link, or a release's folder. It
+    takes the link's history to tell which release that was, so reading the record cannot.
+    """
+    name = base_path.rpartition("/")[2]
+    if name == (link or "").rpartition("/")[2] and release_id in served_ids[1:]:
+        return served_ids[served_ids.index(release_id, 1) - 1]
+    return name if name in served_ids else None
+
+
+def upgraded_checks(manifest: Json) -> list[Json]:
+    """Returns the checks of a valid, earlier release.json with a kind, output, claim and needs."""
     targets = _targets_in(manifest)
-    starts: dict[str, tuple[CheckKind, str | None]] = {
+    starts: dict[str, tuple[str, str | None]] = {
         **{start: (kind, None) for start, kind in _ROW_STARTS.items()},
         **{target: ("export", target) for target in targets},
     }
     row = starts[targets[0] if targets else "behaviour"]
     upgraded = []
-    for check in manifest.checks:
-        row = next((own for start, own in starts.items() if check.name.startswith(start)), row)
+    for check in manifest.get("checks", ()):
+        name = check["name"]
+        row = next((own for start, own in starts.items() if name.startswith(start)), row)
         kind, output = row
-        is_witness_proof = (check.name, check.status) == ("witness", "passed")
+        is_witness_proof = (name, check["status"]) == ("witness", "passed")
         fields = {
-            "kind": "reference load" if check.name == "checkpoint reading" else kind,
+            "kind": "reference load" if name == "checkpoint reading" else kind,
             "output": output,
-            "claim": check.detail.partition(". ")[0] if is_witness_proof else None,
-            "needs": check.needs or _needs(check, manifest),
+            "claim": check["detail"].partition(". ")[0] if is_witness_proof else None,
+            "needs": _needs(check, manifest),
         }
-        upgraded.append(check.model_copy(update=fields))
-    return manifest.model_copy(update={"checks": tuple(upgraded)})
+        upgraded.append(check | fields)
+    return upgraded
 
 
-def _targets_in(manifest: Manifest) -> list[str]:
+def _targets_in(manifest: Json) -> list[str]:
     """Lists the targets that a release holds. Only a Core ML bundle can stand without a model."""
-    folders = {name.partition("/")[0] for name in manifest.files if "/" in name}
-    found = [name for name in _TARGETS if manifest.recipe.get(name) or name in folders]
-    return found if found or manifest.model else ["coreml"]
+    folders = {name.partition("/")[0] for name in manifest.get("files", ()) if "/" in name}
+    found = [name for name in _TARGETS if manifest["recipe"].get(name) or name in folders]
+    return found if found or manifest.get("model") else ["coreml"]
 
 
-def _needs(check: Check, manifest: Manifest) -> Need | None:
+def _needs(check: Json, manifest: Json) -> Json | None:
     """Returns what the machine lacked, as far as is known, if the check left an export unrun."""
-    if check.status == "passed":
-        return None
-    if _RUNTIME_CHECKS.get(check.name) in manifest.files:
-        return Need()
-    passed = {each.name for each in manifest.checks if each.status == "passed"}
-    if check.name == "coreml-values" and "coreml-apple-runtime" not in passed:
-        return Need(runtime="Core ML")
+    if check["status"] == "passed" or check.get("needs") is not None:
+        return check.get("needs")
+    if _RUNTIME_CHECKS.get(check["name"]) in manifest.get("files", ()):
+        return {}
+    passed = {each["name"] for each in manifest["checks"] if each["status"] == "passed"}
+    if check["name"] == "coreml-values" and "coreml-apple-runtime" not in passed:
+        return {"runtime": "Core ML"}
     return None

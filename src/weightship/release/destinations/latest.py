@@ -46,7 +46,7 @@ def history_at(link: str) -> History:
             history, current = latest.history, latest.current
     else:
         history, current = history_of(Path(link)), release_at(link)
-    return having_served(history, current) if current else (*history, Move(id=""))
+    return having_served(history, current) if current else (*history, Move(id="", kind="by hand"))
 
 
 def live_at(link: str) -> Manifest | None:

@@ -20,9 +20,7 @@ from weightship.release.promotion.catalogue import (
     is_release,
     named,
 )
-from weightship.release.promotion.history import having_served, new_move
-from weightship.release.promotion.rules import why_moved_by_hand
-from weightship.release.promotion.states import live_before
+from weightship.release.promotion.history import having_served, kind_by_hand, live_before, new_move
 from weightship.release.scores import verdict_of
 from weightship.release.unproven import unproven_checks, with_later_checks
 from weightship.storage.locate import locate
@@ -126,8 +124,7 @@ def _promote(
                 raise InputError(f"{link} was moved just now, so it was not rolled back.")
             moves = latest.target != real_place(path)
             history = having_served(latest.history, latest.current)
-            why = why_moved_by_hand(manifest, history)
-            move = new_move(manifest, f"{why}: {reason}" if reason else why, by)
+            move = new_move(manifest, kind_by_hand(manifest.id, history), reason, by)
             no_way_back()
             if not moves or latest.move_to(path, history, move):
                 evaluation = verdict.evaluation if verdict else None

@@ -13,16 +13,10 @@ from weightship.release.destinations.latest import Latest, open_latest, real_pla
 from weightship.release.destinations.published import release_at, releases_around
 from weightship.release.manifest import Manifest, Release
 from weightship.release.output import latest_link
-from weightship.release.promotion.history import (
-    OVERWRITTEN,
-    having_served,
-    ids_in,
-    new_move,
-    with_marks,
-)
+from weightship.release.promotion.history import having_served, ids_in, new_move, with_marks
 from weightship.release.promotion.ordering import contest
 from weightship.release.promotion.retention import remove_surplus
-from weightship.release.promotion.rules import is_judged_against, reason_to_stay, why_promoted
+from weightship.release.promotion.rules import is_judged_against, kind_of_promotion, reason_to_stay
 from weightship.release.promotion.states import state_of
 
 
@@ -75,7 +69,7 @@ def _advance(
         if ids_in(latest.history[-1:]) == (release.id,) or release.status != "published":
             # A release that this run made is new in service, whoever moved the link.
             return release.status == "published", f"`{link}` points at this release."
-        history, why = latest.history, OVERWRITTEN
+        history, move = latest.history, new_move(manifest, "overwrite")
     else:
         around = _releases_around(recipe)
         history = with_marks(having_served(latest.history, latest.current), around)
@@ -90,9 +84,9 @@ def _advance(
             option = [] if manifest.latest else ["--latest", link]
             command = shlex.join(["weightship", "promote", str(release.path), *option])
             return False, f"`{link}` was not moved: {reason}. To move it, run `{command}`."
-        why = why_promoted(compared)
+        move = new_move(manifest, kind_of_promotion(compared))
     no_way_back()
-    has_moved = latest.move_to(place, history, new_move(manifest, why))
+    has_moved = latest.move_to(place, history, move)
     return (True, f"`{link}` now points at this release.") if has_moved else None
 
 

@@ -6,20 +6,10 @@ from weightship.checkpoints.training.order import is_same_training, training_of
 from weightship.recipe.publishing import Publishing
 from weightship.release.evaluation import Evaluation
 from weightship.release.manifest import Manifest
-from weightship.release.promotion.history import (
-    BEST,
-    BY_HAND,
-    CHANGED,
-    FIRST,
-    NEWER,
-    ROLLED_BACK,
-    History,
-    ids_in,
-    marks_of,
-)
+from weightship.release.promotion.history import History, MoveKind, ids_in, marks_of
 from weightship.release.promotion.ordering import Contest, newest_first
-from weightship.release.promotion.states import is_rollback
 from weightship.release.unproven import unproven_checks
+from weightship.release.upgrades import base_id_from_path
 
 
 def reason_to_stay(recipe: Publishing, contest: Contest, history: History) -> str | None:
@@ -146,25 +136,16 @@ def base_id(release: Manifest, history: History) -> str | None:
         return None
     if release.origin.training:
         return release.base.release
-    # Version 0.1 recorded only the base's path: the link, or a release's own folder.
-    name, ids = release.base.location.rpartition("/")[2], ids_in(history)
-    if name == (release.latest or "").rpartition("/")[2] and release.id in ids[1:]:
-        return ids[ids.index(release.id, 1) - 1]
-    return name if name in ids else None
+    return base_id_from_path(release.base.location, release.id, release.latest, ids_in(history))
 
 
-def why_promoted(contest: Contest) -> str:
-    """Returns the reason that the history gives for a run's move."""
+def kind_of_promotion(contest: Contest) -> MoveKind:
+    """Returns the kind of the move by which a run puts its candidate in service."""
     if contest.current is None:
-        return FIRST
+        return "first"
     if contest.standing == "better":
-        return BEST
-    return CHANGED if contest.age == "same" else NEWER
-
-
-def why_moved_by_hand(release: Manifest, history: History) -> str:
-    """Returns the reason that the history gives for a person's move, which comes after it."""
-    return ROLLED_BACK if is_rollback(release.id, history) else BY_HAND
+        return "best"
+    return "changed" if contest.age == "same" else "newer"
 
 
 def _binding(history: History, contest: Contest) -> History:
@@ -174,6 +155,6 @@ def _binding(history: History, contest: Contest) -> History:
     """
     since = max((n for n, move in enumerate(history) if move.is_by_a_person), default=0)
     is_ahead = contest.standing == "better" or contest.age == "later step"
-    if is_ahead or any(move.why == BEST for move in history[since:]):
+    if is_ahead or any(move.kind == "best" for move in history[since:]):
         return (*history[:since], history[-1])
     return history

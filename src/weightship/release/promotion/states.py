@@ -4,7 +4,7 @@ import itertools
 
 from weightship.release.evaluation import Evaluation
 from weightship.release.manifest import Manifest, State
-from weightship.release.promotion.history import ROLLED_BACK, History, Move, ids_in
+from weightship.release.promotion.history import History, ids_in
 from weightship.release.unproven import unproven_checks
 
 
@@ -17,38 +17,7 @@ def state_of(release: Manifest, evaluation: Evaluation | None, history: History 
         return "held" if is_held or unproven_checks(release) else "published"
     if ids_in(history[-1:]) == (release_id,):
         return "live"
-    departures = [
-        _goes_back(following, history[:number])
-        for number, (move, following) in enumerate(itertools.pairwise(history), 1)
-        if move.id == release_id
-    ]
+    departures = [after for move, after in itertools.pairwise(history) if move.id == release_id]
     if departures:
-        return "rolled back" if departures[-1] else "replaced"
+        return "rolled back" if departures[-1].kind == "rollback" else "replaced"
     return "held" if is_worse or unproven_checks(release) else "waiting"
-
-
-def live_before(history: History) -> str | None:
-    """Returns the release that a rollback goes to. A second one goes further back, not forth."""
-    return next(reversed(_ways_back(history)[:-1]), None)
-
-
-def is_rollback(release_id: str, history: History) -> bool:
-    """Tells whether a move to this release goes back: one or more rollbacks would reach it."""
-    return release_id in _ways_back(history)[:-1]
-
-
-def _ways_back(history: History) -> list[str]:
-    """Returns the ids that were live and were not rolled back, ending with the live one."""
-    stack: list[str] = []
-    for move in history:
-        if move.id in stack and (move.why is None or move.why.startswith(ROLLED_BACK)):
-            del stack[len(stack) - stack[::-1].index(move.id) :]
-        elif stack[-1:] != [move.id]:
-            stack.append(move.id)
-    return stack
-
-
-def _goes_back(move: Move, earlier: History) -> bool:
-    if move.why is None:  # Made by `ln`, or by version 0.1.
-        return is_rollback(move.id, earlier)
-    return move.why.startswith(ROLLED_BACK)
