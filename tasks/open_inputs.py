@@ -12,11 +12,10 @@ from weightship.datasets.conversations import read_conversations
 from weightship.datasets.opening import open_dataset
 from weightship.errors import InputError, NotThere
 from weightship.recipe.model import Recipe
-from weightship.references import is_url
-from weightship.release.destinations.disk import recover
 from weightship.release.destinations.latest import live_at
-from weightship.release.destinations.preflight import check_inputs, check_latest, check_output
+from weightship.release.destinations.preflight import check_inputs, check_output
 from weightship.release.destinations.published import releases_of
+from weightship.release.destinations.store import store_for
 from weightship.release.lineage import EarlierReleases
 from weightship.release.output import latest_link, output_template
 from weightship.release.promotion.ordering import save_of
@@ -31,14 +30,11 @@ from weightship.tasks._step import step
 @step("check-recipe")
 def check_recipe(recipe: Recipe) -> None:
     """Mends what a killed run left. Refuses a `latest`, registry or dataset that cannot work."""
-    recover(recipe.output)
-    if recipe.keep and is_url(recipe.output):
-        from weightship.release.destinations.s3_removal import finish_removals
-
-        finish_removals(recipe.output)
+    store_for(recipe.output).recover(recipe)
     for destination in recipe.push:
         open_registry(destination)
-    check_latest(recipe)
+    if link := latest_link(recipe):
+        store_for(link).check_latest(link)
     if recipe.dataset:
         read_conversations(open_dataset(recipe.dataset))  # Reads up to the first usable record.
 

@@ -11,10 +11,8 @@ from weightship.errors import InputError
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.model import Recipe
 from weightship.recipe.publishing import Publishing
-from weightship.references import is_url
-from weightship.release.destinations.destination import open_destination
-from weightship.release.destinations.disk import recover
 from weightship.release.destinations.preflight import check_output
+from weightship.release.destinations.store import store_for
 from weightship.release.manifest import Manifest, Release
 from weightship.release.output import output_template
 from weightship.release.publish import cache_key, release_in_place
@@ -42,11 +40,12 @@ def staging(output: str | Path, *, name: str = "release") -> Iterator[Staged]:
         )
     draft = Manifest(name=name, origin=Origin(location="", name=""), recipe=written)
     template = output_template(recipe, draft.origin)
-    recover(recipe.output)
+    store = store_for(template)
+    store.recover(recipe)
     check_output(recipe, template)
-    if is_url(template):
+    if store.needs_probe:
         check_store(template)
-    with open_destination(template, None) as destination:
+    with store.open_destination(template, None) as destination:
         destination.occupant("{id}")  # Refuses a foreign folder before the work, not after.
         yield Staged(recipe=recipe, destination=destination, manifest=draft)
 
@@ -55,7 +54,8 @@ def staging(output: str | Path, *, name: str = "release") -> Iterator[Staged]:
 def staging_for(recipe: Recipe, inputs: Inputs, targets: Sequence[Target]) -> Iterator[Staged]:
     key = cache_key(recipe, inputs, [name for target in targets for name in target.libraries])
     draft = Manifest(name=recipe.name, origin=inputs.origin, recipe=recipe.written)
-    with open_destination(output_template(recipe, inputs.origin), recipe.staging) as destination:
+    template = output_template(recipe, inputs.origin)
+    with store_for(template).open_destination(template, recipe.staging) as destination:
         yield Staged(
             recipe=recipe, destination=destination, manifest=draft, inputs=inputs, cache_key=key
         )

@@ -7,7 +7,10 @@ from urllib.parse import unquote
 
 from .errors import InputError
 
-STORES = ("s3", "gs", "gcs", "az", "memory")
+# The URL schemes that an output may have. Each has a module of its name in release/destinations/.
+OUTPUT_SCHEMES = ("s3",)
+# Inputs may have these too, since fsspec reads them all alike.
+_INPUT_SCHEMES = ("gs", "gcs", "az", "memory")
 HUB_SCHEME = "hf://"
 
 _CREDENTIALS = re.compile(r"://([^/]*[:@]|.*\?)", re.DOTALL)
@@ -30,10 +33,15 @@ def hub_id_in_cache(path: str) -> str | None:
     return found and f"{found[1].replace('--', '/')}@{found[2]}"
 
 
-def is_in_one_bucket(one: str, other: str) -> bool:
-    """Whether both are prefixes or objects in a bucket that can be written to."""
-    first, second = (re.match(r"s3://[^/]+/", url) for url in (one, other))
-    return bool(first and second and first[0] == second[0])
+def output_root(place: str) -> str | None:
+    """Returns the bucket of a URL, or "/" for a path. None means that no output can lie there.
+
+    A release and its `latest` need the same root, since the one names the other by a relative path.
+    """
+    if not is_url(place):
+        return "/"
+    bucket = re.match(r"([^:]+)://[^/]+/", place)
+    return bucket[0] if bucket and bucket[1] in OUTPUT_SCHEMES else None
 
 
 def absolute(text: str, folder: Path) -> str:
@@ -63,7 +71,7 @@ def path_or_hub_id(text: str, folder: Path) -> str:
 
 def _store_url(text: str) -> str:
     scheme, _, path = text.partition("://")
-    if scheme.lower() not in STORES:
+    if scheme.lower() not in (*OUTPUT_SCHEMES, *_INPUT_SCHEMES):
         raise InputError(
             f"{text} is not in an object store.\nName a path, a Hub id or an s3:// URL."
         )

@@ -146,7 +146,7 @@ def test_the_callers_settings_neither_change_nor_spoil_a_release(adapted, tmp_pa
     tiny.assert_same_logits(release.path, adapted[1])
 
 
-def test_the_limit_on_open_files_is_raised_only_while_it_is_needed(tmp_path):
+def test_the_limit_on_open_files_is_raised_for_a_checkpoint_of_many_files(tmp_path):
     live = tiny.llama(num_hidden_layers=12)
     tiny.save_base(tmp_path / "model", live, max_shard_size=1)
     gc.collect()
@@ -155,8 +155,8 @@ def test_the_limit_on_open_files_is_raised_only_while_it_is_needed(tmp_path):
     resource.setrlimit(resource.RLIMIT_NOFILE, low)
     try:
         release = tiny.release(tmp_path / "model", tmp_path / "release")
-        gc.collect()
-        assert resource.getrlimit(resource.RLIMIT_NOFILE) == low
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        assert soft > low[0] and hard == low[1]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, usual)
     tiny.assert_same_logits(release.path, live)

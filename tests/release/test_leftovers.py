@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from weightship.release.destinations.preflight import _check_disk
-from weightship.release.destinations.sidecar import write_sidecar
+from weightship.release.destinations.disk_checks import check_disk
+from weightship.release.destinations.store import store_for
 
 
 def in_a_fork_that_dies_at(method, work):
@@ -22,8 +22,12 @@ def in_a_fork_that_dies_at(method, work):
 @pytest.mark.parametrize(
     ("method", "work", "stays"),
     [
-        ("unlink", lambda folder: _check_disk(folder, "latest", needs_links=True), []),
-        ("replace", lambda folder: write_sidecar(f"{folder}/a[1].json", b"{}"), ["a[1].json"]),
+        ("unlink", lambda folder: check_disk(folder, "latest", needs_links=True), []),
+        (
+            "replace",
+            lambda folder: store_for(folder).put(f"{folder}/a[1].json", b"{}"),
+            ["a[1].json"],
+        ),
     ],
     ids=["the probe of the disk", "the draft of a record"],
 )

@@ -18,7 +18,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from weightship.frozen import Frozen
-from weightship.references import absolute, is_url, path_or_hub_id
+from weightship.references import absolute, path_or_hub_id
 
 _TEXT_KEYS = ("id2label", "stop_strings")
 
@@ -69,7 +69,7 @@ def _model(value: object, info: ValidationInfo) -> str:
 
 def _model_or_pattern(value: object, info: ValidationInfo) -> str:
     text, folder = _start(value, info)
-    if glob.has_magic(text) and not is_url(text) and is_pattern(absolute(text, folder)):
+    if glob.has_magic(text) and is_pattern(absolute(text, folder)):
         # Brackets in the name of the recipe's own folder are not part of the pattern.
         return absolute(text, Path(glob.escape(str(folder))))
     return path_or_hub_id(text, folder)

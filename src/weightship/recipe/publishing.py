@@ -8,7 +8,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from weightship.recipe.evaluation import Evaluate
 from weightship.recipe.fields import OneOrMany, PathText, Settings, TopLevel
-from weightship.references import is_in_one_bucket, is_url
+from weightship.references import output_root
 
 # Any other key makes a run a trial when it is overridden, and a release out of date when it is
 # changed. The checkpoint counts by its files, and the checks by `Manifest.assurances`.
@@ -125,12 +125,12 @@ class Publishing(TopLevel):
 
     @model_validator(mode="after")
     def _possible_in_a_store(self) -> Self:
-        if self.staging and (is_url(self.staging) or not is_url(self.output)):
+        root = output_root(self.output)
+        if self.staging and (output_root(self.staging) != "/" or root == "/"):
             raise ValueError("staging should be a folder on a disk, for an output in a store")
-        is_remote = is_url(self.output) or is_url(self.latest or "")
-        if is_url(self.output) and not is_in_one_bucket(self.output, self.output):
+        if root is None:
             raise ValueError("output should be a folder, or a URL such as s3://BUCKET/PREFIX")
-        if is_remote and self.latest and not is_in_one_bucket(self.output, self.latest):
+        if self.latest and output_root(self.latest) != root:
             raise ValueError("latest and output should be in one bucket, or both on a disk")
         if f"{self.latest}/".startswith(f"{self.output}/"):
             raise ValueError("latest should be outside the output")

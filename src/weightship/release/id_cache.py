@@ -4,10 +4,10 @@ Losing this cache, or being unable to write it, only costs a reread.
 """
 
 import contextlib
-import uuid
 from pathlib import Path
 
 from weightship.storage.cache_folder import cache_folder
+from weightship.storage.drafts import draft_of
 
 
 def recall(key: str) -> str | None:
@@ -18,11 +18,8 @@ def recall(key: str) -> str | None:
 
 
 def remember(key: str, release_id: str) -> None:
-    with contextlib.suppress(OSError):
-        _folder().mkdir(parents=True, exist_ok=True)
-        draft = _folder() / uuid.uuid4().hex
+    with contextlib.suppress(OSError), draft_of(_folder() / key) as draft:
         draft.write_text(release_id, encoding="ascii")
-        draft.replace(_folder() / key)
 
 
 def _folder() -> Path:

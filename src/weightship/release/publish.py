@@ -12,24 +12,21 @@ from weightship import __version__
 from weightship.checkpoints.files.known_names import CARD
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training.order import folder_digest
-from weightship.errors import CheckFailed, Held, InputError, listed
+from weightship.errors import CheckFailed
 from weightship.recipe.model import Recipe
 from weightship.recipe.publishing import KEYS_THAT_CHANGE_NO_BYTES, Publishing
 from weightship.release import id_cache, keys
-from weightship.release.destinations.links import leading_to, links_around
-from weightship.release.destinations.published import added_by_a_person, holding
 from weightship.release.manifest import SIGNED_WITH, Manifest, Release, format_checksums
 from weightship.release.model_card import model_card
-from weightship.release.output import latest_link
+from weightship.release.output import ID_PLACEHOLDER, latest_link
+from weightship.release.overwrite import check_replaceable
 from weightship.release.privacy import without_private_paths
-from weightship.release.promotion.ordering import contest
-from weightship.release.promotion.rules import is_judged_against, reason_to_keep
 from weightship.release.promotion.states import state_of
 from weightship.release.staged import Staged
 from weightship.release.unproven import (
+    has_same_files,
     record_later_checks,
     unproven_checks,
-    why_unproven,
     with_later_checks,
 )
 from weightship.release.writing import write_file
@@ -55,38 +52,41 @@ def cache_key(recipe: Recipe, inputs: Inputs, libraries: Iterable[str]) -> str:
 
 
 def release_in_place(staged: Staged, required_checks: Iterable[str]) -> Release | None:
-    """The release that these very files gave before, if it is still there and had these checks."""
+    """Finds the release that these very files gave before, if it is whole and had these checks.
+
+    If the output holds something that may not be replaced, this raises before the work is done.
+    """
     known_id = id_cache.recall(staged.cache_key) if staged.cache_key else None
-    if known_id is None:
-        staged.destination.occupant("{id}")  # Refuses a foreign folder before the work, not after.
+    occupant = staged.destination.occupant(known_id or ID_PLACEHOLDER)
+    if known_id is None or occupant is None:
         return None
-    draft = _as_candidate(staged.adding(required_checks=required_checks), known_id)
-    return _already_there(staged, draft.manifest)
+    path = staged.destination.path(known_id)
+    draft = _as_candidate(staged.adding(required_checks=required_checks), known_id).manifest
+    if obstacle := _obstacle(staged.recipe, path, occupant, draft):
+        check_replaceable(staged, occupant, draft, obstacle)
+        return None
+    return _up_to_date(path, occupant)
 
 
 def put_in_place(staged: Staged) -> Release:
-    recipe, destination, inputs = staged.recipe, staged.destination, staged.inputs
+    """Publishes a verified release, or returns the equal one that the output holds already."""
+    inputs = staged.inputs
     assert inputs is not None
     inputs.check_unchanged()
     if staged.cache_key:
         id_cache.remember(staged.cache_key, staged.id)
-    path, staged = destination.path(staged.id), _as_candidate(staged, staged.id)
-    candidate = without_private_paths(staged.manifest, recipe, inputs)
-    evaluation = candidate.evaluation
+    staged = _as_candidate(staged, staged.id)
+    candidate = without_private_paths(staged.manifest, staged.recipe, inputs)
+    release = None
     with contextlib.ExitStack() as stack:
         # After a failure the folder is as it was verified, so that the task can be tried again.
         for name in {CARD, MANIFEST, CHECKSUMS, SIGNATURE} - {*staged.manifest.files}:
             stack.callback((staged.folder / name).unlink, missing_ok=True)
-        if isinstance(path, Path) and path.exists():
-            stack.enter_context(holding(path))
-        while not (release := _already_there(staged, candidate)):
-            # In a store, which has no lock, another run may get there first.
-            if manifest := destination.commit(_write_records(recipe, inputs, staged, str(path))):
-                id_cache.remember(_folder_key(recipe, str(path)), staged.id)
-                release = Release(status="published", path=path, manifest=manifest)
-                break
-    state = state_of(release.manifest, evaluation, None)
-    return release.model_copy(update={"evaluation": evaluation, "state": state})
+        stack.enter_context(staged.destination.holding(staged.id))
+        while release is None:
+            release = _try_to_publish(staged, inputs, candidate)
+    state = state_of(release.manifest, candidate.evaluation, None)
+    return release.model_copy(update={"evaluation": candidate.evaluation, "state": state})
 
 
 @functools.cache
@@ -135,85 +135,56 @@ def _write_records(recipe: Publishing, inputs: Inputs, staged: Staged, path: str
     return manifest
 
 
-def _already_there(staged: Staged, candidate: Manifest) -> Release | None:
-    """None where the way is free. Raises where another release is in it and may not go."""
+def _try_to_publish(staged: Staged, inputs: Inputs, candidate: Manifest) -> Release | None:
+    """Commits the staged release, unless the output holds it already.
+
+    Returns None if another run got there first, as it may in a store that has no locks.
+    """
     recipe, destination = staged.recipe, staged.destination
-    occupant, path = destination.occupant(candidate.id), destination.path(candidate.id)
-    if occupant is None:
+    path = destination.path(candidate.id)
+    if occupant := destination.occupant(candidate.id):
+        obstacle = _obstacle(recipe, path, occupant, candidate)
+        if obstacle is None:
+            if _is_unproven(path, occupant) and has_same_files(occupant, candidate):
+                record_later_checks(path, candidate)
+            return _up_to_date(path, occupant)
+        check_replaceable(staged, occupant, candidate, obstacle)
+    manifest = destination.commit(_write_records(recipe, inputs, staged, str(path)))
+    if manifest is None:
         return None
+    id_cache.remember(_folder_key(recipe, str(path)), staged.id)
+    return Release(status="published", path=path, manifest=manifest)
+
+
+def _obstacle(
+    recipe: Publishing, path: Path | str, occupant: Manifest, candidate: Manifest
+) -> str | None:
+    """Says how the release at the output falls short of the candidate, or None if it will do."""
     if occupant.id != candidate.id:
-        obstacle = f"another release ({occupant.id}, where this one is {candidate.id})"
-    elif not set(candidate.assurances) <= set(occupant.assurances):
-        obstacle = "this release, but without the checks or the signature now asked for"
-    elif not _is_intact(recipe, str(path), occupant):
-        obstacle = "this release, but damaged (`weightship verify` says how)"
-    elif not _has_taken_checks(path, occupant, candidate):
-        obstacle = "this release, but with other bytes in an export that was never run"
-    else:
-        occupant = with_later_checks(path, occupant)
-        state = state_of(occupant, None, None)
-        return Release(status="up to date", path=path, manifest=occupant, state=state)
-    if not destination.can_replace:
-        raise InputError(
-            f"The output {path} holds {obstacle}, and nothing in a store is overwritten.\n"
-            "Choose another output, or remove it yourself."
-        )
-    _check_replaceable(staged, Path(path), occupant, candidate, obstacle)
+        return f"another release ({occupant.id}, where this one is {candidate.id})"
+    if not set(candidate.assurances) <= set(occupant.assurances):
+        return "this release, but without the checks or the signature now asked for"
+    if not _is_intact(recipe, str(path), occupant):
+        return "this release, but damaged (`weightship verify` says how)"
+    is_proven = bool(candidate.files) and not unproven_checks(candidate)
+    if is_proven and _is_unproven(path, occupant) and not has_same_files(occupant, candidate):
+        return "this release, but with other bytes in an export that was never run"
     return None
 
 
-def _has_taken_checks(path: Path | str, occupant: Manifest, candidate: Manifest) -> bool:
-    """Passes a rebuilt release's checks on to the unproven one at its output, if it can."""
-    if not candidate.files or not unproven_checks(with_later_checks(path, occupant)):
-        return True
-    return record_later_checks(path, occupant, candidate) or bool(unproven_checks(candidate))
+def _is_unproven(path: Path | str, published: Manifest) -> bool:
+    """Tells whether a release has an export that neither its own run nor a later one has run."""
+    return bool(unproven_checks(with_later_checks(path, published)))
 
 
-def _check_replaceable(
-    staged: Staged, path: Path, occupant: Manifest, candidate: Manifest, obstacle: str
-) -> None:
-    recipe = staged.recipe
-    if added := added_by_a_person(path, occupant):
-        raise InputError(
-            f"The output {path} holds {obstacle}. These were added to it, and are never "
-            f"deleted:{listed(added)}\nMove them out of it, or choose another output."
-        )
-    links = leading_to(path, links_around(recipe, {path: occupant}))
-    if recipe.overwrite and (unproven := unproven_checks(candidate)):
-        raise Held(
-            f"The release at {path} stays, and this one is not kept: {why_unproven(unproven)}.\n"
-            "Run it on a machine that can, or put {id} in the output to keep both."
-        )
-    compared = contest(candidate, occupant, staged.inputs)
-    if reason := reason_to_keep(recipe, compared, is_linked=bool(links)):
-        raise InputError(
-            f"The output {path} holds {obstacle}, which is not replaced: {reason}.\n"
-            "Put {id} in the output, to give each release its own folder, or move this one away."
-        )
-    # A trial with fewer checks has the id of the real release, and must not stand in its way.
-    if not recipe.overwrite and not (occupant.trial and occupant.id == candidate.id):
-        raise InputError(
-            f"The output {path} holds {obstacle}.\n"
-            "Set overwrite: true to replace it, or choose another output."
-        )
-    # With no files yet, it is only being looked for. It is judged once it is built.
-    if recipe.evaluate and candidate.id != occupant.id and candidate.files:
-        _check_no_worse(path, occupant, candidate)
-
-
-def _check_no_worse(path: Path, occupant: Manifest, candidate: Manifest) -> None:
-    evaluation = candidate.evaluation
-    if evaluation is None or not is_judged_against(evaluation, occupant):
-        raise InputError(f"The output {path} was replaced during this run.\nRun again.")
-    if evaluation.is_worse:
-        raise Held(
-            f"{' '.join(evaluation.sentences())}\nThat release stays at {path}, and this one is "
-            "not kept. Put {id} in the output to keep both, or replace it all the same with "
-            "--set evaluate= --promote."
-        )
+def _up_to_date(path: Path | str, published: Manifest) -> Release:
+    manifest = with_later_checks(path, published)
+    state = state_of(manifest, None, None)
+    return Release(status="up to date", path=path, manifest=manifest, state=state)
 
 
 def _is_intact(recipe: Publishing, path: str, manifest: Manifest) -> bool:
+    """Verifies a published release, unless the cache shows that these very files passed before."""
     from weightship.release.verify import verify_release
 
     key = _folder_key(recipe, path)

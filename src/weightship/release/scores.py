@@ -8,7 +8,6 @@ checksum. Files of earlier versions have none, so the records also refuse imposs
 import contextlib
 import json
 import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Self, TypeVar
@@ -16,11 +15,11 @@ from typing import Annotated, Self, TypeVar
 from pydantic import Field, ValidationError, model_validator
 
 from weightship.errors import InputError
-from weightship.references import is_url, parent_of
-from weightship.release.destinations.sidecar import write_sidecar
+from weightship.references import parent_of
+from weightship.release.destinations.store import store_for
 from weightship.release.evaluation import FIRST_RELEASED_METHOD, MAX_FIGURE, Direction, Evaluation
 from weightship.release.manifest import Manifest, Record
-from weightship.storage.places import file_at, inside
+from weightship.storage.places import file_at
 from weightship.storage.text import digest_of, read_json_object
 
 _FOLDER = ".scores"
@@ -115,6 +114,10 @@ class ScoreFolder:
     place: Path | str
     id: str
 
+    @property
+    def folder(self) -> str:
+        return f"{parent_of(os.fspath(self.place))}/{_FOLDER}/{_as_name(self.id)}"
+
     def read(self, name: str, kind: type[Kind]) -> Kind | None:
         """Returns the record, or None if its file is missing or damaged."""
         with contextlib.suppress(InputError, ValidationError):
@@ -127,22 +130,10 @@ class ScoreFolder:
     def write(self, name: str, record: Record) -> None:
         content = record.model_dump(mode="json")
         content[_CHECKSUM] = digest_of(content)
-        write_sidecar(self._path(name), json.dumps(content).encode())
-
-    def remove(self) -> None:
-        if is_url(own := parent_of(self._path(VERDICT))):
-            from weightship.storage.upload import remove
-
-            for each in inside(own):
-                remove(each)
-            return
-        folder = Path(own)
-        shutil.rmtree(folder, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            folder.parent.rmdir()
+        store_for(self.place).put(self._path(name), json.dumps(content).encode())
 
     def _path(self, name: str) -> str:
-        return f"{parent_of(os.fspath(self.place))}/{_FOLDER}/{_as_name(self.id)}/{name}.json"
+        return f"{self.folder}/{name}.json"
 
 
 def verdict_against(release_id: str) -> str:

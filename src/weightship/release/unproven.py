@@ -53,13 +53,15 @@ def with_later_checks(place: Path | str, manifest: Manifest) -> Manifest:
     return manifest.model_copy(update={"checks": tuple(checks)})
 
 
-def record_later_checks(place: Path | str, published: Manifest, rebuilt: Manifest) -> bool:
-    """Lets a rebuilt release's checks count for the published one, if their files are equal."""
-    if _files_digest(rebuilt) != _files_digest(published):
-        return False
-    later = LaterChecks(files=_files_digest(published), checks=rebuilt.checks)
-    ScoreFolder(place, published.id).write(_LATER_CHECKS, later)
-    return True
+def has_same_files(published: Manifest, rebuilt: Manifest) -> bool:
+    """Tells whether a rebuilt release's checks can count for the published one."""
+    return _files_digest(rebuilt) == _files_digest(published)
+
+
+def record_later_checks(place: Path | str, rebuilt: Manifest) -> None:
+    """Stores a rebuilt release's checks beside the published one, which has the same files."""
+    later = LaterChecks(files=_files_digest(rebuilt), checks=rebuilt.checks)
+    ScoreFolder(place, rebuilt.id).write(_LATER_CHECKS, later)
 
 
 def _files_digest(manifest: Manifest) -> str:

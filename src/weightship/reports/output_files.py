@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import os
-import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +11,10 @@ from typing import IO, Any
 
 from weightship.errors import InputError
 from weightship.redaction import redacted
-from weightship.references import absolute, is_url
+from weightship.references import absolute
+from weightship.storage.drafts import draft_of
 from weightship.storage.files import File
+from weightship.storage.places import local_path
 
 _ROWS_PER_GROUP = 10_000
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
@@ -25,23 +26,15 @@ _Add = Callable[[dict[str, Any]], object]
 def replacing(target: str, inputs: Iterable[File]) -> Iterator[IO[bytes]]:
     """Opens at once, so that a bad path fails before the work; the file appears at the end."""
     target = absolute(target, Path.cwd())
-    if is_url(target):
+    if (path := local_path(target)) is None:
         raise InputError(f"Cannot write {target}: name a local file.")
-    path = Path(target)
-    partial = path.with_name(f".weightship-{secrets.token_hex(4)}.tmp")
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"Cannot write {path}: it is not a regular file.")
         if os.path.realpath(path) in {os.path.realpath(file.label) for file in inputs}:
             raise InputError(f"{path} is one of the inputs. Name another file to write.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        stream = partial.open("xb")
-        try:
-            with stream:
-                yield stream
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with draft_of(path) as draft, draft.open("xb") as stream:
+            yield stream
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
 

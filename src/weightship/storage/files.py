@@ -4,7 +4,9 @@ import contextlib
 import hashlib
 import io
 import os
+import resource
 import stat
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -13,10 +15,10 @@ from typing import Any
 
 from weightship.errors import InputError
 from weightship.storage.birth import birth_time
-from weightship.storage.descriptors import descriptors
 
 CHUNK_BYTES = 1 << 20
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_limit_lock = threading.Lock()
 
 
 class File(ABC):
@@ -94,10 +96,10 @@ class LocalFile(File):
     def __init__(self, path: Path) -> None:
         self.label = str(path)
         try:
-            self._descriptor = descriptors.open(path)
+            self._descriptor = open_descriptor(path)
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-        weakref.finalize(self, descriptors.close, self._descriptor)
+        weakref.finalize(self, os.close, self._descriptor)
         status = os.fstat(self._descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise InputError(f"{path} is not a regular file.")
@@ -178,6 +180,23 @@ class MemoryFile(File):
 
     def check_unchanged(self) -> None:
         """Nothing else can write to it."""
+
+
+def open_descriptor(path: Path) -> int:
+    """Opens a file to read, and raises the limit on open files for good if half of it is used.
+
+    A checkpoint may have a file for each tensor, and the usual soft limit is 1,024.
+    """
+    # O_NONBLOCK: opening a named pipe would otherwise wait for a writer.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    with _limit_lock:
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if descriptor > soft // 2 > 0:
+            # Not straight to the hard limit, which may be infinite or more than the system grants.
+            wanted = 4 * soft if hard == resource.RLIM_INFINITY else min(4 * soft, hard)
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return descriptor
 
 
 def refuse_lfs_pointer(file: File) -> None:

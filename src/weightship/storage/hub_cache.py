@@ -6,7 +6,6 @@ That takes a listing: one that `hf download` left beside the files, or one that 
 
 import contextlib
 import json
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -16,6 +15,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
 from weightship.storage.cache_folder import cache_folder
+from weightship.storage.drafts import draft_of
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,8 @@ def remember(listing: Listing, revision: str) -> None:
     record = json.dumps({"commit": listing.commit, "paths": listing.paths})
     for name in {revision, listing.commit}:
         path = _record_path(listing.repository, name)
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(uuid.uuid4().hex)
+        with contextlib.suppress(OSError), draft_of(path) as draft:
             draft.write_text(record, encoding="ascii")
-            draft.replace(path)
 
 
 def last_listing(repository: str, revision: str) -> Listing | None:

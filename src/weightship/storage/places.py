@@ -16,6 +16,21 @@ def is_place(reference: str) -> bool:
     return reference.startswith("/") or is_url(reference)
 
 
+def local_path(place: str) -> Path | None:
+    """Returns the place as a path on this machine, or None if it is a URL."""
+    return None if is_url(place) else Path(place)
+
+
+def real_place(place: Path | str) -> str:
+    """Resolves every link in a path. A URL has none."""
+    return str(place) if is_url(str(place)) else os.path.realpath(place)
+
+
+def link_target(place: str) -> str:
+    """Returns the real path of a link. Any other place stays as it was written."""
+    return real_place(place) if Path(place).is_symlink() else place
+
+
 def exists(place: str) -> bool:
     if not is_url(place):
         return os.path.lexists(place)

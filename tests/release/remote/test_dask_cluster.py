@@ -135,7 +135,7 @@ def test_a_shard_that_fails_for_good_fails_the_flow(recipe, model, prefect_serve
 
 
 def test_the_flows_release_to_a_store_and_promote_there(recipe, prefect_server, root, tmp_path):
-    from weightship.release.destinations.s3_pointer import open_pointer
+    from weightship.release.destinations.s3_pointer import S3Pointer
 
     text = Path(recipe).read_text().replace("../releases", root) + f"latest: {root}/latest\n"
     Path(recipe).write_text(text + f"name: tts\nstaging: {tmp_path}/shared\n")
@@ -149,7 +149,7 @@ def test_the_flows_release_to_a_store_and_promote_there(recipe, prefect_server, 
     command = [sys.executable, "-c", script, text, tmp_path, "adapter"]
     login = {"PREFECT_API_AUTH_STRING": prefect_server.api.access.login}
     subprocess.run(command, env=prefect_server.env | login, check=True)
-    assert open_pointer(f"{root}/approved").target == open_pointer(f"{root}/latest").target
+    assert S3Pointer.read(f"{root}/approved").target == S3Pointer.read(f"{root}/latest").target
 
 
 def test_a_worker_is_killed_in_the_middle_of_a_shard(recipe, cluster, prefect_server, tmp_path):

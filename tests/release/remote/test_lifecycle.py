@@ -4,6 +4,7 @@ import pytest
 
 from stress.lifecycle import World
 from weightship.checkpoints.training import order
+from weightship.release.destinations import disk
 from weightship.release.promotion import retention, rules
 
 pytestmark = pytest.mark.slow
@@ -24,7 +25,7 @@ def test_rules_hold(layout, tmp_path, request):
         (rules, "marks_of", lambda release: (), "rolled back has returned"),
         (order, "share_a_log", lambda *_: True, "was not promoted|went back"),
         (retention, "is_own", lambda *_: True, "another project's release was removed"),
-        (retention, "added_by_a_person", lambda *_: [], "a person's file was deleted"),
+        (disk, "added_by_a_person", lambda *_: [], "a person's file was deleted"),
     ],
 )
 def test_a_broken_rule_is_caught(module, name, careless, fault, tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from prefect_server import eventually
 import weightship
 from weightship.errors import TransientError
 from weightship.recipe.loading import load_recipe
-from weightship.release.destinations.s3_pointer import open_pointer
+from weightship.release.destinations.s3_pointer import S3Pointer
 from weightship.release.keys import public_key
 from weightship.release.promotion.by_hand import find_release, promote_by_hand
 from weightship.release.verify import Damaged, verify_release
@@ -210,7 +210,7 @@ def test_latest_follows_the_rules_of_a_disk(tmp_path, root, relay):
     second, first = release(2), release(1)
     assert (second.promoted, first.promoted) == (True, False)
     assert not release(3, require_approval=True).promoted
-    assert open_pointer(latest).target == second.path
+    assert S3Pointer.read(latest).target == second.path
 
     wanted = find_release(load_recipe(recipe | {"checkpoint": "x.pt"}), "checkpoint-1")
     rollback = tiny.cli("promote", wanted, "--json")

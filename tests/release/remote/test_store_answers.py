@@ -229,14 +229,14 @@ def test_a_501_is_a_refusal_and_is_not_retried(model, root, relay, refused, text
 @pytest.mark.parametrize("output", ["tts", "{id}", "v-{id}/model"])
 def test_the_check_refuses_a_store_without_conditions_and_leaves_nothing(s3, root, relay, output):
     template = f"{root}/{output}"
-    store_destination.check_store(template)
+    store_destination.STORE.probe(template)
     for header in ("If-None-Match", "If-Match"):
         relay.ignored = (header,)
         with pytest.raises(weightship.InputError, match=f"ignores {header}"):
-            store_destination.check_store(template)
+            store_destination.STORE.probe(template)
     relay.before = lambda method, path: 501 if method == "PUT" else None
     with pytest.raises(weightship.InputError, match="lacks conditional writes"):
-        store_destination.check_store(template)
+        store_destination.STORE.probe(template)
     assert s3.find(root) == []
 
 
@@ -244,7 +244,7 @@ def test_the_check_leaves_no_version_behind(s3):
     bucket = f"versioned-{uuid.uuid4().hex[:8]}"
     s3.mkdir(bucket)
     s3.make_bucket_versioned(bucket)
-    store_destination.check_store(f"s3://{bucket}/{{id}}")
+    store_destination.STORE.probe(f"s3://{bucket}/{{id}}")
     page = s3.call_s3("list_object_versions", Bucket=bucket)
     assert not page.get("Versions")
     assert not page.get("DeleteMarkers")
@@ -253,14 +253,14 @@ def test_the_check_leaves_no_version_behind(s3):
 def test_the_check_finds_a_missing_bucket_and_missing_rights(root, relay):
     for template in ("s3://absent/tts", "s3://absent/{id}"):
         with pytest.raises(weightship.InputError, match="no such bucket"):
-            store_destination.check_store(template)
+            store_destination.STORE.probe(template)
     keyless = {name: value for name, value in os.environ.items() if "ACCESS_KEY" not in name}
-    code = f"import {store_destination.__name__} as store; store.check_store('{root}/{{id}}')"
+    code = f"import {store_destination.__name__} as store; store.STORE.probe('{root}/{{id}}')"
     result = subprocess.run([sys.executable, "-c", code], env=keyless, capture_output=True)
     assert b"Set AWS_ACCESS_KEY_ID" in result.stderr
     relay.before = lambda method, path: 403 if method == "PUT" else None
     with pytest.raises(weightship.InputError, match="does not let this process"):
-        store_destination.check_store(f"{root}/{{id}}")
+        store_destination.STORE.probe(f"{root}/{{id}}")
 
 
 @pytest.mark.parametrize("output", ["[a]/{id}", "{id}/model"])

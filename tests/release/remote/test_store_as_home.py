@@ -100,7 +100,7 @@ def test_a_promotion_that_a_removal_overtakes_fails(run, root, tmp_path, monkeyp
     monkeypatch.setattr(s3_pointer, "put", remove_first)
     with pytest.raises(weightship.InputError, match="is being removed"):
         weightship.promote(old)
-    assert s3_pointer.open_pointer(f"{root}/releases/latest").current.id == live.id
+    assert s3_pointer.S3Pointer.read(f"{root}/releases/latest").current.id == live.id
 
 
 def test_a_removal_waits_for_a_pointer_that_is_being_made(run, s3, root, tmp_path, monkeypatch):
@@ -179,8 +179,7 @@ def test_what_cannot_be_read_on_a_disk_stops_keep(tmp_path, monkeypatch, unreada
         weightship.promote(old, latest=folder / "stable")
         # The releases were found just before.
         found = retention.releases_around(f"{folder}/{{id}}")
-        for name in ("releases_around", "releases_of"):
-            monkeypatch.setattr(retention, name, lambda _: found)
+        monkeypatch.setattr(retention, "releases_around", lambda *_, **__: found)
         deny("scandir", folder)
         deny("listdir", folder)
     elif unreadable == "a folder in it":

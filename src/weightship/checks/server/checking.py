@@ -8,7 +8,7 @@ from weightship.checks.server.client import open_server
 from weightship.checks.server.evidence import behaviours
 from weightship.checks.server.findings import Finding
 from weightship.checks.server.verdict import Rival, ends, judge, own_models
-from weightship.references import is_url, parent_of
+from weightship.references import parent_of
 from weightship.release.answers import BASE, SAVED, Answers
 from weightship.release.destinations.disk_link import history_of
 from weightship.release.destinations.published import releases_around
@@ -16,6 +16,7 @@ from weightship.release.manifest import Manifest
 from weightship.release.output import serving_name
 from weightship.release.promotion.history import ids_in
 from weightship.storage.locate import locate
+from weightship.storage.places import is_place, local_path, real_place
 
 _UNRECORDED = (
     "the release records no answers. It has them if it is a chat model, and was made by this "
@@ -48,10 +49,9 @@ def _base(manifest: Manifest, answers: Answers) -> Iterator[Rival]:
 def _other_releases(release: str, manifest: Manifest) -> Iterator[Rival]:
     """Those beside it. The one that was live before it must be ruled out."""
     folder = locate(release).label
-    if folder.startswith("/"):
-        folder = os.path.realpath(folder)
-    elif not is_url(folder):  # A Hub repository holds one release.
+    if not is_place(folder):  # A Hub repository holds one release.
         return
+    folder = real_place(folder)
     beside = releases_around(f"{parent_of(folder)}/{{id}}").values()
     others = {m.id: m for m in beside if m.name == manifest.name and m.id != manifest.id}
     before = _release_before(folder, manifest, list(others.values()))
@@ -62,8 +62,8 @@ def _other_releases(release: str, manifest: Manifest) -> Iterator[Rival]:
 
 
 def _release_before(folder: str, manifest: Manifest, others: Sequence[Manifest]) -> str | None:
-    if manifest.latest and not is_url(folder):
-        link = Path(os.path.normpath(Path(folder, manifest.latest)))
+    if manifest.latest and (path := local_path(folder)):
+        link = Path(os.path.normpath(path / manifest.latest))
         if link.is_symlink():
             served = ids_in(history_of(link))
             return next((each for each in reversed(served) if each != manifest.id), None)

@@ -1,1 +1,5 @@
-"""Outputs and `latest`, on a disk and in S3. The rules for both are in `release/promotion.py`."""
+"""Where releases and their `latest` lie: on a disk, or in S3. Start at store.py.
+
+The rules for what may be published, promoted or removed are the same in every store, and lie
+outside this package.
+"""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from weightship.errors import InputError
 from weightship.release.destinations.links import note_link
-from weightship.release.destinations.published import holding, release_at
+from weightship.release.destinations.published import release_at
 from weightship.release.manifest import Manifest
 from weightship.release.promotion.history import (
     History,
@@ -18,6 +18,7 @@ from weightship.release.promotion.history import (
     parse_history,
 )
 from weightship.release.writing import write_file
+from weightship.storage.drafts import draft_of
 from weightship.storage.files import LocalFile
 from weightship.storage.text import json_file, read_json
 from weightship.storage.workspace import sync, workspace
@@ -33,6 +34,10 @@ class Link:
     current: Manifest | None
     history: History
 
+    @property
+    def is_foreign(self) -> bool:
+        return self.target is not None and self.current is None
+
     def move_to(self, release: str, history: History, move: Move) -> bool:
         """Readers see the old release or the new one, never neither."""
         folder = Path(release).resolve()
@@ -42,17 +47,15 @@ class Link:
                 raise InputError(f"{release} was removed or replaced just now.")
             note_link(folder, found, self.path)
             self._save(history)  # First, so that a rollback is remembered whenever it took effect.
-            draft = self.scratch / "link"
-            # Relative, because hosts may mount a shared disk at different paths.
-            draft.symlink_to(os.path.relpath(folder, self.path.parent.resolve()))
-            draft.replace(self.path)
+            with draft_of(self.path, folder=self.scratch) as draft:
+                # Relative, because hosts may mount a shared disk at different paths.
+                draft.symlink_to(os.path.relpath(folder, self.path.parent.resolve()))
             self._save((*history, move))
         return True
 
     def _save(self, history: History) -> None:
-        draft = self.scratch / "history"
-        write_file(draft, json_file(draft.name, as_json(history)))
-        draft.replace(_record_of(self.path))
+        with draft_of(_record_of(self.path), folder=self.scratch) as draft:
+            write_file(draft, json_file("history", as_json(history)))
         sync(self.path.parent)
 
 
@@ -61,12 +64,19 @@ def open_link(link: Path) -> Iterator[Link]:
     check_link(link)
     with workspace(link.parent, f"link {link.name}") as scratch:
         target = str(link.resolve()) if link.exists() else None
-        yield Link(link, scratch, target, release_at(link), _recorded(link))
+        yield Link(link, scratch, target, release_at(link), recorded_moves(link))
+
+
+@contextlib.contextmanager
+def holding(release: Path) -> Iterator[Path]:
+    """Locks a release against being replaced, removed or linked to. Yields a scratch folder."""
+    with workspace(release.parent, f"release {release.name}") as scratch:
+        yield scratch
 
 
 def history_of(link: Path) -> History:
     """Read without the lock. It ends with the current release."""
-    return having_served(_recorded(link), release_at(link))
+    return having_served(recorded_moves(link), release_at(link))
 
 
 def check_link(link: Path) -> None:
@@ -75,10 +85,11 @@ def check_link(link: Path) -> None:
             f"latest names {link}, which is not a link, so it is never replaced.\n"
             "Choose another path, or move it away yourself."
         )
-    _recorded(link)
+    recorded_moves(link)
 
 
-def _recorded(link: Path) -> History:
+def recorded_moves(link: Path) -> History:
+    """Reads the history beside a link, which may lack the move to the current release."""
     record = _record_of(link)
     return parse_history(read_json(LocalFile(record)), str(record)) if record.exists() else ()
 

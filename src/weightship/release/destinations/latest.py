@@ -1,76 +1,36 @@
-"""`latest`: a link on a disk, or a pointer in a store."""
+"""Reads and opens `latest`, in whichever store it lies."""
 
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
-from typing import Protocol
+from contextlib import AbstractContextManager
 
-from weightship.errors import InputError
-from weightship.references import is_url
-from weightship.release.destinations.disk_link import history_of, open_link
-from weightship.release.destinations.published import release_at
+from weightship.release.destinations.store import Latest, store_for
 from weightship.release.manifest import Manifest
 from weightship.release.promotion.history import History, Move, having_served
-
-
-class Latest(Protocol):
-    """`latest` as it was when it was opened. It need not exist yet."""
-
-    @property
-    def target(self) -> str | None:
-        """The real path or the URL that it leads to."""
-
-    @property
-    def current(self) -> Manifest | None:
-        """The release there, if that is one."""
-
-    @property
-    def history(self) -> History:
-        """As recorded, so it may lack the current release."""
-
-    def move_to(self, release: str, history: History, move: Move) -> bool:
-        """Records `move` after `history`. False if another has moved it meanwhile: open it anew."""
+from weightship.storage.places import real_place as real_place  # FORWARD
 
 
 def open_latest(link: str) -> AbstractContextManager[Latest]:
-    if is_url(link):
-        from weightship.release.destinations.s3_pointer import open_pointer
-
-        return nullcontext(open_pointer(link))
-    return open_link(Path(link))
-
-
-def history_at(link: str) -> History:
-    """Read without a lock. It ends with the release in service; with an empty id if none is."""
-    if is_url(link):
-        with open_latest(link) as latest:
-            history, current = latest.history, latest.current
-    else:
-        history, current = history_of(Path(link)), release_at(link)
-    return having_served(history, current) if current else (*history, Move(id="", kind="by hand"))
+    """Opens a link in order to move it. On a disk, this waits for the link's lock."""
+    return store_for(link).open_latest(link)
 
 
 def live_at(link: str) -> Manifest | None:
-    """The release in service, read without a lock."""
-    if not is_url(link):
-        return release_at(link)
-    with open_latest(link) as latest:
-        return latest.current
+    """Returns the release in service, read without a lock."""
+    return store_for(link).live_at(link)
 
 
-def links_in(folder: str) -> list[str]:
-    """The links or pointers that lie directly in a folder. It raises rather than miss one."""
-    if is_url(folder):
-        from weightship.storage.objects import read_each, read_pointer
+def history_at(link: str) -> History:
+    """Reads a link's history without a lock.
 
-        return [link for link, content in read_each(folder, read_pointer).items() if content]
-    try:
-        return sorted(str(path) for path in Path(folder).iterdir() if path.is_symlink())
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise InputError(f"Cannot list {folder}: {error.strerror}.") from error
+    The last move is to the release in service, or has an empty id if there is none.
+    """
+    history, current = store_for(link).read_latest(link)
+    if current is None:
+        return (*history, Move(id="", kind="by hand"))
+    return having_served(history, current)
 
 
-def real_place(release: Path | str) -> str:
-    """As `Latest.target` would give it."""
-    return str(release) if is_url(str(release)) else str(Path(release).resolve())
+def recorded_link(place: str, manifest: Manifest) -> str | None:
+    """Returns the `latest` of the recipe that made a release, if the release records one."""
+    if manifest.latest is None:
+        return None
+    return store_for(place).recorded_link(place, manifest.latest)

@@ -5,11 +5,10 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from weightship.errors import InputError
 from weightship.recipe.publishing import Publishing
-from weightship.references import is_url
 from weightship.release.manifest import Manifest
 from weightship.release.output import fixed_root, latest_link
-from weightship.storage.store import joined
 from weightship.storage.workspace import sync
 
 
@@ -18,7 +17,7 @@ def links_around(recipe: Publishing, releases: Mapping[Path, Manifest]) -> set[P
     root = fixed_root(recipe.output)
     links = {Path(link)} if (link := latest_link(recipe)) else set()
     for path, manifest in releases.items():
-        links |= {*recorded_links(path, manifest), *_noted_links(path)}
+        links |= {*recorded_links(path, manifest.latest), *_noted_links(path)}
     near = {root.parent, *_entries(root.parent, links=False), Path(recipe.folder)}
     near |= {path.parent for path in (*releases, *links)}
     links |= {link for folder in near for link in _entries(folder, links=True)}
@@ -31,26 +30,30 @@ def leading_to(release: Path, links: Iterable[Path]) -> list[Path]:
     return sorted(link for link in links if Path(os.path.realpath(link)).is_relative_to(folder))
 
 
-def recorded_links(path: Path, manifest: Manifest) -> list[Path]:
-    """The recipe and a person may have come to the release through different links."""
-    starts = (path, path.resolve()) if manifest.latest else ()
-    return [Path(os.path.normpath(start / str(manifest.latest))) for start in starts]
+def links_in(folder: Path) -> list[Path]:
+    """Lists the links that lie directly in a folder. It raises rather than miss one."""
+    try:
+        return sorted(path for path in folder.iterdir() if path.is_symlink())
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(f"Cannot list {folder}: {error.strerror}.") from error
 
 
-def recorded_link(place: str, manifest: Manifest) -> str | None:
-    """The `latest` of the recipe that made the release, on a disk or in a store."""
-    if manifest.latest is None:
-        return None
-    if is_url(place):
-        return joined(place, manifest.latest)
-    readings = recorded_links(Path(place), manifest)
-    return str(next((link for link in readings if link.is_symlink()), readings[0]))
+def recorded_links(path: Path, relative: str | None) -> list[Path]:
+    """Reads the `latest` that a release records both from its path and from its real path.
+
+    The recipe and a person may have come to the release through different links.
+    """
+    if relative is None:
+        return []
+    return [Path(os.path.normpath(start / relative)) for start in (path, path.resolve())]
 
 
 def note_link(release: Path, manifest: Manifest, link: Path) -> None:
     """Leaves a note beside a release, of a link that `links_around` would not find."""
     link = link.parent.resolve() / link.name
-    known = (*recorded_links(release, manifest), *_noted_links(release))
+    known = (*recorded_links(release, manifest.latest), *_noted_links(release))
     if link.parent != release.parent and link not in known:
         with links_note(release).open("ab") as note:
             note.write(os.fsencode(os.path.relpath(link, release.parent)) + b"\0")

@@ -1,4 +1,4 @@
-"""An output in a store, which has no rename and no lock.
+"""The store for s3:// URLs. S3 has no rename and no lock.
 
 The release is built and checked on a disk. A run then claims the prefix with an object beside it
 that holds the release's records, uploads the files, reads them back, and writes release.json
@@ -9,13 +9,18 @@ that resumes and a run that races write the very bytes of the first, and none re
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import ClassVar
 
 from weightship.checkpoints.files.known_names import CARD
 from weightship.errors import CheckFailed, InputError, listed
 from weightship.interrupts import no_way_back
 from weightship.progress import Progress
+from weightship.recipe.publishing import Publishing
+from weightship.release.destinations import s3_removal
+from weightship.release.destinations.object_store import (
+    ObjectDestination,
+    ObjectStore,
+    local_staging,
+)
 from weightship.release.destinations.s3_claims import (
     claim_of,
     claim_text,
@@ -24,9 +29,10 @@ from weightship.release.destinations.s3_claims import (
     root_in_store,
     sweep,
 )
+from weightship.release.destinations.s3_pointer import S3Pointer
+from weightship.release.destinations.store import Store
 from weightship.release.manifest import Manifest, read_manifest
-from weightship.release.output import ID_PLACEHOLDER
-from weightship.storage.cache_folder import cache_folder
+from weightship.release.promotion.history import History
 from weightship.storage.files import File, LocalFile
 from weightship.storage.objects import StoreFile, StoreFolder, find_object
 from weightship.storage.parallel import map_in_threads
@@ -40,27 +46,20 @@ from weightship.storage.upload import (
     upload,
     writer_of,
 )
-from weightship.storage.workspace import workspace
 
 _FILES_READ_AT_ONCE = 3
 
 
 @dataclass(frozen=True)
-class StoreDestination:
-    """A `Destination` with a URL for a template.
+class S3Destination(ObjectDestination):
+    """A `Destination` in S3, where a claim beside the output keeps runs apart.
 
     Attributes:
         writer: Marks the release.json that this run writes. A publish that is tried again,
             after the store's replies were lost, knows by it that the release is its own.
     """
 
-    template: str
-    staging: Path
     writer: str = field(default_factory=new_writer)
-    can_replace: ClassVar[bool] = False
-
-    def path(self, release_id: str) -> str:
-        return self.template.replace(ID_PLACEHOLDER, release_id)
 
     def occupant(self, release_id: str) -> Manifest | None:
         """None as well for the release that this run wrote, which `commit` then returns."""
@@ -124,22 +123,41 @@ class StoreDestination:
         return None if find_object(f"{url}/{MANIFEST}") else records
 
 
-def check_store(template: str) -> None:
-    """Refuses a store that cannot take a release, by a scratch object beside the output."""
-    # A listing first: a write to a missing bucket makes some stores create it, and others fail.
-    if MANIFEST in StoreFolder(template).files:
-        return  # It took this one, and nothing will be written over it.
-    # Named as a claim, so that it needs no other permission, and is swept if this run is killed.
-    check_conditional_writes(claim_of(f"{root_in_store(template)}/probe-{new_writer()}"))
+class S3Store(ObjectStore):
+    """The `Store` of S3, and of every server that honours its conditional writes."""
+
+    needs_probe = True
+    pointer = S3Pointer
+
+    def put(self, place: str, content: bytes) -> None:
+        put(place, content, replacing=found.etag if (found := find_object(place)) else None)
+
+    def probe(self, template: str) -> None:
+        """Tries conditional writes on a scratch object beside the output."""
+        # A listing first: a write to a missing bucket makes some stores create it, and others fail.
+        if MANIFEST in StoreFolder(template).files:
+            return  # It took this one, and nothing will be written over it.
+        # Named as a claim, it needs no other permission, and is swept if this run is killed.
+        check_conditional_writes(claim_of(f"{root_in_store(template)}/probe-{new_writer()}"))
+
+    def recover(self, recipe: Publishing) -> None:
+        if recipe.keep:
+            s3_removal.finish_removals(recipe.output)
+
+    @contextlib.contextmanager
+    def open_destination(self, template: str, staging: str | None) -> Iterator[S3Destination]:
+        with local_staging(template, staging) as folder:
+            yield S3Destination(template, folder)
+        sweep(template)
+
+    def remove_release(self, recipe: Publishing, place: str, manifest: Manifest) -> str | None:
+        return s3_removal.remove_release(place)
+
+    def histories(self, recipe: Publishing, releases: Mapping[str, Manifest]) -> list[History]:
+        return [S3Pointer.read(link).history for link in s3_removal.pointers_around(releases)]
 
 
-@contextlib.contextmanager
-def open_store_destination(template: str, staging_root: str | None) -> Iterator[StoreDestination]:
-    # Not the temporary folder, which is often held in memory.
-    with workspace(Path(staging_root or cache_folder() / "staging"), template) as folder:
-        (folder / "release").mkdir()
-        yield StoreDestination(template, folder / "release")
-    sweep(template)
+STORE: Store = S3Store()
 
 
 def _adopt(url: str) -> dict[str, File] | None:

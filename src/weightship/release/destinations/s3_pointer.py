@@ -1,67 +1,46 @@
-"""`latest` in a store: a small object that names a release, and all that it named before.
+"""Moves a `latest` pointer in S3.
 
 There is no lock. A write is conditional on the version that was read, and whoever loses reads
 again and decides anew.
 """
 
 import contextlib
-import functools
-import posixpath
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from weightship.errors import Error, InputError
 from weightship.references import parent_of
-from weightship.release.destinations.published import release_at
+from weightship.release.destinations.object_store import Pointer
 from weightship.release.destinations.s3_claims import is_old
-from weightship.release.manifest import Manifest
-from weightship.release.promotion.history import History, Move, as_json, ids_in, parse_history
-from weightship.storage.objects import StoreFolder, find_object, read_each, read_pointer
+from weightship.release.promotion.history import History, Move
+from weightship.storage.objects import find_object, read_each
 from weightship.storage.release_files import MANIFEST
-from weightship.storage.store import Outdated, bucket_and_key, joined
-from weightship.storage.text import digest_of, json_file, read_text
+from weightship.storage.text import digest_of, read_text
 from weightship.storage.upload import new_writer, put, remove
 
 REMOVAL_SUFFIX = ".removal.json"
 _FIRST_MOVE = "first-"
 
 
-@dataclass(frozen=True)
-class Pointer:
-    """A `Latest`: one version of the object at `link`. With no `etag`, it does not exist yet."""
-
-    link: str
-    etag: str | None = None
-    target: str | None = None
-    history: History = ()
-
-    @functools.cached_property
-    def current(self) -> Manifest | None:
-        return release_at(self.target) if self.target else None
+class S3Pointer(Pointer):
+    """A pointer that moves by a conditional write, and never to a release that is being removed."""
 
     def move_to(self, release: str, history: History, move: Move) -> bool:
         is_hidden = self.link.rpartition("/")[2].startswith(".")
-        if is_hidden or parent_of(self.link) != parent_of(release):  # `links_in` would miss it.
+        if is_hidden or parent_of(self.link) != parent_of(release):  # No listing would find it.
             put(f"{_notes_of(release)}/{digest_of(self.link)[:16]}", self.link.encode())
         with _announced(self.link, release) if self.etag is None else contextlib.nullcontext():
             # In this order, since a removal takes release.json first and its mark last.
             if find_object(removal_mark(release)) or not find_object(f"{release}/{MANIFEST}"):
                 raise InputError(f"{release} is being removed, as it is past its recipe's `keep`.")
             # The reply to a write may be lost, and another run may move it on before the retry.
-            return self._write(release, (*history, move)) or move in open_pointer(self.link).history
+            return self._write(release, (*history, move)) or move in self.read(self.link).history
 
     def outdate(self) -> bool:
         """Rewrites it to the same effect, so that whoever has read it has to decide anew."""
         return self.target is None or self._write(self.target, self.history, renewed=new_writer())
 
     def _write(self, release: str, moves: History, **further: str) -> bool:
-        start, end = (f"/{bucket_and_key(url)[1]}" for url in (parent_of(self.link), release))
-        content = {
-            "points_to": posixpath.relpath(end, start),
-            "history": ids_in(moves),
-            "moves": as_json(moves),
-        }
-        return put(self.link, json_file(self.link, content | further).read(), replacing=self.etag)
+        return put(self.link, self.content(release, moves, **further), replacing=self.etag)
 
 
 def removal_mark(release: str) -> str:
@@ -94,25 +73,3 @@ def _announced(link: str, release: str) -> Iterator[None]:
 
 def _notes_of(release: str) -> str:
     return f"{parent_of(release)}/.{release.rpartition('/')[2]}.links"
-
-
-def open_pointer(link: str) -> Pointer:
-    while True:
-        with contextlib.suppress(Outdated):
-            return _read(link)
-
-
-def _read(link: str) -> Pointer:
-    file = find_object(link)
-    if file is None and StoreFolder(link).is_empty:
-        return Pointer(link)
-    content = file and read_pointer(file)
-    if not (file and content and isinstance(content.get("history"), list)):
-        raise InputError(
-            f"latest names {link}, which is not a pointer, so it is never replaced.\n"
-            "Choose another URL, or move it away yourself."
-        )
-    target = joined(parent_of(link), content["points_to"])
-    return Pointer(
-        link, file.etag, target, parse_history(content.get("moves", content["history"]), link)
-    )

@@ -11,19 +11,20 @@ from collections.abc import Iterable
 
 from weightship.errors import InputError
 from weightship.references import parent_of
-from weightship.release.destinations.latest import links_in
+from weightship.release.destinations.object_store import pointers_in
 from weightship.release.destinations.published import not_its_own
 from weightship.release.destinations.s3_pointer import (
     REMOVAL_SUFFIX,
+    S3Pointer,
     is_awaited,
     link_notes,
-    open_pointer,
     removal_mark,
 )
 from weightship.release.manifest import read_manifest
 from weightship.release.output import output_pattern
 from weightship.release.scores import ScoreFolder
 from weightship.storage.objects import StoreFolder, find_object, marked
+from weightship.storage.places import inside
 from weightship.storage.release_files import MANIFEST, RECORDS
 from weightship.storage.store import Outdated
 from weightship.storage.upload import put, remove
@@ -32,7 +33,7 @@ from weightship.storage.upload import put, remove
 def pointers_around(releases: Iterable[str]) -> set[str]:
     """Those that lie beside them, and each that weightship has set to one of them."""
     noted = {link for release in releases for link in link_notes(release).values()}
-    return noted.union(*map(links_in, {parent_of(release) for release in releases}))
+    return noted.union(*map(pointers_in, {parent_of(release) for release in releases}))
 
 
 def remove_release(release: str) -> str | None:
@@ -61,14 +62,15 @@ def _finish(release: str) -> str | None:
         return f"Kept `{release}` for now, because a new pointer is being set to it."
     manifest = read_manifest(mark)
     for link in sorted(pointers_around([release])):
-        while (pointer := open_pointer(link)).target != release and not pointer.outdate():
+        while (pointer := S3Pointer.read(link)).target != release and not pointer.outdate():
             pass
         if pointer.target == release:
             remove(mark.label)
             return f"Kept `{release}`, because `{link}` leads to it."
     for name in dict.fromkeys((MANIFEST, *manifest.files, *RECORDS)):
         remove(f"{release}/{name}")
-    ScoreFolder(release, manifest.id).remove()
+    for url in inside(ScoreFolder(release, manifest.id).folder):
+        remove(url)
     for url in (*link_notes(release), mark.label):
         remove(url)
     return f"Removed the old release `{release}`."

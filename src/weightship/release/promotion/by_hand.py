@@ -6,9 +6,8 @@ from pathlib import Path
 from weightship.errors import InputError, listed
 from weightship.interrupts import no_way_back, stop_if_interrupted
 from weightship.recipe.publishing import Publishing
-from weightship.references import absolute, is_in_one_bucket, is_url
-from weightship.release.destinations.latest import history_at, open_latest, real_place
-from weightship.release.destinations.links import recorded_link
+from weightship.references import absolute, output_root
+from weightship.release.destinations.latest import history_at, open_latest, recorded_link
 from weightship.release.destinations.preflight import check_apart
 from weightship.release.evaluation import Evaluation
 from weightship.release.manifest import Check, Manifest
@@ -24,6 +23,7 @@ from weightship.release.promotion.history import having_served, kind_by_hand, li
 from weightship.release.scores import verdict_of
 from weightship.release.unproven import unproven_checks, with_later_checks
 from weightship.storage.locate import locate
+from weightship.storage.places import link_target, real_place
 
 
 @dataclass(frozen=True)
@@ -104,17 +104,14 @@ def _promote(
 ) -> Promotion:
     from weightship.release.verify import verify_release
 
-    if is_url(reference):
-        path = locate(reference).label
-    else:
-        path = real_place(reference) if Path(reference).is_symlink() else reference
+    path = link_target(locate(reference).label)
     manifest, checks = verify_release(path)
     checks += unproven_checks(with_later_checks(path, manifest))
     stop_if_interrupted()
     link = link or recorded_link(path, manifest)
     if link is None:
         raise InputError(f"{path} records no `latest`.\nName the link with --latest PATH.")
-    if (is_url(path) or is_url(link)) and not is_in_one_bucket(path, link):
+    if output_root(path) is None or output_root(path) != output_root(link):
         raise InputError(f"{link} and {path} must be in one s3:// bucket, or both on a disk.")
     check_apart(path, link)
     verdict = verdict_of(path, manifest)

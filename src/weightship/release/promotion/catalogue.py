@@ -11,9 +11,9 @@ from weightship.errors import InputError, listed
 from weightship.recipe.loading import is_recipe, load_recipe
 from weightship.recipe.publishing import Publishing
 from weightship.references import absolute, parent_of
-from weightship.release.destinations.latest import history_at, links_in, real_place
-from weightship.release.destinations.links import recorded_link
+from weightship.release.destinations.latest import history_at, recorded_link
 from weightship.release.destinations.published import release_at, releases_of
+from weightship.release.destinations.store import store_for
 from weightship.release.evaluation import Evaluation
 from weightship.release.manifest import Manifest, State
 from weightship.release.output import latest_link
@@ -23,6 +23,7 @@ from weightship.release.scores import Verdict, verdict_of
 from weightship.release.unproven import with_later_checks
 from weightship.storage.folders import Folder
 from weightship.storage.locate import locate
+from weightship.storage.places import link_target, real_place
 from weightship.storage.release_files import CHECKSUMS, MANIFEST
 
 MIN_PREFIX = 4
@@ -79,7 +80,7 @@ def find_entry(wanted: str, within: str | None = None) -> Entry:
     By default those are the ones in the folder before the name, or else of the recipes here.
     """
     if within is None and is_release(wanted):
-        place = _real(_folder(wanted).label)
+        place = link_target(_folder(wanted).label)
         manifest = release_at(place)
         if manifest is None:
             raise InputError(f"The {MANIFEST} of {place} cannot be read. `verify` says why.")
@@ -172,7 +173,7 @@ def _entries(releases: Mapping[str, Manifest], link: str | None) -> list[Entry]:
 
 def _visible_links(folder: str) -> list[str]:
     with contextlib.suppress(InputError):  # A folder may be passed but not listed.
-        return links_in(folder)
+        return store_for(folder).links_in(folder)
     return []
 
 
@@ -193,7 +194,7 @@ def _releases_in(folder: Folder, depth: int) -> Iterator[tuple[str, Manifest]]:
     if MANIFEST in folder.files:
         with contextlib.suppress(InputError):  # Another program's file of that name.
             if manifest := release_at(folder.label):
-                yield _real(folder.label), manifest
+                yield link_target(folder.label), manifest
         return
     for name in folder.folders if depth else ():
         if not (name.startswith(".") or os.path.islink(f"{folder.label}/{name}")):  # noqa: PTH114
@@ -206,7 +207,3 @@ def _folder(reference: str) -> Folder:
     if location.file is not None:
         raise InputError(f"{location.label} is neither a recipe nor a folder.")
     return location.folder
-
-
-def _real(place: str) -> str:
-    return real_place(place) if Path(place).is_symlink() else place

@@ -3,14 +3,14 @@
 import contextlib
 import shlex
 from dataclasses import dataclass
-from pathlib import Path
 
 from weightship.checkpoints.inputs import Inputs
 from weightship.errors import InputError
 from weightship.interrupts import no_way_back
 from weightship.recipe.publishing import Publishing
-from weightship.release.destinations.latest import Latest, open_latest, real_place
+from weightship.release.destinations.latest import open_latest
 from weightship.release.destinations.published import release_at, releases_around
+from weightship.release.destinations.store import Latest
 from weightship.release.manifest import Manifest, Release
 from weightship.release.output import latest_link
 from weightship.release.promotion.history import having_served, ids_in, new_move, with_marks
@@ -18,6 +18,7 @@ from weightship.release.promotion.ordering import contest
 from weightship.release.promotion.retention import remove_surplus
 from weightship.release.promotion.rules import is_judged_against, kind_of_promotion, reason_to_stay
 from weightship.release.promotion.states import state_of
+from weightship.storage.places import real_place
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def _advance(
         is_served = latest.current and latest.current.id == release.id  # From another folder.
         if release.evaluation and release.evaluation.is_worse and not is_served:
             reason = "this release is worse, and is held"
-        if latest.target and latest.current is None and isinstance(release.path, Path):
+        if latest.is_foreign:
             reason = f"it points at `{latest.target}`, which is not a release"
         if reason:
             option = [] if manifest.latest else ["--latest", link]

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from weightship.errors import InputError
 from weightship.recipe.publishing import Publishing, RegistryName
-from weightship.release.destinations.sidecar import write_sidecar
+from weightship.release.destinations.store import store_for
 from weightship.release.output import latest_link
 from weightship.storage.places import file_at
 from weightship.storage.text import read_json
@@ -30,7 +30,7 @@ def note_followers(recipe: Publishing) -> None:
         }
         now = {name: own for name, own in (others | {recipe.name: recipe.push}).items() if own}
         if now != known:
-            write_sidecar(_note(link), _BY_RECIPE.dump_json(now))
+            store_for(link).put(_note(link), _BY_RECIPE.dump_json(now))
 
 
 def _note(link: str) -> str:

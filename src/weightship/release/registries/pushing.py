@@ -8,7 +8,6 @@ from pathlib import Path
 
 from weightship.checkpoints.inputs import Inputs
 from weightship.errors import CheckFailed, Error, InputError, TransientError
-from weightship.references import is_url
 from weightship.release.destinations.latest import open_latest
 from weightship.release.destinations.published import release_at
 from weightship.release.manifest import Manifest
@@ -21,6 +20,7 @@ from weightship.release.verify import verify_release
 from weightship.release.writing import write_file
 from weightship.storage.cache_folder import cache_folder
 from weightship.storage.locate import locate
+from weightship.storage.places import local_path
 from weightship.storage.workspace import workspace
 
 _log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def serve_unless_older(place: str, destination: str, inputs: Inputs) -> list[str
     Runs may finish in any order, and the registry alone knows what it serves.
     """
     manifest = release_at(place) or verify_release(place)[0]
-    folder = cache_folder() / "staging" if is_url(place) else Path(place).parent
+    folder = path.parent if (path := local_path(place)) else cache_folder() / "staging"
     with _explained(destination, "run the recipe again"):
         registry = open_registry(destination)
         # Held while it uploads too, since a public repository gets only what it is to serve.
@@ -107,8 +107,8 @@ def _added(registry: Registry, place: str, manifest: Manifest) -> str:
 @contextlib.contextmanager
 def _on_a_disk(place: str) -> Iterator[Path]:
     """MLflow uploads only from files. With a copy, what was verified is also what is sent."""
-    if not is_url(place):
-        yield Path(place)
+    if path := local_path(place):
+        yield path
         return
     with workspace(cache_folder() / "staging", f"push {place}") as scratch:
         for name, found in locate(place).folder.walk().items():
