@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import weightship
-from weightship.checkpoints.checkpoint import step_of
+from weightship.checkpoints.training.steps import step_of
 from weightship.recipe.loading import load_recipe, parse_assignments
 from weightship.recipe.yaml_text import parse_yaml
 

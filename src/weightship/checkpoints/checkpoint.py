@@ -1,6 +1,5 @@
 """Opens a checkpoint of any format, reading headers only."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +9,7 @@ from weightship.checkpoints.formats import read_weights
 from weightship.checkpoints.formats.weights import Hints, Weights
 from weightship.checkpoints.keys import has_lora, is_whole_peft_model
 from weightship.checkpoints.training.origin import Origin
+from weightship.checkpoints.training.steps import step_of
 from weightship.storage.files import File
 from weightship.storage.folders import Location
 from weightship.storage.locate import locate
@@ -94,17 +94,3 @@ def tensors_digest(checkpoint: Checkpoint) -> str:
     """Reads every tensor, and returns a digest that any copy of the checkpoint shares."""
     parts = stored_parts(*checkpoint.weights.tensors.values())
     return digest_of(sorted(range_digest(p.file, p.offset, p.nbytes).hex() for p in parts))
-
-
-def step_of(name: str) -> int | None:
-    """The training step in `checkpoint-500`, `epoch=2-step=90.ckpt` or `model_0040.pt`."""
-    for pattern in (
-        r"(?:step|iter)s?[-_=]?(\d+)",
-        r"(?:checkpoint|ckpt)[-_=]?(\d+)",
-        r"epoch[-_=]?(\d+)",
-        r"^(\d+)_adapters",
-        r"(?:^|[-_])(\d+)(?:\.[a-z]+)?$",
-    ):
-        if match := re.search(pattern, name, re.IGNORECASE | re.ASCII):
-            return int(match[1])
-    return None

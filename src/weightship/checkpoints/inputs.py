@@ -5,6 +5,7 @@ from typing import Protocol
 
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.training.origin import Origin
+from weightship.checkpoints.training.picking import PickReason
 from weightship.checkpoints.training.ranking import Ranking
 from weightship.checkpoints.training.run import TrainingRun
 from weightship.opaque import Opaque
@@ -46,8 +47,7 @@ class Inputs(Opaque):
         others: Further files that decide the release's bytes.
         averaged: Those of each earlier checkpoint that goes into an average.
         training: What the checkpoint's folder shows of its training.
-        is_named: Whether the checkpoint was named, and not picked from several.
-        had_rivals: Whether file times put the checkpoint ahead of another training's.
+        pick_reason: What put the checkpoint ahead of others.
         ranking: Where the checkpoint was picked by a score, or the Trainer ended on its best.
     """
 
@@ -64,8 +64,7 @@ class Inputs(Opaque):
     others: tuple[File, ...] = ()
     averaged: tuple["Inputs", ...] = ()
     training: TrainingRun | None = None
-    is_named: bool = False
-    had_rivals: bool = False
+    pick_reason: PickReason = PickReason()
     ranking: Ranking | None = None
 
     def by_role(self) -> Mapping[str, Checkpoint]:

@@ -29,15 +29,11 @@ def open_model(picked: Pick, recipe: Loading, lineage: Lineage) -> Inputs:
     references = (picked.checkpoint, *picked.averaged)
     newest = _open_one(picked.checkpoint, recipe, lineage)
     earlier = [_open_one(reference, recipe, lineage, newest) for reference in picked.averaged]
-    assert newest.training is not None
-    reset_times = newest.training.reset_times or picked.reset_times
     return newest.replace(
         origin=replace(newest.origin, averaged=tuple(each.origin.step for each in earlier)),
         settings=newest.settings.model_copy(update={"checkpoint": references}),
         averaged=tuple(earlier),
-        training=newest.training.replace(reset_times=reset_times),
-        is_named=picked.is_named,
-        had_rivals=picked.had_rivals,
+        pick_reason=picked.reason,
         ranking=picked.ranking,
     )
 

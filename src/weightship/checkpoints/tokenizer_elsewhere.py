@@ -20,6 +20,7 @@ from weightship.checkpoints.files.known_names import (
 )
 from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES, MODEL_FILES
 from weightship.checkpoints.token_ids import read_tokens
+from weightship.checkpoints.trainers.hf_trainer import TRAINER_STATE, TRAINING_ARGUMENTS
 from weightship.errors import InputError
 from weightship.storage.files import File
 from weightship.storage.folders import Folder, Location
@@ -27,7 +28,7 @@ from weightship.storage.locate import folder_above
 from weightship.storage.text import read_json_object, read_text
 
 _SUBFOLDERS = ("processor", "tokenizer")
-_SIGNS_OF_TRAINING = {"tokenizer_config.json", "trainer_state.json", "training_args.bin"}
+_SIGNS_OF_TRAINING = {"tokenizer_config.json", TRAINER_STATE, TRAINING_ARGUMENTS}
 
 
 def with_tokenizer_from_elsewhere(

@@ -5,9 +5,10 @@ from typing import Any
 
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.known_names import CONFIG
-from weightship.checkpoints.files.rotation import numbered_folder
 from weightship.checkpoints.formats.pickles import Inert
 from weightship.checkpoints.formats.torch_file import read_torch_file
+from weightship.checkpoints.trainers.trainer import all_trainers
+from weightship.checkpoints.training.steps import numbered_folder
 from weightship.recipe.fields import typed
 from weightship.recipe.yaml_text import MAX_YAML_BYTES, parse_yaml
 from weightship.storage.files import File
@@ -17,20 +18,21 @@ from weightship.storage.text import parse_json, read_json, read_text
 ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
 
 _KEYS = (*ROPE_KEYS, "problem_type")
-# Those of ms-swift, LLaMA-Factory and the Trainer, whose TRL subclasses have model_init_kwargs.
-_FILES = ("args.json", "sft_args.json", "training_args.yaml", "training_args.bin")
 _MAX_BYTES = 16 << 20
 
 
 def open_trainer_arguments(checkpoint: Checkpoint) -> tuple[File, ...]:
-    """Those of its step and its run that have such keys, nearest first."""
+    """Opens the argument files of a checkpoint's step and run with such keys, nearest first."""
     if CONFIG in checkpoint.files:  # What training saved says it all.
         return ()
     step = numbered_folder(checkpoint.location.folder)
     folders = filter(None, (checkpoint.location.folder, step, step and folder_above(step)))
+    # A trainer that is built on the Trainer saves its own arguments as text, beside that one's.
+    declared = (name for trainer in all_trainers() for name in trainer.argument_files)
+    names = sorted(declared, key=lambda name: (name.endswith(".bin"), name))
     found: dict[str, File] = {}
     for folder in folders:
-        found |= {n: folder.open(n) for n in _FILES if n in folder.files and n not in found}
+        found |= {n: folder.open(n) for n in names if n in folder.files and n not in found}
     return tuple(file for file in found.values() if _mentions_a_key(file))
 
 
@@ -58,7 +60,7 @@ def _arguments(file: File) -> Mapping[str, Any]:
         content = read_json(file)
     if not isinstance(content, dict):
         return {}
-    nested = _unquoted(content.get("model_init_kwargs"), file)
+    nested = _unquoted(content.get("model_init_kwargs"), file)  # TRL's.
     return content | (nested if isinstance(nested, dict) else {})
 
 

@@ -2,9 +2,8 @@
 
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.inventory import matches_any
-from weightship.checkpoints.files.rotation import numbered_folder
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.training.run import kind_of
+from weightship.checkpoints.training.steps import numbered_folder, series_of
 from weightship.client.witness.file import WITNESS
 from weightship.errors import InputError
 from weightship.recipe.model import Files, Loading, Recipe, Verify
@@ -74,4 +73,4 @@ def _is_saved_over(checkpoint: Checkpoint, saved: list[str]) -> bool:
     """Checkpoints that are one file each share a folder, whose witness is that of the last."""
     name = checkpoint.location.file
     later = saved[saved.index(name) + 1 :] if name in saved else []
-    return any(kind_of(other) == kind_of(name or "") for other in later)
+    return any(series_of(other) == series_of(name or "") for other in later)

@@ -1,15 +1,12 @@
 """Finds the release that an adapter was trained on, after `latest` has moved away from it."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from weightship.checkpoints.checkpoint import Checkpoint, step_of, tensors_digest
-from weightship.checkpoints.training.order import folder_digest, training_folder, training_of
-from weightship.checkpoints.training.origin import Origin
-from weightship.checkpoints.training.run import TrainingRun, read_training, step_folder
+from weightship.checkpoints.checkpoint import Checkpoint, tensors_digest
+from weightship.checkpoints.training.run import TrainingRun, read_training
 from weightship.errors import InputError
 from weightship.release.destinations.disk_link import history_of
 from weightship.release.destinations.published import release_at, releases_around
@@ -75,7 +72,7 @@ class EarlierReleases:
             wanted = _live_in_training(training, link, releases, history, is_witnessed)
             live = releases.get(wanted)
             before = base_id(live, history) if live else None
-            if live and before and _is_same_training(live.origin, training) is None:
+            if live and before and training.follows(live.origin) is None:
                 raise InputError(
                     f"{adapter.label} names the base {link}, which was moved to a release of "
                     f"{live.origin.name}. Nothing says whether this is a later save of that "
@@ -92,15 +89,15 @@ class EarlierReleases:
 def _recorded_bases(
     adapter: Checkpoint, training: TrainingRun, releases: Mapping[str, Manifest], history: History
 ) -> Iterator[str]:
-    """The base of the release that this adapter, or an earlier step of its training, went into."""
+    """Yields the base of served releases of this adapter, then of its training's earlier steps."""
     digest = adapter_digest(adapter)
     served = [releases[each] for each in dict.fromkeys(ids_in(history)) if each in releases]
     on_releases = [(release, base) for release in served if (base := base_id(release, history))]
     for release, base in on_releases:
-        if _has_merged(release, digest) or _is_same_save(release.origin, training.origin):
+        if _has_merged(release, digest) or training.is_at(release.origin):
             yield base
     for release, base in reversed(on_releases):
-        if _is_same_training(release.origin, training):
+        if training.follows(release.origin):
             yield base
 
 
@@ -135,29 +132,3 @@ def _time_of(move: Move, releases: Mapping[str, Manifest]) -> float:
     if move.at:
         return datetime.fromisoformat(move.at).timestamp()
     return releases[move.id].created_at if move.id in releases else 0.0
-
-
-def _is_same_save(one: Origin, other: Origin) -> bool:
-    same_place = training_of(one) == training_of(other) and one.step == other.step
-    return same_place and one.written_at == other.written_at
-
-
-def _is_same_training(earlier: Origin, training: TrainingRun) -> bool | None:
-    """Whether the checkpoint is a later save of the same training. None where nothing tells."""
-    location, step, log = step_folder(training.origin.location), training.origin.step, training.log
-    if earlier.step is None or (step is not None and step <= earlier.step):
-        return False
-    if (by_log := training.contains(earlier)) is not None:
-        return by_log
-    # The final save lies beside the numbered ones, or is the folder that holds them.
-    folders = (training_folder(location), os.path.realpath(location))
-    folder = next((each for each in folders if folder_digest(each) == training_of(earlier)), None)
-    if folder is None:
-        # A Trainer's final save may lie anywhere, and has no log.
-        return None if earlier.log and (step is None or log is not None) else False
-    saves = [path for path in Path(folder).iterdir() if step_of(path.name) == earlier.step]
-    writes = [file.stat().st_mtime for save in saves for file in (save, *save.rglob("*"))]
-    if writes and earlier.written_at not in writes:
-        return False  # A new training has saved over that step.
-    # A Trainer that had started anew would have done so.
-    return True if writes and log is not None and earlier.log else None

@@ -1,8 +1,13 @@
-"""What trainers and publishers leave in a model's folder, known by name."""
+"""What trainers and publishers leave in a model's folder, known by name.
+
+The names here are common to many. Those of one trainer are in its module, in `trainers`.
+"""
 
 import re
+from collections.abc import Iterable, Mapping
 
-from weightship.checkpoints.trainers import torchtune
+from weightship.checkpoints.trainers.trainer import all_trainers
+from weightship.checkpoints.training.steps import COMMON_STEP_NAME, trainer_of
 from weightship.client.witness.file import WITNESS
 from weightship.storage.release_files import RECORDS
 
@@ -17,14 +22,13 @@ UNREAD = "read by no loader"
 
 _FILES = {
     "a witness": re.escape(WITNESS),
-    TRAINING_STATE: r"trainer_state\.json|training_args\.bin|latest|zero_to_fp32\.py|.*\.distcp"
+    TRAINING_STATE: r".*\.distcp"
     r"|(optim|optimizer|optimizer_states?|(lr_)?scheduler|scaler|amp|sampler|dataloader"
     r"|dl_state_dict|rng_state|random_states|extra_state|recipe_state|training_state)([-_]?(\d+|rank|world).*)?"
-    r"\.(pt|pth|bin|pkl|safetensors)|.*_(optim|model)_states\.pt",
-    OTHER_CHECKPOINT: r"((checkpoint|ckpt|step|epoch|iter)[-_=]?\d+.*|last)\.(pt|pth|ckpt)",
+    r"\.(pt|pth|bin|pkl|safetensors)",
+    OTHER_CHECKPOINT: rf"({COMMON_STEP_NAME}.*|last)\.(pt|pth|ckpt)",
     # Other layouts and precisions, whose tensors cannot be compared by name.
     COPY: r"consolidated[-.\d\w]*\.(safetensors|pth|pt)|pytorch_model_fsdp(_\d+)?\.bin"
-    rf"|{re.escape(torchtune.OWN_ADAPTER)}"
     r"|(tf|flax|rust)_model[-\w]*\.(h5|msgpack|ot)|.*\.index(\.\w+)?\.json"
     r"|(pytorch_)?model\.(b?fp?\d+)[-\w]*\.(bin|safetensors)",
     EXPORT: r".*\.(onnx|onnx_data|gguf|tflite|mlmodel|nemo|pte)|openvino_.*",
@@ -32,8 +36,8 @@ _FILES = {
     UNREAD: r"\..*",
 }
 _FOLDERS = {
-    TRAINING_STATE: r"runs|wandb|mlruns|(.*[-_])?logs|tensorboard|optimizer_\d+|global_step_?\d+",
-    OTHER_CHECKPOINT: r"(checkpoint|ckpt|step|epoch|iter)[-_=]?\d+.*|checkpoints|tmp([-_.].*)?",
+    TRAINING_STATE: r"runs|wandb|mlruns|(.*[-_])?logs|tensorboard|optimizer_\d+",
+    OTHER_CHECKPOINT: rf"{COMMON_STEP_NAME}.*|checkpoints|tmp([-_.].*)?",
     REFERENCE: r"ref|reference|ref_(model|adapter)",
     COPY: r"original|pytorch_model_fsdp_\d+",
     EXPORT: r"onnx|openvino|coreml|metal|gguf|.*\.(mlpackage|mlmodelc)",
@@ -43,12 +47,20 @@ _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|pth\.tar|ckpt|hct|h5|msgpack
 
 
 def why_file_is_left(name: str) -> str | None:
-    return next((why for why, pattern in _FILES.items() if re.fullmatch(pattern, name)), None)
+    """Returns the reason to keep a file of this name out of a release, if one is known."""
+    return _reason(name, [*(each.left_files for each in all_trainers()), _FILES])
 
 
 def why_folder_is_left(name: str) -> str | None:
-    return next((why for why, pattern in _FOLDERS.items() if re.fullmatch(pattern, name)), None)
+    """Returns the reason to keep a folder of this name out of a release, if one is known."""
+    reason = _reason(name, [*(each.left_folders for each in all_trainers()), _FOLDERS])
+    return reason or (OTHER_CHECKPOINT if trainer_of(name) else None)
 
 
 def is_named_like_weights(name: str) -> bool:
     return _WEIGHTS.fullmatch(name.lower()) is not None
+
+
+def _reason(name: str, tables: Iterable[Mapping[str, str]]) -> str | None:
+    rules = (rule for table in tables for rule in table.items())
+    return next((reason for reason, pattern in rules if re.fullmatch(pattern, name)), None)

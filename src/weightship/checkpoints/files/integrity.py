@@ -12,9 +12,10 @@ from collections.abc import Iterable, Mapping
 
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.mixed_saves import files_of_a_later_save
-from weightship.checkpoints.files.rotation import loss_in, numbered_folder
+from weightship.checkpoints.files.rotation import loss_in
 from weightship.checkpoints.files.truncation import stalled_hole, stalled_tail
 from weightship.checkpoints.formats import hct
+from weightship.checkpoints.training.steps import numbered_folder
 from weightship.errors import InputError, listed
 from weightship.recipe.model import Files
 from weightship.storage.files import File

@@ -2,15 +2,16 @@
 
 import re
 
-from weightship.checkpoints.checkpoint import Checkpoint, step_of
+from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.ignored import OTHER_CHECKPOINT, why_folder_is_left
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES, INDEX_SUFFIX, MODEL_FILES
+from weightship.checkpoints.trainers.trainer import all_trainers
+from weightship.checkpoints.training.steps import step_of, trainer_of
 from weightship.storage.folders import Folder
 from weightship.storage.release_files import MANIFEST
 from weightship.storage.text import read_json_object
 
-_TRAINERS_STEP = re.compile(r"(tmp-)?checkpoint-\d+")
 _SAVED_AT_THE_END = re.compile(r"(.*[-_])?(best|final|last|latest|merged)([-_].*)?")
 
 
@@ -19,7 +20,7 @@ def is_adapter_to_place(checkpoint: Checkpoint, folder: Folder) -> bool:
     if not holds_adapter(folder) or MANIFEST in folder.files:
         return False
     name, config = folder.label.rpartition("/")[2], read_json_object(folder.open(ADAPTER_CONFIG))
-    is_step = _TRAINERS_STEP.fullmatch(name) is not None
+    is_step = trainer_of(name.removeprefix("tmp-")) is not None
     if not checkpoint.is_adapter_alone:
         return not is_step or _is_trained_on(checkpoint, folder, config)
     # PEFT saves a second adapter under its name, which may read like a checkpoint's.
@@ -30,13 +31,13 @@ def is_adapter_to_place(checkpoint: Checkpoint, folder: Folder) -> bool:
     is_so_named = (
         step_of(name) is not None and why_folder_is_left(name)
     ) or _SAVED_AT_THE_END.fullmatch(name)
-    return not (is_step or "trainer_state.json" in folder.files or (is_alike and is_so_named))
+    return not (is_step or _is_a_finished_save(folder) or (is_alike and is_so_named))
 
 
 def why_model_is_left(folder: Folder, model_type: object) -> str | None:
     """None unless it holds another checkpoint of the model that is released."""
     saved = {file.removesuffix(INDEX_SUFFIX) for file in folder.files}
-    if {MANIFEST, "trainer_state.json"} & saved or holds_adapter(folder):
+    if MANIFEST in saved or _is_a_finished_save(folder) or holds_adapter(folder):
         return OTHER_CHECKPOINT
     if CONFIG in saved and saved & set(MODEL_FILES):
         is_alike = read_json_object(folder.open(CONFIG)).get("model_type") == model_type
@@ -51,6 +52,10 @@ def holds_adapter(folder: Folder) -> bool:
         and not has_model
         and bool({*ADAPTER_FILES} & {*folder.files})
     )
+
+
+def _is_a_finished_save(folder: Folder) -> bool:
+    return any(each.last_file in folder.files for each in all_trainers())
 
 
 def _is_trained_on(model: Checkpoint, folder: Folder, config: dict[str, object]) -> bool:

@@ -6,24 +6,17 @@ data, and does not import torch.
 
 from weightship.checkpoints.formats import distributed, hct, hugging_face, single_file, zero
 from weightship.checkpoints.formats.weights import Hints, Weights
-from weightship.checkpoints.trainers import mlx_lm, nemo, verl
+from weightship.checkpoints.trainers.trainer import all_trainers
 from weightship.errors import InputError, listed
 from weightship.storage.folders import Location
 
-_FORMATS = (
-    verl.read,
-    mlx_lm.read,
-    nemo.read,
-    hugging_face.read,
-    distributed.read,
-    zero.read,
-    hct.read,
-    single_file.read,
-)
+_FORMATS = (hugging_face.read, distributed.read, zero.read, hct.read, single_file.read)
 
 
 def find_weights(location: Location, hints: Hints) -> Weights | None:
-    return next(filter(None, (read(location, hints) for read in _FORMATS)), None)
+    """Reads the weights at a location, if any. A trainer's own layout comes before the formats."""
+    layouts = (each.read_weights for each in all_trainers() if each.read_weights)
+    return next(filter(None, (read(location, hints) for read in (*layouts, *_FORMATS))), None)
 
 
 def read_weights(location: Location, hints: Hints) -> Weights:

@@ -9,6 +9,7 @@ from weightship.checkpoints.files.known_names import ADAPTER_CONFIG
 from weightship.checkpoints.formats.single_file import read_file
 from weightship.checkpoints.formats.weights import Hints, Weights
 from weightship.checkpoints.keys import PEFT_PREFIX
+from weightship.checkpoints.trainers.trainer import Trainer
 from weightship.errors import InputError, listed
 from weightship.storage.folders import Location
 from weightship.storage.text import json_file, read_json_object
@@ -21,7 +22,7 @@ _PEFT_NAMES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_
 _EMBEDDINGS = ("embed_tokens", "wte", "tok_embeddings", "embed_in", "embeddings")
 
 
-def read(location: Location, hints: Hints) -> Weights | None:
+def _read(location: Location, hints: Hints) -> Weights | None:
     folder, name = location.folder, location.file or _FINAL
     if not _SAVE.fullmatch(name) or not {name, ADAPTER_CONFIG} <= {*folder.files}:
         return None
@@ -76,3 +77,6 @@ def _lora_settings(settings: Mapping[str, Any], tensors: Mapping[str, Tensor], l
                 "target_modules": sorted(modules),
             }
     raise InputError(f"{label}: lora_parameters should hold the rank and the scale of training.")
+
+
+TRAINER = Trainer(name="mlx-lm", step_file=r"(\d+)_adapters.*", read_weights=_read)

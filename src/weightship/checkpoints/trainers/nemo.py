@@ -6,14 +6,15 @@ from weightship.checkpoints.files.ignored import COPY, TRAINING_STATE
 from weightship.checkpoints.files.known_names import open_companions
 from weightship.checkpoints.formats import hugging_face
 from weightship.checkpoints.formats.weights import Hints, Weights
+from weightship.checkpoints.trainers.trainer import Trainer
 from weightship.errors import InputError
 from weightship.storage.folders import Location
 
-MODEL, CONSOLIDATED = "model", "consolidated"
-_SIGNS = {".hf_metadata", "automodel_peft_config.json", CONSOLIDATED}
+_MODEL, _CONSOLIDATED = "model", "consolidated"
+_SIGNS = {".hf_metadata", "automodel_peft_config.json", _CONSOLIDATED}
 
 
-def read(location: Location, hints: Hints) -> Weights | None:
+def _read(location: Location, hints: Hints) -> Weights | None:
     step = folder = location.folder
     if location.file is not None or any(
         name.startswith(hugging_face.MODEL_FILES + hugging_face.ADAPTER_FILES)
@@ -21,17 +22,22 @@ def read(location: Location, hints: Hints) -> Weights | None:
     ):
         return None
     left, prefix = {}, ""
-    if MODEL in step.folders:
-        folder, prefix = step.subfolder(MODEL), f"{MODEL}/"
-        others = (*step.files, *(f"{name}/" for name in step.folders if name != MODEL))
+    if _MODEL in step.folders:
+        folder, prefix = step.subfolder(_MODEL), f"{_MODEL}/"
+        others = (*step.files, *(f"{name}/" for name in step.folders if name != _MODEL))
         left = dict.fromkeys(others, TRAINING_STATE)
     if not _SIGNS & {*folder.files, *folder.folders}:
         return None
     left |= {prefix + name: COPY for name in folder.files if name.startswith("shard-")}
-    saved = folder.subfolder(CONSOLIDATED) if CONSOLIDATED in folder.folders else folder
+    saved = folder.subfolder(_CONSOLIDATED) if _CONSOLIDATED in folder.folders else folder
     if weights := hugging_face.read(Location(saved), hints):
         return replace(weights, companions=open_companions(saved), left=left)
     raise InputError(
         f"{folder.label} holds each rank's shards, which NeMo has not consolidated.\n"
         "Run its consolidate.sh, or train with checkpoint.save_consolidated."
     )
+
+
+TRAINER = Trainer(
+    name="NeMo", model_path=rf"(.*step_\d+)/{_MODEL}(/{_CONSOLIDATED})?", read_weights=_read
+)

@@ -1,10 +1,13 @@
 """torchtune: `epoch_N/` holds the merged model and, beside it, the adapter that went into it."""
 
-from weightship.storage.folders import Folder
+import re
+
+from weightship.checkpoints.files.ignored import COPY
+from weightship.checkpoints.trainers.trainer import Trainer
 
 # The adapter again, under torchtune's own names and with q and k in another order.
-OWN_ADAPTER = "adapter_model.pt"
+_OWN_ADAPTER = "adapter_model.pt"
 
-
-def has_saved(folder: Folder) -> bool:
-    return OWN_ADAPTER in folder.files
+TRAINER = Trainer(
+    name="torchtune", left_files={COPY: re.escape(_OWN_ADAPTER)}, merged_marker=_OWN_ADAPTER
+)

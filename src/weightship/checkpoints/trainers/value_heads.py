@@ -15,10 +15,11 @@ from dataclasses import replace
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.ignored import CRITIC
 from weightship.checkpoints.files.known_names import CONFIG
-from weightship.checkpoints.files.rotation import TRAINER_STATE
 from weightship.checkpoints.formats.hugging_face import VALUE_HEAD
 from weightship.checkpoints.formats.single_file import read_file
 from weightship.checkpoints.keys import PEFT_PREFIX, under
+from weightship.checkpoints.trainers import llama_factory
+from weightship.checkpoints.trainers.hf_trainer import TRAINER_STATE, log_of
 from weightship.errors import InputError, listed
 from weightship.storage.files import File
 from weightship.storage.text import read_json_object
@@ -26,7 +27,6 @@ from weightship.tensors.lazy import Tensor
 
 SCORE = "score.weight"
 _WEIGHT, _BIAS = f"{VALUE_HEAD}summary.weight", f"{VALUE_HEAD}summary.bias"
-_LLAMA_FACTORYS = ("value_head.safetensors", "value_head.bin")
 _TRLS, _TRLS_PREFIX = "pytorch_model.bin", "pretrained_model."
 
 
@@ -58,7 +58,7 @@ def _head_in(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _head_beside(checkpoint: Checkpoint) -> tuple[File, dict[str, Tensor]] | None:
     folder = checkpoint.location.folder
-    names = (*_LLAMA_FACTORYS, *[_TRLS] * checkpoint.is_adapter_alone)
+    names = (*llama_factory.VALUE_HEAD_FILES, *[_TRLS] * checkpoint.is_adapter_alone)
     for name in (name for name in names if name in folder.files and not checkpoint.location.file):
         saved = read_file(folder.open(name))
         if len(head := _head_in(saved.tensors)) == len(saved.tensors):
@@ -69,12 +69,11 @@ def _head_beside(checkpoint: Checkpoint) -> tuple[File, dict[str, Tensor]] | Non
 def _role(checkpoint: Checkpoint, file: File | None) -> str:
     """The tensors of the two kinds are alike, but only PPO logs the rewards that it was given."""
     state = checkpoint.location.folder.find(TRAINER_STATE)
-    log = read_json_object(state.open()).get("log_history") if state else None
-    entries = [each for each in log if isinstance(each, dict)] if isinstance(log, list) else []
-    logged = {key for entry in entries for key in entry}
+    log = log_of(read_json_object(state.open())) if state else []
+    logged = {key for entry in log if isinstance(entry, dict) for key in entry}
     if logged & {"reward", "objective/kl", "ppo/mean_scores"}:
         return "critic"
-    is_llama_factorys = file is not None and file.name in _LLAMA_FACTORYS
+    is_llama_factorys = file is not None and file.name in llama_factory.VALUE_HEAD_FILES
     if is_llama_factorys and logged & {"grad_norm", "eval_accuracy", "train_loss"}:
         return "reward"
     if not is_llama_factorys and state is None:  # TRL's class is made for its PPO loop.

@@ -8,23 +8,24 @@ from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, open_compan
 from weightship.checkpoints.formats import hugging_face
 from weightship.checkpoints.formats.rank_files import gathered
 from weightship.checkpoints.formats.weights import Hints, Weights
+from weightship.checkpoints.trainers.trainer import Trainer
 from weightship.errors import InputError, listed
 from weightship.storage.files import File, refuse_lfs_pointer
 from weightship.storage.folders import Folder, Location
 from weightship.storage.text import json_file, read_json_object
 
-ACTOR = "actor"
+_ACTOR = "actor"
 _SAVED_CONFIG, _SAVED_ADAPTER, _MEGATRON = "huggingface", "lora_adapter", "dist_ckpt"
 _LORA_SETTINGS = "lora_train_meta.json"
 _RANK_FILE = re.compile(r"model_world_size_([1-9]\d{0,5})_rank_\d+\.pt")
 
 
-def read(location: Location, hints: Hints) -> Weights | None:
+def _read(location: Location, hints: Hints) -> Weights | None:
     folder, prefix = location.folder, ""
     if location.file is not None and not _RANK_FILE.fullmatch(location.file):
         return None
-    if ACTOR in folder.folders and _is_verls(actor := folder.subfolder(ACTOR)):
-        folder, prefix = actor, f"{ACTOR}/"
+    if _ACTOR in folder.folders and _is_verls(actor := folder.subfolder(_ACTOR)):
+        folder, prefix = actor, f"{_ACTOR}/"
     elif not _is_verls(folder):
         return None
     saved = folder.subfolder(_SAVED_CONFIG) if _SAVED_CONFIG in folder.folders else None
@@ -79,3 +80,12 @@ def _adapter_config(folder: Folder) -> File | None:
         return None
     file = folder.open(_LORA_SETTINGS)
     return json_file(file.label, {"peft_type": "LORA"} | read_json_object(file))
+
+
+TRAINER = Trainer(
+    name="verl",
+    model_path=rf"(.*step_\d+)/{_ACTOR}",
+    read_weights=_read,
+    left_folders={TRAINING_STATE: r"global_step_\d+"},
+    unmerged_adapter=f"{_SAVED_ADAPTER}/",
+)

@@ -6,10 +6,15 @@ import re
 import statistics
 
 from weightship.checkpoints.checkpoint import Checkpoint
-from weightship.checkpoints.files.rotation import TRAINER_STATE
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.training.run import TrainingRun, step_folder
-from weightship.checkpoints.training.scores import Json, logged_metrics, trainer_state
+from weightship.checkpoints.trainers.hf_trainer import (
+    TRAINER_STATE,
+    Json,
+    logged_metrics,
+    trainer_state,
+)
+from weightship.checkpoints.training.run import TrainingRun
+from weightship.checkpoints.training.steps import step_folder
 from weightship.checkpoints.training.trainer_log import Log
 from weightship.errors import InputError
 from weightship.storage.text import read_json_object

@@ -64,6 +64,25 @@ def sort_keys(saves: Sequence[Save], served: Sequence[Origin]) -> list[SortKey]:
     return [keys[index] for index in range(len(saves))]
 
 
+def newest_first(origins: Sequence[Origin], served: Save | None) -> list[Origin]:
+    """Sorts the checkpoints that a run may pick from.
+
+    Lower steps that were written after the highest one was released may be a new training's. They
+    come first, so that a person is asked, and the schedule does not pass them over for ever.
+    """
+    keys = sort_keys([Save(origin) for origin in origins], [served.origin] if served else [])
+    rank = {origin: (key, origin.location) for origin, key in zip(origins, keys, strict=True)}
+    top = max(origins, key=rank.__getitem__, default=None)
+
+    def may_start_anew(origin: Origin) -> bool:
+        if not (top and served and served.released_at is not None):
+            return False
+        is_later = top.saved_at <= served.released_at < origin.saved_at
+        return top.step == served.origin.step and is_later and is_out_of_order(origin, top)
+
+    return sorted(origins, key=lambda each: (may_start_anew(each), rank[each]), reverse=True)
+
+
 def age_beside(
     candidate: Save, current: Save, others: Sequence[Save] = (), *, are_times_reset: bool = False
 ) -> Age:

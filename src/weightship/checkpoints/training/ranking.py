@@ -6,20 +6,20 @@ made before the later checkpoints were, or by a recipe that chose in another way
 
 import contextlib
 from statistics import fmean
-from typing import Any, Literal
+from typing import Literal
 
-from weightship.checkpoints.checkpoint import step_of
-from weightship.checkpoints.training.order import training_of
-from weightship.checkpoints.training.origin import Origin
-from weightship.checkpoints.training.run import step_folder
-from weightship.checkpoints.training.scores import (
-    Scores,
+from weightship.checkpoints.trainers.hf_trainer import (
+    Json,
+    checkpoint_name,
     has_ended_on_its_best,
     log_of,
     recorded_best,
     trainer_state,
 )
-from weightship.checkpoints.training.trainer_log import continues
+from weightship.checkpoints.trainers.scores import Scores
+from weightship.checkpoints.training.origin import Origin
+from weightship.checkpoints.training.run import TrainingRun
+from weightship.checkpoints.training.steps import step_folder, step_of
 from weightship.errors import InputError
 from weightship.opaque import Opaque
 from weightship.storage.places import is_place
@@ -29,28 +29,27 @@ Standing = Literal["better", "worse"] | None
 
 
 class Ranking(Opaque):
-    """A training, as far as a run has seen it.
+    """A training's scores, as far as a run has seen them.
 
     Attributes:
-        newest: Its newest checkpoint.
-        log: The Trainer's, up to `last_step`. Lightning keeps none.
+        training: At its newest checkpoint, with the Trainer's log up to `last_step`.
         scores: None where the recipe has no `pick`, and only `final_step` counts.
         final_step: That of the checkpoint which the Trainer loaded as its result.
     """
 
-    newest: Origin
-    log: list[Any]
+    training: TrainingRun
     last_step: int
     scores: Scores | None = None
     final_step: int | None = None
 
     def standing(self, picked: Origin, live: Origin) -> Standing:
-        is_seen = self._has_seen(live)
+        """Says whether the picked checkpoint is better or worse than the live one, if known."""
+        is_seen = self.training.has_reached(live, self.last_step)
         if self.scores is None and picked.step != self.final_step:
             return "worse" if is_seen and live.step == self.final_step else None
         if not is_seen:
             return None
-        is_same = picked.step == live.step and (self.log or picked.name == live.name)
+        is_same = picked.step == live.step and (self.training.log or picked.name == live.name)
         if is_same and (self.scores is None or picked.averaged == live.averaged):
             return None
         if len(picked.averaged) != len(live.averaged):
@@ -58,25 +57,17 @@ class Ranking(Opaque):
         # One that scored better than all that are left has been rotated away.
         return "worse" if self._cost(live) < self._cost(picked) else "better"
 
-    def _has_seen(self, live: Origin) -> bool:
-        """Whether it is of this training, and was there to be picked."""
-        is_in_log = continues(self.log, live.log)  # This holds when the folder moves.
-        if is_in_log is not None:
-            return is_in_log and live.step is not None and live.step <= self.last_step
-        is_beside = training_of(live) == training_of(self.newest)
-        return is_beside and live.written_at <= self.newest.written_at
-
     def _cost(self, origin: Origin) -> float:
-        if self.scores is None or not self.log:
+        if self.scores is None or not self.training.log:
             return 0.0
         steps = (origin.step, *origin.averaged)
-        return fmean(self.scores.cost(f"checkpoint-{step}") for step in steps)
+        return fmean(self.scores.cost(checkpoint_name(step)) for step in steps)
 
 
 def ranking_of(newest: Origin, scores: Scores | None) -> Ranking | None:
-    """With no scores, there is one only if the Trainer has ended on its best checkpoint."""
+    """Reads a training's ranking. With no scores, only a Trainer that ended on its best has one."""
     folder = step_folder(newest.location)
-    state: Any = {}
+    state: Json = {}
     if is_place(folder):
         with contextlib.suppress(InputError):  # Absent, damaged, or rotated away just now.
             state = trainer_state(folder)
@@ -84,8 +75,7 @@ def ranking_of(newest: Origin, scores: Scores | None) -> Ranking | None:
         return None
     last_step = state.get("global_step")
     return Ranking(
-        newest=newest,
-        log=log_of(state),
+        training=TrainingRun(origin=newest, log=log_of(state)),
         last_step=last_step if isinstance(last_step, int) else newest.step or 0,
         scores=scores,
         final_step=None if scores else step_of(recorded_best(state) or ""),

@@ -1,32 +1,42 @@
-"""A training, as the folder of its checkpoints shows it: their logs, steps and file times."""
+"""A training, as the folder of its checkpoints shows it: their logs, steps and file times.
+
+This module reads all the evidence for "is this the same training?" and "which is newer?", and
+answers the first question. `order` answers the second from what is read here.
+"""
 
 import contextlib
 import math
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from weightship.checkpoints.checkpoint import step_of
+from weightship.checkpoints.checkpoint import Checkpoint, tensors_digest
 from weightship.checkpoints.files.ignored import is_named_like_weights
-from weightship.checkpoints.files.known_names import ADAPTER_CONFIG
-from weightship.checkpoints.files.rotation import TRAINER_STATE, TRAINING_ARGUMENTS
 from weightship.checkpoints.formats.safetensors_file import read_header
-from weightship.checkpoints.trainers import nemo, verl
+from weightship.checkpoints.trainers.hf_trainer import (
+    TRAINER_STATE,
+    TRAINING_ARGUMENTS,
+    WRITTEN_BEFORE_THE_STATE,
+    read_log,
+)
 from weightship.checkpoints.training.order import (
+    Save,
     folder_digest,
     is_out_of_order,
+    newest_first,
     steps_and_times_disagree,
     training_folder,
+    training_of,
 )
 from weightship.checkpoints.training.origin import Origin
+from weightship.checkpoints.training.steps import series_of, step_folder, step_of
 from weightship.checkpoints.training.trainer_log import (
     Log,
     continues,
     log_mark,
     marked_length,
-    read_log,
     share_a_log,
     start_marks,
 )
@@ -35,10 +45,8 @@ from weightship.errors import InputError
 from weightship.opaque import Opaque
 from weightship.references import is_url, parent_of
 from weightship.storage.birth import birth_time
-from weightship.storage.places import exists, file_at, inside, is_place, last_write
-
-# A Trainer writes these into a checkpoint before its trainer_state.json.
-_WRITTEN_BEFORE_THE_STATE = (TRAINING_ARGUMENTS, "adapter_model.safetensors", "model.safetensors")
+from weightship.storage.folders import Folder
+from weightship.storage.places import file_at, inside, is_place, last_write
 
 
 class TrainingRun(Opaque):
@@ -65,6 +73,47 @@ class TrainingRun(Opaque):
             return continues(self.log, other.log)
         return share_a_log(self.origin, other)
 
+    def has_saved(self, reference: str) -> bool:
+        """Tells whether the checkpoint at a path is of this training, and not left by another."""
+        if output_folder(reference) != output_folder(self.origin.location):
+            return False
+        theirs = read_log(step_folder(reference)) if self.log else None
+        return continues(self.log, log_mark(theirs)) is not False
+
+    def has_reached(self, other: Origin, last_step: int) -> bool:
+        """Tells whether this training had saved a checkpoint by the step at which its log ends."""
+        is_in_log = continues(self.log, other.log)  # This holds when the folder moves.
+        if is_in_log is not None:
+            return is_in_log and other.step is not None and other.step <= last_step
+        is_beside = training_of(other) == training_of(self.origin)
+        return is_beside and other.written_at <= self.origin.written_at
+
+    def is_at(self, other: Origin) -> bool:
+        """Tells whether `origin` is that very save: of its folder, its step and its file time."""
+        own = self.origin
+        is_same_place = training_of(other) == training_of(own) and other.step == own.step
+        return is_same_place and other.written_at == own.written_at
+
+    def follows(self, earlier: Origin) -> bool | None:
+        """Tells whether `origin` is a later save of a checkpoint's training, or None if unknown."""
+        location, step = step_folder(self.origin.location), self.origin.step
+        if earlier.step is None or (step is not None and step <= earlier.step):
+            return False
+        if (by_log := self.contains(earlier)) is not None:
+            return by_log
+        # The final save lies beside the numbered ones, or is the folder that holds them.
+        folders = (training_folder(location), os.path.realpath(location))
+        folder = next((f for f in folders if folder_digest(f) == training_of(earlier)), None)
+        if folder is None:
+            # A Trainer's final save may lie anywhere, and has no log.
+            return None if earlier.log and (step is None or self.log is not None) else False
+        saves = [path for path in Path(folder).iterdir() if step_of(path.name) == earlier.step]
+        writes = [file.stat().st_mtime for save in saves for file in (save, *save.rglob("*"))]
+        if writes and earlier.written_at not in writes:
+            return False  # A new training has saved over that step.
+        # A Trainer that had started anew would have done so.
+        return True if writes and self.log is not None and earlier.log else None
+
     def start_times(self) -> tuple[float, float]:
         """Returns two times between which the training began.
 
@@ -89,7 +138,7 @@ def read_training(origin: Origin) -> TrainingRun:
     beside = [origin_at(each) for each in saves_beside(folder)] if origin.step is not None else []
     later = (each for each in reversed(beside) if (each.step or 0) > (origin.step or 0))
     furthest = next((each for each in map(with_training, later) if share_a_log(origin, each)), None)
-    disordered = [with_training(each) for each in in_disorder([origin, *beside])]
+    disordered = [with_training(each) for each in _in_disorder([origin, *beside])]
     return TrainingRun(
         origin=origin,
         log=read_log(furthest.location if furthest else folder),
@@ -98,6 +147,11 @@ def read_training(origin: Origin) -> TrainingRun:
         # In a store every time is that of an upload, and uploads finish in any order.
         reset_times=None if is_url(folder) else next(_signs_of_a_copy(origin, disordered), None),
     )
+
+
+def read_training_up_to(newest: Origin) -> TrainingRun:
+    """Reads a training only as far as one checkpoint's own log goes, and looks at no other."""
+    return TrainingRun(origin=newest, log=read_log(step_folder(newest.location)))
 
 
 def with_training(origin: Origin) -> Origin:
@@ -134,39 +188,91 @@ def origin_at(location: str) -> Origin:
     )
 
 
-def in_disorder(origins: Sequence[Origin]) -> list[Origin]:
-    """Returns those whose step and time disagree with another's. Only their logs need reading."""
-    return [one for one in origins if any(steps_and_times_disagree(one, each) for each in origins)]
-
-
 def saves_beside(folder: str) -> list[str]:
     """Lists the same trainer's other numbered checkpoints beside this one, by step."""
-    kind = kind_of(Path(folder).name)
-    found = [each for each in inside(parent_of(folder)) if kind_of(Path(each).name) == kind]
+    series = series_of(Path(folder).name)
+    found = [each for each in inside(parent_of(folder)) if series_of(Path(each).name) == series]
     steps = {each: step_of(Path(each).name) for each in found if each != folder}
     return sorted((each for each in steps if steps[each] is not None), key=lambda e: steps[e] or 0)
 
 
-def step_folder(location: str) -> str:
-    """Returns the folder of a step, for a model that its trainer saved into a folder below that."""
-    is_below = re.search(r"/checkpoint-\d+/[^/]+$", location)
-    if is_below and exists(f"{location}/{ADAPTER_CONFIG}"):
-        return parent_of(location)  # PEFT saves an adapter under its name.
-    inner = f"{verl.ACTOR}|{nemo.MODEL}(/{nemo.CONSOLIDATED})?"
-    found = re.fullmatch(rf"(.*step_\d+)/({inner})", location)
-    return found[1] if found else location
+def step_at(reference: str) -> int | None:
+    """Returns the step of the checkpoint at a path or URL, as the name of its folder gives it."""
+    return step_of(Path(step_folder(reference)).name)
 
 
-def kind_of(name: str) -> str:
-    """Returns a name without its numbers, which is the same for all checkpoints of one trainer."""
-    return re.sub(r"\d+", "", name)
+def output_folder(reference: str) -> str:
+    """Returns the folder into which a checkpoint's training saves its steps."""
+    return training_folder(step_folder(reference))
+
+
+def by_output_folder(references: Iterable[str]) -> list[list[str]]:
+    """Groups checkpoints by the folder of their training. One with no step stands alone."""
+    groups = defaultdict(list)
+    for reference in references:
+        has_step = step_at(reference) is not None
+        groups[has_step, output_folder(reference) if has_step else reference].append(reference)
+    return list(groups.values())
+
+
+def sorted_newest_first(references: Iterable[str], served: Save | None = None) -> list[str]:
+    """Sorts checkpoints without opening them. A log is read only where step and time disagree."""
+    unread = [origin_at(each) for each in references]
+    disordered = set(_in_disorder(unread))
+    origins = [with_training(each) if each in disordered else each for each in unread]
+    return [origin.location for origin in newest_first(origins, served)]
+
+
+def are_of_one_training(picked: str, others: Sequence[str]) -> bool:
+    """Tells whether the other checkpoints are known to be of the picked one's training."""
+    if not others or len(by_output_folder([picked, *others])) > 1:
+        return not others
+    own = with_training(origin_at(picked))
+    furthest = with_training(origin_at(max(others, key=lambda each: step_at(each) or 0)))
+    if (by_log := share_a_log(own, furthest)) is not None:
+        return by_log
+    return not any(steps_and_times_disagree(own, origin_at(each)) for each in others)
+
+
+def later_copy_of(served: Save, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    """Finds the served checkpoint among these, if it is there only with a later file time."""
+    released = served.origin
+    if any(each.origin.written_at == released.written_at for each in checkpoints):
+        return None
+    for copy in (each for each in checkpoints if each.origin.written_at > released.written_at):
+        by_log = share_a_log(with_training(copy.origin), released)
+        if by_log or (by_log is None and tensors_digest(copy) == served.weights):
+            return copy
+    return None
+
+
+def is_of_another_training(folder: Folder, sibling: Folder) -> bool:
+    """Tells whether two steps in one output folder were saved with different Trainer arguments."""
+    if TRAINER_STATE in folder.files:
+        with contextlib.suppress(InputError):  # One of them has none.
+            own, other = (found.open(TRAINING_ARGUMENTS).sha256() for found in (folder, sibling))
+            return own != other
+    return False
+
+
+def was_added_later(name: str, sibling: Folder, folder: Folder) -> bool:
+    """Tells whether a person put a file into the sibling, after both steps had been saved."""
+    with contextlib.suppress(InputError):  # A folder, or no Trainer's checkpoint.
+        saved = max(each.open(TRAINER_STATE).written_at for each in (sibling, folder))
+        return sibling.open(name).written_at > saved
+    return False
+
+
+def _in_disorder(origins: Sequence[Origin]) -> list[Origin]:
+    """Returns those whose step and time disagree with another's. Only their logs need reading."""
+    return [one for one in origins if any(steps_and_times_disagree(one, each) for each in origins)]
 
 
 def _signs_of_a_copy(origin: Origin, disordered: Sequence[Origin]) -> Iterator[str]:
     """Yields, in words, each order of file times that no trainer would have left."""
     folder = step_folder(origin.location)
     if state := file_at(f"{folder}/{TRAINER_STATE}"):
-        for file in filter(None, (file_at(f"{folder}/{n}") for n in _WRITTEN_BEFORE_THE_STATE)):
+        for file in filter(None, (file_at(f"{folder}/{n}") for n in WRITTEN_BEFORE_THE_STATE)):
             # A file without a creation time may have been given its time, as by `cp -p`.
             if file.created_at and file.written_at > state.written_at:
                 yield f"`{file.name}` was written after `{TRAINER_STATE}`"

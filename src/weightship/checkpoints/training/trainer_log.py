@@ -4,29 +4,15 @@ The log only grows, so each checkpoint's log is the start of every later one's. 
 for a log in a release: it is `COUNT:DIGEST`, of the first COUNT entries.
 """
 
-import contextlib
 import functools
 import hashlib
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from weightship.checkpoints.files.rotation import TRAINER_STATE
 from weightship.checkpoints.training.origin import Origin
-from weightship.errors import InputError
-from weightship.storage.places import file_at
-from weightship.storage.text import read_json_object
 
 Log = list[Any]
-
-
-def read_log(folder: str) -> Log | None:
-    """Reads the log in a checkpoint's folder. Returns None if no Trainer left one there."""
-    with contextlib.suppress(InputError):  # Damaged, or rotated away just now.
-        state = file_at(f"{folder}/{TRAINER_STATE}")
-        log = read_json_object(state).get("log_history") if state else None
-        return log if isinstance(log, list) else None
-    return None
 
 
 def log_mark(log: Log | None) -> str | None:

@@ -10,7 +10,7 @@ from weightship.checkpoints.files.inventory import unplaced_error
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.named_base import named_base
-from weightship.checkpoints.trainers import torchtune
+from weightship.checkpoints.trainers.trainer import all_trainers
 from weightship.errors import InputError
 from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.presence import presence_of
@@ -18,9 +18,7 @@ from weightship.model.lora.reading import further_adapter
 from weightship.model.lora.restating import restated
 from weightship.model.model import Model
 from weightship.recipe.model import FurtherAdapter, Loading
-
-# verl saves the frozen base, and puts the adapter into a subfolder of this name.
-_UNMERGED_FOLDER = "lora_adapter/"
+from weightship.storage.folders import Folder
 
 
 def with_adapter_inside(inputs: Inputs, model: Model) -> Inputs:
@@ -72,13 +70,18 @@ def check_not_merged(recipe: Loading, inputs: Inputs, adapter: Adapter, base: Mo
     is_rewritten = is_named_path and inputs.base.origin.written_at > checkpoint.origin.written_at
     is_in_doubt = is_rewritten or adapter.label.startswith(f"{base.label}/")
     folder = inputs.base.location.folder
-    if checkpoint.location.folder.label == folder.label and torchtune.has_saved(folder):
+    if checkpoint.location.folder.label == folder.label and _is_marked_as_merged(folder):
         raise InputError(f"{merged}\nName that folder as checkpoint, and remove base.")
     if is_in_doubt and not recipe.allow_other_base and presence_of(adapter, base).is_about(1):
         raise InputError(
             f"{merged}\nSet base: to the model that it was trained on, or name this one as "
             "checkpoint."
         )
+
+
+def _is_marked_as_merged(folder: Folder) -> bool:
+    """Tells whether the folder is of a trainer that always merges the adapter into the model."""
+    return any(each.merged_marker in folder.files for each in all_trainers())
 
 
 def _trained_on(adapter: Checkpoint, inputs: Inputs) -> Checkpoint | None:
@@ -103,7 +106,7 @@ def _is_yet_to_merge(inputs: Inputs, path: str, model: Model) -> bool:
             return True
         if presence_of(adapter, model, replace(model, tensors=base.weights.tensors)).is_about(1):
             return False
-    if torchtune.has_saved(checkpoint.location.folder):
+    if _is_marked_as_merged(checkpoint.location.folder):
         return False
     if base and not is_its_base:
         raise InputError(
@@ -112,7 +115,7 @@ def _is_yet_to_merge(inputs: Inputs, path: str, model: Model) -> bool:
             f'files.ignore: ["{glob.escape(path.rstrip("/"))}"]. To release the adapter on its '
             "base, move it into a folder of its own, and name that."
         )
-    if is_its_base or path == _UNMERGED_FOLDER:
+    if is_its_base or any(path == each.unmerged_adapter for each in all_trainers()):
         presence = presence_of(adapter, model)
         if presence.is_about(0) or (recipe.base and not presence.is_about(1)):
             return True

@@ -7,6 +7,7 @@ from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training.curve import is_curve_of
 from weightship.checkpoints.training.order import Age, Save, age_beside, is_out_of_order, sort_keys
 from weightship.checkpoints.training.origin import Origin
+from weightship.checkpoints.training.picking import PickReason
 from weightship.checkpoints.training.ranking import Standing
 from weightship.checkpoints.training.run import TrainingRun
 from weightship.checkpoints.training.trainer_log import marked_length, start_marks
@@ -50,10 +51,11 @@ def contest(
         releases: Others, which know when their checkpoints were written before any copy.
     """
     training = inputs.training if inputs else None
-    reset = training and training.reset_times
+    reason = inputs.pick_reason if inputs else PickReason()
+    reset = training and (training.reset_times or reason.reset_times)
     copied = f"the checkpoints have the file times of a copy ({reset}), so nothing tells whether"
     if current is None:
-        is_in_doubt = reset and inputs and inputs.had_rivals and not inputs.origin.witnessed_at
+        is_in_doubt = reset and inputs and reason.by == "time" and not inputs.origin.witnessed_at
         doubt = f"{copied} this is the newest" if is_in_doubt else _passed_over(inputs, None)
         return Contest(candidate, None, doubt=doubt)
     own, theirs = (_placed(each, training) for each in (candidate, current))
@@ -94,7 +96,7 @@ def _passed_over(inputs: Inputs | None, served: Origin | None) -> str | None:
     A pattern has already passed over such a step for a reason, as when it is half-written.
     Once a person has served one such checkpoint, the higher step is an earlier training's.
     """
-    if inputs is None or inputs.training is None or inputs.ranking or not inputs.is_named:
+    if not (inputs and inputs.training) or inputs.ranking or inputs.pick_reason.by != "name":
         return None
     own = inputs.training.origin
     for other in inputs.training.checkpoints:

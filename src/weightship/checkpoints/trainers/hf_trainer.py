@@ -1,0 +1,148 @@
+"""transformers' Trainer, and all that is built on it: `checkpoint-N/`, with trainer_state.json.
+
+Only this trainer keeps a log in each checkpoint. That log identifies a training, so the package
+`training` reads it through this module.
+"""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from weightship.checkpoints.files.ignored import TRAINING_STATE
+from weightship.checkpoints.formats.pickles import Inert, as_dict
+from weightship.checkpoints.formats.torch_file import read_torch_file
+from weightship.checkpoints.trainers.scores import Scores, as_number, finite_only, last_name
+from weightship.checkpoints.trainers.trainer import Trainer
+from weightship.checkpoints.training.trainer_log import Log, continues, log_mark
+from weightship.errors import InputError, listed
+from weightship.recipe.model import Metric
+from weightship.references import parent_of
+from weightship.storage.files import File
+from weightship.storage.places import file_at
+from weightship.storage.text import read_json_object
+
+TRAINER_STATE = "trainer_state.json"
+TRAINING_ARGUMENTS = "training_args.bin"
+WRITTEN_BEFORE_THE_STATE = (TRAINING_ARGUMENTS, "adapter_model.safetensors", "model.safetensors")
+RANDOM_STATE = re.compile(r"rng_state(_\d+)?\.pth")
+
+Json = Mapping[str, Any]
+
+_NOT_A_SCORE = re.compile(r"step|epoch|learning_rate|total_flos|.*_(runtime|per_second)")
+
+
+def checkpoint_name(step: int | None) -> str:
+    """Returns the name of the folder into which the Trainer saves a step."""
+    return f"checkpoint-{step}"
+
+
+def read_log(folder: str) -> Log | None:
+    """Reads the log in a checkpoint's folder. Returns None if no Trainer left one there."""
+    with contextlib.suppress(InputError):  # Damaged, or rotated away just now.
+        state = file_at(f"{folder}/{TRAINER_STATE}")
+        log = read_json_object(state).get("log_history") if state else None
+        return log if isinstance(log, list) else None
+    return None
+
+
+def trainer_state(checkpoint: str) -> Json:
+    """Reads a checkpoint's state, or the one in the output folder if that continues it.
+
+    The output folder's state goes further where the Trainer has removed its last checkpoint.
+    """
+    own = read_json_object(_opened(f"{checkpoint}/{TRAINER_STATE}"))
+    log, whole = log_of(own), read_log(parent_of(checkpoint)) or []
+    if len(whole) > len(log) and continues(whole, log_mark(log)):
+        return read_json_object(_opened(f"{parent_of(checkpoint)}/{TRAINER_STATE}"))
+    return own
+
+
+def log_of(state: Json) -> Log:
+    """Returns the entries that a state has logged."""
+    log = state.get("log_history")
+    return log if isinstance(log, list) else []
+
+
+def recorded_best(state: Json) -> str | None:
+    """Returns the name of the checkpoint that the Trainer recorded as its best, if any."""
+    return last_name(state.get("best_model_checkpoint"))
+
+
+def has_ended_on_its_best(checkpoint: str, state: Json) -> bool:
+    """Tells whether training is over, and the Trainer loaded its best checkpoint as the result."""
+    control = as_dict(as_dict(state.get("stateful_callbacks")).get("TrainerControl"))
+    step, last = (as_number(state.get(key)) for key in ("global_step", "max_steps"))
+    is_over = as_dict(control.get("args")).get("should_training_stop") or step >= last
+    return bool(
+        is_over
+        and recorded_best(state)
+        and _trainer_arguments(checkpoint).get("load_best_model_at_end")
+    )
+
+
+def logged_metrics(state: Json) -> dict[str, dict[str, float]]:
+    """Returns each metric's finite values, by the name that a checkpoint of that step has."""
+    metrics: dict[str, dict[str, float]] = {}
+    for entry in map(as_dict, log_of(state)):
+        for key, value in entry.items() if type(entry.get("step")) is int else ():
+            if not _NOT_A_SCORE.fullmatch(key):
+                # The first counts: an evaluation after training is logged at the last step,
+                # although it is of the best checkpoint by then.
+                values = metrics.setdefault(key, {})
+                values.setdefault(checkpoint_name(entry["step"]), as_number(value))
+    return {key: finite for key, values in metrics.items() if (finite := finite_only(values))}
+
+
+def _read_scores(newest: str, wanted: Metric | None) -> Scores | None:
+    if not file_at(f"{newest}/{TRAINER_STATE}"):
+        return None
+    state = trainer_state(newest)
+    metrics = logged_metrics(state)
+    choices = f"It has logged:{listed(metrics)}" if metrics else "It has logged no metric."
+    if wanted:
+        # The Trainer's own metric_for_best_model may leave out the prefix, so `loss` is eval_loss.
+        name = next((n for n in (f"eval_{wanted.metric}", wanted.metric) if n in metrics), None)
+        if name is None:
+            raise InputError(f"{newest}/{TRAINER_STATE} has no {wanted.metric}. {choices}")
+        return Scores(name, wanted.best_is, metrics[name])
+    best = recorded_best(state)
+    if best is None:
+        raise InputError(
+            f"{newest}/{TRAINER_STATE} records no best checkpoint.\nTrain with evaluations and "
+            f"metric_for_best_model, or name a metric, as in pick: {{metric: eval_loss}}. {choices}"
+        )
+    # The state has the best score, but not the metric's name.
+    arguments, score = _trainer_arguments(newest), as_number(state.get("best_metric"))
+    name = "eval_" + str(arguments.get("metric_for_best_model")).removeprefix("eval_")
+    if name in metrics:
+        direction = "max" if arguments.get("greater_is_better") else "min"
+        return Scores(name, direction, metrics[name], best)
+    for name, values in metrics.items():
+        if name.startswith("eval_") and score in values.values():
+            return Scores(name, "min" if score == min(values.values()) else "max", values, best)
+    return Scores(None, "min", {}, best)
+
+
+def _trainer_arguments(checkpoint: str) -> Json:
+    with contextlib.suppress(InputError):  # People leave this file out of a copy.
+        saved = read_torch_file(_opened(f"{checkpoint}/{TRAINING_ARGUMENTS}"))
+        return as_dict(saved.state if isinstance(saved, Inert) else saved)
+    return {}
+
+
+def _opened(place: str) -> File:
+    if file := file_at(place):
+        return file
+    raise InputError(f"Cannot read {place}.")
+
+
+TRAINER = Trainer(
+    name="a Trainer",
+    step_folder=r"checkpoint-(\d+)",
+    last_file=TRAINER_STATE,
+    read_scores=_read_scores,
+    why_no_scores=f"has no {TRAINER_STATE}",
+    argument_files=(TRAINING_ARGUMENTS,),
+    left_files={TRAINING_STATE: f"{re.escape(TRAINER_STATE)}|{re.escape(TRAINING_ARGUMENTS)}"},
+)

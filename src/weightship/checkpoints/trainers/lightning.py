@@ -1,0 +1,52 @@
+"""Lightning: a `.ckpt` file for each save, in which ModelCheckpoint keeps its scores."""
+
+from weightship.checkpoints.formats.pickles import as_dict
+from weightship.checkpoints.formats.torch_file import is_torch_file, read_torch_file
+from weightship.checkpoints.trainers.scores import Scores, as_number, finite_only, last_name
+from weightship.checkpoints.trainers.trainer import Trainer
+from weightship.errors import InputError, listed
+from weightship.recipe.model import Metric
+from weightship.storage.places import file_at
+
+
+def _read_scores(newest: str, wanted: Metric | None) -> Scores | None:
+    monitors = _monitors(newest)
+    return _one_monitor(monitors, newest, wanted) if monitors else None
+
+
+def _monitors(path: str) -> list[Scores]:
+    """Reads the scores of each ModelCheckpoint that monitors a metric."""
+    if not ((file := file_at(path)) and is_torch_file(file)):
+        return []
+    found = []
+    for key, callback in as_dict(as_dict(read_torch_file(file)).get("callbacks")).items():
+        state = as_dict(callback)
+        best, metric = last_name(state.get("best_model_path")), state.get("monitor")
+        if best and isinstance(metric, str):
+            saved = as_dict(state.get("best_k_models")) or {best: state.get("best_model_score")}
+            values = {last_name(name) or "": as_number(score) for name, score in saved.items()}
+            # The callback's key is the only place that has its mode.
+            direction = "max" if "'mode': 'max'" in str(key) else "min"
+            found.append(Scores(metric, direction, finite_only(values), best))
+    return [scores for scores in found if scores.values]
+
+
+def _one_monitor(monitors: list[Scores], newest: str, wanted: Metric | None) -> Scores:
+    found = [each for each in monitors if wanted is None or each.metric == wanted.metric]
+    choices = listed(sorted({str(each.metric) for each in monitors}))
+    if wanted is None and len({each.metric for each in found}) == 1:
+        return max(found, key=lambda each: len(each.values))
+    if wanted is None:
+        raise InputError(f"{newest} has a best checkpoint by each of:{choices}\nSet pick.metric.")
+    if not found:
+        raise InputError(f"{newest} has no scores of {wanted.metric}. It monitors:{choices}")
+    values = {name: value for each in found for name, value in each.values.items()}
+    return Scores(wanted.metric, wanted.best_is, values)
+
+
+TRAINER = Trainer(
+    name="Lightning",
+    suffix=".ckpt",
+    read_scores=_read_scores,
+    why_no_scores="is no file that Lightning's ModelCheckpoint saved with a `monitor`",
+)

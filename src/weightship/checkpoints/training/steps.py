@@ -1,0 +1,81 @@
+"""What the names of checkpoints and of their folders say: the step, the series and the trainer."""
+
+import glob
+import os
+import re
+
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG
+from weightship.checkpoints.trainers.trainer import Trainer, all_trainers
+from weightship.references import is_url, parent_of
+from weightship.storage.folders import Folder
+from weightship.storage.locate import locate
+from weightship.storage.places import exists
+
+# How training scripts commonly name a checkpoint, as in `ckpt_500` or `epoch=3`.
+COMMON_STEP_NAME = r"(?:checkpoint|ckpt|step|epoch|iter)[-_=]?[0-9]+"
+# Where a step stands within any name. A name with several numbers goes by the first that matches.
+_STEP_IN_A_NAME = (
+    r"(?:step|iter)s?[-_=]?(\d+)",
+    r"(?:checkpoint|ckpt)[-_=]?(\d+)",
+    r"epoch[-_=]?(\d+)",
+    r"(?:^|[-_])(\d+)(?:\.[a-z]+)?$",
+)
+
+
+def step_of(name: str) -> int | None:
+    """Returns the step in a name like `checkpoint-500`, `epoch=2-step=90.ckpt` or `model_40.pt`."""
+    declared = (pattern for t in all_trainers() for pattern in (t.step_folder, t.step_file))
+    matches = (
+        *(re.fullmatch(pattern, name, re.ASCII) for pattern in declared if pattern),
+        *(re.search(pattern, name, re.IGNORECASE | re.ASCII) for pattern in _STEP_IN_A_NAME),
+    )
+    return next((int(match[1]) for match in matches if match), None)
+
+
+def trainer_of(name: str) -> Trainer | None:
+    """Returns the trainer that gives this name to the folder of a step, if one declares so."""
+    declaring = (each for each in all_trainers() if each.step_folder)
+    return next((t for t in declaring if re.fullmatch(str(t.step_folder), name, re.ASCII)), None)
+
+
+def is_step_name(name: str) -> bool:
+    """Tells whether a folder's whole name is that of a step, by custom or by a trainer's rule."""
+    is_common = re.fullmatch(rf"(global_(?=step))?{COMMON_STEP_NAME}", name)
+    return bool(is_common or trainer_of(name))
+
+
+def series_of(name: str) -> str:
+    """Returns a name without its numbers, which is the same for all steps of a training."""
+    return re.sub(r"\d+", "", name)
+
+
+def glob_for_series(name: str) -> str:
+    """Returns a pattern that matches all steps of a training, given the name of one."""
+    return re.sub(r"\d+", "*", glob.escape(name))
+
+
+def step_folder(location: str) -> str:
+    """Returns the folder of a step, for a model that its trainer saved into a folder below that.
+
+    Any other location is returned as it is.
+    """
+    above = parent_of(location)
+    if trainer_of(above.rpartition("/")[2]) and exists(f"{location}/{ADAPTER_CONFIG}"):
+        return above  # PEFT saves an adapter under its name.
+    matches = (re.fullmatch(t.model_path, location) for t in all_trainers() if t.model_path)
+    return next((match[1] for match in matches if match), location)
+
+
+def numbered_folder(folder: Folder) -> Folder | None:
+    """Opens the step's folder that this folder is, or lies directly in, after following links."""
+    if folder.commit:
+        return None
+    above, _, name = real_path(folder).rpartition("/")
+    if is_step_name(above.rpartition("/")[2]):
+        return locate(above).folder
+    return folder if is_step_name(name) else None
+
+
+def real_path(folder: Folder) -> str:
+    """Returns a folder's URL, or its path with all links followed."""
+    return folder.label if is_url(folder.label) else os.path.realpath(folder.label)
