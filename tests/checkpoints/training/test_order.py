@@ -13,6 +13,7 @@ from overfitting import STEPS, overfit
 
 import weightship
 from tests.checkpoints.training.shipping import live_step, ship
+from weightship.checkpoints.training.order import Save, newest_first
 from weightship.checkpoints.training.origin import Origin
 from weightship.release.manifest import Manifest
 from weightship.release.promotion.rules import surplus
@@ -271,6 +272,20 @@ def test_keep_deletes_by_one_order_in_which_no_step_outlasts_a_higher_one(seed):
             kept = (r for r in releases if r.id[0] == gone.id[0] and r.id not in deleted)
             assert all(each.origin.step > gone.origin.step for each in kept)
         deleted_before = deleted
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_only_a_step_written_after_the_highest_was_released_is_tried_before_that(seed):
+    draw = random.Random(seed)
+    times = draw.sample(range(1, 1000), 6)
+    origins = [release_of("a", step, time).origin for step, time in enumerate(times)]
+    highest = origins[-1]
+    served = Save(highest, released_at=draw.uniform(highest.written_at, 1000))
+    by_step = origins[::-1]
+    late = [each for each in by_step if each.written_at > served.released_at]
+    shuffled = draw.sample(origins, len(origins))
+    assert newest_first(shuffled, None) == by_step
+    assert newest_first(shuffled, served) == late + [each for each in by_step if each not in late]
 
 
 @pytest.mark.parametrize("seed", range(6))

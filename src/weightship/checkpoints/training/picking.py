@@ -124,13 +124,12 @@ def saves_in(folder: str) -> list[str]:
 
 
 def successor_of(reference: str) -> str | None:
-    """For a checkpoint that its trainer has removed: a later one beside it, if there is any."""
+    """Returns the highest later step beside a checkpoint that its trainer has removed, if any."""
     step = step_at(reference)
     if step is None or not is_place(reference) or exists(reference):
         return None
-    return next(
-        (each for each in saves_beside(reference)[-1:] if (step_at(each) or 0) > step), None
-    )
+    highest = saves_beside(reference)[-1:]
+    return next((each for each in highest if (step_at(each) or 0) > step), None)
 
 
 def _newest(
@@ -227,7 +226,7 @@ def _first_complete(references: Iterable[str], recipe: Loading, notes: list[str]
 
 
 def _by_step(references: list[str]) -> list[str]:
-    """Those of one training, newest first."""
+    """Sorts the checkpoints of one training by step, highest first."""
     return sorted(sorted_newest_first(references), key=lambda each: -(step_at(each) or 0))
 
 
@@ -241,7 +240,10 @@ def _ranking_by_the_trainer(picked: str, recipe: Loading) -> Ranking | None:
 
 
 def _candidates(entries: Sequence[str]) -> list[str]:
-    """One checkpoint stands for its training, so that a callback and a schedule choose alike."""
+    """Lists the checkpoints to rank or to average.
+
+    One checkpoint stands for its training, so that a callback and a schedule choose alike.
+    """
     if remote := [entry for entry in entries if not is_place(entry)]:
         raise InputError(
             f"pick and average need the checkpoints on a disk or in a store, and {remote[0]} "
@@ -284,7 +286,7 @@ def _all_matches(entries: Iterable[str]) -> list[str]:
 
 
 def _name(reference: str) -> str:
-    """The one by which its trainer knows it."""
+    """Returns the name by which a checkpoint's trainer knows it."""
     return Path(step_folder(reference)).name
 
 
