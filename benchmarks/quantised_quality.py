@@ -20,8 +20,7 @@ from weightship.recipe.runtimes import Mlx
 from weightship.targets.compressed.target import CompressedTarget
 from weightship.targets.gguf.target import GgufTarget
 from weightship.targets.mlx.target import MlxTarget
-from weightship.targets.saved_model import SavedReference
-from weightship.targets.target import SavedModel, Target
+from weightship.targets.target import Reference, SavedModel, Target
 from weightship.tasks import load_checkpoint, save_serving, staging
 
 MODELS = (
@@ -57,7 +56,7 @@ def measure(name: str, sections: list[str]) -> Iterator[tuple[str, str]]:
                 try:
                     target.describe(plan)
                     target.write(saved, folder)
-                    checks = target.check(folder, SavedReference(plan, staged.folder))
+                    checks = target.check(folder, Reference(plan, staged.folder))
                 except Error as error:
                     yield target.name + suffix, f"refused: {' '.join(str(error).split())}"
                     continue

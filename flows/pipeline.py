@@ -17,10 +17,10 @@ from weightship.release.promotion.promote import StaleEvaluation
 from weightship.release.registries.followers import note_followers
 from weightship.release.staged import Staged
 from weightship.targets.registry import targets_of
-from weightship.targets.serving import serving_commands
+from weightship.targets.serving import serving_notes
 from weightship.targets.target import Target
 from weightship.tasks import (
-    export,
+    add_exports,
     extend_vocab,
     load_checkpoint,
     merge_lora,
@@ -28,6 +28,7 @@ from weightship.tasks import (
     save_serving,
     verify_behaviour,
     verify_hashes,
+    write_export,
 )
 from weightship.tasks.check_plan import check_plan, check_store
 from weightship.tasks.evaluate import check_exam, evaluate_published, evaluate_staged, open_exam
@@ -67,7 +68,7 @@ def make_release(
             release = publish(staged, sign=recipe.sign, overwrite=recipe.overwrite)
     note_followers(recipe)
     link, release = latest_link(recipe), _promote(recipe, inputs, exam, release)
-    release = _with_notes(release, pick, inputs, *serving_commands(release, link))
+    release = _with_notes(release, pick, inputs, *serving_notes(release, targets, link))
     on_release(release)
     is_fit = release.state != "held" and not recipe.is_trial and recipe.promote is not False
     notes = push_everywhere(str(release.path), recipe.push, link, inputs if is_fit else None)
@@ -111,8 +112,9 @@ def _build(recipe: Recipe, plan: Plan | None, staged: Staged, targets: Sequence[
             cluster=recipe.cluster,
             verify=recipe.verify,
         )
-    for target in targets:
-        staged = export(staged, target)
+    if targets:
+        # One after the other, since each may need most of the machine's memory.
+        staged = add_exports(staged, [write_export(staged, target) for target in targets])
     staged = verify_hashes(staged, cluster=recipe.cluster)
     if plan:
         staged = verify_behaviour(plan, staged, recipe.verify)

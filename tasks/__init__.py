@@ -5,12 +5,15 @@ mapping with the keys of that section of a recipe. Importing this imports neithe
 """
 
 from weightship.tasks.export import (
+    add_exports,
     derive_coreml_ctc,
     export,
     export_compressed,
     export_gguf,
     export_mlx,
     export_onnx,
+    targets_for,
+    write_export,
 )
 from weightship.tasks.extend_vocab import extend_vocab
 from weightship.tasks.load_checkpoint import load_checkpoint
@@ -23,6 +26,7 @@ from weightship.tasks.verify_behaviour import verify_behaviour
 from weightship.tasks.verify_hashes import verify_hashes
 
 __all__ = [
+    "add_exports",
     "derive_coreml_ctc",
     "export",
     "export_compressed",
@@ -36,6 +40,8 @@ __all__ = [
     "push",
     "save_serving",
     "staging",
+    "targets_for",
     "verify_behaviour",
     "verify_hashes",
+    "write_export",
 ]

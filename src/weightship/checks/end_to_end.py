@@ -3,12 +3,13 @@
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 
+from weightship.checks import measures
+from weightship.checks.measures import Distance, as_array
 from weightship.checks.per_module import adapted_layers
 from weightship.checks.probes import main_inputs, token_ids, tower_inputs
-from weightship.checks.rounding import relative_error
-from weightship.checks.witness.outputs import Distance
 from weightship.client.witness.passes import floats_in
 from weightship.errors import CheckFailed, first_line
 from weightship.inference.building import Pair
@@ -20,7 +21,6 @@ from weightship.release.manifest import Check, not_run, passed
 MAX_KL = 0.05
 MAX_RELATIVE_ERROR = 0.2
 NAME = "behaviour end to end"
-_MANY_CLASSES = 16
 # A witness holds only some of the logits, so it has to be well inside the bounds.
 _WITNESS_SHARE = 0.2
 
@@ -29,7 +29,7 @@ def is_settled_by(witnessed: Distance | None) -> bool:
     """Whether the release is so close to a witness's logits that this check would add nothing."""
     return (
         witnessed is not None
-        and witnessed.kl is not None
+        and witnessed.positions > 0
         and witnessed.kl + witnessed.overtaking <= _WITNESS_SHARE * MAX_KL
         and witnessed.error <= _WITNESS_SHARE * MAX_RELATIVE_ERROR
     )
@@ -88,17 +88,16 @@ def _compare_logits(expected: torch.Tensor, found: torch.Tensor, tokens: int | N
     everything = found.reshape(-1, found.shape[-1])
     kl, agreed, new, errors = [], [], [], []
     # A row at a time: a vocabulary's worth of float64 for every position would be large.
-    for wanted, row in zip(expected.reshape(-1, expected.shape[-1]), everything, strict=True):
-        wanted, got = wanted[:width].double(), row[:width].double()
-        p, q = wanted.log_softmax(0), got.log_softmax(0)
-        kl.append(float((p.exp() * (p - q)).where(p.exp() > 0, 0.0).sum()))
+    for expected_row, row in zip(expected.reshape(-1, expected.shape[-1]), everything, strict=True):
+        wanted, got = as_array(expected_row[:width]), as_array(row[:width])
+        kl.append(float(measures.kl_divergence(wanted, got)))
         agreed.append(bool(wanted.argmax() == got.argmax()))
         new.append(float(row.softmax(0)[width:].sum()))
-        if width >= _MANY_CLASSES:
-            # Near-uniform logits hide any fault from the KL, but not from their own pattern.
-            wanted, got = (x.clamp(min=-1e4) - x.clamp(min=-1e4).mean() for x in (wanted, got))
-        # A lone score, as a reward model gives, may be near zero by chance.
-        errors.append(relative_error(wanted, got, floor=1e-30 if width >= _MANY_CLASSES else 1.0))
+        if measures.has_few_classes(width):
+            errors.append(float(measures.relative_error(wanted, got, floor=1.0)))
+        else:
+            unmasked = (each.clip(min=measures.MASKED_LOGIT) for each in (wanted, got))
+            errors.append(float(measures.pattern_error(*unmasked)))
     mean_kl, error = sum(kl) / len(kl), float(torch.tensor(errors).median())
     detail = (
         f"KL {abs(mean_kl):.1e} (bound {MAX_KL}) and relative error {error:.1e} (bound "
@@ -113,8 +112,8 @@ def _compare_logits(expected: torch.Tensor, found: torch.Tensor, tokens: int | N
 
 
 def _compare_values(what: str, expected: Any, found: Any) -> str:
-    pairs = zip(floats_in(expected), floats_in(found), strict=True)
-    error = float(torch.tensor([relative_error(wanted, got) for wanted, got in pairs]).max())
+    pairs = zip(map(as_array, floats_in(expected)), map(as_array, floats_in(found)), strict=True)
+    error = float(np.max([measures.relative_error(wanted, got) for wanted, got in pairs]))
     detail = f"{what} differ by {error:.1e} (bound {MAX_RELATIVE_ERROR})"
     if not error <= MAX_RELATIVE_ERROR:
         raise _differs(detail)

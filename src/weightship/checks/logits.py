@@ -1,10 +1,13 @@
-"""A runtime's logits against a reference's: as a proof, and as a measure of quality."""
+"""Judges an export by its logits: they match the expected ones, or have lost little.
+
+A target makes its `Match` and `Quality` when it is configured, so this module imports no NumPy.
+"""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import numpy as np
 import psutil
 
 from weightship.errors import CheckFailed
@@ -12,66 +15,86 @@ from weightship.model.model import Model
 from weightship.progress import in_units
 from weightship.release.manifest import Check, Need, not_run, passed
 
+if TYPE_CHECKING:
+    import numpy as np
+
 MAX_KL = 1e-4
-# Near-uniform logits hide a fault from the KL, but not from their own pattern.
 MAX_RELATIVE_ERROR = 0.01
+_BYTES_PER_PARAMETER = 6
 
 
 @dataclass(frozen=True)
-class Distance:
-    kl: float
-    relative_error: float
-    agreement: float
-    positions: int
+class Match:
+    """The check that two runs of the same weights differ by no more than their arithmetic does.
+
+    Attributes:
+        fault: What a failure means, as the first words of its error.
+        hint: The error's second line.
+    """
+
+    name: str
+    fault: str
+    hint: str = ""
+    max_kl: float = MAX_KL
 
 
-def distance(expected: Iterable[np.ndarray], found: Iterable[np.ndarray]) -> Distance:
-    """Over the positions that both have."""
-    kl, errors, agreed = [], [], []
-    for wanted, got in zip(expected, found, strict=False):
-        width = min(len(wanted), len(got))  # A converter may drop rows that no token has.
-        p, q = _log_softmax(wanted[:width]), _log_softmax(got[:width])
-        agreed.append(p.argmax() == q.argmax())
-        kl.append((np.exp(p) * (p - q)).sum())
-        errors.append((p - q).std() / max(p.std(), 1e-30))
-    figures = (abs(np.mean(kl)), np.median(errors), np.mean(agreed))
-    return Distance(float(figures[0]), float(figures[1]), float(figures[2]), len(kl))
+@dataclass(frozen=True)
+class Quality:
+    """The check that quantised weights stay close to the saved model.
+
+    Attributes:
+        subject: The file or folder, as the first words of the error.
+        hint: The error's second line.
+        max_kl: The recipe's limit, or else the target's default. docs/targets.md has the
+            measurements that the defaults come from.
+    """
+
+    name: str
+    subject: str
+    hint: str
+    max_kl: float
 
 
-def proof(name: str, found: Distance, fault: str, hint: str = "", bound: float = MAX_KL) -> Check:
-    """For two runs of the same weights. `fault` and `hint` are the lines of the error."""
-    # KL grows with the square of the error.
-    error_bound = MAX_RELATIVE_ERROR * math.sqrt(max(bound / MAX_KL, 1))
+def check_logits(
+    criterion: Match | Quality, expected: Iterable["np.ndarray"], found: Iterable["np.ndarray"]
+) -> Check:
+    """Compares logits, a row for each position. Returns the passed check, or raises CheckFailed."""
+    from weightship.checks.measures import logit_distance
+
+    distance, max_kl = logit_distance(expected, found), criterion.max_kl
+    is_close = distance.kl <= max_kl
+    if isinstance(criterion, Quality):
+        fault = f"{criterion.subject} has lost too much"
+        figures = f"KL {distance.kl:.2g} (limit {max_kl:g})"
+    else:
+        # KL grows with the square of the error.
+        max_error = MAX_RELATIVE_ERROR * math.sqrt(max(max_kl / MAX_KL, 1))
+        fault, is_close = criterion.fault, is_close and distance.error <= max_error
+        figures = (
+            f"KL {distance.kl:.1e} (bound {max_kl:g}) and relative error {distance.error:.1e} "
+            f"(bound {max_error:.2g})"
+        )
     detail = (
-        f"KL {found.kl:.1e} (bound {bound:g}) and relative error {found.relative_error:.1e} "
-        f"(bound {error_bound:.2g}) over {found.positions} positions; top choice agrees on "
-        f"{found.agreement:.1%}"
+        f"{figures} over {distance.positions} positions; "
+        f"top choice agrees on {distance.agreement:.1%}"
     )
-    if not (found.kl <= bound and found.relative_error <= error_bound):
-        raise CheckFailed(f"{fault}: {detail}.\n{hint}".strip())
-    return passed(name, detail)
+    if not is_close:
+        raise CheckFailed(f"{fault}: {detail}.\n{criterion.hint}".strip())
+    return passed(criterion.name, detail)
 
 
-def quality(name: str, found: Distance, limit: float, subject: str, way_out: str) -> Check:
-    """For quantised weights against the saved model."""
-    detail = (
-        f"KL {found.kl:.2g} (limit {limit:g}) over {found.positions} positions; "
-        f"top choice agrees on {found.agreement:.1%}"
-    )
-    if not found.kl <= limit:
-        raise CheckFailed(f"{subject} has lost too much: {detail}.\n{way_out}")
-    return passed(name, detail)
+def required_limit(label: str, max_kl: float | None) -> tuple[str, ...]:
+    """Names a limit that the recipe sets, as one of a target's `required_checks`.
+
+    A release that was not checked against this limit is then not up to date.
+    """
+    return (f"{label} KL at most {max_kl:g}",) if max_kl else ()
 
 
 def for_want_of_memory(model: Model, *names: str) -> tuple[Check, ...]:
-    """These checks as not run, unless a runtime can hold the model in float32."""
-    needed = 6 * sum(tensor.numel for tensor in model.tensors.values())
+    """Returns the named checks as not run, or none if a runtime can hold the model in float32."""
+    needed = _BYTES_PER_PARAMETER * sum(tensor.numel for tensor in model.tensors.values())
     if needed < (free := psutil.virtual_memory().available):
         return ()
     why = f"it would take {in_units(needed)} of memory, and {in_units(free)} are free"
     return tuple(not_run(name, why, Need(memory=needed)) for name in names)
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = (logits.astype(np.float64) - logits.max()).clip(min=-1e4)
-    return shifted - np.log(np.exp(shifted).sum())

@@ -79,6 +79,14 @@ def _one_or_many(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def or_switch(section: type[Settings]) -> BeforeValidator:
+    """Lets a section be written as `true`, for its defaults, or as `false`, to leave it out."""
+    return BeforeValidator(
+        lambda value: {"true": {}, "false": None}.get(str(value).lower(), value),
+        json_schema_input_type=section | bool | None,
+    )
+
+
 def typed(value: object, key: str = "") -> object:
     """Numbers and switches from text, where no field says what a value is. `no` stays a word."""
     if isinstance(value, dict):
@@ -96,6 +104,7 @@ def typed(value: object, key: str = "") -> object:
 
 
 JsonSettings = Annotated[dict[str, JsonValue], BeforeValidator(typed)]
+Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 # Each is absolute (or a URL, or a Hub id) once validated.
 PathText = Annotated[str, BeforeValidator(_path)]

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from weightship.recipe.fields import OneOrMany, Settings
+from weightship.recipe.fields import Limit, OneOrMany, Settings, or_switch
 
 FileType = Annotated[
     Literal[
@@ -13,7 +13,6 @@ FileType = Annotated[
     ],
     BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value),
 ]  # fmt: skip
-Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Gguf(Settings):
@@ -31,10 +30,4 @@ class Gguf(Settings):
         return self
 
 
-def from_switch(value: object) -> object:
-    return {"true": {}, "false": None}.get(str(value).lower(), value)
-
-
-GgufSection = Annotated[
-    Gguf | None, BeforeValidator(from_switch, json_schema_input_type=Gguf | bool | None)
-]
+GgufSection = Annotated[Gguf | None, or_switch(Gguf)]

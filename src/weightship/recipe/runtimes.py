@@ -1,11 +1,10 @@
-"""The `compressed`, `mlx` and `onnx` sections of a recipe."""
+"""The `compressed` and `mlx` sections of a recipe."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from weightship.recipe.fields import OneOrMany, Settings
-from weightship.recipe.gguf import Limit, from_switch
+from weightship.recipe.fields import Limit, OneOrMany, Settings, or_switch
 
 Scheme = Annotated[Literal["fp8", "int8"], BeforeValidator(lambda value: str(value).lower())]
 
@@ -37,9 +36,5 @@ class Mlx(Settings):
     """The largest mean KL from the saved model. The default depends on bits."""
 
 
-CompressedSection = Annotated[
-    Compressed | None, BeforeValidator(from_switch, json_schema_input_type=Compressed | bool | None)
-]
-MlxSection = Annotated[
-    Mlx | None, BeforeValidator(from_switch, json_schema_input_type=Mlx | bool | None)
-]
+CompressedSection = Annotated[Compressed | None, or_switch(Compressed)]
+MlxSection = Annotated[Mlx | None, or_switch(Mlx)]

@@ -1,7 +1,7 @@
 """What the targets that are whole model folders share: their other files, and their card."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import yaml
@@ -17,8 +17,7 @@ from weightship.storage.files import LocalFile, MemoryFile
 from weightship.storage.folders import LocalFolder
 from weightship.storage.text import digest_of
 from weightship.storage.workspace import sync
-from weightship.targets.serving import command_for
-from weightship.targets.target import SavedModel, Written
+from weightship.targets.target import Command, SavedModel, Written
 
 
 def require_merged(plan: Plan | None, key: str) -> Plan:
@@ -35,26 +34,28 @@ def finish_folder(
     about: Change,
     *,
     library: str,
+    commands: Sequence[Command] = (),
     usage: str = "",
     known: Mapping[str, FileRecord] | None = None,
 ) -> Written:
     """Adds the card, and each file of the saved model's that the target has not written itself.
 
     Args:
+        commands: The command lines that serve it, from inside the folder.
         usage: Python that runs it, for a target that has no server.
         known: The files that were hashed as they were written.
     """
     for name, file in open_companions(LocalFolder(model.folder)).items():
         if not (folder / name).exists():
             write_file(folder / name, file)
-    command = command_for(folder.name, ".", model.name)
+    serve = "\n".join(map(shlex.join, commands))
     card = document(
         f"---\n{yaml.safe_dump({'library_name': library})}---",
         f"# {folder.name}",
         prose(about.done),
         "It was made from the model in the folder above, whose card has the lineage, the licence "
         "and the checks.",
-        section("How to serve it", code_block(shlex.join(command), "sh") if command else ""),
+        section("How to serve it", code_block(serve, "sh") if serve else ""),
         section("How to run it", code_block(usage, "python") if usage else ""),
     )
     write_file(folder / CARD, MemoryFile(CARD, f"{card}\n".encode()))

@@ -1,23 +1,26 @@
-"""The targets that a recipe asks for."""
+"""The one list of targets. A new target takes a line here, and a key in the recipe."""
 
 import pkgutil
 
-from weightship.recipe.model import Recipe
+from weightship.recipe.fields import Settings
 from weightship.targets.target import Target
 
 # By recipe key. Their order is part of a release's id, so a new one goes last.
-_CLASSES = {
+TARGETS = {
     "coreml": "weightship.targets.coreml.target:CoreMLTarget",
     "gguf": "weightship.targets.gguf.target:GgufTarget",
-    "compressed": "weightship.targets.compressed.target:one_for_each_scheme",
+    "compressed": "weightship.targets.compressed.target:CompressedTarget",
     "mlx": "weightship.targets.mlx.target:MlxTarget",
     "onnx": "weightship.targets.onnx.target:OnnxTarget",
 }
-# Their folders.
-TARGET_NAMES = (*(key for key in _CLASSES if key != "compressed"), "fp8", "int8")
 
 
-def targets_of(recipe: Recipe) -> tuple[Target, ...]:
-    sections = {key: getattr(recipe, key) for key in _CLASSES}
-    made = (pkgutil.resolve_name(_CLASSES[key])(each) for key, each in sections.items() if each)
-    return tuple(one for each in made for one in (each if isinstance(each, list) else [each]))
+def target_class(key: str) -> type[Target]:
+    return pkgutil.resolve_name(TARGETS[key])
+
+
+def targets_of(recipe: Settings) -> tuple[Target, ...]:
+    """Returns the targets that a recipe asks for, in the order in which a release records them."""
+    sections = {key: section for key in TARGETS if (section := getattr(recipe, key))}
+    made = (target_class(key).from_settings(section) for key, section in sections.items())
+    return tuple(target for targets in made for target in targets)

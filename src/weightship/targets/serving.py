@@ -1,32 +1,27 @@
-"""The command lines that serve a release's targets."""
+"""Tells the user how to serve a release's exports."""
 
 import os
 import shlex
+from collections.abc import Iterator, Sequence
 
 from weightship.references import is_url
 from weightship.release.manifest import Release
-from weightship.release.output import serving_name
-from weightship.targets.gguf.commands import gguf_commands
+from weightship.targets.target import Target
 
 
-def command_for(target: str, folder: str, name: str) -> list[str] | None:
-    """For a target that is a model's folder. ONNX has no server of its own."""
-    if target in ("fp8", "int8"):
-        return ["vllm", "serve", folder, "--served-model-name", serving_name(name)]
-    return ["mlx_lm.server", "--model", folder] if target == "mlx" else None
+def serving_notes(release: Release, targets: Sequence[Target], latest: str | None) -> Iterator[str]:
+    """Yields a note for each command line that serves one of the release's targets.
 
-
-def serving_commands(release: Release, latest: str | None) -> tuple[str, ...]:
-    """Through `latest` where that leads to this release. From a store, in a copy of it."""
-    folder, manifest = str(release.path), release.manifest
+    The paths go through `latest` if that leads to this release. For a release in a store, they
+    start at a downloaded copy.
+    """
+    folder, manifest, where = str(release.path), release.manifest, ""
     if is_url(folder):
-        folder = "."
+        folder, where = ".", " from a copy"
     elif latest and os.path.realpath(latest) == os.path.realpath(folder):
         folder = latest
-    targets = dict.fromkeys(name.partition("/")[0] for name in manifest.files if "/" in name)
-    lines = [command_for(each, f"{folder}/{each}", manifest.name) for each in targets]
-    where = " from a copy" if folder == "." else ""
-    return tuple(
-        f"To serve it{where}: `{shlex.join(line)}`"
-        for line in (*gguf_commands(manifest, folder), *filter(None, lines))
-    )
+    for target in targets:
+        prefix = f"{target.name}/"
+        files = [name.removeprefix(prefix) for name in manifest.files if name.startswith(prefix)]
+        for command in target.serve_commands(f"{folder}/{target.name}", manifest.name, files):
+            yield f"To serve it{where}: `{shlex.join(command)}`"

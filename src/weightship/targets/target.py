@@ -1,20 +1,28 @@
-"""What a further output of a release, such as a Core ML bundle, has to provide."""
+"""What a target provides, and what it is given. A target is a further output, such as GGUF files.
 
-from collections.abc import Mapping, Sequence
+Several targets may write and check at once, each on a thread. So a target does its heavy work in
+a process of its own (`run_isolated`), and holds the torch lock (`taking_turns`) wherever it uses
+torch or transformers in this process. The functions here take that lock themselves.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 from weightship.changes import Change
-from weightship.inference.decoding import Replies
+from weightship.inference.decoding import Replies, decoder_logits
+from weightship.model.libraries import taking_turns
 from weightship.model.model import Model
-from weightship.model.plan import Plan
+from weightship.model.plan import Adapted, Plan
 from weightship.release.manifest import Check, FileRecord, InputRecord
 from weightship.storage.files import File
 from weightship.tensors.lazy import Tensor
 
 if TYPE_CHECKING:
     import numpy as np
+
+Command = list[str]
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,7 @@ class SavedModel:
 
     Attributes:
         planned: The same model, for its config and tokenizer.
-        name: The release's.
+        name: The release's name.
     """
 
     folder: Path
@@ -39,7 +47,7 @@ class Written:
     Attributes:
         files: Every file, by its path in the target's folder.
         identity: A digest of the target's own inputs, and of its settings that change bytes.
-        checks: Those that can only be made while writing.
+        checks: The checks that can only be made while writing.
         scaffolding: Further files, which only its check needs. They are removed after that.
     """
 
@@ -51,23 +59,51 @@ class Written:
     scaffolding: tuple[str, ...] = ()
 
 
-class Reference(Protocol):
-    """A model that an output must answer like."""
+@dataclass(frozen=True)
+class Reference:
+    """The saved model, which an export must answer like. It runs in float32, streamed from disk.
 
-    @property
-    def label(self) -> str:
-        """Such as "the saved model"."""
+    Attributes:
+        plan: Gives only the model's class, and an adapter's base. The rest is read from `folder`.
+    """
+
+    plan: Plan
+    folder: Path
+    label: ClassVar[str] = "the saved model"
 
     @property
     def model(self) -> Model:
-        """For its config and tokenizer."""
+        return self.saved().model
 
+    @taking_turns()
+    def saved(self) -> Adapted:
+        """Reads the model back from its files, with its adapter if it was released unmerged."""
+        from weightship.checks.reference_files import read_back
+
+        return read_back(self.plan, self.folder)
+
+    def probe_ids(self) -> tuple[list[int], int]:
+        """Returns the ids on which to compare a text decoder, and how many are real text."""
+        from weightship.inference.probe_text import probe_ids
+
+        model = self.model
+        return probe_ids(model, tokenizer_of(model))
+
+    @taking_turns()
     def logits(self, sequences: Sequence[Sequence[int]], places: Sequence[int]) -> "np.ndarray":
-        """A text decoder's, by sequence, place and token."""
+        """Returns a text decoder's logits, by sequence, position and token."""
+        return decoder_logits(self.saved(), sequences, places)
+
+    def logits_at(self, ids: Sequence[int]) -> "np.ndarray":
+        """Returns a text decoder's logits at each of these ids."""
+        return self.logits([ids], range(len(ids)))[0]
 
 
 class Target(Protocol):
-    """An output that is derived from the saved model. It is made from its section of the recipe.
+    """An output that is derived from the saved model. Subclass it for the default methods.
+
+    A run that is up to date imports every target and calls `inputs` and `required_checks`, so a
+    target imports torch and other heavy libraries only in `describe`, `write` and `check`.
 
     Attributes:
         libraries: Their versions are recorded, and a new one makes the release out of date.
@@ -75,30 +111,47 @@ class Target(Protocol):
 
     libraries: ClassVar[tuple[str, ...]]
 
+    @classmethod
+    def from_settings(cls, settings: Any) -> Sequence["Target"]:
+        """Returns the targets that this class's section of a recipe asks for: by default, one."""
+        return [cls(settings)]  # type: ignore[call-arg]
+
+    @classmethod
+    def missing_runtimes(cls) -> Collection[str]:
+        """Names the runtimes that this machine lacks, of those that its checks give in a `Need`."""
+        return ()
+
     @property
     def name(self) -> str:
-        """Its folder in a release."""
+        """The name of its folder in a release."""
 
     @property
     def title(self) -> str:
-        """Its task's name in the Prefect UI."""
+        """The name of its task run in the Prefect UI."""
 
     def inputs(self) -> Sequence[File]:
-        """Opens the files that its settings name. Imports nothing heavy."""
+        """Opens the files that its settings name, and refuses a missing extra."""
 
     def required_checks(self) -> tuple[str, ...]:
-        """Names the optional checks that its settings ask for. Imports nothing heavy."""
+        """Names the optional checks that its settings ask for."""
+        return ()
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
-        """Says what it will write, and refuses bad input or a missing extra. Writes nothing."""
+        """Says what it will write, and refuses bad input. The caller holds the torch lock."""
 
-    def write(self, model: SavedModel | None, folder: Path) -> Written: ...
+    def write(self, model: SavedModel | None, folder: Path) -> Written:
+        """Writes its files into `folder`. `model` is None in a release that has no checkpoint."""
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
-        """Loads the folder in the target's own runtime, in a process of its own.
+        """Runs the folder in the target's own runtime, in a process of its own.
 
-        Raises CheckFailed on a difference. Without the runtime, the result is "not run".
+        Raises CheckFailed on a difference. A check that this machine cannot run is "not run", and
+        holds the release if it has a `Need`.
         """
+
+    def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
+        """Returns the command lines that serve its `files` in `folder`, as the model `name`."""
+        return []
 
 
 @runtime_checkable
@@ -106,3 +159,19 @@ class Served(Protocol):
     """A target whose files a chat server runs. `verify --server` then knows how they answer."""
 
     def replies(self, folder: Path, prompts: Sequence[list[int]], stops: list[int]) -> Replies: ...
+
+
+@taking_turns()
+def tokenizer_of(model: Model) -> Any:
+    """Loads the model's tokenizer. Using it afterwards needs no lock."""
+    from weightship.model.vocabulary.tokenizer import load_tokenizer
+
+    return load_tokenizer(model)
+
+
+@taking_turns()
+def worker_threads() -> int:
+    """Returns torch's thread count, for a worker. Without the lock it may be lowered just then."""
+    import torch
+
+    return torch.get_num_threads()

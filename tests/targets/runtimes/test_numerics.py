@@ -15,7 +15,6 @@ import weightship
 from tests.targets.gguf import kit
 from weightship.recipe.gguf import FileType
 from weightship.targets.gguf import ollama, proof, target
-from weightship.targets.quality_limits import GGUF_MAX_KL
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
@@ -107,7 +106,7 @@ def test_a_default_limit_asks_nothing_new_of_a_release_that_is_there(decoder, tm
 
 
 def test_every_gguf_type_has_a_default_limit():
-    assert {*GGUF_MAX_KL, "F16"} == {*get_args(get_args(FileType)[0])}
+    assert {*target.DEFAULT_MAX_KL} == {*get_args(get_args(FileType)[0])}
 
 
 LOUD_MLP = {f"{MLP}.gate_proj.weight": 1000, f"{MLP}.up_proj.weight": 1000}

@@ -1,53 +1,57 @@
 """A toy output: the model's tensors in one file that torch loads, scaled by a setting."""
 
-import io
 from dataclasses import dataclass
 
 from weightship.changes import action
-from weightship.errors import CheckFailed
+from weightship.checks.logits import Match, check_logits, for_want_of_memory
+from weightship.model.libraries import taking_turns
+from weightship.processes.isolated import run_isolated
 from weightship.recipe.fields import Settings
-from weightship.release.manifest import passed
 from weightship.release.writing import write_file
-from weightship.storage.files import MemoryFile
 from weightship.storage.locate import files_at
-from weightship.storage.text import digest_of
-from weightship.targets.target import Written
+from weightship.targets.model_folder import finish_folder, require_merged
+from weightship.targets.target import Target
+
+_ABOUT = action("Pickled", "pickle", "the model in `toy/`.")
+_MATCH = Match("toy in transformers", "In transformers, toy/ does not answer like the saved model")
 
 
 @dataclass(frozen=True)
-class ToyTarget:
+class ToyTarget(Target):
     settings: Settings
     name, title, libraries = "toy", "export-toy", ("safetensors",)
 
     def inputs(self):
         return files_at(self.settings.note)
 
-    def required_checks(self):
-        return ()
-
     def describe(self, plan):
-        return (action("Pickled", "pickle", f"the {plan.architecture}."),)
+        require_merged(plan, "toy")
+        return (_ABOUT,)
 
     def write(self, model, folder):
         import torch
 
-        state = io.BytesIO()
-        torch.save({n: t.load() * self.settings.scale for n, t in model.tensors.items()}, state)
-        contents = {
-            "pytorch_model.bin": MemoryFile("weights", state.getvalue()),
-            "config.json": files_at(str(model.folder / "config.json"))[0],
-            "note.txt": self.inputs()[0],
-        }
-        files = {name: write_file(folder / name, file) for name, file in contents.items()}
-        return Written(files, digest_of([self.settings.scale, files["note.txt"].sha256]))
+        write_file(folder / "note.txt", self.inputs()[0])
+        with taking_turns():
+            tensors = {name: t.load() * self.settings.scale for name, t in model.tensors.items()}
+            torch.save(tensors, folder / "pytorch_model.bin")
+        commands = self.serve_commands(".", model.name, ())
+        return finish_folder(model, folder, _ABOUT, library="transformers", commands=commands)
 
     def check(self, folder, reference):
-        import torch
-        import transformers
+        if skipped := for_want_of_memory(reference.model, _MATCH.name):
+            return skipped
+        ids, _ = reference.probe_ids()
+        found = run_isolated(logits_of, folder, ids)
+        return (check_logits(_MATCH, reference.logits_at(ids), found),)
 
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        ids = [[5, 6, 7, 8]]
-        expected = torch.tensor(reference.logits(ids, range(4)))
-        if not torch.allclose(model(torch.tensor(ids)).logits, expected, atol=1e-4):
-            raise CheckFailed(f"The toy does not answer like {reference.label}.")
-        return (passed("toy", f"It answers like {reference.label}."),)
+    def serve_commands(self, folder, name, files):
+        return [["toy-server", folder, "--name", name]]
+
+
+def logits_of(folder, ids):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    return model(torch.tensor([ids])).logits[0].numpy(force=True)

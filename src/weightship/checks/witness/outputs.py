@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from weightship.checkpoints.witness import Pass, SmallModule, Witness
-from weightship.checks.rounding import precision_of, relative_error
+from weightship.checks import measures
+from weightship.checks.measures import Distance, as_array
+from weightship.checks.rounding import precision_of
 from weightship.checks.witness.findings import Finding
 from weightship.client.witness import passes, probes
 
@@ -17,32 +19,12 @@ _BLOCK_STEPS = 8
 _ANSWER_STEPS = 32
 _FINEST_STEP = 2.0**-13  # In float32, kernels differ by more than its own step.
 _CURVE_ERROR = 2.0**-10  # GELU's approximations are within this of each other.
-_MANY_CLASSES = 16
-_MASKED = 1e4
+# Lower outputs are masks, and are compared as equal. It is far below any block's own values.
+_LOWEST_OUTPUT = -1e8
 
 
 class OtherInputs(Exception):
     """A probe's inputs are not those that the recorder makes for this model."""
-
-
-@dataclass(frozen=True)
-class Distance:
-    """How far a model's answer is from the trained one's.
-
-    Attributes:
-        kl: Over the trained model's likeliest tokens, which alone were recorded.
-        overtaking: The probability that a token outside those has gained on them.
-    """
-
-    error: float
-    kl: float | None = None
-    agreement: float | None = None
-    overtaking: float = 0.0
-
-    def __str__(self) -> str:
-        if self.kl is None:
-            return f"a relative error of {self.error:.1e}"
-        return f"a KL of {self.kl:.1e}, and the same top token at {self.agreement:.0%} of positions"
 
 
 def small_module_findings(witness: Witness, model: Any) -> Iterator[Finding]:
@@ -65,7 +47,7 @@ def _small_share(sample: SmallModule, twin: dict[str, Any]) -> float:
     if found.shape != expected.shape:
         return torch.inf
     if sample.kind == "activation":
-        return relative_error(expected, found) / _CURVE_ERROR
+        return float(measures.relative_error(as_array(expected), as_array(found))) / _CURVE_ERROR
     limits = torch.finfo(precision_of(expected))  # `model.to(bfloat16)` rounds them.
     errors = (found - expected).abs() / expected.abs().clamp(min=limits.smallest_normal)
     return float(errors.max()) / max(limits.eps, _FINEST_STEP)
@@ -123,7 +105,11 @@ def answer_finding(probe: Pass, distance: Distance, step: float) -> Finding:
 
 
 def distance(probe: Pass, answer: torch.Tensor, tokens: int | None) -> Distance:
-    """`tokens`: the first id whose rows the recipe has set."""
+    """Measures how far an answer is from the recorded one, over the columns that were recorded.
+
+    Args:
+        tokens: The first id whose rows the recipe has set. It and later ids are not compared.
+    """
     columns = torch.tensor(probe.columns)
     if len(answer) != probe.height or answer.shape[1] <= int(columns.max()):
         return Distance(torch.inf)
@@ -132,23 +118,22 @@ def distance(probe: Pass, answer: torch.Tensor, tokens: int | None) -> Distance:
     expected = torch.as_tensor(probe.values).view(found.shape)
     is_new = columns >= tokens if probe.is_over_tokens and tokens else columns < 0
     found = found.where(~is_new, expected)
-    # A lone score, as a reward model gives, may be near zero by chance.
-    floor = 1e-30 if columns.shape[1] >= _MANY_CLASSES else 1.0
+    floor = 1.0 if measures.has_few_classes(columns.shape[1]) else 1e-30
     error = _typical_error(expected, found, floor)
     if probe.is_isolating or not probe.is_over_tokens:
         return Distance(error)
-    p, q = (each.double().clamp(min=-_MASKED).log_softmax(1) for each in (expected, found))
+    unmasked = (as_array(each).clip(min=measures.MASKED_LOGIT) for each in (expected, found))
     agreement = (expected.argmax(1) == found.argmax(1)).float().mean()
-    kl = abs(float((p.exp() * (p - q)).sum(1).mean()))
+    kl = abs(float(measures.kl_divergence(*unmasked).mean()))
     best_other = rows.scatter_(1, columns, -torch.inf)[:, :tokens].amax(1, keepdim=True)
     odds = torch.cat([found, best_other], 1).softmax(1)
     overtaking = (odds[:, -1] - odds[:, :-1].amin(1)).clamp(min=0).mean()
-    return Distance(error, kl, float(agreement), float(overtaking))
+    return Distance(error, len(found), kl, float(agreement), float(overtaking))
 
 
 def _typical_error(expected: torch.Tensor, found: torch.Tensor, floor: float = 1e-30) -> float:
-    """The median over rows, for rounding may send a few of them to other experts."""
-    expected, found = (each.double().clamp(min=-(_MASKED**2)) for each in (expected, found))
-    usable = expected.isfinite().all(dim=1)  # Noise may overflow float16 where text does not.
-    errors = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=floor)
-    return float(errors[usable].nan_to_num(torch.inf).median()) if usable.any() else 0.0
+    """Returns the median error of a row, since rounding may send a few rows to other experts."""
+    wanted, got = (as_array(each).clip(min=_LOWEST_OUTPUT) for each in (expected, found))
+    usable = np.isfinite(wanted).all(axis=1)  # Noise may overflow float16 where text does not.
+    errors = torch.from_numpy(measures.relative_error(wanted, got, axis=1, floor=floor)[usable])
+    return float(errors.nan_to_num(torch.inf).median()) if usable.any() else 0.0

@@ -1,5 +1,6 @@
 """The target: quantise while streaming; then tie each tensor, and run the folder."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
@@ -7,31 +8,54 @@ from typing import ClassVar
 from weightship.changes import Change, remark
 from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.checkpoints.files.known_names import CONFIG
+from weightship.checks.logits import (
+    Match,
+    Quality,
+    check_logits,
+    for_want_of_memory,
+    required_limit,
+)
 from weightship.errors import CheckFailed, require_extra
+from weightship.model.libraries import taking_turns
 from weightship.model.plan import Adapted, Plan
 from weightship.processes.isolated import run_isolated
 from weightship.recipe.runtimes import Compressed
 from weightship.release.manifest import Check, FileRecord
+from weightship.release.output import serving_name
 from weightship.release.writing import write_file
 from weightship.storage.files import File
 from weightship.storage.text import json_file
 from weightship.targets.model_folder import finish_folder, require_merged
-from weightship.targets.quality_limits import COMPRESSED_MAX_KL
-from weightship.targets.target import Reference, SavedModel, Written
+from weightship.targets.target import (
+    Command,
+    Reference,
+    SavedModel,
+    Target,
+    Written,
+    worker_threads,
+)
 
+# The largest mean KL from the saved model that a scheme may have, unless the recipe sets another.
+_DEFAULT_MAX_KL = {"fp8": 0.15, "int8": 1.0}
 _SHARD_BYTES = 5 * 10**9
 _TITLES = {"fp8": "FP8", "int8": "int8 (W8A8)"}
 
 
-def one_for_each_scheme(settings: Compressed) -> list["CompressedTarget"]:
-    return [CompressedTarget(name, settings.max_kl.get(name)) for name in settings.schemes]
-
-
 @dataclass(frozen=True)
-class CompressedTarget:
-    name: str
+class CompressedTarget(Target):
+    """The folder of one scheme. `max_kl` is the recipe's limit for it, if there is one."""
+
+    scheme: str
     max_kl: float | None
     libraries: ClassVar[tuple[str, ...]] = ("compressed-tensors",)
+
+    @classmethod
+    def from_settings(cls, settings: Compressed) -> list[Target]:
+        return [cls(scheme, settings.max_kl.get(scheme)) for scheme in settings.schemes]
+
+    @property
+    def name(self) -> str:
+        return self.scheme
 
     @property
     def title(self) -> str:
@@ -42,7 +66,7 @@ class CompressedTarget:
         return []
 
     def required_checks(self) -> tuple[str, ...]:
-        return (f"{self.name} KL at most {self.max_kl:g}",) if self.max_kl else ()
+        return required_limit(self.name, self.max_kl)
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
         from weightship.targets.compressed.choice import choose
@@ -50,6 +74,7 @@ class CompressedTarget:
         choose(require_merged(plan, "compressed").release.model)
         return (self._about,)
 
+    @taking_turns()  # torch quantises in this process.
     def write(self, model: SavedModel | None, folder: Path) -> Written:
         from weightship.targets.compressed.choice import choose
         from weightship.targets.compressed.quantising import SCHEMES, quantised, quantization_config
@@ -70,17 +95,16 @@ class CompressedTarget:
         masks = tensors.keys() - choice.weights  # They were searched for infinities when saved.
         written = write_shards(folder, shards, masks)
         known = {name: FileRecord(size=s.size, sha256=s.sha256) for name, s in written.items()}
-        return finish_folder(model, folder, self._about, library="transformers", known=known)
+        commands = self.serve_commands(".", model.name, known)
+        return finish_folder(
+            model, folder, self._about, library="transformers", commands=commands, known=known
+        )
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
-        import torch
-
         from weightship.checkpoints.quantised import dequantise
-        from weightship.checks import float16, logits
+        from weightship.checks import float16
         from weightship.inference.decoding import decoder_logits
-        from weightship.inference.probe_text import probe_ids
         from weightship.model.architecture import architecture_of
-        from weightship.model.vocabulary.tokenizer import load_tokenizer
         from weightship.targets.compressed.quantising import SCHEMES
         from weightship.targets.compressed.runtime import logits_of, overflow_in_float16
         from weightship.targets.compressed.tie import tie
@@ -92,27 +116,39 @@ class CompressedTarget:
             raise CheckFailed(
                 f"{self.name}/{CONFIG} lacks quantization_config: no runtime reads it."
             )
-        tied = tie(self.name, model.tensors, written.weights.tensors, SCHEMES[self.name])
-        names = (f"{self.name} in transformers", f"{self.name} quality")
+        with taking_turns():
+            tied = tie(self.name, model.tensors, written.weights.tensors, SCHEMES[self.name])
+            kind, threads = architecture_of(model).name, worker_threads()
+        match, quality = self._criteria()
         finite = [float16.check_name(self.name)] if float16.loads_in_float16(model) else []
-        if skipped := logits.for_want_of_memory(model, *names, *finite):
+        if skipped := for_want_of_memory(model, match.name, quality.name, *finite):
             return (tied, *skipped)
-        ids, text_length = probe_ids(model, load_tokenizer(model))
-        kind, threads = architecture_of(model).name, torch.get_num_threads()
+        ids, text_length = reference.probe_ids()
         plain, served = run_isolated(logits_of, folder, kind, ids, threads)
-
-        weights = dequantise(written.weights.tensors, config, written.label)[0]
-        same = decoder_logits(Adapted(replace(model, tensors=weights)), [ids], range(len(ids)))[0]
-        fault = f"In transformers, {self.name}/ does not answer like its own weights"
-        proof = logits.proof(names[0], logits.distance(same, plain), fault)
-        loss = logits.distance(reference.logits([ids[:text_length]], range(text_length))[0], served)
-        limit = self.max_kl or COMPRESSED_MAX_KL[self.name]
-        way_out = "Raise compressed.max_kl, or serve the 16-bit model."
-        checks = [tied, proof, logits.quality(names[1], loss, limit, f"{self.name}/", way_out)]
+        with taking_turns():
+            weights = dequantise(written.weights.tensors, config, written.label)[0]
+            own = decoder_logits(Adapted(replace(model, tensors=weights)), [ids], range(len(ids)))
+        checks = [
+            tied,
+            check_logits(match, own[0], plain),
+            check_logits(quality, reference.logits_at(ids[:text_length]), served),
+        ]
         if finite:
             overflow = run_isolated(overflow_in_float16, folder, kind, ids, threads)
             checks.append(float16.folder_check(self.name, "transformers", overflow, len(ids)))
         return tuple(checks)
+
+    def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
+        return [["vllm", "serve", folder, "--served-model-name", serving_name(name)]]
+
+    def _criteria(self) -> tuple[Match, Quality]:
+        fault = f"In transformers, {self.name}/ does not answer like its own weights"
+        hint = "Raise compressed.max_kl, or serve the 16-bit model."
+        max_kl = self.max_kl or _DEFAULT_MAX_KL[self.name]
+        return (
+            Match(f"{self.name} in transformers", fault),
+            Quality(f"{self.name} quality", f"{self.name}/", hint, max_kl),
+        )
 
     @property
     def _about(self) -> Change:

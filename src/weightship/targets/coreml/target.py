@@ -17,17 +17,21 @@ from weightship.release.manifest import Check, Need, not_run
 from weightship.storage.files import File
 from weightship.storage.locate import files_at
 from weightship.targets.coreml.bundle import VALUES_CHECK
-from weightship.targets.target import Reference, SavedModel, Written
+from weightship.targets.target import Reference, SavedModel, Target, Written
 
 _RUNTIME: Final = "Core ML"
 
 
 @dataclass(frozen=True)
-class CoreMLTarget:
+class CoreMLTarget(Target):
     settings: CoreML
     name: ClassVar[str] = "coreml"
     title: ClassVar[str] = "derive-CoreML-CTC"
     libraries: ClassVar[tuple[str, ...]] = ("coremltools",)
+
+    @classmethod
+    def missing_runtimes(cls) -> list[str]:
+        return [] if sys.platform == "darwin" else [_RUNTIME]
 
     def inputs(self) -> list[File]:
         paths = (self.settings.source, self.settings.vocabulary, *self.settings.audio)

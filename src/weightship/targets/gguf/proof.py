@@ -2,14 +2,14 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from weightship.checkpoints.formats.gguf_file import read_header
-from weightship.checks.logits import MAX_KL, Distance, distance, proof, quality
+from weightship.checks.logits import Match, Quality, check_logits
 from weightship.errors import CheckFailed, listed
 from weightship.release.manifest import Check, passed
 from weightship.storage.files import LocalFile
@@ -17,7 +17,6 @@ from weightship.targets.gguf.finite import check_finite
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.libllama import running
 from weightship.targets.gguf.tie import tie
-from weightship.targets.quality_limits import GGUF_MAX_KL
 
 # conda-forge's llama.cpp has no vector instructions, so BLAS is many times quicker. But that holds
 # a whole matrix in float32.
@@ -36,6 +35,7 @@ class Trial:
         text_length: How many of `ids` are real text. Quality is measured on those.
         logits: An .npy file with the saved model's, a row for each of `ids`.
         stops: The ids at which generation must end, with their text.
+        criteria: By type, what the file's logits are held to.
         needs_blas: Whether to use BLAS however large the matrices are.
     """
 
@@ -46,7 +46,7 @@ class Trial:
     text_length: int
     logits: Path
     stops: Mapping[int, str]
-    max_kl: Mapping[str, float]
+    criteria: Mapping[str, Match | Quality]
     threads: int
     needs_blas: bool = False
 
@@ -56,20 +56,13 @@ class OverflowsWithoutBlas(CheckFailed):
 
 
 def prove(trial: Trial) -> list[Check]:
-    found, stops = _measure(trial, "F16", trial.ids)
-    fault = "In llama.cpp, the F16 file does not answer like the saved model"
-    hint = "llama.cpp may lack a setting of config.json, such as another hidden_act."
-    checks = [proof("gguf F16 in llama.cpp", found, fault, hint, trial.max_kl.get("F16", MAX_KL))]
-    checks.append(_stops(trial, stops))
+    """Runs every check that needs llama.cpp's library. Call it in a process of its own."""
+    matched, stops = _check_file(trial, "F16", trial.ids)
+    checks = [matched, _stops(trial, stops)]
     for kind, path in trial.files.items():
         if kind != "F16":
             checks.append(tie(trial.llama_cpp, trial.files["F16"], path, kind))
-            found = _measure(trial, kind, trial.ids[: trial.text_length])[0]
-            limit = trial.max_kl.get(kind, GGUF_MAX_KL[kind])
-            way_out = "Choose a larger type, or raise gguf.max_kl."
-            checks.append(
-                quality(f"gguf {kind} quality", found, limit, f"The {kind} file", way_out)
-            )
+            checks.append(_check_file(trial, kind, trial.ids[: trial.text_length])[0])
     # Last, because these run without BLAS.
     return checks + [
         check_finite(trial.llama_cpp, trial.files[kind], kind, trial.ids, trial.threads)
@@ -86,7 +79,8 @@ def _stops(trial: Trial, found: set[int]) -> Check:
     return passed("gguf stops", f"llama.cpp stops at {stops}{guessed}")
 
 
-def _measure(trial: Trial, file_type: str, ids: Sequence[int]) -> tuple[Distance, set[int]]:
+def _check_file(trial: Trial, file_type: str, ids: Sequence[int]) -> tuple[Check, set[int]]:
+    """Returns the check of the file's logits, and the ids at which llama.cpp stops."""
     _log.info("Running the %s file in llama.cpp", file_type)
     expected, path = np.load(trial.logits, mmap_mode="r"), trial.files[file_type]
     largest = max(math.prod(each.shape) for each in read_header(LocalFile(path)).tensors.values())
@@ -94,7 +88,14 @@ def _measure(trial: Trial, file_type: str, ids: Sequence[int]) -> tuple[Distance
     with running(
         trial.llama_cpp, path, length=len(ids), threads=trial.threads, with_blas=with_blas
     ) as model:
-        found = distance(expected, model.feed(ids))
-        if math.isnan(found.kl) and file_type == "F16" and not with_blas:
+        rows = model.feed(ids)
+        found = _finite(rows) if file_type == "F16" and not with_blas else rows
+        return check_logits(trial.criteria[file_type], expected, found), model.stops()
+
+
+def _finite(rows: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Passes on rows of logits, and raises OverflowsWithoutBlas at one that has overflowed."""
+    for row in rows:
+        if not np.isfinite(row.max()):
             raise OverflowsWithoutBlas
-        return found, model.stops()
+        yield row

@@ -3,12 +3,13 @@
 import logging
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from weightship.changes import Change, remark
+from weightship.checks.logits import MAX_KL, Match, Quality, required_limit
 from weightship.errors import InputError
 from weightship.inference.decoding import Replies
 from weightship.model.plan import Plan
@@ -20,13 +21,36 @@ from weightship.release.output import serving_name
 from weightship.release.writing import write_file
 from weightship.storage.files import File, LocalFile, MemoryFile
 from weightship.storage.text import digest_of
-from weightship.targets.gguf.installation import require_llama_cpp
+from weightship.targets.gguf.installation import find_llama_cpp, find_ollama, require_llama_cpp
 from weightship.targets.model_folder import record_of
-from weightship.targets.target import Reference, SavedModel, Written
+from weightship.targets.target import (
+    Command,
+    Reference,
+    SavedModel,
+    Target,
+    Written,
+    tokenizer_of,
+    worker_threads,
+)
 
 if TYPE_CHECKING:
     from weightship.model.model import Model
 
+# The largest mean KL from the saved model that each type may have, unless the recipe sets another.
+DEFAULT_MAX_KL = {
+    "F16": MAX_KL,
+    "BF16": 0.03,
+    "Q8_0": 0.05,
+    "Q6_K": 0.2,
+    "Q5_K_M": 0.3,
+    "Q5_K_S": 0.3,
+    "Q4_K_M": 0.6,
+    "Q4_K_S": 0.6,
+    "Q3_K_L": 1.0,
+    "Q3_K_M": 1.0,
+    "Q3_K_S": 1.5,
+    "Q2_K": 3.0,
+}
 # The converter writes these. F16 is always made, since the proof rests on it.
 _CONVERTED = ("F16", "BF16")
 # At most. Where rows are no multiple of 256 long, a K-quant falls back to a larger type.
@@ -37,11 +61,15 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class GgufTarget:
+class GgufTarget(Target):
     settings: Gguf
     name: ClassVar[str] = "gguf"
     title: ClassVar[str] = "export-GGUF"
     libraries: ClassVar[tuple[str, ...]] = ("gguf",)
+
+    @classmethod
+    def missing_runtimes(cls) -> list[str]:
+        return [] if find_ollama() else ["Ollama"]
 
     def inputs(self) -> list[File]:
         """Another llama.cpp may give other bytes."""
@@ -51,7 +79,9 @@ class GgufTarget:
 
     def required_checks(self) -> tuple[str, ...]:
         limits = sorted(self.settings.max_kl.items())
-        return tuple(f"gguf {file_type} KL at most {limit:g}" for file_type, limit in limits)
+        return tuple(
+            name for kind, limit in limits for name in required_limit(f"gguf {kind}", limit)
+        )
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
         from weightship.targets.gguf.architectures import check_supported
@@ -62,7 +92,6 @@ class GgufTarget:
         return (self._describe(plan.release.model),)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
-        from weightship.model.vocabulary.tokenizer import load_tokenizer
         from weightship.targets.gguf.converter import Conversion, convert
         from weightship.targets.gguf.finite import require_finite_weights
         from weightship.targets.gguf.metadata import metadata_of
@@ -73,7 +102,7 @@ class GgufTarget:
         paths = {t: folder / f"{serving_name(model.name)}-{t}.gguf" for t in self._types}
         self._check_free_space(model, folder.parent)
         folder.mkdir()
-        tokenizer = load_tokenizer(model.planned)
+        tokenizer = tokenizer_of(model.planned)
         _log.info("Converting to GGUF")
         with tempfile.TemporaryDirectory(prefix="weightship-") as scratch:
             job = Conversion(
@@ -99,11 +128,9 @@ class GgufTarget:
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
         import numpy as np
-        import torch
 
         from weightship.inference.chat import stop_ids
         from weightship.inference.probe_text import probe_ids
-        from weightship.model.vocabulary.tokenizer import load_tokenizer
         from weightship.targets.gguf.modelfile import MODELFILE
         from weightship.targets.gguf.ollama import check_modelfile
         from weightship.targets.gguf.prompts import check_prompts
@@ -111,14 +138,14 @@ class GgufTarget:
 
         assert reference is not None
         llama_cpp, model = require_llama_cpp()[1], reference.model
-        tokenizer, files = load_tokenizer(model), _files(folder, self._types)
+        tokenizer, files = tokenizer_of(model), _files(folder, self._types)
         ids, text_length = probe_ids(model, tokenizer)
         # The quick ones first. Every file has the F16 file's metadata, as its tie shows.
         prompts = check_prompts(llama_cpp, files["F16"], model, tokenizer)
         prompts += check_modelfile(folder / MODELFILE, model, tokenizer)
         _log.info("Running %s in float32", reference.label)
         with tempfile.NamedTemporaryFile(dir=folder, suffix=".npy") as logits:
-            np.save(logits.name, reference.logits([ids], range(len(ids)))[0])
+            np.save(logits.name, reference.logits_at(ids))
             trial = Trial(
                 llama_cpp=llama_cpp,
                 files=files,
@@ -127,8 +154,8 @@ class GgufTarget:
                 text_length=text_length,
                 logits=Path(logits.name),
                 stops={index: tokenizer.decode([index]) for index in stop_ids(model, tokenizer)},
-                max_kl={str(t): limit for t, limit in self.settings.max_kl.items()},
-                threads=torch.get_num_threads(),
+                criteria={file_type: self._criterion(file_type) for file_type in files},
+                threads=worker_threads(),
             )
             try:
                 proofs = run_isolated(prove, trial)
@@ -138,16 +165,36 @@ class GgufTarget:
         return (*proofs, *prompts)
 
     def replies(self, folder: Path, prompts: Sequence[list[int]], stops: list[int]) -> Replies:
-        import torch
-
         from weightship.targets.gguf.replies import replies_of
 
         llama_cpp, files = require_llama_cpp()[1], _files(folder, self.settings.types)
-        return run_isolated(replies_of, llama_cpp, files, prompts, stops, torch.get_num_threads())
+        return run_isolated(replies_of, llama_cpp, files, prompts, stops, worker_threads())
+
+    def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
+        llama_cpp, alias = find_llama_cpp(), serving_name(name)
+        server = _program("llama-server", llama_cpp.server if llama_cpp else None)
+        models = (file for file in files if file.endswith(".gguf"))
+        commands = [[server, "--model", f"{folder}/{model}", "--alias", alias] for model in models]
+        if "Modelfile" in files:
+            ollama = _program("ollama", find_ollama())
+            commands.append([ollama, "create", alias, "--file", f"{folder}/Modelfile"])
+        return commands
 
     @property
     def _types(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(("F16", *self.settings.types)))
+
+    def _criterion(self, file_type: str) -> Match | Quality:
+        """Returns what a file's logits are held to. Only the F16 file has the saved weights."""
+        limits = DEFAULT_MAX_KL | self.settings.max_kl
+        if file_type == "F16":
+            fault = "In llama.cpp, the F16 file does not answer like the saved model"
+            hint = "llama.cpp may lack a setting of config.json, such as another hidden_act."
+            return Match("gguf F16 in llama.cpp", fault, hint, limits[file_type])
+        hint = "Choose a larger type, or raise gguf.max_kl."
+        return Quality(
+            f"gguf {file_type} quality", f"The {file_type} file", hint, limits[file_type]
+        )
 
     def _describe(self, model: "Model") -> Change:
         part = " of the text model alone" if "text_config" in model.json() else ""
@@ -162,6 +209,11 @@ class GgufTarget:
                 f"on, but the disk that holds {folder.parent.parent} has {in_units(free)} free.\n"
                 "Free some space, or choose another output (for a store, another `staging`)."
             )
+
+
+def _program(name: str, installed: Path | None) -> str:
+    """Returns the program's name if the shell finds it, and else the path of the installed one."""
+    return str(installed) if installed and not shutil.which(name) else name
 
 
 def _files(folder: Path, types: tuple[str, ...]) -> dict[str, Path]:

@@ -1,12 +1,19 @@
 """The target: convert with mlx-lm; then tie each tensor, and run the folder in it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
 from weightship.changes import Change, remark
+from weightship.checks.logits import (
+    Match,
+    Quality,
+    check_logits,
+    for_want_of_memory,
+    required_limit,
+)
 from weightship.errors import InputError, require_extra
 from weightship.model.model import Model
 from weightship.model.plan import Plan
@@ -15,14 +22,21 @@ from weightship.recipe.runtimes import Mlx
 from weightship.release.manifest import Check, passed
 from weightship.storage.files import File
 from weightship.targets.model_folder import finish_folder, require_merged
-from weightship.targets.quality_limits import MLX_MAX_KL
-from weightship.targets.target import Reference, SavedModel, Written
+from weightship.targets.target import Command, Reference, SavedModel, Target, Written
 
 _TOKENS = 64  # On a CPU, MLX multiplies quantised weights slowly.
+# By bits, the largest mean KL from the saved model, unless the recipe sets another.
+_DEFAULT_MAX_KL = {8: 0.1, 6: 0.7, 4: 1.5}
+_SAVED_WEIGHTS = Match(
+    "mlx in mlx-lm",
+    "In mlx-lm, the saved weights do not answer as they do in transformers",
+    "mlx-lm may lack a setting of config.json.",
+)
+_OWN_WEIGHTS = Match("mlx quantised layers", "In mlx-lm, mlx/ does not answer like its own weights")
 
 
 @dataclass(frozen=True)
-class MlxTarget:
+class MlxTarget(Target):
     settings: Mlx
     name: ClassVar[str] = "mlx"
     title: ClassVar[str] = "export-MLX"
@@ -34,7 +48,7 @@ class MlxTarget:
         return []
 
     def required_checks(self) -> tuple[str, ...]:
-        return (f"mlx KL at most {self.settings.max_kl:g}",) if self.settings.max_kl else ()
+        return required_limit(self.name, self.settings.max_kl)
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
         from weightship.model.architecture import is_text_generator
@@ -53,42 +67,48 @@ class MlxTarget:
         sizes = (t.numel * (bits + 1) // 8 if bits else t.nbytes for t in model.tensors.values())
         check_free_space(folder.parent, sum(sizes))
         run_isolated(convert, model.folder, folder, bits, without=("torch",))
-        return finish_folder(model, folder, self._about(model.planned.json()), library="mlx")
+        about, commands = (
+            self._about(model.planned.json()),
+            self.serve_commands(".", model.name, ()),
+        )
+        return finish_folder(model, folder, about, library="mlx", commands=commands)
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
-        from weightship.checks import float16, logits
-        from weightship.inference.probe_text import probe_ids
-        from weightship.model.vocabulary.tokenizer import load_tokenizer
+        from weightship.checks import float16
         from weightship.targets.mlx.runtime import logits_of, overflow_in, tie
 
         assert reference is not None
-        model, bits = reference.model, self.settings.bits
+        model, quality = reference.model, self._quality()
         count = run_isolated(tie, folder.parent, folder, without=("torch",))
         detail = f"each of {count} tensors is the saved one, or what quantising that gives"
         checks = [passed("mlx tied to the saved model", detail)]
-        names = ("mlx in mlx-lm", "mlx quantised layers", "mlx quality")
+        if_quantised = [_OWN_WEIGHTS.name, quality.name] if quality else []
         finite = [float16.check_name(self.name)] if _has_float16(model) else []
-        wanted = (*(names[:1] if bits == "none" else names), *finite)
-        if skipped := logits.for_want_of_memory(model, *wanted):
+        if skipped := for_want_of_memory(model, _SAVED_WEIGHTS.name, *if_quantised, *finite):
             return (*checks, *skipped)
-        ids = probe_ids(model, load_tokenizer(model))[0][:_TOKENS]
-        expected = reference.logits([ids], range(len(ids)))[0]
+        ids = reference.probe_ids()[0][:_TOKENS]
+        expected = reference.logits_at(ids)
         saved, served, *plain = run_isolated(
             logits_of, folder.parent, folder, ids, without=("torch",)
         )
-        fault = "In mlx-lm, the saved weights do not answer as they do in transformers"
-        hint = "mlx-lm may lack a setting of config.json."
-        checks.append(logits.proof(names[0], logits.distance(expected, saved), fault, hint))
-        if bits != "none":
-            fault = "In mlx-lm, mlx/ does not answer like its own weights"
-            checks.append(logits.proof(names[1], logits.distance(plain[0], served), fault))
-            loss, way_out = logits.distance(expected, served), "Raise mlx.bits, or mlx.max_kl."
-            limit = self.settings.max_kl or MLX_MAX_KL[bits]
-            checks.append(logits.quality(names[2], loss, limit, "mlx/", way_out))
+        checks.append(check_logits(_SAVED_WEIGHTS, expected, saved))
+        if quality:
+            checks.append(check_logits(_OWN_WEIGHTS, plain[0], served))
+            checks.append(check_logits(quality, expected, served))
         if finite:
             overflow = run_isolated(overflow_in, folder, ids, without=("torch",))
             checks.append(float16.folder_check(self.name, "mlx-lm", overflow, len(ids)))
         return tuple(checks)
+
+    def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
+        return [["mlx_lm.server", "--model", folder]]
+
+    def _quality(self) -> Quality | None:
+        """Returns the limit on what quantising may lose, or None if nothing is quantised."""
+        if self.settings.bits == "none":
+            return None
+        max_kl = self.settings.max_kl or _DEFAULT_MAX_KL[self.settings.bits]
+        return Quality("mlx quality", "mlx/", "Raise mlx.bits, or mlx.max_kl.", max_kl)
 
     def _about(self, config: Mapping[str, Any]) -> Change:
         part = "text model alone" if "text_config" in config else "model"

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 
+from weightship.checks.measures import relative_error
 from weightship.errors import CheckFailed, InputError, first_line
 from weightship.release.manifest import Check, passed
 from weightship.targets.onnx.runtime import GRAPH, onnxruntime
@@ -152,4 +153,4 @@ def check(source: Source, folder: Path, threads: int) -> Check:
 def _error(expected: np.ndarray, found: np.ndarray) -> float:
     if expected.shape != found.shape:
         return np.inf
-    return float(np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-30))
+    return float(relative_error(expected, found, order=np.inf))

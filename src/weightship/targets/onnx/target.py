@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from weightship.changes import Change, remark
+from weightship.checks.logits import Match, check_logits, for_want_of_memory
 from weightship.errors import InputError, require_extra
+from weightship.model.libraries import taking_turns
 from weightship.model.model import Model
 from weightship.model.plan import Plan
 from weightship.processes.isolated import run_isolated
@@ -13,12 +15,24 @@ from weightship.release.manifest import Check
 from weightship.storage.files import File
 from weightship.targets.model_folder import finish_folder, require_merged
 from weightship.targets.onnx.runtime import GRAPH
-from weightship.targets.target import Reference, SavedModel, Written
+from weightship.targets.target import (
+    Reference,
+    SavedModel,
+    Target,
+    Written,
+    tokenizer_of,
+    worker_threads,
+)
 
 if TYPE_CHECKING:
     from weightship.targets.onnx.encoders import Source
 
 _INPUTS = ("input_ids", "input_values", "input_features", "pixel_values")
+_DECODER = Match(
+    "onnx in onnxruntime-genai",
+    "In onnxruntime-genai, onnx/ does not answer like the saved model",
+    "Its builder may lack a setting of config.json.",
+)
 _RUN_ENCODER = """import onnxruntime
 
 session = onnxruntime.InferenceSession("{graph}")
@@ -33,7 +47,7 @@ while not generator.is_done():
 
 
 @dataclass(frozen=True)
-class OnnxTarget:
+class OnnxTarget(Target):
     settings: bool
     name: ClassVar[str] = "onnx"
     title: ClassVar[str] = "export-ONNX"
@@ -44,11 +58,7 @@ class OnnxTarget:
             require_extra("onnx", module, "onnx: true")
         return []
 
-    def required_checks(self) -> tuple[str, ...]:
-        return ()
-
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
-        from weightship.checks.logits import for_want_of_memory
         from weightship.model.architecture import architecture_of
         from weightship.targets.onnx import decoders
 
@@ -69,7 +79,6 @@ class OnnxTarget:
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
         from weightship.inference.chat import stop_ids
-        from weightship.model.vocabulary.tokenizer import load_tokenizer
         from weightship.targets.onnx import decoders, encoders
         from weightship.writer.saving import check_free_space
 
@@ -77,7 +86,7 @@ class OnnxTarget:
         check_free_space(folder.parent, sum(4 * each.numel for each in model.tensors.values()))
         planned, usage = model.planned, _RUN_DECODER
         if _is_decoder(planned):
-            stops = stop_ids(planned, load_tokenizer(planned))
+            stops = stop_ids(planned, tokenizer_of(planned))
             run_isolated(decoders.build, model.folder, folder, stops)
         else:
             names = run_isolated(encoders.export, _source(planned, model.folder), folder)
@@ -85,31 +94,25 @@ class OnnxTarget:
         return finish_folder(model, folder, _about(planned), library="onnx", usage=usage)
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
-        import torch
-
-        from weightship.checks import logits
-        from weightship.inference.probe_text import probe_ids
-        from weightship.model.vocabulary.tokenizer import load_tokenizer
         from weightship.targets.onnx import decoders, encoders
 
         assert reference is not None
         if not _is_decoder(model := reference.model):
             source = _source(model, folder.parent)
-            return (run_isolated(encoders.check, source, folder, torch.get_num_threads()),)
-        ids = probe_ids(model, load_tokenizer(model))[0][:-1]  # It wants room for one more.
+            return (run_isolated(encoders.check, source, folder, worker_threads()),)
+        ids = reference.probe_ids()[0][:-1]  # It wants room for one more.
         found = run_isolated(decoders.logits_of, folder, ids)
-        distance = logits.distance(reference.logits([ids], range(len(ids)))[0], found)
-        fault = "In onnxruntime-genai, onnx/ does not answer like the saved model"
-        hint = "Its builder may lack a setting of config.json."
-        return (logits.proof("onnx in onnxruntime-genai", distance, fault, hint),)
+        return (check_logits(_DECODER, reference.logits_at(ids), found),)
 
 
+@taking_turns()
 def _is_decoder(model: Model) -> bool:
     from weightship.model.architecture import is_text_generator
 
     return is_text_generator(model) and "modules.json" not in model.files
 
 
+@taking_turns()
 def _source(model: Model, folder: Path) -> "Source":
     from weightship.model.architecture import architecture_of
     from weightship.targets.onnx.encoders import Source

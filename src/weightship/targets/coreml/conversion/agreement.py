@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 import numpy as np
 
+from weightship.checks.measures import relative_error
 from weightship.datasets.audio import Clip, voiced_sound
 from weightship.errors import CheckFailed
 from weightship.release.manifest import Check, not_run, passed
@@ -123,7 +124,7 @@ def _compare_features(found: Tensors, wanted: np.ndarray, place: str) -> float:
     features, length = found["features"][0], found["features_length"].item()
     if length != len(wanted):
         raise CheckFailed(f"The preprocessor's {place} gives {length} steps, not {len(wanted)}.")
-    error = _relative_error(features[:length], wanted, spread=wanted)
+    error = float(relative_error(wanted, features[:length]))
     if not (error <= FEATURE_TOLERANCE and np.isfinite(features).all()):
         raise CheckFailed(
             f"The preprocessor's {place} differs from the feature extractor by a relative error "
@@ -148,7 +149,7 @@ def _valid_logits(found: Tensors, wanted: np.ndarray, place: str) -> np.ndarray:
 
 def _compare_logits(logits: np.ndarray, wanted: np.ndarray, tolerance: float, place: str) -> float:
     spread = wanted - wanted.mean(1, keepdims=True)
-    error = _relative_error(logits, wanted, spread)
+    error = float(relative_error(wanted, logits, scale=spread))
     worst = np.sqrt(np.square(logits - wanted).mean(1).max()) / max(spread.std(), 1e-30)
     # Rounding may pick either of two classes that torch all but ties.
     shortfall = wanted.max(1) - wanted[np.arange(len(wanted)), logits.argmax(1)]
@@ -165,7 +166,3 @@ def _compare_logits(logits: np.ndarray, wanted: np.ndarray, tolerance: float, pl
             f"(limit {MIN_AGREEING_FRAMES:.0%}).{_TRY_FLOAT32}"
         )
     return error
-
-
-def _relative_error(found: np.ndarray, wanted: np.ndarray, spread: np.ndarray) -> float:
-    return float(np.linalg.norm(found - wanted) / max(float(np.linalg.norm(spread)), 1e-30))
