@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from weightship.checks.server.client import Reply
-from weightship.checks.server.evidence import Behaviour, Observed, behaviours, observed
+from weightship.checks.server.evidence import Behaviour, Observed, Place, behaviours, observed
 from weightship.checks.server.findings import Finding, Status
 from weightship.release.answers import BASE, SAVED, STOP, Answers, Question
 
@@ -51,13 +51,14 @@ def judge(answers: Answers, replies: Sequence[Reply], rivals: Sequence[Rival]) -
     """Yields a finding on the server's prompts, its answers, its stops, and each of the rivals."""
     seen, own = observed(answers, replies), own_models(answers)
     yield _prompts(answers, replies)
-    if seen.odds.keys().isdisjoint(own[SAVED]):
+    places = seen.odds.keys() & own[SAVED].keys()  # Where both have log-probabilities.
+    if not places:
         yield Finding("server answers", "cannot tell", _NO_LOG_PROBABILITIES)
         return
-    yield _by_odds(seen, own)
+    yield _by_odds(seen, own, places)
     yield from _stops(answers, replies)
     for rival in rivals:
-        status, detail = _apart_by_odds(seen, own, rival)
+        status, detail = _apart_by_odds(seen, own, places, rival)
         if rival.must_be_ruled_out or status == "failed":
             yield Finding(f"server is not {rival.label}", status, detail)
 
@@ -75,8 +76,8 @@ def _prompts(answers: Answers, replies: Sequence[Reply]) -> Finding:
     return Finding(name, "passed", f"they have {found} tokens, and {expected} in transformers")
 
 
-def _by_odds(seen: Observed, own: Mapping[str, Behaviour]) -> Finding:
-    places = seen.odds.keys() & own[SAVED].keys()
+def _by_odds(seen: Observed, own: Mapping[str, Behaviour], places: set[Place]) -> Finding:
+    """Judges the server by its distance from the nearest of the release's models."""
     distance, label = seen.nearest(own, places)
     model = own[label]
     agreed = sum(_top(model[place]) in (seen.chosen[place], STOP) for place in places)
@@ -102,9 +103,9 @@ def _stops(answers: Answers, replies: Sequence[Reply]) -> Iterator[Finding]:
 
 
 def _apart_by_odds(
-    seen: Observed, own: Mapping[str, Behaviour], rival: Rival
+    seen: Observed, own: Mapping[str, Behaviour], places: set[Place], rival: Rival
 ) -> tuple[Status, str]:
-    places = seen.odds.keys() & own[SAVED].keys()
+    """Judges whether the server is clearly nearer to the release than to this rival."""
     shared = places.intersection(*rival.models.values()) if SAVED in rival.models else set()
     if not shared:
         if seen.nearest(own, places)[0] <= EXACT:
