@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from weightship.changes import Change
 from weightship.model.libraries import taking_turns
 from weightship.model.plan import Plan
-from weightship.release.destinations import preflight
+from weightship.release.destinations.store import store_for
 from weightship.targets.target import Target
 from weightship.tasks._step import step
 
@@ -13,7 +13,7 @@ from weightship.tasks._step import step
 @step("check-store")
 def check_store(template: str) -> None:
     """Refuses a store that cannot take a release safely."""
-    preflight.check_store(template)
+    store_for(template).probe(template)
 
 
 @step("check-plan")

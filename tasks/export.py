@@ -177,8 +177,8 @@ def _unused_prefix(staged: Staged, target: Target) -> str:
 
 @taking_turns()
 def _record_answers(target: Served, folder: Path, reference: Reference) -> Answers | None:
-    from weightship.checks.server.recording import start_answers
+    from weightship.checks.server.recording import AnswerRecording
 
     ask_files = functools.partial(target.replies, folder)
     tokenizer = tokenizer_of(reference.plan.release.model)
-    return start_answers(reference.plan, reference.saved(), tokenizer, ask_files).result()
+    return AnswerRecording(reference.plan, reference.saved(), tokenizer, ask_files).result()
