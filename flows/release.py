@@ -23,7 +23,6 @@ from weightship.flows.events import failure_event, held_event, release_event
 from weightship.flows.pipeline import make_release
 from weightship.recipe.model import Recipe
 from weightship.release.manifest import Release
-from weightship.release.output import latest_link
 from weightship.reports.runs import Outcome, gate_sentences, outcome_of, run_as_markdown, title_of
 from weightship.storage.places import exists, is_place
 
@@ -140,15 +139,11 @@ def completed(recipe: Recipe, result: Release) -> State[Any]:
     lines = [
         "Dry run: nothing was written." if is_planned else f"{title_of(result)}: {result.path}",
         " ".join(gate_sentences(result)),
-        *_about_latest(recipe, result),
+        result.link_note,
     ]
     if result.state in ("waiting", "held") and (form_url := promotion_form(recipe)):
         lines.append(f"To promote it from here: {form_url(result.id)}")
     return runs.completed(_STATE_NAMES[outcome_of(result)], lines, result)
-
-
-def _about_latest(recipe: Recipe, result: Release) -> list[str]:  # FORWARD: `Release.link_note`
-    return [note for note in result.notes if note.startswith(f"`{latest_link(recipe)}` ")]
 
 
 def _skip_backlog() -> None:

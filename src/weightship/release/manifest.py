@@ -185,6 +185,7 @@ class Release(Record):
         path: The release's folder (a URL, in a store). After a dry run it may hold `{id}`.
         checkpoint: Where the checkpoint lies. The manifest, which travels, has no such path.
         notes: What happened around the release: skipped checkpoints, files left, a moved link.
+        link_note: The one of the `notes` that says whether `latest` moved, and if not, why not.
         promoted: Whether this run moved the `latest` link.
         state: Where the release stands after this run.
         evaluation: How it compares with the release that was live, if the recipe evaluates.
@@ -195,6 +196,7 @@ class Release(Record):
     manifest: Manifest
     checkpoint: str = ""
     notes: tuple[str, ...] = ()
+    link_note: str = Field(default="", exclude=True)  # `--json` has it among the notes.
     promoted: bool = False
     state: State = "published"
     evaluation: Evaluation | None = None

@@ -1,6 +1,6 @@
 """What a dry run says: the release that would be made, and whether `latest` would move."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from weightship.changes import Change
 from weightship.checkpoints.inputs import Inputs
@@ -24,20 +24,20 @@ def preview(recipe: Recipe, inputs: Inputs, changes: Iterable[Change]) -> Releas
         inputs=tuple(records),
         changes=tuple(change.planned for change in changes),
     )
-    path, notes = output_template(recipe, inputs.origin), _about_latest(recipe, draft, inputs)
-    return Release(status="planned", path=path, manifest=draft, notes=tuple(notes))
+    path, link = output_template(recipe, inputs.origin), latest_link(recipe)
+    note = _link_note(link, recipe, draft, inputs) if link else ""
+    notes = (note,) if note else ()
+    return Release(status="planned", path=path, manifest=draft, notes=notes, link_note=note)
 
 
-def _about_latest(recipe: Recipe, draft: Manifest, inputs: Inputs) -> Iterator[str]:
-    if not (link := latest_link(recipe)):
-        return
+def _link_note(link: str, recipe: Recipe, draft: Manifest, inputs: Inputs) -> str:
+    """Says whether `latest` would move to the planned release."""
     live = live_at(link)
     history = history_at(link)[: None if live else -1]
     if reason := reason_to_stay(recipe, contest(draft, live, inputs), history):
-        yield f"`{link}` would not move: {reason}."
-        return
+        return f"`{link}` would not move: {reason}."
     is_same_save = live and live.origin.written_at == draft.origin.written_at
     conditions = ["it differs from the live one, which is of this checkpoint"] * bool(is_same_save)
     conditions += ["it passes the gate"] * bool(recipe.evaluate)
     provided = f", if {' and '.join(conditions)}" if conditions else ""
-    yield f"`{link}` would move to this release{provided}."
+    return f"`{link}` would move to this release{provided}."

@@ -45,10 +45,14 @@ def promote_latest(
         notes = [*(outcome[1:] if outcome else ()), *remove_surplus(recipe, release)]
     except InputError as error:
         raise InputError(f"{error}\nThe release itself is whole, at {release.path}.") from error
-    promoted = bool(outcome and outcome[0])
-    notes = [*release.notes, *notes]
+    promoted, link_note = outcome or (False, "")
     return release.model_copy(
-        update={"promoted": promoted, "state": "live" if promoted else state, "notes": tuple(notes)}
+        update={
+            "promoted": promoted,
+            "state": "live" if promoted else state,
+            "notes": (*release.notes, *notes),
+            "link_note": link_note,
+        }
     )
 
 
