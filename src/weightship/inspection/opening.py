@@ -2,7 +2,6 @@
 
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.formats import hct
-from weightship.checkpoints.formats.hct.names import UNNAMED
 from weightship.checkpoints.formats.weights import Hints
 from weightship.checkpoints.selection import open_selected, unwrapped
 
@@ -21,5 +20,6 @@ def open_pair(
 
 
 def faults_of(checkpoint: Checkpoint) -> list[str]:
-    """An HCT file without a name stops a release, but is no damage."""
-    return [fault for fault in checkpoint.weights.faults if not fault.endswith(UNNAMED)]
+    """Lists what is damaged. An HCT file without a name stops a release, but is no damage."""
+    weights = checkpoint.weights
+    return [fault for fault in weights.faults if fault not in weights.naming_faults]

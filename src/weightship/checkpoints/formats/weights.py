@@ -30,6 +30,7 @@ class Weights:
         files: Every file that was opened to read them.
         faults: Disagreements between an index and its shards. A release refuses them;
             `inspect` lists them.
+        naming_faults: Those of the `faults` that only say that a tensor's name is unknown.
         state_key: The set of weights that was taken, where a file can hold several.
         companions: The config, tokenizer and the like, by the names that a loader knows, where
             a trainer keeps them elsewhere or in words of its own.
@@ -45,3 +46,4 @@ class Weights:
     companions: Mapping[str, File] = field(default_factory=dict)
     left: Mapping[str, str] = field(default_factory=dict)
     is_partial: bool = False
+    naming_faults: tuple[str, ...] = ()

@@ -46,7 +46,7 @@ def read(location: Location, hints: Hints) -> Weights | None:
     ]
     if unlisted := [name for name in names if name not in entries]:
         entries |= match_names(unlisted, hints.known_names(), folder.label)
-    faults += [f"{name} {UNNAMED}" for name in names if name not in entries]
+    unnamed = tuple(f"{name} {UNNAMED}" for name in names if name not in entries)
 
     tensors: dict[str, Tensor] = {}
     for name in names:
@@ -54,7 +54,9 @@ def read(location: Location, hints: Hints) -> Weights | None:
         if entry.name in tensors:
             raise InputError(f"{folder.label} has two files for {entry.name}; one is {name}.")
         tensors[entry.name] = _open_tensor(files[name], entry.shape)
-    return Weights(FORMAT, tensors, tuple(files.values()), tuple(faults))
+    return Weights(
+        FORMAT, tensors, tuple(files.values()), (*faults, *unnamed), naming_faults=unnamed
+    )
 
 
 def has_lost_dtype(tensor: Tensor) -> bool:
