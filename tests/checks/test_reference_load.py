@@ -16,9 +16,9 @@ from benchmarks.architectures import tiny_model
 from weightship.checkpoints import keys
 from weightship.checkpoints.formats import single_file
 from weightship.cli import commands
-from weightship.flows.report import release_report
 from weightship.inference import on_disk
 from weightship.model import assembly, load
+from weightship.reports.runs import run_as_markdown
 from weightship.tensors.views import transposed
 
 THEIRS, OURS = "as transformers and PEFT read it", "as weightship reads it"
@@ -255,7 +255,7 @@ def test_report_card_and_verify_claim_only_what_was_proven(claim, adapter, base,
         for flag in ([], ["--json"])
     )
     card = (out / "README.md").read_text()
-    for text in (release_report(release), card, plain, json.loads(as_json)["proof"]):
+    for text in (run_as_markdown(release), card, plain, json.loads(as_json)["proof"]):
         assert {each for each in (THEIRS, OURS, UNPROVEN) if each in text} == {claim}
         assert "by its witness" not in text
 

@@ -11,9 +11,9 @@ import tiny
 
 import weightship
 from tests.inspection.looking import invoke
-from weightship.flows.report import release_report
 from weightship.inspection import jobs
 from weightship.inspection.configs import read_options
+from weightship.reports.runs import run_as_markdown
 from weightship.reports.sections import as_markdown
 
 SECRET = "hunter2"
@@ -76,7 +76,7 @@ def test_a_release_numbers_odd_records_and_quotes_none(model, tmp_path, caplog):
         release = tiny.release(model, tmp_path / "release", dataset=dataset)
     for file in release.path.iterdir():
         assert SECRET.encode() not in file.read_bytes(), file.name
-    assert SECRET not in release_report(release) + caplog.text
+    assert SECRET not in run_as_markdown(release) + caplog.text
     numbers = {each["kind"]: each["records"] for each in release.manifest.dataset["bad_records"]}
     assert numbers["not valid JSON"] == [len(ODD_LINES) + 1]
 
@@ -87,7 +87,7 @@ def test_the_report_of_an_older_release_leaves_out_the_text_that_it_recorded(mod
     recorded = weightship.stats(dataset, model).attrs
     assert SECRET in json.dumps(recorded)
     manifest = release.manifest.model_copy(update={"dataset": recorded})
-    assert SECRET not in release_report(release.model_copy(update={"manifest": manifest}))
+    assert SECRET not in run_as_markdown(release.model_copy(update={"manifest": manifest}))
 
 
 @pytest.mark.parametrize("key", ["dataset", "evaluate"])

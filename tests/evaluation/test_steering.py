@@ -11,8 +11,8 @@ import tiny
 from gating import BEST, EARLY, OVERFITTED
 
 import weightship
-from weightship.flows.report import release_report
 from weightship.release import verify as verification
+from weightship.reports.runs import run_as_markdown
 
 FORMAT_1 = Path(__file__).parents[1] / "release/format-1"
 
@@ -127,7 +127,7 @@ def test_show_and_the_prefect_report_lead_with_one_verdict(project):
     verdict = f"Held: {losses[OVERFITTED] / losses[BEST] - 1:.0%} worse than checkpoint-{BEST}"
     shown = project.cli("show", held.id[:6]).stdout
     assert shown.startswith(verdict)
-    assert release_report(held).startswith(f"# Held: chat\n\n**{verdict}.**")
+    assert run_as_markdown(held).startswith(f"# Held: chat\n\n**{verdict}.**")
     assert "answers like the checkpoint: proven" in shown and "what was live: failed" in shown
     assert (
         "answers like the checkpoint: not checked" in project.cli("show", "releases/latest").stdout

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import weightship
 from tests.checkpoints.formats import hct_files
 from tests.inspection.looking import ROOT, as_json, chat, write_lines
-from weightship.flows.report import release_report
+from weightship.reports.runs import run_as_markdown
 
 DOWN = "model_layers_1_mlp_down_proj_weight.hct"
 
@@ -94,7 +94,7 @@ def test_a_recipes_dataset_is_measured_under_the_released_tokenizer(runs):
     found = tiny.read_json(release.path / "release.json")["dataset"]
     assert (found["sequences"], found["tokens"], found["avg_response_tokens"]) == (1, 6, 4)
     assert found["added_tokens"] == {"<laugh>": 2, "<sigh>": 0, "<end>": 1}
-    report = release_report(release)
+    report = run_as_markdown(release)
     assert "| `<laugh>` | 2 |" in report
     assert "missing or null text" in report
 

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import save_file
 
 from weightship.checkpoints.files.known_names import is_tokenizer_file
-from weightship.flows.report import release_report
+from weightship.reports.runs import run_as_markdown
 
 NORMS = ("model.norm.weight", "model.layers.0.input_layernorm.weight")
 
@@ -52,7 +52,7 @@ def test_layers_trained_beside_an_adapter_go_in(name, merge, base, tmp_path, out
 
         served = peft.PeftModel.from_pretrained(tiny.load(base), out)
         torch.testing.assert_close(tiny.logits(served), tiny.logits(live))
-    assert name in release_report(release)
+    assert name in run_as_markdown(release)
 
 
 @pytest.mark.parametrize("above", ["checkpoint-40", "output"])
@@ -120,7 +120,7 @@ def test_state_copies_and_other_checkpoints_are_left_and_named(adapter, base, li
     write(base, ["original/consolidated.00.pth", "tf_model.h5", "onnx/model.onnx", "a.gguf"])
     for dry_run in (True, False):
         recipe = {"checkpoint": adapter, "output": out}
-        report = release_report(tiny.weightship.run(recipe, dry_run=dry_run))
+        report = run_as_markdown(tiny.weightship.run(recipe, dry_run=dry_run))
         for name in "adapter_model.bin ref/ checkpoint-5/ merged/ optimizer.pt tf_model.h5".split():
             assert f"`{name}`" in report
         verb = "Would take" if dry_run else "Took"
@@ -217,7 +217,7 @@ def test_only_what_a_loader_reads_is_published(role, adapter, base, tmp_path, ou
     assert files_of(out) - plain == {*LOADER_FILES, "modules.json"}
     for path in files_of(out):
         assert not any(word in (out / path).read_bytes() for word in (b"hf_private", b"secrets"))
-    assert all(name in release_report(release) for name in ("secrets.env", "data/", "customer/"))
+    assert all(name in run_as_markdown(release) for name in ("secrets.env", "data/", "customer/"))
 
 
 def test_every_vocabulary_file_that_transformers_names_is_carried():

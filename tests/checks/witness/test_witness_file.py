@@ -26,7 +26,7 @@ from tests.checks.witness.witnessing import (
     write_record,
 )
 from weightship.cli import commands
-from weightship.flows.report import release_report
+from weightship.reports.runs import run_as_markdown
 
 WITNESS = "witness.safetensors"
 PROVEN = "Proven by its witness: it is the model in the trainer"
@@ -47,7 +47,7 @@ def adapter(trained, tmp_path):
 
 def claims(release):
     said = CliRunner().invoke(commands, ["verify", str(release.path)], catch_exceptions=False)
-    return [said.output, (release.path / "README.md").read_text(), release_report(release)]
+    return [said.output, (release.path / "README.md").read_text(), run_as_markdown(release)]
 
 
 def test_it_is_recorded_by_its_digest_and_changes_no_byte_of_the_model(adapter, tmp_path):
