@@ -9,7 +9,7 @@ from weightship.checkpoints.training.picking import Pick
 from weightship.evaluation.eval_set import Exam
 from weightship.model.plan import Plan
 from weightship.recipe.model import Recipe
-from weightship.references import is_url
+from weightship.release.destinations.store import store_for
 from weightship.release.manifest import Release
 from weightship.release.output import latest_link, output_template
 from weightship.release.promotion.preview import preview
@@ -92,7 +92,7 @@ def _plan(
     recipe: Recipe, inputs: Inputs, targets: Sequence[Target], exam: Exam | None
 ) -> tuple[Plan | None, tuple[Change, ...]]:
     """The plan and its changes in words. Bad input fails here, before any weight is written."""
-    if is_url(recipe.output):
+    if store_for(recipe.output).needs_probe:
         check_store(output_template(recipe, inputs.origin))
     plan = None
     if inputs.checkpoint:

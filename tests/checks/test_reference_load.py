@@ -19,6 +19,7 @@ from weightship.cli import commands
 from weightship.inference import on_disk
 from weightship.model import assembly, load
 from weightship.reports.runs import run_as_markdown
+from weightship.tensors import compare
 from weightship.tensors.views import transposed
 
 THEIRS, OURS = "as transformers and PEFT read it", "as weightship reads it"
@@ -283,3 +284,11 @@ def test_their_reading_holds_no_matrix_whole_and_takes_no_further_pass(
     rows = tiny.read_json(out / "config.json")["vocab_size"]
     assert not [shape for shape in wholes if shape[0] == rows]
     assert lookups.call_count == 2
+
+
+def test_a_trained_head_that_we_take_for_a_tied_copy_is_stopped(base, out, monkeypatch):
+    """The fault reaches every importer of the function, so the reference must be none of them."""
+    tiny.edit_json(base / "config.json", tie_word_embeddings=True)
+    monkeypatch.setattr(compare.same_values, "__code__", (lambda *_, **__: True).__code__)
+    with pytest.raises(weightship.CheckFailed, match=r"lm_head\.weight: other values"):
+        tiny.release(base, out)

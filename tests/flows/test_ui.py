@@ -11,7 +11,7 @@ from tests.flows.service_kit import Served, released_steps, save_checkpoint, ser
 from weightship.client import names
 from weightship.client.trigger import trigger
 from weightship.flows import api as direct
-from weightship.release.destinations.destination import open_destination
+from weightship.release.destinations.disk import STORE
 
 pytestmark = [
     pytest.mark.slow,
@@ -129,7 +129,9 @@ class TestServed:
 
     def test_a_checkpoint_that_its_sender_saw_is_superseded(self, served, model, root):
         early = save_checkpoint(model, root / "runs", 50)
-        with open_destination(f"{root}/releases/chat/{{id}}", None):  # Keeps the queue waiting.
+        with STORE.open_destination(
+            f"{root}/releases/chat/{{id}}", None
+        ):  # Keeps the queue waiting.
             blocker = served.start("chat")
             served.wait_for_log(blocker, "Waiting for another run")
             sent = trigger("chat", early, api_url=served.server.api.url)

@@ -12,13 +12,14 @@ from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.named_base import named_base
 from weightship.errors import Error, InputError
 from weightship.recipe.model import Loading, Recipe
-from weightship.references import hub_id_in_cache, is_hub_id, is_url
+from weightship.references import hub_id_in_cache, is_hub_id
 from weightship.storage.files import File
 from weightship.storage.folders import Location
 from weightship.storage.locate import locate
+from weightship.storage.places import is_place
+from weightship.tensors.compare import differing_samples
 from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
-from weightship.tensors.sameness import differing
 
 _WAY_OUT = (
     "Set base: to the model that it was trained on or, if this is meant, allow_other_base: true."
@@ -111,7 +112,7 @@ def open_named(reference: str, adapter: Checkpoint, inputs: Inputs) -> Checkpoin
     is_own = adapter.label == inputs.origin.location
     training, is_witnessed = (inputs.training, inputs.is_witnessed) if is_own else (None, False)
     try:
-        if reference.startswith("/") or is_url(reference):
+        if is_place(reference):
             location = locate(
                 inputs.lineage.base_at_training(reference, adapter, training, is_witnessed)
             )
@@ -138,7 +139,7 @@ def first_difference(one: Checkpoint, other: Checkpoint) -> str | None:
         first = {n: t for n, t in first.items() if n in second and _is_unpacked(t, second[n])}
     elif first.keys() & second.keys() and _depth(first) != _depth(second):
         return "its number of layers"
-    return next(differing(first, second), None)
+    return next(differing_samples(first, second), None)
 
 
 def _plain(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -168,7 +169,7 @@ def _is_known_by_name_to_differ(reference: str, base: Checkpoint) -> bool:
         _QUANTISED.sub("", label.partition("@")[0].rpartition("/")[2].lower())
         for label in (named, hub_id_in_cache(base.label) or base.label)
     )
-    if base.commit and not named.startswith("/") and not is_url(named):
+    if base.commit and not is_place(named):
         repository, _, revision = named.partition("@")
         is_commit = repository == base.label and re.fullmatch(r"[0-9a-f]{40}", revision)
         return (

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from weightship.checks import averaged, combined, end_to_end, in_float16, load_parity, per_module
+from weightship.checks.end_to_end import EndToEndCheck
 from weightship.checks.reference_load import StockReading, Unreadable, stock_reading
 from weightship.checks.witness.proof import Proof, Witnessed
 from weightship.errors import CheckFailed
@@ -63,7 +64,7 @@ class ModelComparison:
         self._per_module = ForwardPass(per_module.check, pair)
         self._witness = proof.prepare(pair, streamed) if proof else None
         # A witness that holds the source's logits saves the pass through the source.
-        self._end_to_end = None if proof and proof.has_the_outputs else end_to_end.start(pair)
+        self._end_to_end = None if proof and proof.has_the_outputs else EndToEndCheck(pair)
         self._float16 = in_float16.prepare(plan, pair, opening_ids, streamed=streamed)
 
         # The end-to-end passes keep the columns that the per-module check probes. Without those
@@ -107,7 +108,7 @@ class ModelComparison:
         """Runs the source too, because the release is not close enough to the witness's logits."""
         # A fresh model: the witness check has given the first one the attention of training.
         release = instantiate(self._pair.written, streamed=self._streamed)
-        return end_to_end.start(replace(self._pair, release=release)).result()
+        return EndToEndCheck(replace(self._pair, release=release)).result()
 
 
 @dataclass(frozen=True)

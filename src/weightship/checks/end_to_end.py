@@ -1,6 +1,5 @@
 """Compares whole forward passes. The bounds are loose: they catch faults of config and wiring."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from weightship.client.witness.passes import floats_in
 from weightship.errors import CheckFailed, first_line
 from weightship.inference.building import Pair
 from weightship.inference.overflow import is_finite, watched_pass
-from weightship.inference.passes import Pending
+from weightship.inference.passes import ForwardPass
 from weightship.progress import counted
 from weightship.release.manifest import Check, not_run, passed
 
@@ -35,29 +34,30 @@ def is_settled_by(witnessed: Distance | None) -> bool:
     )
 
 
-def start(pair: Pair) -> Pending[list[Check]]:
-    source, tokens = pair.source, pair.tokens
-    layers = adapted_layers(source)
-    unreached = set(layers)
-    hooks = [
-        layer.register_forward_hook(lambda *_, name=name: unreached.discard(name))
-        for name, layer in layers.items()
-    ]
-    inputs = main_inputs(source, token_ids(source, pair.text_ids, tokens) if tokens else None)
-    passes = [
-        functools.cache(functools.partial(model, **inputs)) for model in (source, pair.release)
-    ]
+class EndToEndCheck:
+    """Runs the source and the release on the same probe, as `PreparedWork`."""
 
-    def result() -> list[Check]:
-        expected, found = (each() for each in passes)
+    def __init__(self, pair: Pair) -> None:
+        self._pair, source, tokens = pair, pair.source, pair.tokens
+        layers = adapted_layers(source)
+        self._unreached = unreached = set(layers)
+        self._hooks = [
+            layer.register_forward_hook(lambda *_, name=name: unreached.discard(name))
+            for name, layer in layers.items()
+        ]
+        ids = token_ids(source, pair.text_ids, tokens) if tokens else None
+        self._inputs = main_inputs(source, ids)
+        self.passes = [ForwardPass(model, **self._inputs) for model in (source, pair.release)]
+
+    def result(self) -> list[Check]:
+        """Returns the check as passed, or raises CheckFailed if the outputs differ."""
+        expected, found = (each.result() for each in self.passes)
         if not is_finite(found):
-            raise _not_finite(watched_pass(pair.release, "forward", inputs).overflow)
-        checks = _check(pair, expected, found, unreached)
-        for hook in hooks:
+            raise _not_finite(watched_pass(self._pair.release, "forward", self._inputs).overflow)
+        checks = _check(self._pair, expected, found, self._unreached)
+        for hook in self._hooks:
             hook.remove()
         return checks
-
-    return Pending(passes, result)
 
 
 def _check(pair: Pair, expected: Any, found: Any, unreached: set[str]) -> list[Check]:

@@ -18,17 +18,17 @@ from weightship.checkpoints.keys import PEFT_PREFIX, has_lora, under
 from weightship.checks.reference_files import stored_tensors
 from weightship.errors import Error, TransientError, first_line
 from weightship.inference.building import instantiate
-from weightship.model.architecture import architecture_of, without_fsdp_class
+from weightship.model.architecture import architecture_of, without_fsdp_prefix
 from weightship.model.assembly import dequantised
 from weightship.model.layout import layout_of
 from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.loose import with_loose_tensors
-from weightship.model.lora.restating import restated
+from weightship.model.lora.restating import with_current_modules
 from weightship.model.model import Json, Model
 from weightship.model.plan import Adapted, Plan
 from weightship.model.runtime import runtime_tensors
 from weightship.model.settings import with_config, with_trainer_settings
-from weightship.model.witnessed import with_base_as_trained
+from weightship.model.witnessed import with_trained_quantisation
 from weightship.recipe.model import Lora
 from weightship.storage.files import File
 from weightship.storage.text import as_plain_utf8, json_file
@@ -87,8 +87,8 @@ def _model(plan: Plan, additions: list[str]) -> Model:
     files = {**planned.files, CONFIG: as_plain_utf8(config)}
     model = replace(planned, label=holder.label, tensors=tensors, files=files)
 
-    if (plain := without_fsdp_class(model, [])) is not model:
-        model = plain
+    model, renamed = without_fsdp_prefix(model)
+    if renamed:
         additions.append("the class's name without FSDP's prefix")
     if holder is inputs.base:  # That config tells how training quantised it, not how it is stored.
         stored_as = (holder.json(CONFIG) or {}).get("quantization_config")
@@ -100,10 +100,10 @@ def _model(plan: Plan, additions: list[str]) -> Model:
         model = _with_inferred_settings(model, planned, additions)
     model = _with_given_settings(model, inputs, additions)
     model = _with_room_for_adapters(model, planned, holder)
-    as_trained = with_base_as_trained(model, inputs, [])
-    if as_trained is not model:
+    model, quantised = with_trained_quantisation(model, inputs)
+    if quantised:
         additions.append("the quantisation that training applied")
-    return as_trained
+    return model
 
 
 def _holder_of_weights(inputs: Inputs) -> Checkpoint:
@@ -190,8 +190,8 @@ def _adapters(plan: Plan, model: Model, additions: list[str]) -> Iterator[Adapte
             raise Unreadable(f"the tensors of {found.label} are not named as PEFT saves them")
         settings = _adapter_settings(file, recipe.lora, additions)
         adapter = Adapter(found.label, settings, under(PEFT_PREFIX, tensors), weight)
-        if (present := restated(adapter, model, recipe.lora, [])) is not adapter:
-            adapter = present
+        adapter, changed = with_current_modules(adapter, model, recipe.lora)
+        if changed:
             additions.append("the adapter's modules as the model has them today")
         additions += [f"the layers in `{path}`" for path in found.loose]
         if weight != 1:

@@ -1,4 +1,4 @@
-"""Sound files, and a made-up signal for when there are none."""
+"""Decodes a sound file into one channel, which can be resampled for a model."""
 
 from dataclasses import dataclass
 
@@ -49,13 +49,3 @@ def clip_in(file: File) -> Clip:
     digest = file.sha256()
     file.check_unchanged()
     return Clip(path, digest, samples, rate)
-
-
-def voiced_sound(count: int, rate: int) -> np.ndarray:
-    """A seeded hum that glides in pitch and swells like syllables, over faint noise."""
-    time = np.arange(count) / rate
-    phase = 2 * np.pi * np.cumsum(140 + 40 * np.sin(2 * np.pi * 0.7 * time)) / rate
-    hum = sum(np.sin(n * phase) * (1.2 + np.sin(n + 9 * time)) / n for n in range(1, 25))
-    swell = 0.6 + 0.4 * np.cos(2 * np.pi * 3 * time)
-    noise = np.random.default_rng(0).standard_normal(count)
-    return (0.08 * hum * swell + 0.01 * noise).astype(np.float32)

@@ -5,7 +5,7 @@ from typing import Any
 
 from weightship.chat_templates import ChatRejected, render_chat
 from weightship.checkpoints.files.known_names import GENERATION_CONFIG
-from weightship.model.model import Model
+from weightship.model.model import Model, as_list
 
 Message = Mapping[str, str]
 
@@ -33,5 +33,5 @@ def stop_ids(model: Model, tokenizer: Any) -> list[int]:
     named: Any = next(
         (ids for each in sources if (ids := each.get("eos_token_id")) is not None), []
     )
-    ids = [tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
+    ids = [tokenizer.eos_token_id, *as_list(named)]
     return [i for i in dict.fromkeys(ids) if isinstance(i, int) and 0 <= i < len(tokenizer)]

@@ -15,7 +15,6 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from weightship.inference.tile_threads import for_each_tile
-from weightship.model.runtime import same_values
 from weightship.tensors.dtypes import torch_dtype
 from weightship.tensors.lazy import Observer, Tensor
 from weightship.tensors.page_cache import KEEP_ALL, CachePolicy
@@ -120,7 +119,7 @@ class OnDisk(torch.Tensor):
                 return OnDisk(like, first._session, first._compute, first._parts, first._source)
             # transformers asks this of a head that is stored although it is tied.
             if operation is _aten.equal and first._source and (other := source_of(args[1])):
-                return same_values(first._source, other)
+                return _are_equal(first._source, other)
             if operation in (_aten.copy_, _aten.set_) and args[1].shape == first.shape:
                 return _overwrite(first, args[1])
             if func._schema.is_mutable:
@@ -178,6 +177,17 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 def _nth(compute: Callable[[], list[torch.Tensor]], index: int) -> torch.Tensor:
     return compute()[index]
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    """Answers `torch.equal` tile by tile.
+
+    Not by `compare.same_values`: planning drops a tied head by that, and is under test here.
+    """
+    pairs = zip(first.tiles(), second.tiles(), strict=True)
+    return first == second or (
+        first.shape == second.shape and all(torch.equal(a.double(), b.double()) for a, b in pairs)
+    )
 
 
 def _overwrite(target: OnDisk, values: torch.Tensor) -> OnDisk:

@@ -56,11 +56,6 @@ class PreparedWork(Protocol[Result]):
         """Finishes the work on the calling thread, with any pass that has not run yet."""
 
 
-class Pending(Generic[Result]):  # FORWARD: for checks/end_to_end.py
-    def __init__(self, passes: Sequence[Callable[[], Any]], result: Callable[[], Result]) -> None:
-        self.passes, self.result = [ForwardPass(each) for each in passes], result
-
-
 def passes_of(*work: PreparedWork[object] | None) -> list[ForwardPass[object]]:
     """Collects the passes of several pieces of work. None stands for work that is not needed."""
     return [forward_pass for each in work if each for forward_pass in each.passes]

@@ -7,11 +7,16 @@ from pathlib import Path
 
 from weightship.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
-from weightship.checkpoints.files.rotation import TRAINER_STATE
 from weightship.checkpoints.keys import has_lora
 from weightship.checkpoints.named_base import named_base
+from weightship.checkpoints.trainers.hf_trainer import (
+    TRAINER_STATE,
+    logged_metrics,
+    recorded_best,
+    trainer_state,
+)
 from weightship.checkpoints.training.picking import saves_in
-from weightship.checkpoints.training.scores import logged_metrics, recorded_best, trainer_state
+from weightship.checkpoints.training.steps import glob_for_series
 from weightship.checkpoints.training_config import read_training_config
 from weightship.progress import counted
 from weightship.references import path_or_hub_id
@@ -42,10 +47,11 @@ def draft_recipe(reference: str, folder: Path) -> tuple[str, list[str]]:
 
     is_numbered = origin.step is not None or origin.name in ("final_model", "last", "model")
     name = Path(origin.location).parent.name if is_numbered else origin.name
+    series = f"{run}/{glob_for_series(Path(saves[0]).name)}" if saves else None
     lines = [
         f"# {counted(len(weights.tensors), 'tensor')} ({weights.format}): {_kind(checkpoint)}.",
         f"name: {_quoted(name.lstrip('.')[:100] or 'model')}",
-        f"checkpoint: {path(f'{run}/checkpoint-*' if saves else origin.location)}",
+        f"checkpoint: {path(series or origin.location)}",
     ]
     if saves:
         lines += _pick_lines(save) if save else []

@@ -6,11 +6,11 @@ from typing import Any
 
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.inspection.records import manifest_of
-from weightship.release.destinations.latest import real_place
 from weightship.release.evaluation import figure
 from weightship.release.promotion.catalogue import Entry
 from weightship.reports.facts import scores_of
 from weightship.reports.sections import Section
+from weightship.storage.places import real_place
 
 
 def release_differences(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:

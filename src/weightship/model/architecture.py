@@ -93,10 +93,6 @@ def without_fsdp_prefix(model: Model) -> tuple[Model, list[Change]]:
     return model, []
 
 
-def without_fsdp_class(model: Model, _: list[Change]) -> Model:  # FORWARD
-    return without_fsdp_prefix(model)[0]
-
-
 def load_config(model: Model) -> Any:
     label = model.files[CONFIG].label
     _check_counts(model.json(), label)

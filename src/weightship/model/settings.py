@@ -15,7 +15,7 @@ from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.libraries import explained
 from weightship.model.model import Json, Model
-from weightship.model.vocab_size import text_config, text_section
+from weightship.model.vocab_size import text_config, text_section, text_settings
 from weightship.recipe.model import Loading
 from weightship.storage.text import json_file
 
@@ -65,7 +65,7 @@ def with_config(model: Model, settings: Mapping[str, Any]) -> Model:
         return model
     if {"dtype", "torch_dtype"} & settings.keys():
         raise InputError("config: the dtype follows the weights.\nSet serving.dtype instead.")
-    _check_keys("config", settings, architecture_of(model).config, model.json())
+    _check_keys("config", settings, architecture_of(model).config, {*model.json(), *ROPE_KEYS})
     section, rest = text_section(model), dict(settings)
     rope = {key: rest.pop(key) for key in ROPE_KEYS if key in rest}
     if section and isinstance(rest.get(section), dict):
@@ -132,7 +132,7 @@ def _check_language(generation: Json) -> None:
 
 def _check_keys(where: str, settings: Mapping[str, Any], config: Any, more: Any) -> None:
     """A misspelt key would be written, and read by nothing."""
-    known = sorted({*config.to_dict(), *more, *(ROPE_KEYS if where == "config" else ())})
+    known = sorted({*config.to_dict(), *more})
     faults = []
     for key, value in settings.items():
         if key not in known and not hasattr(config, key):
@@ -167,10 +167,9 @@ def _with_rope(model: Model, settings: Mapping[str, Any], source: str) -> Model:
     if "rope_theta" in settings:
         rope["rope_theta"] = settings["rope_theta"]
     parameters = current | {"full_attention": rope} if "full_attention" in current else rope
-    section = text_section(model)
 
     def apply(config: Json) -> None:
-        text = config[section] if section and isinstance(config.get(section), dict) else config
+        text = text_settings(model, config)
         for holder in (config, text):
             for key in ROPE_KEYS:
                 holder.pop(key, None)

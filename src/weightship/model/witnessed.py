@@ -35,10 +35,6 @@ def witness_layout(architecture: Architecture, witness: Witness) -> Layout:
     )
 
 
-def with_base_as_trained(model: Model, inputs: Inputs, _: list[Change]) -> Model:  # FORWARD
-    return with_trained_quantisation(model, inputs)[0]
-
-
 def with_trained_quantisation(model: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
     """Quantises a QLoRA's base as training did, unless the recipe chose the base as stored."""
     recipe = inputs.settings

@@ -46,7 +46,7 @@ class Need(Record):
     """What a machine must have to run a check: free bytes of memory, or a runtime."""
 
     memory: int = 0
-    runtime: Literal["Ollama", "Core ML"] | None = None
+    runtime: str | None = None
 
 
 class Check(Record):

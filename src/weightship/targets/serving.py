@@ -4,8 +4,8 @@ import os
 import shlex
 from collections.abc import Iterator, Sequence
 
-from weightship.references import is_url
 from weightship.release.manifest import Release
+from weightship.storage.places import local_path
 from weightship.targets.target import Target
 
 
@@ -16,7 +16,7 @@ def serving_notes(release: Release, targets: Sequence[Target], latest: str | Non
     start at a downloaded copy.
     """
     folder, manifest, where = str(release.path), release.manifest, ""
-    if is_url(folder):
+    if local_path(folder) is None:
         folder, where = ".", " from a copy"
     elif latest and os.path.realpath(latest) == os.path.realpath(folder):
         folder = latest

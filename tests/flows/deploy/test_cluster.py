@@ -32,7 +32,7 @@ from tests.flows.service_kit import (
 from weightship.client.api import Api
 from weightship.client.settings import NO_TELEMETRY
 from weightship.flows.deploy.automations import SILENT_RUNS
-from weightship.release.destinations.destination import open_destination
+from weightship.release.destinations.disk import STORE
 
 pytestmark = pytest.mark.slow
 
@@ -151,7 +151,7 @@ def test_a_worker_with_only_the_wheel_runs_both_kinds_of_deployment(cluster, mod
 
     # The worker dies with its run. Only the automation's window is shortened, to save minutes.
     shorten_window(server.api, seconds=10)
-    with open_destination(f"{tmp_path}/releases/ours/{{id}}", None):
+    with STORE.open_destination(f"{tmp_path}/releases/ours/{{id}}", None):
         run_id = served.start("ours")
         served.wait_for_log(run_id, "Waiting for another run")
         family = [worker, *worker.children(recursive=True)]

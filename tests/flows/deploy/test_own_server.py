@@ -16,7 +16,7 @@ from tests.flows.service_kit import (
     without_prefect_settings,
 )
 from weightship.client.api import Api
-from weightship.release.destinations.destination import open_destination
+from weightship.release.destinations.disk import STORE
 
 pytestmark = pytest.mark.slow
 
@@ -46,7 +46,9 @@ def test_history_pauses_and_slots_outlast_every_kind_of_stop(model, tmp_path, mo
     assert "Traceback" not in local.stderr
 
     with (
-        open_destination(f"{tmp_path}/private-folder/{{id}}", None),  # Runs wait for this lock.
+        STORE.open_destination(
+            f"{tmp_path}/private-folder/{{id}}", None
+        ),  # Runs wait for this lock.
         serving(configs, env, "--port", "0") as (process, announced),
         Api(announced["api_url"], patience=120) as api,
     ):
@@ -68,7 +70,7 @@ def test_history_pauses_and_slots_outlast_every_kind_of_stop(model, tmp_path, mo
         eventually(lambda: are_gone(children))
 
     with (
-        open_destination(f"{tmp_path}/private-folder/{{id}}", None),
+        STORE.open_destination(f"{tmp_path}/private-folder/{{id}}", None),
         serving(configs, env, "--port", "0") as (process, announced),
         Api(announced["api_url"], patience=120) as api,
     ):

@@ -25,7 +25,7 @@ from tests.flows.service_kit import (
 from weightship.client import names
 from weightship.client.trigger import trigger
 from weightship.flows import api as direct
-from weightship.release.destinations.destination import open_destination
+from weightship.release.destinations.disk import STORE
 from weightship.release.verify import verify_release
 
 pytestmark = [
@@ -229,7 +229,7 @@ def test_no_parameter_steers_the_output_and_a_stopped_run_leaves_nothing(served,
     steered = {"config_text": f"output: {tmp_path}/out", "checkpoint": str(checkpoint)}
     releases, api = served.root / "releases" / "faults", served.server.api
     # Holding the lock of the recipe's own output makes a run wait, if it goes there.
-    with open_destination(f"{releases}/{{id}}", None):
+    with STORE.open_destination(f"{releases}/{{id}}", None):
         cancelled = served.start("faults", parameters=steered)
         served.wait_for_log(cancelled, f"Waiting for another run that writes to {releases}")
         api.post(f"/flow_runs/{cancelled}/set_state", {"state": {"type": "CANCELLING"}})

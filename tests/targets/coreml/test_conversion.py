@@ -7,7 +7,7 @@ import soundfile
 
 from tests.targets.coreml.packages import contents, ct, editing_graph, editing_json, operations
 from tests.targets.coreml.speech_models import save_parakeet, save_wav2vec2
-from weightship.datasets.audio import Clip, read_clip, voiced_sound
+from weightship.datasets.audio import Clip, read_clip
 from weightship.errors import CheckFailed, InputError
 from weightship.recipe.coreml import CoreML
 from weightship.targets.coreml.conversion import parakeet, tracing, wav2vec2
@@ -15,6 +15,7 @@ from weightship.targets.coreml.conversion.agreement import (
     Converted,
     check_agreement,
     check_transcripts,
+    voiced_sound,
 )
 from weightship.targets.coreml.conversion.building import build_bundle
 from weightship.targets.coreml.conversion.convert import convert_saved_model

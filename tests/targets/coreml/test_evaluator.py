@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from tests.targets.coreml.packages import ct, mb, sample, save_encoder, save_program, weight
-from weightship.datasets.audio import voiced_sound
 from weightship.targets.coreml import kernels
+from weightship.targets.coreml.conversion.agreement import voiced_sound
 from weightship.targets.coreml.derivation import check_structure, check_values
 from weightship.targets.coreml.evaluator import CannotEvaluate, evaluate
 from weightship.targets.coreml.package import read_package

@@ -8,8 +8,8 @@ from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.ignored import COPY
 from weightship.checkpoints.files.inventory import NOT_LOADED, unplaced_error
 from weightship.checkpoints.inputs import Inputs
+from weightship.tensors.compare import differing_samples, same_samples
 from weightship.tensors.lazy import Tensor
-from weightship.tensors.sameness import differing, is_same
 
 _BUFFERS = ("attn.bias", "attention.bias", "masked_bias", "position_ids", "inv_freq", "mask")
 
@@ -39,9 +39,11 @@ def _repeats(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> bool:
     shared = [tensors[name] for name in tensors if name in own]
     return (
         bool(shared)
-        and not any(differing(tensors, own))
+        and not any(differing_samples(tensors, own))
         and all(
-            name in own or name.endswith(_BUFFERS) or any(is_same(tensor, twin) for twin in shared)
+            name in own
+            or name.endswith(_BUFFERS)
+            or any(same_samples(tensor, twin) for twin in shared)
             for name, tensor in tensors.items()
         )
     )

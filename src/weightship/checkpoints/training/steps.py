@@ -1,15 +1,14 @@
 """What the names of checkpoints and of their folders say: the step, the series and the trainer."""
 
 import glob
-import os
 import re
 
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG
 from weightship.checkpoints.trainers.trainer import Trainer, all_trainers
-from weightship.references import is_url, parent_of
+from weightship.references import parent_of
 from weightship.storage.folders import Folder
 from weightship.storage.locate import locate
-from weightship.storage.places import exists
+from weightship.storage.places import exists, real_place
 
 # How training scripts commonly name a checkpoint, as in `ckpt_500` or `epoch=3`.
 COMMON_STEP_NAME = r"(?:checkpoint|ckpt|step|epoch|iter)[-_=]?[0-9]+"
@@ -78,4 +77,4 @@ def numbered_folder(folder: Folder) -> Folder | None:
 
 def real_path(folder: Folder) -> str:
     """Returns a folder's URL, or its path with all links followed."""
-    return folder.label if is_url(folder.label) else os.path.realpath(folder.label)
+    return real_place(folder.label)

@@ -85,9 +85,6 @@ class AnswerRecording:
         return None
 
 
-start_answers = AnswerRecording  # FORWARD: for tasks/export.py
-
-
 @contextlib.contextmanager
 def _skipped_on_failure() -> Iterator[None]:
     try:

@@ -25,7 +25,7 @@ from weightship.client.witness.file import fingerprint
 from weightship.errors import CheckFailed, Error, InputError, listed
 from weightship.inference.building import Pair, instantiate
 from weightship.inference.passes import ForwardPass, can_run_side_by_side
-from weightship.model.plan import Adapted, Plan
+from weightship.model.plan import CONVERTED, NEW_ROWS, Adapted, Plan
 from weightship.model.witnessed import as_quantised
 from weightship.recipe.model import Verify
 from weightship.release.manifest import Check, not_run, of_kind, passed
@@ -215,9 +215,9 @@ def _trial(
 
 def _recipe_changes(plan: Plan) -> Iterator[str]:
     causes = {cause for each in plan.causes.values() for cause in each}
-    if "dtype" in causes and not plan.release.adapters:
+    if CONVERTED in causes and not plan.release.adapters:
         yield "its dtype"
-    if "new rows" in causes:
+    if NEW_ROWS in causes:
         yield "the added tokens"
     if plan.inputs.chat_template:
         yield "the recipe's chat template"

@@ -19,15 +19,14 @@ from weightship.model.model import Json, Model
 from weightship.model.plan import Plan
 from weightship.model.private_settings import scrub
 from weightship.model.vocab_size import text_config, text_section
-from weightship.model.vocabulary.padding import PAD_ID
+from weightship.model.vocabulary.padding import PAD_ID, scores_by_padding
+from weightship.model.vocabulary.trained import EOS_ID
 from weightship.model.witnessed_settings import (
-    EOS_ID,
     TRAINED_GENERATION_KEYS,
     eos_of_tokenizer,
     generation_of,
     in_effect,
     is_saved_by_training,
-    scores_by_padding,
     token_ids,
     witnessed_text_config,
 )

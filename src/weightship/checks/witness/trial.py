@@ -21,7 +21,7 @@ from weightship.model.architecture import architecture_of
 from weightship.model.assembly import main_dtype
 from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.edits import Layers
-from weightship.model.plan import Plan
+from weightship.model.plan import NEW_ROWS, Plan
 from weightship.model.runtime import runtime_tensors
 from weightship.model.vocab_size import vocabulary_axes
 from weightship.progress import counted
@@ -146,7 +146,7 @@ def _coarsest_step(witness: Witness, pair: Pair) -> float:
 
 
 def _has_new_rows(plan: Plan) -> bool:
-    return bool(plan.inputs.adapters) or any("new rows" in each for each in plan.causes.values())
+    return bool(plan.inputs.adapters) or any(NEW_ROWS in each for each in plan.causes.values())
 
 
 def _first_new_id(plan: Plan, pair: Pair) -> int | None:

@@ -20,10 +20,6 @@ from weightship.progress import counted
 from weightship.recipe.model import Lora
 
 
-def restated(adapter: Adapter, base: Model, lora: Lora, _: list[Change]) -> Adapter:  # FORWARD
-    return with_current_modules(adapter, base, lora)[0]
-
-
 def with_current_modules(adapter: Adapter, base: Model, lora: Lora) -> tuple[Adapter, list[Change]]:
     """Renames an adapter's modules to those of `base`, and drops absent ones that never ran."""
     layers = Layers(architecture_of(base), base.tensors)

@@ -15,7 +15,7 @@ from weightship.errors import InputError
 from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.presence import presence_of
 from weightship.model.lora.reading import further_adapter
-from weightship.model.lora.restating import restated
+from weightship.model.lora.restating import with_current_modules
 from weightship.model.model import Model
 from weightship.recipe.model import FurtherAdapter, Loading
 from weightship.storage.folders import Folder
@@ -97,7 +97,7 @@ def _is_yet_to_merge(inputs: Inputs, path: str, model: Model) -> bool:
     recipe, checkpoint = inputs.settings, inputs.checkpoint
     assert checkpoint is not None
     found = checkpoint.loose[path]
-    adapter = restated(further_adapter(recipe, found, 1, model), model, recipe.lora, [])
+    adapter, _ = with_current_modules(further_adapter(recipe, found, 1, model), model, recipe.lora)
     base = open_named(recipe.base, found, inputs) if recipe.base else None
     base = base or _trained_on(found, inputs)
     is_its_base = base is not None and is_one_folder(base, checkpoint)

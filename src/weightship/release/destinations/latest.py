@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from weightship.release.destinations.store import Latest, store_for
 from weightship.release.manifest import Manifest
 from weightship.release.promotion.history import History, Move, having_served
-from weightship.storage.places import real_place as real_place  # FORWARD
 
 
 def open_latest(link: str) -> AbstractContextManager[Latest]:

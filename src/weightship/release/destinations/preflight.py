@@ -36,10 +36,6 @@ def check_output(recipe: Publishing, template: str) -> None:
     store_for(template).check_output(template)
 
 
-def check_store(template: str) -> None:  # FORWARD
-    store_for(template).probe(template)
-
-
 def _recorded_names(inputs: Inputs) -> list[str]:
     found = inputs.by_role().values()
     return [

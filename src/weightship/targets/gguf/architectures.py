@@ -2,13 +2,13 @@
 
 import ast
 import re
-import subprocess
 import tempfile
 from pathlib import Path
 
 from weightship.errors import InputError
 from weightship.model.plan import Plan
 from weightship.model.vocabulary.tokenizer import has_tokenizer
+from weightship.processes.supervised import start_program
 from weightship.targets.gguf.installation import OWN_LLAMA_CPP, LlamaCpp
 
 _NEWER = f"Remove gguf from the recipe, or set {OWN_LLAMA_CPP} to a newer llama.cpp."
@@ -69,5 +69,6 @@ def _can_load(llama_cpp: LlamaCpp, name: str) -> bool:
         writer.write_tensors_to_file()
         writer.close()
         command = (str(llama_cpp.quantize), "--dry-run", f"{folder}/empty.gguf", "Q8_0")
-        said = subprocess.run(command, capture_output=True, check=False).stderr
-    return not re.search(rb"(unknown|unsupported) model architecture", said)
+        with start_program(command) as child:
+            child.wait()
+            return not re.search(r"(unknown|unsupported) model architecture", child.output())

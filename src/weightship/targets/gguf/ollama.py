@@ -9,7 +9,6 @@ import contextlib
 import math
 import os
 import socket
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,6 +20,7 @@ import numpy as np
 from weightship.errors import CheckFailed
 from weightship.inference.chat import Message, conversation, render
 from weightship.model.model import Model
+from weightship.processes.supervised import start_program
 from weightship.release.manifest import Check, Need, not_run, passed
 from weightship.targets.gguf import modelfile
 from weightship.targets.gguf.go_template import Form, NoEqualTemplate, form_of, undated
@@ -133,13 +133,10 @@ def _ollama_with(program: Path, content: str) -> Iterator[httpx.Client]:
         _write_stand_in(Path(home, content.partition("\n")[0].removeprefix("FROM ./")))
         Path(home, modelfile.MODELFILE).write_text(content, "utf-8")
         with serving([program, "serve"], environment, client, "/api/version"):
-            command = (str(program), "create", "release")
-            done = subprocess.run(
-                command, cwd=home, env=environment, capture_output=True, check=False
-            )
-            if done.returncode:
-                said = done.stderr.decode(errors="replace").rpartition("Error:")[2].strip()
-                raise CheckFailed(f"`ollama create` refuses the Modelfile: {said[:300]}")
+            with start_program([program, "create", "release"], cwd=home, env=environment) as child:
+                if child.wait():
+                    said = child.output().rpartition("Error:")[2].strip()
+                    raise CheckFailed(f"`ollama create` refuses the Modelfile: {said[:300]}")
             yield client
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from weightship.checkpoints.formats.gguf_file import MAGIC, Header, TensorInfo, read_header
 from weightship.errors import InputError
+from weightship.processes.supervised import start_program
 from weightship.progress import Progress
 from weightship.release.manifest import FileRecord
 from weightship.storage.files import LocalFile
@@ -48,10 +49,11 @@ def quantise(llama_cpp: LlamaCpp, f16: Path, outputs: Mapping[str, Path]) -> dic
 def _chosen_types(llama_cpp: LlamaCpp, source: Header, file_type: str) -> dict[str, TensorInfo]:
     """In the order of the file, with offsets from the start of its data."""
     command = (str(llama_cpp.quantize), "--dry-run", source.file.label, file_type)
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    planned = dict(_PLANNED.findall(done.stderr))
-    if done.returncode or planned.keys() != source.tensors.keys():
-        said = [line for line in done.stderr.splitlines() if "failed" in line or "error" in line]
+    with start_program(command, stdout=subprocess.DEVNULL) as child:
+        status, log = child.wait(), child.output()
+    planned = dict(_PLANNED.findall(log))
+    if status or planned.keys() != source.tensors.keys():
+        said = [line for line in log.splitlines() if "failed" in line or "error" in line]
         reason = said[0] if said else "its --dry-run does not list every tensor"
         raise InputError(f"llama-quantize cannot make {file_type} of this model: {reason}")
     tensors, offset = {}, 0

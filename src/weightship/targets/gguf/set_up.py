@@ -2,12 +2,12 @@
 
 import logging
 import shutil
-import subprocess
 import sys
 import tarfile
 from pathlib import Path
 
 from weightship.errors import Error, InputError, require_extra
+from weightship.processes.supervised import start_program
 from weightship.storage.workspace import workspace
 from weightship.targets.gguf import installation
 
@@ -86,9 +86,6 @@ def _create(conda: str, prefix: Path, package: str) -> None:
 
 
 def _run(*command: str | Path) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode:
-        from weightship.redaction import redacted
-
-        said = redacted((done.stderr or done.stdout).strip()[-1500:])
-        raise Error(f"{' '.join(map(str, command))} failed:\n{said}")
+    with start_program(command) as child:
+        if child.wait():
+            raise Error("\n".join([f"{' '.join(map(str, command))} failed:", *child.tail(20)]))

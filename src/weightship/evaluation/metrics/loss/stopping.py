@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from weightship.evaluation.metrics.loss.passages import Response
+from weightship.model.model import as_list
 
 MAX_CLOSING_TOKENS = 8
 # Far beyond any closing, so that no rule for the last token of a generation applies.
@@ -101,15 +102,11 @@ def never_stops(chance: float, loss: float) -> bool:
 
 def stop_ids(module: Any) -> list[int]:
     """Returns the tokens at which `generate` stops. The tokenizer's EOS need not be among them."""
-    return _as_list(module.generation_config.eos_token_id)
+    return as_list(module.generation_config.eos_token_id)
 
 
 def _stop_strings(module: Any) -> list[str]:
-    return _as_list(module.generation_config.stop_strings)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    return as_list(module.generation_config.stop_strings)
 
 
 def _logits_processors(module: Any, prompt: Sequence[int]) -> Any:

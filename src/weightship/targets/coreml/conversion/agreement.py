@@ -8,7 +8,7 @@ from pathlib import PurePath
 import numpy as np
 
 from weightship.checks.measures import relative_error
-from weightship.datasets.audio import Clip, voiced_sound
+from weightship.datasets.audio import Clip
 from weightship.errors import CheckFailed
 from weightship.release.manifest import Check, not_run, passed
 from weightship.targets.coreml.bundle import VALUES_CHECK
@@ -166,3 +166,13 @@ def _compare_logits(logits: np.ndarray, wanted: np.ndarray, tolerance: float, pl
             f"(limit {MIN_AGREEING_FRAMES:.0%}).{_TRY_FLOAT32}"
         )
     return error
+
+
+def voiced_sound(count: int, rate: int) -> np.ndarray:
+    """A seeded hum that glides in pitch and swells like syllables, over faint noise."""
+    time = np.arange(count) / rate
+    phase = 2 * np.pi * np.cumsum(140 + 40 * np.sin(2 * np.pi * 0.7 * time)) / rate
+    hum = sum(np.sin(n * phase) * (1.2 + np.sin(n + 9 * time)) / n for n in range(1, 25))
+    swell = 0.6 + 0.4 * np.cos(2 * np.pi * 3 * time)
+    noise = np.random.default_rng(0).standard_normal(count)
+    return (0.08 * hum * swell + 0.01 * noise).astype(np.float32)
