@@ -6,7 +6,7 @@ from weightship.changes import Change
 from weightship.checkpoints.files.account import unread_files
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training.picking import Pick
-from weightship.evaluation.eval_set import Exam
+from weightship.evaluation.eval_set import EvalSet
 from weightship.model.plan import Plan
 from weightship.recipe.model import Recipe
 from weightship.release.destinations.store import store_for
@@ -31,7 +31,12 @@ from weightship.tasks import (
     write_export,
 )
 from weightship.tasks.check_plan import check_plan, check_store
-from weightship.tasks.evaluate import check_exam, evaluate_published, evaluate_staged, open_exam
+from weightship.tasks.evaluate import (
+    check_eval_set,
+    evaluate_published,
+    evaluate_staged,
+    open_eval_set,
+)
 from weightship.tasks.measure_dataset import measure_dataset
 from weightship.tasks.open_inputs import check_recipe, open_inputs, pick_checkpoint
 from weightship.tasks.promote import promote_latest
@@ -49,7 +54,7 @@ def make_release(
     """`on_release` comes before the pushes, whose failure undoes nothing."""
     targets = targets_of(recipe)
     check_recipe(recipe)
-    exam = open_exam(recipe) if recipe.evaluate else None
+    exam = open_eval_set(recipe) if recipe.evaluate else None
     pick = pick_checkpoint(recipe)
     on_pick(pick)
     inputs = open_inputs(recipe, pick, targets)
@@ -75,7 +80,7 @@ def make_release(
     return release.model_copy(update={"notes": (*release.notes, *notes)})
 
 
-def _promote(recipe: Recipe, inputs: Inputs, exam: Exam | None, release: Release) -> Release:
+def _promote(recipe: Recipe, inputs: Inputs, exam: EvalSet | None, release: Release) -> Release:
     """Puts a published release through the gate, and then offers it to `latest`."""
     if exam and not release.evaluation:
         release = evaluate_published(recipe, exam, inputs, release)
@@ -89,7 +94,7 @@ def _promote(recipe: Recipe, inputs: Inputs, exam: Exam | None, release: Release
 
 
 def _plan(
-    recipe: Recipe, inputs: Inputs, targets: Sequence[Target], exam: Exam | None
+    recipe: Recipe, inputs: Inputs, targets: Sequence[Target], exam: EvalSet | None
 ) -> tuple[Plan | None, tuple[Change, ...]]:
     """The plan and its changes in words. Bad input fails here, before any weight is written."""
     if store_for(recipe.output).needs_probe:
@@ -99,7 +104,7 @@ def _plan(
         plan = load_checkpoint(inputs, dtype=recipe.serving.dtype)
         plan = extend_vocab(merge_lora(plan), recipe.vocab)
         if exam:
-            check_exam(exam, plan)
+            check_eval_set(exam, plan)
     return plan, check_plan(plan, targets, recipe.serving.max_shard_size)
 
 

@@ -2,7 +2,7 @@
 
 Prefect resists a late finish twice. Its server lets a Cancelling run become only Cancelled, so the
 last state is forced. Its runner forces Cancelled over any state, unless the process has reported
-its outcome, so that report is sent at `no_way_back()`. The runner then no longer watches the run;
+its outcome, so that report is sent at the commit point. The runner then no longer watches the run;
 if it is killed after that point, the heartbeat automation marks it Crashed.
 
 This uses private names of Prefect's. test_interrupts.py and test_late_cancel.py guard them.
@@ -22,7 +22,7 @@ from prefect.client.schemas.responses import SetStateStatus
 from prefect.context import FlowRunContext
 from prefect.utilities import engine
 
-from weightship.interrupts import before_no_way_back, came_too_late, interruptible, is_too_late
+from weightship.interrupts import before_commit_point, came_too_late, interruptible, is_too_late
 
 _HANDLER = "_prefect_sigterm_handler"
 _SIGNAL_SECONDS = 20
@@ -43,7 +43,7 @@ def stoppable(run_id: UUID) -> Iterator[None]:
             # Prefect acknowledges a cancellation only if the present handler goes by this name.
             setattr(engine, _HANDLER, stand_in)
         try:
-            with before_no_way_back(lambda: _dismiss_runner(run_id)):
+            with before_commit_point(lambda: _dismiss_runner(run_id)):
                 yield
         finally:
             if is_too_late():  # Prefect records the state after the body has returned.

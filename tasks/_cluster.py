@@ -52,7 +52,7 @@ def open_cluster(cluster: Cluster | Mapping[str, Any] | None) -> Iterator[Cluste
         yield functools.partial(_map, runner)
 
 
-class Parcel(Opaque):
+class Payload(Opaque):
     """A job on its way to a worker, or its result on the way back."""
 
     content: Any
@@ -63,7 +63,7 @@ def engine_versions() -> str:
     return f"weightship {__version__} and torch {metadata.version('torch').partition('+')[0]}"
 
 
-def shard(job: Parcel, versions: str) -> Parcel:
+def shard(job: Payload, versions: str) -> Payload:
     """Writes or reads back one shard, on a worker."""
     if versions != engine_versions():
         raise InputError(
@@ -75,7 +75,7 @@ def shard(job: Parcel, versions: str) -> Parcel:
         unit, arguments = pickle.loads(job.content)
     except InputError as error:
         raise InputError(f"{error}\nEvery worker must see this file at the same path.") from error
-    return Parcel(content=unit(*arguments))
+    return Payload(content=unit(*arguments))
 
 
 def _map(
@@ -86,7 +86,7 @@ def _map(
         with _context_that_travels():
             for name, arguments in jobs.items():
                 task = as_task(shard, "shard", _literal(f"{unit.__name__} {name}"))
-                job = Parcel(content=pickle.dumps((unit, arguments)))
+                job = Payload(content=pickle.dumps((unit, arguments)))
                 pending[name] = runner.submit(task, {"job": job, "versions": versions})
         while pending:
             for name in _wait_for_some(runner, pending):

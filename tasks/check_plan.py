@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from weightship.changes import Change
-from weightship.model.libraries import taking_turns
+from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
 from weightship.release.destinations.store import store_for
 from weightship.targets.target import Target
@@ -17,7 +17,7 @@ def check_store(template: str) -> None:
 
 
 @step("check-plan")
-@taking_turns()
+@torch_lock()
 def check_plan(
     plan: Plan | None, targets: Sequence[Target], max_shard_size: int
 ) -> tuple[Change, ...]:

@@ -14,7 +14,7 @@ from pydantic import create_model
 from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.checkpoints.inputs import Inputs
 from weightship.errors import InputError
-from weightship.model.libraries import taking_turns
+from weightship.model.libraries import torch_lock
 from weightship.opaque import Opaque
 from weightship.recipe.coreml import CoreML
 from weightship.recipe.fields import Settings
@@ -70,7 +70,7 @@ def write_export(staged: Staged, target: Target) -> Export:
     """Writes and checks one target in the staging folder. Pass the result to `add_exports`."""
     _inputs_of(staged, target)
     prefix, plan, opened = _unused_prefix(staged, target), staged.plan, target.inputs()
-    with taking_turns():
+    with torch_lock():
         target.describe(plan)
     discard_earlier_attempt(staged, prefix)
 
@@ -96,7 +96,7 @@ def add_exports(staged: Staged, exports: Sequence[Export]) -> Staged:
 
 
 @step("export", run_name="{target.title}")
-@taking_turns()  # A caller's own target may use torch anywhere.
+@torch_lock()  # A caller's own target may use torch anywhere.
 def export(staged: Staged, target: Target) -> Staged:
     """Writes, checks and records one target."""
     return _with_export(staged, write_export.fn(staged, target))
@@ -175,7 +175,7 @@ def _unused_prefix(staged: Staged, target: Target) -> str:
     return prefix
 
 
-@taking_turns()
+@torch_lock()
 def _record_answers(target: Served, folder: Path, reference: Reference) -> Answers | None:
     from weightship.checks.server.recording import AnswerRecording
 

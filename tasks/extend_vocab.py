@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from weightship.errors import InputError
-from weightship.model.libraries import taking_turns
+from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.model import Vocab
@@ -14,7 +14,7 @@ from weightship.tasks.merge_lora import merge_lora
 
 
 @step("extend-vocab")
-@taking_turns()
+@torch_lock()
 def extend_vocab(plan: Plan, vocab: Vocab | Mapping[str, Any]) -> Plan:
     """Adds tokens, and sets the stops and the chat template. Merges first, if that was skipped."""
     from weightship.model.compat.restating import restate_model, restate_tokenizer

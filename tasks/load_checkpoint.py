@@ -7,7 +7,7 @@ from typing import Any
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.opening import open_model
 from weightship.checkpoints.training import picking
-from weightship.model.libraries import taking_turns
+from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.model import Files, Loading, Lora, Metric, Serving
@@ -16,7 +16,7 @@ from weightship.tasks._step import step
 
 
 @step("load-checkpoint")
-@taking_turns()
+@torch_lock()
 def load_checkpoint(
     checkpoint: str | Path | Sequence[str | Path] | Inputs,
     *,

@@ -2,7 +2,7 @@
 
 from weightship.datasets.opening import open_dataset
 from weightship.datasets.tokenizer import open_tokenizer
-from weightship.model.libraries import taking_turns
+from weightship.model.libraries import torch_lock
 from weightship.recipe.model import Vocab
 from weightship.release.staged import Staged
 from weightship.storage.locate import locate
@@ -10,7 +10,7 @@ from weightship.tasks._step import step
 
 
 @step("measure-dataset")
-@taking_turns()
+@torch_lock()
 def measure_dataset(staged: Staged, dataset: str, vocab: Vocab) -> Staged:
     """Counts the dataset's tokens, and how often each added token occurs."""
     from weightship.datasets.statistics import measure

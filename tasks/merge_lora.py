@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from weightship.errors import InputError
-from weightship.model.libraries import taking_turns
+from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.model import Loading, Lora
@@ -13,7 +13,7 @@ from weightship.tasks.load_checkpoint import load_checkpoint
 
 
 @step("merge-LoRA")
-@taking_turns()
+@torch_lock()
 def merge_lora(plan: Plan, lora: Lora | Mapping[str, Any] | None = None) -> Plan:
     """Merges any adapters, and then takes any average. `lora` is by default load_checkpoint's."""
     from weightship.model.average import plan_average

@@ -5,7 +5,7 @@ from typing import Any
 
 from weightship.checkpoints.training.curve import training_curve
 from weightship.errors import InputError
-from weightship.model.libraries import taking_turns
+from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.model import Cluster, Serving, Verify
@@ -17,7 +17,7 @@ from weightship.tasks.extend_vocab import extend_vocab
 
 
 @step("save-serving")
-@taking_turns()
+@torch_lock()
 def save_serving(
     plan: Plan,
     staged: Staged,

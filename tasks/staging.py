@@ -46,7 +46,7 @@ def staging(output: str | Path, *, name: str = "release") -> Iterator[Staged]:
     if store.needs_probe:
         check_store(template)
     with store.open_destination(template, None) as destination:
-        destination.occupant("{id}")  # Refuses a foreign folder before the work, not after.
+        destination.existing("{id}")  # Refuses a foreign folder before the work, not after.
         yield Staged(recipe=recipe, destination=destination, manifest=draft)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from weightship.checkpoints.witness_choice import witness_checks
 from weightship.errors import InputError
-from weightship.model.libraries import taking_turns
+from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.model import Verify
@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 @step("verify-behaviour")
-@taking_turns()
+@torch_lock()
 def verify_behaviour(
     plan: Plan, staged: Staged, verify: Verify | Mapping[str, Any] | None = None
 ) -> Staged:

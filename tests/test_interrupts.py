@@ -12,7 +12,7 @@ import pytest
 import tiny
 
 from weightship.flows import pipeline
-from weightship.interrupts import interruptible, no_way_back, stop_if_interrupted
+from weightship.interrupts import interruptible, pass_commit_point, stop_if_interrupted
 from weightship.release.promotion.by_hand import promote_by_hand
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -189,21 +189,21 @@ def test_one_lost_just_before_the_last_step_stops_it(lose):
     done = []
     with pytest.raises(KeyboardInterrupt), interruptible(signal.SIGINT):
         lose()
-        no_way_back()
+        pass_commit_point()
         done.append("the last step")
     assert done == []
 
 
 def test_a_run_that_is_over_or_in_another_thread_holds_back_no_interrupt():
     with interruptible(signal.SIGINT):
-        no_way_back()
+        pass_commit_point()
     done = []
     with (
         pytest.raises(KeyboardInterrupt),
         interruptible(signal.SIGINT),
         ThreadPoolExecutor() as pool,
     ):
-        pool.submit(no_way_back).result()
+        pool.submit(pass_commit_point).result()
         interrupt()
         done.append("the rest")
     assert done == []
@@ -214,12 +214,12 @@ import atexit, signal, sys
 from weightship import interrupts
 from weightship.cli import main
 
-def no_way_back(real=interrupts.no_way_back):
+def pass_commit_point(real=interrupts.pass_commit_point):
     real()
     interrupts.came_too_late() or signal.raise_signal(number)
 
 number = int(sys.argv.pop())
-interrupts.no_way_back = no_way_back
+interrupts.pass_commit_point = pass_commit_point
 atexit.register(signal.raise_signal, number)
 main()
 """

@@ -18,7 +18,7 @@ class NotThere(InputError):
     """A path, pattern or Hub id that names nothing."""
 
 
-class CalledOff(BaseException):
+class Cancelled(BaseException):
     """Ends work whose result is no longer wanted. No `Exception`, so that nothing explains it."""
 
 

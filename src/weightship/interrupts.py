@@ -37,7 +37,7 @@ def interruptible(
     `handler` is the signal's present one, so a caller's own handler is left alone.
 
     Args:
-        drop_late: Forget a signal that came after `no_way_back`. Else it is raised at the end.
+        drop_late: Forget a signal that came after the commit point. Else it is raised at the end.
 
     Yields:
         The handler that stands in for `handler`.
@@ -68,7 +68,7 @@ def stop_if_interrupted() -> None:
             handler.raise_if_come()
 
 
-def no_way_back() -> None:
+def pass_commit_point() -> None:
     """Call it just before a release is put in place, or `latest` is moved.
 
     It raises a signal that has come. From then on the first of each signal stops nothing, so that
@@ -86,7 +86,7 @@ def no_way_back() -> None:
 
 
 @contextlib.contextmanager
-def before_no_way_back(last_call: Callable[[], None]) -> Iterator[None]:
+def before_commit_point(last_call: Callable[[], None]) -> Iterator[None]:
     """Has `last_call` called at the last moment at which a signal stops the run."""
     token = _last_call.set(last_call)
     try:
@@ -96,7 +96,7 @@ def before_no_way_back(last_call: Callable[[], None]) -> Iterator[None]:
 
 
 def is_too_late() -> bool:
-    """Whether the run is past `no_way_back`, and no second signal has stopped it."""
+    """Whether the run is past `pass_commit_point`, and no second signal has stopped it."""
     return _is_main_thread() and any(stand_in.is_too_late for stand_in in _stand_ins)
 
 

@@ -44,7 +44,7 @@ if "PREFECT__FLOW_RUN_ID" in os.environ or "IS_LOCAL" in os.environ:
     from prefect.flow_engine import FlowRunEngine
     from weightship import interrupts
 
-    interrupts.no_way_back = holding(interrupts.no_way_back, "before", "after")
+    interrupts.pass_commit_point = holding(interrupts.pass_commit_point, "before", "after")
     FlowRunEngine.handle_success = holding(FlowRunEngine.handle_success, "returned")
 elif "serve" in sys.orig_argv:
     from prefect.runner._process_manager import ProcessHandle

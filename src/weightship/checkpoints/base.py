@@ -21,7 +21,7 @@ from weightship.tensors.compare import differing_samples
 from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
 
-_WAY_OUT = (
+_HINT = (
     "Set base: to the model that it was trained on or, if this is meant, allow_other_base: true."
 )
 _QUANTISED = re.compile(r"([-_.](unsloth|bnb|4-?bit|8-?bit|nf4|fp8|gptq|awq|int[48]|dynamic))+$")
@@ -183,5 +183,5 @@ def _is_known_by_name_to_differ(reference: str, base: Checkpoint) -> bool:
 
 def _other(recipe: Loading, adapter: Checkpoint, base: Checkpoint, how: str) -> str:
     if not recipe.allow_other_base:
-        raise InputError(f"The base of {adapter.label}, {base.label}, {how}.\n{_WAY_OUT}")
+        raise InputError(f"The base of {adapter.label}, {base.label}, {how}.\n{_HINT}")
     return f"As allow_other_base permits, the base {base.label} {how}."

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from weightship.checkpoints.files.known_names import open_companions
+from weightship.checkpoints.files.known_names import open_auxiliary_files
 from weightship.checkpoints.formats import read_weights
 from weightship.checkpoints.formats.weights import Hints, Weights
 from weightship.checkpoints.keys import has_lora, is_whole_peft_model
@@ -86,7 +86,7 @@ def checkpoint_at(location: Location, weights: Weights) -> Checkpoint:
         state_key=weights.state_key,
     )
     return Checkpoint(
-        origin, weights, {**open_companions(location.folder), **weights.companions}, location
+        origin, weights, {**open_auxiliary_files(location.folder), **weights.companions}, location
     )
 
 

@@ -16,7 +16,7 @@ from weightship.checkpoints.files.known_names import (
     is_chat_template,
     is_vocabulary,
     licences_in,
-    open_companions,
+    open_auxiliary_files,
 )
 from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES, MODEL_FILES
 from weightship.checkpoints.token_ids import read_tokens
@@ -48,7 +48,7 @@ def with_tokenizer_from_elsewhere(
     if not any(name.startswith(MODEL_FILES) for name in above.files):
         return _adding(checkpoint, above, "../", scope)
     # That model may be the adapter's base, its merged result, or another run's.
-    theirs = open_companions(above)
+    theirs = open_auxiliary_files(above)
     if any(map(is_vocabulary, theirs)) and _essence(theirs) != _essence(base.files):
         raise InputError(
             f"{checkpoint.label} has no tokenizer, and the model in the folder above it has "
@@ -61,7 +61,9 @@ def _adding(checkpoint: Checkpoint, folder: Folder, prefix: str, scope: Scope) -
     skipped = {ADAPTER_CONFIG, TRAINING_CONFIG, *checkpoint.files, *licences_in(folder)}
     if any(map(is_chat_template, checkpoint.files)):
         skipped |= set(filter(is_chat_template, folder.files))
-    files = {name: file for name, file in open_companions(folder).items() if name not in skipped}
+    files = {
+        name: file for name, file in open_auxiliary_files(folder).items() if name not in skipped
+    }
     others = {*folder.folders, *ADAPTER_FILES} - _first_names(files)
     ignore = (*scope.files.ignore, *map(glob.escape, others))
     there = take_inventory(

@@ -29,7 +29,7 @@ from weightship.errors import InputError, first_line
 from weightship.storage.files import File
 from weightship.storage.text import parse_json
 
-WAY_OUT = "To release without it, set verify.witness: off."
+HINT = "To release without it, set verify.witness: off."
 _MAX_NOISE_ELEMENTS = 1 << 25
 _MAX_TENSORS = 1 << 17
 _MAX_JSON_VALUES = 1 << 22
@@ -324,7 +324,7 @@ def _parse(file: File) -> Witness:
     if file.size > witness_file.MAX_BYTES:
         raise InputError(
             f"{file.label} has {file.size:,} bytes; the limit for a witness is "
-            f"{witness_file.MAX_BYTES:,}.\n{WAY_OUT}"
+            f"{witness_file.MAX_BYTES:,}.\n{HINT}"
         )
     try:
         record, values = _parts(file)
@@ -337,7 +337,7 @@ def _parse(file: File) -> Witness:
         problem = first_line(error).replace(file.label, "it").removesuffix(".")
     raise InputError(
         f"The witness {file.label} cannot be used: {problem[0].lower()}{problem[1:]}.\n"
-        f"Copy it again from the training's folder. {WAY_OUT}"
+        f"Copy it again from the training's folder. {HINT}"
     )
 
 

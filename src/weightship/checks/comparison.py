@@ -16,7 +16,7 @@ from typing import Any
 
 from weightship.checks import averaged, combined, end_to_end, in_float16, load_parity, per_module
 from weightship.checks.end_to_end import EndToEndCheck
-from weightship.checks.reference_load import StockReading, Unreadable, stock_reading
+from weightship.checks.reference_load import ReferenceLoad, Unreadable, stock_reading
 from weightship.checks.witness.proof import Proof, Witnessed
 from weightship.errors import CheckFailed
 from weightship.inference.building import Pair, instantiate
@@ -92,7 +92,7 @@ class ModelComparison:
 
     def _check_load_parity(self) -> list[Check]:
         reading = self._reference.reading
-        if isinstance(reading, StockReading):
+        if isinstance(reading, ReferenceLoad):
             return load_parity.check(reading, self._pair)
         why = f"the reference is weightship's own reading, because {reading}"
         return [*of_kind([not_run(load_parity.READING_CHECK, why)], "reference load")]
@@ -123,7 +123,7 @@ class _Reference:
 
     models: list[Any]
     description: str
-    reading: StockReading | str
+    reading: ReferenceLoad | str
 
 
 def _load_reference(plan: Plan, streamed: bool) -> _Reference:

@@ -20,11 +20,11 @@ def loads_in_float16(model: Model) -> bool:
     return (named or main_dtype(model.tensors)) == "float16"
 
 
-def overflows(subject: str, module: str, way_out: str = USE_BFLOAT16) -> CheckFailed:
+def overflows(subject: str, module: str, hint: str = USE_BFLOAT16) -> CheckFailed:
     """Returns the refusal of a model whose output is not finite in float16."""
     return CheckFailed(
         f"{subject} gives NaN or infinity in float16, whose largest number is {LARGEST:,}. "
-        f"It first overflows in {module}.\n{way_out}"
+        f"It first overflows in {module}.\n{hint}"
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from weightship.checks.per_module import adapted_layers
-from weightship.checks.reference_load import StockReading
+from weightship.checks.reference_load import ReferenceLoad
 from weightship.errors import CheckFailed, listed
 from weightship.inference.building import Pair
 from weightship.inference.on_disk import OnDisk, parts_of, source_of
@@ -33,7 +33,7 @@ _SLICE_ELEMENTS = 512
 _NOT_COMPARED = ("_name_or_path", TIE_FLAG)
 
 
-def check(reading: StockReading, pair: Pair) -> list[Check]:
+def check(reading: ReferenceLoad, pair: Pair) -> list[Check]:
     theirs, ours = _settings(reading.given), _settings(pair.planned)
     faults = [
         f"{key}: {theirs.get(key)!r} in the checkpoint, but read as {ours.get(key)!r}"

@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import parse_local_safetensors_file_metadata
 
 from weightship.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG, open_companions
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG, open_auxiliary_files
 from weightship.checkpoints.formats.hugging_face import INDEX_SUFFIX
 from weightship.checkpoints.formats.single_file import read_file
 from weightship.checkpoints.keys import PEFT_PREFIX, under
@@ -47,7 +47,7 @@ def read_back(plan: Plan, folder: Path) -> Adapted:
 def read_back_growing(plan: Plan, folder: Path, shards: Iterable[File]) -> Adapted:
     """A whole model, of which only the files beside the shards are written yet."""
     tensors = {name: each for shard in shards for name, each in _by_the_hubs_parser(shard).items()}
-    return _release(plan, tensors, open_companions(LocalFolder(folder)))
+    return _release(plan, tensors, open_auxiliary_files(LocalFolder(folder)))
 
 
 def _release(plan: Plan, tensors: Mapping[str, Tensor], files: Mapping[str, File]) -> Adapted:

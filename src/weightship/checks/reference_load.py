@@ -47,7 +47,7 @@ class Unreadable(Exception):
 
 
 @dataclass(frozen=True)
-class StockReading:
+class ReferenceLoad:
     """What the libraries were given, and the running model that they made of it.
 
     Attributes:
@@ -59,7 +59,7 @@ class StockReading:
     additions: tuple[str, ...]
 
 
-def stock_reading(plan: Plan, *, streamed: bool) -> StockReading:
+def stock_reading(plan: Plan, *, streamed: bool) -> ReferenceLoad:
     """Raises Unreadable."""
     additions: list[str] = []
     try:
@@ -72,7 +72,7 @@ def stock_reading(plan: Plan, *, streamed: bool) -> StockReading:
         raise Unreadable(" ".join(str(error).split()[:30])) from error
     except Exception as error:  # Whatever the libraries raise about files that they do not know.
         raise Unreadable(f"transformers or PEFT fail on it: {first_line(error)}") from error
-    return StockReading(given, module, tuple(dict.fromkeys(additions)))
+    return ReferenceLoad(given, module, tuple(dict.fromkeys(additions)))
 
 
 def _model(plan: Plan, additions: list[str]) -> Model:

@@ -6,7 +6,7 @@ each layer just after the writer. Three rules make that safe:
 
 - It is the same `BehaviourCheck` that a finished folder gets.
 - Passes wait for the writer, and the writer never waits for a pass, so nothing can deadlock. A read
-  of bytes that will not come raises `CalledOff`.
+  of bytes that will not come raises `Cancelled`.
 - Only a success counts, and only if the finished files hold all that the check read. In any other
   case verify-behaviour checks the finished files, after their hashes, and names the fault.
 """
@@ -18,7 +18,7 @@ from collections.abc import Iterator
 
 from weightship.checks.behaviour import BehaviourCheck
 from weightship.checks.reference_files import read_back_growing
-from weightship.errors import CalledOff, Error
+from weightship.errors import Cancelled, Error
 from weightship.inference.passes import can_run_side_by_side, pass_threads
 from weightship.model.plan import Plan
 from weightship.recipe.model import Verify
@@ -78,5 +78,5 @@ def save_and_check(plan: Plan, staged: Staged, max_shard_size: int, verify: Veri
 def _failure_left_to_verify_behaviour() -> Iterator[None]:
     try:
         yield
-    except (Error, CalledOff):
+    except (Error, Cancelled):
         _log.info("The behaviour check will run on the finished files")

@@ -82,7 +82,7 @@ class LocalReleases:
                 queue.shutdown(wait=False, cancel_futures=True)
             is_held = result.returncode == Held.exit_status and result.stdout
             if result.returncode and not is_held:
-                raise InputError(_last_words(result))
+                raise InputError(_stderr_tail(result))
             path = json.loads(result.stdout)["path"]
         except Exception as error:  # Nobody else would see it, in this thread.
             _log.warning(
@@ -140,7 +140,7 @@ def _program() -> list[str]:
     )
 
 
-def _last_words(result: subprocess.CompletedProcess[str]) -> str:
+def _stderr_tail(result: subprocess.CompletedProcess[str]) -> str:
     """The command's own message, without the progress before it."""
     _, found, message = f"\n{result.stderr}".partition("\nError: ")
     if found:

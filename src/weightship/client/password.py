@@ -32,12 +32,12 @@ def stored_login() -> str | None:
 def keep_login() -> str:
     """The `user:password` in the password file, which the first call writes."""
     path = password_file()
-    way_out = "Delete it, and a new one is made; or set PREFECT_SERVER_API_AUTH_STRING."
+    hint = "Delete it, and a new one is made; or set PREFECT_SERVER_API_AUTH_STRING."
     try:
         with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
             status = os.fstat(file.fileno())
             if status.st_uid != os.geteuid() or status.st_mode & 0o077:
-                raise InputError(f"Other users have access to the password in {path}.\n{way_out}")
+                raise InputError(f"Other users have access to the password in {path}.\n{hint}")
             fcntl.flock(file, fcntl.LOCK_EX)
             if not (login := file.read().strip()):
                 login = new_login()
@@ -45,4 +45,4 @@ def keep_login() -> str:
             return login
     except (OSError, UnicodeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "it is not text"
-        raise InputError(f"Cannot keep the password in {path}: {reason}.\n{way_out}") from None
+        raise InputError(f"Cannot keep the password in {path}: {reason}.\n{hint}") from None

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from weightship.evaluation.candidates import Entrant, published
-from weightship.evaluation.eval_set import Exam
+from weightship.evaluation.candidates import Candidate, published
+from weightship.evaluation.eval_set import EvalSet
 from weightship.evaluation.metrics.loss.comparison import BITS_PER_BYTE, LOSS
 from weightship.recipe.model import Recipe
 from weightship.release.destinations.latest import history_at
@@ -27,13 +27,13 @@ Kind = TypeVar("Kind", bound=Comparison)
 class _Promotion:
     """A release that has been live. If the gate chose it, that was by `evaluation`."""
 
-    release: Entrant
+    release: Candidate
     evaluation: Evaluation
     is_by_the_gate: bool
 
 
 def measured_from_the_best(
-    evaluation: Evaluation, recipe: Recipe, exam: Exam, served: Entrant
+    evaluation: Evaluation, recipe: Recipe, exam: EvalSet, served: Candidate
 ) -> Evaluation:
     """Returns the evaluation with the best earlier score, wherever that beats the served one."""
     # Each score searches from the start, but the records are read once, and only as far as needed.
@@ -106,7 +106,7 @@ def _scaled(best: Best, then: float | None, now: float | None) -> Best:
     return best.model_copy(update={"value": value})
 
 
-def _promotions(recipe: Recipe, served: Entrant) -> Iterator[_Promotion]:
+def _promotions(recipe: Recipe, served: Candidate) -> Iterator[_Promotion]:
     """Yields the served release and those before it, back to one that the gate did not choose."""
     link = latest_link(recipe)
     history = history_at(link) if link else ()
@@ -118,7 +118,7 @@ def _promotions(recipe: Recipe, served: Entrant) -> Iterator[_Promotion]:
         return
 
     @functools.cache
-    def others() -> dict[str, Entrant]:
+    def others() -> dict[str, Candidate]:
         found = releases_around(recipe.output).items()
         return {manifest.id: published(place, manifest) for place, manifest in found}
 
@@ -133,7 +133,7 @@ def _promotions(recipe: Recipe, served: Entrant) -> Iterator[_Promotion]:
             return
 
 
-def _promotion(release: Entrant, before: str | None) -> _Promotion | None:
+def _promotion(release: Candidate, before: str | None) -> _Promotion | None:
     assert release.records and release.manifest
     names = [*([verdict_against(before)] if before else []), VERDICT]
     verdicts = filter(None, (release.records.read(name, Verdict) for name in names))

@@ -15,8 +15,8 @@ from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, GENERATION_
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.keys import strip_wrappers
 from weightship.errors import Error, InputError, first_line
-from weightship.evaluation.candidates import Entrant
-from weightship.evaluation.eval_set import Exam
+from weightship.evaluation.candidates import Candidate
+from weightship.evaluation.eval_set import EvalSet
 from weightship.evaluation.heldout import Unfit
 from weightship.evaluation.metrics.metric import Metric
 from weightship.evaluation.metrics.registry import examples_for, metric_for
@@ -49,12 +49,12 @@ def check_fit(model: Model, dataset: File) -> None:
 
 
 def score_on_dataset(
-    recipe: Recipe, inputs: Inputs, exam: Exam, entrant: Entrant, *, is_rival: bool
+    recipe: Recipe, inputs: Inputs, exam: EvalSet, candidate: Candidate, *, is_rival: bool
 ) -> Scorecard:
     """Loads a model, and scores it on the held-out data by the metric that suits it."""
     dataset = exam.dataset
     assert dataset is not None
-    adapted = _open(recipe, inputs, entrant)
+    adapted = _open(recipe, inputs, candidate)
     model = adapted.model
     metric, notes = _fitting_metric(model, dataset, is_rival=is_rival)
     examples = examples_for(metric, dataset)
@@ -116,25 +116,25 @@ def _ready(adapted: Adapted, device: str | None) -> Any:
     return module.to(device) if device else module
 
 
-def _open(recipe: Recipe, inputs: Inputs, entrant: Entrant) -> Adapted:
-    found = entrant.open()
+def _open(recipe: Recipe, inputs: Inputs, candidate: Candidate) -> Adapted:
+    found = candidate.open()
     if not found.is_adapter_alone:
         tensors = strip_wrappers(found.weights.tensors, found.label)
-        model = Model(entrant.label, tensors, found.files, recipe.trust_remote_code)
+        model = Model(candidate.label, tensors, found.files, recipe.trust_remote_code)
         return Adapted(dequantised(model)[0])
     unmerged = Inputs(
         origin=found.origin,
         settings=Loading(trust_remote_code=recipe.trust_remote_code),
         lineage=inputs.lineage,
         checkpoint=found,
-        base=_base_under(entrant, recipe, inputs),
+        base=_base_under(candidate, recipe, inputs),
         adapter_config=found.files.get(ADAPTER_CONFIG),
     )
     source = first_plan(unmerged, "keep").source
-    return replace(source, model=replace(source.model, label=entrant.label))
+    return replace(source, model=replace(source.model, label=candidate.label))
 
 
-def _base_under(adapter: Entrant, recipe: Recipe, inputs: Inputs) -> Checkpoint:
+def _base_under(adapter: Candidate, recipe: Recipe, inputs: Inputs) -> Checkpoint:
     """A release names a base on a disk only in part, so the run's own says where that is."""
     recorded, own = adapter.manifest.base if adapter.manifest else None, inputs.base
     if recorded is None:

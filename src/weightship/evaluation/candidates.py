@@ -25,7 +25,7 @@ from weightship.storage.workspace import workspace
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Candidate:
     """A model's folder, Hub id or URL.
 
     Attributes:
@@ -75,12 +75,12 @@ class Entrant:
             yield scratch / "model"
 
 
-def published(place: Path | str, manifest: Manifest, role: str = "the release") -> Entrant:
+def published(place: Path | str, manifest: Manifest, role: str = "the release") -> Candidate:
     records = ScoreFolder(place, manifest.id)
-    return Entrant(f"{role} {manifest.id}", manifest.origin.name, str(place), manifest, records)
+    return Candidate(f"{role} {manifest.id}", manifest.origin.name, str(place), manifest, records)
 
 
-def live_release(recipe: Recipe) -> Entrant | None:
+def live_release(recipe: Recipe) -> Candidate | None:
     if link := latest_link(recipe):
         with open_latest(link) as latest:
             if latest.target and latest.current:
@@ -88,7 +88,7 @@ def live_release(recipe: Recipe) -> Entrant | None:
     return None
 
 
-def base_of(recipe: Recipe, inputs: Inputs, release: Manifest) -> Entrant | None:
+def base_of(recipe: Recipe, inputs: Inputs, release: Manifest) -> Candidate | None:
     """None unless it is a model of the release's class: a classifier's base has no head."""
     base = inputs.base
     if base is None or release.model is None or not (base.commit or base.weights.tensors):
@@ -98,7 +98,7 @@ def base_of(recipe: Recipe, inputs: Inputs, release: Manifest) -> Entrant | None
         return None
     name, opened = public_location(base.label, recipe), base if base.weights.tensors else None
     location = recipe.base if recipe.base and base.commit else base.label  # With its revision.
-    return Entrant(f"the base {base.label}", name, location, opened=opened)
+    return Candidate(f"the base {base.label}", name, location, opened=opened)
 
 
 def base_digest(inputs: Inputs) -> str:

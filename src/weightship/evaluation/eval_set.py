@@ -17,7 +17,7 @@ _DIGEST_VERSION = 2
 _LARGE_BYTES = 16 << 20
 
 
-class Exam(Opaque):
+class EvalSet(Opaque):
     """A recipe's `evaluate`, opened.
 
     Attributes:
@@ -41,14 +41,14 @@ class Exam(Opaque):
         return digest_of([self.dataset_key, self.command_key])[:16]
 
 
-def exam_of(recipe: Recipe) -> Exam:
+def eval_set_of(recipe: Recipe) -> EvalSet:
     """Refuses data or a command that cannot work. Imports no torch."""
     variables = variables_in(recipe.written.get("evaluate"))
     with unexpanded_in_errors(variables):
         return _opened(recipe, variables)
 
 
-def _opened(recipe: Recipe, variables: Variables) -> Exam:
+def _opened(recipe: Recipe, variables: Variables) -> EvalSet:
     settings, dataset, dataset_key, command_key = recipe.evaluate, None, None, None
     dataset_digest, command_digest = None, None
     assert settings is not None
@@ -67,7 +67,7 @@ def _opened(recipe: Recipe, variables: Variables) -> Exam:
         data = [_content_digest(dataset), *map(_content_digest, linked_files(dataset))]
         dataset_key = digest_of([_DIGEST_VERSION, data, settings.max_length, settings.prompts])[:16]
         dataset_digest = digest_of(data)[:16]
-    return Exam(
+    return EvalSet(
         settings=settings,
         dataset=dataset,
         dataset_key=dataset_key,

@@ -7,9 +7,9 @@ from weightship.checkpoints.distances import tensor_distances
 from weightship.checkpoints.inputs import Inputs
 from weightship.errors import CheckFailed, InputError
 from weightship.evaluation.baseline import measured_from_the_best
-from weightship.evaluation.candidates import Entrant, base_digest, base_of
+from weightship.evaluation.candidates import Candidate, base_digest, base_of
 from weightship.evaluation.command import score_by_command
-from weightship.evaluation.eval_set import Exam
+from weightship.evaluation.eval_set import EvalSet
 from weightship.evaluation.heldout import Unfit
 from weightship.evaluation.metrics.registry import check_takes_most, compare_on_dataset
 from weightship.evaluation.pairing import compare
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 def judge(
-    recipe: Recipe, inputs: Inputs, exam: Exam, release: Entrant, served: Entrant | None
+    recipe: Recipe, inputs: Inputs, exam: EvalSet, release: Candidate, served: Candidate | None
 ) -> Evaluation:
     """Compares the release with the one in service, which it may be itself, or with the base."""
     assert release.records and release.manifest
@@ -67,9 +67,9 @@ def judge(
 def _new_verdict(
     recipe: Recipe,
     inputs: Inputs,
-    exam: Exam,
-    release: Entrant,
-    rival: Entrant | None,
+    exam: EvalSet,
+    release: Candidate,
+    rival: Candidate | None,
     base: str | None,
     *,
     is_live: bool,
@@ -112,7 +112,7 @@ def _new_verdict(
 
 
 def _compared(
-    exam: Exam, own: list[Scorecard], theirs: list[Scorecard] | None
+    exam: EvalSet, own: list[Scorecard], theirs: list[Scorecard] | None
 ) -> tuple[tuple[Comparison, ...], Stopping | None]:
     """The dataset's scorecard comes first in each list, and the command's last."""
     comparisons: list[Comparison] = []
@@ -129,7 +129,7 @@ def _compared(
 
 
 def _rivals_scorecards(
-    recipe: Recipe, inputs: Inputs, exam: Exam, rival: Entrant
+    recipe: Recipe, inputs: Inputs, exam: EvalSet, rival: Candidate
 ) -> tuple[list[Scorecard] | None, list[str]]:
     try:
         cards = _scorecards(recipe, inputs, exam, rival, is_rival=True)
@@ -146,44 +146,46 @@ def _rivals_scorecards(
 
 
 def _scorecards(
-    recipe: Recipe, inputs: Inputs, exam: Exam, entrant: Entrant, *, is_rival: bool
+    recipe: Recipe, inputs: Inputs, exam: EvalSet, candidate: Candidate, *, is_rival: bool
 ) -> list[Scorecard]:
     cards = []
     if exam.dataset_key:
-        cards.append(_on_the_dataset(recipe, inputs, exam, entrant, is_rival=is_rival))
+        cards.append(_on_the_dataset(recipe, inputs, exam, candidate, is_rival=is_rival))
     if exam.command_key:
         # Never reused: a command may read anything, so only two runs side by side compare.
-        _log.info("Scoring %s", entrant.label)
+        _log.info("Scoring %s", candidate.label)
         # It inherits the environment, and so may echo any variable of the recipe.
         variables = variables_in(recipe.written)
-        with entrant.on_disk() as folder:
-            card = score_by_command(exam.settings, recipe.folder, folder, entrant.label, variables)
-        entrant.check_in_place()
+        with candidate.on_disk() as folder:
+            card = score_by_command(
+                exam.settings, recipe.folder, folder, candidate.label, variables
+            )
+        candidate.check_in_place()
         cards.append(card)
-    if entrant.records:
+    if candidate.records:
         values = {name: score.value for card in cards for name, score in card.scores.items()}
-        entrant.records.write(SUMMARY, Summary(exam=exam.digest, values=values))
+        candidate.records.write(SUMMARY, Summary(exam=exam.digest, values=values))
     return cards
 
 
 def _on_the_dataset(
-    recipe: Recipe, inputs: Inputs, exam: Exam, entrant: Entrant, *, is_rival: bool
+    recipe: Recipe, inputs: Inputs, exam: EvalSet, candidate: Candidate, *, is_rival: bool
 ) -> Scorecard:
     assert exam.dataset_key is not None
-    known = entrant.records and entrant.records.read(exam.dataset_key, Scorecard)
+    known = candidate.records and candidate.records.read(exam.dataset_key, Scorecard)
     if known and known.method == METHOD:
-        _log.info("Reusing the scores of %s", entrant.label)
+        _log.info("Reusing the scores of %s", candidate.label)
         return known
     from weightship.evaluation.built_in import score_on_dataset
 
-    _log.info("Scoring %s", entrant.label)
-    card = score_on_dataset(recipe, inputs, exam, entrant, is_rival=is_rival)
+    _log.info("Scoring %s", candidate.label)
+    card = score_on_dataset(recipe, inputs, exam, candidate, is_rival=is_rival)
     answers = {
         unexpanded(prompt, exam.variables): unexpanded(answer, exam.variables)
         for prompt, answer in card.answers.items()
     }
     card = card.model_copy(update={"answers": answers})
-    entrant.check_in_place()
-    if entrant.records:
-        entrant.records.write(exam.dataset_key, card)
+    candidate.check_in_place()
+    if candidate.records:
+        candidate.records.write(exam.dataset_key, card)
     return card

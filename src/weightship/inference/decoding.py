@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Likeliest:
+class TopK:
     """The likeliest next tokens, at one place."""
 
     ids: list[int]
     probabilities: list[float]
 
     @classmethod
-    def of(cls, logits: "np.ndarray", count: int) -> "Likeliest":
+    def of(cls, logits: "np.ndarray", count: int) -> "TopK":
         import numpy as np
 
         weights = np.exp(logits.astype(np.float64) - logits.max())
@@ -36,11 +36,11 @@ class Replies:
 
     Attributes:
         replies: For each prompt, the start of a greedy answer, or no ids.
-        likeliest: By file and prompt: before the reply, and after each of its tokens.
+        top_k: By file and prompt: before the reply, and after each of its tokens.
     """
 
     replies: Sequence[list[int]]
-    likeliest: Mapping[str, list[list[Likeliest]]]
+    top_k: Mapping[str, list[list[TopK]]]
 
 
 def decoder_logits(

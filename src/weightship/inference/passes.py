@@ -14,7 +14,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
-from weightship.errors import CalledOff
+from weightship.errors import Cancelled
 from weightship.inference.on_disk import before_reading
 from weightship.model.architecture import architecture_of
 from weightship.model.isolation import isolated
@@ -93,7 +93,7 @@ def pass_threads(
     def before_each_weight(weight: Tensor) -> None:
         wait_for_weight(weight)
         if cancelled.is_set():
-            raise CalledOff
+            raise Cancelled
 
     def run(forward_pass: ForwardPass[object]) -> None:
         torch.set_num_threads(threads)  # Each thread has a count of its own.

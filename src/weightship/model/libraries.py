@@ -13,7 +13,7 @@ _log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def taking_turns() -> Iterator[None]:
+def torch_lock() -> Iterator[None]:
     """Lets one run of this process at a time import and use torch, transformers and PEFT.
 
     They change the whole process for a moment (`tie_weights`, `torch.nn.init`, the default dtype)
@@ -45,7 +45,7 @@ def quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def explained(what_failed: str, way_out: str = "") -> Iterator[None]:
+def explained(what_failed: str, hint: str = "") -> Iterator[None]:
     """Turns whatever a library raises about the user's files into an InputError."""
     try:
         with quietly():
@@ -53,4 +53,4 @@ def explained(what_failed: str, way_out: str = "") -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
-        raise InputError(f"{what_failed}: {first_line(error)}\n{way_out}".strip()) from error
+        raise InputError(f"{what_failed}: {first_line(error)}\n{hint}".strip()) from error

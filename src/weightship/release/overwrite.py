@@ -11,7 +11,7 @@ from weightship.release.unproven import unproven_checks, why_unproven
 
 
 def check_replaceable(
-    staged: Staged, occupant: Manifest, candidate: Manifest, obstacle: str
+    staged: Staged, existing: Manifest, candidate: Manifest, obstacle: str
 ) -> None:
     """Raises unless the candidate may replace the occupant of its output.
 
@@ -21,7 +21,7 @@ def check_replaceable(
         obstacle: What the output holds in place of the candidate, in words for the message.
     """
     recipe, path = staged.recipe, staged.destination.path(candidate.id)
-    dependents = staged.destination.dependents(candidate.id, occupant, recipe)
+    dependents = staged.destination.dependents(candidate.id, existing, recipe)
     if dependents is None:
         raise InputError(
             f"The output {path} holds {obstacle}, and nothing in a store is overwritten.\n"
@@ -37,27 +37,27 @@ def check_replaceable(
             f"The release at {path} stays, and this one is not kept: {why_unproven(unproven)}.\n"
             "Run it on a machine that can, or put {id} in the output to keep both."
         )
-    compared = contest(candidate, occupant, staged.inputs)
+    compared = contest(candidate, existing, staged.inputs)
     if reason := reason_to_keep(recipe, compared, is_linked=bool(dependents.links)):
         raise InputError(
             f"The output {path} holds {obstacle}, which is not replaced: {reason}.\n"
             "Put {id} in the output, to give each release its own folder, or move this one away."
         )
     # A trial with fewer checks has the id of the real release, and must not stand in its way.
-    if not recipe.overwrite and not (occupant.trial and occupant.id == candidate.id):
+    if not recipe.overwrite and not (existing.trial and existing.id == candidate.id):
         raise InputError(
             f"The output {path} holds {obstacle}.\n"
             "Set overwrite: true to replace it, or choose another output."
         )
     # With no files yet, it is only being looked for. It is judged once it is built.
-    if recipe.evaluate and candidate.id != occupant.id and candidate.files:
-        _check_no_worse(path, occupant, candidate)
+    if recipe.evaluate and candidate.id != existing.id and candidate.files:
+        _check_no_worse(path, existing, candidate)
 
 
-def _check_no_worse(path: Path | str, occupant: Manifest, candidate: Manifest) -> None:
+def _check_no_worse(path: Path | str, existing: Manifest, candidate: Manifest) -> None:
     """Raises unless the gate has compared the candidate with this very occupant, and passed it."""
     evaluation = candidate.evaluation
-    if evaluation is None or not is_judged_against(evaluation, occupant):
+    if evaluation is None or not is_judged_against(evaluation, existing):
         raise InputError(f"The output {path} was replaced during this run.\nRun again.")
     if evaluation.is_worse:
         raise Held(

@@ -57,15 +57,15 @@ def release_in_place(staged: Staged, required_checks: Iterable[str]) -> Release 
     If the output holds something that may not be replaced, this raises before the work is done.
     """
     known_id = id_cache.recall(staged.cache_key) if staged.cache_key else None
-    occupant = staged.destination.occupant(known_id or ID_PLACEHOLDER)
-    if known_id is None or occupant is None:
+    existing = staged.destination.existing(known_id or ID_PLACEHOLDER)
+    if known_id is None or existing is None:
         return None
     path = staged.destination.path(known_id)
     draft = _as_candidate(staged.adding(required_checks=required_checks), known_id).manifest
-    if obstacle := _obstacle(staged.recipe, path, occupant, draft):
-        check_replaceable(staged, occupant, draft, obstacle)
+    if obstacle := _obstacle(staged.recipe, path, existing, draft):
+        check_replaceable(staged, existing, draft, obstacle)
         return None
-    return _up_to_date(path, occupant)
+    return _up_to_date(path, existing)
 
 
 def put_in_place(staged: Staged) -> Release:
@@ -142,13 +142,13 @@ def _try_to_publish(staged: Staged, inputs: Inputs, candidate: Manifest) -> Rele
     """
     recipe, destination = staged.recipe, staged.destination
     path = destination.path(candidate.id)
-    if occupant := destination.occupant(candidate.id):
-        obstacle = _obstacle(recipe, path, occupant, candidate)
+    if existing := destination.existing(candidate.id):
+        obstacle = _obstacle(recipe, path, existing, candidate)
         if obstacle is None:
-            if _is_unproven(path, occupant) and has_same_files(occupant, candidate):
+            if _is_unproven(path, existing) and has_same_files(existing, candidate):
                 record_later_checks(path, candidate)
-            return _up_to_date(path, occupant)
-        check_replaceable(staged, occupant, candidate, obstacle)
+            return _up_to_date(path, existing)
+        check_replaceable(staged, existing, candidate, obstacle)
     manifest = destination.commit(_write_records(recipe, inputs, staged, str(path)))
     if manifest is None:
         return None
@@ -157,17 +157,17 @@ def _try_to_publish(staged: Staged, inputs: Inputs, candidate: Manifest) -> Rele
 
 
 def _obstacle(
-    recipe: Publishing, path: Path | str, occupant: Manifest, candidate: Manifest
+    recipe: Publishing, path: Path | str, existing: Manifest, candidate: Manifest
 ) -> str | None:
     """Says how the release at the output falls short of the candidate, or None if it will do."""
-    if occupant.id != candidate.id:
-        return f"another release ({occupant.id}, where this one is {candidate.id})"
-    if not set(candidate.assurances) <= set(occupant.assurances):
+    if existing.id != candidate.id:
+        return f"another release ({existing.id}, where this one is {candidate.id})"
+    if not set(candidate.assurances) <= set(existing.assurances):
         return "this release, but without the checks or the signature now asked for"
-    if not _is_intact(recipe, str(path), occupant):
+    if not _is_intact(recipe, str(path), existing):
         return "this release, but damaged (`weightship verify` says how)"
     is_proven = bool(candidate.files) and not unproven_checks(candidate)
-    if is_proven and _is_unproven(path, occupant) and not has_same_files(occupant, candidate):
+    if is_proven and _is_unproven(path, existing) and not has_same_files(existing, candidate):
         return "this release, but with other bytes in an export that was never run"
     return None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from weightship.changes import Change
-from weightship.checkpoints.files.known_names import CARD, open_companions
+from weightship.checkpoints.files.known_names import CARD, open_auxiliary_files
 from weightship.errors import InputError
 from weightship.markdown import code_block, document, prose, section
 from weightship.model.plan import Plan
@@ -45,7 +45,7 @@ def finish_folder(
         usage: Python that runs it, for a target that has no server.
         known: The files that were hashed as they were written.
     """
-    for name, file in open_companions(LocalFolder(model.folder)).items():
+    for name, file in open_auxiliary_files(LocalFolder(model.folder)).items():
         if not (folder / name).exists():
             write_file(folder / name, file)
     serve = "\n".join(map(shlex.join, commands))

@@ -1,7 +1,7 @@
 """What a target provides, and what it is given. A target is a further output, such as GGUF files.
 
 Several targets may write and check at once, each on a thread. So a target does its heavy work in
-a process of its own (`run_isolated`), and holds the torch lock (`taking_turns`) wherever it uses
+a process of its own (`run_isolated`), and holds the torch lock (`torch_lock`) wherever it uses
 torch or transformers in this process. The functions here take that lock themselves.
 """
 
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 from weightship.changes import Change
 from weightship.inference.decoding import Replies, decoder_logits
-from weightship.model.libraries import taking_turns
+from weightship.model.libraries import torch_lock
 from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
 from weightship.release.manifest import Check, FileRecord, InputRecord
@@ -75,7 +75,7 @@ class Reference:
     def model(self) -> Model:
         return self.saved().model
 
-    @taking_turns()
+    @torch_lock()
     def saved(self) -> Adapted:
         """Reads the model back from its files, with its adapter if it was released unmerged."""
         from weightship.checks.reference_files import read_back
@@ -89,7 +89,7 @@ class Reference:
         model = self.model
         return probe_ids(model, tokenizer_of(model))
 
-    @taking_turns()
+    @torch_lock()
     def logits(self, sequences: Sequence[Sequence[int]], places: Sequence[int]) -> "np.ndarray":
         """Returns a text decoder's logits, by sequence, position and token."""
         return decoder_logits(self.saved(), sequences, places)
@@ -161,7 +161,7 @@ class Served(Protocol):
     def replies(self, folder: Path, prompts: Sequence[list[int]], stops: list[int]) -> Replies: ...
 
 
-@taking_turns()
+@torch_lock()
 def tokenizer_of(model: Model) -> Any:
     """Loads the model's tokenizer. Using it afterwards needs no lock."""
     from weightship.model.vocabulary.tokenizer import load_tokenizer
@@ -169,7 +169,7 @@ def tokenizer_of(model: Model) -> Any:
     return load_tokenizer(model)
 
 
-@taking_turns()
+@torch_lock()
 def worker_threads() -> int:
     """Returns torch's thread count, for a worker. Without the lock it may be lowered just then."""
     import torch

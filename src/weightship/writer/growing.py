@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from weightship.checkpoints.formats.safetensors_file import encode_header
-from weightship.errors import CalledOff
+from weightship.errors import Cancelled
 from weightship.storage.files import File, LocalFile
 from weightship.tensors.digests import Place, place_of
 from weightship.tensors.lazy import Stored, Tensor, stored_parts
@@ -53,11 +53,11 @@ class GrowingFile(File):
         self._file.uncache(start, stop)
 
     def wait_for(self, size: int) -> None:
-        """Waits until `size` bytes are written. Raises CalledOff if no writer is at work."""
+        """Waits until `size` bytes are written. Raises Cancelled if no writer is at work."""
         with self._change:
             self._change.wait_for(lambda: self._written >= size or not self._may_grow)
             if self._written < size:
-                raise CalledOff
+                raise Cancelled
 
     def has_grown_to(self, size: int) -> None:
         """Lets readers have the first `size` bytes, which the writer has written and read back."""
@@ -107,7 +107,7 @@ class GrowingShards:
 
     @contextlib.contextmanager
     def being_written(self) -> Iterator[None]:
-        """Makes reads of missing bytes wait during the block. Outside it they raise CalledOff."""
+        """Makes reads of missing bytes wait during the block. Outside it they raise Cancelled."""
         try:
             for file in self.files:
                 file.set_growing(True)

@@ -113,7 +113,7 @@ def _not_finite(name: str, tensor: Tensor, fault: str) -> InputError:
     for part in stored_parts(tensor):
         part.file.check_unchanged()  # Half of a rewritten file looks like damage.
     if fault != NAN and tensor.dtype == "float16":
-        way_out = "If it is too large for float16, set serving.dtype: bfloat16."
+        hint = "If it is too large for float16, set serving.dtype: bfloat16."
     else:
-        way_out = "Training diverged or the file is damaged; use an earlier checkpoint."
-    return InputError(f"{name} of {origin(tensor)} holds {fault} in {tensor.dtype}.\n{way_out}")
+        hint = "Training diverged or the file is damaged; use an earlier checkpoint."
+    return InputError(f"{name} of {origin(tensor)} holds {fault} in {tensor.dtype}.\n{hint}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from weightship.changes import action
 from weightship.checks.logits import Match, check_logits, for_want_of_memory
-from weightship.model.libraries import taking_turns
+from weightship.model.libraries import torch_lock
 from weightship.processes.isolated import run_isolated
 from weightship.recipe.fields import Settings
 from weightship.release.writing import write_file
@@ -32,7 +32,7 @@ class ToyTarget(Target):
         import torch
 
         write_file(folder / "note.txt", self.inputs()[0])
-        with taking_turns():
+        with torch_lock():
             tensors = {name: t.load() * self.settings.scale for name, t in model.tensors.items()}
             torch.save(tensors, folder / "pytorch_model.bin")
         commands = self.serve_commands(".", model.name, ())

@@ -85,7 +85,7 @@ def licences_in(folder: Folder) -> dict[str, Location]:
     return {path: location for path, location in found.items() if is_licence(path)}
 
 
-def open_companions(folder: Folder) -> dict[str, File]:
+def open_auxiliary_files(folder: Folder) -> dict[str, File]:
     """Opens the listed files, and an adapter's or a trainer's config, by path in the folder."""
     files = {
         name: folder.open(name)

@@ -21,13 +21,13 @@ def outside_target(folder: Folder, path: str) -> Path | None:
     return None if is_inside or _DIGEST.fullmatch(target.name) else target
 
 
-def refuse_foreign(folder: Folder, paths: Iterable[str], way_out: str) -> None:
+def refuse_foreign(folder: Folder, paths: Iterable[str], hint: str) -> None:
     """A file outside is taken only under the name that it has there, as in a folder of links."""
     targets = {path: outside_target(folder, path) for path in paths}
     if strays := [f"{p} -> {to}" for p, to in targets.items() if to and to.name != Path(p).name]:
         raise InputError(
             f"{folder.label} has links that would publish a file from outside it:"
-            f"{listed(strays)}\n{way_out}"
+            f"{listed(strays)}\n{hint}"
         )
 
 

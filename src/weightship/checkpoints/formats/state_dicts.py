@@ -52,7 +52,7 @@ def choose_key(sets: Mapping[str, Mapping[str, Shape]], state_key: str | None, l
     """
     if state_key is not None and state_key in sets:
         return state_key
-    models = _likeliest({key: sets[key] for key in sets if not _is_training_state(key, sets[key])})
+    models = _top_k({key: sets[key] for key in sets if not _is_training_state(key, sets[key])})
     if not models:
         raise InputError(
             f"{label} holds no weights by name.\nSave `model.state_dict()`, not the model; "
@@ -75,7 +75,7 @@ def _is_training_state(key: str, shapes: Mapping[str, Shape]) -> bool:
     return _TRAINING_STATE.search(key) is not None or "exp_avg" in shapes
 
 
-def _likeliest(sets: dict[str, Mapping[str, Shape]]) -> dict[str, Mapping[str, Shape]]:
+def _top_k(sets: dict[str, Mapping[str, Shape]]) -> dict[str, Mapping[str, Shape]]:
     """Leaves out a loss, a step counter or a sample batch, where there is a model beside them."""
     matrices = {key: [name for name in sets[key] if len(sets[key][name]) > 1] for key in sets}
     return (

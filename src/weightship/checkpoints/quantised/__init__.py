@@ -10,7 +10,7 @@ from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import transposed
 
-_WAY_OUT = (
+_HINT = (
     "Use the 16-bit model that this one was made from; an adapter that was trained on this one "
     "merges into it."
 )
@@ -50,10 +50,10 @@ def dequantise(
     settings = _settings(config, label)
     method, dtype = _method(settings), _float_dtype(config)
     if method not in (None, _FOUR_BITS, *_PACKED, *fp8.METHODS):
-        raise InputError(f"{label} is quantised with {method}, which is not read.\n{_WAY_OUT}")
+        raise InputError(f"{label} is quantised with {method}, which is not read.\n{_HINT}")
     if method in _VARIANTS and (variant := _VARIANTS[method](settings)):
         raise InputError(
-            f"{label} is quantised with {_PACKED[method][0]}, using {variant}.\n{_WAY_OUT}"
+            f"{label} is quantised with {_PACKED[method][0]}, using {variant}.\n{_HINT}"
         )
     plain, scheme = dict(tensors), None
     if method in _PACKED:
@@ -69,7 +69,7 @@ def dequantise(
     if left := [f"{name}: {why}" for name in plain if (why := _why_not_plain(name, plain[name]))]:
         raise InputError(
             f"{label} holds quantised tensors that no quantization_config in its config.json "
-            f"explains.\n{_WAY_OUT}{listed(left)}"
+            f"explains.\n{_HINT}{listed(left)}"
         )
     return plain, scheme
 
@@ -85,7 +85,7 @@ def _unpack(
         except (LookupError, ValueError, TypeError, ZeroDivisionError, RuntimeError) as error:
             problem = f"{error.args[0]} is missing" if isinstance(error, KeyError) else error
             raise InputError(
-                f"{label}: {module} is quantised with {scheme}, but {problem}.\n{_WAY_OUT}"
+                f"{label}: {module} is quantised with {scheme}, but {problem}.\n{_HINT}"
             ) from error
         if weight:
             plain[module if mark == mxfp4.MARK else f"{module}.weight"] = weight

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from weightship.checkpoints.files.ignored import COPY, TRAINING_STATE
-from weightship.checkpoints.files.known_names import open_companions
+from weightship.checkpoints.files.known_names import open_auxiliary_files
 from weightship.checkpoints.formats import hugging_face
 from weightship.checkpoints.formats.weights import Hints, Weights
 from weightship.checkpoints.trainers.trainer import Trainer
@@ -31,7 +31,7 @@ def _read(location: Location, hints: Hints) -> Weights | None:
     left |= {prefix + name: COPY for name in folder.files if name.startswith("shard-")}
     saved = folder.subfolder(_CONSOLIDATED) if _CONSOLIDATED in folder.folders else folder
     if weights := hugging_face.read(Location(saved), hints):
-        return replace(weights, companions=open_companions(saved), left=left)
+        return replace(weights, companions=open_auxiliary_files(saved), left=left)
     raise InputError(
         f"{folder.label} holds each rank's shards, which NeMo has not consolidated.\n"
         "Run its consolidate.sh, or train with checkpoint.save_consolidated."

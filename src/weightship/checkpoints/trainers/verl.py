@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from weightship.checkpoints.files.ignored import COPY, CRITIC, TRAINING_STATE
-from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, open_companions
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, open_auxiliary_files
 from weightship.checkpoints.formats import hugging_face
 from weightship.checkpoints.formats.rank_files import gathered
 from weightship.checkpoints.formats.weights import Hints, Weights
@@ -36,7 +36,7 @@ def _read(location: Location, hints: Hints) -> Weights | None:
             f"{folder.label} has no model_world_size_N_rank_K.pt, and no weights in "
             f"{_SAVED_CONFIG}/.\nFor a Megatron save, run verl.model_merger and name its result."
         )
-    companions = open_companions(saved) if saved else {}
+    companions = open_auxiliary_files(saved) if saved else {}
     if adapter_config := _adapter_config(folder):
         companions[ADAPTER_CONFIG] = adapter_config
     left = {"data.pt": TRAINING_STATE, "critic/": CRITIC}

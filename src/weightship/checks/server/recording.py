@@ -14,7 +14,7 @@ import numpy as np
 
 from weightship.errors import InputError
 from weightship.inference.chat import conversation, encode, render, stop_ids
-from weightship.inference.decoding import DecoderLogits, Likeliest, Replies
+from weightship.inference.decoding import DecoderLogits, Replies, TopK
 from weightship.inference.passes import passes_of
 from weightship.model.architecture import is_text_generator
 from weightship.model.libraries import explained
@@ -79,8 +79,8 @@ class AnswerRecording:
         """Returns the answers, or None for a model that does not chat or cannot be streamed."""
         if self._by_model:
             with _skipped_on_failure():
-                likeliest = {label: each.result() for label, each in self._by_model.items()}
-                replies = replace(self._files, likeliest=likeliest | dict(self._files.likeliest))
+                top_k = {label: each.result() for label, each in self._by_model.items()}
+                replies = replace(self._files, top_k=top_k | dict(self._files.top_k))
                 return _answers(self._tokenizer, self._stops, self._prompts, replies)
         return None
 
@@ -95,15 +95,13 @@ def _skipped_on_failure() -> Iterator[None]:
 
 
 def _answers(tokenizer: Any, stops: Ids, prompts: dict[int, Ids], files: Replies) -> Answers:
-    keys, likeliest = _Keys(tokenizer, stops), files.likeliest
+    keys, top_k = _Keys(tokenizer, stops), files.top_k
     questions = tuple(
         Question(
             turns=turns,
             prompt_tokens=len(prompt),
             reply=tuple(map(keys.as_spelt, files.replies[number])),
-            odds={
-                label: tuple(map(keys.odds, found[number])) for label, found in likeliest.items()
-            },
+            odds={label: tuple(map(keys.odds, found[number])) for label, found in top_k.items()},
         )
         for number, (turns, prompt) in enumerate(prompts.items())
     )
@@ -149,14 +147,14 @@ class _NextTokens:
         self._logits = DecoderLogits(adapted, self._batch, self._places) if self._places else None
         self.passes = passes_of(self._logits)
 
-    def result(self) -> list[list[Likeliest]]:
+    def result(self) -> list[list[TopK]]:
         """Returns the likeliest tokens, by prompt and position."""
         if self._logits is None:
             return [[] for _ in self._sequences]
         logits, found = self._logits.result(), []
         for ids, span in zip(self._sequences, self._spans, strict=True):
             row = logits[self._row_of(ids)]
-            found.append([Likeliest.of(row[self._places.index(at)], TOP_TOKENS) for at in span])
+            found.append([TopK.of(row[self._places.index(at)], TOP_TOKENS) for at in span])
         return found
 
     def _row_of(self, ids: Ids) -> int | None:
@@ -175,8 +173,8 @@ class _Keys:
         is_token = index < len(self._tokenizer)
         return token_key(self._tokenizer.decode([index])) if is_token else BLANK
 
-    def odds(self, likeliest: Likeliest) -> dict[str, float]:
-        pairs = zip(map(self._key, likeliest.ids), likeliest.probabilities, strict=True)
+    def odds(self, top_k: TopK) -> dict[str, float]:
+        pairs = zip(map(self._key, top_k.ids), top_k.probabilities, strict=True)
         return {key: float(f"{probability:.5g}") for key, probability in merged(pairs).items()}
 
     def _key(self, index: int) -> str:

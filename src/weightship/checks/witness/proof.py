@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from weightship.checkpoints.witness import WAY_OUT, Witness, read_witness
+from weightship.checkpoints.witness import HINT, Witness, read_witness
 from weightship.checks.witness import outputs, settings
 from weightship.checks.witness.findings import Finding
 from weightship.checks.witness.processor import Processing, compare_processor
@@ -175,7 +175,7 @@ class Proof:
             return InputError(
                 f"The witness {self._file.label} belongs to another save: {why}. It says nothing "
                 f"about this one, which differs from it:{details}\n"
-                f"Record a witness after each save. {WAY_OUT}"
+                f"Record a witness after each save. {HINT}"
             )
         if of_settings:
             details += "\nThe recipe's config and generation can set what training had."

@@ -73,9 +73,9 @@ def check_settings(config: Mapping[str, Any], label: str) -> None:
 
 def check_mergeable(adapter: Adapter, *, base_is_residual: bool) -> None:
     config, label = adapter.config, adapter.label
-    for field, (variant, way_out) in _NOT_MERGED.items():
+    for field, (variant, hint) in _NOT_MERGED.items():
         if config.get(field):
-            raise InputError(f"{label} uses {variant} ({field}), and is not merged.\n{way_out}")
+            raise InputError(f"{label} uses {variant} ({field}), and is not merged.\n{hint}")
     unknown = [f"{k}: {v!r}" for k, v in config.items() if v and k not in _UNDERSTOOD]
     if unknown:
         raise InputError(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from weightship.errors import InputError
-from weightship.interrupts import no_way_back
+from weightship.interrupts import pass_commit_point
 from weightship.recipe.publishing import Publishing
 from weightship.release.destinations.disk_checks import check_disk, is_mount_point
 from weightship.release.destinations.disk_link import (
@@ -51,21 +51,21 @@ class DiskDestination:
     def path(self, release_id: str) -> Path:
         return Path(self.template.replace(ID_PLACEHOLDER, release_id))
 
-    def occupant(self, release_id: str) -> Manifest | None:
-        return _occupant_at(self.path(release_id))
+    def existing(self, release_id: str) -> Manifest | None:
+        return _existing_at(self.path(release_id))
 
     def holding(self, release_id: str) -> AbstractContextManager[object]:
         path = self.path(release_id)
         return holding(path) if path.exists() else contextlib.nullcontext()
 
-    def dependents(self, release_id: str, occupant: Manifest, recipe: Publishing) -> Dependents:
+    def dependents(self, release_id: str, existing: Manifest, recipe: Publishing) -> Dependents:
         path = self.path(release_id)
-        added = added_by_a_person(path, occupant)
-        return Dependents(added, leading_to(path, links_around(recipe, {path: occupant})))
+        added = added_by_a_person(path, existing)
+        return Dependents(added, leading_to(path, links_around(recipe, {path: existing})))
 
     def commit(self, manifest: Manifest) -> Manifest:
-        replacing = self.occupant(manifest.id) is not None
-        no_way_back()
+        replacing = self.existing(manifest.id) is not None
+        pass_commit_point()
         move_into_place(self.staging, self.path(manifest.id), replacing=replacing)
         return manifest
 
@@ -112,7 +112,7 @@ class DiskStore:
                     f"The output {template} is a mount point, and a release is renamed into "
                     f"place.\nChoose a folder inside it, such as {template.rstrip('/')}/{{id}}."
                 )
-            _occupant_at(Path(template))
+            _existing_at(Path(template))
         check_disk(root_of(template), "output", needs_links=False)
 
     def probe(self, template: str) -> None:
@@ -198,7 +198,7 @@ def added_by_a_person(path: Path, manifest: Manifest) -> list[str]:
     return not_its_own(inside, manifest)
 
 
-def _occupant_at(path: Path) -> Manifest | None:
+def _existing_at(path: Path) -> Manifest | None:
     """Returns the release at an output, or None if it is free. Raises if it holds anything else."""
     if not os.path.lexists(path):
         return None

@@ -91,7 +91,7 @@ class ObjectDestination:
     def holding(self, release_id: str) -> AbstractContextManager[object]:
         return contextlib.nullcontext()
 
-    def dependents(self, release_id: str, occupant: Manifest, recipe: Publishing) -> None:
+    def dependents(self, release_id: str, existing: Manifest, recipe: Publishing) -> None:
         return None
 
 

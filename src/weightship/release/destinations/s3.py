@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from weightship.checkpoints.files.known_names import CARD
 from weightship.errors import CheckFailed, InputError, listed
-from weightship.interrupts import no_way_back
+from weightship.interrupts import pass_commit_point
 from weightship.progress import Progress
 from weightship.recipe.publishing import Publishing
 from weightship.release.destinations import s3_removal
@@ -61,7 +61,7 @@ class S3Destination(ObjectDestination):
 
     writer: str = field(default_factory=new_writer)
 
-    def occupant(self, release_id: str) -> Manifest | None:
+    def existing(self, release_id: str) -> Manifest | None:
         """None as well for the release that this run wrote, which `commit` then returns."""
         url = self.path(release_id)
         if StoreFolder(url).is_empty and not find_object(url):
@@ -105,7 +105,7 @@ class S3Destination(ObjectDestination):
             upload(f"{url}/{name}", file, progress)
         digests = {name: file.sha256 for name, file in manifest.files.items()}
         _read_back(url, digests | {name: file.sha256() for name, file in records.items()})
-        no_way_back()
+        pass_commit_point()
         return claimed if put_as(self.writer, f"{url}/{MANIFEST}", record.read()) else None
 
     def _claim(self, url: str) -> dict[str, File] | None:

@@ -37,14 +37,14 @@ class Destination(Protocol):
     def path(self, release_id: str) -> Path | str:
         """Returns the place of the release with this id."""
 
-    def occupant(self, release_id: str) -> Manifest | None:
+    def existing(self, release_id: str) -> Manifest | None:
         """Returns the release that lies where this one would go. Raises if anything else does."""
 
     def holding(self, release_id: str) -> AbstractContextManager[object]:
         """Keeps other runs from linking to the occupant or removing it, if it can be replaced."""
 
     def dependents(
-        self, release_id: str, occupant: Manifest, recipe: Publishing
+        self, release_id: str, existing: Manifest, recipe: Publishing
     ) -> Dependents | None:
         """Returns what depends on the occupant, or None if this store never replaces a release."""
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from weightship.errors import InputError, listed
-from weightship.interrupts import no_way_back, stop_if_interrupted
+from weightship.interrupts import pass_commit_point, stop_if_interrupted
 from weightship.recipe.publishing import Publishing
 from weightship.references import absolute, output_root
 from weightship.release.destinations.latest import history_at, open_latest, recorded_link
@@ -122,7 +122,7 @@ def _promote(
             moves = latest.target != real_place(path)
             history = having_served(latest.history, latest.current)
             move = new_move(manifest, kind_by_hand(manifest.id, history), reason, by)
-            no_way_back()
+            pass_commit_point()
             if not moves or latest.move_to(path, history, move):
                 evaluation = verdict.evaluation if verdict else None
                 return Promotion(path, manifest, checks, link, latest.target, moves, evaluation)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from weightship.checkpoints.inputs import Inputs
 from weightship.errors import InputError
-from weightship.interrupts import no_way_back
+from weightship.interrupts import pass_commit_point
 from weightship.recipe.publishing import Publishing
 from weightship.release.destinations.latest import open_latest
 from weightship.release.destinations.published import release_at, releases_around
@@ -90,7 +90,7 @@ def _advance(
             command = shlex.join(["weightship", "promote", str(release.path), *option])
             return False, f"`{link}` was not moved: {reason}. To move it, run `{command}`."
         move = new_move(manifest, kind_of_promotion(compared))
-    no_way_back()
+    pass_commit_point()
     has_moved = latest.move_to(place, history, move)
     return (True, f"`{link}` now points at this release.") if has_moved else None
 

@@ -69,26 +69,26 @@ def is_judged_against(evaluation: Evaluation | None, served: Manifest | None) ->
 
 def reason_to_keep(recipe: Publishing, contest: Contest, *, is_linked: bool) -> str | None:
     """Says why `overwrite` may not replace a release. To replace one in service is to promote."""
-    candidate, occupant = contest.candidate, contest.current
-    assert occupant is not None
-    if candidate.id == occupant.id:
+    candidate, existing = contest.candidate, contest.current
+    assert existing is not None
+    if candidate.id == existing.id:
         return None  # The same model, mended or with more checks.
-    if is_linked and not is_own(recipe, occupant, candidate):
+    if is_linked and not is_own(recipe, existing, candidate):
         return "another recipe has it in service"
     if is_linked and (reason := reason_to_stay(recipe, contest, ())):
         return f"a link serves it, and {reason}"
     # With no link, servers read the output itself.
     if contest.standing == "worse":
-        return f"it is of a better checkpoint, `{occupant.origin.name}`"
+        return f"it is of a better checkpoint, `{existing.origin.name}`"
     if contest.standing is None and contest.doubt:
         return contest.doubt
     # A person who names another training for this output means it, whichever is older.
-    is_same_folder = training_of(occupant.origin) == training_of(candidate.origin)
-    is_related = is_same_folder or is_same_training(occupant.origin, candidate.origin)
+    is_same_folder = training_of(existing.origin) == training_of(candidate.origin)
+    is_related = is_same_folder or is_same_training(existing.origin, candidate.origin)
     if contest.standing is None and is_related and contest.age == "older":
-        return f"it is of a later checkpoint, `{occupant.origin.name}`"
+        return f"it is of a later checkpoint, `{existing.origin.name}`"
     is_held = recipe.is_trial or recipe.promote is False
-    if is_held and not (occupant.trial or "overwrite" in recipe.overridden):
+    if is_held and not (existing.trial or "overwrite" in recipe.overridden):
         return "this run is a trial, or was told not to promote"
     return None
 

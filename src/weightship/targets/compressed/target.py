@@ -16,7 +16,7 @@ from weightship.checks.logits import (
     required_limit,
 )
 from weightship.errors import CheckFailed, require_extra
-from weightship.model.libraries import taking_turns
+from weightship.model.libraries import torch_lock
 from weightship.model.plan import Adapted, Plan
 from weightship.processes.isolated import run_isolated
 from weightship.recipe.runtimes import Compressed
@@ -74,7 +74,7 @@ class CompressedTarget(Target):
         choose(require_merged(plan, "compressed").release.model)
         return (self._about,)
 
-    @taking_turns()  # torch quantises in this process.
+    @torch_lock()  # torch quantises in this process.
     def write(self, model: SavedModel | None, folder: Path) -> Written:
         from weightship.targets.compressed.choice import choose
         from weightship.targets.compressed.quantising import SCHEMES, quantised, quantization_config
@@ -116,7 +116,7 @@ class CompressedTarget(Target):
             raise CheckFailed(
                 f"{self.name}/{CONFIG} lacks quantization_config: no runtime reads it."
             )
-        with taking_turns():
+        with torch_lock():
             tied = tie(self.name, model.tensors, written.weights.tensors, SCHEMES[self.name])
             kind, threads = architecture_of(model).name, worker_threads()
         match, quality = self._criteria()
@@ -125,7 +125,7 @@ class CompressedTarget(Target):
             return (tied, *skipped)
         ids, text_length = reference.probe_ids()
         plain, served = run_isolated(logits_of, folder, kind, ids, threads)
-        with taking_turns():
+        with torch_lock():
             weights = dequantise(written.weights.tensors, config, written.label)[0]
             own = decoder_logits(Adapted(replace(model, tensors=weights)), [ids], range(len(ids)))
         checks = [

@@ -19,7 +19,7 @@ from weightship.tensors.finite import fault_in
 
 # Without BLAS, llama.cpp is slow. Activations are largest at the first tokens.
 _TOKENS = 32
-_WAY_OUT = (
+_HINT = (
     "llama.cpp holds keys, values and the input of an F16 matrix in float16. If this is the F16 "
     "file, choose BF16 or Q8_0 in gguf.types; otherwise remove gguf."
 )
@@ -51,6 +51,6 @@ def check_finite(
     with running(llama_cpp, path, length=len(ids), threads=threads, as_served=True) as model:
         list(model.feed(ids, skip=len(ids) - 1))
     if model.overflows:
-        raise overflows(f"In llama.cpp, the {file_type} file", model.overflows[0], _WAY_OUT)
+        raise overflows(f"In llama.cpp, the {file_type} file", model.overflows[0], _HINT)
     detail = f"with llama.cpp's default arithmetic and cache, over {len(ids)} tokens"
     return passed(f"gguf {file_type} finite", detail)

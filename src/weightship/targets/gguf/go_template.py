@@ -62,19 +62,19 @@ class Form:
             reasoning: line breaks, or nothing. None if it keeps the reasoning.
     """
 
-    joints: Mapping[tuple[str, str], str]
+    separators: Mapping[tuple[str, str], str]
     trimmed: frozenset[str]
     after_reasoning: str | None = None
 
     def render(self, messages: Sequence[Message]) -> str | None:
         text, last = "", START
         for role, content in (*((m["role"], m["content"]) for m in messages), (END, "")):
-            if (last, role) not in self.joints:
+            if (last, role) not in self.separators:
                 return None
             _, has_reasoning, reply = content.rpartition(_END_OF_REASONING)
             is_cut = role == ASSISTANT and has_reasoning and self.after_reasoning is not None
             said = reply.lstrip(self.after_reasoning) if is_cut else content
-            text += self.joints[last, role] + (said.strip() if role in self.trimmed else said)
+            text += self.separators[last, role] + (said.strip() if role in self.trimmed else said)
             last = role
         return text
 
@@ -87,10 +87,10 @@ class Form:
 def form_of(tokenizer: Any) -> Form:
     probes = (*_USUAL, *_RARE)
     try:
-        joints = _joints(tokenizer, probes)
+        separators = _separators(tokenizer, probes)
     except NoEqualTemplate:  # Mistral's moves the system prompt to the last turn. It is refused.
-        joints = _joints(tokenizer, [roles for roles in probes if SYSTEM not in roles])
-    if (START, USER) not in joints:
+        separators = _separators(tokenizer, [roles for roles in probes if SYSTEM not in roles])
+    if (START, USER) not in separators:
         raise NoEqualTemplate(
             "transformers cannot render a plain conversation with the chat template"
         )
@@ -102,28 +102,30 @@ def form_of(tokenizer: Any) -> Form:
         for role, mark in zip(roles, _MARKS, strict=False)
         if f"{mark}\t" not in text
     }
-    forms = [Form(joints, frozenset(trimmed), stripped) for stripped in (None, "", "\n")]
+    forms = [Form(separators, frozenset(trimmed), stripped) for stripped in (None, "", "\n")]
     reply = f"<think>{_MARKS[1]}{_END_OF_REASONING}\n\n{_MARKS[2]}"
     chat = conversation((USER, ASSISTANT, USER), (_MARKS[0], reply, _MARKS[3]))
     return next((f for f in forms if f.render(chat) == undated(tokenizer, chat)), forms[0])
 
 
-def _joints(tokenizer: Any, probes: Sequence[tuple[str, ...]]) -> dict[tuple[str, str], str]:
-    joints: dict[tuple[str, str], str] = {}
+def _separators(tokenizer: Any, probes: Sequence[tuple[str, ...]]) -> dict[tuple[str, str], str]:
+    separators: dict[tuple[str, str], str] = {}
     for roles in probes:
         text = undated(tokenizer, conversation(roles, _MARKS))
         if text is None:
             continue
         pieces = re.split("\ue000[0-9]\ue000", text)
-        found = dict(zip(itertools.pairwise((START, *roles, END)), pieces, strict=False)) | joints
+        found = (
+            dict(zip(itertools.pairwise((START, *roles, END)), pieces, strict=False)) | separators
+        )
         if Form(found, frozenset()).render(conversation(roles, _MARKS)) == text:
-            joints = found
+            separators = found
         elif roles in _USUAL:
             raise NoEqualTemplate(
                 f"for the turns {', '.join(roles)}, the chat template moves or drops a message, or "
                 "frames it by its place in the conversation"
             )
-    return joints
+    return separators
 
 
 def undated(tokenizer: Any, messages: Sequence[Message]) -> str | None:
@@ -137,11 +139,13 @@ def undated(tokenizer: Any, messages: Sequence[Message]) -> str | None:
 
 def go_template(form: Form, added_by_the_runtime: str) -> str:
     """`added_by_the_runtime` is the BOS token, if llama.cpp puts that before every prompt."""
-    joints = dict(form.joints)
+    separators = dict(form.separators)
     # Ollama drops the oldest turns of a long chat, which may leave a reply first.
     for first in (START, SYSTEM):
-        if (first, USER) in joints and (USER, ASSISTANT) in joints:
-            joints.setdefault((first, ASSISTANT), joints[first, USER] + joints[USER, ASSISTANT])
+        if (first, USER) in separators and (USER, ASSISTANT) in separators:
+            separators.setdefault(
+                (first, ASSISTANT), separators[first, USER] + separators[USER, ASSISTANT]
+            )
     lines = [
         *[_TRIMMED] * bool(form.trimmed),
         f'{{{{- $last := "{START}" }}}}',
@@ -157,7 +161,7 @@ def go_template(form: Form, added_by_the_runtime: str) -> str:
             "{{- end }}",
         ]
     keyword = "if"
-    for (last, role), text in joints.items():
+    for (last, role), text in separators.items():
         if role != END:
             text = text.removeprefix(added_by_the_runtime) if last == START else text
             content = f'template "trimmed" {said}' if role in form.trimmed else said
@@ -171,7 +175,7 @@ def go_template(form: Form, added_by_the_runtime: str) -> str:
             '{{- else }}{{ template "a turn that the chat template has no form for" . }}',
             "{{- end }}{{ $last = .Role }}",
             "{{- end }}",
-            f'{{{{- if eq $last "{USER}" }}}}{_literal(joints[USER, END])}{{{{ end }}}}',
+            f'{{{{- if eq $last "{USER}" }}}}{_literal(separators[USER, END])}{{{{ end }}}}',
         ]
     )
 

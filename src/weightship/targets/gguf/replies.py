@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from weightship.inference.decoding import Likeliest, Replies
+from weightship.inference.decoding import Replies, TopK
 from weightship.release.answers import TOP_TOKENS
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.libllama import Running, running
@@ -20,16 +20,16 @@ def replies_of(
 ) -> Replies:
     """The first file answers the first prompt, and every file is led along that answer."""
     replies: list[list[int]] = [[] for _ in prompts]
-    likeliest: dict[str, list[list[Likeliest]]] = {}
+    top_k: dict[str, list[list[TopK]]] = {}
     length = max(map(len, prompts)) + _REPLY_TOKENS
     for file_type, path in files.items():
         with running(llama_cpp, path, length=length, threads=threads) as model:
-            if not likeliest:
+            if not top_k:
                 replies[0] = _greedy(model, prompts[0], stops)
-            likeliest[f"the {file_type} file"] = [
+            top_k[f"the {file_type} file"] = [
                 _along(model, prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)
             ]
-    return Replies(replies, likeliest)
+    return Replies(replies, top_k)
 
 
 def _greedy(model: Running, prompt: list[int], stops: Collection[int]) -> list[int]:
@@ -41,7 +41,7 @@ def _greedy(model: Running, prompt: list[int], stops: Collection[int]) -> list[i
     return reply
 
 
-def _along(model: Running, prompt: list[int], reply: list[int]) -> list[Likeliest]:
+def _along(model: Running, prompt: list[int], reply: list[int]) -> list[TopK]:
     model.forget()
     rows = model.feed([*prompt, *reply], skip=len(prompt) - 1)
-    return [Likeliest.of(logits, TOP_TOKENS) for logits in rows]
+    return [TopK.of(logits, TOP_TOKENS) for logits in rows]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 from weightship.changes import Change, remark
 from weightship.checks.logits import Match, check_logits, for_want_of_memory
 from weightship.errors import InputError, require_extra
-from weightship.model.libraries import taking_turns
+from weightship.model.libraries import torch_lock
 from weightship.model.model import Model
 from weightship.model.plan import Plan
 from weightship.processes.isolated import run_isolated
@@ -105,14 +105,14 @@ class OnnxTarget(Target):
         return (check_logits(_DECODER, reference.logits_at(ids), found),)
 
 
-@taking_turns()
+@torch_lock()
 def _is_decoder(model: Model) -> bool:
     from weightship.model.architecture import is_text_generator
 
     return is_text_generator(model) and "modules.json" not in model.files
 
 
-@taking_turns()
+@torch_lock()
 def _source(model: Model, folder: Path) -> "Source":
     from weightship.model.architecture import architecture_of
     from weightship.targets.onnx.encoders import Source

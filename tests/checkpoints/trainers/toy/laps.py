@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from weightship.checkpoints.files.ignored import TRAINING_STATE
-from weightship.checkpoints.files.known_names import open_companions
+from weightship.checkpoints.files.known_names import open_auxiliary_files
 from weightship.checkpoints.formats.single_file import read_file
 from weightship.checkpoints.trainers.scores import Scores
 from weightship.checkpoints.trainers.trainer import Trainer
@@ -15,7 +15,7 @@ def _read_weights(location, hints):
     params = location.folder.find("net/params.pt")
     if location.file or params is None:
         return None
-    companions = open_companions(location.folder.subfolder("meta"))
+    companions = open_auxiliary_files(location.folder.subfolder("meta"))
     return replace(read_file(params.open()), companions=companions)
 
 

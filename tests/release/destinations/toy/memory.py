@@ -30,12 +30,12 @@ class MemoryPointer(Pointer):
 
 
 class MemoryDestination(ObjectDestination):
-    def occupant(self, release_id):
+    def existing(self, release_id):
         return STORE.release_at(self.path(release_id))
 
     def commit(self, manifest):
         with lock:
-            if self.occupant(manifest.id):
+            if self.existing(manifest.id):
                 return None
             for name in manifest.every_file:
                 STORE.put(f"{self.path(manifest.id)}/{name}", (self.staging / name).read_bytes())
