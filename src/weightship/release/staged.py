@@ -13,8 +13,8 @@ from weightship.opaque import Opaque
 from weightship.recipe.model import Verify
 from weightship.recipe.publishing import Publishing
 from weightship.release.answers import Answers
-from weightship.release.destinations.destination import Destination
 from weightship.release.destinations.preflight import check_inputs
+from weightship.release.destinations.store import Destination
 from weightship.release.manifest import Check, FileRecord, InputRecord, Manifest
 from weightship.storage.files import File
 from weightship.storage.folders import LocalFolder
