@@ -18,8 +18,7 @@ from weightship.release import keys
 from weightship.release.manifest import Check, Release
 from weightship.release.promotion.by_hand import Promotion
 from weightship.release.registries.followers import followers_of
-from weightship.tasks.promote import promote_by_hand, roll_back
-from weightship.tasks.push import push_everywhere
+from weightship.tasks.publishing import promote_by_hand, push_everywhere, roll_back
 
 Place = str | os.PathLike[str]
 

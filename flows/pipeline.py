@@ -30,18 +30,23 @@ from weightship.tasks import (
     verify_hashes,
     write_export,
 )
-from weightship.tasks.check_plan import check_plan, check_store
-from weightship.tasks.evaluate import (
+from weightship.tasks.checking import measure_dataset
+from weightship.tasks.evaluating import (
     check_eval_set,
     evaluate_published,
     evaluate_staged,
     open_eval_set,
 )
-from weightship.tasks.measure_dataset import measure_dataset
-from weightship.tasks.open_inputs import check_recipe, open_inputs, pick_checkpoint
-from weightship.tasks.promote import promote_latest
-from weightship.tasks.push import push_everywhere
-from weightship.tasks.staging import find_up_to_date, staging_for
+from weightship.tasks.opening import (
+    check_recipe,
+    check_store,
+    find_up_to_date,
+    open_inputs,
+    pick_checkpoint,
+    staging_for,
+)
+from weightship.tasks.planning import check_plan
+from weightship.tasks.publishing import promote_latest, push_everywhere
 
 
 def make_release(

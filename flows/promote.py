@@ -23,8 +23,7 @@ from weightship.release.promotion.by_hand import find_release
 from weightship.release.registries.followers import followers_of
 from weightship.reports.runs import link_sentence, promotion_as_markdown
 from weightship.reports.sections import as_markdown, as_markdown_page
-from weightship.tasks.promote import promote_by_hand
-from weightship.tasks.push import push_everywhere
+from weightship.tasks.publishing import promote_by_hand, push_everywhere
 
 _REPORT = "Promotion"
 

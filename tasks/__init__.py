@@ -1,10 +1,27 @@
 """The steps of a release: Prefect tasks inside a flow, and plain functions outside one.
 
-The names in `__all__` are stable; docs/tasks.md shows them in a flow. A settings argument is a
-mapping with the keys of that section of a recipe. Importing this imports neither Prefect nor torch.
+The names in `__all__` are stable, and docs/tasks.md shows them in a flow. A settings argument is a
+mapping with the keys of that section of a recipe. Importing this package imports neither Prefect
+nor torch.
+
+Start at `make_release` in flows/pipeline.py, which calls the tasks in order. There is a module for
+each stage:
+
+    opening.py      checks the recipe, opens the inputs, and makes the staging folder
+    planning.py     plans the model: loads the checkpoint, merges adapters, extends the vocabulary
+    writing.py      writes the Hugging Face model and its exports into the staging folder
+    checking.py     reads the staged files back, checks their behaviour, and measures the dataset
+    evaluating.py   scores the release against the live one, for the gate
+    publishing.py   puts the release in place, moves `latest`, and pushes to registries
+
+_step.py has the decorator `@step`, and _cluster.py spreads a task's shards over a Dask cluster.
 """
 
-from weightship.tasks.export import (
+from weightship.tasks.checking import verify_behaviour, verify_hashes
+from weightship.tasks.opening import staging
+from weightship.tasks.planning import extend_vocab, load_checkpoint, merge_lora
+from weightship.tasks.publishing import publish, push
+from weightship.tasks.writing import (
     add_exports,
     derive_coreml_ctc,
     export,
@@ -12,18 +29,10 @@ from weightship.tasks.export import (
     export_gguf,
     export_mlx,
     export_onnx,
+    save_serving,
     targets_for,
     write_export,
 )
-from weightship.tasks.extend_vocab import extend_vocab
-from weightship.tasks.load_checkpoint import load_checkpoint
-from weightship.tasks.merge_lora import merge_lora
-from weightship.tasks.publish import publish
-from weightship.tasks.push import push
-from weightship.tasks.save_serving import save_serving
-from weightship.tasks.staging import staging
-from weightship.tasks.verify_behaviour import verify_behaviour
-from weightship.tasks.verify_hashes import verify_hashes
 
 __all__ = [
     "add_exports",

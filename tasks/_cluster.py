@@ -1,4 +1,7 @@
-"""Maps shards over a Dask cluster, with Prefect's task runner. Dask does all the scheduling."""
+"""Spreads the shards of a task over a Dask cluster, with Prefect's task runner.
+
+Dask does all the scheduling. This module submits the jobs, waits for them, and explains failures.
+"""
 
 import contextlib
 import functools
@@ -29,7 +32,13 @@ _log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def open_cluster(cluster: Cluster | Mapping[str, Any] | None) -> Iterator[ClusterMap | None]:
-    """Yields None where the work stays on this machine."""
+    """Connects to a Dask cluster, and yields a function that runs jobs on its workers.
+
+    Yields None where the work stays on this machine: with no `cluster`, or outside a Prefect flow.
+
+    Raises:
+        InputError: The `cluster` extra is not installed, or the scheduler cannot be reached.
+    """
     cluster = None if cluster is None else from_arguments(Cluster, cluster, "The cluster")
     if cluster is None or not is_in_a_flow():
         if cluster:
@@ -49,22 +58,36 @@ def open_cluster(cluster: Cluster | Mapping[str, Any] | None) -> Iterator[Cluste
                 "Start it, or run on this machine alone with --direct."
             ) from error
         _log.info("The cluster at %s has %d workers", cluster.address, workers)
-        yield functools.partial(_map, runner)
+        yield functools.partial(_run_jobs, runner)
 
 
 class Payload(Opaque):
-    """A job on its way to a worker, or its result on the way back."""
+    """A job on its way to a worker, or its result on the way back.
+
+    It is `Opaque`, so that Prefect does not walk through the content.
+    """
 
     content: Any
 
 
 def engine_versions() -> str:
-    """What decides a shard's bytes. A build's suffix, such as +cpu, does not."""
+    """Returns the versions of weightship and torch, which together decide a shard's bytes.
+
+    A build's suffix, such as +cpu, changes no byte and is left out.
+    """
     return f"weightship {__version__} and torch {metadata.version('torch').partition('+')[0]}"
 
 
-def shard(job: Payload, versions: str) -> Payload:
-    """Writes or reads back one shard, on a worker."""
+def run_shard_job(job: Payload, versions: str) -> Payload:
+    """Runs one job on a worker, such as writing a shard or reading it back, and returns its result.
+
+    Args:
+        job: The pickled function and its arguments.
+        versions: What `engine_versions` returned on the machine that runs the flow.
+
+    Raises:
+        InputError: The worker has other versions, or cannot open one of the job's files.
+    """
     if versions != engine_versions():
         raise InputError(
             f"A worker has {engine_versions()}, where the run has {versions}.\n"
@@ -72,21 +95,29 @@ def shard(job: Payload, versions: str) -> Payload:
         )
     # Unpickled here, because that opens files, which Dask's scheduler need not be able to see.
     try:
-        unit, arguments = pickle.loads(job.content)
+        function, arguments = pickle.loads(job.content)
     except InputError as error:
         raise InputError(f"{error}\nEvery worker must see this file at the same path.") from error
-    return Payload(content=unit(*arguments))
+    return Payload(content=function(*arguments))
 
 
-def _map(
-    runner: "DaskTaskRunner", unit: Callable[..., Result], jobs: Mapping[str, tuple[Any, ...]]
+def _run_jobs(
+    runner: "DaskTaskRunner", function: Callable[..., Result], jobs: Mapping[str, tuple[Any, ...]]
 ) -> dict[str, Result]:
+    """Calls `function` on the workers once for each job, and returns the results by the jobs'
+    names.
+
+    `jobs` maps a name, which the UI shows, to the arguments of one call. The first failure is
+    raised, and the jobs that are still pending are cancelled.
+    """
     pending, results, versions = {}, {}, engine_versions()
     try:
-        with _context_that_travels():
+        with _picklable_run_context():
             for name, arguments in jobs.items():
-                task = as_task(shard, "shard", _literal(f"{unit.__name__} {name}"))
-                job = Payload(content=pickle.dumps((unit, arguments)))
+                task = as_task(
+                    run_shard_job, "shard", _escape_braces(f"{function.__name__} {name}")
+                )
+                job = Payload(content=pickle.dumps((function, arguments)))
                 pending[name] = runner.submit(task, {"job": job, "versions": versions})
         while pending:
             for name in _wait_for_some(runner, pending):
@@ -99,16 +130,20 @@ def _map(
 
 
 def _wait_for_some(runner: "DaskTaskRunner", pending: Mapping[str, Any]) -> list[str]:
+    """Waits until at least one pending job has ended, and returns the names of those that have.
+
+    Raises InputError once the cluster has had no worker for WORKERLESS_SECONDS.
+    """
     from distributed import wait
 
     futures = {name: future.wrapped_future for name, future in pending.items()}
-    last_staffed = time.monotonic()
+    last_had_workers = time.monotonic()
     while not (done := [name for name, future in futures.items() if future.done()]):
         with contextlib.suppress(Exception):  # A time-out, or a failure that `_result` reports.
             wait(futures.values(), timeout=_POLL_SECONDS, return_when="FIRST_COMPLETED")
         if runner.client.status == "running" and runner.client.scheduler_info()["workers"]:
-            last_staffed = time.monotonic()
-        elif time.monotonic() - last_staffed > WORKERLESS_SECONDS:
+            last_had_workers = time.monotonic()
+        elif time.monotonic() - last_had_workers > WORKERLESS_SECONDS:
             raise InputError(
                 f"The cluster at {runner.address} has had no worker for {WORKERLESS_SECONDS} "
                 "seconds.\nStart some, or run on this machine alone with --direct."
@@ -117,6 +152,7 @@ def _wait_for_some(runner: "DaskTaskRunner", pending: Mapping[str, Any]) -> list
 
 
 def _result(name: str, future: Any) -> Any:
+    """Returns a finished job's result, or raises its failure. Dask's own errors are explained."""
     from concurrent.futures import CancelledError
 
     from distributed import KilledWorker
@@ -139,24 +175,30 @@ def _result(name: str, future: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _context_that_travels() -> Iterator[None]:
-    """Prefect sends the running flow, the calling task and their arguments along with each task.
+def _picklable_run_context() -> Iterator[None]:
+    """Replaces Prefect's run contexts with ones that can be sent to a worker, within this block.
 
-    Here those hold locks, connections and the whole plan. A worker needs only the runs' ids.
+    Prefect sends the running flow, the calling task and their arguments along with each task. Here
+    those hold locks, connections and the whole plan, and a worker needs only the runs' ids.
     """
     from prefect import Flow
     from prefect.context import FlowRunContext, TaskRunContext
 
     flow, task = FlowRunContext.get(), TaskRunContext.get()
     assert flow and flow.flow and task, "only a step's task spreads its shards"
-    stand_in = Flow(shard, name=flow.flow.name, persist_result=False)
+    stand_in = Flow(run_shard_job, name=flow.flow.name, persist_result=False)
     with (
         flow.model_copy(update={"flow": stand_in, "parameters": {}}),
-        task.model_copy(update={"task": as_task(shard, task.task.name, None), "parameters": {}}),
+        task.model_copy(
+            update={"task": as_task(run_shard_job, task.task.name, None), "parameters": {}}
+        ),
     ):
         yield
 
 
-def _literal(name: str) -> str:
-    """Prefect formats a run's name as a template."""
+def _escape_braces(name: str) -> str:
+    """Escapes the braces in a task run's name, because Prefect formats the name as a template."""
     return name.replace("{", "{{").replace("}", "}}")
+
+
+shard = run_shard_job  # FORWARD

@@ -1,4 +1,4 @@
-"""`@step`: a function that runs as a Prefect task inside a flow, and plainly outside one."""
+"""`@step` makes a function a Prefect task inside a flow, and leaves it plain outside one."""
 
 import functools
 import sys
@@ -18,7 +18,19 @@ Result = TypeVar("Result")
 
 
 class Step(Generic[Arguments, Result]):
-    task_runs: ClassVar[int] = 0  # In this process. An embedded server has to record them all.
+    """A function that runs as a Prefect task when it is called inside a flow.
+
+    Prefect is not imported until the task is needed. Each call first raises any Ctrl-C or SIGTERM
+    that is pending.
+
+    Attributes:
+        fn: The plain function. Call it to do this step's work as a part of another task.
+        name: The task's name in Prefect.
+        task_runs: How many task runs the calls of all steps have started in this process. An
+            embedded server is kept alive until it has recorded that many.
+    """
+
+    task_runs: ClassVar[int] = 0
 
     def __init__(self, fn: Callable[Arguments, Result], name: str, run_name: str | None) -> None:
         functools.update_wrapper(self, fn, updated=())
@@ -40,17 +52,25 @@ class Step(Generic[Arguments, Result]):
 def step(
     name: str, run_name: str | None = None
 ) -> Callable[[Callable[Arguments, Result]], Step[Arguments, Result]]:
-    """`run_name` is a template over the function's parameters. By default it is `name`."""
+    """Returns a decorator that turns a function into a `Step`.
+
+    Args:
+        name: The task's name in Prefect.
+        run_name: The name of each run, as a template over the function's parameters, such as "push
+            {destination}". By default it is `name`.
+    """
     return lambda fn: Step(fn, name, run_name)
 
 
 def is_in_a_flow() -> bool:
+    """Tells whether the caller is running inside a Prefect flow, without importing Prefect."""
     # Importing Prefect takes seconds, and no flow can be running before it is imported.
     context = getattr(sys.modules.get("prefect.context"), "FlowRunContext", None)
     return context is not None and context.get() is not None
 
 
 def as_task(fn: Callable[..., Any], name: str, run_name: str | None) -> "Task[..., Any]":
+    """Wraps a function in a Prefect task that is never cached, and retries only TransientError."""
     from prefect import Task
     from prefect.cache_policies import NO_CACHE
 

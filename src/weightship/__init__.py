@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from weightship.flows.api import promote, rollback, run, verify
     from weightship.inspection.frames import diff, stats
     from weightship.release.manifest import Release
-    from weightship.tasks.push import push
+    from weightship.tasks.publishing import push
 
 __version__ = "0.3.0"
 __all__ = [
@@ -47,7 +47,7 @@ _HOMES = {
     "WitnessCallback": "client.witness.callback",
     "diff": "inspection.frames",
     "promote": "flows.api",
-    "push": "tasks.push",
+    "push": "tasks.publishing",
     "rollback": "flows.api",
     "record_witness": "client.witness.recording",
     "run": "flows.api",

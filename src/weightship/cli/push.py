@@ -14,6 +14,6 @@ def command(release: str, destination: str, latest: str | None) -> None:
     or MLflow's alias `live`, gets it if it is live or, where its recipe has no `latest`, if it is
     neither held nor a trial. Pushing twice changes nothing.
     """
-    from weightship.tasks.push import push
+    from weightship.tasks.publishing import push
 
     click.echo("\n".join(push(release, destination, latest=latest)))

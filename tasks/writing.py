@@ -1,10 +1,12 @@
-"""export: writes a further output from the saved model, and checks it in its own runtime.
+"""The tasks that write into the staging folder: the Hugging Face model, and then its exports.
 
-`write_export` returns what it wrote, so several can run at once on one `Staged`, and `add_exports`
-records their results. The other tasks here do both, for one section of a recipe.
+An export is written from the saved model, and checked in its own runtime. `write_export` returns
+what it wrote, so several can run at once on one `Staged`, and `add_exports` records their results.
+`export` does both for one target, and the tasks after it do so for one section of a recipe.
 """
 
 import functools
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,14 +15,16 @@ from pydantic import create_model
 
 from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.training.curve import training_curve
 from weightship.errors import InputError
 from weightship.model.libraries import torch_lock
+from weightship.model.plan import Plan
 from weightship.opaque import Opaque
 from weightship.recipe.coreml import CoreML
 from weightship.recipe.fields import Settings
 from weightship.recipe.gguf import Gguf
 from weightship.recipe.loading import from_arguments
-from weightship.recipe.model import Recipe
+from weightship.recipe.model import Cluster, Recipe, Serving, Verify
 from weightship.recipe.runtimes import Compressed, Mlx
 from weightship.release.answers import Answers
 from weightship.release.manifest import Check, of_kind
@@ -34,15 +38,66 @@ from weightship.targets.mlx.target import MlxTarget
 from weightship.targets.onnx.target import OnnxTarget
 from weightship.targets.registry import TARGETS, targets_of
 from weightship.targets.target import Reference, SavedModel, Served, Target, Written, tokenizer_of
-from weightship.tasks._retrying import discard_earlier_attempt
+from weightship.tasks._cluster import open_cluster
 from weightship.tasks._step import step
+from weightship.tasks.planning import extend_vocab
+
+
+@step("save-serving")
+@torch_lock()
+def save_serving(
+    plan: Plan,
+    staged: Staged,
+    *,
+    max_shard_size: int | str = "5GB",
+    cluster: Cluster | Mapping[str, Any] | None = None,
+    verify: Verify | Mapping[str, Any] | None = None,
+) -> Staged:
+    """Streams the planned model into the staging folder, in Hugging Face's format.
+
+    If `merge_lora` or `extend_vocab` was skipped, it runs first, with its defaults.
+
+    Args:
+        plan: The model to write.
+        staged: What `staging` yielded, with nothing written yet.
+        max_shard_size: The recipe's `serving.max_shard_size`.
+        cluster: The recipe's `cluster` section, to write the shards on Dask workers.
+        verify: The `verify` section that `verify_behaviour` will get. With it, the behaviour check
+            runs during the writing where that is possible, and `verify_behaviour` has only to
+            record the result.
+    """
+    from weightship.writer.saving import save
+
+    given = {"max_shard_size": max_shard_size}
+    serving = from_arguments(Serving, given, "The call of save_serving")
+    if staged.manifest.files:
+        raise InputError("save_serving writes once, and before any export.")
+    _discard_earlier_attempt(staged)
+    if extend_vocab.name not in plan.edits:
+        plan = extend_vocab(plan, {})
+    inputs = plan.inputs
+    assert inputs.checkpoint is not None
+    # The curve is read now, while a trainer is unlikely to have rotated the checkpoint away.
+    staged = staged.made_from(inputs).recording(curve=training_curve(inputs))
+    if verify is not None:
+        verify = from_arguments(Verify, verify, "save_serving's verify")
+    with open_cluster(cluster) as cluster_map:
+        # The check reads from this machine's page cache, which a cluster's workers do not fill.
+        if verify is not None and verify.behaviour and cluster_map is None:
+            from weightship.checks.while_writing import can_check_while_writing, save_and_check
+
+            if can_check_while_writing(plan):
+                return save_and_check(plan, staged, serving.max_shard_size, verify)
+        return save(plan, staged, serving.max_shard_size, cluster_map)
 
 
 class Export(Opaque):
     """An export that is written and checked, and that the manifest does not list yet.
 
     Attributes:
+        target: The format that was exported, with its settings.
         opened: The target's own input files, as they were before it read them.
+        written: The records of the files that the target wrote.
         checks: The checks of the written folder. `written` has those made while writing.
         answers: How the files answer the built-in questions, if a chat server runs them.
     """
@@ -55,7 +110,10 @@ class Export(Opaque):
 
 
 def targets_for(**sections: Any) -> tuple[Target, ...]:
-    """Returns the targets that a recipe with these sections has, in the recipe's order."""
+    """Returns the targets that a recipe with these sections has, in the recipe's order.
+
+    For example: `targets_for(compressed=True, mlx={"bits": 4})`.
+    """
     fields: dict[str, Any] = {
         key: (field.annotation, field)
         for key, field in Recipe.model_fields.items()
@@ -67,12 +125,16 @@ def targets_for(**sections: Any) -> tuple[Target, ...]:
 
 @step("export", run_name="{target.title}")
 def write_export(staged: Staged, target: Target) -> Export:
-    """Writes and checks one target in the staging folder. Pass the result to `add_exports`."""
-    _inputs_of(staged, target)
+    """Writes one target's files into the staging folder, and checks them in the target's runtime.
+
+    `staged` is left as it is, so several exports can run at once. Pass the results to
+    `add_exports`.
+    """
+    _require_inputs(staged, target)
     prefix, plan, opened = _unused_prefix(staged, target), staged.plan, target.inputs()
     with torch_lock():
         target.describe(plan)
-    discard_earlier_attempt(staged, prefix)
+    _discard_earlier_attempt(staged, prefix)
 
     folder, model, reference = staged.folder / prefix, None, None
     if plan:
@@ -91,20 +153,26 @@ def write_export(staged: Staged, target: Target) -> Export:
 
 @step("add-exports")
 def add_exports(staged: Staged, exports: Sequence[Export]) -> Staged:
-    """Records what `write_export` returned. The order of `exports` is part of the release's id."""
+    """Records in the manifest what `write_export` returned.
+
+    The order of `exports` is part of the release's id.
+    """
     return functools.reduce(_with_export, exports, staged)
 
 
 @step("export", run_name="{target.title}")
 @torch_lock()  # A caller's own target may use torch anywhere.
 def export(staged: Staged, target: Target) -> Staged:
-    """Writes, checks and records one target."""
+    """Writes one target's files, checks them, and records them in the manifest."""
     return _with_export(staged, write_export.fn(staged, target))
 
 
 @step("derive-CoreML-CTC")
 def derive_coreml_ctc(staged: Staged, coreml: CoreML | Mapping[str, Any]) -> Staged:
-    """Writes a CTC-only Core ML bundle, from the saved model or from a hybrid bundle."""
+    """Writes a CTC-only Core ML bundle, from the saved model or from a hybrid bundle.
+
+    With `coreml.source`, which names the hybrid bundle, `save_serving` need not have run.
+    """
     coreml = from_arguments(CoreML, coreml, "derive_coreml_ctc's coreml")
     if coreml.source and not staged.inputs:
         staged = staged.made_from(bundle_inputs(coreml))
@@ -113,7 +181,7 @@ def derive_coreml_ctc(staged: Staged, coreml: CoreML | Mapping[str, Any]) -> Sta
 
 @step("export-GGUF")
 def export_gguf(staged: Staged, gguf: Gguf | Mapping[str, Any] | None = None) -> Staged:
-    """Writes GGUF files and a Modelfile from the saved model, and proves them in llama.cpp."""
+    """Writes GGUF files and a Modelfile from the saved model, and checks them in llama.cpp."""
     return export.fn(staged, GgufTarget(from_arguments(Gguf, gguf or {}, "export_gguf's gguf")))
 
 
@@ -121,54 +189,76 @@ def export_gguf(staged: Staged, gguf: Gguf | Mapping[str, Any] | None = None) ->
 def export_compressed(
     staged: Staged, compressed: Compressed | Mapping[str, Any] | None = None
 ) -> Staged:
-    """Writes FP8 or int8 folders from the saved model, and proves them in transformers."""
+    """Writes FP8 or int8 folders from the saved model, and checks them in transformers."""
     settings = from_arguments(Compressed, compressed or {}, "export_compressed's compressed")
     return functools.reduce(export.fn, CompressedTarget.from_settings(settings), staged)
 
 
 @step("export-MLX")
 def export_mlx(staged: Staged, mlx: Mlx | Mapping[str, Any] | None = None) -> Staged:
-    """Writes a folder for mlx-lm from the saved model, and proves it there."""
+    """Writes a folder for mlx-lm from the saved model, and checks it in mlx-lm."""
     return export.fn(staged, MlxTarget(from_arguments(Mlx, mlx or {}, "export_mlx's mlx")))
 
 
 @step("export-ONNX")
 def export_onnx(staged: Staged) -> Staged:
-    """Writes an ONNX graph from the saved model, and proves it in onnxruntime."""
+    """Writes an ONNX graph from the saved model, and checks it in onnxruntime."""
     return export.fn(staged, OnnxTarget(True))
 
 
-def _with_export(staged: Staged, done: Export) -> Staged:
-    target, written = done.target, done.written
-    inputs, prefix = _inputs_of(staged, target), _unused_prefix(staged, target)
+def _discard_earlier_attempt(staged: Staged, prefix: str = "") -> None:
+    """Removes what a failed attempt left in the staging folder, so that a retry starts clean.
+
+    `prefix` is the subfolder to remove, such as `gguf/`; with "", the whole folder is emptied. The
+    caller must have shown that the manifest lists no file there.
+    """
+    for entry in staged.folder.iterdir():
+        if not f"{entry.name}/".startswith(prefix):
+            continue
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
+
+
+def _with_export(staged: Staged, result: Export) -> Staged:
+    """Returns `staged` with one export's files, inputs, changes and checks in its manifest.
+
+    The folder then no longer counts as verified, so `verify_hashes` must follow.
+    """
+    target, written = result.target, result.written
+    inputs, prefix = _require_inputs(staged, target), _unused_prefix(staged, target)
     # As in a recipe's run, a file that changes before the release is published stops it.
-    inputs = inputs.replace(others=(*inputs.others, *done.opened))
+    inputs = inputs.replace(others=(*inputs.others, *result.opened))
     return (
         staged.replace(inputs=inputs, verified=None)
         .recording(
             libraries=staged.manifest.libraries | library_versions(*target.libraries),
-            answers=done.answers or staged.manifest.answers,
+            answers=result.answers or staged.manifest.answers,
         )
         .adding(
             files={prefix + name: record for name, record in written.files.items()},
             inputs=written.inputs,
             changes=written.changes,
-            checks=of_kind((*written.checks, *done.checks), "export", target.name),
+            checks=of_kind((*written.checks, *result.checks), "export", target.name),
             required_checks=target.required_checks(),
             identity=[written.identity],
         )
     )
 
 
-def _inputs_of(staged: Staged, target: Target) -> Inputs:
-    """Returns the release's inputs, and refuses a staging folder with nothing to export from."""
+def _require_inputs(staged: Staged, target: Target) -> Inputs:
+    """Returns the release's inputs, or raises InputError if there is nothing yet to export from."""
     if staged.inputs is None:
         raise InputError(f"{target.title} needs what save_serving returned.")
     return staged.inputs
 
 
 def _unused_prefix(staged: Staged, target: Target) -> str:
-    """Returns where the target writes, such as `gguf/`, or "" in a release that has no model."""
+    """Returns the subfolder that the target writes, such as `gguf/`, or "" if there is no model.
+
+    Raises InputError if the manifest lists files there already.
+    """
     prefix = f"{target.name}/" if staged.plan else ""
     if any(name.startswith(prefix) for name in staged.manifest.files):
         raise InputError(f"The release has files where {target.title} would write: ./{prefix}")
@@ -177,6 +267,10 @@ def _unused_prefix(staged: Staged, target: Target) -> str:
 
 @torch_lock()
 def _record_answers(target: Served, folder: Path, reference: Reference) -> Answers | None:
+    """Records how an export answers the built-in questions, for `verify --server` to compare with.
+
+    Returns None for a model that does not chat, or cannot be streamed.
+    """
     from weightship.checks.server.recording import AnswerRecording
 
     ask_files = functools.partial(target.replies, folder)

@@ -1,0 +1,72 @@
+"""The gate's tasks, which score a release and the live one on held-out data.
+
+They only record the comparison. promote-latest decides by it.
+"""
+
+from weightship.checkpoints.inputs import Inputs
+from weightship.evaluation.candidates import Candidate, live_release, published
+from weightship.evaluation.eval_set import EvalSet, eval_set_of
+from weightship.evaluation.gate import judge
+from weightship.evaluation.variables import unexpanded_in_errors
+from weightship.model.libraries import torch_lock
+from weightship.model.plan import Plan
+from weightship.recipe.model import Recipe
+from weightship.recipe.privacy import public_location
+from weightship.release.manifest import Release
+from weightship.release.promotion.states import state_of
+from weightship.release.scores import ScoreFolder
+from weightship.release.staged import Staged
+from weightship.tasks._step import step
+
+
+@step("open-held-out")
+def open_eval_set(recipe: Recipe) -> EvalSet:
+    """Opens the recipe's eval set, and raises if its data or its command cannot work."""
+    return eval_set_of(recipe)
+
+
+@step("check-held-out")
+@torch_lock()
+def check_eval_set(eval_set: EvalSet, plan: Plan) -> None:
+    """Raises, before any weight is written, if the eval set does not suit this kind of model."""
+    if eval_set.dataset:
+        from weightship.evaluation.built_in import check_fit
+
+        with unexpanded_in_errors(eval_set.variables):
+            check_fit(plan.release.model, eval_set.dataset)
+
+
+@step("evaluate")
+@torch_lock()
+def evaluate_staged(recipe: Recipe, eval_set: EvalSet, staged: Staged) -> Staged:
+    """Scores the staged release against a baseline, and records the result in its manifest.
+
+    The baseline is the live release. Under `overwrite`, it is the release that would be replaced,
+    unless that has the same id and the recipe has a `latest`.
+    """
+    assert staged.inputs is not None
+    location = staged.destination.path(staged.id)
+    existing = staged.destination.existing(staged.id) if recipe.overwrite else None
+    if existing and (existing.id != staged.id or not recipe.latest):
+        baseline: Candidate | None = published(location, existing, "the served release")
+    else:
+        baseline = live_release(recipe)
+    name = public_location(staged.manifest.origin.name, recipe)
+    records = ScoreFolder(location, staged.id)
+    release = Candidate("the new release", name, str(staged.folder), staged.manifest, records)
+    return staged.recording(evaluation=judge(recipe, staged.inputs, eval_set, release, baseline))
+
+
+@step("evaluate-published")
+@torch_lock()
+def evaluate_published(
+    recipe: Recipe, eval_set: EvalSet, inputs: Inputs, release: Release
+) -> Release:
+    """Scores a published release against what is live now, on the data as it is now.
+
+    Returns the release with that evaluation, and with the state that follows from it.
+    """
+    candidate = published(release.path, release.manifest)
+    evaluation = judge(recipe, inputs, eval_set, candidate, live_release(recipe))
+    state = state_of(release.manifest, evaluation, None)
+    return release.model_copy(update={"evaluation": evaluation, "state": state})

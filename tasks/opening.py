@@ -1,0 +1,193 @@
+"""The tasks with which a run starts: they open its inputs and its staging folder.
+
+They are quick and import no torch, so a run whose release is up to date ends before any heavy
+library is loaded.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.opening import open_model
+from weightship.checkpoints.training.order import Save
+from weightship.checkpoints.training.origin import Origin
+from weightship.checkpoints.training.picking import Pick, pick
+from weightship.checkpoints.witness_choice import chosen_witness, witness_checks
+from weightship.datasets.conversations import read_conversations
+from weightship.datasets.opening import open_dataset
+from weightship.errors import InputError, NotThere
+from weightship.recipe.loading import from_arguments
+from weightship.recipe.model import Recipe
+from weightship.recipe.publishing import Publishing
+from weightship.release.destinations.latest import live_at
+from weightship.release.destinations.preflight import check_inputs, check_output
+from weightship.release.destinations.published import releases_of
+from weightship.release.destinations.store import store_for
+from weightship.release.lineage import EarlierReleases
+from weightship.release.manifest import Manifest, Release
+from weightship.release.output import latest_link, output_template
+from weightship.release.promotion.ordering import save_of
+from weightship.release.publish import cache_key, check_key, release_in_place
+from weightship.release.registries.registry import open_registry
+from weightship.release.staged import Staged
+from weightship.release.unproven import unproven_checks
+from weightship.storage.locate import locate
+from weightship.targets.coreml.target import bundle_inputs
+from weightship.targets.needs import is_met
+from weightship.targets.target import Target
+from weightship.tasks._step import step
+from weightship.tasks.checking import dataset_check_name
+
+
+@step("check-recipe")
+def check_recipe(recipe: Recipe) -> None:
+    """Raises if the recipe's `latest`, a registry or its dataset cannot work.
+
+    It first cleans up what a killed run has left at the output.
+    """
+    store_for(recipe.output).recover(recipe)
+    for destination in recipe.push:
+        open_registry(destination)
+    if link := latest_link(recipe):
+        store_for(link).check_latest(link)
+    if recipe.dataset:
+        read_conversations(open_dataset(recipe.dataset))  # Reads up to the first usable record.
+
+
+@step("pick-checkpoint")
+def pick_checkpoint(recipe: Recipe) -> Pick:
+    """Picks the complete checkpoint that the recipe means: the named, newest or best one."""
+    with _explaining_relative_paths(recipe):
+        return pick(recipe, lambda: _live_checkpoint(recipe))
+
+
+@step("open-inputs")
+def open_inputs(recipe: Recipe, picked: Pick, targets: Sequence[Target]) -> Inputs:
+    """Opens every input of the run, and checks the output and the signing key against them.
+
+    The files stay open, so a trainer may rotate the checkpoint away while the release is built.
+    """
+    if picked.checkpoint is None:
+        assert recipe.coreml is not None
+        inputs = bundle_inputs(recipe.coreml)
+    else:
+        with _explaining_relative_paths(recipe):
+            inputs = open_model(picked, recipe, EarlierReleases(recipe.output))
+    template = recipe.vocab.chat_template
+    inputs = inputs.replace(
+        chat_template=locate(template).open() if template else None,
+        others=tuple(file for target in targets for file in target.inputs()),
+    )
+    if inputs.checkpoint:
+        inputs = inputs.replace(witness=chosen_witness(inputs, recipe.verify))
+    check_inputs(recipe, inputs)
+    check_key(recipe, inputs)
+    check_output(recipe, output_template(recipe, inputs.origin))
+    return inputs
+
+
+@step("check-store")
+def check_store(template: str) -> None:
+    """Raises unless the store at the output's location, `template`, can take a release safely."""
+    store_for(template).probe(template)
+
+
+@contextlib.contextmanager
+def staging(output: str | Path, *, name: str = "release") -> Iterator[Staged]:
+    """Makes an empty staging folder beside `output`, in which the other tasks build a release.
+
+    The folder is locked for the length of the block. Unless it has been published, it is removed
+    when the block ends.
+
+    Args:
+        output: Where `publish` puts the release: a folder or an s3:// URL. It may hold `{name}` and
+            `{id}`.
+        name: The release's name.
+
+    Yields:
+        The value to pass to `save_serving` or an export.
+    """
+    written = {"name": name, "output": str(output)}
+    recipe = from_arguments(Publishing, written, "The call of staging")
+    recipe = recipe.model_copy(update={"written": written, "folder": str(Path.cwd())})
+    if "{checkpoint}" in recipe.output or "{step}" in recipe.output:
+        raise InputError(
+            f"staging knows no checkpoint, so {output} may hold only {{name}} and {{id}}."
+        )
+    draft = Manifest(name=name, origin=Origin(location="", name=""), recipe=written)
+    template = output_template(recipe, draft.origin)
+    store = store_for(template)
+    store.recover(recipe)
+    check_output(recipe, template)
+    if store.needs_probe:
+        check_store(template)
+    with store.open_destination(template, None) as destination:
+        destination.existing("{id}")  # Refuses a foreign folder before the work, not after.
+        yield Staged(recipe=recipe, destination=destination, manifest=draft)
+
+
+@contextlib.contextmanager
+def staging_for(recipe: Recipe, inputs: Inputs, targets: Sequence[Target]) -> Iterator[Staged]:
+    """Makes the staging folder of a recipe's run, as `staging` does for a user's own flow.
+
+    The yielded `Staged` also has the inputs, and the cache key by which `find_up_to_date` looks for
+    an earlier release.
+    """
+    key = cache_key(recipe, inputs, [name for target in targets for name in target.libraries])
+    draft = Manifest(name=recipe.name, origin=inputs.origin, recipe=recipe.written)
+    template = output_template(recipe, inputs.origin)
+    with store_for(template).open_destination(template, recipe.staging) as destination:
+        yield Staged(
+            recipe=recipe, destination=destination, manifest=draft, inputs=inputs, cache_key=key
+        )
+
+
+@step("find-up-to-date")
+def find_up_to_date(
+    recipe: Recipe, inputs: Inputs, staged: Staged, targets: Sequence[Target]
+) -> Release | None:
+    """Returns the release that the same files and settings gave before, or None if one must be
+    built.
+
+    An earlier release counts only if it has passed every check that the recipe now requires. No
+    weights are read.
+    """
+    required = [name for target in targets for name in target.required_checks()]
+    if inputs.checkpoint:
+        required += recipe.verify.required_checks()
+        if recipe.verify.behaviour:
+            required += witness_checks(inputs.witness, is_proven=recipe.verify.needs_witness)
+    if recipe.dataset:
+        required.append(dataset_check_name(recipe.dataset))
+    release = release_in_place(staged, required)
+    unproven = unproven_checks(release.manifest) if release else ()
+    # If this machine can run a check that an earlier one could not, the release is built again.
+    return None if any(check.needs and is_met(check.needs) for check in unproven) else release
+
+
+def _live_checkpoint(recipe: Recipe) -> Save | None:
+    """Returns the checkpoint of the live release, or None if there is no such release.
+
+    For a recipe with no `latest`, the last release that was made and is no trial counts as live.
+    """
+    if link := latest_link(recipe):
+        release = live_at(link)
+    else:
+        release = None
+        with contextlib.suppress(InputError):  # The output's own check says what is wrong with it.
+            made = (each for each in releases_of(recipe).values() if not each.trial)
+            release = max(made, key=lambda each: each.created_at, default=None)
+    return save_of(release) if release else None
+
+
+@contextlib.contextmanager
+def _explaining_relative_paths(recipe: Recipe) -> Iterator[None]:
+    """Adds to a NotThere error where relative paths start, if the recipe came from a file."""
+    try:
+        yield
+    except NotThere as error:
+        if not recipe.is_from_a_file:
+            raise
+        start = f"Relative paths start at the recipe's folder, {recipe.folder}."
+        raise NotThere(f"{error}\n{start}") from None
