@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from weightship.targets.coreml.schema import Model
+from weightship.targets.coreml.graph import Model
 from weightship.targets.coreml.toolkit import load_coremltools
 
 ct = load_coremltools()

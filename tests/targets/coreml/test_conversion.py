@@ -10,9 +10,9 @@ from tests.targets.coreml.speech_models import save_parakeet, save_wav2vec2
 from weightship.datasets.audio import Clip, read_clip
 from weightship.errors import CheckFailed, InputError
 from weightship.recipe.coreml import CoreML
-from weightship.targets.coreml.conversion import parakeet, tracing, wav2vec2
+from weightship.targets.coreml.conversion import building, parakeet, wav2vec2
 from weightship.targets.coreml.conversion.agreement import (
-    Converted,
+    ConvertedBundle,
     check_agreement,
     check_transcripts,
     voiced_sound,
@@ -53,7 +53,7 @@ def copy(pristine, tmp_path):
 
 def opened(folder):
     packages = (read_package(folder / f"{name}.mlpackage") for name in ("Preprocessor", "Encoder"))
-    return Converted(*packages, {"main": 16000})
+    return ConvertedBundle(*packages, {"main": 16000})
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_parakeet_counts_frames_exactly_past_what_float16_can(tmp_path):
 
 
 def test_one_frame_spoilt_by_float16_lengths_would_be_caught(tmp_path, monkeypatch):
-    monkeypatch.setattr(tracing, "_float16_after", lambda signal: ct.precision.FLOAT16)
+    monkeypatch.setattr(building, "_float16_after", lambda signal: ct.precision.FLOAT16)
     with pytest.raises(CheckFailed, match="disagrees with torch"):
         build(save_parakeet(tmp_path / "model"), tmp_path / "out", windows=41.13)
 

@@ -25,9 +25,9 @@ from weightship.errors import CheckFailed
 from weightship.release.manifest import FileRecord
 from weightship.targets.coreml import graph
 from weightship.targets.coreml.derivation import check_structure, check_values, check_weights
+from weightship.targets.coreml.derivation_plan import drop_outputs
+from weightship.targets.coreml.evaluator import probe_inputs
 from weightship.targets.coreml.package import read_package
-from weightship.targets.coreml.probes import probe_inputs
-from weightship.targets.coreml.pruning import drop_outputs
 
 
 def statuses(staged):

@@ -7,12 +7,11 @@ import torch
 from torch.nn import functional
 
 from tests.targets.coreml.packages import ct, mb, sample, save_encoder, save_program, weight
-from weightship.targets.coreml import kernels
+from weightship.targets.coreml import ops
 from weightship.targets.coreml.conversion.agreement import voiced_sound
 from weightship.targets.coreml.derivation import check_structure, check_values
-from weightship.targets.coreml.evaluator import CannotEvaluate, evaluate
+from weightship.targets.coreml.evaluator import CannotEvaluate, evaluate, probe_inputs
 from weightship.targets.coreml.package import read_package
-from weightship.targets.coreml.probes import probe_inputs
 
 PITCH_OUTPUTS = {
     "Identity": "StatefulPartitionedCall:0",
@@ -60,7 +59,7 @@ def test_conv_matches_torch(seed):
     expected = getattr(functional, f"conv{rank}d")(
         padded, torch.tensor(filters), torch.tensor(bias), [*strides], 0, [*dilations], groups
     )
-    found = kernels.conv(x, filters, bias, strides, "custom", pad.ravel(), dilations, groups)
+    found = ops.conv(x, filters, bias, strides, "custom", pad.ravel(), dilations, groups)
     assert_close(found, expected)
 
 
@@ -70,7 +69,7 @@ def test_a_long_conv_with_uneven_padding_matches_torch(pad_type, pad):
     expected = functional.conv1d(
         functional.pad(torch.tensor(x), pad), torch.tensor(filters), None, 2
     )
-    assert_close(kernels.conv(x, filters, strides=[2], pad_type=pad_type), expected)
+    assert_close(ops.conv(x, filters, strides=[2], pad_type=pad_type), expected)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from tests.targets.coreml.packages import (
 from weightship.errors import InputError
 from weightship.recipe.loading import load_recipe
 from weightship.targets.coreml.conversion.convert import plan_conversion
-from weightship.targets.coreml.ctc import misfit
+from weightship.targets.coreml.ctc import vocabulary_mismatch
 from weightship.targets.coreml.package import read_package
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
@@ -100,10 +100,10 @@ def test_a_head_is_known_by_its_structure_and_not_by_its_width_alone(bundle, pla
 
 
 def test_the_blank_may_be_any_class_with_or_without_a_token():
-    assert misfit({0, 1, 2}, 3, blank_id=0) is None
-    assert misfit({1, 2}, 3, blank_id=0) is None
-    assert misfit({0, 1}, 3, blank_id=None) is None
-    assert "differ at id 2" in misfit({0, 1}, 3, blank_id=0)
+    assert vocabulary_mismatch({0, 1, 2}, 3, blank_id=0) is None
+    assert vocabulary_mismatch({1, 2}, 3, blank_id=0) is None
+    assert vocabulary_mismatch({0, 1}, 3, blank_id=None) is None
+    assert "differ at id 2" in vocabulary_mismatch({0, 1}, 3, blank_id=0)
 
 
 def test_an_already_derived_source(bundle, plan, derive):

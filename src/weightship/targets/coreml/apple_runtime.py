@@ -1,4 +1,4 @@
-"""Compiling and predicting with Core ML itself, on a Mac."""
+"""Checks that Core ML itself can compile and run the packages, which is only possible on a Mac."""
 
 import importlib.util
 import platform
@@ -11,9 +11,8 @@ import numpy as np
 from weightship.errors import CheckFailed, first_line
 from weightship.release.manifest import Check, not_run, passed
 from weightship.targets.coreml import graph
-from weightship.targets.coreml.evaluator import CannotEvaluate
+from weightship.targets.coreml.evaluator import CannotEvaluate, probe_inputs
 from weightship.targets.coreml.package import Package
-from weightship.targets.coreml.probes import probe_inputs
 from weightship.targets.coreml.toolkit import load_coremltools
 
 _CHECK = "coreml-apple-runtime"
@@ -21,7 +20,11 @@ _MACOS_BY_SPECIFICATION = {6: 12, 7: 13, 8: 14, 9: 15, 10: 26}
 
 
 def check_on_apple_runtime(packages: Sequence[Package]) -> Check:
-    """Compiles each package, and requires finite predictions from each of its functions."""
+    """Compiles each package, and checks that each of its functions predicts finite values.
+
+    The check is "not run" without Apple's runtime, on a macOS that is too old for a package, or if
+    no input can be made for one. Any other failure raises CheckFailed.
+    """
     macos = _macos_with_runtime()
     if macos is None:
         return not_run(_CHECK, "Compiling and predicting need Apple's runtime, on macOS.")
@@ -41,6 +44,7 @@ def check_on_apple_runtime(packages: Sequence[Package]) -> Check:
 
 
 def _macos_with_runtime() -> int | None:
+    """Returns the major version of macOS, or None if coremltools cannot reach Core ML here."""
     version = platform.mac_ver()[0]
     if not version:
         return None
@@ -50,6 +54,11 @@ def _macos_with_runtime() -> int | None:
 
 
 def _compile_and_predict(package: Package) -> None:
+    """Compiles a package, and runs each of its functions on the probe inputs.
+
+    Raises CheckFailed for an output that is not finite, and CannotEvaluate for an input that cannot
+    be made.
+    """
     models = load_coremltools().models
     is_multifunction = bool(package.spec.description.functions)
     with tempfile.TemporaryDirectory() as scratch:

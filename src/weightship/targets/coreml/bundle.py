@@ -1,4 +1,7 @@
-"""What deriving and converting both end with: a folder of packages, a vocabulary and a config."""
+"""Names and writes the files of a bundle, for both deriving and converting.
+
+A bundle is a folder of packages, with a vocabulary and a config.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,19 +18,25 @@ VALUES_CHECK = "coreml-values"
 
 
 def compiled_name(package_name: str) -> str:
-    """The name that a config has for a package: that of the folder it compiles to."""
+    """Returns the name of the .mlmodelc that a package compiles to, as a config has it."""
     return package_name.removesuffix(".mlpackage") + ".mlmodelc"
 
 
 def licence_files(folder: Folder) -> dict[str, File]:
+    """Opens the licence files in a folder, and returns them by path.
+
+    Raises InputError for one that is a link which would publish a file from outside the folder.
+    """
     found = licences_in(folder)
     refuse_foreign(folder, found, "Put the file itself there, or remove the link.")
     return {path: location.open() for path, location in found.items()}
 
 
-def inside(folder_name: str, files: Mapping[str, File]) -> dict[str, File]:
+def under_folder(folder_name: str, files: Mapping[str, File]) -> dict[str, File]:
+    """Returns the files with `folder_name/` put before each path."""
     return {f"{folder_name}/{path}": file for path, file in files.items()}
 
 
 def write_files(folder: Path, files: Mapping[str, File]) -> dict[str, FileRecord]:
+    """Writes each file at its path under `folder`, and returns their records by that path."""
     return {path: write_file(folder / path, file) for path, file in sorted(files.items())}

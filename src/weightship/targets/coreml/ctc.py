@@ -1,15 +1,15 @@
-"""Finding a graph's CTC head, and checking that a vocabulary fits it."""
+"""Finds a graph's CTC head, and checks that a vocabulary fits it."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from weightship.errors import InputError, listed
+from weightship.release.manifest import Check, passed
 from weightship.storage.files import File
 from weightship.storage.text import read_json
 from weightship.targets.coreml import graph
-from weightship.targets.coreml.schema import Message
-from weightship.targets.coreml.values import shape_of
+from weightship.targets.coreml.graph import Message, shape_of
 
 # What exporters put between a head's projection and the output: layout, bias, masks, log-softmax.
 _BETWEEN = re.compile(
@@ -22,15 +22,50 @@ _NAMED_AS_SCORES = re.compile("ctc|logit|prob", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Head:
-    """An output that may hold class scores. A certain one is normalised, or named as scores."""
+    """An output of a graph that may hold the scores of the CTC classes.
+
+    Attributes:
+        output: The output's name.
+        width: Its number of classes.
+        certain: Whether it comes from a softmax or is named as scores, so that it is surely a head.
+    """
 
     output: str
     width: int
     certain: bool
 
 
-def read_token_ids(file: File) -> set[int]:
-    """Reads a list of tokens, or a mapping from id to token or from token to id."""
+def check_vocabulary(spec: Message, label: str, vocabulary: File, blank_id: int | None) -> Check:
+    """Checks that every function of the graph has a CTC output that the vocabulary fits.
+
+    Raises InputError if one has none. `label` names the package, for that error.
+    """
+    head = _find_ctc_head(spec, label, vocabulary, blank_id)
+    detail = f"The vocabulary fits the {head.width} classes of {head.output}."
+    return passed("coreml-vocabulary", detail)
+
+
+def vocabulary_mismatch(ids: Collection[int], width: int, blank_id: int | None) -> str | None:
+    """Says why the token ids do not fit a head of `width` classes, or returns None if they do.
+
+    Only the blank may go without a token. If `blank_id` is None, the blank is the last class.
+    """
+    blank = width - 1 if blank_id is None else blank_id
+    if not 0 <= blank < width:
+        return f"the blank's id, {blank}, is not one of the {width} classes"
+    if len(ids) not in (width - 1, width):
+        return f"{width} classes need {width - 1} or {width} tokens, and it has {len(ids)}"
+    if wrong := sorted((set(ids) ^ set(range(width))) - {blank}):
+        return f"it and the {width} classes differ at id {wrong[0]}, which is not the blank's"
+    return None
+
+
+def _read_token_ids(file: File) -> set[int]:
+    """Returns the token ids in a vocabulary file.
+
+    The JSON may be a list of tokens, or a mapping from id to token or from token to id. Raises
+    InputError for anything else, and for an id that several tokens have.
+    """
     content = read_json(file)
     if isinstance(content, list):
         content = {str(position): token for position, token in enumerate(content)}
@@ -50,31 +85,26 @@ def read_token_ids(file: File) -> set[int]:
     return set(ids)
 
 
-def misfit(ids: Collection[int], width: int, blank_id: int | None) -> str | None:
-    """Why the tokens do not fit a head of this width. Only the blank may go without a token."""
-    blank = width - 1 if blank_id is None else blank_id
-    if not 0 <= blank < width:
-        return f"the blank's id, {blank}, is not one of the {width} classes"
-    if len(ids) not in (width - 1, width):
-        return f"{width} classes need {width - 1} or {width} tokens, and it has {len(ids)}"
-    if wrong := sorted((set(ids) ^ set(range(width))) - {blank}):
-        return f"it and the {width} classes differ at id {wrong[0]}, which is not the blank's"
-    return None
+def _find_ctc_head(spec: Message, label: str, vocabulary: File, blank_id: int | None) -> Head:
+    """Returns the output that has one class for each token, in the first function by name.
 
-
-def find_ctc_head(spec: Message, label: str, vocabulary: File, blank_id: int | None) -> Head:
-    """Raises unless every function has an output with one class for each token."""
-    ids = read_token_ids(vocabulary)
+    Raises InputError unless every function has such an output. Where a function has outputs that
+    are surely heads, only those count.
+    """
+    ids = _read_token_ids(vocabulary)
     found = []
     for name, function in sorted(spec.mlProgram.functions.items()):
         block = graph.main_block(function)
         heads = list(_possible_heads(block))
         certain = [head for head in heads if head.certain]
-        fitting = [head for head in certain or heads if not misfit(ids, head.width, blank_id)]
+        fitting = [
+            head for head in certain or heads if not vocabulary_mismatch(ids, head.width, blank_id)
+        ]
         if not fitting and certain:
+            mismatch = vocabulary_mismatch(ids, certain[0].width, blank_id)
             raise InputError(
                 f"The vocabulary {vocabulary.label} does not fit the CTC output "
-                f"{certain[0].output} of {label}: {misfit(ids, certain[0].width, blank_id)}.\n"
+                f"{certain[0].output} of {label}: {mismatch}.\n"
                 "Use the vocabulary that the model was trained with."
             )
         if not fitting:
@@ -88,9 +118,10 @@ def find_ctc_head(spec: Message, label: str, vocabulary: File, blank_id: int | N
 
 
 def _possible_heads(block: Message) -> Iterator[Head]:
+    """Yields a block's outputs that follow a projection or a softmax, or are named as scores."""
     producers = graph.producers(block)
     for output in block.outputs:
-        shape = _shape(output, producers)
+        shape = _result_shape(output, producers)
         if len(shape) < 2:
             continue
         named = _NAMED_AS_SCORES.search(output) is not None
@@ -102,13 +133,17 @@ def _possible_heads(block: Message) -> Iterator[Head]:
 
 
 def _projection_behind(name: str, producers: Mapping[str, Message]) -> tuple[int | None, bool]:
-    """The width of the projection that a result comes from, and whether a softmax follows it."""
+    """Follows a result back through the ops of `_BETWEEN` to the projection that it comes from.
+
+    Returns the projection's width, and whether a softmax lies on the way. If there is no such
+    projection, the width is None.
+    """
     normalised = False
     for _ in producers:  # Bounded, for a graph that defines a name twice.
         if name not in producers:
             break
         operation = producers[name]
-        if operation.type in _CLASS_AXIS and len(shape := _shape(name, producers)) >= 2:
+        if operation.type in _CLASS_AXIS and len(shape := _result_shape(name, producers)) >= 2:
             return shape[_CLASS_AXIS[operation.type]], normalised
         if not _BETWEEN.fullmatch(operation.type):
             break
@@ -124,6 +159,7 @@ def _projection_behind(name: str, producers: Mapping[str, Message]) -> tuple[int
     return None, normalised
 
 
-def _shape(name: str, producers: Mapping[str, Message]) -> tuple[int | None, ...]:
+def _result_shape(name: str, producers: Mapping[str, Message]) -> tuple[int | None, ...]:
+    """Returns the declared shape of the named result, or () if no op produces it."""
     results = producers[name].outputs if name in producers else ()
     return next((shape_of(result.type) for result in results if result.name == name), ())

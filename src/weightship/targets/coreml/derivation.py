@@ -1,4 +1,4 @@
-"""Writes a planned derivation, and proves that the encoder on disk answers as its source does."""
+"""Writes a planned derivation, and checks that the encoder on disk answers as its source does."""
 
 import logging
 import os
@@ -6,33 +6,39 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from blake3 import blake3
 
 from weightship.errors import CheckFailed, listed
 from weightship.processes.isolated import run_isolated
 from weightship.release.manifest import Check, FileRecord, InputRecord, not_run, passed
 from weightship.storage.text import digest_of, json_file
 from weightship.targets.coreml import graph
-from weightship.targets.coreml.bundle import VALUES_CHECK, inside, write_files
-from weightship.targets.coreml.digests import subgraph_digests
-from weightship.targets.coreml.evaluator import CannotEvaluate, Tensors, evaluate
-from weightship.targets.coreml.hybrid import DERIVATION, Derivation
+from weightship.targets.coreml.bundle import VALUES_CHECK, under_folder, write_files
+from weightship.targets.coreml.derivation_plan import DERIVATION, DerivationPlan
+from weightship.targets.coreml.evaluator import CannotEvaluate, Tensors, evaluate, probe_inputs
+from weightship.targets.coreml.graph import Message, find_blob
 from weightship.targets.coreml.package import Package, read_package
-from weightship.targets.coreml.probes import probe_inputs
 from weightship.targets.coreml.toolkit import OTHER_FRAMEWORKS
 from weightship.targets.target import Written
+from weightship.tensors.digests import range_digest
 
-# Each holds one weight and three sets of activations.
+# Each thread holds one weight and three sets of activations.
 _MAX_THREADS = 4
-_UNNEEDED = (*OTHER_FRAMEWORKS, "torch", "transformers", "scipy")
+_UNNEEDED_LIBRARIES = (*OTHER_FRAMEWORKS, "torch", "transformers", "scipy")
 
 _log = logging.getLogger(__name__)
 
 
-def derive(plan: Derivation, folder: Path) -> Written:
+def derive(plan: DerivationPlan, folder: Path) -> Written:
+    """Writes the CTC-only bundle into `folder`, and checks the encoder as read back from disk.
+
+    Its weights, its ops and its outputs are each compared with the source's. A derivation.json
+    records what was removed.
+    """
     source = plan.source
     _log.info("Writing %s without %s", plan.encoder_name, ", ".join(plan.dropped))
-    encoder = inside(plan.encoder_name, source.files_with(plan.pruned.spec))
-    files = write_files(folder, {**encoder, **plan.companions})
+    encoder = under_folder(plan.encoder_name, source.files_with(plan.pruned.spec))
+    files = write_files(folder, {**encoder, **plan.auxiliary_files})
     weights = {
         path: files[f"{plan.encoder_name}/{path}"]
         for path, file in source.files.items()
@@ -45,7 +51,7 @@ def derive(plan: Derivation, folder: Path) -> Written:
         *plan.checks,
         check_weights(weights, derived),
         check_structure(source, derived, plan.dropped),
-        run_isolated(check_values, source, derived, without=_UNNEEDED),
+        run_isolated(check_values, source, derived, without=_UNNEEDED_LIBRARIES),
     )
     for file in source.files.values():
         file.check_unchanged()
@@ -70,7 +76,11 @@ def derive(plan: Derivation, folder: Path) -> Written:
 
 
 def check_weights(read: dict[str, FileRecord], derived: Package) -> Check:
-    """Compares the weight files on disk with the source's, as they were hashed while read."""
+    """Checks that the derived package's weight files on disk are the source's.
+
+    `read` holds the digests of the source's files, taken as they were copied, by path in the
+    package. Raises CheckFailed if one differs.
+    """
     for path, record in read.items():
         if derived.files[path].sha256() != record.sha256:
             raise CheckFailed(f"{derived.files[path].label} differs from the source's weights.")
@@ -79,17 +89,25 @@ def check_weights(read: dict[str, FileRecord], derived: Package) -> Check:
 
 
 def check_structure(source: Package, derived: Package, dropped: tuple[str, ...]) -> Check:
-    before = {key: d for key, d in subgraph_digests(source).items() if key[2] not in dropped}
-    after = subgraph_digests(derived)
+    """Checks that each kept output and state depends on the same ops and weights as in the source.
+
+    Raises CheckFailed if one has changed, or if the outputs are not the source's without `dropped`.
+    """
+    before = {key: d for key, d in _subgraph_digests(source).items() if key[2] not in dropped}
+    after = _subgraph_digests(derived)
     if changed := sorted(key for key in before | after if before.get(key) != after.get(key)):
-        places = (f"{output} of {function} ({opset})" for function, opset, output in changed)
-        raise CheckFailed(f"The derived encoder is not built as its source is:{listed(places)}")
+        outputs = (f"{output} of {function} ({opset})" for function, opset, output in changed)
+        raise CheckFailed(f"The derived encoder is not built as its source is:{listed(outputs)}")
     names = ", ".join(sorted({output for _, _, output in after}))
     return passed("coreml-structure", f"The ops and weights behind {names} are unchanged.")
 
 
 def check_values(source: Package, derived: Package) -> Check:
-    """Requires finite outputs that equal the source's exactly, from every function."""
+    """Evaluates both packages with NumPy, and checks that every output is finite and exactly equal.
+
+    Every function is run on the probe inputs. The check is "not run" if one cannot be evaluated,
+    and a difference raises CheckFailed.
+    """
     functions = sorted(derived.spec.mlProgram.functions)
 
     def outputs(package: Package, function: str) -> dict[str, Tensors]:
@@ -102,7 +120,7 @@ def check_values(source: Package, derived: Package) -> Check:
         runs = {f: [pool.submit(outputs, p, f) for p in (source, derived)] for f in functions}
         for function, (before, after) in runs.items():
             try:
-                _compare(source.label, function, before.result(), after.result())
+                _require_same_outputs(source.label, function, before.result(), after.result())
             except CannotEvaluate as error:
                 obstacles.append(f"In {function}, {error}.")
     if obstacles:
@@ -114,9 +132,14 @@ def check_values(source: Package, derived: Package) -> Check:
     )
 
 
-def _compare(
+def _require_same_outputs(
     label: str, function: str, before: dict[str, Tensors], after: dict[str, Tensors]
 ) -> None:
+    """Raises CheckFailed unless a function's outputs are finite in the source, and equal after.
+
+    `before` and `after` hold the source's and the derived outputs, by the probe's length. `label`
+    names the source.
+    """
     for length, outputs in after.items():
         for name, values in outputs.items():
             where = f"{name} of {function}, at {length} length"
@@ -127,3 +150,43 @@ def _compare(
                 )
             if not np.array_equal(before[length][name], values):
                 raise CheckFailed(f"The derived encoder differs from its source in {where}.")
+
+
+def _subgraph_digests(package: Package) -> dict[tuple[str, str, str], bytes]:
+    """Returns a digest of all that each output depends on: ops, their wiring and weights' bytes.
+
+    The key is the function, its specialization, and the name of an output or of a state that is
+    written.
+    """
+    known_blobs: dict[tuple[str, int], bytes] = {}  # Functions share their weights.
+
+    def blob_digest(value: Message) -> bytes:
+        key = value.blobFileValue.fileName, value.blobFileValue.offset
+        if key not in known_blobs:
+            blob = find_blob(value, package.weight_files)
+            known_blobs[key] = range_digest(blob.file, blob.start, blob.size)
+        return known_blobs[key]
+
+    found: dict[tuple[str, str, str], bytes] = {}
+    for name, opset, block in graph.blocks(package.spec):
+        inputs = (*package.spec.mlProgram.functions[name].inputs, *block.inputs)
+        digests = {variable.name: _message_digest(variable) for variable in inputs}
+        states: set[str] = set()
+        for operation in block.operations:
+            parts = [_message_digest(operation)]
+            parts += [digests[read] for read in sorted(graph.names_read(operation))]
+            for inner in graph.nested_operations([operation]):
+                parts += [
+                    blob_digest(v) for v in graph.constants(inner) if v.HasField("blobFileValue")
+                ]
+            written = graph.states_written(operation)
+            states |= written
+            results = [*written, *(result.name for result in operation.outputs)]
+            digests |= dict.fromkeys(results, blake3(b"".join(parts)).digest())
+        found |= {(name, opset, result): digests[result] for result in (*block.outputs, *states)}
+    return found
+
+
+def _message_digest(message: Message) -> bytes:
+    """Returns the digest of a protobuf message alone, without what it refers to."""
+    return blake3(message.SerializeToString(deterministic=True)).digest()

@@ -1,32 +1,102 @@
-"""Walking an ML Program: its blocks, and what each op reads."""
+"""Reads an ML Program: its protobuf classes, its blocks and ops, and its tensors.
 
-from collections.abc import Iterable, Iterator
+A model's `spec` holds functions. Each has a block of ops for every opset that it is specialized
+for. An op names the earlier results that it reads, and may hold constants, whose bytes are in the
+graph or in a weight file.
 
-from weightship.targets.coreml.schema import Message
+A weight file has a 64-byte header. Each tensor then has a 64-byte record, which the graph points
+at, and which gives the size and offset of its data.
+"""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import math
+import struct
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from weightship.errors import Error, InputError
+from weightship.storage.files import File
+
+Message: TypeAlias = Any  # Generated classes carry no annotations.
+
+_ALIAS = "_weightship_coreml_proto"
+
+
+def _import_proto(module: str) -> Any:
+    """Imports one of coremltools' generated protobuf modules, without importing coremltools.
+
+    Importing coremltools takes seconds, prints warnings, and loads torch and transformers. Its
+    protobuf modules need none of that, so they are loaded under another package name.
+    """
+    if _ALIAS not in sys.modules:
+        installed = importlib.util.find_spec("coremltools")
+        if installed is None or installed.origin is None:
+            raise Error("Core ML packages need coremltools. Run `pip install coremltools`.")
+        alias = importlib.machinery.ModuleSpec(_ALIAS, None, is_package=True)
+        alias.submodule_search_locations = [str(Path(installed.origin).parent / "proto")]
+        sys.modules[_ALIAS] = importlib.util.module_from_spec(alias)
+    return importlib.import_module(f"{_ALIAS}.{module}")
+
+
+Model = _import_proto("Model_pb2").Model
+MIL = _import_proto("MIL_pb2")
 
 # The one op that matters for what it does, and not for what it returns.
 WRITE_STATE = "write_state"
 
+_RECORD = struct.Struct("<IIQQ40x")
+_RECORD_MARKER = 0xDEADBEEF
+
+_WHOLE_BYTES = "BOOL FLOAT16 FLOAT32 FLOAT64 INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
+_PACKED_BITS = {MIL.INT4: 4} | {getattr(MIL, f"UINT{bits}"): bits for bits in (1, 2, 3, 4, 6)}
+_DTYPES = (
+    {getattr(MIL, name): np.dtype(name.lower()) for name in _WHOLE_BYTES.split()}
+    | {code: np.dtype("int8" if code == MIL.INT4 else "uint8") for code in _PACKED_BITS}
+    | {MIL.STRING: np.dtype(str)}
+)
+_BITS = (
+    {code: 8 * dtype.itemsize for code, dtype in _DTYPES.items()}
+    | _PACKED_BITS
+    | {MIL.BFLOAT16: 16, MIL.FLOAT8E4M3FN: 8, MIL.FLOAT8E5M2: 8}
+)
+
+
+@dataclass(frozen=True)
+class Blob:
+    """Where a tensor's data lies in a weight file: `size` bytes from the offset `start`."""
+
+    file: File
+    start: int
+    size: int
+
 
 def interfaces(spec: Message) -> dict[str, Message]:
-    """What the model's description says of each function, by the function's name."""
+    """Returns the description of each function's inputs, outputs and states, by its name."""
     described = {function.name: function for function in spec.description.functions}
     return described or {"main": spec.description}
 
 
 def blocks(spec: Message) -> Iterator[tuple[str, str, Message]]:
-    """Every function's name, with the name and the block of each of its specializations."""
+    """Yields the function's name, the opset and the block of every specialization, sorted."""
     for name, function in sorted(spec.mlProgram.functions.items()):
         for opset, block in sorted(function.block_specializations.items()):
             yield name, opset, block
 
 
 def main_block(function: Message) -> Message:
+    """Returns the block that a function has for its own opset."""
     return function.block_specializations[function.opset]
 
 
 def nested_operations(operations: Iterable[Message]) -> Iterator[Message]:
-    """The ops, and those in their branches and loops."""
+    """Yields the ops, each followed by the ops in its branches and loops."""
     for operation in operations:
         yield operation
         for block in operation.blocks:
@@ -34,7 +104,7 @@ def nested_operations(operations: Iterable[Message]) -> Iterator[Message]:
 
 
 def constants(operation: Message) -> Iterator[Message]:
-    """The values that an op holds itself, in a fixed order."""
+    """Yields the values that an op holds itself, as attributes or arguments, in a fixed order."""
     for _, value in sorted(operation.attributes.items()):
         yield value
     for _, argument in sorted(operation.inputs.items()):
@@ -42,7 +112,7 @@ def constants(operation: Message) -> Iterator[Message]:
 
 
 def names_read(operation: Message) -> set[str]:
-    """The results that an op needs from outside itself, its nested blocks included."""
+    """Returns the names that an op needs from outside itself, its nested blocks included."""
     names = {
         binding.name
         for argument in operation.inputs.values()
@@ -55,7 +125,7 @@ def names_read(operation: Message) -> set[str]:
 
 
 def free_names(block: Message) -> set[str]:
-    """The names that a block uses before it has defined them."""
+    """Returns the names that a block uses or returns before it has defined them."""
     defined = {variable.name for variable in block.inputs}
     free: set[str] = set()
     for operation in block.operations:
@@ -65,6 +135,7 @@ def free_names(block: Message) -> set[str]:
 
 
 def states_written(operation: Message) -> set[str]:
+    """Returns the names of the states that an op writes, its nested blocks included."""
     return {
         binding.name
         for inner in nested_operations([operation])
@@ -74,7 +145,7 @@ def states_written(operation: Message) -> set[str]:
 
 
 def live_positions(block: Message, outputs: Iterable[str]) -> set[int]:
-    """The positions of the ops that these outputs, or the block's writes to state, depend on."""
+    """Returns the indices of the ops that these outputs, or the block's writes to state, need."""
     needed = set(outputs)
     live = set()
     for position, operation in reversed(list(enumerate(block.operations))):
@@ -85,5 +156,89 @@ def live_positions(block: Message, outputs: Iterable[str]) -> set[int]:
 
 
 def producers(block: Message) -> dict[str, Message]:
-    """The op behind each result's name."""
+    """Returns the op that produces each result of a block, by the result's name."""
     return {result.name: op for op in block.operations for result in op.outputs}
+
+
+def dtype_of(value_type: Message) -> np.dtype | None:
+    """Returns a type's NumPy dtype, or None for lists, dictionaries and floats that NumPy lacks."""
+    return _DTYPES.get(_tensor_type(value_type).dataType)
+
+
+def shape_of(value_type: Message) -> tuple[int | None, ...]:
+    """Returns a type's shape, with None for a size that is only known at run time."""
+    return tuple(
+        dimension.constant.size if dimension.HasField("constant") else None
+        for dimension in _tensor_type(value_type).dimensions
+    )
+
+
+def find_blob(value: Message, weight_files: Mapping[str, File]) -> Blob:
+    """Returns where the data of a constant lies in its weight file.
+
+    Raises InputError unless the file holds, in full, a tensor of the size that the graph expects.
+    """
+    file, offset = weight_files[value.blobFileValue.fileName], value.blobFileValue.offset
+
+    def damaged(fault: str) -> InputError:
+        return InputError(
+            f"{file.label} is truncated or damaged: {fault}.\nCopy or download it again."
+        )
+
+    if offset + _RECORD.size > file.size:
+        raise damaged(f"the weight at byte {offset:,} is out of bounds of its {file.size:,} bytes")
+    marker, _, size, start = _RECORD.unpack(file.read(offset, _RECORD.size))
+    if marker != _RECORD_MARKER:
+        raise damaged(f"the graph expects a weight at byte {offset:,}, and none starts there")
+    if start + size > file.size:
+        raise damaged(
+            f"a weight ends at byte {start + size:,}, out of bounds of its {file.size:,} bytes"
+        )
+    bits = _BITS.get(value.type.tensorType.dataType, 0)
+    expected = (math.prod(_fixed_shape(value)) * bits + 7) // 8
+    if size != expected:
+        raise damaged(f"the weight at byte {offset:,} has {size:,} bytes, not {expected:,}")
+    return Blob(file, start, size)
+
+
+def read_value(value: Message, weight_files: Mapping[str, File]) -> np.ndarray:
+    """Reads a constant, from the graph or from its weight file, as an array.
+
+    Raises ValueError for one that is not a tensor that NumPy can hold.
+    """
+    dtype, shape = dtype_of(value.type), _fixed_shape(value)
+    if dtype is None:
+        raise ValueError("it holds a type of value that numpy lacks")
+    if value.HasField("blobFileValue"):
+        blob = find_blob(value, weight_files)
+        content = np.empty(blob.size, np.uint8)
+        blob.file.read_into(blob.start, content.data)
+    else:
+        tensor = value.immediateValue.tensor
+        field = tensor.WhichOneof("value")
+        if field != "bytes":
+            items = list(getattr(tensor, field).values) if field else []
+            return np.array(items, dtype).reshape(shape)
+        content = np.frombuffer(tensor.bytes.values, np.uint8)
+    if bits := _PACKED_BITS.get(value.type.tensorType.dataType):
+        return _unpack_integers(content, bits, math.prod(shape), dtype).reshape(shape)
+    return content.view(dtype).reshape(shape)
+
+
+def _tensor_type(value_type: Message) -> Message:
+    """Returns the tensor type of a value, or the one that a state wraps."""
+    is_state = value_type.HasField("stateType")
+    return (value_type.stateType.wrappedType if is_state else value_type).tensorType
+
+
+def _fixed_shape(value: Message) -> tuple[int, ...]:
+    """Returns a constant's shape, with 0 for a size that is not fixed."""
+    return tuple(size or 0 for size in shape_of(value.type))
+
+
+def _unpack_integers(content: np.ndarray, bits: int, count: int, dtype: np.dtype) -> np.ndarray:
+    """Unpacks `count` integers of `bits` bits each, lowest bit first, into a byte each."""
+    digits = np.unpackbits(content, bitorder="little")[: count * bits].reshape(count, bits)
+    unsigned = np.packbits(digits, axis=1, bitorder="little")
+    # Shifting up and down again extends the sign of a signed type.
+    return (unsigned << (8 - bits)).view(dtype) >> (8 - bits)

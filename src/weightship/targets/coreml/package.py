@@ -1,4 +1,4 @@
-"""An .mlpackage: its files, held open, and a graph that has been checked against them."""
+"""Opens an .mlpackage, and checks that its graph is consistent and its weights are all there."""
 
 import posixpath
 import re
@@ -16,13 +16,12 @@ from weightship.storage.files import File, MemoryFile, refuse_lfs_pointer
 from weightship.storage.folders import Folder, LocalFolder
 from weightship.storage.text import json_file, read_json_object
 from weightship.targets.coreml import graph
-from weightship.targets.coreml.schema import Message, Model
-from weightship.targets.coreml.values import find_blob
+from weightship.targets.coreml.graph import Message, Model, find_blob
 
 MAX_GRAPH_BYTES = 512 << 20
 MAX_RANK = 32
 PACKAGE_MANIFEST = "Manifest.json"
-# Beside the graph and its weights. Xcode writes the last two.
+# The files that belong to a package beside those that its graph names. Xcode writes the last two.
 _OWN_FILES = re.compile(
     r"Manifest\.json|Data/[^/]+/(weights/weight\.bin|(Metadata|FeatureDescriptions)\.json)"
 )
@@ -31,11 +30,13 @@ _MODEL_PATH = "@model_path/"
 
 @dataclass(frozen=True)
 class Package:
-    """An ML Program on disk.
+    """An .mlpackage that holds an ML Program, with its files open and its graph parsed.
 
     Attributes:
+        label: Its path or URL.
         files: Every file that Core ML reads, by its path in the package.
         graph_path: The path of the file that `spec` was read from.
+        spec: The graph, as Core ML's `Model` message.
         weight_files: The weight files, by the name that the graph has for them.
     """
 
@@ -46,25 +47,34 @@ class Package:
     weight_files: Mapping[str, File]
 
     def files_with(self, spec: Message) -> dict[str, File]:
-        """The package's files with another graph, whose bytes do not vary between runs."""
+        """Returns the package's files with `spec` as the graph, in bytes that never vary."""
         content = MemoryFile(self.graph_path, spec.SerializeToString(deterministic=True))
         return {**self.files, self.graph_path: content}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _parse, (self.label, self.files)  # Generated protobuf classes cannot be pickled.
+        return _parse_package, (
+            self.label,
+            self.files,
+        )  # Generated protobuf classes cannot be pickled.
 
 
 def read_package(path: Path) -> Package:
+    """Opens the .mlpackage at a local path, as `open_package` does."""
     return open_package(LocalFolder(path))
 
 
 def open_package(folder: Folder) -> Package:
-    """Raises InputError unless the folder is a whole, consistent ML Program package."""
+    """Opens the .mlpackage in a folder, keeping only the files that belong to a package.
+
+    Raises InputError unless the folder is a whole, consistent ML Program package.
+    """
     refuse_compiled(folder)
     if PACKAGE_MANIFEST not in folder.files:
         raise InputError(f"{folder.label} is not an .mlpackage: it has no {PACKAGE_MANIFEST}.")
     found = {path: at for path, at in sorted(folder.walk().items()) if "/." not in f"/{path}"}
-    package = _parse(folder.label, {path: location.open() for path, location in found.items()})
+    package = _parse_package(
+        folder.label, {path: location.open() for path, location in found.items()}
+    )
     read = (package.files[package.graph_path], *package.weight_files.values())
     files = {
         p: file for p, file in package.files.items() if file in read or _OWN_FILES.fullmatch(p)
@@ -74,6 +84,7 @@ def open_package(folder: Folder) -> Package:
 
 
 def refuse_compiled(folder: Folder) -> None:
+    """Raises InputError if the folder is a compiled model (.mlmodelc), which cannot be edited."""
     if "coremldata.bin" in folder.files or folder.label.endswith(".mlmodelc"):
         raise InputError(
             f"{folder.label} is a compiled model (.mlmodelc), which cannot be edited.\n"
@@ -82,7 +93,10 @@ def refuse_compiled(folder: Folder) -> None:
 
 
 def with_fixed_identifiers(manifest_file: File) -> File:
-    """A package's Manifest.json, with identifiers made from its paths in place of random ones."""
+    """Returns a package's Manifest.json with identifiers made from its paths.
+
+    coremltools gives random ones, which would make the bytes differ from run to run.
+    """
     manifest = read_json_object(manifest_file)
     entries = manifest["itemInfoEntries"]
     fixed = {old: str(uuid.uuid5(uuid.NAMESPACE_URL, entries[old]["path"])) for old in entries}
@@ -93,7 +107,18 @@ def with_fixed_identifiers(manifest_file: File) -> File:
     return json_file(PACKAGE_MANIFEST, manifest)
 
 
-def _parse(label: str, files: Mapping[str, File]) -> Package:
+def classifier_fields(description: Message) -> dict[str, str]:
+    """Returns the outputs that a classifier's description singles out, by the naming field."""
+    fields = ("predictedFeatureName", "predictedProbabilitiesName")
+    return {field: getattr(description, field) for field in fields if getattr(description, field)}
+
+
+def _parse_package(label: str, files: Mapping[str, File]) -> Package:
+    """Reads the graph among a package's files, and finds every weight that it refers to.
+
+    Raises InputError for a Git LFS pointer, an inconsistent graph, or a weight that is missing or
+    damaged.
+    """
     for file in files.values():
         refuse_lfs_pointer(file)
     graph_path = _graph_path(files)
@@ -114,6 +139,7 @@ def _parse(label: str, files: Mapping[str, File]) -> Package:
 
 
 def _graph_path(files: Mapping[str, File]) -> str:
+    """Returns the path of the root model that Manifest.json names, or raises InputError."""
     file = files[PACKAGE_MANIFEST]
     manifest = read_json_object(file)
     try:
@@ -127,6 +153,7 @@ def _graph_path(files: Mapping[str, File]) -> str:
 
 
 def _read_graph(file: File) -> Message:
+    """Parses a graph's file. Raises InputError if it is too large, damaged, or no ML Program."""
     if file.size > MAX_GRAPH_BYTES:
         raise InputError(f"{file.label} has {file.size:,} bytes; the limit is {MAX_GRAPH_BYTES:,}.")
     try:
@@ -146,12 +173,14 @@ def _read_graph(file: File) -> Message:
 
 
 def _stored_values(spec: Message) -> Iterator[Message]:
+    """Yields every constant of the graph whose data lies in a weight file."""
     for _, _, block in graph.blocks(spec):
         for operation in graph.nested_operations(block.operations):
             yield from (v for v in graph.constants(operation) if v.HasField("blobFileValue"))
 
 
 def _graph_faults(spec: Message) -> Iterator[str]:
+    """Yields a phrase for each way in which a graph contradicts itself or its description."""
     functions, described = spec.mlProgram.functions, graph.interfaces(spec)
     default = spec.description.defaultFunctionName
     if (default or spec.description.functions) and default not in described:
@@ -172,9 +201,3 @@ def _graph_faults(spec: Message) -> Iterator[str]:
             yield f"{name} uses {missing!r} before anything defines it"
         if name in described and set(block.outputs) != {o.name for o in described[name].output}:
             yield f"{name} returns other outputs than its description lists"
-
-
-def classifier_fields(description: Message) -> dict[str, str]:
-    """The outputs that a classifier's description singles out, by the field that names them."""
-    fields = ("predictedFeatureName", "predictedProbabilitiesName")
-    return {field: getattr(description, field) for field in fields if getattr(description, field)}

@@ -1,4 +1,4 @@
-"""A CTC-only Core ML bundle: converted from the saved model, or derived from a hybrid bundle."""
+"""The Core ML target: converts the saved model, or derives a CTC-only bundle from a hybrid one."""
 
 import sys
 from dataclasses import dataclass, replace
@@ -24,6 +24,12 @@ _RUNTIME: Final = "Core ML"
 
 @dataclass(frozen=True)
 class CoreMLTarget(Target):
+    """Exports a CTC-only Core ML bundle.
+
+    With `coreml.convert` it is made from the saved model. With `coreml.source` it is derived from
+    an existing bundle, and the release needs no checkpoint.
+    """
+
     settings: CoreML
     name: ClassVar[str] = "coreml"
     title: ClassVar[str] = "derive-CoreML-CTC"
@@ -31,22 +37,26 @@ class CoreMLTarget(Target):
 
     @classmethod
     def missing_runtimes(cls) -> list[str]:
+        """Returns Core ML's name, unless this machine is a Mac."""
         return [] if sys.platform == "darwin" else [_RUNTIME]
 
     def inputs(self) -> list[File]:
+        """Opens the source bundle, the vocabulary and the sound files that the recipe names."""
         paths = (self.settings.source, self.settings.vocabulary, *self.settings.audio)
         return [file for path in paths if path for file in files_at(path)]
 
     def required_checks(self) -> tuple[str, ...]:
+        """Returns a name for the transcript of each sound file that the recipe lists."""
         names = {PurePosixPath(path).name for path in self.settings.audio}
         return tuple(f"coreml-transcript:{name}" for name in sorted(names))
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
+        """Plans the conversion or the derivation, and returns its changes, or raises InputError."""
         if self.settings.convert:
             from weightship.targets.coreml.conversion.convert import plan_conversion
 
             return plan_conversion(self.settings, plan.architecture if plan else None)
-        from weightship.targets.coreml.hybrid import plan_derivation
+        from weightship.targets.coreml.derivation_plan import plan_derivation
 
         return plan_derivation(self.settings).changes
 
@@ -68,16 +78,21 @@ class CoreMLTarget(Target):
         return ()
 
     def _write_bundle(self, model: SavedModel | None, folder: Path) -> Written:
+        """Converts or derives the bundle, with every check but that on Apple's runtime."""
         if model and self.settings.convert:
             from weightship.targets.coreml.conversion.convert import convert_saved_model
 
             return convert_saved_model(self.settings, model.folder, folder)
         from weightship.targets.coreml.derivation import derive
-        from weightship.targets.coreml.hybrid import plan_derivation
+        from weightship.targets.coreml.derivation_plan import plan_derivation
 
         return derive(plan_derivation(self.settings), folder)
 
     def _check_on_apple_runtime(self, folder: Path) -> Check:
+        """Runs the written packages in Core ML, in a worker process, if this is a Mac.
+
+        A preprocessor that was only copied from the source is left out.
+        """
         from weightship.targets.coreml.apple_runtime import check_on_apple_runtime
         from weightship.targets.coreml.package import read_package
         from weightship.targets.coreml.toolkit import OTHER_FRAMEWORKS
@@ -90,7 +105,7 @@ class CoreMLTarget(Target):
 
 
 def bundle_inputs(settings: CoreML) -> Inputs:
-    """For a release that has no checkpoint, only a hybrid bundle."""
+    """Returns the inputs of a release that has no checkpoint, only a bundle to derive from."""
     assert settings.source is not None
     files = tuple(CoreMLTarget(settings).inputs())
     origin = Origin(

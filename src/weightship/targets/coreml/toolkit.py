@@ -1,4 +1,4 @@
-"""Imports coremltools without its warnings about this platform and other libraries' versions."""
+"""Imports coremltools on demand, and lists the libraries to hide from it in a worker process."""
 
 import functools
 import logging
@@ -11,6 +11,7 @@ OTHER_FRAMEWORKS = ("tensorflow", "sklearn", "xgboost", "torchvision", "torchaud
 
 @functools.cache
 def load_coremltools() -> Any:
+    """Imports coremltools without its warnings about the platform and library versions."""
     logging.getLogger("coremltools").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

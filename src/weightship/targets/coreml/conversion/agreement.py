@@ -28,14 +28,21 @@ _TRY_FLOAT32 = "\nIf coreml.precision is float16, try float32."
 
 
 @dataclass(frozen=True)
-class Converted:
-    """The packages as they are on disk, with each function's number of samples."""
+class ConvertedBundle:
+    """The two converted packages, as read back from disk.
+
+    Attributes:
+        preprocessor: The package that turns audio into features.
+        encoder: The package that turns features into CTC logits.
+        windows: The number of samples that each function takes, by its name, shortest first.
+    """
 
     preprocessor: Package
     encoder: Package
     windows: Mapping[str, int]
 
     def features(self, function: str, sounds: Sequence[np.ndarray]) -> list[Tensors]:
+        """Pads each sound to a function's window, and returns the preprocessor's outputs for it."""
         # The padding is not silent: nothing past the length may reach a valid frame.
         feeds = [
             {
@@ -47,8 +54,12 @@ class Converted:
         return evaluate(self.preprocessor, function, feeds)
 
 
-def check_agreement(converted: Converted, speech: SpeechModel, precision: str) -> list[Check]:
-    """Compares features, then logits, for every function at full, padded and shortest length."""
+def check_agreement(converted: ConvertedBundle, speech: SpeechModel, precision: str) -> list[Check]:
+    """Checks the packages' features and logits against transformers', on synthetic sound.
+
+    Every function is run at full, padded and shortest length. Returns the preprocessor's check and
+    the encoder's, each "not run" if it cannot be evaluated. A difference raises CheckFailed.
+    """
     feature_errors: list[float] = []
     logit_errors: list[float] = []
     same_class: list[bool] = []
@@ -56,22 +67,22 @@ def check_agreement(converted: Converted, speech: SpeechModel, precision: str) -
     for function, full in converted.windows.items():
         padded = max(full * 3 // 5 + 1, speech.min_samples)
         lengths = {"full": full, "padded": padded, "shortest": speech.min_samples}
-        places = [f"{function} at {name} length" for name in lengths]
+        cases = [f"{function} at {name} length" for name in lengths]
         sounds = [voiced_sound(count, speech.sample_rate) for count in lengths.values()]
         expected = [speech.reference(sound) for sound in sounds]
         unfinished = ["coreml-preprocessor", VALUES_CHECK]
         try:
             features = converted.features(function, sounds)
-            for place, found, (wanted, _) in zip(places, features, expected, strict=True):
-                feature_errors.append(_compare_features(found, wanted, place))
+            for case, found, (wanted, _) in zip(cases, features, expected, strict=True):
+                feature_errors.append(_compare_features(found, wanted, case))
             unfinished.pop(0)
             outputs = evaluate(converted.encoder, function, features)
         except CannotEvaluate as error:
             obstacles |= dict.fromkeys(unfinished, f"In {function}, {error}.")
             continue
-        for place, found, (_, wanted) in zip(places, outputs, expected, strict=True):
-            logits = _valid_logits(found, wanted, place)
-            logit_errors.append(_compare_logits(logits, wanted, LOGIT_TOLERANCE[precision], place))
+        for case, found, (_, wanted) in zip(cases, outputs, expected, strict=True):
+            logits = _valid_logits(found, wanted, case)
+            logit_errors.append(_compare_logits(logits, wanted, LOGIT_TOLERANCE[precision], case))
             same_class += list(logits.argmax(1) == wanted.argmax(1))
     scope = f"For {', '.join(converted.windows)} at full, padded and shortest length"
     details = {
@@ -87,8 +98,14 @@ def check_agreement(converted: Converted, speech: SpeechModel, precision: str) -
     ]
 
 
-def check_transcripts(converted: Converted, speech: SpeechModel, clips: Sequence[Clip]) -> Check:
-    """Requires the same greedy transcript. A clip longer than every window goes in pieces."""
+def check_transcripts(
+    converted: ConvertedBundle, speech: SpeechModel, clips: Sequence[Clip]
+) -> Check:
+    """Checks that the bundle and transformers give the same greedy transcript for each clip.
+
+    A clip longer than every window goes in pieces. The check is "not run" if there are no clips or
+    the graph cannot be evaluated, and a difference raises CheckFailed.
+    """
     if not clips:
         return not_run("coreml-transcripts", "The recipe names no sound files in coreml.audio.")
     longest = max(converted.windows.values())
@@ -104,7 +121,26 @@ def check_transcripts(converted: Converted, speech: SpeechModel, clips: Sequence
     return passed("coreml-transcripts", f"Core ML and torch both hear {'; '.join(heard)}")
 
 
-def _transcribe(converted: Converted, speech: SpeechModel, sound: np.ndarray, label: str) -> str:
+def voiced_sound(count: int, rate: int) -> np.ndarray:
+    """Returns `count` samples of seeded, speech-like sound at the sample rate `rate`.
+
+    It is a hum that glides in pitch and swells like syllables, over faint noise.
+    """
+    time = np.arange(count) / rate
+    phase = 2 * np.pi * np.cumsum(140 + 40 * np.sin(2 * np.pi * 0.7 * time)) / rate
+    hum = sum(np.sin(n * phase) * (1.2 + np.sin(n + 9 * time)) / n for n in range(1, 25))
+    swell = 0.6 + 0.4 * np.cos(2 * np.pi * 3 * time)
+    noise = np.random.default_rng(0).standard_normal(count)
+    return (0.08 * hum * swell + 0.01 * noise).astype(np.float32)
+
+
+def _transcribe(
+    converted: ConvertedBundle, speech: SpeechModel, sound: np.ndarray, label: str
+) -> str:
+    """Returns the bundle's greedy transcript of a sound, from the shortest window that holds it.
+
+    Raises CheckFailed if transformers decodes other tokens.
+    """
     sound = np.pad(sound, (0, max(speech.min_samples - len(sound), 0)))
     function = next(name for name, count in converted.windows.items() if count >= len(sound))
     (outputs,) = evaluate(converted.encoder, function, converted.features(function, [sound]))
@@ -120,34 +156,49 @@ def _transcribe(converted: Converted, speech: SpeechModel, sound: np.ndarray, la
     return our_text
 
 
-def _compare_features(found: Tensors, wanted: np.ndarray, place: str) -> float:
+def _compare_features(found: Tensors, wanted: np.ndarray, case: str) -> float:
+    """Returns the relative error of the preprocessor's features, over the valid steps.
+
+    Raises CheckFailed if it is over the tolerance, the lengths differ, or a value is not finite.
+    `case` names the function and the length, for the error.
+    """
     features, length = found["features"][0], found["features_length"].item()
     if length != len(wanted):
-        raise CheckFailed(f"The preprocessor's {place} gives {length} steps, not {len(wanted)}.")
+        raise CheckFailed(f"The preprocessor's {case} gives {length} steps, not {len(wanted)}.")
     error = float(relative_error(wanted, features[:length]))
     if not (error <= FEATURE_TOLERANCE and np.isfinite(features).all()):
         raise CheckFailed(
-            f"The preprocessor's {place} differs from the feature extractor by a relative error "
+            f"The preprocessor's {case} differs from the feature extractor by a relative error "
             f"of {error:.1e}; the limit is {FEATURE_TOLERANCE:g}."
         )
     return error
 
 
-def _valid_logits(found: Tensors, wanted: np.ndarray, place: str) -> np.ndarray:
+def _valid_logits(found: Tensors, wanted: np.ndarray, case: str) -> np.ndarray:
+    """Returns the encoder's logits without the frames that are padding.
+
+    Raises CheckFailed if their shape differs from that of transformers' logits, `wanted`, or if
+    either side is not finite.
+    """
     logits, length = found["ctc_logits"][0], found["encoder_length"].item()
     if not np.isfinite(wanted).all():
-        raise CheckFailed(f"The saved model gives NaN or infinity under torch, for {place}.")
+        raise CheckFailed(f"The saved model gives NaN or infinity under torch, for {case}.")
     if not np.isfinite(logits).all():
-        raise CheckFailed(f"The Core ML encoder gives NaN or infinity for {place}.{_TRY_FLOAT32}")
+        raise CheckFailed(f"The Core ML encoder gives NaN or infinity for {case}.{_TRY_FLOAT32}")
     if logits[:length].shape != wanted.shape or length != len(wanted):
         raise CheckFailed(
-            f"The Core ML encoder gives {length} frames of {logits.shape[1]} classes for {place}, "
+            f"The Core ML encoder gives {length} frames of {logits.shape[1]} classes for {case}, "
             f"and torch {len(wanted)} of {wanted.shape[1]}."
         )
     return logits[:length]
 
 
-def _compare_logits(logits: np.ndarray, wanted: np.ndarray, tolerance: float, place: str) -> float:
+def _compare_logits(logits: np.ndarray, wanted: np.ndarray, tolerance: float, case: str) -> float:
+    """Returns the error of the encoder's logits, relative to the spread of transformers' logits.
+
+    Raises CheckFailed if that error or the worst frame's is too large, or if too few frames agree
+    on the best class.
+    """
     spread = wanted - wanted.mean(1, keepdims=True)
     error = float(relative_error(wanted, logits, scale=spread))
     worst = np.sqrt(np.square(logits - wanted).mean(1).max()) / max(spread.std(), 1e-30)
@@ -160,19 +211,9 @@ def _compare_logits(logits: np.ndarray, wanted: np.ndarray, tolerance: float, pl
         or agreeing < MIN_AGREEING_FRAMES
     ):
         raise CheckFailed(
-            f"The Core ML encoder's {place} disagrees with torch: the logits have a relative error "
+            f"The Core ML encoder's {case} disagrees with torch: the logits have a relative error "
             f"of {error:.1e} (limit {tolerance:g}), the worst frame has {worst:.1e} (limit "
             f"{WORST_FRAME_FACTOR * tolerance:g}), and {agreeing:.0%} of frames agree "
             f"(limit {MIN_AGREEING_FRAMES:.0%}).{_TRY_FLOAT32}"
         )
     return error
-
-
-def voiced_sound(count: int, rate: int) -> np.ndarray:
-    """A seeded hum that glides in pitch and swells like syllables, over faint noise."""
-    time = np.arange(count) / rate
-    phase = 2 * np.pi * np.cumsum(140 + 40 * np.sin(2 * np.pi * 0.7 * time)) / rate
-    hum = sum(np.sin(n * phase) * (1.2 + np.sin(n + 9 * time)) / n for n in range(1, 25))
-    swell = 0.6 + 0.4 * np.cos(2 * np.pi * 3 * time)
-    noise = np.random.default_rng(0).standard_normal(count)
-    return (0.08 * hum * swell + 0.01 * noise).astype(np.float32)

@@ -1,33 +1,48 @@
-"""Converts a saved model, writes the bundle, and checks the files that it wrote."""
+"""Traces a saved CTC model into Core ML packages, writes the bundle, and checks what it wrote.
 
+The packages' bytes do not vary between runs. This module runs in the worker process that
+`convert.py` starts.
+"""
+
+import contextlib
 import logging
 import tempfile
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from weightship.datasets.audio import Clip
-from weightship.errors import InputError
+from weightship.errors import Error, InputError, first_line
 from weightship.recipe.coreml import CoreML
-from weightship.release.manifest import Check, FileRecord, passed
-from weightship.storage.files import LocalFile
+from weightship.release.manifest import Check, FileRecord
+from weightship.storage.files import File, LocalFile
 from weightship.storage.folders import LocalFolder
 from weightship.storage.text import json_file
 from weightship.targets.coreml import graph
-from weightship.targets.coreml.bundle import compiled_name, inside, licence_files, write_files
+from weightship.targets.coreml.bundle import compiled_name, licence_files, under_folder, write_files
 from weightship.targets.coreml.conversion.agreement import (
     ENCODER_NAMES,
     PREPROCESSOR_NAMES,
-    Converted,
+    ConvertedBundle,
     check_agreement,
     check_transcripts,
 )
 from weightship.targets.coreml.conversion.speech_model import SpeechModel, load_speech_model
-from weightship.targets.coreml.conversion.tracing import convert_module
-from weightship.targets.coreml.ctc import find_ctc_head
-from weightship.targets.coreml.package import Package, read_package
+from weightship.targets.coreml.ctc import check_vocabulary
+from weightship.targets.coreml.package import (
+    PACKAGE_MANIFEST,
+    Package,
+    read_package,
+    with_fixed_identifiers,
+)
+from weightship.targets.coreml.toolkit import load_coremltools
+
+_CONVERSION_DATE = "com.github.apple.coremltools.conversion_date"
+_KEPT_IN_FLOAT32 = "float32_norm"  # A module in an attribute of this name stays in float32.
 
 _log = logging.getLogger(__name__)
 
@@ -35,32 +50,38 @@ _log = logging.getLogger(__name__)
 def build_bundle(
     settings: CoreML, model_folder: Path, folder: Path, clips: Sequence[Clip]
 ) -> tuple[dict[str, FileRecord], tuple[Check, ...]]:
+    """Converts the model in `model_folder`, writes the bundle into `folder`, and checks it.
+
+    Returns the records of the files by path, and the checks. `clips` are sounds whose transcripts
+    must be the same as in transformers.
+    """
     speech, names = load_speech_model(model_folder), settings.files
-    windows = _windows(settings.windows, speech)
+    windows = _window_sizes(settings.windows, speech)
     files = _write_packages(speech, windows, settings, folder)
     packages = {name: read_package(folder / name) for name in (names.preprocessor, names.encoder)}
-    companions = licence_files(LocalFolder(model_folder)) | {
+    auxiliary_files = licence_files(LocalFolder(model_folder)) | {
         names.vocabulary: json_file(names.vocabulary, speech.tokens),
-        names.config: json_file(names.config, _config(speech, windows, settings, packages)),
+        names.config: json_file(names.config, _bundle_config(speech, windows, settings, packages)),
     }
-    files |= write_files(folder, companions)
+    files |= write_files(folder, auxiliary_files)
 
     _log.info("Comparing the Core ML graphs with torch")
     preprocessor, encoder = packages.values()
-    converted = Converted(preprocessor, encoder, windows)
+    converted = ConvertedBundle(preprocessor, encoder, windows)
     vocabulary = LocalFile(folder / names.vocabulary)
-    head = find_ctc_head(encoder.spec, encoder.label, vocabulary, speech.blank_id)
+    vocabulary_check = check_vocabulary(encoder.spec, encoder.label, vocabulary, speech.blank_id)
     return files, (
-        passed(
-            "coreml-vocabulary", f"The vocabulary fits the {head.width} classes of {head.output}."
-        ),
+        vocabulary_check,
         *check_agreement(converted, speech, settings.precision),
         check_transcripts(converted, speech, clips),
     )
 
 
-def _windows(seconds: Sequence[float], speech: SpeechModel) -> dict[str, int]:
-    """Each function's name and its number of samples, shortest first."""
+def _window_sizes(seconds: Sequence[float], speech: SpeechModel) -> dict[str, int]:
+    """Returns the number of samples in each window, by its function's name, shortest first.
+
+    Raises InputError if a window is too short to fill one frame.
+    """
     counts = sorted({round(length * speech.sample_rate) for length in seconds})
     if counts[0] < speech.min_samples:
         shortest = speech.min_samples / speech.sample_rate
@@ -73,6 +94,10 @@ def _windows(seconds: Sequence[float], speech: SpeechModel) -> dict[str, int]:
 def _write_packages(
     speech: SpeechModel, windows: Mapping[str, int], settings: CoreML, folder: Path
 ) -> dict[str, FileRecord]:
+    """Converts and writes the preprocessor and the encoder, and returns their files' records.
+
+    The preprocessor is always in float32, and the encoder in the recipe's precision.
+    """
     audio = {
         function: (torch.zeros(1, count), torch.tensor([count], dtype=torch.int32))
         for function, count in windows.items()
@@ -86,16 +111,17 @@ def _write_packages(
     for name, module, examples, names, precision in parts:
         _log.info("Converting %s", name)
         with tempfile.TemporaryDirectory() as scratch:
-            files = convert_module(
+            files = _convert_module(
                 module, examples, names, precision, settings.minimum_target, Path(scratch)
             )
-            records |= write_files(folder, inside(name, files))
+            records |= write_files(folder, under_folder(name, files))
     return records
 
 
-def _config(
+def _bundle_config(
     speech: SpeechModel, windows: Mapping[str, int], settings: CoreML, packages: dict[str, Package]
 ) -> dict[str, Any]:
+    """Returns the bundle's config, with the shapes of its default function, the longest window."""
     default = list(windows)[-1]
 
     def shapes(package: Package) -> dict[str, Any]:
@@ -118,3 +144,126 @@ def _config(
         "default_function": default,
         "models": {compiled_name(name): shapes(package) for name, package in packages.items()},
     }
+
+
+def _convert_module(
+    module: torch.nn.Module,
+    examples: Mapping[str, Sequence[torch.Tensor]],
+    names: Sequence[str],
+    precision: str,
+    target: str,
+    scratch: Path,
+) -> dict[str, File]:
+    """Converts a torch module, and returns the files of its package by path.
+
+    The package has one function for each example, and the last is the default. The date and the
+    random identifiers that coremltools writes are taken out.
+
+    Args:
+        module: Maps a signal and its length to another signal and its length.
+        examples: Inputs to trace with, by function name. A lone function is called `main` instead.
+        names: The names of the two inputs, then of the two outputs.
+        precision: "float16" or "float32".
+        target: The oldest system that must run the package, such as iOS18.
+        scratch: An empty folder, which must outlive the returned files.
+    """
+    coremltools = load_coremltools()
+    paths = {function: str(scratch / f"{function}.mlpackage") for function in examples}
+    try:
+        for function, example in examples.items():
+            _trace_and_convert(module, example, names, precision, target).save(paths[function])
+        path = paths[function]
+        if len(paths) > 1:
+            functions = coremltools.utils.MultiFunctionDescriptor()
+            for function in paths:
+                functions.add_function(paths[function], "main", function)
+            functions.default_function_name = function
+            path = str(scratch / "multifunction.mlpackage")
+            coremltools.utils.save_multifunction(functions, path)
+    except OSError:
+        raise
+    except Exception as error:  # Tracing and coremltools raise every kind.
+        raise Error(f"coremltools cannot convert this model: {first_line(error)}") from error
+    package = read_package(Path(path))
+    package.spec.description.metadata.userDefined.pop(_CONVERSION_DATE, None)
+    files = package.files_with(package.spec)
+    return files | {PACKAGE_MANIFEST: with_fixed_identifiers(files[PACKAGE_MANIFEST])}
+
+
+def _trace_and_convert(
+    module: torch.nn.Module,
+    example: Sequence[torch.Tensor],
+    names: Sequence[str],
+    precision: str,
+    target: str,
+) -> Any:
+    """Traces a module on one example, and returns a coremltools model with those fixed shapes."""
+    coremltools = load_coremltools()
+    signal, length, output, output_length = names
+    with torch.no_grad(), warnings.catch_warnings(), _allow_one_element_casts():
+        warnings.simplefilter("ignore")  # They say that shapes are fixed, which is intended.
+        return coremltools.convert(
+            torch.jit.trace(module, tuple(example), check_trace=False),
+            inputs=[
+                coremltools.TensorType(signal, tuple(example[0].shape), np.float32),
+                coremltools.TensorType(length, (1,), np.int32),
+            ],
+            outputs=[
+                coremltools.TensorType(output, dtype=np.float32),
+                coremltools.TensorType(output_length, dtype=np.int32),
+            ],
+            compute_precision=(
+                _float16_after(signal) if precision == "float16" else coremltools.precision.FLOAT32
+            ),
+            minimum_deployment_target=getattr(coremltools.target, target),
+            skip_model_load=True,
+        )
+
+
+def _float16_after(signal: str) -> Any:
+    """Returns a precision setting that uses float16 only downstream of the input named `signal`.
+
+    The arithmetic on lengths is left alone, because float16 cannot count past 2,048 exactly. So is
+    a module that is held in an attribute called `float32_norm`.
+    """
+    on_signal_path: set[Any] = set()
+
+    def is_float16(op: Any) -> bool:
+        if op not in on_signal_path:
+            # The pass inserts casts as it goes, so follow the graph as it is now.
+            block = op.enclosing_block
+            waiting = list(block.inputs[signal].child_ops)
+            on_signal_path.clear()
+            while waiting:
+                if (child := waiting.pop()) not in on_signal_path:
+                    on_signal_path.add(child)
+                    waiting += [op for result in child.outputs for op in result.child_ops]
+        is_kept = any(_KEPT_IN_FLOAT32 in scope for scope in op.scopes.values())
+        return op in on_signal_path and not is_kept
+
+    return load_coremltools().transform.FP16ComputePrecision(op_selector=is_float16)
+
+
+@contextlib.contextmanager
+def _allow_one_element_casts() -> Iterator[None]:
+    """Patches coremltools, during the block, to cast a constant array of one element to a scalar.
+
+    coremltools 9.0 calls `int` on such arrays, which NumPy 2.4 refuses.
+    """
+    from coremltools.converters.mil import Builder
+    from coremltools.converters.mil.frontend.torch import ops
+
+    original = ops._cast
+
+    def cast(context: Any, node: Any, dtype: type, dtype_name: str) -> None:
+        value = context[node.inputs[0]]
+        if value.can_be_folded_to_const() and np.shape(value.val) and np.size(value.val) == 1:
+            context.add(Builder.const(val=dtype(value.val.item()), name=node.name), node.name)
+        else:
+            original(context, node, dtype, dtype_name)
+
+    ops._cast = cast
+    try:
+        yield
+    finally:
+        ops._cast = original

@@ -1,4 +1,4 @@
-"""Plans a conversion, and hands the work to a process of its own."""
+"""Plans the conversion of a saved model to Core ML, and hands the work to a worker process."""
 
 import tempfile
 from pathlib import Path
@@ -14,10 +14,14 @@ from weightship.targets.coreml.toolkit import OTHER_FRAMEWORKS
 from weightship.targets.target import Written
 
 ARCHITECTURES = ("Wav2Vec2ForCTC", "HubertForCTC", "ParakeetForCTC")
-_CHANGE_BYTES = {"files", "model_name", "version", "precision", "minimum_target"}
+_SETTINGS_THAT_CHANGE_BYTES = {"files", "model_name", "version", "precision", "minimum_target"}
 
 
 def plan_conversion(settings: CoreML, architecture: str | None) -> tuple[Change, ...]:
+    """Returns the change that converting will make.
+
+    Raises InputError if the architecture cannot be converted, or a sound file cannot be read.
+    """
     if architecture not in ARCHITECTURES:
         raise InputError(
             f"coreml.convert needs a speech model with a CTC head, and this is {architecture}.\n"
@@ -25,16 +29,17 @@ def plan_conversion(settings: CoreML, architecture: str | None) -> tuple[Change,
         )
     for path in settings.audio:
         read_clip(path)
-    return (_describe(settings),)
+    return (_description(settings),)
 
 
 def convert_saved_model(settings: CoreML, model_folder: Path, folder: Path) -> Written:
+    """Converts the model in `model_folder` into a checked bundle in `folder`, in a worker."""
     clips = [read_clip(path) for path in settings.audio]
     # In a process of its own, because coremltools numbers ops with global counters.
-    # In staging, where there is room for it, and where a crashed run's is cleared.
+    # Its scratch folder is in staging, where there is room, and where a crashed run's is cleared.
     with tempfile.TemporaryDirectory(dir=model_folder, prefix=".coreml-") as scratch:
         files, checks = run_isolated(
-            _convert,
+            _build_in_worker,
             settings,
             model_folder,
             folder,
@@ -44,20 +49,23 @@ def convert_saved_model(settings: CoreML, model_folder: Path, folder: Path) -> W
         )
     inputs = [InputRecord(role="audio", location=clip.label, digest=clip.sha256) for clip in clips]
     # The model is covered by the identity of the step that saved it.
-    identity = digest_of([settings.model_dump(include=_CHANGE_BYTES), sorted({*settings.windows})])
-    return Written(files, identity, tuple(inputs), (_describe(settings),), checks)
+    identity = digest_of(
+        [settings.model_dump(include=_SETTINGS_THAT_CHANGE_BYTES), sorted({*settings.windows})]
+    )
+    return Written(files, identity, tuple(inputs), (_description(settings),), checks)
 
 
-def _convert(
+def _build_in_worker(
     settings: CoreML, model_folder: Path, folder: Path, clips: list[Clip]
 ) -> tuple[dict[str, FileRecord], tuple[Check, ...]]:
-    """Imports the converter in the worker, so that the caller does not load torch for it."""
+    """Calls `build_bundle`, which it imports only here, so that the parent need not load torch."""
     from weightship.targets.coreml.conversion.building import build_bundle
 
     return build_bundle(settings, model_folder, folder, clips)
 
 
-def _describe(settings: CoreML) -> Change:
+def _description(settings: CoreML) -> Change:
+    """Says what converting does, for the release's list of changes."""
     windows = ", ".join(f"{seconds:g} s" for seconds in sorted(set(settings.windows)))
     return action(
         "Converted",

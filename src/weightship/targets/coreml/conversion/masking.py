@@ -1,4 +1,4 @@
-"""Masks over the time axis of padded input."""
+"""Masks and lengths over the time axis of padded input, which every family of models uses."""
 
 import torch
 
@@ -8,17 +8,22 @@ MASKED_SCORE = -1e4
 
 
 def valid_steps(length: torch.Tensor, size: int) -> torch.Tensor:
-    """True up to the length, with the shape (1, size)."""
+    """Returns a mask of shape (1, size) that is True for the first `length` steps."""
     return torch.arange(size, dtype=torch.int32)[None] < length[:, None]
 
 
 def strided_length(length: torch.Tensor, kernel: int, stride: int) -> torch.Tensor:
-    """The length after an unpadded convolution."""
+    """Returns the number of steps that an unpadded convolution makes of `length` steps."""
     return torch.div(length - kernel, stride, rounding_mode="floor").int() + 1
 
 
-def centred(x: torch.Tensor, valid: torch.Tensor, axis: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The valid steps less their mean, with zeros for padding; and how many steps are valid."""
+def subtract_valid_mean(
+    x: torch.Tensor, valid: torch.Tensor, axis: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Subtracts the mean of the valid steps along `axis`, and sets the padding to zero.
+
+    Returns the result, and the number of valid steps, which is at least 1.
+    """
     weights = valid.float()
     count = weights.sum(axis, keepdim=True).clamp(min=1)
     return (x - (x * weights).sum(axis, keepdim=True) / count) * weights, count

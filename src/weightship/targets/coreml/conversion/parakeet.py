@@ -1,4 +1,4 @@
-"""Parakeet on padded audio."""
+"""Adapts Parakeet to padded audio, as a preprocessor and an encoder that can be traced."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,20 +10,19 @@ from transformers.models.parakeet.feature_extraction_parakeet import EPSILON, LO
 
 from weightship.targets.coreml.conversion.masking import (
     MASKED_SCORE,
-    centred,
     strided_length,
+    subtract_valid_mean,
     valid_steps,
 )
 
 FEATURE_EXTRACTOR = "ParakeetFeatureExtractor"
 
 
-def min_samples(config: Any, extractor: Any) -> int:
-    return extractor.hop_length * max(config.encoder_config.subsampling_factor, 2)
-
-
 class Preprocessor(nn.Module):
-    """Normalised log-mel features. Core ML has no Fourier transform, so a convolution does it."""
+    """Computes normalised log-mel features, as Parakeet's feature extractor does.
+
+    Core ML has no Fourier transform, so a convolution does it.
+    """
 
     def __init__(self, extractor: Any) -> None:
         super().__init__()
@@ -38,6 +37,7 @@ class Preprocessor(nn.Module):
         self.mel_filters = nn.Buffer(extractor.mel_filters.float())
 
     def forward(self, audio: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the features for `length` valid samples, and how many frames are valid."""
         if self.preemphasis is not None:
             audio = audio - self.preemphasis * nn.functional.pad(audio[:, :-1], (1, 0))
         audio = audio * valid_steps(length, audio.shape[1]).float()
@@ -47,25 +47,33 @@ class Preprocessor(nn.Module):
         mel = torch.log(mel + LOG_ZERO_GUARD_VALUE)
         # The feature extractor leaves out the last frame.
         frames = strided_length(length + 2 * self.margin, self.size, self.hop) - 1
-        mel, count = centred(mel, valid_steps(frames, mel.shape[1])[:, :, None], axis=1)
+        mel, count = subtract_valid_mean(mel, valid_steps(frames, mel.shape[1])[:, :, None], axis=1)
         variance = (mel * mel).sum(1, keepdim=True) / (count - 1).clamp(min=1)
         return mel / (torch.sqrt(variance) + EPSILON), frames
 
 
 class Encoder(nn.Module):
+    """Runs a ParakeetForCTC on padded features, with attention masks that float16 can hold."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, features: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the CTC logits for `length` valid frames of features, and how many are valid."""
         with _FiniteMasks():
             mask = valid_steps(length, features.shape[1]).int()
             logits = self.model(input_features=features, attention_mask=mask).logits
         return logits, self.model._get_subsampling_output_length(length)
 
 
+def min_samples(config: Any, extractor: Any) -> int:
+    """Returns the fewest audio samples that give one frame of logits, and two of features."""
+    return extractor.hop_length * max(config.encoder_config.subsampling_factor, 2)
+
+
 class _FiniteMasks(TorchFunctionMode):
-    """Makes masked scores a number that float16 can hold."""
+    """While active, makes `masked_fill` use `MASKED_SCORE` in place of any lower value."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -1,4 +1,4 @@
-"""A saved CTC model: as transformers runs it, and as two modules that take padded input."""
+"""Loads a saved CTC model, both as transformers runs it and as two modules for padded input."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,17 +11,20 @@ import transformers
 
 from weightship.errors import InputError, first_line, listed
 from weightship.targets.coreml.conversion import parakeet, wav2vec2
-from weightship.targets.coreml.ctc import misfit
+from weightship.targets.coreml.ctc import vocabulary_mismatch
 
 
 @dataclass(frozen=True)
 class SpeechModel:
-    """A model with its processor.
+    """A CTC model with its processor, and the two modules that are converted to Core ML.
 
     Attributes:
-        preprocessor: From padded audio and its length to features and their length.
-        encoder: From those to logits and their length.
-        min_samples: The shortest audio that fills one frame.
+        model: The model in transformers, in float32.
+        feature_extractor: Its feature extractor in transformers.
+        tokenizer: Its tokenizer.
+        preprocessor: Maps padded audio and its length to features and their length.
+        encoder: Maps those to logits and their length.
+        min_samples: The number of samples in the shortest audio that fills one frame.
         tokens: The token of each class, by id. The blank may have none.
     """
 
@@ -35,14 +38,16 @@ class SpeechModel:
 
     @property
     def sample_rate(self) -> int:
+        """The number of audio samples per second that the model expects."""
         return self.feature_extractor.sampling_rate
 
     @property
     def blank_id(self) -> int:
+        """The class of the CTC blank, which transformers calls the padding token."""
         return self.model.config.pad_token_id
 
     def reference(self, audio: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The valid features and logits that transformers gives for the audio, unpadded."""
+        """Runs transformers on unpadded audio, and returns its valid features and logits."""
         inputs = self.feature_extractor(audio, sampling_rate=self.sample_rate, return_tensors="pt")
         with torch.no_grad():
             logits = self.model(**inputs).logits[0]
@@ -55,11 +60,16 @@ class SpeechModel:
 
 
 def load_speech_model(folder: Path) -> SpeechModel:
-    extractor = _load(
+    """Loads the CTC model, feature extractor and tokenizer that are saved in a folder.
+
+    Raises InputError if one of them cannot be loaded, a weight is missing, or they do not fit each
+    other.
+    """
+    extractor = _load_part(
         "feature extractor", transformers.AutoFeatureExtractor.from_pretrained, folder
     )
-    tokenizer = _load("tokenizer", transformers.AutoTokenizer.from_pretrained, folder)
-    model, loading = _load(
+    tokenizer = _load_part("tokenizer", transformers.AutoTokenizer.from_pretrained, folder)
+    model, loading = _load_part(
         "CTC model",
         transformers.AutoModelForCTC.from_pretrained,
         folder,
@@ -84,11 +94,15 @@ def load_speech_model(folder: Path) -> SpeechModel:
         family.Preprocessor(extractor).eval(),
         family.Encoder(model).eval(),
         family.min_samples(model.config, extractor),
-        _tokens(tokenizer, model.config),
+        _class_tokens(tokenizer, model.config),
     )
 
 
-def _load(what: str, loader: Callable[..., Any], folder: Path, **options: Any) -> Any:
+def _load_part(what: str, loader: Callable[..., Any], folder: Path, **options: Any) -> Any:
+    """Calls a `from_pretrained` on local files only, and turns a failure into InputError.
+
+    `what` names the part for the error. The model's own code is never run.
+    """
     try:
         return loader(folder, local_files_only=True, trust_remote_code=False, **options)
     except Exception as error:  # transformers has no error type of its own.
@@ -98,13 +112,17 @@ def _load(what: str, loader: Callable[..., Any], folder: Path, **options: Any) -
         ) from error
 
 
-def _tokens(tokenizer: Any, config: Any) -> dict[int, str]:
+def _class_tokens(tokenizer: Any, config: Any) -> dict[int, str]:
+    """Returns the token of each CTC class, by id.
+
+    Raises InputError if the config names no blank, or the vocabulary does not fit the head.
+    """
     if not isinstance(config.pad_token_id, int):
         raise InputError("config.json has no pad_token_id.\nSet it to the id of the CTC blank.")
     # Tokenizers often list <s> and </s> after the last class; the model never emits them.
     special = set(tokenizer.all_special_ids)
     ids = {i for i in tokenizer.get_vocab().values() if i < config.vocab_size or i not in special}
-    if fault := misfit(ids, config.vocab_size, config.pad_token_id):
+    if fault := vocabulary_mismatch(ids, config.vocab_size, config.pad_token_id):
         raise InputError(
             f"The tokenizer's vocabulary does not fit the CTC head: {fault}.\n"
             "Use the tokenizer that the model was trained with."

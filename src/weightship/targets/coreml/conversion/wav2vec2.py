@@ -1,4 +1,4 @@
-"""wav2vec2 and HuBERT on padded audio.
+"""Adapts wav2vec2 and HuBERT to padded audio, as a preprocessor and an encoder that can be traced.
 
 Under transformers, padding changes these models' answers: the first layer normalises over the
 whole window. Here every layer that looks across time sees the valid steps only, so a padded clip
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from weightship.targets.coreml.conversion.masking import (
     MASKED_SCORE,
-    centred,
     strided_length,
+    subtract_valid_mean,
     valid_steps,
 )
 
@@ -21,44 +21,47 @@ FEATURE_EXTRACTOR = "Wav2Vec2FeatureExtractor"
 _VARIANCE_FLOOR = 1e-7  # The feature extractor's.
 
 
-def min_samples(config: Any, extractor: Any) -> int:
-    """The receptive field of one frame."""
-    samples = 1
-    for kernel, stride in reversed(list(zip(config.conv_kernel, config.conv_stride, strict=True))):
-        samples = (samples - 1) * stride + kernel
-    return samples
-
-
 class Preprocessor(nn.Module):
+    """Zeroes the padding of audio, and normalises the rest if the feature extractor does."""
+
     def __init__(self, extractor: Any) -> None:
         super().__init__()
         self.normalise = extractor.do_normalize
 
     def forward(self, audio: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the prepared audio, and its length, which is at most the window's."""
         valid = valid_steps(length, audio.shape[1])
         length = valid.int().sum(1).int()
         if not self.normalise:
             return audio * valid.float(), length
-        audio, count = centred(audio, valid, axis=1)
+        audio, count = subtract_valid_mean(audio, valid, axis=1)
         variance = (audio * audio).sum(1, keepdim=True) / count
         return audio / torch.sqrt(variance + _VARIANCE_FLOOR), length
 
 
 class Float32Norm(nn.Module):
-    """A group norm with one group per channel. Its sums over time would overflow float16."""
+    """A group norm with one group per channel, over the valid steps only.
+
+    It stays in float32, because its sums over time would overflow float16.
+    """
 
     def __init__(self, norm: nn.GroupNorm) -> None:
         super().__init__()
         self.norm = norm
 
     def forward(self, hidden: Tensor, length: Tensor) -> Tensor:
-        hidden, count = centred(hidden, valid_steps(length, hidden.shape[2])[:, None], axis=2)
+        """Normalises each channel of (batch, channel, time) over its first `length` steps."""
+        hidden, count = subtract_valid_mean(
+            hidden, valid_steps(length, hidden.shape[2])[:, None], axis=2
+        )
         variance = (hidden * hidden).sum(2, keepdim=True) / count
         scale = self.norm.weight[:, None] / torch.sqrt(variance + self.norm.eps)
         return hidden * scale + self.norm.bias[:, None]
 
 
 class Encoder(nn.Module):
+    """Runs the layers of a wav2vec2 or HuBERT CTC model so that padding changes no valid frame."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.base = model.base_model
@@ -69,6 +72,7 @@ class Encoder(nn.Module):
         self.float32_norm = Float32Norm(first_norm) if is_group_norm else None
 
     def forward(self, features: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the CTC logits for `length` valid samples, and how many frames are valid."""
         hidden = features[:, None]
         for position, layer in enumerate(self.base.feature_extractor.conv_layers):
             length = strided_length(length, layer.conv.kernel_size[0], layer.conv.stride[0])
@@ -84,6 +88,7 @@ class Encoder(nn.Module):
         return self.head(hidden), length
 
     def _transformer(self, hidden: Tensor, valid: Tensor) -> Tensor:
+        """Adds the positional convolution, and runs the transformer's layers on the valid steps."""
         encoder = self.base.encoder
         embedding = encoder.pos_conv_embed
         channels = hidden.transpose(1, 2)
@@ -107,6 +112,7 @@ class Encoder(nn.Module):
         return encoder.layer_norm(hidden)
 
     def _adapter(self, hidden: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        """Runs the convolutional adapter, and returns the shortened sequence and its length."""
         adapter = self.base.adapter
         if adapter.proj is not None:
             hidden = adapter.proj_layer_norm(adapter.proj(hidden))
@@ -118,11 +124,20 @@ class Encoder(nn.Module):
         return hidden.transpose(1, 2), length
 
 
-def _attend(attention: Any, hidden: Tensor, valid: Tensor) -> Tensor:
-    """Self-attention whose scores fit float16.
+def min_samples(config: Any, extractor: Any) -> int:
+    """Returns the fewest audio samples that give one frame: the convolutions' receptive field."""
+    samples = 1
+    for kernel, stride in reversed(list(zip(config.conv_kernel, config.conv_stride, strict=True))):
+        samples = (samples - 1) * stride + kernel
+    return samples
 
-    In the last layer of wav2vec2-base-960h they pass 65,504. Softmax ignores what all keys share,
-    so keys are taken relative to the first. That one then scores zero, far above any masked key.
+
+def _attend(attention: Any, hidden: Tensor, valid: Tensor) -> Tensor:
+    """Computes a layer's self-attention over the valid steps, with scores that fit float16.
+
+    In the last layer of wav2vec2-base-960h, the usual scores pass 65,504. Softmax ignores what all
+    keys share, so keys are taken relative to the first. That one then scores zero, far above any
+    masked key.
     """
 
     def by_head(x: Tensor) -> Tensor:
