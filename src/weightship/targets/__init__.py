@@ -1,1 +1,10 @@
-"""Each form in which a release is written, with the check that it answers as it should."""
+"""Exports the saved model for other runtimes, and checks each export in its own runtime.
+
+A target is one such output, such as GGUF files. Start at `target.py`, which defines what a target
+provides and what it is given.
+
+- `registry.py` lists the targets, and answers the questions that concern all of them.
+- `model_folder.py` holds what the targets that write a whole model folder share.
+- `gguf/`, `compressed/`, `mlx/`, `onnx/` and `coreml/` each hold one target. Start at its own
+  `target.py`, which imports nothing heavy, because even an up-to-date run loads it.
+"""

@@ -1,4 +1,4 @@
-"""What the targets that are whole model folders share: their other files, and their card."""
+"""Steps shared by the targets that write a whole model folder: compressed, MLX and ONNX."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -21,6 +21,10 @@ from weightship.targets.target import Command, SavedModel, Written
 
 
 def require_merged(plan: Plan | None, key: str) -> Plan:
+    """Returns the plan, or raises InputError if it is None or keeps an adapter unmerged.
+
+    `key` is the target's key in the recipe, which the error names.
+    """
     if plan is None:
         raise InputError(f"{key} needs a checkpoint.")
     if plan.release.adapters:
@@ -31,19 +35,26 @@ def require_merged(plan: Plan | None, key: str) -> Plan:
 def finish_folder(
     model: SavedModel,
     folder: Path,
-    about: Change,
+    description: Change,
     *,
     library: str,
     commands: Sequence[Command] = (),
     usage: str = "",
-    known: Mapping[str, FileRecord] | None = None,
+    hashed: Mapping[str, FileRecord] | None = None,
 ) -> Written:
-    """Adds the card, and each file of the saved model's that the target has not written itself.
+    """Completes a target's folder with auxiliary files and a card, and records every file.
+
+    The saved model's auxiliary files, such as its tokenizer, are copied unless the target has
+    written a file of the same name.
 
     Args:
-        commands: The command lines that serve it, from inside the folder.
-        usage: Python that runs it, for a target that has no server.
-        known: The files that were hashed as they were written.
+        model: The saved model that the folder was made from.
+        folder: The folder, which already holds the target's weights.
+        description: What the folder holds, for its card and for the release's list of changes.
+        library: The card's `library_name`.
+        commands: The command lines that serve the model, run from inside the folder.
+        usage: Python code that runs the model, for a target that has no server.
+        hashed: The records of files that were hashed as they were written, and need no second read.
     """
     for name, file in open_auxiliary_files(LocalFolder(model.folder)).items():
         if not (folder / name).exists():
@@ -52,7 +63,7 @@ def finish_folder(
     card = document(
         f"---\n{yaml.safe_dump({'library_name': library})}---",
         f"# {folder.name}",
-        prose(about.done),
+        prose(description.done),
         "It was made from the model in the folder above, whose card has the lineage, the licence "
         "and the checks.",
         section("How to serve it", code_block(serve, "sh") if serve else ""),
@@ -60,15 +71,16 @@ def finish_folder(
     )
     write_file(folder / CARD, MemoryFile(CARD, f"{card}\n".encode()))
     files = {
-        name: (known or {}).get(name) or record_of(folder / name)
+        name: (hashed or {}).get(name) or sync_and_hash(folder / name)
         for name in LocalFolder(folder).walk()
     }
     # The card holds the release's name, which is no part of its id.
     digests = {name: record.sha256 for name, record in files.items() if name != CARD}
-    return Written(files, identity=digest_of([folder.name, digests]), changes=(about,))
+    return Written(files, identity=digest_of([folder.name, digests]), changes=(description,))
 
 
-def record_of(path: Path) -> FileRecord:
+def sync_and_hash(path: Path) -> FileRecord:
+    """Flushes a file to disk, and returns its size and SHA-256 for the manifest."""
     sync(path)
     file = LocalFile(path)
     return FileRecord(size=file.size, sha256=file.sha256())

@@ -1,8 +1,18 @@
-"""The one list of targets. A new target takes a line here, and a key in the recipe."""
+"""The one list of targets, and the questions that are put to all of them.
 
+A new target takes a line in `TARGETS`, and a key in the recipe.
+"""
+
+import os
 import pkgutil
+import shlex
+from collections.abc import Iterator, Sequence
+
+import psutil
 
 from weightship.recipe.fields import Settings
+from weightship.release.manifest import Need, Release
+from weightship.storage.places import local_path
 from weightship.targets.target import Target
 
 # By recipe key. Their order is part of a release's id, so a new one goes last.
@@ -16,6 +26,7 @@ TARGETS = {
 
 
 def target_class(key: str) -> type[Target]:
+    """Imports and returns the class of the target that has this recipe key."""
     return pkgutil.resolve_name(TARGETS[key])
 
 
@@ -24,3 +35,31 @@ def targets_of(recipe: Settings) -> tuple[Target, ...]:
     sections = {key: section for key in TARGETS if (section := getattr(recipe, key))}
     made = (target_class(key).from_settings(section) for key, section in sections.items())
     return tuple(target for targets in made for target in targets)
+
+
+def is_need_met(need: Need) -> bool:
+    """Tells whether this machine now has the runtime and the free memory that a check lacked.
+
+    It imports nothing heavy, so that an up-to-date run can ask.
+    """
+    if any(need.runtime in target_class(key).missing_runtimes() for key in TARGETS):
+        return False
+    return need.memory < psutil.virtual_memory().available
+
+
+def serving_notes(release: Release, targets: Sequence[Target], latest: str | None) -> Iterator[str]:
+    """Yields a note for the user for each command line that serves one of the release's targets.
+
+    The paths go through the link `latest` if that leads to this release. For a release in a remote
+    store, they are relative to a downloaded copy.
+    """
+    folder, manifest, where = str(release.path), release.manifest, ""
+    if local_path(folder) is None:
+        folder, where = ".", " from a copy"
+    elif latest and os.path.realpath(latest) == os.path.realpath(folder):
+        folder = latest
+    for target in targets:
+        prefix = f"{target.name}/"
+        files = [name.removeprefix(prefix) for name in manifest.files if name.startswith(prefix)]
+        for command in target.serve_commands(f"{folder}/{target.name}", manifest.name, files):
+            yield f"To serve it{where}: `{shlex.join(command)}`"

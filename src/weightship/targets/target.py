@@ -1,4 +1,7 @@
-"""What a target provides, and what it is given. A target is a further output, such as GGUF files.
+"""Defines `Target`, a further output such as GGUF files, and what one is given and returns.
+
+A run calls `describe` before it writes anything, `write` once the Hugging Face model is saved, and
+then `check`.
 
 Several targets may write and check at once, each on a thread. So a target does its heavy work in
 a process of its own (`run_isolated`), and holds the torch lock (`torch_lock`) wherever it uses
@@ -27,10 +30,12 @@ Command = list[str]
 
 @dataclass(frozen=True)
 class SavedModel:
-    """The staged Hugging Face model: its folder for converters, its tensors for streaming.
+    """The Hugging Face model in the staging folder, from which a target makes its files.
 
     Attributes:
-        planned: The same model, for its config and tokenizer.
+        folder: Where its files are, for a converter that reads a folder.
+        tensors: Its saved tensors, read lazily, for a target that streams them.
+        planned: The same model as it was planned, which gives its config and tokenizer.
         name: The release's name.
     """
 
@@ -42,13 +47,17 @@ class SavedModel:
 
 @dataclass(frozen=True)
 class Written:
-    """What a target wrote.
+    """What a target wrote, for the release's manifest.
 
     Attributes:
-        files: Every file, by its path in the target's folder.
-        identity: A digest of the target's own inputs, and of its settings that change bytes.
+        files: Every file that is released, by its path in the target's folder.
+        identity: A digest of the target's own inputs, and of its settings that change bytes. It
+            becomes part of the release's id.
+        inputs: The files that the target read beside the saved model.
+        changes: What the target did, in words for the user.
         checks: The checks that can only be made while writing.
-        scaffolding: Further files, which only its check needs. They are removed after that.
+        scaffolding: The names of temporary files in the target's folder, which only its check
+            needs. They are removed after the check.
     """
 
     files: Mapping[str, FileRecord]
@@ -61,10 +70,11 @@ class Written:
 
 @dataclass(frozen=True)
 class Reference:
-    """The saved model, which an export must answer like. It runs in float32, streamed from disk.
+    """The saved model, run in float32 and streamed from disk, with which an export is compared.
 
     Attributes:
         plan: Gives only the model's class, and an adapter's base. The rest is read from `folder`.
+        folder: The staging folder, which holds the saved model.
     """
 
     plan: Plan
@@ -73,6 +83,7 @@ class Reference:
 
     @property
     def model(self) -> Model:
+        """Reads the saved model back from its files, without an adapter that is unmerged."""
         return self.saved().model
 
     @torch_lock()
@@ -83,20 +94,19 @@ class Reference:
         return read_back(self.plan, self.folder)
 
     def probe_ids(self) -> tuple[list[int], int]:
-        """Returns the ids on which to compare a text decoder, and how many are real text."""
+        """Returns token ids on which to compare a text decoder, and how many are real text.
+
+        The real text comes first. Added tokens and seeded random ids follow it.
+        """
         from weightship.inference.probe_text import probe_ids
 
         model = self.model
         return probe_ids(model, tokenizer_of(model))
 
     @torch_lock()
-    def logits(self, sequences: Sequence[Sequence[int]], places: Sequence[int]) -> "np.ndarray":
-        """Returns a text decoder's logits, by sequence, position and token."""
-        return decoder_logits(self.saved(), sequences, places)
-
     def logits_at(self, ids: Sequence[int]) -> "np.ndarray":
-        """Returns a text decoder's logits at each of these ids."""
-        return self.logits([ids], range(len(ids)))[0]
+        """Runs a text decoder on the token ids, and returns a row of logits for each position."""
+        return decoder_logits(self.saved(), [ids], range(len(ids)))[0]
 
 
 class Target(Protocol):
@@ -106,7 +116,8 @@ class Target(Protocol):
     target imports torch and other heavy libraries only in `describe`, `write` and `check`.
 
     Attributes:
-        libraries: Their versions are recorded, and a new one makes the release out of date.
+        libraries: The packages whose versions the release records. A new version of one makes the
+            release out of date.
     """
 
     libraries: ClassVar[tuple[str, ...]]
@@ -118,47 +129,69 @@ class Target(Protocol):
 
     @classmethod
     def missing_runtimes(cls) -> Collection[str]:
-        """Names the runtimes that this machine lacks, of those that its checks give in a `Need`."""
+        """Returns the runtimes that the target's checks may need and this machine lacks.
+
+        The names are those that a check which could not run gives in its `Need`.
+        """
         return ()
 
     @property
     def name(self) -> str:
-        """The name of its folder in a release."""
+        """The name of the target's folder in a release."""
 
     @property
     def title(self) -> str:
-        """The name of its task run in the Prefect UI."""
+        """The name of the target's task run in the Prefect UI."""
 
     def inputs(self) -> Sequence[File]:
-        """Opens the files that its settings name, and refuses a missing extra."""
+        """Opens the files, other than the model's, on which the export depends.
+
+        Raises InputError if a library or a program that the target needs is not installed.
+        """
 
     def required_checks(self) -> tuple[str, ...]:
-        """Names the optional checks that its settings ask for."""
+        """Returns the names of the optional checks that the target's settings ask for.
+
+        An existing release that lacks one of them is not up to date.
+        """
         return ()
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
-        """Says what it will write, and refuses bad input. The caller holds the torch lock."""
+        """Returns the changes that `write` will make, or raises InputError if it cannot.
+
+        `plan` is None in a release that has no checkpoint. The caller holds the torch lock.
+        """
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
-        """Writes its files into `folder`. `model` is None in a release that has no checkpoint."""
+        """Writes the target's files into `folder`, and returns their records.
+
+        `model` is None in a release that has no checkpoint.
+        """
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
-        """Runs the folder in the target's own runtime, in a process of its own.
+        """Runs the written folder in the target's own runtime, and compares it with `reference`.
 
-        Raises CheckFailed on a difference. A check that this machine cannot run is "not run", and
-        holds the release if it has a `Need`.
+        The runtime gets a process of its own. A difference raises CheckFailed. A check that this
+        machine cannot run is returned as "not run", and holds the release if it has a `Need`.
         """
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
-        """Returns the command lines that serve its `files` in `folder`, as the model `name`."""
+        """Returns the command lines that serve the `files` in `folder` as the model `name`."""
         return []
 
 
 @runtime_checkable
 class Served(Protocol):
-    """A target whose files a chat server runs. `verify --server` then knows how they answer."""
+    """A target whose files a chat server runs.
 
-    def replies(self, folder: Path, prompts: Sequence[list[int]], stops: list[int]) -> Replies: ...
+    Their replies are recorded in the release, so that `verify --server` can recognise them.
+    """
+
+    def replies(self, folder: Path, prompts: Sequence[list[int]], stops: list[int]) -> Replies:
+        """Runs each file in `folder` on the prompts' token ids, and returns how it continues.
+
+        A reply ends at any of the token ids in `stops`.
+        """
 
 
 @torch_lock()
@@ -171,7 +204,10 @@ def tokenizer_of(model: Model) -> Any:
 
 @torch_lock()
 def worker_threads() -> int:
-    """Returns torch's thread count, for a worker. Without the lock it may be lowered just then."""
+    """Returns how many threads a worker process should use: as many as torch does here.
+
+    It takes the torch lock, because another thread may have lowered the count for a moment.
+    """
     import torch
 
     return torch.get_num_threads()

@@ -64,13 +64,13 @@ def test_a_wrong_rope_base(base, misled, stopped):
 
 
 def test_q_and_k_that_are_not_permuted(base, stopped, monkeypatch):
-    convert = converter._convert
+    convert = converter._convert_file
 
     def without_permuting(*arguments):
         importlib.import_module("conversion.llama").LlamaModel.undo_permute = False
         convert(*arguments)
 
-    monkeypatch.setattr(converter, "_convert", without_permuting)
+    monkeypatch.setattr(converter, "_convert_file", without_permuting)
     stopped(base, NOT_LIKE)
 
 
@@ -109,9 +109,11 @@ def test_a_wrong_template(base, misled, stopped):
     ],
 )
 def test_a_wrong_modelfile(base, stopped, monkeypatch, old, new, message):
-    right = modelfile.modelfile
+    right = modelfile.render_modelfile
     monkeypatch.setattr(ollama, "find_ollama", kit.ollama)
-    monkeypatch.setattr(modelfile, "modelfile", lambda *given: right(*given).replace(old, new))
+    monkeypatch.setattr(
+        modelfile, "render_modelfile", lambda *given: right(*given).replace(old, new)
+    )
     stopped(base, message, types=["F16"])
 
 

@@ -21,7 +21,7 @@ from weightship import tasks
 from weightship.checkpoints.formats.gguf_file import read_header
 from weightship.cli import commands
 from weightship.storage.files import MemoryFile
-from weightship.targets.gguf import installation, ollama, pre_tokenizer, target, tie
+from weightship.targets.gguf import converter, installation, ollama, quantising, target
 
 TYPES = ["Q4_K_M", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_S", "Q3_K_M", "Q2_K"]
 STOPS = ["<over>", "<a>", "<b>", "<c>"]
@@ -122,7 +122,7 @@ class TestRelease:
         )
         tensor.data[333] = tensor.data[334]
         with pytest.raises(weightship.CheckFailed, match=r"values: token_embd\.weight$"):
-            tie.tie(kit.llama_cpp(), file_of(release, "F16"), path, file_type)
+            quantising.check_matches_f16(kit.llama_cpp(), file_of(release, "F16"), path, file_type)
 
     def test_inspect_agrees_with_the_gguf_package(self, released):
         path = file_of(released[1], "Q4_K_M")
@@ -176,10 +176,10 @@ def test_a_pre_tokenizer_is_known_again_after_tokens_were_added(tmp_path):
         return "known"
 
     tokenizer = SimpleNamespace(encode=lambda text: backend.encode(text).ids)
-    assert pre_tokenizer.name_of(tokenizer, tmp_path, by_fingerprint) == "known"
+    assert converter.pre_tokenizer_name(tokenizer, tmp_path, by_fingerprint) == "known"
     known.append(0)
     with pytest.raises(weightship.InputError, match="no pre-tokenizer"):
-        pre_tokenizer.name_of(tokenizer, tmp_path, by_fingerprint)
+        converter.pre_tokenizer_name(tokenizer, tmp_path, by_fingerprint)
 
 
 @pytest.mark.slow

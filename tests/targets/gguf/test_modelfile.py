@@ -44,15 +44,15 @@ def tokenizer_with(template):
 def test_ollama_renders_what_transformers_does(shape, tmp_path):
     kit.ollama()
     tokenizer = tokenizer_with(TEMPLATES[shape])
-    (tmp_path / "Modelfile").write_text(modelfile.modelfile(MODEL, tokenizer, "chat.gguf"))
+    (tmp_path / "Modelfile").write_text(modelfile.render_modelfile(MODEL, tokenizer, "chat.gguf"))
     (check,) = ollama.check_modelfile(tmp_path / "Modelfile", MODEL, tokenizer)
     assert check.status == "passed"
 
 
 def test_a_turn_that_transformers_refuses_is_refused():
-    content = modelfile.modelfile(MODEL, tokenizer_with(kit.INSTRUCT), "chat.gguf")
+    content = modelfile.render_modelfile(MODEL, tokenizer_with(kit.INSTRUCT), "chat.gguf")
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
-    with ollama._ollama_with(kit.ollama(), content) as server:
+    with ollama._ollama_server(kit.ollama(), content) as server:
         answer = server.post("/api/chat", json={"model": "release", "messages": messages})
     assert answer.status_code == httpx.codes.INTERNAL_SERVER_ERROR
     assert "has no form for" in answer.text
@@ -83,6 +83,6 @@ def test_a_system_prompt_that_moves_to_the_last_turn_is_refused_and_named(quick,
         "{{ m.content }}{% endfor %}"
     )
     tokenizer = kit.bpe(template=template)
-    assert '"system"' not in modelfile.modelfile(MODEL, tokenizer, "chat.gguf")
+    assert '"system"' not in modelfile.render_modelfile(MODEL, tokenizer, "chat.gguf")
     checks = ollama.check_modelfile(tmp_path / "Modelfile", MODEL, tokenizer)
     assert "Ollama Modelfile, system prompt" in [check.name for check in checks]

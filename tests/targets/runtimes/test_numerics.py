@@ -14,7 +14,7 @@ import transformers
 import weightship
 from tests.targets.gguf import kit
 from weightship.recipe.gguf import FileType
-from weightship.targets.gguf import ollama, proof, target
+from weightship.targets.gguf import file_checks, ollama, target
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
@@ -174,7 +174,7 @@ def test_an_f16_file_whose_activations_overflow_is_refused_and_a_bf16_file_is_no
     is_too_large_for_blas, tmp_path, monkeypatch
 ):
     if is_too_large_for_blas:
-        monkeypatch.setattr(proof, "_BLAS_ELEMENTS", 0)
+        monkeypatch.setattr(file_checks, "_BLAS_ELEMENTS", 0)
     model = save_scaled(tmp_path / "model", LOUD_MLP)
     with pytest.raises(weightship.CheckFailed, match=r"F16 file gives NaN .* in ffn_\w+-1\."):
         kit.release(model, tmp_path / "out", ["F16"])

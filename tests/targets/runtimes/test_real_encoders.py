@@ -7,7 +7,7 @@ import torch
 import transformers
 from sentence_transformers import SentenceTransformer
 
-from weightship.targets.onnx.runtime import onnxruntime
+from weightship.targets.onnx.runtime import import_onnxruntime
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
@@ -15,7 +15,7 @@ TEXTS = ["A short one.", "This sentence is a good deal longer, so the other two 
 
 
 def assert_agrees(release, inputs, name, expected):
-    session = onnxruntime().InferenceSession(release.path / "onnx/model.onnx")
+    session = import_onnxruntime().InferenceSession(release.path / "onnx/model.onnx")
     (found,) = session.run([name], {each.name: inputs[each.name] for each in session.get_inputs()})
     error = np.abs(found - expected).max() / np.abs(expected).max()
     print(f"{error:.1e}")

@@ -17,7 +17,7 @@ from weightship.cli import commands
 from weightship.targets.gguf import ollama
 from weightship.targets.gguf import target as gguf
 from weightship.targets.mlx.target import MlxTarget
-from weightship.targets.model_folder import record_of
+from weightship.targets.model_folder import sync_and_hash
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
@@ -87,7 +87,7 @@ def test_a_wrong_export_stays_held_when_it_is_run_at_last(
     def misconfigured(self, model, folder):
         written = write(self, model, folder)
         tiny.edit_json(folder / "config.json", rms_norm_eps=0.5)
-        written.files["config.json"] = record_of(folder / "config.json")
+        written.files["config.json"] = sync_and_hash(folder / "config.json")
         return written
 
     monkeypatch.setattr(MlxTarget, "write", misconfigured)

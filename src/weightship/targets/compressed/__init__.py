@@ -1,1 +1,6 @@
-"""FP8 and int8 folders in the compressed-tensors format."""
+"""Exports FP8 and int8 folders in the compressed-tensors format, which vLLM serves.
+
+- `target.py` writes and checks a folder. Start there.
+- `quantising.py` chooses the weights, quantises them and checks the result. It imports torch.
+- `runtime.py` runs the folder in transformers, in a worker process.
+"""

@@ -1,4 +1,7 @@
-"""Runs a quantised folder in transformers with compressed-tensors. For a process of its own."""
+"""Runs a quantised folder in transformers with compressed-tensors.
+
+Call these functions in a worker process, through `run_isolated`.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,15 +13,19 @@ import numpy as np
 from weightship.errors import CheckFailed, first_line, listed
 
 
-def logits_of(
+def compute_logits(
     folder: Path, class_name: str, ids: list[int], threads: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """In float32: with its activations left alone, and with them quantised as a server does."""
+    """Runs the folder in float32 on the token ids, and returns two arrays of logits.
+
+    In the first pass the activations are left alone. In the second they are quantised, as a server
+    does.
+    """
     import torch
     from compressed_tensors.quantization import disable_quantization, enable_quantization
 
     passes = []
-    with _loaded(
+    with _loaded_model(
         folder, class_name, threads, dtype="float32", attn_implementation="eager"
     ) as model:
         model(input_ids=torch.tensor([ids[:1]]))  # The first pass unpacks the weights.
@@ -28,21 +35,28 @@ def logits_of(
     return passes[0], passes[1]
 
 
-def overflow_in_float16(folder: Path, class_name: str, ids: list[int], threads: int) -> str | None:
-    """Returns the module in which the folder first overflows float16, or None if it is finite."""
+def find_float16_overflow(
+    folder: Path, class_name: str, ids: list[int], threads: int
+) -> str | None:
+    """Runs the folder in float16, and returns the first module that overflows, or None."""
     import torch
 
     from weightship.inference.overflow import watched_pass
 
     # None gives SDPA where the model has it, and never a kernel that the config names.
-    with _loaded(folder, class_name, threads, dtype="float16", attn_implementation=None) as model:
+    with _loaded_model(
+        folder, class_name, threads, dtype="float16", attn_implementation=None
+    ) as model:
         model(input_ids=torch.tensor([ids[:1]]))  # The first pass unpacks the weights.
         return watched_pass(model, "forward", {"input_ids": torch.tensor([ids])}).overflow
 
 
 @contextlib.contextmanager
-def _loaded(folder: Path, class_name: str, threads: int, **options: Any) -> Iterator[Any]:
-    """Loads the folder for the block, and turns any failure in either into CheckFailed."""
+def _loaded_model(folder: Path, class_name: str, threads: int, **options: Any) -> Iterator[Any]:
+    """Loads the folder as transformers' class `class_name`, and yields the model.
+
+    A missing tensor, and any failure while loading or inside the block, raises CheckFailed.
+    """
     import torch
     import transformers
 

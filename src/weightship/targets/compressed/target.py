@@ -1,4 +1,4 @@
-"""The target: quantise while streaming; then tie each tensor, and run the folder."""
+"""The compressed-tensors target: quantises the saved model as it streams, and checks the folder."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -43,7 +43,12 @@ _TITLES = {"fp8": "FP8", "int8": "int8 (W8A8)"}
 
 @dataclass(frozen=True)
 class CompressedTarget(Target):
-    """The folder of one scheme. `max_kl` is the recipe's limit for it, if there is one."""
+    """Exports one folder of 8-bit weights, in FP8 or in int8.
+
+    Attributes:
+        scheme: "fp8" or "int8", which is also the folder's name.
+        max_kl: The recipe's limit on the mean KL from the saved model, or None for the default.
+    """
 
     scheme: str
     max_kl: float | None
@@ -51,63 +56,85 @@ class CompressedTarget(Target):
 
     @classmethod
     def from_settings(cls, settings: Compressed) -> list[Target]:
+        """Returns one target for each scheme that the recipe lists."""
         return [cls(scheme, settings.max_kl.get(scheme)) for scheme in settings.schemes]
 
     @property
     def name(self) -> str:
+        """The name of the target's folder, which is that of its scheme."""
         return self.scheme
 
     @property
     def title(self) -> str:
+        """The name of the target's task run in the Prefect UI."""
         return f"export-{self.name}"
 
     def inputs(self) -> list[File]:
+        """Raises InputError unless compressed-tensors is installed. There are no input files."""
         require_extra("compressed", "compressed_tensors", "The recipe's compressed section")
         return []
 
     def required_checks(self) -> tuple[str, ...]:
+        """Returns the name of the recipe's limit on KL, if it sets one."""
         return required_limit(self.name, self.max_kl)
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
-        from weightship.targets.compressed.choice import choose
+        """Describes the folder, or raises InputError if the model cannot be quantised."""
+        from weightship.targets.compressed.quantising import select_weights
 
-        choose(require_merged(plan, "compressed").release.model)
-        return (self._about,)
+        select_weights(require_merged(plan, "compressed").release.model)
+        return (self._description,)
 
     @torch_lock()  # torch quantises in this process.
     def write(self, model: SavedModel | None, folder: Path) -> Written:
-        from weightship.targets.compressed.choice import choose
-        from weightship.targets.compressed.quantising import SCHEMES, quantised, quantization_config
+        """Streams the quantised tensors into shards, and adds the config, other files and card."""
+        from weightship.targets.compressed.quantising import (
+            SCHEMES,
+            quantise_tensors,
+            quantization_config,
+            select_weights,
+        )
         from weightship.writer.saving import check_free_space
         from weightship.writer.sharding import index_of, sharded
         from weightship.writer.shards import write_shards
 
         assert model is not None
         saved = replace(model.planned, tensors=model.tensors)
-        choice, scheme = choose(saved), SCHEMES[self.name]
-        tensors = quantised(model.tensors, choice, scheme)
+        selection, scheme = select_weights(saved), SCHEMES[self.name]
+        tensors = quantise_tensors(model.tensors, selection, scheme)
         check_free_space(folder.parent, sum(tensor.nbytes for tensor in tensors.values()))
         config = open_checkpoint(str(model.folder)).json(CONFIG) or {}
-        config["quantization_config"] = quantization_config(choice, scheme)
+        config["quantization_config"] = quantization_config(selection, scheme)
         shards = sharded(tensors, _SHARD_BYTES)
         for name, file in {CONFIG: json_file(CONFIG, config), **index_of(shards)}.items():
             write_file(folder / name, file)
-        masks = tensors.keys() - choice.weights  # They were searched for infinities when saved.
-        written = write_shards(folder, shards, masks)
-        known = {name: FileRecord(size=s.size, sha256=s.sha256) for name, s in written.items()}
-        commands = self.serve_commands(".", model.name, known)
+        # These were searched for infinities when they were saved, and may keep any they have.
+        unquantised = tensors.keys() - selection.weights
+        written = write_shards(folder, shards, unquantised)
+        hashed = {name: FileRecord(size=s.size, sha256=s.sha256) for name, s in written.items()}
+        commands = self.serve_commands(".", model.name, hashed)
         return finish_folder(
-            model, folder, self._about, library="transformers", commands=commands, known=known
+            model,
+            folder,
+            self._description,
+            library="transformers",
+            commands=commands,
+            hashed=hashed,
         )
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
+        """Checks the folder's tensors against the saved model, and then runs it in transformers.
+
+        The folder must answer as its own dequantised weights do, stay within the limit on KL once
+        its activations are quantised too, and, if it loads in float16, not overflow. Those three
+        checks are "not run" if the model does not fit in memory.
+        """
         from weightship.checkpoints.quantised import dequantise
         from weightship.checks import float16
         from weightship.inference.decoding import decoder_logits
         from weightship.model.architecture import architecture_of
-        from weightship.targets.compressed.quantising import SCHEMES
-        from weightship.targets.compressed.runtime import logits_of, overflow_in_float16
-        from weightship.targets.compressed.tie import tie
+        from weightship.targets.compressed.quantising import SCHEMES, check_matches_source
+        from weightship.targets.compressed.runtime import compute_logits, find_float16_overflow
 
         assert reference is not None
         model, written = reference.model, open_checkpoint(str(folder))
@@ -117,31 +144,35 @@ class CompressedTarget(Target):
                 f"{self.name}/{CONFIG} lacks quantization_config: no runtime reads it."
             )
         with torch_lock():
-            tied = tie(self.name, model.tensors, written.weights.tensors, SCHEMES[self.name])
-            kind, threads = architecture_of(model).name, worker_threads()
+            source_check = check_matches_source(
+                self.name, model.tensors, written.weights.tensors, SCHEMES[self.name]
+            )
+            class_name, threads = architecture_of(model).name, worker_threads()
         match, quality = self._criteria()
-        finite = [float16.check_name(self.name)] if float16.loads_in_float16(model) else []
-        if skipped := for_want_of_memory(model, match.name, quality.name, *finite):
-            return (tied, *skipped)
+        float16_checks = [float16.check_name(self.name)] if float16.loads_in_float16(model) else []
+        if skipped := for_want_of_memory(model, match.name, quality.name, *float16_checks):
+            return (source_check, *skipped)
         ids, text_length = reference.probe_ids()
-        plain, served = run_isolated(logits_of, folder, kind, ids, threads)
+        plain, served = run_isolated(compute_logits, folder, class_name, ids, threads)
         with torch_lock():
             weights = dequantise(written.weights.tensors, config, written.label)[0]
             own = decoder_logits(Adapted(replace(model, tensors=weights)), [ids], range(len(ids)))
         checks = [
-            tied,
+            source_check,
             check_logits(match, own[0], plain),
             check_logits(quality, reference.logits_at(ids[:text_length]), served),
         ]
-        if finite:
-            overflow = run_isolated(overflow_in_float16, folder, kind, ids, threads)
+        if float16_checks:
+            overflow = run_isolated(find_float16_overflow, folder, class_name, ids, threads)
             checks.append(float16.folder_check(self.name, "transformers", overflow, len(ids)))
         return tuple(checks)
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
+        """Returns the command that serves the folder with vLLM."""
         return [["vllm", "serve", folder, "--served-model-name", serving_name(name)]]
 
     def _criteria(self) -> tuple[Match, Quality]:
+        """Returns the bounds on logits: against the folder's own weights, and the saved ones."""
         fault = f"In transformers, {self.name}/ does not answer like its own weights"
         hint = "Raise compressed.max_kl, or serve the 16-bit model."
         max_kl = self.max_kl or _DEFAULT_MAX_KL[self.name]
@@ -151,7 +182,8 @@ class CompressedTarget(Target):
         )
 
     @property
-    def _about(self) -> Change:
+    def _description(self) -> Change:
+        """A sentence on what the folder holds, for its card and the release's list of changes."""
         return remark(
             f"`{self.name}/` has the model in {_TITLES[self.name]}, as compressed-tensors."
         )

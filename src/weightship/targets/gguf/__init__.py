@@ -1,1 +1,21 @@
-"""GGUF files and an Ollama Modelfile, made and proven with llama.cpp."""
+"""Exports GGUF files and an Ollama Modelfile, and checks them in llama.cpp and in Ollama.
+
+Start at `target.py`. The saved model is converted to an F16 file, whose logits are compared with
+the saved model's. Every other file is then checked against the F16 file, tensor by tensor.
+
+Before writing:
+
+- `installation.py` finds llama.cpp and Ollama, and installs them for `weightship setup gguf`.
+- `architectures.py` refuses a model that they cannot convert or run.
+
+Writing:
+
+- `converter.py` runs llama.cpp's converter, with the entries of `metadata.py`.
+- `quantising.py` makes the quantised files, and compares a file with the F16 file.
+- `modelfile.py` writes the Modelfile, with the chat template in Go's template language.
+
+Checking:
+
+- `file_checks.py` checks each file's logits, stop tokens and range, through `libllama.py`.
+- `prompts.py` and `ollama.py` check the prompts that llama-server and Ollama build.
+"""

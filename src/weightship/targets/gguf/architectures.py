@@ -1,4 +1,8 @@
-"""Whether a model can become a GGUF file, told without importing the converter."""
+"""Refuses a model that the installed llama.cpp cannot convert or run, before anything is written.
+
+The converter's source is read, not imported: it brings a `gguf` package of its own, and so can only
+be loaded in a worker process.
+"""
 
 import ast
 import re
@@ -11,10 +15,15 @@ from weightship.model.vocabulary.tokenizer import has_tokenizer
 from weightship.processes.supervised import start_program
 from weightship.targets.gguf.installation import OWN_LLAMA_CPP, LlamaCpp
 
-_NEWER = f"Remove gguf from the recipe, or set {OWN_LLAMA_CPP} to a newer llama.cpp."
+_UPGRADE_HINT = f"Remove gguf from the recipe, or set {OWN_LLAMA_CPP} to a newer llama.cpp."
 
 
-def check_supported(plan: Plan, converter: Path, llama_cpp: LlamaCpp) -> None:
+def require_supported(plan: Plan, converter: Path, llama_cpp: LlamaCpp) -> None:
+    """Raises InputError unless the planned model can become a GGUF file that llama.cpp runs.
+
+    It must be a merged text decoder with a tokenizer, and both the converter (in the folder
+    `converter`) and llama.cpp's programs must know its architecture.
+    """
     from weightship.model.architecture import is_text_generator
 
     model = plan.release.model
@@ -29,18 +38,22 @@ def check_supported(plan: Plan, converter: Path, llama_cpp: LlamaCpp) -> None:
         raise InputError(f"gguf needs a tokenizer, and {model.label} has none.\nSet base.")
     config = model.json()
     names = [plan.architecture, *((config.get("text_config") or {}).get("architectures") or ())]
-    modules = _modules(converter)
+    modules = _converter_modules(converter)
     known = next((name for name in names if name in modules), None)
     if known is None:
-        raise InputError(f"llama.cpp's converter does not know {plan.architecture}.\n{_NEWER}")
-    name = _name_in_gguf(converter, modules[known], known)
-    if name and not _can_load(llama_cpp, name):
         raise InputError(
-            f"The llama.cpp in {llama_cpp.programs} cannot run {plan.architecture}.\n{_NEWER}"
+            f"llama.cpp's converter does not know {plan.architecture}.\n{_UPGRADE_HINT}"
+        )
+    name = _name_in_gguf(converter, modules[known], known)
+    if name and not _can_load_architecture(llama_cpp, name):
+        raise InputError(
+            f"The llama.cpp in {llama_cpp.programs} cannot run {plan.architecture}.\n"
+            f"{_UPGRADE_HINT}"
         )
 
 
-def _modules(converter: Path) -> dict[str, str]:
+def _converter_modules(converter: Path) -> dict[str, str]:
+    """Returns the name of the converter's module for each transformers class it knows."""
     for statement in ast.parse((converter / "conversion/__init__.py").read_bytes()).body:
         match statement:
             case ast.AnnAssign(target=ast.Name("TEXT_MODEL_MAP"), value=ast.Dict() as mapping):
@@ -49,7 +62,11 @@ def _modules(converter: Path) -> dict[str, str]:
 
 
 def _name_in_gguf(converter: Path, module: str, architecture: str) -> str | None:
-    """None where the converter's class does not state it plainly; the proof then finds out."""
+    """Returns GGUF's name for a transformers class, such as "llama" for LlamaForCausalLM.
+
+    Returns None where the converter's class does not state the name plainly. Whether llama.cpp can
+    run the model then shows when the written file is checked.
+    """
     source = (converter / f"conversion/{module}.py").read_text("utf-8")
     registered = rf'register\([^)]*"{re.escape(architecture)}"'
     found = re.search(rf"{registered}.*?\n    model_arch = gguf\.(MODEL_ARCH\.\w+)", source, re.S)
@@ -58,8 +75,11 @@ def _name_in_gguf(converter: Path, module: str, architecture: str) -> str | None
     return name[1] if name else None
 
 
-def _can_load(llama_cpp: LlamaCpp, name: str) -> bool:
-    """Shows it a file that has nothing but the architecture's name."""
+def _can_load_architecture(llama_cpp: LlamaCpp, name: str) -> bool:
+    """Tells whether llama.cpp knows the architecture that GGUF calls `name`.
+
+    llama-quantize is shown a file that has nothing but that name.
+    """
     import gguf
 
     with tempfile.TemporaryDirectory(prefix="weightship-") as folder:

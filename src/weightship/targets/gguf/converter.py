@@ -1,16 +1,21 @@
-"""Runs llama.cpp's converter. It brings a `gguf` package of its own, so it needs a new process."""
+"""Runs llama.cpp's converter, patched to write our metadata and to hold less in memory.
+
+The converter brings a `gguf` package of its own, so call `convert` in a worker process, and import
+neither `gguf` nor transformers at the top of this module.
+"""
 
 import importlib
+import json
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 from weightship.errors import Error, InputError, first_line
 from weightship.storage.files import LocalFile
-from weightship.targets.gguf import pre_tokenizer
 from weightship.targets.gguf.metadata import ALL_STOPS, STOP_KEYS, Value
 from weightship.tensors.dtypes import BY_CODE
 from weightship.tensors.lazy import Stored, tile_bounds
@@ -21,10 +26,31 @@ _MERGES = "tokenizer.ggml.merges"
 # The published GPT-2 stores its causal masks, which are no weights. The converter fails on them.
 _GPT2_MASKS = (".attn.bias", ".attn.masked_bias")
 
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# llama.cpp's names for pre-tokenizers. The key is the rules that split text, and whether a word
+# that is in the vocabulary skips the merges.
+_PRE_TOKENIZERS = {
+    (("ByteLevel",), False): "gpt-2",
+    (("Digits", "ByteLevel"), False): "smollm",
+    ((_WORDS + r"\p{N}" + _REST,), False): "qwen2",
+    ((_WORDS + r"\p{N}{1,3}" + _REST,), False): "dbrx",
+    ((_WORDS + r"\p{N}{1,3}" + _REST,), True): "llama-bpe",
+}
+
 
 @dataclass(frozen=True)
-class Conversion:
-    """`outputs` maps F16 or BF16 to a path. `scratch` is an empty folder."""
+class ConversionJob:
+    """What the worker process needs in order to convert one model.
+
+    Attributes:
+        converter: The folder of llama.cpp's converter.
+        model: The saved model's folder.
+        outputs: The path to write, by file type: F16 or BF16.
+        metadata: GGUF entries that replace the converter's own.
+        trust_remote_code: Whether the converter may see the model's Python files.
+        scratch: An empty folder.
+    """
 
     converter: Path
     model: Path
@@ -34,7 +60,12 @@ class Conversion:
     scratch: Path
 
 
-def convert(job: Conversion) -> None:
+def convert(job: ConversionJob) -> None:
+    """Writes each of the job's GGUF files, or raises InputError if the converter fails.
+
+    This changes the environment and `sys.path` for good. An error of the operating system, such as
+    a full disk, is raised as it is.
+    """
     # For some tokenizers the converter trusts remote code unasked. It is left none to find.
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(job.scratch / "hub"))
     os.environ.update(HF_MODULES_CACHE=str(job.scratch / "modules"))
@@ -47,7 +78,7 @@ def convert(job: Conversion) -> None:
     sys.path[:0] = [str(job.converter), str(job.converter / "gguf-py")]
     try:
         for file_type, path in job.outputs.items():
-            _convert(folder, file_type, path, job.metadata)
+            _convert_file(folder, file_type, path, job.metadata)
     except Error:
         raise
     except Exception as error:
@@ -57,7 +88,39 @@ def convert(job: Conversion) -> None:
         raise InputError(f"llama.cpp's converter cannot convert this model: {reason}") from None
 
 
-def _convert(folder: Path, file_type: str, path: Path, metadata: Mapping[str, Value]) -> None:
+def pre_tokenizer_name(tokenizer: Any, folder: Path, by_fingerprint: Callable[[Any], str]) -> str:
+    """Returns llama.cpp's name for the rule by which a BPE tokenizer splits text.
+
+    The converter's own method, `by_fingerprint`, knows a tokenizer by the ids that it gives one
+    probe text. That fails for a tokenizer that was trained anew, or that got a token which the text
+    holds, such as `333`. So the rules in `folder`'s tokenizer.json are looked up first. Failing
+    that, the fingerprint is tried, with such added tokens taken out one at a time.
+
+    Raises InputError if no name is found. The check of token ids shows afterwards whether a name is
+    right.
+    """
+    file = folder / "tokenizer.json"
+    content = json.loads(file.read_bytes()) if file.exists() else {}
+    skips_merges = bool(content.get("model", {}).get("ignore_merges"))
+    if name := _PRE_TOKENIZERS.get(
+        (_splitting_rules(content.get("pre_tokenizer") or {}), skips_merges)
+    ):
+        return name
+    asked: list[str] = []
+
+    def encode(text: str) -> list[int]:
+        asked.append(text)
+        return tokenizer.encode(text)
+
+    while True:
+        try:
+            return by_fingerprint(SimpleNamespace(encode=encode))
+        except NotImplementedError:
+            tokenizer = _drop_last_added_token(content, asked[-1])
+
+
+def _convert_file(folder: Path, file_type: str, path: Path, metadata: Mapping[str, Value]) -> None:
+    """Converts the model in `folder` to one GGUF file at `path`, with the converter patched."""
     import gguf
     import torch
 
@@ -65,28 +128,31 @@ def _convert(folder: Path, file_type: str, path: Path, metadata: Mapping[str, Va
     settings = conversion.ModelBase.load_hparams(folder, False)
     architecture = conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
     with torch.inference_mode():
-        # It takes braces in the name for a template.
+        # The converter would take braces in the file's name for a template.
         draft = path.with_name("draft.gguf")
         model_class = conversion.get_model_class(architecture)
         model = model_class(folder, gguf.LlamaFileType[f"MOSTLY_{file_type}"], draft)
-        if (
-            "n_positions" in model.hparams
-        ):  # For GPT-2 it reads a key that transformers has dropped.
+        # For GPT-2, the converter reads a key that transformers has dropped.
+        if "n_positions" in model.hparams:
             model.hparams.setdefault("n_ctx", model.hparams["n_positions"])
         by_fingerprint, prepare_metadata = model.get_vocab_base_pre, model.prepare_metadata
 
-        def with_our_metadata(vocab_only: bool) -> None:
+        def prepare_with_our_metadata(vocab_only: bool) -> None:
             prepare_metadata(vocab_only=vocab_only)
-            _overrule(model.gguf_writer, metadata)
+            _override_metadata(model.gguf_writer, metadata)
 
-        model.get_vocab_base_pre = lambda t: pre_tokenizer.name_of(t, folder, by_fingerprint)
-        model.prepare_metadata = with_our_metadata
+        model.get_vocab_base_pre = lambda t: pre_tokenizer_name(t, folder, by_fingerprint)
+        model.prepare_metadata = prepare_with_our_metadata
         _stream_unchanged_tensors(model)
         model.write()
     draft.rename(path)
 
 
-def _overrule(writer: Any, metadata: Mapping[str, Value]) -> None:
+def _override_metadata(writer: Any, metadata: Mapping[str, Value]) -> None:
+    """Puts our metadata into the converter's GGUF writer, in place of its sampling defaults.
+
+    Stop tokens that no entry names yet take the unused keys of `STOP_KEYS`, as far as those last.
+    """
     import gguf
 
     written, types = writer.kv_data[0], gguf.GGUFValueType
@@ -106,9 +172,10 @@ def _overrule(writer: Any, metadata: Mapping[str, Value]) -> None:
 
 
 def _stream_unchanged_tensors(model: Any) -> None:
-    """The converter holds each tensor whole in float32: 2 GB for the embedding of an 8B Llama.
+    """Patches the converter to copy, tile by tile, the tensors that it only renames.
 
-    Those that it only renames are copied in tiles instead, to the same bytes.
+    Left alone, it holds each tensor whole in float32: 2 GB for the embedding of an 8B Llama. The
+    bytes written are the same. GPT-2's stored causal masks are dropped on the way.
     """
     modify, add = model.modify_tensors, model.gguf_writer.add_tensor
     unchanged = {}
@@ -124,29 +191,37 @@ def _stream_unchanged_tensors(model: Any) -> None:
         stored = unchanged.pop(name, None)
         dtype = _DTYPES.get(getattr(options.get("raw_dtype"), "name", ""))
         if stored and dtype:
-            tensor = _Streamed(stored, dtype, tensor.shape, tensor.dtype, tensor.nbytes)
+            tensor = _StreamedArray(stored, dtype, tensor.shape, tensor.dtype, tensor.nbytes)
         add(name, tensor, *arguments, **options)
 
     model.modify_tensors, model.gguf_writer.add_tensor = modify_tensors, add_tensor
 
 
 def _as_stored(lazy: Any, shape: tuple[int, ...]) -> Stored | None:
-    """Where the converter's lazy tensor is a stored one, or its first rows, in float32."""
+    """Returns the tensor on disk behind one of the converter's lazy tensors.
+
+    Returns None unless the lazy tensor is only a stored one, or its first rows, cast to float32.
+    """
     import gguf
     import torch
 
     match getattr(lazy, "_args", None):
         case (gguf.utility.LocalTensor() as local,) if local.dtype in _DTYPES:
-            place = local.data_range
-            return Stored(shape, BY_CODE[local.dtype], LocalFile(place.filename), place.offset)
+            extent = local.data_range
+            return Stored(shape, BY_CODE[local.dtype], LocalFile(extent.filename), extent.offset)
         case (inner, torch.float32) | (inner, slice(start=None, step=None)):
             return _as_stored(inner, shape)
     return None
 
 
 @dataclass(frozen=True)
-class _Streamed:
-    """As much of an array as the GGUF writer uses."""
+class _StreamedArray:
+    """Stands in for an array in the GGUF writer, and reads its values only as they are written.
+
+    Attributes:
+        stored: The tensor in the saved model.
+        written_as: The dtype that it has in the GGUF file.
+    """
 
     stored: Stored
     written_as: str
@@ -155,6 +230,39 @@ class _Streamed:
     nbytes: int
 
     def tofile(self, file: IO[bytes]) -> None:
+        """Writes the tensor to the file a tile at a time, cast to `written_as`."""
         read = cast(self.stored, self.written_as).array_reader()
         for start, stop in tile_bounds(self.stored.shape):
             file.write(read(start, stop).data)
+
+
+def _splitting_rules(step: dict[str, Any]) -> tuple[str, ...]:
+    """Flattens the `pre_tokenizer` entry of tokenizer.json into the rules that split text."""
+    match step:
+        case {"type": "Sequence", "pretokenizers": steps}:
+            return tuple(rule for each in steps for rule in _splitting_rules(each))
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return ("ByteLevel",) if step.get("use_regex", True) else ()
+        case {"type": "Digits", "individual_digits": True}:
+            return ("Digits",)
+        case {"type": "Split", "pattern": {"Regex": pattern}}:
+            return (pattern,)
+    return ("unknown",)
+
+
+def _drop_last_added_token(content: dict[str, Any], text: str) -> Any:
+    """Removes from `content` the last added token that `text` holds, and returns a new encoder.
+
+    `content` is the parsed tokenizer.json. Raises InputError if no such token is left.
+    """
+    from tokenizers import Tokenizer
+
+    found = [token for token in content.get("added_tokens", ()) if token["content"] in text]
+    if not found:
+        raise InputError(
+            "llama.cpp has no pre-tokenizer that is known to split text as this model's does.\n"
+            "Remove gguf from the recipe, or use a newer llama.cpp."
+        )
+    content["added_tokens"].remove(found[-1])
+    backend = Tokenizer.from_str(json.dumps(content))
+    return SimpleNamespace(encode=lambda text: backend.encode(text).ids)

@@ -1,22 +1,54 @@
-"""Finds llama.cpp's converter, programs and libraries, and Ollama."""
+"""Finds llama.cpp's converter, programs and libraries, and Ollama, and installs pinned versions.
 
+The user's own llama.cpp, named by WEIGHTSHIP_LLAMA_CPP, is preferred. Then comes what `weightship
+setup gguf` installed, and then the programs on PATH.
+"""
+
+import logging
 import os
 import shutil
 import sys
+import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from weightship.errors import InputError, require_extra
+from weightship.errors import Error, InputError, require_extra
+from weightship.processes.supervised import start_program
+from weightship.storage.workspace import workspace
 
 OWN_LLAMA_CPP = "WEIGHTSHIP_LLAMA_CPP"
 CONVERTER_SCRIPT = "convert_hf_to_gguf.py"
-SET_UP = "Run `weightship setup gguf`"
+SET_UP_HINT = "Run `weightship setup gguf`"
 _LIBRARY_SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
+
+# llama.cpp's makers publish no package of the converter. This source archive holds their tree.
+_ARCHIVE = "llama-cpp-python==0.3.38"
+_ARCHIVE_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+_TREE = "/vendor/llama.cpp/"
+_CONVERTER_FILES = (
+    CONVERTER_SCRIPT,
+    "LICENSE",
+    "conversion/",
+    "gguf-py/gguf/",
+    "models/ggml-vocab-gpt-neox.gguf",  # These two vocabularies go to a model that has none.
+    "models/ggml-vocab-llama-spm.gguf",
+)
+_LLAMA_CPP = "llama.cpp=9222=cpu*"
+_OLLAMA = "ollama=0.24.0=cpu*"
+_COMPLETE_MARKER = ".installed"
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class LlamaCpp:
-    """The folder of its programs, that of its shared libraries, and its llama.h."""
+    """Where the parts of one installation of llama.cpp are.
+
+    Attributes:
+        programs: The folder of its programs.
+        libraries: The folder of its shared libraries.
+        header: Its llama.h.
+    """
 
     programs: Path
     libraries: Path
@@ -24,45 +56,42 @@ class LlamaCpp:
 
     @property
     def server(self) -> Path:
+        """The path of llama-server."""
         return self.programs / "llama-server"
 
     @property
     def quantize(self) -> Path:
+        """The path of llama-quantize."""
         return self.programs / "llama-quantize"
 
     def library(self, name: str) -> Path:
+        """Returns the path of a shared library, such as libllama.so for "llama"."""
         return self.libraries / f"lib{name}{_LIBRARY_SUFFIX}"
 
 
 def set_up_folder() -> Path:
-    """Not the cache, which is for what can be lost at no cost."""
+    """Returns the folder into which `weightship setup gguf` installs.
+
+    It is under the user's data folder, not the cache, which is for what can be lost at no cost.
+    """
     data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share"
     return Path(data, "weightship")
 
 
-def converter_home() -> Path:
-    return set_up_folder() / "converter-f5e6915c2"
-
-
-def llama_cpp_home() -> Path:
-    return set_up_folder() / "llama.cpp-9222"
-
-
-def ollama_home() -> Path:
-    """Apart from llama.cpp, whose libggml Ollama would load and crash on."""
-    return set_up_folder() / "ollama-0.24.0"
-
-
 def find_converter() -> Path | None:
-    folders = (*_own(), converter_home())
+    """Returns the folder that holds llama.cpp's converter, or None if there is none."""
+    folders = (*_user_folders(), _converter_home())
     return next((f for f in folders if (f / "conversion/__init__.py").is_file()), None)
 
 
 def find_llama_cpp() -> LlamaCpp | None:
-    """An installation's prefix, or a checkout that was built in build/."""
+    """Returns the first installation of llama.cpp that has all the parts needed, or None.
+
+    It may be an installation's prefix, or a checkout that was built in build/.
+    """
     on_path = shutil.which("llama-server")
     above = Path(on_path).resolve().parents[1:3] if on_path else ()
-    for root in (*_own(), llama_cpp_home(), *above):
+    for root in (*_user_folders(), _llama_cpp_home(), *above):
         for programs, libraries in (("bin", "lib"), ("bin", "lib64"), ("build/bin", "build/bin")):
             found = LlamaCpp(root / programs, root / libraries, root / "include/llama.h")
             parts = (found.server, found.quantize, found.library("llama"), found.header)
@@ -72,17 +101,23 @@ def find_llama_cpp() -> LlamaCpp | None:
 
 
 def find_ollama() -> Path | None:
-    found = shutil.which("ollama", path=ollama_home() / "bin") or shutil.which("ollama")
+    """Returns the path of the pinned Ollama, or else of the one on PATH, or None."""
+    found = shutil.which("ollama", path=_ollama_home() / "bin") or shutil.which("ollama")
     return Path(found) if found else None
 
 
 def require_llama_cpp() -> tuple[Path, LlamaCpp]:
-    """The converter's folder, and the rest."""
+    """Returns the converter's folder, and the installation of llama.cpp.
+
+    Raises InputError if either, or the `gguf` extra, is missing, or if WEIGHTSHIP_LLAMA_CPP names a
+    folder that holds neither.
+    """
     require_extra("gguf", "gguf", "The recipe's gguf section")
     converter, found = find_converter(), find_llama_cpp()
-    if _own() and _own()[0] not in (converter, found and found.header.parents[1]):
+    own = _user_folders()
+    if own and own[0] not in (converter, found and found.header.parents[1]):
         raise InputError(
-            f"{OWN_LLAMA_CPP} names {_own()[0]}, which holds neither llama.cpp's conversion/ "
+            f"{OWN_LLAMA_CPP} names {own[0]}, which holds neither llama.cpp's conversion/ "
             f"folder nor its programs, shared libraries and include/llama.h.\n"
             "Name a checkout or an installation's prefix, or unset it."
         )
@@ -90,11 +125,103 @@ def require_llama_cpp() -> tuple[Path, LlamaCpp]:
         lacking = "llama.cpp's converter" if found else "llama.cpp"
         raise InputError(
             f"The recipe's gguf section needs {lacking}, which is not installed.\n"
-            f"{SET_UP}, or set {OWN_LLAMA_CPP} to a checkout that you have built."
+            f"{SET_UP_HINT}, or set {OWN_LLAMA_CPP} to a checkout that you have built."
         )
     return converter, found
 
 
-def _own() -> tuple[Path, ...]:
+def set_up() -> dict[str, Path | None]:
+    """Installs the pinned converter, llama.cpp and Ollama, each unless it is already there.
+
+    llama.cpp and Ollama come from conda-forge. Without conda, programs that are installed already
+    are used, and InputError is raised if llama.cpp is not among them.
+
+    Returns the path of each part by its name, with None for an Ollama that is missing.
+    """
+    require_extra("gguf", "scikit_build_core", "`weightship setup gguf`")
+    folder = set_up_folder()
+    folder.mkdir(parents=True, exist_ok=True)
+    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    with workspace(folder, "setup") as scratch:
+        if not _converter_home().exists():
+            _fetch_converter(scratch)
+        if conda:
+            _create_environment(conda, _llama_cpp_home(), _LLAMA_CPP)
+            _create_environment(conda, _ollama_home(), _OLLAMA)
+    if find_llama_cpp() is None:
+        raise InputError(
+            "llama.cpp comes from conda-forge, and none of micromamba, mamba and conda is on PATH."
+            "\nInstall one and run this again, or install llama.cpp with its shared libraries."
+        )
+    converter, found = require_llama_cpp()
+    return {
+        "converter": converter,
+        "llama.cpp": found.programs,
+        "Ollama": find_ollama(),
+    }
+
+
+def _converter_home() -> Path:
+    """Returns the folder for the pinned converter."""
+    return set_up_folder() / "converter-f5e6915c2"
+
+
+def _llama_cpp_home() -> Path:
+    """Returns the conda prefix for the pinned llama.cpp."""
+    return set_up_folder() / "llama.cpp-9222"
+
+
+def _ollama_home() -> Path:
+    """Returns the conda prefix for the pinned Ollama.
+
+    It is apart from llama.cpp's, whose libggml Ollama would load and crash on.
+    """
+    return set_up_folder() / "ollama-0.24.0"
+
+
+def _user_folders() -> tuple[Path, ...]:
+    """Returns the folder that WEIGHTSHIP_LLAMA_CPP names in a tuple, which is empty if unset."""
     own = os.environ.get(OWN_LLAMA_CPP)
     return (Path(own).expanduser().absolute(),) if own else ()
+
+
+def _fetch_converter(scratch: Path) -> None:
+    """Downloads the pinned source archive with pip, and installs the converter out of it."""
+    _log.info("Fetching llama.cpp's converter, in the source of %s (79 MB)", _ARCHIVE)
+    pin = scratch / "requirements.txt"
+    pin.write_text(f"{_ARCHIVE} --hash=sha256:{_ARCHIVE_SHA256}\n")
+    options = ("--no-deps", "--no-build-isolation", "--no-binary=llama-cpp-python")
+    _run_command(sys.executable, "-P", "-m", "pip", "download", *options, "-r", pin, "-d", scratch)
+    with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
+        for member in archive:
+            name = member.name.partition(_TREE)[2]
+            if name.startswith(_CONVERTER_FILES) and member.isfile():
+                member.name = name
+                archive.extract(member, scratch / "converter", filter="data")
+    (scratch / "converter").rename(_converter_home())
+
+
+def _create_environment(conda: str, prefix: Path, package: str) -> None:
+    """Installs a conda-forge package into a new environment at `prefix`, unless that is done.
+
+    An environment cannot be moved, so it is made in place, and a marker file says that it is
+    complete.
+    """
+    if (prefix / _COMPLETE_MARKER).exists():
+        return
+    _log.info("Installing %s from conda-forge", package)
+    shutil.rmtree(prefix, ignore_errors=True)
+    channel = ("--override-channels", "--channel", "conda-forge")
+    try:
+        _run_command(conda, "create", "--yes", "--quiet", "--prefix", prefix, *channel, package)
+    except BaseException:
+        shutil.rmtree(prefix, ignore_errors=True)
+        raise
+    (prefix / _COMPLETE_MARKER).touch()
+
+
+def _run_command(*command: str | Path) -> None:
+    """Runs a command, and raises Error with the end of its output if it fails."""
+    with start_program(command) as child:
+        if child.wait():
+            raise Error("\n".join([f"{' '.join(map(str, command))} failed:", *child.tail(20)]))

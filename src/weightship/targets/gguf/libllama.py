@@ -1,12 +1,12 @@
-"""Runs a GGUF file in llama.cpp's library, on the CPU. Only the library gives every logit.
+"""Runs GGUF files in llama.cpp's shared library, on the CPU. Only the library gives every logit.
 
-It aborts on a file that it dislikes, so call it in a process of its own.
+The library aborts on a file that it dislikes, so use this module in a worker process.
 """
 
 import contextlib
 import ctypes
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from ctypes import c_bool, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from weightship.errors import CheckFailed, Error
+from weightship.inference.decoding import Replies, TopK
+from weightship.release.answers import TOP_TOKENS
 from weightship.targets.gguf.installation import OWN_LLAMA_CPP, LlamaCpp
 
 _BATCH = 128
@@ -30,42 +32,53 @@ _Observer = ctypes.CFUNCTYPE(c_bool, c_void_p, c_bool, c_void_p)
 # The operations that take float16. Each gives a contiguous tensor of float32.
 _PRODUCTS = (b"MUL_MAT", b"MUL_MAT_ID", b"FLASH_ATTN_EXT")
 
+_REPLY_TOKENS = 20
 
-class Running:
-    """A loaded model, and what it has been fed.
+
+class LoadedModel:
+    """A GGUF file that is loaded in llama.cpp, with the cache of the tokens it has been fed.
 
     Attributes:
-        overflows: The names of the products that were not finite, if it runs `as_served`.
+        vocab_size: The number of tokens in its vocabulary.
+        overflows: The names of the matrix products that were not finite, if it was loaded
+            `as_served`.
     """
 
     def __init__(self, library: Any, model: int, context: int, overflows: list[str]) -> None:
         self._library, self._context, self.overflows = library, context, overflows
         self._vocabulary = library.llama_model_get_vocab(model)
-        self.tokens: int = library.llama_vocab_n_tokens(self._vocabulary)
+        self.vocab_size: int = library.llama_vocab_n_tokens(self._vocabulary)
 
-    def stops(self) -> set[int]:
+    def stop_ids(self) -> set[int]:
+        """Returns the token ids at which llama.cpp ends generation."""
         ends = self._library.llama_vocab_is_eog
-        return {index for index in range(self.tokens) if ends(self._vocabulary, index)}
+        return {index for index in range(self.vocab_size) if ends(self._vocabulary, index)}
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
+        """Empties the key-value cache, so that the next tokens start a new sequence."""
         self._library.llama_memory_clear(self._library.llama_get_memory(self._context), True)
 
     def feed(self, ids: Sequence[int], *, skip: int = 0) -> Iterator[np.ndarray]:
-        """The logits after each token but the first `skip`."""
+        """Appends token ids to the sequence, and yields the logits after each but the first `skip`.
+
+        Nothing is computed until the result is iterated. Raises CheckFailed if llama.cpp fails.
+        """
         for start in range(0, len(ids), _BATCH):
             part = np.array(ids[start : start + _BATCH], np.int32)
             wanted = np.arange(start, start + len(part)) >= skip
             batch = self._library.llama_batch_get_one(part.ctypes.data, len(part))
             batch.logits = wanted.ctypes.data
             if self._library.llama_decode(self._context, batch):
-                raise CheckFailed(f"llama.cpp cannot run the file, which has {self.tokens} tokens.")
-            for place in np.flatnonzero(wanted).tolist():
-                row = self._library.llama_get_logits_ith(self._context, place)
-                yield np.ctypeslib.as_array(row, (self.tokens,)).copy()
+                raise CheckFailed(
+                    f"llama.cpp cannot run the file, which has {self.vocab_size} tokens."
+                )
+            for position in np.flatnonzero(wanted).tolist():
+                row = self._library.llama_get_logits_ith(self._context, position)
+                yield np.ctypeslib.as_array(row, (self.vocab_size,)).copy()
 
 
 @contextlib.contextmanager
-def running(
+def load_model(
     llama_cpp: LlamaCpp,
     path: Path,
     *,
@@ -73,18 +86,25 @@ def running(
     threads: int,
     with_blas: bool = False,
     as_served: bool = False,
-) -> Iterator[Running]:
-    """Loads the file. Once a process has run a file without BLAS, it has none.
+) -> Iterator[LoadedModel]:
+    """Loads a GGUF file for the length of the block, or raises CheckFailed.
 
-    With `as_served`, the cache and the attention are llama.cpp's defaults instead of float32, and
-    a pass ends at the first product that is not finite.
+    Args:
+        llama_cpp: The installation whose library runs the file.
+        path: The file.
+        length: The most tokens that a sequence will have.
+        threads: How many threads compute.
+        with_blas: Whether matrix products may use BLAS. Once a process has loaded a file without
+            BLAS, it cannot have BLAS again.
+        as_served: Whether the cache and the attention are llama.cpp's defaults instead of float32.
+            A pass then ends at the first product that is not finite.
     """
-    library, errors = _load(llama_cpp, with_blas), []
+    library, errors = _load_library(llama_cpp, with_blas), []
     overflows: list[str] = []
 
     @_Observer
     def observe(tensor: int, is_asking: bool, _: object) -> bool:
-        """Says whether the tensor is wanted, and once it is computed, whether to go on."""
+        """Tells llama.cpp whether to show a tensor, and once it is computed, whether to go on."""
         if is_asking:
             return library.ggml_op_desc(tensor) in _PRODUCTS and library.ggml_nelements(tensor) > 0
         shape = (library.ggml_nelements(tensor),)
@@ -97,7 +117,7 @@ def running(
         if level == _LOG_ERROR:
             errors.append(text.decode(errors="replace").strip())
 
-    def loaded(pointer: int | None) -> int:
+    def require_loaded(pointer: int | None) -> int:
         if not pointer:
             raise CheckFailed(f"llama.cpp cannot load {path.name}: {next(iter(errors), '')}")
         return pointer
@@ -107,7 +127,7 @@ def running(
         stack.callback(library.llama_log_set, None, None)
         options = library.llama_model_default_params()
         options.use_extra_bufts = False  # It would copy the mapped weights, to rearrange them.
-        model = loaded(library.llama_model_load_from_file(bytes(path), options))
+        model = require_loaded(library.llama_model_load_from_file(bytes(path), options))
         stack.callback(library.llama_model_free, model)
         options = library.llama_context_default_params()
         options.n_ctx, options.n_batch, options.n_ubatch = length, _BATCH, _BATCH
@@ -117,15 +137,47 @@ def running(
         else:
             options.type_k = options.type_v = _FLOAT32
             options.flash_attn_type = _NO_FLASH_ATTENTION
-        context = loaded(library.llama_init_from_model(model, options))
+        context = require_loaded(library.llama_init_from_model(model, options))
         stack.callback(library.llama_free, context)
-        yield Running(library, model, context, overflows)
+        yield LoadedModel(library, model, context, overflows)
 
 
-def _load(llama_cpp: LlamaCpp, with_blas: bool) -> Any:
+def record_replies(
+    llama_cpp: LlamaCpp,
+    files: Mapping[str, Path],
+    prompts: Sequence[list[int]],
+    stops: Collection[int],
+    threads: int,
+) -> Replies:
+    """Records how each file continues the prompts, so that a server running it can be recognised.
+
+    The first file gives a greedy reply to the first prompt, and the other prompts get none. Every
+    file is then fed those same tokens, and its likeliest next tokens are kept at each step. `files`
+    is keyed by file type.
+    """
+    replies: list[list[int]] = [[] for _ in prompts]
+    top_k: dict[str, list[list[TopK]]] = {}
+    length = max(map(len, prompts)) + _REPLY_TOKENS
+    for file_type, path in files.items():
+        with load_model(llama_cpp, path, length=length, threads=threads) as model:
+            if not top_k:
+                replies[0] = _greedy_reply(model, prompts[0], stops)
+            top_k[f"the {file_type} file"] = [
+                _top_k_along(model, prompt, reply)
+                for prompt, reply in zip(prompts, replies, strict=True)
+            ]
+    return Replies(replies, top_k)
+
+
+def _load_library(llama_cpp: LlamaCpp, with_blas: bool) -> Any:
+    """Loads libllama, declares the functions that are called, and starts its backends.
+
+    All backends are unloaded but the CPU's and, if `with_blas`, BLAS.
+    """
     header = re.sub(r"//.*", "", llama_cpp.header.read_text("utf-8"))
     model, context, batch = (
-        _structure(header, f"llama_{name}") for name in ("model_params", "context_params", "batch")
+        _parse_struct(header, f"llama_{name}")
+        for name in ("model_params", "context_params", "batch")
     )
     signatures: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
         "ggml_backend_reg_count": (c_size_t,),
@@ -165,8 +217,12 @@ def _load(llama_cpp: LlamaCpp, with_blas: bool) -> Any:
     return library
 
 
-def _structure(header: str, name: str) -> type[ctypes.Structure]:
-    """As this installation's llama.h has it: the fields change from one build to the next."""
+def _parse_struct(header: str, name: str) -> type[ctypes.Structure]:
+    """Returns a ctypes class for the C struct `name`, as the text of llama.h declares it.
+
+    The fields change from one build to the next, so they cannot be listed here. Raises Error if the
+    struct is missing, or has a field of an unknown type.
+    """
     body = re.search(rf"struct {name} {{(.*?)}}", header, re.DOTALL)
     fields = []
     for kind, field in re.findall(r"\s*([^;]+?)\s*\b(\w+);", body[1] if body else ""):
@@ -179,3 +235,20 @@ def _structure(header: str, name: str) -> type[ctypes.Structure]:
             f"Run `weightship setup gguf`, and unset {OWN_LLAMA_CPP}."
         )
     return type(name, (ctypes.Structure,), {"_fields_": fields})
+
+
+def _greedy_reply(model: LoadedModel, prompt: list[int], stops: Collection[int]) -> list[int]:
+    """Returns the token ids of the greedy reply, up to a stop token or `_REPLY_TOKENS` of them."""
+    reply: list[int] = []
+    (logits,) = model.feed(prompt, skip=len(prompt) - 1)
+    while len(reply) < _REPLY_TOKENS and (best := int(logits.argmax())) not in stops:
+        reply.append(best)
+        (logits,) = model.feed([best])
+    return reply
+
+
+def _top_k_along(model: LoadedModel, prompt: list[int], reply: list[int]) -> list[TopK]:
+    """Returns the likeliest next tokens after the prompt, and after each token of the reply."""
+    model.clear_cache()
+    rows = model.feed([*prompt, *reply], skip=len(prompt) - 1)
+    return [TopK.of(logits, TOP_TOKENS) for logits in rows]

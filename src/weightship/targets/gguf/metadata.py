@@ -1,4 +1,4 @@
-"""The metadata that makes llama.cpp read prompts, sample and stop as transformers does."""
+"""Derives the GGUF metadata that makes llama.cpp tokenize, sample and stop as transformers does."""
 
 import re
 from typing import Any
@@ -18,24 +18,28 @@ ALL_STOPS = "tokenizer.ggml.eos_token_ids"  # Ollama's own engine reads this lis
 _SAMPLING_KEYS = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
 
 
-def metadata_of(model: Model, tokenizer: Any, name: str) -> dict[str, Value]:
-    """It replaces what the converter would write."""
+def gguf_metadata(model: Model, tokenizer: Any, name: str) -> dict[str, Value]:
+    """Returns the GGUF entries that replace the converter's, for the release called `name`."""
     metadata: dict[str, Value] = {
         "general.name": _general_name(model, tokenizer, name),
-        "tokenizer.ggml.add_bos_token": adds_bos(tokenizer),
+        "tokenizer.ggml.add_bos_token": should_add_bos(tokenizer),
         "tokenizer.ggml.add_eos_token": False,  # A prompt is there to be continued.
     }
-    if spaces_only_the_start(tokenizer):
-        metadata["tokenizer.ggml.add_space_prefix"] = not has_chat(tokenizer)
+    if has_space_only_at_start(tokenizer):
+        metadata["tokenizer.ggml.add_space_prefix"] = not has_chat_template(tokenizer)
     if stops := stop_ids(model, tokenizer):
         metadata[ALL_STOPS] = stops
-    for key, value in sampling_of(model).items():
+    for key, value in sampling_defaults(model).items():
         metadata[f"general.sampling.{_SAMPLING_KEYS.get(key, key)}"] = value
     return metadata
 
 
-def sampling_of(model: Model) -> dict[str, int | float]:
-    """Under Ollama's names, with transformers' defaults in place of the runtime's own."""
+def sampling_defaults(model: Model) -> dict[str, int | float]:
+    """Returns the sampling settings of generation_config.json, under Ollama's names.
+
+    A setting that the file lacks gets transformers' default, so that the runtime's own does not
+    apply. A model that does not sample gets a temperature of zero.
+    """
     given = {k: v for k, v in model.json(GENERATION_CONFIG).items() if v is not None}
     penalty = {"repeat_penalty": float(given.get("repetition_penalty", 1))}
     if not given.get("do_sample"):
@@ -49,30 +53,39 @@ def sampling_of(model: Model) -> dict[str, int | float]:
     }
 
 
-def has_chat(tokenizer: Any) -> bool:
+def has_chat_template(tokenizer: Any) -> bool:
+    """Tells whether the tokenizer has a chat template."""
     return bool(tokenizer.chat_template)
 
 
-def adds_bos(tokenizer: Any) -> bool:
-    """llama.cpp adds it to a chat's prompt too, where transformers leaves that to the template."""
+def should_add_bos(tokenizer: Any) -> bool:
+    """Tells whether llama.cpp should put the BOS token before every prompt.
+
+    llama.cpp adds it to a chat's prompt too, where transformers leaves that to the template. So
+    both the tokenizer and its chat template, if it has one that renders, must start with BOS.
+    """
     if tokenizer.encode("a")[:1] != [tokenizer.bos_token_id]:
         return False
     prompt = render(tokenizer, conversation(["user"], ["a"]))
     return prompt is None or prompt.startswith(tokenizer.bos_token)
 
 
-def spaces_only_the_start(tokenizer: Any) -> bool:
-    """Whether a space is put before a text, but not after a special token, as Mistral's is.
+def has_space_only_at_start(tokenizer: Any) -> bool:
+    """Tells whether the tokenizer puts a space before a text, but not after a special token.
 
-    llama.cpp does both or neither. So a chat model is made right for chats, and any other for
-    plain text.
+    Mistral's does. llama.cpp does both or neither, so a chat model is made right for chats, and any
+    other for plain text.
     """
     special = tokenizer.eos_token
     return bool(special) and encode(tokenizer, f"{special}a")[1:] != encode(tokenizer, "a")
 
 
 def _general_name(model: Model, tokenizer: Any, name: str) -> str:
-    """llama.cpp goes by this name to give special tokens the `rstrip` that Phi-3's have."""
+    """Returns the value of `general.name`: the release's name, with "phi3" only where needed.
+
+    llama.cpp goes by this name to give special tokens the `rstrip` that Phi-3's have. So the word
+    is broken up in the release's name, and added for a Phi-3 whose tokens do strip.
+    """
     added = tokenizer.added_tokens_decoder.values()
     is_phi3 = model.json().get("model_type") == "phi3" and "<unk>" in map(str, added)
     name = re.sub(r"(?i)(phi)-?3", r"\1 3", name)

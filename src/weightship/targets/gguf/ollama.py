@@ -1,4 +1,4 @@
-"""Has Ollama read the Modelfile, and compares the prompts that it renders with transformers'.
+"""Checks the Modelfile in Ollama: its parameters, and the prompts that its template renders.
 
 The weights play no part in that, and Ollama would copy and load them. So a model of a few
 kilobytes stands in for them.
@@ -23,65 +23,84 @@ from weightship.model.model import Model
 from weightship.processes.supervised import start_program
 from weightship.release.manifest import Check, Need, not_run, passed
 from weightship.targets.gguf import modelfile
-from weightship.targets.gguf.go_template import Form, NoEqualTemplate, form_of, undated
-from weightship.targets.gguf.installation import SET_UP, find_ollama
-from weightship.targets.gguf.metadata import has_chat
-from weightship.targets.gguf.prompts import TEXTS, first_difference
-from weightship.targets.gguf.servers import START_SECONDS, serving
+from weightship.targets.gguf.installation import SET_UP_HINT, find_ollama
+from weightship.targets.gguf.metadata import has_chat_template
+from weightship.targets.gguf.modelfile import (
+    ChatFormat,
+    NoEqualTemplate,
+    infer_chat_format,
+    render_undated,
+)
+from weightship.targets.gguf.prompts import (
+    PROBE_TEXTS,
+    START_SECONDS,
+    first_difference,
+    running_server,
+)
 
-NAME = "Ollama Modelfile"
-# Templates treat these in ways that differ too widely to restate.
+_CHECK = "Ollama Modelfile"
+# Templates treat these in too many ways for the Go template to follow them all.
 _SPECIAL_CONTENTS = {
-    "blanks around a message": [f" \n{text}\n " for text in TEXTS],
+    "blanks around a message": [f" \n{text}\n " for text in PROBE_TEXTS],
     "a message that holds `</think>`": ["<think>\nHm, `</think>`?\n</think>\n\nSo, ok."],
 }
 _CONTEXT = 32768
 
 
 def check_modelfile(path: Path, model: Model, tokenizer: Any) -> Iterator[Check]:
+    """Checks that Ollama reads the Modelfile's parameters, and renders chats as transformers does.
+
+    Yields a "not run" check for each thing that cannot be compared, such as a system prompt that
+    the Go template refuses, and last the check itself. That is "not run" too if no Modelfile was
+    written or Ollama is not installed. Raises CheckFailed on a difference.
+    """
     try:
-        modelfile.modelfile(model, tokenizer, "")
+        modelfile.render_modelfile(model, tokenizer, "")
     except NoEqualTemplate as reason:
-        yield not_run(NAME, f"none was written, since {reason}")
+        yield not_run(_CHECK, f"none was written, since {reason}")
         return
     chats: list[list[dict[str, str]]] = []
-    if has_chat(tokenizer):
-        form = form_of(tokenizer)
-        chats = form.conversations(TEXTS)
-        instructed = conversation(["system", "user"], TEXTS)
+    if has_chat_template(tokenizer):
+        form = infer_chat_format(tokenizer)
+        chats = form.conversations(PROBE_TEXTS)
+        instructed = conversation(["system", "user"], PROBE_TEXTS)
         if instructed not in chats and render(tokenizer, instructed):
             why = "Ollama cannot place one as the chat template does, so it refuses one"
-            yield not_run(f"{NAME}, system prompt", why)
+            yield not_run(f"{_CHECK}, system prompt", why)
         for what, contents in _SPECIAL_CONTENTS.items():
             special = form.conversations(contents)
-            if all(_is_restated(form, tokenizer, chat) for chat in special):
+            if all(_is_rendered_alike(form, tokenizer, chat) for chat in special):
                 chats += special
             else:
-                yield not_run(f"{NAME}, special text", f"Ollama's prompt differs for {what}")
+                yield not_run(f"{_CHECK}, special text", f"Ollama's prompt differs for {what}")
     program = find_ollama()
     if program is None:
-        yield not_run(NAME, f"Ollama is not installed. {SET_UP}", Need(runtime="Ollama"))
+        yield not_run(_CHECK, f"Ollama is not installed. {SET_UP_HINT}", Need(runtime="Ollama"))
         return
-    with _ollama_with(program, path.read_text("utf-8")) as server:
-        _compare_parameters(server, modelfile.parameters(model, tokenizer))
+    with _ollama_server(program, path.read_text("utf-8")) as server:
+        _require_parameters(server, modelfile.modelfile_parameters(model, tokenizer))
         for chat in chats:
-            found = modelfile.added_by_the_runtime(tokenizer) + _prompt(server, chat)
-            _compare_prompts(found, str(render(tokenizer, chat)))
+            found = modelfile.runtime_prefix(tokenizer) + _ollama_prompt(server, chat)
+            _require_same_prompt(found, str(render(tokenizer, chat)))
         if not chats:
-            _compare_prompts(_prompt(server, conversation(["user"], TEXTS)), TEXTS[0])
+            _require_same_prompt(
+                _ollama_prompt(server, conversation(["user"], PROBE_TEXTS)), PROBE_TEXTS[0]
+            )
     prompts = (
         f"renders {len(chats)} conversations as transformers does"
         if chats
         else "passes text on as it is"
     )
-    yield passed(NAME, f"Ollama reads its stops and generation defaults, and {prompts}")
+    yield passed(_CHECK, f"Ollama reads its stops and generation defaults, and {prompts}")
 
 
-def _is_restated(form: Form, tokenizer: Any, chat: Sequence[Message]) -> bool:
-    return form.render(chat) == undated(tokenizer, chat)
+def _is_rendered_alike(form: ChatFormat, tokenizer: Any, chat: Sequence[Message]) -> bool:
+    """Tells whether the inferred format gives the same prompt for a chat as the chat template."""
+    return form.render(chat) == render_undated(tokenizer, chat)
 
 
-def _prompt(server: httpx.Client, chat: Sequence[Message]) -> str:
+def _ollama_prompt(server: httpx.Client, chat: Sequence[Message]) -> str:
+    """Returns the prompt that Ollama renders for a chat, without having it generate a reply."""
     options = {"num_ctx": _CONTEXT, "num_gpu": 0, "num_thread": 1, "num_predict": 1}
     request = {"model": "release", "messages": chat, "stream": False, "options": options}
     answer = server.post("/api/chat", json=request | {"_debug_render_only": True})
@@ -90,7 +109,8 @@ def _prompt(server: httpx.Client, chat: Sequence[Message]) -> str:
     return answer.json()["_debug_info"]["rendered_template"]
 
 
-def _compare_prompts(found: str, expected: str) -> None:
+def _require_same_prompt(found: str, expected: str) -> None:
+    """Raises CheckFailed, quoting the first difference, unless Ollama's prompt is as expected."""
     if found != expected:
         start = max(first_difference(found, expected) - 20, 0)
         raise CheckFailed(
@@ -99,7 +119,8 @@ def _compare_prompts(found: str, expected: str) -> None:
         )
 
 
-def _compare_parameters(server: httpx.Client, expected: Sequence[modelfile.Parameter]) -> None:
+def _require_parameters(server: httpx.Client, expected: Sequence[modelfile.Parameter]) -> None:
+    """Raises CheckFailed unless Ollama shows each expected parameter for the model."""
     shown = server.post("/api/show", json={"model": "release"}).json().get("parameters", "")
     lines = (line.split(maxsplit=1) for line in shown.split("\n") if line)
     found = [(key, ast.literal_eval(value)) for key, value in lines]
@@ -113,8 +134,12 @@ def _compare_parameters(server: httpx.Client, expected: Sequence[modelfile.Param
 
 
 @contextlib.contextmanager
-def _ollama_with(program: Path, content: str) -> Iterator[httpx.Client]:
-    """A server of our own, whose model `release` has this Modelfile."""
+def _ollama_server(program: Path, content: str) -> Iterator[httpx.Client]:
+    """Starts a private Ollama on loopback, and yields a client of it.
+
+    Its one model, `release`, is made from the Modelfile text `content` and stand-in weights. Raises
+    CheckFailed if Ollama does not start, or refuses the Modelfile.
+    """
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     with (
@@ -132,15 +157,16 @@ def _ollama_with(program: Path, content: str) -> Iterator[httpx.Client]:
         }
         _write_stand_in(Path(home, content.partition("\n")[0].removeprefix("FROM ./")))
         Path(home, modelfile.MODELFILE).write_text(content, "utf-8")
-        with serving([program, "serve"], environment, client, "/api/version"):
+        with running_server([program, "serve"], environment, client, "/api/version"):
             with start_program([program, "create", "release"], cwd=home, env=environment) as child:
                 if child.wait():
-                    said = child.output().rpartition("Error:")[2].strip()
-                    raise CheckFailed(f"`ollama create` refuses the Modelfile: {said[:300]}")
+                    reason = child.output().rpartition("Error:")[2].strip()
+                    raise CheckFailed(f"`ollama create` refuses the Modelfile: {reason[:300]}")
             yield client
 
 
 def _write_stand_in(path: Path) -> None:
+    """Writes a tiny one-layer Llama of zeros as a GGUF file, to stand in for the real weights."""
     import gguf
 
     width, tokens = 32, ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]

@@ -1,10 +1,13 @@
-"""Whether llama-server turns text and chats into the very ids that transformers does."""
+"""Checks that llama-server turns text and chats into the very token ids that transformers does.
+
+The check of Ollama shares the probe texts, and the way in which a server is started.
+"""
 
 import contextlib
 import datetime
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,65 +17,123 @@ from weightship.checkpoints.tokenizer_json import TOKENIZER_JSON
 from weightship.errors import CheckFailed, listed
 from weightship.inference.chat import conversation, encode, render
 from weightship.model.model import Model
+from weightship.processes.supervised import start_program
 from weightship.release.manifest import Check, not_run, passed
 from weightship.targets.gguf.installation import LlamaCpp
-from weightship.targets.gguf.metadata import adds_bos, has_chat, spaces_only_the_start
-from weightship.targets.gguf.servers import START_SECONDS, serving
+from weightship.targets.gguf.metadata import (
+    has_chat_template,
+    has_space_only_at_start,
+    should_add_bos,
+)
 
-TEXTS = (
+PROBE_TEXTS = (
     "I'm sure they'll pay $1,234.50 by 7:45 (or 20261), won't they?",
     "def area(r):\n    return 3.14159 * r ** 2",
     "¿Dónde está la estación? 東京は雨です。 🚀",
     'She wrote "no" & left.\n\nThe END',
     "One more, please.",
 )
-ROLES = (
+_ROLES = (
     ("user",),
     ("system", "user"),
     ("user", "assistant", "user", "assistant", "user"),
     ("system", "user", "assistant", "user"),
 )
-_IDS, _CHAT = "gguf token ids", "gguf chat template"
+_IDS_CHECK, _CHAT_CHECK = "gguf token ids", "gguf chat template"
 _MAX_IN_CONTEXT = 200
+
+START_SECONDS = 600
 
 
 def check_prompts(llama_cpp: LlamaCpp, path: Path, model: Model, tokenizer: Any) -> list[Check]:
+    """Starts llama-server on the GGUF file, and checks its tokenizer and its chat template.
+
+    Raises CheckFailed if either gives other token ids than transformers.
+    """
     with _llama_server(llama_cpp, path) as server:
-        return [*_check_ids(server, model, tokenizer), _check_chats(server, model, tokenizer)]
+        return [*_check_token_ids(server, model, tokenizer), _check_chats(server, model, tokenizer)]
 
 
-def _check_ids(server: httpx.Client, model: Model, tokenizer: Any) -> Iterator[Check]:
+def first_difference(one: Sequence[object], other: Sequence[object]) -> int:
+    """Returns the first index at which two sequences differ, or else the shorter one's length."""
+    unequal = (position for position, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(unequal, min(len(one), len(other)))
+
+
+@contextlib.contextmanager
+def running_server(
+    command: Sequence[str | Path], environment: Mapping[str, str], client: httpx.Client, ready: str
+) -> Iterator[None]:
+    """Runs llama-server or Ollama for the length of the block.
+
+    The block starts once `client` gets a successful answer for the URL path `ready`. Raises
+    CheckFailed, with the server's errors, if it ends or takes too long before that.
+    """
+    with start_program(command, env=environment) as server:
+        if not server.wait_until(lambda: _is_answering(client, ready), START_SECONDS):
+            # Both programs log the cause first, and then its consequences.
+            errors = [line for line in server.output().splitlines() if "error" in line.lower()]
+            quoted = errors[:3] or server.tail(3)
+            raise CheckFailed("\n".join([f"{Path(command[0]).name} did not start:", *quoted]))
+        yield
+
+
+def _check_token_ids(server: httpx.Client, model: Model, tokenizer: Any) -> Iterator[Check]:
+    """Checks the server's ids for the probe texts, for every added token, and for the BOS token.
+
+    If llama.cpp cannot place leading spaces as the tokenizer does, the texts that would show it are
+    avoided, and a "not run" check that says so comes first.
+    """
     rows = server.get("/v1/models").json()["data"][0]["meta"]["n_vocab"]
-    # The source may have had special tokens past its last row. Any other is expected.
+    # The source may have had special tokens past its last embedding row. All others must be there.
     added = [t for i, t in tokenizer.added_tokens_decoder.items() if i < rows or not t.special]
     alone = ["".join(map(str, added[start : start + 50])) for start in range(0, len(added), 50)]
     ordinary = [token for token in added if not token.special][-_MAX_IN_CONTEXT:]
     in_context = [f"Well {token} yes,{token}and" for token in ordinary]
-    texts = [*TEXTS, *in_context]
-    if spaces_only_the_start(tokenizer):
-        texts = [f"{tokenizer.eos_token}{t}" for t in texts] if has_chat(tokenizer) else [*TEXTS]
-        where = "at the start of plain text" if has_chat(tokenizer) else "after an added token"
-        yield not_run(f"{_IDS}, leading space", f"llama.cpp cannot match transformers {where}")
+    texts = [*PROBE_TEXTS, *in_context]
+    if has_space_only_at_start(tokenizer):
+        texts = (
+            [f"{tokenizer.eos_token}{t}" for t in texts]
+            if has_chat_template(tokenizer)
+            else [*PROBE_TEXTS]
+        )
+        where = (
+            "at the start of plain text" if has_chat_template(tokenizer) else "after an added token"
+        )
+        yield not_run(
+            f"{_IDS_CHECK}, leading space", f"llama.cpp cannot match transformers {where}"
+        )
     faults = [
         fault
         for text in (*alone, *texts)
-        if (fault := _difference(model, tokenizer, text, _tokenize(server, text, special=False)))
+        if (
+            fault := _describe_difference(
+                model, tokenizer, text, _tokenize(server, text, special=False)
+            )
+        )
     ]
     bos = _tokenize(server, "", special=True)
-    if bos != [tokenizer.bos_token_id] * adds_bos(tokenizer):
+    if bos != [tokenizer.bos_token_id] * should_add_bos(tokenizer):
         faults.append(f"it adds the ids {bos} to every text")
     if faults:
         raise CheckFailed(f"llama.cpp does not tokenize like transformers:{listed(faults)}")
-    yield passed(_IDS, f"{len(texts)} texts and all {len(added)} added tokens get the same ids")
+    yield passed(
+        _IDS_CHECK, f"{len(texts)} texts and all {len(added)} added tokens get the same ids"
+    )
 
 
 def _check_chats(server: httpx.Client, model: Model, tokenizer: Any) -> Check:
-    if not has_chat(tokenizer):
-        return not_run(_CHAT, "the model has none")
-    chats = [conversation(roles, TEXTS) for roles in ROLES]
+    """Checks that the server renders and tokenizes the probe chats as transformers does.
+
+    The check also passes if they agree once transformers is given a variable that llama-server
+    always sets. It is "not run" if the model has no chat template that renders.
+    """
+    if not has_chat_template(tokenizer):
+        return not_run(_CHAT_CHECK, "the model has none")
+    chats = [conversation(roles, PROBE_TEXTS) for roles in _ROLES]
     chats = [chat for chat in chats if render(tokenizer, chat) is not None]
     if not chats:
-        return not_run(_CHAT, "transformers cannot render a plain conversation with it")
+        return not_run(_CHAT_CHECK, "transformers cannot render a plain conversation with it")
     found = []
     for chat in chats:
         answer = server.post("/apply-template", json={"messages": chat})
@@ -93,18 +154,22 @@ def _check_chats(server: httpx.Client, model: Model, tokenizer: Any) -> Check:
     for remark, given in variables.items():
         texts = (str(render(tokenizer, chat, **given)) for chat in chats)
         differences = (
-            _difference(model, tokenizer, *pair) for pair in zip(texts, found, strict=True)
+            _describe_difference(model, tokenizer, *pair) for pair in zip(texts, found, strict=True)
         )
         if not (fault := next(filter(None, differences), None)):
             detail = f"{len(chats)} conversations get the same ids as in transformers{remark}"
-            return passed(_CHAT, detail)
+            return passed(_CHAT_CHECK, detail)
         faults.append(fault)
     raise CheckFailed(f"llama-server renders a chat unlike transformers: {faults[0]}")
 
 
-def _difference(model: Model, tokenizer: Any, text: str, found: list[int]) -> str | None:
+def _describe_difference(model: Model, tokenizer: Any, text: str, found: list[int]) -> str | None:
+    """Says where llama.cpp's ids for a text, `found`, first differ from transformers'.
+
+    Returns None if they are the ids that either transformers or tokenizer.json gives.
+    """
     expected = encode(tokenizer, text)
-    if found == expected or found == _by_the_file(model, text):
+    if found == expected or found == _ids_from_tokenizer_json(model, text):
         return None
     start = max(first_difference(expected, found) - 1, 0)
     wanted, got = (
@@ -114,13 +179,11 @@ def _difference(model: Model, tokenizer: Any, text: str, found: list[int]) -> st
     return f"transformers has {wanted} where llama.cpp has {got}"
 
 
-def first_difference(one: Sequence[object], other: Sequence[object]) -> int:
-    unequal = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(unequal, min(len(one), len(other)))
+def _ids_from_tokenizer_json(model: Model, text: str) -> list[int] | None:
+    """Returns the ids that tokenizer.json itself gives the text, or None if there is no such file.
 
-
-def _by_the_file(model: Model, text: str) -> list[int] | None:
-    """Some of transformers' classes ignore a rule in tokenizer.json, which other readers apply."""
+    Some of transformers' classes ignore a rule in that file, which other readers apply.
+    """
     from tokenizers import Tokenizer
 
     if TOKENIZER_JSON not in model.files:
@@ -130,13 +193,18 @@ def _by_the_file(model: Model, text: str) -> list[int] | None:
 
 
 def _tokenize(server: httpx.Client, text: str, *, special: bool) -> list[int]:
+    """Returns llama-server's token ids for a text. With `special`, it adds tokens such as BOS."""
     request = {"content": text, "add_special": special, "parse_special": True}
     return server.post("/tokenize", json=request).raise_for_status().json()["tokens"]
 
 
 @contextlib.contextmanager
 def _llama_server(llama_cpp: LlamaCpp, path: Path) -> Iterator[httpx.Client]:
-    """On a socket that no other user can open. It computes nothing, so the weights stay mapped."""
+    """Starts llama-server on the GGUF file, and yields a client of it.
+
+    It listens on a Unix socket that no other user can open. It computes nothing, so the weights are
+    only mapped, never loaded.
+    """
     options = "--offline --jinja --no-warmup --no-repack --device none --fit off -c 256 -np 1 -t 1"
     environment = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_")}
     # A socket's path has at most about 100 bytes.
@@ -152,6 +220,14 @@ def _llama_server(llama_cpp: LlamaCpp, path: Path) -> Iterator[httpx.Client]:
                 timeout=START_SECONDS,
                 trust_env=False,
             ) as client,
-            serving(command, environment, client, "/health"),  # type: ignore[arg-type]
+            running_server(command, environment, client, "/health"),  # type: ignore[arg-type]
         ):
             yield client
+
+
+def _is_answering(client: httpx.Client, path: str) -> bool:
+    """Tells whether a GET of the URL path succeeds."""
+    try:
+        return client.get(path).is_success
+    except httpx.TransportError:
+        return False

@@ -1,4 +1,4 @@
-"""The target: convert to F16, quantise, write the Modelfile; then prove each in its runtime."""
+"""The GGUF target: converts to F16, quantises, writes the Modelfile, and checks each of them."""
 
 import logging
 import shutil
@@ -22,7 +22,7 @@ from weightship.release.writing import write_file
 from weightship.storage.files import File, LocalFile, MemoryFile
 from weightship.storage.text import digest_of
 from weightship.targets.gguf.installation import find_llama_cpp, find_ollama, require_llama_cpp
-from weightship.targets.model_folder import record_of
+from weightship.targets.model_folder import sync_and_hash
 from weightship.targets.target import (
     Command,
     Reference,
@@ -51,10 +51,20 @@ DEFAULT_MAX_KL = {
     "Q3_K_S": 1.5,
     "Q2_K": 3.0,
 }
-# The converter writes these. F16 is always made, since the proof rests on it.
+# The converter writes these. F16 is always made, since the other files are checked against it.
 _CONVERTED = ("F16", "BF16")
-# At most. Where rows are no multiple of 256 long, a K-quant falls back to a larger type.
-_BITS = {"F": 16, "B": 16, "Q8": 8.5, "Q6": 8.5, "Q5": 8.5, "Q4": 7, "Q3": 6.5, "Q2": 6.5}
+# Upper bounds, by the start of a type's name. Where rows are no multiple of 256 long, a K-quant
+# falls back to a larger type.
+_BITS_PER_WEIGHT = {
+    "F": 16,
+    "B": 16,
+    "Q8": 8.5,
+    "Q6": 8.5,
+    "Q5": 8.5,
+    "Q4": 7,
+    "Q3": 6.5,
+    "Q2": 6.5,
+}
 _SPARE_BYTES = 64 << 20
 
 _log = logging.getLogger(__name__)
@@ -62,6 +72,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class GgufTarget(Target):
+    """Exports `gguf/`: a GGUF file of each type that the recipe lists, and an Ollama Modelfile."""
+
     settings: Gguf
     name: ClassVar[str] = "gguf"
     title: ClassVar[str] = "export-GGUF"
@@ -69,47 +81,60 @@ class GgufTarget(Target):
 
     @classmethod
     def missing_runtimes(cls) -> list[str]:
+        """Returns Ollama's name if it is not installed, since the Modelfile's check needs it."""
         return [] if find_ollama() else ["Ollama"]
 
     def inputs(self) -> list[File]:
-        """Another llama.cpp may give other bytes."""
+        """Opens the converter's main module and libllama, since others may give other bytes.
+
+        Raises InputError if llama.cpp is not installed.
+        """
         converter, llama_cpp = require_llama_cpp()
         paths = (converter / "conversion/base.py", llama_cpp.library("llama"))
         return [LocalFile(path) for path in paths]
 
     def required_checks(self) -> tuple[str, ...]:
+        """Returns a name for each limit on KL that the recipe sets."""
         limits = sorted(self.settings.max_kl.items())
         return tuple(
-            name for kind, limit in limits for name in required_limit(f"gguf {kind}", limit)
+            name
+            for file_type, limit in limits
+            for name in required_limit(f"gguf {file_type}", limit)
         )
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
-        from weightship.targets.gguf.architectures import check_supported
+        """Describes the files, or raises InputError if llama.cpp cannot take the model."""
+        from weightship.targets.gguf.architectures import require_supported
 
         if plan is None:
             raise InputError("gguf needs a checkpoint.")
-        check_supported(plan, *require_llama_cpp())
-        return (self._describe(plan.release.model),)
+        require_supported(plan, *require_llama_cpp())
+        return (self._description(plan.release.model),)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
-        from weightship.targets.gguf.converter import Conversion, convert
-        from weightship.targets.gguf.finite import require_finite_weights
-        from weightship.targets.gguf.metadata import metadata_of
+        """Converts the saved model, quantises the F16 file, and writes the Modelfile.
+
+        The F16 file is written even if the recipe does not list it. It is then removed after the
+        check. The Modelfile names the first type that the recipe lists.
+        """
+        from weightship.targets.gguf.converter import ConversionJob, convert
+        from weightship.targets.gguf.file_checks import require_finite_weights
+        from weightship.targets.gguf.metadata import gguf_metadata
         from weightship.targets.gguf.quantising import quantise
 
         assert model is not None
         converter, llama_cpp = require_llama_cpp()
         paths = {t: folder / f"{serving_name(model.name)}-{t}.gguf" for t in self._types}
-        self._check_free_space(model, folder.parent)
+        self._require_free_space(model, folder.parent)
         folder.mkdir()
         tokenizer = tokenizer_of(model.planned)
         _log.info("Converting to GGUF")
         with tempfile.TemporaryDirectory(prefix="weightship-") as scratch:
-            job = Conversion(
+            job = ConversionJob(
                 converter=converter,
                 model=model.folder,
                 outputs={t: path for t, path in paths.items() if t in _CONVERTED},
-                metadata=metadata_of(model.planned, tokenizer, model.name),
+                metadata=gguf_metadata(model.planned, tokenizer, model.name),
                 trust_remote_code=model.planned.trust_remote_code,
                 scratch=Path(scratch),
             )
@@ -117,36 +142,39 @@ class GgufTarget(Target):
         require_finite_weights(paths["F16"])
         quantised = {t: path for t, path in paths.items() if t not in _CONVERTED}
         records = run_isolated(quantise, llama_cpp, paths["F16"], quantised) if quantised else {}
-        files = {paths[t].name: records.get(t) or record_of(paths[t]) for t in self.settings.types}
+        files = {
+            paths[t].name: records.get(t) or sync_and_hash(paths[t]) for t in self.settings.types
+        }
         files |= _write_modelfile(model.planned, tokenizer, paths[self.settings.types[0]])
         return Written(
             files,
             identity=digest_of({name: record.sha256 for name, record in files.items()}),
-            changes=(self._describe(model.planned),),
+            changes=(self._description(model.planned),),
             scaffolding=() if "F16" in self.settings.types else (paths["F16"].name,),
         )
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
+        """Checks the prompts in llama-server and Ollama, and then each file in llama.cpp."""
         import numpy as np
 
         from weightship.inference.chat import stop_ids
         from weightship.inference.probe_text import probe_ids
+        from weightship.targets.gguf.file_checks import CheckJob, OverflowsWithoutBlas, check_files
         from weightship.targets.gguf.modelfile import MODELFILE
         from weightship.targets.gguf.ollama import check_modelfile
         from weightship.targets.gguf.prompts import check_prompts
-        from weightship.targets.gguf.proof import OverflowsWithoutBlas, Trial, prove
 
         assert reference is not None
         llama_cpp, model = require_llama_cpp()[1], reference.model
-        tokenizer, files = tokenizer_of(model), _files(folder, self._types)
+        tokenizer, files = tokenizer_of(model), _find_files(folder, self._types)
         ids, text_length = probe_ids(model, tokenizer)
-        # The quick ones first. Every file has the F16 file's metadata, as its tie shows.
+        # The quick checks first. One file will do: the others are shown to have the same metadata.
         prompts = check_prompts(llama_cpp, files["F16"], model, tokenizer)
         prompts += check_modelfile(folder / MODELFILE, model, tokenizer)
         _log.info("Running %s in float32", reference.label)
         with tempfile.NamedTemporaryFile(dir=folder, suffix=".npy") as logits:
             np.save(logits.name, reference.logits_at(ids))
-            trial = Trial(
+            check_job = CheckJob(
                 llama_cpp=llama_cpp,
                 files=files,
                 released=self.settings.types,
@@ -158,34 +186,37 @@ class GgufTarget(Target):
                 threads=worker_threads(),
             )
             try:
-                proofs = run_isolated(prove, trial)
+                file_checks = run_isolated(check_files, check_job)
             except OverflowsWithoutBlas:
-                # The F16 file may be only the means of proving other files, which are finite.
-                proofs = run_isolated(prove, replace(trial, needs_blas=True))
-        return (*proofs, *prompts)
+                # The F16 file may serve only to check other files, which do not overflow.
+                file_checks = run_isolated(check_files, replace(check_job, needs_blas=True))
+        return (*file_checks, *prompts)
 
     def replies(self, folder: Path, prompts: Sequence[list[int]], stops: list[int]) -> Replies:
-        from weightship.targets.gguf.replies import replies_of
+        """Records how each released file continues the prompts in llama.cpp."""
+        from weightship.targets.gguf.libllama import record_replies
 
-        llama_cpp, files = require_llama_cpp()[1], _files(folder, self.settings.types)
-        return run_isolated(replies_of, llama_cpp, files, prompts, stops, worker_threads())
+        llama_cpp, files = require_llama_cpp()[1], _find_files(folder, self.settings.types)
+        return run_isolated(record_replies, llama_cpp, files, prompts, stops, worker_threads())
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
+        """Returns a llama-server command for each file, and `ollama create` for a Modelfile."""
         llama_cpp, alias = find_llama_cpp(), serving_name(name)
-        server = _program("llama-server", llama_cpp.server if llama_cpp else None)
+        server = _command_name("llama-server", llama_cpp.server if llama_cpp else None)
         models = (file for file in files if file.endswith(".gguf"))
         commands = [[server, "--model", f"{folder}/{model}", "--alias", alias] for model in models]
         if "Modelfile" in files:
-            ollama = _program("ollama", find_ollama())
+            ollama = _command_name("ollama", find_ollama())
             commands.append([ollama, "create", alias, "--file", f"{folder}/Modelfile"])
         return commands
 
     @property
     def _types(self) -> tuple[str, ...]:
+        """The file types to write: F16, and then the recipe's others."""
         return tuple(dict.fromkeys(("F16", *self.settings.types)))
 
     def _criterion(self, file_type: str) -> Match | Quality:
-        """Returns what a file's logits are held to. Only the F16 file has the saved weights."""
+        """Returns the bound on a file's logits: a close match for F16, else a limit on KL."""
         limits = DEFAULT_MAX_KL | self.settings.max_kl
         if file_type == "F16":
             fault = "In llama.cpp, the F16 file does not answer like the saved model"
@@ -196,12 +227,16 @@ class GgufTarget(Target):
             f"gguf {file_type} quality", f"The {file_type} file", hint, limits[file_type]
         )
 
-    def _describe(self, model: "Model") -> Change:
+    def _description(self, model: "Model") -> Change:
+        """Says what the folder holds, for the release's list of changes."""
         part = " of the text model alone" if "text_config" in model.json() else ""
         return remark(f"`gguf/` has GGUF files{part}: {', '.join(self.settings.types)}.")
 
-    def _check_free_space(self, model: SavedModel, folder: Path) -> None:
-        bits = sum(next(n for k, n in _BITS.items() if t.startswith(k)) for t in self._types)
+    def _require_free_space(self, model: SavedModel, folder: Path) -> None:
+        """Raises InputError unless the disk of `folder` has room for the files, F16 included."""
+        bits = sum(
+            next(n for k, n in _BITS_PER_WEIGHT.items() if t.startswith(k)) for t in self._types
+        )
         needed = _SPARE_BYTES + bits / 8 * sum(tensor.numel for tensor in model.tensors.values())
         if (free := shutil.disk_usage(folder).free) < needed:
             raise InputError(
@@ -211,22 +246,25 @@ class GgufTarget(Target):
             )
 
 
-def _program(name: str, installed: Path | None) -> str:
+def _command_name(name: str, installed: Path | None) -> str:
     """Returns the program's name if the shell finds it, and else the path of the installed one."""
     return str(installed) if installed and not shutil.which(name) else name
 
 
-def _files(folder: Path, types: tuple[str, ...]) -> dict[str, Path]:
+def _find_files(folder: Path, types: tuple[str, ...]) -> dict[str, Path]:
+    """Returns the path in `folder` of the GGUF file of each type."""
     return {file_type: next(folder.glob(f"*-{file_type}.gguf")) for file_type in types}
 
 
-def _write_modelfile(model: "Model", tokenizer: Any, first: Path) -> Mapping[str, FileRecord]:
-    """Nothing where Ollama cannot be given an equal template. The check says why."""
-    from weightship.targets.gguf.go_template import NoEqualTemplate
-    from weightship.targets.gguf.modelfile import MODELFILE, modelfile
+def _write_modelfile(model: "Model", tokenizer: Any, gguf_file: Path) -> Mapping[str, FileRecord]:
+    """Writes the Modelfile beside the GGUF file that it names, and returns its record by name.
+
+    Nothing is written if Ollama cannot be given an equal template. The check then says why.
+    """
+    from weightship.targets.gguf.modelfile import MODELFILE, NoEqualTemplate, render_modelfile
 
     try:
-        content = MemoryFile(MODELFILE, modelfile(model, tokenizer, first.name).encode())
+        content = MemoryFile(MODELFILE, render_modelfile(model, tokenizer, gguf_file.name).encode())
     except NoEqualTemplate:
         return {}
-    return {MODELFILE: write_file(first.with_name(MODELFILE), content)}
+    return {MODELFILE: write_file(gguf_file.with_name(MODELFILE), content)}

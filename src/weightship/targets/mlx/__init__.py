@@ -1,1 +1,5 @@
-"""A folder for mlx-lm."""
+"""Exports a folder for mlx-lm, quantised or not.
+
+- `target.py` writes and checks the folder. Start there.
+- `runtime.py` holds all that imports MLX, and runs in a worker process that has no torch.
+"""

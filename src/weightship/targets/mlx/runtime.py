@@ -1,4 +1,8 @@
-"""Loads a folder in mlx-lm, to tie it and to run it. For a process of its own."""
+"""Converts the saved model with mlx-lm, and loads the result there to check it.
+
+Call the public functions in a worker process, through `run_isolated`. That process is kept from
+importing torch, so this module must not need it.
+"""
 
 import json
 import tempfile
@@ -7,21 +11,66 @@ from typing import Any
 
 import numpy as np
 
-from weightship.errors import CheckFailed, first_line, listed
+from weightship.errors import CheckFailed, InputError, first_line, listed
+
+GROUP_SIZE = 64
+_SHARD_BYTES = 512 << 20  # A shard is held whole while it is saved.
 
 
-def tie(source: Path, folder: Path) -> int:
-    """Returns how many tensors there are. Both sides are named as mlx-lm names them.
+def convert(source: Path, folder: Path, bits: int | None) -> None:
+    """Writes the model in `source` to the new `folder`, with the weights named as mlx-lm wants.
 
-    MLX rounds scales after it has chosen the codes, which hides a light adapter. So beside being
-    near its source, each tensor must be exactly what quantising that gives.
+    They are quantised to `bits`, unless that is None. Only the shards, their index and config.json
+    are written. Raises InputError if mlx-lm cannot convert the model.
+    """
+    import mlx.core as mx
+    from mlx.utils import tree_flatten
+    from mlx_lm.utils import load_model, quantize_model
+
+    config = json.loads((source / "config.json").read_bytes())
+    try:
+        model = load_model(source, lazy=True)[0]
+        if bits:
+            model, quantised = quantize_model(model, config, GROUP_SIZE, bits)
+            config |= {key: quantised[key] for key in ("quantization", "quantization_config")}
+    except SystemExit:  # mlx-lm's OLMo exits if a package that it needs is missing.
+        raise InputError("mlx-lm needs a further package for this model.") from None
+    except Exception as error:  # A model's own class may raise anything.
+        raise InputError(f"mlx-lm cannot convert this model: {first_line(error)}") from None
+    shards = _split_into_shards(dict(tree_flatten(model.parameters())))
+    del model
+    folder.mkdir()
+    weight_map: dict[str, str] = {}
+    count = len(shards)
+    for number in range(1, count + 1):
+        name = (
+            f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else "model.safetensors"
+        )
+        weight_map |= dict.fromkeys(shards[0], name)
+        mx.save_safetensors(str(folder / name), shards.pop(0), metadata={"format": "mlx"})
+        mx.clear_cache()
+    for name, content in (
+        ("config", config),
+        ("model.safetensors.index", {"weight_map": weight_map}),
+    ):
+        (folder / f"{name}.json").write_text(json.dumps(content, indent=2) + "\n")
+
+
+def compare_with_source(source: Path, folder: Path) -> int:
+    """Raises CheckFailed unless every tensor in `folder` was made from the model in `source`.
+
+    mlx-lm loads both sides, so that their names agree. MLX rounds scales after it has chosen the
+    codes, which hides a light adapter. So beside being near its source, each quantised tensor must
+    be exactly what quantising the source gives. Any other must be equal.
+
+    Returns the number of tensors compared.
     """
     import mlx.core as mx
     from mlx.utils import tree_flatten
 
-    model = _load(folder)
+    model = _load_model(folder)
     layers = {n: (m.group_size, m.bits) for n, m in model.named_modules() if "scales" in m}
-    saved, found = (dict(tree_flatten(each.parameters())) for each in (_load(source), model))
+    saved, found = (dict(tree_flatten(each.parameters())) for each in (_load_model(source), model))
     del model
     faults, count = [], len(saved)
     for name in list(saved):
@@ -29,7 +78,7 @@ def tie(source: Path, folder: Path) -> int:
         if module in layers:
             parts = [found.pop(f"{module}.{leaf}") for leaf in ("weight", "scales", "biases")]
             is_same = all(map(mx.array_equal, parts, mx.quantize(weight, *layers[module])))
-            is_same = is_same and _is_near(weight, parts, *layers[module])
+            is_same = is_same and _is_near_source(weight, parts, *layers[module])
         else:
             is_same = name in found and bool(mx.array_equal(weight, found.pop(name)))
         faults += [] if is_same else [f"values: {name}"]
@@ -39,7 +88,61 @@ def tie(source: Path, folder: Path) -> int:
     return count
 
 
-def _is_near(weight: Any, parts: list[Any], group_size: int, bits: int) -> bool:
+def compute_logits(source: Path, folder: Path, ids: list[int]) -> list[np.ndarray]:
+    """Runs the saved weights and the folder in mlx-lm, in float32, and returns their logits.
+
+    The first array is of the saved weights under the folder's config, and the second is of the
+    folder. A quantised folder adds a third, of its dequantised weights. For any other, the first
+    two are the same array.
+    """
+    from mlx_lm.utils import dequantize_model
+
+    config = json.loads((folder / "config.json").read_bytes())
+    if not config.pop("quantization", None):
+        return [_float32_logits(_load_model(folder), ids)] * 2
+    del config["quantization_config"]
+    # mlx-lm reads a config beside its weights, so the saved ones are linked to this config.
+    with tempfile.TemporaryDirectory(prefix="weightship-") as scratch:
+        for path in source.glob("model*.safetensors"):
+            Path(scratch, path.name).symlink_to(path)
+        Path(scratch, "config.json").write_text(json.dumps(config))
+        saved = _float32_logits(_load_model(Path(scratch)), ids)
+    model = _load_model(folder)
+    return [saved, _float32_logits(model, ids), _float32_logits(dequantize_model(model), ids)]
+
+
+def find_overflow(folder: Path, ids: list[int]) -> str | None:
+    """Runs the folder in its own dtype, and returns the first module that overflows.
+
+    Returns None if the largest logit at every position is finite.
+    """
+    model, running = _load_model(folder), ["the model"]
+    overflows: list[str] = []
+    for name, module in model.named_modules():
+        if name and callable(module):
+            _watch_for_overflow(module, name, running, overflows)
+    if np.isfinite(_logits(model, ids).max(-1)).all():
+        return None
+    return next(iter(overflows), running[0])
+
+
+def _split_into_shards(weights: dict[str, Any]) -> list[dict[str, Any]]:
+    """Groups the weights, in order, into shards of about `_SHARD_BYTES`."""
+    shards: list[dict[str, Any]] = [{}]
+    for name, weight in weights.items():
+        # A shard ends only before a weight, whose scales and biases are computed with it.
+        is_full = sum(each.nbytes for each in shards[-1].values()) > _SHARD_BYTES
+        if is_full and name.endswith(".weight"):
+            shards.append({})
+        shards[-1][name] = weight
+    return shards
+
+
+def _is_near_source(weight: Any, parts: list[Any], group_size: int, bits: int) -> bool:
+    """Tells whether a dequantised weight is within about one step of the original `weight`.
+
+    `parts` holds the codes, the scales and the biases.
+    """
     import mlx.core as mx
 
     rows = [each.reshape(-1, each.shape[-1]) for each in (weight, *parts)]
@@ -54,41 +157,12 @@ def _is_near(weight: Any, parts: list[Any], group_size: int, bits: int) -> bool:
     return True
 
 
-def logits_of(source: Path, folder: Path, ids: list[int]) -> list[np.ndarray]:
-    """In float32: of the saved weights under the folder's config, then of the folder.
+def _watch_for_overflow(module: Any, name: str, running: list[str], overflows: list[str]) -> None:
+    """Makes a module record where a value that it takes or returns is not finite.
 
-    If it is quantised, those of its dequantised weights come last.
+    MLX has no hooks, so the module is given a subclass. `running` is the stack of the names of the
+    modules being called, and the name at fault is appended to `overflows`.
     """
-    from mlx_lm.utils import dequantize_model
-
-    config = json.loads((folder / "config.json").read_bytes())
-    if not config.pop("quantization", None):
-        return [_run(_load(folder), ids)] * 2
-    del config["quantization_config"]
-    # mlx-lm reads a config beside its weights, so the saved ones are linked to this config.
-    with tempfile.TemporaryDirectory(prefix="weightship-") as scratch:
-        for path in source.glob("model*.safetensors"):
-            Path(scratch, path.name).symlink_to(path)
-        Path(scratch, "config.json").write_text(json.dumps(config))
-        saved = _run(_load(Path(scratch)), ids)
-    model = _load(folder)
-    return [saved, _run(model, ids), _run(dequantize_model(model), ids)]
-
-
-def overflow_in(folder: Path, ids: list[int]) -> str | None:
-    """Runs the folder in its own dtype. Returns where it first overflows, or None if finite."""
-    model, running = _load(folder), ["the model"]
-    overflows: list[str] = []
-    for name, module in model.named_modules():
-        if name and callable(module):
-            _watch(module, name, running, overflows)
-    if np.isfinite(_logits(model, ids).max(-1)).all():
-        return None
-    return next(iter(overflows), running[0])
-
-
-def _watch(module: Any, name: str, running: list[str], overflows: list[str]) -> None:
-    """Has a module note the overflows that it sees. MLX has no hooks, so it gets a subclass."""
     import mlx.core as mx
 
     plain = type(module)
@@ -107,7 +181,8 @@ def _watch(module: Any, name: str, running: list[str], overflows: list[str]) -> 
     module.__class__ = type(plain.__name__, (plain,), {"__call__": call})
 
 
-def _load(folder: Path) -> Any:
+def _load_model(folder: Path) -> Any:
+    """Loads a folder lazily with mlx-lm, or raises CheckFailed."""
     from mlx_lm.utils import load_model
 
     try:
@@ -116,7 +191,8 @@ def _load(folder: Path) -> Any:
         raise CheckFailed(f"mlx-lm cannot load mlx/: {first_line(error)}") from None
 
 
-def _run(model: Any, ids: list[int]) -> np.ndarray:
+def _float32_logits(model: Any, ids: list[int]) -> np.ndarray:
+    """Casts the model to float32 in place, and returns its logits for the token ids."""
     import mlx.core as mx
 
     mx.clear_cache()
@@ -125,6 +201,10 @@ def _run(model: Any, ids: list[int]) -> np.ndarray:
 
 
 def _logits(model: Any, ids: list[int]) -> np.ndarray:
+    """Runs the model in its present dtype, and returns a row of float32 logits for each id.
+
+    Raises CheckFailed if mlx-lm cannot run it.
+    """
     import mlx.core as mx
 
     try:

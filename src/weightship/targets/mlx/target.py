@@ -1,4 +1,4 @@
-"""The target: convert with mlx-lm; then tie each tensor, and run the folder in it."""
+"""The MLX target: converts the saved model with mlx-lm, and checks the folder there."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from weightship.storage.files import File
 from weightship.targets.model_folder import finish_folder, require_merged
 from weightship.targets.target import Command, Reference, SavedModel, Target, Written
 
-_TOKENS = 64  # On a CPU, MLX multiplies quantised weights slowly.
+_TOKENS = 64  # Few, because on a CPU, MLX multiplies quantised weights slowly.
 # By bits, the largest mean KL from the saved model, unless the recipe sets another.
 _DEFAULT_MAX_KL = {8: 0.1, 6: 0.7, 4: 1.5}
 _SAVED_WEIGHTS = Match(
@@ -37,29 +37,35 @@ _OWN_WEIGHTS = Match("mlx quantised layers", "In mlx-lm, mlx/ does not answer li
 
 @dataclass(frozen=True)
 class MlxTarget(Target):
+    """Exports `mlx/`, a folder for mlx-lm, quantised if the recipe asks for that."""
+
     settings: Mlx
     name: ClassVar[str] = "mlx"
     title: ClassVar[str] = "export-MLX"
     libraries: ClassVar[tuple[str, ...]] = ("mlx", "mlx-lm")
 
     def inputs(self) -> list[File]:
+        """Raises InputError unless MLX and mlx-lm are installed. There are no input files."""
         for module in ("mlx", "mlx_lm"):
             require_extra("mlx", module, "The recipe's mlx section")
         return []
 
     def required_checks(self) -> tuple[str, ...]:
+        """Returns the name of the recipe's limit on KL, if it sets one."""
         return required_limit(self.name, self.settings.max_kl)
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
+        """Describes the folder, or raises InputError unless mlx-lm has this text decoder."""
         from weightship.model.architecture import is_text_generator
 
         model = (plan := require_merged(plan, "mlx")).release.model
-        if not (is_text_generator(model) and _is_known(str(model.json().get("model_type")))):
+        if not (is_text_generator(model) and _is_supported(str(model.json().get("model_type")))):
             raise InputError(f"mlx-lm has no {plan.architecture}.\nRemove mlx.")
-        return (self._about(model.json()),)
+        return (self._description(model.json()),)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
-        from weightship.targets.mlx.converting import convert
+        """Converts the saved model in a worker process, and adds the other files and the card."""
+        from weightship.targets.mlx.runtime import convert
         from weightship.writer.saving import check_free_space
 
         assert model is not None
@@ -67,40 +73,53 @@ class MlxTarget(Target):
         sizes = (t.numel * (bits + 1) // 8 if bits else t.nbytes for t in model.tensors.values())
         check_free_space(folder.parent, sum(sizes))
         run_isolated(convert, model.folder, folder, bits, without=("torch",))
-        about, commands = (
-            self._about(model.planned.json()),
+        description, commands = (
+            self._description(model.planned.json()),
             self.serve_commands(".", model.name, ()),
         )
-        return finish_folder(model, folder, about, library="mlx", commands=commands)
+        return finish_folder(model, folder, description, library="mlx", commands=commands)
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
+        """Checks the folder's tensors against the saved model, and then runs it in mlx-lm.
+
+        The saved weights must answer in mlx-lm as they do in transformers. A quantised folder must
+        also answer as its own dequantised weights do, and stay within the limit on KL. A float16
+        folder must not overflow. Those checks are "not run" if the model does not fit in memory.
+        """
         from weightship.checks import float16
-        from weightship.targets.mlx.runtime import logits_of, overflow_in, tie
+        from weightship.targets.mlx.runtime import (
+            compare_with_source,
+            compute_logits,
+            find_overflow,
+        )
 
         assert reference is not None
         model, quality = reference.model, self._quality()
-        count = run_isolated(tie, folder.parent, folder, without=("torch",))
+        count = run_isolated(compare_with_source, folder.parent, folder, without=("torch",))
         detail = f"each of {count} tensors is the saved one, or what quantising that gives"
         checks = [passed("mlx tied to the saved model", detail)]
         if_quantised = [_OWN_WEIGHTS.name, quality.name] if quality else []
-        finite = [float16.check_name(self.name)] if _has_float16(model) else []
-        if skipped := for_want_of_memory(model, _SAVED_WEIGHTS.name, *if_quantised, *finite):
+        float16_checks = [float16.check_name(self.name)] if _has_float16(model) else []
+        if skipped := for_want_of_memory(
+            model, _SAVED_WEIGHTS.name, *if_quantised, *float16_checks
+        ):
             return (*checks, *skipped)
         ids = reference.probe_ids()[0][:_TOKENS]
         expected = reference.logits_at(ids)
         saved, served, *plain = run_isolated(
-            logits_of, folder.parent, folder, ids, without=("torch",)
+            compute_logits, folder.parent, folder, ids, without=("torch",)
         )
         checks.append(check_logits(_SAVED_WEIGHTS, expected, saved))
         if quality:
             checks.append(check_logits(_OWN_WEIGHTS, plain[0], served))
             checks.append(check_logits(quality, expected, served))
-        if finite:
-            overflow = run_isolated(overflow_in, folder, ids, without=("torch",))
+        if float16_checks:
+            overflow = run_isolated(find_overflow, folder, ids, without=("torch",))
             checks.append(float16.folder_check(self.name, "mlx-lm", overflow, len(ids)))
         return tuple(checks)
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
+        """Returns the command that serves the folder with mlx-lm's server."""
         return [["mlx_lm.server", "--model", folder]]
 
     def _quality(self) -> Quality | None:
@@ -110,7 +129,8 @@ class MlxTarget(Target):
         max_kl = self.settings.max_kl or _DEFAULT_MAX_KL[self.settings.bits]
         return Quality("mlx quality", "mlx/", "Raise mlx.bits, or mlx.max_kl.", max_kl)
 
-    def _about(self, config: Mapping[str, Any]) -> Change:
+    def _description(self, config: Mapping[str, Any]) -> Change:
+        """Says what the folder holds, for its card and the release's list of changes."""
         part = "text model alone" if "text_config" in config else "model"
         bits = "" if self.settings.bits == "none" else f" in {self.settings.bits} bits"
         return remark(f"`mlx/` has the {part}{bits}, for mlx-lm.")
@@ -121,8 +141,11 @@ def _has_float16(model: Model) -> bool:
     return any(tensor.dtype == "float16" for tensor in model.tensors.values())
 
 
-def _is_known(model_type: str) -> bool:
-    """From mlx-lm's files, since importing it changes settings of transformers."""
+def _is_supported(model_type: str) -> bool:
+    """Tells whether mlx-lm implements this `model_type`, under that name or as an alias.
+
+    The answer is read from mlx-lm's files, since importing it changes settings of transformers.
+    """
     spec = find_spec("mlx_lm")
     assert spec and spec.origin
     package = Path(spec.origin).parent

@@ -1,4 +1,7 @@
-"""Builds and runs a decoder with onnxruntime-genai. Each is for a process of its own."""
+"""Builds a text decoder's graph with onnxruntime-genai, and runs it.
+
+Call `build` and `compute_logits` in a worker process, through `run_isolated`.
+"""
 
 import json
 import os
@@ -11,26 +14,30 @@ from pathlib import Path
 import numpy as np
 
 from weightship.errors import CheckFailed, InputError, first_line
-from weightship.targets.onnx.runtime import GRAPH, onnxruntime
+from weightship.targets.onnx.runtime import GRAPH, import_onnxruntime
 
 SETTINGS = "genai_config.json"
 
 
-def is_known(class_name: str) -> bool:
-    """The builder has no list of them but its own source. Others need a second graph."""
-    is_named = f'architectures[0] == "{class_name}"' in _builder().read_text("utf-8")
+def is_supported(class_name: str) -> bool:
+    """Tells whether onnxruntime-genai can build this transformers class as a single graph.
+
+    The builder has no list of its architectures, so its source is searched. Classes other than a
+    causal LM need a second graph.
+    """
+    is_named = f'architectures[0] == "{class_name}"' in _builder_path().read_text("utf-8")
     return is_named and class_name.endswith("ForCausalLM")
 
 
-def _builder() -> Path:
-    spec = find_spec("onnxruntime_genai")
-    assert spec and spec.origin
-    return Path(spec.origin).with_name("models") / "builder.py"
-
-
 def build(source: Path, folder: Path, stops: list[int]) -> None:
+    """Runs onnxruntime-genai's builder on the model in `source`, for float32 on a CPU.
+
+    Only the graph, its weights and genai_config.json are left in `folder`. Generation ends at the
+    token ids in `stops`, if there are any. This replaces `sys.argv`, since the builder is a script.
+    Raises InputError if the builder fails.
+    """
     os.environ["HF_HUB_OFFLINE"] = "1"
-    onnxruntime("onnxruntime_genai")
+    import_onnxruntime("onnxruntime_genai")
     with tempfile.TemporaryDirectory(prefix="weightship-") as cache:
         sys.argv[1:] = [
             "-i",
@@ -47,11 +54,11 @@ def build(source: Path, folder: Path, stops: list[int]) -> None:
         sys.argv += ["--extra_options", "hf_token=false"]
         try:
             runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
-        except Exception as error:  # It raises anything for a setting that it lacks.
+        except Exception as error:  # The builder raises anything for a setting that it lacks.
             raise InputError(f"onnxruntime-genai cannot build it: {first_line(error)}") from None
         finally:
-            Path(cache).mkdir(exist_ok=True)  # It removes one that is empty.
-    # The tokenizer that it saved anew gives way to the release's.
+            Path(cache).mkdir(exist_ok=True)  # The builder removes an empty cache folder.
+    # The builder saved the tokenizer anew. The release's own files are copied in its place later.
     for path in folder.iterdir():
         if not path.name.startswith((GRAPH, SETTINGS)):
             path.unlink()
@@ -60,11 +67,15 @@ def build(source: Path, folder: Path, stops: list[int]) -> None:
     (folder / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
 
 
-def logits_of(folder: Path, ids: list[int]) -> np.ndarray:
-    """The last token goes in on its own, through the key-value cache."""
-    genai = onnxruntime("onnxruntime_genai")
+def compute_logits(folder: Path, ids: list[int]) -> np.ndarray:
+    """Runs the folder in onnxruntime-genai, and returns a row of logits for each token id.
+
+    The last token goes in on its own, so that the key-value cache is tested too. Raises CheckFailed
+    if the folder does not run.
+    """
+    genai = import_onnxruntime("onnxruntime_genai")
     settings = json.loads((folder / SETTINGS).read_bytes())["model"]
-    # Its cache has to hold a whole sliding window. The full context could take many gigabytes.
+    # The cache has to hold a whole sliding window, but the full context could take many gigabytes.
     window = settings["decoder"].get("sliding_window", {}).get("window_size", 0)
     try:
         model = genai.Model(str(folder))
@@ -79,3 +90,10 @@ def logits_of(folder: Path, ids: list[int]) -> np.ndarray:
     except RuntimeError as error:
         raise CheckFailed(f"onnxruntime-genai cannot run onnx/: {first_line(error)}") from None
     return np.concatenate(rows)
+
+
+def _builder_path() -> Path:
+    """Returns the path of onnxruntime-genai's builder script, without importing the library."""
+    spec = find_spec("onnxruntime_genai")
+    assert spec and spec.origin
+    return Path(spec.origin).with_name("models") / "builder.py"

@@ -1,4 +1,4 @@
-"""Imports onnxruntime, in a process of its own, with its telemetry off."""
+"""Imports onnxruntime with its telemetry off, and names the graph's file."""
 
 import importlib
 import os
@@ -7,6 +7,13 @@ from typing import Any
 GRAPH = "model.onnx"
 
 
-def onnxruntime(module: str = "onnxruntime") -> Any:
+def import_onnxruntime(module: str = "onnxruntime") -> Any:
+    """Switches onnxruntime's telemetry off, and then imports and returns `module`.
+
+    This changes the environment, so call it in a worker process.
+    """
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     return importlib.import_module(module)
+
+
+onnxruntime = import_onnxruntime  # FORWARD

@@ -1,4 +1,4 @@
-"""The target: a float32 graph, checked in onnxruntime."""
+"""The ONNX target: exports a float32 graph, and checks it in onnxruntime."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,23 +48,27 @@ while not generator.is_done():
 
 @dataclass(frozen=True)
 class OnnxTarget(Target):
+    """Exports `onnx/`: built by onnxruntime-genai for a text decoder, and traced for others."""
+
     settings: bool
     name: ClassVar[str] = "onnx"
     title: ClassVar[str] = "export-ONNX"
     libraries: ClassVar[tuple[str, ...]] = ("onnxscript", "onnxruntime", "onnxruntime-genai")
 
     def inputs(self) -> list[File]:
+        """Raises InputError unless the `onnx` extra is installed. There are no input files."""
         for module in ("onnxscript", "onnxruntime", "onnxruntime_genai", "sentence_transformers"):
             require_extra("onnx", module, "onnx: true")
         return []
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
+        """Describes the graph, or raises InputError if the model is unsupported or too large."""
         from weightship.model.architecture import architecture_of
         from weightship.targets.onnx import decoders
 
         model = (plan := require_merged(plan, "onnx")).release.model
         skeleton = architecture_of(model).skeleton
-        if _is_decoder(model) and not decoders.is_known(plan.architecture):
+        if _is_decoder(model) and not decoders.is_supported(plan.architecture):
             raise InputError(
                 f"onnxruntime-genai has no text-only {plan.architecture}.\nRemove onnx."
             )
@@ -75,9 +79,10 @@ class OnnxTarget(Target):
             )
         for too_large in for_want_of_memory(model, "onnx"):
             raise InputError(f"Exporting to ONNX holds the whole model: {too_large.detail}.")
-        return (_about(model),)
+        return (_description(model),)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
+        """Exports the graph in a worker process, and adds the other files and the card."""
         from weightship.inference.chat import stop_ids
         from weightship.targets.onnx import decoders, encoders
         from weightship.writer.saving import check_free_space
@@ -89,38 +94,42 @@ class OnnxTarget(Target):
             stops = stop_ids(planned, tokenizer_of(planned))
             run_isolated(decoders.build, model.folder, folder, stops)
         else:
-            names = run_isolated(encoders.export, _source(planned, model.folder), folder)
+            names = run_isolated(encoders.export, _encoder_source(planned, model.folder), folder)
             usage = _RUN_ENCODER.format(graph=GRAPH, names=", ".join(names))
-        return finish_folder(model, folder, _about(planned), library="onnx", usage=usage)
+        return finish_folder(model, folder, _description(planned), library="onnx", usage=usage)
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
+        """Runs the graph in a worker process, and compares its outputs with the saved model's."""
         from weightship.targets.onnx import decoders, encoders
 
         assert reference is not None
         if not _is_decoder(model := reference.model):
-            source = _source(model, folder.parent)
+            source = _encoder_source(model, folder.parent)
             return (run_isolated(encoders.check, source, folder, worker_threads()),)
-        ids = reference.probe_ids()[0][:-1]  # It wants room for one more.
-        found = run_isolated(decoders.logits_of, folder, ids)
+        ids = reference.probe_ids()[0][:-1]  # The runtime wants room for one more token.
+        found = run_isolated(decoders.compute_logits, folder, ids)
         return (check_logits(_DECODER, reference.logits_at(ids), found),)
 
 
 @torch_lock()
 def _is_decoder(model: Model) -> bool:
+    """Tells whether the model generates text, and is not a sentence-transformers embedder."""
     from weightship.model.architecture import is_text_generator
 
     return is_text_generator(model) and "modules.json" not in model.files
 
 
 @torch_lock()
-def _source(model: Model, folder: Path) -> "Source":
+def _encoder_source(model: Model, folder: Path) -> "Source":
+    """Returns what a worker process needs in order to load the model that is saved in `folder`."""
     from weightship.model.architecture import architecture_of
     from weightship.targets.onnx.encoders import Source
 
     return Source(folder, architecture_of(model).name, model.trust_remote_code)
 
 
-def _about(model: Model) -> Change:
+def _description(model: Model) -> Change:
+    """Says what the folder holds, for its card and the release's list of changes."""
     runtime = "onnxruntime-genai" if _is_decoder(model) else "onnxruntime"
     pooled = ", with its pooling" if "modules.json" in model.files else ""
     return remark(f"`onnx/{GRAPH}` has the model in float32{pooled}, for {runtime}.")

@@ -1,0 +1,162 @@
+"""Checks the GGUF files in llama.cpp: their logits, their stop tokens, and float16's range.
+
+The F16 file must answer like the saved model. Each other file must be made from the F16 file, and
+may lose only so much.
+
+llama.cpp computes in float32. But by default it rounds the keys and values to float16, and also the
+input of each F16 matrix. The comparison of logits avoids both, so a separate pass with the defaults
+looks for overflows.
+"""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from weightship.checkpoints.formats.gguf_file import read_header
+from weightship.checks.float16 import LARGEST, overflows
+from weightship.checks.logits import Match, Quality, check_logits
+from weightship.errors import CheckFailed, listed
+from weightship.release.manifest import Check, passed
+from weightship.storage.files import LocalFile
+from weightship.targets.gguf.installation import LlamaCpp
+from weightship.targets.gguf.libllama import load_model
+from weightship.targets.gguf.quantising import check_matches_f16, slab_starts
+from weightship.tensors.finite import fault_in
+
+# conda-forge's llama.cpp has no vector instructions, so BLAS is many times quicker. But that holds
+# a whole matrix in float32, so it is used only if no tensor has more elements than this.
+_BLAS_ELEMENTS = 320_000_000
+
+# Few, because llama.cpp is slow without BLAS, and activations are largest at the first tokens.
+_OVERFLOW_TOKENS = 32
+_OVERFLOW_HINT = (
+    "llama.cpp holds keys, values and the input of an F16 matrix in float16. If this is the F16 "
+    "file, choose BF16 or Q8_0 in gguf.types; otherwise remove gguf."
+)
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CheckJob:
+    """The GGUF files to check, and what the worker process compares them with.
+
+    Attributes:
+        llama_cpp: The installation that runs them.
+        files: Their paths by file type, with F16 among them.
+        released: The file types that stay in the release.
+        ids: The token ids to run.
+        text_length: How many of `ids`, from the start, are real text. Quality is measured on those.
+        logits: An .npy file with the saved model's logits, a row for each of `ids`.
+        stops: The token ids at which generation must end, with their text.
+        criteria: The bounds on the logits, by file type.
+        threads: How many threads llama.cpp may use.
+        needs_blas: Whether to use BLAS however large the matrices are.
+    """
+
+    llama_cpp: LlamaCpp
+    files: Mapping[str, Path]
+    released: Sequence[str]
+    ids: Sequence[int]
+    text_length: int
+    logits: Path
+    stops: Mapping[int, str]
+    criteria: Mapping[str, Match | Quality]
+    threads: int
+    needs_blas: bool = False
+
+
+class OverflowsWithoutBlas(CheckFailed):
+    """The F16 file gave NaN, perhaps only because ggml's own products round their inputs."""
+
+
+def check_files(job: CheckJob) -> list[Check]:
+    """Runs every check that needs llama.cpp's library. Call it in a worker process.
+
+    Raises CheckFailed at the first that fails. After OverflowsWithoutBlas, try again in a new
+    process with `needs_blas` set.
+    """
+    matched, stops = _check_file_logits(job, "F16", job.ids)
+    checks = [matched, _check_stops(job, stops)]
+    for file_type, path in job.files.items():
+        if file_type != "F16":
+            checks.append(check_matches_f16(job.llama_cpp, job.files["F16"], path, file_type))
+            checks.append(_check_file_logits(job, file_type, job.ids[: job.text_length])[0])
+    # These come last, because they run without BLAS, which the process then cannot load again.
+    return checks + [
+        _check_no_overflow(job.llama_cpp, job.files[file_type], file_type, job.ids, job.threads)
+        for file_type in job.released
+    ]
+
+
+def require_finite_weights(f16: Path) -> None:
+    """Raises CheckFailed if a weight became infinite in the conversion to the F16 file."""
+    header = read_header(LocalFile(f16))
+
+    def is_too_large(name: str) -> bool:
+        starts = slab_starts(header.tensors[name])
+        parts = (header.read_rows(name, first, starts.step) for first in starts)
+        return any(fault_in(memoryview(part), "float16") for part in parts)
+
+    names = (name for name, tensor in header.tensors.items() if tensor.type == "F16")
+    if too_large := list(filter(is_too_large, names)):
+        raise CheckFailed(
+            f"These tensors have weights above {LARGEST:,}, which float16 cannot hold:"
+            f"{listed(too_large)}\nEvery GGUF file is made from the F16 file or proven against "
+            "it. Remove gguf, and serve the model in bfloat16."
+        )
+
+
+def _check_stops(job: CheckJob, found: set[int]) -> Check:
+    """Checks that the ids at which llama.cpp stops, `found`, include all of transformers'.
+
+    llama.cpp also guesses stop tokens from their names. Those are reported, and are no fault.
+    """
+    if lost := [repr(text) for index, text in job.stops.items() if index not in found]:
+        raise CheckFailed(f"llama.cpp would not stop where transformers does, at:{listed(lost)}")
+    further = sorted(found - job.stops.keys())
+    stops = ", ".join(f"`{text}`" for text in job.stops.values()) or "no token"
+    guessed = f", and by their names at the ids {further}" if further else ""
+    return passed("gguf stops", f"llama.cpp stops at {stops}{guessed}")
+
+
+def _check_file_logits(job: CheckJob, file_type: str, ids: Sequence[int]) -> tuple[Check, set[int]]:
+    """Runs one file on the token ids, and compares its logits with the saved model's.
+
+    Returns the passed check, and the token ids at which llama.cpp stops.
+    """
+    _log.info("Running the %s file in llama.cpp", file_type)
+    expected, path = np.load(job.logits, mmap_mode="r"), job.files[file_type]
+    largest = max(math.prod(each.shape) for each in read_header(LocalFile(path)).tensors.values())
+    with_blas = job.needs_blas or largest <= _BLAS_ELEMENTS
+    with load_model(
+        job.llama_cpp, path, length=len(ids), threads=job.threads, with_blas=with_blas
+    ) as model:
+        rows = model.feed(ids)
+        found = _require_finite_rows(rows) if file_type == "F16" and not with_blas else rows
+        return check_logits(job.criteria[file_type], expected, found), model.stop_ids()
+
+
+def _require_finite_rows(rows: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yields the rows of logits, and raises OverflowsWithoutBlas at one that has overflowed."""
+    for row in rows:
+        if not np.isfinite(row.max()):
+            raise OverflowsWithoutBlas
+        yield row
+
+
+def _check_no_overflow(
+    llama_cpp: LlamaCpp, path: Path, file_type: str, ids: Sequence[int], threads: int
+) -> Check:
+    """Runs a file with llama.cpp's default arithmetic, and raises CheckFailed on an overflow."""
+    ids = ids[:_OVERFLOW_TOKENS]
+    with load_model(llama_cpp, path, length=len(ids), threads=threads, as_served=True) as model:
+        list(model.feed(ids, skip=len(ids) - 1))
+    if model.overflows:
+        raise overflows(f"In llama.cpp, the {file_type} file", model.overflows[0], _OVERFLOW_HINT)
+    detail = f"with llama.cpp's default arithmetic and cache, over {len(ids)} tokens"
+    return passed(f"gguf {file_type} finite", detail)
