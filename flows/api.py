@@ -20,7 +20,7 @@ from weightship.release.promotion.by_hand import Promotion
 from weightship.release.registries.followers import followers_of
 from weightship.tasks.publishing import promote_by_hand, push_everywhere, roll_back
 
-Place = str | os.PathLike[str]
+Location = str | os.PathLike[str]
 
 
 def run(recipe: RecipeSource, *, dry_run: bool = False, promote: bool = True) -> Release:
@@ -31,10 +31,13 @@ def run(recipe: RecipeSource, *, dry_run: bool = False, promote: bool = True) ->
         dry_run: Check the inputs and say what would change, but write nothing.
         promote: False publishes, and leaves `latest` alone.
 
+    Returns:
+        The release, with its `status`, `state`, `path`, `id` and `checks`.
+
     Raises:
-        weightship.Error: For every expected failure. No release is left behind.
-        KeyboardInterrupt: On Ctrl-C. If the release was already going into place, the run has
-            first finished, and moved `latest`.
+        weightship.Error: For every expected failure. No partial release is left behind.
+        KeyboardInterrupt: On Ctrl-C. If the release was already going into place, the run has first
+            finished, and moved `latest`.
     """
     with interruptible(signal.SIGINT):
         loaded = load_recipe(recipe).model_copy(update={"promote": promote})
@@ -42,70 +45,90 @@ def run(recipe: RecipeSource, *, dry_run: bool = False, promote: bool = True) ->
 
 
 def verify(
-    release: Release | Place,
+    release: Release | Location,
     *,
-    public_key: Place | None = None,
+    public_key: Location | None = None,
     server: str | None = None,
     model: str | None = None,
 ) -> tuple[Check, ...]:
-    """Reads every file of a release back, as `weightship verify` does.
+    """Checks that a release is whole and unchanged, as `weightship verify` does.
 
     Args:
+        release: The release, or its folder or URL. Every file is read back.
+        public_key: A PEM file. The release must be signed with this key.
         server: The URL of an OpenAI-compatible server, which must answer like the release.
-        model: The model's name there, if it serves several.
+        model: The model's name on that server, if it serves several.
+
+    Returns:
+        The checks that were made.
 
     Raises:
         weightship.CannotTell: If the server's answers do not decide. It is a CheckFailed.
-        weightship.CheckFailed: If anything is changed, missing or extra, or if the release was
-            not signed with `public_key`; or if the server runs something else.
+        weightship.CheckFailed: If anything is changed, missing or extra, or if the release was not
+            signed with `public_key`; or if the server runs something else.
     """
     from weightship.checks.server.checking import check_server
     from weightship.checks.server.findings import objection
     from weightship.release.verify import verify_release
 
     key = None if public_key is None else keys.public_key(os.fspath(public_key))
-    manifest, checks = verify_release(_place(release), key)
-    findings = [] if server is None else check_server(_place(release), manifest, server, model)
+    manifest, checks = verify_release(_absolute_location(release), key)
+    findings = (
+        [] if server is None else check_server(_absolute_location(release), manifest, server, model)
+    )
     if error := objection(findings):
         raise error
     return (*checks, *(Check.model_validate(each, from_attributes=True) for each in findings))
 
 
 def promote(
-    release: Release | Place,
+    release: Release | Location,
     *,
-    recipe: Place | None = None,
-    latest: Place | None = None,
+    recipe: Location | None = None,
+    latest: Location | None = None,
     reason: str | None = None,
 ) -> Promotion:
     """Verifies a release and points `latest` at it, as `weightship promote` does.
 
     Args:
-        release: Also its id, the start of that, or its checkpoint's name.
-        recipe: The recipe's file, or the folder, in whose releases to look for such a name.
+        release: The release, its folder or URL, its id or the start of that, or its checkpoint's
+            name.
+        recipe: The recipe's file, or the folder, in whose releases to look for an id or a name.
         latest: The link. By default it is that of the release's recipe.
         reason: Goes into the link's history.
+
+    Returns:
+        Where the link points now and pointed before, and whether it has moved.
     """
     with interruptible(signal.SIGINT):
         wanted = os.fspath(release.path if isinstance(release, Release) else release)
-        link, within = (_place(each) if each else None for each in (latest, recipe))
-        return _passed_on(promote_by_hand(wanted, link, reason, within=within))
+        link, within = (_absolute_location(each) if each else None for each in (latest, recipe))
+        return _announce_and_push(promote_by_hand(wanted, link, reason, within=within))
 
 
-def rollback(recipe: Place, *, reason: str | None = None) -> Promotion:
-    """Moves `latest` back to the release that was live before, as `weightship rollback` does."""
+def rollback(recipe: Location, *, reason: str | None = None) -> Promotion:
+    """Moves `latest` back to the release that was live before, as `weightship rollback` does.
+
+    Args:
+        recipe: The recipe's file, its `latest`, or the folder of its releases.
+        reason: Goes into the link's history.
+    """
     with interruptible(signal.SIGINT):
-        return _passed_on(roll_back(_place(recipe), reason))
+        return _announce_and_push(roll_back(_absolute_location(recipe), reason))
 
 
-def _passed_on(promotion: Promotion) -> Promotion:
-    """To the Prefect server, and to the registries that follow the link."""
+def _announce_and_push(promotion: Promotion) -> Promotion:
+    """Tells the Prefect server of a move of `latest`, and updates the registries that follow it.
+
+    Returns the promotion with the notes of those pushes.
+    """
     if promotion.moved:
         announce_promotion(promotion.path, promotion.manifest)
     notes = push_everywhere(promotion.path, followers_of(promotion.link), promotion.link)
     return dataclasses.replace(promotion, notes=notes)
 
 
-def _place(place: Release | Place) -> str:
-    text = os.fspath(place.path if isinstance(place, Release) else place)
+def _absolute_location(location: Release | Location) -> str:
+    """Returns a release's or a path's location as an absolute path. A URL stays a URL."""
+    text = os.fspath(location.path if isinstance(location, Release) else location)
     return text if text.startswith(HUB_SCHEME) else absolute(text, Path.cwd())

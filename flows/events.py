@@ -1,4 +1,8 @@
-"""What weightship tells automations, as arguments for Prefect's event API."""
+"""The events that weightship sends for Prefect's automations to react to.
+
+Each `*_event` function returns the keyword arguments of `prefect.events.emit_event`. This module
+imports no Prefect, so that `weightship promote` can send its event over plain HTTP.
+"""
 
 import datetime
 import logging
@@ -12,7 +16,7 @@ from weightship.client.api import Api
 from weightship.errors import Error
 from weightship.release.manifest import Manifest, Release
 
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 
 _log = logging.getLogger(__name__)
 
@@ -20,7 +24,15 @@ _log = logging.getLogger(__name__)
 def release_event(
     name: str, path: Path | str, manifest: Manifest, checkpoint: str | None = None
 ) -> dict[str, Any]:
-    """`name` is one of those in `names`. Only a run knows the checkpoint's path."""
+    """Returns an event about one release, such as that it was published or promoted.
+
+    Args:
+        name: The event's name, one of those in `client.names`.
+        path: The release's folder or URL.
+        manifest: The release's manifest.
+        checkpoint: The checkpoint's real location, which only a run knows. By default it is the one
+            that the manifest records.
+    """
     payload = {
         "recipe": manifest.name,
         "id": manifest.id,
@@ -32,7 +44,11 @@ def release_event(
 
 
 def held_event(recipe_name: str, reason: str, release: Release | None) -> dict[str, Any]:
-    """With no `release` where `overwrite` left it nowhere to go."""
+    """Returns the event which says that a release was held, and why.
+
+    `release` is None where nothing was published, because under `overwrite` a held release has
+    nowhere to go.
+    """
     payload: dict[str, Any] = {"recipe": recipe_name}
     if release:
         payload = release_event("", release.path, release.manifest, release.checkpoint)["payload"]
@@ -44,6 +60,7 @@ def held_event(recipe_name: str, reason: str, release: Release | None) -> dict[s
 
 
 def failure_event(recipe_name: str, message: str) -> dict[str, Any]:
+    """Returns the event which says that a recipe's run has failed, with the error's message."""
     return {
         "event": names.FAILED,
         "resource": names.recipe_resource(recipe_name),
@@ -52,12 +69,15 @@ def failure_event(recipe_name: str, message: str) -> dict[str, Any]:
 
 
 def announce_promotion(path: Path | str, manifest: Manifest) -> None:
-    """Outside any flow: tells the server, if there is one, that `latest` has moved."""
+    """Tells the Prefect server, if there is one, that `latest` now points at this release.
+
+    It is for use outside any flow. A failure is only logged, since the link has moved already.
+    """
     event = release_event(names.PROMOTED, path, manifest)
     event |= {"id": str(uuid.uuid4()), "occurred": datetime.datetime.now(datetime.UTC).isoformat()}
     try:
         if url := find_server():
-            with Api(url, patience=_PATIENCE_SECONDS) as api:
+            with Api(url, patience=_TIMEOUT_SECONDS) as api:
                 api.post("/events", [event])
     except Error as error:
         _log.warning("The link has moved, but no automation was told. %s", error)

@@ -78,29 +78,44 @@ def deployed_recipe(
     *,
     prefix: str = "",
 ) -> Recipe:
-    """The deployment's recipe, named by default as the deployment is, less `prefix`."""
-    written, folder, label = runs.fixed_config(config_text, config_folder)
-    name = runs.own_name(prefix)
-    filled: dict[str, Any] = {key: literal(text) for key, text in (overrides or {}).items() if text}
+    """Returns the deployment's recipe, with the fields of this run's form applied to it.
+
+    Args:
+        config_text: The flow's parameter. A deployment's own value outranks it.
+        config_folder: Likewise.
+        overrides: The form's values by recipe key. An empty one leaves the key alone.
+        more_tokens: The form's text of tokens to add after the recipe's own.
+        prefix: What the deployment's name has before the recipe's name. A recipe with no `name` is
+            called by the rest.
+    """
+    written, folder, label = runs.read_config(config_text, config_folder)
+    name = runs.deployment_name(prefix)
+    filled: dict[str, Any] = {
+        key: escape_variables(text) for key, text in (overrides or {}).items() if text
+    }
 
     def read(fields: Mapping[str, Any]) -> Recipe:
         return parse_recipe(written, folder, name or runs.DEFAULT_RECIPE_NAME, fields, label=label)
 
-    recipe = with_fields(read, filled, label)
-    if tokens := _tokens_in(more_tokens):
+    recipe = read_with_fields(read, filled, label)
+    if tokens := _parse_tokens(more_tokens):
         own = (recipe.written.get("vocab") or {}).get("add_tokens") or []
         own = [own] if isinstance(own, str) else own
-        recipe = with_fields(
-            read, filled | {"vocab.add_tokens": [*own, *map(literal, tokens)]}, label
+        recipe = read_with_fields(
+            read, filled | {"vocab.add_tokens": [*own, *map(escape_variables, tokens)]}, label
         )
     # With no deployment, the text is a parameter, which whoever starts the run chooses.
     return recipe.model_copy(update={"is_from_a_file": bool(name)})
 
 
-def with_fields(
+def read_with_fields(
     read: Callable[[Mapping[str, Any]], Settings], fields: Mapping[str, Any], label: str
 ) -> Settings:
-    """A fault that the config has not without the fields is the form's."""
+    """Returns `read(fields)`, the config with the form's fields, and blames a fault on its source.
+
+    If the config gives the same error without the fields, that error is raised as it is. Any other
+    is the form's, and its message names the form in place of the config's `label`.
+    """
     try:
         return read(fields)
     except InputError as error:
@@ -112,7 +127,11 @@ def with_fields(
         raise InputError(str(error).replace(label, "This run's form", 1)) from None
 
 
-def _tokens_in(text: str) -> list[str]:
+def _parse_tokens(text: str) -> list[str]:
+    """Returns the tokens in the form's text, which is a JSON list or is separated by spaces.
+
+    Raises InputError for commas or quotes outside a list, since they might belong to a token.
+    """
     if re.match(r'\s*\[\s*"', text):
         tokens = parse_json(text, "More tokens")
         if not all(isinstance(token, str) for token in tokens):
@@ -128,6 +147,6 @@ def _tokens_in(text: str) -> list[str]:
     return tokens
 
 
-def literal(text: str) -> str:
-    """Escapes `${NAME}`: a parameter may not read the worker's environment."""
+def escape_variables(text: str) -> str:
+    """Escapes each `${NAME}` in a form's value, which must not read the worker's environment."""
     return re.sub(r"\$\{[A-Za-z_]\w*\}", r"$\g<0>", text)

@@ -1,6 +1,7 @@
 """A plain `weightship run`: finds or starts the Prefect server that is to record the run.
 
-Prefect reads its settings as it is imported, so local_flow.py is imported only inside `connected`.
+Prefect reads its settings as it is imported, so local_flow.py is imported only once the environment
+names the server.
 """
 
 import logging
@@ -10,8 +11,7 @@ from weightship.client import names
 from weightship.client.address import find_server
 from weightship.client.api import Api
 from weightship.errors import TransientError
-from weightship.flows.deploy.connection import connected
-from weightship.flows.deploy.server import embedded_server
+from weightship.flows.deploy.server import connected_to, embedded_server
 from weightship.recipe.model import Recipe
 from weightship.release.manifest import Release
 
@@ -29,20 +29,22 @@ def run_recorded(recipe: Recipe, *, dry_run: bool) -> Release:
 
 
 def _run_on_configured_server(url: str, recipe: Recipe, dry_run: bool) -> Release:
+    """Makes the release as a flow run on the server at `url`, which must answer first."""
     with Api(url, patience=_CONNECT_SECONDS) as api:
         try:
             api.get("/hello")  # Unlike /health, it also tries the password.
         except TransientError as fault:
             raise TransientError(f"{fault} With --direct, no server is needed.") from fault
-        with connected(api.access):
+        with connected_to(api.access):
             from weightship.flows.local_flow import LocalRun
 
             return LocalRun(recipe, api, log_url=True).execute(dry_run)
 
 
 def _run_on_embedded_server(recipe: Recipe, dry_run: bool) -> Release:
+    """Makes the release on a server started for this run, and waits until the run is recorded."""
     _log.info("Starting a Prefect server to record the run (--direct needs none)")
-    with embedded_server() as server, connected(server.access), Api(server.access) as api:
+    with embedded_server() as server, connected_to(server.access), Api(server.access) as api:
         from weightship.flows.local_flow import LocalRun
         from weightship.tasks._step import Step
 

@@ -48,9 +48,9 @@ class LocalRun:
                 try:
                     state = local_flow(dry_run, return_state=True)
                 finally:
-                    _send_what_is_queued()
+                    _flush_events_and_logs()
                 if not isinstance(self.outcome, Error):
-                    state.result()  # Raises what nobody expected.
+                    state.result()  # Raises any unexpected exception of the flow.
         except TerminationSignal:
             # Prefect passes SIGTERM on to our handler first, which raises unless it is too late.
             if self.outcome is None:
@@ -66,6 +66,7 @@ class LocalRun:
         return self.outcome
 
     def _body(self, dry_run: bool) -> State[Any]:
+        """Makes the release inside the flow, keeps the outcome, and returns the final state."""
         self.id = str(runs.this_run().id)
         if self._log_url:
             _log.info("Recording the run at %s", self._api.run_url(self.id))
@@ -76,7 +77,7 @@ class LocalRun:
             except Error as error:
                 self.outcome = error
                 return runs.failed(error, release.REPORT, self._recipe.name)
-        return release.completed(self._recipe, self.outcome)
+        return release.completed_state(self._recipe, self.outcome)
 
 
 @contextlib.contextmanager
@@ -96,6 +97,7 @@ def _prefect_off_the_console() -> Iterator[None]:
             root.addHandler(handler)
 
 
-def _send_what_is_queued() -> None:
+def _flush_events_and_logs() -> None:
+    """Sends the events and log lines that Prefect's background workers still hold to the server."""
     EventsWorker.drain_all(timeout=_SEND_SECONDS)
     APILogWorker.drain_all(timeout=_SEND_SECONDS)

@@ -24,6 +24,7 @@ _WHERE = "A path on the worker, a Hub id or a URL."
 
 
 def _field(title: str, description: str) -> Any:
+    """Returns a form field whose description ends by saying that empty means the config's value."""
     return Field(title=title, description=f"{description} Empty: {AS_IN_THE_CONFIG}.")
 
 
@@ -41,7 +42,7 @@ def inspect(
     values: Values = AS_IN_THE_CONFIG,
 ) -> State[Any]:
     """Lists a checkpoint's tensors, and says what it is."""
-    return _run(jobs.inspect, config_text, config_folder, model=model, values=values)
+    return _run_job(jobs.inspect, config_text, config_folder, model=model, values=values)
 
 
 @flow(name="diff", persist_result=False)
@@ -56,7 +57,9 @@ def diff(
     ] = "",
 ) -> State[Any]:
     """Compares two checkpoints: tensors, config, vocabulary and other files."""
-    return _run(jobs.diff, config_text, config_folder, a=a, b=b, values=values, tolerance=tolerance)
+    return _run_job(
+        jobs.diff, config_text, config_folder, a=a, b=b, values=values, tolerance=tolerance
+    )
 
 
 @flow(name="stats", persist_result=False)
@@ -69,34 +72,40 @@ def stats(
 ) -> State[Any]:
     """Measures a chat dataset in a model's tokens."""
     fields = {"dataset": dataset, "tokenizer": tokenizer, "max_length": max_length}
-    return _run(jobs.stats, config_text, config_folder, **fields)
+    return _run_job(jobs.stats, config_text, config_folder, **fields)
 
 
 FLOWS: dict[str, Flow[..., Any]] = {"inspect": inspect, "diff": diff, "stats": stats}
 
 
 def check_config(written: Any, folder: Path, label: str) -> None:
-    """Raises unless this is a valid config of one of FLOWS."""
+    """Raises InputError unless `written` is a valid config for one of FLOWS."""
     read_options(written, folder, label)
 
 
-def _run(
+def _run_job(
     job: Callable[..., Findings], config_text: str, config_folder: str, **fields: str
 ) -> State[Any]:
+    """Runs an inspection job as the body of its flow, attaches its report, and returns the state.
+
+    The job's options are the deployment's config, overridden by the form's `fields` that are filled
+    in. A job that finds a fault fails the run, except for a diff with no tolerance, which ends as
+    Different.
+    """
     kind = job.__name__
     filled = {
-        key: form.literal(typed.strip())
+        key: form.escape_variables(typed.strip())
         for key, typed in fields.items()
         if typed.strip() not in ("", AS_IN_THE_CONFIG)
     }
-    name = runs.own_name() or kind
+    name = runs.deployment_name() or kind
     with runs.flow_body():
         runs.name_run(name)
         try:
-            written, folder, label = runs.fixed_config(config_text, config_folder)
+            written, folder, label = runs.read_config(config_text, config_folder)
             if not isinstance(written, Mapping) or written.get("flow") != kind:
                 raise InputError(f"{label} must say `flow: {kind}`.")
-            options = form.with_fields(
+            options = form.read_with_fields(
                 lambda given: read_options({**written, **given}, folder, label), filled, label
             )
             subjects = [options[key] for key in ("model", "a", "b", "dataset") if key in options]

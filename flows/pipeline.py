@@ -56,64 +56,82 @@ def make_release(
     on_pick: Callable[[Pick], None] = lambda pick: None,
     on_release: Callable[[Release], None] = lambda release: None,
 ) -> Release:
-    """`on_release` comes before the pushes, whose failure undoes nothing."""
+    """Makes a recipe's release or finds it up to date, and then promotes and pushes it.
+
+    Inside a Prefect flow each step is a task, and outside one it is a plain call.
+
+    Args:
+        recipe: The loaded recipe.
+        dry_run: Check the inputs and return what would change, but write nothing.
+        on_pick: Is called once the checkpoint has been picked.
+        on_release: Is called once the release is published and `latest` is settled. That is before
+            the pushes, whose failure undoes nothing.
+    """
     targets = targets_of(recipe)
     check_recipe(recipe)
-    exam = open_eval_set(recipe) if recipe.evaluate else None
+    eval_set = open_eval_set(recipe) if recipe.evaluate else None
     pick = pick_checkpoint(recipe)
     on_pick(pick)
     inputs = open_inputs(recipe, pick, targets)
     if dry_run:
-        _, changes = _plan(recipe, inputs, targets, exam)
+        _, changes = _plan(recipe, inputs, targets, eval_set)
         pushes = (f"It would be pushed to `{destination}`." for destination in recipe.push)
         return _with_notes(preview(recipe, inputs, changes), pick, inputs, *pushes)
 
     with staging_for(recipe, inputs, targets) as staged:
         release = find_up_to_date(recipe, inputs, staged, targets)
         if release is None:
-            plan, _ = _plan(recipe, inputs, targets, exam)
+            plan, _ = _plan(recipe, inputs, targets, eval_set)
             staged = _build(recipe, plan, staged, targets)
-            if exam:
-                staged = evaluate_staged(recipe, exam, staged)
+            if eval_set:
+                staged = evaluate_staged(recipe, eval_set, staged)
             release = publish(staged, sign=recipe.sign, overwrite=recipe.overwrite)
     note_followers(recipe)
-    link, release = latest_link(recipe), _promote(recipe, inputs, exam, release)
+    link, release = latest_link(recipe), _promote(recipe, inputs, eval_set, release)
     release = _with_notes(release, pick, inputs, *serving_notes(release, targets, link))
     on_release(release)
-    is_fit = release.state != "held" and not recipe.is_trial and recipe.promote is not False
-    notes = push_everywhere(str(release.path), recipe.push, link, inputs if is_fit else None)
+    may_serve = release.state != "held" and not recipe.is_trial and recipe.promote is not False
+    notes = push_everywhere(str(release.path), recipe.push, link, inputs if may_serve else None)
     return release.model_copy(update={"notes": (*release.notes, *notes)})
 
 
-def _promote(recipe: Recipe, inputs: Inputs, exam: EvalSet | None, release: Release) -> Release:
-    """Puts a published release through the gate, and then offers it to `latest`."""
-    if exam and not release.evaluation:
-        release = evaluate_published(recipe, exam, inputs, release)
+def _promote(recipe: Recipe, inputs: Inputs, eval_set: EvalSet | None, release: Release) -> Release:
+    """Scores a published release if it has no evaluation yet, and then offers it to `latest`.
+
+    Returns the release with its new state. promote-latest also removes what `keep` lets go.
+    """
+    if eval_set and not release.evaluation:
+        release = evaluate_published(recipe, eval_set, inputs, release)
     if not (recipe.latest or recipe.keep):
         return release
     # Scoring takes long and holds no lock, so another run may have moved `latest` meanwhile.
     while isinstance(outcome := promote_latest(recipe, release, inputs), StaleEvaluation):
-        assert exam is not None
-        release = evaluate_published(recipe, exam, inputs, release)
+        assert eval_set is not None
+        release = evaluate_published(recipe, eval_set, inputs, release)
     return outcome
 
 
 def _plan(
-    recipe: Recipe, inputs: Inputs, targets: Sequence[Target], exam: EvalSet | None
+    recipe: Recipe, inputs: Inputs, targets: Sequence[Target], eval_set: EvalSet | None
 ) -> tuple[Plan | None, tuple[Change, ...]]:
-    """The plan and its changes in words. Bad input fails here, before any weight is written."""
+    """Plans the model, and returns the plan with the changes that the release will make.
+
+    Bad input fails here, before any weight is written. The plan is None for a recipe with no
+    checkpoint.
+    """
     if store_for(recipe.output).needs_probe:
         check_store(output_template(recipe, inputs.origin))
     plan = None
     if inputs.checkpoint:
         plan = load_checkpoint(inputs, dtype=recipe.serving.dtype)
         plan = extend_vocab(merge_lora(plan), recipe.vocab)
-        if exam:
-            check_eval_set(exam, plan)
+        if eval_set:
+            check_eval_set(eval_set, plan)
     return plan, check_plan(plan, targets, recipe.serving.max_shard_size)
 
 
 def _build(recipe: Recipe, plan: Plan | None, staged: Staged, targets: Sequence[Target]) -> Staged:
+    """Writes the model and its exports into the staging folder, and checks them."""
     if plan:
         staged = save_serving(
             plan,
@@ -133,6 +151,7 @@ def _build(recipe: Recipe, plan: Plan | None, staged: Staged, targets: Sequence[
     return staged
 
 
-def _with_notes(release: Release, pick: Pick, inputs: Inputs, *further: str) -> Release:
-    notes = (*pick.notes, *unread_files(inputs), *release.notes, *further)
+def _with_notes(release: Release, pick: Pick, inputs: Inputs, *extra_notes: str) -> Release:
+    """Returns the release with its checkpoint's location, and with all the run's notes."""
+    notes = (*pick.notes, *unread_files(inputs), *release.notes, *extra_notes)
     return release.model_copy(update={"checkpoint": inputs.origin.location, "notes": notes})

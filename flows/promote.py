@@ -1,28 +1,39 @@
 """The promote flow: `weightship promote` from the UI, for one recipe's releases.
 
-Users' deployments store the path of this module and the name of its flow as their entry
-point, so neither may change.
+It also finds what a person needs for that choice, which the release flow reports too: the recipe's
+releases, and the links to this flow's form.
+
+Users' deployments store the path of this module and the name of its flow as their entry point, so
+neither may change.
 """
 
+import contextlib
 import dataclasses
+import json
+from collections.abc import Callable
 from typing import Annotated, Any
+from urllib.parse import quote
 
-from prefect import flow
+from prefect import flow, get_client
 from prefect.client.schemas.objects import State
 from prefect.events import emit_event
+from prefect.exceptions import ObjectNotFound
 from pydantic import Field
 
 from weightship.client import names
+from weightship.client.api import ui_url_of
 from weightship.errors import Error, InputError
 from weightship.flows import runs
-from weightship.flows.candidates import candidates
 from weightship.flows.events import release_event
 from weightship.flows.form import ConfigFolder, ConfigText, deployed_recipe
+from weightship.recipe.model import Recipe
 from weightship.release.output import latest_link
 from weightship.release.promotion.by_hand import find_release
+from weightship.release.promotion.catalogue import entries_of_recipe
 from weightship.release.registries.followers import followers_of
+from weightship.reports.listing import candidates_section
 from weightship.reports.runs import link_sentence, promotion_as_markdown
-from weightship.reports.sections import as_markdown, as_markdown_page
+from weightship.reports.sections import Section, as_markdown, as_markdown_page
 from weightship.tasks.publishing import promote_by_hand, push_everywhere
 
 _REPORT = "Promotion"
@@ -44,7 +55,7 @@ def promote(
 ) -> State[Any]:
     """Verifies a release and points the latest link at it: an approval, or a rollback."""
     with runs.flow_body():
-        name = runs.own_name(names.PROMOTE_PREFIX) or runs.DEFAULT_RECIPE_NAME
+        name = runs.deployment_name(names.PROMOTE_PREFIX) or runs.DEFAULT_RECIPE_NAME
         wanted = release.strip().removeprefix(f"{name}: ")
         runs.name_run(f"promote {names.run_name(name, wanted)}")
         try:
@@ -54,7 +65,7 @@ def promote(
         except Error as error:
             return runs.failed(error, _REPORT, name)
         if not wanted:
-            report = as_markdown_page(f"Candidates: {recipe.name}", [], candidates(recipe))
+            report = as_markdown_page(f"Candidates: {recipe.name}", [], candidate_sections(recipe))
             runs.attach_report(report, _REPORT, recipe.name)
             message = "Nothing was promoted. The report, under Artifacts, lists the releases."
             return runs.completed(names.CANDIDATES, [message])
@@ -65,10 +76,36 @@ def promote(
                 emit_event(**release_event(names.PROMOTED, promotion.path, promotion.manifest))
             pushed = push_everywhere(promotion.path, followers_of(link), link)
         except Error as error:
-            return runs.failed(error, _REPORT, recipe.name, as_markdown(candidates(recipe)))
+            return runs.failed(error, _REPORT, recipe.name, as_markdown(candidate_sections(recipe)))
     promotion = dataclasses.replace(promotion, notes=pushed)
-    runs.attach_report(promotion_as_markdown(promotion, candidates(recipe)), _REPORT, recipe.name)
+    runs.attach_report(
+        promotion_as_markdown(promotion, candidate_sections(recipe)), _REPORT, recipe.name
+    )
     if promotion.moved:
         return runs.completed("Completed", [link_sentence(promotion), *pushed])
     message = f"Nothing changed: {link_sentence(promotion)}"
     return runs.completed(names.UNCHANGED, [message, *pushed])
+
+
+def candidate_sections(recipe: Recipe) -> list[Section]:
+    """Returns a report section that lists the recipe's releases, or none if listing them fails."""
+    try:
+        entries = entries_of_recipe(recipe)
+    except Error:  # A report is no reason to fail a run.
+        return []
+    return [candidates_section(entries, promotion_form_link(recipe))]
+
+
+def promotion_form_link(recipe: Recipe) -> Callable[[str], str] | None:
+    """Returns a function from a release's id to the URL of the form that promotes the release.
+
+    Returns None if the recipe has no promote deployment on the server.
+    """
+    name = f"{names.PROMOTE_FLOW}/{names.PROMOTE_PREFIX}{recipe.name}"
+    with get_client(sync_client=True) as client, contextlib.suppress(ObjectNotFound):
+        deployment = client.read_deployment_by_name(name)
+        if deployment.parameters.get("config_folder") == recipe.folder:
+            ui_url = ui_url_of(str(client.api_url).rstrip("/"))
+            form = f"{ui_url}/deployments/deployment/{deployment.id}/run?parameters="
+            return lambda release_id: form + quote(json.dumps({"release": release_id}))
+    return None

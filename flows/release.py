@@ -18,9 +18,9 @@ from weightship.checkpoints.training.picking import Pick, successor_of
 from weightship.client import names
 from weightship.errors import Error, Held, InputError
 from weightship.flows import form, runs
-from weightship.flows.candidates import candidates, promotion_form
 from weightship.flows.events import failure_event, held_event, release_event
 from weightship.flows.pipeline import make_release
+from weightship.flows.promote import candidate_sections, promotion_form_link
 from weightship.recipe.model import Recipe
 from weightship.release.manifest import Release
 from weightship.reports.runs import Outcome, gate_sentences, outcome_of, run_as_markdown, title_of
@@ -72,7 +72,7 @@ def release(
             "base": base.strip(),
             "serving.dtype": "" if dtype == form.AS_IN_THE_RECIPE else dtype,
         }
-        name, checkpoint = runs.own_name() or runs.DEFAULT_RECIPE_NAME, checkpoint.strip()
+        name, checkpoint = runs.deployment_name() or runs.DEFAULT_RECIPE_NAME, checkpoint.strip()
         runs.name_run(names.run_name(name, checkpoint))
         try:
             recipe = form.deployed_recipe(config_text, config_folder, overrides, more_tokens)
@@ -82,18 +82,22 @@ def release(
         has_existed = False
         try:
             has_existed = bool(checkpoint) and _is_known_to_have_existed(recipe.checkpoint[0])
-            return completed(recipe, release_and_report(recipe, dry_run=dry_run))
+            return completed_state(recipe, release_and_report(recipe, dry_run=dry_run))
         except Error as error:
-            # Looked at after the failure, since rotation may strike while the inputs are opened.
-            is_in_doubt = has_existed and isinstance(error, InputError)
-            if is_in_doubt and (newer := successor_of(recipe.checkpoint[0])):
+            # Checked after the failure, since a trainer may rotate it away while it is opened.
+            may_be_rotated = has_existed and isinstance(error, InputError)
+            if may_be_rotated and (newer := successor_of(recipe.checkpoint[0])):
                 message = f"{recipe.checkpoint[0]} is gone, and {newer} is newer."
                 return runs.completed(names.SUPERSEDED, [message])
             return runs.failed(error, REPORT, recipe.name)
 
 
 def _is_known_to_have_existed(checkpoint: str) -> bool:
-    """It is there now, its sender saw it, or an event said that it was saved."""
+    """Tells whether the checkpoint is there now, was seen by its sender, or was announced as saved.
+
+    If such a checkpoint is gone, its trainer has rotated it away, and the run is superseded rather
+    than failed.
+    """
     run = runs.this_run()
     is_announced = run.created_by is not None and run.created_by.type == "AUTOMATION"
     return (
@@ -128,12 +132,12 @@ def release_and_report(recipe: Recipe, *, dry_run: bool) -> Release:
     except Held as held:
         emit_event(**held_event(recipe.name, str(held), None))
         raise
-    choice = candidates(recipe) if result.state in ("waiting", "held") else []
+    choice = candidate_sections(recipe) if result.state in ("waiting", "held") else []
     runs.attach_report(run_as_markdown(result, choice), REPORT, recipe.name)
     return result
 
 
-def completed(recipe: Recipe, result: Release) -> State[Any]:
+def completed_state(recipe: Recipe, result: Release) -> State[Any]:
     """Returns the state that a finished run ends in. A parent flow receives the `Release`."""
     is_planned = result.status == "planned"
     lines = [
@@ -141,13 +145,16 @@ def completed(recipe: Recipe, result: Release) -> State[Any]:
         " ".join(gate_sentences(result)),
         result.link_note,
     ]
-    if result.state in ("waiting", "held") and (form_url := promotion_form(recipe)):
+    if result.state in ("waiting", "held") and (form_url := promotion_form_link(recipe)):
         lines.append(f"To promote it from here: {form_url(result.id)}")
     return runs.completed(_STATE_NAMES[outcome_of(result)], lines, result)
 
 
 def _skip_backlog() -> None:
-    """After downtime, one scheduled run does the work of all that are overdue."""
+    """Cancels the deployment's other overdue scheduled runs, if this run is a scheduled one.
+
+    After downtime, one run does the work of all that have the same parameters.
+    """
     run = runs.this_run()
     if not run.auto_scheduled:
         return

@@ -1,22 +1,28 @@
-"""What every weightship flow does around its work: its config, its logs and its end."""
+"""What every weightship flow does with its own run: its config, name, log, report and final state.
+
+The run's page shows weightship's progress as its log, and Prefect's own lines only where they add
+to that. The filters for those lines are at the end of this module.
+"""
 
 import contextlib
 import logging
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 from prefect import get_client, get_run_logger
 from prefect.artifacts import create_markdown_artifact
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.client.schemas.responses import DeploymentResponse
-from prefect.context import FlowRunContext
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.logging.handlers import APILogHandler
 from prefect.states import Completed, Failed
 
 from weightship.client import names
 from weightship.errors import Error, Held, InputError
-from weightship.flows.run_log import logs_to_run
 from weightship.flows.stopping import stoppable
 from weightship.recipe.yaml_text import parse_yaml
 from weightship.reports.runs import failure_as_markdown
@@ -26,27 +32,37 @@ UNUSABLE = "unusable"
 DEFAULT_RECIPE_NAME = "release"  # For a recipe with no name of its own and no deployment.
 _RECIPE_LABEL = "weightship.recipe"
 
+_FINISHED = re.compile(r"(Finished in state \w+)\(.*", re.DOTALL)
+_ROUTINE = ("Beginning flow run", "Running hook", "Hook 'announce_failure' finished")
+_STOPPED = re.compile(r"Crash detected! Execution was (aborted|cancelled) by ")
+
 _log = logging.getLogger(__name__)
 
 
 def this_run() -> FlowRun:
+    """Returns the flow run that is in progress. Only code inside a flow may call it."""
     context = FlowRunContext.get()
     assert context and context.flow_run, "only a flow has a run"
     return context.flow_run
 
 
 def deployment_of(run: FlowRun) -> DeploymentResponse | None:
+    """Reads a run's deployment from the server, or returns None if the run has none."""
     if run.deployment_id is None:
         return None
     with get_client(sync_client=True) as client:
         return client.read_deployment(run.deployment_id)
 
 
-def fixed_config(config_text: str, config_folder: str) -> tuple[Any, Path, str]:
-    """A config as it is written, the folder at which its paths start, and a label for messages.
+def read_config(config_text: str, config_folder: str) -> tuple[Any, Path, str]:
+    """Returns this run's parsed config, the folder where its paths start, and a label for errors.
 
-    A deployment's own values outrank the run's. Whoever starts a run can send any parameter,
-    and even switch validation off, but must not choose where files are written.
+    A deployment's own values outrank the run's parameters. Whoever starts a run can send any
+    parameter, and even switch validation off, but must not choose where files are written.
+
+    Raises:
+        InputError: The folder is not absolute, the text is not YAML, or the deployment was marked
+            as unusable because its file is broken.
     """
     label = "The config"
     if deployment := deployment_of(this_run()):
@@ -69,23 +85,36 @@ def fixed_config(config_text: str, config_folder: str) -> tuple[Any, Path, str]:
 
 @contextlib.contextmanager
 def flow_body() -> Iterator[None]:
-    """Within this block a signal stops the run unless it is too late, and progress is logged."""
-    with stoppable(this_run().id), logs_to_run(this_run().id):
+    """Wraps a flow's work: a cancel stops it unless it is too late, and its progress is logged."""
+    with stoppable(this_run().id), _logs_to_run(this_run().id):
         yield
 
 
 def completed(name: str, lines: Iterable[str], data: Any = None) -> State[Any]:
-    """A kind of Completed, whose message also ends the log."""
+    """Logs the lines that are not empty, and returns a Completed state with them as its message.
+
+    `name` is the state's name, such as UpToDate, and `data` is what a parent flow receives.
+    """
     message = "\n".join(filter(None, lines))
     get_run_logger().info("%s", message)
     return Completed(name=name, message=message, data=data)
 
 
-def failed(error: Error, title: str, subject: str, *further: str) -> State[Any]:
-    """The state for a flow to return. Raising would wrap the message and log a traceback."""
-    is_held = isinstance(error, Held)  # The gate has done its work.
+def failed(error: Error, title: str, subject: str, *extra_markdown: str) -> State[Any]:
+    """Logs and reports an expected error, and returns the state for the flow to end in.
+
+    The flow returns this state, because raising would wrap the message and log a traceback. It is
+    Failed, except for a Held error: there the gate has done its work, and the run completes.
+
+    Args:
+        error: What went wrong.
+        title: The report's title, as for `attach_report`.
+        subject: The name of the recipe or config that the report is about.
+        extra_markdown: Further parts of the report.
+    """
+    is_held = isinstance(error, Held)
     get_run_logger().log(logging.WARNING if is_held else logging.ERROR, "%s", error)
-    attach_report(failure_as_markdown(error, subject, further), title, subject)
+    attach_report(failure_as_markdown(error, subject, extra_markdown), title, subject)
     if is_held:
         return Completed(name=names.HELD, message=str(error))
     label_run({names.EXIT_STATUS_LABEL: error.exit_status})
@@ -93,13 +122,16 @@ def failed(error: Error, title: str, subject: str, *further: str) -> State[Any]:
 
 
 def attach_report(markdown: str, title: str, subject: str) -> None:
-    """The UI lists the reports with one title and subject as versions of one artifact."""
+    """Attaches a Markdown report to this run, as an artifact.
+
+    The UI lists the reports with one title and subject as versions of one artifact.
+    """
     key = re.sub(r"[^a-z0-9]+", "-", f"{title}-{subject}".lower()).strip("-")
     create_markdown_artifact(markdown, key=key, description=f"{title} report")
 
 
 def label_run(labels: dict[str, Any]) -> None:
-    """Leaves a deployed run's result where `weightship trigger --wait` looks for it."""
+    """Adds labels to this run if it is a deployment's, for `weightship trigger --wait` to read."""
     if this_run().deployment_id:
         with get_client(sync_client=True) as client:
             client.update_flow_run_labels(this_run().id, labels)
@@ -112,7 +144,7 @@ def record_recipe(name: str) -> None:
 
 
 def recipe_of(run: FlowRun) -> str:
-    """Returns the name of a release run's recipe, even if the run ended before it read that."""
+    """Returns the name of a release run's recipe, even if the run ended before reading it."""
     if deployment := deployment_of(run):
         return deployment.name
     with get_client(sync_client=True) as client:  # `run` has only the labels that it began with.
@@ -131,7 +163,70 @@ def name_run(name: str) -> None:
             client.set_flow_run_name(this_run().id, name)
 
 
-def own_name(prefix: str = "") -> str:
-    """That of this run's deployment, less `prefix`. Empty where there is none."""
+def deployment_name(prefix: str = "") -> str:
+    """Returns the name of this run's deployment without `prefix`, or "" if the run has none."""
     deployment = deployment_of(this_run())
     return deployment.name.removeprefix(prefix) if deployment else ""
+
+
+@contextlib.contextmanager
+def _logs_to_run(run_id: UUID) -> Iterator[None]:
+    """Sends weightship's log lines to the run's page within this block, from whichever thread.
+
+    It also drops Prefect's routine lines about the run's tasks, and names the task in the others.
+    """
+
+    def add_run_ids(record: logging.LogRecord) -> bool:
+        task = TaskRunContext.get()
+        record.flow_run_id, record.task_run_id = run_id, task and task.task_run.id
+        return True
+
+    def filter_task_line(record: logging.LogRecord) -> bool:
+        if str(getattr(record, "flow_run_id", "")) != str(run_id):
+            return True
+        # The graph shows each task's state, and the flow logs an error once, in its own words.
+        message = record.getMessage()
+        if _FINISHED.match(message) or _STOPPED.match(message) or _has_expected_error(record):
+            return False
+        # The run's page does not say which task a line such as a retry's is from.
+        record.msg, record.args = f"{getattr(record, 'task_run_name', '')}: {message}", None
+        return True
+
+    handler = APILogHandler()
+    handler.addFilter(add_run_ids)
+    ours, tasks = logging.getLogger("weightship"), logging.getLogger("prefect.task_runs")
+    level = ours.level
+    ours.setLevel(min(ours.getEffectiveLevel(), logging.INFO))
+    ours.addHandler(handler)
+    tasks.addFilter(filter_task_line)
+    try:
+        yield
+    finally:
+        tasks.removeFilter(filter_task_line)
+        ours.removeHandler(handler)
+        ours.setLevel(level)
+
+
+def _filter_flow_line(record: logging.LogRecord) -> bool:
+    """Rewords one of Prefect's log lines about a flow run, and tells whether to keep the line.
+
+    Prefect quotes a state's message with its line breaks escaped, and calls any stop a crash.
+    Routine lines and the tracebacks of expected errors are dropped.
+    """
+    message = record.getMessage()
+    if finished := _FINISHED.match(message):
+        record.msg, record.args = finished[1], None
+    elif _STOPPED.match(message):
+        record.msg, record.args = "Stopped from outside, before anything was published.", None
+    return not (_has_expected_error(record) or message.startswith(_ROUTINE))
+
+
+def _has_expected_error(record: logging.LogRecord) -> bool:
+    """Tells whether a log record carries a weightship.Error, which the flow reports by itself."""
+    return bool(record.exc_info) and isinstance(record.exc_info and record.exc_info[1], Error)
+
+
+# A process that was started for one run logs its first and last lines outside the flow, so this
+# filter is added on import.
+if os.environ.get("PREFECT__FLOW_RUN_ID"):
+    logging.getLogger("prefect.flow_runs").addFilter(_filter_flow_line)

@@ -31,9 +31,13 @@ _TOO_LATE = "The cancel came too late to stop this run."
 
 @contextlib.contextmanager
 def stoppable(run_id: UUID) -> Iterator[None]:
-    """For a flow's body, where SIGTERM has Prefect's handler."""
+    """Lets a cancel stop a flow's body before the commit point, and lets the run finish after it.
+
+    It is for use inside a flow, where Prefect's handler has SIGTERM. Past the commit point, the
+    signal handlers stay in place until Prefect has recorded the run's final state.
+    """
     until_last_state = contextlib.ExitStack()
-    _record_true_ending(run_id, until_last_state)
+    _force_final_state(run_id, until_last_state)
     with contextlib.ExitStack() as stack:
         stack.enter_context(interruptible(signal.SIGINT, drop_late=True))
         handler = getattr(engine, _HANDLER, None)
@@ -50,17 +54,18 @@ def stoppable(run_id: UUID) -> Iterator[None]:
                 until_last_state.push(stack.pop_all())
 
 
-def is_started_for(run_id: UUID) -> bool:
-    """Whether a runner or worker started this process for that run."""
+def _is_started_for(run_id: UUID) -> bool:
+    """Tells whether a runner or worker started this process for that flow run."""
     started_for = os.environ.get("PREFECT__FLOW_RUN_ID")
     return bool(started_for) and UUID(started_for) == run_id
 
 
-def _record_true_ending(run_id: UUID, afterwards: contextlib.ExitStack) -> None:
-    """Forces the state that the run ends in, where the server would allow only Cancelled.
+def _force_final_state(run_id: UUID, afterwards: contextlib.ExitStack) -> None:
+    """Patches the run's client to force its final state where the server allows only Cancelled.
 
-    A cancel may reach the server at any moment before that state does, so only the answer to
-    the engine's own proposal tells.
+    A cancel may reach the server at any moment before that state does, so only the server's answer
+    to the engine's own proposal shows whether one came. `afterwards` is closed once the state is
+    recorded.
     """
     context = FlowRunContext.get()
     assert context, "only a flow has a state"
@@ -90,9 +95,9 @@ def _dismiss_runner(run_id: UUID) -> None:
     Otherwise a cancel makes it kill the process and force Cancelled over any state. This report
     and the runner's notice of a cancel exclude each other: the first to be sent holds.
     """
-    if not is_started_for(run_id):
+    if not _is_started_for(run_id):
         return
-    with contextlib.suppress(ImportError):  # Private to Prefect, and not worth a release.
+    with contextlib.suppress(ImportError):  # Private to Prefect, so it must not fail a release.
         from prefect._internal.attempt_control import EngineOutcomeReceipt
         from prefect._internal.control_listener import get_intent, report_engine_outcome
 

@@ -104,8 +104,7 @@ def run_shard_job(job: Payload, versions: str) -> Payload:
 def _run_jobs(
     runner: "DaskTaskRunner", function: Callable[..., Result], jobs: Mapping[str, tuple[Any, ...]]
 ) -> dict[str, Result]:
-    """Calls `function` on the workers once for each job, and returns the results by the jobs'
-    names.
+    """Calls `function` on the workers once for each job, and returns the results by job name.
 
     `jobs` maps a name, which the UI shows, to the arguments of one call. The first failure is
     raised, and the jobs that are still pending are cancelled.

@@ -107,8 +107,7 @@ def verify_behaviour(
 @step("measure-dataset")
 @torch_lock()
 def measure_dataset(staged: Staged, dataset: str, vocab: Vocab) -> Staged:
-    """Measures the recipe's dataset with the staged tokenizer, and records the figures for the
-    report.
+    """Measures the recipe's dataset with the staged tokenizer, and records the figures.
 
     The figures include how often each token that `vocab` adds occurs.
     """

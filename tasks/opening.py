@@ -147,8 +147,7 @@ def staging_for(recipe: Recipe, inputs: Inputs, targets: Sequence[Target]) -> It
 def find_up_to_date(
     recipe: Recipe, inputs: Inputs, staged: Staged, targets: Sequence[Target]
 ) -> Release | None:
-    """Returns the release that the same files and settings gave before, or None if one must be
-    built.
+    """Returns the release that the same files and settings gave before, or None to build one.
 
     An earlier release counts only if it has passed every check that the recipe now requires. No
     weights are read.

@@ -146,8 +146,7 @@ def extend_vocab(plan: Plan, vocab: Vocab | Mapping[str, Any]) -> Plan:
 def check_plan(
     plan: Plan | None, targets: Sequence[Target], max_shard_size: int
 ) -> tuple[Change, ...]:
-    """Returns the changes that saving and exporting will make, and raises if an output cannot be
-    made.
+    """Returns the changes that saving and exporting will make, and refuses an impossible output.
 
     These are the last refusals before any weight is written, and a dry run ends with them. `plan`
     is None for a recipe with no checkpoint, which derives a Core ML bundle from another.

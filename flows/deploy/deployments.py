@@ -1,4 +1,8 @@
-"""Registers deployments. Doing it again changes what the configs changed, and nothing else."""
+"""Registers deployments on a Prefect server, with the automations that go with them.
+
+Registering again changes what the configs have changed, and nothing else. What people have set on
+the server stays: pauses, schedules, tags, default parameters and edits of automations.
+"""
 
 import copy
 import json
@@ -15,7 +19,6 @@ from weightship.client.api import Api, NotFound
 from weightship.client.password import password_file, stored_login
 from weightship.client.settings import NO_TELEMETRY
 from weightship.errors import InputError, listed
-from weightship.flows.deploy import automations
 from weightship.flows.deploy.specs import DeploymentSpec, read_specs
 from weightship.flows.runs import UNUSABLE
 from weightship.markdown import code, code_block, document
@@ -23,14 +26,29 @@ from weightship.markdown import code, code_block, document
 _OWN_SLUG = "recipe"
 _SCHEDULE_LABEL = "weightship.schedule"  # The recipe's own, as it was last registered.
 _CONFIG_LABEL = "weightship.config"  # The path of the file that the deployment was made from.
+HEARTBEAT_SECONDS = 30  # The least that Prefect allows.
 RUN_ENVIRONMENT = {
     **NO_TELEMETRY,
-    "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(automations.HEARTBEAT_SECONDS),
+    "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS),
 }
+
+SILENT_RUNS = "weightship: crash runs that went silent"
+STALLED_RUNS = "weightship: crash runs that never started"
 
 
 @dataclass(frozen=True)
-class Deployed:
+class Deployment:
+    """A deployment as it is registered on the server. Its fields are keys of `--json`.
+
+    Attributes:
+        id: Its id on the server.
+        flow: The name of its flow.
+        name: Its own name.
+        config: The path of the file that it was made from.
+        schedule: Its schedules in words, or None if it has none.
+        paused: Whether the deployment or any of its schedules is paused.
+    """
+
     id: str
     flow: str
     name: str
@@ -41,22 +59,30 @@ class Deployed:
 
 @dataclass(frozen=True)
 class Registration:
-    """`broken` says, for each file that was left out, what is wrong with it.
+    """The result of registering a folder of configs. Its fields are keys of `--json`.
 
-    `unusable` has the deployments that those files gave before. `password_file` is where
-    the server's password is, if weightship generated it.
+    Attributes:
+        ui_url: The address of the server's UI.
+        api_url: The address of its API.
+        password_file: Where the server's password is, if weightship generated it.
+        deployments: The deployments that were registered.
+        broken: For each file that was left out, what is wrong with it.
+        unusable: The deployments that those files gave before. Their runs now fail and say why.
     """
 
     ui_url: str
     api_url: str
     password_file: str | None
-    deployments: list[Deployed]
+    deployments: list[Deployment]
     broken: dict[str, str]
-    unusable: list[Deployed]
+    unusable: list[Deployment]
 
 
-def deploy(api: Api, files: list[Path], pool: str, image: str | None) -> Registration:
-    """Registers the configs on a work pool."""
+def register_on_pool(api: Api, files: list[Path], pool: str, image: str | None) -> Registration:
+    """Registers the configs on a work pool, whose jobs run in `image` if one is given.
+
+    Raises InputError if the pool does not exist, or is given an image and runs none.
+    """
     variables: dict[str, Any] = {"env": RUN_ENVIRONMENT}
     found = _read_pool(api, pool)
     if image:
@@ -70,6 +96,7 @@ def deploy(api: Api, files: list[Path], pool: str, image: str | None) -> Registr
 def usable_specs(
     files: list[Path], *, runs_here: bool
 ) -> tuple[list[DeploymentSpec], dict[Path, str]]:
+    """Returns what `read_specs` does, but raises InputError if no config at all can be used."""
     specs, broken = read_specs(files, runs_here=runs_here)
     if not specs:
         raise InputError("No config can be used.\n" + "\n".join(broken.values()))
@@ -82,11 +109,20 @@ def register(
     broken: dict[Path, str],
     on_pool: dict[str, Any] | None = None,
 ) -> Registration:
-    automations.watch_for_dead_runs(api)
+    """Creates or updates a deployment for each spec, and disables those of broken configs.
+
+    Args:
+        api: The server.
+        specs: The deployments to register. One that the server refuses counts as broken.
+        broken: For each config that could not be read, what is wrong with it.
+        on_pool: The fields that put a deployment on a work pool. None is for the runner of
+            `weightship serve`.
+    """
+    _ensure_crash_automations(api)
     deployments, faults = [], {str(path): fault for path, fault in broken.items()}
     for spec in specs:
         try:
-            deployments.append(_register(api, spec, on_pool))
+            deployments.append(_register_one(api, spec, on_pool))
         except InputError as error:
             faults[str(spec.path)] = f"{spec.path} was refused. {error}"
     is_generated = api.access.is_own and api.access.login == stored_login()
@@ -95,12 +131,50 @@ def register(
     return Registration(api.ui_url, api.url, file, deployments, faults, unusable)
 
 
-def _register(api: Api, spec: DeploymentSpec, on_pool: dict[str, Any] | None) -> Deployed:
+def _ensure_crash_automations(api: Api) -> None:
+    """Adds the automations that mark a run as Crashed if it goes silent or never starts.
+
+    A run that dies together with its runner would otherwise stay Running, and keep its slot.
+    """
+    _ensure_automation(
+        api, _crash_automation(SILENT_RUNS, ["heartbeat", "Cancelling"], 4 * HEARTBEAT_SECONDS)
+    )
+    # Long enough for a cluster to add a node and pull the image.
+    starting = ["Pending", "Submitting", "InfrastructurePending", "Running"]
+    _ensure_automation(api, _crash_automation(STALLED_RUNS, starting, 3600))
+
+
+def _ensure_checkpoint_automation(api: Api, recipe_name: str, deployment_id: str) -> None:
+    """Adds the automation that runs a recipe's deployment on each checkpoint-saved event for it."""
+    resource = names.recipe_resource(recipe_name)["prefect.resource.id"]
+    action = {
+        "type": "run-deployment",
+        "source": "selected",
+        "deployment_id": deployment_id,
+        "parameters": {"checkpoint": "{{ event.payload.checkpoint | default('') }}"},
+    }
+    trigger = {
+        "type": "event",
+        "posture": "Reactive",
+        "match": {"prefect.resource.id": resource},
+        "expect": [names.CHECKPOINT_SAVED],
+    }
+    automation = {
+        "name": f"weightship: release {recipe_name} when a checkpoint is saved",
+        "owner_resource": f"prefect.deployment.{deployment_id}",
+        "trigger": trigger,
+        "actions": [action],
+    }
+    _ensure_automation(api, automation)
+
+
+def _register_one(api: Api, spec: DeploymentSpec, on_pool: dict[str, Any] | None) -> Deployment:
+    """Creates or updates one deployment, and keeps what people have set on an existing one."""
     fixed = {"config_text": spec.text, "config_folder": str(spec.path.parent)}
     schedule = spec.schedule
-    before = _deployment_named(api, spec.flow.name, spec.name)
-    form = _form(spec, fixed)
-    defaults = {k: v for k, v in before.get("parameters", {}).items() if k in form["properties"]}
+    existing = _read_deployment(api, spec.flow.name, spec.name)
+    form = _form_schema(spec, fixed)
+    defaults = {k: v for k, v in existing.get("parameters", {}).items() if k in form["properties"]}
     own_schedule = schedule.model_dump() if schedule else None
     labels = {_SCHEDULE_LABEL: json.dumps(own_schedule), _CONFIG_LABEL: str(spec.path)}
     # `paused` is not sent, so the server keeps it. All else that a person set is sent again.
@@ -111,15 +185,15 @@ def _register(api: Api, spec: DeploymentSpec, on_pool: dict[str, Any] | None) ->
         "description": document(
             spec.flow.description or "", code(spec.path), code_block(spec.text)
         ),
-        "tags": sorted({names.TAG, *before.get("tags", ())}),
-        "labels": before.get("labels", {}) | labels,
+        "tags": sorted({names.TAG, *existing.get("tags", ())}),
+        "labels": existing.get("labels", {}) | labels,
         "entrypoint": f"{spec.flow.fn.__module__}.{spec.flow.fn.__name__}",
         "pull_steps": [],
         "parameters": defaults | fixed,
         "parameter_openapi_schema": form,
         "enforce_parameter_schema": True,
         "concurrency_limit": 1,
-        "schedules": _schedules(before, own_schedule),
+        "schedules": _merged_schedules(existing, own_schedule),
         **(on_pool or {"job_variables": {}}),
     }
     made = api.post("/deployments/", body)
@@ -127,44 +201,56 @@ def _register(api: Api, spec: DeploymentSpec, on_pool: dict[str, Any] | None) ->
         leave = {"work_pool_name": None, "work_queue_name": None}
         api.request("PATCH", f"/deployments/{made['id']}", leave)
     if spec.flow.name == names.RELEASE_FLOW:
-        automations.run_on_saved_checkpoint(api, spec.name, made["id"])
-    return Deployed(
+        _ensure_checkpoint_automation(api, spec.name, made["id"])
+    return Deployment(
         id=made["id"],
         flow=spec.flow.name,
         name=spec.name,
         config=str(spec.path),
-        schedule=", ".join(_in_words(each["schedule"]) for each in made["schedules"]) or None,
+        schedule=", ".join(_describe_schedule(each["schedule"]) for each in made["schedules"])
+        or None,
         paused=made["paused"] or any(not each["active"] for each in made["schedules"]),
     )
 
 
-def _deployment_named(api: Api, flow: str, name: str) -> dict[str, Any]:
+def _read_deployment(api: Api, flow: str, name: str) -> dict[str, Any]:
+    """Returns the server's record of a deployment, or an empty dict if there is none."""
     try:
         return api.get(f"/deployments/name/{flow}/{name}")
     except NotFound:
         return {}
 
 
-def _schedules(before: dict[str, Any], own: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """Those on the server, as people have left them, unless the recipe's own has changed."""
+def _merged_schedules(
+    existing: dict[str, Any], from_recipe: dict[str, Any] | None
+) -> list[dict[str, Any]]:
+    """Returns the schedules to register, given the existing deployment and the recipe's schedule.
+
+    Those on the server stay as people have left them. Only the one that came from the recipe is
+    replaced or removed, and only if the recipe has changed it since it was last registered.
+    """
     kept = ("slug", "schedule", "active", "parameters")
-    found = [{key: each[key] for key in kept} for each in before.get("schedules", ())]
-    if before.get("labels", {}).get(_SCHEDULE_LABEL) == json.dumps(own):
+    found = [{key: each[key] for key in kept} for each in existing.get("schedules", ())]
+    if existing.get("labels", {}).get(_SCHEDULE_LABEL) == json.dumps(from_recipe):
         return found
     others = [each for each in found if each["slug"] != _OWN_SLUG]
     # A pause or a Dry run that was set on it holds under its new times too.
     old = next((each for each in found if each not in others), {"slug": _OWN_SLUG})
-    return [old | {"schedule": own}, *others] if own else others
+    return [old | {"schedule": from_recipe}, *others] if from_recipe else others
 
 
-def _in_words(schedule: dict[str, Any]) -> str:
+def _describe_schedule(schedule: dict[str, Any]) -> str:
+    """Returns a schedule as a short text: its interval, or its cron or rrule with the time zone."""
     if "interval" in schedule:
         return f"every {schedule['interval']:g} s"
     return f"{schedule.get('cron') or schedule.get('rrule')} {schedule.get('timezone') or 'UTC'}"
 
 
-def _make_unusable(api: Api, faults: dict[str, str], served: list[Deployed]) -> list[Deployed]:
-    """Makes the runs of broken configs' deployments fail and say why. Returns those deployments."""
+def _make_unusable(api: Api, faults: dict[str, str], served: list[Deployment]) -> list[Deployment]:
+    """Makes the runs of broken configs' deployments fail and say why, and returns the deployments.
+
+    Each one's config text is replaced with the fault. Those in `served` are left alone.
+    """
     unusable, in_use = [], {each.id for each in served}
     for path, fault in faults.items():
         ours = {"deployments": {"tags": {"all_": [names.TAG]}}}
@@ -174,7 +260,7 @@ def _make_unusable(api: Api, faults: dict[str, str], served: list[Deployed]) -> 
                 api.request("PATCH", f"/deployments/{each['id']}", {"parameters": parameters})
                 flow = api.get(f"/flows/{each['flow_id']}")["name"]
                 unusable.append(
-                    Deployed(each["id"], flow, each["name"], path, None, each["paused"])
+                    Deployment(each["id"], flow, each["name"], path, None, each["paused"])
                 )
     return unusable
 
@@ -188,8 +274,8 @@ def _is_made_from(deployment: dict[str, Any], config: str) -> bool:
     return code(config) in (deployment["description"] or "").splitlines()
 
 
-def _form(spec: DeploymentSpec, fixed: dict[str, str]) -> dict[str, Any]:
-    """The flow's parameters, less those that the deployment fixes."""
+def _form_schema(spec: DeploymentSpec, fixed: dict[str, str]) -> dict[str, Any]:
+    """Returns the schema of the run form: the flow's parameters, without the `fixed` ones."""
     schema = copy.deepcopy(spec.flow.parameters.model_dump_for_openapi())
     schema["properties"] = {k: v for k, v in schema["properties"].items() if k not in fixed}
     schema["required"] = [name for name in schema.get("required", []) if name not in fixed]
@@ -201,6 +287,7 @@ def _form(spec: DeploymentSpec, fixed: dict[str, str]) -> dict[str, Any]:
 
 
 def _read_pool(api: Api, name: str) -> dict[str, Any]:
+    """Returns the server's record of a work pool, or raises InputError that lists the pools."""
     pools = {pool["name"]: pool for pool in api.post("/work_pools/filter", {})}
     if name not in pools:
         raise InputError(
@@ -209,3 +296,38 @@ def _read_pool(api: Api, name: str) -> dict[str, Any]:
             + (f", or use one of:{listed(pools)}" if pools else ".")
         )
     return pools[name]
+
+
+def _crash_automation(name: str, after: list[str], seconds: int) -> dict[str, Any]:
+    """Returns an automation that crashes a run silent for `seconds` after an event in `after`.
+
+    A run that has finished is safe from it, since Prefect lets no finished run be crashed.
+    """
+    trigger = {
+        "type": "event",
+        "posture": "Proactive",
+        "match": {"prefect.resource.id": "prefect.flow-run.*"},
+        "match_related": {"prefect.resource.id": f"prefect.tag.{names.TAG}"},
+        "for_each": ["prefect.resource.id"],
+        "after": [f"prefect.flow-run.{event}" for event in after],
+        "expect": ["prefect.flow-run.*"],
+        "within": seconds,
+    }
+    message = "The run gave no sign of life: its process or its machine is gone."
+    action = {"type": "change-flow-run-state", "state": "CRASHED", "message": message}
+    return {"name": name, "trigger": trigger, "actions": [action]}
+
+
+def _ensure_automation(api: Api, automation: dict[str, Any]) -> None:
+    """Creates an automation, unless the server has one of that name.
+
+    One that exists is left as people have tuned or paused it. It is replaced only if it runs
+    another deployment than the wanted one, as after a deployment was deleted and registered again.
+    """
+    wanted = automation["actions"][0].get("deployment_id")
+    same_name = {"automations": {"name": {"any_": [automation["name"]]}}}
+    for existing in api.post("/automations/filter", same_name):
+        if wanted is None or wanted in [each.get("deployment_id") for each in existing["actions"]]:
+            return
+        api.request("DELETE", f"/automations/{existing['id']}")
+    api.post("/automations/", automation)

@@ -13,8 +13,7 @@ from prefect.runner import Runner
 
 from weightship.client.api import Api
 from weightship.client.settings import setting
-from weightship.flows.deploy.automations import HEARTBEAT_SECONDS
-from weightship.flows.deploy.deployments import Deployed
+from weightship.flows.deploy.deployments import HEARTBEAT_SECONDS, Deployment
 from weightship.flows.deploy.server import OwnServer
 
 _POLL_SECONDS = 2
@@ -24,33 +23,45 @@ _RECONNECT_SECONDS = 10
 _log = logging.getLogger(__name__)
 
 
-class _Registered(RunnerDeployment):
-    """Hands the runner a deployment that exists. Applying it again would undo a pause."""
+class _ExistingDeployment(RunnerDeployment):
+    """A deployment that is on the server already, in the form that Prefect's runner takes."""
 
     id: UUID
 
     async def aapply(self, *_: Any, **__: Any) -> UUID:
+        """Returns the id without registering the deployment again, which would undo a pause."""
         return self.id
 
 
-def run_until_stopped(deployments: list[Deployed], own_server: OwnServer | None) -> None:
-    logging.getLogger("prefect.runner.state_proposer").addFilter(_is_news)
+def run_until_stopped(deployments: list[Deployment], own_server: OwnServer | None) -> None:
+    """Executes the deployments' runs until a signal stops the process, outlasting server restarts.
+
+    `own_server` is the server that this process started, if any. If that one stops, this raises.
+    """
+    logging.getLogger("prefect.runner.state_proposer").addFilter(_is_worth_logging)
     # Prefect's runner gives up after three failed polls, which any restart of a server causes.
-    while not asyncio.run(_run(deployments)):
+    while not asyncio.run(_run_runner(deployments)):
         if own_server:
             own_server.check_alive()
         _log.warning("The server does not answer. Trying again in %d s", _RECONNECT_SECONDS)
         time.sleep(_RECONNECT_SECONDS)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """At each poll, Prefect logs this of a run that only waits for the one before it."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Tells whether to keep a log line of the runner's.
+
+    At each poll, Prefect logs an aborted submission for a run that only waits for the one before
+    it. Those lines are dropped.
+    """
     message = " ".join(record.getMessage().split())
     return not (message.startswith("Aborted submission") and "non-pending state" in message)
 
 
-def crash_orphans(api: Api, deployments: list[Deployed]) -> None:
-    """On a server that was just started, a run in progress is left from a killed `serve`."""
+def crash_orphans(api: Api, deployments: list[Deployment]) -> None:
+    """Marks the deployments' runs that are in progress as Crashed.
+
+    Call it only on a server that was just started, where such a run is left from a killed `serve`.
+    """
     in_progress = {
         "deployment_id": {"any_": [deployment.id for deployment in deployments]},
         "state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}},
@@ -60,8 +71,8 @@ def crash_orphans(api: Api, deployments: list[Deployed]) -> None:
         api.post(f"/flow_runs/{run['id']}/set_state", {"state": crashed, "force": True})
 
 
-async def _run(deployments: list[Deployed]) -> bool:
-    """Returns whether it was told to stop."""
+async def _run_runner(deployments: list[Deployment]) -> bool:
+    """Runs Prefect's runner, and returns True if it was told to stop or False if it gave up."""
     runner = Runner(
         name="weightship",
         query_seconds=float(setting("runner.poll_frequency") or _POLL_SECONDS),
@@ -72,9 +83,11 @@ async def _run(deployments: list[Deployed]) -> bool:
     )
     for deployment in deployments:
         await runner.aadd_deployment(
-            _Registered(id=UUID(deployment.id), name=deployment.name, flow_name=deployment.flow)
+            _ExistingDeployment(
+                id=UUID(deployment.id), name=deployment.name, flow_name=deployment.flow
+            )
         )
-    # As the runner treats SIGTERM: runs in progress are cancelled, and waited for.
+    # Each gets the runner's handler for SIGTERM, which cancels the runs and waits for them.
     signals = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
     with contextlib.ExitStack() as stack:
         for number in signals:

@@ -1,4 +1,8 @@
-"""Runs a Prefect server, closed by a password, on the SQLite database in Prefect's home."""
+"""Starts a Prefect server of our own, and points Prefect's client at a server.
+
+Our own server always has a password, and by default uses the SQLite database in Prefect's home. It
+runs in a child process: see server_process.py. Importing this module imports no Prefect.
+"""
 
 import contextlib
 import os
@@ -8,6 +12,7 @@ import urllib.parse
 import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import httpx
 
@@ -48,6 +53,7 @@ class OwnServer:
         return self.access.url
 
     def _is_ready(self) -> bool:
+        """Tells whether the server answers its health check."""
         try:
             with httpx.Client(trust_env=False, verify=False, timeout=5) as http:
                 return http.get(f"{self.url}/health").is_success
@@ -68,6 +74,7 @@ class OwnServer:
 
 
 def check_exposure(host: str) -> None:
+    """Raises InputError if `host` is open to other machines and the user has set no password."""
     if not is_loopback(host) and not chosen_login():
         raise InputError(
             f"On {host}, the server is for other machines, so it needs a password that they know.\n"
@@ -76,31 +83,82 @@ def check_exposure(host: str) -> None:
 
 
 def embedded_server() -> contextlib.AbstractContextManager[OwnServer]:
-    """A server for the length of one run: no UI, no scheduler, and a password that is not kept."""
-    return _started(LOOPBACK, 0, "embedded", new_login)
+    """Starts a server on a free loopback port, for the length of one run.
+
+    It has no UI and no scheduler, and a password that is not stored.
+    """
+    return _start_server(LOOPBACK, 0, "embedded", new_login)
 
 
 @contextlib.contextmanager
 def full_server(host: str, port: int) -> Iterator[OwnServer]:
-    """A server with the UI and the scheduler, which `find_server` finds while it runs."""
+    """Starts a server with the UI and the scheduler, which `find_server` finds while it runs."""
     check_exposure(host)
-    with _started(host, port, "full", keep_login) as server, advertised(server.url):
+    with _start_server(host, port, "full", keep_login) as server, advertised(server.url):
         yield server
 
 
+def client_environment(access: Access) -> dict[str, str]:
+    """Returns the environment variables that point Prefect's client at a server."""
+    variables = {**NO_TELEMETRY, "PREFECT_API_URL": access.url}
+    if access.login:
+        variables["PREFECT_API_AUTH_STRING"] = access.login
+    if ui_url := configured_ui_url():
+        variables["PREFECT_UI_URL"] = ui_url
+    proxies, host = urllib.request.getproxies(), httpx.URL(access.url).host
+    if access.is_own and proxies and proxies.get("no") != "*":
+        # Prefect's client would hand the password to a proxy, even for a loopback address.
+        variables["no_proxy"] = ",".join(filter(None, (proxies.get("no"), host)))
+    return variables
+
+
 @contextlib.contextmanager
-def _started(host: str, port: int, kind: str, make_login: Callable[[], str]) -> Iterator[OwnServer]:
+def connected_to(access: Access) -> Iterator[None]:
+    """Imports Prefect, and points it and its child processes at a server within this block."""
+    variables = client_environment(access)
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        import prefect.main  # noqa: F401
+        from prefect.settings import temporary_settings
+
+        # For a process that had imported Prefect already, and so read the environment.
+        updates: dict[Any, str] = {"api.url": variables["PREFECT_API_URL"]}
+        if auth := variables.get("PREFECT_API_AUTH_STRING"):
+            updates["api.auth_string"] = auth
+        if ui_url := variables.get("PREFECT_UI_URL"):
+            updates["ui_url"] = ui_url
+        with temporary_settings(updates):
+            yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def _start_server(
+    host: str, port: int, kind: str, make_login: Callable[[], str]
+) -> Iterator[OwnServer]:
+    """Starts the server's process, yields without waiting for it, and stops it after the block.
+
+    Args:
+        host: The address to listen on.
+        port: The port, or 0 for any free one.
+        kind: "embedded" or "full".
+        make_login: Gives the `user:password`, if the user has configured none.
+    """
     _check_database_url()
     _make_home()
     login = chosen_login() or make_login()
     # Bound here: a port that is taken fails at once, and a free one cannot be lost meanwhile.
     with _listen(host, port) as listener:
-        access = Access(_url(listener), login, is_own=True)
+        access = Access(_api_url(listener), login, is_own=True)
         child = start_module(
             "weightship.flows.deploy.server_process",
             kind,
             str(listener.fileno()),
-            env=_environment(access),
+            env=_server_environment(access),
             pass_fds=[listener.fileno()],
             # Ctrl-C must not stop the server before the run's last state is recorded.
             grace_seconds=_STOP_SECONDS,
@@ -110,7 +168,10 @@ def _started(host: str, port: int, kind: str, make_login: Callable[[], str]) -> 
 
 
 def _check_database_url() -> None:
-    """SQLAlchemy ends a password at its first `@`, and quotes the rest when it cannot connect."""
+    """Raises InputError if the password in the database's URL holds an unescaped `@`.
+
+    SQLAlchemy ends a password at its first `@`, and quotes the rest when it cannot connect.
+    """
     url = setting("server.database.connection_url") or setting("api.database.connection_url")
     if url and re.search(r"://[^:/]*:[^@]*@[^?]*@", url):
         raise InputError(
@@ -119,6 +180,7 @@ def _check_database_url() -> None:
 
 
 def _make_home() -> None:
+    """Creates Prefect's home folder, for this user alone, if it does not exist."""
     try:
         prefect_home().mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -129,6 +191,7 @@ def _make_home() -> None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    """Returns a socket that listens on the address, or raises InputError if it cannot be bound."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family)
@@ -139,13 +202,15 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from error
 
 
-def _url(listener: socket.socket) -> str:
+def _api_url(listener: socket.socket) -> str:
+    """Returns the API's URL for a listening socket. A wildcard address is replaced by loopback."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}/api" if ":" in host else f"http://{host}:{port}/api"
 
 
-def _environment(access: Access) -> dict[str, str]:
+def _server_environment(access: Access) -> dict[str, str]:
+    """Returns the environment of the server's process. The user's variables outrank `_DEFAULTS`."""
     assert access.login
     return {
         **_DEFAULTS,
@@ -159,21 +224,11 @@ def _environment(access: Access) -> dict[str, str]:
 
 
 def _allowed_origins(url: str) -> str:
-    """Prefect's default is any. PREFECT_UI_URL is the server's own, behind a proxy."""
+    """Returns the origins whose pages may call the server, separated by commas.
+
+    Prefect's default is any origin. Unless the user has set some, ours are the server's own address
+    and PREFECT_UI_URL, which is its address behind a proxy.
+    """
     chosen = setting("server.api.cors_allowed_origins") or setting("server.cors_allowed_origins")
     own = map(urllib.parse.urlsplit, filter(None, (url, configured_ui_url())))
     return chosen or ",".join(f"{each.scheme}://{each.netloc}" for each in own)
-
-
-def client_environment(access: Access) -> dict[str, str]:
-    """The variables that point Prefect's client at a server."""
-    variables = {**NO_TELEMETRY, "PREFECT_API_URL": access.url}
-    if access.login:
-        variables["PREFECT_API_AUTH_STRING"] = access.login
-    if ui_url := configured_ui_url():
-        variables["PREFECT_UI_URL"] = ui_url
-    proxies, host = urllib.request.getproxies(), httpx.URL(access.url).host
-    if access.is_own and proxies and proxies.get("no") != "*":
-        # Prefect's client would hand the password to a proxy, even for a loopback address.
-        variables["no_proxy"] = ",".join(filter(None, (proxies.get("no"), host)))
-    return variables

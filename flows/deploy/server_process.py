@@ -19,6 +19,10 @@ _BUSY_RETRIES = 20
 
 
 def main(kind: str, descriptor: str) -> None:
+    """Serves Prefect's API on an inherited socket until the parent ends it, and then exits.
+
+    `kind` is "embedded" or "full", and `descriptor` is the number of the listening socket.
+    """
     should_stop = exit_with_parent(_GRACE_SECONDS)
 
     gc.disable()  # Start-up makes many objects and hardly any garbage.
@@ -51,9 +55,10 @@ def main(kind: str, descriptor: str) -> None:
 
 
 class OwnOriginOnly:
-    """Wraps the ASGI app, and lets no password count that a page of another origin sends.
+    """ASGI middleware that shuts out requests from web pages of another origin.
 
-    CORS alone only hides answers. It stops neither a websocket nor a write with no preflight.
+    Such a request loses its password, and such a websocket is closed. CORS alone only hides
+    answers: it stops neither a websocket nor a write with no preflight.
     """
 
     def __init__(self, app: Any, allowed: list[str]) -> None:
@@ -70,6 +75,7 @@ class OwnOriginOnly:
             await self._app(scope | {"headers": headers}, receive, send)
 
     def _is_allowed(self, headers: dict[bytes, bytes]) -> bool:
+        """Tells whether a request has no origin, the server's own, or an allowed one."""
         origin = headers.get(b"origin")
         return (
             origin is None
@@ -82,10 +88,10 @@ class OwnOriginOnly:
 
 
 class RetryWhenBusy:
-    """Wraps the ASGI app, and repeats a request that it answers with 503.
+    """ASGI middleware that repeats a request which the app answers with 503.
 
-    Prefect gives that answer, after a rollback, whenever two writes to SQLite collide. Its
-    client then sleeps for seconds, and its UI does not try again: the form starts no run.
+    Prefect gives that answer, after a rollback, whenever two writes to SQLite collide. Its client
+    then sleeps for seconds, and its UI does not try again, so the form starts no run.
     """
 
     def __init__(self, app: Any) -> None:
@@ -94,12 +100,13 @@ class RetryWhenBusy:
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         received: list[Any] = []
         for attempt in range(_BUSY_RETRIES if scope["type"] == "http" else 0):
-            if await self._answers(dict(scope), _replaying(received, receive), send):
+            if await self._try_request(dict(scope), _replaying_receive(received, receive), send):
                 return
             await asyncio.sleep(0.02 * (attempt + 1))
-        await self._app(scope, _replaying(received, receive), send)
+        await self._app(scope, _replaying_receive(received, receive), send)
 
-    async def _answers(self, scope: dict[str, Any], receive: Any, send: Any) -> bool:
+    async def _try_request(self, scope: dict[str, Any], receive: Any, send: Any) -> bool:
+        """Passes a request to the app once. If the answer is 503, drops it and returns False."""
         is_busy = False
 
         async def send_unless_busy(message: dict[str, Any]) -> None:
@@ -116,7 +123,11 @@ class RetryWhenBusy:
         return not is_busy
 
 
-def _replaying(received: list[Any], receive: Any) -> Any:
+def _replaying_receive(received: list[Any], receive: Any) -> Any:
+    """Returns an ASGI `receive` that first repeats the messages in `received`, and then reads on.
+
+    Each further part of the request's body is added to `received`, for the next attempt.
+    """
     earlier = iter(received.copy())
 
     async def replay() -> Any:

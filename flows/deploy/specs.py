@@ -26,7 +26,15 @@ _VARIABLE = re.compile(r"(?<!\$)\$\{([A-Za-z_]\w*)\}")
 
 @dataclass(frozen=True)
 class DeploymentSpec:
-    """One deployment. `text` is the config as its file has it, `${NAME}` unexpanded."""
+    """A deployment that a config describes, before it is registered.
+
+    Attributes:
+        flow: The flow that it runs.
+        name: The deployment's name.
+        path: The config's file.
+        text: The config as that file has it, with `${NAME}` unexpanded.
+        schedule: The recipe's `schedule`, for the deployment of its release flow.
+    """
 
     flow: Flow[..., Any]
     name: str
@@ -38,7 +46,11 @@ class DeploymentSpec:
 def read_specs(
     files: list[Path], *, runs_here: bool
 ) -> tuple[list[DeploymentSpec], dict[Path, str]]:
-    """The deployments, and for each broken file what is wrong with it."""
+    """Returns the deployments that the configs describe, and what is wrong with each broken file.
+
+    Without `runs_here`, the runs are for workers elsewhere, so a `${NAME}` that is unset on this
+    machine is no fault.
+    """
     specs: dict[tuple[str, str], DeploymentSpec] = {}
     broken = {}
     for path in files:
@@ -53,10 +65,15 @@ def read_specs(
 
 
 def _specs_in(path: Path, runs_here: bool) -> Iterator[DeploymentSpec]:
+    """Yields the deployments of one config, and raises InputError if the config is invalid.
+
+    A config with a `flow` key gives one deployment of that flow. A recipe gives one of the release
+    flow and, if it has a `latest`, one of the promote flow.
+    """
     text = read_text(LocalFile(path), MAX_CONFIG_BYTES)
     written = parse_yaml(text, str(path))
     if not runs_here:
-        written = _with_stand_ins(written)
+        written = _with_placeholders(written)
     if isinstance(written, Mapping) and "flow" in written:
         from weightship.flows import look_inside
 
@@ -69,24 +86,31 @@ def _specs_in(path: Path, runs_here: bool) -> Iterator[DeploymentSpec]:
         yield DeploymentSpec(promote, names.PROMOTE_PREFIX + recipe.name, path, text)
 
 
-def _check_name(spec: DeploymentSpec, rival: DeploymentSpec | None) -> None:
-    if rival:
-        raise InputError(f"{spec.path}: {rival.path} has the name {spec.name!r} too. Rename one.")
+def _check_name(spec: DeploymentSpec, namesake: DeploymentSpec | None) -> None:
+    """Raises InputError if another config's deployment has the same name, or Prefect forbids it."""
+    if namesake:
+        raise InputError(
+            f"{spec.path}: {namesake.path} has the name {spec.name!r} too. Rename one."
+        )
     if set(spec.name) & set(_NOT_IN_NAMES):
         raise InputError(
             f"{spec.path}: Prefect allows none of {_NOT_IN_NAMES} in the name {spec.name!r}."
         )
 
 
-def _with_stand_ins(value: Any, key: str = "") -> Any:
-    """Lets a config be checked although some of its variables are set on the workers alone."""
-    if key in ("name", "schedule", "flow"):  # The deployment is made of these.
+def _with_placeholders(value: Any, key: str = "") -> Any:
+    """Returns a parsed config with a placeholder for each `${NAME}` that is unset on this machine.
+
+    This lets a config be checked although some of its variables are set on the workers alone. `key`
+    is the key under which `value` stands.
+    """
+    if key in ("name", "schedule", "flow"):  # Registering needs their real values.
         return value
     if isinstance(value, dict):
-        return {inner: _with_stand_ins(item, inner) for inner, item in value.items()}
+        return {inner: _with_placeholders(item, inner) for inner, item in value.items()}
     if isinstance(value, list):
-        return [_with_stand_ins(item) for item in value]
+        return [_with_placeholders(item) for item in value]
     if isinstance(value, str):
-        stand_in = "keep" if key == "dtype" else "1"  # "1" is a path, a number and a switch.
-        return _VARIABLE.sub(lambda match: match[0] if os.getenv(match[1]) else stand_in, value)
+        placeholder = "keep" if key == "dtype" else "1"  # "1" is a path, a number and a switch.
+        return _VARIABLE.sub(lambda match: match[0] if os.getenv(match[1]) else placeholder, value)
     return value

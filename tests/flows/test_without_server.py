@@ -13,7 +13,7 @@ from tests.flows.service_kit import (
     without_prefect_settings,
 )
 from weightship.errors import InputError
-from weightship.flows.deploy.configs import config_files
+from weightship.flows.deploy.commands import config_files
 from weightship.reports.runs import run_as_markdown
 
 pytestmark = pytest.mark.slow
@@ -82,10 +82,10 @@ def test_a_folder_without_configs_is_bad_input(tmp_path):
 
 
 def test_a_parameter_cannot_read_the_environment(tmp_path, monkeypatch):
-    from weightship.flows.form import literal
+    from weightship.flows.form import escape_variables
     from weightship.recipe.loading import parse_recipe
 
     monkeypatch.setenv("SECRET", "hunter2")
     for typed in ("/runs/${SECRET}", "/runs/$${SECRET}"):
-        written = {"checkpoint": literal(typed), "output": "out"}
+        written = {"checkpoint": escape_variables(typed), "output": "out"}
         assert parse_recipe(written, tmp_path, "r", label="r").checkpoint == (typed,)

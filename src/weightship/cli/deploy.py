@@ -26,16 +26,9 @@ def command(
     Each deployment carries its recipe's text; ${NAME} is read on the worker. A broken recipe is
     named, the others are registered, and the exit status is 2.
     """
-    from weightship.client.address import require_server
-    from weightship.client.api import Api
-    from weightship.flows.deploy.configs import config_files
-    from weightship.flows.deploy.connection import connected
+    from weightship.flows.deploy.commands import config_files, deploy
 
-    files, url = config_files(folder), require_server()
-    with Api(url) as api, connected(api.access):
-        from weightship.flows.deploy.deployments import deploy
-
-        registration = deploy(api, files, pool, image)
+    registration = deploy(config_files(folder), pool, image)
     show_registration(registration, as_json=as_json)
     if registration.broken:
         context.exit(InputError.exit_status)

@@ -27,7 +27,6 @@ def command(folder: str, host: str, port: int, as_json: bool) -> None:
     It uses the server at PREFECT_API_URL. With none, it starts one at --host and --port,
     and says where its password is. Recipes are read once: restart it after changing one.
     """
-    from weightship.flows.deploy.configs import config_files
-    from weightship.flows.deploy.serve import serve
+    from weightship.flows.deploy.commands import config_files, serve
 
     serve(config_files(folder), host, port, lambda made: show_registration(made, as_json=as_json))

@@ -31,7 +31,7 @@ from tests.flows.service_kit import (
 )
 from weightship.client.api import Api
 from weightship.client.settings import NO_TELEMETRY
-from weightship.flows.deploy.automations import SILENT_RUNS
+from weightship.flows.deploy.deployments import SILENT_RUNS
 from weightship.release.destinations.disk import STORE
 
 pytestmark = pytest.mark.slow
