@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from weightship.client import names
-from weightship.client.address import find_server
+from weightship.client.access import find_server
 from weightship.client.api import Api
 from weightship.errors import Error
 from weightship.release.manifest import Manifest, Release

@@ -8,7 +8,7 @@ import logging
 import time
 
 from weightship.client import names
-from weightship.client.address import find_server
+from weightship.client.access import find_server
 from weightship.client.api import Api
 from weightship.errors import TransientError
 from weightship.flows.deploy.server import connected_to, embedded_server

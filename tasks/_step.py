@@ -38,7 +38,7 @@ class Step(Generic[Arguments, Result]):
 
     @functools.cached_property
     def task(self) -> "Task[..., Result]":
-        """The Prefect task, for `submit` and `with_options`."""
+        """Returns the Prefect task, for `submit` and `with_options`."""
         return as_task(self.fn, self.name, self._run_name)
 
     def __call__(self, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 __version__ = "0.3.0"
 __all__ = ["Error", "InputError", "ReleaseCallback", "WitnessCallback", "record_witness", "trigger"]
 
-# Imported on first use: `trigger` needs neither torch nor transformers.
+# The module of each name that is imported on first use: `trigger` needs neither torch nor
+# transformers.
 _HOMES = {
     "ReleaseCallback": "trainer_callback",
     "WitnessCallback": "witness.callback",
@@ -27,6 +28,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    """Imports a public name from its module in `_HOMES`, when the name is first used."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f".client.{_HOMES[name]}", __name__), name)

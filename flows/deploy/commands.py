@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from weightship.client.address import access_to, find_server, require_server
+from weightship.client.access import access_to, find_server, require_server
 from weightship.client.api import Api
 from weightship.errors import InputError
 from weightship.flows.deploy.server import check_exposure, connected_to, full_server

@@ -15,8 +15,8 @@ from pydantic.fields import FieldInfo
 
 from weightship import __version__
 from weightship.client import names
+from weightship.client.access import password_file, stored_login
 from weightship.client.api import Api, NotFound
-from weightship.client.password import password_file, stored_login
 from weightship.client.settings import NO_TELEMETRY
 from weightship.errors import InputError, listed
 from weightship.flows.deploy.specs import DeploymentSpec, read_specs

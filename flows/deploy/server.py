@@ -16,9 +16,15 @@ from typing import Any
 
 import httpx
 
-from weightship.client.address import Access, advertised, is_loopback
+from weightship.client.access import (
+    Access,
+    advertise_server,
+    configured_login,
+    ensure_stored_login,
+    is_loopback,
+    new_login,
+)
 from weightship.client.api import configured_ui_url
-from weightship.client.password import chosen_login, keep_login, new_login
 from weightship.client.settings import NO_TELEMETRY, prefect_home, setting
 from weightship.errors import Error, InputError, listed
 from weightship.processes.supervised import Child, start_module
@@ -75,7 +81,7 @@ class OwnServer:
 
 def check_exposure(host: str) -> None:
     """Raises InputError if `host` is open to other machines and the user has set no password."""
-    if not is_loopback(host) and not chosen_login():
+    if not is_loopback(host) and not configured_login():
         raise InputError(
             f"On {host}, the server is for other machines, so it needs a password that they know.\n"
             "Set PREFECT_SERVER_API_AUTH_STRING to user:password, or leave out --host."
@@ -94,7 +100,10 @@ def embedded_server() -> contextlib.AbstractContextManager[OwnServer]:
 def full_server(host: str, port: int) -> Iterator[OwnServer]:
     """Starts a server with the UI and the scheduler, which `find_server` finds while it runs."""
     check_exposure(host)
-    with _start_server(host, port, "full", keep_login) as server, advertised(server.url):
+    with (
+        _start_server(host, port, "full", ensure_stored_login) as server,
+        advertise_server(server.url),
+    ):
         yield server
 
 
@@ -150,7 +159,7 @@ def _start_server(
     """
     _check_database_url()
     _make_home()
-    login = chosen_login() or make_login()
+    login = configured_login() or make_login()
     # Bound here: a port that is taken fails at once, and a free one cannot be lost meanwhile.
     with _listen(host, port) as listener:
         access = Access(_api_url(listener), login, is_own=True)

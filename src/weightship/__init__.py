@@ -1,7 +1,10 @@
 """Turns a training checkpoint into a verified serving release.
 
-The names in `__all__`, here and in `weightship.tasks`, are the stable Python interface.
-Everything else may change.
+The names in `__all__`, here and in `weightship.tasks`, are the stable Python interface. Everything
+else may change.
+
+To read the source, start at `make_release` in flows/pipeline.py, which calls the steps of a release
+in order. docs/architecture.md says what each package holds.
 """
 
 import importlib
@@ -40,7 +43,8 @@ __all__ = [
     "verify",
 ]
 
-# Imported on first use: a trainer that only triggers a run should not pay for the engine.
+# The module of each name that is imported on first use: a trainer that only triggers a run should
+# not pay for the engine.
 _HOMES = {
     "Release": "release.manifest",
     "ReleaseCallback": "client.trainer_callback",
@@ -58,6 +62,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    """Imports a public name from its module in `_HOMES`, when the name is first used."""
     if name not in _HOMES:
         raise AttributeError(f"module 'weightship' has no attribute {name!r}")
     return getattr(importlib.import_module(f"weightship.{_HOMES[name]}"), name)

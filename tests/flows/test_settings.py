@@ -8,7 +8,7 @@ import sys
 import jsonschema
 import pytest
 
-from weightship.client.address import find_server
+from weightship.client.access import find_server
 from weightship.client.api import Api
 from weightship.errors import InputError
 from weightship.flows.deploy.server import _DEFAULTS, LOOPBACK, check_exposure, full_server

@@ -1,7 +1,11 @@
 """Renders chat templates as transformers does, within limits on time and size.
 
-A chat template is a program that comes with a model. transformers runs it in Jinja's sandbox,
-which limits what a template can reach, but not how long it runs or how much it builds.
+A chat template is a program that comes with a model. transformers runs it in Jinja's sandbox, which
+limits what a template can reach, but not how long it runs or how much it builds.
+
+Start at `render_chat`. budget.py holds the limits, and metering.py compiles a template so that it
+is checked against them. The package is also part of the wheel `weightship-client`, so it uses
+relative imports.
 """
 
 import functools

@@ -12,8 +12,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from .budget import Budget, TemplateOverLimit
-from .growth import GROWING, predicted_size
+from .budget import GROWING, Budget, TemplateOverLimit, predicted_size
 
 MAX_SOURCE_CHARACTERS = 1 << 20
 
@@ -32,13 +31,17 @@ def compile_metered(source: str, plain: SandboxedEnvironment) -> Template:
 
 
 class _MeteredTemplate(Template):
+    """A template that gets a new Budget for each rendering."""
+
     def render(self, *args: Any, **kwargs: Any) -> str:
+        """Renders the template under a Budget that is sized by the variables."""
         with _metered(dict(*args, **kwargs)):
             return super().render(*args, **kwargs)
 
 
 @contextmanager
 def _metered(variables: dict[str, Any]) -> Iterator[None]:
+    """Makes a new Budget current for this block, and turns overflows into TemplateOverLimit."""
     token = _budget.set(Budget(variables))
     try:
         yield
@@ -54,35 +57,45 @@ class _Instrumenter(NodeTransformer):
     """Adds checks where the sandbox has no hook: to loops, output, literals and `~`."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
+        """Makes a loop check the time in each iteration."""
         self.generic_visit(node)
-        node.body.insert(0, nodes.ExprStmt(_through("_turn", nodes.Const(None))))
+        node.body.insert(0, nodes.ExprStmt(_filter_node("_check_time", nodes.Const(None))))
         if node.test:  # It runs also for the items that the body never sees.
-            node.test = _through("_turn", node.test)
+            node.test = _filter_node("_check_time", node.test)
         return node
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
+        """Makes each piece of output count towards the size limit."""
         self.generic_visit(node)
-        node.nodes = [_through("_written", child) for child in node.nodes]
+        node.nodes = [_filter_node("_count_output", child) for child in node.nodes]
         return node
 
     def visit_Tuple(self, node: nodes.Tuple) -> nodes.Node:
-        return self._measured(node) if node.ctx == "load" else node
+        """Makes a tuple's size be checked, unless the tuple is the target of an assignment."""
+        return self._with_size_check(node) if node.ctx == "load" else node
 
-    def _measured(self, node: nodes.Expr) -> nodes.Node:
+    def _with_size_check(self, node: nodes.Expr) -> nodes.Node:
+        """Wraps an expression so that the size of its value is checked."""
         self.generic_visit(node)
-        return _through("_built", node)
+        return _filter_node("_check_value", node)
 
-    visit_Concat = visit_Dict = visit_List = _measured
+    visit_Concat = visit_Dict = visit_List = _with_size_check
 
 
-def _through(filter_name: str, value: nodes.Node) -> nodes.Filter:
+def _filter_node(filter_name: str, value: nodes.Node) -> nodes.Filter:
+    """Returns the syntax node of `value | filter_name`."""
     return nodes.Filter(value, filter_name, [], [], None, None, lineno=value.lineno)
 
 
 def _metered_environment(plain: SandboxedEnvironment) -> SandboxedEnvironment:
+    """Returns a copy of `plain` whose filters, calls and growing operators check the Budget."""
     environment = plain.overlay()
     environment.filters = {name: _metered_filter(name, f) for name, f in plain.filters.items()}
-    environment.filters |= {"_turn": _turn, "_built": _built, "_written": _written}
+    environment.filters |= {
+        "_check_time": _check_time,
+        "_check_value": _check_value,
+        "_count_output": _count_output,
+    }
     # Jinja's filler text is as long as it is asked to be, and no chat has a use for it.
     environment.globals = {name: f for name, f in plain.globals.items() if name != "lipsum"}
     environment.intercepted_binops = frozenset(("+", "*", "**", "%"))
@@ -93,7 +106,7 @@ def _metered_environment(plain: SandboxedEnvironment) -> SandboxedEnvironment:
             budget.check_size(predicted_size(operator, (left, right), budget.size_of))
         elif operator == "**" and isinstance(left, int) and isinstance(right, int):
             budget.check_bits((abs(left).bit_length() - 1) * right)
-        return budget.built(plain.binop_table[operator](left, right))
+        return budget.check_value(plain.binop_table[operator](left, right))
 
     def call(context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         # The sandbox hands out `str.format` in a wrapper.
@@ -101,31 +114,38 @@ def _metered_environment(plain: SandboxedEnvironment) -> SandboxedEnvironment:
         subject = getattr(method, "__self__", None)
         name = method.__name__ if isinstance(subject, (str, bytes, int)) else ""
         bound = functools.partial(plain.call, context, function)
-        return _run(name, bound, (subject,), args, kwargs)
+        return _call_metered(name, bound, (subject,), args, kwargs)
 
     vars(environment).update(call_binop=call_binop, call=call)
     return environment
 
 
 def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a Jinja filter so that each call of it is checked against the Budget."""
     # Jinja passes some filters its context or environment before their subject.
     passed = int(hasattr(function, "jinja_pass_arg"))
 
     @functools.wraps(function)
     def metered(*args: Any, **kwargs: Any) -> Any:
-        return _run(name, functools.partial(function, *args[:passed]), (), args[passed:], kwargs)
+        return _call_metered(
+            name, functools.partial(function, *args[:passed]), (), args[passed:], kwargs
+        )
 
     return metered
 
 
-def _run(
+def _call_metered(
     name: str,
     function: Callable[..., Any],
     bound_to: tuple[Any, ...],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """Calls a filter, method or macro, with checks before and after."""
+    """Calls a filter, method or macro, and checks the Budget before and after.
+
+    `name` decides whether the result's size is predicted first. `bound_to` holds a method's
+    subject, which is not among `args`.
+    """
     budget = _budget.get()
     budget.check_time()
     if name in GROWING:
@@ -134,21 +154,26 @@ def _run(
         named = [value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")]
         budget.check_size(predicted_size(name, (*bound_to, *args, *named), budget.size_of))
     result = function(*args, **kwargs)
-    return budget.built_lazily(result) if type(result) is GeneratorType else budget.built(result)
+    return (
+        budget.check_items(result) if type(result) is GeneratorType else budget.check_value(result)
+    )
 
 
 # `pass_context` keeps Jinja from running these three once, while it compiles.
 @pass_context
-def _turn(_: Context, value: Any) -> Any:
+def _check_time(_: Context, value: Any) -> Any:
+    """Checks the time and returns `value`. It is the filter that is added to each loop."""
     _budget.get().check_time()
     return value
 
 
 @pass_context
-def _built(_: Context, value: Any) -> Any:
-    return _budget.get().built(value)
+def _check_value(_: Context, value: Any) -> Any:
+    """Checks the size of `value` and returns it. It is the filter on literals and on `~`."""
+    return _budget.get().check_value(value)
 
 
 @pass_context
-def _written(_: Context, value: Any) -> Any:
-    return _budget.get().written(value)
+def _count_output(_: Context, value: Any) -> Any:
+    """Counts `value` as output and returns it. It is the filter on all that a template prints."""
+    return _budget.get().count_output(value)

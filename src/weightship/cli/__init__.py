@@ -1,4 +1,9 @@
-"""The `weightship` command. Each command imports its machinery when it runs."""
+"""The `weightship` command line: a module for each command, and options.py for what they share.
+
+Start at `main`, which turns errors into messages and exit statuses, and then at run.py. A command
+parses its flags, calls another package and prints the result. It imports that package only when it
+runs, so that `--help` is quick.
+"""
 
 import gc
 import importlib
@@ -36,17 +41,21 @@ _COMMANDS = (
 )
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
+    """A click group that imports a command's module only when the command is needed."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
+        """Returns the commands' names, in the order in which `--help` shows them."""
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        """Imports and returns the command of that name, or None if there is no such command."""
         if cmd_name not in _COMMANDS:
             return None
         return importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def commands() -> None:
     """Turn a training checkpoint into a verified serving release.
@@ -57,6 +66,10 @@ def commands() -> None:
 
 
 def _run_command() -> int | None:
+    """Runs the command in `sys.argv`, and returns its exit status, or None for success.
+
+    Ctrl-C and SIGTERM stop the command until it has passed the commit point.
+    """
     with (
         interruptible(signal.SIGINT, drop_late=True),
         interruptible(signal.SIGTERM, drop_late=True),
@@ -72,6 +85,7 @@ def _run_command() -> int | None:
 
 
 def _set_up_process() -> None:
+    """Sets up garbage collection, progress lines on stderr, and SIGTERM for this process."""
     # torch and transformers make a million objects as they load. At Python's usual pace,
     # scanning those for cycles again and again takes a fifth of the start-up.
     gc.set_threshold(200_000)
@@ -83,6 +97,7 @@ def _set_up_process() -> None:
 
 
 def main() -> None:
+    """Runs the `weightship` command and exits. An expected error is printed with no traceback."""
     try:
         _set_up_process()
         sys.exit(_run_command())

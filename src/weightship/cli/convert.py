@@ -1,4 +1,4 @@
-"""`weightship convert`: the release of a speech-token model, from flags in absl's spellings."""
+"""`weightship convert` releases a speech-token model, from flags in absl's spellings."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from weightship.cli.releasing import execute, release_options
+from weightship.cli.options import release_options
+from weightship.cli.run import release_and_print
 
 _SOUNDS = (
     "breathe burp chew clear_throat cough cry gasp grunt hiccup laugh moan pant scream sigh "
@@ -18,9 +19,10 @@ _SWITCHES = "merge_lora|update_eos_token|add_missing_nonverbal_tokens"
 
 
 class _AbslFlags(click.Command):
-    """Also takes `--switch=false`, and a single dash."""
+    """A command that also takes absl's spellings of a flag: `--switch=false`, and a single dash."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Rewrites absl's spellings into click's, and then parses the arguments."""
         spelled = []
         for argument in args:
             argument = re.sub(
@@ -79,4 +81,4 @@ def command(
         "vocab": vocab,
         "output": output_path or str(beside / "serving" / "{checkpoint}"),
     }
-    execute(load_recipe(recipe), **options)
+    release_and_print(load_recipe(recipe), **options)

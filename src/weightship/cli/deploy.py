@@ -1,4 +1,4 @@
-"""weightship deploy."""
+"""`weightship deploy` registers a folder's configs on a Prefect work pool."""
 
 import dataclasses
 import json
@@ -29,12 +29,13 @@ def command(
     from weightship.flows.deploy.commands import config_files, deploy
 
     registration = deploy(config_files(folder), pool, image)
-    show_registration(registration, as_json=as_json)
+    print_registration(registration, as_json=as_json)
     if registration.broken:
         context.exit(InputError.exit_status)
 
 
-def show_registration(registration: "Registration", *, as_json: bool) -> None:
+def print_registration(registration: "Registration", *, as_json: bool) -> None:
+    """Prints the deployments and the server's addresses, and broken configs to stderr."""
     for path, fault in registration.broken.items():
         click.echo(f"Left out {path}:\n{fault}", err=True)
     if as_json:

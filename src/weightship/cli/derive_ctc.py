@@ -1,8 +1,9 @@
-"""weightship derive-ctc."""
+"""`weightship derive-ctc` derives a CTC-only Core ML bundle, from flags in place of a recipe."""
 
 import click
 
-from weightship.cli.releasing import execute, release_options
+from weightship.cli.options import release_options
+from weightship.cli.run import release_and_print
 
 
 @click.command()
@@ -52,4 +53,4 @@ def command(
         "version": model_version,
     }
     written = {"name": "derive-ctc", "coreml": coreml, "output": out, "overwrite": overwrite}
-    execute(load_recipe(written), dry_run=dry_run, direct=direct, as_json=as_json)
+    release_and_print(load_recipe(written), dry_run=dry_run, direct=direct, as_json=as_json)

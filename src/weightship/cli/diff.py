@@ -1,11 +1,11 @@
-"""weightship diff."""
+"""`weightship diff` compares two checkpoints."""
 
 import sys
 from typing import Any
 
 import click
 
-from weightship.cli.releasing import json_option
+from weightship.cli.options import json_option
 
 
 @click.command("diff")

@@ -1,4 +1,4 @@
-"""`weightship init`."""
+"""`weightship init` writes a first recipe for a checkpoint."""
 
 import json
 import shlex
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from weightship.cli.releasing import json_option
+from weightship.cli.options import json_option
 from weightship.errors import InputError
 
 

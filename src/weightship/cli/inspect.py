@@ -1,11 +1,11 @@
-"""weightship inspect."""
+"""`weightship inspect` lists a checkpoint's tensors."""
 
 import os
 import sys
 
 import click
 
-from weightship.cli.releasing import json_option
+from weightship.cli.options import json_option
 
 
 @click.command("inspect")

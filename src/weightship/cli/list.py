@@ -1,8 +1,8 @@
-"""weightship list."""
+"""`weightship list` lists releases, with their states and scores."""
 
 import click
 
-from weightship.cli.releasing import json_option
+from weightship.cli.options import json_option
 
 
 @click.command("list")

@@ -1,16 +1,14 @@
-"""weightship promote."""
+"""`weightship promote` points `latest` at a release that a person chose."""
 
 import json
 from typing import TYPE_CHECKING
 
 import click
 
-from weightship.cli.releasing import json_option, recipe_option
+from weightship.cli.options import json_option, reason_option, recipe_option
 
 if TYPE_CHECKING:
     from weightship.release.promotion.by_hand import Promotion
-
-reason_option = click.option("--reason", metavar="TEXT", help="Goes into the history of `latest`.")
 
 
 @click.command("promote")
@@ -33,6 +31,7 @@ def command(
 
 
 def print_promotion(promotion: "Promotion", *, as_json: bool) -> None:
+    """Prints the result of `promote` or `rollback`, as text or as JSON."""
     from weightship.reports.runs import promotion_as_text
 
     if as_json:

@@ -1,4 +1,4 @@
-"""weightship push."""
+"""`weightship push` copies a release to the Hub or to MLflow."""
 
 import click
 

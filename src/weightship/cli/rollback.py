@@ -1,9 +1,9 @@
-"""weightship rollback."""
+"""`weightship rollback` moves `latest` back to the release that was live before."""
 
 import click
 
-from weightship.cli.promote import print_promotion, reason_option
-from weightship.cli.releasing import json_option
+from weightship.cli.options import json_option, reason_option
+from weightship.cli.promote import print_promotion
 
 
 @click.command("rollback")

@@ -1,10 +1,17 @@
-"""`weightship run`."""
+"""`weightship run` makes the release that a recipe describes."""
 
+import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from weightship.cli.releasing import execute, release_options
+from weightship.cli.options import release_options
+from weightship.errors import Held
+
+if TYPE_CHECKING:
+    from weightship.recipe.model import Recipe
+    from weightship.release.manifest import Release
 
 
 @click.command()
@@ -48,4 +55,30 @@ def command(
         raise click.UsageError(f"{source} is a folder. To release it, add --output FOLDER.")
     else:
         loaded = load_recipe(source, overrides)
-    execute(loaded.model_copy(update={"promote": promote}), **options)
+    release_and_print(loaded.model_copy(update={"promote": promote}), **options)
+
+
+def release_and_print(recipe: "Recipe", *, dry_run: bool, direct: bool, as_json: bool) -> None:
+    """Makes the recipe's release and prints the result, for `run`, `convert` and `derive-ctc`.
+
+    With `direct`, no Prefect server records the run. A held release has its own exit status.
+    """
+    from weightship.reports.runs import run_as_text
+
+    if direct:
+        from weightship.flows.pipeline import make_release
+
+        release = make_release(recipe, dry_run=dry_run)
+    else:
+        from weightship.flows.local import run_recorded
+
+        release = run_recorded(recipe, dry_run=dry_run)
+    click.echo(_as_json(release) if as_json else run_as_text(release))
+    if release.state == "held":
+        raise click.exceptions.Exit(Held.exit_status)
+
+
+def _as_json(release: "Release") -> str:
+    """Returns what `--json` prints: the manifest's keys and the outcome's, in one object."""
+    outcome = release.model_dump(mode="json")
+    return json.dumps(outcome.pop("manifest") | outcome, indent=2)

@@ -1,8 +1,8 @@
-"""weightship serve."""
+"""`weightship serve` serves a folder's configs as Prefect deployments."""
 
 import click
 
-from weightship.cli.deploy import show_registration
+from weightship.cli.deploy import print_registration
 
 
 @click.command("serve")
@@ -29,4 +29,4 @@ def command(folder: str, host: str, port: int, as_json: bool) -> None:
     """
     from weightship.flows.deploy.commands import config_files, serve
 
-    serve(config_files(folder), host, port, lambda made: show_registration(made, as_json=as_json))
+    serve(config_files(folder), host, port, lambda made: print_registration(made, as_json=as_json))

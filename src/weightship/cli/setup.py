@@ -1,4 +1,4 @@
-"""`weightship setup`."""
+"""`weightship setup` installs the programs that an export needs."""
 
 import click
 
@@ -13,5 +13,5 @@ def command(output: str) -> None:
     """
     from weightship.targets.gguf.set_up import set_up
 
-    for part, place in set_up().items():
-        click.echo(f"{part}: {place or 'not installed'}")
+    for part, location in set_up().items():
+        click.echo(f"{part}: {location or 'not installed'}")

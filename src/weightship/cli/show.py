@@ -1,8 +1,8 @@
-"""weightship show."""
+"""`weightship show` prints a release's report, or writes it as a web page."""
 
 import click
 
-from weightship.cli.releasing import json_option, recipe_option
+from weightship.cli.options import json_option, recipe_option
 
 
 @click.command("show")

@@ -1,4 +1,4 @@
-"""weightship stats."""
+"""`weightship stats` measures a chat dataset in a model's tokens."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from weightship.cli.releasing import json_option
+from weightship.cli.options import json_option
 
 
 @click.command("stats")
@@ -61,6 +61,9 @@ def command(
 
 
 def _hide_torch() -> None:
-    """transformers imports torch wherever it finds it, and no tokenizer needs that."""
+    """Makes torch look uninstalled to this process, which saves the time of importing it.
+
+    transformers imports torch wherever it finds it, and no tokenizer needs it.
+    """
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

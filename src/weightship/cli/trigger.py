@@ -1,4 +1,4 @@
-"""weightship trigger."""
+"""`weightship trigger` starts a run of a recipe's deployment on the Prefect server."""
 
 import dataclasses
 import json

@@ -1,11 +1,11 @@
-"""`weightship verify`."""
+"""`weightship verify` checks that a release is whole, and that a server runs it."""
 
 import dataclasses
 import json
 
 import click
 
-from weightship.cli.releasing import json_option
+from weightship.cli.options import json_option
 
 
 @click.command()

@@ -12,8 +12,7 @@ import httpx
 
 from ..errors import InputError, TransientError, first_line
 from ..redaction import redacted
-from .address import Access, access_to, is_loopback
-from .password import password_file
+from .access import Access, access_to, is_loopback, password_file
 from .settings import setting
 
 # A server on SQLite answers 503 whenever its database is busy.
@@ -26,9 +25,10 @@ class NotFound(InputError):
 
 
 class Api:
-    """A connection to one server. Send only requests that are harmless to repeat.
+    """A connection to one Prefect server. Send only requests that are harmless to repeat.
 
     Attributes:
+        access: The server's address and login.
         url: The API's address, without any password in it.
         patience: For how many seconds a request is tried again.
     """
@@ -55,24 +55,37 @@ class Api:
 
     @property
     def ui_url(self) -> str:
+        """Returns the address of the server's UI, for links."""
         return ui_url_of(self.url)
 
     def run_url(self, run_id: object) -> str:
+        """Returns the address of a flow run's page in the UI."""
         return f"{self.ui_url}/runs/flow-run/{run_id}"
 
     def get(self, path: str) -> Any:
+        """Sends a GET request and returns the parsed answer, as `request` does."""
         return self.request("GET", path)
 
     def post(self, path: str, body: object) -> Any:
+        """Sends `body` as JSON by POST and returns the parsed answer, as `request` does."""
         return self.request("POST", path, body)
 
     def request(self, method: str, path: str, body: object = None) -> Any:
+        """Sends a request, and returns the answer's parsed JSON, or None for an empty answer.
+
+        While the server is unreachable or busy, the request is repeated, with growing pauses.
+
+        Raises:
+            TransientError: The server did not take the request in time.
+            NotFound: The server has no such object.
+            InputError: The server refused the request, or is no Prefect API.
+        """
         deadline, pause = time.monotonic() + self.patience, 0.25
         while True:
             try:
                 response = self._send(method, path, body)
                 if response.status_code not in _TRY_AGAIN:
-                    return self._content(response)
+                    return self._parse_response(response)
                 fault = f"it answers {response.status_code} {response.reason_phrase}"
             except httpx.LocalProtocolError:  # Its text quotes the header, and so the key.
                 raise InputError(
@@ -89,15 +102,19 @@ class Api:
             pause = min(2 * pause, 4)
 
     def _send(self, method: str, path: str, body: object) -> httpx.Response:
+        """Sends a request, and sends it again with a CSRF token if the server asks for one."""
         response = self._http.request(method, quote(path), json=body)
         if response.status_code == httpx.codes.FORBIDDEN and "CSRF" in response.text:
             client = str(uuid.uuid4())
-            token = self._content(self._http.get("/csrf-token", params={"client": client}))["token"]
+            token = self._parse_response(self._http.get("/csrf-token", params={"client": client}))[
+                "token"
+            ]
             self._http.headers.update({"Prefect-Csrf-Client": client, "Prefect-Csrf-Token": token})
             response = self._http.request(method, quote(path), json=body)
         return response
 
-    def _content(self, response: httpx.Response) -> Any:
+    def _parse_response(self, response: httpx.Response) -> Any:
+        """Returns a response's parsed JSON, or raises an InputError that explains its failure."""
         if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
             advice = (
                 "Set PREFECT_API_AUTH_STRING to its user:password (for Cloud, PREFECT_API_KEY)."
@@ -127,6 +144,7 @@ class Api:
 
 
 def _authorization(login: str | None) -> dict[str, str]:
+    """Returns the Authorization header for a login, else for PREFECT_API_KEY, else no header."""
     if login:
         return {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}
     key = setting("api.key")
@@ -134,6 +152,7 @@ def _authorization(login: str | None) -> dict[str, str]:
 
 
 def ui_url_of(api_url: str) -> str:
+    """Returns the address of a server's UI: the configured one, or one derived from the API's."""
     if configured := configured_ui_url():
         return configured
     if cloud := re.fullmatch(_CLOUD, api_url):
@@ -142,6 +161,9 @@ def ui_url_of(api_url: str) -> str:
 
 
 def configured_ui_url() -> str | None:
-    """PREFECT_UI_URL, for links. A browser asks for the password itself."""
+    """Returns PREFECT_UI_URL for use in links, or None if it is not set.
+
+    Any login in it is removed, since a browser asks for the password itself.
+    """
     url = setting("ui_url")
     return url and redacted(url).replace("://***@", "://").rstrip("/")

@@ -31,7 +31,10 @@ _log = logging.getLogger(__name__)
 
 
 def is_recipe_path(recipe: str | os.PathLike[str]) -> bool:
-    """As opposed to the name of a served recipe, which holds no slash."""
+    """Tells whether `recipe` is a file's path, and not the name of a recipe on a server.
+
+    A name is a string that has no slash and does not end in .yaml or .yml.
+    """
     return not isinstance(recipe, str) or "/" in recipe or recipe.endswith((".yaml", ".yml"))
 
 
@@ -39,11 +42,12 @@ class LocalReleases:
     """A queue of releases by one recipe. They are made one at a time, while training goes on.
 
     Attributes:
-        paths: Of the releases that were made, or found up to date.
+        recipe: The absolute path of the recipe's file.
+        paths: The locations of the releases that were made, or found up to date.
     """
 
     def __init__(self, recipe: str | os.PathLike[str]) -> None:
-        """Raises now, before any training is spent, if no release could be made."""
+        """Raises InputError now, before any training is spent, if no release could be made."""
         self.recipe = Path(recipe).expanduser().absolute()
         if not self.recipe.is_file():
             raise InputError(f"The recipe {self.recipe} does not exist.")
@@ -53,11 +57,12 @@ class LocalReleases:
         self._is_given_up = False
 
     def add(self, checkpoint: Path) -> None:
+        """Queues a checkpoint for release in a background thread, and returns at once."""
         self._queue = self._queue or ThreadPoolExecutor(1, "weightship")
         self._queue.submit(self._release, checkpoint, self._queue)
 
     def wait(self, give_up: Callable[[], bool]) -> None:
-        """Returns after the last release. Once `give_up` is true, it stops those that are left."""
+        """Waits until the queue is empty. Once `give_up()` is true, the rest are stopped."""
         queue, self._queue = self._queue, None
         if not queue:
             return
@@ -70,15 +75,17 @@ class LocalReleases:
         self._is_given_up = False
 
     def command(self, checkpoint: Path) -> list[str]:
-        # A recipe would read `${NAME}` as a variable.
+        """Returns the command line that releases a checkpoint by the recipe."""
+        # Escaped, since a recipe would read `${NAME}` in the path as a variable.
         assignment = f"checkpoint={str(checkpoint).replace('${', '$${')}"
         return [*self._program, "run", str(self.recipe), "--set", assignment, "--direct"]
 
     def _release(self, checkpoint: Path, queue: ThreadPoolExecutor) -> None:
+        """Releases one checkpoint and prints the result. A failure is logged, and never raised."""
         command = self.command(checkpoint)
         try:
-            result = self._run([*command, "--json"])
-            if result.returncode in _INTERRUPTED:  # Ctrl-C reaches it too, and means all of them.
+            result = self._run_command([*command, "--json"])
+            if result.returncode in _INTERRUPTED:  # Ctrl-C also cancels the queued releases.
                 queue.shutdown(wait=False, cancel_futures=True)
             is_held = result.returncode == Held.exit_status and result.stdout
             if result.returncode and not is_held:
@@ -96,8 +103,8 @@ class LocalReleases:
             held = ", but held it back as worse than the live one" if is_held else ""
             print(f"Released {checkpoint}{held}: {path}", flush=True)
 
-    def _run(self, command: list[str]) -> subprocess.CompletedProcess[str]:
-        """Runs the command to its end, unless the releases are given up first."""
+    def _run_command(self, command: list[str]) -> subprocess.CompletedProcess[str]:
+        """Runs the command to its end, or stops it and raises once the releases are given up."""
         if not self._is_given_up:
             with subprocess.Popen(
                 command,
@@ -120,13 +127,21 @@ class LocalReleases:
         raise InputError("The job has received SIGTERM.")
 
     def _environment(self) -> dict[str, str]:
+        """Returns the command's environment: the trainer's, with the GPUs hidden.
+
+        A weightship in another Python environment does not get this Python's paths either.
+        """
         is_elsewhere = self._program[0] != sys.executable
         unset = ("PYTHONPATH", "PYTHONHOME") if is_elsewhere else ()
         environment = {name: value for name, value in os.environ.items() if name not in unset}
-        return environment | {"CUDA_VISIBLE_DEVICES": ""}  # Their memory is the trainer's.
+        return environment | {"CUDA_VISIBLE_DEVICES": ""}  # GPU memory is the trainer's.
 
 
 def _program() -> list[str]:
+    """Returns the command line that starts weightship: in this Python, or else from the PATH.
+
+    Raises InputError if weightship is in neither.
+    """
     spec = find_spec("weightship")
     if spec and spec.origin:  # With no origin, it is only a folder of that name.
         # -P: the trainer's own `datasets.py` or `tokenizers/` must not stand in for a library.
@@ -141,7 +156,7 @@ def _program() -> list[str]:
 
 
 def _stderr_tail(result: subprocess.CompletedProcess[str]) -> str:
-    """The command's own message, without the progress before it."""
+    """Returns a failed command's error message, or else its exit status and last lines."""
     _, found, message = f"\n{result.stderr}".partition("\nError: ")
     if found:
         return message.strip()

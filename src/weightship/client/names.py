@@ -2,14 +2,14 @@
 
 RELEASE_FLOW = "release"
 PROMOTE_FLOW = "promote"
-PROMOTE_PREFIX = "promote-"  # Of a deployment, before the name of its recipe.
+PROMOTE_PREFIX = "promote-"  # A promote deployment is named by this and its recipe's name.
 TAG = "weightship"
 
-# Types of state.
+# Prefect's types of state.
 UNSUCCESSFUL = ("FAILED", "CRASHED", "CANCELLED")
 FINISHED = ("COMPLETED", *UNSUCCESSFUL)
 
-# Kinds of Completed.
+# The names that our flows give to states of the type COMPLETED.
 UP_TO_DATE = "UpToDate"
 SUPERSEDED = "Superseded"
 HELD = "Held"
@@ -19,13 +19,14 @@ DRY_RUN = "DryRun"
 UNCHANGED = "Unchanged"
 CANDIDATES = "Candidates"
 
-# Of a run whose sender saw its checkpoint on the disk.
+# The label of a run whose sender saw the checkpoint on the disk.
 SEEN_LABEL = "weightship.checkpoint-seen"
 
 # Labels of a finished run.
 EXIT_STATUS_LABEL = "weightship.exit-status"
 RELEASE_LABEL = "weightship.release"
 
+# Events.
 CHECKPOINT_SAVED = "weightship.checkpoint.saved"
 PUBLISHED = "weightship.release.published"
 PROMOTED = "weightship.release.promoted"
@@ -34,12 +35,15 @@ FAILED = "weightship.release.failed"
 
 
 def recipe_resource(name: str) -> dict[str, str]:
-    """What the events of one recipe are about."""
+    """Returns the Prefect resource that a recipe's events are about, which automations match."""
     return {"prefect.resource.id": f"weightship.recipe.{name}", "prefect.resource.name": name}
 
 
 def run_name(recipe_name: str, checkpoint: str | None) -> str:
-    """Such as `tts: run-7/checkpoint-500`."""
+    """Returns a run's name: the recipe's, and the last two parts of the checkpoint's location.
+
+    For example: `tts: run-7/checkpoint-500`. A URL's query is left out.
+    """
     if not checkpoint:
         return recipe_name
     return f"{recipe_name}: " + "/".join(checkpoint.split("?")[0].rstrip("/").split("/")[-2:])

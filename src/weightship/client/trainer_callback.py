@@ -1,40 +1,44 @@
-"""Triggers releases from a transformers Trainer."""
+"""`ReleaseCallback`, which has a transformers Trainer's checkpoints released as they are saved."""
 
 import contextlib
 import logging
 import os
 import shlex
+import signal
+import threading
+from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import Any, Literal
 
 from transformers import TrainerCallback
 
 from ..errors import InputError
 from ..redaction import redacted
-from .address import split_login
+from .access import split_login
 from .local_releases import LocalReleases, is_recipe_path
-from .preemption import SigtermWatch
 from .trigger import Run, trigger
 from .witness.callback import WitnessCallback, checkpoint_folder
 
-_PATIENCE_SECONDS = 5  # Training stands still meanwhile.
+_TIMEOUT_SECONDS = 5  # Training stands still meanwhile.
 
 _log = logging.getLogger(__name__)
 
 
 class ReleaseCallback(TrainerCallback):
-    """Has checkpoints released by a recipe. It never stops training.
+    """A Trainer callback that has checkpoints released by a recipe. It never stops training.
 
     It releases nothing after a SIGTERM, and none of the trials of `hyperparameter_search`.
 
     Args:
-        name: The recipe's name, as `weightship serve` or `weightship deploy` registered it.
-            Or its path, to release on this machine with no server.
-        when: "save", the default, sends every checkpoint. "final" sends the last one, which it
-            has the Trainer save; under `load_best_model_at_end`, the best one.
-        api_url: Default: PREFECT_API_URL, else that of a running `weightship serve`.
-        witness: Record one in each checkpoint, before it is sent. A `WitnessCallback` gives
-            it a tokenizer or prompts.
+        name: The recipe's name, as `weightship serve` or `weightship deploy` registered it. Or its
+            path, to release on this machine with no server.
+        when: "save", the default, sends every checkpoint. "final" sends the last one, which it has
+            the Trainer save; under `load_best_model_at_end`, the best one.
+        api_url: The server's API. Default: PREFECT_API_URL, else that of a running
+            `weightship serve`.
+        witness: Whether to record a witness in each checkpoint, before it is sent. Pass a
+            `WitnessCallback` to choose its tokenizer or prompts.
 
     Attributes:
         runs: The runs that were created on the server, on rank 0.
@@ -64,17 +68,20 @@ class ReleaseCallback(TrainerCallback):
         self._sigterm = SigtermWatch()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._sigterm.start()  # At each step, since the job may set its handler at any time.
+        """Renews the SIGTERM watch at each step, since a job may set its handler at any time."""
+        self._sigterm.start()
 
     on_init_end = on_step_begin
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Starts watching for SIGTERM, and warns that the trials of a search are not released."""
         self._saved_step = None
         self._sigterm.start()
         if state.is_hyper_param_search and state.is_world_process_zero:
             _log.warning("The trials of a search are not released. Train with the best settings.")
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """Records a witness in the new checkpoint, and sends it under `when="save"`."""
         if state.is_hyper_param_search:
             return
         self._saved_step = state.global_step
@@ -84,6 +91,7 @@ class ReleaseCallback(TrainerCallback):
             self._send(checkpoint_folder(args, state))
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Asks the Trainer to save the last step, if `when="final"` needs that checkpoint."""
         # The user's own save_model() comes after the last hook, so a checkpoint is asked for.
         # Every rank asks, because sharded models are saved by all of them.
         is_over = control.should_training_stop or state.global_step >= state.max_steps
@@ -95,6 +103,7 @@ class ReleaseCallback(TrainerCallback):
     on_evaluate = on_epoch_end
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Sends the final checkpoint under `when="final"`, and waits for any local releases."""
         try:
             if self._wants_final(state) and state.is_world_process_zero:
                 self._send_final(args, state)
@@ -104,21 +113,24 @@ class ReleaseCallback(TrainerCallback):
                     "Resume the training, or release its newest checkpoint with:\n  %s",
                     state.global_step,
                     state.max_steps,
-                    self._command(Path(args.output_dir, "checkpoint-*").absolute()),
+                    self._command_to_send(Path(args.output_dir, "checkpoint-*").absolute()),
                 )
             if self._local:
-                self._local.wait(give_up=lambda: self._sigterm.has_come)
+                self._local.wait(give_up=lambda: self._sigterm.was_received)
         finally:
             self._sigterm.stop()
 
     def _wants_final(self, state: Any) -> bool:
+        """Tells whether a final checkpoint is to be sent. A trial or a preempted job has none."""
         is_result = not (state.is_hyper_param_search or self._is_cut_short(state))
         return self.when == "final" and is_result
 
     def _is_cut_short(self, state: Any) -> bool:
-        return self._sigterm.has_come and state.global_step < state.max_steps
+        """Tells whether a SIGTERM has come before the training's last step."""
+        return self._sigterm.was_received and state.global_step < state.max_steps
 
     def _send_final(self, args: Any, state: Any) -> None:
+        """Sends the best checkpoint if the Trainer loads it, else the last, or else warns."""
         last = checkpoint_folder(args, state)
         if best := _best_checkpoint(args, state):
             self._send(best)
@@ -127,18 +139,19 @@ class ReleaseCallback(TrainerCallback):
         else:
             _log.warning(
                 "The Trainer kept no checkpoint of the final model. After save_model(), run:\n  %s",
-                self._command(last.parent),
+                self._command_to_send(last.parent),
             )
 
     def _send(self, checkpoint: Path) -> None:
-        if self._sigterm.has_come:  # The time that is left is for the job's own checkpoint.
+        """Queues a checkpoint locally, or triggers its run on the server. A failure only warns."""
+        if self._sigterm.was_received:  # The time that is left is for the job's own checkpoint.
             self._warn_unsent(checkpoint, "The job has received SIGTERM.")
             return
         if self._local:
             self._local.add(checkpoint)
             return
         try:
-            run = trigger(self.name, checkpoint, api_url=self.api_url, patience=_PATIENCE_SECONDS)
+            run = trigger(self.name, checkpoint, api_url=self.api_url, patience=_TIMEOUT_SECONDS)
         except Exception as error:  # No fault of ours is worth a training run.
             self._warn_unsent(checkpoint, redacted(str(error)))
         else:
@@ -146,14 +159,16 @@ class ReleaseCallback(TrainerCallback):
             print(f"Sent {checkpoint} for release: {run.url}", flush=True)
 
     def _warn_unsent(self, checkpoint: Path, why: str) -> None:
+        """Logs why a checkpoint was not sent, with the command that sends it later."""
         _log.warning(
             "%s was not sent for release. %s\nTo send it later:\n  %s",
             checkpoint,
             why,
-            self._command(checkpoint),
+            self._command_to_send(checkpoint),
         )
 
-    def _command(self, checkpoint: Path) -> str:
+    def _command_to_send(self, checkpoint: Path) -> str:
+        """Returns the shell command that releases a checkpoint later. It holds no password."""
         if self._local:
             return shlex.join(self._local.command(checkpoint))
         words = ["weightship", "trigger", self.name, "--checkpoint", str(checkpoint)]
@@ -166,6 +181,50 @@ class ReleaseCallback(TrainerCallback):
         return command
 
 
+class SigtermWatch:
+    """Notes a SIGTERM, and passes the signal on to the handler that the job has set.
+
+    Slurm, Kubernetes and spot machines send SIGTERM shortly before they kill a job. A job that
+    handles it, as the Trainer does under `enable_jit_checkpoint`, ends its training loop in the
+    same way as early stopping. Only the signal tells the two apart. A job with no handler dies at
+    once, so the watch leaves that job alone.
+    """
+
+    def __init__(self) -> None:
+        self.was_received = False
+        self._our_handler: Callable[[int, FrameType | None], None] | None = None
+        self._job_handler: Any = None
+
+    def start(self) -> None:
+        """Puts the watch in front of the job's handler. Call it again if that may change."""
+        job_handler = signal.getsignal(signal.SIGTERM)
+        if not callable(job_handler) or job_handler is self._our_handler or not _is_main_thread():
+            return
+
+        def our_handler(number: int, frame: FrameType | None) -> None:
+            self.was_received = True
+            job_handler(number, frame)
+
+        self._our_handler, self._job_handler = our_handler, job_handler
+        signal.signal(signal.SIGTERM, our_handler)
+
+    def stop(self) -> None:
+        """Restores the job's handler, and forgets the signal."""
+        if (
+            self._our_handler
+            and signal.getsignal(signal.SIGTERM) is self._our_handler
+            and _is_main_thread()
+        ):
+            signal.signal(signal.SIGTERM, self._job_handler)
+        self.was_received, self._our_handler, self._job_handler = False, None, None
+
+
 def _best_checkpoint(args: Any, state: Any) -> Path | None:
+    """Returns the checkpoint that `load_best_model_at_end` will load, or None if there is none."""
     best = args.load_best_model_at_end and state.best_model_checkpoint
     return Path(best).absolute() if best else None
+
+
+def _is_main_thread() -> bool:
+    """Tells whether this is the main thread, the only one that may set a signal's handler."""
+    return threading.current_thread() is threading.main_thread()

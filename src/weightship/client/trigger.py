@@ -12,7 +12,7 @@ from typing import Any
 from ..errors import CheckFailed, Error, InputError, listed
 from ..references import is_url, path_or_hub_id
 from . import names
-from .address import require_server
+from .access import require_server
 from .api import Api, NotFound
 
 _POLL_SECONDS = 1
@@ -23,10 +23,13 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Run:
-    """A run on the Prefect server, as it was last seen.
+    """A flow run on the Prefect server, as it was last seen.
 
     Attributes:
+        id: Its id on the server.
+        name: Its name in the UI.
         state: Such as Scheduled, Running, Completed, UpToDate, Superseded or Failed.
+        message: The state's message, or "".
         url: Its page in the UI.
         release: Where the release is, once there is one.
     """
@@ -40,7 +43,12 @@ class Run:
 
 
 class RunFailed(Error):
-    """A run that was followed did not complete."""
+    """A run that `trigger` waited for has failed, crashed or been cancelled.
+
+    Attributes:
+        run: The run, in its last state.
+        exit_status: That of the error with which the run failed, or else that of a failed check.
+    """
 
     def __init__(self, run: Run, exit_status: int) -> None:
         super().__init__(f"{run.message or 'No reason was given.'}\n{run.state}: {run.url}")
@@ -56,7 +64,7 @@ def trigger(
     api_url: str | None = None,
     patience: float = 30,
 ) -> Run:
-    """Asks the server to release a checkpoint with the recipe `name`.
+    """Asks the Prefect server to release a checkpoint with the recipe `name`, and returns the run.
 
     Sending the same files twice gives one run, unless that run failed.
 
@@ -64,25 +72,32 @@ def trigger(
         name: The recipe's name, as `weightship serve` or `weightship deploy` registered it.
         checkpoint: A path, Hub id or URL. Default: the one in the recipe.
         wait: Follow the run to its end, and raise unless it completes.
-        api_url: Default: PREFECT_API_URL, else that of a running `weightship serve`.
-        patience: For how many seconds to keep trying a server that does not answer.
+        api_url: The server's API. Default: PREFECT_API_URL, else that of a running
+            `weightship serve`.
+        patience: For how many seconds to keep trying a server that does not answer. It does not
+            limit `wait`.
 
     Raises:
         weightship.Error: The run was not created or, with `wait`, did not complete.
     """
-    reference = "" if checkpoint is None else _reference(os.fspath(checkpoint))
+    reference = "" if checkpoint is None else _checkpoint_reference(os.fspath(checkpoint))
     with Api(api_url or require_server(), patience=patience) as api:
-        run = _create(api, _deployment(api, name), reference)
+        run = _create_run(api, _find_deployment(api, name), reference)
         if wait:
             api.patience = max(patience, _OUTAGE_SECONDS)
-            run = _follow(api, run)
+            run = _wait_for_run(api, run)
             if run["state_type"] in names.UNSUCCESSFUL:
                 status = run["labels"].get(names.EXIT_STATUS_LABEL, CheckFailed.exit_status)
-                raise RunFailed(_describe(api, run), int(status))
-        return _describe(api, run)
+                raise RunFailed(_as_run(api, run), int(status))
+        return _as_run(api, run)
 
 
-def _reference(text: str) -> str:
+def _checkpoint_reference(text: str) -> str:
+    """Returns the checkpoint as a worker can find it: an absolute path, a Hub id or a URL.
+
+    A relative path must exist. An absolute one that does not is only warned of, since the worker
+    may see other disks.
+    """
     if not text.strip() or "\0" in text:
         raise InputError("The checkpoint is empty. Name a path, a Hub id or a URL.")
     reference = path_or_hub_id(text, Path.cwd())
@@ -96,7 +111,8 @@ def _reference(text: str) -> str:
     return reference
 
 
-def _deployment(api: Api, name: str) -> dict[str, Any]:
+def _find_deployment(api: Api, name: str) -> dict[str, Any]:
+    """Returns the release deployment of a recipe, or raises InputError that lists the recipes."""
     try:
         return api.get(f"/deployments/name/{names.RELEASE_FLOW}/{name}")
     except NotFound:
@@ -111,10 +127,15 @@ def _deployment(api: Api, name: str) -> dict[str, Any]:
     )
 
 
-def _create(api: Api, deployment: dict[str, Any], reference: str) -> dict[str, Any]:
+def _create_run(api: Api, deployment: dict[str, Any], reference: str) -> dict[str, Any]:
+    """Creates a run for the checkpoint, or returns the one that the same request created before.
+
+    The idempotency key covers the deployment, its parameters and the checkpoint's files. If the
+    key's earlier run did not succeed, a new run is created.
+    """
     files = _fingerprint(reference)
-    # Where a rewrite cannot be seen from here, only a run that is still to finish stands in.
-    spent = names.UNSUCCESSFUL if files else names.FINISHED
+    # Files that cannot be seen from here may have changed, so no finished run counts for them.
+    unusable_states = names.UNSUCCESSFUL if files else names.FINISHED
     key = _digest(deployment["id"], deployment["parameters"], reference, files)
     while True:
         run = api.post(
@@ -126,13 +147,17 @@ def _create(api: Api, deployment: dict[str, Any], reference: str) -> dict[str, A
                 "idempotency_key": key,
             },
         )
-        if run["state_type"] not in spent:
+        if run["state_type"] not in unusable_states:
             return run
         # Every sender derives the same next key, so resends that race still give one run.
         key = _digest(key, run["id"])
 
 
 def _fingerprint(reference: str) -> list[tuple[str, int, int, int]]:
+    """Returns the path, inode, size and time of each file in a checkpoint, to notice a rewrite.
+
+    The list is empty for a URL, a Hub id, or a path that this machine does not have.
+    """
     if is_url(reference) or not reference.startswith("/"):
         return []
     path, found = Path(reference), []
@@ -147,10 +172,12 @@ def _fingerprint(reference: str) -> list[tuple[str, int, int, int]]:
 
 
 def _digest(*parts: object) -> str:
+    """Returns the SHA-256 of the parts as JSON, for use as an idempotency key."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def _follow(api: Api, run: dict[str, Any]) -> dict[str, Any]:
+def _wait_for_run(api: Api, run: dict[str, Any]) -> dict[str, Any]:
+    """Polls a run until it has finished, logs each new state, and returns its last record."""
     _log.info("Following %s", api.run_url(run["id"]))
     shown = None
     while run["state_type"] not in names.FINISHED:
@@ -165,7 +192,8 @@ def _follow(api: Api, run: dict[str, Any]) -> dict[str, Any]:
     return run
 
 
-def _describe(api: Api, run: dict[str, Any]) -> Run:
+def _as_run(api: Api, run: dict[str, Any]) -> Run:
+    """Converts the server's record of a flow run to a `Run`."""
     return Run(
         id=run["id"],
         name=run["name"],

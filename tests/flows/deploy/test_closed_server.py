@@ -19,9 +19,8 @@ from tests.flows.service_kit import (
     without_prefect_settings,
 )
 from tests.flows.test_passwords import server_answering
-from weightship.client.address import advertised
+from weightship.client.access import advertise_server, ensure_stored_login
 from weightship.client.api import Api
-from weightship.client.password import keep_login
 from weightship.errors import InputError
 from weightship.flows.deploy.server import embedded_server
 
@@ -40,22 +39,22 @@ def home(tmp_path, monkeypatch):
 def test_the_password_is_private_and_outlasts_a_restart(home):
     before = os.umask(0)
     try:
-        first = keep_login()
+        first = ensure_stored_login()
     finally:
         os.umask(before)
     (file,) = home.iterdir()
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
-    assert keep_login() == first == file.read_text().strip()
+    assert ensure_stored_login() == first == file.read_text().strip()
 
     file.chmod(0o640)
     with pytest.raises(InputError, match=r"Other users.*\nDelete it"):
-        keep_login()
+        ensure_stored_login()
     file.unlink()
-    assert keep_login() != first
+    assert ensure_stored_login() != first
 
 
 def test_the_password_goes_to_the_running_server_and_to_no_other(home, monkeypatch):
-    keep_login()
+    ensure_stored_login()
 
     def sent(url, seen):
         with Api(url) as api:
@@ -63,7 +62,7 @@ def test_the_password_goes_to_the_running_server_and_to_no_other(home, monkeypat
         return seen.pop()
 
     with server_answering(200) as (own, at_own), server_answering(200) as (other, at_other):
-        with advertised(own):
+        with advertise_server(own):
             generated = sent(own, at_own)
             assert generated.startswith("Basic ")
             assert sent(own.replace("127.0.0.1", "localhost") + "/", at_own) == generated

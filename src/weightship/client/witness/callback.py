@@ -8,12 +8,12 @@ from transformers import TrainerCallback
 
 
 class WitnessCallback(TrainerCallback):
-    """Writes `witness.safetensors` into each checkpoint. It never stops training.
+    """A Trainer callback that writes `witness.safetensors` into each checkpoint.
 
-    The trials of `hyperparameter_search` get none.
+    It never stops training. The trials of `hyperparameter_search` get no witness.
 
     Args:
-        tokenizer: Default: the Trainer's `processing_class`.
+        tokenizer: The tokenizer or processor. Default: the Trainer's `processing_class`.
         prompts: Texts to probe with, in place of the built-in ones. They are kept in the file.
     """
 
@@ -22,6 +22,7 @@ class WitnessCallback(TrainerCallback):
         self.prompts = prompts
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """Records a witness in the checkpoint that the Trainer has just saved."""
         from .recording import record_witness
 
         if state.is_hyper_param_search:  # A trial saves in a folder that callbacks are not told.
@@ -36,4 +37,5 @@ class WitnessCallback(TrainerCallback):
 
 
 def checkpoint_folder(args: Any, state: Any) -> Path:
+    """Returns the absolute folder in which the Trainer saves the current step's checkpoint."""
     return Path(args.output_dir, f"checkpoint-{state.global_step}").absolute()

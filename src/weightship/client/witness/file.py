@@ -30,7 +30,11 @@ _WINDOW_BYTES = 1024
 
 
 def write(record: Mapping[str, Any], folder: Path) -> Path:
-    """The file is whole or absent."""
+    """Writes a record into `folder` as witness.safetensors, and returns the file's path.
+
+    Each tensor in the record goes into the vector of values, as float32. The file is renamed into
+    place, so it is whole or absent. Raises ValueError if it would be too large.
+    """
     import torch
     from safetensors.torch import save
 
@@ -64,11 +68,15 @@ def write(record: Mapping[str, Any], folder: Path) -> Path:
 
 
 def digest(record: bytes, values: bytes) -> str:
+    """Returns the SHA-256 that a witness's header holds for its record and its values."""
     return hashlib.sha256(record + values).hexdigest()
 
 
 def fingerprint(size: int, read: Callable[[int, int], bytes]) -> str:
-    """Tells two saves of one model apart by 64 KiB of a file. `read` takes an offset and a size."""
+    """Returns a digest of a file's size and of 64 KiB spread over it, to tell two saves apart.
+
+    `read` takes an offset and a size, and returns those bytes of the file.
+    """
     found = hashlib.sha256(str(size).encode())
     for offset in sorted({size * n // _WINDOWS for n in range(_WINDOWS)}):
         found.update(read(offset, min(_WINDOW_BYTES, size - offset)))
@@ -76,13 +84,14 @@ def fingerprint(size: int, read: Callable[[int, int], bytes]) -> str:
 
 
 def fingerprints_in(folder: Path) -> dict[str, str]:
-    """Of the weight files that are saved there already, oldest first."""
+    """Returns the fingerprint of each weight file in the folder, by name and oldest first."""
     paths = [p for p in folder.glob("*") if p.suffix in _WEIGHT_SUFFIXES and p.name != WITNESS]
     paths = sorted(filter(Path.is_file, paths), key=lambda path: path.stat().st_mtime_ns)
     return {path.name: _fingerprint_of(path) for path in paths}
 
 
 def _fingerprint_of(path: Path) -> str:
+    """Returns the `fingerprint` of a local file."""
     with path.open("rb") as file:
 
         def read(offset: int, size: int) -> bytes:

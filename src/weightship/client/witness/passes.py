@@ -1,4 +1,4 @@
-"""Runs a model on a probe, and samples what it makes of it.
+"""Runs a model on a probe, and samples its output and the hidden states of its blocks.
 
 In 16 bits, rounding adds up over a model's depth until it hides real faults. So in an isolating
 pass each block's input is replaced by seeded noise: every block, and all that lies before, between
@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .probes import Inputs, arguments
-from .seeds import noise, places
+from .probes import Inputs, build_arguments
+from .seeds import noise, sample_indices
 
 _ROWS = 16
 _COLUMNS = 32
@@ -24,26 +24,40 @@ _SMALL = 2.0**-8
 _ACTIVATION_MODULES = ("transformers.activations", "torch.nn.modules.activation")
 
 
-def run(
+def run_probe(
     call: Callable[..., Any], model: Any, method: str, inputs: Inputs, *, is_isolating: bool
 ) -> tuple[torch.Tensor, list[dict[str, Any]]]:
-    """The answer of the model's `method`, which `call` leads to, and the samples of its blocks."""
+    """Runs one method of a model on a probe's inputs.
+
+    Args:
+        call: What to call: the method itself, or a wrapper that leads to it.
+        model: The transformers model.
+        method: "forward", or a tower's method such as "get_image_features".
+        inputs: The description of the inputs.
+        is_isolating: Replace each block's input with seeded noise, and sample the blocks.
+
+    Returns:
+        The main output as a matrix, and the blocks' samples, which only an isolating pass has.
+    """
     with contextlib.ExitStack() as stack:
-        blocks = stack.enter_context(_blocks_isolated(model)) if is_isolating else []
-        return _answer_in(call(**arguments(model, method, inputs)), method), blocks
+        blocks = stack.enter_context(_isolate_blocks(model)) if is_isolating else []
+        return _main_output(call(**build_arguments(model, method, inputs)), method), blocks
 
 
 @contextlib.contextmanager
-def _blocks_isolated(model: nn.Module) -> Iterator[list[dict[str, Any]]]:
-    """Meanwhile, samples what reaches and leaves each block, in the order of the calls.
+def _isolate_blocks(model: nn.Module) -> Iterator[list[dict[str, Any]]]:
+    """Replaces each block's input with seeded noise, and samples what reaches and leaves the block.
 
-    The order, unlike the names, is the same in every version of transformers.
+    Yields the list that the samples are added to, in the order of the calls. That order, unlike the
+    blocks' names, is the same in every version of transformers.
     """
     samples: list[dict[str, Any]] = []
 
     def keep(name: str, side: str, hidden: torch.Tensor) -> None:
         if len(samples) < _MAX_SAMPLES:
-            samples.append({"name": name, "side": side, "values": _sampled(hidden, len(samples))})
+            samples.append(
+                {"name": name, "side": side, "values": _sample_hidden_state(hidden, len(samples))}
+            )
 
     def before(name: str, _: nn.Module, args: Any, kwargs: Any) -> Any:
         hidden = args[0] if args else kwargs.get("hidden_states")
@@ -58,11 +72,11 @@ def _blocks_isolated(model: nn.Module) -> Iterator[list[dict[str, Any]]]:
         return args, kwargs | {"hidden_states": forced}
 
     def after(name: str, _: nn.Module, __: Any, output: Any) -> None:
-        if _is_hidden_state(hidden := next(floats_in(output), None)):
+        if _is_hidden_state(hidden := next(float_tensors_in(output), None)):
             keep(name, "output", hidden)  # type: ignore[arg-type]
 
     with contextlib.ExitStack() as stack:
-        for name, block in _blocks(model, ""):
+        for name, block in _named_blocks(model, ""):
             hook = block.register_forward_pre_hook(
                 functools.partial(before, name), with_kwargs=True, prepend=True
             )
@@ -71,49 +85,58 @@ def _blocks_isolated(model: nn.Module) -> Iterator[list[dict[str, Any]]]:
         yield samples
 
 
-def _blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+def _named_blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """Yields the name and module of each block, that is, each outermost member of a ModuleList."""
     for key, child in module.named_children():
         name = prefix + key
         if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList):
             yield name, child
         elif key == "modules_to_save" or key.startswith("_"):  # Wrappers add nothing to a name.
-            yield from _blocks(child, prefix)
+            yield from _named_blocks(child, prefix)
         else:
-            yield from _blocks(child, f"{name}.")
+            yield from _named_blocks(child, f"{name}.")
 
 
 def _is_hidden_state(value: Any) -> bool:
+    """Tells whether a value is a float tensor with rows, which is neither empty nor distributed."""
     is_plain = isinstance(value, torch.Tensor) and not hasattr(value, "full_tensor")
     return is_plain and value.is_floating_point() and value.ndim > 1 and value.numel() > 0
 
 
-def _sampled(hidden: torch.Tensor, number: int) -> torch.Tensor:
-    """Rows in pairs, so that those of large and of small inputs alternate."""
+def _sample_hidden_state(hidden: torch.Tensor, number: int) -> torch.Tensor:
+    """Returns a grid of a hidden state's elements as float32, chosen with `number` as the seed.
+
+    Rows are taken in pairs, so that those of large and of small inputs alternate.
+    """
     matrix = hidden.reshape(-1, hidden.shape[-1])
-    pairs = places(f"rows {number}", max(len(matrix) // 2, 1), _ROWS // 2)
+    pairs = sample_indices(f"rows {number}", max(len(matrix) // 2, 1), _ROWS // 2)
     rows = [min(2 * pair + odd, len(matrix) - 1) for pair in pairs for odd in (0, 1)]
-    columns = places(f"columns {number}", matrix.shape[1], _COLUMNS)
+    columns = sample_indices(f"columns {number}", matrix.shape[1], _COLUMNS)
     return matrix[rows][:, columns].to("cpu", torch.float32)
 
 
-def floats_in(output: Any) -> Iterator[torch.Tensor]:
+def float_tensors_in(output: Any) -> Iterator[torch.Tensor]:
+    """Yields every float tensor in a model's output, in order, however deeply it is nested."""
     if isinstance(output, torch.Tensor) and output.is_floating_point():
         yield output
     elif isinstance(output, Mapping | tuple | list):
         for value in output.values() if isinstance(output, Mapping) else output:
-            yield from floats_in(value)
+            yield from float_tensors_in(value)
 
 
-def _answer_in(output: Any, method: str) -> torch.Tensor:
-    """A model's logits, a tower's features, or else the first of its outputs, as a matrix."""
+def _main_output(output: Any, method: str) -> torch.Tensor:
+    """Returns a model's logits, a tower's features, or else its first float output, as a matrix."""
     key = "logits" if method == "forward" else "pooler_output"
     wanted = output.get(key) if isinstance(output, Mapping) else None
-    answer = next(floats_in([wanted, output]))
+    answer = next(float_tensors_in([wanted, output]))
     return answer.reshape(-1, answer.shape[-1])
 
 
-def small_modules(model: nn.Module) -> Iterator[dict[str, Any]]:
-    """RoPE's frequencies, and each activation's curve. In 16 bits a block may hide a change."""
+def sample_small_modules(model: nn.Module) -> Iterator[dict[str, Any]]:
+    """Yields a record of each RoPE module's frequencies, and of each activation function's curve.
+
+    They are measured alone because in 16 bits a block's output may hide a change to them.
+    """
     points = torch.linspace(-4, 4, 17, dtype=torch.float32, device="cpu")
     for path, module in model.named_modules():
         name = ".".join(part for part in path.split(".") if not part.startswith("_"))
@@ -128,4 +151,10 @@ def small_modules(model: nn.Module) -> Iterator[dict[str, Any]]:
 
 
 def _is_stateless(module: nn.Module) -> bool:
+    """Tells whether a module has neither parameters nor buffers."""
     return not [*module.parameters(), *module.buffers()]
+
+
+run = run_probe  # FORWARD
+small_modules = sample_small_modules  # FORWARD
+floats_in = float_tensors_in  # FORWARD

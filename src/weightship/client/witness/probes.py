@@ -1,4 +1,8 @@
-"""Inputs of the kind that each model takes: token ids, and noise for sound and images."""
+"""Makes the inputs that a model is probed with: token ids, and seeded noise for sound and images.
+
+Inputs are first described as `Inputs`, which is small enough to store in a witness.
+`build_arguments` turns a description into tensors.
+"""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,14 +11,13 @@ from typing import Any
 import torch
 
 from .file import MAX_PROBE_TOKENS
-from .seeds import noise, places
+from .seeds import noise, sample_indices
 
 TEXTS = (
     "The ferry leaves at 7:45, so pack the blue umbrella tonight.",
     "def area(r):\n    return 3.14159 * r ** 2",
     "¿Dónde está la estación? 東京は雨です。",
 )
-MAX_TOKENS = MAX_PROBE_TOKENS
 _MIN_TOKENS = 64
 _SEEDED_IDS = 16
 BUILT_IN_TEXT_TOKENS = _MIN_TOKENS - _SEEDED_IDS
@@ -26,14 +29,19 @@ Inputs = dict[str, dict[str, Any]]
 
 
 def max_tokens(model: Any) -> int:
+    """Returns the most tokens that a probe of this model may have."""
     config = model.config.get_text_config(decoder=True)
-    positions = getattr(config, "max_position_embeddings", None) or MAX_TOKENS
+    positions = getattr(config, "max_position_embeddings", None) or MAX_PROBE_TOKENS
     # RoBERTa and its kin spend their first two positions on padding.
-    return min(MAX_TOKENS, positions - 2 if positions > 2 else MAX_TOKENS)
+    return min(MAX_PROBE_TOKENS, positions - 2 if positions > 2 else MAX_PROBE_TOKENS)
 
 
 def token_ids(model: Any, from_texts: Sequence[int], vocabulary: int) -> list[int]:
-    """One sequence: the texts' ids, then seeded ids from the whole vocabulary."""
+    """Returns the probe's one sequence of ids: those of the texts, and then seeded ones.
+
+    The seeded ids are spread over all ids below `vocabulary`. Ids that the config names, such as an
+    image's placeholder, are left out.
+    """
     config, length = model.config.get_text_config(decoder=True), max_tokens(model)
     placeholders = {
         value
@@ -43,7 +51,9 @@ def token_ids(model: Any, from_texts: Sequence[int], vocabulary: int) -> list[in
     texts = [i for i in from_texts if i < vocabulary and i not in placeholders]
     texts = texts[: max(length - _SEEDED_IDS, length // 2)]
     count = max(_SEEDED_IDS, _MIN_TOKENS - len(texts))
-    seeded = [index for index in places("ids", vocabulary, count) if index not in placeholders]
+    seeded = [
+        index for index in sample_indices("ids", vocabulary, count) if index not in placeholders
+    ]
     ids = [*texts, *(seeded * count)[:count]][:length]
     if model.config.is_encoder_decoder and isinstance(getattr(config, "eos_token_id", None), int):
         ids[-1] = min(config.eos_token_id, vocabulary - 1)  # Classifiers read the last EOS.
@@ -51,25 +61,26 @@ def token_ids(model: Any, from_texts: Sequence[int], vocabulary: int) -> list[in
 
 
 def main_inputs(model: Any, ids: Sequence[int]) -> Inputs:
+    """Describes the inputs of a forward pass: `ids` for text, noise for sound or images."""
     takes, main = inspect.signature(type(model).forward).parameters, model.main_input_name
     inputs: Inputs = {}
     if main == "input_values":
         inputs[main] = {"noise": [1, _AUDIO_SAMPLES]}
     elif main == "input_features":
-        inputs[main] = _features(_section(model.config, "encoder_config", "encoder"))
+        inputs[main] = _audio_features_input(_sub_config(model.config, "encoder_config", "encoder"))
     elif main == "pixel_values":
-        inputs[main] = _image(_section(model.config, "vision_config", "encoder"))
+        inputs[main] = _image_input(_sub_config(model.config, "vision_config", "encoder"))
     else:
         inputs["input_ids"] = {"ids": [ids]}
         if "pixel_values" in takes and "return_loss" in takes:  # CLIP and its kin need both.
-            inputs["pixel_values"] = _image(model.config.vision_config)
+            inputs["pixel_values"] = _image_input(model.config.vision_config)
     if model.config.is_encoder_decoder and "decoder_input_ids" in takes:
         inputs["decoder_input_ids"] = {"ids": [ids]}
     return inputs
 
 
 def tower_inputs(model: Any) -> Iterator[tuple[str, Inputs]]:
-    """The methods that run the towers which text alone does not reach, and their inputs."""
+    """Yields the method and the inputs for each image or audio tower, which text does not reach."""
     vision = getattr(model.config, "vision_config", None)
     if vision and hasattr(model, "get_image_features"):
         takes = inspect.signature(model.get_image_features).parameters
@@ -81,17 +92,23 @@ def tower_inputs(model: Any) -> Iterator[tuple[str, Inputs]]:
                 "image_grid_thw": {"ids": [[1, side, side]]},
             }
         else:
-            inputs = {"pixel_values": _image(vision)}
+            inputs = {"pixel_values": _image_input(vision)}
             if "image_sizes" in takes:
                 inputs["image_sizes"] = {"ids": [inputs["pixel_values"]["noise"][2:]]}
         yield "get_image_features", inputs
     audio = getattr(model.config, "audio_config", None)
     if audio and hasattr(model, "get_audio_features"):
-        yield "get_audio_features", {"input_features": _features(audio)}
+        yield "get_audio_features", {"input_features": _audio_features_input(audio)}
 
 
-def arguments(model: Any, method: str, inputs: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """The inputs as tensors, on the model's device and in the dtype of its convolutions."""
+def build_arguments(
+    model: Any, method: str, inputs: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Any]:
+    """Turns described inputs into the keyword arguments of the model's `method`.
+
+    The tensors are on the model's device. Noise has the dtype of the model's convolutions, or else
+    of its first float weight.
+    """
     first = next(model.parameters())
     floats = [each for each in model.parameters() if each.is_floating_point()]
     dtype = next((each.dtype for each in floats if each.ndim > 2), floats[0].dtype)
@@ -106,20 +123,26 @@ def arguments(model: Any, method: str, inputs: Mapping[str, Mapping[str, Any]]) 
     return made
 
 
-def _section(config: Any, *names: str) -> Any:
+def _sub_config(config: Any, *names: str) -> Any:
+    """Returns the first of the named sub-configs that a config has, or else the config itself."""
     return next((getattr(config, name) for name in names if name in config.sub_configs), config)
 
 
-def _image(config: Any) -> dict[str, Any]:
+def _image_input(config: Any) -> dict[str, Any]:
+    """Describes one image of noise, in the size that the config expects."""
     size = getattr(config, "image_size", None) or 224
     height, width = (size, size) if isinstance(size, int) else size
     return {"noise": [1, getattr(config, "num_channels", 3), height, width]}
 
 
-def _features(config: Any) -> dict[str, Any]:
+def _audio_features_input(config: Any) -> dict[str, Any]:
+    """Describes one clip of noise as audio features, in the layout that the config expects."""
     if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         # Whisper's encoder takes exactly one full window, channels first.
         return {"noise": [1, config.num_mel_bins, 2 * config.max_source_positions]}
     keys = ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim")
     width = next((getattr(config, key) for key in keys if hasattr(config, key)), 80)
     return {"noise": [1, _AUDIO_FRAMES, width]}
+
+
+arguments = build_arguments  # FORWARD

@@ -1,4 +1,7 @@
-"""`record_witness`, and what it records."""
+"""`record_witness`, which measures the model in memory and puts a witness's record together.
+
+The keys of the dicts that are built here are the file's format. checkpoints/witness.py reads them.
+"""
 
 import contextlib
 import logging
@@ -13,15 +16,13 @@ import torch
 from torch import nn
 
 from . import file, probes
-from .parallelism import refuse_split_model
-from .passes import run, small_modules
-from .seeds import places
-from .settings import config_text, generation_settings, processor_settings
+from .passes import run_probe, sample_small_modules
+from .safeguards import preserve_tokenizer_limits, refuse_split_model, undisturbed
+from .seeds import sample_indices
+from .settings import config_text, generation_settings, processor_settings, text_record
 from .sketch import Sketch, row_sums, sketch_of
-from .text import text_record
-from .undisturbed import limits_kept, undisturbed
-from .weights import Weight, quantisation_of, scale_of, trained_tokens, weights_of
-from .wrappers import errors_held_back, four_bit_state, is_fsdp1, is_sharded, reshard, unwrapped
+from .weights import Weight, lora_scale_of, quantisation_of, trained_tokens, weights_of
+from .wrappers import defer_forward_errors, four_bit_state, is_fsdp1, is_sharded, reshard, unwrapped
 
 # Each weight is sampled on a square grid, which shrinks where a model has thousands of them.
 _MAX_SIDE = 16
@@ -62,7 +63,7 @@ def record_witness(
         )
         if not (is_writer or is_sharded(model)):
             return None
-        record = _record(model, tokenizer, [prompts] if isinstance(prompts, str) else prompts)
+        record = _build_record(model, tokenizer, [prompts] if isinstance(prompts, str) else prompts)
         if not is_writer:
             return None
         saved = {"step": step, "saved": file.fingerprints_in(Path(folder))}
@@ -72,7 +73,11 @@ def record_witness(
         return None
 
 
-def _record(model: nn.Module, processor: Any, prompts: Sequence[str]) -> dict[str, Any]:
+def _build_record(model: nn.Module, processor: Any, prompts: Sequence[str]) -> dict[str, Any]:
+    """Measures the model, and returns its witness's record, but for the step and the saved files.
+
+    Raises ValueError if the model cannot be recorded, or if there are too many prompts.
+    """
     entry, core = _entry_and_core(model)
     refuse_split_model(core)
     tokenizer = getattr(processor, "tokenizer", processor)
@@ -82,16 +87,18 @@ def _record(model: nn.Module, processor: Any, prompts: Sequence[str]) -> dict[st
             f"the limit for prompts is {file.MAX_PROMPTS}, "
             f"with {file.MAX_TEXT_CHARACTERS // 2:,} characters in all"
         )
-    with limits_kept(tokenizer):
+    with preserve_tokenizer_limits(tokenizer):
         text = text_record(tokenizer, processor, prompts or probes.TEXTS) if tokenizer else None
         ids, tokens = _probe_ids(core, tokenizer, prompts)
     with undisturbed(model):
         # Before the weights: FSDP finds out which module is its root in a forward pass.
-        with _precisions(core) as dtypes:
-            passes, failures = _passes(entry, core, ids, tokens)
-        small = list({_key(each): each for each in small_modules(core)}.values())
+        with _collect_dtypes(core) as dtypes:
+            passes, failures = _record_passes(entry, core, ids, tokens)
+        small = list(
+            {_small_module_key(each): each for each in sample_small_modules(core)}.values()
+        )
         reshard(model)
-        weights, schemes = _weights(model, core)
+        weights, schemes = _record_weights(model, core)
     return {
         "architecture": type(core).__name__,
         "libraries": {
@@ -103,7 +110,7 @@ def _record(model: nn.Module, processor: Any, prompts: Sequence[str]) -> dict[st
         "generation": generation_settings(core),
         "processor": processor_settings(processor),
         "attention": str(core.config._attn_implementation),
-        "precision": _name(max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)),
+        "precision": _dtype_name(max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)),
         "weights": weights,
         "quantisations": schemes,
         "small_modules": small[: file.MAX_SMALL_MODULES],
@@ -114,7 +121,11 @@ def _record(model: nn.Module, processor: Any, prompts: Sequence[str]) -> dict[st
 
 
 def _entry_and_core(model: nn.Module) -> tuple[Any, Any]:
-    """The module to call, and the transformers model in it."""
+    """Returns the module to call for a forward pass, and the transformers model inside `model`.
+
+    The module to call is the outermost FSDP1 or PEFT wrapper, or else the transformers model
+    itself.
+    """
     from transformers import PreTrainedModel
 
     cores = [(n, each) for n, each in model.named_modules() if isinstance(each, PreTrainedModel)]
@@ -128,11 +139,15 @@ def _entry_and_core(model: nn.Module) -> tuple[Any, Any]:
 
 
 def _is_peft_model(module: nn.Module) -> bool:
+    """Tells whether a module is a PeftModel, without importing PEFT."""
     return "peft" in sys.modules and isinstance(module, sys.modules["peft"].PeftModel)
 
 
 def _probe_ids(core: Any, tokenizer: Any, prompts: Sequence[str]) -> tuple[list[int], int]:
-    """The ids to probe with, and how many ids have a meaning."""
+    """Returns the token ids to probe with, and how many of the vocabulary's ids have a meaning.
+
+    A model with no vocabulary gives no ids and 0.
+    """
     rows = getattr(core.config.get_text_config(decoder=True), "vocab_size", None)
     if not isinstance(rows, int):
         return [], 0
@@ -141,14 +156,14 @@ def _probe_ids(core: Any, tokenizer: Any, prompts: Sequence[str]) -> tuple[list[
         return probes.token_ids(core, [], rows // 2), rows
     texts = prompts or probes.TEXTS
     ids = [index for text in texts for index in tokenizer.encode(text, add_special_tokens=False)]
-    tokens = min(rows, len(tokenizer))
+    token_count = min(rows, len(tokenizer))
     ids = ids if prompts else ids[: probes.BUILT_IN_TEXT_TOKENS]
-    return probes.token_ids(core, ids, tokens), tokens
+    return probes.token_ids(core, ids, token_count), token_count
 
 
 @contextlib.contextmanager
-def _precisions(core: nn.Module) -> Iterator[set[torch.dtype]]:
-    """Collects the float types in which the model computes meanwhile."""
+def _collect_dtypes(core: nn.Module) -> Iterator[set[torch.dtype]]:
+    """Yields a set that collects the float types in which the model computes during the block."""
     dtypes = {torch.float32}
     if any(parameter.is_cuda for parameter in core.parameters()):
         dtypes.add(torch.float16)  # TF32 has as many digits, and is on for convolutions.
@@ -165,13 +180,18 @@ def _precisions(core: nn.Module) -> Iterator[set[torch.dtype]]:
         yield dtypes
 
 
-def _passes(
-    entry: Any, core: Any, ids: list[int], tokens: int
+def _record_passes(
+    entry: Any, core: Any, ids: list[int], token_count: int
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """A model that takes none of our probes is still known by its weights."""
+    """Runs the model on its probes, and returns the passes' records and the reason for any failure.
+
+    There is a plain forward pass, an isolating one, and one for each tower. A failure ends the
+    passes but is not raised, because a model that takes none of our probes is still known by its
+    weights.
+    """
 
     def forward(**arguments: Any) -> Any:
-        with errors_held_back(entry):
+        with defer_forward_errors(entry):
             return entry(**arguments)
 
     passes, failures = [], []
@@ -179,28 +199,45 @@ def _passes(
         inputs = probes.main_inputs(core, ids)
         for is_isolating in (False, True):
             passes.append(
-                _pass(forward, core, "forward", inputs, tokens, is_isolating=is_isolating)
+                _record_pass(
+                    forward, core, "forward", inputs, token_count, is_isolating=is_isolating
+                )
             )
         for method, inputs in probes.tower_inputs(core):
             if is_sharded(entry):  # FSDP gathers the weights only for a call of the whole model.
                 raise ValueError(f"{method} cannot be called under FSDP")
-            passes.append(_pass(getattr(core, method), core, method, inputs, 0, is_isolating=True))
+            passes.append(
+                _record_pass(getattr(core, method), core, method, inputs, 0, is_isolating=True)
+            )
     except Exception as error:
         failures.append(_reason(error))
     return passes, failures
 
 
-def _pass(
-    call: Any, core: Any, method: str, inputs: probes.Inputs, tokens: int, *, is_isolating: bool
+def _record_pass(
+    call: Any,
+    core: Any,
+    method: str,
+    inputs: probes.Inputs,
+    token_count: int,
+    *,
+    is_isolating: bool,
 ) -> dict[str, Any]:
-    answer, blocks = run(call, core, method, inputs, is_isolating=is_isolating)
-    rows = places("answer", len(answer), _ANSWER_ROWS)
-    is_over_tokens = core.get_output_embeddings() is not None and answer.shape[1] >= tokens > 0
-    picked = answer[rows, : tokens if is_over_tokens else None].to("cpu", torch.float32)
+    """Runs one probe, and returns its record, with a sample of the output.
+
+    A plain pass over tokens keeps the largest logits of each sampled row, among the first
+    `token_count`. Any other pass keeps seeded columns.
+    """
+    answer, blocks = run_probe(call, core, method, inputs, is_isolating=is_isolating)
+    rows = sample_indices("answer", len(answer), _ANSWER_ROWS)
+    is_over_tokens = core.get_output_embeddings() is not None and answer.shape[1] >= token_count > 0
+    picked = answer[rows, : token_count if is_over_tokens else None].to("cpu", torch.float32)
     if is_over_tokens and not is_isolating:
-        columns = picked.topk(min(_ANSWER_COLUMNS, tokens)).indices
+        columns = picked.topk(min(_ANSWER_COLUMNS, token_count)).indices
     else:
-        columns = torch.tensor([places(f"row {n}", picked.shape[1], _ANSWER_COLUMNS) for n in rows])
+        columns = torch.tensor(
+            [sample_indices(f"row {n}", picked.shape[1], _ANSWER_COLUMNS) for n in rows]
+        )
     return {
         "method": method,
         "inputs": inputs,
@@ -214,7 +251,13 @@ def _pass(
     }
 
 
-def _weights(model: nn.Module, core: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+def _record_weights(
+    model: nn.Module, core: Any
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Returns a record of each weight with its sketch, and the quantisation schemes that they use.
+
+    Raises ValueError, after every weight has been visited, if one could not be read.
+    """
     count = sum(len(module._parameters) for module in core.modules())
     side = max(2, min(_MAX_SIDE, math.isqrt(_WEIGHT_SAMPLES // max(count, 1))))
     schemes: list[dict[str, Any]] = []
@@ -235,7 +278,7 @@ def _weights(model: nn.Module, core: Any) -> tuple[list[dict[str, Any]], list[di
     if failure:
         raise failure
     for record, sketch in zip(records, sketches.all, strict=True):
-        record["sketch"] = vars(sketch) | {"precision": _name(sketch.precision)}
+        record["sketch"] = vars(sketch) | {"precision": _dtype_name(sketch.precision)}
     return records, schemes
 
 
@@ -251,6 +294,7 @@ class _Sketches:
         self._group, self._count = 1, 0
 
     def add(self, weight: Weight) -> None:
+        """Sketches a weight with its update, and coarsens all sketches if they grow too large."""
         sums = row_sums(weight.matrix())
         self.all.append(sketch_of(weight.with_update(sums), self._group))
         self._count += len(self.all[-1].sums)
@@ -262,13 +306,20 @@ class _Sketches:
 
 
 def _weight_record(weight: Weight, side: int, schemes: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns a weight's record: its shape, and its base and update on a seeded grid of elements.
+
+    The grid has about `side` rows and columns. If the weight is quantised in a new way, the scheme
+    is appended to `schemes`; the record holds its index there.
+    """
     height = weight.shape[0] if weight.shape else 1
-    columns = places(f"columns of {weight.name}", weight.width, side)
-    rows = places(f"rows of {weight.name}", height, side * min(side // len(columns), 4))
+    columns = sample_indices(f"columns of {weight.name}", weight.width, side)
+    rows = sample_indices(f"rows of {weight.name}", height, side * min(side // len(columns), 4))
     # Training often changes just a few tokens' rows: the last ones, or those that PEFT was given.
     trained = trained_tokens(weight.layer)
     if isinstance(weight.module, nn.Embedding) or trained:
-        rows = sorted({*rows, height - 1, *(trained[n] for n in places("", len(trained), side))})
+        rows = sorted(
+            {*rows, height - 1, *(trained[n] for n in sample_indices("", len(trained), side))}
+        )
     grid = torch.cartesian_prod(torch.tensor(rows), torch.tensor(columns)).unbind(1)
     record = {
         "name": weight.name,
@@ -280,7 +331,7 @@ def _weight_record(weight: Weight, side: int, schemes: list[dict[str, Any]]) -> 
     }
     if weight.update:
         record["update"] = weight.update.at(*grid)
-        record["scale"] = scale_of(weight)
+        record["scale"] = lora_scale_of(weight)
         record["is_rescaled"] = bool(getattr(weight.layer, "lora_magnitude_vector", None))
     if scheme := quantisation_of(weight):
         if scheme not in schemes:
@@ -291,13 +342,16 @@ def _weight_record(weight: Weight, side: int, schemes: list[dict[str, Any]]) -> 
     return record
 
 
-def _key(small_module: dict[str, Any]) -> object:
+def _small_module_key(small_module: dict[str, Any]) -> object:
+    """Returns a small module's kind and values, so that of equal modules only one is recorded."""
     return small_module["kind"], *small_module["values"].tolist()
 
 
-def _name(dtype: torch.dtype) -> str:
+def _dtype_name(dtype: torch.dtype) -> str:
+    """Returns a dtype's name as a witness stores it, such as "bfloat16"."""
     return str(dtype).removeprefix("torch.")
 
 
 def _reason(error: Exception) -> str:
+    """Returns the start of an error's message, or its type's name if the message is empty."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

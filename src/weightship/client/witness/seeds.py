@@ -1,6 +1,7 @@
-"""Noise and sampling places that are the same on every machine and under every torch.
+"""Seeded noise and sample indices that are the same on every machine and under every torch.
 
-A witness stores neither its noise nor all of its places, so these are part of its format.
+A witness stores neither its noise nor all of its indices, so these functions are part of its
+format.
 """
 
 import hashlib
@@ -11,13 +12,19 @@ import torch
 
 
 def noise(seed: str, shape: Sequence[int]) -> torch.Tensor:
-    """Uniform between -2 and 2, in steps that every float type holds exactly."""
+    """Returns a float32 tensor of seeded noise, uniform between -2 and 2.
+
+    The values are multiples of 1/64, which bfloat16 and float16 also hold exactly.
+    """
     content = bytearray(hashlib.shake_128(seed.encode()).digest(math.prod(shape)))
     return torch.frombuffer(content, dtype=torch.int8).view(*shape).to(torch.float32) / 64
 
 
-def places(seed: str, size: int, count: int) -> list[int]:
-    """One index from each of `count` equal stretches of `size`, or all where there are fewer."""
+def sample_indices(seed: str, size: int, count: int) -> list[int]:
+    """Returns `count` seeded indices below `size`, one from each of as many equal stretches.
+
+    If `size` is at most `count`, it returns all indices.
+    """
     if size <= count:
         return list(range(size))
     draws = hashlib.shake_128(seed.encode()).digest(4 * count)

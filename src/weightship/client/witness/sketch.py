@@ -20,7 +20,7 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 @dataclass(frozen=True)
 class RowSums:
-    """What one reading of a matrix yields for each of its rows.
+    """The sums of each row of a matrix, from which its sketch is made.
 
     Attributes:
         products: The matrix times `column_factors`.
@@ -36,7 +36,7 @@ class RowSums:
         return replace(self, products=self.products[rows], squares=self.squares[rows])
 
     def followed_by(self, other: "RowSums", start: int) -> "RowSums":
-        """Takes the rows from `start` on from `other`."""
+        """Returns these sums for the rows before `start`, and those of `other` from there on."""
         return RowSums(
             torch.cat([self.products[:start], other.products[start:]]),
             torch.cat([self.squares[:start], other.squares[start:]]),
@@ -46,7 +46,14 @@ class RowSums:
 
 @dataclass(frozen=True)
 class Sketch:
-    """The weighted sums, and the sum of squares, of each `group` consecutive rows."""
+    """The summary of a matrix that a witness stores, by groups of consecutive rows.
+
+    Attributes:
+        sums: For each group, SUMS_PER_GROUP weighted sums of its elements.
+        squares: For each group, the sum of its squared elements.
+        precision: The coarsest float type that holds every element.
+        group: The number of rows in a group.
+    """
 
     sums: torch.Tensor
     squares: torch.Tensor
@@ -54,7 +61,7 @@ class Sketch:
     group: int
 
     def in_groups_of(self, group: int) -> "Sketch":
-        """Adds up neighbouring groups. `group` is a multiple of the present size."""
+        """Returns a coarser sketch whose groups have `group` rows, a multiple of `self.group`."""
         count = min(group // self.group, len(self.sums))
         spare = -len(self.sums) % count
         sums = functional.pad(self.sums, (0, 0, 0, spare)).view(-1, count, SUMS_PER_GROUP)
@@ -63,22 +70,26 @@ class Sketch:
 
 
 def sketch_of(rows: RowSums, group: int) -> Sketch:
+    """Weighs each row's sums by seeded factors, and adds them up in groups of `group` rows."""
     sums = rows.products * _factors("rows", len(rows.products))
     return Sketch(sums, rows.squares, rows.precision, 1).in_groups_of(group)
 
 
 def column_factors(width: int) -> torch.Tensor:
+    """Returns the seeded factors of a matrix's columns, in the shape (width, SUMS_PER_GROUP)."""
     return _factors("columns", width)
 
 
 def rows_per_tile(width: int) -> int:
+    """Returns how many rows of this width are multiplied at a time."""
     return max(_TILE_ELEMENTS // width, 1)
 
 
 def row_sums(matrix: torch.Tensor) -> RowSums:
-    """Reads a matrix that is in memory, on whichever device.
+    """Returns the row sums of a matrix that is in memory, computed on the matrix's device.
 
-    A trainer may let float32 products round their inputs, which only bfloat16 values survive.
+    A trainer may let float32 products round their inputs, which only bfloat16 values survive. So
+    any other matrix is multiplied in float64, where the device has that.
     """
     needs_float64 = matrix.dtype != torch.bfloat16 and matrix.device.type != "mps"
     # A tile fits a processor's cache, or is worth a call to an accelerator.
@@ -93,7 +104,7 @@ def row_sums_by_tile(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
 ) -> RowSums:
-    """Reads a matrix that comes in tiles of whole rows, and multiplies them in `dtype`."""
+    """Returns the row sums of a matrix that comes in tiles of whole rows, multiplied in `dtype`."""
     (height, width), fitting, first = shape, list(_FLOATS), 0
     factors = column_factors(width).T.contiguous().to(device, dtype)
     # Allocated now: made among the tiles, they would keep those tiles' memory from being freed.
@@ -108,6 +119,7 @@ def row_sums_by_tile(
 
 
 def _fits(tile: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Tells whether `dtype` holds a tile's elements exactly. float32 is taken to hold any."""
     # float16 counts only if bfloat16 does not fit, so a bfloat16 tile need not be looked at.
     is_plain = dtype == torch.float32 or tile.dtype in (dtype, torch.bfloat16)
     return is_plain or torch.equal(tile.to(dtype).to(tile.dtype), tile)

@@ -17,13 +17,13 @@ from torch.nn import functional
 
 from .sketch import RowSums, column_factors
 from .wrappers import (
-    copied,
-    dequantised,
+    copy_module,
+    dequantise,
     four_bit_state,
+    gather_tensor,
     int8_scales,
     is_quantised,
     unwrapped,
-    whole,
 )
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -37,10 +37,10 @@ Sampler = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class Update:
-    """What an adapter adds to a weight.
+    """What an adapter adds to a weight, as two functions that spare building the whole of it.
 
     Attributes:
-        at: Gives single elements.
+        at: Returns the update's elements at the given rows and columns.
         times: Multiplies the update, laid out as `Weight.matrix`, by a few columns.
     """
 
@@ -50,13 +50,16 @@ class Update:
 
 @dataclass(frozen=True)
 class Weight:
-    """A tensor as a matrix: its first axis gives the rows, and all others the columns.
+    """A model's tensor, seen as a matrix: its first axis gives the rows, all others the columns.
 
     Attributes:
-        name: As the model without PEFT has it.
-        values: Gives the whole tensor, without the update.
+        name: The tensor's name in the model without PEFT.
+        shape: Its shape, as it is when not quantised.
+        values: Returns the whole tensor, without the update.
+        is_trained: Whether training may change it: it requires a gradient, or is a buffer.
         module: The plain module that holds it.
-        layer: PEFT's layer around that module, if there is one.
+        update: What an adapter adds to it, if anything.
+        layer: PEFT's layer around that module, if there is an update.
     """
 
     name: str
@@ -69,30 +72,33 @@ class Weight:
 
     @property
     def width(self) -> int:
+        """Returns the number of columns: the product of all axes but the first."""
         return math.prod(self.shape[1:])
 
     @property
     def is_input_first(self) -> bool:
+        """Tells whether this is a matrix stored as (inputs, outputs), as in GPT-2's Conv1D."""
         return is_transposed(self.module) and len(self.shape) == 2
 
     @property
     def row_length(self) -> int:
-        """Says how long a row of `matrix` is."""
+        """Returns the length of a row of `matrix`."""
         if self.is_input_first:
             return self.shape[0]
         is_stack = len(self.shape) > 2 and not isinstance(self.module, _CONVOLUTIONS)
         return self.shape[-1] if is_stack else self.width
 
     def base(self, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        """Returns the elements at these rows and columns, without the update, as float32."""
         return _elements(self.values(), rows, columns)
 
     def matrix(self) -> torch.Tensor:
-        """Lays the values out for a sketch: a row for each output, or each output of an expert."""
+        """Returns the values laid out for a sketch: a row for each output, of every expert."""
         values = self.values()
         return values.T if self.is_input_first else values.reshape(-1, self.row_length)
 
     def with_update(self, sums: RowSums) -> RowSums:
-        """Adds the update's part to the sums of `matrix`."""
+        """Returns the row sums of `matrix` with the update's part added to their products."""
         if self.update is None:
             return sums
         added = self.update.times(column_factors(self.row_length))
@@ -100,7 +106,11 @@ class Weight:
 
 
 def weights_of(module: Any, prefix: str = "") -> Iterator[Weight]:
-    """Every rank must go through all of these, and each is readable only until the next."""
+    """Yields each float or quantised weight in a module, with any adapter's update beside it.
+
+    Under FSDP, every rank must go through all of them, and each is readable only until the next one
+    is yielded.
+    """
     with unwrapped(module) as inner:
         children = inner._modules
         if "token_adapter" in children:
@@ -110,27 +120,33 @@ def weights_of(module: Any, prefix: str = "") -> Iterator[Weight]:
             copies = [inner.modules_to_save[n] for n in names if n in inner.modules_to_save]
             yield from weights_of(copies[0] if copies else inner.original_module, prefix)
         elif "base_layer" in children:
-            yield from _adapted(copied(inner, lambda _, tensor: whole(tensor)), prefix)
+            yield from _adapted_weights(
+                copy_module(inner, lambda _, tensor: gather_tensor(tensor)), prefix
+            )
         else:
-            yield from _plain(inner, prefix)
+            yield from _plain_weights(inner, prefix)
 
 
 def is_transposed(module: Any) -> bool:
-    """GPT-2's Conv1D stores (inputs, outputs), also where bitsandbytes has replaced it."""
+    """Tells whether a module stores its weight as (inputs, outputs).
+
+    GPT-2's Conv1D does, also where bitsandbytes has replaced it.
+    """
     return getattr(module, "source_cls", type(module)).__name__ == "Conv1D"
 
 
-def _plain(module: Any, prefix: str) -> Iterator[Weight]:
+def _plain_weights(module: Any, prefix: str) -> Iterator[Weight]:
+    """Yields the weights of a module that is no PEFT layer, and then those of its children."""
     skipped = module._non_persistent_buffers_set
     for key, tensor in (*module._parameters.items(), *module._buffers.items()):
         if key == "weight" and is_quantised(module):
             shape = (module.out_features, module.in_features)[:: -1 if is_transposed(module) else 1]
-            decoded = functools.cache(functools.partial(_decoded, module))
+            decoded = functools.cache(functools.partial(_decode_weight, module))
             yield Weight(prefix + key, shape, decoded, False, module)
         elif tensor is not None and tensor.is_floating_point() and key not in skipped:
             is_trained = tensor.requires_grad or key in module._buffers
             yield Weight(
-                prefix + key, tuple(tensor.shape), whole(tensor).detach, is_trained, module
+                prefix + key, tuple(tensor.shape), gather_tensor(tensor).detach, is_trained, module
             )
     for key, child in module._modules.items():
         if child is not None:
@@ -138,6 +154,7 @@ def _plain(module: Any, prefix: str) -> Iterator[Weight]:
 
 
 def _elements(tensor: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor's elements at pairs of a row and a column, as float32 on the CPU."""
     matrix = tensor if tensor.ndim == 2 else tensor.reshape(len(tensor) if tensor.ndim else 1, -1)
     distinct, order = rows.to(tensor.device).unique(return_inverse=True)
     # Not by indexing: a weight that stays on disk can give rows without being read whole.
@@ -145,12 +162,14 @@ def _elements(tensor: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -
     return picked[order, columns.to(tensor.device)].to("cpu", torch.float32)
 
 
-def _decoded(module: Any) -> torch.Tensor:
-    weight = dequantised(module)
+def _decode_weight(module: Any) -> torch.Tensor:
+    """Dequantises a module's weight, into the layout that it had before quantisation."""
+    weight = dequantise(module)
     return weight.T if is_transposed(module) else weight
 
 
-def _adapted(layer: Any, prefix: str) -> Iterator[Weight]:
+def _adapted_weights(layer: Any, prefix: str) -> Iterator[Weight]:
+    """Yields the weights of a PEFT layer's base module, each with the layer's update to it."""
     updates: dict[str, Update] = {}
     if hasattr(layer, "parameter_name"):
         wrappers, inner = collections.defaultdict(list), layer
@@ -167,17 +186,20 @@ def _adapted(layer: Any, prefix: str) -> Iterator[Weight]:
                 lambda rows, _: _bias_update(layer)[rows],
                 lambda columns: _bias_update(layer)[:, None] * columns,
             )
-    for found in _plain(layer.get_base_layer(), prefix):
+    for found in _plain_weights(layer.get_base_layer(), prefix):
         update = updates.get(found.name.removeprefix(prefix))
         yield replace(found, update=update, layer=layer) if update else found
 
 
 def _parameter_update(wrappers: list[Any]) -> Update:
-    """A raw parameter, such as a stack of experts, has no forward pass, so PEFT is asked."""
+    """Returns the update that PEFT's wrappers add to a raw parameter, such as a stack of experts.
+
+    Such a parameter has no forward pass to measure, so the update is PEFT's own `get_delta_weight`.
+    """
 
     def deltas() -> Iterator[torch.Tensor]:
         for layer in wrappers:
-            twin = _in_float32(layer, only=layer.get_param())
+            twin = _float32_twin(layer, only=layer.get_param())
             for name in () if twin.merged or twin.disable_adapters else twin.active_adapters:
                 if name in twin.lora_A:
                     yield twin.get_delta_weight(name)
@@ -193,21 +215,29 @@ def _parameter_update(wrappers: list[Any]) -> Update:
 
 
 def _weight_update(layer: Any, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """Measures a PEFT layer's update to its weight, at pairs of a row and a column.
+
+    A one-hot input reads a column of the update. For an embedding, an id reads a row.
+    """
     module = layer.get_base_layer()
     if isinstance(module, nn.Embedding):
         distinct, order = rows.unique(return_inverse=True)
-        return _added_rows(_in_float32(layer), distinct).cpu()[order, columns]
+        return _added_rows(_float32_twin(layer), distinct).cpu()[order, columns]
     if is_transposed(module):
         rows, columns = columns, rows
     distinct, order = columns.unique(return_inverse=True)
-    twin = _in_float32(layer)
+    twin = _float32_twin(layer)
     one_hots = functional.one_hot(distinct, math.prod(_input_shape(twin))).float()
     outputs = _added_outputs(twin, one_hots)
     return (outputs[1:] - outputs[0])[order, rows]
 
 
 def _update_times(layer: Any, columns: torch.Tensor) -> torch.Tensor:
-    twin = _in_float32(layer)
+    """Measures the product of a PEFT layer's update and a few columns, with a row for each output.
+
+    For an embedding, there is a row for each token.
+    """
+    twin = _float32_twin(layer)
     module = twin.get_base_layer()
     if not isinstance(module, nn.Embedding):
         outputs = _added_outputs(twin, columns.T)
@@ -222,7 +252,8 @@ def _update_times(layer: Any, columns: torch.Tensor) -> torch.Tensor:
 
 
 def _bias_update(layer: Any) -> torch.Tensor:
-    twin = _in_float32(layer)
+    """Measures what a PEFT layer adds to the bias, which is what it adds for an input of zeros."""
+    twin = _float32_twin(layer)
     return _added_outputs(twin, torch.zeros(0, math.prod(_input_shape(twin))).float())[0]
 
 
@@ -249,12 +280,17 @@ def _added_outputs(twin: Any, flat_inputs: torch.Tensor) -> torch.Tensor:
 
 
 def _input_shape(twin: Any) -> torch.Size:
+    """Returns the shape of one input that meets each column of the layer's weight exactly once."""
     module = twin.get_base_layer()
     return module.weight.shape[:1] if is_transposed(module) else module.weight.shape[1:]
 
 
-def _in_float32(layer: Any, only: torch.Tensor | None = None) -> Any:
-    """The layer's twin. With `only`, the tensors of the base are mere placeholders."""
+def _float32_twin(layer: Any, only: torch.Tensor | None = None) -> Any:
+    """Returns a float32 copy of a PEFT layer, dequantised, to measure the layer's update on.
+
+    With `only`, the base module's tensors are empty placeholders, and only the adapter's are
+    copied.
+    """
     module = layer.get_base_layer()
     largest = max(parameter.numel() for parameter in module.parameters())
     device = "cpu" if largest > _MAX_ELEMENTS_ON_DEVICE else None
@@ -268,9 +304,9 @@ def _in_float32(layer: Any, only: torch.Tensor | None = None) -> Any:
             return tensor
         return tensor.detach().to(device).to(torch.float32)
 
-    twin = copied(layer, convert)
+    twin = copy_module(layer, convert)
     if is_quantised(module):
-        twin.base_layer = _as_plain(module, twin.base_layer.bias, device)
+        twin.base_layer = _as_plain_linear(module, twin.base_layer.bias, device)
     for each in twin.modules():
         if isinstance(each, _CONVOLUTIONS):  # So that an input as large as the kernel reads it.
             each.padding, each.padding_mode = (0,) * len(each.stride), "zeros"
@@ -278,21 +314,28 @@ def _in_float32(layer: Any, only: torch.Tensor | None = None) -> Any:
     return twin
 
 
-def _as_plain(module: Any, bias: torch.Tensor | None, device: str | None) -> nn.Module:
+def _as_plain_linear(module: Any, bias: torch.Tensor | None, device: str | None) -> nn.Module:
+    """Returns a plain Linear that holds a quantised module's weight, dequantised to float32."""
     plain = nn.Linear(1, 1, device="meta")
-    weight = dequantised(module).to(device).to(torch.float32)
+    weight = dequantise(module).to(device).to(torch.float32)
     plain._parameters.update(weight=weight, bias=bias)  # type: ignore[call-overload]
     return plain
 
 
-def scale_of(weight: Weight) -> float:
-    """What LoRA multiplies its update by. It names a cause, and proves nothing."""
+def lora_scale_of(weight: Weight) -> float:
+    """Returns the sum of the active adapters' LoRA scales, or 0 for a weight that has none.
+
+    The scale helps to name the cause of a difference, and proves nothing itself.
+    """
     scaling = getattr(weight.layer, "scaling", {})
     return sum(float(scaling[name]) for name in scaling if name in weight.layer.active_adapters)
 
 
 def quantisation_of(weight: Weight) -> dict[str, Any] | None:
-    """Says how a weight was quantised, fully enough to quantise the stored one in the same way."""
+    """Describes how a weight was quantised, or returns None if it was not.
+
+    The description is full enough to quantise the stored weight in the same way.
+    """
     if not (weight.name.endswith(".weight") and is_quantised(weight.module)):
         return None
     state = four_bit_state(weight.module)
@@ -314,3 +357,6 @@ def quantisation_of(weight: Weight) -> dict[str, Any] | None:
         "scale_table": state.state2.code.tolist() if state.nested else [],
         "is_transposed": is_transposed(weight.module),
     }
+
+
+scale_of = lora_scale_of  # FORWARD

@@ -15,26 +15,27 @@ _INNER = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 
 def is_fsdp1(module: nn.Module) -> bool:
+    """Tells whether a module is a wrapper of FSDP1, the class FullyShardedDataParallel."""
     return "_fsdp_wrapped_module" in module._modules
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """Whether reading or running the model takes every rank."""
-    return any(map(_is_unit, model.modules())) or any(
+    """Tells whether reading or running the model takes every rank, as under FSDP."""
+    return any(map(_is_fsdp_unit, model.modules())) or any(
         hasattr(parameter, "full_tensor") for parameter in model.parameters()
     )
 
 
 def reshard(model: nn.Module) -> None:
-    """FSDP2 keeps some weights gathered after a forward pass, for a backward pass to free."""
+    """Frees the weights that FSDP2 keeps gathered after a forward pass, until a backward pass."""
     for module in model.modules():
         if hasattr(type(module), "reshard"):
             module.reshard()  # type: ignore[operator]
 
 
 @contextlib.contextmanager
-def errors_held_back(model: nn.Module) -> Iterator[None]:
-    """Raises the first error of a forward pass only at the end.
+def defer_forward_errors(model: nn.Module) -> Iterator[None]:
+    """Holds back the first error inside an FSDP unit's forward pass, and raises it after the block.
 
     FSDP cleans up after a unit that returns, and is unusable after one that raises.
     """
@@ -47,7 +48,7 @@ def errors_held_back(model: nn.Module) -> Iterator[None]:
             errors.append(error)
             return None
 
-    units: list[Any] = [m._modules.get(_INNER[0], m) for m in model.modules() if _is_unit(m)]
+    units: list[Any] = [m._modules.get(_INNER[0], m) for m in model.modules() if _is_fsdp_unit(m)]
     with contextlib.ExitStack() as stack:
         for unit in units:
             if "forward" in vars(unit):
@@ -60,13 +61,17 @@ def errors_held_back(model: nn.Module) -> Iterator[None]:
         raise errors[0]
 
 
-def _is_unit(module: nn.Module) -> bool:
+def _is_fsdp_unit(module: nn.Module) -> bool:
+    """Tells whether FSDP1 or FSDP2 gathers and frees this module's weights as one unit."""
     return is_fsdp1(module) or hasattr(type(module), "reshard")
 
 
 @contextlib.contextmanager
 def unwrapped(module: Any) -> Iterator[Any]:
-    """The module inside its wrappers. Meanwhile, what FSDP1 has flattened there is whole."""
+    """Yields the module inside the wrappers of FSDP1, activation checkpointing and torch.compile.
+
+    Within the block, the parameters that those FSDP1 wrappers have flattened are whole.
+    """
     with contextlib.ExitStack() as stack:
         while inner := next((name for name in _INNER if name in module._modules), None):
             if is_fsdp1(module):
@@ -77,17 +82,20 @@ def unwrapped(module: Any) -> Iterator[Any]:
         yield module
 
 
-def whole(tensor: Any) -> torch.Tensor:
-    """Gathers what FSDP2 or tensor parallelism has spread over the ranks."""
+def gather_tensor(tensor: Any) -> torch.Tensor:
+    """Returns the whole of a tensor that FSDP2 or tensor parallelism has spread over the ranks.
+
+    Any other tensor is returned as it is.
+    """
     if hasattr(tensor, "full_tensor"):
         return tensor.to(tensor.device_mesh.device_type).full_tensor()
     return tensor
 
 
-def copied(module: Any, convert: Callable[[Any, torch.Tensor], torch.Tensor]) -> Any:
-    """A module's twin in evaluation mode, with no hooks and no wrappers.
+def copy_module(module: Any, convert: Callable[[Any, torch.Tensor], torch.Tensor]) -> Any:
+    """Returns a twin of a module: a copy in evaluation mode, with no hooks and no wrappers.
 
-    `convert` is given each module and each of its tensors, and returns the twin's.
+    `convert` is given each submodule and each of its tensors, and returns the tensor for the twin.
     """
     is_freed_soon = is_fsdp1(module)
     with unwrapped(module) as inner:
@@ -107,7 +115,7 @@ def copied(module: Any, convert: Callable[[Any, torch.Tensor], torch.Tensor]) ->
                 for name, tensor in vars(inner)[key].items()
             }
         vars(twin)["_modules"] = {
-            name: child if child is None else copied(child, own)
+            name: child if child is None else copy_module(child, own)
             for name, child in inner._modules.items()
         }
     twin.training = False
@@ -115,7 +123,10 @@ def copied(module: Any, convert: Callable[[Any, torch.Tensor], torch.Tensor]) ->
 
 
 def four_bit_state(module: nn.Module) -> Any:
-    """What bitsandbytes keeps beside a 4-bit weight. Under FSDP, only the module still has it."""
+    """Returns bitsandbytes' `quant_state` of a module's 4-bit weight, or None if it has none.
+
+    Under FSDP, only the module still has that state, and the weight does not.
+    """
     weight = module._parameters.get("weight")
     return getattr(weight, "quant_state", None) or vars(module).get("quant_state")
 
@@ -126,6 +137,7 @@ def int8_scales(module: Any) -> torch.Tensor:
 
 
 def is_quantised(module: nn.Module) -> bool:
+    """Tells whether a module's weight is quantised, by bitsandbytes or another library."""
     weight = module._parameters.get("weight")
     is_narrow = weight is not None and (
         weight.element_size() == 1 or "torchao" in str(type(weight))
@@ -133,8 +145,11 @@ def is_quantised(module: nn.Module) -> bool:
     return is_narrow or four_bit_state(module) is not None or "qweight" in module._buffers
 
 
-def dequantised(module: Any) -> torch.Tensor:
-    """By the library that quantised it, as (outputs, inputs)."""
+def dequantise(module: Any) -> torch.Tensor:
+    """Returns a module's weight as (outputs, inputs), dequantised by bitsandbytes itself.
+
+    Raises ValueError for another library's weight, and for one that was repacked for the CPU.
+    """
     library = sys.modules.get("bitsandbytes")
     state = four_bit_state(module)
     if library and state and not getattr(state, "packing_format_for_cpu", False):
