@@ -4,8 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from weightship.checkpoints.token_ids import read_tokens
-from weightship.checkpoints.tokenizer_json import with_added_tokens, without_limits, without_merges
+from weightship.checkpoints.tokenizer import (
+    read_tokens,
+    with_added_tokens,
+    without_limits,
+    without_merges,
+)
 from weightship.errors import InputError
 from weightship.storage.files import MemoryFile
 

@@ -1,22 +1,25 @@
-"""Whether the weights that an adapter is merged into are those that it was trained on."""
+"""The base that a checkpoint names, read as its trainer meant it."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from weightship.checkpoints import keys
-from weightship.checkpoints.checkpoint import Checkpoint, checkpoint_at
+from weightship.checkpoints.checkpoint import Checkpoint, build_checkpoint
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.formats import read_weights
 from weightship.checkpoints.formats.weights import Hints
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.named_base import named_base
+from weightship.checkpoints.training_settings import read_training_config
 from weightship.errors import Error, InputError
 from weightship.recipe.model import Loading, Recipe
-from weightship.references import hub_id_in_cache, is_hub_id
+from weightship.references import hub_id_in_cache, is_hub_id, path_or_hub_id
 from weightship.storage.files import File
 from weightship.storage.folders import Location
 from weightship.storage.locate import locate
 from weightship.storage.places import is_place
+from weightship.storage.text import read_json_object
 from weightship.tensors.compare import differing_samples
 from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
@@ -26,6 +29,34 @@ _HINT = (
 )
 _QUANTISED = re.compile(r"([-_.](unsloth|bnb|4-?bit|8-?bit|nf4|fp8|gptq|awq|int[48]|dynamic))+$")
 _TUNED = re.compile(r"[-_.](instruct|it|chat)(?=[-_.]|$)")
+
+
+def open_adapter_config(checkpoint: Checkpoint) -> File | None:
+    training = read_training_config(checkpoint)
+    path = training.lora.get("adapter_path") if training and training.lora else None
+    if not path:
+        return checkpoint.files.get(ADAPTER_CONFIG)
+    try:
+        folder = next(_candidate_folders(str(path), checkpoint), None)
+        return locate(str(folder or path)).folder.open(ADAPTER_CONFIG)
+    except InputError as error:
+        raise InputError(
+            f"{error}\nIt is the lora.adapter_path of the training_config.json beside "
+            f"{checkpoint.label}, and its settings rule the merge."
+        ) from error
+
+
+def resolve_named_base(checkpoint: Checkpoint, adapter_config: File | None) -> str | None:
+    """An absolute path, a URL, or a Hub id with the revision that was trained on."""
+    if training := read_training_config(checkpoint):
+        return _resolve_as_trainer_did(training.model_name, checkpoint)
+    settings = read_json_object(adapter_config) if adapter_config else {}
+    if not settings.get("base_model_name_or_path"):
+        return None
+    reference = _resolve_as_trainer_did(str(settings["base_model_name_or_path"]), checkpoint)
+    if settings.get("revision") and not reference.startswith("/"):
+        return f"{reference}@{settings['revision']}"
+    return reference
 
 
 def check_bases(inputs: Inputs) -> Iterator[str]:
@@ -44,70 +75,7 @@ def check_bases(inputs: Inputs) -> Iterator[str]:
         yield from _check_base(inputs, found, found.files.get(ADAPTER_CONFIG), below, own)
 
 
-def _check_base(
-    inputs: Inputs, adapter: Checkpoint, config: File | None, base: Checkpoint, own: Checkpoint
-) -> Iterator[str]:
-    """A further adapter may also have been trained on a release of `own`, the checkpoint."""
-    recipe, lineage = inputs.settings, inputs.lineage
-    if lineage.has_merged(base, adapter):
-        raise InputError(
-            f"The base of {adapter.label}, {base.label}, is a release into which it is merged "
-            "already.\nSet base: to the model that it was trained on."
-        )
-    try:
-        reference = named_base(adapter, config)
-    except Error:
-        reference = None
-    if reference is None:
-        return
-    # A witness knows better than file times, unless the recipe leaves it unchecked.
-    is_unchecked = isinstance(recipe, Recipe) and not recipe.verify.behaviour
-    has_witness = adapter is own and inputs.witness is not None and not is_unchecked
-    if reference == base.label and not has_witness and _is_saved_over(base, adapter):
-        yield _other(recipe, adapter, base, "was saved over after the adapter was written")
-    if named := _as_it_was(reference, adapter, inputs):
-        reference = f"{reference}@{named.commit}"
-    elif adapter is own and not recipe.base:
-        return
-    named = named or open_named(reference, adapter, inputs)
-    if named is None or (not is_one_folder(named, base) and _is_saved_over(named, adapter)):
-        if _is_known_by_name_to_differ(reference, base):
-            yield _other(recipe, adapter, base, f"is not {reference}, on which it was trained")
-        else:
-            yield f"Training saw the base {reference}, which is not at hand to compare."
-        return
-    if is_one_folder(named, base) or (adapter is not own and lineage.has_merged(named, own)):
-        return
-    if tensor := first_difference(named, base):
-        yield _other(
-            recipe, adapter, base, f"differs from {reference}, on which it was trained, in {tensor}"
-        )
-    elif _is_quantised(named) != _is_quantised(base):
-        yield f"Training saw {reference}, which is {base.label} stored at another precision."
-
-
-def _as_it_was(reference: str, adapter: Checkpoint, inputs: Inputs) -> Checkpoint | None:
-    """A Hub model with no revision, if it has had a commit since the adapter was written."""
-    if not is_hub_id(reference) or "@" in reference:
-        return None
-    from weightship.storage.hub import former_commit
-
-    try:
-        commit = former_commit(reference, adapter.origin.written_at)
-    except Error:
-        return None
-    return open_named(f"{reference}@{commit}", adapter, inputs) if commit else None
-
-
-def _is_saved_over(base: Checkpoint, adapter: Checkpoint) -> bool:
-    """A copy's files are new ones. save_pretrained writes into the config.json that is there."""
-    config, trained = base.files.get(CONFIG), adapter.origin.written_at
-    if config is None or config.created_at is None or config.created_at > trained:
-        return False
-    return min(config.written_at, base.origin.written_at) > trained
-
-
-def open_named(reference: str, adapter: Checkpoint, inputs: Inputs) -> Checkpoint | None:
+def open_named_base(reference: str, adapter: Checkpoint, inputs: Inputs) -> Checkpoint | None:
     """Opens the base that an adapter's training saw, if possible. No weights are downloaded."""
     is_own = adapter.label == inputs.origin.location
     training, is_witnessed = (inputs.training, inputs.is_witnessed) if is_own else (None, False)
@@ -120,41 +88,157 @@ def open_named(reference: str, adapter: Checkpoint, inputs: Inputs) -> Checkpoin
             from weightship.storage.hub import open_repository
 
             location = Location(open_repository(reference, download=False))
-        return checkpoint_at(location, read_weights(location, Hints()))
+        return build_checkpoint(location, read_weights(location, Hints()))
     except Error:
-        in_cache = hub_id_in_cache(reference)  # The path of another machine's cache.
-        return open_named(in_cache, adapter, inputs) if in_cache else None
+        in_cache = hub_id_in_cache(reference)  # It may be a path in another machine's Hub cache.
+        return open_named_base(in_cache, adapter, inputs) if in_cache else None
 
 
-def is_one_folder(one: Checkpoint, other: Checkpoint) -> bool:
+def has_same_weight_files(one: Checkpoint, other: Checkpoint) -> bool:
     files = ([file.fingerprint for file in each.weights.files] for each in (one, other))
     return next(files) == next(files)
 
 
-def first_difference(one: Checkpoint, other: Checkpoint) -> str | None:
+def find_difference(one: Checkpoint, other: Checkpoint) -> str | None:
     """A tensor in which two models differ. Quantisation leaves the embeddings to go by."""
-    first, second = _plain(one), _plain(other)
+    first, second = _comparable_tensors(one), _comparable_tensors(other)
     if _is_quantised(one) or _is_quantised(other):
         # Norms are left out, since AWQ and SmoothQuant fold their scales into them.
-        first = {n: t for n, t in first.items() if n in second and _is_unpacked(t, second[n])}
-    elif first.keys() & second.keys() and _depth(first) != _depth(second):
+        first = {n: t for n, t in first.items() if n in second and _are_both_matrices(t, second[n])}
+    elif first.keys() & second.keys() and _last_layer_index(first) != _last_layer_index(second):
         return "its number of layers"
     return next(differing_samples(first, second), None)
 
 
-def _plain(checkpoint: Checkpoint) -> dict[str, Tensor]:
+def _resolve_as_trainer_did(text: str, checkpoint: Checkpoint) -> str:
+    for folder in _candidate_folders(text, checkpoint):
+        if not is_hub_id(text) or not Path(checkpoint.label).is_relative_to(folder):
+            if (folder / CONFIG).exists():
+                return str(folder)
+        # Outputs are often named after the model: `out/acme/tiny/checkpoint-10` for `acme/tiny`.
+        elif _may_be_a_base(folder, checkpoint) and not _is_on_the_hub(text):
+            return str(folder)
+    reference = path_or_hub_id(text, Path.cwd())
+    if (
+        is_hub_id(text)
+        and reference.startswith("/")
+        and Path(checkpoint.label).is_relative_to(reference)
+    ):
+        raise InputError(
+            f"{checkpoint.label} names the base {text}, which from here is its own output folder."
+            "\nSet base: to the model that it was trained on, or run from another folder."
+        )
+    return reference
+
+
+def _candidate_folders(text: str, checkpoint: Checkpoint) -> Iterator[Path]:
+    """A relative path began at the trainer's working folder, most likely one above the file."""
+    if checkpoint.label.startswith("/"):
+        for start in (Path(checkpoint.label), *Path(checkpoint.label).parents):
+            if os.path.isdir(start / text):  # noqa: PTH112 - Path.is_dir raises on a long name
+                yield Path(os.path.normpath(start / text))
+
+
+def _may_be_a_base(folder: Path, checkpoint: Checkpoint) -> bool:
+    """Whether a folder held a model before this training, and nothing says that one wrote it."""
+    config = folder / CONFIG
+    return (
+        config.exists()
+        and config.stat().st_mtime <= checkpoint.origin.written_at
+        and checkpoint.origin.step is None
+        and not any(any(folder.glob(sign)) for sign in ("checkpoint-*", "train*_*.*"))
+    )
+
+
+def _is_on_the_hub(text: str) -> bool:
+    try:
+        return locate(text).folder.commit is not None
+    except InputError:
+        return False
+
+
+def _check_base(
+    inputs: Inputs, adapter: Checkpoint, config: File | None, base: Checkpoint, own: Checkpoint
+) -> Iterator[str]:
+    """A further adapter may also have been trained on a release of `own`, the checkpoint."""
+    recipe, lineage = inputs.settings, inputs.lineage
+    if lineage.has_merged(base, adapter):
+        raise InputError(
+            f"The base of {adapter.label}, {base.label}, is a release into which it is merged "
+            "already.\nSet base: to the model that it was trained on."
+        )
+    try:
+        reference = resolve_named_base(adapter, config)
+    except Error:
+        reference = None
+    if reference is None:
+        return
+    # A witness is better evidence than file times, unless the recipe turns its check off.
+    is_unchecked = isinstance(recipe, Recipe) and not recipe.verify.behaviour
+    has_witness = adapter is own and inputs.witness is not None and not is_unchecked
+    if reference == base.label and not has_witness and _is_overwritten_since(base, adapter):
+        yield _refuse_or_note(recipe, adapter, base, "was saved over after the adapter was written")
+    if named := _open_former_revision(reference, adapter, inputs):
+        reference = f"{reference}@{named.commit}"
+    elif adapter is own and not recipe.base:
+        return
+    named = named or open_named_base(reference, adapter, inputs)
+    if named is None or (
+        not has_same_weight_files(named, base) and _is_overwritten_since(named, adapter)
+    ):
+        if _is_known_by_name_to_differ(reference, base):
+            yield _refuse_or_note(
+                recipe, adapter, base, f"is not {reference}, on which it was trained"
+            )
+        else:
+            yield f"Training saw the base {reference}, which is not at hand to compare."
+        return
+    if has_same_weight_files(named, base) or (
+        adapter is not own and lineage.has_merged(named, own)
+    ):
+        return
+    if tensor := find_difference(named, base):
+        yield _refuse_or_note(
+            recipe, adapter, base, f"differs from {reference}, on which it was trained, in {tensor}"
+        )
+    elif _is_quantised(named) != _is_quantised(base):
+        yield f"Training saw {reference}, which is {base.label} stored at another precision."
+
+
+def _open_former_revision(reference: str, adapter: Checkpoint, inputs: Inputs) -> Checkpoint | None:
+    """A Hub model with no revision, if it has had a commit since the adapter was written."""
+    if not is_hub_id(reference) or "@" in reference:
+        return None
+    from weightship.storage.hub import former_commit
+
+    try:
+        commit = former_commit(reference, adapter.origin.written_at)
+    except Error:
+        return None
+    return open_named_base(f"{reference}@{commit}", adapter, inputs) if commit else None
+
+
+def _is_overwritten_since(base: Checkpoint, adapter: Checkpoint) -> bool:
+    """A copy's files are new ones. save_pretrained writes into the config.json that is there."""
+    config, trained = base.files.get(CONFIG), adapter.origin.written_at
+    if config is None or config.created_at is None or config.created_at > trained:
+        return False
+    return min(config.written_at, base.origin.written_at) > trained
+
+
+def _comparable_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     tensors = keys.strip_wrappers(checkpoint.weights.tensors, checkpoint.label)
     # A body that is saved alone lacks its prefix, and transformers 5 moved the towers below one.
     prefix = re.compile(r"^((model|transformer|language_model|bert|roberta|distilbert)\.)+")
     return {prefix.sub("", n): t for n, t in tensors.items() if t.dtype in PLAIN_FLOATS}
 
 
-def _depth(tensors: Mapping[str, Tensor]) -> int:
+def _last_layer_index(tensors: Mapping[str, Tensor]) -> int:
     numbers = (re.match(r"(layers|h|encoder\.layers?)\.(\d+)\.", name) for name in tensors)
     return max((int(found[2]) for found in numbers if found), default=0)
 
 
-def _is_unpacked(one: Tensor, other: Tensor) -> bool:
+def _are_both_matrices(one: Tensor, other: Tensor) -> bool:
     return len(one.shape) == 2 == len(other.shape) and 1 not in (*one.shape, *other.shape)
 
 
@@ -181,7 +265,12 @@ def _is_known_by_name_to_differ(reference: str, base: Checkpoint) -> bool:
     return len(untuned) == 1 and bool(_TUNED.search(one)) != bool(_TUNED.search(other))
 
 
-def _other(recipe: Loading, adapter: Checkpoint, base: Checkpoint, how: str) -> str:
+def _refuse_or_note(recipe: Loading, adapter: Checkpoint, base: Checkpoint, how: str) -> str:
     if not recipe.allow_other_base:
         raise InputError(f"The base of {adapter.label}, {base.label}, {how}.\n{_HINT}")
     return f"As allow_other_base permits, the base {base.label} {how}."
+
+
+first_difference = find_difference  # FORWARD
+is_one_folder = has_same_weight_files  # FORWARD
+open_named = open_named_base  # FORWARD

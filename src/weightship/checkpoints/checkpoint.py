@@ -1,15 +1,18 @@
 """Opens a checkpoint of any format, reading headers only."""
 
+import contextlib
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from weightship.checkpoints.files.known_names import open_auxiliary_files
 from weightship.checkpoints.formats import read_weights
 from weightship.checkpoints.formats.weights import Hints, Weights
-from weightship.checkpoints.keys import has_lora, is_whole_peft_model
+from weightship.checkpoints.keys import has_lora, is_whole_peft_model, strip_wrappers, under_prefix
 from weightship.checkpoints.training.origin import Origin
 from weightship.checkpoints.training.steps import step_of
+from weightship.errors import InputError, listed
 from weightship.storage.files import File
 from weightship.storage.folders import Location
 from weightship.storage.locate import locate
@@ -54,8 +57,8 @@ class Checkpoint:
 
     @property
     def weight_files(self) -> tuple[File, ...]:
-        loose = (file for found in self.loose.values() for file in found.weights.files)
-        return (*self.weights.files, *loose)
+        extra = (file for found in self.loose.values() for file in found.weights.files)
+        return (*self.weights.files, *extra)
 
     @property
     def is_adapter_alone(self) -> bool:
@@ -70,10 +73,10 @@ class Checkpoint:
 
 def open_checkpoint(reference: str, hints: Hints = Hints()) -> Checkpoint:  # noqa: B008
     location = locate(reference)
-    return checkpoint_at(location, read_weights(location, hints))
+    return build_checkpoint(location, read_weights(location, hints))
 
 
-def checkpoint_at(location: Location, weights: Weights) -> Checkpoint:
+def build_checkpoint(location: Location, weights: Weights) -> Checkpoint:
     name = location.label.rpartition("/")[2]
     if location.file is not None:
         name = name.rpartition(".")[0] or name
@@ -94,3 +97,49 @@ def tensors_digest(checkpoint: Checkpoint) -> str:
     """Reads every tensor, and returns a digest that any copy of the checkpoint shares."""
     parts = stored_parts(*checkpoint.weights.tensors.values())
     return digest_of(sorted(range_digest(p.file, p.offset, p.nbytes).hex() for p in parts))
+
+
+def open_with_state_key(reference: str, hints: Hints) -> Checkpoint:
+    """`hints.state_key` names an entry of the file, a prefix of the tensors' names, or both."""
+    key = hints.state_key
+    try:
+        checkpoint = open_checkpoint(reference, hints)
+    except InputError:
+        if key is not None:
+            entry = replace(hints, state_key=key.rpartition(".")[0] or None)
+            with contextlib.suppress(InputError):
+                return _select_prefix(open_checkpoint(reference, entry), key)
+        raise
+    return (
+        checkpoint
+        if key in (None, checkpoint.weights.state_key)
+        else _select_prefix(checkpoint, str(key))
+    )
+
+
+def open_with_base_names(reference: str, state_key: str | None, base: str | None) -> Checkpoint:
+    """Under the names that it stores. `base` lends its own to a format that stores none."""
+    names = functools.cache(lambda: open_checkpoint(base).weights.tensors if base else ())
+    return open_with_state_key(reference, Hints(state_key, names))
+
+
+def without_wrapper_prefixes(checkpoint: Checkpoint) -> Checkpoint:
+    return _with_tensors(checkpoint, strip_wrappers(checkpoint.weights.tensors, checkpoint.label))
+
+
+def _select_prefix(checkpoint: Checkpoint, key: str) -> Checkpoint:
+    tensors = without_wrapper_prefixes(checkpoint).weights.tensors
+    chosen = under_prefix(f"{key}.".removeprefix(f"{checkpoint.weights.state_key}."), tensors)
+    if not chosen:
+        starts = sorted({name.partition(".")[0] for name in tensors})
+        raise InputError(
+            f"{checkpoint.label} has no weights under state_key {key!r}. "
+            f"Its names start with:{listed(starts)}"
+        )
+    return replace(
+        _with_tensors(checkpoint, chosen), origin=replace(checkpoint.origin, state_key=key)
+    )
+
+
+def _with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Checkpoint:
+    return replace(checkpoint, weights=replace(checkpoint.weights, tensors=tensors))

@@ -22,9 +22,9 @@ def tensor_distances(before: Checkpoint, after: Checkpoint) -> dict[str, float]:
             continue
         if tensor.shape[1:] == other.shape[1:] and (count := min(tensor.numel, other.numel)):
             was, now = _sample(other, count), _sample(tensor, count)
-            # What was all zeros, as a bias starts, has changed by all of its present size.
+            # A tensor that was all zeros, as a new bias is, is measured against its present norm.
             size = np.linalg.norm(was) or np.linalg.norm(now) or 1.0
-            if np.isfinite(size) and np.isfinite(now).all():  # A stored mask is no weight.
+            if np.isfinite(size) and np.isfinite(now).all():  # A stored mask may hold infinities.
                 distances[name] = float(f"{np.linalg.norm(now - was) / size:.3g}")
     return distances
 

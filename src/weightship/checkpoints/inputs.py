@@ -5,8 +5,7 @@ from typing import Protocol
 
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.training.origin import Origin
-from weightship.checkpoints.training.picking import PickReason
-from weightship.checkpoints.training.ranking import Ranking
+from weightship.checkpoints.training.picking import PickReason, Ranking
 from weightship.checkpoints.training.run import TrainingRun
 from weightship.opaque import Opaque
 from weightship.recipe.model import Loading

@@ -12,7 +12,7 @@ _MAX_PREFIX_DEPTH = 4
 _WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\."
 )
-# PEFT's own tensors, and the adapter's name, which a live model has and a saved file has not.
+# Matches PEFT's own tensors. `adapter` is the adapter's name, which only a live model's keys have.
 _PEFT_PART = re.compile(
     r"\.(?P<part>lora_(?:A|B|embedding_A|embedding_B|magnitude_vector)|trainable_tokens_delta"
     r"|modules_to_save)(?:\.(?!(?:weight|bias)$)(?P<adapter>[^.]+))?(?=\.|$)"
@@ -113,10 +113,13 @@ def find_prefix(names: list[str], recognise: Callable[[str], float], label: str)
     return best[0] if best else ""
 
 
-def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def under_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
 
 
 def natural_order(name: str) -> tuple[str, str]:
     """A sort key that puts layer 2 before layer 10. The order of tensors in shards rests on it."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name), name
+
+
+under = under_prefix  # FORWARD

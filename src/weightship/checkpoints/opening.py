@@ -1,27 +1,56 @@
 """Opens the checkpoint, its base and its adapters. Quick, and imports no torch."""
 
+import glob
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from weightship.checkpoints.checkpoint import NO_WEIGHTS, Checkpoint, checkpoint_at, open_checkpoint
-from weightship.checkpoints.files.integrity import check_whole
-from weightship.checkpoints.files.inventory import Scope, check_included, take_inventory
-from weightship.checkpoints.files.known_names import CONFIG
+from weightship.checkpoints.base import open_adapter_config, resolve_named_base
+from weightship.checkpoints.checkpoint import (
+    NO_WEIGHTS,
+    Checkpoint,
+    build_checkpoint,
+    open_checkpoint,
+    open_with_base_names,
+    without_wrapper_prefixes,
+)
+from weightship.checkpoints.files.ignored import IGNORED_BY_RECIPE
+from weightship.checkpoints.files.integrity import check_integrity
+from weightship.checkpoints.files.inventory import (
+    InventoryScope,
+    check_included,
+    extra_weights_error,
+    take_inventory,
+)
+from weightship.checkpoints.files.known_names import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    TRAINING_CONFIG,
+    find_licences,
+    is_chat_template,
+    is_vocabulary,
+    open_auxiliary_files,
+)
 from weightship.checkpoints.formats import find_weights
+from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES, MODEL_FILES
 from weightship.checkpoints.formats.weights import Hints
 from weightship.checkpoints.inputs import Inputs, Lineage
 from weightship.checkpoints.keys import has_lora
-from weightship.checkpoints.named_base import named_base, open_adapter_config
-from weightship.checkpoints.selection import open_beside_base, unwrapped
-from weightship.checkpoints.tokenizer_elsewhere import with_tokenizer_from_elsewhere
-from weightship.checkpoints.trainers.value_heads import with_value_head_placed
+from weightship.checkpoints.tokenizer import read_tokens
+from weightship.checkpoints.trainers.hf_trainer import TRAINER_STATE, TRAINING_ARGUMENTS
 from weightship.checkpoints.training.order import is_same_training
 from weightship.checkpoints.training.picking import Pick
 from weightship.checkpoints.training.run import TrainingRun, read_training
-from weightship.checkpoints.witness_choice import will_be_checked, witness_beside
+from weightship.checkpoints.value_heads import resolve_value_head
+from weightship.checkpoints.witness_choice import open_witness_beside, will_be_checked
 from weightship.errors import InputError
 from weightship.recipe.model import Loading
 from weightship.storage.files import File
-from weightship.storage.locate import locate
+from weightship.storage.folders import Folder, Location
+from weightship.storage.locate import folder_above, locate
+from weightship.storage.text import read_json_object, read_text
+
+_TOKENIZER_SUBFOLDERS = ("processor", "tokenizer")
+_SIGNS_OF_TRAINING = {"tokenizer_config.json", TRAINER_STATE, TRAINING_ARGUMENTS}
 
 
 def open_model(picked: Pick, recipe: Loading, lineage: Lineage) -> Inputs:
@@ -42,27 +71,35 @@ def _open_one(
     reference: str, recipe: Loading, lineage: Lineage, newest: Inputs | None = None
 ) -> Inputs:
     """Opens one checkpoint's inputs. An earlier one of an average is given those of the newest."""
-    checkpoint = unwrapped(open_beside_base(reference, recipe.state_key, recipe.base))
-    check_whole(checkpoint, recipe.files)
-    checkpoint = with_value_head_placed(checkpoint, recipe.value_head)
+    checkpoint = without_wrapper_prefixes(
+        open_with_base_names(reference, recipe.state_key, recipe.base)
+    )
+    check_integrity(checkpoint, recipe.files)
+    checkpoint = resolve_value_head(checkpoint, recipe.value_head)
     if checkpoint.weights.is_partial:
         recipe = recipe.model_copy(update={"fill_missing_from_base": True})
     adapter_config = open_adapter_config(checkpoint)
-    training, witness = read_training(checkpoint.origin), witness_beside(checkpoint, recipe.files)
-    if witness and newest:  # Only the newest's witness is checked. It speaks for its own training.
+    training, witness = (
+        read_training(checkpoint.origin),
+        open_witness_beside(checkpoint, recipe.files),
+    )
+    if witness and newest:
+        # Only the newest checkpoint's witness is checked, and it vouches only for its own training.
         is_witnessed = newest.is_witnessed and is_same_training(training.origin, newest.origin)
     else:
         is_witnessed = witness is not None and will_be_checked(witness, checkpoint, recipe)
     base = _open_base(recipe, checkpoint, adapter_config, lineage, training, is_witnessed)
     adapters = [open_checkpoint(adapter.path) for adapter in recipe.lora.adapters]
     for adapter in adapters:
-        check_whole(adapter, recipe.files)
+        check_integrity(adapter, recipe.files)
     opened = list(filter(None, (checkpoint, base, *adapters)))
 
     config = checkpoint.json(CONFIG) or (base.json(CONFIG) if base else None) or {}
-    scope = Scope(recipe.files, True, config.get("model_type"), [found.label for found in opened])
+    scope = InventoryScope(
+        recipe.files, True, config.get("model_type"), [found.label for found in opened]
+    )
     checkpoint, *adapters = (
-        with_tokenizer_from_elsewhere(take_inventory(found, scope), base or checkpoint, scope)
+        _with_nearby_tokenizer(take_inventory(found, scope), base or checkpoint, scope)
         for found in (checkpoint, *adapters)
     )
     inputs = Inputs(
@@ -96,7 +133,7 @@ def _open_base(
     )
     if not recipe.base and CONFIG in checkpoint.files and not needs_weights:
         return None
-    reference = recipe.base or named_base(checkpoint, adapter_config)
+    reference = recipe.base or resolve_named_base(checkpoint, adapter_config)
     if reference is None:
         lacks = "names no base model" if needs_weights else "has no config.json beside it"
         raise InputError(f"{checkpoint.label} {lacks}.\nSet base: to the model's folder or Hub id.")
@@ -105,12 +142,12 @@ def _open_base(
     try:
         if needs_weights:
             base = open_checkpoint(reference)
-            check_whole(base, recipe.files)
+            check_integrity(base, recipe.files)
         else:
             location = locate(reference)
-            # Only the names would be used, and they are not worth a download.
+            # Only the tensors' names would be used, and they are not worth a download.
             weights = None if location.folder.commit else find_weights(location, Hints())
-            base = checkpoint_at(location, weights or NO_WEIGHTS)
+            base = build_checkpoint(location, weights or NO_WEIGHTS)
     except InputError as error:
         if recipe.base:
             raise
@@ -120,3 +157,78 @@ def _open_base(
     if CONFIG not in base.files and CONFIG not in checkpoint.files:
         raise InputError(f"The base {base.label} has no config.json.")
     return base
+
+
+def _with_nearby_tokenizer(
+    checkpoint: Checkpoint, base: Checkpoint, scope: InventoryScope
+) -> Checkpoint:
+    """`base` is the model whose tokenizer the release would have otherwise."""
+    own = checkpoint.location.folder
+    if any(map(is_vocabulary, checkpoint.files)):
+        return checkpoint
+    for name in _TOKENIZER_SUBFOLDERS:
+        if name in own.folders and checkpoint.left.get(f"{name}/") != IGNORED_BY_RECIPE:
+            ignored = {path: why for path, why in checkpoint.left.items() if path != f"{name}/"}
+            return _with_files_from(
+                replace(checkpoint, left=ignored), own.subfolder(name), f"{name}/", scope
+            )
+    above = folder_above(own) if checkpoint.is_adapter_alone else None
+    if above is None or not _SIGNS_OF_TRAINING & set(above.files):
+        return checkpoint
+    if not any(name.startswith(MODEL_FILES) for name in above.files):
+        return _with_files_from(checkpoint, above, "../", scope)
+    # That model may be the adapter's base, its merged result, or another run's.
+    theirs = open_auxiliary_files(above)
+    if any(map(is_vocabulary, theirs)) and _tokenizer_identity(theirs) != _tokenizer_identity(
+        base.files
+    ):
+        raise InputError(
+            f"{checkpoint.label} has no tokenizer, and the model in the folder above it has "
+            f"another than {base.label}.\nCopy the one that it was trained with into its folder."
+        )
+    return checkpoint
+
+
+def _with_files_from(
+    checkpoint: Checkpoint, folder: Folder, prefix: str, scope: InventoryScope
+) -> Checkpoint:
+    skipped = {ADAPTER_CONFIG, TRAINING_CONFIG, *checkpoint.files, *find_licences(folder)}
+    if any(map(is_chat_template, checkpoint.files)):
+        skipped |= set(filter(is_chat_template, folder.files))
+    files = {
+        name: file for name, file in open_auxiliary_files(folder).items() if name not in skipped
+    }
+    others = {*folder.folders, *ADAPTER_FILES} - _top_level_names(files)
+    ignore = (*scope.files.ignore, *map(glob.escape, others))
+    nearby = take_inventory(
+        replace(checkpoint, location=Location(folder), files=files),
+        replace(scope, files=scope.files.model_copy(update={"ignore": ignore})),
+    )
+    if nearby.loose and checkpoint.origin.step is not None:
+        raise extra_weights_error(
+            nearby,
+            dict.fromkeys(nearby.loose, f"may be of another step than {checkpoint.origin.name}"),
+            "If they are of this one, move them into its folder.",
+        )
+    ignored = {
+        prefix + path: why for path, why in nearby.left.items() if path.rstrip("/") not in others
+    }
+    return replace(
+        checkpoint,
+        files={**nearby.files, **checkpoint.files},
+        left={**checkpoint.left, **ignored},
+        loose={**checkpoint.loose, **nearby.loose},
+    )
+
+
+def _top_level_names(paths: Iterable[str]) -> set[str]:
+    return {path.partition("/")[0] for path in paths}
+
+
+def _tokenizer_identity(files: Mapping[str, File]) -> tuple[object, ...]:
+    """What two saves of one tokenizer have in common."""
+    tokens, name = read_tokens(files), "tokenizer_config.json"
+    template = read_json_object(files[name]).get("chat_template") if name in files else None
+    if "chat_template.jinja" in files:
+        template = read_text(files["chat_template.jinja"])
+    return tokens.ids, tokens.roles.get("eos_token"), tokens.roles.get("pad_token"), template

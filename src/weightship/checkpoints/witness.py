@@ -33,22 +33,23 @@ HINT = "To release without it, set verify.witness: off."
 _MAX_NOISE_ELEMENTS = 1 << 25
 _MAX_TENSORS = 1 << 17
 _MAX_JSON_VALUES = 1 << 22
-# Names pack well, and measured values hardly at all: a real witness unpacks to 10 times its size.
+# Names compress well, and measured values hardly at all. A real witness's record decompresses to
+# about 10 times the file's size.
 _MAX_GROWTH = 64
 _SMALL_RECORD_BYTES = 1 << 20
 
 
 @dataclass
-class _Vector:
+class _ValuePool:
     """All measured values, and how many of them the record has not pointed to yet."""
 
     values: np.ndarray
     unused: int
 
 
-def _values(pair: Any, info: ValidationInfo) -> np.ndarray:
+def _take_values(pair: Any, info: ValidationInfo) -> np.ndarray:
     vector = info.context
-    assert isinstance(vector, _Vector)
+    assert isinstance(vector, _ValuePool)
     match pair:
         case [int(start), int(stop)] if 0 <= start <= stop <= len(vector.values):
             vector.unused -= stop - start
@@ -69,18 +70,18 @@ def _at_most(limit: int) -> BeforeValidator:
     return BeforeValidator(count)
 
 
-def _settings(text: Any) -> Any:
+def _parse_config(text: Any) -> Any:
     return (
-        parse_json(_counted(text.encode(errors="replace")), "its config")
+        parse_json(_check_value_count(text.encode(errors="replace")), "its config")
         if isinstance(text, str)
         else None
     )
 
 
-Values = Annotated[np.ndarray, PlainValidator(_values)]
+Values = Annotated[np.ndarray, PlainValidator(_take_values)]
 Index = Annotated[int, Field(ge=0, lt=2**48)]
 Size = Annotated[int, Field(gt=0, lt=2**48)]
-Places = Annotated[tuple[Index, ...], Field(min_length=1), _at_most(128)]
+Positions = Annotated[tuple[Index, ...], Field(min_length=1), _at_most(128)]
 Number = Annotated[float, Field(allow_inf_nan=False)]
 Name = Annotated[str, Field(max_length=512)]
 Precision = Literal["float32", "float16", "bfloat16"]
@@ -101,7 +102,7 @@ class WeightSketch(_Record):
     group: Size
 
     @model_validator(mode="after")
-    def _fits(self) -> Self:
+    def _check_lengths(self) -> Self:
         if len(self.sums) != witness_file.SUMS_PER_GROUP * len(self.squares):
             raise ValueError("its sums do not fit its groups")
         return self
@@ -121,8 +122,8 @@ class WeightSample(_Record):
 
     name: Name
     shape: Annotated[tuple[Size, ...], _at_most(16)]
-    rows: Places
-    columns: Places
+    rows: Positions
+    columns: Positions
     base: Values
     is_trained: bool
     update: Values | None = None
@@ -133,7 +134,7 @@ class WeightSample(_Record):
     sketch: WeightSketch | None = None
 
     @model_validator(mode="after")
-    def _fits(self) -> Self:
+    def _check_grid(self) -> Self:
         height, width = math.prod(self.shape[:1]), math.prod(self.shape[1:])
         counts = {len(each) for each in (self.base, self.update) if each is not None}
         is_inside = max(self.rows) < height and max(self.columns) < width < 2**62 // height
@@ -154,7 +155,7 @@ class FourBits(_Record):
     is_transposed: bool
 
     @model_validator(mode="after")
-    def _has_its_table(self) -> Self:
+    def _check_scale_table(self) -> Self:
         if self.scale_block and len(self.scale_table) != 256:
             raise ValueError("lacks the table of its scales")
         return self
@@ -188,7 +189,7 @@ class Input(_Record):
     noise: Annotated[tuple[Size, ...], _at_most(8)] = ()
 
     @model_validator(mode="after")
-    def _is_small(self) -> Self:
+    def _check_size(self) -> Self:
         if math.prod(self.noise) > _MAX_NOISE_ELEMENTS:
             raise ValueError(f"has more than {_MAX_NOISE_ELEMENTS:,} elements")
         return self
@@ -208,12 +209,12 @@ class Pass(_Record):
     blocks: Annotated[tuple[BlockSample, ...], _at_most(1024)]
     height: Size
     is_over_tokens: bool
-    rows: Places
-    columns: Annotated[tuple[Places, ...], _at_most(128)]
+    rows: Positions
+    columns: Annotated[tuple[Positions, ...], _at_most(128)]
     values: Values
 
     @model_validator(mode="after")
-    def _fits(self) -> Self:
+    def _check_samples(self) -> Self:
         widths = {len(row) * len(self.rows) for row in self.columns}
         is_inside = max(self.rows) < self.height and len(self.columns) == len(self.rows)
         if not is_inside or widths != {len(self.values)}:
@@ -245,7 +246,7 @@ class Text(_Record):
     processor_templates: Templates = {}
 
     @model_validator(mode="after")
-    def _is_short(self) -> Self:
+    def _check_length(self) -> Self:
         if sum(len(each.text) for each in self.texts) > witness_file.MAX_TEXT_CHARACTERS:
             raise ValueError(f"has more than {witness_file.MAX_TEXT_CHARACTERS:,} characters")
         return self
@@ -264,7 +265,7 @@ class Witness(_Record):
 
     architecture: Name
     libraries: Annotated[dict[Name, Name], _at_most(16)]
-    config: Annotated[Settings, BeforeValidator(_settings)]
+    config: Annotated[Settings, BeforeValidator(_parse_config)]
     generation: Settings | None = None
     processor: Settings | None = None
     attention: str
@@ -283,13 +284,13 @@ class Witness(_Record):
     saved: Annotated[dict[str, str], FailFast()]
 
     @model_validator(mode="after")
-    def _names_each_weight_once(self) -> Self:
+    def _check_unique_names(self) -> Self:
         if len({weight.name for weight in self.weights}) < len(self.weights):
             raise ValueError("it has two weights of one name")
         return self
 
     @model_validator(mode="after")
-    def _knows_its_quantisations(self) -> Self:
+    def _check_quantisation_indices(self) -> Self:
         if any(
             (each.quantisation or 0) >= max(len(self.quantisations), 1) for each in self.weights
         ):
@@ -327,9 +328,9 @@ def _parse(file: File) -> Witness:
             f"{witness_file.MAX_BYTES:,}.\n{HINT}"
         )
     try:
-        record, values = _parts(file)
-        content = parse_json(_counted(_unpacked(record, file.size)), "its record")
-        return Witness.model_validate(content, context=_Vector(values, len(values)))
+        record, values = _read_parts(file)
+        content = parse_json(_check_value_count(_decompress(record, file.size)), "its record")
+        return Witness.model_validate(content, context=_ValuePool(values, len(values)))
     except ValidationError as error:
         fault = error.errors(include_input=False)[0]
         problem = f"{'.'.join(map(str, fault['loc']))[:200] or 'its record'}: {fault['msg']}"
@@ -341,7 +342,7 @@ def _parse(file: File) -> Witness:
     )
 
 
-def _parts(file: File) -> tuple[bytes, np.ndarray]:
+def _read_parts(file: File) -> tuple[bytes, np.ndarray]:
     tensors, metadata = read_header(file)
     version = metadata.get("witness") if isinstance(metadata, dict) else None
     if isinstance(version, str) and version.isdecimal() and version != str(witness_file.FORMAT):
@@ -355,7 +356,7 @@ def _parts(file: File) -> tuple[bytes, np.ndarray]:
     return record, np.frombuffer(bytearray(values), "<f4")
 
 
-def _unpacked(record: bytes, file_size: int) -> bytes:
+def _decompress(record: bytes, file_size: int) -> bytes:
     limit = min(_SMALL_RECORD_BYTES + _MAX_GROWTH * file_size, witness_file.MAX_RECORD_BYTES)
     text = zlib.decompressobj().decompress(record, limit + 1)
     if len(text) > limit:
@@ -363,7 +364,7 @@ def _unpacked(record: bytes, file_size: int) -> bytes:
     return text
 
 
-def _counted(text: bytes) -> bytes:
+def _check_value_count(text: bytes) -> bytes:
     """Refuses JSON with too many values, each of which would take some 70 bytes once parsed."""
     if sum(map(text.count, (b",", b"[", b"{"))) > _MAX_JSON_VALUES:
         raise InputError(f"its record has more than {_MAX_JSON_VALUES:,} values")

@@ -3,7 +3,7 @@
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.inventory import matches_any
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.training.steps import numbered_folder, series_of
+from weightship.checkpoints.training.steps import open_step_folder, series_of
 from weightship.client.witness.file import WITNESS
 from weightship.errors import InputError
 from weightship.recipe.model import Files, Loading, Recipe, Verify
@@ -11,12 +11,12 @@ from weightship.storage.files import File
 from weightship.storage.locate import locate
 
 
-def witness_beside(checkpoint: Checkpoint, files: Files) -> File | None:
+def open_witness_beside(checkpoint: Checkpoint, files: Files) -> File | None:
     """Opens the witness in a checkpoint's folder, or in the step's folder around that one."""
     folder = checkpoint.location.folder
     if WITNESS in folder.files:
         return None if matches_any(WITNESS, files.ignore) else folder.open(WITNESS)
-    step = numbered_folder(folder)
+    step = open_step_folder(folder)
     return step.open(WITNESS) if step and WITNESS in step.files else None
 
 
@@ -31,7 +31,7 @@ def will_be_checked(beside: File, checkpoint: Checkpoint, recipe: Loading) -> bo
     return chosen is beside or (chosen is not None and chosen.sha256() == beside.sha256())
 
 
-def chosen_witness(inputs: Inputs, verify: Verify) -> File | None:
+def choose_witness(inputs: Inputs, verify: Verify) -> File | None:
     """Returns the witness that `verify` asks for. Refuses a damaged or a missing required one."""
     assert inputs.checkpoint is not None
     if file := _choose(inputs.witness, inputs.checkpoint, verify):
@@ -52,25 +52,29 @@ def witness_checks(witness: File | None, *, is_proven: bool) -> tuple[str, ...]:
 
 
 def _choose(beside: File | None, checkpoint: Checkpoint, verify: Verify) -> File | None:
-    if verify.witness == "off":  # With no behaviour check, it still tells what was trained.
+    # verify.behaviour is not consulted: without that check, a witness still tells what was trained.
+    if verify.witness == "off":
         return None
     is_named = verify.witness not in ("auto", "required")
-    file = _named(verify.witness) if is_named else beside
+    file = _open_named_witness(verify.witness) if is_named else beside
     if file is None:
         return None
     from weightship.checkpoints.witness import read_witness
 
     saved = list(read_witness(file).saved)
-    return file if is_named or not _is_saved_over(checkpoint, saved) else None
+    return file if is_named or not _is_witness_of_later_save(checkpoint, saved) else None
 
 
-def _named(reference: str) -> File:
+def _open_named_witness(reference: str) -> File:
     location = locate(reference)
     return location.open() if location.file else location.folder.open(WITNESS)
 
 
-def _is_saved_over(checkpoint: Checkpoint, saved: list[str]) -> bool:
+def _is_witness_of_later_save(checkpoint: Checkpoint, saved: list[str]) -> bool:
     """Checkpoints that are one file each share a folder, whose witness is that of the last."""
     name = checkpoint.location.file
     later = saved[saved.index(name) + 1 :] if name in saved else []
     return any(series_of(other) == series_of(name or "") for other in later)
+
+
+chosen_witness = choose_witness  # FORWARD

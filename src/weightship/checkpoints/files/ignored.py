@@ -11,15 +11,17 @@ from weightship.checkpoints.training.steps import COMMON_STEP_NAME, trainer_of
 from weightship.client.witness.file import WITNESS
 from weightship.storage.release_files import RECORDS
 
+# The reasons for leaving a file behind, worded as reports show them.
 TRAINING_STATE = "training state"
 OTHER_CHECKPOINT = "another checkpoint"
 REFERENCE = "the reference model"
 CRITIC = "the critic"
 COPY = "a second copy of the weights"
 EXPORT = "an export for another runtime"
-IGNORED = "files.ignore"
+IGNORED_BY_RECIPE = "files.ignore"
 UNREAD = "read by no loader"
 
+# For each reason, a pattern that matches a whole name. The first match counts.
 _FILES = {
     "a witness": re.escape(WITNESS),
     TRAINING_STATE: r".*\.distcp"
@@ -46,14 +48,16 @@ _FOLDERS = {
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|pth\.tar|ckpt|hct|h5|msgpack|ot|npz|keras)")
 
 
-def why_file_is_left(name: str) -> str | None:
+def reason_to_ignore_file(name: str) -> str | None:
     """Returns the reason to keep a file of this name out of a release, if one is known."""
-    return _reason(name, [*(each.left_files for each in all_trainers()), _FILES])
+    return _first_matching_reason(name, [*(each.ignored_files for each in all_trainers()), _FILES])
 
 
-def why_folder_is_left(name: str) -> str | None:
+def reason_to_ignore_folder(name: str) -> str | None:
     """Returns the reason to keep a folder of this name out of a release, if one is known."""
-    reason = _reason(name, [*(each.left_folders for each in all_trainers()), _FOLDERS])
+    reason = _first_matching_reason(
+        name, [*(each.ignored_folders for each in all_trainers()), _FOLDERS]
+    )
     return reason or (OTHER_CHECKPOINT if trainer_of(name) else None)
 
 
@@ -61,6 +65,9 @@ def is_named_like_weights(name: str) -> bool:
     return _WEIGHTS.fullmatch(name.lower()) is not None
 
 
-def _reason(name: str, tables: Iterable[Mapping[str, str]]) -> str | None:
+def _first_matching_reason(name: str, tables: Iterable[Mapping[str, str]]) -> str | None:
     rules = (rule for table in tables for rule in table.items())
     return next((reason for reason, pattern in rules if re.fullmatch(pattern, name)), None)
+
+
+why_file_is_left = reason_to_ignore_file  # FORWARD

@@ -4,32 +4,67 @@
 gather it as they read, and `check_read_whole` judges it.
 """
 
+import contextlib
 import fnmatch
 import glob
+import itertools
 import json
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from weightship.checkpoints.checkpoint import Checkpoint
-from weightship.checkpoints.files.mixed_saves import files_of_a_later_save
-from weightship.checkpoints.files.rotation import loss_in
-from weightship.checkpoints.files.truncation import stalled_hole, stalled_tail
+from weightship.checkpoints.files.known_names import (
+    CONFIG,
+    GENERATION_CONFIG,
+    is_chat_template,
+    is_tokenizer_file,
+    is_vocabulary,
+)
+from weightship.checkpoints.files.truncation import describe_stalled_hole, describe_stalled_tail
 from weightship.checkpoints.formats import hct
-from weightship.checkpoints.training.steps import numbered_folder
+from weightship.checkpoints.formats.hugging_face import INDEX_SUFFIX
+from weightship.checkpoints.trainers.hf_trainer import RANDOM_STATE, TRAINER_STATE
+from weightship.checkpoints.training.run import is_of_another_training, was_added_later
+from weightship.checkpoints.training.steps import (
+    is_step_name,
+    open_step_folder,
+    real_path,
+    series_of,
+    step_of,
+)
 from weightship.errors import InputError, listed
 from weightship.recipe.model import Files
 from weightship.storage.files import File
+from weightship.storage.folders import Folder
+from weightship.storage.locate import locate
+from weightship.storage.text import read_json_object
 from weightship.tensors.checksums import failing
 from weightship.tensors.digests import Evidence, Place, place_of
 from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import stored_parts
+
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_NEIGHBOURS = 2  # On each side: the nearest may be half removed as well.
+
+# Besides the tokenizer and the template, the files without which a model loads as another model.
+_PART_OF_THE_MODEL = re.compile(
+    r"((adapter|training|generation|(video_)?preprocessor|processor|sentence_bert)_)?config\.json"
+    r"|modules\.json|config_sentence_transformers\.json|\d+_(Pooling|Dense)"
+    r"|additional_chat_templates|(non_lora.*|.*projector.*|.*_head)\.(bin|pt|safetensors)"
+)
+_NEEDS_NO_VOCABULARY = re.compile(r"(ByT5|Canine|Dia|Perceiver)Tokenizer")
+_OTHER_VOCABULARY = re.compile(r".*vocab.*|.*\.tokenizer|byte_maps\.json")
+
+_SHARD = re.compile(r".*-\d+-of-\d+\.\w+")
+_SNAPSHOT = re.compile(r"/snapshots/[0-9a-f]{40}(/|$)")
 
 
 class HalfWritten(InputError):
     """An input that looks half-written. The message has the line that vouches for it."""
 
 
-def check_whole(checkpoint: Checkpoint, files: Files) -> None:
+def check_integrity(checkpoint: Checkpoint, files: Files) -> None:
     weights = checkpoint.weights
     if weights.faults:
         raise InputError(f"{checkpoint.label} is incomplete:{listed(weights.faults)}")
@@ -45,21 +80,21 @@ def check_whole(checkpoint: Checkpoint, files: Files) -> None:
 
 def check_not_half_written(checkpoint: Checkpoint, files: Files) -> None:
     """Reads no weights but the last few bytes of each file, unless those are zeros."""
-    in_doubt = _in_doubt(checkpoint, files)
+    in_doubt = _files_to_check(checkpoint, files)
     if len(in_doubt) == len(checkpoint.weights.files):
-        _check_nothing_is_lost(checkpoint)
+        _check_no_file_is_missing(checkpoint)
         _check_one_save(checkpoint)
     if checkpoint.weights.format != hct.FORMAT:
         for file in in_doubt:
-            if zeros := stalled_tail(file, checkpoint.weights.tensors):
-                raise _stalled(file, zeros)
+            if zeros := describe_stalled_tail(file, checkpoint.weights.tensors):
+                raise _stalled_download_error(file, zeros)
 
 
-def check_read_whole(
+def check_read_evidence(
     checkpoints: Iterable[Checkpoint], files: Files, evidence: Mapping[Place, Evidence]
 ) -> None:
     """Judges what the writers saw in the tensors that they read."""
-    crcs = {place: seen.crc for place, seen in evidence.items() if seen.crc is not None}
+    crcs = {extent: seen.crc for extent, seen in evidence.items() if seen.crc is not None}
     zeros = defaultdict(list)
     for (label, _, _), seen in evidence.items():
         if seen.zeros_at is not None:
@@ -68,60 +103,182 @@ def check_read_whole(
         if checkpoint.weights.format == hct.FORMAT:
             continue
         tensors = checkpoint.weights.tensors
-        in_doubt = {file.label: file for file in _in_doubt(checkpoint, files)}
+        in_doubt = {file.label: file for file in _files_to_check(checkpoint, files)}
         parts = stored_parts(*tensors.values()) if crcs else []
         read = [part for part in parts if place_of(part) in crcs and part.file.label in in_doubt]
         for part in failing(read, crcs):
             raise HalfWritten(
                 f"{part.file.label} is damaged: the values of a tensor fail the archive's "
                 "checksum (CRC-32).\nCopy it again, or use another checkpoint. "
-                + _way_through("If it was changed in place on purpose", part.file.label, 2)
+                + _known_whole_hint("If it was changed in place on purpose", part.file.label, 2)
             )
         for label, file in in_doubt.items():
-            if label in zeros and (hole := stalled_hole(file, zeros[label], tensors)):
-                raise _stalled(file, hole)
+            if label in zeros and (hole := describe_stalled_hole(file, zeros[label], tensors)):
+                raise _stalled_download_error(file, hole)
 
 
-def _check_nothing_is_lost(checkpoint: Checkpoint) -> None:
-    folder = numbered_folder(checkpoint.location.folder)
-    if folder and (loss := loss_in(folder)):
+def _check_no_file_is_missing(checkpoint: Checkpoint) -> None:
+    folder = open_step_folder(checkpoint.location.folder)
+    if folder and (missing := _describe_missing_files(folder)):
         raise HalfWritten(
-            f"{folder.label} is half removed or half written: it {loss}.\n"
+            f"{folder.label} is half removed or half written: it {missing}.\n"
             "Use another checkpoint, or put back what it lacks. "
-            + _way_through("If it is meant to be so", folder.label, 1)
+            + _known_whole_hint("If it is meant to be so", folder.label, 1)
         )
 
 
 def _check_one_save(checkpoint: Checkpoint) -> None:
-    if new := files_of_a_later_save(checkpoint):
+    if new := _shards_of_a_later_save(checkpoint):
         names = new[0].name + (f" and {len(new) - 1} more" if len(new) > 1 else "")
         raise HalfWritten(
             f"{checkpoint.label} mixes the shards of two saves: one that never finished wrote "
             f"{names} after the index and the other shards.\nSave again, into an empty folder. "
-            + _way_through("If it is a copy of one save, or was edited", checkpoint.label, 1)
+            + _known_whole_hint("If it is a copy of one save, or was edited", checkpoint.label, 1)
         )
 
 
-def _stalled(file: File, zeros: str) -> HalfWritten:
+def _stalled_download_error(file: File, zeros: str) -> HalfWritten:
     return HalfWritten(
         f"{file.label} {zeros}, as a stalled download or copy leaves it.\nFetch it again. "
-        + _way_through("If those zeros are the model's own", file.label, 2)
+        + _known_whole_hint("If those zeros are the model's own", file.label, 2)
     )
 
 
-def _way_through(condition: str, label: str, depth: int) -> str:
+def _known_whole_hint(condition: str, label: str, depth: int) -> str:
     name = json.dumps(glob.escape("/".join(label.split("/")[-depth:])), ensure_ascii=False)
     return f"{condition}, add to the recipe:\n  files: {{known_whole: [{name}]}}"
 
 
-def _in_doubt(checkpoint: Checkpoint, files: Files) -> list[File]:
+def _files_to_check(checkpoint: Checkpoint, files: Files) -> list[File]:
     """The weight files that the recipe vouches for neither by name nor by their folder's."""
 
     def is_named(label: str) -> bool:
         ends = (pattern.removeprefix("./").strip("/") for pattern in files.known_whole)
         return any(fnmatch.fnmatchcase(f"/{label}", f"*/{end}") for end in ends)
 
-    numbered = numbered_folder(checkpoint.location.folder) if files.known_whole else None
+    numbered = open_step_folder(checkpoint.location.folder) if files.known_whole else None
     if is_named(checkpoint.label) or (numbered and is_named(numbered.label)):
         return []
     return [file for file in checkpoint.weights.files if not is_named(file.label)]
+
+
+def _describe_missing_files(folder: Folder) -> str | None:
+    """Says what a step's folder lacks and how that is known. Returns None if it seems whole.
+
+    The text is a clause without its subject: "lacks tokenizer.json, which checkpoint-20 ... has".
+    """
+    is_confirmed = False
+    for sibling in _neighbouring_steps(folder):
+        lacking = [name for name in _model_parts(sibling) if name not in _model_parts(folder)]
+        if lost := [name for name in lacking if not was_added_later(name, sibling, folder)]:
+            if not is_of_another_training(folder, sibling):
+                return f"lacks {', '.join(lost)}, which {_real_name(sibling)} beside it has"
+        elif TRAINER_STATE in sibling.files:
+            is_confirmed = True
+    return (
+        None
+        if is_confirmed
+        else _describe_partial_tokenizer(folder) or _describe_partial_trainer_state(folder)
+    )
+
+
+def _real_name(folder: Folder) -> str:
+    return real_path(folder).rpartition("/")[2]
+
+
+def _neighbouring_steps(folder: Folder) -> Iterator[Folder]:
+    above, _, name = real_path(folder).rpartition("/")
+    try:
+        run = locate(above or "/").folder
+    except InputError:  # Permission to read a checkpoint need not extend to the folder above.
+        return
+    own = step_of(name) or 0
+    alike = (each for each in run.folders if series_of(each) == series_of(name))
+    steps = sorted((step_of(each) or 0, each) for each in alike if is_step_name(each))
+    later = [name for step, name in steps if step > own]
+    earlier = [name for step, name in reversed(steps) if step < own]
+    for name in (*later[:_NEIGHBOURS], *earlier[:_NEIGHBOURS]):
+        with contextlib.suppress(InputError):  # Rotated away just now.
+            yield run.subfolder(name)
+
+
+def _model_parts(folder: Folder) -> list[str]:
+    return [
+        name
+        for name in (*folder.files, *folder.folders)
+        if is_tokenizer_file(name) or is_chat_template(name) or _PART_OF_THE_MODEL.fullmatch(name)
+    ]
+
+
+def _describe_partial_tokenizer(folder: Folder) -> str | None:
+    if _TOKENIZER_CONFIG not in folder.files:
+        # transformers saves each of these only together with the config.
+        need_config = {
+            "tokenizer.json",
+            "special_tokens_map.json",
+            "added_tokens.json",
+            "merges.txt",
+        }
+        found = sorted(need_config.intersection(folder.files))
+        return f"has {found[0]}, but no {_TOKENIZER_CONFIG}" if found else None
+    if any(is_vocabulary(name) or _OTHER_VOCABULARY.fullmatch(name) for name in folder.files):
+        return None
+    settings = read_json_object(folder.open(_TOKENIZER_CONFIG))
+    kind = str(settings.get("tokenizer_class"))
+    if "auto_map" in settings or _NEEDS_NO_VOCABULARY.fullmatch(kind):
+        return None
+    return f"has {_TOKENIZER_CONFIG}, but no vocabulary"
+
+
+def _describe_partial_trainer_state(folder: Folder) -> str | None:
+    """Whoever slims a checkpoint deletes the random state, and not the Trainer's record alone."""
+    if TRAINER_STATE in folder.files or not any(map(RANDOM_STATE.fullmatch, folder.files)):
+        return None
+    if any(map(is_vocabulary, folder.files)) and any(map(is_chat_template, folder.files)):
+        return None
+    return f"has a Trainer's random state, but no {TRAINER_STATE}, and may have lost more"
+
+
+def _shards_of_a_later_save(checkpoint: Checkpoint) -> list[File]:
+    """The shards that a second, unfinished save replaced."""
+    files = checkpoint.weights.files
+    index = next((f for f in files if f.name.endswith(INDEX_SUFFIX)), None)
+    if index is None or _is_from_the_hub(checkpoint):
+        return []
+    shards = [file for file in files if _SHARD.fullmatch(file.name)]
+    configs = [checkpoint.files[n] for n in (CONFIG, GENERATION_CONFIG) if n in checkpoint.files]
+    return _shards_rewritten_after_config(index, shards, configs)
+
+
+def _is_from_the_hub(checkpoint: Checkpoint) -> bool:
+    """A snapshot in the Hub's cache is one commit, whenever each of its files was fetched."""
+    return bool(checkpoint.commit or _SNAPSHOT.search(checkpoint.label))
+
+
+def _shards_rewritten_after_config(
+    index: File, shards: list[File], configs: list[File]
+) -> list[File]:
+    """`save_pretrained` rewrites the configs in place, then each shard in order, then the index."""
+    if not configs or _are_created_after(index, configs):
+        return []
+    begun = configs[0].written_at
+    if begun == index.written_at and configs[0].created_at is None:
+        return []  # A store counts in seconds, so an upload gives many files one time.
+    new = [s for s in shards if s.written_at >= begun and s.written_at > index.written_at]
+    in_order = new == shards[: len(new)] and _are_written_in_order([index, *configs, *new])
+    return new if in_order and len(new) < len(shards) else []
+
+
+def _are_created_after(index: File, files: Sequence[File]) -> bool:
+    """Whether these came into being after the index, and so were not written over older ones."""
+    return index.created_at is not None and all(
+        file.created_at is not None and file.created_at >= index.written_at for file in files
+    )
+
+
+def _are_written_in_order(files: Sequence[File]) -> bool:
+    return all(a.written_at <= b.written_at for a, b in itertools.pairwise(files))
+
+
+check_read_whole = check_read_evidence  # FORWARD
+check_whole = check_integrity  # FORWARD

@@ -2,27 +2,36 @@
 
 import fnmatch
 import glob
+import os
 import re
 import zipfile
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from weightship.checkpoints.checkpoint import Checkpoint, checkpoint_at
-from weightship.checkpoints.files import ignored, links
-from weightship.checkpoints.files.ignored import COPY, IGNORED, OTHER_CHECKPOINT, UNREAD
-from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CARD, TRAINING_CONFIG
-from weightship.checkpoints.files.subfolders import is_adapter_to_place, why_model_is_left
+from weightship.checkpoints.checkpoint import Checkpoint, build_checkpoint
+from weightship.checkpoints.files import ignored
+from weightship.checkpoints.files.ignored import (
+    COPY,
+    IGNORED_BY_RECIPE,
+    OTHER_CHECKPOINT,
+    UNREAD,
+    reason_to_ignore_folder,
+)
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CARD, CONFIG, TRAINING_CONFIG
 from weightship.checkpoints.formats import read_weights
-from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES
+from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES, INDEX_SUFFIX, MODEL_FILES
 from weightship.checkpoints.formats.single_file import read_file
 from weightship.checkpoints.formats.weights import Hints
-from weightship.checkpoints.trainer_arguments import open_trainer_arguments
-from weightship.checkpoints.training_config import read_training_config
+from weightship.checkpoints.trainers.trainer import all_trainers
+from weightship.checkpoints.training.steps import step_of, trainer_of
+from weightship.checkpoints.training_settings import open_trainer_arguments, read_training_config
 from weightship.errors import InputError, first_line, listed
 from weightship.recipe.model import Files
 from weightship.storage.files import File
 from weightship.storage.folders import Folder, LocalFolder, Location
-from weightship.storage.release_files import RECORDS
+from weightship.storage.release_files import MANIFEST, RECORDS
+from weightship.storage.text import read_json_object
 
 MAX_DEPTH = 16
 NOT_LOADED = "is no part of the model that transformers loads"
@@ -33,9 +42,14 @@ _MAIN_WEIGHTS = re.compile(
 _PYTORCH_ARCHIVE = re.compile(rb"PK\x03\x04.*/data\.pkl", re.DOTALL)
 _SAFETENSORS = re.compile(rb'.{4}\x00{4}\{"', re.DOTALL)
 
+_SAVED_AT_THE_END = re.compile(r"(.*[-_])?(best|final|last|latest|merged)([-_].*)?")
+
+# The Hub's cache, DVC and git-annex keep a file under its digest.
+_DIGEST_NAME = re.compile(r"(.*--)?[0-9a-f]{30,}(\.\w+)?")
+
 
 @dataclass(frozen=True)
-class Scope:
+class InventoryScope:
     """What the rest of the run means for one input's files.
 
     Attributes:
@@ -50,49 +64,57 @@ class Scope:
     inputs: Collection[str]
 
 
-def take_inventory(checkpoint: Checkpoint, scope: Scope) -> Checkpoint:
+def take_inventory(checkpoint: Checkpoint, scope: InventoryScope) -> Checkpoint:
     """The checkpoint with `files.include` among its files, and with `left` and `loose` filled."""
     folder = checkpoint.location.folder
     files = {n: f for n, f in checkpoint.files.items() if not matches_any(n, scope.files.ignore)}
     if not read_training_config(checkpoint):
-        files.pop(TRAINING_CONFIG, None)  # Another trainer's, which no loader reads.
-    links.refuse_foreign(
+        files.pop(TRAINING_CONFIG, None)  # Another trainer's file, which no loader reads.
+    refuse_outside_links(
         folder,
-        [_path_in(folder, file) for name, file in files.items() if name not in scope.files.include],
+        [
+            _relative_path(folder, file)
+            for name, file in files.items()
+            if name not in scope.files.include
+        ],
         "List each under files.include if that is meant, or else under files.ignore.",
     )
-    files |= _included(checkpoint, scope.files)
+    files |= _open_included_files(checkpoint, scope.files)
 
     used = (*files.values(), *checkpoint.weights.files)
-    known = {*files, *(_path_in(folder, file) for file in used)}
-    entries = dict(_entries(checkpoint, folder, "", known, scope))
-    left = {path: entry for path, entry in entries.items() if isinstance(entry, str)}
-    left |= {names: why for names, why in checkpoint.weights.left.items() if names.endswith("*")}
+    known = {*files, *(_relative_path(folder, file) for file in used)}
+    entries = dict(_classify_contents(checkpoint, folder, "", known, scope))
+    reasons = {path: entry for path, entry in entries.items() if isinstance(entry, str)}
+    reasons |= {names: why for names, why in checkpoint.weights.left.items() if names.endswith("*")}
     found = {path: entry for path, entry in entries.items() if isinstance(entry, Location)}
-    loose, unplaced = {}, {}
+    extra, unreadable = {}, {}
     for path, location in found.items():
         try:
-            if weights := _open_loose(location, scope):
-                loose[path] = weights
+            if weights := _open_extra_weights(location, scope):
+                extra[path] = weights
             else:
-                left[path] = ignored.TRAINING_STATE
+                reasons[path] = ignored.TRAINING_STATE
         except InputError as error:
-            unplaced[path] = first_line(error).removeprefix(location.label).strip()
-    if unplaced:
-        raise unplaced_error(checkpoint, unplaced)
-    card = folder.open(CARD) if left.pop(CARD, None) == UNREAD or CARD in files else None
+            unreadable[path] = first_line(error).removeprefix(location.label).strip()
+    if unreadable:
+        raise extra_weights_error(checkpoint, unreadable)
+    card = folder.open(CARD) if reasons.pop(CARD, None) == UNREAD or CARD in files else None
     arguments = open_trainer_arguments(checkpoint) if scope.is_trained else ()
     files = dict(sorted(files.items()))
-    return replace(checkpoint, files=files, card=card, arguments=arguments, left=left, loose=loose)
+    return replace(
+        checkpoint, files=files, card=card, arguments=arguments, left=reasons, loose=extra
+    )
 
 
-def unplaced_error(checkpoint: Checkpoint, reasons: dict[str, str], way_in: str = "") -> InputError:
+def extra_weights_error(
+    checkpoint: Checkpoint, reasons: dict[str, str], hint: str = ""
+) -> InputError:
     names = ", ".join(f'"{glob.escape(path.rstrip("/"))}"' for path in reasons)
     return InputError(
         f"{checkpoint.location.folder.label} holds weights that cannot be placed in the model:"
         f"{listed(f'{path} {reason}' for path, reason in reasons.items())}\n"
         f"To leave them behind, set files.ignore: [{names}]. "
-        + (way_in or "To carry them as they are, list them under files.include.")
+        + (hint or "To carry them as they are, list them under files.include.")
     )
 
 
@@ -119,7 +141,17 @@ def matches_any(path: str, patterns: Collection[str]) -> bool:
     return False
 
 
-def _included(checkpoint: Checkpoint, files: Files) -> dict[str, File]:
+def refuse_outside_links(folder: Folder, paths: Iterable[str], hint: str) -> None:
+    """A file outside is taken only under the name that it has there, as in a folder of links."""
+    targets = {path: _outside_target(folder, path) for path in paths}
+    if strays := [f"{p} -> {to}" for p, to in targets.items() if to and to.name != Path(p).name]:
+        raise InputError(
+            f"{folder.label} has links that would publish a file from outside it:"
+            f"{listed(strays)}\n{hint}"
+        )
+
+
+def _open_included_files(checkpoint: Checkpoint, files: Files) -> dict[str, File]:
     folder = checkpoint.location.folder
     found = {name: Location(folder, name) for name in folder.files}
     for name in folder.folders:
@@ -127,81 +159,91 @@ def _included(checkpoint: Checkpoint, files: Files) -> dict[str, File]:
             name, [pattern.removeprefix("./").split("/")[0] for pattern in files.include]
         ):
             found |= {f"{name}/{path}": at for path, at in folder.subfolder(name).walk().items()}
-    used = {_path_in(folder, file) for file in checkpoint.weights.files}
+    used = {_relative_path(folder, file) for file in checkpoint.weights.files}
 
     def is_wanted(path: str) -> bool:
         if path in (*used, *RECORDS, ADAPTER_CONFIG) or _MAIN_WEIGHTS.fullmatch(path):
             return False
-        # A pattern or a folder is no consent to what is hidden in it, or linked from it.
-        is_plain = "/." not in f"/{path}" and not links.outside_target(folder, path)
+        # Naming a pattern or a folder is no consent to publish hidden files or links' targets.
+        is_plain = "/." not in f"/{path}" and not _outside_target(folder, path)
         is_matched = is_plain and matches_any(path, files.include)
         return (path in files.include or is_matched) and not matches_any(path, files.ignore)
 
     return {path: location.open() for path, location in found.items() if is_wanted(path)}
 
 
-def _entries(
-    checkpoint: Checkpoint, folder: Folder, prefix: str, known: set[str], scope: Scope
+def _classify_contents(
+    checkpoint: Checkpoint, folder: Folder, prefix: str, known: set[str], scope: InventoryScope
 ) -> Iterator[tuple[str, str | Location]]:
     """Each path that is not `known`: with the reason to leave it, or where its weights are."""
     if prefix.count("/") > MAX_DEPTH:
         raise InputError(f"{folder.label} is more than {MAX_DEPTH} folders deep in an input.")
     for name in folder.files:
         if prefix + name not in known and f"{folder.label}/{name}" not in scope.inputs:
-            yield prefix + name, _file_entry(checkpoint, folder, prefix, name, scope)
+            yield prefix + name, _classify_file(checkpoint, folder, prefix, name, scope)
     for name in folder.folders:
         if f"{folder.label}/{name}" not in scope.inputs:
-            yield from _folder_entries(checkpoint, folder, prefix, name, known, scope)
+            yield from _classify_subfolder(checkpoint, folder, prefix, name, known, scope)
 
 
-def _folder_entries(
-    checkpoint: Checkpoint, parent: Folder, prefix: str, name: str, known: set[str], scope: Scope
+def _classify_subfolder(
+    checkpoint: Checkpoint,
+    parent: Folder,
+    prefix: str,
+    name: str,
+    known: set[str],
+    scope: InventoryScope,
 ) -> Iterable[tuple[str, str | Location]]:
     path, root = f"{prefix}{name}/", checkpoint.location.folder
-    why = checkpoint.weights.left.get(path) or ignored.why_folder_is_left(name)
+    why = checkpoint.weights.left.get(path) or ignored.reason_to_ignore_folder(name)
     if any(each.startswith(path) for each in known):
-        return () if why else _entries(checkpoint, parent.subfolder(name), path, known, scope)
+        return (
+            ()
+            if why
+            else _classify_contents(checkpoint, parent.subfolder(name), path, known, scope)
+        )
     if matches_any(path, scope.files.ignore):
-        return [(path, IGNORED)]
-    # A link is followed one level, for it may be an adapter's folder, or as well a whole disk.
-    is_alias = links.is_link(parent, name) and not links.outside_target(root, path)
-    if _is_among_others(checkpoint) or is_alias or links.outside_target(root, prefix):
+        return [(path, IGNORED_BY_RECIPE)]
+    # A link to outside is followed one level only: it may be an adapter's folder, or a whole disk.
+    is_alias = _is_link(parent, name) and not _outside_target(root, path)
+    if _is_in_shared_folder(checkpoint) or is_alias or _outside_target(root, prefix):
         return [(path, why or UNREAD)]
     if why and not (scope.is_trained and why == OTHER_CHECKPOINT):
         return [(path, why)]
     try:
         folder = parent.subfolder(name)
-        if scope.is_trained and is_adapter_to_place(checkpoint, folder):
+        if scope.is_trained and _is_extra_adapter(checkpoint, folder):
             return [(path, Location(folder))]
     except InputError:
-        if not why:  # Otherwise a checkpoint that is being written, or rotated away.
+        if not why:  # With a reason, it is another checkpoint, being written or rotated away.
             raise
-    if why := why or why_model_is_left(folder, scope.model_type):
+    if why := why or _reason_to_ignore_model(folder, scope.model_type):
         return [(path, why)]
-    inside = dict(_entries(checkpoint, folder, path, known, scope))
+    inside = dict(_classify_contents(checkpoint, folder, path, known, scope))
     return [(path, UNREAD)] if all(why == UNREAD for why in inside.values()) else inside.items()
 
 
-def _is_among_others(checkpoint: Checkpoint) -> bool:
+def _is_in_shared_folder(checkpoint: Checkpoint) -> bool:
     """A file that is named may lie among any others, unless it is a saved folder's own."""
     file = checkpoint.location.file
     return file is not None and file not in ADAPTER_FILES
 
 
-def _file_entry(
-    checkpoint: Checkpoint, folder: Folder, prefix: str, name: str, scope: Scope
+def _classify_file(
+    checkpoint: Checkpoint, folder: Folder, prefix: str, name: str, scope: InventoryScope
 ) -> str | Location:
     if matches_any(prefix + name, scope.files.ignore):
-        return IGNORED
-    if why := checkpoint.weights.left.get(prefix + name) or ignored.why_file_is_left(name):
+        return IGNORED_BY_RECIPE
+    if why := checkpoint.weights.left.get(prefix + name) or ignored.reason_to_ignore_file(name):
         return why
-    if _is_among_others(checkpoint):
+    if _is_in_shared_folder(checkpoint):
         return OTHER_CHECKPOINT if ignored.is_named_like_weights(name) else UNREAD
     if not ignored.is_named_like_weights(name) and (
-        prefix or not _starts_like_weights(folder, name)
+        prefix or not _has_weights_header(folder, name)
     ):
         return UNREAD
-    # Training loaded the file that we load, and a second one on the Hub is not worth a download.
+    # A second main weight file counts as a copy without being compared: in a base, training loaded
+    # the same file as this run does, and on the Hub the comparison is not worth a download.
     is_alike = (name in ADAPTER_FILES) == checkpoint.is_adapter_alone
     is_main = not prefix and _MAIN_WEIGHTS.fullmatch(name)
     if is_main and is_alike and (folder.commit or not scope.is_trained):
@@ -209,7 +251,7 @@ def _file_entry(
     return Location(folder, name)
 
 
-def _starts_like_weights(folder: Folder, name: str) -> bool:
+def _has_weights_header(folder: Folder, name: str) -> bool:
     if not isinstance(folder, LocalFolder):
         return False
     try:
@@ -219,10 +261,10 @@ def _starts_like_weights(folder: Folder, name: str) -> bool:
     return bool(_PYTORCH_ARCHIVE.match(start) or _SAFETENSORS.match(start))
 
 
-def _open_loose(location: Location, scope: Scope) -> Checkpoint | None:
+def _open_extra_weights(location: Location, scope: InventoryScope) -> Checkpoint | None:
     """None for a file of `torch.save` that holds no tensor."""
     if location.file is None:
-        adapter = checkpoint_at(location, read_weights(location, Hints()))
+        adapter = build_checkpoint(location, read_weights(location, Hints()))
         return take_inventory(adapter, scope)
     if location.folder.commit and not scope.is_trained:
         raise InputError(NOT_LOADED)
@@ -230,11 +272,81 @@ def _open_loose(location: Location, scope: Scope) -> Checkpoint | None:
     is_archive = _PYTORCH_ARCHIVE.match(file.read(0, 400)) and zipfile.is_zipfile(file.stream())
     if is_archive and not any("/data/" in n for n in zipfile.ZipFile(file.stream()).namelist()):
         return None
-    found = checkpoint_at(location, read_file(file))
+    found = build_checkpoint(location, read_file(file))
     is_adapter = location.file in ADAPTER_FILES and ADAPTER_CONFIG in found.files
     return replace(found, files={ADAPTER_CONFIG: found.files[ADAPTER_CONFIG]} if is_adapter else {})
 
 
-def _path_in(folder: Folder, file: File) -> str:
-    # A Hub file's label is its place in the cache.
+def _relative_path(folder: Folder, file: File) -> str:
+    # A Hub file's label is its path in the cache, below the commit's folder.
     return file.label.rpartition(f"/{folder.commit}/" if folder.commit else f"{folder.label}/")[2]
+
+
+def _is_extra_adapter(checkpoint: Checkpoint, folder: Folder) -> bool:
+    """Whether it holds an adapter that may be a part of what was trained."""
+    if not _has_only_an_adapter(folder) or MANIFEST in folder.files:
+        return False
+    name, config = folder.label.rpartition("/")[2], read_json_object(folder.open(ADAPTER_CONFIG))
+    is_step = trainer_of(name.removeprefix("tmp-")) is not None
+    if not checkpoint.is_adapter_alone:
+        return not is_step or _is_trained_on(checkpoint, folder, config)
+    # PEFT saves a second adapter under its name, which may read like a checkpoint's.
+    own = checkpoint.json(ADAPTER_CONFIG) or {}
+    is_alike = all(
+        _unordered(own.get(k)) == _unordered(config.get(k)) for k in ("r", "target_modules")
+    )
+    is_so_named = (
+        step_of(name) is not None and reason_to_ignore_folder(name)
+    ) or _SAVED_AT_THE_END.fullmatch(name)
+    return not (is_step or _is_a_finished_save(folder) or (is_alike and is_so_named))
+
+
+def _reason_to_ignore_model(folder: Folder, model_type: object) -> str | None:
+    """None unless it holds another checkpoint of the model that is released."""
+    saved = {file.removesuffix(INDEX_SUFFIX) for file in folder.files}
+    if MANIFEST in saved or _is_a_finished_save(folder) or _has_only_an_adapter(folder):
+        return OTHER_CHECKPOINT
+    if CONFIG in saved and saved & set(MODEL_FILES):
+        is_alike = read_json_object(folder.open(CONFIG)).get("model_type") == model_type
+        return OTHER_CHECKPOINT if is_alike else None
+    return None
+
+
+def _has_only_an_adapter(folder: Folder) -> bool:
+    has_model = any(name.startswith(MODEL_FILES) for name in folder.files)
+    return (
+        ADAPTER_CONFIG in folder.files
+        and not has_model
+        and bool({*ADAPTER_FILES} & {*folder.files})
+    )
+
+
+def _is_a_finished_save(folder: Folder) -> bool:
+    return any(each.last_file in folder.files for each in all_trainers())
+
+
+def _is_trained_on(model: Checkpoint, folder: Folder, config: dict[str, object]) -> bool:
+    """Whether the adapter names that model, which was there before it: its base, not its result."""
+    named = str(config.get("base_model_name_or_path")).rstrip("/").rpartition("/")[2]
+    is_later = folder.open(ADAPTER_CONFIG).written_at >= model.origin.written_at
+    return named in (model.label.rpartition("/")[2], ".") and is_later
+
+
+def _unordered(value: object) -> object:
+    return sorted(map(str, value)) if isinstance(value, list) else value
+
+
+def _outside_target(folder: Folder, path: str) -> Path | None:
+    """Where links take a path, if that is neither in the folder nor in a store of digests."""
+    if not isinstance(folder, LocalFolder):
+        return None
+    target = Path(os.path.realpath(folder.path / path))
+    is_inside = target.is_relative_to(os.path.realpath(folder.path))
+    return None if is_inside or _DIGEST_NAME.fullmatch(target.name) else target
+
+
+def _is_link(folder: Folder, path: str) -> bool:
+    return isinstance(folder, LocalFolder) and (folder.path / path).is_symlink()
+
+
+unplaced_error = extra_weights_error  # FORWARD

@@ -52,7 +52,8 @@ _LICENCE = re.compile(
 _SENTENCEPIECE = re.compile(r"(?i).*(token|piece|spm|bpe|vocab).*\.model")
 _IMPORT = re.compile(r"^\s*from\s+\.([\w.]*)\s+import\s+(\([^)]*|.*)", re.MULTILINE)
 _QUOTED_NAME = re.compile(r"""["']([\w-]+(?:\.\w+)+)["']""")
-# Not `.json`, `.txt` or `.env`: code names its secrets and its training data the same way.
+# The suffixes of data files that custom code may open. `.json`, `.txt` and `.env` are left out,
+# since code names its secrets and its training data in the same way.
 _DATA_OF_CODE = (".pt", ".pth", ".bin", ".npy", ".npz", ".pkl", ".mvn", ".model")
 
 
@@ -77,7 +78,7 @@ def is_licence(path: str) -> bool:
     return _LICENCE.fullmatch(stem) is not None
 
 
-def licences_in(folder: Folder) -> dict[str, Location]:
+def find_licences(folder: Folder) -> dict[str, Location]:
     found = {name: Location(folder, name) for name in folder.files}
     for name in filter(is_licence, folder.folders):
         inside = folder.subfolder(name)
@@ -90,22 +91,22 @@ def open_auxiliary_files(folder: Folder) -> dict[str, File]:
     files = {
         name: folder.open(name)
         for name in folder.files
-        if is_for_a_loader(name) or name in (ADAPTER_CONFIG, TRAINING_CONFIG)
+        if is_read_by_a_loader(name) or name in (ADAPTER_CONFIG, TRAINING_CONFIG)
     }
-    further = [*licences_in(folder).items(), *_in_subfolders(folder, files)]
+    further = [*find_licences(folder).items(), *_find_in_subfolders(folder, files)]
     files |= {path: location.open() for path, location in further}
-    files |= _custom_code(folder, files)
+    files |= _open_custom_code(folder, files)
     return dict(sorted(files.items()))
 
 
-def is_for_a_loader(path: str) -> bool:
+def is_read_by_a_loader(path: str) -> bool:
     patterns = (_CHAT_TEMPLATE, _MODEL_SETTINGS, _MODEL_DATA)
     is_listed = is_tokenizer_file(path) or any(pattern.fullmatch(path) for pattern in patterns)
     is_other_model = path.endswith(".model") and not _SENTENCEPIECE.fullmatch(path)
     return is_listed and not is_other_model and not path.startswith(".")
 
 
-def _in_subfolders(folder: Folder, files: dict[str, File]) -> Iterator[tuple[str, Location]]:
+def _find_in_subfolders(folder: Folder, files: dict[str, File]) -> Iterator[tuple[str, Location]]:
     modules = _sentence_transformer_modules(files)
     for name in folder.folders:
         is_module = name in modules
@@ -113,7 +114,7 @@ def _in_subfolders(folder: Folder, files: dict[str, File]) -> Iterator[tuple[str
         if is_part or _LOADER_FOLDERS.fullmatch(name):
             for inner, location in folder.subfolder(name).walk().items():
                 leaf = inner.rpartition("/")[2]
-                if is_for_a_loader(leaf if is_part else f"{name}/{inner}") or (
+                if is_read_by_a_loader(leaf if is_part else f"{name}/{inner}") or (
                     is_module and _MODULE_WEIGHTS.fullmatch(leaf)
                 ):
                     yield f"{name}/{inner}", location
@@ -126,11 +127,11 @@ def _sentence_transformer_modules(files: dict[str, File]) -> list[object]:
     return [module.get("path") for module in modules if isinstance(module, dict)]
 
 
-def _custom_code(folder: Folder, files: dict[str, File]) -> dict[str, File]:
+def _open_custom_code(folder: Folder, files: dict[str, File]) -> dict[str, File]:
     """The modules that the configs name, those that they import, and the data that they open."""
     wanted = [path for path in files if path.endswith(".py")]
     if folder.folders or any(name.endswith(".py") for name in folder.files):
-        wanted += [path for name, file in files.items() for path in _modules_named(name, file)]
+        wanted += [path for name, file in files.items() for path in _modules_named_in(name, file)]
     found: dict[str, File] = {}
     while wanted:
         path = wanted.pop()
@@ -138,11 +139,11 @@ def _custom_code(folder: Folder, files: dict[str, File]) -> dict[str, File]:
             continue
         found[path] = location.open()
         if path.endswith(".py"):
-            wanted += _needed_by(path, read_text(found[path]))
+            wanted += _files_needed_by(path, read_text(found[path]))
     return found
 
 
-def _modules_named(name: str, file: File) -> Iterator[str]:
+def _modules_named_in(name: str, file: File) -> Iterator[str]:
     """`module.Class` in an auto_map, a custom pipeline, or a sentence transformer's modules."""
     if name.endswith("config.json") or name == "modules.json":
         text = read_text(file)
@@ -150,7 +151,7 @@ def _modules_named(name: str, file: File) -> Iterator[str]:
             yield module.replace(".", "/") + ".py"
 
 
-def _needed_by(path: str, source: str) -> Iterator[str]:
+def _files_needed_by(path: str, source: str) -> Iterator[str]:
     here = posixpath.dirname(path)
     for module, names in _IMPORT.findall(source):
         for each in [module] if module else re.findall(r"\w+", names):
@@ -159,3 +160,7 @@ def _needed_by(path: str, source: str) -> Iterator[str]:
         is_data = name.endswith(_DATA_OF_CODE) or "vocab" in name
         if is_data and not name.startswith(("pytorch_model", "adapter_model")):
             yield posixpath.join(here, name)
+
+
+is_for_a_loader = is_read_by_a_loader  # FORWARD
+licences_in = find_licences  # FORWARD

@@ -20,7 +20,7 @@ _NEARBY_BYTES = 4096
 _PAGE_BYTES = 4096
 _WIDEST_KERNEL = 16
 
-_BY_TOKEN = re.compile(
+_TOKEN_MATRIX = re.compile(
     r"(.*\.)?(embed_tokens|(word|tok)_embeddings?|embed_(in|out)|wte|shared|lm_head)\.weight"
 )
 _MAY_BE_PADDED = re.compile(r"embed|wte|wpe|shared|head|predictions|proj_out|output\.weight")
@@ -44,43 +44,45 @@ class _Part:
         return self.stored.offset + self.stored.nbytes
 
     @property
-    def item(self) -> int:
+    def item_bytes(self) -> int:
         return DTYPES[self.stored.dtype].size
 
     @property
-    def row(self) -> int:
+    def row_bytes(self) -> int:
         """In bytes. For a convolution, that is a whole filter."""
         shape = self.stored.shape
         is_convolution = len(shape) > 2 and shape[-1] <= _WIDEST_KERNEL
-        return self.item * math.prod(shape[1:] if is_convolution else shape[-1:])
+        return self.item_bytes * math.prod(shape[1:] if is_convolution else shape[-1:])
 
     def has_zeros(self, count: int, start: int, stop: int) -> bool:
         """Whether half as many zero bytes in a row lie in this range of it, too."""
         start, stop = max(start, self.start), min(stop, self.stop)
-        return bytes(max(count // 2, self.item)) in self.stored.file.read(start, stop - start)
+        return bytes(max(count // 2, self.item_bytes)) in self.stored.file.read(start, stop - start)
 
 
-def stalled_tail(file: File, tensors: Mapping[str, Tensor]) -> str | None:
+def describe_stalled_tail(file: File, tensors: Mapping[str, Tensor]) -> str | None:
     """Describes zeros at the file's end that are not the model's. Most files cost one tiny read."""
     if any(file.read(max(file.size - _SHORTEST_TAIL_BYTES, 0))):
         return None
-    start, everywhere = _start_of_zeros(file, file.size), _parts(tensors)
-    touched = [part for part in _in_file(everywhere, file) if part.stop > start]
-    others = list(set(everywhere).difference(touched))
-    empty = [part for part in touched if start < part.start + part.item]
-    odd = [part for part in empty if not _is_often_zero(part, others)]
-    is_cut = any(_breaks_off(part, start) for part in touched[:1] if part not in empty)
-    # A lone zero matrix that begins just where the zeros do is no accident.
-    matrices = [part for part in odd if len(part.stored.shape) > 1]
-    if is_cut or len(matrices) > 1 or any(map(_is_never_zero, odd)):
-        first = touched[0] if is_cut else odd[0]
+    start, all_parts = _start_of_zeros(file, file.size), _weight_parts(tensors)
+    touched = [part for part in _parts_in_file(all_parts, file) if part.stop > start]
+    others = list(set(all_parts).difference(touched))
+    empty = [part for part in touched if start < part.start + part.item_bytes]
+    suspect = [part for part in empty if not _is_often_zero(part, others)]
+    is_cut = any(_is_cut_off(part, start) for part in touched[:1] if part not in empty)
+    # One zero matrix alone may be the model's own: a download would hardly stop just at its start.
+    matrices = [part for part in suspect if len(part.stored.shape) > 1]
+    if is_cut or len(matrices) > 1 or any(map(_is_never_zero, suspect)):
+        first = touched[0] if is_cut else suspect[0]
         return f"ends in {file.size - start:,} bytes of zeros, from {first.name} on"
     return None
 
 
-def stalled_hole(file: File, offsets: Iterable[int], tensors: Mapping[str, Tensor]) -> str | None:
+def describe_stalled_hole(
+    file: File, offsets: Iterable[int], tensors: Mapping[str, Tensor]
+) -> str | None:
     """Describes zeros around one of these offsets that begin or end amid a dense matrix's row."""
-    parts = _in_file(_parts(tensors), file)
+    parts = _parts_in_file(_weight_parts(tensors), file)
     stop = 0
     for offset in sorted(offsets):
         if offset < stop:
@@ -93,47 +95,49 @@ def stalled_hole(file: File, offsets: Iterable[int], tensors: Mapping[str, Tenso
     return None
 
 
-def _parts(tensors: Mapping[str, Tensor]) -> list[_Part]:
+def _weight_parts(tensors: Mapping[str, Tensor]) -> list[_Part]:
     names = {part: name for name, tensor in tensors.items() for part in stored_parts(tensor)}
-    return [_Part(name, part) for part, name in names.items() if _holds_weights(name, part)]
+    return [_Part(name, part) for part, name in names.items() if _is_weight(name, part)]
 
 
-def _holds_weights(name: str, stored: Stored) -> bool:
+def _is_weight(name: str, stored: Stored) -> bool:
     """Counters, ids and masks are zero as often as not. Integers named `weight` are quantised."""
     return stored.nbytes > 0 and ("float" in stored.dtype or name.endswith("weight"))
 
 
-def _in_file(parts: list[_Part], file: File) -> list[_Part]:
+def _parts_in_file(parts: list[_Part], file: File) -> list[_Part]:
     return sorted((p for p in parts if p.stored.file.label == file.label), key=lambda p: p.start)
 
 
-def _breaks_off(part: _Part, start: int) -> bool:
+def _is_cut_off(part: _Part, start: int) -> bool:
     """Whether the tensor's zeros from `start` on are neither padding nor like the rest of it."""
-    zeros = (part.stop - start) // part.item * part.item
-    is_whole_rows = zeros % part.row == 0 or len(part.stored.shape) == 1
+    zeros = (part.stop - start) // part.item_bytes * part.item_bytes
+    is_whole_rows = zeros % part.row_bytes == 0 or len(part.stored.shape) == 1
     is_padding = is_whole_rows and 2 * zeros <= part.stored.nbytes
-    # Writers stop between pages, where a row seldom begins.
+    # A stalled writer stops at a page boundary, where a row of padding seldom begins.
     if is_padding and _MAY_BE_PADDED.search(part.name) and (part.stop - zeros) % _PAGE_BYTES:
         return False
     nearby = max(_NEARBY_BYTES, min(2 * zeros, CHUNK_BYTES))
     return zeros > nearby or (
-        zeros > part.item and not part.has_zeros(zeros, start - nearby, start)
+        zeros > part.item_bytes and not part.has_zeros(zeros, start - nearby, start)
     )
 
 
 def _has_ragged_edge(part: _Part, start: int, stop: int) -> bool:
-    if part.row == part.stored.nbytes or stop - start < max(_SHORTEST_HOLE_BYTES, 2 * part.row):
+    if part.row_bytes == part.stored.nbytes or stop - start < max(
+        _SHORTEST_HOLE_BYTES, 2 * part.row_bytes
+    ):
         return False
-    if "pos" in part.name and stop < part.start + part.row:  # The sines of position 0.
+    if "pos" in part.name and stop < part.start + part.row_bytes:  # The sines of position 0.
         return False
-    nearby = max(_NEARBY_BYTES, 2 * part.row)
+    nearby = max(_NEARBY_BYTES, 2 * part.row_bytes)
     edges = (
-        (start, (part.stop - start) % part.row, start - nearby, start),
-        (stop, (stop - part.start) % part.row, stop, stop + nearby),
+        (start, (part.stop - start) % part.row_bytes, start - nearby, start),
+        (stop, (stop - part.start) % part.row_bytes, stop, stop + nearby),
     )
     return any(
         part.start < edge < part.stop
-        and rest_of_row >= 4 * part.item
+        and rest_of_row >= 4 * part.item_bytes
         and not part.has_zeros(rest_of_row, *beyond)
         for edge, rest_of_row, *beyond in edges
     )
@@ -154,7 +158,9 @@ def _kind(part: _Part) -> str:
 
 
 def _is_never_zero(part: _Part) -> bool:
-    return bool(_NORM.search(part.name) or _BY_TOKEN.fullmatch(part.name) or ".lora_" in part.name)
+    return bool(
+        _NORM.search(part.name) or _TOKEN_MATRIX.fullmatch(part.name) or ".lora_" in part.name
+    )
 
 
 def _start_of_zeros(file: File, stop: int) -> int:

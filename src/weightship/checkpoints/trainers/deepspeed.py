@@ -8,6 +8,6 @@ from weightship.checkpoints.trainers.trainer import Trainer
 
 TRAINER = Trainer(
     name="DeepSpeed",
-    left_files={TRAINING_STATE: r"latest|zero_to_fp32\.py|.*_(optim|model)_states\.pt"},
-    left_folders={TRAINING_STATE: r"global_step\d+"},
+    ignored_files={TRAINING_STATE: r"latest|zero_to_fp32\.py|.*_(optim|model)_states\.pt"},
+    ignored_folders={TRAINING_STATE: r"global_step\d+"},
 )

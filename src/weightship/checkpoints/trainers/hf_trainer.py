@@ -12,9 +12,14 @@ from typing import Any
 from weightship.checkpoints.files.ignored import TRAINING_STATE
 from weightship.checkpoints.formats.pickles import Inert, as_dict
 from weightship.checkpoints.formats.torch_file import read_torch_file
-from weightship.checkpoints.trainers.scores import Scores, as_number, finite_only, last_name
-from weightship.checkpoints.trainers.trainer import Trainer
-from weightship.checkpoints.training.trainer_log import Log, continues, log_mark
+from weightship.checkpoints.trainers.trainer import (
+    Scores,
+    Trainer,
+    as_number,
+    finite_only,
+    recorded_basename,
+)
+from weightship.checkpoints.training.origin import TrainerLog, has_log_prefix, log_fingerprint
 from weightship.errors import InputError, listed
 from weightship.recipe.model import Metric
 from weightship.references import parent_of
@@ -37,7 +42,7 @@ def checkpoint_name(step: int | None) -> str:
     return f"checkpoint-{step}"
 
 
-def read_log(folder: str) -> Log | None:
+def read_log(folder: str) -> TrainerLog | None:
     """Reads the log in a checkpoint's folder. Returns None if no Trainer left one there."""
     with contextlib.suppress(InputError):  # Damaged, or rotated away just now.
         state = file_at(f"{folder}/{TRAINER_STATE}")
@@ -46,19 +51,19 @@ def read_log(folder: str) -> Log | None:
     return None
 
 
-def trainer_state(checkpoint: str) -> Json:
+def read_trainer_state(checkpoint: str) -> Json:
     """Reads a checkpoint's state, or the one in the output folder if that continues it.
 
     The output folder's state goes further where the Trainer has removed its last checkpoint.
     """
-    own = read_json_object(_opened(f"{checkpoint}/{TRAINER_STATE}"))
-    log, whole = log_of(own), read_log(parent_of(checkpoint)) or []
-    if len(whole) > len(log) and continues(whole, log_mark(log)):
-        return read_json_object(_opened(f"{parent_of(checkpoint)}/{TRAINER_STATE}"))
+    own = read_json_object(_open_required(f"{checkpoint}/{TRAINER_STATE}"))
+    log, final_log = log_of(own), read_log(parent_of(checkpoint)) or []
+    if len(final_log) > len(log) and has_log_prefix(final_log, log_fingerprint(log)):
+        return read_json_object(_open_required(f"{parent_of(checkpoint)}/{TRAINER_STATE}"))
     return own
 
 
-def log_of(state: Json) -> Log:
+def log_of(state: Json) -> TrainerLog:
     """Returns the entries that a state has logged."""
     log = state.get("log_history")
     return log if isinstance(log, list) else []
@@ -66,7 +71,7 @@ def log_of(state: Json) -> Log:
 
 def recorded_best(state: Json) -> str | None:
     """Returns the name of the checkpoint that the Trainer recorded as its best, if any."""
-    return last_name(state.get("best_model_checkpoint"))
+    return recorded_basename(state.get("best_model_checkpoint"))
 
 
 def has_ended_on_its_best(checkpoint: str, state: Json) -> bool:
@@ -77,7 +82,7 @@ def has_ended_on_its_best(checkpoint: str, state: Json) -> bool:
     return bool(
         is_over
         and recorded_best(state)
-        and _trainer_arguments(checkpoint).get("load_best_model_at_end")
+        and _read_training_arguments(checkpoint).get("load_best_model_at_end")
     )
 
 
@@ -87,8 +92,8 @@ def logged_metrics(state: Json) -> dict[str, dict[str, float]]:
     for entry in map(as_dict, log_of(state)):
         for key, value in entry.items() if type(entry.get("step")) is int else ():
             if not _NOT_A_SCORE.fullmatch(key):
-                # The first counts: an evaluation after training is logged at the last step,
-                # although it is of the best checkpoint by then.
+                # A step's first value counts: an evaluation after training is logged at the last
+                # step too, although the best checkpoint has been loaded by then.
                 values = metrics.setdefault(key, {})
                 values.setdefault(checkpoint_name(entry["step"]), as_number(value))
     return {key: finite for key, values in metrics.items() if (finite := finite_only(values))}
@@ -97,7 +102,7 @@ def logged_metrics(state: Json) -> dict[str, dict[str, float]]:
 def _read_scores(newest: str, wanted: Metric | None) -> Scores | None:
     if not file_at(f"{newest}/{TRAINER_STATE}"):
         return None
-    state = trainer_state(newest)
+    state = read_trainer_state(newest)
     metrics = logged_metrics(state)
     choices = f"It has logged:{listed(metrics)}" if metrics else "It has logged no metric."
     if wanted:
@@ -113,7 +118,7 @@ def _read_scores(newest: str, wanted: Metric | None) -> Scores | None:
             f"metric_for_best_model, or name a metric, as in pick: {{metric: eval_loss}}. {choices}"
         )
     # The state has the best score, but not the metric's name.
-    arguments, score = _trainer_arguments(newest), as_number(state.get("best_metric"))
+    arguments, score = _read_training_arguments(newest), as_number(state.get("best_metric"))
     name = "eval_" + str(arguments.get("metric_for_best_model")).removeprefix("eval_")
     if name in metrics:
         direction = "max" if arguments.get("greater_is_better") else "min"
@@ -124,17 +129,17 @@ def _read_scores(newest: str, wanted: Metric | None) -> Scores | None:
     return Scores(None, "min", {}, best)
 
 
-def _trainer_arguments(checkpoint: str) -> Json:
+def _read_training_arguments(checkpoint: str) -> Json:
     with contextlib.suppress(InputError):  # People leave this file out of a copy.
-        saved = read_torch_file(_opened(f"{checkpoint}/{TRAINING_ARGUMENTS}"))
+        saved = read_torch_file(_open_required(f"{checkpoint}/{TRAINING_ARGUMENTS}"))
         return as_dict(saved.state if isinstance(saved, Inert) else saved)
     return {}
 
 
-def _opened(place: str) -> File:
-    if file := file_at(place):
+def _open_required(location: str) -> File:
+    if file := file_at(location):
         return file
-    raise InputError(f"Cannot read {place}.")
+    raise InputError(f"Cannot read {location}.")
 
 
 TRAINER = Trainer(
@@ -144,5 +149,8 @@ TRAINER = Trainer(
     read_scores=_read_scores,
     why_no_scores=f"has no {TRAINER_STATE}",
     argument_files=(TRAINING_ARGUMENTS,),
-    left_files={TRAINING_STATE: f"{re.escape(TRAINER_STATE)}|{re.escape(TRAINING_ARGUMENTS)}"},
+    ignored_files={TRAINING_STATE: f"{re.escape(TRAINER_STATE)}|{re.escape(TRAINING_ARGUMENTS)}"},
 )
+
+
+trainer_state = read_trainer_state  # FORWARD

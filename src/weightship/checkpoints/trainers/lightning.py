@@ -2,36 +2,43 @@
 
 from weightship.checkpoints.formats.pickles import as_dict
 from weightship.checkpoints.formats.torch_file import is_torch_file, read_torch_file
-from weightship.checkpoints.trainers.scores import Scores, as_number, finite_only, last_name
-from weightship.checkpoints.trainers.trainer import Trainer
+from weightship.checkpoints.trainers.trainer import (
+    Scores,
+    Trainer,
+    as_number,
+    finite_only,
+    recorded_basename,
+)
 from weightship.errors import InputError, listed
 from weightship.recipe.model import Metric
 from weightship.storage.places import file_at
 
 
 def _read_scores(newest: str, wanted: Metric | None) -> Scores | None:
-    monitors = _monitors(newest)
-    return _one_monitor(monitors, newest, wanted) if monitors else None
+    monitors = _read_monitors(newest)
+    return _choose_monitor(monitors, newest, wanted) if monitors else None
 
 
-def _monitors(path: str) -> list[Scores]:
+def _read_monitors(path: str) -> list[Scores]:
     """Reads the scores of each ModelCheckpoint that monitors a metric."""
     if not ((file := file_at(path)) and is_torch_file(file)):
         return []
     found = []
     for key, callback in as_dict(as_dict(read_torch_file(file)).get("callbacks")).items():
         state = as_dict(callback)
-        best, metric = last_name(state.get("best_model_path")), state.get("monitor")
+        best, metric = recorded_basename(state.get("best_model_path")), state.get("monitor")
         if best and isinstance(metric, str):
             saved = as_dict(state.get("best_k_models")) or {best: state.get("best_model_score")}
-            values = {last_name(name) or "": as_number(score) for name, score in saved.items()}
+            values = {
+                recorded_basename(name) or "": as_number(score) for name, score in saved.items()
+            }
             # The callback's key is the only place that has its mode.
             direction = "max" if "'mode': 'max'" in str(key) else "min"
             found.append(Scores(metric, direction, finite_only(values), best))
     return [scores for scores in found if scores.values]
 
 
-def _one_monitor(monitors: list[Scores], newest: str, wanted: Metric | None) -> Scores:
+def _choose_monitor(monitors: list[Scores], newest: str, wanted: Metric | None) -> Scores:
     found = [each for each in monitors if wanted is None or each.metric == wanted.metric]
     choices = listed(sorted({str(each.metric) for each in monitors}))
     if wanted is None and len({each.metric for each in found}) == 1:

@@ -22,7 +22,7 @@ _PEFT_NAMES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_
 _EMBEDDINGS = ("embed_tokens", "wte", "tok_embeddings", "embed_in", "embeddings")
 
 
-def _read(location: Location, hints: Hints) -> Weights | None:
+def _read_weights(location: Location, hints: Hints) -> Weights | None:
     folder, name = location.folder, location.file or _FINAL
     if not _SAVE.fullmatch(name) or not {name, ADAPTER_CONFIG} <= {*folder.files}:
         return None
@@ -34,7 +34,7 @@ def _read(location: Location, hints: Hints) -> Weights | None:
     config, tensors = {"base_model_name_or_path": settings.get("model")}, saved.tensors
     is_full = settings.get("fine_tune_type") == "full"
     if not is_full:
-        tensors = _as_peft_saves(tensors, location.label)
+        tensors = _convert_to_peft(tensors, location.label)
         config |= _lora_settings(settings, tensors, arguments.label)
     return Weights(
         "mlx-lm",
@@ -46,7 +46,7 @@ def _read(location: Location, hints: Hints) -> Weights | None:
     )
 
 
-def _as_peft_saves(tensors: Mapping[str, Tensor], label: str) -> dict[str, Tensor]:
+def _convert_to_peft(tensors: Mapping[str, Tensor], label: str) -> dict[str, Tensor]:
     renamed, others = {}, []
     for name, tensor in tensors.items():
         module, _, leaf = name.rpartition(".")
@@ -79,4 +79,4 @@ def _lora_settings(settings: Mapping[str, Any], tensors: Mapping[str, Tensor], l
     raise InputError(f"{label}: lora_parameters should hold the rank and the scale of training.")
 
 
-TRAINER = Trainer(name="mlx-lm", step_file=r"(\d+)_adapters.*", read_weights=_read)
+TRAINER = Trainer(name="mlx-lm", step_file=r"(\d+)_adapters.*", read_weights=_read_weights)

@@ -11,27 +11,27 @@ from weightship.errors import InputError
 from weightship.storage.folders import Location
 
 _MODEL, _CONSOLIDATED = "model", "consolidated"
-_SIGNS = {".hf_metadata", "automodel_peft_config.json", _CONSOLIDATED}
+_SIGNS_OF_NEMO = {".hf_metadata", "automodel_peft_config.json", _CONSOLIDATED}
 
 
-def _read(location: Location, hints: Hints) -> Weights | None:
+def _read_weights(location: Location, hints: Hints) -> Weights | None:
     step = folder = location.folder
     if location.file is not None or any(
         name.startswith(hugging_face.MODEL_FILES + hugging_face.ADAPTER_FILES)
         for name in step.files
     ):
         return None
-    left, prefix = {}, ""
+    ignored, prefix = {}, ""
     if _MODEL in step.folders:
         folder, prefix = step.subfolder(_MODEL), f"{_MODEL}/"
         others = (*step.files, *(f"{name}/" for name in step.folders if name != _MODEL))
-        left = dict.fromkeys(others, TRAINING_STATE)
-    if not _SIGNS & {*folder.files, *folder.folders}:
+        ignored = dict.fromkeys(others, TRAINING_STATE)
+    if not _SIGNS_OF_NEMO & {*folder.files, *folder.folders}:
         return None
-    left |= {prefix + name: COPY for name in folder.files if name.startswith("shard-")}
+    ignored |= {prefix + name: COPY for name in folder.files if name.startswith("shard-")}
     saved = folder.subfolder(_CONSOLIDATED) if _CONSOLIDATED in folder.folders else folder
     if weights := hugging_face.read(Location(saved), hints):
-        return replace(weights, companions=open_auxiliary_files(saved), left=left)
+        return replace(weights, companions=open_auxiliary_files(saved), left=ignored)
     raise InputError(
         f"{folder.label} holds each rank's shards, which NeMo has not consolidated.\n"
         "Run its consolidate.sh, or train with checkpoint.save_consolidated."
@@ -39,5 +39,5 @@ def _read(location: Location, hints: Hints) -> Weights | None:
 
 
 TRAINER = Trainer(
-    name="NeMo", model_path=rf"(.*step_\d+)/{_MODEL}(/{_CONSOLIDATED})?", read_weights=_read
+    name="NeMo", model_path=rf"(.*step_\d+)/{_MODEL}(/{_CONSOLIDATED})?", read_weights=_read_weights
 )

@@ -9,5 +9,5 @@ from weightship.checkpoints.trainers.trainer import Trainer
 _OWN_ADAPTER = "adapter_model.pt"
 
 TRAINER = Trainer(
-    name="torchtune", left_files={COPY: re.escape(_OWN_ADAPTER)}, merged_marker=_OWN_ADAPTER
+    name="torchtune", ignored_files={COPY: re.escape(_OWN_ADAPTER)}, merged_marker=_OWN_ADAPTER
 )

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
+import math
 import pkgutil
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from weightship.checkpoints import trainers
+from weightship.errors import InputError
+from weightship.tensors.dtypes import PLAIN_FLOATS
+from weightship.tensors.lazy import Tensor
 
-if TYPE_CHECKING:  # These modules consult the list of trainers themselves.
+if TYPE_CHECKING:  # `formats` imports this module, so importing it here would be a cycle.
     from weightship.checkpoints.formats.weights import Hints, Weights
-    from weightship.checkpoints.trainers.scores import Scores
     from weightship.recipe.model import Metric
     from weightship.storage.folders import Location
 
@@ -41,8 +46,8 @@ class Trainer:
             that the recipe names, if any. Returns None for another trainer's checkpoint.
         why_no_scores: What a checkpoint lacks for `read_scores`, as a clause that follows "it".
         argument_files: The files that hold its arguments, as JSON, YAML or `torch.save` wrote them.
-        left_files: For each reason in `files.ignored`, a pattern of the files that stay behind.
-        left_folders: The same, for folders.
+        ignored_files: For each reason in `files.ignored`, a pattern of the files that stay behind.
+        ignored_folders: The same, for folders.
         merged_marker: A file which shows that the model in its folder has the adapter merged.
         unmerged_adapter: The subfolder in which it saves an adapter beside the frozen base.
     """
@@ -57,10 +62,32 @@ class Trainer:
     read_scores: Callable[[str, Metric | None], Scores | None] | None = None
     why_no_scores: str | None = None
     argument_files: tuple[str, ...] = ()
-    left_files: Mapping[str, str] = field(default_factory=dict)
-    left_folders: Mapping[str, str] = field(default_factory=dict)
+    ignored_files: Mapping[str, str] = field(default_factory=dict)
+    ignored_folders: Mapping[str, str] = field(default_factory=dict)
     merged_marker: str | None = None
     unmerged_adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One metric over a training.
+
+    Attributes:
+        metric: None where the trainer names its best checkpoint, and nothing tells by what.
+        values: The finite scores, by the name of a checkpoint, which may be gone by now.
+        best: The name of the one that the trainer recorded as best, if that was asked for.
+    """
+
+    metric: str | None
+    direction: str
+    values: Mapping[str, float]
+    best: str | None = None
+
+    def cost(self, name: str) -> float:
+        """Returns a checkpoint's score such that lower is better. With none, it is infinite."""
+        if name not in self.values:
+            return math.inf
+        return self.values[name] if self.direction == "min" else -self.values[name]
 
 
 @functools.cache
@@ -69,3 +96,41 @@ def all_trainers() -> tuple[Trainer, ...]:
     names = sorted(each.name for each in pkgutil.iter_modules(trainers.__path__))
     modules = (importlib.import_module(f"{trainers.__name__}.{name}") for name in names)
     return tuple(module.TRAINER for module in modules if hasattr(module, "TRAINER"))
+
+
+def read_scores(newest: str, wanted: Metric | None) -> Scores:
+    """Reads a training's scores from its newest checkpoint, whichever trainer saved that.
+
+    With no `wanted` metric, they are those by which the trainer chose its own best checkpoint.
+    """
+    for trainer in all_trainers():
+        if trainer.read_scores and (scores := trainer.read_scores(newest, wanted)):
+            return scores
+    lacks = ", and ".join(each.why_no_scores for each in all_trainers() if each.why_no_scores)
+    raise InputError(
+        f"{newest} records no score: it {lacks}.\nRemove pick, or name one checkpoint."
+    )
+
+
+def recorded_basename(path: object) -> str | None:
+    """Returns the last name in a recorded path, which may be outdated or of another system."""
+    return re.split(r"[/\\]", path.rstrip("/\\"))[-1] or None if isinstance(path, str) else None
+
+
+def as_number(value: object) -> float:
+    """Returns a recorded value as a float, or NaN if it is not one number."""
+    if isinstance(value, Tensor) and value.numel == 1:
+        from weightship.tensors.arrays import converted
+
+        values = value.array_reader()(0, 1)
+        is_narrow = value.dtype in PLAIN_FLOATS and value.dtype != "float64"
+        return float((converted(values, value.dtype, "float32") if is_narrow else values)[0])
+    with contextlib.suppress(OverflowError):
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            return float(value)
+    return math.nan
+
+
+def finite_only(values: Mapping[str, float]) -> dict[str, float]:
+    """Drops the scores that are NaN or infinite."""
+    return {name: value for name, value in values.items() if math.isfinite(value)}

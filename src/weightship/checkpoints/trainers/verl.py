@@ -20,40 +20,40 @@ _LORA_SETTINGS = "lora_train_meta.json"
 _RANK_FILE = re.compile(r"model_world_size_([1-9]\d{0,5})_rank_\d+\.pt")
 
 
-def _read(location: Location, hints: Hints) -> Weights | None:
+def _read_weights(location: Location, hints: Hints) -> Weights | None:
     folder, prefix = location.folder, ""
     if location.file is not None and not _RANK_FILE.fullmatch(location.file):
         return None
-    if _ACTOR in folder.folders and _is_verls(actor := folder.subfolder(_ACTOR)):
+    if _ACTOR in folder.folders and _is_verl_save(actor := folder.subfolder(_ACTOR)):
         folder, prefix = actor, f"{_ACTOR}/"
-    elif not _is_verls(folder):
+    elif not _is_verl_save(folder):
         return None
     saved = folder.subfolder(_SAVED_CONFIG) if _SAVED_CONFIG in folder.folders else None
-    if files := _rank_files(folder):
+    if files := _open_rank_files(folder):
         weights = Weights("verl", gathered(files), files)
     elif not (saved and (weights := hugging_face.read(Location(saved), hints))):  # type: ignore[assignment]
         raise InputError(
             f"{folder.label} has no model_world_size_N_rank_K.pt, and no weights in "
             f"{_SAVED_CONFIG}/.\nFor a Megatron save, run verl.model_merger and name its result."
         )
-    companions = open_auxiliary_files(saved) if saved else {}
-    if adapter_config := _adapter_config(folder):
-        companions[ADAPTER_CONFIG] = adapter_config
-    left = {"data.pt": TRAINING_STATE, "critic/": CRITIC}
-    left |= {f"{prefix}{name}/": COPY for name in (_SAVED_ADAPTER, _MEGATRON)}
+    auxiliary = open_auxiliary_files(saved) if saved else {}
+    if adapter_config := _open_adapter_config(folder):
+        auxiliary[ADAPTER_CONFIG] = adapter_config
+    ignored = {"data.pt": TRAINING_STATE, "critic/": CRITIC}
+    ignored |= {f"{prefix}{name}/": COPY for name in (_SAVED_ADAPTER, _MEGATRON)}
     for name in saved.files if saved else ():
         if name.startswith(("model", "pytorch_model", "adapter_model")) and ".py" not in name:
-            left[f"{prefix}{_SAVED_CONFIG}/{name}"] = COPY
-    return replace(weights, companions=companions, left=left)
+            ignored[f"{prefix}{_SAVED_CONFIG}/{name}"] = COPY
+    return replace(weights, companions=auxiliary, left=ignored)
 
 
-def _is_verls(folder: Folder) -> bool:
+def _is_verl_save(folder: Folder) -> bool:
     is_without_ranks = "fsdp_config.json" in folder.files or _MEGATRON in folder.folders
     has_config = _SAVED_CONFIG in folder.folders
     return any(map(_RANK_FILE.fullmatch, folder.files)) or (is_without_ranks and has_config)
 
 
-def _rank_files(folder: Folder) -> tuple[File, ...]:
+def _open_rank_files(folder: Folder) -> tuple[File, ...]:
     sizes = {int(match[1]) for match in map(_RANK_FILE.fullmatch, folder.files) if match}
     if len(sizes) > 1:
         raise InputError(
@@ -72,7 +72,7 @@ def _rank_files(folder: Folder) -> tuple[File, ...]:
     return files
 
 
-def _adapter_config(folder: Folder) -> File | None:
+def _open_adapter_config(folder: Folder) -> File | None:
     """Of a LoRA among the ranks' tensors. Newer versions record only its rank and alpha."""
     if saved := folder.find(f"{_SAVED_ADAPTER}/{ADAPTER_CONFIG}"):
         return saved.open()
@@ -85,7 +85,7 @@ def _adapter_config(folder: Folder) -> File | None:
 TRAINER = Trainer(
     name="verl",
     model_path=rf"(.*step_\d+)/{_ACTOR}",
-    read_weights=_read,
-    left_folders={TRAINING_STATE: r"global_step_\d+"},
+    read_weights=_read_weights,
+    ignored_folders={TRAINING_STATE: r"global_step_\d+"},
     unmerged_adapter=f"{_SAVED_ADAPTER}/",
 )

@@ -11,32 +11,32 @@ from weightship.checkpoints.trainers.hf_trainer import (
     TRAINER_STATE,
     Json,
     logged_metrics,
-    trainer_state,
+    read_trainer_state,
 )
+from weightship.checkpoints.training.origin import TrainerLog
 from weightship.checkpoints.training.run import TrainingRun
 from weightship.checkpoints.training.steps import step_folder
-from weightship.checkpoints.training.trainer_log import Log
 from weightship.errors import InputError
 from weightship.storage.text import read_json_object
 
 MAX_POINTS = 150
 MAX_SERIES = 4
 
-# Each loss by its name, and then by step.
+# The values of each loss, by the loss's name and then by step.
 Curve = dict[str, dict[int, float]]
 
 
-def training_curve(inputs: Inputs) -> Curve:
+def read_training_curve(inputs: Inputs) -> Curve:
     """Returns the logged losses as far as training has gone, which may be past this checkpoint."""
     assert inputs.checkpoint and inputs.training
     with contextlib.suppress(InputError):  # Only a Trainer writes a state.
-        metrics = logged_metrics(_state(inputs.checkpoint, inputs.training))
+        metrics = logged_metrics(_read_furthest_state(inputs.checkpoint, inputs.training))
         losses = [name for name in metrics if re.fullmatch(r"(eval_\w*)?loss", name, re.ASCII)]
-        return {name: _thinned(metrics[name]) for name in losses[:MAX_SERIES]}
+        return {name: _downsample(metrics[name]) for name in losses[:MAX_SERIES]}
     return {}
 
 
-def is_curve_of(curve: Curve, log: Log) -> bool | None:
+def is_curve_of(curve: Curve, log: TrainerLog) -> bool | None:
     """Tells whether a release's curve and a log agree as far as both go, if they overlap at all."""
     logged, verdicts = logged_metrics({"log_history": log}), []
     for name, points in curve.items():
@@ -44,30 +44,33 @@ def is_curve_of(curve: Curve, log: Log) -> bool | None:
         ends = [step for step in sorted(points) if step <= max(values, default=-1)]
         for start, end in itertools.pairwise([-1, *ends]):
             group = [value for step, value in values.items() if start < step <= end]
-            verdicts.append(bool(group) and _mean(group) == points[end])
+            verdicts.append(bool(group) and _rounded_mean(group) == points[end])
     return all(verdicts) if verdicts else None
 
 
-def _state(checkpoint: Checkpoint, training: TrainingRun) -> Json:
+def _read_furthest_state(checkpoint: Checkpoint, training: TrainingRun) -> Json:
     if training.furthest is None:
         found = checkpoint.location.folder.find(TRAINER_STATE)
         return read_json_object(found.open()) if found else {}
     with contextlib.suppress(InputError):  # Rotated away just now.
-        return trainer_state(training.furthest)
-    return trainer_state(step_folder(checkpoint.label))
+        return read_trainer_state(training.furthest)
+    return read_trainer_state(step_folder(checkpoint.label))
 
 
-def _thinned(by_checkpoint: dict[str, float]) -> dict[int, float]:
+def _downsample(by_checkpoint: dict[str, float]) -> dict[int, float]:
     """Means of neighbours, each at the last of their steps."""
     points = _by_step(by_checkpoint)
     size = -(-len(points) // MAX_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))
-    return {group[-1][0]: _mean([value for _, value in group]) for group in groups}
+    return {group[-1][0]: _rounded_mean([value for _, value in group]) for group in groups}
 
 
 def _by_step(by_checkpoint: dict[str, float]) -> list[tuple[int, float]]:
     return sorted((int(name.partition("-")[2]), value) for name, value in by_checkpoint.items())
 
 
-def _mean(values: list[float]) -> float:
+def _rounded_mean(values: list[float]) -> float:
     return float(f"{statistics.mean(values):.5g}")
+
+
+training_curve = read_training_curve  # FORWARD

@@ -13,13 +13,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from weightship.checkpoints.training.origin import Origin
-from weightship.checkpoints.training.trainer_log import marked_length, share_a_log
+from weightship.checkpoints.training.origin import Origin, fingerprinted_length, have_common_log
 from weightship.references import parent_of
 
 # The time that a checkpoint counts as written at, its step, and its own earliest time.
 SortKey = tuple[float, int, float]
-# A "later step" is of the same training. One that is "newer" is so by its time alone.
+# How one checkpoint compares with another. "later step" is a higher step of the same training, and
+# "newer" is later by its time alone.
 Age = Literal["later step", "newer", "same", "older", "unknown"]
 
 
@@ -43,7 +43,7 @@ def sort_keys(saves: Sequence[Save], served: Sequence[Origin]) -> list[SortKey]:
     Args:
         served: Checkpoints that are or were live.
     """
-    groups = _copies(saves)
+    groups = _group_copies(saves)
     origins = [[saves[index].origin for index in group] for group in groups]
     earliest = [min(origin.saved_at for origin in group) for group in origins]
     times: dict[int, float] = {}
@@ -53,7 +53,7 @@ def sort_keys(saves: Sequence[Save], served: Sequence[Origin]) -> list[SortKey]:
         while pending:  # All that came before a checkpoint in its training was written before it.
             later = origins[pending.pop()]
             for number, group in enumerate(origins):
-                if number not in times and _any_precedes(group, later, served):
+                if number not in times and _has_earlier_step(group, later, served):
                     times[number] = earliest[first]
                     pending.append(number)
     keys = {
@@ -83,7 +83,7 @@ def newest_first(origins: Sequence[Origin], served: Save | None) -> list[Origin]
     return sorted(origins, key=lambda each: (may_start_anew(each), rank[each]), reverse=True)
 
 
-def age_beside(
+def compare_age(
     candidate: Save, current: Save, others: Sequence[Save] = (), *, are_times_reset: bool = False
 ) -> Age:
     """Says how a candidate's checkpoint stands to the current one's.
@@ -115,7 +115,7 @@ def age_beside(
 
 def is_same_training(one: Origin, other: Origin) -> bool:
     """Tells whether two checkpoints are of one training, or at least may be."""
-    return _kinship(one, other) != "none"
+    return _same_training_certainty(one, other) != "none"
 
 
 def is_out_of_order(one: Origin, other: Origin) -> bool:
@@ -123,16 +123,16 @@ def is_out_of_order(one: Origin, other: Origin) -> bool:
 
     A copy of a training's folder does this, and so does a new training in that folder.
     """
-    return steps_and_times_disagree(one, other) and _kinship(one, other) == "possible"
+    return is_lower_step_later(one, other) and _same_training_certainty(one, other) == "possible"
 
 
-def steps_and_times_disagree(one: Origin, other: Origin) -> bool:
+def is_lower_step_later(one: Origin, other: Origin) -> bool:
     if one.step is None or other.step is None:
         return False
     return (one.step - other.step) * (one.saved_at - other.saved_at) < 0
 
 
-def training_of(origin: Origin) -> str:
+def training_id(origin: Origin) -> str:
     """Returns a digest of the checkpoint's training folder. Version 0.1 recorded only a path."""
     return origin.training or folder_digest(training_folder(origin.location))
 
@@ -147,23 +147,23 @@ def training_folder(location: str) -> str:
     return os.path.realpath(folder) if folder.startswith("/") else folder
 
 
-def _kinship(one: Origin, other: Origin) -> Literal["proven", "possible", "none"]:
+def _same_training_certainty(one: Origin, other: Origin) -> Literal["proven", "possible", "none"]:
     """Tells how sure it is that two checkpoints are of one training."""
-    by_log = share_a_log(one, other)
+    by_log = have_common_log(one, other)
     has_arguments = one.arguments is not None and other.arguments is not None
     has_other_arguments = has_arguments and one.arguments != other.arguments
     if by_log is not None:
-        # Other arguments are those of a resumed training, or of a new one that began alike.
+        # With one log but other arguments, the training was resumed, or a new one began alike.
         return "none" if not by_log else "possible" if has_other_arguments else "proven"
     if None in (one.step, other.step):
         return "none"
-    if has_arguments and not (marked_length(one.log) or marked_length(other.log)):
+    if has_arguments and not (fingerprinted_length(one.log) or fingerprinted_length(other.log)):
         return "none" if has_other_arguments else "possible"  # Neither has logged anything yet.
     has_same_arguments = has_arguments and not has_other_arguments
-    return "possible" if has_same_arguments or training_of(one) == training_of(other) else "none"
+    return "possible" if has_same_arguments or training_id(one) == training_id(other) else "none"
 
 
-def _copies(saves: Sequence[Save]) -> list[list[int]]:
+def _group_copies(saves: Sequence[Save]) -> list[list[int]]:
     """Groups the indices of saves that have the same weights. Any other stands alone."""
     groups = defaultdict(list)
     for index, save in enumerate(saves):
@@ -171,22 +171,26 @@ def _copies(saves: Sequence[Save]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _any_precedes(
+def _has_earlier_step(
     earlier: Sequence[Origin], later: Sequence[Origin], served: Sequence[Origin]
 ) -> bool:
-    return any(_precedes(one, other, served) for one in earlier for other in later)
+    return any(_is_earlier_step(one, other, served) for one in earlier for other in later)
 
 
-def _precedes(one: Origin, other: Origin, served: Sequence[Origin]) -> bool:
+def _is_earlier_step(one: Origin, other: Origin, served: Sequence[Origin]) -> bool:
     """Tells whether `one` is an earlier step of the training that `other` is of."""
     if one.step is None or other.step is None or one.step >= other.step:
         return False
-    kinship = _kinship(one, other)
-    if kinship == "proven":
-        return marked_length(one.log) <= marked_length(other.log)
+    certainty = _same_training_certainty(one, other)
+    if certainty == "proven":
+        return fingerprinted_length(one.log) <= fingerprinted_length(other.log)
     # No run promotes a lower step that was written later. So where one has been served, a person
     # has said that a new training began in this folder.
-    return kinship == "possible" and not any(
+    return certainty == "possible" and not any(
         is_out_of_order(start, other) and other.saved_at < start.saved_at <= one.saved_at
         for start in served
     )
+
+
+age_beside = compare_age  # FORWARD
+training_of = training_id  # FORWARD

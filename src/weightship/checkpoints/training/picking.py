@@ -9,35 +9,45 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Literal
 
+from weightship.checkpoints.checkpoint import open_with_base_names
 from weightship.checkpoints.files.integrity import HalfWritten, check_not_half_written
-from weightship.checkpoints.selection import open_beside_base
 from weightship.checkpoints.trainers import hf_trainer
-from weightship.checkpoints.trainers.scores import read_scores
-from weightship.checkpoints.trainers.trainer import all_trainers
+from weightship.checkpoints.trainers.hf_trainer import (
+    Json,
+    checkpoint_name,
+    has_ended_on_its_best,
+    log_of,
+    read_trainer_state,
+    recorded_best,
+)
+from weightship.checkpoints.trainers.trainer import Scores, all_trainers, read_scores
 from weightship.checkpoints.training.order import Save, newest_first
 from weightship.checkpoints.training.origin import Origin
-from weightship.checkpoints.training.ranking import Ranking, ranking_of
 from weightship.checkpoints.training.run import (
+    TrainingRun,
     are_of_one_training,
-    by_output_folder,
-    later_copy_of,
+    find_later_copy,
+    group_by_output_folder,
+    list_sibling_steps,
     origin_at,
     output_folder,
     read_training_up_to,
-    saves_beside,
     sorted_newest_first,
     step_at,
-    with_training,
+    with_training_evidence,
 )
 from weightship.checkpoints.training.steps import (
     glob_for_series,
     series_of,
     step_folder,
+    step_of,
     trainer_of,
 )
 from weightship.errors import InputError, NotThere, first_line, listed
+from weightship.opaque import Opaque
 from weightship.recipe.fields import is_pattern
 from weightship.recipe.model import Loading, Metric
 from weightship.references import parent_of
@@ -48,6 +58,9 @@ _TEMPORARY = re.compile(r"te?mp[-_.].*|.*[-_.](te?mp|part|partial|incomplete)")
 _QUIET_SECONDS = 1.0
 
 _log = logging.getLogger(__name__)
+
+# How the picked checkpoint scores against the live one. None leaves it to the order of checkpoints.
+ScoreComparison = Literal["better", "worse"] | None
 
 
 @dataclass(frozen=True)
@@ -62,6 +75,42 @@ class PickReason:
 
     by: Literal["name", "step", "time"] = "step"
     reset_times: str | None = None
+
+
+class Ranking(Opaque):
+    """A training's scores, as far as a run has seen them.
+
+    Attributes:
+        training: At its newest checkpoint, with the Trainer's log up to `last_step`.
+        scores: None where the recipe has no `pick`, and only `final_step` counts.
+        final_step: That of the checkpoint which the Trainer loaded as its result.
+    """
+
+    training: TrainingRun
+    last_step: int
+    scores: Scores | None = None
+    final_step: int | None = None
+
+    def standing(self, picked: Origin, live: Origin) -> ScoreComparison:
+        """Says whether the picked checkpoint is better or worse than the live one, if known."""
+        is_live_ranked = self.training.has_reached(live, self.last_step)
+        if self.scores is None and picked.step != self.final_step:
+            return "worse" if is_live_ranked and live.step == self.final_step else None
+        if not is_live_ranked:
+            return None
+        is_same = picked.step == live.step and (self.training.log or picked.name == live.name)
+        if is_same and (self.scores is None or picked.averaged == live.averaged):
+            return None
+        if len(picked.averaged) != len(live.averaged):
+            return "better"  # The recipe has changed, and no score tells what an average is worth.
+        # The live checkpoint can beat the best one in the folder if it has been rotated away.
+        return "worse" if self._cost(live) < self._cost(picked) else "better"
+
+    def _cost(self, origin: Origin) -> float:
+        if self.scores is None or not self.training.log:
+            return 0.0
+        steps = (origin.step, *origin.averaged)
+        return fmean(self.scores.cost(checkpoint_name(step)) for step in steps)
 
 
 @dataclass(frozen=True)
@@ -90,17 +139,19 @@ def pick(recipe: Loading, find_served: Callable[[], Save | None] = lambda: None)
     if not entries:
         return Pick(None)
     is_newest = recipe.pick in (None, "newest")
-    if is_newest and recipe.average == 1 and _is_one(entries):
+    if is_newest and recipe.average == 1 and _is_single_checkpoint(entries):
         ranking = _ranking_by_the_trainer(entries[0], recipe)
         return Pick(entries[0], ranking=ranking, reason=PickReason("name"))
     notes: list[str] = []
     served = find_served()
-    matches = _all_matches(entries) if is_newest and recipe.average == 1 else _candidates(entries)
+    matches = (
+        _all_matches(entries) if is_newest and recipe.average == 1 else _list_candidates(entries)
+    )
     if is_newest:
-        picked = _newest_few(matches, recipe, served, notes)
+        picked = _pick_newest_few(matches, recipe, served, notes)
         ranking = _ranking_by_the_trainer(picked[0], recipe) if picked else None
     else:
-        picked, ranking = _best(matches, recipe, served, notes)
+        picked, ranking = _pick_best(matches, recipe, served, notes)
     if len(picked) < recipe.average:
         raise InputError(
             f"average is {recipe.average}, but the training has only {len(picked)} to take:"
@@ -113,11 +164,11 @@ def pick(recipe: Loading, find_served: Callable[[], Save | None] = lambda: None)
         notes=tuple(notes),
         ranking=ranking,
         averaged=tuple(picked[1:]),
-        reason=_reason(picked[0], others, recipe, served),
+        reason=_explain_pick(picked[0], others, recipe, served),
     )
 
 
-def saves_in(folder: str) -> list[str]:
+def list_step_folders(folder: str) -> list[str]:
     """Lists the steps' folders in a trainer's output folder, newest first."""
     found = inside(folder) if is_place(folder) else []
     return sorted_newest_first([each for each in found if trainer_of(Path(each).name)])
@@ -128,16 +179,16 @@ def successor_of(reference: str) -> str | None:
     step = step_at(reference)
     if step is None or not is_place(reference) or exists(reference):
         return None
-    highest = saves_beside(reference)[-1:]
+    highest = list_sibling_steps(reference)[-1:]
     return next((each for each in highest if (step_at(each) or 0) > step), None)
 
 
-def _newest(
+def _pick_newest(
     references: list[str], recipe: Loading, served: Save | None, notes: list[str]
 ) -> Origin:
-    ordered = (sorted_newest_first(series, served) for series in by_output_folder(references))
-    firsts = (next(_complete(series, recipe, notes), None) for series in ordered)
-    finalists = [with_training(origin) for origin in firsts if origin]
+    ordered = (sorted_newest_first(series, served) for series in group_by_output_folder(references))
+    firsts = (next(_iter_complete(series, recipe, notes), None) for series in ordered)
+    finalists = [with_training_evidence(origin) for origin in firsts if origin]
     if not finalists:
         patterns = ", ".join(recipe.checkpoint)
         if notes:
@@ -148,18 +199,22 @@ def _newest(
     return newest
 
 
-def _best(
+def _pick_best(
     references: list[str], recipe: Loading, served: Save | None, notes: list[str]
 ) -> tuple[list[str], Ranking | None]:
     """Picks from the newest training alone, since another's scores may be on other data."""
-    newest = _newest(references, recipe, served, notes)
+    newest = _pick_newest(references, recipe, served, notes)
     wanted = recipe.pick if isinstance(recipe.pick, Metric) else None
     scores = read_scores(step_folder(newest.location), wanted)
-    scored = [r for r in references if _name(r) in scores.values or _name(r) == scores.best]
+    scored = [
+        r for r in references if _step_name(r) in scores.values or _step_name(r) == scores.best
+    ]
     # Of equal scores the earlier stays best, as in the trainers.
-    scored.sort(key=lambda r: (_name(r) != scores.best, scores.cost(_name(r)), step_at(r) or 0))
+    scored.sort(
+        key=lambda r: (_step_name(r) != scores.best, scores.cost(_step_name(r)), step_at(r) or 0)
+    )
     found = _first_complete(filter(read_training_up_to(newest).has_saved, scored), recipe, notes)
-    if scores.best and scores.best not in map(_name, found):
+    if scores.best and scores.best not in map(_step_name, found):
         raise InputError(
             f"The trainer recorded {scores.best} as its best, but that is not among the complete "
             f"checkpoints of {', '.join(recipe.checkpoint)}.{listed(notes)}\n"
@@ -174,22 +229,22 @@ def _best(
     names = ", ".join(
         f"`{name}`"
         + (f" ({scores.metric} {scores.values[name]:.4g})" if name in scores.values else "")
-        for name in map(_name, found)
+        for name in map(_step_name, found)
     )
     notes.append(f"Picked as best: {names}.")
-    return _by_step(found), ranking_of(newest, scores)
+    return _highest_step_first(found), _read_ranking(newest, scores)
 
 
-def _newest_few(
+def _pick_newest_few(
     references: list[str], recipe: Loading, served: Save | None, notes: list[str]
 ) -> list[str]:
     entries = recipe.checkpoint
     if recipe.average == 1:
-        return [_newest(references, recipe, served, notes).location]
+        return [_pick_newest(references, recipe, served, notes).location]
     if len(entries) > 1 and not any(map(_is_pattern, entries)):
         return _first_complete(sorted_newest_first(references), recipe, notes)
-    is_named = _is_one(entries) and entries[0] in references
-    newest = _newest([entries[0]] if is_named else references, recipe, served, notes)
+    is_named = _is_single_checkpoint(entries) and entries[0] in references
+    newest = _pick_newest([entries[0]] if is_named else references, recipe, served, notes)
     last = step_at(newest.location)
     own = sorted_newest_first(
         [each for each in references if output_folder(each) == output_folder(newest.location)]
@@ -197,11 +252,13 @@ def _newest_few(
     # Beside numbered checkpoints, one such as last.ckpt is a second copy.
     numbered = {step: each for each in reversed(own) if (step := step_at(each)) is not None}
     earlier = [each for step, each in numbered.items() if last is None or step <= last]
-    saved = filter(read_training_up_to(newest).has_saved, _by_step(earlier) or own)
+    saved = filter(read_training_up_to(newest).has_saved, _highest_step_first(earlier) or own)
     return _first_complete(saved, recipe, notes)
 
 
-def _reason(picked: str, others: list[str], recipe: Loading, served: Save | None) -> PickReason:
+def _explain_pick(
+    picked: str, others: list[str], recipe: Loading, served: Save | None
+) -> PickReason:
     """Says what put the picked checkpoint ahead of the other matches."""
     by: Literal["step", "time"] = "step" if are_of_one_training(picked, others) else "time"
     if served is None:
@@ -214,32 +271,36 @@ def _reason(picked: str, others: list[str], recipe: Loading, served: Save | None
         has_its_name = served.origin.name in (Path(reference).name, Path(reference).stem)
         if has_its_name and (step_at(reference) is None or not is_beside):
             with contextlib.suppress(InputError):  # Half-written, so it shows nothing.
-                namesakes.append(open_beside_base(reference, recipe.state_key, recipe.base))
-    if copy := later_copy_of(served, namesakes):
+                namesakes.append(open_with_base_names(reference, recipe.state_key, recipe.base))
+    if copy := find_later_copy(served, namesakes):
         return PickReason(by, f"`{copy.label}` has a later time than when it was released")
     return PickReason(by)
 
 
 def _first_complete(references: Iterable[str], recipe: Loading, notes: list[str]) -> list[str]:
-    found = itertools.islice(_complete(references, recipe, notes), recipe.average)
+    found = itertools.islice(_iter_complete(references, recipe, notes), recipe.average)
     return [origin.location for origin in found]
 
 
-def _by_step(references: list[str]) -> list[str]:
+def _highest_step_first(references: list[str]) -> list[str]:
     """Sorts the checkpoints of one training by step, highest first."""
     return sorted(sorted_newest_first(references), key=lambda each: -(step_at(each) or 0))
 
 
 def _ranking_by_the_trainer(picked: str, recipe: Loading) -> Ranking | None:
     """Returns the ranking of a Trainer that ended on its best, unless the recipe has a `pick`."""
-    if recipe.pick or not is_place(picked) or trainer_of(_name(picked)) is not hf_trainer.TRAINER:
+    if (
+        recipe.pick
+        or not is_place(picked)
+        or trainer_of(_step_name(picked)) is not hf_trainer.TRAINER
+    ):
         return None
-    saves = saves_in(parent_of(step_folder(picked)))
+    saves = list_step_folders(parent_of(step_folder(picked)))
     newest = next((each for each in saves if exists(f"{each}/{hf_trainer.TRAINER_STATE}")), None)
-    return ranking_of(origin_at(newest), None) if newest else None
+    return _read_ranking(origin_at(newest), None) if newest else None
 
 
-def _candidates(entries: Sequence[str]) -> list[str]:
+def _list_candidates(entries: Sequence[str]) -> list[str]:
     """Lists the checkpoints to rank or to average.
 
     One checkpoint stands for its training, so that a callback and a schedule choose alike.
@@ -250,7 +311,7 @@ def _candidates(entries: Sequence[str]) -> list[str]:
             "is in neither."
             "\nRemove them to release it."
         )
-    if not _is_one(entries):
+    if not _is_single_checkpoint(entries):
         return _all_matches(entries)
     if not exists(entries[0]):
         raise NotThere(f"{entries[0]} does not exist.{nearest_names(entries[0])}")
@@ -263,16 +324,18 @@ def _candidates(entries: Sequence[str]) -> list[str]:
         if series_of(Path(each).name) == series_of(save.name)
         or (has_suffix and Path(each).suffix == save.suffix)
     ]
-    return saves_in(entries[0]) or beside
+    return list_step_folders(entries[0]) or beside
 
 
-def _complete(references: Iterable[str], recipe: Loading, notes: list[str]) -> Iterator[Origin]:
+def _iter_complete(
+    references: Iterable[str], recipe: Loading, notes: list[str]
+) -> Iterator[Origin]:
     """Opens them one by one, and notes why any is skipped."""
     for reference in references:
         try:
             origin = _open_complete(reference, recipe)
         except InputError as error:
-            # A half-written one comes with its way through, since it may be whole after all.
+            # Keep the whole message, with its `known_whole` hint: the checkpoint may be whole.
             is_in_doubt = isinstance(error, HalfWritten)
             why = " ".join(str(error).split()) if is_in_doubt else first_line(error)
             if (note := f"Skipped `{reference}`: {why}") not in notes:
@@ -282,15 +345,15 @@ def _complete(references: Iterable[str], recipe: Loading, notes: list[str]) -> I
 
 
 def _all_matches(entries: Iterable[str]) -> list[str]:
-    return sorted({match for entry in entries for match in _matches(entry)})
+    return sorted({match for entry in entries for match in _expand_entry(entry)})
 
 
-def _name(reference: str) -> str:
+def _step_name(reference: str) -> str:
     """Returns the name by which a checkpoint's trainer knows it."""
     return Path(step_folder(reference)).name
 
 
-def _is_one(entries: Sequence[str]) -> bool:
+def _is_single_checkpoint(entries: Sequence[str]) -> bool:
     return len(entries) == 1 and not _is_pattern(entries[0])
 
 
@@ -298,7 +361,7 @@ def _is_pattern(entry: str) -> bool:
     return is_place(entry) and is_pattern(entry) and not exists(entry)
 
 
-def _matches(entry: str) -> list[str]:
+def _expand_entry(entry: str) -> list[str]:
     if _is_pattern(entry):
         return matching(entry)
     # In a list, `final_model.pt` need not exist yet.
@@ -315,7 +378,7 @@ def _open_complete(reference: str, recipe: Loading) -> Origin:
         if last_write(reference) != written_at:
             raise InputError("it is still being written.")
     _check_has_last_file(reference)
-    checkpoint = open_beside_base(reference, recipe.state_key, recipe.base)
+    checkpoint = open_with_base_names(reference, recipe.state_key, recipe.base)
     if checkpoint.weights.faults:
         raise InputError(checkpoint.weights.faults[0])
     check_not_half_written(checkpoint, recipe.files)
@@ -333,3 +396,24 @@ def _check_has_last_file(reference: str) -> None:
         siblings = matching(f"{glob.escape(parent_of(reference))}/{glob_for_series(name)}")
         if any(exists(f"{each}/{trainer.last_file}") for each in siblings):
             raise InputError(f"it has no {trainer.last_file}, which {trainer.name} writes last.")
+
+
+def _read_ranking(newest: Origin, scores: Scores | None) -> Ranking | None:
+    """Reads a training's ranking. With no scores, only a Trainer that ended on its best has one."""
+    folder = step_folder(newest.location)
+    state: Json = {}
+    if is_place(folder):
+        with contextlib.suppress(InputError):  # Absent, damaged, or rotated away just now.
+            state = read_trainer_state(folder)
+    if scores is None and not (state and has_ended_on_its_best(folder, state)):
+        return None
+    last_step = state.get("global_step")
+    return Ranking(
+        training=TrainingRun(origin=newest, log=log_of(state)),
+        last_step=last_step if isinstance(last_step, int) else newest.step or 0,
+        scores=scores,
+        final_step=None if scores else step_of(recorded_best(state) or ""),
+    )
+
+
+saves_in = list_step_folders  # FORWARD

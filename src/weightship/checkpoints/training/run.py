@@ -24,22 +24,22 @@ from weightship.checkpoints.trainers.hf_trainer import (
 from weightship.checkpoints.training.order import (
     Save,
     folder_digest,
+    is_lower_step_later,
     is_out_of_order,
     newest_first,
-    steps_and_times_disagree,
     training_folder,
-    training_of,
+    training_id,
 )
-from weightship.checkpoints.training.origin import Origin
+from weightship.checkpoints.training.origin import (
+    Origin,
+    TrainerLog,
+    fingerprinted_length,
+    has_log_prefix,
+    have_common_log,
+    log_fingerprint,
+    prefix_fingerprints,
+)
 from weightship.checkpoints.training.steps import series_of, step_folder, step_of
-from weightship.checkpoints.training.trainer_log import (
-    Log,
-    continues,
-    log_mark,
-    marked_length,
-    share_a_log,
-    start_marks,
-)
 from weightship.client.witness.file import RECORDED_AT, WITNESS
 from weightship.errors import InputError
 from weightship.opaque import Opaque
@@ -62,37 +62,37 @@ class TrainingRun(Opaque):
     """
 
     origin: Origin
-    log: Log | None = None
+    log: TrainerLog | None = None
     checkpoints: tuple[Origin, ...] = ()
     furthest: str | None = None
     reset_times: str | None = None
 
     def contains(self, other: Origin) -> bool | None:
         """Tells whether a checkpoint is of this training. Returns None if no log can tell."""
-        if self.log and marked_length(other.log) <= len(self.log):
-            return continues(self.log, other.log)
-        return share_a_log(self.origin, other)
+        if self.log and fingerprinted_length(other.log) <= len(self.log):
+            return has_log_prefix(self.log, other.log)
+        return have_common_log(self.origin, other)
 
     def has_saved(self, reference: str) -> bool:
         """Tells whether the checkpoint at a path is of this training, and not left by another."""
         if output_folder(reference) != output_folder(self.origin.location):
             return False
         theirs = read_log(step_folder(reference)) if self.log else None
-        return continues(self.log, log_mark(theirs)) is not False
+        return has_log_prefix(self.log, log_fingerprint(theirs)) is not False
 
     def has_reached(self, other: Origin, last_step: int) -> bool:
         """Tells whether this training had saved a checkpoint by the step at which its log ends."""
-        is_in_log = continues(self.log, other.log)  # This holds when the folder moves.
+        is_in_log = has_log_prefix(self.log, other.log)  # This still works if the folder has moved.
         if is_in_log is not None:
             return is_in_log and other.step is not None and other.step <= last_step
-        is_beside = training_of(other) == training_of(self.origin)
+        is_beside = training_id(other) == training_id(self.origin)
         return is_beside and other.written_at <= self.origin.written_at
 
     def is_at(self, other: Origin) -> bool:
         """Tells whether `origin` is that very save: of its folder, its step and its file time."""
         own = self.origin
-        is_same_place = training_of(other) == training_of(own) and other.step == own.step
-        return is_same_place and other.written_at == own.written_at
+        is_same_position = training_id(other) == training_id(own) and other.step == own.step
+        return is_same_position and other.written_at == own.written_at
 
     def follows(self, earlier: Origin) -> bool | None:
         """Tells whether `origin` is a later save of a checkpoint's training, or None if unknown."""
@@ -103,7 +103,7 @@ class TrainingRun(Opaque):
             return by_log
         # The final save lies beside the numbered ones, or is the folder that holds them.
         folders = (training_folder(location), os.path.realpath(location))
-        folder = next((f for f in folders if folder_digest(f) == training_of(earlier)), None)
+        folder = next((f for f in folders if folder_digest(f) == training_id(earlier)), None)
         if folder is None:
             # A Trainer's final save may lie anywhere, and has no log.
             return None if earlier.log and (step is None or self.log is not None) else False
@@ -111,7 +111,7 @@ class TrainingRun(Opaque):
         writes = [file.stat().st_mtime for save in saves for file in (save, *save.rglob("*"))]
         if writes and earlier.written_at not in writes:
             return False  # A new training has saved over that step.
-        # A Trainer that had started anew would have done so.
+        # A Trainer that had started anew would have saved over that step by now.
         return True if writes and self.log is not None and earlier.log else None
 
     def start_times(self) -> tuple[float, float]:
@@ -122,10 +122,12 @@ class TrainingRun(Opaque):
         folder = step_folder(self.origin.location)
         if self.origin.step is None or self.log is None or is_url(folder):
             return self.origin.written_at, self.origin.written_at
-        earlier = (origin_at(each) for each in saves_beside(folder))
-        first = next((each for each in earlier if self.contains(with_training(each))), self.origin)
+        earlier = (origin_at(each) for each in list_sibling_steps(folder))
+        first = next(
+            (each for each in earlier if self.contains(with_training_evidence(each))), self.origin
+        )
         first_save = min(first.written_at or math.inf, self.origin.written_at)
-        created = _birth_time(parent_of(folder))
+        created = _folder_creation_time(parent_of(folder))
         is_original = created is not None and created <= first_save and not self.reset_times
         return created if created and is_original else 0.0, first_save
 
@@ -134,11 +136,15 @@ def read_training(origin: Origin) -> TrainingRun:
     """Reads what a checkpoint's folder shows of its training. The Hub shows nothing."""
     if not is_place(origin.location):
         return TrainingRun(origin=origin)
-    origin, folder = with_training(origin), step_folder(origin.location)
-    beside = [origin_at(each) for each in saves_beside(folder)] if origin.step is not None else []
+    origin, folder = with_training_evidence(origin), step_folder(origin.location)
+    beside = (
+        [origin_at(each) for each in list_sibling_steps(folder)] if origin.step is not None else []
+    )
     later = (each for each in reversed(beside) if (each.step or 0) > (origin.step or 0))
-    furthest = next((each for each in map(with_training, later) if share_a_log(origin, each)), None)
-    disordered = [with_training(each) for each in _in_disorder([origin, *beside])]
+    furthest = next(
+        (each for each in map(with_training_evidence, later) if have_common_log(origin, each)), None
+    )
+    disordered = [with_training_evidence(each) for each in _out_of_step_order([origin, *beside])]
     return TrainingRun(
         origin=origin,
         log=read_log(furthest.location if furthest else folder),
@@ -154,7 +160,7 @@ def read_training_up_to(newest: Origin) -> TrainingRun:
     return TrainingRun(origin=newest, log=read_log(step_folder(newest.location)))
 
 
-def with_training(origin: Origin) -> Origin:
+def with_training_evidence(origin: Origin) -> Origin:
     """Adds the step, the training folder and the log that a checkpoint's own folder shows."""
     if not is_place(origin.location):
         return origin
@@ -166,9 +172,9 @@ def with_training(origin: Origin) -> Origin:
     arguments = file_at(f"{folder}/{TRAINING_ARGUMENTS}") if log is not None else None
     return replace(
         origin,
-        witnessed_at=_witnessed_at(folder),
-        log=log_mark(log),
-        log_starts=start_marks(log or []),
+        witnessed_at=_read_witness_time(folder),
+        log=log_fingerprint(log),
+        log_starts=prefix_fingerprints(log or []),
         arguments=arguments.sha256()[:16] if arguments else None,
     )
 
@@ -180,7 +186,7 @@ def origin_at(location: str) -> Origin:
         location=location,
         name=Path(location).name,
         step=step_of(Path(folder).name),
-        # Not the time of any file: a person may add an evaluation's results long afterwards.
+        # Only weight files count: a person may add an evaluation's results long afterwards.
         written_at=last_write(
             location, lambda n: is_named_like_weights(n) or n.endswith(".distcp")
         ),
@@ -188,7 +194,7 @@ def origin_at(location: str) -> Origin:
     )
 
 
-def saves_beside(folder: str) -> list[str]:
+def list_sibling_steps(folder: str) -> list[str]:
     """Lists the same trainer's other numbered checkpoints beside this one, by step."""
     series = series_of(Path(folder).name)
     found = [each for each in inside(parent_of(folder)) if series_of(Path(each).name) == series]
@@ -206,7 +212,7 @@ def output_folder(reference: str) -> str:
     return training_folder(step_folder(reference))
 
 
-def by_output_folder(references: Iterable[str]) -> list[list[str]]:
+def group_by_output_folder(references: Iterable[str]) -> list[list[str]]:
     """Groups checkpoints by the folder of their training. One with no step stands alone."""
     groups = defaultdict(list)
     for reference in references:
@@ -218,29 +224,29 @@ def by_output_folder(references: Iterable[str]) -> list[list[str]]:
 def sorted_newest_first(references: Iterable[str], served: Save | None = None) -> list[str]:
     """Sorts checkpoints without opening them. A log is read only where step and time disagree."""
     unread = [origin_at(each) for each in references]
-    disordered = set(_in_disorder(unread))
-    origins = [with_training(each) if each in disordered else each for each in unread]
+    disordered = set(_out_of_step_order(unread))
+    origins = [with_training_evidence(each) if each in disordered else each for each in unread]
     return [origin.location for origin in newest_first(origins, served)]
 
 
 def are_of_one_training(picked: str, others: Sequence[str]) -> bool:
     """Tells whether the other checkpoints are known to be of the picked one's training."""
-    if not others or len(by_output_folder([picked, *others])) > 1:
+    if not others or len(group_by_output_folder([picked, *others])) > 1:
         return not others
-    own = with_training(origin_at(picked))
-    furthest = with_training(origin_at(max(others, key=lambda each: step_at(each) or 0)))
-    if (by_log := share_a_log(own, furthest)) is not None:
+    own = with_training_evidence(origin_at(picked))
+    furthest = with_training_evidence(origin_at(max(others, key=lambda each: step_at(each) or 0)))
+    if (by_log := have_common_log(own, furthest)) is not None:
         return by_log
-    return not any(steps_and_times_disagree(own, origin_at(each)) for each in others)
+    return not any(is_lower_step_later(own, origin_at(each)) for each in others)
 
 
-def later_copy_of(served: Save, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+def find_later_copy(served: Save, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
     """Finds the served checkpoint among these, if it is there only with a later file time."""
     released = served.origin
     if any(each.origin.written_at == released.written_at for each in checkpoints):
         return None
     for copy in (each for each in checkpoints if each.origin.written_at > released.written_at):
-        by_log = share_a_log(with_training(copy.origin), released)
+        by_log = have_common_log(with_training_evidence(copy.origin), released)
         if by_log or (by_log is None and tensors_digest(copy) == served.weights):
             return copy
     return None
@@ -263,9 +269,9 @@ def was_added_later(name: str, sibling: Folder, folder: Folder) -> bool:
     return False
 
 
-def _in_disorder(origins: Sequence[Origin]) -> list[Origin]:
+def _out_of_step_order(origins: Sequence[Origin]) -> list[Origin]:
     """Returns those whose step and time disagree with another's. Only their logs need reading."""
-    return [one for one in origins if any(steps_and_times_disagree(one, each) for each in origins)]
+    return [one for one in origins if any(is_lower_step_later(one, each) for each in origins)]
 
 
 def _signs_of_a_copy(origin: Origin, disordered: Sequence[Origin]) -> Iterator[str]:
@@ -276,23 +282,27 @@ def _signs_of_a_copy(origin: Origin, disordered: Sequence[Origin]) -> Iterator[s
             # A file without a creation time may have been given its time, as by `cp -p`.
             if file.created_at and file.written_at > state.written_at:
                 yield f"`{file.name}` was written after `{TRAINER_STATE}`"
-    own = [_by_its_state(each) for each in disordered if share_a_log(origin, each) is not False]
+    own = [
+        _with_time_of_state(each)
+        for each in disordered
+        if have_common_log(origin, each) is not False
+    ]
     for lower in own:
         for higher in (each for each in own if (each.step or 0) > (lower.step or 0)):
-            is_one_training = share_a_log(lower, higher) or is_out_of_order(lower, higher)
-            if is_one_training and steps_and_times_disagree(lower, higher):
+            is_one_training = have_common_log(lower, higher) or is_out_of_order(lower, higher)
+            if is_one_training and is_lower_step_later(lower, higher):
                 yield f"`{lower.name}` was written after `{higher.name}`"
 
 
-def _witnessed_at(folder: str) -> float | None:
-    with contextlib.suppress(InputError, KeyError, TypeError, ValueError):  # Damaged, or older.
+def _read_witness_time(folder: str) -> float | None:
+    with contextlib.suppress(InputError, KeyError, TypeError, ValueError):  # Damaged, or too old.
         if witness := file_at(f"{folder}/{WITNESS}"):
             time = float(read_header(witness)[1][RECORDED_AT])
             return time if 0 < time < math.inf else None
     return None
 
 
-def _birth_time(folder: str) -> float | None:
+def _folder_creation_time(folder: str) -> float | None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         return birth_time(descriptor)
@@ -300,7 +310,7 @@ def _birth_time(folder: str) -> float | None:
         os.close(descriptor)
 
 
-def _by_its_state(origin: Origin) -> Origin:
+def _with_time_of_state(origin: Origin) -> Origin:
     """Takes the time of the Trainer's state, since people add merged weights to old checkpoints."""
     state = file_at(f"{step_folder(origin.location)}/{TRAINER_STATE}")
     return replace(origin, written_at=state.written_at) if state else origin

@@ -65,7 +65,7 @@ def step_folder(location: str) -> str:
     return next((match[1] for match in matches if match), location)
 
 
-def numbered_folder(folder: Folder) -> Folder | None:
+def open_step_folder(folder: Folder) -> Folder | None:
     """Opens the step's folder that this folder is, or lies directly in, after following links."""
     if folder.commit:
         return None

@@ -5,8 +5,7 @@ from dataclasses import replace
 from weightship.checkpoints.files.ignored import TRAINING_STATE
 from weightship.checkpoints.files.known_names import open_auxiliary_files
 from weightship.checkpoints.formats.single_file import read_file
-from weightship.checkpoints.trainers.scores import Scores
-from weightship.checkpoints.trainers.trainer import Trainer
+from weightship.checkpoints.trainers.trainer import Scores, Trainer
 from weightship.storage.places import file_at
 from weightship.storage.text import read_json_object
 
@@ -35,5 +34,5 @@ TRAINER = Trainer(
     read_weights=_read_weights,
     read_scores=_read_scores,
     why_no_scores="has no laps.json",
-    left_files={TRAINING_STATE: r"momentum\.pt"},
+    ignored_files={TRAINING_STATE: r"momentum\.pt"},
 )

@@ -17,7 +17,7 @@ from weightship.checkpoints.files.ignored import CRITIC
 from weightship.checkpoints.files.known_names import CONFIG
 from weightship.checkpoints.formats.hugging_face import VALUE_HEAD
 from weightship.checkpoints.formats.single_file import read_file
-from weightship.checkpoints.keys import PEFT_PREFIX, under
+from weightship.checkpoints.keys import PEFT_PREFIX, under_prefix
 from weightship.checkpoints.trainers import llama_factory
 from weightship.checkpoints.trainers.hf_trainer import TRAINER_STATE, log_of
 from weightship.errors import InputError, listed
@@ -27,56 +27,56 @@ from weightship.tensors.lazy import Tensor
 
 SCORE = "score.weight"
 _WEIGHT, _BIAS = f"{VALUE_HEAD}summary.weight", f"{VALUE_HEAD}summary.bias"
-_TRLS, _TRLS_PREFIX = "pytorch_model.bin", "pretrained_model."
+_TRL_HEAD_FILE, _TRL_PREFIX = "pytorch_model.bin", "pretrained_model."
 
 
-def with_value_head_placed(checkpoint: Checkpoint, declared: str | None) -> Checkpoint:
+def resolve_value_head(checkpoint: Checkpoint, declared: str | None) -> Checkpoint:
     """`declared` is the recipe's `value_head`."""
     config = checkpoint.json(CONFIG) or {}
     if config.get("value_head_prefix"):
-        return _from_openrlhf(checkpoint, config, declared)
+        return _resolve_openrlhf_head(checkpoint, config, declared)
     weights = checkpoint.weights
-    file, head = _head_beside(checkpoint) or (None, _head_in(weights.tensors))
+    file, head = _open_head_file(checkpoint) or (None, _head_tensors(weights.tensors))
     if not head:
         if declared:
             raise InputError(f"{checkpoint.label} has no value head.\nRemove value_head.")
         return checkpoint
     if _WEIGHT not in head or head.keys() - {_WEIGHT, _BIAS}:
         raise InputError(f"{checkpoint.label} has a value head of an unknown kind:{listed(head)}")
-    body = {n.removeprefix(_TRLS_PREFIX): t for n, t in weights.tensors.items() if n not in head}
-    if (declared or _role(checkpoint, file)) == "critic":
-        left = {**weights.left, file.name if file else f"{VALUE_HEAD}*": CRITIC}
-        return replace(checkpoint, weights=replace(weights, tensors=body, left=left))
+    body = {n.removeprefix(_TRL_PREFIX): t for n, t in weights.tensors.items() if n not in head}
+    if (declared or _infer_role(checkpoint, file)) == "critic":
+        ignored = {**weights.left, file.name if file else f"{VALUE_HEAD}*": CRITIC}
+        return replace(checkpoint, weights=replace(weights, tensors=body, left=ignored))
     files = (*weights.files, file) if file else weights.files
     checkpoint = replace(checkpoint, weights=replace(weights, tensors=body, files=files))
-    return _scoring(checkpoint, head[_WEIGHT], (head[_BIAS],) if _BIAS in head else ())
+    return _with_score_head(checkpoint, head[_WEIGHT], (head[_BIAS],) if _BIAS in head else ())
 
 
-def _head_in(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _head_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if name.startswith(VALUE_HEAD)}
 
 
-def _head_beside(checkpoint: Checkpoint) -> tuple[File, dict[str, Tensor]] | None:
+def _open_head_file(checkpoint: Checkpoint) -> tuple[File, dict[str, Tensor]] | None:
     folder = checkpoint.location.folder
-    names = (*llama_factory.VALUE_HEAD_FILES, *[_TRLS] * checkpoint.is_adapter_alone)
+    names = (*llama_factory.VALUE_HEAD_FILES, *[_TRL_HEAD_FILE] * checkpoint.is_adapter_alone)
     for name in (name for name in names if name in folder.files and not checkpoint.location.file):
         saved = read_file(folder.open(name))
-        if len(head := _head_in(saved.tensors)) == len(saved.tensors):
+        if len(head := _head_tensors(saved.tensors)) == len(saved.tensors):
             return saved.files[0], head
     return None
 
 
-def _role(checkpoint: Checkpoint, file: File | None) -> str:
+def _infer_role(checkpoint: Checkpoint, file: File | None) -> str:
     """The tensors of the two kinds are alike, but only PPO logs the rewards that it was given."""
     state = checkpoint.location.folder.find(TRAINER_STATE)
     log = log_of(read_json_object(state.open())) if state else []
     logged = {key for entry in log if isinstance(entry, dict) for key in entry}
     if logged & {"reward", "objective/kl", "ppo/mean_scores"}:
         return "critic"
-    is_llama_factorys = file is not None and file.name in llama_factory.VALUE_HEAD_FILES
-    if is_llama_factorys and logged & {"grad_norm", "eval_accuracy", "train_loss"}:
+    is_from_llama_factory = file is not None and file.name in llama_factory.VALUE_HEAD_FILES
+    if is_from_llama_factory and logged & {"grad_norm", "eval_accuracy", "train_loss"}:
         return "reward"
-    if not is_llama_factorys and state is None:  # TRL's class is made for its PPO loop.
+    if not is_from_llama_factory and state is None:  # TRL's class is made for its PPO loop.
         return "critic"
     raise InputError(
         f"{checkpoint.label} has a value head, and no training log says what it is for.\n"
@@ -84,16 +84,18 @@ def _role(checkpoint: Checkpoint, file: File | None) -> str:
     )
 
 
-def _from_openrlhf(checkpoint: Checkpoint, config: dict, declared: str | None) -> Checkpoint:
+def _resolve_openrlhf_head(
+    checkpoint: Checkpoint, config: dict, declared: str | None
+) -> Checkpoint:
     if declared == "critic" or config.get("architectures") == ["CriticModel"]:
         raise InputError(
             f"{checkpoint.label} is a reward model or a critic of OpenRLHF, with no policy in it."
             "\nFor the policy, name the actor's folder. For a reward model, remove value_head."
         )
     prefix = PEFT_PREFIX * checkpoint.is_adapter_alone + f"{config['value_head_prefix']}."
-    head = under(prefix, checkpoint.weights.tensors)
+    head = under_prefix(prefix, checkpoint.weights.tensors)
     if head.keys() != {"weight"}:
-        # Its LoRA freezes the head at a random start, and PEFT saves nothing that is frozen.
+        # OpenRLHF's LoRA freezes the head at its random start, and PEFT saves nothing frozen.
         raise InputError(
             f"{checkpoint.label} is a reward model of OpenRLHF, but lacks its head, "
             f"{prefix}weight, and no base has that.\nTrain it without LoRA, or with the head "
@@ -101,10 +103,12 @@ def _from_openrlhf(checkpoint: Checkpoint, config: dict, declared: str | None) -
         )
     body = {n: t for n, t in checkpoint.weights.tensors.items() if not n.startswith(prefix)}
     checkpoint = replace(checkpoint, weights=replace(checkpoint.weights, tensors=body))
-    return _scoring(checkpoint, head["weight"], ())
+    return _with_score_head(checkpoint, head["weight"], ())
 
 
-def _scoring(checkpoint: Checkpoint, weight: Tensor, bias: tuple[Tensor, ...]) -> Checkpoint:
+def _with_score_head(
+    checkpoint: Checkpoint, weight: Tensor, bias: tuple[Tensor, ...]
+) -> Checkpoint:
     name = PEFT_PREFIX * checkpoint.is_adapter_alone + SCORE
     weights = replace(checkpoint.weights, tensors={**checkpoint.weights.tensors, name: weight})
     return replace(checkpoint, weights=weights, reward_bias=bias)

@@ -1,0 +1,108 @@
+"""Tells second copies of a checkpoint's weights from other weights in its folder."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from weightship.changes import Change, action
+from weightship.checkpoints import keys
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.files.ignored import (
+    COPY,
+    IGNORED_BY_RECIPE,
+    UNREAD,
+    is_named_like_weights,
+)
+from weightship.checkpoints.files.inventory import NOT_LOADED, extra_weights_error
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CARD
+from weightship.checkpoints.inputs import Inputs
+from weightship.storage.files import File
+from weightship.tensors.compare import differing_samples, same_samples
+from weightship.tensors.lazy import Tensor
+
+_BUFFERS = ("attn.bias", "attention.bias", "masked_bias", "position_ids", "inv_freq", "mask")
+
+_NAMES_SHOWN = 40
+
+
+def drop_duplicate_weights(inputs: Inputs) -> Inputs:
+    """Leaves the copies behind. Other loose weights beside the base have no way into the model."""
+    checkpoint, base = (
+        found and _drop_duplicates_of(found) for found in (inputs.checkpoint, inputs.base)
+    )
+    if base and base.loose:
+        raise extra_weights_error(base, dict.fromkeys(base.loose, NOT_LOADED))
+    adapters = tuple(map(_drop_duplicates_of, inputs.adapters))
+    return inputs.replace(checkpoint=checkpoint, base=base, adapters=adapters)
+
+
+def describe_file_usage(inputs: Inputs, released: Mapping[str, File]) -> Iterator[Change]:
+    """For the release's own record, so it names no file that may be private."""
+    labels = {file.label for file in released.values()}
+    for role, found in inputs.by_role().items():
+        carried = [n for n, f in found.files.items() if f.label in labels or n == ADAPTER_CONFIG]
+        weights = [file.name for file in found.weights.files]
+        if taken := [*weights, *found.loose, *carried]:
+            yield action("Took", "take", f"from the {role}: {_format_paths(taken)}.", "input files")
+        ignored = defaultdict(list)
+        for path, why in found.left.items():
+            if not _may_be_private(path, why):
+                ignored[why].append(path)
+        offered = dict.fromkeys([*found.files, *([CARD] if found.card else [])])
+        if replaced := [name for name in offered if name not in carried]:
+            ignored["replaced"] = replaced
+        if ignored:
+            reasons = "; ".join(f"{_format_paths(paths)} ({why})" for why, paths in ignored.items())
+            yield action("Left", "leave", f"in the {role}: {reasons}.", "input files")
+
+
+def describe_unread_files(inputs: Inputs) -> Iterator[str]:
+    """For the run's report alone: the name of a file can give away as much as its content."""
+    for role, found in inputs.by_role().items():
+        if paths := [path for path, why in found.left.items() if _may_be_private(path, why)]:
+            yield f"Left in the {role}, as no loader reads them: {_format_paths(paths)}."
+
+
+def _drop_duplicates_of(checkpoint: Checkpoint) -> Checkpoint:
+    own = _by_plain_name(checkpoint) if checkpoint.loose else {}
+    copies = {
+        p: COPY
+        for p, found in checkpoint.loose.items()
+        if _is_duplicate(_by_plain_name(found), own)
+    }
+    extra = {path: found for path, found in checkpoint.loose.items() if path not in copies}
+    return replace(checkpoint, loose=extra, left={**checkpoint.left, **copies})
+
+
+def _is_duplicate(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> bool:
+    """A `.bin` also stores tied tensors twice, and buffers, where safetensors leave them out."""
+    shared = [tensors[name] for name in tensors if name in own]
+    return (
+        bool(shared)
+        and not any(differing_samples(tensors, own))
+        and all(
+            name in own
+            or name.endswith(_BUFFERS)
+            or any(same_samples(tensor, twin) for twin in shared)
+            for name, tensor in tensors.items()
+        )
+    )
+
+
+def _by_plain_name(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    tensors = keys.strip_wrappers(checkpoint.weights.tensors, checkpoint.label)
+    return {
+        keys.plain_name(n): t for n, t in keys.as_saved_by_peft(tensors, checkpoint.label).items()
+    }
+
+
+def _may_be_private(path: str, why: str) -> bool:
+    return why == UNREAD or (
+        why == IGNORED_BY_RECIPE and not is_named_like_weights(path) and path[-1] != "/"
+    )
+
+
+def _format_paths(paths: Iterable[str]) -> str:
+    names = [f"`{path.encode(errors='replace').decode()}`" for path in paths]
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
