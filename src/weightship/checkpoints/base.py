@@ -1,4 +1,9 @@
-"""The base that a checkpoint names, read as its trainer meant it."""
+"""Finds the base model that an adapter names, and checks that a run merges into that base.
+
+An adapter merged into other weights than it was trained on still loads and runs, so nothing later
+would show the mistake. `resolve_named_base` reads the name as the trainer meant it, and
+`check_bases` compares that model with the base that the run opened.
+"""
 
 import os
 import re
@@ -32,6 +37,11 @@ _TUNED = re.compile(r"[-_.](instruct|it|chat)(?=[-_.]|$)")
 
 
 def open_adapter_config(checkpoint: Checkpoint) -> File | None:
+    """Opens the adapter_config.json that governs the checkpoint's own adapter, if there is one.
+
+    The file normally lies beside the weights. If training_config.json names a `lora.adapter_path`,
+    the config in that folder counts instead, and InputError is raised if it cannot be read.
+    """
     training = read_training_config(checkpoint)
     path = training.lora.get("adapter_path") if training and training.lora else None
     if not path:
@@ -47,7 +57,11 @@ def open_adapter_config(checkpoint: Checkpoint) -> File | None:
 
 
 def resolve_named_base(checkpoint: Checkpoint, adapter_config: File | None) -> str | None:
-    """An absolute path, a URL, or a Hub id with the revision that was trained on."""
+    """Returns the base model that a checkpoint names, or None if it names none.
+
+    The name comes from training_config.json, or else from `adapter_config`. The result is an
+    absolute path, a URL, or a Hub id, with the revision that was trained on where that is recorded.
+    """
     if training := read_training_config(checkpoint):
         return _resolve_as_trainer_did(training.model_name, checkpoint)
     settings = read_json_object(adapter_config) if adapter_config else {}
@@ -60,7 +74,15 @@ def resolve_named_base(checkpoint: Checkpoint, adapter_config: File | None) -> s
 
 
 def check_bases(inputs: Inputs) -> Iterator[str]:
-    """Raises if a base is known to be another. Yields what the report should say of them."""
+    """Checks that each adapter of a run is merged into the base that it was trained on.
+
+    Yields notes for the run's report, such as that the named base is not at hand to compare.
+    Nothing is checked under `lora.base_is_residual`, where the base is meant to differ.
+
+    Raises:
+        InputError: If a base is known to be another model and `allow_other_base` is not set, or if
+            the base is a release that already has the adapter merged.
+    """
     recipe, own, base = inputs.settings, inputs.checkpoint, inputs.base
     assert own is not None
     if recipe.lora.base_is_residual:
@@ -76,7 +98,11 @@ def check_bases(inputs: Inputs) -> Iterator[str]:
 
 
 def open_named_base(reference: str, adapter: Checkpoint, inputs: Inputs) -> Checkpoint | None:
-    """Opens the base that an adapter's training saw, if possible. No weights are downloaded."""
+    """Opens the base that an adapter's training saw, or returns None if it is out of reach.
+
+    A link to a release is followed to where it led during training. For a Hub model, no weights are
+    downloaded.
+    """
     is_own = adapter.label == inputs.origin.location
     training, is_witnessed = (inputs.training, inputs.is_witnessed) if is_own else (None, False)
     try:
@@ -95,12 +121,17 @@ def open_named_base(reference: str, adapter: Checkpoint, inputs: Inputs) -> Chec
 
 
 def has_same_weight_files(one: Checkpoint, other: Checkpoint) -> bool:
+    """Tells whether two checkpoints were opened from the very same weight files."""
     files = ([file.fingerprint for file in each.weights.files] for each in (one, other))
     return next(files) == next(files)
 
 
 def find_difference(one: Checkpoint, other: Checkpoint) -> str | None:
-    """A tensor in which two models differ. Quantisation leaves the embeddings to go by."""
+    """Names a tensor in which two models differ, or returns None if all samples agree.
+
+    For models of different depths, it returns the words "its number of layers". If either model is
+    quantised, only the matrices that both store unquantised are compared, such as the embeddings.
+    """
     first, second = _comparable_tensors(one), _comparable_tensors(other)
     if _is_quantised(one) or _is_quantised(other):
         # Norms are left out, since AWQ and SmoothQuant fold their scales into them.
@@ -111,6 +142,12 @@ def find_difference(one: Checkpoint, other: Checkpoint) -> str | None:
 
 
 def _resolve_as_trainer_did(text: str, checkpoint: Checkpoint) -> str:
+    """Resolves a base's name, which may be a Hub id or a path relative to an unknown folder.
+
+    A model folder of that name in or above the checkpoint's folder comes first. After that, the
+    name is resolved from the current working folder. Raises InputError if a name in the form of a
+    Hub id then leads to the checkpoint's own output folder.
+    """
     for folder in _candidate_folders(text, checkpoint):
         if not is_hub_id(text) or not Path(checkpoint.label).is_relative_to(folder):
             if (folder / CONFIG).exists():
@@ -132,7 +169,11 @@ def _resolve_as_trainer_did(text: str, checkpoint: Checkpoint) -> str:
 
 
 def _candidate_folders(text: str, checkpoint: Checkpoint) -> Iterator[Path]:
-    """A relative path began at the trainer's working folder, most likely one above the file."""
+    """Yields the existing folders that a trainer may have meant by a path, nearest first.
+
+    A relative path started at the trainer's working folder. That folder is not recorded, but it
+    most likely lies above the checkpoint. Yields nothing for a checkpoint that is not on a disk.
+    """
     if checkpoint.label.startswith("/"):
         for start in (Path(checkpoint.label), *Path(checkpoint.label).parents):
             if os.path.isdir(start / text):  # noqa: PTH112 - Path.is_dir raises on a long name
@@ -140,7 +181,7 @@ def _candidate_folders(text: str, checkpoint: Checkpoint) -> Iterator[Path]:
 
 
 def _may_be_a_base(folder: Path, checkpoint: Checkpoint) -> bool:
-    """Whether a folder held a model before this training, and nothing says that one wrote it."""
+    """Tells whether a folder held a model before this training, and looks like no output folder."""
     config = folder / CONFIG
     return (
         config.exists()
@@ -151,6 +192,7 @@ def _may_be_a_base(folder: Path, checkpoint: Checkpoint) -> bool:
 
 
 def _is_on_the_hub(text: str) -> bool:
+    """Tells whether the text resolves to a Hub repository that can be opened."""
     try:
         return locate(text).folder.commit is not None
     except InputError:
@@ -160,7 +202,14 @@ def _is_on_the_hub(text: str) -> bool:
 def _check_base(
     inputs: Inputs, adapter: Checkpoint, config: File | None, base: Checkpoint, own: Checkpoint
 ) -> Iterator[str]:
-    """A further adapter may also have been trained on a release of `own`, the checkpoint."""
+    """Compares one adapter's base with the model that it names. See `check_bases`.
+
+    Args:
+        config: The adapter's adapter_config.json, which names the model that it was trained on.
+        base: The weights that the adapter is about to be merged into.
+        own: The run's checkpoint. It is `adapter` itself, unless that comes from `lora.adapters`.
+            Such a further adapter may also have been trained on a release of `own`.
+    """
     recipe, lineage = inputs.settings, inputs.lineage
     if lineage.has_merged(base, adapter):
         raise InputError(
@@ -206,7 +255,11 @@ def _check_base(
 
 
 def _open_former_revision(reference: str, adapter: Checkpoint, inputs: Inputs) -> Checkpoint | None:
-    """A Hub model with no revision, if it has had a commit since the adapter was written."""
+    """Opens a Hub model at the commit that was current when the adapter was written.
+
+    Returns None unless the reference is a Hub id with no revision, the model has had a commit
+    since, and the earlier commit can be opened.
+    """
     if not is_hub_id(reference) or "@" in reference:
         return None
     from weightship.storage.hub import former_commit
@@ -219,7 +272,11 @@ def _open_former_revision(reference: str, adapter: Checkpoint, inputs: Inputs) -
 
 
 def _is_overwritten_since(base: Checkpoint, adapter: Checkpoint) -> bool:
-    """A copy's files are new ones. save_pretrained writes into the config.json that is there."""
+    """Tells whether the base was saved again, in place, after the adapter was written.
+
+    A copied base has new file times too, but its files were also created later. `save_pretrained`
+    writes into the existing config.json, which keeps its creation time.
+    """
     config, trained = base.files.get(CONFIG), adapter.origin.written_at
     if config is None or config.created_at is None or config.created_at > trained:
         return False
@@ -227,6 +284,7 @@ def _is_overwritten_since(base: Checkpoint, adapter: Checkpoint) -> bool:
 
 
 def _comparable_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Returns a model's plain float tensors, under names without wrapper or body prefixes."""
     tensors = keys.strip_wrappers(checkpoint.weights.tensors, checkpoint.label)
     # A body that is saved alone lacks its prefix, and transformers 5 moved the towers below one.
     prefix = re.compile(r"^((model|transformer|language_model|bert|roberta|distilbert)\.)+")
@@ -234,20 +292,28 @@ def _comparable_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 
 def _last_layer_index(tensors: Mapping[str, Tensor]) -> int:
+    """Returns the highest layer number in the tensors' names, or 0 if none has one."""
     numbers = (re.match(r"(layers|h|encoder\.layers?)\.(\d+)\.", name) for name in tensors)
     return max((int(found[2]) for found in numbers if found), default=0)
 
 
 def _are_both_matrices(one: Tensor, other: Tensor) -> bool:
+    """Tells whether both tensors are true matrices, and not vectors or packed single columns."""
     return len(one.shape) == 2 == len(other.shape) and 1 not in (*one.shape, *other.shape)
 
 
 def _is_quantised(checkpoint: Checkpoint) -> bool:
+    """Tells whether the checkpoint's config.json has a `quantization_config`."""
     return bool((checkpoint.json(CONFIG) or {}).get("quantization_config"))
 
 
 def _is_known_by_name_to_differ(reference: str, base: Checkpoint) -> bool:
-    """For a base that cannot be read. A folder's name says little, unless it marks a tuning."""
+    """Tells from names alone that `base` is not the named model, which cannot be read.
+
+    Two Hub models differ if the named commit is another, or if neither name ends with the other
+    once suffixes such as `-bnb-4bit` are removed. A folder's name says little, so it counts only
+    where the names differ just by a tuning's suffix, as `llama` and `llama-instruct` do.
+    """
     named = hub_id_in_cache(reference) or reference
     one, other = (
         _QUANTISED.sub("", label.partition("@")[0].rpartition("/")[2].lower())
@@ -266,6 +332,10 @@ def _is_known_by_name_to_differ(reference: str, base: Checkpoint) -> bool:
 
 
 def _refuse_or_note(recipe: Loading, adapter: Checkpoint, base: Checkpoint, how: str) -> str:
+    """Raises InputError for a wrong base, or returns a note if `allow_other_base` permits it.
+
+    `how` completes the sentence "The base ...", as in "differs from X in Y".
+    """
     if not recipe.allow_other_base:
         raise InputError(f"The base of {adapter.label}, {base.label}, {how}.\n{_HINT}")
     return f"As allow_other_base permits, the base {base.label} {how}."

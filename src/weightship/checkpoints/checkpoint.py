@@ -1,4 +1,8 @@
-"""Opens a checkpoint of any format, reading headers only."""
+"""`Checkpoint`, one model's weights and auxiliary files, and the functions that open one.
+
+Opening works for every format, and reads only headers. Where a checkpoint holds several sets of
+weights, such as a model and its EMA, a `state_key` selects one.
+"""
 
 import contextlib
 import functools
@@ -25,16 +29,23 @@ NO_WEIGHTS = Weights("none", {}, ())
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Weights, and the files beside them that a loader reads, all held open.
+    """A model's weights and the auxiliary files that a loader reads, all held open.
+
+    `card`, `arguments`, `left` and `loose` are empty until `take_inventory` has filled them.
 
     Attributes:
-        card: Its README.md, which is read for the licence and not carried.
-        arguments: The trainer's, where they may set what a config would, had it one.
-        left: The files and folders that stay behind, by path, each with the reason.
-        loose: Further weights in its folder, by path. Planning keeps those that go into
-            the model, and leaves or refuses the others.
-        reward_bias: For a reward model whose head has become `score.weight`: what is left of
-            that head. Otherwise None.
+        origin: Where the checkpoint lies, and its position in its training.
+        weights: The lazy tensors, and the files that hold them.
+        files: The auxiliary files (configs, tokenizer, licences, custom code), by relative path.
+        location: The folder, or the file in a folder, that was opened.
+        card: The README.md, which is read for the licence and not copied into the release.
+        arguments: The trainer's argument files that may set config keys. Only a checkpoint with no
+            config.json of its own has any.
+        left: The files and folders that stay out of the release: the reason, by path.
+        loose: Other weights found in the folder, by path. Planning keeps those that go into the
+            model, and ignores or refuses the rest.
+        reward_bias: For a reward model whose value head has become `score.weight`: the head's bias,
+            or an empty tuple if it has none. None for any other model.
     """
 
     origin: Origin
@@ -49,34 +60,44 @@ class Checkpoint:
 
     @property
     def commit(self) -> str | None:
+        """The Hub commit that the checkpoint is read from, or None if it is not on the Hub."""
         return self.location.folder.commit
 
     @property
     def label(self) -> str:
+        """The path, URL or Hub id by which messages name the checkpoint."""
         return self.origin.location
 
     @property
     def weight_files(self) -> tuple[File, ...]:
+        """Every file that holds weights: the model's own, then those of the extra weights."""
         extra = (file for found in self.loose.values() for file in found.weights.files)
         return (*self.weights.files, *extra)
 
     @property
     def is_adapter_alone(self) -> bool:
-        """Whether it needs a base's weights."""
+        """Whether the checkpoint holds only an adapter, and so needs a base model's weights."""
         if any(file.name.startswith("adapter_model") for file in self.weights.files):
             return True
         return has_lora(self.weights.tensors) and not is_whole_peft_model(self.weights.tensors)
 
     def json(self, name: str) -> dict[str, Any] | None:
+        """Parses the auxiliary file of this name as a JSON object, or returns None if absent."""
         return read_json_object(self.files[name]) if name in self.files else None
 
 
 def open_checkpoint(reference: str, hints: Hints = Hints()) -> Checkpoint:  # noqa: B008
+    """Opens the checkpoint at a path, URL or Hub id. Raises InputError if no model is there."""
     location = locate(reference)
     return build_checkpoint(location, read_weights(location, hints))
 
 
 def build_checkpoint(location: Location, weights: Weights) -> Checkpoint:
+    """Builds a `Checkpoint` around weights that are already open, and opens its auxiliary files.
+
+    The origin gets only what the name and the weight files show. `training.run.read_training` adds
+    what the trainer's log shows.
+    """
     name = location.label.rpartition("/")[2]
     if location.file is not None:
         name = name.rpartition(".")[0] or name
@@ -100,7 +121,11 @@ def tensors_digest(checkpoint: Checkpoint) -> str:
 
 
 def open_with_state_key(reference: str, hints: Hints) -> Checkpoint:
-    """`hints.state_key` names an entry of the file, a prefix of the tensors' names, or both."""
+    """Opens a checkpoint, and keeps only the set of weights that `hints.state_key` names.
+
+    The key names an entry of the saved file, a prefix of the tensors' names, or an entry followed
+    by a prefix, as in `state_dict.ema`. With no key, this is the same as `open_checkpoint`.
+    """
     key = hints.state_key
     try:
         checkpoint = open_checkpoint(reference, hints)
@@ -118,16 +143,26 @@ def open_with_state_key(reference: str, hints: Hints) -> Checkpoint:
 
 
 def open_with_base_names(reference: str, state_key: str | None, base: str | None) -> Checkpoint:
-    """Under the names that it stores. `base` lends its own to a format that stores none."""
+    """Opens a checkpoint, taking tensor names from `base` if its format stores none.
+
+    The base is opened only in that case. Stored names are kept, with any wrapper prefixes, unless
+    `state_key` selects a prefix of them.
+    """
     names = functools.cache(lambda: open_checkpoint(base).weights.tensors if base else ())
     return open_with_state_key(reference, Hints(state_key, names))
 
 
 def without_wrapper_prefixes(checkpoint: Checkpoint) -> Checkpoint:
+    """Returns the checkpoint with the prefixes of DDP, FSDP and the like off its tensor names."""
     return _with_tensors(checkpoint, strip_wrappers(checkpoint.weights.tensors, checkpoint.label))
 
 
 def _select_prefix(checkpoint: Checkpoint, key: str) -> Checkpoint:
+    """Returns the checkpoint with only the tensors whose names start with `key`, less that prefix.
+
+    A leading part of `key` that names the file's entry which is already open is skipped. Raises
+    InputError, listing the prefixes that exist, if no tensor matches.
+    """
     tensors = without_wrapper_prefixes(checkpoint).weights.tensors
     chosen = under_prefix(f"{key}.".removeprefix(f"{checkpoint.weights.state_key}."), tensors)
     if not chosen:
@@ -142,4 +177,5 @@ def _select_prefix(checkpoint: Checkpoint, key: str) -> Checkpoint:
 
 
 def _with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Checkpoint:
+    """Returns a copy of the checkpoint that holds these tensors in place of its own."""
     return replace(checkpoint, weights=replace(checkpoint.weights, tensors=tensors))

@@ -1,4 +1,7 @@
-"""How far each tensor is from another model's, judged from a sample. Quick, and needs no torch."""
+"""Estimates how far each tensor is from the same tensor of another model.
+
+Only a sample of each tensor is read, so this is quick. It needs numpy, but no torch.
+"""
 
 import numpy as np
 
@@ -13,7 +16,11 @@ SAMPLE_ELEMENTS = SLICES * _SLICE_ELEMENTS
 
 
 def tensor_distances(before: Checkpoint, after: Checkpoint) -> dict[str, float]:
-    """|after - before| / |before| by name, over the rows that both have."""
+    """Returns each tensor's relative distance, |after - before| / |before|, by name.
+
+    Only the rows that both models have are sampled, so a resized embedding still compares. A tensor
+    is omitted unless both models hold it as finite plain floats, with rows of one shape.
+    """
     old, new = before.weights.tensors, after.weights.tensors
     distances = {}
     for name, tensor in new.items():

@@ -1,4 +1,7 @@
-"""Everything that a run reads, opened before any work starts."""
+"""`Inputs`: every file that a run reads, opened before any work starts.
+
+The files are held open, so a trainer may delete the checkpoint while the run is going.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Protocol
@@ -13,7 +16,10 @@ from weightship.storage.files import File
 
 
 class Lineage(Protocol):
-    """What earlier releases tell of a base that is itself a release."""
+    """Answers questions about a base that is itself an earlier release.
+
+    `release.lineage` implements this protocol, since this package may not import releases.
+    """
 
     def base_at_training(
         self, reference: str, adapter: Checkpoint, training: TrainingRun | None, is_witnessed: bool
@@ -23,31 +29,37 @@ class Lineage(Protocol):
         Any other reference is returned as it is. Raises InputError if nothing tells the folder.
 
         Args:
-            training: The adapter's, if that has been read already.
+            training: The adapter's training, if that has been read already.
             is_witnessed: Whether a witness will be checked, so that a wrong guess would show.
         """
 
     def has_merged(self, model: Checkpoint, adapter: Checkpoint) -> bool:
-        """Whether `model` is a release into which the adapter went."""
+        """Tells whether `model` is a release into which the adapter was merged."""
 
 
 class Inputs(Opaque):
-    """The inputs of a run.
+    """The opened checkpoint, base, adapters and other files of a run.
 
     Attributes:
-        settings: Those with which they were opened. Its `checkpoint` names those that were picked.
-        checkpoint: None for a recipe with only `coreml.source`.
-        base: Has no tensors where only its config and tokenizer are needed.
-        adapters: Those of `lora.adapters`.
+        origin: Where the checkpoint comes from, as the release will record it.
+        settings: The settings with which the inputs were opened. In them, `checkpoint` names the
+            checkpoints that were picked, and no longer a pattern.
+        lineage: Answers questions about a base that is an earlier release.
+        checkpoint: The trained weights. None for a recipe with only `coreml.source`.
+        base: The base model, if one is needed. It may have no tensors where only its config and
+            tokenizer are used.
+        adapters: The further adapters that `lora.adapters` lists.
         adapter_config: The settings of the checkpoint's own adapter, where a file has them.
-        witness: What was recorded of the model in the trainer's memory.
+        chat_template: The template file that the recipe names, if any.
+        witness: The record of the model as it was in the trainer's memory, if there is one.
         is_witnessed: Whether the run will check the witness beside the checkpoint, which shows
             whether the base is the one that training saw.
-        others: Further files that decide the release's bytes.
-        averaged: Those of each earlier checkpoint that goes into an average.
+        others: Further files that decide the release's bytes, such as those that a target reads.
+        averaged: The inputs of each earlier checkpoint that goes into an average.
         training: What the checkpoint's folder shows of its training.
-        pick_reason: What put the checkpoint ahead of others.
-        ranking: Where the checkpoint was picked by a score, or the Trainer ended on its best.
+        pick_reason: What put the checkpoint ahead of the other matches.
+        ranking: The training's scores, if the checkpoint was picked by a score or the Trainer ended
+            by loading its best checkpoint.
     """
 
     origin: Origin
@@ -67,6 +79,12 @@ class Inputs(Opaque):
     ranking: Ranking | None = None
 
     def by_role(self) -> Mapping[str, Checkpoint]:
+        """Returns every opened checkpoint under the role by which reports name it.
+
+        The roles are "checkpoint", "base", "adapter 1" and so on. The earlier checkpoints of an
+        average add "checkpoint 2", "checkpoint 2, base" and so on, except for inputs that they
+        share with the newest one.
+        """
         further = {f"adapter {number}": found for number, found in enumerate(self.adapters, 1)}
         roles = {"checkpoint": self.checkpoint, "base": self.base, **further}
         own = {role: found for role, found in roles.items() if found}
@@ -79,6 +97,7 @@ class Inputs(Opaque):
         }
 
     def files(self) -> Iterator[File]:
+        """Yields the input files that decide the release: weights, auxiliary files and the rest."""
         for checkpoint in self.by_role().values():
             for found in (checkpoint, *checkpoint.loose.values()):
                 yield from found.weights.files
@@ -88,5 +107,6 @@ class Inputs(Opaque):
         yield from self.others
 
     def check_unchanged(self) -> None:
+        """Raises an error if any input file was rewritten since it was opened."""
         for file in self.files():
             file.check_unchanged()

@@ -1,4 +1,9 @@
-"""Tensor names as trainers save them: inside wrappers, and inside a PeftModel."""
+"""Translates the tensor names (state dict keys) that trainers save into a model's plain names.
+
+Two things add to a name: torch's wrappers, such as DDP's `module.`, and PEFT, which adds
+`base_model.model.`, `base_layer` and the adapter's name. Nothing here reads a tensor's values. A
+`label` argument names the checkpoint in error messages.
+"""
 
 import re
 from collections import Counter
@@ -20,7 +25,10 @@ _PEFT_PART = re.compile(
 
 
 def strip_wrappers(tensors: Mapping[str, Tensor], label: str) -> dict[str, Tensor]:
-    """Removes what torch.compile, DDP, FSDP and activation checkpointing add to names."""
+    """Removes what torch.compile, DDP, FSDP and activation checkpointing add to tensor names.
+
+    Raises InputError if two tensors would then have one name.
+    """
     # torch's AveragedModel keeps a counter beside its `module.`.
     tensors = {name: tensor for name, tensor in tensors.items() if name != "n_averaged"}
     stripped = {name: re.sub(r"^(module\.)+", "", _WRAPPERS.sub("", name)) for name in tensors}
@@ -34,23 +42,28 @@ def strip_wrappers(tensors: Mapping[str, Tensor], label: str) -> dict[str, Tenso
 
 
 def has_lora(tensors: Mapping[str, Tensor]) -> bool:
+    """Tells whether any tensor is one of PEFT's: a LoRA factor, a trained copy or the like."""
     return any(_PEFT_PART.search(name) for name in tensors)
 
 
 def is_whole_peft_model(tensors: Mapping[str, Tensor]) -> bool:
-    """Whether the adapted layers' own weights are there too."""
+    """Tells whether the tensors hold an adapter and also the base weights of its layers."""
     adapted = {name.partition(".lora_")[0] for name in tensors if ".lora_" in name}
     wrapped = {name.partition(".base_layer.")[0] for name in tensors if ".lora_" not in name}
     return {plain_name(f"{module}.")[:-1] for module in adapted} <= wrapped and has_lora(tensors)
 
 
 def plain_name(name: str) -> str:
-    """A tensor's name in the model before PEFT wrapped its layers."""
+    """Returns the name that a tensor had before PEFT wrapped its layer."""
     return re.sub(r"(?<=\.)(base_layer|original_module|token_adapter)\.", "", name)
 
 
 def as_saved_by_peft(tensors: Mapping[str, Tensor], label: str) -> dict[str, Tensor]:
-    """An adapter's tensors under the names of adapter_model.safetensors, less its prefix."""
+    """Renames an adapter's tensors as adapter_model.safetensors has them, less `PEFT_PREFIX`.
+
+    The frozen originals of `modules_to_save` are dropped. Raises InputError if the tensors belong
+    to several named adapters.
+    """
     adapters = {match["adapter"] for name in tensors if (match := _PEFT_PART.search(name))} - {None}
     if len(adapters) > 1:
         raise InputError(
@@ -67,7 +80,11 @@ def as_saved_by_peft(tensors: Mapping[str, Tensor], label: str) -> dict[str, Ten
 
 
 def copied_modules(tensors: Mapping[str, Tensor]) -> list[str] | None:
-    """The modules that PEFT trained copies of. None if the names are not those of a live model."""
+    """Lists the modules of which PEFT trained a full copy, its `modules_to_save`.
+
+    Only a live model's state dict shows them. Returns None if the names lack the adapter's name, as
+    they do in a file that PEFT saved.
+    """
     if not any(match["adapter"] for name in tensors if (match := _PEFT_PART.search(name))):
         return None
     copies = (name.partition(".modules_to_save.") for name in tensors)
@@ -77,7 +94,7 @@ def copied_modules(tensors: Mapping[str, Tensor]) -> list[str] | None:
 def split_peft_model(
     tensors: Mapping[str, Tensor], label: str
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Parts a whole PeftModel's state dict into the base's tensors and the adapter's."""
+    """Splits a whole PeftModel's state dict into the base's tensors and the adapter's."""
     adapter = {
         name: t for name, t in tensors.items() if _PEFT_PART.search(name) or ".lora_" in name
     }
@@ -86,9 +103,16 @@ def split_peft_model(
 
 
 def find_prefix(names: list[str], recognise: Callable[[str], float], label: str) -> str:
-    """The prefix under which a training module holds the model, such as `net.`.
+    """Finds the prefix under which a training module holds the model, such as `net.`.
 
-    `recognise` scores a name from 0 to 1.
+    A prefix that ends in `PEFT_PREFIX` wins outright. Otherwise the winner is the prefix whose
+    removal makes the most names recognisable. Returns "" if the model has no prefix.
+
+    Args:
+        recognise: Scores from 0 to 1 how well a name, without the prefix, fits the model.
+
+    Raises:
+        InputError: If several prefixes fit equally well, as a model's and its EMA's do.
     """
     inside_peft = {name.partition(PEFT_PREFIX)[0] for name in names if PEFT_PREFIX in name}
     best = [prefix + PEFT_PREFIX for prefix in sorted(inside_peft)]
@@ -114,11 +138,15 @@ def find_prefix(names: list[str], recognise: Callable[[str], float], label: str)
 
 
 def under_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the tensors whose names start with the prefix, with the prefix removed."""
     return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
 
 
 def natural_order(name: str) -> tuple[str, str]:
-    """A sort key that puts layer 2 before layer 10. The order of tensors in shards rests on it."""
+    """Returns a sort key for a name that puts layer 2 before layer 10.
+
+    The order of tensors in a release's shards depends on this key.
+    """
     return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name), name
 
 

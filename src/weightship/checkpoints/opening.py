@@ -1,4 +1,9 @@
-"""Opens the checkpoint, its base and its adapters. Quick, and imports no torch."""
+"""Opens the inputs of a run: the picked checkpoint, its base and its adapters.
+
+Each input is checked for signs of being half-written, and each file in its folder is accounted for.
+A checkpoint with no tokenizer gets the one that training saved in a folder nearby. All of this is
+quick, and imports no torch.
+"""
 
 import glob
 from collections.abc import Iterable, Mapping
@@ -54,6 +59,12 @@ _SIGNS_OF_TRAINING = {"tokenizer_config.json", TRAINER_STATE, TRAINING_ARGUMENTS
 
 
 def open_model(picked: Pick, recipe: Loading, lineage: Lineage) -> Inputs:
+    """Opens the picked checkpoint with all that it needs, and returns the run's `Inputs`.
+
+    For an average, the result describes the newest checkpoint, and its `averaged` holds the inputs
+    of the earlier ones. Raises InputError if an input is missing, is half-written, or has weights
+    in its folder that cannot be accounted for.
+    """
     assert picked.checkpoint is not None
     references = (picked.checkpoint, *picked.averaged)
     newest = _open_one(picked.checkpoint, recipe, lineage)
@@ -70,7 +81,11 @@ def open_model(picked: Pick, recipe: Loading, lineage: Lineage) -> Inputs:
 def _open_one(
     reference: str, recipe: Loading, lineage: Lineage, newest: Inputs | None = None
 ) -> Inputs:
-    """Opens one checkpoint's inputs. An earlier one of an average is given those of the newest."""
+    """Opens one checkpoint with its base, adapters and witness, and takes their inventory.
+
+    Args:
+        newest: For an earlier checkpoint of an average, the inputs of the newest one.
+    """
     checkpoint = without_wrapper_prefixes(
         open_with_base_names(reference, recipe.state_key, recipe.base)
     )
@@ -126,6 +141,12 @@ def _open_base(
     training: TrainingRun,
     is_witnessed: bool,
 ) -> Checkpoint | None:
+    """Opens the base that the recipe or the checkpoint names. Returns None if none is needed.
+
+    An adapter and a partial checkpoint need the base's weights. Any other checkpoint needs only its
+    config and tokenizer, so no weights are downloaded from the Hub for it. Raises InputError if a
+    base is needed and none is named, or it cannot be opened.
+    """
     needs_weights = (
         checkpoint.is_adapter_alone
         or recipe.fill_missing_from_base
@@ -162,7 +183,19 @@ def _open_base(
 def _with_nearby_tokenizer(
     checkpoint: Checkpoint, base: Checkpoint, scope: InventoryScope
 ) -> Checkpoint:
-    """`base` is the model whose tokenizer the release would have otherwise."""
+    """Adds the tokenizer and chat template that training saved next to a checkpoint without one.
+
+    It looks in a `processor/` or `tokenizer/` subfolder. For an adapter it also looks in the folder
+    above, because PEFT saves a named adapter into a subfolder, and the Trainer saves the rest
+    beside that.
+
+    Args:
+        base: The model whose tokenizer the release would otherwise have.
+
+    Raises:
+        InputError: If the folder above holds a whole model whose tokenizer is not the base's, so
+            that it is unclear which one training used.
+    """
     own = checkpoint.location.folder
     if any(map(is_vocabulary, checkpoint.files)):
         return checkpoint
@@ -192,6 +225,14 @@ def _with_nearby_tokenizer(
 def _with_files_from(
     checkpoint: Checkpoint, folder: Folder, prefix: str, scope: InventoryScope
 ) -> Checkpoint:
+    """Returns the checkpoint with the auxiliary files and extra weights of a nearby folder added.
+
+    The checkpoint's own files and chat template take precedence. Raises InputError if the folder
+    holds extra weights and the checkpoint is a numbered one, since they may be of another step.
+
+    Args:
+        prefix: The path from the checkpoint's folder to `folder`, for reporting ignored files.
+    """
     skipped = {ADAPTER_CONFIG, TRAINING_CONFIG, *checkpoint.files, *find_licences(folder)}
     if any(map(is_chat_template, checkpoint.files)):
         skipped |= set(filter(is_chat_template, folder.files))
@@ -222,11 +263,12 @@ def _with_files_from(
 
 
 def _top_level_names(paths: Iterable[str]) -> set[str]:
+    """Returns the first component of each relative path."""
     return {path.partition("/")[0] for path in paths}
 
 
 def _tokenizer_identity(files: Mapping[str, File]) -> tuple[object, ...]:
-    """What two saves of one tokenizer have in common."""
+    """Returns what two saves of one tokenizer share: ids, EOS and pad tokens, and chat template."""
     tokens, name = read_tokens(files), "tokenizer_config.json"
     template = read_json_object(files[name]).get("chat_template") if name in files else None
     if "chat_template.jinja" in files:

@@ -1,4 +1,9 @@
-"""A tokenizer's ids and roles, read from its files with neither transformers nor torch."""
+"""Reads and edits a tokenizer's files, with neither transformers nor torch.
+
+`read_tokens` gives the ids and the special tokens, whichever files hold them. The other functions
+find parts of a tokenizer.json by regular expression. That spares parsing its many megabytes, and
+leaves all other bytes as they are.
+"""
 
 import functools
 import json
@@ -38,9 +43,11 @@ _LIMITS = {
 
 @dataclass(frozen=True)
 class Tokens:
-    """What the files say.
+    """A tokenizer's vocabulary and special tokens, as its files state them.
 
     Attributes:
+        ids: The id of each token, added tokens included.
+        special: The tokens that are marked as special or that have a role.
         roles: Maps names such as `eos_token` to their token.
         is_whole: False where only the added tokens can be read, as beside a tiktoken file.
     """
@@ -51,25 +58,33 @@ class Tokens:
     is_whole: bool
 
     def past(self, rows: int) -> list[str]:
+        """Returns the tokens whose ids lie beyond an embedding with this many rows."""
         return [token for token, index in self.ids.items() if index >= rows]
 
 
 @dataclass(frozen=True)
 class _CacheKey:
-    """Equal to another if their files hold the same bytes."""
+    """A tokenizer's files as a cache key: equal to another if the files hold the same bytes."""
 
     digests: tuple[tuple[str, str], ...]
     files: dict[str, File] = field(compare=False)
 
 
 def read_tokens(files: Mapping[str, File]) -> Tokens:
-    """Planning, saving and verifying each ask, and a large vocabulary is slow to parse."""
+    """Reads the token ids and special tokens from a model's auxiliary files, given by name.
+
+    The last result is cached by content, because planning, saving and verifying each ask for it,
+    and a large vocabulary is slow to parse.
+    """
     used = {name: files[name] for name in _TOKEN_FILES if name in files}
     return _parse_tokens(_CacheKey(tuple((name, f.sha256()) for name, f in used.items()), used))
 
 
 def without_merges(file: File) -> File:
-    """The same tokens with the same ids, and far quicker to load. It cannot tokenize text."""
+    """Returns a tokenizer.json with its list of BPE merges emptied.
+
+    The result has the same tokens and ids, and is far quicker to load. It cannot tokenize text.
+    """
     content = read_utf8(file)
     if found := _MERGES.search(content):
         # The line breaks are kept, so that a syntax error further on is reported at its line.
@@ -79,7 +94,10 @@ def without_merges(file: File) -> File:
 
 
 def have_same_merges(first: File, second: File) -> bool:
-    """Older files spell a merge as one string, and newer ones as a pair."""
+    """Tells whether two tokenizer.json files have the same BPE merges, in the same order.
+
+    Older files spell a merge as one string and newer ones as a pair, which counts as no difference.
+    """
 
     def text_of(file: File) -> bytes:
         found = _MERGES.search(read_utf8(file))
@@ -94,7 +112,10 @@ def have_same_merges(first: File, second: File) -> bool:
 
 
 def without_limits(file: File) -> tuple[File, dict[str, dict[str, Any]]]:
-    """The file with no `truncation` and no `padding`, and what it had of these."""
+    """Sets `truncation` and `padding` to null in a tokenizer.json.
+
+    Returns the new file, and the removed settings by name.
+    """
     content, limits = read_utf8(file), {}
     for name, pattern in _LIMITS.items():
         if found := pattern.search(content):
@@ -105,7 +126,11 @@ def without_limits(file: File) -> tuple[File, dict[str, dict[str, Any]]]:
 
 
 def with_added_tokens(file: File, records: Mapping[int, dict[str, Any]]) -> File:
-    """Lists the records whose ids are not listed yet. All other text stays as it is."""
+    """Returns a tokenizer.json with these records, given by id, appended to its `added_tokens`.
+
+    A record whose id is listed already is skipped. All other text stays as it is, unless the list
+    cannot be found in the text, in which case the whole file is parsed and written anew.
+    """
 
     def extended(listed: list[dict[str, Any]]) -> list[dict[str, Any]]:
         known = {token["id"] for token in listed}
@@ -124,6 +149,7 @@ def with_added_tokens(file: File, records: Mapping[int, dict[str, Any]]) -> File
 
 @functools.lru_cache(maxsize=1)
 def _parse_tokens(source: _CacheKey) -> Tokens:
+    """Parses the files, and lays the added tokens of each over the ordinary vocabulary."""
     files = dict(source.files)
     source.files.clear()  # The cache would otherwise hold them open.
     if TOKENIZER_JSON in files:
@@ -156,6 +182,11 @@ def _parse_tokens(source: _CacheKey) -> Tokens:
 
 
 def _read_vocabulary(files: Mapping[str, File], fast: Mapping[str, Any]) -> Any:
+    """Reads the vocabulary without added tokens, in a form that `_ids_by_token` takes.
+
+    `fast` is the parsed tokenizer.json, which comes first. After it come vocab.json, vocab.txt and
+    a SentencePiece model. Returns None if no file has a vocabulary that can be read.
+    """
     match fast:
         case {"model": {"vocab": dict(vocabulary) | list(vocabulary)}}:
             return vocabulary
@@ -179,7 +210,10 @@ def _read_vocabulary(files: Mapping[str, File], fast: Mapping[str, Any]) -> Any:
 
 
 def _ids_by_token(vocabulary: Any) -> dict[str, int]:
-    """From a mapping of token to id, or a list whose entries start with their token."""
+    """Returns each token's id, from a mapping of token to id or from a list in the order of ids.
+
+    Each entry of such a list starts with its token. Malformed entries are skipped.
+    """
     if isinstance(vocabulary, dict):
         return {token: index for token, index in vocabulary.items() if isinstance(index, int)}
     entries = enumerate(vocabulary) if isinstance(vocabulary, list) else ()
@@ -187,5 +221,6 @@ def _ids_by_token(vocabulary: Any) -> dict[str, int]:
 
 
 def _replace_match(file: File, content: bytes, found: re.Match[bytes], new: bytes) -> File:
+    """Returns a file in memory that holds `content` with the match's first group replaced."""
     view = memoryview(content)
     return MemoryFile(file.label, b"".join([view[: found.start(1)], new, view[found.end(1) :]]))

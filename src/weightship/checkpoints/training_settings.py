@@ -1,4 +1,9 @@
-"""training_config.json, which stands in for config.json beside a trainer's `.pt`."""
+"""Reads the settings of a model that a trainer saved outside config.json.
+
+There are two sources. training_config.json stands in for config.json beside one trainer's `.pt`
+files. Other trainers take config keys such as `rope_scaling` as arguments, and save them only with
+those arguments, since an adapter has no config.json to hold them.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,13 +31,25 @@ _MAX_SEARCHED_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class TrainingConfig:
+    """The parts of a training_config.json that a release needs.
+
+    Attributes:
+        model_name: The base model, as the trainer was given it: a path or a Hub id.
+        dtype: The precision of training as a dtype's name, if the file states one.
+        lora: The LoRA settings, or None for a training without LoRA.
+    """
+
     model_name: str
     dtype: str | None
     lora: dict[str, Any] | None
 
 
 def read_training_config(checkpoint: Checkpoint) -> TrainingConfig | None:
-    """None also where another trainer wrote a file of that name."""
+    """Reads the checkpoint's training_config.json, or returns None if it has none.
+
+    Also returns None where another trainer wrote a file of that name. Raises InputError if the
+    precision or the LoRA settings are malformed.
+    """
     content = checkpoint.json(TRAINING_CONFIG) or {}
     match content:
         case {"modeling": {"parameters": {"model_name": str(model_name)}}}:
@@ -49,14 +66,21 @@ def read_training_config(checkpoint: Checkpoint) -> TrainingConfig | None:
 
 
 def release_dtype(serving_dtype: str, checkpoint: Checkpoint) -> str | None:
-    """The recipe's, or else the precision of training. None keeps each tensor's own."""
+    """Returns the dtype of the release: `serving.dtype`, or for "keep" the precision of training.
+
+    Returns None if neither gives one, which means that each tensor keeps its own dtype.
+    """
     training = read_training_config(checkpoint)
     trained_in = training.dtype if training else None
     return trained_in if serving_dtype == "keep" else serving_dtype
 
 
 def open_trainer_arguments(checkpoint: Checkpoint) -> tuple[File, ...]:
-    """Opens the argument files of a checkpoint's step and run with such keys, nearest first."""
+    """Opens the trainer's argument files that mention a config key, nearest first.
+
+    It looks in the checkpoint's folder, its step's folder and the output folder. A checkpoint with
+    a config.json needs no arguments, so none are returned for it.
+    """
     if CONFIG in checkpoint.files:  # A saved config already has these keys.
         return ()
     step = open_step_folder(checkpoint.location.folder)
@@ -72,7 +96,11 @@ def open_trainer_arguments(checkpoint: Checkpoint) -> tuple[File, ...]:
 
 
 def read_config_overrides(checkpoint: Checkpoint) -> tuple[dict[str, Any], File | None]:
-    """From the nearest file that has any of the keys, even if it leaves them unset."""
+    """Returns the config keys that training set through arguments, and the file that has them.
+
+    The nearest file that has any of the keys decides, even if it leaves them all unset. The file is
+    None if there is no such file.
+    """
     for file in checkpoint.arguments:
         arguments = _parse_arguments(file)
         if given := {key: arguments[key] for key in _CONFIG_KEYS if key in arguments}:
@@ -83,11 +111,13 @@ def read_config_overrides(checkpoint: Checkpoint) -> tuple[dict[str, Any], File 
 
 
 def _has_a_config_key(file: File) -> bool:
+    """Tells, without parsing the file, whether its bytes contain the name of a config key."""
     content = file.read(0, _MAX_SEARCHED_BYTES).replace(b"\0", b"")  # So that UTF-16 matches too.
     return any(key.encode() in content for key in _CONFIG_KEYS)
 
 
 def _parse_arguments(file: File) -> Mapping[str, Any]:
+    """Parses an argument file (`torch.save`, YAML or JSON), and merges in TRL's model arguments."""
     if file.name.endswith(".bin"):
         saved = read_torch_file(file)
         content = saved.state if isinstance(saved, Inert) else saved
@@ -102,6 +132,9 @@ def _parse_arguments(file: File) -> Mapping[str, Any]:
 
 
 def _decode_json_string(value: object, file: File) -> object:
-    """A command line gives a mapping as JSON in a string."""
+    """Parses a string that holds a JSON object, and returns any other value as it is.
+
+    A trainer's command line gives a mapping in that form.
+    """
     is_json = isinstance(value, str) and value.lstrip().startswith("{")
     return parse_json(str(value), file.label) if is_json else value

@@ -1,12 +1,12 @@
-"""The one-output head that TRL, LLaMA-Factory and OpenRLHF put on a language model.
+"""Handles the one-output value head that TRL, LLaMA-Factory and OpenRLHF put on a language model.
 
 | Trainer | Tensors | Saved |
 | TRL | `v_head.summary.*` | Among the model's; beside an adapter, in pytorch_model.bin |
 | LLaMA-Factory | The same | In value_head.safetensors or .bin |
 | OpenRLHF | `PREFIX.weight`, by the config's value_head_prefix | Among the model's |
 
-A reward model's becomes `score.weight`, as in a sequence classifier. A policy's is its critic,
-and is left.
+A reward model's head becomes `score.weight`, as in a sequence classifier. A policy's head is its
+critic, which stays out of the release.
 """
 
 from collections.abc import Mapping
@@ -31,7 +31,16 @@ _TRL_HEAD_FILE, _TRL_PREFIX = "pytorch_model.bin", "pretrained_model."
 
 
 def resolve_value_head(checkpoint: Checkpoint, declared: str | None) -> Checkpoint:
-    """`declared` is the recipe's `value_head`."""
+    """Returns the checkpoint with its value head turned into `score.weight`, or dropped.
+
+    A checkpoint with no value head is returned as it is.
+
+    Args:
+        declared: The recipe's `value_head`, "reward" or "critic". None infers the role.
+
+    Raises:
+        InputError: If a declared head is missing, or the head's kind or role is unknown.
+    """
     config = checkpoint.json(CONFIG) or {}
     if config.get("value_head_prefix"):
         return _resolve_openrlhf_head(checkpoint, config, declared)
@@ -53,10 +62,15 @@ def resolve_value_head(checkpoint: Checkpoint, declared: str | None) -> Checkpoi
 
 
 def _head_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns those of the tensors that belong to a `v_head`."""
     return {name: tensor for name, tensor in tensors.items() if name.startswith(VALUE_HEAD)}
 
 
 def _open_head_file(checkpoint: Checkpoint) -> tuple[File, dict[str, Tensor]] | None:
+    """Opens a file in the checkpoint's folder that holds only a value head, if there is one.
+
+    Returns the file and its tensors. A checkpoint that was named as a single file has none.
+    """
     folder = checkpoint.location.folder
     names = (*llama_factory.VALUE_HEAD_FILES, *[_TRL_HEAD_FILE] * checkpoint.is_adapter_alone)
     for name in (name for name in names if name in folder.files and not checkpoint.location.file):
@@ -67,7 +81,11 @@ def _open_head_file(checkpoint: Checkpoint) -> tuple[File, dict[str, Tensor]] | 
 
 
 def _infer_role(checkpoint: Checkpoint, file: File | None) -> str:
-    """The tensors of the two kinds are alike, but only PPO logs the rewards that it was given."""
+    """Returns "reward" or "critic" for a value head. Raises InputError if nothing tells which.
+
+    The tensors of the two kinds are alike, but only PPO logs the rewards that it was given. `file`
+    is the head's own file, or None if the head lay among the model's tensors.
+    """
     state = checkpoint.location.folder.find(TRAINER_STATE)
     log = log_of(read_json_object(state.open())) if state else []
     logged = {key for entry in log if isinstance(entry, dict) for key in entry}
@@ -87,6 +105,11 @@ def _infer_role(checkpoint: Checkpoint, file: File | None) -> str:
 def _resolve_openrlhf_head(
     checkpoint: Checkpoint, config: dict, declared: str | None
 ) -> Checkpoint:
+    """Turns the head of an OpenRLHF reward model into `score.weight`.
+
+    Raises InputError for a critic, which has no policy to release, and where the head was not
+    saved.
+    """
     if declared == "critic" or config.get("architectures") == ["CriticModel"]:
         raise InputError(
             f"{checkpoint.label} is a reward model or a critic of OpenRLHF, with no policy in it."
@@ -109,6 +132,7 @@ def _resolve_openrlhf_head(
 def _with_score_head(
     checkpoint: Checkpoint, weight: Tensor, bias: tuple[Tensor, ...]
 ) -> Checkpoint:
+    """Returns the checkpoint with `weight` added as `score.weight`, and `bias` as `reward_bias`."""
     name = PEFT_PREFIX * checkpoint.is_adapter_alone + SCORE
     weights = replace(checkpoint.weights, tensors={**checkpoint.weights.tensors, name: weight})
     return replace(checkpoint, weights=weights, reward_bias=bias)

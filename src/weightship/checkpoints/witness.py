@@ -1,7 +1,11 @@
-"""Reads a witness: the record that `record_witness` made of the model in a trainer's memory.
+"""Parses a witness: the record that `record_witness` made of the model in a trainer's memory.
 
-A small file must not cost much to check. So each count has a limit here, no value is used twice,
-and the check takes a shape from a witness only where the model has the same one.
+`read_witness` is the entry point, and `Witness` is what it returns. The field names are the keys
+that `client.witness` stores, and the class names can appear in error messages.
+
+A small file must not cost much to check. So each count has a limit here, the record cannot point to
+more values than the file holds, and the check takes a shape from a witness only where the model has
+the same one.
 """
 
 import math
@@ -41,13 +45,18 @@ _SMALL_RECORD_BYTES = 1 << 20
 
 @dataclass
 class _ValuePool:
-    """All measured values, and how many of them the record has not pointed to yet."""
+    """The vector of all measured values, and how many more of them the record may point to."""
 
     values: np.ndarray
     unused: int
 
 
 def _take_values(pair: Any, info: ValidationInfo) -> np.ndarray:
+    """Resolves a `[start, stop]` pair of the record to that slice of the measured values.
+
+    Raises ValueError if the pair lies outside the vector, or if the pairs so far add up to more
+    values than the vector has.
+    """
     vector = info.context
     assert isinstance(vector, _ValuePool)
     match pair:
@@ -60,7 +69,10 @@ def _take_values(pair: Any, info: ValidationInfo) -> np.ndarray:
 
 
 def _at_most(limit: int) -> BeforeValidator:
-    """Counts the entries before any is validated, since each fault takes memory to report."""
+    """Returns a validator that refuses a list or a mapping with more than `limit` entries.
+
+    It counts before any entry is validated, since each fault takes memory to report.
+    """
 
     def count(entries: Any) -> Any:
         if isinstance(entries, list | dict) and len(entries) > limit:
@@ -71,6 +83,10 @@ def _at_most(limit: int) -> BeforeValidator:
 
 
 def _parse_config(text: Any) -> Any:
+    """Parses the model's config, which the record stores as JSON text.
+
+    Returns None for anything but text, which then fails validation.
+    """
     return (
         parse_json(_check_value_count(text.encode(errors="replace")), "its config")
         if isinstance(text, str)
@@ -90,11 +106,20 @@ Templates = Annotated[dict[Name, str], _at_most(64)]
 
 
 class _Record(BaseModel):
+    """The base of every part of a witness: frozen, and tolerant of keys that it does not know."""
+
     model_config = ConfigDict(frozen=True)
 
 
 class WeightSketch(_Record):
-    """The sums of a weight with its update, as `client.witness.sketch` describes them."""
+    """Weighted sums over a whole weight with its update, as `client.witness.sketch` defines them.
+
+    Attributes:
+        sums: `SUMS_PER_GROUP` weighted sums for each group of rows.
+        squares: The sum of the squared elements of each group.
+        precision: The coarsest float type that holds every element.
+        group: The number of rows in a group.
+    """
 
     sums: Values
     squares: Values
@@ -103,21 +128,29 @@ class WeightSketch(_Record):
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
+        """Raises ValueError unless there is the right number of sums for each group."""
         if len(self.sums) != witness_file.SUMS_PER_GROUP * len(self.squares):
             raise ValueError("its sums do not fit its groups")
         return self
 
 
 class WeightSample(_Record):
-    """A grid of a tensor's elements. Its first axis gives the rows, and all others the columns.
+    """A grid of elements sampled from one tensor of the trained model.
+
+    The tensor is seen as a matrix: its first axis gives the rows, and all others the columns.
 
     Attributes:
-        update: What an adapter adds to `base`.
+        name: The tensor's name in the model without PEFT.
+        rows: The indices of the sampled rows.
+        columns: The indices of the sampled columns.
+        base: The sampled elements, row by row, without any adapter's update.
+        is_trained: Whether training could change `base`: it requires a gradient, or is a buffer.
+        update: What an adapter adds to `base`. None where no adapter applies.
         scale: LoRA's factor on that update.
-        is_rescaled: The update depends on the base, as DoRA's does.
-        quantisation: Which of the witness's applies.
-        mean_scale: Of its blocks, under double quantisation.
-        sketch: The oldest witnesses have none.
+        is_rescaled: Whether the update depends on the base, as DoRA's does.
+        quantisation: An index into `Witness.quantisations`, or None for a plain weight.
+        mean_scale: The mean of the blocks' scales, under double quantisation.
+        sketch: Sums that cover every element. The oldest witnesses have none.
     """
 
     name: Name
@@ -135,6 +168,7 @@ class WeightSample(_Record):
 
     @model_validator(mode="after")
     def _check_grid(self) -> Self:
+        """Raises ValueError unless the grid lies inside the shape, with one value for each cell."""
         height, width = math.prod(self.shape[:1]), math.prod(self.shape[1:])
         counts = {len(each) for each in (self.base, self.update) if each is not None}
         is_inside = max(self.rows) < height and max(self.columns) < width < 2**62 // height
@@ -144,7 +178,16 @@ class WeightSample(_Record):
 
 
 class FourBits(_Record):
-    """bitsandbytes' settings. `scale_block` and `scale_table` are those of double quantisation."""
+    """The settings with which bitsandbytes quantised a weight to 4 bits.
+
+    Attributes:
+        dtype: The float type that the weight is dequantised to.
+        block: The number of elements that share one scale.
+        table: The value that each of the 16 codes stands for.
+        scale_block: The block size of double quantisation, or None without it.
+        scale_table: The table with which double quantisation encodes the scales.
+        is_transposed: Whether the layer stores (inputs, outputs), as GPT-2's Conv1D does.
+    """
 
     kind: Literal["nf4", "fp4"]
     dtype: Precision
@@ -156,13 +199,17 @@ class FourBits(_Record):
 
     @model_validator(mode="after")
     def _check_scale_table(self) -> Self:
+        """Raises ValueError if double quantisation lacks its table of 256 values."""
         if self.scale_block and len(self.scale_table) != 256:
             raise ValueError("lacks the table of its scales")
         return self
 
 
 class EightBits(_Record):
-    """bitsandbytes' LLM.int8, which scales each row. The oldest witnesses record only `kind`."""
+    """The settings of bitsandbytes' LLM.int8, which gives each row one scale.
+
+    The fields mean the same as in `FourBits`. The oldest witnesses record only `kind`.
+    """
 
     kind: Literal["int8"]
     dtype: Precision = "float16"
@@ -170,18 +217,27 @@ class EightBits(_Record):
 
 
 class SmallModule(_Record):
+    """RoPE's frequencies, or an activation function's outputs at fixed points.
+
+    They are recorded apart because, in 16 bits, a block's output may hide a change in them.
+    """
+
     name: Name
     kind: Literal["RoPE", "activation"]
     values: Values
 
 
 class BlockSample(_Record):
+    """A sample of the hidden states that entered or left one block of the model."""
+
     name: Name
     side: Literal["input", "output"]
     values: Values
 
 
 class Input(_Record):
+    """One argument of a recorded pass: either token ids, or the shape of a seeded noise tensor."""
+
     ids: Annotated[
         tuple[Annotated[tuple[Index, ...], _at_most(witness_file.MAX_PROBE_TOKENS)], ...],
         _at_most(1),
@@ -190,17 +246,26 @@ class Input(_Record):
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
+        """Raises ValueError if the noise would have more elements than the limit."""
         if math.prod(self.noise) > _MAX_NOISE_ELEMENTS:
             raise ValueError(f"has more than {_MAX_NOISE_ELEMENTS:,} elements")
         return self
 
 
 class Pass(_Record):
-    """A run of the model or of a tower, and its answer at `columns` of each of `rows`.
+    """One recorded call of the model, or of its image or audio tower, with a sample of the output.
 
     Attributes:
-        is_isolating: Each block was given noise in place of its input.
-        height: How many rows the whole answer has.
+        method: The method of the model that was called.
+        inputs: The arguments of the call, by name.
+        is_isolating: Whether each block was given noise in place of its input, so that rounding
+            does not add up over the model's depth.
+        blocks: Samples of each block's input and output. Only an isolating pass has any.
+        height: The number of rows in the whole output, seen as a matrix.
+        is_over_tokens: Whether the output's columns are logits over the vocabulary.
+        rows: The indices of the sampled rows.
+        columns: For each sampled row, the indices of its sampled columns.
+        values: The sampled elements, row by row.
     """
 
     method: Literal["forward", "get_image_features", "get_audio_features"]
@@ -215,6 +280,7 @@ class Pass(_Record):
 
     @model_validator(mode="after")
     def _check_samples(self) -> Self:
+        """Raises ValueError unless the rows, columns and values agree and fit `height`."""
         widths = {len(row) * len(self.rows) for row in self.columns}
         is_inside = max(self.rows) < self.height and len(self.columns) == len(self.rows)
         if not is_inside or widths != {len(self.values)}:
@@ -223,18 +289,26 @@ class Pass(_Record):
 
 
 class Encoded(_Record):
+    """A text, and the ids that training's tokenizer gave it.
+
+    `is_framed` says that the tokenizer added its special tokens, such as BOS, around the text.
+    """
+
     text: str
     is_framed: bool
     ids: Annotated[tuple[int, ...], FailFast()]
 
 
 class Text(_Record):
-    """What training's tokenizer was, and what it made of some texts.
+    """A record of training's tokenizer: its vocabulary, its templates, and some encoded texts.
 
     Attributes:
-        vocabulary: A digest of the `size` tokens.
+        size: The highest token id, plus one.
+        vocabulary: A digest of the tokens with the first `size` ids.
         chats: A short chat, as the processor's template and the tokenizer's rendered it.
-        templates: The tokenizer's, by name. The oldest witnesses have only `chats`.
+        texts: The probe texts and the rendered chats, with their ids.
+        templates: The tokenizer's chat templates, by name. The oldest witnesses have only `chats`.
+        processor_templates: The processor's chat templates, by name.
     """
 
     size: Size
@@ -247,20 +321,28 @@ class Text(_Record):
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
+        """Raises ValueError if the texts together have more characters than the limit."""
         if sum(len(each.text) for each in self.texts) > witness_file.MAX_TEXT_CHARACTERS:
             raise ValueError(f"has more than {witness_file.MAX_TEXT_CHARACTERS:,} characters")
         return self
 
 
 class Witness(_Record):
-    """The content of witness.safetensors.
+    """The content of witness.safetensors: samples of the trained model's weights and outputs.
 
     Attributes:
-        config: The live model's.
-        generation: Its generation config. Like `processor`, the oldest witnesses lack it.
+        architecture: The name of the model's class in transformers.
+        libraries: The versions of torch, transformers and PEFT in training.
+        config: The config of the model in memory.
+        generation: The model's generation config. The oldest witnesses lack it.
+        processor: The processor's settings. The oldest witnesses lack these too.
+        attention: The attention implementation that training used, such as "sdpa".
         precision: The coarsest float type in which the model computed.
-        failures: Why passes are missing.
-        saved: A fingerprint of each weight file that lay in the folder, oldest first.
+        quantisations: The distinct quantisation settings, to which the weights refer by index.
+        failures: The reasons why any passes could not be recorded.
+        text: The record of the tokenizer, or None for a model without one.
+        step: The training step, if the trainer gave one.
+        saved: A fingerprint of each weight file that lay in the folder, by name, oldest first.
     """
 
     architecture: Name
@@ -285,12 +367,14 @@ class Witness(_Record):
 
     @model_validator(mode="after")
     def _check_unique_names(self) -> Self:
+        """Raises ValueError if two weights have one name."""
         if len({weight.name for weight in self.weights}) < len(self.weights):
             raise ValueError("it has two weights of one name")
         return self
 
     @model_validator(mode="after")
     def _check_quantisation_indices(self) -> Self:
+        """Raises ValueError if a weight's index points past the list of quantisations."""
         if any(
             (each.quantisation or 0) >= max(len(self.quantisations), 1) for each in self.weights
         ):
@@ -299,13 +383,16 @@ class Witness(_Record):
 
     @property
     def label(self) -> str:
+        """The words by which messages name the recorded model."""
         return "the model in the trainer's memory" + (f" at step {self.step}" if self.step else "")
 
     @property
     def has_sketches(self) -> bool:
+        """Whether every weight has a sketch, which is so in all but the oldest witnesses."""
         return all(weight.sketch for weight in self.weights)
 
     def quantisation_of(self, weight: WeightSample) -> FourBits | EightBits | None:
+        """Returns how a weight was quantised in training, or None if it was not."""
         is_plain = weight.quantisation is None or not self.quantisations
         return None if is_plain else self.quantisations[weight.quantisation or 0]
 
@@ -315,13 +402,17 @@ _parsed = weakref.WeakKeyDictionary[File, Witness]()
 
 
 def read_witness(file: File) -> Witness:
-    """Returns a witness's content, parsed once. Callers share the result and must not change it."""
+    """Returns a witness's content. Raises InputError if the file cannot be used.
+
+    Each file is parsed once. Callers share the result, and must not change it.
+    """
     if (witness := _parsed.get(file)) is None:
         witness = _parsed[file] = _parse(file)
     return witness
 
 
 def _parse(file: File) -> Witness:
+    """Parses and validates a witness file, and turns any fault into one InputError with a hint."""
     if file.size > witness_file.MAX_BYTES:
         raise InputError(
             f"{file.label} has {file.size:,} bytes; the limit for a witness is "
@@ -343,6 +434,10 @@ def _parse(file: File) -> Witness:
 
 
 def _read_parts(file: File) -> tuple[bytes, np.ndarray]:
+    """Returns a witness file's compressed JSON record and its vector of measured values.
+
+    Raises InputError if the file is no witness, has another format version, or fails its checksum.
+    """
     tensors, metadata = read_header(file)
     version = metadata.get("witness") if isinstance(metadata, dict) else None
     if isinstance(version, str) and version.isdecimal() and version != str(witness_file.FORMAT):
@@ -357,6 +452,7 @@ def _read_parts(file: File) -> tuple[bytes, np.ndarray]:
 
 
 def _decompress(record: bytes, file_size: int) -> bytes:
+    """Decompresses the record. Raises InputError if it grows too large for a file of this size."""
     limit = min(_SMALL_RECORD_BYTES + _MAX_GROWTH * file_size, witness_file.MAX_RECORD_BYTES)
     text = zlib.decompressobj().decompress(record, limit + 1)
     if len(text) > limit:
@@ -365,7 +461,10 @@ def _decompress(record: bytes, file_size: int) -> bytes:
 
 
 def _check_value_count(text: bytes) -> bytes:
-    """Refuses JSON with too many values, each of which would take some 70 bytes once parsed."""
+    """Returns JSON text as it is, or raises InputError if it has too many values to parse.
+
+    Each value would take some 70 bytes of memory once parsed.
+    """
     if sum(map(text.count, (b",", b"[", b"{"))) > _MAX_JSON_VALUES:
         raise InputError(f"its record has more than {_MAX_JSON_VALUES:,} values")
     return text

@@ -1,4 +1,7 @@
-"""Which witness a checkpoint has, and which one a recipe asks for."""
+"""Decides which witness a run uses: the one beside the checkpoint, one that is named, or none.
+
+The parser, `witness`, needs numpy, so this module imports it only when there is a witness to read.
+"""
 
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.inventory import matches_any
@@ -12,7 +15,10 @@ from weightship.storage.locate import locate
 
 
 def open_witness_beside(checkpoint: Checkpoint, files: Files) -> File | None:
-    """Opens the witness in a checkpoint's folder, or in the step's folder around that one."""
+    """Opens the witness in a checkpoint's folder, or in the step's folder around that one.
+
+    Returns None if there is none, or if `files.ignore` names the one in the checkpoint's folder.
+    """
     folder = checkpoint.location.folder
     if WITNESS in folder.files:
         return None if matches_any(WITNESS, files.ignore) else folder.open(WITNESS)
@@ -23,7 +29,8 @@ def open_witness_beside(checkpoint: Checkpoint, files: Files) -> File | None:
 def will_be_checked(beside: File, checkpoint: Checkpoint, recipe: Loading) -> bool:
     """Tells whether the run will check the release against the witness beside the checkpoint.
 
-    Only a whole recipe says so. Whoever calls the tasks one by one may leave the check out.
+    Only a whole `Recipe` can promise that. Whoever calls the tasks one by one may leave the check
+    out.
     """
     if not isinstance(recipe, Recipe) or not recipe.verify.behaviour:
         return False
@@ -32,7 +39,10 @@ def will_be_checked(beside: File, checkpoint: Checkpoint, recipe: Loading) -> bo
 
 
 def choose_witness(inputs: Inputs, verify: Verify) -> File | None:
-    """Returns the witness that `verify` asks for. Refuses a damaged or a missing required one."""
+    """Returns the witness that `verify.witness` asks for, or None if the run goes without one.
+
+    Raises InputError if the witness is damaged, or is required and missing.
+    """
     assert inputs.checkpoint is not None
     if file := _choose(inputs.witness, inputs.checkpoint, verify):
         return file
@@ -46,12 +56,20 @@ def choose_witness(inputs: Inputs, verify: Verify) -> File | None:
 
 
 def witness_checks(witness: File | None, *, is_proven: bool) -> tuple[str, ...]:
-    """For `Manifest.assurances`: which witness was tried, and whether it proved the release."""
+    """Returns the entries by which `Manifest.assurances` records a release's witness.
+
+    "witness DIGEST" says which witness was tried, and "witness" that it proved the release.
+    """
     tried = (f"witness {witness.sha256()[:12]}",) if witness else ()
     return (*tried, "witness") if is_proven else tried
 
 
 def _choose(beside: File | None, checkpoint: Checkpoint, verify: Verify) -> File | None:
+    """Returns the witness that `verify.witness` names, or else `beside`, the checkpoint's own.
+
+    Returns None if the setting is "off", or if `beside` is absent or belongs to a later save. The
+    witness is parsed here, so a damaged one raises InputError.
+    """
     # verify.behaviour is not consulted: without that check, a witness still tells what was trained.
     if verify.witness == "off":
         return None
@@ -66,12 +84,17 @@ def _choose(beside: File | None, checkpoint: Checkpoint, verify: Verify) -> File
 
 
 def _open_named_witness(reference: str) -> File:
+    """Opens the witness at a path or URL, which names the file itself or its folder."""
     location = locate(reference)
     return location.open() if location.file else location.folder.open(WITNESS)
 
 
 def _is_witness_of_later_save(checkpoint: Checkpoint, saved: list[str]) -> bool:
-    """Checkpoints that are one file each share a folder, whose witness is that of the last."""
+    """Tells whether the folder's witness was recorded for a later checkpoint than this one.
+
+    Checkpoints that are one file each share a folder, and its witness is that of the last. `saved`
+    lists the weight files that the witness saw there, oldest first.
+    """
     name = checkpoint.location.file
     later = saved[saved.index(name) + 1 :] if name in saved else []
     return any(series_of(other) == series_of(name or "") for other in later)

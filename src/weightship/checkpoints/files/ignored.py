@@ -1,6 +1,7 @@
-"""What trainers and publishers leave in a model's folder, known by name.
+"""Knows by name the files and folders that stay out of a release, and gives the reason for each.
 
-The names here are common to many. Those of one trainer are in its module, in `trainers`.
+The names here are common to many trainers and publishers. Those of one trainer are in its own
+module, in `trainers`.
 """
 
 import re
@@ -62,10 +63,12 @@ def reason_to_ignore_folder(name: str) -> str | None:
 
 
 def is_named_like_weights(name: str) -> bool:
+    """Tells whether a file's name ends in a suffix of weight files, such as `.safetensors`."""
     return _WEIGHTS.fullmatch(name.lower()) is not None
 
 
 def _first_matching_reason(name: str, tables: Iterable[Mapping[str, str]]) -> str | None:
+    """Returns the first reason in the tables whose pattern matches the whole name, or None."""
     rules = (rule for table in tables for rule in table.items())
     return next((reason for reason, pattern in rules if re.fullmatch(pattern, name)), None)
 

@@ -1,7 +1,17 @@
-"""Refuses a checkpoint that was not written whole.
+"""Refuses a checkpoint that was not written whole, although it may still load.
 
-`check_whole` looks at what opening a checkpoint shows. The rest takes every byte, so the writers
-gather it as they read, and `check_read_whole` judges it.
+There are four kinds of fault:
+
+- Missing files. A trainer that keeps its last few checkpoints deletes the oldest file by file, in
+  no useful order. What is left may load, with the base's tokenizer or template in place of the
+  trained ones.
+- Mixed saves. A save that was killed while overwriting an older one leaves shards of both.
+- Zeros from a stalled download, which `truncation` recognises.
+- Tensors that fail the CRC-32 of their archive.
+
+`check_integrity` looks at what opening a checkpoint shows. Holes of zeros and checksums take every
+byte, so the writers gather evidence as they read, and `check_read_evidence` judges it. A recipe
+overrules any of the four with `files.known_whole`.
 """
 
 import contextlib
@@ -61,10 +71,15 @@ _SNAPSHOT = re.compile(r"/snapshots/[0-9a-f]{40}(/|$)")
 
 
 class HalfWritten(InputError):
-    """An input that looks half-written. The message has the line that vouches for it."""
+    """An input looks half-written. The message ends with the recipe line that overrules this."""
 
 
 def check_integrity(checkpoint: Checkpoint, files: Files) -> None:
+    """Raises InputError if a checkpoint lacks shards or tensors, or looks half-written.
+
+    A float tensor of shape (0,) counts as missing: ZeRO-3 saves those if its parameters are not
+    gathered first.
+    """
     weights = checkpoint.weights
     if weights.faults:
         raise InputError(f"{checkpoint.label} is incomplete:{listed(weights.faults)}")
@@ -79,7 +94,11 @@ def check_integrity(checkpoint: Checkpoint, files: Files) -> None:
 
 
 def check_not_half_written(checkpoint: Checkpoint, files: Files) -> None:
-    """Reads no weights but the last few bytes of each file, unless those are zeros."""
+    """Raises HalfWritten if a checkpoint has lost files, mixes two saves, or ends in stray zeros.
+
+    It reads no weights but the last few bytes of each file, unless those are zeros. The first two
+    checks are skipped if `files.known_whole` vouches for any of the weight files.
+    """
     in_doubt = _files_to_check(checkpoint, files)
     if len(in_doubt) == len(checkpoint.weights.files):
         _check_no_file_is_missing(checkpoint)
@@ -93,7 +112,12 @@ def check_not_half_written(checkpoint: Checkpoint, files: Files) -> None:
 def check_read_evidence(
     checkpoints: Iterable[Checkpoint], files: Files, evidence: Mapping[Place, Evidence]
 ) -> None:
-    """Judges what the writers saw in the tensors that they read."""
+    """Raises HalfWritten if the tensors that were read fail a checksum, or have a hole of zeros.
+
+    Args:
+        files: The recipe's `files`, whose `known_whole` exempts a file.
+        evidence: What the writers saw in each stored tensor as they read it, by its extent.
+    """
     crcs = {extent: seen.crc for extent, seen in evidence.items() if seen.crc is not None}
     zeros = defaultdict(list)
     for (label, _, _), seen in evidence.items():
@@ -118,6 +142,7 @@ def check_read_evidence(
 
 
 def _check_no_file_is_missing(checkpoint: Checkpoint) -> None:
+    """Raises HalfWritten if the checkpoint lies in a step's folder that lacks part of the model."""
     folder = open_step_folder(checkpoint.location.folder)
     if folder and (missing := _describe_missing_files(folder)):
         raise HalfWritten(
@@ -128,6 +153,7 @@ def _check_no_file_is_missing(checkpoint: Checkpoint) -> None:
 
 
 def _check_one_save(checkpoint: Checkpoint) -> None:
+    """Raises HalfWritten if the checkpoint's shards come from two saves."""
     if new := _shards_of_a_later_save(checkpoint):
         names = new[0].name + (f" and {len(new) - 1} more" if len(new) > 1 else "")
         raise HalfWritten(
@@ -138,6 +164,7 @@ def _check_one_save(checkpoint: Checkpoint) -> None:
 
 
 def _stalled_download_error(file: File, zeros: str) -> HalfWritten:
+    """Builds the error for a file with stray zeros, which the clause `zeros` describes."""
     return HalfWritten(
         f"{file.label} {zeros}, as a stalled download or copy leaves it.\nFetch it again. "
         + _known_whole_hint("If those zeros are the model's own", file.label, 2)
@@ -145,12 +172,18 @@ def _stalled_download_error(file: File, zeros: str) -> HalfWritten:
 
 
 def _known_whole_hint(condition: str, label: str, depth: int) -> str:
+    """Returns the sentence that tells the user how to vouch for a file with `files.known_whole`.
+
+    Args:
+        condition: The start of the sentence, which says when vouching is right.
+        depth: How many of the last components of `label` go into the suggested pattern.
+    """
     name = json.dumps(glob.escape("/".join(label.split("/")[-depth:])), ensure_ascii=False)
     return f"{condition}, add to the recipe:\n  files: {{known_whole: [{name}]}}"
 
 
 def _files_to_check(checkpoint: Checkpoint, files: Files) -> list[File]:
-    """The weight files that the recipe vouches for neither by name nor by their folder's."""
+    """Returns the weight files that `files.known_whole` does not vouch for, singly or by folder."""
 
     def is_named(label: str) -> bool:
         ends = (pattern.removeprefix("./").strip("/") for pattern in files.known_whole)
@@ -164,6 +197,9 @@ def _files_to_check(checkpoint: Checkpoint, files: Files) -> list[File]:
 
 def _describe_missing_files(folder: Folder) -> str | None:
     """Says what a step's folder lacks and how that is known. Returns None if it seems whole.
+
+    The folder is compared with the neighbouring steps. Unless a finished neighbour confirms that
+    nothing is missing, it is also checked for half a tokenizer and half a Trainer's state.
 
     The text is a clause without its subject: "lacks tokenizer.json, which checkpoint-20 ... has".
     """
@@ -183,10 +219,12 @@ def _describe_missing_files(folder: Folder) -> str | None:
 
 
 def _real_name(folder: Folder) -> str:
+    """Returns a folder's name after following links."""
     return real_path(folder).rpartition("/")[2]
 
 
 def _neighbouring_steps(folder: Folder) -> Iterator[Folder]:
+    """Yields the folders of the nearest later steps, and then those of the nearest earlier ones."""
     above, _, name = real_path(folder).rpartition("/")
     try:
         run = locate(above or "/").folder
@@ -203,6 +241,7 @@ def _neighbouring_steps(folder: Folder) -> Iterator[Folder]:
 
 
 def _model_parts(folder: Folder) -> list[str]:
+    """Lists the names in a folder that shape the model: configs, tokenizer, templates and heads."""
     return [
         name
         for name in (*folder.files, *folder.folders)
@@ -211,6 +250,7 @@ def _model_parts(folder: Folder) -> list[str]:
 
 
 def _describe_partial_tokenizer(folder: Folder) -> str | None:
+    """Says which half of a tokenizer a folder lacks, config or vocabulary. None if neither."""
     if _TOKENIZER_CONFIG not in folder.files:
         # transformers saves each of these only together with the config.
         need_config = {
@@ -231,7 +271,12 @@ def _describe_partial_tokenizer(folder: Folder) -> str | None:
 
 
 def _describe_partial_trainer_state(folder: Folder) -> str | None:
-    """Whoever slims a checkpoint deletes the random state, and not the Trainer's record alone."""
+    """Says so if a folder has a Trainer's random state but no trainer_state.json. Otherwise None.
+
+    That marks an interrupted deletion: a person who slims a checkpoint deletes the random state,
+    and not trainer_state.json alone. A folder that still has its vocabulary and chat template
+    passes.
+    """
     if TRAINER_STATE in folder.files or not any(map(RANDOM_STATE.fullmatch, folder.files)):
         return None
     if any(map(is_vocabulary, folder.files)) and any(map(is_chat_template, folder.files)):
@@ -240,7 +285,12 @@ def _describe_partial_trainer_state(folder: Folder) -> str | None:
 
 
 def _shards_of_a_later_save(checkpoint: Checkpoint) -> list[File]:
-    """The shards that a second, unfinished save replaced."""
+    """Returns the shards that a second, unfinished save replaced. Empty for a single save.
+
+    The names, shapes and sizes of two saves agree, so only file times tell them apart. A save ends
+    with its index, so no shard of a finished one is newer than that. But a copy may write the files
+    in any order, and must not be mistaken for a second save.
+    """
     files = checkpoint.weights.files
     index = next((f for f in files if f.name.endswith(INDEX_SUFFIX)), None)
     if index is None or _is_from_the_hub(checkpoint):
@@ -251,14 +301,21 @@ def _shards_of_a_later_save(checkpoint: Checkpoint) -> list[File]:
 
 
 def _is_from_the_hub(checkpoint: Checkpoint) -> bool:
-    """A snapshot in the Hub's cache is one commit, whenever each of its files was fetched."""
+    """Tells whether the checkpoint is on the Hub, or is a snapshot in the Hub's cache.
+
+    A snapshot is one commit, whenever each of its files was fetched, so its file times say nothing.
+    """
     return bool(checkpoint.commit or _SNAPSHOT.search(checkpoint.label))
 
 
 def _shards_rewritten_after_config(
     index: File, shards: list[File], configs: list[File]
 ) -> list[File]:
-    """`save_pretrained` rewrites the configs in place, then each shard in order, then the index."""
+    """Returns the shards newer than the index, if their times fit an interrupted save.
+
+    `save_pretrained` rewrites the configs in place, then each shard in order, then the index. So an
+    interrupted save leaves new configs, and the first shards but not all, newer than the old index.
+    """
     if not configs or _are_created_after(index, configs):
         return []
     begun = configs[0].written_at
@@ -270,13 +327,14 @@ def _shards_rewritten_after_config(
 
 
 def _are_created_after(index: File, files: Sequence[File]) -> bool:
-    """Whether these came into being after the index, and so were not written over older ones."""
+    """Tells whether the files were all created after the index, and so overwrote no older ones."""
     return index.created_at is not None and all(
         file.created_at is not None and file.created_at >= index.written_at for file in files
     )
 
 
 def _are_written_in_order(files: Sequence[File]) -> bool:
+    """Tells whether the files' modification times never decrease along the sequence."""
     return all(a.written_at <= b.written_at for a, b in itertools.pairwise(files))
 
 

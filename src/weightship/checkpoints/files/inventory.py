@@ -1,4 +1,15 @@
-"""Accounts for every file in an input's folder: used, carried, left with a reason, or refused."""
+"""Accounts for every file in an input's folder, so that no trained weights are silently lost.
+
+Each file ends up as one of these:
+
+- The model's own weights.
+- An auxiliary file, which the release copies: one that `known_names` allows or that the recipe's
+  `files.include` names.
+- An ignored file, with the reason.
+- Extra weights, which planning must put into the model, ignore or refuse.
+
+Symbolic links are checked too, since one can pull any file of the machine into a release.
+"""
 
 import fnmatch
 import glob
@@ -50,12 +61,16 @@ _DIGEST_NAME = re.compile(r"(.*--)?[0-9a-f]{30,}(\.\w+)?")
 
 @dataclass(frozen=True)
 class InventoryScope:
-    """What the rest of the run means for one input's files.
+    """What the inventory of one input needs to know about the rest of the run.
 
     Attributes:
-        is_trained: Training wrote the folder, so weights in it may belong to the model.
-        model_type: The released model's. A subfolder with such a model is another checkpoint.
-        inputs: The locations of all inputs. Each is accounted for on its own.
+        files: The recipe's `files` section, with its `include` and `ignore` patterns.
+        is_trained: Whether training wrote the folder, so that weights in it may belong to the
+            model. False for a base.
+        model_type: The `model_type` of the released model. A subfolder with a model of that type is
+            another checkpoint.
+        inputs: The locations of all inputs. One that lies inside another is skipped there, since it
+            gets an inventory of its own.
     """
 
     files: Files
@@ -65,7 +80,15 @@ class InventoryScope:
 
 
 def take_inventory(checkpoint: Checkpoint, scope: InventoryScope) -> Checkpoint:
-    """The checkpoint with `files.include` among its files, and with `left` and `loose` filled."""
+    """Sorts every file in a checkpoint's folder, and returns the checkpoint with the result.
+
+    The recipe's `files.ignore` and `files.include` are applied to the auxiliary files. The ignored
+    files, the extra weights, the model card and the trainer's arguments are filled in.
+
+    Raises:
+        InputError: If a link would publish a file from outside the folder, or a file looks like
+            weights but cannot be opened as extra weights.
+    """
     folder = checkpoint.location.folder
     files = {n: f for n, f in checkpoint.files.items() if not matches_any(n, scope.files.ignore)}
     if not read_training_config(checkpoint):
@@ -109,6 +132,12 @@ def take_inventory(checkpoint: Checkpoint, scope: InventoryScope) -> Checkpoint:
 def extra_weights_error(
     checkpoint: Checkpoint, reasons: dict[str, str], hint: str = ""
 ) -> InputError:
+    """Builds the error that refuses extra weights which cannot be put into the model.
+
+    Args:
+        reasons: For each path, a clause that follows the path and says what is wrong.
+        hint: How to get the weights into the release. By default, it suggests `files.include`.
+    """
     names = ", ".join(f'"{glob.escape(path.rstrip("/"))}"' for path in reasons)
     return InputError(
         f"{checkpoint.location.folder.label} holds weights that cannot be placed in the model:"
@@ -119,6 +148,7 @@ def extra_weights_error(
 
 
 def check_included(files: Files, inputs: Collection[Checkpoint]) -> None:
+    """Raises InputError unless each pattern of `files.include` matches a file of some input."""
     carried = [path for found in inputs for path in found.files]
     if missing := [p for p in files.include if not any(matches_any(n, [p]) for n in carried)]:
         raise InputError(
@@ -142,7 +172,10 @@ def matches_any(path: str, patterns: Collection[str]) -> bool:
 
 
 def refuse_outside_links(folder: Folder, paths: Iterable[str], hint: str) -> None:
-    """A file outside is taken only under the name that it has there, as in a folder of links."""
+    """Raises InputError, ending in `hint`, if a path links to a file outside under another name.
+
+    A link that keeps its target's name is allowed, as in a model folder that is made of links.
+    """
     targets = {path: _outside_target(folder, path) for path in paths}
     if strays := [f"{p} -> {to}" for p, to in targets.items() if to and to.name != Path(p).name]:
         raise InputError(
@@ -152,6 +185,12 @@ def refuse_outside_links(folder: Folder, paths: Iterable[str], hint: str) -> Non
 
 
 def _open_included_files(checkpoint: Checkpoint, files: Files) -> dict[str, File]:
+    """Opens the files that the recipe's `files.include` names and `files.ignore` does not, by path.
+
+    The model's own weights, an adapter's config and a release's records are never included. A
+    hidden file, or a link that leads outside the folder, is included only where it is named in
+    full.
+    """
     folder = checkpoint.location.folder
     found = {name: Location(folder, name) for name in folder.files}
     for name in folder.folders:
@@ -175,7 +214,15 @@ def _open_included_files(checkpoint: Checkpoint, files: Files) -> dict[str, File
 def _classify_contents(
     checkpoint: Checkpoint, folder: Folder, prefix: str, known: set[str], scope: InventoryScope
 ) -> Iterator[tuple[str, str | Location]]:
-    """Each path that is not `known`: with the reason to leave it, or where its weights are."""
+    """Yields each path in and below a folder that is not yet accounted for, with its verdict.
+
+    The verdict is either the reason to ignore the path, or the location of the weights that it
+    holds. A folder's path ends in a slash.
+
+    Args:
+        prefix: The path of `folder` inside the checkpoint's folder: empty, or ending in a slash.
+        known: The paths that are already in use, as weights or as auxiliary files.
+    """
     if prefix.count("/") > MAX_DEPTH:
         raise InputError(f"{folder.label} is more than {MAX_DEPTH} folders deep in an input.")
     for name in folder.files:
@@ -194,6 +241,11 @@ def _classify_subfolder(
     known: set[str],
     scope: InventoryScope,
 ) -> Iterable[tuple[str, str | Location]]:
+    """Returns the verdicts on the subfolder `name` of `parent`. See `_classify_contents`.
+
+    A folder that is ignored whole, or is an adapter, gets one verdict. Otherwise its contents are
+    classified one by one.
+    """
     path, root = f"{prefix}{name}/", checkpoint.location.folder
     why = checkpoint.weights.left.get(path) or ignored.reason_to_ignore_folder(name)
     if any(each.startswith(path) for each in known):
@@ -224,7 +276,10 @@ def _classify_subfolder(
 
 
 def _is_in_shared_folder(checkpoint: Checkpoint) -> bool:
-    """A file that is named may lie among any others, unless it is a saved folder's own."""
+    """Tells whether the checkpoint is a single file, whose folder may hold anything else.
+
+    A PEFT adapter's file does not count, since the folder around it is that adapter's own.
+    """
     file = checkpoint.location.file
     return file is not None and file not in ADAPTER_FILES
 
@@ -232,6 +287,7 @@ def _is_in_shared_folder(checkpoint: Checkpoint) -> bool:
 def _classify_file(
     checkpoint: Checkpoint, folder: Folder, prefix: str, name: str, scope: InventoryScope
 ) -> str | Location:
+    """Returns the reason to ignore a file, or its location if it may hold extra weights."""
     if matches_any(prefix + name, scope.files.ignore):
         return IGNORED_BY_RECIPE
     if why := checkpoint.weights.left.get(prefix + name) or ignored.reason_to_ignore_file(name):
@@ -252,6 +308,10 @@ def _classify_file(
 
 
 def _has_weights_header(folder: Folder, name: str) -> bool:
+    """Tells whether a local file starts like a `torch.save` archive or a safetensors file.
+
+    Returns False for a remote file, and for one that cannot be read.
+    """
     if not isinstance(folder, LocalFolder):
         return False
     try:
@@ -262,7 +322,11 @@ def _has_weights_header(folder: Folder, name: str) -> bool:
 
 
 def _open_extra_weights(location: Location, scope: InventoryScope) -> Checkpoint | None:
-    """None for a file of `torch.save` that holds no tensor."""
+    """Opens a weight file, or an adapter's folder, that was found beside a checkpoint's weights.
+
+    Returns None for a `torch.save` file that holds no tensor. Raises InputError if the weights
+    cannot be read, or lie beside a base on the Hub.
+    """
     if location.file is None:
         adapter = build_checkpoint(location, read_weights(location, Hints()))
         return take_inventory(adapter, scope)
@@ -278,12 +342,19 @@ def _open_extra_weights(location: Location, scope: InventoryScope) -> Checkpoint
 
 
 def _relative_path(folder: Folder, file: File) -> str:
+    """Returns the path of an opened file relative to the folder."""
     # A Hub file's label is its path in the cache, below the commit's folder.
     return file.label.rpartition(f"/{folder.commit}/" if folder.commit else f"{folder.label}/")[2]
 
 
 def _is_extra_adapter(checkpoint: Checkpoint, folder: Folder) -> bool:
-    """Whether it holds an adapter that may be a part of what was trained."""
+    """Tells whether a subfolder holds an adapter that may be a part of what was trained.
+
+    The alternative is that the adapter is just another checkpoint of the training. Beside a whole
+    model, only a step's folder counts as that, unless its adapter was trained on that model. Beside
+    an adapter, so does a finished save, and an adapter of the same rank and modules that is named
+    like a checkpoint.
+    """
     if not _has_only_an_adapter(folder) or MANIFEST in folder.files:
         return False
     name, config = folder.label.rpartition("/")[2], read_json_object(folder.open(ADAPTER_CONFIG))
@@ -302,7 +373,10 @@ def _is_extra_adapter(checkpoint: Checkpoint, folder: Folder) -> bool:
 
 
 def _reason_to_ignore_model(folder: Folder, model_type: object) -> str | None:
-    """None unless it holds another checkpoint of the model that is released."""
+    """Returns `OTHER_CHECKPOINT` if a subfolder holds another checkpoint, and otherwise None.
+
+    That is a release, a trainer's finished save, an adapter, or a model of the same `model_type`.
+    """
     saved = {file.removesuffix(INDEX_SUFFIX) for file in folder.files}
     if MANIFEST in saved or _is_a_finished_save(folder) or _has_only_an_adapter(folder):
         return OTHER_CHECKPOINT
@@ -313,6 +387,7 @@ def _reason_to_ignore_model(folder: Folder, model_type: object) -> str | None:
 
 
 def _has_only_an_adapter(folder: Folder) -> bool:
+    """Tells whether a folder holds an adapter's config and weights, and no whole model."""
     has_model = any(name.startswith(MODEL_FILES) for name in folder.files)
     return (
         ADAPTER_CONFIG in folder.files
@@ -322,22 +397,31 @@ def _has_only_an_adapter(folder: Folder) -> bool:
 
 
 def _is_a_finished_save(folder: Folder) -> bool:
+    """Tells whether a folder has the file that some trainer writes last into a checkpoint."""
     return any(each.last_file in folder.files for each in all_trainers())
 
 
 def _is_trained_on(model: Checkpoint, folder: Folder, config: dict[str, object]) -> bool:
-    """Whether the adapter names that model, which was there before it: its base, not its result."""
+    """Tells whether the adapter in `folder` was trained on `model`, and not merged to make it.
+
+    That is so if the adapter's `config` names the model as its base, and the model was there first.
+    """
     named = str(config.get("base_model_name_or_path")).rstrip("/").rpartition("/")[2]
     is_later = folder.open(ADAPTER_CONFIG).written_at >= model.origin.written_at
     return named in (model.label.rpartition("/")[2], ".") and is_later
 
 
 def _unordered(value: object) -> object:
+    """Sorts a list as strings, so that its order does not count. Other values pass unchanged."""
     return sorted(map(str, value)) if isinstance(value, list) else value
 
 
 def _outside_target(folder: Folder, path: str) -> Path | None:
-    """Where links take a path, if that is neither in the folder nor in a store of digests."""
+    """Returns the target of a path that links lead out of the folder, and otherwise None.
+
+    A target that is named by a digest does not count, since the Hub's cache, DVC and git-annex link
+    to their files in that way.
+    """
     if not isinstance(folder, LocalFolder):
         return None
     target = Path(os.path.realpath(folder.path / path))
@@ -346,6 +430,7 @@ def _outside_target(folder: Folder, path: str) -> Path | None:
 
 
 def _is_link(folder: Folder, path: str) -> bool:
+    """Tells whether a path in a folder is a symbolic link. Only a local folder has any."""
     return isinstance(folder, LocalFolder) and (folder.path / path).is_symlink()
 
 

@@ -1,4 +1,8 @@
-"""The allow-list: the files beside the weights that a loader reads, and licences."""
+"""The allow-list of auxiliary files: those beside the weights that a loader reads, and licences.
+
+A release copies no other file unless the recipe's `files.include` names it, because a training
+folder may also hold secrets and training data. `open_auxiliary_files` applies the list.
+"""
 
 import posixpath
 import re
@@ -58,19 +62,22 @@ _DATA_OF_CODE = (".pt", ".pth", ".bin", ".npy", ".npz", ".pkl", ".mvn", ".model"
 
 
 def is_vocabulary(name: str) -> bool:
+    """Tells whether a file's name is that of a tokenizer's vocabulary, such as tokenizer.json."""
     return _VOCABULARY.fullmatch(name) is not None
 
 
 def is_tokenizer_file(name: str) -> bool:
+    """Tells whether a file's name is that of a vocabulary, or of a tokenizer's other files."""
     return is_vocabulary(name) or _TOKENIZER_SETTINGS.fullmatch(name) is not None
 
 
 def is_chat_template(name: str) -> bool:
+    """Tells whether a path is that of a chat template, the default one or a named one."""
     return _CHAT_TEMPLATE.fullmatch(name) is not None
 
 
 def is_licence(path: str) -> bool:
-    """A licence or a notice, or a text in a folder of them, as the REUSE convention has it."""
+    """Tells whether a path names a licence or a notice, or a text in a REUSE `LICENSES/` folder."""
     stem, suffixes = re.subn(r"\.(md|txt|rst|pdf)$", "", path, flags=re.IGNORECASE)
     folder, _, name = stem.rpartition("/")
     if folder:
@@ -79,6 +86,7 @@ def is_licence(path: str) -> bool:
 
 
 def find_licences(folder: Folder) -> dict[str, Location]:
+    """Returns the licences and notices in a folder and in its licence subfolders, by path."""
     found = {name: Location(folder, name) for name in folder.files}
     for name in filter(is_licence, folder.folders):
         inside = folder.subfolder(name)
@@ -87,7 +95,11 @@ def find_licences(folder: Folder) -> dict[str, Location]:
 
 
 def open_auxiliary_files(folder: Folder) -> dict[str, File]:
-    """Opens the listed files, and an adapter's or a trainer's config, by path in the folder."""
+    """Opens a folder's auxiliary files, and returns them sorted by path.
+
+    They are the files that a loader reads, an adapter's or a trainer's config, the licences, and
+    the model's custom code with the data that it opens.
+    """
     files = {
         name: folder.open(name)
         for name in folder.files
@@ -100,6 +112,7 @@ def open_auxiliary_files(folder: Folder) -> dict[str, File]:
 
 
 def is_read_by_a_loader(path: str) -> bool:
+    """Tells whether a path is a tokenizer's file, a template, a config or known model data."""
     patterns = (_CHAT_TEMPLATE, _MODEL_SETTINGS, _MODEL_DATA)
     is_listed = is_tokenizer_file(path) or any(pattern.fullmatch(path) for pattern in patterns)
     is_other_model = path.endswith(".model") and not _SENTENCEPIECE.fullmatch(path)
@@ -107,6 +120,11 @@ def is_read_by_a_loader(path: str) -> bool:
 
 
 def _find_in_subfolders(folder: Folder, files: dict[str, File]) -> Iterator[tuple[str, Location]]:
+    """Yields the path and location of each auxiliary file that lies in a subfolder.
+
+    Only known subfolders are searched: a sentence transformer's modules, whose weights count too, a
+    processor's further tokenizers, and `_LOADER_FOLDERS`. `files` holds the top-level files.
+    """
     modules = _sentence_transformer_modules(files)
     for name in folder.folders:
         is_module = name in modules
@@ -121,6 +139,7 @@ def _find_in_subfolders(folder: Folder, files: dict[str, File]) -> Iterator[tupl
 
 
 def _sentence_transformer_modules(files: dict[str, File]) -> list[object]:
+    """Returns the folder of each module that a sentence transformer's modules.json lists."""
     modules = read_json(files["modules.json"]) if "modules.json" in files else []
     if not isinstance(modules, list):
         return []
@@ -128,7 +147,11 @@ def _sentence_transformer_modules(files: dict[str, File]) -> list[object]:
 
 
 def _open_custom_code(folder: Folder, files: dict[str, File]) -> dict[str, File]:
-    """The modules that the configs name, those that they import, and the data that they open."""
+    """Opens a model's custom code: the modules that its configs name, and all that those need.
+
+    Relative imports and quoted names of data files are followed. The code is searched as text, and
+    never run.
+    """
     wanted = [path for path in files if path.endswith(".py")]
     if folder.folders or any(name.endswith(".py") for name in folder.files):
         wanted += [path for name, file in files.items() for path in _modules_named_in(name, file)]
@@ -144,7 +167,10 @@ def _open_custom_code(folder: Folder, files: dict[str, File]) -> dict[str, File]
 
 
 def _modules_named_in(name: str, file: File) -> Iterator[str]:
-    """`module.Class` in an auto_map, a custom pipeline, or a sentence transformer's modules."""
+    """Yields the path of the Python file for each `module.Class` string in a config file.
+
+    Such strings occur in an `auto_map`, a custom pipeline, and a sentence transformer's modules.
+    """
     if name.endswith("config.json") or name == "modules.json":
         text = read_text(file)
         for module in re.findall(r'"(\w+(?:\.\w+)*)\.[A-Z]\w*"', text):
@@ -152,6 +178,10 @@ def _modules_named_in(name: str, file: File) -> Iterator[str]:
 
 
 def _files_needed_by(path: str, source: str) -> Iterator[str]:
+    """Yields the paths that a module's source may need: its relative imports and its data files.
+
+    The paths are guesses, which need not exist.
+    """
     here = posixpath.dirname(path)
     for module, names in _IMPORT.findall(source):
         for each in [module] if module else re.findall(r"\w+", names):

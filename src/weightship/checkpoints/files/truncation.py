@@ -1,4 +1,4 @@
-"""Tells the zeros that a stalled download leaves in a file from a model's own.
+"""Tells the zeros that a stalled download leaves in a file from a model's own zeros.
 
 A downloader gives the file its full size first, and stops wherever it stops. A model's own zeros
 fill whole tensors or whole rows, or recur all through a sparse matrix.
@@ -30,38 +30,47 @@ _STARTS_AT_ZERO = re.compile(r"bias|\.lora_(B|embedding_A)\b")
 
 @dataclass(frozen=True)
 class _Part:
-    """The stored bytes of a tensor, and its name."""
+    """A run of a tensor's bytes in a file, with the tensor's name."""
 
     name: str
     stored: Stored
 
     @property
     def start(self) -> int:
+        """The file offset of the first byte."""
         return self.stored.offset
 
     @property
     def stop(self) -> int:
+        """The file offset just past the last byte."""
         return self.stored.offset + self.stored.nbytes
 
     @property
     def item_bytes(self) -> int:
+        """The size of one element."""
         return DTYPES[self.stored.dtype].size
 
     @property
     def row_bytes(self) -> int:
-        """In bytes. For a convolution, that is a whole filter."""
+        """The size of one row. For a convolution, a row is a whole filter."""
         shape = self.stored.shape
         is_convolution = len(shape) > 2 and shape[-1] <= _WIDEST_KERNEL
         return self.item_bytes * math.prod(shape[1:] if is_convolution else shape[-1:])
 
     def has_zeros(self, count: int, start: int, stop: int) -> bool:
-        """Whether half as many zero bytes in a row lie in this range of it, too."""
+        """Tells whether the part has a run of `count // 2` zero bytes between two file offsets.
+
+        The run must be at least one element long. Such a run shows that zeros are normal here.
+        """
         start, stop = max(start, self.start), min(stop, self.stop)
         return bytes(max(count // 2, self.item_bytes)) in self.stored.file.read(start, stop - start)
 
 
 def describe_stalled_tail(file: File, tensors: Mapping[str, Tensor]) -> str | None:
-    """Describes zeros at the file's end that are not the model's. Most files cost one tiny read."""
+    """Describes the zeros at a file's end if they are not the model's own. Otherwise returns None.
+
+    Most files cost one tiny read. The text follows the file's name: "ends in 4,096 bytes of ...".
+    """
     if any(file.read(max(file.size - _SHORTEST_TAIL_BYTES, 0))):
         return None
     start, all_parts = _start_of_zeros(file, file.size), _weight_parts(tensors)
@@ -81,7 +90,14 @@ def describe_stalled_tail(file: File, tensors: Mapping[str, Tensor]) -> str | No
 def describe_stalled_hole(
     file: File, offsets: Iterable[int], tensors: Mapping[str, Tensor]
 ) -> str | None:
-    """Describes zeros around one of these offsets that begin or end amid a dense matrix's row."""
+    """Describes a run of zeros inside a file that is not the model's own, or returns None.
+
+    Such a run begins or ends in the middle of a dense matrix's row. The text follows the file's
+    name.
+
+    Args:
+        offsets: A file offset within each run of zeros that is to be examined.
+    """
     parts = _parts_in_file(_weight_parts(tensors), file)
     stop = 0
     for offset in sorted(offsets):
@@ -96,21 +112,29 @@ def describe_stalled_hole(
 
 
 def _weight_parts(tensors: Mapping[str, Tensor]) -> list[_Part]:
+    """Lists the stored parts of all tensors that hold weights, in whichever file they lie."""
     names = {part: name for name, tensor in tensors.items() for part in stored_parts(tensor)}
     return [_Part(name, part) for part, name in names.items() if _is_weight(name, part)]
 
 
 def _is_weight(name: str, stored: Stored) -> bool:
-    """Counters, ids and masks are zero as often as not. Integers named `weight` are quantised."""
+    """Tells whether stored bytes are weights, in which a long run of zeros would be suspect.
+
+    Counters, ids and masks are zero as often as not. Integers named `weight` are quantised weights.
+    """
     return stored.nbytes > 0 and ("float" in stored.dtype or name.endswith("weight"))
 
 
 def _parts_in_file(parts: list[_Part], file: File) -> list[_Part]:
+    """Returns the parts that lie in this file, in the order of their offsets."""
     return sorted((p for p in parts if p.stored.file.label == file.label), key=lambda p: p.start)
 
 
 def _is_cut_off(part: _Part, start: int) -> bool:
-    """Whether the tensor's zeros from `start` on are neither padding nor like the rest of it."""
+    """Tells whether a tensor was cut off at the file offset `start`, where only zeros follow.
+
+    It was not if the zeros are rows of padding, or if similar zeros lie just before them.
+    """
     zeros = (part.stop - start) // part.item_bytes * part.item_bytes
     is_whole_rows = zeros % part.row_bytes == 0 or len(part.stored.shape) == 1
     is_padding = is_whole_rows and 2 * zeros <= part.stored.nbytes
@@ -124,6 +148,11 @@ def _is_cut_off(part: _Part, start: int) -> bool:
 
 
 def _has_ragged_edge(part: _Part, start: int, stop: int) -> bool:
+    """Tells whether the zeros from `start` to `stop` begin or end in the middle of a dense row.
+
+    Vectors and short runs do not count. Nor does an edge that has similar zeros just beyond it, as
+    in a sparse matrix.
+    """
     if part.row_bytes == part.stored.nbytes or stop - start < max(
         _SHORTEST_HOLE_BYTES, 2 * part.row_bytes
     ):
@@ -144,7 +173,11 @@ def _has_ragged_edge(part: _Part, start: int, stop: int) -> bool:
 
 
 def _is_often_zero(part: _Part, others: list[_Part]) -> bool:
-    """By its kind, or because its like in another layer is zero too."""
+    """Tells whether a tensor may well be all zeros.
+
+    That is so for a bias and for LoRA's zero-initialised factor, and where a tensor of the same
+    kind among `others` also starts with zeros.
+    """
     kind = _kind(part)
     return bool(_STARTS_AT_ZERO.search(part.name)) or any(
         not any(other.stored.file.read(other.start, min(other.stored.nbytes, _NEARBY_BYTES)))
@@ -154,16 +187,22 @@ def _is_often_zero(part: _Part, others: list[_Part]) -> bool:
 
 
 def _kind(part: _Part) -> str:
+    """Returns a tensor's kind, the same in every layer: "norm", or its name without digits."""
     return "norm" if _NORM.search(part.name) else re.sub(r"\d+", "", part.name)
 
 
 def _is_never_zero(part: _Part) -> bool:
+    """Tells whether a tensor is a norm's weight, a token embedding, an LM head or a LoRA factor.
+
+    Unless `_is_often_zero` excuses it, one such tensor of zeros is enough to refuse a file.
+    """
     return bool(
         _NORM.search(part.name) or _TOKEN_MATRIX.fullmatch(part.name) or ".lora_" in part.name
     )
 
 
 def _start_of_zeros(file: File, stop: int) -> int:
+    """Returns the offset at which the run of zero bytes that ends at `stop` begins."""
     size = _NEARBY_BYTES
     while stop:
         start = max(stop - size, 0)
@@ -174,6 +213,7 @@ def _start_of_zeros(file: File, stop: int) -> int:
 
 
 def _end_of_zeros(file: File, start: int) -> int:
+    """Returns the offset just past the run of zero bytes that begins at `start`."""
     size = _NEARBY_BYTES
     while block := file.read(start, size):
         if block != bytes(len(block)):

@@ -1,4 +1,8 @@
-"""Tells second copies of a checkpoint's weights from other weights in its folder."""
+"""Settles which inventoried files a release uses, and says so in its record and in the report.
+
+The inventory goes by names and headers. `drop_duplicate_weights` then compares values, to find
+extra weights that only repeat the model's own.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,7 +30,11 @@ _NAMES_SHOWN = 40
 
 
 def drop_duplicate_weights(inputs: Inputs) -> Inputs:
-    """Leaves the copies behind. Other loose weights beside the base have no way into the model."""
+    """Returns the inputs with each second copy of a model's weights marked as ignored.
+
+    Raises InputError if the base still has extra weights after that, since nothing could put them
+    into the model.
+    """
     checkpoint, base = (
         found and _drop_duplicates_of(found) for found in (inputs.checkpoint, inputs.base)
     )
@@ -37,7 +45,14 @@ def drop_duplicate_weights(inputs: Inputs) -> Inputs:
 
 
 def describe_file_usage(inputs: Inputs, released: Mapping[str, File]) -> Iterator[Change]:
-    """For the release's own record, so it names no file that may be private."""
+    """Yields, for each input, changes that list the files taken and the files left, with reasons.
+
+    These go into the release's own record, so they name no file that may be private.
+
+    Args:
+        released: The auxiliary files of the release. An input's file that is not among them is
+            reported as replaced.
+    """
     labels = {file.label for file in released.values()}
     for role, found in inputs.by_role().items():
         carried = [n for n, f in found.files.items() if f.label in labels or n == ADAPTER_CONFIG]
@@ -57,13 +72,18 @@ def describe_file_usage(inputs: Inputs, released: Mapping[str, File]) -> Iterato
 
 
 def describe_unread_files(inputs: Inputs) -> Iterator[str]:
-    """For the run's report alone: the name of a file can give away as much as its content."""
+    """Yields, for each input, a note that lists the ignored files whose names may be private.
+
+    The notes are for the run's report alone, since a file's name can give away as much as its
+    content.
+    """
     for role, found in inputs.by_role().items():
         if paths := [path for path, why in found.left.items() if _may_be_private(path, why)]:
             yield f"Left in the {role}, as no loader reads them: {_format_paths(paths)}."
 
 
 def _drop_duplicates_of(checkpoint: Checkpoint) -> Checkpoint:
+    """Returns the checkpoint with the extra weights that repeat its own marked as ignored."""
     own = _by_plain_name(checkpoint) if checkpoint.loose else {}
     copies = {
         p: COPY
@@ -75,7 +95,11 @@ def _drop_duplicates_of(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _is_duplicate(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> bool:
-    """A `.bin` also stores tied tensors twice, and buffers, where safetensors leave them out."""
+    """Tells whether `tensors` are a second copy of `own`, judging by samples of their values.
+
+    The copy may have further names: a `.bin` stores tied tensors twice, and also buffers, where
+    safetensors leave both out.
+    """
     shared = [tensors[name] for name in tensors if name in own]
     return (
         bool(shared)
@@ -90,6 +114,7 @@ def _is_duplicate(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> b
 
 
 def _by_plain_name(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Returns a checkpoint's tensors under names without the additions of wrappers or of PEFT."""
     tensors = keys.strip_wrappers(checkpoint.weights.tensors, checkpoint.label)
     return {
         keys.plain_name(n): t for n, t in keys.as_saved_by_peft(tensors, checkpoint.label).items()
@@ -97,12 +122,17 @@ def _by_plain_name(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 
 def _may_be_private(path: str, why: str) -> bool:
+    """Tells whether an ignored path may be the user's own file, whose name must not be published.
+
+    That is any path that no loader reads, and any file but weights that `files.ignore` names.
+    """
     return why == UNREAD or (
         why == IGNORED_BY_RECIPE and not is_named_like_weights(path) and path[-1] != "/"
     )
 
 
 def _format_paths(paths: Iterable[str]) -> str:
+    """Joins paths in backticks for a sentence, and counts those beyond the first `_NAMES_SHOWN`."""
     names = [f"`{path.encode(errors='replace').decode()}`" for path in paths]
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more

@@ -52,9 +52,10 @@ def read_log(folder: str) -> TrainerLog | None:
 
 
 def read_trainer_state(checkpoint: str) -> Json:
-    """Reads a checkpoint's state, or the one in the output folder if that continues it.
+    """Reads a checkpoint's trainer_state.json, or the output folder's if that continues its log.
 
-    The output folder's state goes further where the Trainer has removed its last checkpoint.
+    The output folder's state goes further where the Trainer has removed its last checkpoint. Raises
+    InputError if the checkpoint's own state cannot be read.
     """
     own = read_json_object(_open_required(f"{checkpoint}/{TRAINER_STATE}"))
     log, final_log = log_of(own), read_log(parent_of(checkpoint)) or []
@@ -64,7 +65,7 @@ def read_trainer_state(checkpoint: str) -> Json:
 
 
 def log_of(state: Json) -> TrainerLog:
-    """Returns the entries that a state has logged."""
+    """Returns the `log_history` of a Trainer's state, or an empty list if it has none."""
     log = state.get("log_history")
     return log if isinstance(log, list) else []
 
@@ -87,7 +88,10 @@ def has_ended_on_its_best(checkpoint: str, state: Json) -> bool:
 
 
 def logged_metrics(state: Json) -> dict[str, dict[str, float]]:
-    """Returns each metric's finite values, by the name that a checkpoint of that step has."""
+    """Returns each logged metric's finite values, by metric and then by checkpoint name.
+
+    A step is given as the name that its checkpoint would have, whether or not one was saved.
+    """
     metrics: dict[str, dict[str, float]] = {}
     for entry in map(as_dict, log_of(state)):
         for key, value in entry.items() if type(entry.get("step")) is int else ():
@@ -100,6 +104,12 @@ def logged_metrics(state: Json) -> dict[str, dict[str, float]]:
 
 
 def _read_scores(newest: str, wanted: Metric | None) -> Scores | None:
+    """Reads a training's scores from its trainer_state.json. Returns None if there is no such file.
+
+    With no `wanted` metric, the scores are those by which the Trainer chose its best checkpoint.
+    That metric's name comes from training_args.bin, or else is inferred from the best score. Raises
+    InputError if the wanted metric was not logged, or none is wanted and no best is recorded.
+    """
     if not file_at(f"{newest}/{TRAINER_STATE}"):
         return None
     state = read_trainer_state(newest)
@@ -130,6 +140,7 @@ def _read_scores(newest: str, wanted: Metric | None) -> Scores | None:
 
 
 def _read_training_arguments(checkpoint: str) -> Json:
+    """Reads a checkpoint's training_args.bin as a mapping, which is empty if it cannot be read."""
     with contextlib.suppress(InputError):  # People leave this file out of a copy.
         saved = read_torch_file(_open_required(f"{checkpoint}/{TRAINING_ARGUMENTS}"))
         return as_dict(saved.state if isinstance(saved, Inert) else saved)
@@ -137,6 +148,7 @@ def _read_training_arguments(checkpoint: str) -> Json:
 
 
 def _open_required(location: str) -> File:
+    """Opens the file at a path or URL. Raises InputError if it cannot be opened."""
     if file := file_at(location):
         return file
     raise InputError(f"Cannot read {location}.")

@@ -15,12 +15,16 @@ from weightship.storage.places import file_at
 
 
 def _read_scores(newest: str, wanted: Metric | None) -> Scores | None:
+    """Reads a training's scores from its newest `.ckpt`. Returns None if that records none."""
     monitors = _read_monitors(newest)
     return _choose_monitor(monitors, newest, wanted) if monitors else None
 
 
 def _read_monitors(path: str) -> list[Scores]:
-    """Reads the scores of each ModelCheckpoint that monitors a metric."""
+    """Reads the scores of each ModelCheckpoint callback in a file that monitors a metric.
+
+    Returns an empty list for anything but a Lightning checkpoint.
+    """
     if not ((file := file_at(path)) and is_torch_file(file)):
         return []
     found = []
@@ -39,6 +43,10 @@ def _read_monitors(path: str) -> list[Scores]:
 
 
 def _choose_monitor(monitors: list[Scores], newest: str, wanted: Metric | None) -> Scores:
+    """Returns the scores of the wanted metric or, if none is wanted, of the only monitored one.
+
+    Raises InputError if the wanted metric is not monitored, or none is wanted and several are.
+    """
     found = [each for each in monitors if wanted is None or each.metric == wanted.metric]
     choices = listed(sorted({str(each.metric) for each in monitors}))
     if wanted is None and len({each.metric for each in found}) == 1:

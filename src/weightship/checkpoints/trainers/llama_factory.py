@@ -1,4 +1,4 @@
-"""LLaMA-Factory: the Trainer's checkpoints, with arguments in YAML and a value head apart."""
+"""LLaMA-Factory: the Trainer's checkpoints, with arguments in YAML and a file for a value head."""
 
 from weightship.checkpoints.trainers.trainer import Trainer
 

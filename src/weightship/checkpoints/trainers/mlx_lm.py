@@ -23,6 +23,10 @@ _EMBEDDINGS = ("embed_tokens", "wte", "tok_embeddings", "embed_in", "embeddings"
 
 
 def _read_weights(location: Location, hints: Hints) -> Weights | None:
+    """Opens an mlx-lm save as PEFT would have saved it. Returns None for any other checkpoint.
+
+    A full fine-tune saves only the trained tensors, so it is marked as partial.
+    """
     folder, name = location.folder, location.file or _FINAL
     if not _SAVE.fullmatch(name) or not {name, ADAPTER_CONFIG} <= {*folder.files}:
         return None
@@ -47,6 +51,10 @@ def _read_weights(location: Location, hints: Hints) -> Weights | None:
 
 
 def _convert_to_peft(tensors: Mapping[str, Tensor], label: str) -> dict[str, Tensor]:
+    """Renames mlx-lm's LoRA and DoRA tensors to PEFT's names, and transposes the factors.
+
+    Raises InputError for any tensor that is not part of a linear layer's adapter.
+    """
     renamed, others = {}, []
     for name, tensor in tensors.items():
         module, _, leaf = name.rpartition(".")
@@ -65,6 +73,11 @@ def _convert_to_peft(tensors: Mapping[str, Tensor], label: str) -> dict[str, Ten
 
 
 def _lora_settings(settings: Mapping[str, Any], tensors: Mapping[str, Tensor], label: str) -> dict:
+    """Translates mlx-lm's `lora_parameters` into the keys of PEFT's adapter_config.json.
+
+    mlx-lm stores the scale itself, so alpha is scale times rank. Raises InputError if either is
+    missing. `tensors` already have PEFT's names.
+    """
     match settings["lora_parameters"]:
         case {"rank": int(rank), "scale": int(scale) | float(scale)}:
             modules = {key.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for key in tensors}

@@ -15,6 +15,11 @@ _SIGNS_OF_NEMO = {".hf_metadata", "automodel_peft_config.json", _CONSOLIDATED}
 
 
 def _read_weights(location: Location, hints: Hints) -> Weights | None:
+    """Opens a NeMo Automodel save, given the step's folder or its `model/`.
+
+    Returns None for any other checkpoint. Raises InputError if the save holds only each rank's
+    shards.
+    """
     step = folder = location.folder
     if location.file is not None or any(
         name.startswith(hugging_face.MODEL_FILES + hugging_face.ADAPTER_FILES)

@@ -1,4 +1,9 @@
-"""The description of a trainer, and the list of all trainers that general code consults."""
+"""`Trainer`, which describes one trainer's checkpoints, and the list of all trainers.
+
+General code consults `all_trainers()`. `Scores` is what a trainer recorded about its checkpoints,
+by which the recipe's `pick` finds the best. The last three functions help a trainer's module to
+read its scores.
+"""
 
 from __future__ import annotations
 
@@ -25,28 +30,31 @@ if TYPE_CHECKING:  # `formats` imports this module, so importing it here would b
 
 @dataclass(frozen=True, kw_only=True)
 class Trainer:
-    """Where one trainer's checkpoints differ from what general code assumes.
+    """Describes where one trainer's checkpoints differ from what general code assumes.
 
     A trainer sets only the fields that it needs. Patterns are regular expressions that match a
-    whole name or path. Every trainer is asked about every checkpoint, so a pattern or a reader
-    must answer only for what that trainer wrote. None of them may import torch.
+    whole name or path. Every trainer is asked about every checkpoint, so a pattern or a reader must
+    answer only for what that trainer wrote. No reader may import torch.
 
     Attributes:
         name: What a sentence calls the trainer.
         step_folder: A pattern for the name of a checkpoint's folder, with the step as its first
             group. Common names, such as `step_100` or `epoch-3`, are known without it.
         step_file: The same, for a checkpoint that is one file.
-        suffix: Marks its checkpoints, where their names have nothing else in common.
+        suffix: The file suffix of its checkpoints, where their names have nothing else in common.
         model_path: A pattern for the path of a model that lies below its step's folder, with the
             path of that folder as its first group.
-        last_file: The file that it writes last into a `step_folder`, which is unfinished without.
+        last_file: The file that it writes last into a step's folder. A folder without this file is
+            unfinished.
         read_weights: Opens its weights, config and adapter, where no general format finds them.
             Returns None for another trainer's checkpoint.
-        read_scores: Reads the scores of a training, given its newest checkpoint and the metric
-            that the recipe names, if any. Returns None for another trainer's checkpoint.
-        why_no_scores: What a checkpoint lacks for `read_scores`, as a clause that follows "it".
+        read_scores: Reads the scores of a training, given its newest checkpoint and the metric that
+            the recipe names, if any. Returns None for another trainer's checkpoint.
+        why_no_scores: What a checkpoint lacks for `read_scores`, as a clause that follows "it",
+            such as "has no trainer_state.json".
         argument_files: The files that hold its arguments, as JSON, YAML or `torch.save` wrote them.
-        ignored_files: For each reason in `files.ignored`, a pattern of the files that stay behind.
+        ignored_files: For each reason in `files.ignored`, a pattern of the files that stay out of a
+            release.
         ignored_folders: The same, for folders.
         merged_marker: A file which shows that the model in its folder has the adapter merged.
         unmerged_adapter: The subfolder in which it saves an adapter beside the frozen base.
@@ -70,12 +78,15 @@ class Trainer:
 
 @dataclass(frozen=True)
 class Scores:
-    """One metric over a training.
+    """The values of one metric over the checkpoints of a training.
 
     Attributes:
-        metric: None where the trainer names its best checkpoint, and nothing tells by what.
-        values: The finite scores, by the name of a checkpoint, which may be gone by now.
-        best: The name of the one that the trainer recorded as best, if that was asked for.
+        metric: The metric's name. None where the trainer names its best checkpoint, and nothing
+            tells by which metric.
+        direction: "min" if a lower score is better, or "max".
+        values: The finite scores, by the name of a checkpoint, which may have been deleted by now.
+        best: The name of the checkpoint that the trainer recorded as best. None if the recipe names
+            a metric of its own.
     """
 
     metric: str | None
@@ -84,7 +95,7 @@ class Scores:
     best: str | None = None
 
     def cost(self, name: str) -> float:
-        """Returns a checkpoint's score such that lower is better. With none, it is infinite."""
+        """Returns a checkpoint's score such that lower is better, or infinity if it has none."""
         if name not in self.values:
             return math.inf
         return self.values[name] if self.direction == "min" else -self.values[name]
@@ -92,7 +103,7 @@ class Scores:
 
 @functools.cache
 def all_trainers() -> tuple[Trainer, ...]:
-    """Returns the `TRAINER` of each module in this package that has one, by the module's name."""
+    """Returns the `TRAINER` of each module in this package, in the order of the modules' names."""
     names = sorted(each.name for each in pkgutil.iter_modules(trainers.__path__))
     modules = (importlib.import_module(f"{trainers.__name__}.{name}") for name in names)
     return tuple(module.TRAINER for module in modules if hasattr(module, "TRAINER"))
@@ -102,6 +113,7 @@ def read_scores(newest: str, wanted: Metric | None) -> Scores:
     """Reads a training's scores from its newest checkpoint, whichever trainer saved that.
 
     With no `wanted` metric, they are those by which the trainer chose its own best checkpoint.
+    Raises InputError if the checkpoint records no scores.
     """
     for trainer in all_trainers():
         if trainer.read_scores and (scores := trainer.read_scores(newest, wanted)):
@@ -113,7 +125,10 @@ def read_scores(newest: str, wanted: Metric | None) -> Scores:
 
 
 def recorded_basename(path: object) -> str | None:
-    """Returns the last name in a recorded path, which may be outdated or of another system."""
+    """Returns the last component of a path that a trainer recorded, or None if there is no path.
+
+    Only that component is of use: the folder may have moved since, or have been on Windows.
+    """
     return re.split(r"[/\\]", path.rstrip("/\\"))[-1] or None if isinstance(path, str) else None
 
 

@@ -21,6 +21,12 @@ _RANK_FILE = re.compile(r"model_world_size_([1-9]\d{0,5})_rank_\d+\.pt")
 
 
 def _read_weights(location: Location, hints: Hints) -> Weights | None:
+    """Opens a verl actor, given the step's folder, its `actor/`, or one of its rank files.
+
+    The weights are gathered from the FSDP rank files, or else read from `huggingface/`. Returns
+    None for any other checkpoint. Raises InputError if the actor has neither, as a Megatron save
+    may.
+    """
     folder, prefix = location.folder, ""
     if location.file is not None and not _RANK_FILE.fullmatch(location.file):
         return None
@@ -48,12 +54,17 @@ def _read_weights(location: Location, hints: Hints) -> Weights | None:
 
 
 def _is_verl_save(folder: Folder) -> bool:
+    """Tells whether a folder has verl's rank files, or `huggingface/` and a sign of its backend."""
     is_without_ranks = "fsdp_config.json" in folder.files or _MEGATRON in folder.folders
     has_config = _SAVED_CONFIG in folder.folders
     return any(map(_RANK_FILE.fullmatch, folder.files)) or (is_without_ranks and has_config)
 
 
 def _open_rank_files(folder: Folder) -> tuple[File, ...]:
+    """Opens the FSDP rank files in the order of their ranks. Returns none if the folder has none.
+
+    Raises InputError if a rank is missing, or the files are of several world sizes.
+    """
     sizes = {int(match[1]) for match in map(_RANK_FILE.fullmatch, folder.files) if match}
     if len(sizes) > 1:
         raise InputError(
@@ -73,7 +84,10 @@ def _open_rank_files(folder: Folder) -> tuple[File, ...]:
 
 
 def _open_adapter_config(folder: Folder) -> File | None:
-    """Of a LoRA among the ranks' tensors. Newer versions record only its rank and alpha."""
+    """Returns the adapter_config.json of a LoRA among the ranks' tensors, or None if there is none.
+
+    Newer versions of verl record only the rank and alpha, from which a config is made in memory.
+    """
     if saved := folder.find(f"{_SAVED_ADAPTER}/{ADAPTER_CONFIG}"):
         return saved.open()
     if _LORA_SETTINGS not in folder.files:

@@ -1,4 +1,4 @@
-"""The losses that a Trainer logged, for the report of a release."""
+"""Reads the losses that a Trainer logged, as a curve that is small enough to store in a release."""
 
 import contextlib
 import itertools
@@ -27,7 +27,11 @@ Curve = dict[str, dict[int, float]]
 
 
 def read_training_curve(inputs: Inputs) -> Curve:
-    """Returns the logged losses as far as training has gone, which may be past this checkpoint."""
+    """Returns the logged losses as far as training has gone, which may be past this checkpoint.
+
+    There are at most `MAX_SERIES` losses of `MAX_POINTS` points each. The curve is empty if no
+    Trainer's state can be read.
+    """
     assert inputs.checkpoint and inputs.training
     with contextlib.suppress(InputError):  # Only a Trainer writes a state.
         metrics = logged_metrics(_read_furthest_state(inputs.checkpoint, inputs.training))
@@ -37,7 +41,10 @@ def read_training_curve(inputs: Inputs) -> Curve:
 
 
 def is_curve_of(curve: Curve, log: TrainerLog) -> bool | None:
-    """Tells whether a release's curve and a log agree as far as both go, if they overlap at all."""
+    """Tells whether a release's curve was made from this log, comparing as far as both go.
+
+    Returns None if the two do not overlap.
+    """
     logged, verdicts = logged_metrics({"log_history": log}), []
     for name, points in curve.items():
         values = dict(_by_step(logged.get(name, {})))
@@ -49,6 +56,7 @@ def is_curve_of(curve: Curve, log: TrainerLog) -> bool | None:
 
 
 def _read_furthest_state(checkpoint: Checkpoint, training: TrainingRun) -> Json:
+    """Reads the Trainer's state of the training's furthest checkpoint, or else of this one."""
     if training.furthest is None:
         found = checkpoint.location.folder.find(TRAINER_STATE)
         return read_json_object(found.open()) if found else {}
@@ -58,7 +66,7 @@ def _read_furthest_state(checkpoint: Checkpoint, training: TrainingRun) -> Json:
 
 
 def _downsample(by_checkpoint: dict[str, float]) -> dict[int, float]:
-    """Means of neighbours, each at the last of their steps."""
+    """Reduces a loss to at most `MAX_POINTS` means of adjacent values, each at its last step."""
     points = _by_step(by_checkpoint)
     size = -(-len(points) // MAX_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))
@@ -66,10 +74,12 @@ def _downsample(by_checkpoint: dict[str, float]) -> dict[int, float]:
 
 
 def _by_step(by_checkpoint: dict[str, float]) -> list[tuple[int, float]]:
+    """Turns values by `checkpoint-N` into (step, value) pairs, sorted by step."""
     return sorted((int(name.partition("-")[2]), value) for name, value in by_checkpoint.items())
 
 
 def _rounded_mean(values: list[float]) -> float:
+    """Returns the mean to five significant digits, as a curve stores it."""
     return float(f"{statistics.mean(values):.5g}")
 
 

@@ -1,9 +1,10 @@
-"""The one order of checkpoints, by which patterns, `latest`, `push` and `keep` all go.
+"""The one order of checkpoints, which patterns, `latest`, `push` and `keep` all use.
 
-Within a training, the step decides. Between trainings, the time of writing does. A plain copy
-gives files new times, so each checkpoint counts as written at the earliest time that is known for
-its weights, or for a later step of its training: from a witness, a release or the files.
-Nothing here touches a file.
+Within a training, the step decides. Between trainings, the time of writing does. A plain copy gives
+files new times, so each checkpoint counts as written at the earliest time that is known for its
+weights, or for a later step of its training: from a witness, a release or the files.
+
+Nothing here reads a file. `run` gathers the evidence into `Origin`s.
 """
 
 import hashlib
@@ -25,10 +26,11 @@ Age = Literal["later step", "newer", "same", "older", "unknown"]
 
 @dataclass(frozen=True)
 class Save:
-    """A checkpoint as it was seen once: in its folder, or by a release.
+    """One observation of a checkpoint: in its folder now, or as a release recorded it.
 
     Attributes:
-        weights: A digest of its tensors, where a release has one.
+        weights: A digest of its tensors, where a release has one. Saves with the same digest are
+            copies of one checkpoint.
         released_at: When that release was made.
     """
 
@@ -38,10 +40,13 @@ class Save:
 
 
 def sort_keys(saves: Sequence[Save], served: Sequence[Origin]) -> list[SortKey]:
-    """Returns a key for each save, greatest for the newest. Copies of a checkpoint share one.
+    """Returns a key for each save, greatest for the newest. Copies of a checkpoint share one key.
+
+    A key depends on all the saves given, so only keys from one call can be compared.
 
     Args:
-        served: Checkpoints that are or were live.
+        served: The checkpoints that are or were live. They show where a person has accepted that a
+            new training began in an old folder.
     """
     groups = _group_copies(saves)
     origins = [[saves[index].origin for index in group] for group in groups]
@@ -65,7 +70,7 @@ def sort_keys(saves: Sequence[Save], served: Sequence[Origin]) -> list[SortKey]:
 
 
 def newest_first(origins: Sequence[Origin], served: Save | None) -> list[Origin]:
-    """Sorts the checkpoints that a run may pick from.
+    """Sorts the checkpoints that a run may pick from, newest first. `served` is the live one.
 
     Lower steps that were written after the highest one was released may be a new training's. They
     come first, so that a person is asked, and the schedule does not pass them over for ever.
@@ -86,12 +91,12 @@ def newest_first(origins: Sequence[Origin], served: Save | None) -> list[Origin]
 def compare_age(
     candidate: Save, current: Save, others: Sequence[Save] = (), *, are_times_reset: bool = False
 ) -> Age:
-    """Says how a candidate's checkpoint stands to the current one's.
+    """Says whether a candidate's checkpoint is newer than the current release's, as an `Age`.
 
     The answer is "unknown" where only file times could tell, and those cannot be trusted.
 
     Args:
-        others: All else that is known: other releases, and checkpoints beside the candidate.
+        others: All other known saves: other releases, and checkpoints beside the candidate.
         are_times_reset: Whether the candidate's file times are visibly those of a copy.
     """
     saves = [candidate, current, *others]
@@ -127,28 +132,41 @@ def is_out_of_order(one: Origin, other: Origin) -> bool:
 
 
 def is_lower_step_later(one: Origin, other: Origin) -> bool:
+    """Tells whether, of two checkpoints, the one with the lower step was saved later.
+
+    Returns False if either has no step.
+    """
     if one.step is None or other.step is None:
         return False
     return (one.step - other.step) * (one.saved_at - other.saved_at) < 0
 
 
 def training_id(origin: Origin) -> str:
-    """Returns a digest of the checkpoint's training folder. Version 0.1 recorded only a path."""
+    """Returns the digest of the path of a checkpoint's training folder.
+
+    For an origin that has none, as in a release of version 0.1, it is computed from the location.
+    """
     return origin.training or folder_digest(training_folder(origin.location))
 
 
 def folder_digest(folder: str) -> str:
+    """Returns a short digest of a folder's path, which identifies the folder without naming it."""
     return hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
 
 
 def training_folder(location: str) -> str:
+    """Returns the folder that holds a checkpoint, with links resolved if it is on a disk."""
     folder = parent_of(location)
     # A trainer and a recipe may reach one folder through different links.
     return os.path.realpath(folder) if folder.startswith("/") else folder
 
 
 def _same_training_certainty(one: Origin, other: Origin) -> Literal["proven", "possible", "none"]:
-    """Tells how sure it is that two checkpoints are of one training."""
+    """Says how sure it is that two checkpoints are of one training.
+
+    Only logs that start alike prove it. Where logs cannot tell, it is "possible" for numbered
+    checkpoints that share their Trainer's arguments or their folder.
+    """
     by_log = have_common_log(one, other)
     has_arguments = one.arguments is not None and other.arguments is not None
     has_other_arguments = has_arguments and one.arguments != other.arguments
@@ -164,7 +182,7 @@ def _same_training_certainty(one: Origin, other: Origin) -> Literal["proven", "p
 
 
 def _group_copies(saves: Sequence[Save]) -> list[list[int]]:
-    """Groups the indices of saves that have the same weights. Any other stands alone."""
+    """Groups the indices of saves that have the same weights. One with no digest stands alone."""
     groups = defaultdict(list)
     for index, save in enumerate(saves):
         groups[save.weights or index].append(index)
@@ -174,11 +192,12 @@ def _group_copies(saves: Sequence[Save]) -> list[list[int]]:
 def _has_earlier_step(
     earlier: Sequence[Origin], later: Sequence[Origin], served: Sequence[Origin]
 ) -> bool:
+    """Tells whether any origin in `earlier` is an earlier step of one in `later`."""
     return any(_is_earlier_step(one, other, served) for one in earlier for other in later)
 
 
 def _is_earlier_step(one: Origin, other: Origin, served: Sequence[Origin]) -> bool:
-    """Tells whether `one` is an earlier step of the training that `other` is of."""
+    """Tells whether `one` is an earlier step of the training that `other` belongs to."""
     if one.step is None or other.step is None or one.step >= other.step:
         return False
     certainty = _same_training_certainty(one, other)

@@ -1,4 +1,9 @@
-"""Where a checkpoint stands in training."""
+"""`Origin`, which identifies a checkpoint and its training, and the log fingerprints that it holds.
+
+A Trainer's log only grows, so each checkpoint's log is a prefix of every later one's. That
+identifies a training wherever its folder is moved. A release stores no log, only *fingerprints*:
+each is `COUNT:DIGEST`, of the log's first COUNT entries.
+"""
 
 import functools
 import hashlib
@@ -12,14 +17,21 @@ TrainerLog = list[Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Origin:
-    """The checkpoint that a release was made from.
+    """The checkpoint that a release was made from, and its position in its training.
+
+    The field names are keys of release.json.
 
     Attributes:
+        location: The checkpoint's path, URL or Hub id.
+        name: The last component of the location, such as `checkpoint-500`.
+        step: The training step, if a name shows one.
+        written_at: When the newest of its weight files was modified, in seconds since the epoch.
         witnessed_at: When its witness was recorded, which no copy changes.
+        state_key: The set of weights that was taken, where the checkpoint holds several.
         training: A digest of the training folder's path, which release.json does not spell out.
-        log: How many entries the Trainer had logged, and their digest. A later checkpoint of the
-            same training starts with the same ones.
-        log_starts: The same for some of that log's beginnings. They identify an earlier
+        log: The fingerprint of the Trainer's log at this checkpoint. A later checkpoint of the same
+            training starts with the same entries.
+        log_starts: The fingerprints of some prefixes of that log. They identify an earlier
             checkpoint of the same training, wherever it lies and after this one is gone.
         arguments: A digest of the Trainer's arguments. Until the first entry is logged, only this
             shows a checkpoint in another folder to be of the same training.
@@ -40,51 +52,64 @@ class Origin:
 
     @property
     def saved_at(self) -> float:
-        """The time by which it is ordered. A copy can make `written_at` later, but not earlier."""
+        """The earliest time known for the save, by which checkpoints are ordered.
+
+        A copy can make `written_at` later, but not earlier, and leaves the witness's time alone.
+        """
         return min(self.written_at, self.witnessed_at or self.written_at)
 
 
 def log_fingerprint(log: TrainerLog | None) -> str | None:
-    """Returns the mark of a whole log. Logs are compared by mark, as NaN differs from itself."""
+    """Returns the fingerprint of a whole log, or None for no log.
+
+    Logs are compared by fingerprint and never directly, because a logged NaN differs from itself.
+    """
     return None if log is None else _fingerprint_prefixes(log, {len(log)})[0]
 
 
 def prefix_fingerprints(log: TrainerLog) -> tuple[str, ...]:
-    """Returns the marks of a log's beginnings: each of the first 16, then 8 for each doubling.
+    """Returns the fingerprints of a log's prefixes: the first 16, then 8 for each doubling.
 
     Every log uses the same lengths, so two logs can be compared on at least eight ninths of the
-    shorter one. A hundred thousand entries take 116 marks.
+    shorter one. A hundred thousand entries take 116 fingerprints.
     """
     lengths = {digits << shift for digits in range(1, 16) for shift in range(len(log).bit_length())}
     return _fingerprint_prefixes(log, lengths)
 
 
 def has_log_prefix(log: TrainerLog | None, fingerprint: str | None) -> bool | None:
-    """Tells whether a log starts with the marked one. Returns None if either has no entries."""
+    """Tells whether a log starts with the fingerprinted one. Returns None if either is empty."""
     length = fingerprinted_length(fingerprint)
     return log_fingerprint(log[:length]) == fingerprint if log and length else None
 
 
 def have_common_log(one: Origin, other: Origin) -> bool | None:
-    """Tells whether two checkpoints are of one training. Returns None if their marks cannot."""
+    """Tells whether two checkpoints' logs start alike, which makes them of one training.
+
+    The longest prefix that both have a fingerprint of is compared. Returns None if there is none.
+    """
     first, second = (_by_length(each.log, each.log_starts) for each in (one, other))
     longest = max(first.keys() & second.keys(), default=0)
     return first[longest] == second[longest] if longest else None
 
 
 def fingerprinted_length(fingerprint: str | None) -> int:
-    """Returns the number of entries that a mark stands for: zero for none, or a damaged one."""
+    """Returns how many log entries a fingerprint covers: zero for None, or for a damaged one."""
     count = (fingerprint or "").partition(":")[0]
     return int(count) if count.isdecimal() and len(count) < 19 else 0
 
 
 @functools.lru_cache(maxsize=4096)  # Sorting compares each release with many others.
 def _by_length(fingerprint: str | None, prefixes: tuple[str, ...]) -> Mapping[int, str | None]:
+    """Returns an origin's fingerprints, of its log and its prefixes, by the length each covers."""
     return {fingerprinted_length(each): each for each in (*prefixes, fingerprint)}
 
 
 def _fingerprint_prefixes(log: TrainerLog, lengths: Collection[int]) -> tuple[str, ...]:
-    """Hashes the JSON of each beginning, in one pass over the log."""
+    """Returns the fingerprints of the log's prefixes of these lengths, shortest first.
+
+    Each digest is that of the prefix as a JSON list. All are computed in one pass over the log.
+    """
     digest, fingerprints = hashlib.sha256(b"["), []
     for length in range(len(log) + 1):
         if length:

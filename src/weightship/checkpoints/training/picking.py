@@ -1,4 +1,12 @@
-"""Which checkpoint a recipe means."""
+"""Picks the checkpoint that a recipe means, from its `checkpoint`, `pick` and `average` settings.
+
+`pick` is the entry point. It expands patterns, skips checkpoints that are not complete, and takes
+the newest or the best-scoring ones. Its result also tells promotion how the choice was made: see
+`PickReason` and `Ranking`.
+
+The private functions share these arguments: `references` are paths or URLs of checkpoints, `served`
+is the live release's checkpoint, and `notes` is a list to which they append remarks for the report.
+"""
 
 import contextlib
 import glob
@@ -70,7 +78,8 @@ class PickReason:
     Attributes:
         by: "name" where the recipe or the run named it, so that no other was considered. "step"
             where all matches are of one training, and "time" where some may be of another.
-        reset_times: What shows that the matches have the times of a copy, if anything does.
+        reset_times: The evidence, in words, that the matches have the file times of a copy. None if
+            there is no such evidence.
     """
 
     by: Literal["name", "step", "time"] = "step"
@@ -78,12 +87,16 @@ class PickReason:
 
 
 class Ranking(Opaque):
-    """A training's scores, as far as a run has seen them.
+    """A training's scores, by which a picked checkpoint is compared with the live one.
+
+    It holds what the training's folder shows now. A release cannot record that: it may have been
+    made before the later checkpoints were, or by a recipe that chose in another way.
 
     Attributes:
-        training: At its newest checkpoint, with the Trainer's log up to `last_step`.
+        training: The training at its newest checkpoint, with the Trainer's log up to `last_step`.
+        last_step: The step that the training had reached when the scores were read.
         scores: None where the recipe has no `pick`, and only `final_step` counts.
-        final_step: That of the checkpoint which the Trainer loaded as its result.
+        final_step: The step of the checkpoint that the Trainer loaded as its result.
     """
 
     training: TrainingRun
@@ -92,7 +105,12 @@ class Ranking(Opaque):
     final_step: int | None = None
 
     def standing(self, picked: Origin, live: Origin) -> ScoreComparison:
-        """Says whether the picked checkpoint is better or worse than the live one, if known."""
+        """Says whether the picked checkpoint is "better" or "worse" than the live one.
+
+        Returns None where the scores do not decide: the live checkpoint is not one that this
+        training had saved, or the two are the same, or there are no scores and neither is the
+        Trainer's final result.
+        """
         is_live_ranked = self.training.has_reached(live, self.last_step)
         if self.scores is None and picked.step != self.final_step:
             return "worse" if is_live_ranked and live.step == self.final_step else None
@@ -107,6 +125,10 @@ class Ranking(Opaque):
         return "worse" if self._cost(live) < self._cost(picked) else "better"
 
     def _cost(self, origin: Origin) -> float:
+        """Returns the mean cost of a checkpoint and those averaged with it. Lower is better.
+
+        Without scores or a Trainer's log, every checkpoint costs zero.
+        """
         if self.scores is None or not self.training.log:
             return 0.0
         steps = (origin.step, *origin.averaged)
@@ -115,11 +137,15 @@ class Ranking(Opaque):
 
 @dataclass(frozen=True)
 class Pick:
-    """What a recipe's `checkpoint` turned out to mean.
+    """The checkpoint, or the checkpoints to average, that a recipe turned out to mean.
 
     Attributes:
-        checkpoint: None for a recipe that has only `coreml.source`. Of those that go into an
-            average it is the newest, and `averaged` has the others.
+        checkpoint: The picked checkpoint, or the newest of an average. None for a recipe that has
+            only `coreml.source`.
+        notes: Remarks for the report, such as which checkpoints were skipped and why.
+        ranking: The training's scores, where they decide whether the release is promoted.
+        averaged: The other checkpoints of an average, newest first.
+        reason: What put `checkpoint` ahead of the other matches.
     """
 
     checkpoint: str | None
@@ -133,7 +159,13 @@ def pick(recipe: Loading, find_served: Callable[[], Save | None] = lambda: None)
     """Finds the one checkpoint that is named, or the newest or best complete ones that match.
 
     Args:
-        find_served: Returns the checkpoint of the release that is in service.
+        find_served: Returns the checkpoint of the live release, if any. It is called only where
+            there is a choice to make.
+
+    Raises:
+        NotThere: If nothing matches.
+        InputError: If no match is complete, fewer are than `average` asks for, or the scores that
+            `pick` needs are missing.
     """
     entries = recipe.checkpoint
     if not entries:
@@ -175,7 +207,10 @@ def list_step_folders(folder: str) -> list[str]:
 
 
 def successor_of(reference: str) -> str | None:
-    """Returns the highest later step beside a checkpoint that its trainer has removed, if any."""
+    """Returns the highest later step beside a checkpoint that its trainer has removed.
+
+    Returns None if the checkpoint still exists, or no later step does.
+    """
     step = step_at(reference)
     if step is None or not is_place(reference) or exists(reference):
         return None
@@ -186,6 +221,11 @@ def successor_of(reference: str) -> str | None:
 def _pick_newest(
     references: list[str], recipe: Loading, served: Save | None, notes: list[str]
 ) -> Origin:
+    """Returns the newest complete checkpoint among the references.
+
+    Each output folder puts forward its newest complete one, and those are compared. Raises NotThere
+    if there are no references, and InputError if none is complete.
+    """
     ordered = (sorted_newest_first(series, served) for series in group_by_output_folder(references))
     firsts = (next(_iter_complete(series, recipe, notes), None) for series in ordered)
     finalists = [with_training_evidence(origin) for origin in firsts if origin]
@@ -202,7 +242,11 @@ def _pick_newest(
 def _pick_best(
     references: list[str], recipe: Loading, served: Save | None, notes: list[str]
 ) -> tuple[list[str], Ranking | None]:
-    """Picks from the newest training alone, since another's scores may be on other data."""
+    """Returns the `average` best-scoring complete checkpoints, by falling step, and the ranking.
+
+    Only the newest training is considered, since another's scores may be on other data. Raises
+    InputError if the trainer's recorded best is not among them, or no checkpoint has a score.
+    """
     newest = _pick_newest(references, recipe, served, notes)
     wanted = recipe.pick if isinstance(recipe.pick, Metric) else None
     scores = read_scores(step_folder(newest.location), wanted)
@@ -238,6 +282,12 @@ def _pick_best(
 def _pick_newest_few(
     references: list[str], recipe: Loading, served: Save | None, notes: list[str]
 ) -> list[str]:
+    """Returns up to `average` of the newest complete checkpoints, newest first.
+
+    Checkpoints that the recipe lists one by one may be of any training. Otherwise all come from the
+    training of the newest match, or of the one named checkpoint, and none has a later step than
+    that.
+    """
     entries = recipe.checkpoint
     if recipe.average == 1:
         return [_pick_newest(references, recipe, served, notes).location]
@@ -278,6 +328,7 @@ def _explain_pick(
 
 
 def _first_complete(references: Iterable[str], recipe: Loading, notes: list[str]) -> list[str]:
+    """Returns the first `average` complete checkpoints among the references, or all if fewer."""
     found = itertools.islice(_iter_complete(references, recipe, notes), recipe.average)
     return [origin.location for origin in found]
 
@@ -288,7 +339,10 @@ def _highest_step_first(references: list[str]) -> list[str]:
 
 
 def _ranking_by_the_trainer(picked: str, recipe: Loading) -> Ranking | None:
-    """Returns the ranking of a Trainer that ended on its best, unless the recipe has a `pick`."""
+    """Returns the ranking of a Trainer that ended by loading its best checkpoint.
+
+    Returns None for any other training, and if the recipe has a `pick` of its own.
+    """
     if (
         recipe.pick
         or not is_place(picked)
@@ -301,9 +355,11 @@ def _ranking_by_the_trainer(picked: str, recipe: Loading) -> Ranking | None:
 
 
 def _list_candidates(entries: Sequence[str]) -> list[str]:
-    """Lists the checkpoints to rank or to average.
+    """Lists the checkpoints to rank or to average, given the entries of the recipe's `checkpoint`.
 
-    One checkpoint stands for its training, so that a callback and a schedule choose alike.
+    A single entry stands for its whole training, whether it names a checkpoint or the output
+    folder, so that a callback and a schedule choose alike. Raises InputError for a Hub id, and
+    NotThere for a single entry that does not exist.
     """
     if remote := [entry for entry in entries if not is_place(entry)]:
         raise InputError(
@@ -330,7 +386,10 @@ def _list_candidates(entries: Sequence[str]) -> list[str]:
 def _iter_complete(
     references: Iterable[str], recipe: Loading, notes: list[str]
 ) -> Iterator[Origin]:
-    """Opens them one by one, and notes why any is skipped."""
+    """Yields the origin of each complete checkpoint, and notes why any other is skipped.
+
+    The checkpoints are opened one at a time, so a caller that stops early opens no more.
+    """
     for reference in references:
         try:
             origin = _open_complete(reference, recipe)
@@ -345,23 +404,27 @@ def _iter_complete(
 
 
 def _all_matches(entries: Iterable[str]) -> list[str]:
+    """Returns the checkpoints that any of the entries match, sorted and without repeats."""
     return sorted({match for entry in entries for match in _expand_entry(entry)})
 
 
 def _step_name(reference: str) -> str:
-    """Returns the name by which a checkpoint's trainer knows it."""
+    """Returns the name by which the trainer knows a checkpoint: its step's folder or file name."""
     return Path(step_folder(reference)).name
 
 
 def _is_single_checkpoint(entries: Sequence[str]) -> bool:
+    """Tells whether the recipe's `checkpoint` is one entry, and that entry is no pattern."""
     return len(entries) == 1 and not _is_pattern(entries[0])
 
 
 def _is_pattern(entry: str) -> bool:
+    """Tells whether an entry is a path or URL with wildcards that does not exist as it is spelt."""
     return is_place(entry) and is_pattern(entry) and not exists(entry)
 
 
 def _expand_entry(entry: str) -> list[str]:
+    """Returns the checkpoints that one entry matches. A path that does not exist matches none."""
     if _is_pattern(entry):
         return matching(entry)
     # In a list, `final_model.pt` need not exist yet.
@@ -369,6 +432,11 @@ def _expand_entry(entry: str) -> list[str]:
 
 
 def _open_complete(reference: str, recipe: Loading) -> Origin:
+    """Opens a checkpoint and returns its origin. Raises InputError unless it is complete.
+
+    A checkpoint that was written to just now is watched for `_QUIET_SECONDS`, to see whether its
+    trainer is still writing.
+    """
     if _TEMPORARY.fullmatch(Path(reference).name):
         raise InputError("its name marks it as still being written.")
     # A writer may size a file before it fills it, or add the tokenizer after the weights.
@@ -386,7 +454,7 @@ def _open_complete(reference: str, recipe: Loading) -> Origin:
 
 
 def _check_has_last_file(reference: str) -> None:
-    """Refuses a step's folder that lacks the file which its trainer writes last.
+    """Raises InputError if a step's folder lacks the file that its trainer writes last.
 
     Other tools give their folders the same names, so this counts only if a sibling has the file.
     """
@@ -399,7 +467,11 @@ def _check_has_last_file(reference: str) -> None:
 
 
 def _read_ranking(newest: Origin, scores: Scores | None) -> Ranking | None:
-    """Reads a training's ranking. With no scores, only a Trainer that ended on its best has one."""
+    """Reads the ranking of the training whose newest checkpoint is given.
+
+    With no `scores`, only a Trainer that ended on its best checkpoint has one, and None is returned
+    for any other training.
+    """
     folder = step_folder(newest.location)
     state: Json = {}
     if is_place(folder):

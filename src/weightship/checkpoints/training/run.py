@@ -1,4 +1,4 @@
-"""A training, as the folder of its checkpoints shows it: their logs, steps and file times.
+"""`TrainingRun`: a training as the folder of its checkpoints shows it, by logs, steps and times.
 
 This module reads all the evidence for "is this the same training?" and "which is newer?", and
 answers the first question. `order` answers the second from what is read here.
@@ -50,15 +50,17 @@ from weightship.storage.places import file_at, inside, is_place, last_write
 
 
 class TrainingRun(Opaque):
-    """The training that a checkpoint is of, read once from that checkpoint's folder.
+    """The training that a checkpoint belongs to, read once from that checkpoint's folder.
 
     Attributes:
         origin: The checkpoint itself.
-        log: The Trainer's, as far as the training has gone. None for other trainers.
-        checkpoints: Others in the folder that bear on its place in the order: the furthest of its
-            training, and all whose steps and times disagree. Their logs were read.
-        furthest: The folder of the highest step that is of this training.
-        reset_times: What shows that the files have the times of a copy, if anything does.
+        log: The Trainer's log, as far as the training has gone. None for other trainers.
+        checkpoints: The checkpoints in the folder that bear on this one's position in the order:
+            the furthest of its training, and all whose steps and times disagree. Their origins have
+            log fingerprints.
+        furthest: The folder of this training's highest step. None if no siblings were looked at.
+        reset_times: The evidence, in words, that the files have the times of a copy. None if there
+            is no such evidence.
     """
 
     origin: Origin
@@ -74,14 +76,20 @@ class TrainingRun(Opaque):
         return have_common_log(self.origin, other)
 
     def has_saved(self, reference: str) -> bool:
-        """Tells whether the checkpoint at a path is of this training, and not left by another."""
+        """Tells whether the checkpoint at a path is of this training, and not left by another.
+
+        It must lie in the same output folder, and have no log that contradicts this training's.
+        """
         if output_folder(reference) != output_folder(self.origin.location):
             return False
         theirs = read_log(step_folder(reference)) if self.log else None
         return has_log_prefix(self.log, log_fingerprint(theirs)) is not False
 
     def has_reached(self, other: Origin, last_step: int) -> bool:
-        """Tells whether this training had saved a checkpoint by the step at which its log ends."""
+        """Tells whether this training had saved `other` by `last_step`, at which its log ends.
+
+        Without logs, `other` must lie in the same folder and be no newer than `origin`.
+        """
         is_in_log = has_log_prefix(self.log, other.log)  # This still works if the folder has moved.
         if is_in_log is not None:
             return is_in_log and other.step is not None and other.step <= last_step
@@ -89,13 +97,17 @@ class TrainingRun(Opaque):
         return is_beside and other.written_at <= self.origin.written_at
 
     def is_at(self, other: Origin) -> bool:
-        """Tells whether `origin` is that very save: of its folder, its step and its file time."""
+        """Tells whether `other` is the same save as `origin`, by folder, step and file time."""
         own = self.origin
         is_same_position = training_id(other) == training_id(own) and other.step == own.step
         return is_same_position and other.written_at == own.written_at
 
     def follows(self, earlier: Origin) -> bool | None:
-        """Tells whether `origin` is a later save of a checkpoint's training, or None if unknown."""
+        """Tells whether `origin` is a later save of the training that saved `earlier`.
+
+        The logs decide where they can. Otherwise the answer rests on whether `earlier` still lies
+        unchanged in this training's folder. Returns None if nothing tells.
+        """
         location, step = step_folder(self.origin.location), self.origin.step
         if earlier.step is None or (step is not None and step <= earlier.step):
             return False
@@ -115,9 +127,11 @@ class TrainingRun(Opaque):
         return True if writes and self.log is not None and earlier.log else None
 
     def start_times(self) -> tuple[float, float]:
-        """Returns two times between which the training began.
+        """Returns the earliest and the latest time at which the training can have begun.
 
-        A trainer makes its output folder when it starts, and records no start time of its own.
+        A trainer records no start time, but makes its output folder when it starts. So the bounds
+        are that folder's creation, or 0 if that is unknown or a copy's, and the first save. Without
+        a step, a log or a local folder, both are the checkpoint's own time.
         """
         folder = step_folder(self.origin.location)
         if self.origin.step is None or self.log is None or is_url(folder):
@@ -133,7 +147,10 @@ class TrainingRun(Opaque):
 
 
 def read_training(origin: Origin) -> TrainingRun:
-    """Reads what a checkpoint's folder shows of its training. The Hub shows nothing."""
+    """Reads what a checkpoint's folder and its siblings show of its training.
+
+    For a model on the Hub, the result has only the origin.
+    """
     if not is_place(origin.location):
         return TrainingRun(origin=origin)
     origin, folder = with_training_evidence(origin), step_folder(origin.location)
@@ -161,7 +178,12 @@ def read_training_up_to(newest: Origin) -> TrainingRun:
 
 
 def with_training_evidence(origin: Origin) -> Origin:
-    """Adds the step, the training folder and the log that a checkpoint's own folder shows."""
+    """Returns the origin with what its own folder shows of its training added.
+
+    That is the log's fingerprints, the digest of the arguments and the witness's time. A model
+    below its step's folder also gets that folder's step and training. A Hub model's origin is
+    unchanged.
+    """
     if not is_place(origin.location):
         return origin
     folder = step_folder(origin.location)
@@ -195,7 +217,7 @@ def origin_at(location: str) -> Origin:
 
 
 def list_sibling_steps(folder: str) -> list[str]:
-    """Lists the same trainer's other numbered checkpoints beside this one, by step."""
+    """Lists the other numbered checkpoints of this one's series and folder, lowest step first."""
     series = series_of(Path(folder).name)
     found = [each for each in inside(parent_of(folder)) if series_of(Path(each).name) == series]
     steps = {each: step_of(Path(each).name) for each in found if each != folder}
@@ -230,7 +252,11 @@ def sorted_newest_first(references: Iterable[str], served: Save | None = None) -
 
 
 def are_of_one_training(picked: str, others: Sequence[str]) -> bool:
-    """Tells whether the other checkpoints are known to be of the picked one's training."""
+    """Tells whether the other checkpoints are known to be of the picked one's training.
+
+    All must be numbered steps in one output folder. The log of the highest other step then decides.
+    Without logs, the steps must agree with the file times.
+    """
     if not others or len(group_by_output_folder([picked, *others])) > 1:
         return not others
     own = with_training_evidence(origin_at(picked))
@@ -241,7 +267,11 @@ def are_of_one_training(picked: str, others: Sequence[str]) -> bool:
 
 
 def find_later_copy(served: Save, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
-    """Finds the served checkpoint among these, if it is there only with a later file time."""
+    """Returns the one of `checkpoints` that is a copy of the served one, with a later file time.
+
+    A copy is recognised by its log, or else by reading all its tensors. Returns None if there is no
+    copy, or if one of the checkpoints still has the time that the release recorded.
+    """
     released = served.origin
     if any(each.origin.written_at == released.written_at for each in checkpoints):
         return None
@@ -262,7 +292,10 @@ def is_of_another_training(folder: Folder, sibling: Folder) -> bool:
 
 
 def was_added_later(name: str, sibling: Folder, folder: Folder) -> bool:
-    """Tells whether a person put a file into the sibling, after both steps had been saved."""
+    """Tells whether the file `name` was put into `sibling` after both steps had been saved.
+
+    A person added such a file, so `folder` has lost nothing by lacking it.
+    """
     with contextlib.suppress(InputError):  # A folder, or no Trainer's checkpoint.
         saved = max(each.open(TRAINER_STATE).written_at for each in (sibling, folder))
         return sibling.open(name).written_at > saved
@@ -270,12 +303,19 @@ def was_added_later(name: str, sibling: Folder, folder: Folder) -> bool:
 
 
 def _out_of_step_order(origins: Sequence[Origin]) -> list[Origin]:
-    """Returns those whose step and time disagree with another's. Only their logs need reading."""
+    """Returns the origins whose step and time disagree with another's.
+
+    Only their logs need to be read to sort the checkpoints.
+    """
     return [one for one in origins if any(is_lower_step_later(one, each) for each in origins)]
 
 
 def _signs_of_a_copy(origin: Origin, disordered: Sequence[Origin]) -> Iterator[str]:
-    """Yields, in words, each order of file times that no trainer would have left."""
+    """Yields, in words, each order of file times that no trainer would have left.
+
+    Args:
+        disordered: The checkpoints in the folder whose steps and times disagree.
+    """
     folder = step_folder(origin.location)
     if state := file_at(f"{folder}/{TRAINER_STATE}"):
         for file in filter(None, (file_at(f"{folder}/{n}") for n in WRITTEN_BEFORE_THE_STATE)):
@@ -295,6 +335,7 @@ def _signs_of_a_copy(origin: Origin, disordered: Sequence[Origin]) -> Iterator[s
 
 
 def _read_witness_time(folder: str) -> float | None:
+    """Returns when the witness in a folder was recorded, or None if no witness there says so."""
     with contextlib.suppress(InputError, KeyError, TypeError, ValueError):  # Damaged, or too old.
         if witness := file_at(f"{folder}/{WITNESS}"):
             time = float(read_header(witness)[1][RECORDED_AT])
@@ -303,6 +344,7 @@ def _read_witness_time(folder: str) -> float | None:
 
 
 def _folder_creation_time(folder: str) -> float | None:
+    """Returns when a local folder was created, or None if the file system does not record that."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         return birth_time(descriptor)
@@ -311,6 +353,9 @@ def _folder_creation_time(folder: str) -> float | None:
 
 
 def _with_time_of_state(origin: Origin) -> Origin:
-    """Takes the time of the Trainer's state, since people add merged weights to old checkpoints."""
+    """Returns the origin with the time of its trainer_state.json as `written_at`, if it has one.
+
+    The weights' time can mislead, since people add merged weights to old checkpoints.
+    """
     state = file_at(f"{step_folder(origin.location)}/{TRAINER_STATE}")
     return replace(origin, written_at=state.written_at) if state else origin

@@ -1,4 +1,7 @@
-"""What the names of checkpoints and of their folders say: the step, the series and the trainer."""
+"""Reads the step, the series and the trainer from the name of a checkpoint or of its folder.
+
+A *series* is the names that differ only in their numbers, as one training's checkpoints do.
+"""
 
 import glob
 import re
@@ -22,7 +25,10 @@ _STEP_IN_A_NAME = (
 
 
 def step_of(name: str) -> int | None:
-    """Returns the step in a name like `checkpoint-500`, `epoch=2-step=90.ckpt` or `model_40.pt`."""
+    """Returns the step in a name like `checkpoint-500`, `epoch=2-step=90.ckpt` or `model_40.pt`.
+
+    The trainers' own patterns are tried first. Returns None if the name shows no step.
+    """
     declared = (pattern for t in all_trainers() for pattern in (t.step_folder, t.step_file))
     matches = (
         *(re.fullmatch(pattern, name, re.ASCII) for pattern in declared if pattern),
@@ -32,7 +38,7 @@ def step_of(name: str) -> int | None:
 
 
 def trainer_of(name: str) -> Trainer | None:
-    """Returns the trainer that gives this name to the folder of a step, if one declares so."""
+    """Returns the trainer whose `step_folder` pattern matches a folder's name, or None."""
     declaring = (each for each in all_trainers() if each.step_folder)
     return next((t for t in declaring if re.fullmatch(str(t.step_folder), name, re.ASCII)), None)
 
@@ -66,7 +72,10 @@ def step_folder(location: str) -> str:
 
 
 def open_step_folder(folder: Folder) -> Folder | None:
-    """Opens the step's folder that this folder is, or lies directly in, after following links."""
+    """Opens the step's folder that this folder is, or lies directly in, after following links.
+
+    Returns None if neither is named like a step, and for a folder on the Hub.
+    """
     if folder.commit:
         return None
     above, _, name = real_path(folder).rpartition("/")
