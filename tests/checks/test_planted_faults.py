@@ -18,7 +18,7 @@ from weightship.inference import on_disk
 from weightship.release.manifest import FileRecord
 from weightship.release.verify import verify_release
 from weightship.storage.files import LocalFile
-from weightship.writer.writer import Writer
+from weightship.writer.shards import FileWriter
 
 
 def save_and_check(plan, out, plant=lambda staged: staged, verify=None, **serving):
@@ -182,14 +182,14 @@ def flipped_at(offset):
 def test_bad_write_is_found_by_the_read_back_that_follows_it(
     adapter, out, monkeypatch, damage, named
 ):
-    write = Writer._write
+    write = FileWriter._write
 
     def write_badly(writer, batch):
         content = bytearray().join(batch)
         damage(content)
         write(writer, [memoryview(content)])
 
-    monkeypatch.setattr(Writer, "_write", write_badly)
+    monkeypatch.setattr(FileWriter, "_write", write_badly)
     assert named in run_with_fault(adapter, out, lambda folder: None, rehash=False)
 
 
@@ -263,7 +263,7 @@ def test_kept_columns_give_the_whole_product_or_are_not_used(seed, onednn, tmp_p
     matrix, bias, places = torch.randn(37, 20).bfloat16(), torch.randn(37), torch.randint(20, (8,))
     save_file({"weight": matrix}, tmp_path / "w.safetensors")
     stored = read_header(LocalFile(tmp_path / "w.safetensors"))[0]["weight"]
-    weight = on_disk.on_disk(stored, on_disk.Session())
+    weight = on_disk.on_disk(stored, on_disk.WeightSession())
     on_disk.keep_columns(weight, places)
     reads = Mock(wraps=stored.file.read_into)
     monkeypatch.setattr(stored.file, "read_into", reads)

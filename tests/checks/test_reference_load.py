@@ -279,7 +279,7 @@ def test_their_reading_holds_no_matrix_whole_and_takes_no_further_pass(
         tiny.edit_tensors(base / "model.safetensors", lambda tensors: tensors | head)
     read, wholes = on_disk.OnDisk.read, []
     monkeypatch.setattr(on_disk.OnDisk, "read", lambda w: wholes.append(w.shape) or read(w))
-    monkeypatch.setattr(on_disk, "_rows", lookups := Mock(wraps=on_disk._rows))
+    monkeypatch.setattr(on_disk, "_embedding_rows", lookups := Mock(wraps=on_disk._embedding_rows))
     assert check_named(tiny.release(checkpoint, out), "checkpoint reading").status == "passed"
     rows = tiny.read_json(out / "config.json")["vocab_size"]
     assert not [shape for shape in wholes if shape[0] == rows]

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from weightship.checkpoints.formats.safetensors_file import read_header
 from weightship.errors import InputError
 from weightship.inference import on_disk
-from weightship.inference.tile_threads import for_each_tile
+from weightship.inference.on_disk import for_each_tile
 from weightship.storage.files import LocalFile
 
 THREADS = 3
@@ -83,7 +83,7 @@ def test_a_matrix_of_many_tiles_gives_the_whole_product(seed, dtype, tmp_path, m
     matrix, places = torch.randn(height, width).to(dtype), torch.randint(width, (8,))
     save_file({"weight": matrix}, tmp_path / "w.safetensors")
     stored = read_header(LocalFile(tmp_path / "w.safetensors"))[0]["weight"]
-    weight = on_disk.on_disk(stored, on_disk.Session())
+    weight = on_disk.on_disk(stored, on_disk.WeightSession())
     on_disk.keep_columns(weight, places)
 
     # The one-hot inputs are answered from the columns that the first product kept.

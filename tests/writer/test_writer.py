@@ -8,13 +8,13 @@ from unittest.mock import Mock
 
 import pytest
 
-from weightship.writer.writer import Sent, Writer
+from weightship.writer.shards import FileWriter, WrittenFile
 
 
 @pytest.mark.parametrize("damaged", [None, 0, 3, 7])
 def test_read_back_compares_every_batch(tmp_path, monkeypatch, damaged):
     pieces = [memoryview(random.Random(seed).randbytes(2 << 20)) for seed in range(8)]
-    write = Writer._write
+    write = FileWriter._write
 
     def write_badly(writer, batch):
         if batch and damaged is not None and batch[0].obj is pieces[damaged].obj:
@@ -23,13 +23,13 @@ def test_read_back_compares_every_batch(tmp_path, monkeypatch, damaged):
             batch = [memoryview(content)]
         write(writer, batch)
 
-    monkeypatch.setattr(Writer, "_write", write_badly)
-    with (tmp_path / "shard").open("wb") as file, Writer(file, keep_cached=False) as writer:
+    monkeypatch.setattr(FileWriter, "_write", write_badly)
+    with (tmp_path / "shard").open("wb") as file, FileWriter(file, keep_cached=False) as writer:
         for piece in pieces:
             writer.write(piece)
         sent = writer.finish()
     assert ((tmp_path / "shard").read_bytes() == b"".join(pieces)) == (damaged is None)
-    assert sent.came_back == (damaged is None)
+    assert sent.is_read_back == (damaged is None)
     assert sent.sha256 == hashlib.sha256(b"".join(pieces)).hexdigest()
 
 
@@ -46,17 +46,17 @@ def test_pieces_of_any_size_arrive_whole(tmp_path, monkeypatch, seed, most_per_w
         monkeypatch.setattr(
             os, "writev", lambda fd, some: writev(fd, [b"".join(some)[:most_per_write]])
         )
-    with (tmp_path / "shard").open("wb") as file, Writer(file, keep_cached=False) as writer:
+    with (tmp_path / "shard").open("wb") as file, FileWriter(file, keep_cached=False) as writer:
         for piece in pieces:
             writer.write(memoryview(piece).cast("H") if piece else memoryview(piece))
         sent = writer.finish()
     whole = b"".join(pieces)
     assert (tmp_path / "shard").read_bytes() == whole
-    assert sent == Sent(len(whole), hashlib.sha256(whole).hexdigest(), came_back=True)
+    assert sent == WrittenFile(len(whole), hashlib.sha256(whole).hexdigest(), is_read_back=True)
 
 
 def write_megabytes(path, count):
-    with path.open("wb") as file, Writer(file, keep_cached=False) as writer:
+    with path.open("wb") as file, FileWriter(file, keep_cached=False) as writer:
         for _ in range(count):
             writer.write(memoryview(bytes(1 << 20)))
         return writer.finish()
@@ -72,6 +72,6 @@ def test_the_whole_file_is_made_durable(tmp_path, monkeypatch):
 @pytest.mark.parametrize("megabytes", [5, 60], ids=["the last", "an early one"])
 def test_a_write_back_that_fails_once_fails_the_file(tmp_path, monkeypatch, megabytes):
     outcomes = [OSError(errno.EIO, "the disk failed"), *[None] * megabytes]
-    monkeypatch.setattr("weightship.writer.writer.write_back", Mock(side_effect=outcomes))
+    monkeypatch.setattr("weightship.writer.shards.write_back", Mock(side_effect=outcomes))
     with pytest.raises(OSError, match="the disk failed"):
         write_megabytes(tmp_path / "shard", megabytes)

@@ -1,33 +1,47 @@
 """The behaviour check: a release must tokenize and answer like its source, and like its witness.
 
-This module puts the parts together. `tokenization` compares the tokenizers, `comparison` the
-models, and `server.recording` records the answers that `verify --server` will expect.
+`BehaviourCheck` compares the tokenizers, has `ModelComparison` compare the models, and records the
+answers that `verify --server` will expect. The models' checks run in this order:
+
+1. `load_parity`: the settings, and the tensors that no merge changes, are the checkpoint's.
+2. `end_to_end`: whole forward passes agree. The bounds are loose, and catch faults of wiring.
+3. `per_module`: each merged layer is PEFT's own, but for one rounding. This bound is the tight one.
+4. `load_parity.check_average`, for an average: every other tensor is the mean of the checkpoints'.
+5. `witness`, if there is one: the release is the model that was in the trainer's memory.
+6. `float16_pass`, for a release that is served in that dtype: its outputs are finite in it.
+
 `while_writing` runs the same check on shards that are still being written.
 """
 
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
 from weightship.checkpoints.witness_choice import chosen_witness
-from weightship.checks import in_float16, tokenization
-from weightship.checks.comparison import ModelComparison
-from weightship.checks.reference_files import read_back
+from weightship.checks import end_to_end, float16_pass, load_parity, per_module, tokenization
+from weightship.checks.end_to_end import EndToEndCheck
+from weightship.checks.independent_reader import read_release
+from weightship.checks.loaded_models import SourceAndRelease
+from weightship.checks.reference_load import CannotLoadReference, ReferenceLoad, load_reference
+from weightship.checks.reference_merge import average_into_first, combine_adapters
 from weightship.checks.server.recording import AnswerRecording
-from weightship.checks.witness.proof import Proof
-from weightship.errors import Error, InputError, first_line
-from weightship.inference.passes import can_run_side_by_side, pass_threads, passes_of
+from weightship.checks.witness.check import WitnessCheck, WitnessResult
+from weightship.errors import CheckFailed, Error, InputError, first_line
+from weightship.inference.building import instantiate
+from weightship.inference.passes import ForwardPass, can_run_side_by_side, pass_threads, passes_of
 from weightship.model.isolation import isolated
 from weightship.model.libraries import quietly
 from weightship.model.plan import Adapted, Plan
 from weightship.progress import in_units
 from weightship.recipe.model import Verify
-from weightship.release.manifest import Check
+from weightship.release.manifest import Check, not_run, of_kind, passed
 from weightship.release.staged import BehaviourResult
 
 _log = logging.getLogger(__name__)
@@ -36,8 +50,16 @@ _log = logging.getLogger(__name__)
 def check_behaviour(
     plan: Plan, folder: Path, verify: Verify, *, with_answers: bool
 ) -> BehaviourResult:
-    """Checks the finished release in `folder`, and raises CheckFailed if it differs."""
-    release = read_back(plan, folder)
+    """Checks the finished release in `folder` against its source, and its witness if it has one.
+
+    Args:
+        with_answers: Whether to record the answers for `verify --server` too.
+
+    Raises:
+        CheckFailed: The release differs.
+        InputError: The models cannot be run here, or the witness cannot be used.
+    """
+    release = read_release(plan, folder)
     check = BehaviourCheck(plan, release, folder, verify, with_answers=with_answers)
     if can_run_side_by_side(plan):
         with pass_threads(check.passes) as start_passes:
@@ -46,7 +68,10 @@ def check_behaviour(
 
 
 class BehaviourCheck:
-    """The whole check as `PreparedWork`. Both making one and `result` may raise CheckFailed.
+    """The whole behaviour check of one release, as `PreparedWork`.
+
+    Making one compares the tokenizers and loads the models, and `result` compares the models. Both
+    may raise CheckFailed.
 
     The models are streamed: their weights stay on disk. If a model's code cannot run that way,
     `result` loads the models whole and compares them again.
@@ -57,16 +82,18 @@ class BehaviourCheck:
     ) -> None:
         self._plan = plan
         self._witness = witness = chosen_witness(plan.inputs, verify)
-        text = tokenization.check(plan, release.model, folder, verify.prompts)
-        self._tokenization = text.check  # `text` is not kept, because its tokenizers are large.
+        tokenized = tokenization.check(plan, release.model, folder, verify.prompts)
+        self._tokenization = tokenized.check  # Only this is kept, because the tokenizers are large.
         self._load_models = functools.partial(
             ModelComparison,
             plan,
             release,
-            proof=Proof(witness, plan, folder, text.source, verify) if witness else None,
-            text_ids=text.ids,
-            opening_ids=in_float16.opening_ids(text.release),
-            tokens=text.tokens,
+            witness_check=WitnessCheck(witness, plan, folder, tokenized.source, verify)
+            if witness
+            else None,
+            text_ids=tokenized.ids,
+            opening_ids=float16_pass.opening_ids(tokenized.release),
+            source_vocab_size=tokenized.source_vocab_size,
         )
         _log.info("Comparing the release with its source")
         self._streamed: ModelComparison | None = None
@@ -76,15 +103,16 @@ class BehaviourCheck:
                 self._streamed = self._load_models(streamed=True)
         except _ModelCodeFailed as failure:
             self._streaming_failure = str(failure)
-        self._answers = AnswerRecording(plan, release, text.release if with_answers else None)
+        self._answers = AnswerRecording(plan, release, tokenized.release if with_answers else None)
         self.passes = passes_of(self._streamed, self._answers)
 
     def result(self) -> BehaviourResult:
-        """Returns the checks that passed, with the recorded answers."""
+        """Finishes the check, and returns the checks' results with the recorded answers."""
         checks = (self._tokenization, *self._compare_models())
         return BehaviourResult(checks, self._witness, self._answers.result())
 
     def _compare_models(self) -> list[Check]:
+        """Compares the streamed models, or loads them whole if their code fails when streamed."""
         if self._streamed:
             try:
                 with _running_model_code():
@@ -94,27 +122,185 @@ class BehaviourCheck:
         return self._compare_models_in_memory()
 
     def _compare_models_in_memory(self) -> list[Check]:
+        """Loads the models whole, in float32, and compares them.
+
+        Raises InputError if they would not fit into the free memory, or if their code fails again.
+        """
         plan, reason = self._plan, self._streaming_failure
         models = 2 + 2 * len(plan.averaged)
         needed = 4 * models * sum(tensor.numel for tensor in plan.source.model.tensors.values())
         if needed >= 0.8 * psutil.virtual_memory().available:
             memory = f"loaded whole, the models would need {in_units(needed)} of memory"
-            raise _cannot_run(plan, f"{reason}; {memory}")
+            raise _cannot_run_error(plan, f"{reason}; {memory}")
         _log.info("Loading both models whole, because streaming failed: %s", reason)
         try:
             with _running_model_code():
                 return self._load_models(streamed=False).result()
         except _ModelCodeFailed as failure:
-            raise _cannot_run(plan, str(failure)) from None
+            raise _cannot_run_error(plan, str(failure)) from None
+
+
+class ModelComparison:
+    """The comparison of the release's model with the source's and the witness, as `PreparedWork`.
+
+    Making one loads the models, and `result` runs the checks that the module's docstring lists.
+
+    Args:
+        release: The release as it was read back from its files.
+        witness_check: The check against the witness, or None if there is no witness.
+        text_ids: The probe texts, tokenized.
+        opening_ids: The ids that a request starts with, for the pass in float16.
+        source_vocab_size: How many token ids the source knows.
+        streamed: Whether the weights stay on disk until an operation needs them.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        release: Adapted,
+        *,
+        witness_check: WitnessCheck | None,
+        text_ids: list[int],
+        opening_ids: list[int],
+        source_vocab_size: int,
+        streamed: bool,
+    ) -> None:
+        self._streamed = streamed
+        self._reference = reference = _prepare_reference(plan, streamed)
+        self._pair = pair = SourceAndRelease(
+            source=reference.models[0],
+            release=instantiate(release, streamed=streamed),
+            planned=plan.source,
+            written=release,
+            text_ids=text_ids,
+            source_vocab_size=source_vocab_size,
+            reference_label=reference.description,
+        )
+        for model in reference.models:
+            per_module.prepare(replace(pair, source=model))
+        self._per_module = ForwardPass(per_module.check, pair)
+        self._witness = witness_check.prepare(pair, streamed) if witness_check else None
+        # A witness that holds the source's logits saves the pass through the source.
+        self._end_to_end = (
+            None if witness_check and witness_check.has_source_logits else EndToEndCheck(pair)
+        )
+        self._float16 = float16_pass.prepare(plan, pair, opening_ids, streamed=streamed)
+
+        # The end-to-end passes keep the columns that the per-module check probes. Without those
+        # passes, that check reads every layer itself, and so counts as a pass.
+        main_passes = passes_of(self._end_to_end) or [self._per_module]
+        self.passes = [*main_passes, *passes_of(self._witness, self._float16)]
+
+    def result(self) -> list[Check]:
+        """Runs the checks and returns their results. Raises CheckFailed if any fails."""
+        how = "streamed" if self._streamed else "loaded whole"
+        checks = [passed("loads in transformers", f"no tensor is missing or misshapen ({how})")]
+        checks += _run_all(
+            self._check_load_parity,
+            self._check_end_to_end,
+            self._per_module.result,
+            self._check_average,
+        )
+        witness_result = self._witness.result() if self._witness else WitnessResult()
+        if not self._end_to_end and not end_to_end.is_settled_by(witness_result.distance):
+            checks += self._check_end_to_end_after_all()
+        checks += witness_result.checks
+        if self._float16:  # Last, so that float16 is not blamed for a fault that float32 shows too.
+            checks += self._float16.result()
+        return checks
+
+    def _check_load_parity(self) -> list[Check]:
+        """Runs the load parity check, or reports it as not run if there is no reference load."""
+        loaded = self._reference.loaded
+        if isinstance(loaded, ReferenceLoad):
+            return load_parity.check(loaded, self._pair)
+        why = f"the reference is weightship's own reading, because {loaded}"
+        return [*of_kind([not_run(load_parity.NAME, why)], "reference load")]
+
+    def _check_end_to_end(self) -> list[Check]:
+        """Runs the end-to-end check, unless the witness's logits stand in for the source's."""
+        return self._end_to_end.result() if self._end_to_end else []
+
+    def _check_average(self) -> list[Check]:
+        """Runs the check of an average, if the release is the mean of several checkpoints."""
+        count = len(self._reference.models)
+        return load_parity.check_average(count, self._pair) if count > 1 else []
+
+    def _check_end_to_end_after_all(self) -> list[Check]:
+        """Runs the end-to-end check that was left out in favour of the witness's logits.
+
+        It is needed after all when the release is not close enough to those logits.
+        """
+        # A fresh model: the witness check has given the first one the attention of training.
+        release = instantiate(self._pair.written, streamed=self._streamed)
+        return EndToEndCheck(replace(self._pair, release=release)).result()
+
+
+@dataclass(frozen=True)
+class _Reference:
+    """The loaded source, which the release must answer like.
+
+    Attributes:
+        models: One for each checkpoint. In an average, the first runs on the layers of them all.
+        description: What the reference is and who read it, for the report.
+        loaded: How transformers and PEFT loaded the first checkpoint, or else why they could not.
+    """
+
+    models: list[Any]
+    description: str
+    loaded: ReferenceLoad | str
+
+
+def _prepare_reference(plan: Plan, streamed: bool) -> _Reference:
+    """Loads the source that the release is compared with, and sets up any average, TIES or DARE.
+
+    transformers and PEFT load it from the input files. If they cannot, it is built from the plan.
+    """
+    plans = (plan, *plan.averaged)
+    subject = "the mean of the checkpoints, each" if plan.averaged else "the checkpoint"
+    try:
+        loads = [load_reference(each, streamed=streamed) for each in plans]
+    except CannotLoadReference as why:
+        models = [instantiate(each.source, streamed=streamed) for each in plans]
+        reference = _Reference(models, f"{subject} as weightship reads it", str(why))
+    else:
+        models = [loaded.module for loaded in loads]
+        reference = _Reference(models, f"{subject} as transformers and PEFT read it", loads[0])
+    if plan.source.combine:
+        weights = [adapter.weight for adapter in plan.source.adapters]
+        for model in models:
+            combine_adapters(model, weights, plan.source.combine)
+    if plan.averaged:
+        average_into_first(models)
+    return reference
+
+
+def _run_all(*checks: Callable[[], list[Check]]) -> list[Check]:
+    """Runs every check and returns all results, or raises one CheckFailed with all failures.
+
+    It goes on after a failure, because a later check may name the tensors at fault.
+    """
+    results, failures = [], []
+    for check in checks:
+        try:
+            results += check()
+        except CheckFailed as failure:
+            failures.append(str(failure))
+    if failures:
+        raise CheckFailed("\n".join(failures))
+    return results
 
 
 class _ModelCodeFailed(Exception):
-    """transformers or PEFT raised an error, which is no verdict on the release."""
+    """transformers or PEFT raised an error, which does not show the release to be wrong."""
 
 
 @contextlib.contextmanager
 def _running_model_code() -> Iterator[None]:
-    """Isolates a model's code, and turns whatever that code raises into `_ModelCodeFailed`."""
+    """Runs a block of model code quietly, in isolation and without gradients.
+
+    Any exception that is not one of weightship's own becomes `_ModelCodeFailed`.
+    """
     try:
         with quietly(), isolated(), torch.no_grad():
             yield
@@ -124,7 +310,8 @@ def _running_model_code() -> Iterator[None]:
         raise _ModelCodeFailed(first_line(error)) from error
 
 
-def _cannot_run(plan: Plan, reason: str) -> InputError:
+def _cannot_run_error(plan: Plan, reason: str) -> InputError:
+    """Returns the error for a model that the behaviour check is unable to run."""
     return InputError(
         f"The behaviour check cannot run {plan.architecture}: {reason}\n"
         "To release it unproven, set verify.behaviour: false."

@@ -1,4 +1,8 @@
-"""Compares whole forward passes. The bounds are loose: they catch faults of config and wiring."""
+"""Compares the outputs of whole forward passes through the source and the release.
+
+The bounds are loose, since rounding adds up over the layers. They catch faults of config and
+wiring, which `per_module` cannot see.
+"""
 
 from typing import Any
 
@@ -6,13 +10,17 @@ import numpy as np
 import torch
 
 from weightship.checks import measures
+from weightship.checks.loaded_models import (
+    SourceAndRelease,
+    adapted_layers,
+    main_inputs,
+    probe_token_ids,
+    tower_inputs,
+)
 from weightship.checks.measures import Distance, as_array
-from weightship.checks.per_module import adapted_layers
-from weightship.checks.probes import main_inputs, token_ids, tower_inputs
 from weightship.client.witness.passes import floats_in
 from weightship.errors import CheckFailed, first_line
-from weightship.inference.building import Pair
-from weightship.inference.overflow import is_finite, watched_pass
+from weightship.inference.overflow import is_finite, run_watching_overflow
 from weightship.inference.passes import ForwardPass
 from weightship.progress import counted
 from weightship.release.manifest import Check, not_run, passed
@@ -20,32 +28,41 @@ from weightship.release.manifest import Check, not_run, passed
 MAX_KL = 0.05
 MAX_RELATIVE_ERROR = 0.2
 NAME = "behaviour end to end"
-# A witness holds only some of the logits, so it has to be well inside the bounds.
+# A witness holds only some of the logits, so it settles the check only within this share of the
+# bounds.
 _WITNESS_SHARE = 0.2
 
 
-def is_settled_by(witnessed: Distance | None) -> bool:
-    """Whether the release is so close to a witness's logits that this check would add nothing."""
+def is_settled_by(distance: Distance | None) -> bool:
+    """Tells whether the release is so close to a witness's logits that this check adds nothing.
+
+    `distance` is that of the release from the witness, or None if it was not measured.
+    """
     return (
-        witnessed is not None
-        and witnessed.positions > 0
-        and witnessed.kl + witnessed.overtaking <= _WITNESS_SHARE * MAX_KL
-        and witnessed.error <= _WITNESS_SHARE * MAX_RELATIVE_ERROR
+        distance is not None
+        and distance.positions > 0
+        and distance.kl + distance.overtaking <= _WITNESS_SHARE * MAX_KL
+        and distance.error <= _WITNESS_SHARE * MAX_RELATIVE_ERROR
     )
 
 
 class EndToEndCheck:
-    """Runs the source and the release on the same probe, as `PreparedWork`."""
+    """The check that the source and the release answer one probe alike, as `PreparedWork`.
 
-    def __init__(self, pair: Pair) -> None:
-        self._pair, source, tokens = pair, pair.source, pair.tokens
+    It also notes which adapted layers the probe never reaches, so that the report can name them.
+    """
+
+    def __init__(self, pair: SourceAndRelease) -> None:
+        self._pair, source, source_vocab_size = pair, pair.source, pair.source_vocab_size
         layers = adapted_layers(source)
         self._unreached = unreached = set(layers)
         self._hooks = [
             layer.register_forward_hook(lambda *_, name=name: unreached.discard(name))
             for name, layer in layers.items()
         ]
-        ids = token_ids(source, pair.text_ids, tokens) if tokens else None
+        ids = (
+            probe_token_ids(source, pair.text_ids, source_vocab_size) if source_vocab_size else None
+        )
         self._inputs = main_inputs(source, ids)
         self.passes = [ForwardPass(model, **self._inputs) for model in (source, pair.release)]
 
@@ -53,18 +70,31 @@ class EndToEndCheck:
         """Returns the check as passed, or raises CheckFailed if the outputs differ."""
         expected, found = (each.result() for each in self.passes)
         if not is_finite(found):
-            raise _not_finite(watched_pass(self._pair.release, "forward", self._inputs).overflow)
-        checks = _check(self._pair, expected, found, self._unreached)
+            raise _not_finite_error(
+                run_watching_overflow(self._pair.release, "forward", self._inputs).overflow
+            )
+        checks = _compare_outputs(self._pair, expected, found, self._unreached)
         for hook in self._hooks:
             hook.remove()
         return checks
 
 
-def _check(pair: Pair, expected: Any, found: Any, unreached: set[str]) -> list[Check]:
-    source, release, tokens = pair.source, pair.release, pair.tokens
+def _compare_outputs(
+    pair: SourceAndRelease, expected: Any, found: Any, unreached: set[str]
+) -> list[Check]:
+    """Compares the two models' outputs, and their towers' if the probe missed an adapted layer.
+
+    `unreached` names the adapted layers that have not run yet. Hooks shrink it as the towers run,
+    and what remains is reported as not checked. Raises CheckFailed if the outputs differ.
+    """
+    source, release, source_vocab_size = pair.source, pair.release, pair.source_vocab_size
     if getattr(expected, "logits", None) is not None:
-        is_over_tokens = expected.logits.shape[-1] >= tokens > 0 and expected.logits.ndim == 3
-        detail = _compare_logits(expected.logits, found.logits, tokens if is_over_tokens else None)
+        is_over_tokens = (
+            expected.logits.shape[-1] >= source_vocab_size > 0 and expected.logits.ndim == 3
+        )
+        detail = _compare_logits(
+            expected.logits, found.logits, source_vocab_size if is_over_tokens else None
+        )
     else:
         detail = _compare_values("outputs", expected, found)
 
@@ -76,23 +106,30 @@ def _check(pair: Pair, expected: Any, found: Any, unreached: set[str]) -> list[C
             why = f"{method} did not take the probe: {first_line(error)}"
             continue
         detail += "; " + _compare_values(method, expected, getattr(release, method)(**arguments))
-    checks = [passed(NAME, f"{detail}; against {pair.reference}")]
+    checks = [passed(NAME, f"{detail}; against {pair.reference_label}")]
     if unreached:
         subject = f"{counted(len(unreached), 'adapted module')}, such as {min(unreached)}"
         checks.append(not_run(f"{NAME}, other modules", f"{subject}: {why}"))
     return checks
 
 
-def _compare_logits(expected: torch.Tensor, found: torch.Tensor, tokens: int | None) -> str:
-    width = tokens or expected.shape[-1]
+def _compare_logits(
+    expected: torch.Tensor, found: torch.Tensor, source_vocab_size: int | None
+) -> str:
+    """Returns the figures for the report, or raises CheckFailed if the logits are too far apart.
+
+    Only the first `source_vocab_size` columns are compared. It is None if the columns are not
+    tokens, as for a classifier.
+    """
+    width = source_vocab_size or expected.shape[-1]
     everything = found.reshape(-1, found.shape[-1])
-    kl, agreed, new, errors = [], [], [], []
+    kl, agreed, new_mass, errors = [], [], [], []
     # A row at a time: a vocabulary's worth of float64 for every position would be large.
     for expected_row, row in zip(expected.reshape(-1, expected.shape[-1]), everything, strict=True):
         wanted, got = as_array(expected_row[:width]), as_array(row[:width])
         kl.append(float(measures.kl_divergence(wanted, got)))
         agreed.append(bool(wanted.argmax() == got.argmax()))
-        new.append(float(row.softmax(0)[width:].sum()))
+        new_mass.append(float(row.softmax(0)[width:].sum()))
         if measures.has_few_classes(width):
             errors.append(float(measures.relative_error(wanted, got, floor=1.0)))
         else:
@@ -105,27 +142,35 @@ def _compare_logits(expected: torch.Tensor, found: torch.Tensor, tokens: int | N
         f"{sum(agreed) / len(agreed):.0%}"
     )
     if not (mean_kl <= MAX_KL and error <= MAX_RELATIVE_ERROR):
-        raise _differs(detail)
+        raise _mismatch_error(detail)
     if everything.shape[-1] > width:
-        detail += f"; new and unused ids take {sum(new) / len(new):.1e} of the probability"
+        detail += (
+            f"; new and unused ids take {sum(new_mass) / len(new_mass):.1e} of the probability"
+        )
     return detail
 
 
 def _compare_values(what: str, expected: Any, found: Any) -> str:
+    """Compares two outputs that are not logits, by the worst relative error of their tensors.
+
+    Returns the figure for the report, under the name `what`, or raises CheckFailed.
+    """
     pairs = zip(map(as_array, floats_in(expected)), map(as_array, floats_in(found)), strict=True)
     error = float(np.max([measures.relative_error(wanted, got) for wanted, got in pairs]))
     detail = f"{what} differ by {error:.1e} (bound {MAX_RELATIVE_ERROR})"
     if not error <= MAX_RELATIVE_ERROR:
-        raise _differs(detail)
+        raise _mismatch_error(detail)
     return detail
 
 
-def _not_finite(module: str | None) -> CheckFailed:
+def _not_finite_error(module: str | None) -> CheckFailed:
+    """Returns the error for a release whose float32 output stops being finite in this module."""
     return CheckFailed(
         f"The release gives NaN or infinity even in float32, first in {module}.\n"
         "Training may have diverged; use an earlier checkpoint, or correct the config."
     )
 
 
-def _differs(detail: str) -> CheckFailed:
+def _mismatch_error(detail: str) -> CheckFailed:
+    """Returns the error for a release whose outputs are out of bounds, with the figures."""
     return CheckFailed(f"The release does not answer like its source: {detail}.")

@@ -1,6 +1,8 @@
-"""Which models compute in float16, and the verdict on one that was run in it.
+"""Tells which models compute in float16, and words the verdict on one that was run in it.
 
 Every other check runs in float32, which has the range of bfloat16 but not that of float16.
+`float16_pass` runs the release. This module is apart from it so that targets can use it without
+importing PEFT.
 """
 
 from weightship.errors import CheckFailed
@@ -14,14 +16,17 @@ USE_BFLOAT16 = "Set serving.dtype: bfloat16, which has the range of float32."
 
 
 def loads_in_float16(model: Model) -> bool:
-    """Tells whether a runtime that is given no dtype computes in float16."""
+    """Tells whether a runtime that is given no dtype would compute this model in float16."""
     config = model.json()
     named = config.get("dtype") or config.get("torch_dtype")
     return (named or main_dtype(model.tensors)) == "float16"
 
 
-def overflows(subject: str, module: str, hint: str = USE_BFLOAT16) -> CheckFailed:
-    """Returns the refusal of a model whose output is not finite in float16."""
+def overflow_error(subject: str, module: str, hint: str = USE_BFLOAT16) -> CheckFailed:
+    """Returns the error for a model whose output is not finite in float16.
+
+    `subject` starts the sentence, and `module` is where the values first overflow.
+    """
     return CheckFailed(
         f"{subject} gives NaN or infinity in float16, whose largest number is {LARGEST:,}. "
         f"It first overflows in {module}.\n{hint}"
@@ -33,8 +38,18 @@ def check_name(target: str) -> str:
     return f"{target} {NAME}"
 
 
-def folder_check(target: str, runtime: str, overflow: str | None, tokens: int) -> Check:
-    """Returns that check as passed, or raises CheckFailed if the run named an overflow."""
+def check_export(target: str, runtime: str, overflow: str | None, tokens: int) -> Check:
+    """Returns the passed check that a target's folder is finite in float16, or raises CheckFailed.
+
+    Args:
+        runtime: The name of the library that ran the folder.
+        overflow: The module in which that run first overflowed, or None if its output was finite.
+        tokens: The length of the input, for the report.
+    """
     if overflow:
-        raise overflows(f"In {runtime}, {target}/", overflow)
+        raise overflow_error(f"In {runtime}, {target}/", overflow)
     return passed(check_name(target), f"{runtime} ran it in float16, over {tokens} tokens")
+
+
+overflows = overflow_error  # FORWARD
+folder_check = check_export  # FORWARD

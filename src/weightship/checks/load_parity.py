@@ -1,7 +1,8 @@
-"""Compares what no adapter changes with the stock reading: every setting, and every tensor.
+"""Checks that the release has the settings and tensors that transformers and PEFT load.
 
-The end-to-end bounds are too loose for this. GELU in place of SiLU passes them, and so may one
-transposed matrix among hundreds.
+This covers what no merge changes: every setting, and slices of the tensors. The end-to-end bounds
+are too loose for that. GELU in place of SiLU passes them, and so may one transposed matrix among
+hundreds.
 """
 
 from collections.abc import Iterator, Mapping
@@ -9,11 +10,11 @@ from typing import Any
 
 import torch
 
-from weightship.checks.per_module import adapted_layers
+from weightship.checks.loaded_models import SourceAndRelease, adapted_layers
 from weightship.checks.reference_load import ReferenceLoad
+from weightship.checks.rounding import coarsest, float_dtypes
 from weightship.errors import CheckFailed, listed
-from weightship.inference.building import Pair
-from weightship.inference.on_disk import OnDisk, parts_of, source_of
+from weightship.inference.on_disk import parts_of, read_values, source_of
 from weightship.model.architecture import architecture_of
 from weightship.model.lora.accounting import peft_config
 from weightship.model.plan import Adapted
@@ -22,57 +23,85 @@ from weightship.model.vocab_size import vocabulary_axes
 from weightship.progress import counted
 from weightship.release.manifest import Check, of_kind, passed
 from weightship.tensors.compare import names_to_sample, sample
-from weightship.tensors.dtypes import PLAIN_FLOATS, torch_dtype
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import contiguous_strides, window
 
-READING_CHECK = "checkpoint reading"
+NAME = "checkpoint reading"
+AVERAGE_NAME = "behaviour of the average"
 
 _SLICE_ELEMENTS = 512
 # Whether two tensors are tied shows in their values, which are compared.
 _NOT_COMPARED = ("_name_or_path", TIE_FLAG)
 
 
-def check(reading: ReferenceLoad, pair: Pair) -> list[Check]:
-    theirs, ours = _settings(reading.given), _settings(pair.planned)
+def check(loaded: ReferenceLoad, pair: SourceAndRelease) -> list[Check]:
+    """Compares the plan's settings and the release's unmerged tensors with the reference load.
+
+    Returns the passed check, or raises CheckFailed with the settings and tensors that differ.
+    """
+    expected, found = _flat_settings(loaded.given), _flat_settings(pair.planned)
     faults = [
-        f"{key}: {theirs.get(key)!r} in the checkpoint, but read as {ours.get(key)!r}"
-        for key in sorted(theirs.keys() | ours.keys())
-        if repr(theirs.get(key)) != repr(ours.get(key))  # Under ==, a NaN differs from itself.
+        f"{key}: {expected.get(key)!r} in the checkpoint, but read as {found.get(key)!r}"
+        for key in sorted(expected.keys() | found.keys())
+        if repr(expected.get(key)) != repr(found.get(key))  # Under ==, a NaN differs from itself.
     ]
-    verdicts = dict(tensor_verdicts(pair))
+    verdicts = dict(_compare_unmerged_tensors(pair))
     faults += [f"{name}: other values" for name, is_same in verdicts.items() if not is_same]
     if faults:
         raise CheckFailed(
             f"The release is not the checkpoint as transformers and PEFT read it:{listed(faults)}"
         )
-    readers = "transformers and PEFT" if reading.given.adapters else "transformers"
-    additions = f", with {', '.join(reading.additions)} on top" if reading.additions else ""
+    readers = "transformers and PEFT" if loaded.given.adapters else "transformers"
+    additions = f", with {', '.join(loaded.additions)} on top" if loaded.additions else ""
     detail = (
-        f"the reference is the checkpoint as read by {readers}{additions}; all {len(theirs)} "
+        f"the reference is the checkpoint as read by {readers}{additions}; all {len(expected)} "
         f"settings agree, and slices of {counted(len(verdicts), 'tensor')} that no merge changes"
     )
-    return [*of_kind([passed(READING_CHECK, detail)], "reference load")]
+    return [*of_kind([passed(NAME, detail)], "reference load")]
 
 
-def _settings(adapted: Adapted) -> dict[str, Any]:
-    settings = dict(_flat("config", architecture_of(adapted.model).config.to_dict()))
+def check_average(count: int, pair: SourceAndRelease) -> list[Check]:
+    """Checks that the tensors which no adapter changes are the mean of the checkpoints' tensors.
+
+    `pair.source` must already be the mean of all `count` checkpoints. The per-module check covers
+    the adapted layers. Returns the passed check, or raises CheckFailed.
+    """
+    verdicts = dict(_compare_unmerged_tensors(pair))
+    if faults := [name for name, is_same in verdicts.items() if not is_same]:
+        raise CheckFailed(
+            f"These released tensors are not the mean of the {count} checkpoints:{listed(faults)}"
+        )
+    detail = (
+        f"the reference runs on the mean of {count} checkpoints, each loaded on its own; slices "
+        f"of {counted(len(verdicts), 'tensor')} that no merge changes agree"
+    )
+    return [passed(AVERAGE_NAME, detail)]
+
+
+def _flat_settings(adapted: Adapted) -> dict[str, Any]:
+    """Returns the model's config and its adapters' configs as one mapping, by dotted key."""
+    settings = dict(_flatten("config", architecture_of(adapted.model).config.to_dict()))
     for number, adapter in enumerate(adapted.adapters, 1):
         name = "adapter_config" if number == 1 else f"adapter_config {number}"
-        settings.update(_flat(name, peft_config(adapter).to_dict()))
+        settings.update(_flatten(name, peft_config(adapter).to_dict()))
     return settings
 
 
-def _flat(prefix: str, settings: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+def _flatten(prefix: str, settings: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields each nested setting with its dotted key, leaving out those that are not compared."""
     for key, value in settings.items():
         if isinstance(value, dict):
-            yield from _flat(f"{prefix}.{key}", value)
+            yield from _flatten(f"{prefix}.{key}", value)
         elif key not in _NOT_COMPARED:
             yield f"{prefix}.{key}", sorted(value) if isinstance(value, set) else value
 
 
-def tensor_verdicts(pair: Pair) -> Iterator[tuple[str, bool]]:
-    """For each name that both models have. PEFT renames what a merge would change."""
+def _compare_unmerged_tensors(pair: SourceAndRelease) -> Iterator[tuple[str, bool]]:
+    """Yields the name of each sampled tensor, and whether the source and the release agree on it.
+
+    Only names that both running models have are compared. That leaves out what a merge changes,
+    because PEFT renames the tensors of the layers that it wraps.
+    """
     expected, found = pair.source.state_dict(), pair.release.state_dict()
     architecture, axes = architecture_of(pair.planned.model), vocabulary_axes(pair.planned.model)
     # An unmerged adapter's tensors in these layers grow with the vocabulary, each in its own way.
@@ -83,31 +112,28 @@ def tensor_verdicts(pair: Pair) -> Iterator[tuple[str, bool]]:
         if name in found and torch.is_tensor(tensor)
         if not (name.startswith(growing) or architecture.may_be_missing(name))
     }
-    rounding = _coarsest_dtype(pair.written)
+    written = (pair.written.model.tensors, *(each.tensors for each in pair.written.adapters))
+    rounding = torch.finfo(coarsest({"float32", *float_dtypes(*written)}))
     for name in names_to_sample(parts):
-        old_rows = (axes[name], pair.tokens) if name in axes else None
-        yield name, _is_same(expected[name], found[name], old_rows, rounding)
+        source_rows = (axes[name], pair.source_vocab_size) if name in axes else None
+        yield name, _agree_within_rounding(expected[name], found[name], source_rows, rounding)
 
 
-def _coarsest_dtype(written: Adapted) -> torch.finfo:
-    holders: tuple[Any, ...] = (written.model, *written.adapters)
-    dtypes = {"float32", *(tensor.dtype for each in holders for tensor in each.tensors.values())}
-    limits = (torch.finfo(torch_dtype(dtype)) for dtype in dtypes & {*PLAIN_FLOATS})
-    return max(limits, key=lambda each: each.eps)
-
-
-def _is_same(
+def _agree_within_rounding(
     expected: torch.Tensor,
     found: torch.Tensor,
-    old_rows: tuple[int, int] | None,
+    source_rows: tuple[int, int] | None,
     rounding: torch.finfo,
 ) -> bool:
-    """Says whether the reference's tensor and the release's agree within one rounding.
+    """Tells whether the reference's tensor and the release's agree within one rounding.
 
-    The verdicts of tensors/compare.py are not used here, since the plan under test relies on them.
+    Tensors on disk are compared by slices where possible. The verdicts of tensors/compare.py are
+    not used here, since the plan under test relies on them.
 
     Args:
-        old_rows: The axis with an entry for each token, and how many of those the source knows.
+        source_rows: For a tensor with an entry for each token: that axis, and how many of the
+            entries the source knows. Later entries are not compared.
+        rounding: The limits of the coarsest float type in the release.
     """
 
     def is_close(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -121,20 +147,24 @@ def _is_same(
         return one.shape == other.shape and is_close(*slices)
 
     if (one := source_of(expected)) and (other := source_of(found)):
-        return is_alike(_cut(one, old_rows), _cut(other, old_rows))
+        return is_alike(_without_new_rows(one, source_rows), _without_new_rows(other, source_rows))
     # What transformers fuses or splits can only be read whole, unless its parts settle the matter.
     first, second = parts_of(expected), parts_of(found)
     if first and len(first) == len(second) and all(map(is_alike, first, second)):
         return True
-    wholes = [each.read() if isinstance(each, OnDisk) else each for each in (expected, found)]
-    if old_rows:
-        wholes = [each.narrow(old_rows[0], 0, old_rows[1]) for each in wholes]
+    wholes = [read_values(expected), read_values(found)]
+    if source_rows:
+        wholes = [each.narrow(source_rows[0], 0, source_rows[1]) for each in wholes]
     return is_close(*wholes)
 
 
-def _cut(tensor: Tensor, old_rows: tuple[int, int] | None) -> Tensor:
-    if old_rows is None:
+def _without_new_rows(tensor: Tensor, source_rows: tuple[int, int] | None) -> Tensor:
+    """Returns a view of the tensor without the entries of tokens that the source does not know.
+
+    `source_rows` is the axis and the count to keep. With None, the tensor is returned as it is.
+    """
+    if source_rows is None:
         return tensor
-    axis, count = old_rows
+    axis, count = source_rows
     shape = (*tensor.shape[:axis], min(count, tensor.shape[axis]), *tensor.shape[axis + 1 :])
     return window(tensor, shape, 0, contiguous_strides(tensor.shape))

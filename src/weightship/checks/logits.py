@@ -1,4 +1,4 @@
-"""Judges an export by its logits: they match the expected ones, or have lost little.
+"""Checks an export by its logits: they must match the expected ones, or have lost little.
 
 A target makes its `Match` and `Quality` when it is configured, so this module imports no NumPy.
 """
@@ -25,11 +25,13 @@ _BYTES_PER_PARAMETER = 6
 
 @dataclass(frozen=True)
 class Match:
-    """The check that two runs of the same weights differ by no more than their arithmetic does.
+    """The criterion that two runs of the same weights differ only as much as their arithmetic.
 
     Attributes:
+        name: The check's name in the release.
         fault: What a failure means, as the first words of its error.
         hint: The error's second line.
+        max_kl: The bound on the mean KL divergence. The bound on the relative error grows with it.
     """
 
     name: str
@@ -40,9 +42,10 @@ class Match:
 
 @dataclass(frozen=True)
 class Quality:
-    """The check that quantised weights stay close to the saved model.
+    """The criterion that quantised weights stay close to the saved model.
 
     Attributes:
+        name: The check's name in the release.
         subject: The file or folder, as the first words of the error.
         hint: The error's second line.
         max_kl: The recipe's limit, or else the target's default. docs/targets.md has the
@@ -58,7 +61,11 @@ class Quality:
 def check_logits(
     criterion: Match | Quality, expected: Iterable["np.ndarray"], found: Iterable["np.ndarray"]
 ) -> Check:
-    """Compares logits, a row for each position. Returns the passed check, or raises CheckFailed."""
+    """Compares two models' logits by a criterion, and returns the passed check.
+
+    `expected` and `found` have a row for each position. Raises CheckFailed if they are too far
+    apart.
+    """
     from weightship.checks.measures import logit_distance
 
     distance, max_kl = logit_distance(expected, found), criterion.max_kl
@@ -83,18 +90,26 @@ def check_logits(
     return passed(criterion.name, detail)
 
 
-def required_limit(label: str, max_kl: float | None) -> tuple[str, ...]:
-    """Names a limit that the recipe sets, as one of a target's `required_checks`.
+def kl_limit_requirement(label: str, max_kl: float | None) -> tuple[str, ...]:
+    """Returns the entry of a target's `required_checks` for a KL limit that the recipe sets.
 
-    A release that was not checked against this limit is then not up to date.
+    A release that was not checked against this limit is then not up to date. Without a limit there
+    is no entry.
     """
     return (f"{label} KL at most {max_kl:g}",) if max_kl else ()
 
 
-def for_want_of_memory(model: Model, *names: str) -> tuple[Check, ...]:
-    """Returns the named checks as not run, or none if a runtime can hold the model in float32."""
+def not_run_if_too_large(model: Model, *names: str) -> tuple[Check, ...]:
+    """Returns the named checks as not run, if the model in float32 would not fit into free memory.
+
+    The result is empty if it fits, and the caller should then run the checks.
+    """
     needed = _BYTES_PER_PARAMETER * sum(tensor.numel for tensor in model.tensors.values())
     if needed < (free := psutil.virtual_memory().available):
         return ()
     why = f"it would take {in_units(needed)} of memory, and {in_units(free)} are free"
     return tuple(not_run(name, why, Need(memory=needed)) for name in names)
+
+
+for_want_of_memory = not_run_if_too_large  # FORWARD
+required_limit = kl_limit_requirement  # FORWARD

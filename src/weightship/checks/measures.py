@@ -106,7 +106,10 @@ def has_few_classes(width: int) -> bool:
 
 @np.errstate(all="ignore")
 def logit_distance(expected: Iterable[np.ndarray], found: Iterable[np.ndarray]) -> Distance:
-    """Compares two decoders' logits a row at a time, over the positions that both have."""
+    """Returns the distance between two decoders' logits, over the positions that both have.
+
+    Each side gives a row for each position. The rows are compared one at a time, to save memory.
+    """
     kl, errors, agreed = [], [], []
     for rows in zip(expected, found, strict=False):
         width = min(map(len, rows))  # A converter may drop rows that no token has.
@@ -119,9 +122,11 @@ def logit_distance(expected: Iterable[np.ndarray], found: Iterable[np.ndarray]) 
 
 
 def _shifted(logits: np.ndarray) -> np.ndarray:
+    """Returns the logits in float64, shifted so that the largest of each row is zero."""
     return logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    """Returns the log-probabilities along the last axis, in float64."""
     shifted = _shifted(logits)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

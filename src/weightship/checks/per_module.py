@@ -1,7 +1,7 @@
-"""Compares each adapted layer with its released twin, on one-hot inputs.
+"""Compares each layer that PEFT adapts with the same layer of the release, on one-hot inputs.
 
-A one-hot input reads a column of the weight, so the only honest difference is one rounding.
-No bound on logits can be that tight.
+A one-hot input reads a column of the weight, so the only honest difference is one rounding. No
+bound on logits can be that tight.
 """
 
 import zlib
@@ -15,10 +15,9 @@ from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from weightship.checkpoints.keys import plain_name
-from weightship.checks.rounding import FLOAT32_SLACK, coarsest, float_dtypes, step_at
+from weightship.checks.loaded_models import SourceAndRelease, adapted_layers
+from weightship.checks.rounding import FLOAT32_SLACK, coarsest, float_dtypes, spacing_at
 from weightship.errors import CheckFailed, listed
-from weightship.inference.building import Pair
 from weightship.inference.on_disk import keep_columns
 from weightship.model.runtime import runtime_tensors
 from weightship.model.vocab_size import vocabulary_axes
@@ -27,28 +26,37 @@ from weightship.release.manifest import Check, passed
 from weightship.tensors.dtypes import torch_dtype
 
 _PROBES = 8
-_CLOSE_CALL_ENTRIES = 10_000
+_ENTRIES_PER_OUTLIER = 10_000
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
-# The name of a run-time tensor, the source's values, the release's, and float32 noise beside them.
-_Comparison = tuple[str, torch.Tensor, torch.Tensor, torch.Tensor | float]
+# What probing one tensor gives: its run-time name, the source's values, the release's values, and
+# the size of any bias that was subtracted from both, which adds float32 noise.
+_ProbedValues = tuple[str, torch.Tensor, torch.Tensor, torch.Tensor | float]
 
 
-def prepare(pair: Pair) -> None:
-    """Has the next forward passes keep the probed columns, which spares a read of both models."""
+def prepare(pair: SourceAndRelease) -> None:
+    """Makes the next forward passes keep the weight columns that `check` will probe.
+
+    That saves reading the adapted layers of both models a second time.
+    """
     for name, layer in adapted_layers(pair.source).items():
         for module in (*layer.modules(), *pair.release.get_submodule(name).modules()):
             if isinstance(module, nn.Linear):
-                keep_columns(module.weight, _places(name, module.in_features, _PROBES))
+                keep_columns(module.weight, _probed_indices(name, module.in_features, _PROBES))
 
 
-def check(pair: Pair) -> list[Check]:
+def check(pair: SourceAndRelease) -> list[Check]:
+    """Checks that each adapted layer of the release equals PEFT's own, but for one rounding.
+
+    Returns the passed check, or no check if the source has no adapted layer. Raises CheckFailed
+    with the tensors that differ.
+    """
     count = len(adapted_layers(pair.source))
     if not count:
         return []
     dtypes = {name: tensor.dtype for name, tensor in runtime_tensors(pair.written.model).items()}
-    old_rows = dict.fromkeys(vocabulary_axes(pair.planned.model), pair.tokens)
-    if faults := sorted(_faults(pair, dtypes, old_rows)):
+    source_rows = dict.fromkeys(vocabulary_axes(pair.planned.model), pair.source_vocab_size)
+    if faults := sorted(_find_faults(pair, dtypes, source_rows)):
         raise CheckFailed(f"These released tensors are not what PEFT computes:{listed(faults)}")
     return [
         passed(
@@ -58,40 +66,42 @@ def check(pair: Pair) -> list[Check]:
     ]
 
 
-def adapted_layers(model: Any) -> dict[str, nn.Module]:
-    """PEFT's wrappers, outermost only."""
-    layers: dict[str, nn.Module] = {}
-    for name, layer in model.named_modules():
-        is_wrapper = isinstance(layer, LoraLayer | AuxiliaryTrainingWrapper)
-        if is_wrapper and plain_name(f"{name}.") == f"{name}.":
-            layers[name] = layer
-    return layers
+def _find_faults(
+    pair: SourceAndRelease, dtypes: Mapping[str, str], source_rows: Mapping[str, int]
+) -> Iterator[str]:
+    """Yields a line for each tensor that is further from PEFT's result than one rounding explains.
 
-
-def _faults(pair: Pair, dtypes: Mapping[str, str], old_rows: Mapping[str, int]) -> Iterator[str]:
-    """Names each tensor that is more than half a step of its dtype from PEFT's result.
-
-    `old_rows` says, for tensors with a row for each token, how many belong to the source's.
+    Args:
+        dtypes: The dtype in which the release stores each tensor, by its run-time name.
+        source_rows: For each tensor with a row per token, how many rows the source knows.
     """
     slack = FLOAT32_SLACK + _unmerged_slack(pair)
     for name, layer in adapted_layers(pair.source).items():
-        twin = pair.release.get_submodule(name)
-        for tensor, expected, found, noise in _comparisons(name, layer, twin, old_rows):
-            step = step_at(found, torch_dtype(dtypes.get(tensor, "float32")))
-            allowed = step / 2 + slack * (expected.abs().max() + noise)
+        released_layer = pair.release.get_submodule(name)
+        for tensor, expected, found, noise in _probe_layer(
+            name, layer, released_layer, source_rows
+        ):
+            spacing = spacing_at(found, torch_dtype(dtypes.get(tensor, "float32")))
+            allowed = spacing / 2 + slack * (expected.abs().max() + noise)
             error = (found - expected).abs()
-            if (~(error <= allowed)).sum() > _close_calls(pair, error):
+            if (~(error <= allowed)).sum() > _allowed_outliers(pair, error):
                 yield f"{tensor}: off by up to {float(error.max()):.3g}"
 
 
-def _close_calls(pair: Pair, probed: torch.Tensor) -> int:
-    """How many entries may be off. Under TIES, the last bit decides whether some are kept."""
-    how = pair.planned.combine
-    return 1 + probed.numel() // _CLOSE_CALL_ENTRIES if how and how.elects_signs else 0
+def _allowed_outliers(pair: SourceAndRelease, probed: torch.Tensor) -> int:
+    """Returns how many of the probed entries may be out of bounds: none, except under TIES.
+
+    Where TIES elects a sign, the last bit of a sum can decide whether an entry is kept.
+    """
+    combine = pair.planned.combine
+    return 1 + probed.numel() // _ENTRIES_PER_OUTLIER if combine and combine.elects_signs else 0
 
 
-def _unmerged_slack(pair: Pair) -> float:
-    """In an adapter's release it is the factors and the base that may be rounded, not their sum."""
+def _unmerged_slack(pair: SourceAndRelease) -> float:
+    """Returns the further relative error that is allowed if the release is an unmerged adapter.
+
+    There the factors and the base may each have been rounded, and not only their sum.
+    """
     if not pair.written.adapters:
         return 0.0
     planned, written = pair.planned.model, pair.written
@@ -99,45 +109,53 @@ def _unmerged_slack(pair: Pair) -> float:
     return 2 * torch.finfo(coarsest(dtypes)).eps if dtypes else 0.0
 
 
-def _comparisons(
-    name: str, layer: Any, twin: Any, old_rows: Mapping[str, int]
-) -> Iterator[_Comparison]:
-    rows = old_rows.get(f"{name}.weight")
-    plain = layer.get_base_layer() if isinstance(layer, LoraLayer) else layer.original_module
+def _probe_layer(
+    name: str, layer: Any, released_layer: Any, source_rows: Mapping[str, int]
+) -> Iterator[_ProbedValues]:
+    """Yields the values of each tensor of one layer, as PEFT computes them and as released.
+
+    An embedding is probed with token ids, and a linear or convolutional layer with one-hot inputs.
+    The tensors of any other module that was trained whole are compared directly.
+    """
+    rows = source_rows.get(f"{name}.weight")
+    base_layer = layer.get_base_layer() if isinstance(layer, LoraLayer) else layer.original_module
     if isinstance(layer, ParamWrapper):
-        yield from _parameter_comparisons(name, layer, twin)
-    elif isinstance(plain, nn.Embedding):
-        ids = _places(name, rows or plain.weight.shape[0], 4 * _PROBES)
+        yield from _probe_parameters(name, layer, released_layer)
+    elif isinstance(base_layer, nn.Embedding):
+        ids = _probed_indices(name, rows or base_layer.weight.shape[0], 4 * _PROBES)
         if isinstance(layer, TrainableTokensWrapper):
             trained = [i for ids in layer.token_adapter.token_indices.values() for i in ids]
             trained = [index for index in trained if index < (rows or index + 1)]
             ids = torch.cat([ids, torch.tensor(trained, dtype=ids.dtype)])
-        scale = getattr(plain, "embed_scale", None)
+        scale = getattr(base_layer, "embed_scale", None)
         scale = 1.0 if scale is None else scale
-        yield f"{name}.weight", layer(ids[None]) / scale, twin(ids[None]) / scale, 0.0
-    elif isinstance(plain, (nn.Linear, Conv1D, *_CONVOLUTIONS)):
-        inputs = _one_hots(name, plain)
-        expected, found = layer(inputs)[:, :rows], twin(inputs)[:, :rows]
+        yield f"{name}.weight", layer(ids[None]) / scale, released_layer(ids[None]) / scale, 0.0
+    elif isinstance(base_layer, (nn.Linear, Conv1D, *_CONVOLUTIONS)):
+        inputs = _one_hot_inputs(name, base_layer)
+        expected, found = layer(inputs)[:, :rows], released_layer(inputs)[:, :rows]
         noise = expected[:1].abs()
         yield f"{name}.weight", expected[1:] - expected[:1], found[1:] - found[:1], noise
         yield f"{name}.bias", expected[0], found[0], 0.0
     else:
         trained = layer.modules_to_save[layer.active_adapters[0]].state_dict()
-        released = _active(twin).state_dict()
+        released = _active_module(released_layer).state_dict()
         for key, expected in trained.items():
             if expected.is_floating_point() and expected.ndim:
-                rows = old_rows.get(f"{name}.{key}")
+                rows = source_rows.get(f"{name}.{key}")
                 yield f"{name}.{key}", expected[:rows], released[key][:rows], 0.0
 
 
-def _places(name: str, size: int, count: int) -> torch.Tensor:
-    """Where a layer is probed: other places for each layer, and the same ones in every run."""
+def _probed_indices(name: str, size: int, count: int) -> torch.Tensor:
+    """Returns `count` indices below `size` at which to probe the layer of this name.
+
+    They differ from layer to layer, and are the same in every run.
+    """
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     return torch.randint(size, (count,), generator=generator)
 
 
-def _one_hots(name: str, layer: Any) -> torch.Tensor:
-    """A batch of zeros, which reads the bias, followed by inputs with a single one."""
+def _one_hot_inputs(name: str, layer: Any) -> torch.Tensor:
+    """Returns a batch for the layer: an input of zeros, which reads the bias, and then one-hots."""
     if isinstance(layer, _CONVOLUTIONS):
         reach = (
             dilation * size
@@ -147,21 +165,29 @@ def _one_hots(name: str, layer: Any) -> torch.Tensor:
     else:
         shape = (layer.weight.shape[0 if isinstance(layer, Conv1D) else 1],)
     inputs = torch.zeros(1 + _PROBES, *shape)
-    places = _places(name, inputs[0].numel(), _PROBES)
-    inputs.view(1 + _PROBES, -1)[torch.arange(1, 1 + _PROBES), places] = 1.0
+    indices = _probed_indices(name, inputs[0].numel(), _PROBES)
+    inputs.view(1 + _PROBES, -1)[torch.arange(1, 1 + _PROBES), indices] = 1.0
     return inputs
 
 
-def _parameter_comparisons(name: str, layer: Any, twin: Any) -> Iterator[_Comparison]:
-    """Raw parameters have no forward pass of their own, so PEFT's sums are compared."""
-    released = _as_peft_sums(twin)
-    for parameter, expected in _as_peft_sums(layer).items():
-        found = released[parameter] if released else getattr(twin, parameter)
+def _probe_parameters(name: str, layer: Any, released_layer: Any) -> Iterator[_ProbedValues]:
+    """Yields the source's and the release's values of adapted raw parameters, expert by expert.
+
+    Raw parameters have no forward pass of their own, so PEFT's sums of weight and update are
+    compared.
+    """
+    released = _parameters_with_updates(released_layer)
+    for parameter, expected in _parameters_with_updates(layer).items():
+        found = released[parameter] if released else getattr(released_layer, parameter)
         for index in range(len(expected)) if expected.ndim == 3 else [slice(None)]:
             yield f"{name}.{parameter}", expected[index], found[index], 0.0
 
 
-def _as_peft_sums(layer: Any) -> dict[str, torch.Tensor]:
+def _parameters_with_updates(layer: Any) -> dict[str, torch.Tensor]:
+    """Returns each raw parameter that PEFT adapts in a layer, with its updates added, by name.
+
+    The result is empty for a layer that PEFT has not wrapped.
+    """
     sums: dict[str, torch.Tensor] = {}
     while isinstance(layer, ParamWrapper):
         total = sums.get(layer.parameter_name, layer.get_param())
@@ -172,6 +198,7 @@ def _as_peft_sums(layer: Any) -> dict[str, torch.Tensor]:
     return sums
 
 
-def _active(layer: Any) -> nn.Module:
+def _active_module(layer: Any) -> nn.Module:
+    """Returns the trained copy inside PEFT's `modules_to_save` wrapper, or the layer itself."""
     is_wrapper = isinstance(layer, AuxiliaryTrainingWrapper)
     return layer.modules_to_save[layer.active_adapters[0]] if is_wrapper else layer

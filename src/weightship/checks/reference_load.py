@@ -1,7 +1,8 @@
-"""The checkpoint as stock transformers and PEFT read it, which makes the better reference.
+"""Has unmodified transformers and PEFT load the checkpoint, as the reference for the release.
 
-The plan's source has been through our loading, so a fault there is in the source and the release
-alike. This starts again from the input files. It takes from the plan only what no file says.
+The plan's source has been through weightship's loading, so a fault there would be in the source and
+the release alike. This module starts again from the input files, and takes from the plan only what
+no file says. It collects what it applies on top of the files as `additions`, for the report.
 """
 
 import tempfile
@@ -15,7 +16,7 @@ from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES, MODEL_FILES
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.keys import PEFT_PREFIX, has_lora, under
-from weightship.checks.reference_files import stored_tensors
+from weightship.checks.independent_reader import read_stored_tensors
 from weightship.errors import Error, TransientError, first_line
 from weightship.inference.building import instantiate
 from weightship.model.architecture import architecture_of, without_fsdp_prefix
@@ -36,21 +37,23 @@ from weightship.tensors.lazy import stored_parts
 
 # Training sets these on the base's config, and saves no config with an adapter. Whoever loads it
 # with PEFT has to give them too, by `num_labels=`, `resize_token_embeddings` and the like.
-_INFERRED = (
+_INFERRED_KEYS = (
     "architectures vocab_size decoder_vocab_size num_labels id2label label2id problem_type "
     "pad_token_id eos_token_id forced_eos_token_id"
 ).split()
 
 
-class Unreadable(Exception):
-    """Why transformers and PEFT cannot load the checkpoint on their own."""
+class CannotLoadReference(Exception):
+    """transformers and PEFT cannot load the checkpoint on their own. The message says why."""
 
 
 @dataclass(frozen=True)
 class ReferenceLoad:
-    """What the libraries were given, and the running model that they made of it.
+    """The checkpoint as transformers and PEFT loaded it.
 
     Attributes:
+        given: The config, tensors and adapters that the libraries were given.
+        module: The running model that they made of those.
         additions: What was applied on top of the files, each as a phrase for the report.
     """
 
@@ -59,28 +62,38 @@ class ReferenceLoad:
     additions: tuple[str, ...]
 
 
-def stock_reading(plan: Plan, *, streamed: bool) -> ReferenceLoad:
-    """Raises Unreadable."""
+def load_reference(plan: Plan, *, streamed: bool) -> ReferenceLoad:
+    """Loads the plan's input files with transformers and PEFT, with any adapters unmerged.
+
+    With `streamed`, the weights stay on disk. Raises CannotLoadReference on any failure but a
+    TransientError, which passes through so that the task is retried.
+    """
     additions: list[str] = []
     try:
-        model = _model(plan, additions)
-        given = Adapted(model, tuple(_adapters(plan, model, additions)))
-        module = instantiate(given, streamed=streamed, read_settings=_as_peft_reads)
-    except (Unreadable, TransientError):
+        model = _read_model(plan, additions)
+        given = Adapted(model, tuple(_read_adapters(plan, model, additions)))
+        module = instantiate(given, streamed=streamed, read_settings=_load_peft_config)
+    except (CannotLoadReference, TransientError):
         raise
     except Error as error:
-        raise Unreadable(" ".join(str(error).split()[:30])) from error
+        raise CannotLoadReference(" ".join(str(error).split()[:30])) from error
     except Exception as error:  # Whatever the libraries raise about files that they do not know.
-        raise Unreadable(f"transformers or PEFT fail on it: {first_line(error)}") from error
+        raise CannotLoadReference(
+            f"transformers or PEFT fail on it: {first_line(error)}"
+        ) from error
     return ReferenceLoad(given, module, tuple(dict.fromkeys(additions)))
 
 
-def _model(plan: Plan, additions: list[str]) -> Model:
+def _read_model(plan: Plan, additions: list[str]) -> Model:
+    """Returns the full checkpoint, or an adapter's base, as its files describe it.
+
+    Appends to `additions` a phrase for what is applied on top of the files.
+    """
     inputs, planned = plan.inputs, plan.source.model
-    holder = _holder_of_weights(inputs)
-    tensors = stored_tensors(holder)
+    holder = _checkpoint_with_weights(inputs)
+    tensors = read_stored_tensors(holder)
     if has_lora(tensors):
-        raise Unreadable(f"{holder.label} holds a model and its adapter in one state dict")
+        raise CannotLoadReference(f"{holder.label} holds a model and its adapter in one state dict")
     # Training may have saved a config beside its adapter.
     found = filter(None, (inputs.base, inputs.checkpoint, *inputs.adapters))
     config = [each.files[CONFIG] for each in found if CONFIG in each.files][-1]
@@ -90,7 +103,8 @@ def _model(plan: Plan, additions: list[str]) -> Model:
     model, renamed = without_fsdp_prefix(model)
     if renamed:
         additions.append("the class's name without FSDP's prefix")
-    if holder is inputs.base:  # That config tells how training quantised it, not how it is stored.
+    if holder is inputs.base:
+        # A config that training saved tells how it quantised the base, not how the base is stored.
         stored_as = (holder.json(CONFIG) or {}).get("quantization_config")
         model = model.patched(CONFIG, lambda each: each.update(quantization_config=stored_as))
     model, scheme = dequantised(model)
@@ -98,49 +112,63 @@ def _model(plan: Plan, additions: list[str]) -> Model:
         additions.append(f"weightship's dequantisation from {scheme}")
     if inputs.base or inputs.adapters:
         model = _with_inferred_settings(model, planned, additions)
-    model = _with_given_settings(model, inputs, additions)
-    model = _with_room_for_adapters(model, planned, holder)
+    model = _with_recipe_settings(model, inputs, additions)
+    model = _with_placeholders(model, planned, holder)
     model, quantised = with_trained_quantisation(model, inputs)
     if quantised:
         additions.append("the quantisation that training applied")
     return model
 
 
-def _holder_of_weights(inputs: Inputs) -> Checkpoint:
+def _checkpoint_with_weights(inputs: Inputs) -> Checkpoint:
+    """Returns the input that holds the model's weights: the checkpoint, or an adapter's base.
+
+    Raises CannotLoadReference if transformers could not load the model from that input alone.
+    """
     checkpoint = inputs.checkpoint
     assert checkpoint is not None
     if inputs.settings.fill_missing_from_base:
-        raise Unreadable("fill_missing_from_base completes it")
+        raise CannotLoadReference("fill_missing_from_base completes it")
     if checkpoint.reward_bias is not None:
-        raise Unreadable("no class of transformers has its value head")
+        raise CannotLoadReference("no class of transformers has its value head")
     if checkpoint.origin.state_key:
-        raise Unreadable(f"its weights lie under the key `{checkpoint.origin.state_key}`")
+        raise CannotLoadReference(f"its weights lie under the key `{checkpoint.origin.state_key}`")
     holder = inputs.base if checkpoint.is_adapter_alone and inputs.base else checkpoint
     if not _is_saved_as(holder, MODEL_FILES):
-        raise Unreadable(f"{holder.label} is not a folder that save_pretrained wrote")
+        raise CannotLoadReference(f"{holder.label} is not a folder that save_pretrained wrote")
     return holder
 
 
 def _is_saved_as(found: Checkpoint, names: tuple[str, ...]) -> bool:
+    """Tells whether a checkpoint has a safetensors or torch file under one of these usual names."""
     is_known = found.weights.format in ("safetensors", "torch")
     return is_known and any(file.name.startswith(names) for file in found.weights.files)
 
 
 def _with_inferred_settings(model: Model, planned: Model, additions: list[str]) -> Model:
+    """Returns the model with the plan's values for the config keys that an adapter does not save.
+
+    Those are `_INFERRED_KEYS`, at any depth. Each key that changes is noted in `additions`.
+    """
+
     def adopt(config: Json, inferred: Json) -> None:
-        for key in _INFERRED:
+        for key in _INFERRED_KEYS:
             if config.get(key) != inferred.get(key):
                 additions.append(f"the trained `{key}`")
                 config.pop(key, None)
                 config |= {key: inferred[key]} if key in inferred else {}
-        for key in config.keys() - _INFERRED:
+        for key in config.keys() - _INFERRED_KEYS:
             if isinstance(config[key], dict) and isinstance(inferred.get(key), dict):
                 adopt(config[key], inferred[key])
 
     return model.patched(CONFIG, lambda config: adopt(config, planned.json()))
 
 
-def _with_given_settings(model: Model, inputs: Inputs, additions: list[str]) -> Model:
+def _with_recipe_settings(model: Model, inputs: Inputs, additions: list[str]) -> Model:
+    """Returns the model with the trainer's arguments and the recipe's `config` in its config.
+
+    The recipe has the last word. What was applied is noted in `additions`.
+    """
     recipe = inputs.settings
     configured = with_config(model, recipe.config)
     trained, _ = with_trainer_settings(configured, recipe, inputs)
@@ -151,11 +179,12 @@ def _with_given_settings(model: Model, inputs: Inputs, additions: list[str]) -> 
     return with_config(trained, recipe.config)
 
 
-def _with_room_for_adapters(model: Model, planned: Model, holder: Checkpoint) -> Model:
-    """Stands in for a head or an embedding that only an adapter has in the trained size.
+def _with_placeholders(model: Model, planned: Model, holder: Checkpoint) -> Model:
+    """Fills in, from the plan, each head or embedding that only an adapter has in the trained size.
 
-    PEFT then loads the adapter's over it. transformers would make it up, whole and in memory, as
-    it would every tensor that it does not find; so such a model is not even tried.
+    PEFT then loads the adapter's tensor over the placeholder. Without one, transformers would
+    initialise the tensor whole and in memory, as it does every tensor that it does not find. For
+    that reason a model that lacks any other tensor is not tried, but raises CannotLoadReference.
     """
     architecture = architecture_of(model)
     layout = layout_of(architecture, model.tensors)
@@ -168,13 +197,18 @@ def _with_room_for_adapters(model: Model, planned: Model, holder: Checkpoint) ->
     trained = runtime_tensors(planned)
     for name in sorted(lacking):
         if name not in trained or stored_parts(trained[name])[0].file in holder.weights.files:
-            raise Unreadable(f"transformers does not find {name} in {holder.label}")
+            raise CannotLoadReference(f"transformers does not find {name} in {holder.label}")
     replaced = {source for name in lacking for source in layout.sources.get(name, ())}
     kept = {name: tensor for name, tensor in model.tensors.items() if name not in replaced}
     return replace(model, tensors=kept | {name: trained[name] for name in sorted(lacking)})
 
 
-def _adapters(plan: Plan, model: Model, additions: list[str]) -> Iterator[Adapter]:
+def _read_adapters(plan: Plan, model: Model, additions: list[str]) -> Iterator[Adapter]:
+    """Yields the checkpoint's adapter, if it is one, and then the recipe's further adapters.
+
+    Each is read again from its files, and what is applied on top of them is noted in `additions`.
+    Raises CannotLoadReference for an adapter that PEFT did not save.
+    """
     inputs, recipe = plan.inputs, plan.inputs.settings
     assert inputs.checkpoint is not None
     own = [(inputs.checkpoint, inputs.adapter_config, 1.0)]
@@ -184,11 +218,13 @@ def _adapters(plan: Plan, model: Model, additions: list[str]) -> Iterator[Adapte
     ]
     for found, file, weight in [*(own if inputs.checkpoint.is_adapter_alone else ()), *further]:
         if file is None or not _is_saved_as(found, ADAPTER_FILES):
-            raise Unreadable(f"{found.label} is not a folder that PEFT wrote")
-        tensors = stored_tensors(found)
+            raise CannotLoadReference(f"{found.label} is not a folder that PEFT wrote")
+        tensors = read_stored_tensors(found)
         if not all(name.startswith(PEFT_PREFIX) for name in tensors):
-            raise Unreadable(f"the tensors of {found.label} are not named as PEFT saves them")
-        settings = _adapter_settings(file, recipe.lora, additions)
+            raise CannotLoadReference(
+                f"the tensors of {found.label} are not named as PEFT saves them"
+            )
+        settings = _read_adapter_settings(file, recipe.lora, additions)
         adapter = Adapter(found.label, settings, under(PEFT_PREFIX, tensors), weight)
         adapter, changed = with_current_modules(adapter, model, recipe.lora)
         if changed:
@@ -199,11 +235,16 @@ def _adapters(plan: Plan, model: Model, additions: list[str]) -> Iterator[Adapte
         yield with_loose_tensors(recipe, found, adapter, model)
 
 
-def _adapter_settings(file: File, lora: Lora, additions: list[str]) -> Json:
+def _read_adapter_settings(file: File, lora: Lora, additions: list[str]) -> Json:
+    """Returns adapter_config.json as PEFT reads it, with what the recipe says about training.
+
+    The recipe may give a missing `lora_alpha`, or the order of the patterns. Either is noted in
+    `additions`.
+    """
     from peft import PeftConfig
 
     with tempfile.TemporaryDirectory(prefix="weightship-") as folder:
-        settings = PeftConfig.from_json_file(_unpacked(as_plain_utf8(file), folder))
+        settings = PeftConfig.from_json_file(_write_adapter_config(as_plain_utf8(file), folder))
     if lora.alpha and not settings.get("lora_alpha"):
         settings["lora_alpha"] = lora.alpha
         additions.append("the recipe's `lora.alpha`")
@@ -214,18 +255,20 @@ def _adapter_settings(file: File, lora: Lora, additions: list[str]) -> Json:
     return settings
 
 
-def _as_peft_reads(adapter: Adapter) -> Any:
+def _load_peft_config(adapter: Adapter) -> Any:
+    """Returns the adapter's config as `PeftConfig.from_pretrained` loads it, set for inference."""
     from peft import PeftConfig
 
     with tempfile.TemporaryDirectory(prefix="weightship-") as folder:
-        _unpacked(json_file(ADAPTER_CONFIG, dict(adapter.config)), folder)
+        _write_adapter_config(json_file(ADAPTER_CONFIG, dict(adapter.config)), folder)
         config = PeftConfig.from_pretrained(folder)
     # Other initialisations would rewrite a base that is already as training saw it.
     config.init_lora_weights, config.inference_mode = True, True
     return config
 
 
-def _unpacked(adapter_config: File, folder: str) -> str:
+def _write_adapter_config(adapter_config: File, folder: str) -> str:
+    """Copies an adapter's config into `folder`, where PEFT can open it, and returns its path."""
     path = Path(folder, ADAPTER_CONFIG)
     path.write_bytes(adapter_config.read())
     return str(path)

@@ -1,4 +1,7 @@
-"""What rounding to a float type explains, and how far two tensors are apart."""
+"""Works out how large a difference rounding to a float type can explain.
+
+Unlike `measures`, this module needs torch.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -13,7 +16,7 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def float_dtypes(*state_dicts: Mapping[str, Tensor]) -> set[str]:
-    """Names the unquantised float types that these tensors have."""
+    """Returns the names of the unquantised float types that these tensors have."""
     return {tensor.dtype for each in state_dicts for tensor in each.values()} & {*PLAIN_FLOATS}
 
 
@@ -23,23 +26,33 @@ def coarsest(dtypes: Iterable[str]) -> torch.dtype:
 
 
 def precision_of(values: torch.Tensor) -> torch.dtype:
-    """The coarsest type that holds them all: float32 often holds what was rounded before."""
+    """Returns the coarsest float type that holds all the finite values exactly.
+
+    A float32 tensor often holds values that were rounded to 16 bits before.
+    """
     finite = values[values.isfinite()]
     return next(dtype for dtype in _FLOATS if torch.equal(finite.to(dtype).float(), finite))
 
 
-def step_at(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The distance between neighbouring numbers of that type, at each value."""
+def spacing_at(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Returns the distance between neighbouring numbers of a float type, at each of the values."""
     limits = torch.finfo(dtype)
-    # The nudge keeps a power of two, blurred by float32, in its own binade.
+    # Nudged up, so that a power of two that float32 noise has lowered keeps its own exponent.
     size = values.abs().mul(1 + 2.0**-12).clamp(min=limits.smallest_normal)
     return size.log2().floor().exp2() * limits.eps
 
 
-def rounding(values: torch.Tensor) -> torch.Tensor:
-    """How far these may be from what they were rounded from."""
-    return step_at(values, precision_of(values)) / 2
+def max_rounding_error(values: torch.Tensor) -> torch.Tensor:
+    """Returns how far each value may be from the number that it was rounded from.
+
+    That is half the spacing of the coarsest type that holds all the values.
+    """
+    return spacing_at(values, precision_of(values)) / 2
 
 
 def relative_error(expected: torch.Tensor, found: torch.Tensor, floor: float = 1e-30) -> float:
+    """Returns the norm of the difference, as a share of the norm of the expected values."""
     return float((found - expected).norm() / expected.norm().clamp(min=floor))
+
+
+step_at = spacing_at  # FORWARD

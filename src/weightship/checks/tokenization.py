@@ -1,4 +1,8 @@
-"""Whether the released tokenizer, loaded as a user would load it, treats text as training's did."""
+"""Checks that the released tokenizer, loaded as a user would, treats text as the source's does.
+
+What the recipe changes on purpose is allowed for: new tokens, another EOS or padding token, and
+another chat template.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from weightship.checkpoints.files.known_names import CONFIG
-from weightship.checks.probes import BUILT_IN_TEXT_TOKENS, TEXTS
+from weightship.client.witness.probes import BUILT_IN_TEXT_TOKENS, TEXTS
 from weightship.client.witness.text import rendered_chat
 from weightship.errors import CheckFailed, first_line, listed
 from weightship.model.compat.tokenizer_config import is_saved_by_5, without_private_settings
@@ -26,40 +30,48 @@ _ADDED_TOKENS_PROBED = 200
 
 
 @dataclass(frozen=True)
-class Tokenized:
-    """The check, and what the models' checks need of it.
+class TokenizationResult:
+    """The result of the tokenization check, with what the checks of the models need from it.
 
     Attributes:
-        ids: Of the probe texts.
-        tokens: How many ids the source knows.
-        source: Its tokenizer, or None if it has none. Likewise `release`.
+        ids: The probe texts, as the source's tokenizer encodes them.
+        source_vocab_size: How many token ids both the source's tokenizer and its model know.
+        source: The source's tokenizer, or None if the model has none.
+        release: The release's tokenizer, or None likewise.
     """
 
     check: Check
     ids: list[int]
-    tokens: int
+    source_vocab_size: int
     source: Any = None
     release: Any = None
 
 
-def check(plan: Plan, written: Model, folder: Path, prompts: Sequence[str]) -> Tokenized:
-    """`written` has the files that lie in `folder`."""
+def check(plan: Plan, written: Model, folder: Path, prompts: Sequence[str]) -> TokenizationResult:
+    """Loads the source's and the release's tokenizer, and raises CheckFailed if they differ.
+
+    Args:
+        written: The release's model, with the files that lie in `folder`.
+        prompts: The recipe's probe texts. If there are none, built-in texts are used.
+    """
     rows, texts = vocab_size(plan.source.model) or 0, prompts or TEXTS
     if not has_tokenizer(plan.source.model):
-        return Tokenized(not_run(NAME, "the model has no tokenizer"), [], rows)
+        return TokenizationResult(not_run(NAME, "the model has no tokenizer"), [], rows)
     # transformers 5 would take a `use_auth_token` for a special token.
     trained = without_private_settings(plan.source.model)
     if plan.release.adapters and is_saved_by_5(trained):
         # It names its own class, which the base's config.json might overrule.
         trained = replace(trained, files={n: f for n, f in trained.files.items() if n != CONFIG})
     try:
-        release = load_as_user(folder, written.trust_remote_code)
+        release = load_released_tokenizer(folder, written.trust_remote_code)
     except Exception as error:
         load_tokenizer(trained)  # If that fails too, the input is at fault.
         raise CheckFailed(
             f"transformers cannot load the release's tokenizer: {first_line(error)}"
         ) from error
-    is_same = not plan.release.adapters and _deciding(trained) == _deciding(written)
+    is_same = not plan.release.adapters and _tokenizer_identity(trained) == _tokenizer_identity(
+        written
+    )
     source = release if is_same else load_tokenizer(trained)
 
     before, planned = (each.json(TOKENIZER_CONFIG) for each in (trained, plan.release.model))
@@ -69,33 +81,41 @@ def check(plan: Plan, written: Model, folder: Path, prompts: Sequence[str]) -> T
         if isinstance(token := planned.get(role), str) and token != before.get(role)
     }
     with explained(f"The tokenizer of {trained.label} fails", "Check its tokenizer_config.json."):
-        chat = plan.inputs.chat_template is None
-        found = _compare(source, release, texts, replaced, chat=chat)
+        compare_chat = plan.inputs.chat_template is None
+        found = _compare_tokenizers(source, release, texts, replaced, compare_chat=compare_chat)
         ids = [index for text in texts for index in source.encode(text, add_special_tokens=False)]
     ids = ids if prompts else ids[:BUILT_IN_TEXT_TOKENS]
-    return Tokenized(found, ids, min(rows, len(source)), source, release)
+    return TokenizationResult(found, ids, min(rows, len(source)), source, release)
 
 
-def load_as_user(folder: Path, trust_remote_code: bool) -> Any:
+def load_released_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    """Loads the tokenizer from a release's folder with `AutoTokenizer`, as a user would."""
     from transformers import AutoTokenizer
 
     with quietly():
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def _deciding(model: Model) -> object:
+def _tokenizer_identity(model: Model) -> object:
+    """Returns all that decides which tokenizer is loaded, so that equal ones are loaded once."""
     return tokenizer_files(model), [model.json().get(k) for k in ("model_type", "tokenizer_class")]
 
 
-def _compare(
-    source: Any, release: Any, texts: Sequence[str], replaced: dict[str, str], *, chat: bool
+def _compare_tokenizers(
+    source: Any, release: Any, texts: Sequence[str], replaced: dict[str, str], *, compare_chat: bool
 ) -> Check:
-    """`replaced` has the roles that the recipe gave other tokens; `chat` is false if it gave
-    another template."""
+    """Compares two tokenizers' settings, vocabularies and treatment of the texts.
+
+    Returns the passed check, or raises CheckFailed with the differences.
+
+    Args:
+        replaced: The tokens that the recipe has put in a role such as `eos_token`, by role.
+        compare_chat: False if the recipe gives another chat template.
+    """
     faults = [*_setting_faults(source, release, replaced), *_id_faults(source, release)]
-    rendered = _render(source, source) if chat else None
+    rendered = _render_chat(source, source) if compare_chat else None
     if rendered:
-        if _render(release, source) != rendered:
+        if _render_chat(release, source) != rendered:
             faults.append("the chat template renders differently")
         texts = (*texts, rendered)
     # A text that holds a new token is meant to change.
@@ -120,6 +140,10 @@ def _compare(
 
 
 def _setting_faults(source: Any, release: Any, replaced: dict[str, str]) -> Iterator[str]:
+    """Yields a line for each special token, padding side or truncation side that is wrong.
+
+    The release should have the source's, except in the roles that `replaced` gives other tokens.
+    """
     expected = source.special_tokens_map | {side: getattr(source, side) for side in _SIDES}
     found = release.special_tokens_map | {side: getattr(release, side) for side in _SIDES}
     for key in sorted(expected.keys() | found.keys()):
@@ -128,6 +152,7 @@ def _setting_faults(source: Any, release: Any, replaced: dict[str, str]) -> Iter
 
 
 def _id_faults(source: Any, release: Any) -> Iterator[str]:
+    """Yields one line if any of the source's tokens has another id in the release, or none."""
     if source is not release:
         ids = release.get_vocab()
         if moved := [token for token, i in source.get_vocab().items() if ids.get(token) != i]:
@@ -135,6 +160,7 @@ def _id_faults(source: Any, release: Any) -> Iterator[str]:
 
 
 def _text_faults(source: Any, release: Any, text: str) -> Iterator[str]:
+    """Yields a line for the first way of encoding or decoding `text` in which the two differ."""
     ids = source.encode(text, add_special_tokens=False)
     uses: dict[str, Callable[[Any], object]] = {
         "": lambda each: each.encode(text, add_special_tokens=False),
@@ -144,35 +170,45 @@ def _text_faults(source: Any, release: Any, text: str) -> Iterator[str]:
         " decoded without special tokens": lambda each: each.decode(ids, skip_special_tokens=True),
     }
     for how, use in uses.items():
-        before, after = (_outcome(use, each) for each in (source, release))
-        if before != after and _with_eos(before, source, release) != after:
-            yield f"{text[:40]!r}{how} was {_ends(before)}, and is now {_ends(after)}"
+        before, after = (_result_or_error(use, each) for each in (source, release))
+        if before != after and _with_released_eos(before, source, release) != after:
+            yield f"{text[:40]!r}{how} was {_abbreviated(before)}, and is now {_abbreviated(after)}"
             return
 
 
-def _outcome(use: Callable[[Any], object], tokenizer: Any) -> object:
+def _result_or_error(use: Callable[[Any], object], tokenizer: Any) -> object:
+    """Returns what `use` makes of the tokenizer, or the name of the exception that it raises."""
     try:
         return use(tokenizer)
     except Exception as error:  # Not every tokenizer takes pairs.
         return type(error).__name__
 
 
-def _with_eos(outcome: object, source: Any, release: Any) -> object:
-    """Some classes end a text with whichever token is the EOS, which the recipe may replace."""
+def _with_released_eos(outcome: object, source: Any, release: Any) -> object:
+    """Returns the source's encoding with the release's EOS id in place of the source's.
+
+    Some tokenizer classes end a text with whichever token is the EOS, which the recipe may replace.
+    An outcome that holds no ids is returned as it is.
+    """
     if isinstance(outcome, dict):
-        return outcome | {"input_ids": _with_eos(outcome["input_ids"], source, release)}
+        return outcome | {"input_ids": _with_released_eos(outcome["input_ids"], source, release)}
     if isinstance(outcome, list):
         old, new = source.eos_token_id, release.eos_token_id
         return [new if index == old else index for index in outcome]
     return outcome
 
 
-def _ends(outcome: object) -> str:
+def _abbreviated(outcome: object) -> str:
+    """Returns a value's repr for a message, with the middle cut out if it is long."""
     text = repr(outcome)
     return text if len(text) < 90 else f"{text[:55]} ... {text[-25:]}"
 
 
-def _render(tokenizer: Any, roles: Any) -> str | None:
-    """With the source's EOS and padding, since the recipe may change those on purpose."""
-    tokens = {role: getattr(roles, role) for role in _REPLACEABLE}
+def _render_chat(tokenizer: Any, source: Any) -> str | None:
+    """Renders a short chat with the tokenizer's template. Returns None if it renders none.
+
+    The template gets the EOS and padding tokens of `source`, since the recipe may change those on
+    purpose.
+    """
+    tokens = {role: getattr(source, role) for role in _REPLACEABLE}
     return rendered_chat(tokenizer, **tokens)

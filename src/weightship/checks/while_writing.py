@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator
 
 from weightship.checks.behaviour import BehaviourCheck
-from weightship.checks.reference_files import read_back_growing
+from weightship.checks.independent_reader import read_growing_release
 from weightship.errors import Cancelled, Error
 from weightship.inference.passes import can_run_side_by_side, pass_threads
 from weightship.model.plan import Plan
@@ -32,12 +32,19 @@ _log = logging.getLogger(__name__)
 
 
 def can_check_while_writing(plan: Plan) -> bool:
-    """Tells whether the release is a whole model whose passes may run side by side."""
+    """Tells whether the behaviour check can run beside the writer.
+
+    It can for a whole model, not an adapter, whose forward passes may run side by side.
+    """
     return not plan.release.adapters and can_run_side_by_side(plan)
 
 
 def save_and_check(plan: Plan, staged: Staged, max_shard_size: int, verify: Verify) -> Staged:
-    """Writes the same files as `save`, and sets `checked_while_writing` if the check passes."""
+    """Writes the same files as `writer.saving.save`, and runs the behaviour check meanwhile.
+
+    The result has `checked_while_writing` set only if the check passed. A check that fails raises
+    nothing here: verify-behaviour repeats it on the finished files.
+    """
     folder, contents = staged.folder, contents_of(plan, max_shard_size)
     auxiliary = write_auxiliary_files(folder, contents)
 
@@ -45,7 +52,7 @@ def save_and_check(plan: Plan, staged: Staged, max_shard_size: int, verify: Veri
     started = time.monotonic()
     growing, check = GrowingShards(folder, contents.shards), None
     with _failure_left_to_verify_behaviour():
-        release = read_back_growing(plan, folder, growing.files)
+        release = read_growing_release(plan, folder, growing.files)
         check = BehaviourCheck(plan, release, folder, verify, with_answers=True)
     if check is None:
         shards = write_shards(folder, contents.shards, contents.record.masks)
@@ -61,7 +68,7 @@ def save_and_check(plan: Plan, staged: Staged, max_shard_size: int, verify: Veri
     staged = record_saved(plan, staged, contents, auxiliary, shards)
 
     # Judge the passes' outputs.
-    if growing.hold_what_was_precomputed():
+    if growing.have_precomputed_bytes():
         with _failure_left_to_verify_behaviour():
             checked = CheckedWhileWriting(
                 result=check.result(),
@@ -76,6 +83,7 @@ def save_and_check(plan: Plan, staged: Staged, max_shard_size: int, verify: Veri
 
 @contextlib.contextmanager
 def _failure_left_to_verify_behaviour() -> Iterator[None]:
+    """Suppresses a failure of the early check, which verify-behaviour will then run again."""
     try:
         yield
     except (Error, Cancelled):

@@ -1,1 +1,10 @@
-"""Runs the models that checks and the gate compare, with weights that can stay on disk."""
+"""Runs the models that the checks and the gate compare, with weights that can stay on disk.
+
+transformers and PEFT do the computing. Start at `building`, which loads a model from lazy tensors.
+
+- `on_disk`: weights that are read only when an operation needs them, so that memory stays flat.
+- `passes`: runs several forward passes side by side, and defines `PreparedWork`.
+- `overflow`: finds the module in which a model's values stop being finite.
+- `chat`: turns conversations into token ids. `decoding`: gives a decoder's logits for such ids.
+  Neither imports torch until a model runs.
+"""

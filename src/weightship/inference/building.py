@@ -1,14 +1,13 @@
-"""Builds a running model, through stock transformers and PEFT."""
+"""Builds a running model from lazy tensors, through unmodified transformers and PEFT."""
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from weightship.checkpoints.keys import PEFT_PREFIX
 from weightship.errors import CheckFailed, listed
-from weightship.inference.on_disk import Session, on_disk
+from weightship.inference.on_disk import WeightSession, on_disk
 from weightship.model.architecture import architecture_of, load_config
 from weightship.model.lora.accounting import peft_config
 from weightship.model.lora.adapter import FACTORS, PATTERN_FIELDS, Adapter
@@ -20,29 +19,6 @@ from weightship.tensors.page_cache import CachePolicy
 _MANY_PATTERNS = 100
 
 
-@dataclass(frozen=True)
-class Pair:
-    """The source and the release, ready to run: what each behaviour check is given.
-
-    Attributes:
-        source: A transformers model, with PEFT's layers in it if there are adapters. It is
-            their own reading of the checkpoint where they have one, and else that of `planned`.
-        planned: The source as the plan describes it.
-        written: The release as it was read back.
-        text_ids: The probe texts, tokenized.
-        tokens: How many ids the source knows. The release's further ones are new.
-        reference: Whose reading `source` is, for the report.
-    """
-
-    source: Any
-    release: Any
-    planned: Adapted
-    written: Adapted
-    text_ids: list[int]
-    tokens: int
-    reference: str
-
-
 def instantiate(
     adapted: Adapted,
     *,
@@ -50,10 +26,19 @@ def instantiate(
     read_settings: Callable[[Adapter], Any] = peft_config,
     in_float16: bool = False,
 ) -> Any:
-    """Loads the model in float32 with eager attention, or in float16 with its default attention."""
+    """Loads a model with its adapters unmerged, and returns it ready for inference.
+
+    Raises CheckFailed if a tensor is missing or misshapen, or if PEFT leaves one of an adapter's
+    unused.
+
+    Args:
+        streamed: Whether the weights stay on disk until an operation needs them.
+        read_settings: Returns PEFT's config for an adapter.
+        in_float16: Load in float16 with the default attention, not in float32 with eager attention.
+    """
     model = adapted.model
     nbytes = sum(tensor.nbytes for tensor in model.tensors.values())
-    session = Session(cache=CachePolicy.for_model(nbytes))
+    session = WeightSession(cache=CachePolicy.for_model(nbytes))
 
     def weight(tensor: Tensor) -> torch.Tensor:
         return on_disk(tensor, session) if streamed else tensor.load()
@@ -77,22 +62,31 @@ def instantiate(
         raise CheckFailed(f"transformers cannot load {model.label} whole:{listed(sorted(faults))}")
     session.is_loading = False
     if adapted.adapters:
-        _attach(module, adapted.adapters, weight, read_settings)
+        _attach_adapters(module, adapted.adapters, weight, read_settings)
     return module.eval().requires_grad_(False)
 
 
-def _attach(
+def _attach_adapters(
     module: Any,
     adapters: tuple[Adapter, ...],
     weight: Callable[[Tensor], torch.Tensor],
     read_settings: Callable[[Adapter], Any],
 ) -> None:
+    """Has PEFT load the adapters into a running model, and activates them all at their weights.
+
+    Where several adapters have trained a module whole, the last one's copy runs. Raises CheckFailed
+    if PEFT misses a LoRA tensor or leaves a tensor unused.
+
+    Args:
+        weight: Turns a lazy tensor into one that torch can use.
+        read_settings: Returns PEFT's config for an adapter.
+    """
     from peft import PeftModel, set_peft_model_state_dict
     from peft.tuners.lora import LoraLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
     names = [f"adapter{number}" for number in range(len(adapters))]
-    configs = [_with_few_patterns(read_settings(adapter), adapter) for adapter in adapters]
+    configs = [_with_joined_patterns(read_settings(adapter), adapter) for adapter in adapters]
     wrapped = PeftModel(module, configs[0], names[0])
     for name, config in zip(names[1:], configs[1:], strict=True):
         wrapped.add_adapter(name, config)
@@ -102,10 +96,12 @@ def _attach(
             # A whole PeftModel's state dict keeps unchanged buffers with the base's tensors.
             if isinstance(layer, AuxiliaryTrainingWrapper):
                 own = layer.state_dict()
-                for key, place in layer.adapter_state_dict_load_map(name).items():
-                    tensors.setdefault(f"{layer_name}.{key}", own[place])
+                for key, own_key in layer.adapter_state_dict_load_map(name).items():
+                    tensors.setdefault(f"{layer_name}.{key}", own[own_key])
         report = set_peft_model_state_dict(wrapped, tensors, adapter_name=name)
-        faults = [f"unused: {k}" for k in report.unexpected_keys if not _is_spare(k, tensors)]
+        faults = [
+            f"unused: {k}" for k in report.unexpected_keys if not _is_duplicate_key(k, tensors)
+        ]
         faults += [f"missing: {k}" for k in report.missing_keys if "lora_" in k and f".{name}" in k]
         if faults:
             raise CheckFailed(f"PEFT cannot load {adapter.label} whole:{listed(faults)}")
@@ -120,14 +116,22 @@ def _attach(
             layer.set_adapter([name for name in names if name in layer._adapters][-1:])
 
 
-def _with_few_patterns(config: Any, adapter: Adapter) -> Any:
+def _with_joined_patterns(config: Any, adapter: Adapter) -> Any:
+    """Joins the entries of equal value in a long `rank_pattern` or `alpha_pattern`, in place.
+
+    PEFT compiles each pattern anew for each module, once there are more than Python's cache holds.
+    Returns the config.
+    """
     for field in PATTERN_FIELDS:
         if len(patterns := getattr(config, field) or {}) > _MANY_PATTERNS:
             setattr(config, field, joined_by_value(patterns, adapter.modules(*FACTORS)))
     return config
 
 
-def _is_spare(key: str, keys: Container[str]) -> bool:
-    """PEFT saves a tied head's trainable tokens, and a resized module twice, but loads one."""
+def _is_duplicate_key(key: str, keys: Container[str]) -> bool:
+    """Tells whether a key that PEFT left unused is only a second copy of a tensor that it loaded.
+
+    PEFT saves a tied head's trainable tokens, and a resized module, twice, but loads one.
+    """
     plain = key.replace(".modules_to_save.", ".")
     return ".token_adapter." in key or (plain != key and plain in keys)

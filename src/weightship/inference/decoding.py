@@ -1,4 +1,7 @@
-"""Runs a text decoder on sequences of token ids, and describes what it would say next."""
+"""Runs a text decoder on sequences of token ids, and describes what it would say next.
+
+Targets import this module when they are configured, so it imports torch and NumPy only on use.
+"""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -15,13 +18,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TopK:
-    """The likeliest next tokens, at one place."""
+    """The likeliest next tokens at one position, with the most probable first."""
 
     ids: list[int]
     probabilities: list[float]
 
     @classmethod
     def of(cls, logits: "np.ndarray", count: int) -> "TopK":
+        """Returns the `count` likeliest tokens of one row of logits, with their probabilities."""
         import numpy as np
 
         weights = np.exp(logits.astype(np.float64) - logits.max())
@@ -32,11 +36,12 @@ class TopK:
 
 @dataclass(frozen=True)
 class Replies:
-    """How a target's files go on from some prompts.
+    """How a target's files continue some prompts.
 
     Attributes:
-        replies: For each prompt, the start of a greedy answer, or no ids.
-        top_k: By file and prompt: before the reply, and after each of its tokens.
+        replies: For each prompt, the ids of the start of a greedy answer, or no ids.
+        top_k: The likeliest tokens, by file and prompt: before the reply, and after each of its
+            tokens.
     """
 
     replies: Sequence[list[int]]
@@ -44,17 +49,20 @@ class Replies:
 
 
 def decoder_logits(
-    adapted: Adapted, sequences: Sequence[Sequence[int]], places: Sequence[int]
+    adapted: Adapted, sequences: Sequence[Sequence[int]], positions: Sequence[int]
 ) -> "np.ndarray":
-    """Returns the logits of each sequence at each of `places`, from one pass over the weights."""
-    return DecoderLogits(adapted, sequences, places).result()
+    """Returns a decoder's logits, indexed by sequence, by entry of `positions`, and by token.
+
+    The model is streamed in float32, and all sequences share one pass over its weights.
+    """
+    return DecoderLogits(adapted, sequences, positions).result()
 
 
 class DecoderLogits:
     """`decoder_logits` as `PreparedWork`, for a caller that runs the pass beside others."""
 
     def __init__(
-        self, adapted: Adapted, sequences: Sequence[Sequence[int]], places: Sequence[int]
+        self, adapted: Adapted, sequences: Sequence[Sequence[int]], positions: Sequence[int]
     ) -> None:
         import torch
 
@@ -65,14 +73,14 @@ class DecoderLogits:
         self._failure = f"transformers cannot run {adapted.model.label}"
         length = max(map(len, sequences))
         with explained(self._failure), isolated():
-            model, kept = instantiate(adapted, streamed=True), torch.tensor(list(places))
+            model, kept = instantiate(adapted, streamed=True), torch.tensor(list(positions))
             # No token sees the padding, which comes after it.
             ids = torch.tensor([[*each, *[each[-1]] * (length - len(each))] for each in sequences])
             inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
         self.passes = [ForwardPass(_logits_at, kept, model, inputs)]
 
     def result(self) -> "np.ndarray":
-        """Returns the logits, indexed by sequence, place and token."""
+        """Returns the logits, indexed by sequence, position and token."""
         import torch
 
         from weightship.model.isolation import isolated
@@ -81,7 +89,8 @@ class DecoderLogits:
             return self.passes[0].result().numpy()
 
 
-def _logits_at(places: "torch.Tensor", model: Any, inputs: Mapping[str, Any]) -> "torch.Tensor":
+def _logits_at(positions: "torch.Tensor", model: Any, inputs: Mapping[str, Any]) -> "torch.Tensor":
+    """Runs the model and returns its logits at these positions, computing only those if it can."""
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
-        return model(**inputs, logits_to_keep=places).logits
-    return model(**inputs).logits[:, places]
+        return model(**inputs, logits_to_keep=positions).logits
+    return model(**inputs).logits[:, positions]

@@ -1,11 +1,17 @@
 """Weights that stay on disk until an operation needs them.
 
-Stock transformers and PEFT load and run a model made of these as they would any other. Unlike
+Unmodified transformers and PEFT load and run a model made of these as they would any other. Unlike
 hooks on layers, this serves every architecture, however its code reaches its weights.
+
+A linear layer is multiplied a tile at a time, and an embedding reads only the rows that it needs.
+Any other operation reads the whole weight.
 """
 
 import functools
+import threading
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +20,10 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from weightship.inference.tile_threads import for_each_tile
 from weightship.tensors.dtypes import torch_dtype
 from weightship.tensors.lazy import Observer, Tensor
 from weightship.tensors.page_cache import KEEP_ALL, CachePolicy
+from weightship.tensors.threads import one_torch_thread
 
 _aten = torch.ops.aten
 _SAME_VALUES = (_aten.detach, _aten.alias, _aten.clone, _aten._to_copy)
@@ -25,18 +31,26 @@ _LINEAR_TILE_ELEMENTS = 1 << 21
 _ONEDNN_OPERATIONS = ("_reorder_linear_weight", "_linear_pointwise")  # Private to torch.
 _HAS_ONEDNN = all(hasattr(torch.ops.mkldnn, name) for name in _ONEDNN_OPERATIONS)
 
-# In a pass that runs beside others: is shown each matrix before it is read, and may wait or raise.
+# Set on the thread of a forward pass that runs beside others. It is called with each stored weight
+# before that is read, and may hold the pass back or raise to cancel it.
 before_reading: ContextVar[Callable[[Tensor], None]] = ContextVar("before_reading")
+
+# Tiles are read one at a time, which cannot keep more threads busy.
+_MAX_THREADS = 8
+# torch's own threads spin for a moment after their last work, which cancels the gain on less work.
+_MIN_TILES_PER_THREAD = 5
 
 
 @dataclass
-class Session:
-    """What the weights of one model share.
+class WeightSession:
+    """The state that the streamed weights of one model share.
 
     Attributes:
-        is_loading: While transformers converts tensors, each operation is put off.
+        is_loading: True while transformers loads the model. Operations that only rearrange weights
+            are then put off until the result is read.
         cache: What a pass that runs alone leaves in the page cache, of the linear layers.
-        experts: The last stacks of experts that were read; a layer indexes them many times.
+        experts: The last stacks of experts that were read, kept because a layer indexes them many
+            times.
     """
 
     is_loading: bool = True
@@ -45,28 +59,36 @@ class Session:
 
 
 @dataclass
-class _Columns:
-    """A few columns of a matrix. `values` is filled when the matrix is next multiplied."""
+class _KeptColumns:
+    """A few columns of a matrix, kept in memory.
 
-    places: torch.Tensor
+    Attributes:
+        columns: Their indices.
+        values: Their content, which is filled in when the matrix is next multiplied.
+    """
+
+    columns: torch.Tensor
     values: torch.Tensor
     is_filled: bool = False
 
 
 class OnDisk(torch.Tensor):
-    """A tensor with a shape and no storage."""
+    """A torch tensor that has a shape but no storage, and reads its values when they are used.
 
-    _session: Session
+    `on_disk` makes one from a lazy tensor.
+    """
+
+    _session: WeightSession
     _compute: Callable[[], torch.Tensor]
-    _source: Tensor | None  # Set where rows can be read one range at a time.
-    _parts: tuple[Tensor, ...]  # What it is computed from.
-    _kept: _Columns | None = None
+    _source: Tensor | None  # The lazy tensor, if its rows can be read a range at a time.
+    _parts: tuple[Tensor, ...]  # The lazy tensors that the values are computed from.
+    _kept: _KeptColumns | None = None
 
     @staticmethod
     def __new__(
         cls: Any,
         like: torch.Tensor,
-        session: Session,
+        session: WeightSession,
         compute: Callable[[], torch.Tensor],
         parts: tuple[Tensor, ...],
         source: Tensor | None = None,
@@ -84,9 +106,13 @@ class OnDisk(torch.Tensor):
         return copy
 
     def read(self) -> torch.Tensor:
-        if take_turn := before_reading.get(None):
+        """Returns all the values as an ordinary tensor.
+
+        Up to two stacks of experts stay in the session, so that they are not read again.
+        """
+        if wait_for_weight := before_reading.get(None):
             for part in self._parts:
-                take_turn(part)
+                wait_for_weight(part)
         if self.ndim != 3 or self._session.is_loading:
             return self._compute().to(self.dtype).contiguous()
         experts = self._session.experts
@@ -98,17 +124,23 @@ class OnDisk(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Streams `linear` and `embedding` over a weight on disk, and passes other calls on."""
         with torch._C.DisableTorchFunctionSubclass():
             weight = args[1] if func in (functional.linear, functional.embedding) else None
             if isinstance(weight, OnDisk) and weight._source and weight.ndim == 2:
                 if func is functional.linear:
                     return _linear(args[0], weight, *args[2:], **(kwargs or {}))
                 if (kwargs or {}).get("max_norm") is None:
-                    return _rows(args[0], weight._source).to(weight.dtype)
+                    return _embedding_rows(args[0], weight._source).to(weight.dtype)
             return func(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Runs any other operation on the whole values, unless it can be answered without them.
+
+        Copies and casts stay on disk, and so do rearrangements while the model loads. Raises
+        NotImplementedError for a change in place, other than overwriting the whole weight.
+        """
         kwargs = kwargs or {}
         first, operation = args[0], func.overloadpacket
         if isinstance(first, OnDisk):
@@ -121,7 +153,7 @@ class OnDisk(torch.Tensor):
             if operation is _aten.equal and first._source and (other := source_of(args[1])):
                 return _are_equal(first._source, other)
             if operation in (_aten.copy_, _aten.set_) and args[1].shape == first.shape:
-                return _overwrite(first, args[1])
+                return _overwrite_values(first, args[1])
             if func._schema.is_mutable:
                 raise NotImplementedError(f"the model changes a weight in place ({func})")
 
@@ -144,45 +176,59 @@ class OnDisk(torch.Tensor):
         ]
 
 
-def on_disk(tensor: Tensor, session: Session) -> torch.Tensor:
-    """Vectors are small and often used in odd ways, so those are loaded."""
+def on_disk(tensor: Tensor, session: WeightSession) -> torch.Tensor:
+    """Returns a lazy tensor as a torch weight whose values stay on disk.
+
+    Vectors are small and often used in odd ways, so those are loaded, as are empty tensors.
+    """
     if len(tensor.shape) < 2 or not tensor.numel:
         return tensor.load()
     like = torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device="meta")
     return OnDisk(like, session, tensor.load, (tensor,), tensor)
 
 
+def read_values(weight: torch.Tensor) -> torch.Tensor:
+    """Returns a weight's values as an ordinary tensor, reading them if they are on disk."""
+    return weight.read() if isinstance(weight, OnDisk) else weight
+
+
 def source_of(weight: object) -> Tensor | None:
-    """The lazy tensor that a weight is, unless it is in memory or was rearranged in loading."""
+    """Returns the lazy tensor behind a weight, or None if it is in memory or was rearranged."""
     return weight._source if isinstance(weight, OnDisk) else None
 
 
 def parts_of(weight: object) -> tuple[Tensor, ...]:
-    """The lazy tensors that a weight is made of, in order. Empty for one in memory."""
+    """Returns the lazy tensors that a weight is made of, in order, or none if it is in memory."""
     return weight._parts if isinstance(weight, OnDisk) else ()
 
 
-def keep_columns(weight: torch.Tensor, places: torch.Tensor) -> None:
-    """After its next product, one with inputs that are zero elsewhere will not read the disk."""
+def keep_columns(weight: torch.Tensor, columns: torch.Tensor) -> None:
+    """Makes a streamed matrix keep these columns in memory when it is next multiplied.
+
+    After that, a product with inputs that are zero in all other columns does not read the disk.
+    """
     if isinstance(weight, OnDisk) and (source := weight._source):
-        # Allocated now: made among a product's tiles, it would keep their memory from being freed.
-        places = places.unique()
-        values = torch.empty(source.shape[0], len(places), dtype=torch_dtype(source.dtype))
-        weight._kept = _Columns(places, values)
+        # Allocated now: amid the tiles of a product, it would keep their memory from being freed.
+        columns = columns.unique()
+        values = torch.empty(source.shape[0], len(columns), dtype=torch_dtype(source.dtype))
+        weight._kept = _KeptColumns(columns, values)
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor of the same shape and dtype on the meta device, which holds no values."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _nth(compute: Callable[[], list[torch.Tensor]], index: int) -> torch.Tensor:
+    """Runs an operation that gives several tensors, such as a split, and returns one of them."""
     return compute()[index]
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
-    """Answers `torch.equal` tile by tile.
+    """Tells whether two lazy tensors have the same shape and values, reading a tile at a time.
 
-    Not by `compare.same_values`: planning drops a tied head by that, and is under test here.
+    It does not use `compare.same_values`: planning drops a tied head by that, and is under test
+    here.
     """
     pairs = zip(first.tiles(), second.tiles(), strict=True)
     return first == second or (
@@ -190,7 +236,8 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
     )
 
 
-def _overwrite(target: OnDisk, values: torch.Tensor) -> OnDisk:
+def _overwrite_values(target: OnDisk, values: torch.Tensor) -> OnDisk:
+    """Makes `target` stand for other values, as `copy_` would, without reading any from disk."""
     target._kept, target._parts = None, parts_of(values)
     if isinstance(values, OnDisk):
         target._compute, target._source = values._compute, values._source
@@ -200,18 +247,22 @@ def _overwrite(target: OnDisk, values: torch.Tensor) -> OnDisk:
 
 
 def _linear(inputs: torch.Tensor, weight: OnDisk, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """Computes `functional.linear` for a weight on disk, without holding the whole weight.
+
+    If the inputs are zero outside the weight's kept columns, those columns alone are used.
+    """
     assert weight._source
     # A product of float16 values is summed in float32 too, and rounded once.
     flat, kept = inputs.reshape(-1, weight.shape[1]), weight._kept
     flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
     observe: Observer | None = weight._session.cache.after_read
-    if take_turn := before_reading.get(None):
-        take_turn(weight._source)
+    if wait_for_weight := before_reading.get(None):
+        wait_for_weight(weight._source)
         observe = None  # The other passes have yet to read these pages.
-    if kept and not flat.index_fill(1, kept.places, 0).any():
+    if kept and not flat.index_fill(1, kept.columns, 0).any():
         if not kept.is_filled:
             _product(flat[:0], weight._source, kept, observe)
-        outputs = flat[:, kept.places] @ kept.values.to(flat.dtype).T
+        outputs = flat[:, kept.columns] @ kept.values.to(flat.dtype).T
     else:
         outputs = _product(flat, weight._source, kept, observe)
     result = outputs.view(*inputs.shape[:-1], weight.shape[0])
@@ -219,8 +270,12 @@ def _linear(inputs: torch.Tensor, weight: OnDisk, bias: torch.Tensor | None = No
 
 
 def _product(
-    flat: torch.Tensor, weight: Tensor, kept: _Columns | None, observe: Observer | None
+    flat: torch.Tensor, weight: Tensor, kept: _KeptColumns | None, observe: Observer | None
 ) -> torch.Tensor:
+    """Returns `flat @ weight.T`, reading the weight a tile of rows at a time.
+
+    It fills `kept` on the way. `observe` is shown the bytes that are read.
+    """
     (height, width), read = weight.shape, weight.reader(observe)
     step = max(_LINEAR_TILE_ELEMENTS // width, 1)
     outputs, times_inputs = flat.new_empty((height, len(flat))), _times_transposed(flat, step)
@@ -232,7 +287,7 @@ def _product(
         if len(flat):
             outputs[first : first + step] = times_inputs(rows.to(flat.dtype))
         if kept:
-            kept.values[first : first + step] = rows[:, kept.places]
+            kept.values[first : first + step] = rows[:, kept.columns]
 
     for_each_tile(range(0, height, step), read_rows, multiply)
     if kept:
@@ -241,17 +296,58 @@ def _product(
 
 
 def _times_transposed(right: torch.Tensor, height: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    """By oneDNN where torch has it: on AMD processors, torch's usual BLAS takes twice as long."""
+    """Returns a function that multiplies a tile of about `height` rows by `right.T`.
+
+    It uses oneDNN where torch has it: on AMD processors, torch's usual BLAS takes twice as long.
+    """
     if not (_HAS_ONEDNN and right.dtype == torch.float32 and right.numel()):
         return lambda left: left @ right.T
-    packed = torch.ops.mkldnn._reorder_linear_weight(right.contiguous(), height)  # Once, for all.
+    # Packed once, for all tiles.
+    packed = torch.ops.mkldnn._reorder_linear_weight(right.contiguous(), height)
     return lambda left: torch.ops.mkldnn._linear_pointwise(left, packed, None, "none", [], "")
 
 
-def _rows(ids: torch.Tensor, table: Tensor) -> torch.Tensor:
+def _embedding_rows(ids: torch.Tensor, table: Tensor) -> torch.Tensor:
+    """Looks up token ids in an embedding table on disk, reading only their rows."""
     (height, width), read = table.shape, table.reader()
     distinct, positions = ids.unique(return_inverse=True)
     if not all(0 <= index < height for index in distinct.tolist()):
         raise IndexError(f"an id lies outside the embedding's {height} rows")
     rows = [read(index * width, (index + 1) * width) for index in distinct.tolist()]
     return torch.stack(rows)[positions]
+
+
+def for_each_tile(
+    starts: range, read: Callable[[int], torch.Tensor], work: Callable[[int, torch.Tensor], None]
+) -> None:
+    """Calls `work(start, read(start))` for each start, on several threads if there are many.
+
+    `read` is called in order, and never twice at once. Each thread works on whole tiles, so that
+    one reads while the others multiply. Left to torch, all threads would share each small product,
+    and all would wait while the next tile is read.
+    """
+    threads = min(torch.get_num_threads(), len(starts) // _MIN_TILES_PER_THREAD, _MAX_THREADS)
+    if threads < 2:
+        for start in starts:
+            work(start, read(start))
+        return
+    waiting, reading = deque(starts), threading.Lock()
+
+    def next_tile() -> tuple[int, torch.Tensor] | None:
+        with reading:
+            return (start := waiting.popleft(), read(start)) if waiting else None
+
+    def work_through_tiles() -> None:
+        try:
+            torch.set_num_threads(1)  # Each thread has a count of its own.
+            while tile := next_tile():
+                work(*tile)
+        finally:
+            with reading:
+                waiting.clear()  # After an error or an interrupt, the other threads stop too.
+
+    with one_torch_thread(), ThreadPoolExecutor(threads - 1) as pool:
+        others = [pool.submit(work_through_tiles) for _ in range(threads - 1)]
+        work_through_tiles()
+    for other in others:
+        other.result()

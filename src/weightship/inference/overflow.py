@@ -19,11 +19,11 @@ _PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm, _aten.convolution)
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What one forward pass showed.
+class OverflowReport:
+    """Whether and where the values of one forward pass stopped being finite.
 
     Attributes:
-        overflow: Where the values stopped being finite. None if the model's output is finite.
+        overflow: The name of the module at fault. None if the model's output is finite.
         largest: The largest finite magnitude that a module returned in float16.
     """
 
@@ -38,33 +38,44 @@ def is_finite(output: Any) -> bool:
     return all(values.isfinite().all() for values in floats_in(output))
 
 
-def watched_pass(model: Any, method: str, arguments: Mapping[str, Any]) -> Outcome:
-    """Calls one of the model's methods, and follows the values from module to module."""
-    watch = _Watch()
-    with _hooked(model, watch), _Float32Sums():
+def run_watching_overflow(model: Any, method: str, arguments: Mapping[str, Any]) -> OverflowReport:
+    """Calls one of the model's methods, and reports where its values first overflow, if they do.
+
+    An overflow counts only if the final output is not finite.
+    """
+    tracker = _OverflowTracker()
+    with _tracking_modules(model, tracker), _Float32Sums():
         output = getattr(model, method)(**arguments)
     if is_finite(output):
-        return Outcome(None, watch.largest)
-    return Outcome(watch.overflow or f"{type(model).__name__}.{method}", watch.largest)
+        return OverflowReport(None, tracker.largest)
+    return OverflowReport(tracker.overflow or f"{type(model).__name__}.{method}", tracker.largest)
 
 
 @dataclass
-class _Watch:
-    """The state of a pass. `running` has the names of the modules that have not yet returned."""
+class _OverflowTracker:
+    """Follows the values of one forward pass from module to module, by hooks.
+
+    Attributes:
+        running: The names of the modules that have not yet returned, with the innermost last.
+        overflow: The module in which the values first stopped being finite.
+        largest: The largest finite magnitude that a module has returned in float16.
+    """
 
     running: list[str] = field(default_factory=lambda: [""])
     overflow: str | None = None
     largest: float = 0.0
 
     def enter(self, name: str, _: Any, arguments: Any) -> None:
+        """Notes that a module starts, and blames the enclosing one if its input is not finite."""
         # What reaches a module was computed by the one around it, as an MLP's gate times up is.
-        if self.overflow is None and not math.isfinite(_magnitude(arguments)):
+        if self.overflow is None and not math.isfinite(_largest_magnitude(arguments)):
             self.overflow = self.running[-1]
         self.running.append(name)
 
     def leave(self, name: str, _: Any, __: Any, output: Any) -> None:
+        """Notes that a module has returned, and blames it if it is the first with a bad output."""
         self.running.pop()
-        magnitude = _magnitude(output)
+        magnitude = _largest_magnitude(output)
         if not math.isfinite(magnitude):
             self.overflow = name if self.overflow is None else self.overflow
             return
@@ -75,21 +86,28 @@ class _Watch:
 
 
 def _hidden_states(values: Any) -> list[torch.Tensor]:
-    """Returns the first tensor of floats, if there is one. Later ones may be masks."""
+    """Returns the first float tensor among a module's inputs or outputs, as a list of one or none.
+
+    Later tensors may be masks. A weight on disk or an empty tensor gives an empty list.
+    """
     first = next(floats_in(values), None)
     return [] if first is None or isinstance(first, OnDisk) or not first.numel() else [first]
 
 
-def _magnitude(values: Any) -> float:
+def _largest_magnitude(values: Any) -> float:
+    """Returns the largest absolute value of the hidden states, or 0 if there are none."""
     return next((float(each.abs().max()) for each in _hidden_states(values)), 0.0)
 
 
 @contextlib.contextmanager
-def _hooked(model: Any, watch: _Watch) -> Iterator[None]:
+def _tracking_modules(model: Any, tracker: _OverflowTracker) -> Iterator[None]:
+    """Hooks the tracker into every submodule of the model, for the length of the block."""
     with contextlib.ExitStack() as stack:
         for name, module in model.named_modules():
             if name:
-                entering, leaving = (functools.partial(f, name) for f in (watch.enter, watch.leave))
+                entering, leaving = (
+                    functools.partial(f, name) for f in (tracker.enter, tracker.leave)
+                )
                 stack.enter_context(module.register_forward_pre_hook(entering))
                 stack.enter_context(module.register_forward_hook(leaving))
         yield
@@ -106,3 +124,6 @@ class _Float32Sums(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         wider = tree_map_only(torch.Tensor, torch.Tensor.float, args)
         return func(*wider, **(kwargs or {})).half()
+
+
+watched_pass = run_watching_overflow  # FORWARD

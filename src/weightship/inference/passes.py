@@ -31,10 +31,10 @@ Result = TypeVar("Result", covariant=True)
 
 
 class ForwardPass(Generic[Result]):
-    """A call that reads a model's weights from first to last, and keeps what it returned.
+    """A deferred call that reads a model's weights from first to last, and keeps its result.
 
-    A pass that has not run on a thread, or that failed there, runs when it is asked for its
-    result. Running passes ahead of time thus changes only the speed, and hides no error.
+    A pass that has not run on a thread, or that failed there, runs when it is asked for its result.
+    Running passes ahead of time thus changes only the speed, and hides no error.
     """
 
     def __init__(self, function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> None:

@@ -1,6 +1,7 @@
-"""How a release answers a few built-in questions: what `verify --server` holds a server against.
+"""The record of how a release answers a few built-in questions, for `verify --server`.
 
-A token stands as a digest of its text, so the record quotes nothing that the model has learnt.
+A token is stored as a digest of its text, so the record quotes nothing that the model has learnt.
+`checks.server` makes the record, and compares servers with it.
 """
 
 import hashlib
@@ -9,38 +10,43 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
+# The labels of the recorded models, beside those of a target's files.
 SAVED, BASE = "the saved model", "its base"
+# The keys of any stop token, and of any token that has no text to compare.
 STOP, BLANK = "stop", "blank"
 TOP_TOKENS = 10
 
-# The probabilities of the likeliest next tokens.
-Odds = Annotated[dict[str, Annotated[float, Field(ge=0, le=1.001)]], Field(min_length=1)]
+# The probabilities of the likeliest next tokens, by `token_key`.
+Probabilities = Annotated[dict[str, Annotated[float, Field(ge=0, le=1.001)]], Field(min_length=1)]
 
 
 class Question(BaseModel):
-    """The first `turns` of the conversation, put to each model.
+    """One built-in question, with what each recorded model predicts in answer to it.
 
     Attributes:
-        reply: The start of the greedy answer of the first GGUF file, if there is one.
-        odds: By model, before the reply and after each of its tokens. The base's end at the
-            first token that it lacks.
+        turns: How many turns of the conversation make up the question.
+        prompt_tokens: The length of the prompt, as transformers tokenizes it.
+        reply: The token keys of the start of the first GGUF file's greedy answer, if there is one.
+        probabilities: For each model, by label: its likeliest tokens before the reply and after
+            each of the reply's tokens. The base's end at the first token that the base lacks.
     """
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)
 
     turns: int
     prompt_tokens: int
     reply: tuple[str, ...]
-    odds: dict[str, tuple[Odds, ...]]
+    probabilities: Annotated[dict[str, tuple[Probabilities, ...]], Field(alias="odds")]
 
 
 class Answers(BaseModel):
-    """The record in release.json.
+    """The `answers` of release.json.
 
     Attributes:
         conversation: What the user and the assistant say, by turns.
-        special: The special tokens among the likeliest. Servers spell them out, or do not.
-        is_dated: The prompt may hold today's date.
+        special: The keys of the special tokens among the likeliest. Some servers spell those out
+            and others do not, so they are not compared.
+        is_dated: The prompt may hold today's date, so that its length may vary.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -52,15 +58,20 @@ class Answers(BaseModel):
 
 
 def token_key(text: str) -> str:
-    """Servers differ on the space before a token, and on bytes that are half a character."""
+    """Returns the key by which a token is recorded and compared: a short digest of its text.
+
+    Servers differ on the space before a token, so that is stripped. They also differ on bytes that
+    are half a character, so such a token is BLANK, as is one with no text.
+    """
     text = text.strip()
     if not text or "\ufffd" in text:
         return BLANK
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
-def merged(odds: Iterable[tuple[str, float]]) -> dict[str, float]:
+def sum_by_key(probabilities: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """Adds up the probabilities of the tokens that have the same key."""
     sums: dict[str, float] = {}
-    for key, probability in odds:
+    for key, probability in probabilities:
         sums[key] = sums.get(key, 0.0) + probability
     return sums

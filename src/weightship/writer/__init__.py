@@ -1,1 +1,8 @@
-"""Writes a plan out as a Hugging Face folder. This is the only place where weights move."""
+"""Writes a plan out as a Hugging Face folder. This is the only place where weights move.
+
+Start at `saving`, which writes the folder and enters it in the manifest.
+
+- `contents` decides which files there are, and which tensors go into each shard.
+- `shards` streams the tensors into safetensors files, hashing and reading back as it goes.
+- `growing` lets the behaviour check read those files while they are being written.
+"""

@@ -1,11 +1,14 @@
-"""The files and shards that a plan comes to."""
+"""Decides which files a release has, and which tensors go into each shard, in what order.
+
+Nothing is written here.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
-from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES
-from weightship.checkpoints.keys import PEFT_PREFIX, plain_name
+from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES, INDEX_SUFFIX, MODEL_FILES
+from weightship.checkpoints.keys import PEFT_PREFIX, natural_order, plain_name
 from weightship.checkpoints.token_ids import read_tokens
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
@@ -17,18 +20,22 @@ from weightship.model.vocab_size import vocab_size, vocabulary_axes
 from weightship.release.manifest import ModelRecord
 from weightship.storage.files import File
 from weightship.storage.text import json_file
-from weightship.tensors.dtypes import PLAIN_FLOATS
+from weightship.tensors.dtypes import DTYPES, PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import cast
-from weightship.writer.sharding import Shards, aligned, index_of, sharded
+
+# The tensors of each shard, by the shard's file name, in the order in which they are written.
+Shards = Mapping[str, Mapping[str, Tensor]]
 
 
 @dataclass(frozen=True)
 class Contents:
-    """What save-serving writes.
+    """The shards and other files that save-serving will write for a plan.
 
     Attributes:
+        files: All files but the shards, by name.
         causes: What changed each tensor, by its name on disk.
+        record: What the manifest will say about the model.
     """
 
     shards: Shards
@@ -38,15 +45,21 @@ class Contents:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
+        """Returns the tensors of all shards, by name."""
         return {name: tensor for shard in self.shards.values() for name, tensor in shard.items()}
 
     @property
     def nbytes(self) -> int:
+        """Returns the size of all tensors and other files, without the shards' headers."""
         weights = sum(tensor.nbytes for tensor in self.tensors.values())
         return weights + sum(file.size for file in self.files.values())
 
 
 def contents_of(plan: Plan, max_shard_size: int) -> Contents:
+    """Lays a plan out as files: a whole model in shards, or an unmerged adapter in one file.
+
+    Raises if the tensors do not fit the architecture, or if training added tokens without rows.
+    """
     if plan.release.adapters:
         return _adapter_contents(plan)
     model = plan.release.model
@@ -75,11 +88,54 @@ def contents_of(plan: Plan, max_shard_size: int) -> Contents:
             and (name in buffers or (name not in weights and is_mask_name(name)))
         ),
     )
-    shards = sharded(model.tensors, max_shard_size)
-    return Contents(shards, {**model.files, **index_of(shards)}, causes, record)
+    shards = split_into_shards(model.tensors, max_shard_size)
+    return Contents(shards, {**model.files, **index_file(shards)}, causes, record)
+
+
+def split_into_shards(tensors: Mapping[str, Tensor], limit: int) -> Shards:
+    """Splits tensors into shards of at most `limit` bytes, named as transformers names them.
+
+    The shards are filled in the natural order of the tensors' names. A tensor that is larger than
+    the limit gets a shard of its own.
+    """
+    groups: list[dict[str, Tensor]] = [{}]
+    size = 0
+    for name in sorted(tensors, key=natural_order):
+        if groups[-1] and size + tensors[name].nbytes > limit:
+            groups.append({})
+            size = 0
+        groups[-1][name] = tensors[name]
+        size += tensors[name].nbytes
+    if len(groups) == 1:
+        return {MODEL_FILES[0]: in_aligned_order(groups[0])}
+    return {
+        f"model-{number:05d}-of-{len(groups):05d}.safetensors": in_aligned_order(group)
+        for number, group in enumerate(groups, 1)
+    }
+
+
+def in_aligned_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the tensors with the widest dtypes first, and otherwise in natural order.
+
+    Each tensor is then aligned in the file, which readers that map the file need.
+    """
+    order = sorted(tensors, key=lambda n: (-DTYPES[tensors[n].dtype].size, natural_order(n)))
+    return {name: tensors[name] for name in order}
+
+
+def index_file(shards: Shards) -> dict[str, File]:
+    """Returns model.safetensors.index.json under its name, or no file if there is one shard."""
+    if len(shards) == 1:
+        return {}
+    total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
+    weight_map = {name: file for file, shard in shards.items() for name in shard}
+    index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
+    name = MODEL_FILES[0] + INDEX_SUFFIX
+    return {name: json_file(name, index)}
 
 
 def _adapter_contents(plan: Plan) -> Contents:
+    """Lays out a release that is an unmerged adapter, as PEFT would save it."""
     (adapter,) = plan.release.adapters
     tensors = {
         PEFT_PREFIX + key: cast(tensor, plan.dtype)
@@ -101,11 +157,15 @@ def _adapter_contents(plan: Plan) -> Contents:
         ),
         tokens_without_rows=_tokens_without_rows(plan),
     )
-    return Contents({ADAPTER_FILES[0]: aligned(tensors)}, files, causes, record)
+    return Contents({ADAPTER_FILES[0]: in_aligned_order(tensors)}, files, causes, record)
 
 
 def _tokens_without_rows(plan: Plan) -> tuple[str, ...]:
-    """Some public models ship special tokens past their last row. Training's own are an error."""
+    """Returns the tokenizer's tokens whose ids lie past the last row of the embedding.
+
+    Some public models ship such special tokens, and they are allowed. Raises InputError for one
+    that is not special, or that the base lacks, since training added it without resizing the model.
+    """
     model, base = plan.release.model, plan.inputs.base
     rows = vocab_size(model)
     if not rows or not vocabulary_axes(model):
@@ -113,9 +173,11 @@ def _tokens_without_rows(plan: Plan) -> tuple[str, ...]:
     tokens = read_tokens(model.files)
     past = tokens.past(rows)
     published = read_tokens(base.files).ids if base and past else tokens.ids
-    if strays := [token for token in past if token not in tokens.special or token not in published]:
+    if unexpected := [
+        token for token in past if token not in tokens.special or token not in published
+    ]:
         raise InputError(
-            f"The tokenizer has tokens past the {rows} rows of {model.label}:{listed(strays)}\n"
+            f"The tokenizer has tokens past the {rows} rows of {model.label}:{listed(unexpected)}\n"
             "They were added without resizing the model. To give them rows, set "
             "vocab.pad_to_multiple: 1."
         )

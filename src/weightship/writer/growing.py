@@ -1,4 +1,7 @@
-"""Shards as a reader sees them while they are being written."""
+"""Lets other threads read a release's shards while they are being written.
+
+`checks.while_writing` uses this to run the behaviour check just behind the writer.
+"""
 
 import contextlib
 import functools
@@ -13,7 +16,7 @@ from weightship.tensors.digests import Place, place_of
 from weightship.tensors.lazy import Stored, Tensor, stored_parts
 from weightship.tensors.page_cache import CachePolicy, Trail
 from weightship.tensors.threads import repeatable_arithmetic
-from weightship.writer.sharding import Shards
+from weightship.writer.contents import Shards
 
 
 class GrowingFile(File):
@@ -40,6 +43,7 @@ class GrowingFile(File):
         self._change, self._written, self._may_grow = threading.Condition(), 0, False
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fills the buffer with precomputed bytes, or else from the file once they are written."""
         if buffer.nbytes <= len(precomputed := self._precomputed.get(offset, b"")):
             buffer[:] = precomputed[: buffer.nbytes]
         else:
@@ -50,6 +54,7 @@ class GrowingFile(File):
         """Does nothing: the file is meant to change, and the writer's read-back vouches for it."""
 
     def uncache(self, start: int, stop: int) -> None:
+        """Drops a range of the written file from the page cache."""
         self._file.uncache(start, stop)
 
     def wait_for(self, size: int) -> None:
@@ -59,30 +64,34 @@ class GrowingFile(File):
             if self._written < size:
                 raise Cancelled
 
-    def has_grown_to(self, size: int) -> None:
+    def mark_written(self, size: int) -> None:
         """Lets readers have the first `size` bytes, which the writer has written and read back."""
         with self._change:
             self._written = size
             self._change.notify_all()
 
     def set_growing(self, may_grow: bool) -> None:
-        """Says whether a writer is at work, and so whether missing bytes are worth a wait."""
+        """Sets whether a writer is at work, and so whether missing bytes are worth waiting for."""
         with self._change:
             self._may_grow = may_grow
             self._change.notify_all()
 
-    def holds_what_was_precomputed(self) -> bool:
+    def has_precomputed_bytes(self) -> bool:
         """Tells whether the finished file has the header and vectors that readers were given."""
         finished = LocalFile(Path(self.label))
         return all(finished.read(at, len(each)) == each for at, each in self._precomputed.items())
 
     @functools.cached_property
     def _file(self) -> LocalFile:
+        """Opens the real file on first use, since it does not exist until the writer starts it."""
         return LocalFile(Path(self.label))
 
 
 class GrowingShards:
-    """Lets other threads read each weight just after the writer, from the page cache."""
+    """All shards of a release as `GrowingFile`s, with the order in which they are written.
+
+    Other threads can thus read each weight just after the writer, from the page cache.
+    """
 
     def __init__(self, folder: Path, shards: Shards) -> None:
         with repeatable_arithmetic():
@@ -103,6 +112,7 @@ class GrowingShards:
 
     @property
     def files(self) -> tuple[GrowingFile, ...]:
+        """Returns the shards, in the order in which they are written."""
         return tuple(self._files.values())
 
     @contextlib.contextmanager
@@ -116,12 +126,16 @@ class GrowingShards:
             for file in self.files:
                 file.set_growing(False)
 
-    def has_grown(self, shard: str, size: int) -> None:
-        """Takes the writer's word that it has written and read back `size` bytes of a shard."""
-        self._files[shard].has_grown_to(size)
+    def mark_written(self, shard: str, size: int) -> None:
+        """Notes that the writer has written and read back the first `size` bytes of a shard."""
+        self._files[shard].mark_written(size)
 
     def wait_for_weight(self, weight: Tensor) -> None:
-        """Waits until the writer is through with a weight, of the release or of its source."""
+        """Waits until the writer is through with a weight, of the release or of its source.
+
+        If the model is too large for the page cache, this also drops what all readers have left
+        behind. Raises Cancelled if the writer stops before it gets there.
+        """
         for part in stored_parts(weight):
             if (step := self._first_step.get(place_of(part))) is not None:
                 if self._trail:
@@ -129,6 +143,6 @@ class GrowingShards:
                 file, end = self._ends[step]
                 file.wait_for(end)
 
-    def hold_what_was_precomputed(self) -> bool:
+    def have_precomputed_bytes(self) -> bool:
         """Tells whether every finished shard has the bytes that readers were given in advance."""
-        return all(file.holds_what_was_precomputed() for file in self.files)
+        return all(file.has_precomputed_bytes() for file in self.files)

@@ -1,4 +1,4 @@
-"""Streams a plan into the staging folder, as a Hugging Face model."""
+"""Streams a plan into the staging folder as a Hugging Face model, and records what it wrote."""
 
 import shutil
 import uuid
@@ -31,26 +31,47 @@ _SPARE_BYTES = 16 << 20
 
 
 def describe_serving(plan: Plan, max_shard_size: int) -> tuple[Change, ...]:
-    """All that the release will differ in from its source. Makes the plan's last checks."""
-    return _changes(plan, contents_of(plan, max_shard_size))
+    """Returns all the ways in which the release will differ from its source, writing nothing.
+
+    Laying out the files also makes the plan's last checks, so this raises where `save` would refuse
+    the plan.
+    """
+    return _all_changes(plan, contents_of(plan, max_shard_size))
 
 
 def save(plan: Plan, staged: Staged, max_shard_size: int, cluster_map: ClusterMap | None) -> Staged:
-    """Writes the plan into the staging folder: its shards on the cluster, if there is one."""
+    """Writes the plan into the staging folder, and returns `staged` with the files recorded.
+
+    With a `cluster_map`, the cluster's workers write the shards.
+    """
     folder, contents = staged.folder, contents_of(plan, max_shard_size)
     auxiliary, masks = write_auxiliary_files(folder, contents), contents.record.masks
     if cluster_map:
         jobs = {name: (folder / name, tensors, masks) for name, tensors in contents.shards.items()}
-        shards = cluster_map(write_whole_shard, jobs)
+        shards = cluster_map(write_shard_on_worker, jobs)
     else:
         shards = write_shards(folder, contents.shards, masks)
     return record_saved(plan, staged, contents, auxiliary, shards)
 
 
 def write_auxiliary_files(folder: Path, contents: Contents) -> dict[str, FileRecord]:
-    """Makes sure that the whole model will fit on the disk, and writes all but its shards."""
+    """Writes all files but the shards, and returns their records by name.
+
+    It first makes sure that the whole model will fit on the disk.
+    """
     check_free_space(folder, contents.nbytes)
     return {name: write_file(folder / name, file) for name, file in contents.files.items()}
+
+
+def check_free_space(folder: Path, needed: int) -> None:
+    """Raises InputError unless the folder's disk has `needed` bytes free, and a little to spare."""
+    free = shutil.disk_usage(folder).free
+    if free < needed + _SPARE_BYTES:
+        raise InputError(
+            f"The release needs {in_units(needed + _SPARE_BYTES)}, but the disk that holds "
+            f"{folder.parent.parent} has {in_units(free)} free.\n"
+            "Free some space, or choose another output (for a store, another `staging`)."
+        )
 
 
 def record_saved(
@@ -62,12 +83,15 @@ def record_saved(
 ) -> Staged:
     """Ends a save: writes the tensor table, and enters the files and inputs in the manifest.
 
-    Refuses the release if what the writer read shows an input file to be damaged.
+    It also adds the digest from which the release's id is made. It refuses the release if what the
+    writer read shows an input file to be damaged.
     """
-    evidence = {place: seen for shard in shards.values() for place, seen in shard.evidence.items()}
+    evidence = {
+        extent: seen for shard in shards.values() for extent, seen in shard.evidence.items()
+    }
     check_read_whole(plan.inputs.by_role().values(), plan.inputs.settings.files, evidence)
     table = encode_table(list(_table_rows(plan.inputs, contents, shards)))
-    sources = {place: d for shard in shards.values() for place, d in shard.source_digests.items()}
+    sources = {extent: d for shard in shards.values() for extent, d in shard.source_digests.items()}
     identity = {
         "tensors": recipe_digests(contents.tensors, sources),
         "shards": {name: list(tensors) for name, tensors in contents.shards.items()},
@@ -82,17 +106,20 @@ def record_saved(
             | {name: FileRecord(size=s.size, sha256=s.sha256) for name, s in shards.items()}
             | {TENSOR_TABLE: write_file(staged.folder / TENSOR_TABLE, table)},
             inputs=_input_records(plan.inputs, sources),
-            changes=_changes(plan, contents),
+            changes=_all_changes(plan, contents),
             identity=[digest_of(identity)],
         )
     )
 
 
-def write_whole_shard(
+def write_shard_on_worker(
     path: Path, tensors: Mapping[str, Tensor], masks: Collection[str]
 ) -> WrittenShard:
-    """Writes under a name of its own first: a worker that is taken for dead may still write."""
+    """Writes one shard on a cluster's worker, under a temporary name, and then renames it.
 
+    The name is its own, because a worker that is taken for dead may still be writing the same
+    shard. Raises InputError if the worker cannot see the staging folder.
+    """
     if not path.parent.is_dir():
         raise InputError(
             f"A worker cannot see {path.parent}.\nPut the output, or for a store `staging`, on a "
@@ -105,30 +132,23 @@ def write_whole_shard(
     return replace(written, read_back=None)
 
 
-def _changes(plan: Plan, contents: Contents) -> tuple[Change, ...]:
-    return (*plan.changes, *taken_and_left(plan.inputs, contents.files), _describe(contents))
+def _all_changes(plan: Plan, contents: Contents) -> tuple[Change, ...]:
+    """Returns the plan's changes, then the input files taken and left, then the release's size."""
+    return (*plan.changes, *taken_and_left(plan.inputs, contents.files), _size_remark(contents))
 
 
-def _describe(contents: Contents) -> Change:
+def _size_remark(contents: Contents) -> Change:
+    """Returns the remark on how many tensors, shards and bytes the release has."""
     shards = f"{len(contents.shards)} shards" if len(contents.shards) > 1 else "one file"
     tensors = counted(len(contents.tensors), "tensor")
     held = f"{tensors} in {shards}: {in_units(contents.nbytes)} with its settings."
     return Change("remark", f"The release has {held}", f"The release would have {held}")
 
 
-def check_free_space(folder: Path, needed: int) -> None:
-    free = shutil.disk_usage(folder).free
-    if free < needed + _SPARE_BYTES:
-        raise InputError(
-            f"The release needs {in_units(needed + _SPARE_BYTES)}, but the disk that holds "
-            f"{folder.parent.parent} has {in_units(free)} free.\n"
-            "Free some space, or choose another output (for a store, another `staging`)."
-        )
-
-
 def _table_rows(
     inputs: Inputs, contents: Contents, shards: Mapping[str, WrittenShard]
 ) -> Iterator[dict[str, Any]]:
+    """Yields a row of tensors.parquet for each written tensor, with its digest and its origin."""
     roles = {f.label: role for role, found in inputs.by_role().items() for f in found.weight_files}
     for shard, tensors in contents.shards.items():
         for name, tensor in tensors.items():
@@ -146,6 +166,10 @@ def _table_rows(
 
 
 def _input_records(inputs: Inputs, sources: Mapping[Place, str]) -> Iterator[InputRecord]:
+    """Yields the manifest's record of each input, with a digest of what was read from it.
+
+    `sources` has the digest of each stored tensor that the writer read, by its extent in its file.
+    """
     for role, found in inputs.by_role().items():
         labels = {file.label for file in found.weight_files}
         used = sorted(digest for (label, _, _), digest in sources.items() if label in labels)
@@ -159,3 +183,6 @@ def _input_records(inputs: Inputs, sources: Mapping[Place, str]) -> Iterator[Inp
             release=release_id_of(found),
             weights=adapter_digest(found) or digest_of(used),
         )
+
+
+write_whole_shard = write_shard_on_worker  # FORWARD

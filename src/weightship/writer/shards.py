@@ -1,8 +1,17 @@
-"""Writes shards: read, apply, round once, hash, write and read back, a tile at a time."""
+"""Writes shards a tile at a time: read, apply, round once, hash, write and read back.
 
+`write_shard` pulls the tiles through the lazy tensors, and `FileWriter` takes them to the disk on
+threads of its own.
+"""
+
+import hashlib
+import os
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from blake3 import blake3
 
@@ -11,19 +20,37 @@ from weightship.errors import InputError
 from weightship.progress import Progress
 from weightship.release.scan import ReadBack, Scan
 from weightship.storage.files import LocalFile
+from weightship.storage.write_back import write_back
 from weightship.tensors.digests import Evidence, Place, SourceDigests, place_of
 from weightship.tensors.finite import NAN, fault_in
 from weightship.tensors.lazy import Observer, Stored, Tensor, origin, stored_parts, tile_bounds
 from weightship.tensors.page_cache import KEEP_ALL, CachePolicy
 from weightship.tensors.threads import repeatable_arithmetic
+from weightship.writer.contents import Shards
 from weightship.writer.growing import GrowingShards
-from weightship.writer.sharding import Shards
-from weightship.writer.writer import Writer
+
+_BATCH_BYTES = 2 << 20
+_BATCHES_IN_FLIGHT = 6
+# Writes end on multiples of this, so that the kernel can cache them in large pages.
+_BLOCK_BYTES = 256 << 10
+_PIECES_PER_WRITE = 1024  # IOV_MAX, on Linux and macOS.
+# A larger burst of writes holds up the reads of a source that is on the same disk.
+_SYNC_BYTES = 4 << 20
+
+_Batch = list[memoryview]
 
 
 @dataclass(frozen=True)
 class WrittenShard:
-    """`read_back` is None if other bytes came back: verify-hashes then finds and names them."""
+    """What is known about a shard once it has been written.
+
+    Attributes:
+        tensor_digests: The digest of each written tensor, by name.
+        source_digests: The digest of each stored input tensor that was read, by its extent.
+        evidence: What the bytes of those input tensors say about whether their files are whole.
+        read_back: The proof that the file holds the bytes that were sent. If it is None, as when
+            other bytes came back, verify-hashes reads the file and names any fault.
+    """
 
     size: int
     sha256: str
@@ -36,7 +63,12 @@ class WrittenShard:
 def write_shards(
     folder: Path, shards: Shards, masks: Collection[str], growing: GrowingShards | None = None
 ) -> dict[str, WrittenShard]:
-    """Writes the shards one after another, and tells `growing` how far each has got."""
+    """Writes the shards into `folder` one after another, and returns their records by name.
+
+    Args:
+        masks: The names of the tensors that may hold infinities.
+        growing: Is told how far each shard has got, for readers that follow the writer.
+    """
     total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
     progress = Progress("Writing", total)
     # Readers behind the writer still need its pages, and drop them themselves.
@@ -56,7 +88,15 @@ def write_shard(
     cache: CachePolicy = KEEP_ALL,
     growing: GrowingShards | None = None,
 ) -> WrittenShard:
-    """Writes one safetensors file, and refuses a NaN, or an infinity outside the `masks`."""
+    """Writes one safetensors file, and digests its tensors and their sources on the way.
+
+    Raises InputError for a NaN, or for an infinity in a tensor that is not among the `masks`.
+
+    Args:
+        progress: Is called with the size of each tile that is written.
+        cache: What stays in the page cache, of the input and of the output.
+        growing: Is told how far the shard has got, for readers that follow the writer.
+    """
     header, sources = encode_header(tensors), SourceDigests()
     # An unchanged tensor has its source's digest.
     hashers = {name: blake3() for name, t in tensors.items() if not isinstance(t, Stored)}
@@ -67,11 +107,11 @@ def write_shard(
 
     def on_growth(size: int) -> None:
         if growing:
-            growing.has_grown(path.name, size)
+            growing.mark_written(path.name, size)
 
     with (
         path.open("wb") as file,
-        Writer(file, keep_cached=cache.keeps_output, on_growth=on_growth) as writer,
+        FileWriter(file, keep_cached=cache.keeps_output, on_growth=on_growth) as writer,
         repeatable_arithmetic(),
     ):
         writer.write(memoryview(header))
@@ -81,8 +121,10 @@ def write_shard(
                     hashers[name].update(content)
                 writer.write(content)
                 progress(content.nbytes)
-        sent = writer.finish()
-    read_back = ReadBack(LocalFile(path).version, Scan(sent.sha256)) if sent.came_back else None
+        written = writer.finish()
+    read_back = (
+        ReadBack(LocalFile(path).version, Scan(written.sha256)) if written.is_read_back else None
+    )
     parts = stored_parts(*tensors.values())
     source_digests, evidence = sources.finish(parts)
     for source in {part.file for part in parts}:
@@ -92,12 +134,18 @@ def write_shard(
         for name, t in tensors.items()
     }
     tensor_digests = {name: f"blake3:{digest}" for name, digest in digests.items()}
-    return WrittenShard(sent.size, sent.sha256, tensor_digests, source_digests, evidence, read_back)
+    return WrittenShard(
+        written.size, written.sha256, tensor_digests, source_digests, evidence, read_back
+    )
 
 
 def _tiles(
     name: str, tensor: Tensor, masks: Collection[str], observe: Observer
 ) -> Iterator[memoryview]:
+    """Yields a tensor's bytes a tile at a time, and shows `observe` the input bytes that are read.
+
+    Raises InputError for a NaN, or for an infinity unless the tensor is among the `masks`.
+    """
     if not tensor.numel:
         return
     read = tensor.array_reader(observe)
@@ -105,11 +153,15 @@ def _tiles(
         content = read(start, stop).view("uint8").data
         fault = fault_in(content, tensor.dtype)
         if fault and (fault == NAN or name not in masks):
-            raise _not_finite(name, tensor, fault)
+            raise _not_finite_error(name, tensor, fault)
         yield content
 
 
-def _not_finite(name: str, tensor: Tensor, fault: str) -> InputError:
+def _not_finite_error(name: str, tensor: Tensor, fault: str) -> InputError:
+    """Returns the error for a tensor that holds a NaN or an infinity, with the likely remedy.
+
+    If an input file has changed since it was opened, this raises that error instead.
+    """
     for part in stored_parts(tensor):
         part.file.check_unchanged()  # Half of a rewritten file looks like damage.
     if fault != NAN and tensor.dtype == "float16":
@@ -117,3 +169,139 @@ def _not_finite(name: str, tensor: Tensor, fault: str) -> InputError:
     else:
         hint = "Training diverged or the file is damaged; use an earlier checkpoint."
     return InputError(f"{name} of {origin(tensor)} holds {fault} in {tensor.dtype}.\n{hint}")
+
+
+@dataclass(frozen=True)
+class WrittenFile:
+    """The size and digest of the bytes that a `FileWriter` was given.
+
+    Attributes:
+        is_read_back: Whether the writer found exactly those bytes in the file, and no more.
+    """
+
+    size: int
+    sha256: str
+    is_read_back: bool
+
+
+class FileWriter:
+    """Writes a file, and reads each piece back as soon as it is written.
+
+    Hashing, writing and syncing have a thread each, so that the caller can go on computing. Use it
+    as a context manager, and call `finish` after the last `write`.
+
+    Args:
+        keep_cached: Whether the written pages stay in the page cache.
+        on_growth: Is called with the number of bytes that have been written and read back so far.
+    """
+
+    def __init__(
+        self,
+        file: BinaryIO,
+        *,
+        keep_cached: bool,
+        on_growth: Callable[[int], None] = lambda size: None,
+    ) -> None:
+        self._file, self._keep_cached, self._on_growth = file, keep_cached, on_growth
+        self._reader = LocalFile(Path(file.name))
+        self._digest = hashlib.sha256()
+        self._size = self._submitted = self._compared = self._synced = 0
+        self._read_buffer, self._has_differed = bytearray(), False
+        self._batch: _Batch = []
+        self._hashing, self._writing, self._syncing = (ThreadPoolExecutor(1) for _ in range(3))
+        self._in_flight: deque[tuple[Future[None], Future[None]]] = deque()
+        self._sync = self._syncing.submit(lambda: None)
+
+    def __enter__(self) -> "FileWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for thread in (self._hashing, self._writing, self._syncing):
+            thread.shutdown(cancel_futures=True)
+
+    def write(self, content: memoryview) -> None:
+        """Queues bytes to be written, and waits only if too many batches are under way.
+
+        The bytes are not copied, so the caller must not change them afterwards.
+        """
+        self._batch.append(content.cast("B"))
+        self._size += content.nbytes
+        whole_blocks = self._size - self._size % _BLOCK_BYTES - self._submitted
+        if whole_blocks >= _BATCH_BYTES:
+            self._submit_batch(whole_blocks, _BATCHES_IN_FLIGHT)
+        if self._size - self._synced >= _SYNC_BYTES and self._sync.done():
+            self._sync.result()
+            self._synced = self._size
+            self._sync = self._syncing.submit(self._sync_and_uncache)
+
+    def finish(self) -> WrittenFile:
+        """Writes what is still queued, syncs the file, and returns its size and digest."""
+        self._submit_batch(self._size - self._submitted, 0)
+        self._sync.result()
+        os.fsync(self._file.fileno())
+        is_read_back = (
+            not self._has_differed and os.fstat(self._file.fileno()).st_size == self._size
+        )
+        return WrittenFile(self._size, self._digest.hexdigest(), is_read_back)
+
+    def _sync_and_uncache(self) -> None:
+        """Writes the file's pages to the disk, and uncaches those that need not stay."""
+        compared = self._compared
+        write_back(self._file.fileno())
+        # The next batches reuse these pages, which costs far less than fresh ones.
+        if not self._keep_cached:
+            self._reader.uncache(0, compared)
+
+    def _submit_batch(self, size: int, in_flight: int) -> None:
+        """Hands the next `size` queued bytes to the hashing and writing threads.
+
+        It then waits until at most `in_flight` batches are unfinished, and raises any of their
+        errors.
+        """
+        batch, self._batch = _split(self._batch, size)
+        self._submitted += size
+        hashed = self._hashing.submit(self._hash, batch)
+        written = self._writing.submit(self._write_and_compare, batch)
+        self._in_flight.append((hashed, written))
+        while len(self._in_flight) > in_flight:
+            for job in self._in_flight.popleft():
+                job.result()
+
+    def _hash(self, batch: _Batch) -> None:
+        """Adds a batch to the file's SHA-256."""
+        for content in batch:
+            self._digest.update(content)
+
+    def _write_and_compare(self, batch: _Batch) -> None:
+        """Writes a batch and reads it back, and reports the growth unless any byte has differed."""
+        self._write(batch)
+        # Comparing the bytes proves as much as hashing them again, at a fraction of the cost.
+        for content in batch:
+            self._has_differed |= not self._is_in_file(content, self._compared)
+            self._compared += content.nbytes
+        if not self._has_differed:
+            self._on_growth(self._compared)
+
+    def _is_in_file(self, content: memoryview, offset: int) -> bool:
+        """Tells whether the file holds exactly these bytes at `offset`."""
+        if len(self._read_buffer) < content.nbytes:
+            self._read_buffer = bytearray(content.nbytes)
+        try:
+            self._reader.read_into(offset, memoryview(self._read_buffer)[: content.nbytes])
+        except InputError:
+            return False  # Too short or unreadable: verify-hashes reads it again, and says which.
+        return self._read_buffer.startswith(content)  # Far quicker than == between memoryviews.
+
+    def _write(self, batch: _Batch) -> None:
+        """Appends a whole batch to the file, in as many system calls as that takes."""
+        while batch:
+            _, batch = _split(batch, os.writev(self._file.fileno(), batch[:_PIECES_PER_WRITE]))
+
+
+def _split(pieces: _Batch, size: int) -> tuple[_Batch, _Batch]:
+    """Splits a list of buffers into the first `size` bytes and the rest, without copying."""
+    for index, piece in enumerate(pieces):
+        if size < piece.nbytes:
+            return [*pieces[:index], piece[:size]], [piece[size:], *pieces[index + 1 :]]
+        size -= piece.nbytes
+    return pieces, []

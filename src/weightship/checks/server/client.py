@@ -1,4 +1,8 @@
-"""Asks an OpenAI-compatible server for greedy answers."""
+"""Asks an OpenAI-compatible server for greedy answers, with their log-probabilities.
+
+The server is not trusted: its answers are limited in size and validated, and its text is escaped
+before it is shown.
+"""
 
 import contextlib
 import math
@@ -13,14 +17,14 @@ from pydantic import BaseModel, Field, ValidationError
 
 from weightship.errors import InputError, TransientError, first_line, listed
 from weightship.redaction import redacted
-from weightship.release.answers import TOP_TOKENS, merged, token_key
+from weightship.release.answers import TOP_TOKENS, sum_by_key, token_key
 
 # Not OPENAI_API_KEY, which would go to whichever server is named.
 API_KEY = "WEIGHTSHIP_SERVER_API_KEY"
 MAX_ANSWER_BYTES = 16 << 20
 _TIMEOUT = httpx.Timeout(600, connect=10)  # A server may load the model first.
 
-Shape = TypeVar("Shape", bound=BaseModel)
+Schema = TypeVar("Schema", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -28,84 +32,123 @@ class Reply:
     """A server's answer to one question.
 
     Attributes:
-        tokens: Their keys. Empty if the server lists none, as text does not show where they end.
-        odds: The likeliest tokens at each position. Empty if the server does not give them.
+        tokens: The `token_key` of each token. Empty if the server lists no tokens, since its text
+            does not show where they end.
+        probabilities: The likeliest tokens at each position. Empty if the server does not give
+            them.
+        has_stopped: Whether the model ended the answer itself, and not the limit on its length.
+        prompt_tokens: The length of the prompt, or None if the server does not count it.
     """
 
     tokens: tuple[str, ...]
-    odds: tuple[dict[str, float], ...]
+    probabilities: tuple[dict[str, float], ...]
     has_stopped: bool
     prompt_tokens: int | None
 
 
 class _Token(BaseModel):
+    """A token in the API's `logprobs`, with the likeliest tokens at its position."""
+
     token: str
     logprob: float | None = None
     top_logprobs: list["_Token"] | None = None
 
 
 class _Content(BaseModel):
+    """The API's `message`, whose content is text, or its `logprobs`, whose content is tokens."""
+
     content: list[_Token] | str | None = None
 
 
 class _Choice(BaseModel):
+    """One answer in a chat completion."""
+
     message: _Content
     logprobs: _Content | None = None
     finish_reason: str | None = None
 
 
 class _Usage(BaseModel):
+    """The token counts of a chat completion."""
+
     prompt_tokens: int | None = None
 
 
 class _Completion(BaseModel):
+    """The body of an answer to POST /v1/chat/completions, as far as it is needed here."""
+
     choices: list[_Choice] = Field(min_length=1)
     usage: _Usage | None = None
 
 
 class _Model(BaseModel):
+    """One entry in the server's list of models."""
+
     id: str
 
 
 class _Models(BaseModel):
+    """The body of an answer to GET /v1/models."""
+
     data: list[_Model] | None = None
 
 
 class _Refused(InputError):
-    """The server dislikes something in the request."""
+    """The server rejects something in the request, so a simpler request may succeed."""
 
 
 class Server:
+    """A connection to an OpenAI-compatible server, which `open_server` makes.
+
+    Attributes:
+        label: The server's address without credentials, for messages.
+    """
+
     def __init__(self, client: httpx.Client, key: str) -> None:
         self._client, self._key = client, key
         self.label = redacted(str(client.base_url)).removesuffix("/v1/")
 
     def model_for(self, name: str) -> str:
-        """The only model, or the one that is named like the release."""
+        """Returns the id of the served model that has this name, or else of the only one.
+
+        Raises InputError if that does not single out one model.
+        """
         served = [model.id for model in self._request(_Models, "GET", "models").data or ()]
         named = [each for each in served if each.lower().removesuffix(":latest") == name.lower()]
         if len(named or served) != 1:
             raise InputError(
-                f"{self.label} serves {len(served)} models:{listed(map(self._shown, served))}\n"
+                f"{self.label} serves {len(served)} models:{listed(map(self._printable, served))}\n"
                 "Name one with --model."
             )
         return (named or served)[0]
 
     def ask(self, model: str, turns: Sequence[str], length: int) -> Reply:
-        """Returns the greedy answer of up to `length` tokens, with log-probabilities if given."""
+        """Returns the greedy answer of up to `length` tokens, with log-probabilities if given.
+
+        `turns` are the messages of the user and the assistant in turn, starting with the user's.
+        """
         roles = ("user", "assistant") * len(turns)
         messages = [{"role": r, "content": turn} for r, turn in zip(roles, turns, strict=False)]
         request = {"model": model, "messages": messages, "temperature": 0, "max_tokens": length}
         try:
-            return _reply(self._complete(request | {"logprobs": True, "top_logprobs": TOP_TOKENS}))
+            return _to_reply(
+                self._complete(request | {"logprobs": True, "top_logprobs": TOP_TOKENS})
+            )
         except _Refused:
             # Either it has no log-probabilities, or it refuses this too and says what is wrong.
-            return _reply(self._complete(request))
+            return _to_reply(self._complete(request))
 
     def _complete(self, request: dict[str, Any]) -> _Completion:
+        """Posts one request for a chat completion, and returns the validated answer."""
         return self._request(_Completion, "POST", "chat/completions", json=request)
 
-    def _request(self, shape: type[Shape], method: str, path: str, **options: Any) -> Shape:
+    def _request(self, schema: type[Schema], method: str, path: str, **options: Any) -> Schema:
+        """Sends a request to a path under /v1, and returns the answer parsed as `schema`.
+
+        Raises:
+            TransientError: The server does not answer.
+            InputError: It answers with an error, with too many bytes, or in another form.
+        """
         body = bytearray()
         try:
             with self._client.stream(method, path, **options) as answer:
@@ -114,28 +157,35 @@ class Server:
                     if len(body) > MAX_ANSWER_BYTES:
                         raise InputError(f"{self.label} sent over {MAX_ANSWER_BYTES:,} bytes.")
         except httpx.HTTPError as error:
-            reason = self._shown(first_line(error))
+            reason = self._printable(first_line(error))
             raise TransientError(f"{self.label} does not answer: {reason}") from None
         said = f"{self.label} answers /v1/{path} with status {answer.status_code}"
         if answer.status_code in (401, 403):
             raise InputError(f"{said}.\nSet {API_KEY} to its key.")
         if not answer.is_success:
             kind = _Refused if answer.status_code in (400, 422, 501) else InputError
-            raise kind(f"{said}: {self._shown(body.decode(errors='replace'))}")
+            raise kind(f"{said}: {self._printable(body.decode(errors='replace'))}")
         try:
-            return shape.model_validate_json(body)
+            return schema.model_validate_json(body)
         except ValidationError:
             raise InputError(f"{said}, but not as an OpenAI-compatible server does.") from None
 
-    def _shown(self, text: str) -> str:
-        """A server may repeat the key, and its text must not steer the terminal."""
+    def _printable(self, text: str) -> str:
+        """Returns a server's text in a form that is safe to show: redacted, cut short and escaped.
+
+        A server may repeat the API key, and its text must not steer the terminal.
+        """
         text = text.replace(self._key, "***") if self._key else text
         return repr(redacted(text)[:300])[1:-1]
 
 
 @contextlib.contextmanager
 def open_server(url: str) -> Iterator[Server]:
-    """With or without /v1. No redirect is followed, so the key goes nowhere else."""
+    """Yields a client for the server at `url`, which may be given with or without /v1.
+
+    The API key comes from the environment. No redirect is followed, so the key goes nowhere else.
+    Raises InputError for a malformed URL or key.
+    """
     key = os.environ.get(API_KEY, "").strip()
     if not re.fullmatch(r"[!-~]*", key):
         raise InputError(f"{API_KEY} holds a space, or a character that no header can.")
@@ -151,20 +201,27 @@ def open_server(url: str) -> Iterator[Server]:
         yield Server(client, key)
 
 
-def _reply(answer: _Completion) -> Reply:
+def _to_reply(answer: _Completion) -> Reply:
+    """Converts the first choice of a chat completion to a `Reply`.
+
+    The probabilities are kept only if the server lists more than one token at every position.
+    """
     choice = answer.choices[0]
     content = choice.logprobs.content if choice.logprobs else None
     tokens = content if isinstance(content, list) else []
     tops = [token.top_logprobs or [] for token in tokens]
-    odds = tuple(merged((token_key(top.token), _probability(top)) for top in each) for each in tops)
+    probabilities = tuple(
+        sum_by_key((token_key(top.token), _probability(top)) for top in each) for each in tops
+    )
     return Reply(
         tokens=tuple(token_key(token.token) for token in tokens),
-        odds=odds if all(len(each) > 1 for each in tops) else (),
+        probabilities=probabilities if all(len(each) > 1 for each in tops) else (),
         has_stopped=choice.finish_reason == "stop",
         prompt_tokens=(answer.usage and answer.usage.prompt_tokens) or None,
     )
 
 
 def _probability(token: _Token) -> float:
+    """Returns a token's probability, at most 1. A missing or NaN log-probability gives 0."""
     is_number = token.logprob is not None and not math.isnan(token.logprob)
     return math.exp(min(token.logprob or 0.0, 0.0)) if is_number else 0.0

@@ -1,4 +1,7 @@
-"""What the check of a server finds. Unlike a release's own checks, it may be unable to tell."""
+"""The results of checking a server. Unlike a release's own checks, these may be inconclusive.
+
+The module is apart from `check`, so that `verify` without `--server` imports no HTTP client.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,14 +13,19 @@ Status = Literal["passed", "failed", "cannot tell", "not run"]
 
 
 @dataclass(frozen=True)
-class Finding:
+class ServerFinding:
+    """The result of one check of a running server, with the figures or the reason in `detail`."""
+
     name: str
     status: Status
     detail: str
 
 
-def objection(findings: Sequence[Finding]) -> CheckFailed | None:
-    """What to raise, unless the server has passed."""
+def error_for(findings: Sequence[ServerFinding]) -> CheckFailed | None:
+    """Returns the error to raise for these findings, or None if the server has passed.
+
+    That is CheckFailed if any finding failed, and otherwise CannotTell if any was inconclusive.
+    """
     for status, error, verdict in (
         ("failed", CheckFailed, "The server does not answer like this release:"),
         ("cannot tell", CannotTell, "The evidence cannot tell whether it is this release:"),
@@ -25,3 +33,7 @@ def objection(findings: Sequence[Finding]) -> CheckFailed | None:
         if lines := [f"{each.name}: {each.detail}" for each in findings if each.status == status]:
             return error(verdict + listed(lines))
     return None
+
+
+Finding = ServerFinding  # FORWARD
+objection = error_for  # FORWARD

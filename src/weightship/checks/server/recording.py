@@ -1,6 +1,7 @@
 """Records how the saved model, its base and a target's files answer the built-in questions.
 
-Each question is the one before and two more turns, so one short pass over a model answers all.
+`verify --server` later compares a server with this record. Each question is the one before and two
+more turns, so one short pass over a model answers them all.
 """
 
 import contextlib
@@ -28,25 +29,27 @@ from weightship.release.answers import (
     TOP_TOKENS,
     Answers,
     Question,
-    merged,
+    sum_by_key,
     token_key,
 )
 
 CONVERSATION = ("Who are you?", "Guess.", "Tell a story.", "No.", "Help me!")
 
 Ids = list[int]
-# Takes the prompts and the stop tokens.
+# Runs a target's files. It takes the prompts and the stop tokens, and returns the files' replies.
 AskFiles = Callable[[Sequence[Ids], Ids], Replies]
 
 _log = logging.getLogger(__name__)
 
 
 class AnswerRecording:
-    """Puts the questions to the saved model and its base, as `PreparedWork`.
+    """The recording of the saved model's and its base's answers, as `PreparedWork`.
 
     Args:
-        tokenizer: The release's. With None, nothing is recorded.
-        ask_files: Puts the questions to a target's files too. The models then read those replies.
+        saved: The release as it was read back from its files.
+        tokenizer: The release's tokenizer. With None, nothing is recorded.
+        ask_files: Puts the questions to a target's files too. The models then also predict each
+            token of those files' replies.
     """
 
     def __init__(
@@ -59,6 +62,10 @@ class AnswerRecording:
         self.passes = passes_of(*self._by_model.values())
 
     def _prepare(self, plan: Plan, saved: Adapted, ask_files: AskFiles | None) -> None:
+        """Encodes the questions, asks the target's files, and loads the models to be recorded.
+
+        No model is loaded unless the release is a text generator with a chat template.
+        """
         model, tokenizer = plan.release.model, self._tokenizer
         if tokenizer is None or not is_text_generator(model):
             return
@@ -81,12 +88,13 @@ class AnswerRecording:
             with _skipped_on_failure():
                 top_k = {label: each.result() for label, each in self._by_model.items()}
                 replies = replace(self._files, top_k=top_k | dict(self._files.top_k))
-                return _answers(self._tokenizer, self._stops, self._prompts, replies)
+                return _build_answers(self._tokenizer, self._stops, self._prompts, replies)
         return None
 
 
 @contextlib.contextmanager
 def _skipped_on_failure() -> Iterator[None]:
+    """Logs and suppresses a failure to run the models, so that the release just has no record."""
     try:
         with explained("The questions cannot be put to this model"):
             yield
@@ -94,14 +102,22 @@ def _skipped_on_failure() -> Iterator[None]:
         _log.info("No answers are recorded. %s", error)
 
 
-def _answers(tokenizer: Any, stops: Ids, prompts: dict[int, Ids], files: Replies) -> Answers:
-    keys, top_k = _Keys(tokenizer, stops), files.top_k
+def _build_answers(tokenizer: Any, stops: Ids, prompts: dict[int, Ids], files: Replies) -> Answers:
+    """Returns the record for release.json, with token keys in place of the ids.
+
+    `prompts` has each prompt's ids by its number of turns. `files` holds the replies, and the
+    likeliest tokens of every model.
+    """
+    keys, top_k = _TokenKeys(tokenizer, stops), files.top_k
     questions = tuple(
         Question(
             turns=turns,
             prompt_tokens=len(prompt),
-            reply=tuple(map(keys.as_spelt, files.replies[number])),
-            odds={label: tuple(map(keys.odds, found[number])) for label, found in top_k.items()},
+            reply=tuple(map(keys.text_key, files.replies[number])),
+            probabilities={
+                label: tuple(map(keys.probabilities, found[number]))
+                for label, found in top_k.items()
+            },
         )
         for number, (turns, prompt) in enumerate(prompts.items())
     )
@@ -115,7 +131,11 @@ def _answers(tokenizer: Any, stops: Ids, prompts: dict[int, Ids], files: Replies
 
 
 def _prompts(tokenizer: Any, positions: int | None) -> dict[int, Ids]:
-    """By their number of turns."""
+    """Returns the token ids of each built-in question's prompt, by its number of turns.
+
+    A question is left out if the chat template rejects it, or if it is too long for the model's
+    `positions`.
+    """
     prompts = {}
     for turns in range(1, len(CONVERSATION) + 1, 2):
         text = render(tokenizer, conversation(["user", "assistant"] * turns, CONVERSATION[:turns]))
@@ -125,7 +145,10 @@ def _prompts(tokenizer: Any, positions: int | None) -> dict[int, Ids]:
 
 
 class _NextTokens:
-    """Finds one model's likeliest tokens after each prompt, and after each token of its reply."""
+    """One model's likeliest tokens after each prompt and each token of its reply.
+
+    It is `PreparedWork` with a single forward pass.
+    """
 
     def __init__(self, adapted: Adapted, prompts: Sequence[Ids], replies: Sequence[Ids]) -> None:
         rows = vocab_size(adapted.model) or np.inf
@@ -138,13 +161,15 @@ class _NextTokens:
             range(len(prompt) - 1, len(ids))
             for prompt, ids in zip(prompts, self._sequences, strict=True)
         ]
-        self._places = sorted({place for span in self._spans for place in span})
+        self._positions = sorted({position for span in self._spans for position in span})
         # A sequence that starts another is answered on the way, and needs no row in the batch.
         self._batch: list[Ids] = []
         for ids in sorted(self._sequences, key=len, reverse=True):
             if self._row_of(ids) is None:
                 self._batch.append(ids)
-        self._logits = DecoderLogits(adapted, self._batch, self._places) if self._places else None
+        self._logits = (
+            DecoderLogits(adapted, self._batch, self._positions) if self._positions else None
+        )
         self.passes = passes_of(self._logits)
 
     def result(self) -> list[list[TopK]]:
@@ -154,31 +179,42 @@ class _NextTokens:
         logits, found = self._logits.result(), []
         for ids, span in zip(self._sequences, self._spans, strict=True):
             row = logits[self._row_of(ids)]
-            found.append([TopK.of(row[self._places.index(at)], TOP_TOKENS) for at in span])
+            found.append([TopK.of(row[self._positions.index(at)], TOP_TOKENS) for at in span])
         return found
 
     def _row_of(self, ids: Ids) -> int | None:
+        """Returns the row of the batch that starts with these ids, or None if there is none."""
         return next((row for row, each in enumerate(self._batch) if each[: len(ids)] == ids), None)
 
 
-class _Keys:
-    """Turns ids into the keys of their text, and notes which of those are special."""
+class _TokenKeys:
+    """Turns token ids into the keys that the record stores.
+
+    Attributes:
+        special: The text keys of the special and stop tokens that `probabilities` has met.
+    """
 
     def __init__(self, tokenizer: Any, stops: Ids) -> None:
         self._tokenizer, self._stops = tokenizer, stops
         self._special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.special: set[str] = set()
 
-    def as_spelt(self, index: int) -> str:
+    def text_key(self, index: int) -> str:
+        """Returns the key of a token's text, or BLANK for an id that the tokenizer lacks."""
         is_token = index < len(self._tokenizer)
         return token_key(self._tokenizer.decode([index])) if is_token else BLANK
 
-    def odds(self, top_k: TopK) -> dict[str, float]:
+    def probabilities(self, top_k: TopK) -> dict[str, float]:
+        """Returns the probabilities of the likeliest tokens by key, rounded to five digits."""
         pairs = zip(map(self._key, top_k.ids), top_k.probabilities, strict=True)
-        return {key: float(f"{probability:.5g}") for key, probability in merged(pairs).items()}
+        return {key: float(f"{probability:.5g}") for key, probability in sum_by_key(pairs).items()}
 
     def _key(self, index: int) -> str:
+        """Returns STOP for a stop token, BLANK for another special token, or else the text's key.
+
+        The text keys of the first two kinds are added to `special`.
+        """
         if index not in self._stops and index not in self._special:
-            return self.as_spelt(index)
-        self.special.add(self.as_spelt(index))
+            return self.text_key(index)
+        self.special.add(self.text_key(index))
         return STOP if index in self._stops else BLANK

@@ -1,4 +1,4 @@
-"""What a comparison with the witness finds."""
+"""The result of one comparison with the witness, which all parts of the witness check share."""
 
 import json
 import math
@@ -7,11 +7,14 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Finding:
-    """One comparison.
+class WitnessFinding:
+    """The result of comparing one tensor, output or setting with the witness.
 
     Attributes:
-        share: The difference as a share of its bound. Above 1 is a fault.
+        subject: What was compared.
+        text: How it differs or agrees, as words that follow the subject.
+        share: The difference as a share of its bound. The default is for a difference that has no
+            measure, and is always a fault.
     """
 
     subject: str
@@ -20,11 +23,13 @@ class Finding:
 
     @property
     def is_fault(self) -> bool:
+        """Tells whether the difference is beyond its bound, or is NaN."""
         return not self.share <= 1
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.text}"
 
 
-def described(trained: Any, released: Any) -> str:
+def describe_change(trained: Any, released: Any) -> str:
+    """Returns "was X, and is Y" for a setting's two values, each as JSON that is cut short."""
     return f"was {json.dumps(trained)[:200]}, and is {json.dumps(released)[:200]}"

@@ -1,4 +1,9 @@
-"""Runs a model on the witness's probes, and compares what it makes of them."""
+"""Runs a model on the witness's probes, and compares its outputs with the recorded ones.
+
+There are three levels: small modules (RoPE's frequencies and activation curves), single blocks, and
+the final output. An *isolating* probe feeds each block seeded noise, so that rounding does not add
+up over the layers. A *plain* probe is an ordinary forward pass.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,39 +16,52 @@ from weightship.checkpoints.witness import Pass, SmallModule, Witness
 from weightship.checks import measures
 from weightship.checks.measures import Distance, as_array
 from weightship.checks.rounding import precision_of
-from weightship.checks.witness.findings import Finding
+from weightship.checks.witness.findings import WitnessFinding
 from weightship.client.witness import passes, probes
 
-# Bounds on a relative error, in steps of the coarsest float type that was involved.
+# Bounds on a relative error, in steps: multiples of the coarsest float type's epsilon.
 _BLOCK_STEPS = 8
-_ANSWER_STEPS = 32
+_OUTPUT_STEPS = 32
 _FINEST_STEP = 2.0**-13  # In float32, kernels differ by more than its own step.
 _CURVE_ERROR = 2.0**-10  # GELU's approximations are within this of each other.
 # Lower outputs are masks, and are compared as equal. It is far below any block's own values.
 _LOWEST_OUTPUT = -1e8
 
 
-class OtherInputs(Exception):
-    """A probe's inputs are not those that the recorder makes for this model."""
+class UnexpectedProbeInputs(Exception):
+    """A probe's recorded inputs are not those that the recorder makes for this model."""
 
 
-def small_module_findings(witness: Witness, model: Any) -> Iterator[Finding]:
+def small_module_findings(witness: Witness, model: Any) -> Iterator[WitnessFinding]:
+    """Yields a finding for each RoPE table and activation function that the witness recorded.
+
+    A recorded module that has no counterpart in the model gives no finding.
+    """
     known = list(passes.small_modules(model))
     for sample in (each for each in witness.small_modules if len(each.values)):
         alike = [each for each in known if each["kind"] == sample.kind]
-        twins = [each for each in alike if each["name"] == sample.name]
-        if not twins and alike and min(_small_share(sample, each) for each in alike) > 1:
+        counterparts = [each for each in alike if each["name"] == sample.name]
+        if (
+            not counterparts
+            and alike
+            and min(_small_module_share(sample, each) for each in alike) > 1
+        ):
             # Under another transformers, a module may have another name, or be left out unused.
             recorded = [each for each in witness.small_modules if each.kind == sample.kind]
-            twins = [t for t in alike if all(_small_share(each, t) > 1 for each in recorded)]
-        if twins:
+            counterparts = [
+                t for t in alike if all(_small_module_share(each, t) > 1 for each in recorded)
+            ]
+        if counterparts:
             what = "frequencies" if sample.kind == "RoPE" else "values"
-            share = _small_share(sample, twins[0])
-            yield Finding(sample.name, f"has other {what}: another {sample.kind} setting", share)
+            share = _small_module_share(sample, counterparts[0])
+            yield WitnessFinding(
+                sample.name, f"has other {what}: another {sample.kind} setting", share
+            )
 
 
-def _small_share(sample: SmallModule, twin: dict[str, Any]) -> float:
-    expected, found = torch.as_tensor(sample.values), twin["values"]
+def _small_module_share(sample: SmallModule, module: dict[str, Any]) -> float:
+    """Returns how far a small module's values are from the record, as a share of the bound."""
+    expected, found = torch.as_tensor(sample.values), module["values"]
     if found.shape != expected.shape:
         return torch.inf
     if sample.kind == "activation":
@@ -53,20 +71,27 @@ def _small_share(sample: SmallModule, twin: dict[str, Any]) -> float:
     return float(errors.max()) / max(limits.eps, _FINEST_STEP)
 
 
-def run(model: Any, probe: Pass) -> tuple[torch.Tensor, list[dict[str, Any]]]:
-    """Returns the answer, and the samples of the blocks. Raises OtherInputs."""
+def run_probe(model: Any, probe: Pass) -> tuple[torch.Tensor, list[dict[str, Any]]]:
+    """Runs the model on a recorded probe, and returns its output and the samples of its blocks.
+
+    Only an isolating probe samples the blocks. Raises UnexpectedProbeInputs if the recorded inputs
+    do not suit the model.
+    """
     inputs = {
         name: given.model_dump(mode="json", exclude_defaults=True)
         for name, given in probe.inputs.items()
     }
-    if not _are_made_for(model, probe.method, inputs):
-        raise OtherInputs
+    if not _are_recorder_inputs(model, probe.method, inputs):
+        raise UnexpectedProbeInputs
     call = model if probe.method == "forward" else getattr(model, probe.method)
     return passes.run(call, model, probe.method, inputs, is_isolating=probe.is_isolating)
 
 
-def _are_made_for(model: Any, method: str, inputs: probes.Inputs) -> bool:
-    """The model decides the shapes, so a witness cannot make a pass larger than a usual one."""
+def _are_recorder_inputs(model: Any, method: str, inputs: probes.Inputs) -> bool:
+    """Tells whether the inputs are those that the recorder would make for this model's method.
+
+    The model thus decides the shapes, so a witness cannot make a pass larger than a usual one.
+    """
     (ids,) = (inputs.get("input_ids") or inputs.get("decoder_input_ids") or {}).get("ids", [[]])
     with contextlib.suppress(Exception):  # No probe can be made for this model.
         rows = getattr(model.config.get_text_config(decoder=True), "vocab_size", 0)
@@ -82,57 +107,75 @@ def _are_made_for(model: Any, method: str, inputs: probes.Inputs) -> bool:
 
 
 def has_the_same_blocks(probe: Pass, blocks: list[dict[str, Any]]) -> bool:
+    """Tells whether a run sampled the blocks in the same order and sizes as the recorded one."""
     recorded = [(sample.side, len(sample.values)) for sample in probe.blocks]
     return recorded == [(sample["side"], sample["values"].numel()) for sample in blocks]
 
 
-def block_findings(probe: Pass, blocks: list[dict[str, Any]], step: float) -> Iterator[Finding]:
-    bound = _BLOCK_STEPS * max(step, _FINEST_STEP)
+def block_findings(
+    probe: Pass, blocks: list[dict[str, Any]], eps: float
+) -> Iterator[WitnessFinding]:
+    """Yields a finding for each sampled input and output of a block, in an isolating probe.
+
+    `eps` is the epsilon of the coarsest float type involved, from which the bound follows.
+    """
+    bound = _BLOCK_STEPS * max(eps, _FINEST_STEP)
     for sample, found in zip(probe.blocks, (each["values"] for each in blocks), strict=True):
         expected = torch.as_tensor(sample.values).view(found.shape)
         # The rows of large and of small inputs, each on their own.
-        error = max(_typical_error(expected[odd::2], found[odd::2]) for odd in (0, 1))
+        error = max(_median_row_error(expected[odd::2], found[odd::2]) for odd in (0, 1))
         text = f"its {sample.side} differs by {error:.1%}, where rounding explains {bound:.1%}"
-        yield Finding(sample.name, text, error / bound)
+        yield WitnessFinding(sample.name, text, error / bound)
 
 
-def answer_finding(probe: Pass, distance: Distance, step: float) -> Finding:
-    bound = (_BLOCK_STEPS if probe.is_isolating else _ANSWER_STEPS) * max(step, _FINEST_STEP)
+def output_finding(probe: Pass, distance: Distance, eps: float) -> WitnessFinding:
+    """Returns the finding on a probe's final output, which is `distance` from the recorded one.
+
+    `eps` is the epsilon of the coarsest float type involved, from which the bound follows.
+    """
+    bound = (_BLOCK_STEPS if probe.is_isolating else _OUTPUT_STEPS) * max(eps, _FINEST_STEP)
     subject = "the output" if probe.method == "forward" else f"the output of {probe.method}"
     subject += " after the last block" if probe.is_isolating else ""
     text = f"differs by {distance.error:.1%}, where rounding explains {bound:.1%}"
-    return Finding(subject, text, distance.error / bound)
+    return WitnessFinding(subject, text, distance.error / bound)
 
 
-def distance(probe: Pass, answer: torch.Tensor, tokens: int | None) -> Distance:
-    """Measures how far an answer is from the recorded one, over the columns that were recorded.
+def output_distance(probe: Pass, output: torch.Tensor, first_new_id: int | None) -> Distance:
+    """Measures how far an output is from the recorded one, over the columns that were recorded.
+
+    Only the logits of a plain probe are compared as distributions. An output of another shape has
+    an infinite error.
 
     Args:
-        tokens: The first id whose rows the recipe has set. It and later ids are not compared.
+        first_new_id: The first token id whose rows the recipe has set. It and later ids are not
+            compared. None if there are no such ids.
     """
     columns = torch.tensor(probe.columns)
-    if len(answer) != probe.height or answer.shape[1] <= int(columns.max()):
+    if len(output) != probe.height or output.shape[1] <= int(columns.max()):
         return Distance(torch.inf)
-    rows = answer[list(probe.rows)].float()
+    rows = output[list(probe.rows)].float()
     found = rows.gather(1, columns)
     expected = torch.as_tensor(probe.values).view(found.shape)
-    is_new = columns >= tokens if probe.is_over_tokens and tokens else columns < 0
+    is_new = columns >= first_new_id if probe.is_over_tokens and first_new_id else columns < 0
     found = found.where(~is_new, expected)
     floor = 1.0 if measures.has_few_classes(columns.shape[1]) else 1e-30
-    error = _typical_error(expected, found, floor)
+    error = _median_row_error(expected, found, floor)
     if probe.is_isolating or not probe.is_over_tokens:
         return Distance(error)
     unmasked = (as_array(each).clip(min=measures.MASKED_LOGIT) for each in (expected, found))
     agreement = (expected.argmax(1) == found.argmax(1)).float().mean()
     kl = abs(float(measures.kl_divergence(*unmasked).mean()))
-    best_other = rows.scatter_(1, columns, -torch.inf)[:, :tokens].amax(1, keepdim=True)
-    odds = torch.cat([found, best_other], 1).softmax(1)
-    overtaking = (odds[:, -1] - odds[:, :-1].amin(1)).clamp(min=0).mean()
+    best_other = rows.scatter_(1, columns, -torch.inf)[:, :first_new_id].amax(1, keepdim=True)
+    probabilities = torch.cat([found, best_other], 1).softmax(1)
+    overtaking = (probabilities[:, -1] - probabilities[:, :-1].amin(1)).clamp(min=0).mean()
     return Distance(error, len(found), kl, float(agreement), float(overtaking))
 
 
-def _typical_error(expected: torch.Tensor, found: torch.Tensor, floor: float = 1e-30) -> float:
-    """Returns the median error of a row, since rounding may send a few rows to other experts."""
+def _median_row_error(expected: torch.Tensor, found: torch.Tensor, floor: float = 1e-30) -> float:
+    """Returns the median of the rows' relative errors, over the rows that were recorded finite.
+
+    It is the median because rounding may send a few rows to other experts.
+    """
     wanted, got = (as_array(each).clip(min=_LOWEST_OUTPUT) for each in (expected, found))
     usable = np.isfinite(wanted).all(axis=1)  # Noise may overflow float16 where text does not.
     errors = torch.from_numpy(measures.relative_error(wanted, got, axis=1, floor=floor)[usable])

@@ -1,20 +1,30 @@
-"""Compares a release's config and generation config with those that the live model had.
+"""Compares a release's config and generation config with those of the model in training.
 
-Every key counts, unless it is listed as having no effect on a served model. A key that differs is
-a fault, or else something that the recipe chose, which the verdict then names.
+Every key counts, unless it is listed as having no effect on a served model. A key that differs is a
+fault, or else something that the recipe chose, which the verdict then names.
+
+The first half of the module decides which of those a difference is. The second, from
+`_config_differences` on, finds the differences, across versions of transformers.
 """
 
 import copy
 import functools
+import inspect
+import json
+import math
+import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
+
+import transformers
 
 from weightship.checkpoints.files.known_names import CONFIG, GENERATION_CONFIG
 from weightship.checkpoints.trainer_arguments import ROPE_KEYS
 from weightship.checkpoints.witness import Witness
-from weightship.checks.witness.config import Differences, config_differences
-from weightship.checks.witness.findings import Finding, described
-from weightship.model.architecture import architecture_of
+from weightship.checks.witness.findings import WitnessFinding, describe_change
+from weightship.model.architecture import architecture_of, load_config
 from weightship.model.model import Json, Model
 from weightship.model.plan import Plan
 from weightship.model.private_settings import scrub
@@ -23,6 +33,7 @@ from weightship.model.vocabulary.padding import PAD_ID, scores_by_padding
 from weightship.model.vocabulary.trained import EOS_ID
 from weightship.model.witnessed_settings import (
     TRAINED_GENERATION_KEYS,
+    USUAL_PROBLEM,
     eos_of_tokenizer,
     generation_of,
     in_effect,
@@ -31,115 +42,128 @@ from weightship.model.witnessed_settings import (
     witnessed_text_config,
 )
 
-_OF_THE_HEAD = ("id2label", "label2id", "problem_type")
-_ROLES = ("bos_token_id", EOS_ID, "forced_eos_token_id", PAD_ID)
-_OF_THE_TRAINING = (EOS_ID, *TRAINED_GENERATION_KEYS)
+_HEAD_KEYS = ("id2label", "label2id", "problem_type")
+_SPECIAL_TOKEN_KEYS = ("bos_token_id", EOS_ID, "forced_eos_token_id", PAD_ID)
+_TRAINED_KEYS = (EOS_ID, *TRAINED_GENERATION_KEYS)
 # A recipe's `generation` sets these along with the keys that it names.
-_IMPLIED = ("do_sample", "forced_decoder_ids")
+_IMPLIED_KEYS = ("do_sample", "forced_decoder_ids")
+
+# The config keys that may differ from training's. A difference in any other key counts.
+_MAY_DIFFER = re.compile(
+    # They describe the file, or how the model was loaded and what a call returns.
+    r"_.*|architectures|auto_map|transformers_version|(torch_)?dtype|quantization_config"
+    r"|use_cache|return_dict|output_(attentions|hidden_states|router_logits)|pretraining_tp"
+    # Only training reads them.
+    r"|(.*_)?(dropout|pdrop|layerdrop|drop_path|loss|jitter|initializer)(_.*)?"
+    r"|gradient_checkpointing|apply_spec_augment|mask_(time|feature)_.*|ctc_zero_infinity"
+    r"|finetuning_task"
+    # The tensors show them, and a release may grow or untie those.
+    r"|(decoder_)?vocab_size|tie_word_embeddings"
+    # A backbone works it out from its number of layers, and a saved one may be stale.
+    r"|stage_names"
+    # `generate` reads them from the generation config, which is compared too.
+    r"|forced_decoder_ids|"
+    + "|".join(transformers.GenerationConfig._get_default_generation_params())
+)
+_ROPE = re.compile("rope|rotary")
+_ROPE_PARAMETERS = "rope_parameters"
+
+# For each setting that differs, by its dotted key: training's value and the model's.
+Differences = dict[str, tuple[Any, Any]]
 
 
 @dataclass(frozen=True)
-class Settings:
-    """What differs.
+class SettingsComparison:
+    """How a release's config and generation config differ from training's.
 
     Attributes:
-        exceptions: What differs by the recipe's choice, each as a phrase for the verdict.
+        faults: The differences that nothing explains.
+        exceptions: The differences that are allowed, each as a phrase for the verdict.
     """
 
-    faults: list[Finding]
+    faults: list[WitnessFinding]
     exceptions: list[str]
 
 
-def compare_settings(witness: Witness, plan: Plan, written: Model, tokens: int) -> Settings:
-    """`tokens` is the first id that the recipe has added."""
+def compare_settings(
+    witness: Witness, plan: Plan, written: Model, first_new_id: int
+) -> SettingsComparison:
+    """Compares the release's settings with the witness's, and sorts out which are faults.
+
+    Args:
+        written: The release's model, as it was read back.
+        first_new_id: The first token id that the recipe has added.
+    """
     recipe = plan.inputs.settings
     model, chosen = without_recipe_changes(written, plan, witness)
-    differing = _differences(witness, plan, model)
-    in_source = _differences(witness, plan, plan.source.model) if differing else {}
-    faults, uncarried, sampling, exceptions = [], [], [], []
+    differing = _unexplained_differences(witness, plan, model)
+    in_source = _unexplained_differences(witness, plan, plan.source.model) if differing else {}
+    faults, without_file, sampling, exceptions = [], [], [], []
     for subject, (trained, released) in differing.items():
         file, *path = subject.split(".")
         key = path[-1]
-        if key in _ROLES and subject not in in_source:
+        if key in _SPECIAL_TOKEN_KEYS and subject not in in_source:
             new = set(token_ids(released)) - set(token_ids(trained))
-            if not new or min(new) < tokens:  # The verdict names the added tokens anyway.
+            if not new or min(new) < first_new_id:  # The verdict names the added tokens anyway.
                 exceptions.append("the recipe's special tokens")
         elif trained is None and subject not in in_source:
-            continue  # It was written for older readers.
-        elif _is_the_recipes(plan, file, path):
+            continue  # weightship added the key, for older readers of the release.
+        elif _is_set_by_recipe(plan, file, path):
             chosen += [] if key == "label2id" else [key if file == "config" else subject]
-        elif key in _OF_THE_HEAD and plan.release.adapters:
-            uncarried.append(key)
-        elif file == "generation" and recipe.allow_other_base and _is_bases(plan, file):
+        elif key in _HEAD_KEYS and plan.release.adapters:
+            without_file.append(key)
+        elif file == "generation" and recipe.allow_other_base and _is_from_base(plan, file):
             exceptions.append("the base's generation config")
-        elif file == "generation" and _is_bases(plan, file) and key not in _OF_THE_TRAINING:
+        elif file == "generation" and _is_from_base(plan, file) and key not in _TRAINED_KEYS:
             sampling.append(subject)
         else:
-            faults.append(Finding(subject, described(trained, released)))
+            faults.append(WitnessFinding(subject, describe_change(trained, released)))
     if chosen:
         exceptions.append(f"the recipe's {quoted(chosen)}")
     if sampling:
         exceptions.append(f"{quoted(sampling)}, for which it has the base's values")
-    if uncarried:
-        exceptions.append(f"{quoted(uncarried)}, for which an adapter has no file")
-    return Settings(faults, list(dict.fromkeys(exceptions)))
-
-
-def quoted(keys: list[str]) -> str:
-    return ", ".join(f"`{key}`" for key in dict.fromkeys(keys))
+    if without_file:
+        exceptions.append(f"{quoted(without_file)}, for which an adapter has no file")
+    return SettingsComparison(faults, list(dict.fromkeys(exceptions)))
 
 
 def without_recipe_changes(model: Model, plan: Plan, witness: Witness) -> tuple[Model, list[str]]:
     """Takes back those keys of the recipe's `config` that training had as the input files say.
 
-    A key that training had otherwise than the files stays: the recipe then claims to know it.
+    Such a key is a deliberate change. A key that training had otherwise than the files stays, since
+    the recipe then claims to know its value in training.
+
+    Returns the model with those keys restored, and their names.
     """
     inputs = plan.inputs
     undone: list[str] = []
     original = next(filter(None, (found.json(CONFIG) for found in inputs.by_role().values())))
     for key, value in inputs.settings.config.items():
-        if key in _OF_THE_HEAD:
+        if key in _HEAD_KEYS:
             continue  # No output depends on them, and the files may have another head's.
         keys: Json = {key: value}
         if key in ROPE_KEYS or (isinstance(value, dict) and value.keys() & set(ROPE_KEYS)):
             section, rope = text_section(model), dict.fromkeys(ROPE_KEYS)
             keys |= rope | ({section: (keys.get(section) or {}) | rope} if section else {})
-        restored = model.patched(CONFIG, functools.partial(_restore, keys, original))
-        before, after = (config_differences(witness, each) for each in (model, restored))
+        restored = model.patched(CONFIG, functools.partial(_restore_keys, keys, original))
+        before, after = (_config_differences(witness, each) for each in (model, restored))
         if after.keys() < before.keys():
             model, undone = restored, [*undone, key]
     return model, undone
 
 
-def _restore(keys: Json, original: Json, config: Json) -> None:
-    for key, value in keys.items():
-        if key.endswith("_config") and isinstance(value, dict) and key in config:
-            _restore(value, original.get(key) or {}, config[key])
-        elif key in original:
-            config[key] = original[key]
-        else:
-            config.pop(key, None)
+def quoted(keys: list[str]) -> str:
+    """Returns the keys in backticks, separated by commas, with each only once."""
+    return ", ".join(f"`{key}`" for key in dict.fromkeys(keys))
 
 
-def _is_the_recipes(plan: Plan, file: str, path: list[str]) -> bool:
-    """A recipe has the last word on labels, special tokens and generation."""
-    recipe, key = plan.inputs.settings, path[-1]
-    if file == "generation" and recipe.generation and key in (*recipe.generation, *_IMPLIED):
-        return True
-    section = recipe.config.get(path[0]) if len(path) > 1 else None
-    given = {*recipe.config, *(section if isinstance(section, dict) else ())}
-    return key in (*_OF_THE_HEAD, *_ROLES) and bool(
-        {key, key.replace("label2id", "id2label")} & given
-    )
+def _unexplained_differences(witness: Witness, plan: Plan, model: Model) -> Differences:
+    """Returns the keys of the config and the generation config that differ from training's.
 
-
-def _is_bases(plan: Plan, file: str) -> bool:
-    return not is_saved_by_training(plan.inputs, CONFIG if file == "config" else GENERATION_CONFIG)
-
-
-def _differences(witness: Witness, plan: Plan, model: Model) -> Differences:
-    """Lists the keys that differ, less those that any training may change in memory."""
-    found = {f"config.{key}": pair for key, pair in config_differences(witness, model).items()}
+    Each key starts with `config.` or `generation.`. Differences that any training may cause in
+    memory, mostly in the ids of special tokens, are left out.
+    """
+    found = {f"config.{key}": pair for key, pair in _config_differences(witness, model).items()}
     released = generation_of(model) if architecture_of(model).skeleton.can_generate() else None
     if released is not None and witness.generation is not None:
         found |= _generation_differences(witness.generation, released)
@@ -157,10 +181,10 @@ def _differences(witness: Witness, plan: Plan, model: Model) -> Differences:
 
     def is_routine(subject: str, before: object, after: object) -> bool:
         file, key = subject.partition(".")[0], subject.rpartition(".")[2]
-        is_bases = _is_bases(plan, file)
+        is_from_base = _is_from_base(plan, file)
         if key == EOS_ID and file == "generation":
             return set(token_ids(before)) <= set(stops) <= trained_stops
-        if key == EOS_ID and is_bases:  # A Trainer puts its tokenizer's EOS in place of these.
+        if key == EOS_ID and is_from_base:  # A Trainer puts its tokenizer's EOS in place of these.
             return released is None or set(token_ids(before)) <= {*stops, *in_config}
         if key == EOS_ID:
             return set(token_ids(before)) <= {*stops, *in_config} and {*in_config} <= trained_stops
@@ -169,15 +193,163 @@ def _differences(witness: Witness, plan: Plan, model: Model) -> Differences:
         if key == PAD_ID and scores_by_padding(model):
             return before is None
         # A Trainer sets the ids to its tokenizer's, and `label2id` is made from `id2label`.
-        return is_bases and key in ("bos_token_id", PAD_ID, "label2id")
+        return is_from_base and key in ("bos_token_id", PAD_ID, "label2id")
 
     return {subject: pair for subject, pair in found.items() if not is_routine(subject, *pair)}
 
 
 def _generation_differences(trained: Json, released: Json) -> Iterator[tuple[str, tuple]]:
+    """Yields each generation setting in effect that differs, with both of its values."""
     before, after = (in_effect(copy.deepcopy(each)) for each in (trained, released))
     scrub(before)
     scrub(after)
     for key in sorted({*before, *after}):
         if before.get(key) != after.get(key):
             yield f"generation.{key}", (before.get(key), after.get(key))
+
+
+def _is_set_by_recipe(plan: Plan, file: str, path: list[str]) -> bool:
+    """Tells whether the recipe sets this key, and has the last word on it.
+
+    It has that on labels, special tokens and generation. `file` is "config" or "generation", and
+    `path` is the key with the sections that lead to it.
+    """
+    recipe, key = plan.inputs.settings, path[-1]
+    if file == "generation" and recipe.generation and key in (*recipe.generation, *_IMPLIED_KEYS):
+        return True
+    section = recipe.config.get(path[0]) if len(path) > 1 else None
+    given = {*recipe.config, *(section if isinstance(section, dict) else ())}
+    return key in (*_HEAD_KEYS, *_SPECIAL_TOKEN_KEYS) and bool(
+        {key, key.replace("label2id", "id2label")} & given
+    )
+
+
+def _is_from_base(plan: Plan, file: str) -> bool:
+    """Tells whether the "config" or "generation" file is the base's, as training saved none."""
+    return not is_saved_by_training(plan.inputs, CONFIG if file == "config" else GENERATION_CONFIG)
+
+
+def _restore_keys(keys: Json, original: Json, config: Json) -> None:
+    """Sets these keys of `config` back to their values in `original`, or removes them, in place."""
+    for key, value in keys.items():
+        if key.endswith("_config") and isinstance(value, dict) and key in config:
+            _restore_keys(value, original.get(key) or {}, config[key])
+        elif key in original:
+            config[key] = original[key]
+        else:
+            config.pop(key, None)
+
+
+def _config_differences(witness: Witness, model: Model) -> Differences:
+    """Returns the keys in which a model's config differs from the witness's.
+
+    The keys that both have are compared. If training ran this version of transformers, so are all
+    other keys that the model's code reads.
+    """
+    config, trained = load_config(model), copy.deepcopy(witness.config)
+    released = _as_json(config)
+    scrub(trained)
+    scrub(released)
+    try:
+        respelt = _as_json(type(config).from_dict(_config_to_respell(trained, released)))
+    except Exception:  # They do not fit together, so they differ as they are written.
+        respelt = {}
+    is_same_version = witness.libraries.get("transformers") == transformers.__version__
+    code = _source_code_of(architecture_of(model).skeleton.__module__) if is_same_version else ""
+    return dict(_differing_keys(trained, respelt, released, code))
+
+
+def _differing_keys(
+    trained: Json, respelt: Json, released: Json, code: str
+) -> Iterator[tuple[str, tuple[Any, Any]]]:
+    """Yields each dotted key that differs between two configs, with both values.
+
+    Args:
+        respelt: Training's config as this version of transformers spells it. A value that is not a
+            count may match in either spelling.
+        code: The model's source code. A key that only one config has counts only if this reads it.
+    """
+    if _ROPE_PARAMETERS in respelt:
+        trained = trained | {_ROPE_PARAMETERS: respelt[_ROPE_PARAMETERS]}
+    # In a config made of sections, the code reads its keys from those.
+    read = () if any(map(_is_section, released.values())) else _keys_read_by(code)
+    for key in sorted({*trained, *released}):
+        before, after = trained.get(key), released.get(key)
+        # Tools leave keys of their own in a config, and versions of transformers add and drop some.
+        is_known = (key in trained and key in released) or (key in read and bool(before or after))
+        if not is_known or _MAY_DIFFER.fullmatch(key):
+            continue
+        if _is_section(before) and _is_section(after):
+            inner = _differing_keys(trained[key], respelt.get(key) or {}, released[key], code)
+            yield from ((f"{key}.{name}", values) for name, values in inner)
+            continue
+        spellings = [before]
+        if key in trained and key in respelt and _is_free_of_counts(before, after):
+            spellings.append(respelt[key])
+        if _canonical(key, after) not in [_canonical(key, each) for each in spellings]:
+            yield key, (before, after)
+
+
+def _config_to_respell(trained: Json, released: Json) -> Json:
+    """Returns a config from which transformers gives today's spelling of training's names and RoPE.
+
+    It has the release's counts: a config class builds lists as long as those, so it must never be
+    given a witness's.
+    """
+    mixed = {key: value for key, value in released.items() if not _ROPE.search(key)}
+    for key, value in trained.items():
+        if _is_section(value) and _is_section(released.get(key)):
+            mixed[key] = _config_to_respell(value, released[key])
+        elif _ROPE.search(key) or (key in released and _is_free_of_counts(value, released[key])):
+            mixed[key] = value
+    return copy.deepcopy(mixed)
+
+
+def _is_free_of_counts(trained: Any, released: Any) -> bool:
+    """Tells whether training's value of a setting is safe to give to a config class.
+
+    It is if neither value holds a number, or if it is None, for which the class may work one out.
+    """
+    return trained is None or not _has_a_number([trained, released])
+
+
+def _as_json(config: Any) -> Json:
+    """Returns a transformers config as plain JSON values, with its defaults included."""
+    return json.loads(config.to_json_string(use_diff=False))
+
+
+def _is_section(value: Any) -> bool:
+    """Tells whether a config's value is the config of a submodel, such as `text_config`."""
+    return isinstance(value, dict) and "model_type" in value
+
+
+def _has_a_number(value: Any) -> bool:
+    """Tells whether a JSON value is a number or holds one, at any depth. Booleans do not count."""
+    if isinstance(value, dict | list):
+        return any(map(_has_a_number, value.values() if isinstance(value, dict) else value))
+    return type(value) in (int, float)
+
+
+def _canonical(key: str, value: Any) -> Any:
+    """Returns a setting's value in one spelling, so that values that mean the same are equal."""
+    if isinstance(value, dict):  # `type` is the older name of `rope_type`, and may stand beside it.
+        skipped = "type" if "rope_type" in value else None
+        return {name: _canonical(name, each) for name, each in value.items() if name != skipped}
+    if isinstance(value, list):
+        return [_canonical(key, each) for each in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"__float__": json.dumps(value)}  # As transformers 5 writes it.
+    return USUAL_PROBLEM if (key, value) == ("problem_type", None) else value
+
+
+@functools.lru_cache(maxsize=2)
+def _source_code_of(module_name: str) -> str:
+    """Returns the source of a model's module, with transformers' code for masks and caches."""
+    modules = (sys.modules.get(module_name), transformers.masking_utils, transformers.cache_utils)
+    return "".join(inspect.getsource(module) for module in modules if module)
+
+
+@functools.lru_cache(maxsize=2)
+def _keys_read_by(code: str) -> frozenset[str]:
+    """Returns the keys that source code reads as `config.key` or `getattr(config, "key")`."""
+    return frozenset(re.findall(r'config(?:\.|, ")(\w+)', code))

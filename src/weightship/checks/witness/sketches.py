@@ -1,4 +1,8 @@
-"""Compares a weight with the witness's sketch of it, in which every row counts."""
+"""Compares a weight with the witness's sketch of it, in which every row counts.
+
+A sketch holds a few randomly weighted sums for each group of rows (`client.witness.sketch`). It
+shows a change in a row that none of the sampled elements lies in.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -34,10 +38,10 @@ _SMALLEST_FLOAT16 = 2.0**-24
 
 @dataclass(frozen=True)
 class Mismatch:
-    """The group of rows that is furthest from its sketch.
+    """The group of a weight's rows that is furthest from the witness's sketch.
 
     Attributes:
-        rows: Which they are, in words.
+        rows: Which rows those are, in words.
         share: Their difference as a share of its bound. Above 1 is a fault.
         groups: How many groups of the weight are beyond their bounds.
     """
@@ -48,14 +52,15 @@ class Mismatch:
 
 
 class Sketcher:
-    """Sketches a model's weights as a witness has sketched its own, and each only once.
+    """Sketches a model's weights in the groups that the witness used, and each only once.
 
     Args:
-        weights: The model's, by name.
-        parts: For a witness's tensor that the model has fused with others, where it lies.
-        new_rows: For each weight to which the recipe gave rows for new tokens: their axis, and
-            the weight as it was before.
-        tokens: The first of those rows.
+        weights: The model's weights, by name.
+        parts: For each of the witness's tensors that the model has fused with others, where it
+            lies.
+        new_rows: For each weight to which the recipe gave rows for new tokens: their axis, and the
+            weight as it was before.
+        first_new_id: The first of those rows.
     """
 
     def __init__(
@@ -63,48 +68,68 @@ class Sketcher:
         weights: Mapping[str, Weight],
         parts: Mapping[str, Part],
         new_rows: Mapping[str, tuple[int, Weight]],
-        tokens: int,
+        first_new_id: int,
     ) -> None:
-        self._weights, self._parts, self._new_rows, self._tokens = weights, parts, new_rows, tokens
+        self._weights, self._parts, self._new_rows, self._first_new_id = (
+            weights,
+            parts,
+            new_rows,
+            first_new_id,
+        )
         self._sketches: dict[str, Sketch | None] = {}
         self._recent: dict[str, RowSums] = {}
 
     def sketch(self, sample: WeightSample, name: str) -> Sketch | None:
-        """Returns None if the witness has no sketch, or the weight's rows cannot be found."""
+        """Returns the sketch of the model's weight `name`, to compare with that of `sample`.
+
+        Returns None if the witness has no sketch, or the weight's rows cannot be found.
+        """
         if sample.sketch and sample.name not in self._sketches:
-            rows = self._rows(sample, name)
+            rows = self._sample_row_sums(sample, name)
             self._sketches[sample.name] = sketch_of(rows, sample.sketch.group) if rows else None
         return self._sketches.get(sample.name)
 
     def unsketched(self) -> set[str]:
+        """Returns the witness's names of the tensors whose rows `sketch` could not find."""
         return {name for name, sketch in self._sketches.items() if sketch is None}
 
     def row_length(self, sample: WeightSample, name: str) -> int:
+        """Returns how many elements a row has in the witness's sketch of this tensor."""
         if sample.name in self._parts or self._new_rows.get(name, (0,))[0]:
             return sample.shape[-1] if len(sample.shape) > 1 else 1
         return self._weights[name].row_length
 
-    def _rows(self, sample: WeightSample, name: str) -> RowSums | None:
+    def _sample_row_sums(self, sample: WeightSample, name: str) -> RowSums | None:
+        """Returns the sums of those rows of the weight `name` that make up the witness's tensor.
+
+        The tensor may be one part of a fused weight, or have had fewer tokens. Returns None if its
+        rows cannot be told apart in the weight.
+        """
         weight, width = self._weights[name], self.row_length(sample, name)
         height = math.prod(sample.shape) // width
         if part := self._parts.get(sample.name):
             if width == weight.row_length and is_contiguous(part.shape, part.strides):
                 first = part.offset // width
-                return self._row_sums(name)[first : first + height]
+                return self._cached_row_sums(name)[first : first + height]
             if weight.update:
                 return None
             values = weight.matrix().contiguous().as_strided(part.shape, part.strides, part.offset)
             return row_sums(values.reshape(-1, width))
         if name not in self._new_rows:
-            return self._row_sums(name)
+            return self._cached_row_sums(name)
         axis, before = self._new_rows[name]
         if axis:  # Such as BART's bias of the logits, which is one row.
             return _streamed_row_sums(before) if before.shape == sample.shape else None
         # The witness's groups may hold spare rows, which have now been given to tokens.
-        return self._row_sums(name).followed_by(_streamed_row_sums(before), self._tokens)[:height]
+        return self._cached_row_sums(name).followed_by(
+            _streamed_row_sums(before), self._first_new_id
+        )[:height]
 
-    def _row_sums(self, name: str) -> RowSums:
-        """Keeps the last two: where the witness has each expert apart, two stacks take turns."""
+    def _cached_row_sums(self, name: str) -> RowSums:
+        """Returns the row sums of a whole weight, and keeps those of the last two weights.
+
+        It keeps two because, where the witness has each expert apart, two stacks take turns.
+        """
         if name not in self._recent:
             kept = list(self._recent.items())[-1:]
             self._recent = dict([*kept, (name, _streamed_row_sums(self._weights[name]))])
@@ -112,7 +137,10 @@ class Sketcher:
 
 
 def _streamed_row_sums(weight: Weight) -> RowSums:
-    """Reads a weight that lies on disk tile by tile, unless transformers has rearranged it."""
+    """Returns the row sums of a weight with its LoRA update.
+
+    A weight that lies on disk is read tile by tile, unless transformers has rearranged it.
+    """
     source = None if weight.is_input_first else source_of(weight.values())
     width = weight.row_length
     tiles = _tiles_on_disk(source, width) if source else weight.matrix().split(rows_per_tile(width))
@@ -120,20 +148,26 @@ def _streamed_row_sums(weight: Weight) -> RowSums:
 
 
 def _tiles_on_disk(source: Tensor, width: int) -> Iterator[torch.Tensor]:
-    if take_turn := before_reading.get(None):
-        take_turn(source)
+    """Yields a lazy tensor in tiles of whole rows, after waiting for the writer if need be."""
+    if wait_for_weight := before_reading.get(None):
+        wait_for_weight(source)
     read, step = source.reader(), rows_per_tile(width) * width
     for start in range(0, source.numel, step):
         yield read(start, min(start + step, source.numel)).view(-1, width)
 
 
-def mismatch(
+def worst_mismatch(
     sample: WeightSample, found: Sketch, width: int, *, rounding: float, is_quantised: bool
 ) -> Mismatch:
-    """Finds the worst group. `found` has rows of `width` elements, in the witness's groups.
+    """Compares a model's sketch with the witness's, and returns the group that differs most.
 
-    `rounding` is the step of the coarsest float type that the sampled elements went through, or
-    zero if they are equal.
+    Args:
+        sample: The witness's record of the weight, which must have a sketch.
+        found: The model's sketch, in the witness's groups.
+        width: How many elements a row has.
+        rounding: The epsilon of the coarsest float type that the sampled elements went through, or
+            zero if they are equal.
+        is_quantised: Whether training held the weight quantised, which widens the bound.
     """
     assert sample.sketch is not None
     if len(sample.sketch.squares) != len(found.squares):
@@ -165,7 +199,11 @@ def mismatch(
 
 
 def _rows_in_words(shape: tuple[int, ...], height: int, first: int, last: int) -> str:
+    """Names a range of a sketch's `height` rows as rows, elements or matrices of the tensor."""
     noun = "row" if len(shape) > 1 else "element"
     if len(shape) > 2 and height != shape[0]:  # A stack of matrices, such as a layer's experts.
         noun, first, last = "matrix", first * shape[0] // height, last * shape[0] // height
     return f"{noun} {first}" if first == last else f"{noun} {first} to {noun} {last}"
+
+
+mismatch = worst_mismatch  # FORWARD

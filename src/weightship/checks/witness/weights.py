@@ -1,4 +1,8 @@
-"""Compares the witness's samples and sketch of each weight with a model's, but for rounding."""
+"""Compares a running model's weights with the witness's samples and sketches of them.
+
+Each weight is compared first at the sampled elements, with a tight bound, and then in every row by
+its sketch. Only rounding may differ. A fault is worded with its likely cause.
+"""
 
 import functools
 import math
@@ -9,50 +13,68 @@ from typing import Any
 import torch
 
 from weightship.checkpoints.witness import EightBits, FourBits, WeightSample, Witness
-from weightship.checks.rounding import FLOAT32_SLACK, precision_of, relative_error, rounding
-from weightship.checks.witness.findings import Finding
-from weightship.checks.witness.sketches import Mismatch, Sketcher, mismatch
+from weightship.checks.rounding import (
+    FLOAT32_SLACK,
+    max_rounding_error,
+    precision_of,
+    relative_error,
+)
+from weightship.checks.witness.findings import WitnessFinding
+from weightship.checks.witness.sketches import Mismatch, Sketcher, worst_mismatch
 from weightship.client.witness.weights import Weight, scale_of, weights_of
 from weightship.model.architecture import Architecture
 from weightship.model.witnessed import witness_layout
 from weightship.progress import counted
 
 _TF32_SLACK = 2.0**-9  # Of an update's largest value: a GPU may have measured it with 10 bits.
-# Kernels differ in how they round a block's scale, and in where a tie between two entries goes.
+# In 4 bits, kernels differ in how they round a block's scale, and in which of two equally near
+# table entries they choose. These are the relative error and the share of elements so explained.
 _SCALE_SLACK = 2.0**-5
-_TIES = 2.0**-6
+_TIED_SHARE = 2.0**-6
 _INT8_ERROR = 0.1
-_UNRELATED = 0.7
-_LIMIT = 1e30  # Stands in for the infinities of a mask.
+_UNRELATED_ERROR = 0.7
+_LARGEST_VALUE = 1e30  # Stands in for the infinities of a mask.
 
 
 @dataclass(frozen=True)
-class WeightFinding(Finding):
-    """`is_of_base`: what differs is a weight that training left as it was."""
+class WeightFinding(WitnessFinding):
+    """A finding on a weight that differs from the witness.
+
+    Attributes:
+        is_of_base: What differs is a weight that training left as it was, so the base may be
+            another.
+    """
 
     is_of_base: bool = False
 
 
 @dataclass(frozen=True)
 class Allowances:
-    """What the inputs and the recipe mean for the comparison.
+    """What the comparison of weights must allow for, given the inputs and the recipe.
 
     Attributes:
         factors: The coarsest type in which an adapter's tensors were saved.
-        vocabulary: The axis of each tensor that the recipe gave rows for new tokens.
-        tokens: The first of those rows.
-        in_checkpoint: For each tensor that a file holds: is that the checkpoint's, or the base's?
+        vocabulary: The token axis of each tensor that the recipe gave rows for new tokens.
+        first_new_id: The first of those rows.
+        in_checkpoint: For each tensor that a file holds: True if that file is the checkpoint's, and
+            False if it is the base's.
     """
 
     factors: torch.dtype
     vocabulary: Mapping[str, int]
-    tokens: int
+    first_new_id: int
     in_checkpoint: Mapping[str, bool]
 
 
 @dataclass(frozen=True)
-class _Place:
-    """Where samples lie in the tensor `name`. `kept` says which of the witness's they are."""
+class _SamplePositions:
+    """Where the elements that the witness sampled from one tensor lie in the running model.
+
+    Attributes:
+        name: The model's tensor, which transformers may have renamed or fused with others.
+        rows: The row of each kept element, and `columns` its column.
+        kept: A mask over the witness's samples. It leaves out those in rows given to new tokens.
+    """
 
     name: str
     rows: torch.Tensor
@@ -60,11 +82,13 @@ class _Place:
     kept: torch.Tensor
 
 
-class Comparison:
-    """The weights of `subject` against the witness.
+class WeightComparison:
+    """The comparison of one running model's weights with the witness.
 
-    `source` narrows the bound, by showing how the base was rounded, and names causes. It also
-    stands in for the rows that the recipe gave to new tokens.
+    Args:
+        subject: The model whose weights are checked.
+        source: The unmerged source. It narrows the bound, by showing how the base was rounded, and
+            helps to name causes. It also stands in for the rows that the recipe gave to new tokens.
     """
 
     def __init__(
@@ -89,47 +113,70 @@ class Comparison:
             for name, axis in allowances.vocabulary.items()
             if name in self._source
         }
-        self._sketcher = Sketcher(self._subject, parts, new_rows, allowances.tokens)
-        self._source_sketcher = Sketcher(self._source, parts, new_rows, allowances.tokens)
+        self._sketcher = Sketcher(self._subject, parts, new_rows, allowances.first_new_id)
+        self._source_sketcher = Sketcher(self._source, parts, new_rows, allowances.first_new_id)
 
     def read_sketches(self) -> None:
-        """Reads the subject's weights in the model's order, as a pass beside the others."""
+        """Sketches the subject's weights ahead of `findings`, as a pass beside the others.
+
+        The weights are read in the model's order, as a forward pass would read them.
+        """
         for sample in self._witness.weights:
-            place = self._place(sample)
-            if isinstance(place, _Place) and place.name not in self._allowances.vocabulary:
-                self._sketcher.sketch(sample, place.name)
+            positions = self._locate(sample)
+            if (
+                isinstance(positions, _SamplePositions)
+                and positions.name not in self._allowances.vocabulary
+            ):
+                self._sketcher.sketch(sample, positions.name)
 
     @functools.cached_property
-    def findings(self) -> list[Finding]:
-        """One for each tensor, unless it is `uncompared` or of no use to the model."""
+    def findings(self) -> list[WitnessFinding]:
+        """Lists a finding for each of the witness's tensors, whether it agrees or not.
+
+        A tensor has none if it cannot be located (see `uncompared`), or is of no use to the model.
+        """
         findings = []
         for sample in self._witness.weights:
-            place = self._place(sample)
-            if isinstance(place, Finding):
-                findings.append(place)
-            elif place:
-                finding = self._compare(sample, place)
+            positions = self._locate(sample)
+            if isinstance(positions, WitnessFinding):
+                findings.append(positions)
+            elif positions:
+                finding = self._compare_samples(sample, positions)
                 findings.append(
-                    finding if finding.is_fault else self._by_rows(sample, place, finding)
+                    finding if finding.is_fault else self._compare_rows(sample, positions, finding)
                 )
         return findings
 
     def uncompared(self) -> list[str]:
-        """Names the tensors that transformers has rearranged too much for `findings` to cover."""
-        placed = {*self._renamed, *self._parts}
-        return sorted((self._converted - placed) | self._sketcher.unsketched())
+        """Returns the tensors that transformers has rearranged too much for `findings` to cover.
+
+        The list is complete only once `findings` has been computed.
+        """
+        located = {*self._renamed, *self._parts}
+        return sorted((self._converted - located) | self._sketcher.unsketched())
 
     def has_the_base_as_quantised(self) -> bool:
-        """Whether the source's weights are those that training decoded, as in a 4-bit base."""
+        """Tells whether the source has the values that training decoded from its quantised base.
+
+        That holds for a base that is stored in 4 bits, and whenever training quantised nothing.
+        """
         samples = (each for each in self._witness.weights if self._witness.quantisation_of(each))
         for sample in samples:
-            if isinstance(place := self._place(sample), _Place) and place.name in self._source:
-                stored = self._source[place.name].base(place.rows, place.columns)
-                if not _is_decoded_alike(_finite(sample.base)[place.kept], stored):
+            if (
+                isinstance(positions := self._locate(sample), _SamplePositions)
+                and positions.name in self._source
+            ):
+                stored = self._source[positions.name].base(positions.rows, positions.columns)
+                if not _is_decoded_alike(_finite_tensor(sample.base)[positions.kept], stored):
                     return False
         return True
 
-    def _place(self, sample: WeightSample) -> _Place | Finding | None:
+    def _locate(self, sample: WeightSample) -> _SamplePositions | WitnessFinding | None:
+        """Finds where the witness's samples of one tensor lie in the subject.
+
+        Returns a fault if the subject lacks the tensor or has it in another shape, and None if
+        there is nothing to compare.
+        """
         grid = torch.cartesian_prod(torch.tensor(sample.rows), torch.tensor(sample.columns))
         flat = grid[:, 0] * math.prod(sample.shape[1:]) + grid[:, 1]
         index = torch.unravel_index(flat, sample.shape or (1,))
@@ -143,37 +190,47 @@ class Comparison:
             is_excused = self._architecture.may_be_surplus(sample.name)
             if is_excused or sample.name in self._converted:
                 return None
-            return Finding(sample.name, "the release has no such tensor")
+            return WitnessFinding(sample.name, "the release has no such tensor")
         if self._architecture.may_be_missing(name) and name not in self._allowances.in_checkpoint:
             return None  # Where no file has it, each load makes it up anew.
         found, axis = self._subject[name].shape, self._allowances.vocabulary.get(name)
         grown = [min(s, f) if n == axis else f for n, (s, f) in enumerate(zip(shape, found))]  # noqa: B905
         if len(found) != len(shape) or tuple(grown) != shape:
-            return Finding(sample.name, f"had the shape {list(shape)}, and has {list(found)}")
+            return WitnessFinding(
+                sample.name, f"had the shape {list(shape)}, and has {list(found)}"
+            )
         columns = torch.zeros_like(flat)
         for along, size in zip(index[1:], found[1:], strict=True):
             columns = columns * size + along
-        kept = flat >= 0 if axis is None else index[axis] < self._allowances.tokens
-        return _Place(name, index[0][kept], columns[kept], kept)
+        kept = flat >= 0 if axis is None else index[axis] < self._allowances.first_new_id
+        return _SamplePositions(name, index[0][kept], columns[kept], kept)
 
-    def _compare(self, sample: WeightSample, place: _Place) -> Finding:
-        if not len(place.rows):  # They all lie in rows that the recipe gave to new tokens.
-            return Finding(sample.name, "agrees", 0.0)
-        weight, at = self._subject[place.name], (place.rows, place.columns)
-        base = _finite(sample.base)[place.kept]
-        update = base * 0 if sample.update is None else _finite(sample.update)[place.kept]
-        found = stored = _finite(weight.base(*at))
+    def _compare_samples(self, sample: WeightSample, positions: _SamplePositions) -> WitnessFinding:
+        """Compares a weight's sampled elements with the recorded base plus the recorded update.
+
+        The bound is what rounding explains. A fault says whether the base or the update differs.
+        """
+        if not len(positions.rows):  # They all lie in rows that the recipe gave to new tokens.
+            return WitnessFinding(sample.name, "agrees", 0.0)
+        weight, at = self._subject[positions.name], (positions.rows, positions.columns)
+        base = _finite_tensor(sample.base)[positions.kept]
+        update = (
+            base * 0 if sample.update is None else _finite_tensor(sample.update)[positions.kept]
+        )
+        found = stored = _finite_tensor(weight.base(*at))
         if weight.update:
             found = stored + weight.update.at(*at)
-        elif sample.update is not None and place.name in self._source:
-            stored = _finite(self._source[place.name].base(*at))
+        elif sample.update is not None and positions.name in self._source:
+            stored = _finite_tensor(self._source[positions.name].base(*at))
 
-        is_same_base = self._is_same(sample, base, stored)
+        is_same_base = self._is_same_base(sample, base, stored)
         expected = (stored if is_same_base else base) + update
-        allowed = rounding(found) if sample.update is not None else base * 0
+        allowed = max_rounding_error(found) if sample.update is not None else base * 0
         if sample.update is not None and not is_same_base:
             # PiSSA and its kin move a part of the base into the update, and round both.
-            allowed += rounding(base) + torch.finfo(precision_of(base)).eps * update.abs().max()
+            allowed += (
+                max_rounding_error(base) + torch.finfo(precision_of(base)).eps * update.abs().max()
+            )
         factors = torch.finfo(self._allowances.factors).eps
         slack = FLOAT32_SLACK * base.abs().max() + (_TF32_SLACK + 2 * factors) * update.abs().max()
         if sample.is_rescaled:
@@ -182,51 +239,74 @@ class Comparison:
         excess = ((found - expected).abs() - allowed).clamp(min=0)
         share = float((excess / slack.clamp(min=1e-30)).max())
         if share <= 1:
-            return Finding(sample.name, "agrees", share)
+            return WitnessFinding(sample.name, "agrees", share)
         if is_same_base:
-            text = self._about_update(sample, self._source.get(place.name), update, found - stored)
+            text = self._explain_update_fault(
+                sample, self._source.get(positions.name), update, found - stored
+            )
             return WeightFinding(sample.name, text, share)
-        text, is_of_base = self._about_base(sample, place.name, relative_error(base, stored))
+        text, is_of_base = self._explain_base_fault(
+            sample, positions.name, relative_error(base, stored)
+        )
         return WeightFinding(sample.name, text, share, is_of_base)
 
-    def _by_rows(self, sample: WeightSample, place: _Place, of_samples: Finding) -> Finding:
-        """Compares every row of a weight whose samples agree."""
-        worst = self._mismatch(self._sketcher, sample, place)
+    def _compare_rows(
+        self, sample: WeightSample, positions: _SamplePositions, of_samples: WitnessFinding
+    ) -> WitnessFinding:
+        """Compares every row of a weight whose samples agree, by means of the witness's sketch.
+
+        Returns `of_samples` with the larger of the two shares if the rows agree too, and otherwise
+        a fault that names the rows and the likely cause.
+        """
+        worst = self._sketch_mismatch(self._sketcher, sample, positions)
         if worst is None or worst.share <= 1:
             return replace(of_samples, share=max(of_samples.share, worst.share if worst else 0))
         others = f" and in {counted(worst.groups - 1, 'more place')}" if worst.groups > 1 else ""
         text = f"differs in {worst.rows}{others}"
-        of_source = place.name in self._source and self._mismatch(
-            self._source_sketcher, sample, place
+        of_source = positions.name in self._source and self._sketch_mismatch(
+            self._source_sketcher, sample, positions
         )
         if of_source and of_source.share <= 1:
             cause = "the inputs are right, so the release does not answer like its source"
             return WeightFinding(sample.name, f"{text}: {cause}", worst.share)
-        if self._allowances.in_checkpoint.get(place.name):
+        if self._allowances.in_checkpoint.get(positions.name):
             cause = "a change after the save, or a damaged file"
             return WeightFinding(sample.name, f"{text}: {cause}", worst.share)
         cause = "a change in memory that was not saved with the adapter, or another base"
         cause += ", or a damaged adapter" if sample.update is not None else ""
         return WeightFinding(sample.name, f"{text}: {cause}", worst.share, not sample.is_trained)
 
-    def _mismatch(self, sketcher: Sketcher, sample: WeightSample, place: _Place) -> Mismatch | None:
-        if (sketch := sketcher.sketch(sample, place.name)) is None:
+    def _sketch_mismatch(
+        self, sketcher: Sketcher, sample: WeightSample, positions: _SamplePositions
+    ) -> Mismatch | None:
+        """Returns the group of a weight's rows that is furthest from the witness's sketch.
+
+        `sketcher` decides whose weight that is, the subject's or the source's. Returns None if no
+        sketch can be compared.
+        """
+        if (sketch := sketcher.sketch(sample, positions.name)) is None:
             return None
-        base = found = _finite(sample.base)[place.kept]
-        if len(place.rows):
-            found = _finite(self._subject[place.name].base(place.rows, place.columns))
+        base = found = _finite_tensor(sample.base)[positions.kept]
+        if len(positions.rows):
+            found = _finite_tensor(
+                self._subject[positions.name].base(positions.rows, positions.columns)
+            )
         dtypes = [] if torch.equal(base, found) else [precision_of(base), precision_of(found)]
         if sample.update is not None:
             dtypes = [precision_of(base), precision_of(found), self._allowances.factors]
-        return mismatch(
+        return worst_mismatch(
             sample,
             sketch,
-            sketcher.row_length(sample, place.name),
+            sketcher.row_length(sample, positions.name),
             rounding=max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0),
             is_quantised=self._witness.quantisation_of(sample) is not None,
         )
 
-    def _is_same(self, sample: WeightSample, base: torch.Tensor, stored: torch.Tensor) -> bool:
+    def _is_same_base(self, sample: WeightSample, base: torch.Tensor, stored: torch.Tensor) -> bool:
+        """Tells whether the stored base values are the recorded ones, within their precision.
+
+        That allows for training's quantisation, or for rounding if the two have different types.
+        """
         scheme = self._witness.quantisation_of(sample)
         if isinstance(scheme, FourBits):
             return _is_decoded_alike(base, stored)
@@ -234,14 +314,22 @@ class Comparison:
             return relative_error(base, stored) <= _INT8_ERROR
         if precision_of(base) == precision_of(stored):
             return torch.equal(base, stored)
-        return bool(((base - stored).abs() <= rounding(base) + rounding(stored)).all())
+        return bool(
+            ((base - stored).abs() <= max_rounding_error(base) + max_rounding_error(stored)).all()
+        )
 
-    def _about_base(self, sample: WeightSample, name: str, error: float) -> tuple[str, bool]:
-        text = "is unrelated" if error > _UNRELATED else f"differs by {error:.2%}"
+    def _explain_base_fault(
+        self, sample: WeightSample, name: str, error: float
+    ) -> tuple[str, bool]:
+        """Words the likely cause of a base weight that is off by this relative error.
+
+        Returns the text, and whether another base model would explain the fault.
+        """
+        text = "is unrelated" if error > _UNRELATED_ERROR else f"differs by {error:.2%}"
         is_saved = self._allowances.in_checkpoint.get(name, False)
         if sample.is_trained and not is_saved:
             return f"{text}; training changed it, and it was not saved with the adapter", False
-        if error > _UNRELATED:
+        if error > _UNRELATED_ERROR:
             others = "another model" if is_saved else "another base"
             return (
                 f"{text}: a tensor in the wrong place, a transposed one, or {others}",
@@ -249,9 +337,13 @@ class Comparison:
             )
         return f"{text}: {'another step' if is_saved else 'another base'}", not is_saved
 
-    def _about_update(
+    def _explain_update_fault(
         self, sample: WeightSample, source: Weight | None, update: torch.Tensor, found: torch.Tensor
     ) -> str:
+        """Words the likely cause of a weight whose base agrees, but whose LoRA update does not.
+
+        `update` is the recorded update at the sampled elements, and `found` is the subject's.
+        """
         if sample.update is None:
             return "has an update that training's had not"
         if source is None or source.update is None:
@@ -261,15 +353,21 @@ class Comparison:
                 f"its update was scaled by {sample.scale:.4g}, and now by {scale:.4g}: another "
                 "scale (lora_alpha, use_rslora or alpha_pattern)"
             )
-        if (error := relative_error(update, found)) > _UNRELATED:
+        if (error := relative_error(update, found)) > _UNRELATED_ERROR:
             return "its update is unrelated: factors in the wrong place, or another training"
         return f"its update differs by {error:.2%}: another step"
 
 
 def _is_decoded_alike(base: torch.Tensor, stored: torch.Tensor) -> bool:
-    strays = (base - stored).abs() > _SCALE_SLACK * base.abs()
-    return int(strays.sum()) <= math.ceil(_TIES * len(base))
+    """Tells whether two sets of values could be the same 4-bit weights, decoded by two kernels."""
+    outliers = (base - stored).abs() > _SCALE_SLACK * base.abs()
+    return int(outliers.sum()) <= math.ceil(_TIED_SHARE * len(base))
 
 
-def _finite(values: Any) -> torch.Tensor:
-    return torch.as_tensor(values).nan_to_num(_LIMIT, _LIMIT, -_LIMIT).clamp(-_LIMIT, _LIMIT)
+def _finite_tensor(values: Any) -> torch.Tensor:
+    """Returns the values as a tensor, with a huge finite number for each NaN and infinity."""
+    return (
+        torch.as_tensor(values)
+        .nan_to_num(_LARGEST_VALUE, _LARGEST_VALUE, -_LARGEST_VALUE)
+        .clamp(-_LARGEST_VALUE, _LARGEST_VALUE)
+    )

@@ -1,16 +1,24 @@
-"""Runs a release that will be served in float16 in that dtype, as transformers does by default."""
+"""Checks that a release which will be served in float16 gives finite outputs in that dtype.
+
+transformers runs it with its default attention, as it would for a user.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from weightship.checks.float16 import LARGEST, NAME, USE_BFLOAT16, loads_in_float16, overflows
-from weightship.checks.probes import main_inputs, token_ids, tower_inputs
+from weightship.checks.float16 import LARGEST, NAME, USE_BFLOAT16, loads_in_float16, overflow_error
+from weightship.checks.loaded_models import (
+    SourceAndRelease,
+    main_inputs,
+    probe_token_ids,
+    tower_inputs,
+)
 from weightship.errors import Error
-from weightship.inference.building import Pair, instantiate
+from weightship.inference.building import instantiate
 from weightship.inference.chat import conversation, encode, render
-from weightship.inference.overflow import Outcome, watched_pass
+from weightship.inference.overflow import OverflowReport, run_watching_overflow
 from weightship.inference.passes import ForwardPass
 from weightship.model.plan import Adapted, Plan
 from weightship.model.vocab_size import vocab_size
@@ -18,7 +26,7 @@ from weightship.release.manifest import Check, passed
 
 _GREETING = "Hello!"
 _MAX_OPENING_TOKENS = 64
-_MERGE_IT = (
+_MERGE_HINT = (
     "An adapter runs in the dtype of its base. Remove lora.merge: false and set serving.dtype: "
     "bfloat16, or set base to a copy in bfloat16."
 )
@@ -36,20 +44,20 @@ def opening_ids(tokenizer: Any) -> list[int]:
 
 
 class Float16Check:
-    """Runs the model and its towers in float16, as `PreparedWork`.
+    """The check that a model and its towers stay finite in float16, as `PreparedWork`.
 
     `hint` tells the user what to do about an overflow.
     """
 
     def __init__(self, model: Any, inputs: Mapping[str, Any], hint: str) -> None:
         self._hint = hint
-        self.passes = [ForwardPass(_outcomes, model, inputs)]
+        self.passes = [ForwardPass(_run_model_and_towers, model, inputs)]
 
     def result(self) -> list[Check]:
         """Returns the check as passed, or raises CheckFailed with the module that overflows."""
         found = self.passes[0].result()
         if module := next((each.overflow for each in found.values() if each.overflow), None):
-            raise overflows("The release", module, self._hint)
+            raise overflow_error("The release", module, self._hint)
         largest = max(each.largest for each in found.values())
         detail = (
             f"transformers ran {' and '.join(found)} in float16; the largest value that a module "
@@ -59,22 +67,34 @@ class Float16Check:
 
 
 def prepare(
-    plan: Plan, pair: Pair, opening: Sequence[int], *, streamed: bool
+    plan: Plan, pair: SourceAndRelease, opening: Sequence[int], *, streamed: bool
 ) -> Float16Check | None:
-    """Loads the release in float16. Returns None if it is served in bfloat16 or float32."""
+    """Loads the release in float16, and returns the check that will run it.
+
+    Returns None if it is served in bfloat16 or float32. `opening` is the result of `opening_ids`.
+    """
     is_base_float16 = bool(pair.written.adapters) and loads_in_float16(plan.source.model)
     if not (is_base_float16 or loads_in_float16(pair.written.model)):
         return None
     model = instantiate(pair.written, streamed=streamed, in_float16=True)
-    ids = token_ids(model, pair.text_ids, pair.tokens) if pair.tokens else None
-    inputs = main_inputs(model, None if ids is None else _opened(model, pair.written, opening, ids))
-    return Float16Check(model, inputs, _MERGE_IT if is_base_float16 else USE_BFLOAT16)
+    ids = (
+        probe_token_ids(model, pair.text_ids, pair.source_vocab_size)
+        if pair.source_vocab_size
+        else None
+    )
+    inputs = main_inputs(
+        model, None if ids is None else _with_opening(model, pair.written, opening, ids)
+    )
+    return Float16Check(model, inputs, _MERGE_HINT if is_base_float16 else USE_BFLOAT16)
 
 
-def _opened(
+def _with_opening(
     model: Any, release: Adapted, opening: Sequence[int], ids: torch.Tensor
 ) -> torch.Tensor:
-    """Puts as much of the opening before the probe's ids as the model has positions for."""
+    """Returns the probe's ids, after as much of the opening as the model has positions for.
+
+    Ids for which the release has no embedding are dropped from the opening.
+    """
     known = [index for index in opening if index < (vocab_size(release.model) or 0)]
     config = model.config.get_text_config(decoder=True)
     if positions := getattr(config, "max_position_embeddings", None):
@@ -83,14 +103,17 @@ def _opened(
     return torch.tensor([[*known, *ids[0].tolist()]])
 
 
-def _outcomes(model: Any, inputs: Mapping[str, Any]) -> dict[str, Outcome]:
-    """Runs the model on `inputs`, and then each image or audio tower that takes its probe."""
-    outcomes = {"forward": watched_pass(model, "forward", inputs)}
+def _run_model_and_towers(model: Any, inputs: Mapping[str, Any]) -> dict[str, OverflowReport]:
+    """Runs the model on `inputs`, and then each image or audio tower that takes its probe.
+
+    Returns a report on each run, by the name of the method.
+    """
+    reports = {"forward": run_watching_overflow(model, "forward", inputs)}
     for method, arguments in tower_inputs(model):
         try:
-            outcomes[method] = watched_pass(model, method, arguments)
+            reports[method] = run_watching_overflow(model, method, arguments)
         except Error:
             raise
         except Exception:  # Towers differ too widely for our inputs to suit them all.
             continue
-    return outcomes
+    return reports

@@ -1,0 +1,87 @@
+"""Reads a folder's tensors under the names that transformers and PEFT would find in its files.
+
+weightship's own reading of a checkpoint is under test, so the checks do not rely on it:
+huggingface_hub parses the safetensors headers again. The module imports no torch.
+"""
+
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from huggingface_hub import parse_local_safetensors_file_metadata
+
+from weightship.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG, open_auxiliary_files
+from weightship.checkpoints.formats.hugging_face import INDEX_SUFFIX
+from weightship.checkpoints.formats.single_file import read_file
+from weightship.checkpoints.keys import PEFT_PREFIX, under
+from weightship.model.lora.adapter import Adapter
+from weightship.model.plan import Adapted, Plan
+from weightship.storage.files import File
+from weightship.storage.folders import LocalFolder
+from weightship.tensors.dtypes import BY_CODE
+from weightship.tensors.lazy import Stored, Tensor
+
+
+def read_stored_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Returns a checkpoint's tensors exactly as its weight files name them.
+
+    The headers are read again, since `checkpoint.weights.tensors` has been through the code under
+    test.
+    """
+    tensors: dict[str, Tensor] = {}
+    for file in checkpoint.weights.files:
+        if file.name.endswith(INDEX_SUFFIX):
+            continue
+        is_safetensors = checkpoint.weights.format == "safetensors"
+        # torch.load cannot say where in a `.bin` a tensor lies, so that stays our reader's job.
+        tensors |= _parse_safetensors(file) if is_safetensors else read_file(file).tensors
+    return tensors
+
+
+def read_release(plan: Plan, folder: Path) -> Adapted:
+    """Returns the release that was written to `folder`, as lazy tensors over its files.
+
+    A released adapter is put on the plan's base model, since its folder holds no base.
+    """
+    written, planned = open_checkpoint(str(folder)), plan.release.model
+    tensors = read_stored_tensors(written)
+    if not plan.release.adapters:
+        return _as_release(plan, tensors, written.files)
+    tensors = under(PEFT_PREFIX, tensors)
+    adapter = Adapter("the released adapter", written.json(ADAPTER_CONFIG) or {}, tensors)
+    files = {**written.files, CONFIG: planned.files[CONFIG]}
+    return Adapted(replace(planned, files=files), (adapter,))
+
+
+def read_growing_release(plan: Plan, folder: Path, shards: Iterable[File]) -> Adapted:
+    """Returns a whole model's release whose shards have yet to be written.
+
+    `shards` stand for the future files, and already give their headers. The other files must be in
+    `folder`.
+    """
+    tensors = {name: each for shard in shards for name, each in _parse_safetensors(shard).items()}
+    return _as_release(plan, tensors, open_auxiliary_files(LocalFolder(folder)))
+
+
+def _as_release(plan: Plan, tensors: Mapping[str, Tensor], files: Mapping[str, File]) -> Adapted:
+    """Returns the planned model with these tensors and files in place of the planned ones."""
+    return Adapted(replace(plan.release.model, label="the release", tensors=tensors, files=files))
+
+
+def _parse_safetensors(file: File) -> dict[str, Tensor]:
+    """Returns the tensors of a safetensors file, as huggingface_hub's parser finds them.
+
+    The parser wants a path, but the file may lie in a store or have been deleted by now. So the
+    header is copied to a temporary file.
+    """
+    data_start = 8 + int.from_bytes(file.read(0, 8), "little")
+    with tempfile.TemporaryDirectory(prefix="weightship-") as folder:
+        header = Path(folder, "header")
+        header.write_bytes(file.read(0, data_start))
+        entries = parse_local_safetensors_file_metadata(header).tensors
+    return {
+        name: Stored(tuple(e.shape), BY_CODE[e.dtype], file, data_start + e.data_offsets[0])
+        for name, e in entries.items()
+    }

@@ -1,0 +1,349 @@
+"""Decides whether a server runs a release, and not its base or an earlier release.
+
+The server is asked the questions that the release records. Its probabilities for each next token
+must be near the recorded ones, and clearly nearer to those than to the record of any other model
+that it might be running by mistake.
+
+In order, the module finds those other models, lines up the probabilities, and judges them.
+"""
+
+import math
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from weightship.checks.server.client import Reply, open_server
+from weightship.checks.server.findings import ServerFinding, Status
+from weightship.references import parent_of
+from weightship.release.answers import BASE, BLANK, SAVED, STOP, Answers, Question
+from weightship.release.destinations.disk_link import history_of
+from weightship.release.destinations.published import releases_around
+from weightship.release.manifest import Manifest
+from weightship.release.output import serving_name
+from weightship.release.promotion.history import ids_in
+from weightship.storage.locate import locate
+from weightship.storage.places import is_place, local_path, real_place
+
+_UNRECORDED = (
+    "the release records no answers. It has them if it is a chat model, and was made by this "
+    "version with gguf or the behaviour check"
+)
+
+# What a model has read before it predicts a token: the turns of the conversation, and the keys of
+# the tokens of the reply so far.
+Context = tuple[tuple[str, ...], tuple[str, ...]]
+# One model's probabilities for the next token, in each context in which they are known.
+Predictions = Mapping[Context, Mapping[str, float]]
+
+# Bounds on `_token_distance`, which is about a KL divergence.
+# The same weights stay below this, whatever the runtime's arithmetic.
+_SAME_DISTANCE = 0.02
+# Above this it is another model: no quantisation that is in use goes so far.
+_OTHER_DISTANCE = 0.5
+# The F16 file is proven to be this near. No other weights are, so they need not be ruled out.
+_EXACT_DISTANCE = 1e-4
+# Two models are told apart where they differ by this many times the server's own distance.
+_CLEAR_FACTOR = 4
+_ROUNDING = 1e-5
+_DATE_TOKENS = 4
+_NO_LOG_PROBABILITIES = (
+    "the server gives no log-probabilities, and its text alone does not show which model it runs"
+)
+
+
+def check_server(
+    release: str, manifest: Manifest, url: str, model: str | None
+) -> list[ServerFinding]:
+    """Puts a release's recorded questions to a server, and returns the findings on its replies.
+
+    Args:
+        release: The location of the release that `manifest` describes.
+        url: The address of an OpenAI-compatible server.
+        model: The model to ask for. With None, the server's only one, or the one named like the
+            release.
+    """
+    answers = manifest.answers
+    with open_server(url) as server:
+        if answers is None or any(SAVED not in each.probabilities for each in answers.questions):
+            return [ServerFinding("server answers", "cannot tell", _UNRECORDED)]
+        model = model or server.model_for(serving_name(manifest.name))
+        replies = [
+            # Where the release stops, there is room to see the server go on.
+            server.ask(
+                model,
+                answers.conversation[: q.turns],
+                len(q.reply) + (3 if _ends_in_stop(q) else 1),
+            )
+            for q in answers.questions
+        ]
+    other_models = [*_base_model(manifest, answers), *_other_releases(release, manifest)]
+    return list(_judge(answers, replies, other_models))
+
+
+@dataclass(frozen=True)
+class _OtherModel:
+    """A model that the server might be running in place of the release.
+
+    Attributes:
+        label: How the findings name it.
+        models: The recorded predictions of its SAVED model and of its files, by label. Empty if its
+            answers are not on record.
+        must_be_ruled_out: If False, it gets a finding only if the server is found to run it.
+    """
+
+    label: str
+    models: Mapping[str, Predictions]
+    must_be_ruled_out: bool = True
+
+
+def _base_model(manifest: Manifest, answers: Answers) -> Iterator[_OtherModel]:
+    """Yields the release's base model, if it has one, with any answers recorded for the base."""
+    base = _recorded_predictions(answers).get(BASE)
+    if base or manifest.base:
+        yield _OtherModel(BASE, {SAVED: base} if base else {})
+
+
+def _other_releases(release: str, manifest: Manifest) -> Iterator[_OtherModel]:
+    """Yields the other releases of the same name that lie beside this one.
+
+    The release that was live before this one comes first, and is the only one that must be ruled
+    out.
+    """
+    folder = locate(release).label
+    if not is_place(folder):  # A Hub repository holds one release.
+        return
+    folder = real_place(folder)
+    beside = releases_around(f"{parent_of(folder)}/{{id}}").values()
+    others = {m.id: m for m in beside if m.name == manifest.name and m.id != manifest.id}
+    before = _release_before(folder, manifest, list(others.values()))
+    for release_id in dict.fromkeys([*filter(None, [before]), *others]):
+        answers = others[release_id].answers if release_id in others else None
+        label = f"the release {'before, ' * (release_id == before)}{release_id}"
+        yield _OtherModel(
+            label, _release_predictions(answers) if answers else {}, release_id == before
+        )
+
+
+def _release_before(folder: str, manifest: Manifest, others: Sequence[Manifest]) -> str | None:
+    """Returns the id of the release that a server most likely ran before this one, or None.
+
+    That is the last other release that the `latest` link pointed to. Without such a link on a local
+    disk, it is the newest release that is older than this one.
+    """
+    if manifest.latest and (path := local_path(folder)):
+        link = Path(os.path.normpath(path / manifest.latest))
+        if link.is_symlink():
+            served = ids_in(history_of(link))
+            return next((each for each in reversed(served) if each != manifest.id), None)
+    earlier = [other for other in others if other.created_at < manifest.created_at]
+    return max(earlier, key=lambda other: other.created_at).id if earlier else None
+
+
+@dataclass(frozen=True)
+class _ServerPredictions:
+    """What the server predicted in each context.
+
+    Attributes:
+        chosen: The token that it chose.
+        probabilities: Its likeliest tokens, where it gave log-probabilities.
+        ignored: The keys of stop, blank and special tokens, which servers spell in different ways.
+    """
+
+    chosen: Mapping[Context, str]
+    probabilities: Predictions
+    ignored: Collection[str]
+
+    def distance(
+        self, one: Predictions, other: Predictions, contexts: Collection[Context]
+    ) -> float:
+        """Returns the mean distance between two models' predictions, over these contexts."""
+        distances = [
+            _token_distance(one[context], other[context], self.ignored) for context in contexts
+        ]
+        return sum(distances) / len(distances)
+
+    def nearest(
+        self, models: Mapping[str, Predictions], contexts: Collection[Context]
+    ) -> tuple[float, str]:
+        """Returns the distance and the label of the model that is nearest to the server."""
+        return min(
+            (self.distance(self.probabilities, m, contexts), label) for label, m in models.items()
+        )
+
+
+def _server_predictions(answers: Answers, replies: Sequence[Reply]) -> _ServerPredictions:
+    """Indexes the server's replies by context, so that they line up with the recorded answers."""
+    chosen: dict[Context, str] = {}
+    probabilities: dict[Context, Mapping[str, float]] = {}
+    for question, reply in zip(answers.questions, replies, strict=True):
+        turns = answers.conversation[: question.turns]
+        contexts = [(turns, reply.tokens[:count]) for count in range(len(reply.tokens))]
+        chosen |= dict(zip(contexts, reply.tokens, strict=True))
+        probabilities |= dict(zip(contexts, reply.probabilities, strict=False))
+    return _ServerPredictions(chosen, probabilities, {STOP, BLANK, *answers.special})
+
+
+def _recorded_predictions(answers: Answers) -> dict[str, Predictions]:
+    """Returns the predictions of every model in a release's record, by the model's label."""
+    found: dict[str, dict[Context, Mapping[str, float]]] = {}
+    for question in answers.questions:
+        turns = answers.conversation[: question.turns]
+        for label, probabilities in question.probabilities.items():
+            for count, each in enumerate(probabilities):
+                found.setdefault(label, {})[turns, question.reply[:count]] = each
+    return dict(found)
+
+
+def _release_predictions(answers: Answers) -> dict[str, Predictions]:
+    """Returns the recorded predictions of a release's saved model and files, without its base's."""
+    return {
+        label: model for label, model in _recorded_predictions(answers).items() if label != BASE
+    }
+
+
+def _token_distance(
+    one: Mapping[str, float], other: Mapping[str, float], ignored: Collection[str]
+) -> float:
+    """Returns the distance between two distributions, of which only the top tokens are known.
+
+    It is twice the sum of the squared differences of the square roots, relative to the listed
+    probability. That is about the KL divergence where it is small, and at most 4. A token that one
+    side does not list is taken to be as near to the other's as it can be.
+    """
+    total = 0.0
+    for token in (one.keys() | other.keys()).difference(ignored):
+        p = one.get(token, min(other.get(token, 1), *one.values()))
+        q = other.get(token, min(p, *other.values()))
+        total += (math.sqrt(p) - math.sqrt(q)) ** 2
+    return 4 * total / max(sum(one.values()) + sum(other.values()), 1e-30)
+
+
+def _judge(
+    answers: Answers, replies: Sequence[Reply], other_models: Sequence[_OtherModel]
+) -> Iterator[ServerFinding]:
+    """Yields findings on the server's prompts, its answers, its stops, and each other model."""
+    served, own = _server_predictions(answers, replies), _release_predictions(answers)
+    yield _check_prompts(answers, replies)
+    contexts = served.probabilities.keys() & own[SAVED].keys()  # Where both have log-probabilities.
+    if not contexts:
+        yield ServerFinding("server answers", "cannot tell", _NO_LOG_PROBABILITIES)
+        return
+    yield _check_probabilities(served, own, contexts)
+    yield from _check_stops(answers, replies)
+    for other_model in other_models:
+        status, detail = _rule_out(served, own, contexts, other_model)
+        if other_model.must_be_ruled_out or status == "failed":
+            yield ServerFinding(f"server is not {other_model.label}", status, detail)
+
+
+def _check_prompts(answers: Answers, replies: Sequence[Reply]) -> ServerFinding:
+    """Checks that the server counts as many tokens in each prompt as transformers did.
+
+    Another count means another chat template, system prompt or tokenizer. A prompt that holds the
+    date may be off by a few tokens.
+    """
+    name = "server prompts"
+    expected = [question.prompt_tokens for question in answers.questions]
+    found = [reply.prompt_tokens or 0 for reply in replies]
+    if not all(found):
+        return ServerFinding(name, "not run", "the server does not count a prompt's tokens")
+    off = max(abs(one - other) for one, other in zip(expected, found, strict=True))
+    if off > _DATE_TOKENS * answers.is_dated:
+        why = "its chat template, system prompt or tokenizer is another"
+        return ServerFinding(name, "failed", f"they have {found} tokens, not {expected}: {why}")
+    return ServerFinding(
+        name, "passed", f"they have {found} tokens, and {expected} in transformers"
+    )
+
+
+def _check_probabilities(
+    served: _ServerPredictions, own: Mapping[str, Predictions], contexts: set[Context]
+) -> ServerFinding:
+    """Judges the server by its distance from the nearest of the release's own models.
+
+    A small distance passes and a large one fails. In between, the finding is "cannot tell".
+    """
+    distance, label = served.nearest(own, contexts)
+    model = own[label]
+    agreed = sum(
+        _top_token(model[context]) in (served.chosen[context], STOP) for context in contexts
+    )
+    detail = (
+        f"log-probabilities are {distance:.2g} from those of {label} (bound {_SAME_DISTANCE}); "
+        f"its greedy answers agree at {agreed} of {len(contexts)} tokens"
+    )
+    if _SAME_DISTANCE < distance <= _OTHER_DISTANCE:
+        why = "it may run another model, or a quantisation that the release does not have"
+        return ServerFinding("server answers", "cannot tell", f"{detail}: {why}")
+    return ServerFinding(
+        "server answers", "passed" if distance <= _SAME_DISTANCE else "failed", detail
+    )
+
+
+def _check_stops(answers: Answers, replies: Sequence[Reply]) -> Iterator[ServerFinding]:
+    """Yields a finding on whether the server stops where the release does.
+
+    Only those replies count that the release is sure to end, and that the server has repeated.
+    """
+    for question, reply in zip(answers.questions, replies, strict=True):
+        length = len(question.reply)
+        if length and _ends_in_stop(question) and reply.tokens[:length] == question.reply:
+            # A server may count the stop token as one of the reply's.
+            if reply.has_stopped and len(reply.tokens) <= length + 1:
+                yield ServerFinding(
+                    "server stops", "passed", "its answer ends where the release's does"
+                )
+            else:
+                yield ServerFinding("server stops", "failed", "it goes on where the release stops")
+
+
+def _rule_out(
+    served: _ServerPredictions,
+    own: Mapping[str, Predictions],
+    contexts: set[Context],
+    other_model: _OtherModel,
+) -> tuple[Status, str]:
+    """Judges whether the server is clearly nearer to the release than to another model.
+
+    Returns the status and the detail of the finding. It is "cannot tell" if the two models are too
+    alike, or if the other has no record and the server does not match the release almost exactly.
+    """
+    shared = (
+        contexts.intersection(*other_model.models.values())
+        if SAVED in other_model.models
+        else set()
+    )
+    if not shared:
+        if served.nearest(own, contexts)[0] <= _EXACT_DISTANCE:
+            return (
+                "passed",
+                f"it is within {_EXACT_DISTANCE:g} of the release, as only the same weights are",
+            )
+        return "cannot tell", f"the answers of {other_model.label} are not on record here"
+    ours, theirs = served.nearest(own, shared)[0], served.nearest(other_model.models, shared)[0]
+    # Not `theirs` alone: a quantised base is far from its own record, and may be near ours.
+    gap = served.distance(own[SAVED], other_model.models[SAVED], shared)
+    detail = (
+        f"it is {ours:.2g} from the release and {theirs:.2g} from {other_model.label}, which are "
+        f"{gap:.2g} apart"
+    )
+    if ours > _CLEAR_FACTOR * theirs + _ROUNDING:
+        return "failed", detail
+    is_clear = gap > _CLEAR_FACTOR * ours + _ROUNDING and theirs > 2 * ours
+    return "passed" if is_clear else "cannot tell", detail
+
+
+def _ends_in_stop(question: Question) -> bool:
+    """Tells whether every model of the release is sure to stop after the recorded reply."""
+    own = [
+        probabilities[-1]
+        for label, probabilities in question.probabilities.items()
+        if probabilities and label != BASE
+    ]
+    return all(probabilities.get(STOP, 0) > 0.9 for probabilities in own)
+
+
+def _top_token(probabilities: Mapping[str, float]) -> str:
+    """Returns the key of the most probable token."""
+    return max(probabilities, key=probabilities.__getitem__)
