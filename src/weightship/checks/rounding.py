@@ -50,9 +50,4 @@ def max_rounding_error(values: torch.Tensor) -> torch.Tensor:
     return spacing_at(values, precision_of(values)) / 2
 
 
-def relative_error(expected: torch.Tensor, found: torch.Tensor, floor: float = 1e-30) -> float:
-    """Returns the norm of the difference, as a share of the norm of the expected values."""
-    return float((found - expected).norm() / expected.norm().clamp(min=floor))
-
-
 step_at = spacing_at  # FORWARD

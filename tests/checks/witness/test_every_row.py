@@ -137,3 +137,11 @@ def test_a_few_rows_of_finer_precision_may_be_rounded(is_fine_in_memory, release
     dtype = torch.float32 if is_fine_in_memory else torch.bfloat16
     live = tiny.adapt(type(model).from_pretrained(tmp_path / "base", dtype=dtype))
     proven(save(live, tmp_path / "adapter"), serving={"dtype": released})
+
+
+def test_a_weight_whose_squares_overflow_float32_gets_a_cause(tmp_path):
+    model, norm = tiny.llama(), "model.norm.weight"
+    model.get_parameter(norm).data.fill_(1e25)
+    checkpoint = save(model, tmp_path / "run")
+    edit(checkpoint, norm, lambda weight: weight.fill_(1))
+    assert f"{norm}: is unrelated" in refusal(checkpoint)

@@ -13,12 +13,8 @@ from typing import Any
 import torch
 
 from weightship.checkpoints.witness import EightBits, FourBits, WeightSample, Witness
-from weightship.checks.rounding import (
-    FLOAT32_SLACK,
-    max_rounding_error,
-    precision_of,
-    relative_error,
-)
+from weightship.checks.measures import as_array, relative_error
+from weightship.checks.rounding import FLOAT32_SLACK, max_rounding_error, precision_of
 from weightship.checks.witness.findings import WitnessFinding
 from weightship.checks.witness.sketches import Mismatch, Sketcher, worst_mismatch
 from weightship.client.witness.weights import Weight, scale_of, weights_of
@@ -246,7 +242,7 @@ class WeightComparison:
             )
             return WeightFinding(sample.name, text, share)
         text, is_of_base = self._explain_base_fault(
-            sample, positions.name, relative_error(base, stored)
+            sample, positions.name, _relative_error(base, stored)
         )
         return WeightFinding(sample.name, text, share, is_of_base)
 
@@ -311,7 +307,7 @@ class WeightComparison:
         if isinstance(scheme, FourBits):
             return _is_decoded_alike(base, stored)
         if isinstance(scheme, EightBits):
-            return relative_error(base, stored) <= _INT8_ERROR
+            return _relative_error(base, stored) <= _INT8_ERROR
         if precision_of(base) == precision_of(stored):
             return torch.equal(base, stored)
         return bool(
@@ -353,7 +349,7 @@ class WeightComparison:
                 f"its update was scaled by {sample.scale:.4g}, and now by {scale:.4g}: another "
                 "scale (lora_alpha, use_rslora or alpha_pattern)"
             )
-        if (error := relative_error(update, found)) > _UNRELATED_ERROR:
+        if (error := _relative_error(update, found)) > _UNRELATED_ERROR:
             return "its update is unrelated: factors in the wrong place, or another training"
         return f"its update differs by {error:.2%}: another step"
 
@@ -362,6 +358,11 @@ def _is_decoded_alike(base: torch.Tensor, stored: torch.Tensor) -> bool:
     """Tells whether two sets of values could be the same 4-bit weights, decoded by two kernels."""
     outliers = (base - stored).abs() > _SCALE_SLACK * base.abs()
     return int(outliers.sum()) <= math.ceil(_TIED_SHARE * len(base))
+
+
+def _relative_error(expected: torch.Tensor, found: torch.Tensor) -> float:
+    """Returns the norm of the difference as a share of that of `expected`, in float64."""
+    return float(relative_error(as_array(expected), as_array(found)))
 
 
 def _finite_tensor(values: Any) -> torch.Tensor:
