@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from tests.checkpoints.formats.checkpoint_samples import stored
-from weightship.tensors.arrays import as_array, as_torch, converted
-from weightship.tensors.finite import INFINITY, NAN, fault_in
+from weightship.tensors.arithmetic import column_sums
+from weightship.tensors.arrays import as_array, as_torch, convert_dtype
+from weightship.tensors.byte_scans import INFINITY, NAN, find_non_finite
 from weightship.tensors.lazy import bytes_of
-from weightship.tensors.sums import column_sums
 
 EVERY_BFLOAT16 = np.arange(1 << 16, dtype=np.uint16)
 
@@ -20,7 +20,7 @@ def assert_same_floats(found, expected):
 
 
 def test_every_bfloat16_widens_as_in_torch():
-    found = torch.from_numpy(converted(EVERY_BFLOAT16, "bfloat16", "float32"))
+    found = torch.from_numpy(convert_dtype(EVERY_BFLOAT16, "bfloat16", "float32"))
     assert_same_floats(found, as_torch(EVERY_BFLOAT16, "bfloat16").float())
 
 
@@ -30,7 +30,7 @@ def test_every_bfloat16_widens_as_in_torch():
 def test_each_pair_of_dtypes(source, target, size):
     values = torch.randn(size, generator=torch.Generator().manual_seed(0))
     values = values.to(getattr(torch, source))
-    found = as_torch(converted(as_array(values, source), source, target), target)
+    found = as_torch(convert_dtype(as_array(values, source), source, target), target)
     assert torch.equal(found, values.to(getattr(torch, target)))
 
 
@@ -45,7 +45,7 @@ def test_a_fault_is_found_in_every_place(dtype, value, fault, sign):
     for place in range(101):
         values = torch.linspace(-2, 2, 101, dtype=kind)
         values[place] = planted.copysign(sign)
-        assert fault_in(bytes_of(values), dtype) == fault
+        assert find_non_finite(bytes_of(values), dtype) == fault
 
 
 @pytest.mark.parametrize("shape", [(1, 5), (3000, 1), (3000, 2), (700, 333), (3, 140_000)], ids=str)

@@ -50,7 +50,7 @@ def test_a_trail_drops_only_what_every_thread_has_left_behind(seed, tmp_path, mo
     (tmp_path / "shard").write_bytes(bytes(100))
     file, dropped, chance = LocalFile(tmp_path / "shard"), [], random.Random(seed)
     monkeypatch.setattr(LocalFile, "uncache", lambda _, start, stop: dropped.append(start))
-    trail = page_cache.Trail([[Stored((1,), "uint8", file, step)] for step in range(100)])
+    trail = page_cache.TrailingEvictor([[Stored((1,), "uint8", file, step)] for step in range(100)])
     with contextlib.ExitStack() as stack:
         steps = {stack.enter_context(ThreadPoolExecutor(1)): 1 for _ in range(3)}
         for thread in steps:

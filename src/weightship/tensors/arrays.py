@@ -1,6 +1,7 @@
-"""Elements as NumPy arrays, in which a merge is computed.
+"""Holds a tensor's elements in NumPy arrays, in which merges are computed, and converts them.
 
-NumPy lacks bfloat16 and the 8-bit floats, so those are held as unsigned integers with their bits.
+NumPy lacks bfloat16 and the 8-bit floats, so those are held as unsigned integers with the same
+bits. An array therefore does not tell its own dtype, and each function here is given the name.
 """
 
 from typing import TYPE_CHECKING
@@ -14,11 +15,13 @@ if TYPE_CHECKING:
 
 
 def array_dtype(dtype: str) -> np.dtype:
-    is_foreign = dtype.startswith(("bfloat", "float8"))
-    return np.dtype(f"u{DTYPES[dtype].size}" if is_foreign else dtype)
+    """Returns the NumPy type that holds elements of `dtype`, such as uint16 for bfloat16."""
+    is_unknown_to_numpy = dtype.startswith(("bfloat", "float8"))
+    return np.dtype(f"u{DTYPES[dtype].size}" if is_unknown_to_numpy else dtype)
 
 
 def as_array(values: "torch.Tensor", dtype: str) -> np.ndarray:
+    """Converts a torch tensor to `dtype`, and returns it as a contiguous array."""
     return (
         values.to(torch_dtype(dtype))
         .contiguous()
@@ -28,14 +31,23 @@ def as_array(values: "torch.Tensor", dtype: str) -> np.ndarray:
 
 
 def as_torch(values: np.ndarray, dtype: str) -> "torch.Tensor":
+    """Returns a torch tensor of `dtype` that shares the array's memory. No value is converted."""
     import torch
 
     return torch.from_numpy(values).view(torch_dtype(dtype))
 
 
-def converted(values: np.ndarray, source: str, target: str) -> np.ndarray:
+def convert_dtype(values: np.ndarray, source: str, target: str) -> np.ndarray:
+    """Converts an array that holds elements of dtype `source` to dtype `target`.
+
+    torch does the conversion, so values round as they do there.
+    """
     if source == target:
         return values
-    if (source, target) == ("bfloat16", "float32"):  # Exact, so those who only look need no torch.
+    # This conversion is exact, and doing it here spares `inspect` the import of torch.
+    if (source, target) == ("bfloat16", "float32"):
         return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
     return as_array(as_torch(values, source), target)
+
+
+converted = convert_dtype  # FORWARD

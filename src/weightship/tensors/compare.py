@@ -22,7 +22,7 @@ _REMOTE_TENSORS = 32  # Each slice of a remote tensor costs a request.
 
 
 def same_bytes(first: Tensor, second: Tensor) -> bool:
-    """Says whether two tensors have the same shape, dtype and bytes. Stored ones need no torch.
+    """Tells whether two tensors have the same shape, dtype and bytes. Stored ones need no torch.
 
     So a NaN equals a NaN with the same bits, and 0.0 differs from -0.0.
     """
@@ -35,7 +35,7 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
 
 
 def same_values(first: Tensor, second: Tensor, *, equal_nan: bool = False) -> bool:
-    """Says whether two tensors have the same shape and the same numbers, whatever their dtypes.
+    """Tells whether two tensors have the same shape and the same numbers, whatever their dtypes.
 
     So 0.0 equals -0.0, and a NaN equals nothing unless `equal_nan` is set. Two references to one
     tensor are equal without being read, even if that tensor holds a NaN.
@@ -55,7 +55,7 @@ def same_values(first: Tensor, second: Tensor, *, equal_nan: bool = False) -> bo
 
 
 def same_samples(first: Tensor, second: Tensor) -> bool:
-    """Says whether two tensors hold the same weights, judged by a few slices of each.
+    """Tells whether two tensors hold the same weights, judged by a few slices of each.
 
     A copy that was rounded to 16 bits counts as the same.
     """
@@ -71,14 +71,21 @@ def same_samples(first: Tensor, second: Tensor) -> bool:
 
 
 def differing_samples(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> Iterator[str]:
-    """Yields the names that both models have, and for which `same_samples` does not hold."""
+    """Yields the names of the tensors that both models have, and whose samples differ.
+
+    If a model is remote, only a few of the tensors are compared; see `names_to_sample`.
+    """
     for name in names_to_sample({n: (first[n], second[n]) for n in first if n in second}):
         if not same_samples(first[name], second[name]):
             yield name
 
 
 def names_to_sample(tensors: Mapping[str, tuple[Tensor, ...]]) -> list[str]:
-    """Returns all the names or, if any tensor's file is remote, a seeded choice of a few."""
+    """Returns the names of the tensors to sample: all, or a seeded few if any file is remote.
+
+    Args:
+        tensors: For each name, the tensors that sampling it would read.
+    """
     parts = stored_parts(*(tensor for group in tensors.values() for tensor in group))
     if all(part.file.is_local for part in parts):
         return list(tensors)
@@ -86,7 +93,7 @@ def names_to_sample(tensors: Mapping[str, tuple[Tensor, ...]]) -> list[str]:
 
 
 def sample(tensor: Tensor, slice_elements: int = _SLICE_ELEMENTS) -> "torch.Tensor":
-    """Returns the elements in a tensor's `slice_bounds`, flat and in float64."""
+    """Returns a few evenly spaced slices of a tensor, end to end in one flat float64 tensor."""
     import torch
 
     read = tensor.reader()

@@ -1,23 +1,37 @@
-"""Digests of tensors. BLAKE3, which costs a fifth of SHA-256; files get SHA-256."""
+"""Digests and checksums of tensors, taken while a save reads them anyway.
 
+`SourceDigests` hashes the stored tensors. `derivation_digests` builds on those hashes to identify
+each computed tensor, which is the basis of a release's id. `find_crc_failures` checks a torch
+archive's CRC-32s from those of its tensors, which a save reads in any order.
+
+Tensors are hashed with BLAKE3, which costs a fifth of SHA-256. Whole files get SHA-256.
+"""
+
+import functools
 import zlib
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 
 from blake3 import blake3
 
 from weightship.storage.files import File
-from weightship.tensors.lazy import Stored, Tensor
+from weightship.tensors.lazy import ArchiveMember, Stored, Tensor
 
-# A stored tensor's file, offset and size: the same in every process that opens it.
-Place = tuple[str, int, int]
+# A stored tensor's byte range, as (file label, offset, size). It is the same in every process.
+Extent = tuple[str, int, int]
+
+_CRC_POLYNOMIAL = 0xEDB88320
+_CRC_ONE = 1 << 31  # The polynomial 1, since a CRC's bits are in reverse order.
 
 
-def place_of(stored: Stored) -> Place:
+def extent_of(stored: Stored) -> Extent:
+    """Returns the file label, offset and size that identify a stored tensor's bytes."""
     return stored.file.label, stored.offset, stored.nbytes
 
 
 def range_digest(file: File, offset: int, size: int) -> bytes:
+    """Returns the BLAKE3 digest of `size` bytes of a file, from `offset` on."""
     digest = blake3()
     for chunk in file.chunks(offset, offset + size):
         digest.update(chunk)
@@ -25,72 +39,73 @@ def range_digest(file: File, offset: int, size: int) -> bytes:
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """What a stored tensor's bytes say about whether its file is whole.
+class IntegrityEvidence:
+    """What a stored tensor's bytes say about whether its file was written completely.
 
     Attributes:
-        crc: Their CRC-32, where an archive has one to compare it with.
-        zeros_at: Otherwise, an offset in the file within their longest run of zeros, if any.
+        crc: The CRC-32 of the bytes, if their archive records one to compare it with.
+        zeros_at: Where there is no CRC, an offset in the file within the tensor's longest run of
+            zeros. None if there is no such run.
     """
 
     crc: int | None
     zeros_at: int | None
 
 
-class _Reading:
-    """A stored tensor's bytes, as far as they have been seen in order."""
-
-    def __init__(self, stored: Stored) -> None:
-        self.hasher, self.done = blake3(), 0
-        self._offset = stored.offset
-        self._crc = 0 if stored.member else None
-        self._longest, self._zeros_at = 0, 0
-
-    def take(self, content: memoryview) -> None:
-        from weightship.tensors.zeros import longest_zeros
-
-        self.hasher.update(content)
-        if self._crc is not None:
-            self._crc = zlib.crc32(content, self._crc)
-        elif (zeros := longest_zeros(content)) and zeros[0] > self._longest:
-            self._longest, self._zeros_at = zeros[0], self._offset + self.done + zeros[1]
-        self.done += content.nbytes
-
-    def evidence(self) -> Evidence:
-        return Evidence(self._crc, self._zeros_at if self._longest else None)
-
-
 class SourceDigests:
-    """Hashes stored tensors as a save reads them, so that they need no pass of their own."""
+    """Hashes stored tensors as a save reads them, so that they need no pass of their own.
+
+    Give `observe` to the tensors' readers, and call `finish` afterwards.
+    """
 
     def __init__(self) -> None:
-        self._readings: dict[Place, _Reading] = {}
+        self._running: dict[Extent, _RunningDigest] = {}
 
     def observe(self, stored: Stored, offset: int, content: memoryview) -> None:
-        reading = self._reading(stored)
-        if offset <= reading.done < offset + content.nbytes:
-            reading.take(content[reading.done - offset :])
+        """Hashes the part of a read that continues what is hashed so far. This is an `Observer`.
 
-    def finish(self, parts: Iterable[Stored]) -> tuple[dict[Place, str], dict[Place, Evidence]]:
-        """Reads whatever the save skipped or took out of order."""
+        Bytes that were seen before are skipped, and so is a read that would leave a gap.
+        """
+        running = self._running_digest(stored)
+        if offset <= running.bytes_seen < offset + content.nbytes:
+            running.update(content[running.bytes_seen - offset :])
+
+    def finish(
+        self, parts: Iterable[Stored]
+    ) -> tuple[dict[Extent, str], dict[Extent, IntegrityEvidence]]:
+        """Returns the hex digest and the integrity evidence of each stored tensor, by extent.
+
+        Any bytes that the save skipped, or read out of order, are read now.
+        """
         digests, evidence = {}, {}
         for stored in parts:
-            if (place := place_of(stored)) not in digests:
-                reading, end = self._reading(stored), stored.offset + stored.nbytes
-                for chunk in stored.file.chunks(stored.offset + reading.done, end):
-                    reading.take(chunk)
-                digests[place], evidence[place] = reading.hasher.hexdigest(), reading.evidence()
-                del self._readings[place]
+            if (extent := extent_of(stored)) not in digests:
+                running, end = self._running_digest(stored), stored.offset + stored.nbytes
+                for chunk in stored.file.chunks(stored.offset + running.bytes_seen, end):
+                    running.update(chunk)
+                digests[extent], evidence[extent] = running.hasher.hexdigest(), running.evidence()
+                del self._running[extent]
         return digests, evidence
 
-    def _reading(self, stored: Stored) -> _Reading:
-        if (place := place_of(stored)) not in self._readings:
-            self._readings[place] = _Reading(stored)
-        return self._readings[place]
+    def _running_digest(self, stored: Stored) -> "_RunningDigest":
+        """Returns the running digest of a stored tensor's extent, which is started on first use."""
+        if (extent := extent_of(stored)) not in self._running:
+            self._running[extent] = _RunningDigest(stored)
+        return self._running[extent]
 
 
-def recipe_digests(tensors: Mapping[str, Tensor], sources: Mapping[Place, str]) -> dict[str, str]:
-    """For each tensor, a digest of the bytes that it starts from and all that is done to them."""
+def derivation_digests(
+    tensors: Mapping[str, Tensor], sources: Mapping[Extent, str]
+) -> dict[str, str]:
+    """Returns a digest for each tensor of the bytes that it starts from and all done to them.
+
+    No element is read or computed. A stored tensor is described by its shape, its dtype and its
+    entry in `sources`; any other by its tag and its fields.
+
+    Args:
+        sources: For the extent of each stored tensor, a text that stands for its bytes, such as a
+            digest from `SourceDigests`.
+    """
     known: dict[int, str] = {}
 
     def digest(value: object) -> str:
@@ -100,10 +115,103 @@ def recipe_digests(tensors: Mapping[str, Tensor], sources: Mapping[Place, str]) 
             return repr(value)
         if id(value) not in known:
             if isinstance(value, Stored):
-                parts: tuple[object, ...] = (value.shape, value.dtype, sources[place_of(value)])
+                parts: tuple[object, ...] = (value.shape, value.dtype, sources[extent_of(value)])
             else:
                 parts = (value.tag, *(getattr(value, f.name) for f in fields(value)))
             known[id(value)] = blake3(digest(parts).encode()).hexdigest()
         return known[id(value)]
 
     return {name: digest(tensor) for name, tensor in tensors.items()}
+
+
+def find_crc_failures(parts: Iterable[Stored], crcs: Mapping[Extent, int]) -> Iterator[Stored]:
+    """Yields one stored tensor from each archive member whose CRC-32 does not match.
+
+    A member's CRC is combined from those of the tensors in it, so only the bytes between them are
+    read. Tensors that lie in no member are skipped.
+
+    Args:
+        crcs: The CRC-32 of each part's own bytes, by extent.
+    """
+    members: dict[tuple[str, ArchiveMember], list[Stored]] = defaultdict(list)
+    for part in parts:
+        if part.member:
+            members[part.file.label, part.member].append(part)
+    for (_, member), inside in members.items():
+        file, done, crc = inside[0].file, member.offset, 0
+        for part in sorted(inside, key=lambda part: (part.offset, -part.nbytes)):
+            if part.offset >= done:  # Views of one storage may overlap.
+                crc = _continue_crc(crc, file, done, part.offset)
+                crc = _combine_crcs(crc, crcs[extent_of(part)], part.nbytes)
+                done = part.offset + part.nbytes
+        if _continue_crc(crc, file, done, member.offset + member.size) != member.crc:
+            yield inside[0]
+
+
+class _RunningDigest:
+    """The hash and the integrity evidence of one stored tensor, fed with its bytes in order.
+
+    Attributes:
+        bytes_seen: How many bytes from the tensor's start have been hashed.
+    """
+
+    def __init__(self, stored: Stored) -> None:
+        self.hasher, self.bytes_seen = blake3(), 0
+        self._offset = stored.offset
+        self._crc = 0 if stored.member else None
+        self._longest, self._zeros_at = 0, 0
+
+    def update(self, content: memoryview) -> None:
+        """Adds the tensor's next bytes to the hash, and to the CRC or the search for zeros."""
+        from weightship.tensors.byte_scans import longest_zero_run
+
+        self.hasher.update(content)
+        if self._crc is not None:
+            self._crc = zlib.crc32(content, self._crc)
+        elif (zeros := longest_zero_run(content)) and zeros[0] > self._longest:
+            self._longest, self._zeros_at = zeros[0], self._offset + self.bytes_seen + zeros[1]
+        self.bytes_seen += content.nbytes
+
+    def evidence(self) -> IntegrityEvidence:
+        """Returns the integrity evidence of the bytes seen so far."""
+        return IntegrityEvidence(self._crc, self._zeros_at if self._longest else None)
+
+
+def _combine_crcs(first: int, second: int, second_size: int) -> int:
+    """Returns the CRC-32 of two runs of bytes end to end, from the CRC of each.
+
+    This is zlib's crc32_combine, which Python lacks.
+    """
+    return _multiply_polynomials(first, _x_to_the(8 * second_size)) ^ second
+
+
+def _continue_crc(crc: int, file: File, start: int, stop: int) -> int:
+    """Returns `crc` updated with the file's bytes from `start` to `stop`."""
+    for chunk in file.chunks(start, stop):
+        crc = zlib.crc32(chunk, crc)
+    return crc
+
+
+@functools.lru_cache(maxsize=4096)
+def _x_to_the(power: int) -> int:
+    """Returns the polynomial x ** power, modulo the CRC-32 polynomial."""
+    if power < 32:
+        return _CRC_ONE >> power
+    return _multiply_polynomials(_x_to_the(power // 2), _x_to_the(power - power // 2))
+
+
+def _multiply_polynomials(a: int, b: int) -> int:
+    """Multiplies two polynomials over GF(2), modulo the CRC-32 polynomial."""
+    product = 0
+    while a:
+        if a & _CRC_ONE:
+            product ^= b
+        a = (a & ~_CRC_ONE) << 1
+        b = b >> 1 ^ (_CRC_POLYNOMIAL if b & 1 else 0)
+    return product
+
+
+Evidence = IntegrityEvidence  # FORWARD
+Place = Extent  # FORWARD
+place_of = extent_of  # FORWARD
+recipe_digests = derivation_digests  # FORWARD

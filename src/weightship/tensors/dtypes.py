@@ -9,7 +9,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class DType:
-    code: str  # as a safetensors header spells it
+    """What a file needs to know of an element type.
+
+    Attributes:
+        code: The type's name in a safetensors header.
+        size: The bytes in one element.
+    """
+
+    code: str
     size: int
 
 
@@ -39,6 +46,7 @@ PLAIN_FLOATS = ("float64", "float32", "float16", "bfloat16")
 
 
 def torch_dtype(name: str) -> "torch.dtype":
+    """Returns torch's dtype for a key of `DTYPES`. Calling this imports torch."""
     import torch
 
     return getattr(torch, name)

@@ -1,4 +1,9 @@
-"""The lazy tensor, and the one kind of it that touches a file."""
+"""The lazy `Tensor`, and `Stored`, the one kind of it that reads from a file.
+
+Every other tensor is computed from stored ones. Elements are addressed by their flat index in
+row-major order, and a *reader* returns any range of them. A *tile* is such a range that is small
+enough for the processor's cache; whole models are processed a tile at a time.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,13 +23,14 @@ Shape = tuple[int, ...]
 # Returns elements start..stop in row-major order, as a flat tensor. Treat it as read-only.
 Reader = Callable[[int, int], "torch.Tensor"]
 
-# The same as a contiguous array, of the type that arrays.py gives.
+# Like a Reader, but returns a flat, contiguous NumPy array of the type that `array_dtype` gives.
 ArrayReader = Callable[[int, int], "np.ndarray"]
 
-# Is shown the bytes that are read from a stored tensor, and their offset in it.
+# Is called after each read from a file, with the stored tensor, the byte offset within that tensor,
+# and the bytes. That lets a caller hash or uncache the input without reading it again.
 Observer = Callable[["Stored", int, memoryview], None]
 
-# Fits a core's L2 cache in float32, together with its 16-bit source and result.
+# A tile of this size in float32 fits a core's L2 cache, together with its 16-bit source and result.
 TILE_ELEMENTS = 1 << 17
 
 # Each tile of a merge takes a pass over a LoRA's whole wide factor, so wide rows get larger tiles.
@@ -33,11 +39,15 @@ _WIDE_ROW_ELEMENTS = TILE_ELEMENTS // 8
 
 @dataclass(frozen=True)
 class Tensor(ABC):
-    """A tensor that holds no values.
+    """A description of a tensor, which holds no values and computes them when they are read.
 
-    Subclasses are frozen dataclasses whose fields (tensors, tuples and plain values) say all
-    that decides their elements. A release's id is a digest of `tag` and of those fields in order,
-    so a class or a field may be renamed, but no tag changed and no field moved.
+    Subclasses are frozen dataclasses whose fields (tensors, tuples and plain values) say all that
+    decides their elements. A release's id is a digest of `tag` and of those fields in order, so a
+    class or a field may be renamed, but no tag changed and no field moved.
+
+    Attributes:
+        tag: The permanent name of the subclass in digests.
+        dtype: A key of `DTYPES`, such as "bfloat16".
     """
 
     tag: ClassVar[str]
@@ -46,9 +56,16 @@ class Tensor(ABC):
 
     @abstractmethod
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Starts reading. What a reader loads or caches is freed with it."""
+        """Returns a function that gives elements `start` to `stop` as a flat torch tensor.
+
+        Whatever that function loads or caches is freed with it.
+
+        Args:
+            observe: Is shown all the bytes that are read from files on the way.
+        """
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+        """Returns a reader like `reader`'s that gives NumPy arrays. By default it uses torch."""
         from weightship.tensors.arrays import as_array
 
         read = self.reader(observe)
@@ -63,11 +80,11 @@ class Tensor(ABC):
         return self.numel * DTYPES[self.dtype].size
 
     def load(self, observe: Observer | None = None) -> "torch.Tensor":
-        """The whole tensor in memory."""
+        """Computes the whole tensor in memory, and returns it in its own shape."""
         return self.reader(observe)(0, self.numel).reshape(self.shape)
 
     def tiles(self, observe: Observer | None = None) -> Iterator["torch.Tensor"]:
-        """The elements in order, in flat pieces whose bounds depend on the shape alone."""
+        """Yields all the elements in order, in flat tiles whose bounds depend only on the shape."""
         if self.numel:
             read = self.reader(observe)
             for start, stop in tile_bounds(self.shape):
@@ -76,12 +93,14 @@ class Tensor(ABC):
 
 @dataclass(frozen=True)
 class ArrayTensor(Tensor):
-    """A tensor that is computed in NumPy."""
+    """A lazy tensor that is computed in NumPy, so that `array_reader` itself needs no torch."""
 
     @abstractmethod
-    def array_reader(self, observe: Observer | None = None) -> ArrayReader: ...
+    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+        """Returns a function that gives elements `start` to `stop` as a flat NumPy array."""
 
     def reader(self, observe: Observer | None = None) -> Reader:
+        """Returns a reader that wraps `array_reader`'s arrays as torch tensors, with no copy."""
         from weightship.tensors.arrays import as_torch
 
         read = self.array_reader(observe)
@@ -89,8 +108,8 @@ class ArrayTensor(Tensor):
 
 
 @dataclass(frozen=True)
-class Member:
-    """A range of a file for which its archive records a CRC-32."""
+class ArchiveMember:
+    """One member of a zip archive: its byte range in the file, and the CRC-32 recorded for it."""
 
     offset: int
     size: int
@@ -99,13 +118,19 @@ class Member:
 
 @dataclass(frozen=True)
 class Stored(ArrayTensor):
-    """Contiguous little-endian elements in a file. `member`: what they lie in, in an archive."""
+    """A tensor whose elements lie in a file, contiguous and little-endian.
+
+    Attributes:
+        offset: The position of the first element in the file, in bytes.
+        member: The member of a zip archive that holds the elements, if it has a checksum.
+    """
 
     file: File
     offset: int
-    member: Member | None = None
+    member: ArchiveMember | None = None
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+        """Returns a reader that reads each range from the file, and shows it to `observe`."""
         import numpy as np
 
         from weightship.tensors.arrays import array_dtype
@@ -125,12 +150,16 @@ class Stored(ArrayTensor):
 
 
 def bytes_of(values: "torch.Tensor") -> memoryview:
-    """The memory of a flat, contiguous tensor."""
+    """Returns the memory of a flat, contiguous torch tensor as bytes, with no copy."""
     return values.view(torch_dtype("uint8")).numpy().data
 
 
 def tile_bounds(shape: Shape) -> Iterator[tuple[int, int]]:
-    """Cuts a shape into ranges of whole rows, with at most twice TILE_ELEMENTS in each."""
+    """Yields the flat start and stop of each tile of a tensor with this shape.
+
+    A tile has at most twice TILE_ELEMENTS, and consists of whole rows. A row here spans as many of
+    the last axes as fit into TILE_ELEMENTS; if even the last axis is longer, it is cut too.
+    """
     total = math.prod(shape)
     rows = (math.prod(shape[axis:]) for axis in range(1, len(shape)))
     width = next((row for row in rows if row <= TILE_ELEMENTS), 1)
@@ -140,7 +169,12 @@ def tile_bounds(shape: Shape) -> Iterator[tuple[int, int]]:
 
 
 def by_rows(width: int, read_rows: Callable[[int, int], "torch.Tensor"]) -> Reader:
-    """Makes a reader from a function that computes whole rows of `width` elements."""
+    """Makes a reader of any range of elements from a function that computes only whole rows.
+
+    Args:
+        width: The number of elements in a row.
+        read_rows: Returns the rows from `first` up to but not including `last`, in any shape.
+    """
 
     def read(start: int, stop: int) -> "torch.Tensor":
         first, last = start // width, -(-stop // width)
@@ -155,7 +189,10 @@ def by_rows(width: int, read_rows: Callable[[int, int], "torch.Tensor"]) -> Read
 
 
 def arrays_by_rows(width: int, read_rows: Callable[[int, int], "np.ndarray"]) -> ArrayReader:
-    """As `by_rows`, for contiguous arrays."""
+    """Makes an array reader from a function that computes whole rows, as `by_rows` does.
+
+    `read_rows` must return contiguous arrays.
+    """
 
     def read(start: int, stop: int) -> "np.ndarray":
         first, last = start // width, -(-stop // width)
@@ -165,7 +202,7 @@ def arrays_by_rows(width: int, read_rows: Callable[[int, int], "np.ndarray"]) ->
 
 
 def stored_parts(*tensors: Tensor) -> list[Stored]:
-    """The stored tensors that these are computed from, each once, in order of use."""
+    """Returns the stored tensors that `tensors` are computed from, each once, in order of use."""
     found: dict[Stored, None] = {}
     seen: set[int] = set()
 
@@ -184,6 +221,9 @@ def stored_parts(*tensors: Tensor) -> list[Stored]:
     return list(found)
 
 
-def origin(tensor: Tensor) -> str:
-    """The file that a tensor mainly comes from."""
+def source_file_label(tensor: Tensor) -> str:
+    """Returns the label of the file that a tensor mainly comes from: that of its first part."""
     return stored_parts(tensor)[0].file.label
+
+
+origin = source_file_label  # FORWARD

@@ -1,10 +1,11 @@
 """Keeps a model that is larger than memory from filling the page cache to no purpose.
 
-The kernel then reuses the same few pages. Fresh ones can cost a virtual machine ten times as much
-as the read itself, and other programs keep what they had cached.
+If pages are dropped once they are read, the kernel reuses the same few. Fresh pages can cost a
+virtual machine ten times as much as the read itself, and other programs keep what they had cached.
 
 `CachePolicy` decides what stays. The last reader of a page drops it: a writer or a forward pass
-that runs alone drops its own pages, and passes that run behind the writer share a `Trail`.
+that runs alone drops its own pages, and passes that run behind the writer share a
+`TrailingEvictor`.
 """
 
 import threading
@@ -15,9 +16,10 @@ import psutil
 
 from weightship.tensors.lazy import Stored
 
-# Whole blocks, because the kernel keeps a large page that is dropped only in part.
+# Pages are dropped in whole blocks, because the kernel keeps a large page if only a part is named.
 _BLOCK_BYTES = 4 << 20
-# Within a layer, a forward pass takes the tensors in an order of its own.
+# So many steps behind the slowest thread stay cached, because a forward pass takes the tensors of
+# a layer in an order of its own.
 _STEPS_KEPT = 24
 
 
@@ -35,12 +37,15 @@ class CachePolicy:
 
     @classmethod
     def for_model(cls, nbytes: int) -> "CachePolicy":
-        """Keeps as many copies of a model of this size as fit into the memory that is free now."""
+        """Returns the policy that keeps as many copies of `nbytes` as fit into free memory now."""
         available = psutil.virtual_memory().available
         return cls(keeps_input=nbytes < available, keeps_output=2 * nbytes < available)
 
     def after_read(self, stored: Stored, offset: int, content: memoryview) -> None:
-        """Drops each block whose end was just read, unless the input stays. It is an `Observer`."""
+        """Drops from the cache each block whose end was just read, unless the input is to stay.
+
+        This is an `Observer`, to be given to a tensor's reader.
+        """
         start = stored.offset + offset
         first, last = start // _BLOCK_BYTES, (start + content.nbytes) // _BLOCK_BYTES
         if last > first and not self.keeps_input:
@@ -50,10 +55,12 @@ class CachePolicy:
 KEEP_ALL = CachePolicy(keeps_input=True, keeps_output=True)
 
 
-class Trail:
-    """Drops the tensors that several threads have all left behind, as they take the same steps.
+class TrailingEvictor:
+    """Drops tensors from the page cache once all the threads that read them have moved on.
 
-    A step that none has taken stays: the head comes first in a file, and last in a forward pass.
+    The threads go through the same numbered steps, and `steps` lists the stored tensors of each. A
+    step that no thread has reached is never dropped, because the head comes first in a file, and
+    last in a forward pass.
     """
 
     def __init__(self, steps: Sequence[Sequence[Stored]]) -> None:
@@ -62,7 +69,7 @@ class Trail:
         self._furthest: dict[int, int] = {}
 
     def take(self, step: int) -> None:
-        """Notes that this thread is at `step`, and drops what lies well behind the slowest one."""
+        """Notes that the calling thread is at `step`, and drops those well behind the slowest."""
         thread = threading.get_ident()
         with self._lock:
             self._furthest[thread] = max(step, self._furthest.get(thread, 0))
@@ -71,3 +78,6 @@ class Trail:
             self._taken = (self._taken - behind) | {step}
         for stored in (stored for each in behind for stored in self._steps[each]):
             stored.file.uncache(stored.offset, stored.offset + stored.nbytes)
+
+
+Trail = TrailingEvictor  # FORWARD

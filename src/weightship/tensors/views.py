@@ -1,4 +1,8 @@
-"""Tensors that rearrange or convert others, with no arithmetic."""
+"""Lazy tensors that convert, slice or join other tensors, with no arithmetic.
+
+Make a `Cast` with `cast` and a `Window` with `window`: they leave out a wrapper that would change
+nothing.
+"""
 
 import bisect
 import functools
@@ -24,23 +28,32 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Cast(ArrayTensor):
+    """The elements of `source`, converted to another dtype."""
+
     tag = "Cast"
     source: Tensor
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        from weightship.tensors.arrays import converted
+        """Returns a reader that converts each range of the source as it is read."""
+        from weightship.tensors.arrays import convert_dtype
 
         read = self.source.array_reader(observe)
-        return lambda start, stop: converted(read(start, stop), self.source.dtype, self.dtype)
+        return lambda start, stop: convert_dtype(read(start, stop), self.source.dtype, self.dtype)
 
 
 def cast(tensor: Tensor, dtype: str) -> Tensor:
+    """Returns a lazy conversion of a tensor to `dtype`, or the tensor itself if it has that."""
     return tensor if tensor.dtype == dtype else Cast(tensor.shape, dtype, tensor)
 
 
 @dataclass(frozen=True)
 class Window(Tensor):
-    """A strided view of the source's elements, as `torch.as_strided` gives."""
+    """A strided view of the source's elements, like the result of `torch.as_strided`.
+
+    Attributes:
+        offset: The flat index in the source of the view's first element.
+        strides: For each axis, how many elements of the source one step along it moves on.
+    """
 
     tag = "Window"
     source: Tensor
@@ -48,12 +61,18 @@ class Window(Tensor):
     strides: Shape
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+        """Returns an array reader. Only a view that is not contiguous goes through torch."""
         if not is_contiguous(self.shape, self.strides):
             return super().array_reader(observe)
         read = self.source.array_reader(observe)
         return lambda start, stop: read(self.offset + start, self.offset + stop)
 
     def reader(self, observe: Observer | None = None) -> Reader:
+        """Returns a reader that takes from the source only the rows that are asked for.
+
+        The exception is a view whose rows interleave, such as a transpose: its reader holds all the
+        source's elements that the view spans.
+        """
         read = self.source.reader(observe)
         if is_contiguous(self.shape, self.strides):
             return lambda start, stop: read(self.offset + start, self.offset + stop)
@@ -74,7 +93,11 @@ class Window(Tensor):
 
 
 def window(source: Tensor, shape: Shape, offset: int = 0, strides: Shape | None = None) -> Tensor:
-    """A view of `source`; with no strides, a run of its elements under another shape."""
+    """Returns a lazy view of `source`, or `source` itself if the view would change nothing.
+
+    `offset` and `strides` count elements. With no strides, the view is the run of consecutive
+    elements from `offset` on, under the new shape.
+    """
     if strides is None or is_contiguous(shape, strides):
         strides = contiguous_strides(shape)
         if shape == source.shape and offset == 0:
@@ -83,18 +106,25 @@ def window(source: Tensor, shape: Shape, offset: int = 0, strides: Shape | None 
 
 
 def transposed(matrix: Tensor) -> Tensor:
+    """Returns a lazy transpose of a tensor with two dimensions."""
     rows, columns = matrix.shape
     return window(matrix, (columns, rows), strides=(1, columns))
 
 
+def rows_of(tensor: Tensor, first: int, last: int) -> Tensor:
+    """Returns a lazy `tensor[first:last]`."""
+    return window(tensor, (last - first, *tensor.shape[1:]), first * math.prod(tensor.shape[1:]))
+
+
 @dataclass(frozen=True)
 class Joined(ArrayTensor):
-    """The elements of several tensors, end to end."""
+    """The elements of several tensors end to end, whatever their own shapes, in one dtype."""
 
     tag = "Joined"
     parts: tuple[Tensor, ...]
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+        """Returns a reader that opens each part when it is reached, and keeps two open at most."""
         import numpy as np
 
         starts = [0, *itertools.accumulate(part.numel for part in self.parts)]
@@ -113,11 +143,21 @@ class Joined(ArrayTensor):
         return read
 
 
+def stacked(parts: list[Tensor], dtype: str) -> Tensor:
+    """Returns a lazy concatenation of tensors along their first axis, cast to `dtype`."""
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    return Joined(shape, dtype, tuple(cast(part, dtype) for part in parts if part.numel))
+
+
 @dataclass(frozen=True)
 class Mosaic(Tensor):
-    """Boxes of the same rank, each laid at its corner; later ones cover earlier ones.
+    """A tensor that is assembled from rectangular boxes, such as the shards of several ranks.
 
-    Whoever builds it makes sure that the boxes leave no gap.
+    Later boxes cover earlier ones. Whoever builds a mosaic makes sure that they leave no gap.
+
+    Attributes:
+        boxes: Tensors with as many dimensions as the whole.
+        corners: For each box, the index in the whole of its first element.
     """
 
     tag = "Mosaic"
@@ -125,6 +165,7 @@ class Mosaic(Tensor):
     corners: tuple[Shape, ...]
 
     def reader(self, observe: Observer | None = None) -> Reader:
+        """Returns a reader that fills the rows asked for from each box that overlaps them."""
         import torch
 
         opened = functools.cache(lambda index: self.boxes[index].reader(observe))
@@ -138,34 +179,29 @@ class Mosaic(Tensor):
                     width = math.prod(box.shape[1:])
                     values = opened(index)((top - corner[0]) * width, (bottom - corner[0]) * width)
                     across = map(slice, corner[1:], map(int.__add__, corner[1:], box.shape[1:]))
-                    place = rows[(slice(top - first, bottom - first), *across)]
-                    place.copy_(values.view(place.shape))
+                    target = rows[(slice(top - first, bottom - first), *across)]
+                    target.copy_(values.view(target.shape))
             return rows
 
         return by_rows(math.prod(self.shape[1:]), read_rows)
 
 
 def contiguous_strides(shape: Shape) -> Shape:
+    """Returns the strides, in elements, of a row-major tensor with this shape."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def is_contiguous(shape: Shape, strides: Shape) -> bool:
+    """Tells whether a view with these strides is one run of elements in row-major order.
+
+    An empty view always is, and the stride of an axis of length 1 does not matter.
+    """
     axes = zip(shape, strides, contiguous_strides(shape), strict=True)
     return 0 in shape or all(size == 1 or found == wanted for size, found, wanted in axes)
 
 
 def span(shape: Shape, strides: Shape) -> int:
-    """How many of the source's elements lie from a view's first to its last."""
+    """Returns how many elements of its source a view spans, from its first to its last."""
     if 0 in shape:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
-def rows_of(tensor: Tensor, first: int, last: int) -> Tensor:
-    return window(tensor, (last - first, *tensor.shape[1:]), first * math.prod(tensor.shape[1:]))
-
-
-def stacked(parts: list[Tensor], dtype: str) -> Tensor:
-    """The rows of these tensors, one below the other."""
-    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    return Joined(shape, dtype, tuple(cast(part, dtype) for part in parts if part.numel))
