@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 from tests.checkpoints.formats.checkpoint_samples import assert_same, read
-from weightship.checkpoints.formats.distributed import _cover_exactly
+from weightship.checkpoints.formats.distributed import _is_exact_cover
 from weightship.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -169,4 +169,4 @@ def test_the_cover_check_agrees_with_counting_cells(data):
         for cell in itertools.product(*(range(c, c + s) for c, s in zip(corner, size, strict=True)))
     ]
     exact = sorted(cells) == list(itertools.product(*map(range, shape)))
-    assert _cover_exactly(shape, boxes) == exact
+    assert _is_exact_cover(shape, boxes) == exact

@@ -1,7 +1,17 @@
-"""Checkpoint formats. To add one, write a module with a `read` function and list it here.
+"""Reads the weights of a checkpoint, in any supported format, as lazy tensors.
 
-`read(location, hints)` returns None where the location is not in its format, reads no tensor
-data, and does not import torch.
+Start with `read_weights` below, and with `weights.py` for what a format is given and returns.
+
+- The formats, in the order in which they are tried: `hugging_face`, `distributed`
+  (torch.distributed.checkpoint), `zero` (DeepSpeed), `hct` and `single_file`.
+- The containers that they are built on: `safetensors_file`, `torch_file` and `pickles`.
+- `state_dicts` finds the model among all that a trainer saved, and `dtensor_files` joins the state
+  dicts that FSDP ranks saved one by one.
+- `gguf_file` reads a GGUF header, to inspect a file or check an export.
+
+To add a format, write a module with a function `read(location, hints)` and list it in `_FORMATS`.
+The function returns None where the location is not in its format, reads no tensor data, and does
+not import torch.
 """
 
 from weightship.checkpoints.formats import distributed, hct, hugging_face, single_file, zero
@@ -14,12 +24,16 @@ _FORMATS = (hugging_face.read, distributed.read, zero.read, hct.read, single_fil
 
 
 def find_weights(location: Location, hints: Hints) -> Weights | None:
-    """Reads the weights at a location, if any. A trainer's own layout comes before the formats."""
+    """Returns the weights at a location, or None if no trainer's layout or format fits it.
+
+    A trainer's own layout is tried before the general formats.
+    """
     layouts = (each.read_weights for each in all_trainers() if each.read_weights)
     return next(filter(None, (read(location, hints) for read in (*layouts, *_FORMATS))), None)
 
 
 def read_weights(location: Location, hints: Hints) -> Weights:
+    """Returns the weights at a location, or raises an InputError that lists what is there."""
     if weights := find_weights(location, hints):
         return weights
     folder = location.folder

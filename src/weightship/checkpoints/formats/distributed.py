@@ -1,7 +1,13 @@
-"""What `torch.distributed.checkpoint` writes, for FSDP, the Trainer, Lightning and Fabric.
+"""Reads what `torch.distributed.checkpoint` writes, for FSDP, the Trainer, Lightning and Fabric.
 
-`.metadata` is a pickle that lists each tensor's chunks, and says where in the `.distcp` files
-each chunk lies as a small `torch.save` archive of its own.
+The saved dict is flattened, so that each tensor has one *flat name*, and each tensor is cut into
+rectangular *chunks*. Every chunk is a small `torch.save` archive, somewhere in a `.distcp` file.
+`.metadata` is a pickle with three tables:
+
+- `state_dict_metadata`: by flat name, a tensor's shape, its dtype, and each chunk's corner (the
+  index of its first element) and size.
+- `storage_data`: by flat name and corner, the file and the byte range of a chunk.
+- `planner_data`: by flat name, the path of keys that the tensor had before the flattening.
 """
 
 import functools
@@ -31,6 +37,11 @@ TRAINER_FOLDER = "pytorch_model_fsdp_0"
 
 
 def read(location: Location, hints: Hints) -> Weights | None:
+    """Reads the distributed checkpoint at a location, or returns None if there is none.
+
+    Only the data files that hold the chosen set of weights are opened. Raises InputError if one of
+    them, or the metadata, is missing or damaged.
+    """
     folder = _find_folder(location)
     if folder is None:
         return None
@@ -55,7 +66,7 @@ def read(location: Location, hints: Hints) -> Weights | None:
             refuse_lfs_pointer(opened[name])
         return opened[name]
 
-    with _expecting_metadata(metadata):
+    with _reporting_bad_metadata(metadata):
         saved = read_pickle(metadata.stream(), metadata.label, DTYPE_BUILDERS).state
         entries = saved["state_dict_metadata"]
         sets = _sets_of_tensors(entries, saved.get("planner_data") or {})
@@ -64,15 +75,15 @@ def read(location: Location, hints: Hints) -> Weights | None:
             for key, names in sets.items()
         }
         key = choose_key(shapes, hints.state_key, folder.label)
-        places = {
-            (index.state["fqn"], index.state.get("offset")): place.state
-            for index, place in saved["storage_data"].items()
+        extents = {
+            (index.state["fqn"], index.state.get("offset")): extent.state
+            for index, extent in saved["storage_data"].items()
         }
         tensors = {
-            name: _tensor(
+            name: _join_chunks(
                 f"{folder.label}: {flat}",
                 entries[flat].state,
-                functools.partial(_chunk, flat, places, open_data),
+                functools.partial(_read_chunk, flat, extents, open_data),
             )
             for name, flat in sets[key].items()
         }
@@ -81,6 +92,10 @@ def read(location: Location, hints: Hints) -> Weights | None:
 
 
 def _find_folder(location: Location) -> Folder | None:
+    """Returns the folder of a distributed checkpoint, or None if the location has none.
+
+    The location may be that folder, one of its files, or the Trainer's checkpoint above it.
+    """
     folder = location.folder
     if location.file is not None:
         return folder if location.file == METADATA or location.file.endswith(DATA_SUFFIX) else None
@@ -94,7 +109,8 @@ def _find_folder(location: Location) -> Folder | None:
 
 
 @contextmanager
-def _expecting_metadata(file: File) -> Iterator[None]:
+def _reporting_bad_metadata(file: File) -> Iterator[None]:
+    """Turns the errors that a malformed `.metadata` causes within the block into an InputError."""
     try:
         yield
     # A pickle can hold any value in any place.
@@ -106,7 +122,15 @@ def _expecting_metadata(file: File) -> Iterator[None]:
 
 
 def _sets_of_tensors(entries: dict[str, Any], paths: dict[str, Any]) -> dict[str, dict[str, str]]:
-    """Undoes the flattening of the saved dict: by each inner dict's key, names to flat names."""
+    """Undoes the flattening of the saved dict, and leaves out the entries that are no tensors.
+
+    Args:
+        entries: The metadata's `state_dict_metadata`.
+        paths: The metadata's `planner_data`.
+
+    Returns:
+        The flat name of each tensor, by the dotted key of its dict and then by its name there.
+    """
     sets: dict[str, dict[str, str]] = {}
     for flat, entry in entries.items():
         *outer, name = paths.get(flat, (flat,))
@@ -118,11 +142,18 @@ def _sets_of_tensors(entries: dict[str, Any], paths: dict[str, Any]) -> dict[str
     return sets
 
 
-def _chunk(
-    flat: str, places: dict[Any, Any], open_data: Callable[[str], File], corner: Shape
+def _read_chunk(
+    flat: str, extents: dict[Any, Any], open_data: Callable[[str], File], corner: Shape
 ) -> tuple[File, Any]:
-    place = places[flat, corner]
-    file, start, size = open_data(place["relative_path"]), place["offset"], place["length"]
+    """Returns the data file that holds one chunk of a tensor, and what is saved there.
+
+    Args:
+        flat: The tensor's flat name.
+        extents: The `relative_path`, `offset` and `length` of each chunk, by flat name and corner.
+        open_data: Opens a data file by its name.
+    """
+    extent = extents[flat, corner]
+    file, start, size = open_data(extent["relative_path"]), extent["offset"], extent["length"]
     if not is_shape((start, size)):
         raise ValueError(f"the place of {flat} makes no sense")
     if start + size > file.size:
@@ -130,7 +161,7 @@ def _chunk(
             f"{file.label} is truncated: it has {file.size:,} bytes, and {flat} needs "
             f"{start + size:,}.\nCopy it again, or wait until its writer has finished."
         )
-    if place.get("transform_descriptors") or file.read(start, 2) not in (b"PK", b"\x80\x02"):
+    if extent.get("transform_descriptors") or file.read(start, 2) not in (b"PK", b"\x80\x02"):
         raise InputError(
             f"{file.label} does not hold {flat} where {METADATA} says. It is from another save, "
             "or was written with compression or as safetensors, which are not supported.\n"
@@ -139,7 +170,12 @@ def _chunk(
     return file, read_torch_file(file, start, size)
 
 
-def _tensor(label: str, entry: Any, chunk_at: Callable[[Shape], tuple[File, Any]]) -> Tensor:
+def _join_chunks(label: str, entry: Any, chunk_at: Callable[[Shape], tuple[File, Any]]) -> Tensor:
+    """Returns the whole lazy tensor that an entry of the metadata describes.
+
+    `chunk_at` gives the file and the content of the chunk at a corner. Raises InputError unless the
+    chunks cover the tensor exactly, and each has the shape and dtype that the entry says.
+    """
     shape, properties = entry["size"], entry["properties"].state
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
     if dtype not in DTYPES:
@@ -168,7 +204,8 @@ def _tensor(label: str, entry: Any, chunk_at: Callable[[Shape], tuple[File, Any]
 
 
 def _check_cover(label: str, shape: Shape, boxes: list[tuple[Shape, Shape]]) -> None:
-    if boxes == [((0,) * len(shape), shape)] or _cover_exactly(shape, boxes):
+    """Raises InputError unless the boxes, each a corner and a size, cover the shape exactly."""
+    if boxes == [((0,) * len(shape), shape)] or _is_exact_cover(shape, boxes):
         return
     held, needed = sum(math.prod(size) for _, size in boxes), math.prod(shape)
     problem = "leave a gap" if held < needed else "overlap, or lie outside it"
@@ -179,11 +216,11 @@ def _check_cover(label: str, shape: Shape, boxes: list[tuple[Shape, Shape]]) -> 
     )
 
 
-def _cover_exactly(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
-    """Whether each element is in one box, without comparing every pair of boxes.
+def _is_exact_cover(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
+    """Tells whether each element of a shape is in exactly one box, without comparing every pair.
 
-    Give each vertex of a box a sign that alternates along every edge. Boxes tile a shape
-    exactly when their signed vertices cancel, leaving the shape's own.
+    Give each vertex of a box a sign that alternates along every edge. Boxes tile a shape exactly
+    when their signed vertices cancel, leaving the shape's own.
     """
     cut = [axis for axis in range(len(shape)) if any(s[axis] != shape[axis] for _, s in boxes)]
     total: Counter[Shape] = Counter()

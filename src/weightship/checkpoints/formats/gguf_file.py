@@ -1,6 +1,12 @@
 """Reads the header of a GGUF file. Such a file can be inspected, but is no input for a release.
 
-The `gguf` package's reader maps a local file, trusts its counts, and is slow on a vocabulary.
+The file is little-endian. It has a magic number, a version, the counts of tensors and of metadata
+keys, the keys with their typed values, and each tensor's name, dimensions, type and offset. The
+tensors' data follows at the next multiple of the alignment, and the offsets count from there. A
+quantised type stores each row as blocks, with a fixed number of elements and bytes in each.
+
+The `gguf` package's reader is not used: it maps a local file, trusts its counts, and is slow on a
+vocabulary.
 """
 
 import math
@@ -17,7 +23,7 @@ MAX_HEADER_BYTES = 256 << 20
 MAX_ENTRIES = 1 << 16  # Of metadata, and of tensors.
 _MAX_DIMENSIONS = 4
 _DEFAULT_ALIGNMENT = 32
-# By the number of the value's type, as `struct` spells them.
+# The `struct` code of each scalar type, by GGUF's number for the type.
 _SCALARS = {
     0: "B",
     1: "b",
@@ -36,14 +42,20 @@ _STRING, _ARRAY = 8, 9
 
 @dataclass(frozen=True)
 class Array:
-    """Stands for a list in the metadata, such as the vocabulary."""
+    """Stands in for a list in the metadata, such as the vocabulary. Its items are not kept."""
 
     length: int
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """`shape` is in torch's order, with the length of a row last. `type` is such as Q4_K."""
+    """The header's entry for one tensor.
+
+    Attributes:
+        shape: In torch's order, with the length of a row last. The file has it in reverse.
+        type: The name of the GGML type, such as Q4_K.
+        offset: Where the data starts. In a `Header`, it counts from the start of the file.
+    """
 
     shape: tuple[int, ...]
     type: str
@@ -51,14 +63,17 @@ class TensorInfo:
 
     @property
     def width(self) -> int:
+        """The number of elements in a row."""
         return self.shape[-1]
 
     @property
     def rows(self) -> int:
+        """The number of rows, over all the axes but the last."""
         return math.prod(self.shape[:-1])
 
     @property
     def row_bytes(self) -> int:
+        """The number of bytes that a row takes in the file."""
         block, size = block_sizes(self.type)
         return self.width // block * size
 
@@ -69,7 +84,13 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Header:
-    """`entries` has the bytes of each key of `metadata`, with its value."""
+    """The parsed header of a GGUF file.
+
+    Attributes:
+        metadata: The value of each key, with an `Array` for each list.
+        entries: The bytes of each key and its value as they are in the file, to copy or compare.
+        alignment: The tensors' data starts at a multiple of this many bytes.
+    """
 
     file: File
     metadata: Mapping[str, Any]
@@ -78,42 +99,47 @@ class Header:
     alignment: int
 
     def read_rows(self, name: str, first: int, count: int) -> bytes:
-        """Fewer where the tensor ends."""
+        """Returns the raw bytes of `count` rows from row `first` on; fewer if the tensor ends."""
         tensor = self.tensors[name]
         size = min(count, tensor.rows - first) * tensor.row_bytes
         return self.file.read(tensor.offset + first * tensor.row_bytes, size)
 
 
 def is_gguf(file: File) -> bool:
+    """Tells whether a file starts with GGUF's magic number."""
     return file.read(0, len(MAGIC)) == MAGIC
 
 
 def block_sizes(tensor_type: str) -> tuple[int, int]:
-    """The elements and the bytes in a block."""
+    """Returns the number of elements and the number of bytes in one block of a GGML type."""
     import gguf
 
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor_type]]
 
 
 def read_header(file: File) -> Header:
+    """Parses the header of a GGUF file of version 2 or 3, and reads no tensor data.
+
+    Raises InputError if the header is malformed, or if a tensor reaches past the end of the file.
+    """
     require_extra("gguf", "gguf", "Reading a GGUF file")
-    reader = _Reader(file)
-    if reader.take(len(MAGIC)) != MAGIC or reader.number("I") not in (2, 3):
+    reader = _HeaderReader(file)
+    if reader.take(len(MAGIC)) != MAGIC or reader.read_number("I") not in (2, 3):
         raise InputError(f"{file.label} is not a little-endian GGUF file of version 2 or 3.")
-    tensor_count, key_count = reader.number("Q"), reader.number("Q")
+    tensor_count, key_count = reader.read_number("Q"), reader.read_number("Q")
     if max(tensor_count, key_count) > MAX_ENTRIES:
-        raise reader.damaged(f"it claims more than {MAX_ENTRIES:,} tensors or keys")
+        raise reader.damage_error(f"it claims more than {MAX_ENTRIES:,} tensors or keys")
     metadata, entries = {}, {}
     for _ in range(key_count):
-        start, key = reader.position, reader.text()
-        metadata[key] = reader.value(reader.number("I"))
+        start, key = reader.position, reader.read_text()
+        metadata[key] = reader.read_value(reader.read_number("I"))
         entries[key] = file.read(start, reader.position - start)
-    listed = {reader.text(): reader.tensor() for _ in range(tensor_count)}
+    listed = {reader.read_text(): reader.read_tensor_info() for _ in range(tensor_count)}
     if (len(listed), len(metadata)) != (tensor_count, key_count):
-        raise reader.damaged("it has two tensors or keys of one name")
+        raise reader.damage_error("it has two tensors or keys of one name")
     alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1:
-        raise reader.damaged(f"its alignment is {alignment!r}")
+        raise reader.damage_error(f"its alignment is {alignment!r}")
     data = reader.position + -reader.position % alignment
     tensors = {name: TensorInfo(t.shape, t.type, data + t.offset) for name, t in listed.items()}
     for name, tensor in tensors.items():
@@ -122,57 +148,66 @@ def read_header(file: File) -> Header:
     return Header(file, metadata, entries, tensors, alignment)
 
 
-class _Reader:
+class _HeaderReader:
+    """Reads the fields of a GGUF header in order, within the file and within the size limit."""
+
     def __init__(self, file: File) -> None:
         self._file, self._stream = file, file.stream()
         self.position = 0
 
-    def damaged(self, why: str) -> InputError:
+    def damage_error(self, why: str) -> InputError:
+        """Returns the error for a malformed header."""
         return InputError(f"{self._file.label} is not a valid GGUF file: {why}.")
 
     def take(self, size: int) -> bytes:
+        """Returns the next `size` bytes, or raises InputError past the file's end or the limit."""
         self.position += size
         if self.position > self._file.size:
-            raise self.damaged("it ends inside its header")
+            raise self.damage_error("it ends inside its header")
         if self.position > MAX_HEADER_BYTES:
-            raise self.damaged(f"its header is over the limit of {MAX_HEADER_BYTES:,} bytes")
+            raise self.damage_error(f"its header is over the limit of {MAX_HEADER_BYTES:,} bytes")
         return self._stream.read(size)
 
-    def number(self, code: str) -> Any:
+    def read_number(self, code: str) -> Any:
+        """Reads one little-endian number, of the type that this `struct` code names."""
         return struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
 
-    def text(self) -> str:
-        return self.take(self.number("Q")).decode(errors="replace")
+    def read_text(self) -> str:
+        """Reads a string: an 8-byte length, and that many bytes of UTF-8."""
+        return self.take(self.read_number("Q")).decode(errors="replace")
 
-    def value(self, kind: int) -> Any:
+    def read_value(self, kind: int) -> Any:
+        """Reads a metadata value of GGUF's type number `kind`. A list keeps only its length."""
         if kind == _STRING:
-            return self.text()
+            return self.read_text()
         if kind != _ARRAY:
-            return self.number(self._scalar(kind))
-        kind, length = self.number("I"), self.number("Q")
+            return self.read_number(self._struct_code(kind))
+        kind, length = self.read_number("I"), self.read_number("Q")
         if kind == _STRING:
             for _ in range(length):
                 self.take(int.from_bytes(self.take(8), "little"))
         else:  # llama.cpp does not read nested arrays either.
-            self.take(length * struct.calcsize(self._scalar(kind)))
+            self.take(length * struct.calcsize(self._struct_code(kind)))
         return Array(length)
 
-    def tensor(self) -> TensorInfo:
+    def read_tensor_info(self) -> TensorInfo:
+        """Reads the rest of a tensor's entry after its name. The offset is as the file gives it."""
         import gguf
 
-        dimensions = self.number("I")
+        dimensions = self.read_number("I")
         if dimensions > _MAX_DIMENSIONS:
-            raise self.damaged(f"a tensor has {dimensions:,} dimensions")
-        shape = tuple(reversed([self.number("Q") for _ in range(dimensions)])) or (1,)
-        number = self.number("I")
+            raise self.damage_error(f"a tensor has {dimensions:,} dimensions")
+        shape = tuple(reversed([self.read_number("Q") for _ in range(dimensions)])) or (1,)
+        number = self.read_number("I")
         if number not in gguf.GGML_QUANT_SIZES:
-            raise self.damaged(f"the `gguf` package knows no tensor type {number}")
-        tensor = TensorInfo(shape, gguf.GGMLQuantizationType(number).name, self.number("Q"))
+            raise self.damage_error(f"the `gguf` package knows no tensor type {number}")
+        tensor = TensorInfo(shape, gguf.GGMLQuantizationType(number).name, self.read_number("Q"))
         if tensor.width % block_sizes(tensor.type)[0] or max(shape) >> 40:
-            raise self.damaged(f"a tensor of type {tensor.type} has the shape {list(shape)}")
+            raise self.damage_error(f"a tensor of type {tensor.type} has the shape {list(shape)}")
         return tensor
 
-    def _scalar(self, kind: int) -> str:
+    def _struct_code(self, kind: int) -> str:
+        """Returns the `struct` code for a scalar type's number, or raises InputError."""
         if kind not in _SCALARS:
-            raise self.damaged(f"it holds a value of type {kind}")
+            raise self.damage_error(f"it holds a value of type {kind}")
         return _SCALARS[kind]

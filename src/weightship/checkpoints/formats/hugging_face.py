@@ -1,4 +1,8 @@
-"""A Hugging Face or PEFT folder: safetensors or .bin, single or sharded."""
+"""Reads a Hugging Face or PEFT folder: safetensors or .bin, in one file or in shards.
+
+A sharded model has an index, such as `model.safetensors.index.json`, whose `weight_map` gives the
+name of the shard for each tensor.
+"""
 
 from weightship.checkpoints.files.known_names import CONFIG
 from weightship.checkpoints.formats.single_file import read_file
@@ -12,23 +16,32 @@ from weightship.tensors.lazy import Tensor
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 INDEX_SUFFIX = ".index.json"
-VALUE_HEAD = "v_head."
+VALUE_HEAD = "v_head."  # The prefix of the tensors of a value head, which RL trainers add.
 
 
 def read(location: Location, hints: Hints) -> Weights | None:
+    """Reads the model or the adapter in a folder, or returns None if there is neither.
+
+    Where there are both, the model is taken if it has a config, holds no LoRA factors, and is more
+    than a value head. Otherwise the adapter is.
+    """
     if location.file is not None:
         return None
     model = _read_first(location.folder, MODEL_FILES)
     adapter = _read_first(location.folder, ADAPTER_FILES)
     if model and adapter:
-        # The other is then loose weights, and planning finds out from the tensors what they are.
-        is_whole = CONFIG in location.folder.files and not has_lora(model.tensors)
-        is_head = all(name.startswith(VALUE_HEAD) for name in model.tensors)
-        return model if is_whole and not is_head else adapter
+        # The one that is not chosen counts as extra weights, which planning identifies later.
+        is_full_model = CONFIG in location.folder.files and not has_lora(model.tensors)
+        is_value_head = all(name.startswith(VALUE_HEAD) for name in model.tensors)
+        return model if is_full_model and not is_value_head else adapter
     return model or adapter
 
 
 def _read_first(folder: Folder, names: tuple[str, ...]) -> Weights | None:
+    """Reads the first of `names` that the folder has, as a file or as an index with shards.
+
+    Returns None if it has none. Raises InputError if a name is there in both forms.
+    """
     for name in names:
         index = name + INDEX_SUFFIX
         if name in folder.files and index in folder.files:
@@ -44,6 +57,11 @@ def _read_first(folder: Folder, names: tuple[str, ...]) -> Weights | None:
 
 
 def _read_shards(folder: Folder, index_name: str) -> Weights:
+    """Reads all the shards that an index names, as one set of weights.
+
+    A missing shard, or a tensor that is not where the index says, is recorded in `faults` and not
+    raised, so that `inspect` can still list the rest. A malformed index raises InputError.
+    """
     index = folder.open(index_name)
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:

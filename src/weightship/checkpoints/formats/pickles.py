@@ -1,4 +1,8 @@
-"""Reads the data in a pickle without importing or running anything that it names."""
+"""Reads the data in a pickle without importing or running anything that it names.
+
+Each class or function that the pickle names is replaced by a subclass of `Inert`, unless the caller
+gives a builder for it. Limits on size and nesting keep a damaged file from exhausting memory.
+"""
 
 import pickle
 from collections.abc import Callable, Mapping
@@ -15,10 +19,10 @@ class Inert:
     """Stands in for an object of a pickled class, and keeps what it would have been given.
 
     Attributes:
-        origin: The dotted name of that class or function.
-        arguments: What it was called with.
-        state: What `__setstate__` would have received.
-        entries: Its items, where it is a kind of dict.
+        origin: The dotted name of the class, or of the function, that would have built the object.
+        arguments: What that class or function was called with.
+        state: What `__setstate__` would have received; for most classes, a dict of attributes.
+        entries: The object's items, where it is a kind of dict.
     """
 
     origin: ClassVar[str]
@@ -36,7 +40,7 @@ class Inert:
         self.entries[key] = value
 
     def _discard(self, *_items: Any) -> None:
-        """Pickled subclasses of list and set are filled through these methods."""
+        """Ignores the items that pickle adds to a subclass of list or set."""
 
     append = extend = add = _discard
 
@@ -45,7 +49,7 @@ class Inert:
 
 
 def as_dict(value: Any) -> dict[Any, Any]:
-    """The items of a dict or of a pickled subclass of it. Anything else has none."""
+    """Returns the items of a dict or of a pickled subclass of dict, and {} for anything else."""
     if isinstance(value, Inert):
         return value.entries
     return value if isinstance(value, dict) else {}
@@ -57,14 +61,18 @@ def read_pickle(
     builders: Mapping[str, Any] | None = None,
     persistent: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """Reads one pickle, leaving the stream just after it.
+    """Returns the value of the next pickle in a stream, and leaves the stream just after it.
 
     Args:
+        label: Names the file in errors.
         builders: What to use for some dotted names. Every other one becomes an `Inert`.
-        persistent: Resolves persistent ids.
+        persistent: Resolves persistent ids, by which a pickle refers to data outside itself.
+
+    Raises:
+        InputError: The pickle is damaged, truncated or over a limit.
     """
     try:
-        return _Unpickler(_Bounded(stream, label), builders or {}, persistent).load()
+        return _Unpickler(_BoundedStream(stream, label), builders or {}, persistent).load()
     except Error:
         raise
     # A damaged pickle can raise nearly anything, as the pickle module's docs warn.
@@ -72,24 +80,29 @@ def read_pickle(
         raise InputError(f"{label} is damaged or truncated: {first_line(error)}.") from error
 
 
-class _Bounded:
+class _BoundedStream:
+    """A stream that raises InputError when more than MAX_PICKLE_BYTES are asked of it in all."""
+
     def __init__(self, stream: IO[bytes], label: str) -> None:
         self._stream = stream
         self._label = label
-        self._left = MAX_PICKLE_BYTES
+        self._bytes_left = MAX_PICKLE_BYTES
 
     def read(self, size: int) -> bytes:
+        """Reads `size` bytes, after checking that the limit allows as many."""
         self._spend(size)
         return self._stream.read(size)
 
     def readline(self) -> bytes:
-        line = self._stream.readline(self._left + 1)
+        """Reads a line, but gives up just past the limit."""
+        line = self._stream.readline(self._bytes_left + 1)
         self._spend(len(line))
         return line
 
     def _spend(self, size: int) -> None:
-        self._left -= size
-        if size < 0 or self._left < 0:
+        """Counts `size` bytes against the limit, and raises InputError if it is exceeded."""
+        self._bytes_left -= size
+        if size < 0 or self._bytes_left < 0:
             raise InputError(
                 f"{self._label} claims more than the limit of {MAX_PICKLE_BYTES:,} bytes "
                 "of pickled data beside its tensors."
@@ -97,6 +110,8 @@ class _Bounded:
 
 
 def _in_turn(first: Callable[[Any], None], second: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Returns an opcode handler that runs the handler `first` and then `second`."""
+
     def both(unpickler: Any) -> None:
         first(unpickler)
         second(unpickler)
@@ -104,8 +119,13 @@ def _in_turn(first: Callable[[Any], None], second: Callable[[Any], None]) -> Cal
     return both
 
 
-# The Python unpickler, because the C one allocates whatever size a damaged file claims.
 class _Unpickler(pickle._Unpickler):
+    """An unpickler that imports nothing, and calls only builders and `Inert` classes.
+
+    It extends the Python unpickler, because the C one allocates whatever size a damaged file
+    claims.
+    """
+
     dispatch = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
     read: Callable[[int], bytes]
     stack: list[Any]
@@ -116,44 +136,53 @@ class _Unpickler(pickle._Unpickler):
         super().__init__(stream, encoding="latin-1")
         self._builders = {"collections.OrderedDict": dict, "torch.Size": tuple, **builders}
         self._persistent = persistent
-        # Depth and items by id, with the tuple itself so that the id stays taken.
-        self._extents: dict[int, tuple[int, int, tuple[Any, ...]]] = {}
+        # By a nested tuple's id: its depth, its count of items, and itself, to keep the id taken.
+        self._tuple_sizes: dict[int, tuple[int, int, tuple[Any, ...]]] = {}
 
     def find_class(self, module: str, name: str) -> Any:
+        """Returns the builder for a dotted name, or else a subclass of `Inert` that records it."""
         origin = f"{module}.{name}"
         if origin not in self._builders:
             self._builders[origin] = type("Inert", (Inert,), {"origin": origin})
         return self._builders[origin]
 
     def persistent_load(self, pid: Any) -> Any:
+        """Resolves a persistent id with the caller's function, and refuses it if there is none."""
         if self._persistent is None:
             raise pickle.UnpicklingError("unexpected persistent id")
         return self._persistent(pid)
 
     def _load_build(self) -> None:
-        # The stock version would set attributes on anything, our own builders included.
+        """Handles the BUILD opcode: an `Inert` keeps the state, and any other object gets none.
+
+        The stock handler would set attributes on anything, the builders included.
+        """
         state = self.stack.pop()
         if isinstance(self.stack[-1], Inert):
             self.stack[-1].state = state
 
     def _load_bytearray(self) -> None:
+        """Handles the BYTEARRAY8 opcode as bytes, so that the size limit is checked first."""
         self.stack.append(self.read(int.from_bytes(self.read(8), "little")))
 
     def _check_tuple(self) -> None:
-        # Python hashes tuples by unchecked recursion in C. A very deep key would crash it, and
-        # one that holds the same tuple twice at each level would never finish.
+        """Raises UnpicklingError if the tuple just built nests too deeply or holds too many items.
+
+        Python hashes tuples by unchecked recursion in C. A very deep key would crash it, and one
+        that holds the same tuple twice at each level would never finish.
+        """
         made = self.stack[-1]
-        inner = [self._extents.get(id(t), (1, len(t))) for t in made if type(t) is tuple]
+        inner = [self._tuple_sizes.get(id(t), (1, len(t))) for t in made if type(t) is tuple]
         if inner:
-            depth = 1 + max(extent[0] for extent in inner)
-            items = len(made) + sum(extent[1] for extent in inner)
+            depth = 1 + max(sizes[0] for sizes in inner)
+            items = len(made) + sum(sizes[1] for sizes in inner)
             if depth > MAX_TUPLE_DEPTH:
                 raise pickle.UnpicklingError(f"tuples nest more than {MAX_TUPLE_DEPTH} deep")
             if items > MAX_NESTED_TUPLE_ITEMS:
                 raise pickle.UnpicklingError(
                     f"nested tuples hold more than {MAX_NESTED_TUPLE_ITEMS:,} items"
                 )
-            self._extents[id(made)] = (depth, items, made)
+            self._tuple_sizes[id(made)] = (depth, items, made)
 
     for _code in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3:
         dispatch[_code] = _in_turn(dispatch[_code], _check_tuple)

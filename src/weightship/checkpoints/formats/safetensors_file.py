@@ -1,7 +1,11 @@
-"""The safetensors header, read and written.
+"""Reads and writes the header of a safetensors file.
 
-The library's own reader maps the file, which counts as resident memory, and its writer wants
-every tensor in memory at once.
+The file starts with the header's length, in 8 little-endian bytes. The header is a JSON object that
+gives each tensor's `dtype`, `shape` and `data_offsets`, counted from the header's end. The tensors'
+bytes follow, with no gaps.
+
+The safetensors library is not used: its reader maps the file, which counts as resident memory, and
+its writer wants every tensor in memory at once.
 """
 
 import json
@@ -21,7 +25,10 @@ _METADATA = "__metadata__"
 
 
 def is_shape(value: object) -> bool:
-    """Whether a value from a file's header can be the shape of a tensor."""
+    """Tells whether a value from a file is a short tuple of non-negative integers of sane size.
+
+    The readers use this to check strides and offsets as well as shapes.
+    """
     return (
         isinstance(value, tuple)
         and len(value) <= MAX_RANK
@@ -30,11 +37,15 @@ def is_shape(value: object) -> bool:
 
 
 def is_safetensors(file: File) -> bool:
+    """Tells whether a file starts as safetensors does, with a JSON object after 8 bytes."""
     return file.read(8, 1) == b"{"
 
 
 def read_header(file: File) -> tuple[dict[str, Stored], Any]:
-    """Returns the tensors in file order, and the metadata."""
+    """Returns a file's lazy tensors in file order, and its `__metadata__` or None.
+
+    Raises InputError unless the header is sound and its tensors fill the rest of the file exactly.
+    """
     refuse_lfs_pointer(file)
     if not is_safetensors(file):
         raise InputError(f"{file.label} ({file.size:,} bytes) has no safetensors header.")
@@ -44,10 +55,12 @@ def read_header(file: File) -> tuple[dict[str, Stored], Any]:
             f"{file.label} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}."
         )
     if 8 + length > file.size:
-        raise _wrong_size(file, 8 + length)
+        raise _wrong_size_error(file, 8 + length)
     header = parse_json(file.read(8, length), f"The header of {file.label}")
     metadata = header.pop(_METADATA, None)
-    tensors = [(name, _tensor(file, 8 + length, name, entry)) for name, entry in header.items()]
+    tensors = [
+        (name, _parse_entry(file, 8 + length, name, entry)) for name, entry in header.items()
+    ]
     tensors.sort(key=lambda item: (item[1].offset, item[1].nbytes))
     end = 8 + length
     for name, tensor in tensors:
@@ -55,12 +68,15 @@ def read_header(file: File) -> tuple[dict[str, Stored], Any]:
             raise InputError(f"{file.label} is damaged: {name} overlaps a tensor or leaves a gap.")
         end += tensor.nbytes
     if end != file.size:
-        raise _wrong_size(file, end)
+        raise _wrong_size_error(file, end)
     return dict(tensors), metadata
 
 
 def encode_header(tensors: Mapping[str, Tensor]) -> bytes:
-    """The bytes that precede these tensors' data, laid end to end in this order."""
+    """Returns the bytes that start a safetensors file whose tensors follow in this order.
+
+    The header is padded with spaces, so that the data starts at a multiple of 8 bytes.
+    """
     header: dict[str, object] = {_METADATA: {"format": "pt"}}
     offset = 0
     for name, tensor in tensors.items():
@@ -75,7 +91,11 @@ def encode_header(tensors: Mapping[str, Tensor]) -> bytes:
     return struct.pack("<Q", len(encoded)) + encoded
 
 
-def _tensor(file: File, data_start: int, name: str, entry: Any) -> Stored:
+def _parse_entry(file: File, data_start: int, name: str, entry: Any) -> Stored:
+    """Returns the stored tensor that one header entry describes, or raises InputError.
+
+    `data_start` is the position in the file from which the entry's offsets count.
+    """
     match entry:
         case {
             "dtype": str(code),
@@ -90,7 +110,8 @@ def _tensor(file: File, data_start: int, name: str, entry: Any) -> Stored:
     raise InputError(f"{file.label} is damaged: the header entry of {name!r} makes no sense.")
 
 
-def _wrong_size(file: File, expected: int) -> InputError:
+def _wrong_size_error(file: File, expected: int) -> InputError:
+    """Returns the error for a file that is shorter or longer than its header says."""
     problem = "is truncated" if file.size < expected else "has surplus bytes"
     return InputError(
         f"{file.label} {problem}: it has {file.size:,} bytes, and its header needs {expected:,}.\n"

@@ -1,4 +1,4 @@
-"""One file of weights: safetensors, or anything that `torch.save` wrote (Lightning's too)."""
+"""Reads one file of weights: safetensors, or anything that `torch.save` wrote (Lightning too)."""
 
 from weightship.checkpoints.formats.gguf_file import is_gguf
 from weightship.checkpoints.formats.safetensors_file import is_safetensors, read_header
@@ -11,10 +11,16 @@ from weightship.storage.folders import Location
 
 
 def read(location: Location, hints: Hints) -> Weights | None:
+    """Reads the file that a location names, or returns None if the location is a folder."""
     return None if location.file is None else read_file(location.open(), hints.state_key)
 
 
 def read_file(file: File, state_key: str | None = None) -> Weights:
+    """Reads a safetensors or torch file, told apart by its first bytes and not by its name.
+
+    `state_key` chooses among the sets of weights in a torch file. Raises InputError for any other
+    kind of file.
+    """
     refuse_lfs_pointer(file)
     if is_torch_file(file):
         key, tensors = choose_state_dict(read_torch_file(file), state_key, file.label)

@@ -1,4 +1,9 @@
-"""Finds the model's weights among everything else that a trainer saved."""
+"""Finds the model's weights among everything else that a trainer saved.
+
+A checkpoint is often a nest of dicts, such as `{"model": ..., "ema": ..., "optimizer": ...}`. Each
+dict in it that holds tensors by name is a *set* of weights, known by its dotted key. The recipe's
+`state_key` chooses one where several could be the model.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -11,7 +16,8 @@ from weightship.tensors.lazy import Shape, Tensor
 
 MAX_DEPTH = 8
 
-# Not callbacks: some keep an average of the weights, which the user may want instead.
+# The keys of sets that are not the model. "callbacks" is not among them, because some callbacks
+# keep an average of the weights, which the user may want instead.
 _TRAINING_STATE = re.compile(
     r"(?<![a-z])(opt|optims?|optimi[sz]ers?|sched|schedulers?|rng|random|scaler|loops"
     r"|hyper_parameters|hparams|dataloader)(?![a-z])",
@@ -22,7 +28,15 @@ _TRAINING_STATE = re.compile(
 def choose_state_dict(
     saved: Any, state_key: str | None, label: str
 ) -> tuple[str | None, dict[str, Tensor]]:
-    """Returns the set of weights that was asked for, or the only one, with its dotted key."""
+    """Picks the set of weights that `state_key` names, or the only one that can be the model.
+
+    Args:
+        saved: What `read_torch_file` returned.
+        label: Names the file in errors.
+
+    Returns:
+        The set's dotted key, which is None for the top level, and its tensors.
+    """
     found = dict(_tensor_dicts(saved))
     shapes = {
         # An unreadable tensor counts as a matrix, so that its set is never passed over.
@@ -34,7 +48,10 @@ def choose_state_dict(
 
 
 def readable_tensors(state_dict: Mapping[Any, Any], label: str) -> dict[str, Tensor]:
-    """The tensors in a dict from a torch file. Leaving out an unreadable one would be silent."""
+    """Returns the tensors in a dict from a torch file, and ignores its other values.
+
+    Raises InputError if a tensor is unreadable, since leaving it out would silently lose a weight.
+    """
     found = _named_tensors(state_dict)
     if faults := [f"{k} is {v.reason}" for k, v in found.items() if isinstance(v, Unreadable)]:
         raise InputError(
@@ -45,14 +62,23 @@ def readable_tensors(state_dict: Mapping[Any, Any], label: str) -> dict[str, Ten
 
 
 def choose_key(sets: Mapping[str, Mapping[str, Shape]], state_key: str | None, label: str) -> str:
-    """Picks among sets of named tensors. The key of the top level is the empty string.
+    """Returns the key of the set that `state_key` names, or of the only one that can be the model.
 
-    A `state_key` that names no set may be a prefix of names within the only one. That set is
-    then returned whole, for whoever knows the base's names.
+    A `state_key` that names no set may be a prefix of the names within the only one. That set's key
+    is then returned, and the prefix is left to the caller that knows the base's names.
+
+    Args:
+        sets: The shape of each tensor, by the key of its set and then by its name. The key of the
+            top level is the empty string.
+
+    Raises:
+        InputError: No set can be the model, several can, or `state_key` fits none.
     """
     if state_key is not None and state_key in sets:
         return state_key
-    models = _top_k({key: sets[key] for key in sets if not _is_training_state(key, sets[key])})
+    models = _likely_models(
+        {key: sets[key] for key in sets if not _is_training_state(key, sets[key])}
+    )
     if not models:
         raise InputError(
             f"{label} holds no weights by name.\nSave `model.state_dict()`, not the model; "
@@ -72,11 +98,16 @@ def choose_key(sets: Mapping[str, Mapping[str, Shape]], state_key: str | None, l
 
 
 def _is_training_state(key: str, shapes: Mapping[str, Shape]) -> bool:
+    """Tells whether a set belongs to an optimizer or the like, by its key or by Adam's moments."""
     return _TRAINING_STATE.search(key) is not None or "exp_avg" in shapes
 
 
-def _top_k(sets: dict[str, Mapping[str, Shape]]) -> dict[str, Mapping[str, Shape]]:
-    """Leaves out a loss, a step counter or a sample batch, where there is a model beside them."""
+def _likely_models(sets: dict[str, Mapping[str, Shape]]) -> dict[str, Mapping[str, Shape]]:
+    """Returns the sets that look most like a model, leaving out a loss, a counter or a batch.
+
+    Sets with a matrix under a parameter's name are preferred, then sets with any matrix. If none
+    has a matrix, all are returned.
+    """
     matrices = {key: [name for name in sets[key] if len(sets[key][name]) > 1] for key in sets}
     return (
         {key: sets[key] for key in sets if any("." in n or n == "weight" for n in matrices[key])}
@@ -86,6 +117,7 @@ def _top_k(sets: dict[str, Mapping[str, Shape]]) -> dict[str, Mapping[str, Shape
 
 
 def _tensor_dicts(saved: Any) -> Iterator[tuple[str, dict[str, Tensor | Unreadable]]]:
+    """Yields the dotted key and the tensors of each nested dict that holds any, breadth first."""
     level: list[tuple[str, Any]] = [("", saved)]
     # One dict may be saved under two keys, or inside itself.
     seen = {id(saved)}
@@ -102,6 +134,7 @@ def _tensor_dicts(saved: Any) -> Iterator[tuple[str, dict[str, Tensor | Unreadab
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the dicts, lists and tuples directly inside a value, each with its key or index."""
     if isinstance(value, list | tuple):
         value = {str(index): inner for index, inner in enumerate(value)}
     for name, inner in as_dict(value).items():
@@ -110,9 +143,11 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _named_tensors(state_dict: Mapping[Any, Any]) -> dict[str, Tensor | Unreadable]:
+    """Returns the entries of a dict that are tensors, readable or not, and have a name as key."""
     tensors = ((name, as_tensor(value)) for name, value in state_dict.items())
     return {name: tensor for name, tensor in tensors if tensor is not None and _is_name(name)}
 
 
 def _is_name(key: Any) -> bool:
+    """Tells whether a dict's key is printable text, as a tensor's name has to be."""
     return isinstance(key, str) and key.isprintable()

@@ -1,7 +1,14 @@
-"""Files written by `torch.save`, in the zip layout or the one before it.
+"""Reads the files that `torch.save` writes, without torch and without running their pickles.
 
-`torch.load` either runs pickled code or refuses a file with any unknown object in it. This
-reader skips such objects, and gives each tensor as a place in the file.
+Such a file holds a pickle of the saved object, and the *storages*: flat runs of elements. In the
+pickle, a tensor is a storage's key with an offset, a shape and strides. There are two layouts:
+
+- Zip: an uncompressed archive of `NAME/data.pkl`, and `NAME/data/KEY` for each storage.
+- Legacy: five pickles (a magic number, a protocol version, system information, the object, the list
+  of storage keys), then each storage as an 8-byte count of elements and those elements.
+
+`torch.load` either runs pickled code or refuses a file with any unknown object in it. This reader
+puts an `Inert` in such an object's stead, and gives each tensor as a byte range of the file.
 """
 
 import functools
@@ -18,13 +25,21 @@ from weightship.checkpoints.formats.safetensors_file import is_shape
 from weightship.errors import InputError, first_line
 from weightship.storage.files import File
 from weightship.tensors.dtypes import DTYPES
-from weightship.tensors.lazy import Member, Stored, Tensor
+from weightship.tensors.lazy import ArchiveMember, Stored, Tensor
 from weightship.tensors.views import is_contiguous, span, window
 
 MAX_EXPANDED_BYTES = 256 << 20
+# For `read_pickle`: makes a pickled torch dtype load as its name.
 DTYPE_BUILDERS = {f"torch.{name}": name for name in DTYPES}
 
-_DAMAGE = (zipfile.BadZipFile, struct.error, OSError, ValueError, OverflowError, RuntimeError)
+_DAMAGE_ERRORS = (
+    zipfile.BadZipFile,
+    struct.error,
+    OSError,
+    ValueError,
+    OverflowError,
+    RuntimeError,
+)
 _ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 _STORAGE_DTYPES = DTYPE_BUILDERS | {
@@ -42,7 +57,7 @@ _STORAGE_DTYPES = DTYPE_BUILDERS | {
     "torch.storage.UntypedStorage": "uint8",
 }
 # Tensors whose values are not simply in the file, by the function or class that rebuilds them.
-_OTHER_TENSORS = {
+_UNREADABLE_TENSORS = {
     "_rebuild_meta_tensor_no_storage": "on the meta device, with no values",
     "_rebuild_sparse_tensor": "sparse",
     "_rebuild_nested_tensor": "nested",
@@ -53,30 +68,40 @@ _OTHER_TENSORS = {
 }
 
 # Finds a storage's bytes in the file by its key, as (offset, size, CRC-32 or 0).
-_Finder = Callable[[str], tuple[int, int, int]]
+_StorageFinder = Callable[[str], tuple[int, int, int]]
 
 
 @dataclass(frozen=True)
 class Unreadable:
-    """A tensor that cannot be read. That is an error only if it is among the weights."""
+    """Stands in for a tensor that cannot be read, which is an error only among the weights.
+
+    Attributes:
+        reason: Completes the sentence "The tensor is ...".
+    """
 
     reason: str
 
 
 @dataclass(frozen=True)
 class _Storage:
+    """A pickle's reference to a storage. `dtype` is an `Inert` class if the type is unknown."""
+
     key: str
     dtype: str | type[Inert]
     numel: int
 
 
 def is_torch_file(file: File) -> bool:
+    """Tells whether a file starts as either layout of `torch.save` does. Any zip archive does."""
     start = file.read(0, 32)
     return start.startswith(_ZIP_MAGIC) or _LEGACY_MAGIC in start
 
 
 def name_when_saved(file: File) -> str | None:
-    """The stem of the path that `torch.save` was given, which the zip layout records."""
+    """Returns the stem of the path that `torch.save` was given, or None for the legacy layout.
+
+    The zip layout records it as the folder of its members, so it survives a renaming of the file.
+    """
     start = file.read(0, 300)
     if not start.startswith(_ZIP_MAGIC):
         return None
@@ -84,41 +109,47 @@ def name_when_saved(file: File) -> str | None:
 
 
 def as_tensor(value: Any) -> Tensor | Unreadable | None:
-    """What a value from a torch file is as a tensor, if it is one."""
+    """Returns a saved value as a lazy tensor or as `Unreadable`, or None if it is no tensor."""
     if isinstance(value, Inert):
-        reason = _OTHER_TENSORS.get(value.origin.rpartition(".")[2])
+        reason = _UNREADABLE_TENSORS.get(value.origin.rpartition(".")[2])
         return Unreadable(reason) if reason else None
     return value if isinstance(value, Tensor | Unreadable) else None
 
 
 def read_torch_file(file: File, start: int = 0, size: int | None = None) -> Any:
-    """Returns what was saved, with lazy tensors for tensors and `Inert` for unknown objects.
+    """Returns the saved object, with lazy tensors for tensors and `Inert` for unknown objects.
 
-    `start` and `size` say where it lies, in a file that holds several end to end.
+    `start` and `size` give the byte range of one save, in a file that holds several end to end.
+    Raises InputError if the file is damaged, truncated or in a variant that is not supported.
     """
-    part = _Part(file, start, file.size if size is None else size)
+    part = _FileRange(file, start, file.size if size is None else size)
     try:
         return _read_zip(part) if part.read(0, 4) == _ZIP_MAGIC else _read_legacy(part)
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         raise InputError(
             f"{file.label} ({file.size:,} bytes) is truncated or damaged: {first_line(error)}.\n"
             "Copy it again, or wait until its writer has finished."
         ) from error
 
 
-class _Part(File):
+class _FileRange(File):
+    """A byte range of a file, presented as a file of its own."""
+
     def __init__(self, whole: File, start: int, size: int) -> None:
         self.whole, self.start = whole, start
         self.label, self.size = whole.label, size
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fills the buffer from `offset`, counted from the start of the range."""
         self.whole.read_into(self.start + offset, buffer)
 
     def check_unchanged(self) -> None:
+        """Raises if the whole file has changed since it was opened."""
         self.whole.check_unchanged()
 
 
-def _read_zip(file: _Part) -> Any:
+def _read_zip(file: _FileRange) -> Any:
+    """Returns the object in a file of the zip layout. The pickle's own CRC-32 is checked."""
     archive = zipfile.ZipFile(file.stream())
     members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if "data.pkl" not in members or "constants.pkl" in members:
@@ -129,6 +160,7 @@ def _read_zip(file: _Part) -> Any:
 
     @functools.cache
     def find(name: str) -> tuple[int, int, int]:
+        """Returns the offset, size and CRC-32 of a member's data, after its local header."""
         info = members[name]
         if info.compress_type != zipfile.ZIP_STORED:
             raise InputError(f"{file.label} was recompressed. Save it again with torch.save.")
@@ -153,7 +185,8 @@ def _read_zip(file: _Part) -> Any:
     return _unpickle(file, io.BytesIO(pickled), lambda key: find(f"data/{key}"))
 
 
-def _read_legacy(file: _Part) -> Any:
+def _read_legacy(file: _FileRange) -> Any:
+    """Returns the object in a file of the layout that came before zip, which has no checksums."""
     stream = file.stream()
     for _ in ("magic number", "protocol version", "system information"):
         read_pickle(stream, file.label)
@@ -162,17 +195,17 @@ def _read_legacy(file: _Part) -> Any:
     # The storages follow the pickle, so a first pass has to learn their sizes.
     storages: dict[str, _Storage] = {}
 
-    def note(pid: Any) -> Any:
-        if isinstance(found := _persistent(pid), _Storage):
+    def note_storage(pid: Any) -> Any:
+        if isinstance(found := _load_persistent_id(pid), _Storage):
             storages[found.key] = found
         return found
 
-    read_pickle(stream, file.label, _STORAGE_DTYPES, note)
+    read_pickle(stream, file.label, _STORAGE_DTYPES, note_storage)
     keys = read_pickle(stream, file.label)
     are_names = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
     if not are_names or sorted(keys) != sorted(storages):
         raise ValueError("its list of storages is wrong")
-    places = {}
+    extents = {}
     offset = stream.tell()
     for storage in (storages[key] for key in keys):
         if not isinstance(storage.dtype, str):
@@ -183,15 +216,20 @@ def _read_legacy(file: _Part) -> Any:
         if file.read(offset, 8) != storage.numel.to_bytes(8, "little"):
             raise ValueError("a storage is not where it should be")
         size = storage.numel * DTYPES[storage.dtype].size
-        places[storage.key] = (offset + 8, size, 0)
+        extents[storage.key] = (offset + 8, size, 0)
         offset += 8 + size
     if offset > file.size:
         raise ValueError(f"its tensors need {offset:,} bytes")
     stream.seek(start)
-    return _unpickle(file, stream, places.__getitem__)
+    return _unpickle(file, stream, extents.__getitem__)
 
 
-def _persistent(pid: Any) -> Any:
+def _load_persistent_id(pid: Any) -> Any:
+    """Returns the `_Storage` that a persistent id in the pickle refers to, or a module's class.
+
+    A storage's id is `("storage", type, key, device, numel)`; the legacy layout adds a view, which
+    has to be None. Raises ValueError for a malformed id.
+    """
     if pid[0] == "module":  # The old layout records the source of each nn.Module class.
         return pid[1]
     _, dtype, key, _device, numel, *view = pid
@@ -202,10 +240,18 @@ def _persistent(pid: Any) -> Any:
     return _Storage(key, dtype, numel)
 
 
-def _unpickle(file: _Part, stream: IO[bytes], find: _Finder) -> Any:
+def _unpickle(file: _FileRange, stream: IO[bytes], find: _StorageFinder) -> Any:
+    """Reads the saved object's pickle, building lazy tensors where torch would build real ones.
+
+    Args:
+        stream: Stands at the start of the pickle.
+        find: Gives the offset in `file`, the size and the CRC-32 of a storage, by its key.
+    """
+
     def tensor(
         storage: _Storage, offset: int, shape: Any, strides: Any, dtype: Any, flags: Any = None
     ) -> Tensor | Unreadable:
+        """Returns a lazy view of a storage, after checking that it lies within that storage."""
         if dtype not in DTYPES:
             return Unreadable(f"of the unsupported type {dtype.origin}")
         if flags and any(flags.values()):
@@ -216,7 +262,7 @@ def _unpickle(file: _Part, stream: IO[bytes], find: _Finder) -> Any:
         item, length = DTYPES[dtype].size, span(shape, strides)
         if length and ((offset + length) * item > size or start + size > file.size):
             raise ValueError("a tensor lies outside its storage")
-        member = Member(file.start + start, size, crc) if crc and length else None
+        member = ArchiveMember(file.start + start, size, crc) if crc and length else None
         start += file.start + offset * item
         if is_contiguous(shape, strides):
             return Stored(shape, dtype, file.whole, start, member)
@@ -237,13 +283,17 @@ def _unpickle(file: _Part, stream: IO[bytes], find: _Finder) -> Any:
         "torch._utils._rebuild_parameter": lambda data, *_: data,
         "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
         "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda data, *_: data,
-        "torch._tensor._rebuild_from_type_v2": _with_state,
+        "torch._tensor._rebuild_from_type_v2": _rebuild_with_state,
     }
-    return read_pickle(stream, file.label, builders, _persistent)
+    return read_pickle(stream, file.label, builders, _load_persistent_id)
 
 
-def _with_state(build: Callable[..., Any], _type: Any, arguments: Any, state: Any) -> Any:
-    """A DTensor's state holds this rank's part of it."""
+def _rebuild_with_state(build: Callable[..., Any], _type: Any, arguments: Any, state: Any) -> Any:
+    """Stands in for torch's `_rebuild_from_type_v2`, which builds a tensor that has attributes.
+
+    If the result is an `Inert`, it keeps those attributes as its state: a DTensor has the rank's
+    own shard among them.
+    """
     built = build(*arguments)
     if isinstance(built, Inert):
         built.state = state

@@ -12,9 +12,9 @@ class Hints:
     """What the user said that helps to read a checkpoint.
 
     Attributes:
-        state_key: Which set of weights to take, where a file holds several.
-        known_names: Gives the tensor names of the base or of the other model, for formats
-            that do not store names. Calling it may start a download.
+        state_key: The dotted key of the set of weights to take, where a file holds several.
+        known_names: Returns the tensor names of the base, or of the other model in a comparison,
+            for formats that do not store names. Calling it may start a download.
     """
 
     state_key: str | None = None
@@ -23,19 +23,20 @@ class Hints:
 
 @dataclass(frozen=True)
 class Weights:
-    """The tensors of a checkpoint, under the names that it stores.
+    """The lazy tensors of a checkpoint, under the names that it stores, and how they were found.
 
     Attributes:
         format: The format's name, for reports.
-        files: Every file that was opened to read them.
-        faults: Disagreements between an index and its shards. A release refuses them;
-            `inspect` lists them.
+        files: Every file that was opened to read the tensors.
+        faults: Disagreements between an index and its shards. A release refuses them; `inspect`
+            lists them.
+        state_key: The key of the set of weights that was taken, where a file can hold several. None
+            for the top level.
+        companions: Auxiliary files (the config, the tokenizer and the like) that a trainer keeps
+            elsewhere or in a form of its own, by the names that a loader knows.
+        left: The trainer's files and folders that a release ignores, by path, each with the reason.
+        is_partial: Whether only the trained tensors are there, so that the rest are the base's.
         naming_faults: Those of the `faults` that only say that a tensor's name is unknown.
-        state_key: The set of weights that was taken, where a file can hold several.
-        companions: The config, tokenizer and the like, by the names that a loader knows, where
-            a trainer keeps them elsewhere or in words of its own.
-        left: The trainer's other files and folders, by path, each with the reason to leave it.
-        is_partial: Only what was trained is there, and the rest is the base's.
     """
 
     format: str

@@ -1,41 +1,70 @@
-"""DeepSpeed checkpoints, ZeRO stages 1 to 3, read from the rank files without DeepSpeed.
+"""Reads a DeepSpeed checkpoint of ZeRO stage 1, 2 or 3 from its rank files, without DeepSpeed.
 
-Each rank's optimizer file holds its part of the trained weights, flattened with no names. The
-model files hold the names and shapes, the buffers and the frozen weights.
+One save is a *tag folder*, such as `global_step100`; the file `latest` beside it names the newest.
+The folder holds two kinds of torch file:
+
+- `*_optim_states.pt`, one for each rank, holds the rank's part of the trained weights in float32,
+  flattened and with no names.
+- `*_model_states.pt` holds the names and shapes, the buffers and the frozen weights. Stages 1 and 2
+  write one, and stage 3 writes one for each rank.
+
+The first half of this module finds the files and checks that every rank's is there. The second half
+puts the tensors together.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from weightship.checkpoints.formats.safetensors_file import is_shape
 from weightship.checkpoints.formats.state_dicts import readable_tensors
-from weightship.checkpoints.formats.torch_file import read_torch_file
+from weightship.checkpoints.formats.torch_file import (
+    is_torch_file,
+    name_when_saved,
+    read_torch_file,
+)
 from weightship.checkpoints.formats.weights import Hints, Weights
-from weightship.checkpoints.formats.zero_files import find_tag_folder, open_ranks, require_ranks
 from weightship.errors import InputError, first_line, listed
-from weightship.storage.folders import Location
+from weightship.storage.files import File, refuse_lfs_pointer
+from weightship.storage.folders import Folder, Location
+from weightship.storage.text import read_text
 from weightship.tensors.dtypes import DTYPES, PLAIN_FLOATS
 from weightship.tensors.lazy import Shape, Stored, Tensor
 from weightship.tensors.views import Joined, cast, window
 
+LATEST = "latest"
+MAX_TAG_BYTES = 4096
+
+# The name of any file of a save, whatever the parallelism.
+_ANY_STATES = re.compile(r"(.*mp_rank_\d+_(model|optim)|layer_\d+(-model_\d+)?-model)_states\.pt")
+# The name of a file of data-parallel training. Its groups are the rank, if any, and the kind.
+_RANK_STATES = re.compile(
+    r"(?:(?:bf16_)?zero_pp_rank_([0-9]+)_?)?mp_rank_00_(model|optim)_states(?:\.pt)?"
+)
+
 
 def read(location: Location, hints: Hints) -> Weights | None:
-    folder = find_tag_folder(location)
+    """Reads the DeepSpeed save at a location, or returns None if there is none.
+
+    Raises InputError if a rank's file is missing, or if the files do not fit together.
+    """
+    folder = _find_tag_folder(location)
     if folder is None:
         return None
-    model_files, optimizer_files, is_stage_3 = open_ranks(folder)
+    model_files, optimizer_files, is_stage_3 = _open_ranks(folder)
     try:
         models = {rank: read_torch_file(file) for rank, file in model_files.items()}
         first = next(iter(models.values()))
         if is_stage_3 or optimizer_files:
             ranks = first.get("dp_world_size") or len(optimizer_files)
-            require_ranks(folder, "optim_states", optimizer_files, ranks)
+            _require_ranks(folder, "optim_states", optimizer_files, ranks)
         if is_stage_3:
-            require_ranks(folder, "model_states", model_files, ranks)
+            _require_ranks(folder, "model_states", model_files, ranks)
         optimizers = [read_torch_file(f)["optimizer_state_dict"] for f in optimizer_files.values()]
-        tensors = _gather(list(models.values()), optimizers, is_stage_3, folder.label)
+        tensors = _gather_tensors(list(models.values()), optimizers, is_stage_3, folder.label)
     # A pickle can hold any value in any place.
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         found = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
@@ -46,9 +75,123 @@ def read(location: Location, hints: Hints) -> Weights | None:
     return Weights("deepspeed", tensors, (*model_files.values(), *optimizer_files.values()))
 
 
-def _gather(
+def _find_tag_folder(location: Location) -> Folder | None:
+    """Returns the folder of one save, given that folder, a file in it, or the folder above it.
+
+    Returns None if there is no DeepSpeed save. Raises InputError if `latest` names a folder that is
+    missing, or if there are several saves and no `latest`.
+    """
+    folder = location.folder
+    if location.file is not None:
+        return folder if _ANY_STATES.fullmatch(location.file) else None
+    if _has_rank_files(folder):
+        return folder
+    if LATEST in folder.files:
+        tag = read_text(folder.open(LATEST), MAX_TAG_BYTES).strip()
+        if tag not in folder.folders:
+            raise InputError(
+                f"{folder.label}/{LATEST} names {tag!r}, which is not in that folder.\n"
+                "Name the folder of the step that you want."
+            )
+        tags = [tag]
+    else:
+        tags = [name for name in folder.folders if re.fullmatch(r"global_step\d+|checkpoint", name)]
+    saves = [save for save in map(folder.subfolder, tags) if _has_rank_files(save)]
+    if len(saves) > 1:
+        raise InputError(
+            f"{folder.label} holds several DeepSpeed saves, and no file `{LATEST}`. Name one:"
+            + listed(save.label for save in saves)
+        )
+    return saves[0] if saves else None
+
+
+def _has_rank_files(folder: Folder) -> bool:
+    """Tells whether any file in a folder has the name of a DeepSpeed state file."""
+    return any(map(_ANY_STATES.fullmatch, folder.files))
+
+
+def _open_ranks(folder: Folder) -> tuple[dict[int, File], dict[int, File], bool]:
+    """Opens the files of a save, and refuses any that show tensor, pipeline or expert parallelism.
+
+    Returns:
+        The model files by rank, the optimizer files by rank, and whether the save is of stage 3,
+            whose model files have a rank in their names.
+    """
+    names = [name for name in folder.files if _ANY_STATES.fullmatch(name)]
+    matches = [match for match in map(_RANK_STATES.fullmatch, names) if match]
+    if others := [name for name in names if not _RANK_STATES.fullmatch(name)]:
+        raise InputError(
+            f"{folder.label} was trained with tensor, pipeline or expert parallelism, which is "
+            f"not supported.\nExport the whole model from the training run, and name that. "
+            f"The files that say so:{listed(others, 4)}"
+        )
+    files: dict[str, dict[int, File]] = {"model": {}, "optim": {}}
+    for match in sorted(matches, key=_rank_of):
+        ranks = files[match[2]]
+        if _rank_of(match) in ranks:
+            raise InputError(
+                f"{folder.label} holds both {ranks[_rank_of(match)].name} and {match[0]}; one is "
+                "left from an earlier save.\nRemove the stale one."
+            )
+        ranks[_rank_of(match)] = _open_rank_file(folder, match)
+    if not files["model"]:
+        raise InputError(
+            f"{folder.label} holds DeepSpeed's optimizer files, but no *_model_states.pt.\n"
+            "Gather the files of every rank, from every node, in this folder."
+        )
+    return files["model"], files["optim"], any(m[1] and m[2] == "model" for m in matches)
+
+
+def _open_rank_file(folder: Folder, match: re.Match[str]) -> File:
+    """Opens a rank's file. Raises InputError if it is no torch file, or is another rank's."""
+    file = folder.open(match[0])
+    refuse_lfs_pointer(file)
+    if not is_torch_file(file):
+        raise InputError(f"{file.label} ({file.size:,} bytes) is not a file that torch.save wrote.")
+    # Nothing else in a rank's file says which rank wrote it.
+    saved = _RANK_STATES.fullmatch(name_when_saved(file) or "")
+    if saved and _rank_of(saved) != _rank_of(match):
+        raise InputError(
+            f"{file.label} is a copy of the file of rank {_rank_of(saved)}.\n"
+            f"Fetch the file that rank {_rank_of(match)} wrote."
+        )
+    return file
+
+
+def _rank_of(match: re.Match[str]) -> int:
+    """Returns the rank in a file name that `_RANK_STATES` matched, or 0 if it has none."""
+    return int(match[1] or 0)
+
+
+def _require_ranks(folder: Folder, kind: str, files: Mapping[int, File], ranks: int) -> None:
+    """Raises InputError unless `files` has a file for each of `ranks` ranks, and for no other.
+
+    `kind` is "model_states" or "optim_states", for the names of the missing files.
+    """
+    missing = itertools.islice((rank for rank in range(max(ranks, 1)) if rank not in files), 1000)
+    if names := [f"zero_pp_rank_{rank}_mp_rank_00_{kind}.pt" for rank in missing]:
+        raise InputError(
+            f"{folder.label} was saved by {ranks} ranks, and lacks some of their files.\n"
+            f"Gather the files of every rank, from every node, in this folder:{listed(names)}"
+        )
+    if surplus := [file.name for rank, file in files.items() if rank >= ranks]:
+        raise InputError(
+            f"{folder.label} was saved by {ranks} ranks, but holds the files of more.\n"
+            f"Remove those left from an earlier save:{listed(surplus)}"
+        )
+
+
+def _gather_tensors(
     models: list[Any], optimizers: list[Any], is_stage_3: bool, label: str
 ) -> dict[str, Tensor]:
+    """Returns the whole model's tensors by name, each in the dtype that training ran in.
+
+    Args:
+        models: The contents of the model files, in the order of the ranks.
+        optimizers: Each rank's `optimizer_state_dict`. Stages 1 and 2 can do without, since their
+            model file holds whole tensors too.
+        label: Names the folder in errors.
+    """
     model = models[0]
     if len(steps := {rank.get("global_steps") for rank in models}) > 1:
         raise InputError(f"{label} mixes the files of different steps:{listed(sorted(steps))}")
@@ -62,17 +205,19 @@ def _gather(
             f"{label} was trained with expert parallelism, which is not supported.\n"
             "Export the whole model from the training run, and name that."
         )
-    live = readable_tensors(model["module"], label)
+    module = readable_tensors(model["module"], label)
     if is_stage_3:
         # Stage 3 leaves a placeholder of no or one element for each parameter.
         buffers = model["buffer_names"]
-        tensors = {name: live[name] for name in live if name in buffers or live[name].numel > 1}
+        tensors = {
+            name: module[name] for name in module if name in buffers or module[name].numel > 1
+        }
         tensors |= _frozen_of_stage_3(models)
-        tensors |= _trained_of_stage_3(_groups(model), optimizers)
+        tensors |= _trained_of_stage_3(_parameter_groups(model), optimizers)
     else:
-        tensors = live | readable_tensors(model.get("frozen_param_fragments") or {}, label)
+        tensors = module | readable_tensors(model.get("frozen_param_fragments") or {}, label)
         if optimizers:
-            tensors |= _trained_of_stages_1_and_2(_groups(model), optimizers)
+            tensors |= _trained_of_stages_1_and_2(_parameter_groups(model), optimizers)
     for alias, name in dict(model.get("shared_params") or {}).items():
         if name in tensors:
             tensors[alias] = tensors[name]
@@ -82,7 +227,7 @@ def _gather(
         raise ValueError("a tensor's name is not text")
 
     # The optimizer keeps float32 copies; the model that was trained ran on their rounded values.
-    dtypes = {name: live[name].dtype for name in live if live[name].dtype in PLAIN_FLOATS}
+    dtypes = {name: module[name].dtype for name in module if module[name].dtype in PLAIN_FLOATS}
     return {
         name: cast(tensor, dtypes.get(name, tensor.dtype)) if tensor.dtype == "float32" else tensor
         for name, tensor in tensors.items()
@@ -90,7 +235,10 @@ def _gather(
 
 
 def _optimizer_step(saved: Any) -> object:
-    """The count of updates that a rank's optimizer keeps, as a number or as a tensor's bytes."""
+    """Returns the count of updates in a rank's optimizer state, or None if it keeps none.
+
+    A count that is a tensor comes back as its bytes, which is enough to compare the ranks.
+    """
     match saved.get("base_optimizer_state") or saved.get("optimizer_state_dict"):
         case {"param_groups": [{"step": step}, *_]} | {"state": {0: {"step": step}}}:
             if isinstance(step, Stored) and step.numel == 1:
@@ -99,7 +247,8 @@ def _optimizer_step(saved: Any) -> object:
     return None
 
 
-def _groups(model: Any) -> list[dict[str, Shape]]:
+def _parameter_groups(model: Any) -> list[dict[str, Shape]]:
+    """Returns the names and shapes in each of the optimizer's groups, in their flattened order."""
     groups = model["param_shapes"]
     if not all(is_shape(shape) for group in groups for shape in group.values()):
         raise ValueError("a parameter's shape makes no sense")
@@ -109,7 +258,11 @@ def _groups(model: Any) -> list[dict[str, Shape]]:
 def _trained_of_stages_1_and_2(
     groups: list[dict[str, Shape]], optimizers: list[Any]
 ) -> Iterator[tuple[str, Tensor]]:
-    """A group's parameters lie end to end, and the whole run is cut among the ranks."""
+    """Yields the name and the whole tensor of each trained parameter, for ZeRO stages 1 and 2.
+
+    The parameters of a group lie end to end, each perhaps padded, and that whole run is cut into
+    one part for each rank. Raises ValueError if the parts do not add up to the group.
+    """
     ranks = [rank["single_partition_of_fp32_groups"] for rank in optimizers]
     paddings = optimizers[0].get("param_alignment_paddings") or [[0] * len(g) for g in groups]
     for shapes, gaps, *parts in zip(groups, paddings, *ranks, strict=True):
@@ -122,14 +275,18 @@ def _trained_of_stages_1_and_2(
             raise ValueError(f"its ranks hold {held:,} values for a group of {needed:,}")
         start = 0
         for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
-            yield name, _joined(_cut(parts, start, math.prod(shape)), shape, parts[0])
+            yield name, _join_pieces(_slice_across(parts, start, math.prod(shape)), shape, parts[0])
             start += math.prod(shape) + gap
 
 
 def _trained_of_stage_3(
     groups: list[dict[str, Shape]], optimizers: list[Any]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each parameter is cut among the ranks, and a rank's pieces lie end to end."""
+    """Yields the name and the whole tensor of each trained parameter, for ZeRO stage 3.
+
+    Each parameter is padded and cut into equal pieces, one for each rank, and a rank's pieces of
+    all the parameters lie end to end. Raises ValueError if a rank holds too much or too little.
+    """
     ranks = [rank["fp32_flat_groups"] for rank in optimizers]
     shapes = {name: shape for group in groups for name, shape in group.items()}
     shares = [-(-math.prod(shape) // len(ranks)) for shape in shapes.values()]
@@ -138,32 +295,37 @@ def _trained_of_stage_3(
             raise ValueError(f"rank {rank} holds {held:,} values instead of {sum(shares):,}")
     start = 0
     for (name, shape), share in zip(shapes.items(), shares, strict=True):
-        pieces = [piece for parts in ranks for piece in _cut(parts, start, share)]
-        yield name, _joined(_cut(pieces, 0, math.prod(shape)), shape, ranks[0][0])
+        pieces = [piece for parts in ranks for piece in _slice_across(parts, start, share)]
+        yield name, _join_pieces(_slice_across(pieces, 0, math.prod(shape)), shape, ranks[0][0])
         start += share
 
 
 def _frozen_of_stage_3(models: list[Any]) -> Iterator[tuple[str, Tensor]]:
+    """Yields the name and the whole tensor of each frozen parameter, for ZeRO stage 3.
+
+    These are cut as the trained ones are, but each piece lies by name in its rank's model file.
+    """
     for name, shape in (models[0].get("frozen_param_shapes") or {}).items():
         pieces = [rank["frozen_param_fragments"][name] for rank in models]
         share = -(-math.prod(shape) // len(pieces))
         if not is_shape(shape) or any(piece.numel != share for piece in pieces):
             raise ValueError(f"the pieces of {name} do not make up its shape")
-        yield name, _joined(_cut(pieces, 0, math.prod(shape)), shape, pieces[0])
+        yield name, _join_pieces(_slice_across(pieces, 0, math.prod(shape)), shape, pieces[0])
 
 
-def _cut(parts: list[Tensor], start: int, count: int) -> list[Tensor]:
-    """The pieces of `parts`, laid end to end, that hold `count` elements from `start` on."""
+def _slice_across(parts: list[Tensor], start: int, count: int) -> list[Tensor]:
+    """Returns the pieces that hold `count` elements from `start` on, of `parts` laid end to end."""
     pieces = []
     for part in parts:
         first, last = max(start, 0), min(start + count, part.numel)
         if first < last:
-            pieces.append(_run_of(part, first, last - first))
+            pieces.append(_slice_flat(part, first, last - first))
         start -= part.numel
     return pieces
 
 
-def _run_of(part: Tensor, first: int, count: int) -> Tensor:
+def _slice_flat(part: Tensor, first: int, count: int) -> Tensor:
+    """Returns `count` consecutive elements of a tensor, from `first` on, as a flat tensor."""
     # A stored tensor of its own, so that what is digested and reported is only these bytes.
     if isinstance(part, Stored):
         offset = part.offset + first * DTYPES[part.dtype].size
@@ -171,7 +333,12 @@ def _run_of(part: Tensor, first: int, count: int) -> Tensor:
     return window(part, (count,), first)
 
 
-def _joined(pieces: list[Tensor], shape: Shape, like: Tensor) -> Tensor:
+def _join_pieces(pieces: list[Tensor], shape: Shape, like: Tensor) -> Tensor:
+    """Returns the pieces end to end as one tensor of this shape.
+
+    `like` gives the dtype that every piece must have, and is the source of an empty tensor, which
+    has no pieces. Raises ValueError if a dtype differs.
+    """
     if any(piece.dtype != like.dtype for piece in pieces):
         raise ValueError("its ranks hold different types")
     if len(pieces) > 1:

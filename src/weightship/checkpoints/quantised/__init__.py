@@ -1,4 +1,9 @@
-"""Quantised weights, read as plain floats. Each scheme that can be read has a module here."""
+"""Reads quantised weights as lazy tensors of plain floats.
+
+Start with `dequantise` below, which chooses the scheme from the model's `quantization_config`. Each
+scheme has a module that describes its layout: `bitsandbytes`, `gptq` (with AWQ), `compressed`
+(compressed-tensors), `fp8` and `mxfp4`. `packed` has the unpacking and scaling that most share.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -15,24 +20,28 @@ _HINT = (
     "merges into it."
 )
 _FOUR_BITS = "bitsandbytes 4-bit"
-# Takes a module's tensors out of the dict, and returns its weight.
-_Weight = Callable[[str, dict[str, Tensor], Mapping[str, Any], str], Tensor | None]
-# By method: its name, the end of a name that marks a quantised module, and how to read one.
-_PACKED: dict[str, tuple[str, str, _Weight]] = {
-    "8-bit": ("bitsandbytes 8-bit", bitsandbytes.MARK_OF_8_BITS, bitsandbytes.eight_bit),
-    "gptq": ("GPTQ", gptq.MARK, gptq.gptq),
-    "awq": ("AWQ", gptq.MARK, gptq.awq),
-    "mxfp4": ("MXFP4", mxfp4.MARK, mxfp4.experts),
-    "compressed-tensors": ("compressed-tensors", compressed.MARK, compressed.weight),
+# Is given a module's name, all the tensors, the quantization_config and the float dtype. Removes
+# the module's scales and the like from the tensors, and returns its weight, or None to leave it.
+_WeightReader = Callable[[str, dict[str, Tensor], Mapping[str, Any], str], Tensor | None]
+# By method: the scheme's name for users, the suffix of the tensor that marks a quantised module,
+# and the function that reads such a module.
+_PACKED_METHODS: dict[str, tuple[str, str, _WeightReader]] = {
+    "8-bit": ("bitsandbytes 8-bit", bitsandbytes.SUFFIX_OF_8_BITS, bitsandbytes.read_8_bit),
+    "gptq": ("GPTQ", gptq.SUFFIX, gptq.read_gptq),
+    "awq": ("AWQ", gptq.SUFFIX, gptq.read_awq),
+    "mxfp4": ("MXFP4", mxfp4.SUFFIX, mxfp4.read_experts),
+    "compressed-tensors": ("compressed-tensors", compressed.SUFFIX, compressed.read_weight),
 }
-_VARIANTS = {
-    "gptq": gptq.unsupported,
-    "awq": gptq.unsupported,
-    "compressed-tensors": compressed.unsupported,
+# By method: the function that names a variant of it that cannot be read.
+_VARIANT_CHECKS = {
+    "gptq": gptq.unsupported_variant,
+    "awq": gptq.unsupported_variant,
+    "compressed-tensors": compressed.unsupported_variant,
 }
 # Quantisers turn these models' Conv1D layers, which store (in, out), into linear ones.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")
 _CONV1D_WEIGHT = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)(\.base_layer)?\.weight")
+# The last parts of names that only quantised tensors have, each with the scheme that it suggests.
 _TELLTALE_NAMES = {
     r"SCB": "bitsandbytes 8-bit",
     r"qweight|qzeros": "GPTQ or AWQ",
@@ -46,18 +55,33 @@ _TELLTALE_NAMES = {
 def dequantise(
     tensors: Mapping[str, Tensor], config: Mapping[str, Any], label: str
 ) -> tuple[dict[str, Tensor], str | None]:
-    """Returns the tensors as plain floats, and the name of the scheme that they were in."""
-    settings = _settings(config, label)
-    method, dtype = _method(settings), _float_dtype(config)
-    if method not in (None, _FOUR_BITS, *_PACKED, *fp8.METHODS):
+    """Replaces a model's quantised weights by lazy floats, and drops their scales and tables.
+
+    Args:
+        config: The content of the model's config.json.
+        label: Names the model in errors.
+
+    Returns:
+        The tensors, and the name of the scheme that they were in, or None if they were plain.
+
+    Raises:
+        InputError: The scheme is not supported, its tensors do not fit it, or some tensors look
+            quantised although the config does not explain them.
+    """
+    settings = _quantization_config(config, label)
+    method, dtype = _method_of(settings), _float_dtype(config)
+    if method not in (None, _FOUR_BITS, *_PACKED_METHODS, *fp8.METHODS):
         raise InputError(f"{label} is quantised with {method}, which is not read.\n{_HINT}")
-    if method in _VARIANTS and (variant := _VARIANTS[method](settings)):
+    if method in _VARIANT_CHECKS and (variant := _VARIANT_CHECKS[method](settings)):
         raise InputError(
-            f"{label} is quantised with {_PACKED[method][0]}, using {variant}.\n{_HINT}"
+            f"{label} is quantised with {_PACKED_METHODS[method][0]}, using {variant}.\n{_HINT}"
         )
     plain, scheme = dict(tensors), None
-    if method in _PACKED:
-        plain, scheme = _unpack(tensors, method, settings, dtype, label), _PACKED[method][0]
+    if method in _PACKED_METHODS:
+        plain, scheme = (
+            _dequantise_packed(tensors, method, settings, dtype, label),
+            _PACKED_METHODS[method][0],
+        )
     elif method == _FOUR_BITS or any(map(bitsandbytes.is_quant_state, tensors)):
         plain, scheme = bitsandbytes.dequantise(tensors, label), _FOUR_BITS
     rebuilt = [name for name in plain if plain[name] is not tensors.get(name)]
@@ -66,19 +90,25 @@ def dequantise(
         plain |= {name: transposed(plain[name]) for name in layers}
     if method in fp8.METHODS:
         plain, scheme = fp8.dequantise(plain, settings, dtype, label), scheme if rebuilt else "FP8"
-    if left := [f"{name}: {why}" for name in plain if (why := _why_not_plain(name, plain[name]))]:
+    if unexplained := [
+        f"{name}: {why}" for name in plain if (why := _suspected_scheme(name, plain[name]))
+    ]:
         raise InputError(
             f"{label} holds quantised tensors that no quantization_config in its config.json "
-            f"explains.\n{_HINT}{listed(left)}"
+            f"explains.\n{_HINT}{listed(unexplained)}"
         )
     return plain, scheme
 
 
-def _unpack(
+def _dequantise_packed(
     tensors: Mapping[str, Tensor], method: str, settings: Mapping[str, Any], dtype: str, label: str
 ) -> dict[str, Tensor]:
-    (scheme, mark, read), plain = _PACKED[method], dict(tensors)
-    for module in [name.removesuffix(mark) for name in tensors if name.endswith(mark)]:
+    """Returns the tensors with each module that a method of `_PACKED_METHODS` quantised as floats.
+
+    Raises an InputError that names the module, if one of its tensors is missing or does not fit.
+    """
+    (scheme, suffix, read), plain = _PACKED_METHODS[method], dict(tensors)
+    for module in [name.removesuffix(suffix) for name in tensors if name.endswith(suffix)]:
         try:
             weight = read(module, plain, settings, dtype)
         # A tensor may be missing, or have any shape.
@@ -88,11 +118,12 @@ def _unpack(
                 f"{label}: {module} is quantised with {scheme}, but {problem}.\n{_HINT}"
             ) from error
         if weight:
-            plain[module if mark == mxfp4.MARK else f"{module}.weight"] = weight
+            plain[module if suffix == mxfp4.SUFFIX else f"{module}.weight"] = weight
     return plain
 
 
-def _settings(config: Mapping[str, Any], label: str) -> dict[str, Any]:
+def _quantization_config(config: Mapping[str, Any], label: str) -> dict[str, Any]:
+    """Returns a config's `quantization_config`, or its older `compression_config`, or else {}."""
     for holder in _with_text_config(config):
         for key in ("quantization_config", "compression_config"):
             if settings := holder.get(key):
@@ -103,11 +134,16 @@ def _settings(config: Mapping[str, Any], label: str) -> dict[str, Any]:
 
 
 def _with_text_config(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Returns a list of the config and, for a multimodal model, the `text_config` inside it."""
     inner = config.get("text_config")
     return [config, inner] if isinstance(inner, dict) else [config]
 
 
-def _method(settings: Mapping[str, Any]) -> str | None:
+def _method_of(settings: Mapping[str, Any]) -> str | None:
+    """Returns the method that a `quantization_config` names, or None if the settings are empty.
+
+    That is `quant_method` in lower case, except that bitsandbytes is split into 8-bit and 4-bit.
+    """
     if not settings:
         return None
     # Early bitsandbytes configs have only these switches.
@@ -119,13 +155,15 @@ def _method(settings: Mapping[str, Any]) -> str | None:
 
 
 def _float_dtype(config: Mapping[str, Any]) -> str:
+    """Returns the dtype to dequantise to: the float type that the config names, or bfloat16."""
     named = (
         holder.get(key) for holder in _with_text_config(config) for key in ("dtype", "torch_dtype")
     )
     return next((dtype for dtype in named if dtype in PLAIN_FLOATS), "bfloat16")
 
 
-def _why_not_plain(name: str, tensor: Tensor) -> str | None:
+def _suspected_scheme(name: str, tensor: Tensor) -> str | None:
+    """Returns the scheme that a tensor's name or dtype suggests, or None if it looks plain."""
     leaf = name.rpartition(".")[2]
     for pattern, scheme in _TELLTALE_NAMES.items():
         if re.fullmatch(pattern, leaf):

@@ -1,25 +1,42 @@
-"""compressed-tensors: whole or packed integers, NVFP4 and MXFP4. Its FP8 is in fp8.py."""
+"""Reads compressed-tensors' integer, NVFP4 and MXFP4 weights. Its FP8 is read in fp8.py.
+
+A module with a weight of (outputs, inputs) has its codes in one of three forms:
+
+- `weight`: int8, one code in each element.
+- `weight_packed` in int32: integers packed along the inputs. `weight_shape` is the real shape.
+- `weight_packed` in uint8: two FP4 codes in each byte.
+
+`weight_scale` is (outputs, groups), or one scale for all. There may also be a `weight_zero_point`
+for each scale, a `weight_global_scale` that divides them all, and `weight_g_idx`, each input's
+group.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from weightship.checkpoints.quantised.packed import FP4, grouped, integers, unpacked
+from weightship.checkpoints.quantised.packed import (
+    FP4,
+    integer_values,
+    scale_by_group,
+    unpack_codes,
+)
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import transposed
 
-MARK = ".weight_scale"
-_READ = {("int", 2), ("int", 4), ("int", 8), ("float", 4), ("float", 8)}
+SUFFIX = ".weight_scale"
+_SUPPORTED_TYPES = {("int", 2), ("int", 4), ("int", 8), ("float", 4), ("float", 8)}
 
 
-def schemes(settings: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """How each group's weights are quantised."""
+def weight_schemes(settings: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """Yields the `weights` settings of each of the `config_groups` in a `quantization_config`."""
     groups = settings.get("config_groups")
     for group in groups.values() if isinstance(groups, dict) else ():
         if isinstance(group, dict) and isinstance(group.get("weights"), dict):
             yield group["weights"]
 
 
-def unsupported(settings: Mapping[str, Any]) -> str | None:
+def unsupported_variant(settings: Mapping[str, Any]) -> str | None:
+    """Returns a phrase for a feature of the settings that cannot be read, or None if all can."""
     if settings.get("transform_config"):
         return "rotations (transform_config)"
     match settings.get("sparsity_config"):
@@ -27,9 +44,9 @@ def unsupported(settings: Mapping[str, Any]) -> str | None:
             return f"the sparse format {layout}"
     if "marlin" in str(settings.get("format")):
         return f"the layout {settings['format']}"
-    for weights in schemes(settings):
+    for weights in weight_schemes(settings):
         kind, bits = str(weights.get("type")), weights.get("num_bits")
-        if not isinstance(bits, int) or (kind, bits) not in _READ:
+        if not isinstance(bits, int) or (kind, bits) not in _SUPPORTED_TYPES:
             return f"{bits}-bit {kind} weights"
         if kind == "float" and weights.get("symmetric") is False:
             return "asymmetric float weights"
@@ -38,41 +55,56 @@ def unsupported(settings: Mapping[str, Any]) -> str | None:
     return None
 
 
-def weight(
+def read_weight(
     module: str, tensors: dict[str, Tensor], settings: Mapping[str, Any], dtype: str
 ) -> Tensor | None:
-    """None for a weight that is stored in floats."""
-    words, whole = tensors.pop(f"{module}.weight_packed", None), tensors.get(f"{module}.weight")
-    if words is None and (whole is None or whole.dtype != "int8"):
+    """Returns a module's weight as lazy floats of (outputs, inputs), or None if it is not packed.
+
+    None leaves a weight that is stored in floats, such as FP8, and its scale as they are. Otherwise
+    the packed codes, scales and zero points are removed from `tensors`. Raises KeyError if one is
+    missing, and ValueError if one does not fit.
+    """
+    words, unpacked_weight = (
+        tensors.pop(f"{module}.weight_packed", None),
+        tensors.get(f"{module}.weight"),
+    )
+    if words is None and (unpacked_weight is None or unpacked_weight.dtype != "int8"):
         return None
-    scales, zeros = tensors.pop(module + MARK), tensors.pop(f"{module}.weight_zero_point", None)
-    overall = tensors.pop(f"{module}.weight_global_scale", None)
+    scales, zeros = tensors.pop(module + SUFFIX), tensors.pop(f"{module}.weight_zero_point", None)
+    global_scale = tensors.pop(f"{module}.weight_global_scale", None)
     if words is None:
         codes = tensors[f"{module}.weight"]
     elif words.dtype == "uint8":
-        codes = unpacked(words, 2 * words.shape[-1], FP4)
+        codes = unpack_codes(words, 2 * words.shape[-1], FP4)
     else:
         rows, columns = tensors.pop(f"{module}.weight_shape").load().tolist()
-        values = _integers_in(words, columns, settings)
-        codes = unpacked(words, columns, values)
+        values = _packed_integer_values(words, columns, settings)
+        codes = unpack_codes(words, columns, values)
         if zeros and zeros.dtype == "int32":
-            zeros = transposed(unpacked(transposed(zeros), rows, values))
-    if zeros is None and all(each.get("symmetric") is False for each in schemes(settings)):
+            zeros = transposed(unpack_codes(transposed(zeros), rows, values))
+    if zeros is None and all(each.get("symmetric") is False for each in weight_schemes(settings)):
         raise KeyError(f"{module}.weight_zero_point")
     order = tensors.pop(f"{module}.weight_g_idx", None)
-    return grouped(
+    return scale_by_group(
         codes,
         scales,
         dtype,
         zeros=zeros,
         groups=order if order and order.load().min() >= 0 else None,  # -1 stands for no order.
-        divisor=overall.load().item() if overall else 1.0,
+        divisor=global_scale.load().item() if global_scale else 1.0,
     )
 
 
-def _integers_in(words: Tensor, columns: int, settings: Mapping[str, Any]) -> tuple[float, ...]:
-    widths = {each["num_bits"] for each in schemes(settings) if each["type"] == "int"}
+def _packed_integer_values(
+    words: Tensor, columns: int, settings: Mapping[str, Any]
+) -> tuple[float, ...]:
+    """Returns the signed integer that each code in `words` stands for, by code.
+
+    The config may have groups of several bit widths, so the one is taken that packs `columns` codes
+    into a row of `words`. Raises ValueError unless exactly one does.
+    """
+    widths = {each["num_bits"] for each in weight_schemes(settings) if each["type"] == "int"}
     fitting = [bits for bits in widths if -(-columns * bits // 32) == words.shape[-1]]
     if len(fitting) != 1:
         raise ValueError("its shape fits no one scheme of quantization_config")
-    return integers(fitting[0], first=-(2 ** (fitting[0] - 1)))
+    return integer_values(fitting[0], first=-(2 ** (fitting[0] - 1)))

@@ -1,4 +1,9 @@
-"""FP8 weights, with one scale for the tensor, for each channel or for each block."""
+"""Reads FP8 weights, with one scale for the tensor, for each channel or for each block.
+
+A weight is a float8 matrix, or a stack of experts' matrices. Its scales lie beside it as
+`weight_scale_inv`, `weight_scale` or `scale`. Which elements share a scale is worked out from the
+shape of the scales and from the block sizes that the config names.
+"""
 
 import re
 from collections.abc import Mapping
@@ -21,16 +26,18 @@ _RUN_TIME_SCALE = re.compile(
 )
 _CACHE_SCALE = re.compile(r"(q|k|v|kv|prob)_(scale|zero_point)")
 
-# Rows and columns that share a scale.
+# How many rows and columns share a scale.
 _Block = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Scaled(Tensor):
-    """A stack of FP8 matrices times their scales, computed in float32 and rounded once.
+    """An FP8 matrix, or a stack of them, times its scales, computed in float32 and rounded once.
 
     Attributes:
+        source: The FP8 values, as (rows, columns) or (matrices, rows, columns).
         grid: The shape of the scales, as (matrices or 1, blocks down, blocks across).
+        block: How many rows and columns share a scale. Blocks at the edges may be smaller.
     """
 
     tag = "Scaled"
@@ -40,6 +47,7 @@ class Scaled(Tensor):
     block: _Block
 
     def reader(self, observe: Observer | None = None) -> Reader:
+        """Returns a reader that multiplies whole rows by the scales of the blocks they cross."""
         import torch
 
         read, read_scales = self.source.reader(observe), self.scales.reader(observe)
@@ -62,7 +70,13 @@ class Scaled(Tensor):
 def dequantise(
     tensors: Mapping[str, Tensor], settings: Mapping[str, Any], dtype: str, label: str
 ) -> dict[str, Tensor]:
-    blocks = _blocks(settings, label)
+    """Returns the tensors with each FP8 weight as lazy floats of `dtype`, and with no scales.
+
+    The scales for activations and for the key-value cache are dropped too. `settings` is the
+    `quantization_config`. Raises an InputError that lists every weight whose scales are missing or
+    do not fit, and every scale that has no FP8 weight.
+    """
+    blocks = _block_sizes(settings, label)
     plain = dict(tensors)
     faults = []
     for name, weight in tensors.items():
@@ -74,7 +88,7 @@ def dequantise(
         plain.pop(f"{name}_zero_point", None)  # Zero, since asymmetric schemes are refused.
         if len(found) != 1:
             faults.append(f"{name} has {'several scales' if found else 'no scale'} beside it")
-        elif scaled := _scaled(weight, found[0], blocks, dtype):
+        elif scaled := _apply_scales(weight, found[0], blocks, dtype):
             plain[name] = scaled
         else:
             faults.append(
@@ -95,13 +109,19 @@ def dequantise(
 
 
 def _is_run_time_scale(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    """Tells whether a tensor only serves to quantise activations or the key-value cache."""
     leaf = name.rpartition(".")[2]
     # Some models have a parameter of the same name with a value for each channel.
     is_cache_scale = _CACHE_SCALE.fullmatch(leaf) and tensors[name].numel == 1
     return bool(is_cache_scale or _RUN_TIME_SCALE.fullmatch(leaf))
 
 
-def _scaled(weight: Tensor, scales: Tensor, blocks: set[_Block], dtype: str) -> Tensor | None:
+def _apply_scales(weight: Tensor, scales: Tensor, blocks: set[_Block], dtype: str) -> Tensor | None:
+    """Returns an FP8 weight times its scales, or None unless they fit exactly one layout.
+
+    The layouts that are tried are the config's `blocks`, and one scale for each matrix, for each
+    row or for each column.
+    """
     if len(weight.shape) not in (2, 3) or not weight.numel or scales.dtype not in _SCALE_DTYPES:
         return None
     *stack, height, width = weight.shape
@@ -121,12 +141,15 @@ def _scaled(weight: Tensor, scales: Tensor, blocks: set[_Block], dtype: str) -> 
     return Scaled(weight.shape, dtype, weight, scales, grid, fitting.pop())
 
 
-def _blocks(settings: Mapping[str, Any], label: str) -> set[_Block]:
-    """The block sizes that the config names."""
+def _block_sizes(settings: Mapping[str, Any], label: str) -> set[_Block]:
+    """Returns the block sizes that a `quantization_config` names, as (rows, columns).
+
+    A group of compressed-tensors is a block of one row. The other methods default to 128 by 128.
+    """
     if str(settings["quant_method"]).lower() == "compressed-tensors":
         sizes = [
             (1, w.get("group_size")) if w.get("strategy") == "group" else w.get("block_structure")
-            for w in compressed.schemes(settings)
+            for w in compressed.weight_schemes(settings)
         ]
     else:
         sizes = [settings.get("weight_block_size", _DEFAULT_BLOCK)]

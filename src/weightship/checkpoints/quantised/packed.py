@@ -1,4 +1,8 @@
-"""What the schemes with packed codes share: unpacking them, and scaling them by groups."""
+"""The two steps that the schemes with packed codes share: unpacking, and scaling by groups.
+
+A *code* is the small integer that is stored for one element, and a *word* is an integer that holds
+several codes. A *group* is a set of columns that share a scale within each row.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,17 +10,20 @@ from dataclasses import dataclass
 from weightship.tensors.dtypes import DTYPES, torch_dtype
 from weightship.tensors.lazy import Observer, Reader, Tensor, by_rows
 
-# E2M1, by its four bits.
+# The value of each code of the 4-bit float type E2M1.
 FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 
 @dataclass(frozen=True)
 class Unpacked(Tensor):
-    """Each row of `words` is a stream of codes, lowest bits first.
+    """The values of the codes that are packed into `words`, with one element for each code.
 
     Attributes:
+        words: Each row is a stream of codes, lowest bits first.
+        bits: The width of a code.
         values: What each code stands for.
-        order: For each column of a run of this many, where it lies in that run.
+        order: Undoes an interleaving. In each run of `len(order)` columns, column i has the code at
+            position `order[i]` of that run.
     """
 
     tag = "Unpacked"
@@ -26,6 +33,7 @@ class Unpacked(Tensor):
     order: tuple[int, ...]
 
     def reader(self, observe: Observer | None = None) -> Reader:
+        """Returns a reader that unpacks whole rows."""
         import torch
 
         read, width, stored = self.words.reader(observe), self.shape[-1], self.words.shape[-1]
@@ -42,19 +50,31 @@ class Unpacked(Tensor):
         return by_rows(width, read_rows)
 
 
-def unpacked(
+def unpack_codes(
     words: Tensor, width: int, values: tuple[float, ...], order: tuple[int, ...] = (0,)
 ) -> Tensor:
-    """Raises ValueError unless each row holds `width` codes. There is a code for each value."""
+    """Returns the lazy values, as (..., width), of the codes in integer `words` of (..., n).
+
+    Args:
+        values: What each code stands for. Its length decides the number of bits in a code.
+        order: Undoes an interleaving of the columns; see `Unpacked`.
+
+    Raises:
+        ValueError: A row of `words` is not just long enough for `width` codes.
+    """
     bits, word = (len(values) - 1).bit_length(), 8 * DTYPES[words.dtype].size
-    is_whole = "int" in words.dtype and words.shape[-1:] == (-(-width * bits // word),)
-    if not (is_whole and words.numel and width % len(order) == 0):
+    fits = "int" in words.dtype and words.shape[-1:] == (-(-width * bits // word),)
+    if not (fits and words.numel and width % len(order) == 0):
         raise ValueError(f"{words.dtype} {list(words.shape)} is no row of {width} {bits}-bit codes")
     # bfloat16 holds every one of these exactly.
     return Unpacked((*words.shape[:-1], width), "bfloat16", words, bits, values, order)
 
 
-def integers(bits: int, first: int = 0) -> tuple[float, ...]:
+def integer_values(bits: int, first: int = 0) -> tuple[float, ...]:
+    """Returns the values of all the codes of `bits` bits, counting up from `first`.
+
+    Raises ValueError unless `bits` is from 1 to 8.
+    """
     if bits not in range(1, 9):
         raise ValueError(f"its codes would have {bits} bits")
     return tuple(float(code + first) for code in range(2**bits))
@@ -62,11 +82,14 @@ def integers(bits: int, first: int = 0) -> tuple[float, ...]:
 
 @dataclass(frozen=True)
 class Grouped(Tensor):
-    """`(code - zero) * scale / divisor` for each row's groups, in float32 and rounded once.
+    """The values `(code - zero) * scale / divisor`, computed in float32 and rounded once.
 
     Attributes:
-        scales: A row for each of the matrix's, or one for all. Bytes are powers of two.
-        groups: The size of a group, or each column's group.
+        codes: The unpacked codes, in the shape of the result.
+        scales: A scale for each group of each row, or one for all. A uint8 scale s means `2 ** (s -
+            127)`.
+        zeros: A zero point for each scale, or None if they are all 0.
+        groups: The number of consecutive columns in a group, or a tensor with each column's group.
     """
 
     tag = "Grouped"
@@ -77,6 +100,7 @@ class Grouped(Tensor):
     divisor: float
 
     def reader(self, observe: Observer | None = None) -> Reader:
+        """Returns a reader that scales whole rows."""
         import torch
 
         width, height = self.shape[-1], math.prod(self.shape[:-1])
@@ -104,7 +128,7 @@ class Grouped(Tensor):
         return by_rows(width, read_rows)
 
 
-def grouped(
+def scale_by_group(
     codes: Tensor,
     scales: Tensor,
     dtype: str,
@@ -113,7 +137,18 @@ def grouped(
     groups: Tensor | int | None = None,
     divisor: float = 1.0,
 ) -> Tensor:
-    """Raises ValueError where the shapes disagree. By default the groups are equally long."""
+    """Returns the lazy tensor `(codes - zeros) * scales / divisor`, in `dtype`.
+
+    Args:
+        codes: (..., rows, columns), which is also the shape of the result.
+        scales: (..., rows, groups), or (..., rows), or a single scale.
+        zeros: As many zero points as there are scales.
+        groups: The number of columns in a group, or a tensor of (columns,) with each one's group.
+            By default the columns are divided equally among a row's scales.
+
+    Raises:
+        ValueError: The shapes disagree, or the divisor is not positive.
+    """
     width, rows = codes.shape[-1], codes.shape[:-1]
     across = max(scales.numel // max(math.prod(rows), 1), 1)
     fits = scales.numel == 1 or scales.shape in ((*rows, across), rows)

@@ -1,22 +1,29 @@
-"""An HCT directory, as haagenti's converters write it: one compressed file for each tensor."""
+"""Reads an HCT folder, as haagenti's converters write it: one compressed file for each tensor.
+
+This module finds the files and their tensors' names. A file's first four bytes tell its layout:
+
+- `blocks`: HCTN, the tensor's bytes in compressed blocks.
+- `fragments`: HTNS and zstd bundles, which hold fragments that `matrices` decodes.
+- `binary` has what those layouts share.
+
+The files do not hold their tensors' names. Writers name a file after its tensor, with `_` for `.`
+and `/`. That cannot be undone (`q_norm.weight` and `q.norm.weight` give the same), so names come
+from `manifest.json`, or from working out which file each of the base's names would get.
+"""
 
 import math
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 
 from weightship.checkpoints.formats.hct import blocks, fragments
-from weightship.checkpoints.formats.hct.binary import Undecodable, naming
-from weightship.checkpoints.formats.hct.names import (
-    MANIFEST,
-    SUFFIX,
-    UNNAMED,
-    Entry,
-    match_names,
-    read_manifest,
-)
+from weightship.checkpoints.formats.hct.binary import Undecodable, reporting_undecodable
+from weightship.checkpoints.formats.safetensors_file import MAX_RANK
 from weightship.checkpoints.formats.weights import Hints, Weights
-from weightship.errors import InputError
+from weightship.errors import InputError, listed
 from weightship.storage.files import File, refuse_lfs_pointer
 from weightship.storage.folders import Location
+from weightship.storage.text import read_json_object
 from weightship.tensors.lazy import Shape, Tensor
 
 FORMAT = "hct"
@@ -26,8 +33,25 @@ _OPENERS = {
     fragments.BUNDLE_MAGIC: fragments.open_bundle,
 }
 
+MANIFEST = "manifest.json"
+SUFFIX = ".hct"
+# Follows a file's name, in the fault for a file whose tensor's name is unknown.
+_UNNAMED = f"is named neither by a {MANIFEST} nor by a tensor of the base"
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """The name of the tensor in one file, and its shape if a manifest gives that."""
+
+    name: str
+    shape: Shape | None = None
+
 
 def read(location: Location, hints: Hints) -> Weights | None:
+    """Reads the `.hct` files of a folder, or the one file named; returns None if there are none.
+
+    A file whose tensor's name cannot be found is listed under its stem, with a naming fault.
+    """
     folder = location.folder
     candidates = folder.files if location.file is None else (location.file,)
     # macOS leaves a ._NAME beside each file that it copies to a foreign disk.
@@ -35,22 +59,22 @@ def read(location: Location, hints: Hints) -> Weights | None:
     if not names:
         return None
     files = {name: folder.open(name) for name in names}
-    entries: dict[str, Entry] = {}
+    entries: dict[str, _Entry] = {}
     if MANIFEST in folder.files:
         files[MANIFEST] = folder.open(MANIFEST)
-        entries = read_manifest(files[MANIFEST])
+        entries = _read_manifest(files[MANIFEST])
     faults = [
         f"{entry.name} is in {MANIFEST}, but {name} is missing"
         for name, entry in entries.items()
         if location.file is None and name not in files
     ]
     if unlisted := [name for name in names if name not in entries]:
-        entries |= match_names(unlisted, hints.known_names(), folder.label)
-    unnamed = tuple(f"{name} {UNNAMED}" for name in names if name not in entries)
+        entries |= _match_names(unlisted, hints.known_names(), folder.label)
+    unnamed = tuple(f"{name} {_UNNAMED}" for name in names if name not in entries)
 
     tensors: dict[str, Tensor] = {}
     for name in names:
-        entry = entries.get(name) or Entry(name.removesuffix(SUFFIX))
+        entry = entries.get(name) or _Entry(name.removesuffix(SUFFIX))
         if entry.name in tensors:
             raise InputError(f"{folder.label} has two files for {entry.name}; one is {name}.")
         tensors[entry.name] = _open_tensor(files[name], entry.shape)
@@ -60,15 +84,65 @@ def read(location: Location, hints: Hints) -> Weights | None:
 
 
 def has_lost_dtype(tensor: Tensor) -> bool:
-    """Whether it is float32 only because its encoding decodes to that, whatever went in."""
+    """Tells whether a tensor is float32 only because its HCT encoding always decodes to that."""
     is_quantised = isinstance(tensor, blocks.HctBlocks) and tensor.is_quantised
     return is_quantised or isinstance(tensor, fragments.HctFragments)
 
 
+def _read_manifest(file: File) -> dict[str, _Entry]:
+    """Returns the entries of a `manifest.json`, by the name of each tensor's file.
+
+    The manifest is `{"NAME": {"file": ..., "shape": [...]}}`. Raises InputError if an entry is
+    malformed, or if two name the same file.
+    """
+    entries: dict[str, _Entry] = {}
+    for name, entry in read_json_object(file).items():
+        match entry:
+            case {"file": str(target), "shape": list(shape)} if (
+                name.isprintable()
+                and len(shape) <= MAX_RANK
+                and all(type(size) is int and size >= 0 for size in shape)
+            ):
+                if target in entries:
+                    raise InputError(
+                        f"{file.label} gives {target} for both {entries[target].name} and {name}; "
+                        "one overwrote the other.\nRemove both entries and that file."
+                    )
+                entries[target] = _Entry(name, tuple(shape))
+            case _:
+                raise InputError(
+                    f"{file.label}: the entry {name!r} has no `file` and `shape`.\n"
+                    "Mend it, or move the manifest away so that the base's names are used."
+                )
+    return entries
+
+
+def _match_names(files: Iterable[str], known: Collection[str], folder: str) -> dict[str, _Entry]:
+    """Returns an entry, by file name, for each file that a `known` tensor would be saved in.
+
+    Raises InputError if a file fits several names. `folder` names the folder in that error.
+    """
+    candidates = defaultdict(list)
+    for name in sorted(set(known)):
+        candidates[name.replace(".", "_").replace("/", "_") + SUFFIX].append(name)
+    found = {file: candidates[file] for file in files if file in candidates}
+    if clashes := [f"{file}: {' or '.join(names)}" for file, names in found.items() if names[1:]]:
+        raise InputError(
+            f"Some files of {folder} fit several tensor names. Say which in a {MANIFEST}, as "
+            f'{{"NAME": {{"file": ..., "shape": [...]}}}}:{listed(clashes)}'
+        )
+    return {file: _Entry(name) for file, (name,) in found.items()}
+
+
 def _open_tensor(file: File, listed_shape: Shape | None) -> Tensor:
+    """Returns the lazy tensor in one HCT file, of whichever layout.
+
+    `listed_shape` is the manifest's shape for it, if any. Raises InputError if the file is
+    malformed or has another shape.
+    """
     refuse_lfs_pointer(file)
     magic = file.read(0, 4)
-    with naming(file):
+    with reporting_undecodable(file):
         if magic not in _OPENERS:
             raise Undecodable(f"it starts with {magic.hex(' ') or 'nothing'}, as no HCT file does")
         tensor = _OPENERS[magic](file)

@@ -1,4 +1,7 @@
-"""What all the HCT layouts need: bounded reading, hashes and zstd."""
+"""What all the HCT layouts need: bounded reading, checks of sizes and hashes, and zstd.
+
+An argument called `what` names the bytes in an error, as in "its header" or "block 3".
+"""
 
 import math
 import struct
@@ -14,7 +17,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 MAX_ELEMENTS = 1 << 32
-# Past ANY_FILE_ELEMENTS, a tensor needs a file of a size to match.
+# A file of any size may claim ANY_FILE_ELEMENTS. To claim more, it needs a size to match.
 ANY_FILE_ELEMENTS = 1 << 26
 MAX_ELEMENTS_PER_BYTE = 4096
 
@@ -23,11 +26,12 @@ ByteReader = Callable[[int, int], memoryview]
 
 
 class Undecodable(Exception):
-    """Says what is wrong with a file. `naming` adds which file."""
+    """Says what is wrong with an HCT file. `reporting_undecodable` adds which file it is."""
 
 
 @contextmanager
-def naming(file: File) -> Iterator[None]:
+def reporting_undecodable(file: File) -> Iterator[None]:
+    """Turns an `Undecodable` within the block into an InputError that names the file."""
     try:
         yield
     except Undecodable as error:
@@ -39,41 +43,52 @@ def naming(file: File) -> Iterator[None]:
 
 
 class Cursor:
-    """Takes little-endian values from the front of some bytes."""
+    """Takes little-endian values from the front of some bytes.
+
+    Attributes:
+        rest: The bytes that have not been taken yet.
+    """
 
     def __init__(self, content: bytes | bytearray | memoryview, what: str) -> None:
         self.rest = memoryview(content)
         self._what = what
 
     def take(self, size: int) -> memoryview:
+        """Takes the next `size` bytes, or raises Undecodable if fewer are left."""
         if size > len(self.rest):
             raise Undecodable(f"{self._what} is truncated")
         taken, self.rest = self.rest[:size], self.rest[size:]
         return taken
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
+        """Takes the values that a `struct` format describes, given without its byte order."""
         return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}")))
 
     def array(self, dtype: str, count: int) -> "np.ndarray":
+        """Takes `count` elements of a NumPy type such as "f4", as an array over the same memory."""
         import numpy as np
 
         return np.frombuffer(self.take(count * np.dtype(dtype).itemsize), f"<{dtype}")
 
     def finish(self) -> None:
+        """Raises Undecodable if any bytes are left."""
         if self.rest:
             raise Undecodable(f"{self._what} has {len(self.rest):,} surplus bytes")
 
 
 def whole_file(file: File) -> Stored:
+    """Returns a file's bytes as a stored tensor, so that they are digested like any other."""
     return Stored((file.size,), "uint8", file, 0)
 
 
 def byte_reader(content: Stored, observe: Observer | None) -> ByteReader:
+    """Returns a function that reads a range of bytes from a stored tensor of uint8."""
     read = content.reader(observe)
     return lambda start, stop: read(start, stop).numpy().data
 
 
 def check_size(shape: Shape, file: File) -> None:
+    """Raises Undecodable if a file claims more elements than one of its size may expand to."""
     limit = min(MAX_ELEMENTS, max(ANY_FILE_ELEMENTS, file.size * MAX_ELEMENTS_PER_BYTE))
     if math.prod(size or 1 for size in shape) > limit:
         raise Undecodable(
@@ -83,20 +98,25 @@ def check_size(shape: Shape, file: File) -> None:
 
 
 def check_length(file: File, expected: int) -> None:
+    """Raises Undecodable unless the file has exactly the `expected` number of bytes."""
     if file.size != expected:
         problem = "is truncated" if file.size < expected else "has surplus bytes"
         raise Undecodable(f"it {problem} ({file.size:,} bytes, where {expected:,} are declared)")
 
 
 def check_hash(content: bytes | memoryview, expected: int, what: str) -> None:
+    """Raises Undecodable unless the 64-bit XXH3 hash of the content is `expected`."""
     import xxhash
 
     if xxhash.xxh3_64_intdigest(content) != expected:
         raise Undecodable(f"the hash of {what} does not match")
 
 
-def unzstd(source: IO[bytes] | bytes | memoryview, limit: int, what: str) -> bytearray:
-    """Expands a frame up to `limit` bytes. It may not state its size, or may lie about it."""
+def decompress_zstd(source: IO[bytes] | bytes | memoryview, limit: int, what: str) -> bytearray:
+    """Decompresses zstd data, and stops without an error after `limit` bytes.
+
+    The limit is needed because a frame may not state its size, or may lie about it.
+    """
     import zstandard
 
     content = bytearray()

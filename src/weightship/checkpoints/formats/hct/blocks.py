@@ -1,4 +1,11 @@
-"""HCTN: a tensor's bytes in blocks that are compressed one by one."""
+"""Reads the HCTN layout: a tensor's bytes in blocks that are compressed one by one.
+
+A file has a 64-byte header, perhaps an 8-byte quantisation record, an index with each block's
+offset and size (and in version 2 its hash), and then the blocks, in LZ4 or zstd.
+
+Decompressed and joined, the blocks make the *payload*. That is either the elements as they are, or
+a float16 scale for each group of 32 elements, followed by 8-bit or 4-bit integers.
+"""
 
 import functools
 import math
@@ -14,8 +21,8 @@ from weightship.checkpoints.formats.hct.binary import (
     check_hash,
     check_length,
     check_size,
-    naming,
-    unzstd,
+    decompress_zstd,
+    reporting_undecodable,
     whole_file,
 )
 from weightship.storage.files import File
@@ -28,8 +35,9 @@ if TYPE_CHECKING:
 MAGIC = b"HCTN"
 MAX_BLOCK_BYTES = 1 << 28
 _HEADER_BYTES = 64
-_HEADER_HASH, _BLOCK_HASHES, _QUANTISATION_RECORD = 1, 2, 4
+_HEADER_HASH, _BLOCK_HASHES, _QUANTISATION_RECORD = 1, 2, 4  # The bits of the header's flags.
 _LZ4, _ZSTD = 0, 1
+# Both are by the header's code for the dtype.
 _FLOATS = {0: "float32", 1: "float16", 2: "bfloat16"}
 _QUANTISED_BITS = {3: 8, 4: 4}
 _GROUP = 32  # Elements that share one scale.
@@ -39,7 +47,18 @@ _LZ4_SPARE_BYTES = 64
 
 @dataclass(frozen=True)
 class _Header:
-    """`bits` is the width of a quantised element, and 0 for plain ones."""
+    """The checked header of an HCTN file.
+
+    Attributes:
+        dtype: The dtype that the elements decode to.
+        bits: The width of a quantised element, or 0 if the elements are stored as they are.
+        payload_bytes: The size of all the blocks together, decompressed.
+        block_bytes: The size of each block but the last, decompressed.
+        entry: The layout of one entry of the index.
+        has_hashes: Whether the hashes in the index are to be checked.
+        index_start: The position of the index in the file.
+        data_start: The position of the first block, from which the index's offsets count.
+    """
 
     shape: Shape
     dtype: str
@@ -55,15 +74,23 @@ class _Header:
 
 @dataclass(frozen=True)
 class HctBlocks(Tensor):
+    """The lazy tensor in an HCTN file.
+
+    Attributes:
+        content: All the bytes of the file.
+        is_quantised: Whether the file holds integers and scales, which decode to float32.
+    """
+
     tag = "HctBlocks"
     content: Stored
     is_quantised: bool
 
     def reader(self, observe: Observer | None = None) -> Reader:
+        """Returns a reader that decompresses only the blocks that each range needs."""
         import torch
 
         file, read_bytes = self.content.file, byte_reader(self.content, observe)
-        with naming(file):
+        with reporting_undecodable(file):
             header = _parse_header(read_bytes(0, _HEADER_BYTES), file)
         payload = _payload_reader(header, read_bytes, file)
         if header.bits:
@@ -79,6 +106,7 @@ class HctBlocks(Tensor):
 
 
 def open_blocks(file: File) -> Tensor:
+    """Returns the lazy tensor in an HCTN file, or raises Undecodable for a malformed header."""
     header = _parse_header(file.read(0, _HEADER_BYTES), file)
     if header.codec == _ZSTD:
         # These are often unreadable, and one block is enough to say so before any work starts.
@@ -88,6 +116,12 @@ def open_blocks(file: File) -> Tensor:
 
 
 def _parse_header(content: bytes | memoryview, file: File) -> _Header:
+    """Parses the first 64 bytes of an HCTN file, and checks them against the file's size.
+
+    In order, they hold the magic number, the version, the codec, the dtype's code, flags, the sizes
+    of the payload and of the stored blocks, the size and the count of blocks, the rank, and three
+    dimensions. Version 2 has a hash in the last 8 bytes. Raises Undecodable for any fault.
+    """
     fields = Cursor(Cursor(content, "its header").take(_HEADER_BYTES), "its header")
     version, codec, code, flags, payload, stored, block, count, rank = fields.unpack("4xIBBHQQIIB")
     sizes = list(fields.unpack("3Q"))
@@ -125,6 +159,10 @@ def _parse_header(content: bytes | memoryview, file: File) -> _Header:
 
 
 def _payload_reader(header: _Header, read_bytes: ByteReader, file: File) -> ByteReader:
+    """Returns a function that reads any range of the payload, checking the blocks' hashes if any.
+
+    `read_bytes` reads from the file as it is stored.
+    """
     index = read_bytes(_HEADER_BYTES, header.data_start)[header.index_start - _HEADER_BYTES :]
     step = header.block_bytes
 
@@ -138,10 +176,12 @@ def _payload_reader(header: _Header, read_bytes: ByteReader, file: File) -> Byte
         stored = read_bytes(start, start + size)
         if header.has_hashes:
             check_hash(stored, digest[0], what)
-        return _expand(stored, header.codec, min(step, header.payload_bytes - number * step), what)
+        return _decompress_block(
+            stored, header.codec, min(step, header.payload_bytes - number * step), what
+        )
 
     def read(start: int, stop: int) -> memoryview:
-        with naming(file):
+        with reporting_undecodable(file):
             pieces = [
                 memoryview(block(number))[max(start - number * step, 0) : stop - number * step]
                 for number in range(start // step, -(-stop // step))
@@ -151,10 +191,11 @@ def _payload_reader(header: _Header, read_bytes: ByteReader, file: File) -> Byte
     return read
 
 
-def _expand(stored: memoryview, codec: int, size: int, what: str) -> bytes | bytearray:
+def _decompress_block(stored: memoryview, codec: int, size: int, what: str) -> bytes | bytearray:
+    """Decompresses one block, and raises Undecodable unless that gives exactly `size` bytes."""
     if codec == _ZSTD:
         try:
-            content = unzstd(stored, size + 1, what)
+            content = decompress_zstd(stored, size + 1, what)
         except Undecodable as error:
             raise Undecodable(
                 f"{error}. haagenti's own zstd encoder writes such blocks; its LZ4 is readable"
@@ -172,10 +213,15 @@ def _expand(stored: memoryview, codec: int, size: int, what: str) -> bytes | byt
 
 
 def _scale_bytes(numel: int) -> int:
+    """Returns the size of the float16 scales that start a quantised payload of `numel` elements."""
     return 2 * -(-numel // _GROUP)
 
 
 def _dequantising_reader(payload: ByteReader, numel: int, bits: int) -> Reader:
+    """Returns a reader of float32 values from a quantised payload: each integer times its scale.
+
+    8-bit integers are signed. 4-bit ones are stored plus 8, two to a byte, the low half first.
+    """
     import numpy as np
     import torch
 

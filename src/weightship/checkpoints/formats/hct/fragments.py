@@ -1,4 +1,12 @@
-"""HTNS files and zstd bundles: two containers for the fragments of one matrix."""
+"""Reads HTNS files and zstd bundles: two containers for the numbered fragments of one matrix.
+
+- An HTNS file has a 96-byte header, an index with each fragment's number, flags, offset, size and
+  hash, and then the fragments, each perhaps compressed with zstd.
+- A bundle is zstd data. Inside are the count of fragments, and then each one's number, hash, size
+  and body. It has no header, so the shape is taken from the first fragment.
+
+`matrices` turns the fragments' bodies into values.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,8 +19,8 @@ from weightship.checkpoints.formats.hct.binary import (
     check_hash,
     check_length,
     check_size,
-    naming,
-    unzstd,
+    decompress_zstd,
+    reporting_undecodable,
     whole_file,
 )
 from weightship.storage.files import File
@@ -28,6 +36,7 @@ _ENTRY, _ENTRY_BYTES = "HHII4xQ", 24
 _HEADER_HASH, _FRAGMENT_HASHES = 1, 2
 _ZSTD_FRAGMENT = 1
 _SPECTRAL, _RANDOM_PROJECTION, _LOW_RANK = 0, 1, 2
+# Skips to the body of a bundle's first fragment, for its magic number, width and height.
 _BUNDLE_HEAD, _BUNDLE_HEAD_BYTES = "18x4sII", 30
 # The inverse DCT takes about 100 bytes for each element of a side, if its length is a prime.
 _ANY_FILE_SIDE, _MAX_SIDE_PER_BYTE = 1 << 20, 64
@@ -37,33 +46,43 @@ Fragment = tuple[int, bytearray | memoryview]  # Its number, and its body.
 
 @dataclass(frozen=True)
 class HctFragments(Tensor):
-    """Every element depends on every fragment, so a reader holds the whole tensor."""
+    """The lazy float32 tensor in an HTNS file or a bundle. `content` is all the file's bytes."""
 
     tag = "HctFragments"
     content: Stored
 
     def reader(self, observe: Observer | None = None) -> Reader:
+        """Decodes the whole tensor, and returns a reader that holds it in memory.
+
+        It cannot be decoded in tiles, because every element depends on every fragment.
+        """
         import torch
 
         file = self.content.file
         content = byte_reader(self.content, observe)(0, file.size)
         decode = _decode_htns if content[:4] == MAGIC else _decode_bundle
-        with naming(file):
+        with reporting_undecodable(file):
             values = torch.from_numpy(decode(content, file).reshape(-1))
         return lambda start, stop: values[start:stop]
 
 
 def open_htns(file: File) -> Tensor:
+    """Returns the lazy tensor in an HTNS file, after checking the header and the index."""
     _, _, count, shape = _parse_header(file.read(0, _HEADER_BYTES), file)
     _parse_index(file.read(_HEADER_BYTES, count * _ENTRY_BYTES), count, file)
     return HctFragments(shape, "float32", whole_file(file))
 
 
 def open_bundle(file: File) -> Tensor:
+    """Returns the lazy matrix in a zstd bundle. Only the bundle's start is decompressed."""
     return HctFragments(_bundle_shape(file), "float32", whole_file(file))
 
 
 def _parse_header(content: bytes | memoryview, file: File) -> tuple[int, int, int, Shape]:
+    """Returns the encoding, the flags, the count of fragments and the shape in an HTNS header.
+
+    Raises Undecodable if the header is damaged, or names an encoding that is not supported.
+    """
     fields = Cursor(content, "its header").unpack("4xIBxHH19xB4Q22xQ")
     version, encoding, flags, count, rank, *sizes, digest = fields
     if version != 1:
@@ -80,6 +99,11 @@ def _parse_header(content: bytes | memoryview, file: File) -> tuple[int, int, in
 
 
 def _parse_index(content: bytes | memoryview, count: int, file: File) -> list[tuple[int, ...]]:
+    """Returns the number, flags, offset, size and hash of each fragment in an HTNS index.
+
+    The offsets count from the end of the index. Raises Undecodable unless the fragments end where
+    the file does, and have room to lie side by side.
+    """
     index = Cursor(content, "its index")
     entries = [index.unpack(_ENTRY) for _ in range(count)]
     data_bytes = max(offset + size for _, _, offset, size, _ in entries)
@@ -90,25 +114,29 @@ def _parse_index(content: bytes | memoryview, count: int, file: File) -> list[tu
 
 
 def _decode_htns(content: memoryview, file: File) -> "np.ndarray":
+    """Decodes a whole HTNS file into a float32 matrix, of the shape that `_as_matrix` gives."""
     from weightship.checkpoints.formats.hct import matrices
 
     encoding, flags, count, shape = _parse_header(content, file)
     data = content[_HEADER_BYTES + count * _ENTRY_BYTES :]
     fragments: list[Fragment] = []
-    room = _room_for(shape)
+    room = _decompression_limit(shape)
     for number, kind, offset, size, digest in _parse_index(content[_HEADER_BYTES:], count, file):
         stored = data[offset : offset + size]
         if flags & _FRAGMENT_HASHES:
             check_hash(stored, digest, f"fragment {number}")
-        body = unzstd(stored, room, f"fragment {number}") if kind & _ZSTD_FRAGMENT else stored
+        body = (
+            decompress_zstd(stored, room, f"fragment {number}") if kind & _ZSTD_FRAGMENT else stored
+        )
         room = max(room - len(body), 0)
         fragments.append((number, body))
-    decode = matrices.from_spectrum if encoding == _SPECTRAL else matrices.from_terms
+    decode = matrices.decode_spectral if encoding == _SPECTRAL else matrices.decode_low_rank
     return decode(_in_order(fragments), *_as_matrix(shape))
 
 
 def _bundle_shape(file: File) -> Shape:
-    head = unzstd(file.stream(), _BUNDLE_HEAD_BYTES, "it")
+    """Returns the rows and columns of a bundle's matrix, which its first fragment states."""
+    head = decompress_zstd(file.stream(), _BUNDLE_HEAD_BYTES, "it")
     magic, width, height = Cursor(head, "it").unpack(_BUNDLE_HEAD)
     if magic != b"3TCH":
         raise Undecodable("it is a zstd frame, but holds no bundle of spectral fragments")
@@ -117,10 +145,11 @@ def _bundle_shape(file: File) -> Shape:
 
 
 def _decode_bundle(content: memoryview, file: File) -> "np.ndarray":
+    """Decodes all the bytes of a bundle into a float32 matrix, checking each fragment's hash."""
     from weightship.checkpoints.formats.hct import matrices
 
     shape = _bundle_shape(file)
-    bundle = Cursor(unzstd(content, _room_for(shape), "it"), "it")
+    bundle = Cursor(decompress_zstd(content, _decompression_limit(shape), "it"), "it")
     fragments: list[Fragment] = []
     for _ in range(*bundle.unpack("H")):
         number, digest, size = bundle.unpack("H2xQI")
@@ -128,10 +157,11 @@ def _decode_bundle(content: memoryview, file: File) -> "np.ndarray":
         check_hash(body, digest, f"fragment {number}")
         fragments.append((number, body))
     bundle.finish()
-    return matrices.from_spectrum(_in_order(fragments), *shape)
+    return matrices.decode_spectral(_in_order(fragments), *shape)
 
 
 def _check_shape(shape: Shape, file: File) -> None:
+    """Raises Undecodable if a shape is empty, or too large to decode from a file of this size."""
     if 0 in shape:
         raise Undecodable(f"it claims the empty shape {list(shape)}")
     check_size(shape, file)
@@ -144,16 +174,27 @@ def _check_shape(shape: Shape, file: File) -> None:
 
 
 def _as_matrix(shape: Shape) -> tuple[int, int]:
+    """Returns the rows and columns as which a tensor is encoded: its first axis, and all the rest.
+
+    A vector is one row.
+    """
     rows = shape[0] if len(shape) > 1 else 1
     return rows, math.prod(shape) // rows
 
 
-def _room_for(shape: Shape) -> int:
-    """More than any layout needs for its values and for the heads of 65,535 fragments."""
+def _decompression_limit(shape: Shape) -> int:
+    """Returns how many bytes all the fragments of a tensor may decompress to.
+
+    That is more than any layout needs for its values and for the heads of 65,535 fragments.
+    """
     return 16 * math.prod(shape) + (4 << 20)
 
 
 def _in_order(fragments: list[Fragment]) -> list[Cursor]:
+    """Returns a cursor over each fragment's body, in the order of the fragments' numbers.
+
+    Raises Undecodable unless they are numbered from 0, with none missing or repeated.
+    """
     bodies = dict(fragments)
     if not fragments or sorted(bodies) != list(range(len(fragments))):
         raise Undecodable("a fragment is missing or repeated")

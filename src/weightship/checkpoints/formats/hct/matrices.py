@@ -1,20 +1,30 @@
-"""From fragments to a float32 matrix. Fragments that leave any value undefined are refused."""
+"""Decodes the fragments of an HTNS file or a bundle into a float32 matrix.
+
+The low-rank encoding stores terms to add up. The spectral encoding stores the coefficients of a
+two-dimensional DCT, in one of four layouts. Fragments that do not add up to what they declare raise
+Undecodable.
+"""
 
 import numpy as np
 
 from weightship.checkpoints.formats.hct.binary import Cursor, Undecodable
 from weightship.tensors.lazy import tile_bounds
 
-_RAW = 0xFFFFFFFF  # In place of the number of terms.
+_RAW_MARKER = 0xFFFFFFFF  # Stands for the count of terms in a fragment that holds a whole matrix.
 
 
-def from_terms(fragments: list[Cursor], rows: int, columns: int) -> np.ndarray:
-    """The sum of raw matrices and of rank-one terms."""
+def decode_low_rank(fragments: list[Cursor], rows: int, columns: int) -> np.ndarray:
+    """Returns the (rows, columns) matrix that is the sum of all that the fragments hold.
+
+    A fragment starts with the rows, the columns and a count of rank-one terms. Each term is a
+    scale, a left vector of `rows` and a right vector of `columns`, all float32. A fragment may hold
+    a whole matrix instead.
+    """
     raw, terms = [], [np.empty((0, 1 + rows + columns), np.float32)]
     for fragment in fragments:
         *shape, count = fragment.unpack("III")
         _expect("shape", shape, [rows, columns])
-        if count == _RAW:
+        if count == _RAW_MARKER:
             raw.append(fragment.array("f4", rows * columns).reshape(rows, columns))
         else:
             width = 1 + rows + columns
@@ -37,25 +47,33 @@ def from_terms(fragments: list[Cursor], rows: int, columns: int) -> np.ndarray:
     return matrix
 
 
-def from_spectrum(fragments: list[Cursor], rows: int, columns: int) -> np.ndarray:
-    """The inverse orthonormal DCT-II of the coefficients in the fragments."""
+def decode_spectral(fragments: list[Cursor], rows: int, columns: int) -> np.ndarray:
+    """Returns the (rows, columns) matrix whose orthonormal DCT-II the fragments hold.
+
+    The first four bytes of the first fragment tell the layout of the coefficients.
+    """
     from scipy.fft import idctn
 
     match bytes(fragments[0].rest[:4]):
         case b"3TCH":
-            grid = _largest(fragments, rows, columns)
+            grid = _read_largest(fragments, rows, columns)
         case b"SV03":
-            grid = _interleaved(fragments, rows * columns)
+            grid = _read_interleaved(fragments, rows * columns)
         case b"SV02":
-            grid = _permuted(fragments, rows * columns)
+            grid = _read_permuted(fragments, rows * columns)
         case _:
-            grid = _pairs(fragments, rows * columns)
+            grid = _read_pairs(fragments, rows * columns)
     for fragment in fragments:
         fragment.finish()
     return idctn(grid.reshape(rows, columns), norm="ortho", overwrite_x=True)
 
 
-def _largest(fragments: list[Cursor], rows: int, columns: int) -> np.ndarray:
+def _read_largest(fragments: list[Cursor], rows: int, columns: int) -> np.ndarray:
+    """Returns the flat coefficients of the `3TCH` layout, which keeps only the largest ones.
+
+    Fragment 0 has the shape, counts, and a bitmap of the coefficients that are kept. Their float16
+    values follow in the bitmap's order, through all the fragments. The others are zero.
+    """
     first, numel = fragments[0], rows * columns
     width, height, kept, essential, stride = first.unpack("4x5I")
     _expect("shape", [height, width], [rows, columns])
@@ -64,8 +82,8 @@ def _largest(fragments: list[Cursor], rows: int, columns: int) -> np.ndarray:
     _expect("number of bits set", np.count_nonzero(is_kept), kept)
     runs, filled = [first.array("f2", essential)], essential
     for number, fragment in enumerate(fragments[1:], start=1):
-        *place, count = fragment.unpack("HHI")
-        _expect("fragment number and count", place, [number, len(fragments)])
+        *header, count = fragment.unpack("HHI")
+        _expect("fragment number and count", header, [number, len(fragments)])
         if count:
             _expect(f"start of fragment {number}", essential + (number - 1) * stride, filled)
         runs.append(fragment.array("f2", count))
@@ -76,7 +94,11 @@ def _largest(fragments: list[Cursor], rows: int, columns: int) -> np.ndarray:
     return grid
 
 
-def _interleaved(fragments: list[Cursor], numel: int) -> np.ndarray:
+def _read_interleaved(fragments: list[Cursor], numel: int) -> np.ndarray:
+    """Returns the flat coefficients of the `SV03` layout.
+
+    Of n fragments, fragment k holds every nth coefficient from the kth on, in float32.
+    """
     grid, step = np.zeros(numel, np.float32), len(fragments)
     for number, fragment in enumerate(fragments):
         share = grid[number::step]
@@ -86,7 +108,12 @@ def _interleaved(fragments: list[Cursor], numel: int) -> np.ndarray:
     return grid
 
 
-def _permuted(fragments: list[Cursor], numel: int) -> np.ndarray:
+def _read_permuted(fragments: list[Cursor], numel: int) -> np.ndarray:
+    """Returns the flat coefficients of the `SV02` layout.
+
+    Fragment 0 lists all the positions in some order. Of n fragments, fragment k holds the float32
+    values for every nth position in that list, from the kth on.
+    """
     step = len(fragments)
     _expect("head of fragment 0", fragments[0].unpack("4xII"), (numel, step))
     positions = fragments[0].array("u4", numel)
@@ -102,7 +129,12 @@ def _permuted(fragments: list[Cursor], numel: int) -> np.ndarray:
     return grid
 
 
-def _pairs(fragments: list[Cursor], numel: int) -> np.ndarray:
+def _read_pairs(fragments: list[Cursor], numel: int) -> np.ndarray:
+    """Returns the flat coefficients of the layout that has no magic number.
+
+    After 8 bytes, each fragment holds pairs of a uint32 position and a float32 value. The first
+    value for a position wins, and a position that is not listed is zero.
+    """
     for fragment in fragments:
         fragment.take(8)
     pairs = np.concatenate([part.array("u4", len(part.rest) // 8 * 2) for part in fragments])
@@ -115,5 +147,6 @@ def _pairs(fragments: list[Cursor], numel: int) -> np.ndarray:
 
 
 def _expect(what: str, found: object, expected: object) -> None:
+    """Raises Undecodable unless the field that `what` names has the expected value."""
     if found != expected:
         raise Undecodable(f"the {what} is {found}, where {expected} is expected")
