@@ -5,7 +5,7 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from weightship.datasets import counting
-from weightship.datasets.counting import TokenCounter, encodes_word_by_word
+from weightship.datasets.counting import TokenCounter, can_count_by_word
 
 LLAMA_3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -71,7 +71,7 @@ def exact(tokenizer, batch):
 def test_counting_by_word_is_exact(monkeypatch, options):
     monkeypatch.setattr(counting, "MAX_REMEMBERED_WORDS", 2000)
     tokenizer = trained(**options)
-    assert encodes_word_by_word(tokenizer)
+    assert can_count_by_word(tokenizer)
     counter = TokenCounter(SimpleNamespace(backend_tokenizer=tokenizer))
     for batch in [*map(texts, range(1, 6)), ["a \0 b", "a \1b"], [""], []]:
         assert counter.count(batch) == exact(tokenizer, batch)
@@ -80,7 +80,7 @@ def test_counting_by_word_is_exact(monkeypatch, options):
     groups = list(zip(*map(texts, range(6, 10)), strict=True))
     wholes = [glue + one + glue + two.strip() + glue for glue, one, two, _ in groups]
     overlapping = [(whole, group[1:]) for whole, group in zip(wholes, groups, strict=True)]
-    assert any(len(counting._pieces(*pair)) == 3 for pair in overlapping)
+    assert any(len(counting._split_out_parts(*pair)) == 3 for pair in overlapping)
     assert counter.count_overlapping(overlapping) == exact(tokenizer, wholes)
 
 

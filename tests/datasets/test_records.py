@@ -10,7 +10,7 @@ import pytest
 from tests.inspection.looking import chat
 from weightship.datasets import records
 from weightship.datasets.conversations import BadRecord, read_conversations
-from weightship.datasets.quoting import quoting
+from weightship.datasets.quoting import allow_quoting
 from weightship.errors import InputError
 from weightship.storage.files import MemoryFile
 
@@ -92,7 +92,7 @@ def test_the_refusal_of_an_array_quotes_it_only_where_that_is_allowed():
     with pytest.raises(InputError) as refusal:
         read(text)
     assert "zebra" not in "".join(traceback.format_exception(refusal.value))
-    with quoting(True), pytest.raises(InputError, match="zebra"):
+    with allow_quoting(True), pytest.raises(InputError, match="zebra"):
         read(text)
 
 
@@ -205,7 +205,7 @@ def test_alpaca_records_become_turns():
     ids=lambda value: "bytes" if isinstance(value, bytes) else value[:20],
 )
 def test_what_is_no_dataset_is_refused(content, why):
-    with quoting(True), pytest.raises(InputError, match=why):
+    with allow_quoting(True), pytest.raises(InputError, match=why):
         read(content)
 
 

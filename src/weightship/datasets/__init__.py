@@ -1,6 +1,13 @@
 """Reads datasets, and measures them in tokens. Nothing here knows about releases or targets.
 
-`opening.open_dataset` finds the file, `records.read_records` yields its records in any format, and
-`conversations.read_conversations` turns those into chats. `statistics.measure` gives the figures of
-`weightship stats`, and `audio` decodes sound files.
+Start with `statistics.measure`, which gives the figures of `weightship stats`. The data passes
+through the modules in this order:
+
+- `opening` finds the file or the shards, and `records` yields their records, in any file format.
+- `conversations` turns a record into a chat. `layouts` knows which fields hold the turns, and
+  `messages` converts each turn.
+- `lengths` measures each chat, with a tokenizer from `tokenizer` and the counter in `counting`.
+- `statistics` sums the lengths up.
+
+`quoting` keeps a dataset's text out of shared reports, and `audio` decodes sound files.
 """

@@ -15,7 +15,14 @@ _MAX_CLIP_VALUES = 1 << 28
 
 @dataclass(frozen=True)
 class Clip:
-    """A recording, mixed down to one channel."""
+    """A recording, mixed down to one channel.
+
+    Attributes:
+        label: The file's name for reports.
+        sha256: The digest of the file.
+        samples: A flat float32 array.
+        rate: Samples per second.
+    """
 
     label: str
     sha256: str
@@ -23,16 +30,23 @@ class Clip:
     rate: int
 
     def resampled(self, rate: int) -> np.ndarray:
+        """Returns the samples at another rate, as a flat float32 array."""
         from scipy.signal import resample_poly
 
         return resample_poly(self.samples, rate, self.rate).astype(np.float32)
 
 
 def read_clip(path: str) -> Clip:
-    return clip_in(locate(path).open())
+    """Opens the sound file at a path or URL, and decodes it with `decode_clip`."""
+    return decode_clip(locate(path).open())
 
 
-def clip_in(file: File) -> Clip:
+def decode_clip(file: File) -> Clip:
+    """Decodes a WAV, FLAC, Ogg or MP3 file into one channel.
+
+    Raises InputError if the file is no sound, is too long, is under 0.1 s long, or holds a sample
+    that is not finite.
+    """
     path = file.label
     refuse_lfs_pointer(file)
     try:
@@ -49,3 +63,6 @@ def clip_in(file: File) -> Clip:
     digest = file.sha256()
     file.check_unchanged()
     return Clip(path, digest, samples, rate)
+
+
+clip_in = decode_clip  # FORWARD

@@ -1,4 +1,4 @@
-"""Records of every layout as one kind of conversation, with what is odd about it."""
+"""Turns records of every layout into one kind of conversation, and notes what is odd in each."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,18 +7,17 @@ from typing import Any, TypeVar
 
 from weightship.datasets.layouts import read_turns
 from weightship.datasets.messages import (
-    PROMPTS,
-    RESPONSE,
+    ASSISTANT,
+    PROMPT_ROLES,
     SYSTEM,
     Message,
-    Notes,
-    Unusable,
+    RecordNotes,
+    UnusableRecord,
     counted_text,
-    parsed,
-    sample,
+    excerpt,
+    parse_if_json,
 )
-from weightship.datasets.records import read_records
-from weightship.datasets.tables import Unparsed
+from weightship.datasets.records import UnparsedRecord, read_records
 from weightship.errors import InputError, listed
 from weightship.storage.files import File
 
@@ -29,16 +28,19 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Conversation:
-    """A record that can be counted.
+    """A record whose tokens can be counted.
 
     Attributes:
+        number: The record's number in its file, from 1.
         messages: The turns, as a chat template takes them. Each is there once, so a pair has its
             prompt, then its chosen answer, then its rejected one.
-        texts: What is counted for each turn: its text, and its tool calls as JSON.
-        oddities: Each kind of oddity, with an example where that says more.
-        uncounted: The fields that hold text which is not counted.
-        answers_at: In a preference pair, where the chosen and the rejected answer start.
-        is_plain: It is text that a trainer takes as it is, with no chat template.
+        texts: What is counted for each message: its reasoning, its text and its tool calls as JSON.
+        tools: The definitions of the tools on offer, for the chat template.
+        oddities: Each kind of thing that is suspect in the record, with an example or "".
+        uncounted: The names of the fields that hold text which is not counted.
+        answers_at: In a preference pair, the indices in `messages` at which the chosen and the
+            rejected answer start.
+        is_plain: Whether the record is text that a trainer takes as it is, with no chat template.
     """
 
     number: int
@@ -51,7 +53,11 @@ class Conversation:
     is_plain: bool
 
     def sequences(self, per_turn: list[T]) -> list[list[T]]:
-        """Groups a value for each message by the sequences that are trained on: one, or two."""
+        """Groups a list with one value for each message into the sequences that are trained on.
+
+        A pair gives two: the prompt with the chosen answer, and the prompt with the rejected one.
+        Any other record gives one.
+        """
         if self.answers_at is None:
             return [per_turn]
         chosen, rejected = self.answers_at
@@ -60,13 +66,25 @@ class Conversation:
 
 @dataclass(frozen=True)
 class BadRecord:
+    """A record that cannot be counted.
+
+    Attributes:
+        number: The record's number in its file, from 1.
+        kind: The sort of fault, under which such records are counted together.
+        detail: What exactly is wrong, or "".
+    """
+
     number: int
     kind: str
     detail: str
 
 
 def read_conversations(file: File) -> Iterator[Conversation | BadRecord]:
-    """Every record, in order. A file with no usable one is refused before any is yielded."""
+    """Returns an iterator over all the records of a file, each as a conversation or a bad record.
+
+    The file is read up to its first usable record at once. So a file with none raises InputError
+    here, before anything is yielded.
+    """
     records = itertools.starmap(to_conversation, read_records(file))
     bad: list[BadRecord] = []
     for record in itertools.islice(records, MAX_BAD_RECORDS_FIRST):
@@ -82,31 +100,36 @@ def read_conversations(file: File) -> Iterator[Conversation | BadRecord]:
 
 
 def to_conversation(number: int, record: Any) -> Conversation | BadRecord:
-    notes = Notes()
+    """Converts one record into a conversation, or into a `BadRecord` that says what is wrong.
+
+    A record that is a list is taken as a list of turns. A dict loses the fields that are used, so
+    pass a copy if it is needed again.
+    """
+    notes = RecordNotes()
     try:
-        if isinstance(record, Unparsed):
-            raise Unusable(record.kind, record.why)
+        if isinstance(record, UnparsedRecord):
+            raise UnusableRecord(record.kind, record.why)
         if isinstance(record, list) and record:
             record = {"messages": record}
         if not isinstance(record, dict):
-            raise Unusable("not an object", sample(record))
+            raise UnusableRecord("not an object", excerpt(record))
         turns = read_turns(record, notes)
         messages = turns.shared + turns.chosen + turns.rejected
         texts = [counted_text(message) for message in messages]
-        "".join(texts).encode()
-        tools = parsed(record.get("tools"))
+        "".join(texts).encode()  # Raises on a lone surrogate, which a tokenizer would refuse.
+        tools = parse_if_json(record.get("tools"))
         tools = tools if isinstance(tools, list) else None
-        notes.leave_out(record, used=() if tools is None else ["tools"])
-    except Unusable as error:
+        notes.note_uncounted(record, used=() if tools is None else ["tools"])
+    except UnusableRecord as error:
         return BadRecord(number, *error.args)
     except UnicodeEncodeError as error:
-        near = sample(error.object[max(error.start - 20, 0) : error.start + 20])
+        near = excerpt(error.object[max(error.start - 20, 0) : error.start + 20])
         return BadRecord(number, "text that is not UTF-8, or a lone surrogate", near)
     except RecursionError:
         return BadRecord(number, "not valid JSON", "nested too deeply")
     for answer in (turns.chosen, turns.rejected) if turns.chosen else ([],):
         roles = [message["role"] for message in turns.shared + answer]
-        notes.oddities |= dict.fromkeys(_odd_order(roles), "")
+        notes.oddities |= dict.fromkeys(_order_oddities(roles), "")
     if not all(text and not text.isspace() for text in texts):
         notes.oddities["empty turn"] = ""
     answers_at = len(turns.shared), len(turns.shared) + len(turns.chosen)
@@ -122,16 +145,17 @@ def to_conversation(number: int, record: Any) -> Conversation | BadRecord:
     )
 
 
-def _odd_order(roles: list[str]) -> Iterator[str]:
-    spoken = [role for role in roles if role in PROMPTS or role == RESPONSE]
+def _order_oddities(roles: list[str]) -> Iterator[str]:
+    """Yields a description of each way in which a sequence's roles are in an unusual order."""
+    spoken = [role for role in roles if role in PROMPT_ROLES or role == ASSISTANT]
     if SYSTEM in roles[1:]:
         yield "system turn after the start"
     if not spoken:
         yield "no prompt or response"
         return
-    if spoken[0] == RESPONSE:
+    if spoken[0] == ASSISTANT:
         yield "starts with a response"
-    if spoken[-1] != RESPONSE:
+    if spoken[-1] != ASSISTANT:
         yield "ends without a response"
     # Parallel calls are answered by several tool turns.
     if any(one == other != "tool" for one, other in itertools.pairwise(spoken)):

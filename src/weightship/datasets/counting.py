@@ -1,4 +1,9 @@
-"""How many tokens texts have: no special tokens added, and no stored truncation or padding."""
+"""Counts the tokens in texts, with no special tokens added and no truncation or padding.
+
+Most byte-level tokenizers never join characters across a *cut*: the position before a space that
+follows a visible character. For those, a text is split at its cuts into *words*, and each word's
+count is remembered, which is exact and far quicker than encoding. Other tokenizers encode it all.
+"""
 
 import functools
 import itertools
@@ -20,7 +25,8 @@ _FIRST_TO_LAST_CUT = re.compile(r"\S .*\S ", re.DOTALL)
 # While texts are cut into words, these stand for a space that is no cut, and for a text's start.
 _KEPT_SPACE, _START = "\0", "\1"
 
-# No match of these runs from a visible character into a space, or looks behind itself.
+# The alternatives in pre-tokenizers' regexes that allow counting by word. No match of one runs from
+# a visible character into a space, or looks behind itself.
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _CASED = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]%s[\p{Ll}\p{Lm}\p{Lo}\p{M}]%s"
 _WORDWISE_ALTERNATIVES = {
@@ -34,7 +40,9 @@ _Count = Callable[[list[str]], list[int]]
 
 
 class TokenCounter:
-    """Counts tokens, and the uses of some of them. Threads may share it.
+    """Counts the tokens in texts, and on request the uses of each token. Threads may share it.
+
+    Making one switches off the tokenizer's own truncation and padding.
 
     Attributes:
         uses: How often `count_with_uses` has met each token id.
@@ -50,44 +58,59 @@ class TokenCounter:
         if self._backend is not None:
             self._backend.no_truncation()
             self._backend.no_padding()
-            self._by_word = encodes_word_by_word(self._backend)
+            self._by_word = can_count_by_word(self._backend)
 
     def count(self, texts: list[str]) -> list[int]:
-        return self._in_stretches(texts, self._count, self._count)
+        """Returns the number of tokens in each text."""
+        return self._count_in_stretches(texts, self._count, self._count)
 
     def count_overlapping(self, texts: list[tuple[str, Sequence[str]]]) -> list[int]:
-        """Each text comes with parts that it may hold. Those that several hold are counted once."""
+        """Returns the number of tokens in each text, and counts only once what the texts share.
+
+        Each text comes with parts that it may hold, as a templated chat holds its turns. The parts
+        only save time, and do not change the result.
+        """
         if not self._by_word:
             return self.count([text for text, _ in texts])
-        pieces = [_pieces(text, parts) for text, parts in texts]
+        pieces = [_split_out_parts(text, parts) for text, parts in texts]
         distinct = list(dict.fromkeys(itertools.chain.from_iterable(pieces)))
         counts = dict(zip(distinct, self.count(distinct), strict=True))
         return [sum(counts[piece] for piece in own) for own in pieces]
 
     def count_with_uses(self, texts: list[str]) -> list[int]:
+        """Returns the number of tokens in each text, and adds their ids to `uses`."""
         add, take_back = (functools.partial(self._count_uses, sign) for sign in (1, -1))
-        return self._in_stretches(texts, add, take_back)
+        return self._count_in_stretches(texts, add, take_back)
 
-    def _in_stretches(self, texts: list[str], count: _Count, count_repeated: _Count) -> list[int]:
-        """A tokenizer takes hundreds of bytes for each character that it is given at once.
+    def _count_in_stretches(
+        self, texts: list[str], count: _Count, count_overlap: _Count
+    ) -> list[int]:
+        """Returns the number of tokens in each text, counting a long text in several stretches.
 
-        So a long text goes in stretches. Each is counted after the end of the one before, less
-        that end alone, which leaves just the tokens that the stretch adds.
+        A tokenizer takes hundreds of bytes for each character that it is given at once. So each
+        stretch is counted together with the end of the one before, and the count of that overlap
+        alone is subtracted, which leaves just the tokens that the stretch adds.
+
+        Args:
+            count: Counts the stretches.
+            count_overlap: Counts the overlaps, and undoes any side effect that `count` had.
         """
         totals = count([text[:STRETCH_CHARACTERS] for text in texts]) if texts else []
-        for place, text in enumerate(texts):
+        for index, text in enumerate(texts):
             for start in range(STRETCH_CHARACTERS, len(text), STRETCH_CHARACTERS):
                 joined = text[start - _OVERLAP_CHARACTERS : start + STRETCH_CHARACTERS]
-                totals[place] += count([joined])[0]
-                totals[place] -= count_repeated([joined[:_OVERLAP_CHARACTERS]])[0]
+                totals[index] += count([joined])[0]
+                totals[index] -= count_overlap([joined[:_OVERLAP_CHARACTERS]])[0]
         return totals
 
     def _count(self, texts: list[str]) -> list[int]:
+        """Returns each text's token count: by word where that is exact, and else by encoding."""
         if self._by_word and not any(_KEPT_SPACE in text or _START in text for text in texts):
             return self._count_by_word(texts)
         return [len(encoding) for encoding in self._encode(texts)]
 
     def _count_uses(self, sign: int, texts: list[str]) -> list[int]:
+        """Returns each text's token count, and adds its ids to `uses`, times `sign` (1 or -1)."""
         ids = [getattr(encoding, "ids", encoding) for encoding in self._encode(texts)]
         with self._uses_lock:
             change = self.uses.update if sign > 0 else self.uses.subtract
@@ -95,12 +118,16 @@ class TokenCounter:
         return [len(row) for row in ids]
 
     def _encode(self, texts: list[str]) -> Sequence[Any]:
+        """Returns an `Encoding` for each text, or a list of ids if the tokenizer has no backend."""
         if self._backend is not None:
             return self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [self._tokenizer.encode(t, add_special_tokens=False, verbose=False) for t in texts]
 
     def _count_by_word(self, texts: list[str]) -> list[int]:
-        """Most words recur, and looking one up costs a fraction of encoding it."""
+        """Returns each text's token count as the sum of its words' counts, encoding only new words.
+
+        Most words recur, and looking one up costs a fraction of encoding it.
+        """
         words: list[str] = []
         starts = []
         for text in texts:
@@ -108,43 +135,32 @@ class TokenCounter:
             words += (_START + _SPACE_AFTER_WHITESPACE.sub(_KEPT_SPACE, text)).split(" ")
         lookups = map(self._remembered.get, words, itertools.repeat(-1))
         counts = np.fromiter(lookups, np.int64, len(words))
-        places = np.flatnonzero(counts < 0)
-        missing = [words[place] for place in places.tolist()]
+        positions = np.flatnonzero(counts < 0)
+        missing = [words[position] for position in positions.tolist()]
         new = list(dict.fromkeys(missing))
         spelled = [(w[1:] if w[:1] == _START else f" {w}").replace(_KEPT_SPACE, " ") for w in new]
         learned = dict(zip(new, map(len, self._encode(spelled)), strict=True))
-        counts[places] = [learned[word] for word in missing]
+        counts[positions] = [learned[word] for word in missing]
         if len(self._remembered) > MAX_REMEMBERED_WORDS:
             self._remembered.clear()
         self._remembered |= {w: n for w, n in learned.items() if len(w) <= _LONGEST_REMEMBERED_WORD}
         return np.add.reduceat(counts, starts).tolist()
 
 
-def _pieces(text: str, parts: Sequence[str]) -> list[str]:
-    """The inner words of each part that the text holds, and all that is left of the text."""
-    inner, rest, place = [], [], 0
-    for part in parts:
-        found = _FIRST_TO_LAST_CUT.search(part)
-        if found and (start := text.find(found[0], place)) >= 0:
-            inner.append(found[0][1:-1])
-            rest.append(text[place : start + 1])
-            place = start + len(found[0]) - 1
-    return [*inner, "".join([*rest, text[place:]])]
+def can_count_by_word(backend: Any) -> bool:
+    """Tells whether a tokenizer gives the same tokens when a text is split at its cuts.
 
-
-def encodes_word_by_word(backend: Any) -> bool:
-    """Whether cutting a text before each space that follows a visible character changes nothing.
-
-    True only for the byte-level pipelines that are known to allow it.
+    A cut is before each space that follows a visible character. The answer is True only for the
+    byte-level pipelines that are known to allow it. `backend` is a `tokenizers.Tokenizer`.
     """
     if getattr(backend.model, "dropout", None):
         return False
     for token in backend.get_added_tokens_decoder().values():
         if token.rstrip or token.single_word or re.search(r"\S ", token.content):
             return False
-    if any(step["type"] != "NFC" for step in _steps(backend.normalizer, "normalizers")):
+    if any(step["type"] != "NFC" for step in _component_steps(backend.normalizer, "normalizers")):
         return False
-    match _steps(backend.pre_tokenizer, "pretokenizers"):
+    match _component_steps(backend.pre_tokenizer, "pretokenizers"):
         case [{"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]:
             return True
         case [
@@ -156,7 +172,27 @@ def encodes_word_by_word(backend: Any) -> bool:
     return False
 
 
-def _steps(component: Any, key: str) -> list[dict[str, Any]]:
+def _split_out_parts(text: str, parts: Sequence[str]) -> list[str]:
+    """Splits a text, only at cuts, into pieces whose token counts add up to the text's own.
+
+    For each of `parts` that the text holds, one piece is that part from its first cut to its last,
+    and so is the same in every text that holds the part. The last piece is all the rest.
+    """
+    inner, rest, position = [], [], 0
+    for part in parts:
+        found = _FIRST_TO_LAST_CUT.search(part)
+        if found and (start := text.find(found[0], position)) >= 0:
+            inner.append(found[0][1:-1])
+            rest.append(text[position : start + 1])
+            position = start + len(found[0]) - 1
+    return [*inner, "".join([*rest, text[position:]])]
+
+
+def _component_steps(component: Any, key: str) -> list[dict[str, Any]]:
+    """Returns the settings of each step of a normalizer or pre-tokenizer, as JSON objects.
+
+    `key` is the name under which a sequence of that kind lists its steps.
+    """
     if component is None:
         return []
     state = json.loads(component.__getstate__())

@@ -1,42 +1,62 @@
-"""Where a record keeps its turns: the layouts of ShareGPT, OpenAI, Alpaca and TRL."""
+"""Finds the turns in a record, in the layouts of ShareGPT, OpenAI, Alpaca and TRL.
+
+- ShareGPT and OpenAI keep a list of turns, under `conversations` or `messages`.
+- Alpaca has `instruction`, `input` and `output`, and perhaps `system` and `history`.
+- TRL has `prompt` and `completion`, each of which is a text or a list of turns.
+
+In any of them, a preference pair has two answers, such as `chosen` and `rejected`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from weightship.datasets.messages import (
-    RESPONSE,
+    ASSISTANT,
     SYSTEM,
     USER,
     Message,
-    Notes,
-    Unusable,
-    parsed,
-    sample,
+    RecordNotes,
+    UnusableRecord,
+    excerpt,
+    parse_if_json,
     to_message,
     to_text,
 )
 
-TURN_LISTS = ("conversations", "messages", "conversation")
-_PROMPTS = ("prompt", "question", "input")
-_RESPONSES = ("output", "response", "completion", "answer")
-_CHOSEN = ("chosen", "chosen_response", "preferred_output")
-_REJECTED = ("rejected", "rejected_response", "non_preferred_output")
+TURN_LIST_KEYS = ("conversations", "messages", "conversation")
+_PROMPT_KEYS = ("prompt", "question", "input")
+_RESPONSE_KEYS = ("output", "response", "completion", "answer")
+_CHOSEN_KEYS = ("chosen", "chosen_response", "preferred_output")
+_REJECTED_KEYS = ("rejected", "rejected_response", "non_preferred_output")
+# A record with one of these is meant for a chat template, though it has no list of turns.
 _CHAT_KEYS = ("instruction", "question", "input", "system", "history")
-_ANSWER_KEYS = (*_CHOSEN, "completion", "response", "answer")
+# A record with one of these is usable without a prompt.
+_ANSWER_KEYS = (*_CHOSEN_KEYS, "completion", "response", "answer")
 
 # Any one of these marks an object as a record.
-RECORD_KEYS = (*TURN_LISTS, "instruction", *_ANSWER_KEYS)
-READ_KEYS = (*RECORD_KEYS, *_PROMPTS, *_RESPONSES, *_REJECTED, "history", "system", "tools")
+RECORD_KEYS = (*TURN_LIST_KEYS, "instruction", *_ANSWER_KEYS)
+# Every key that any layout uses.
+READ_KEYS = (
+    *RECORD_KEYS,
+    *_PROMPT_KEYS,
+    *_RESPONSE_KEYS,
+    *_REJECTED_KEYS,
+    "history",
+    "system",
+    "tools",
+)
 
 
 @dataclass(frozen=True)
 class Turns:
-    """A record's messages.
+    """The messages of one record.
 
     Attributes:
-        shared: All of them or, in a preference pair, those that come before both answers.
-        is_plain: It is text that a trainer takes as it is, with no chat template.
+        shared: All the messages or, in a preference pair, those that come before both answers.
+        chosen: The messages of a pair's preferred answer. Empty if the record is no pair.
+        rejected: The messages of a pair's other answer.
+        is_plain: Whether the record is text that a trainer takes as it is, with no chat template.
     """
 
     shared: list[Message]
@@ -45,140 +65,176 @@ class Turns:
     is_plain: bool
 
 
-def read_turns(record: dict[str, Any], notes: Notes) -> Turns:
-    """Each field is taken out of `record` as it is used, so what is left was not counted."""
+def read_turns(record: dict[str, Any], notes: RecordNotes) -> Turns:
+    """Returns the messages of a record, in whichever layout it is.
+
+    Each field is removed from `record` as it is used, so what is left there was not counted. Raises
+    UnusableRecord if the record fits no layout, or if a turn is malformed.
+    """
     if not any(key in record for key in RECORD_KEYS):
-        raise Unusable(f"none of the keys {', '.join(RECORD_KEYS)}", f"has {sample([*record])}")
+        raise UnusableRecord(
+            f"none of the keys {', '.join(RECORD_KEYS)}", f"has {excerpt([*record])}"
+        )
     for key in ("prompt", "completion", "chosen", "rejected"):  # Tables keep turns as JSON text.
         if isinstance(text := record.get(key), str) and text.startswith(("[", "{")):
-            record[key] = _as_turns(parsed(text)) or text
-    has_turn_list = any(record.get(key) is not None for key in TURN_LISTS)
+            record[key] = _as_turns(parse_if_json(text)) or text
+    has_turn_list = any(record.get(key) is not None for key in TURN_LIST_KEYS)
     has_roles = any(record.get(key) for key in _CHAT_KEYS) or _as_turns(record.get("prompt"))
     is_plain = not (has_turn_list or has_roles)
     system = []
     if record.get("system"):
         notes.oddities["system text in a field of its own"] = ""
-        system = [_said(SYSTEM, record.pop("system"), notes)]
-    prompt = _prompt(record, notes)
-    answers = _answers(record, is_whole=has_turn_list)
+        system = [_text_message(SYSTEM, record.pop("system"), notes)]
+    prompt = _take_prompt(record, notes)
+    answers = _take_answers(record, has_turn_list=has_turn_list)
     is_plain = is_plain and all(isinstance(answer, str) for answer in answers)
 
     if len(answers) < 2:
-        response = _messages(RESPONSE, answers[0], notes) if answers else []
+        response = _to_messages(ASSISTANT, answers[0], notes) if answers else []
         return Turns(system + prompt + response, [], [], is_plain)
     if is_plain and not prompt:
         start, *answers = _split_common_start(*answers)
-        prompt = [_said(USER, start, notes)] if start else []
-    shared, chosen, rejected = _pair(prompt, answers[0], answers[1], notes)
+        prompt = [_text_message(USER, start, notes)] if start else []
+    shared, chosen, rejected = _split_pair(prompt, answers[0], answers[1], notes)
     if chosen == rejected:
         notes.oddities["chosen and rejected are the same"] = ""
     return Turns(([] if shared[:1] == system else system) + shared, chosen, rejected, is_plain)
 
 
-def _prompt(record: dict[str, Any], notes: Notes) -> list[Message]:
-    for key in TURN_LISTS:
+def common_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """Returns the length of the longest prefix that two sequences share."""
+    unlike = (position for position, (x, y) in enumerate(zip(one, other, strict=False)) if x != y)
+    return next(unlike, min(len(one), len(other)))
+
+
+def _take_prompt(record: dict[str, Any], notes: RecordNotes) -> list[Message]:
+    """Removes the fields that come before the answer from a record, and returns their messages.
+
+    A list of turns is returned whole, with any answer that ends it. Otherwise the messages are the
+    `history`, and then the instruction with its input, or the prompt.
+    """
+    for key in TURN_LIST_KEYS:
         if record.get(key) is not None:
-            turns = parsed(record.pop(key))
+            turns = parse_if_json(record.pop(key))
             if not isinstance(turns, list):
-                raise Unusable("turns that are not a list", f"{key}: {sample(turns)}")
+                raise UnusableRecord("turns that are not a list", f"{key}: {excerpt(turns)}")
             return [to_message(turn, notes) for turn in turns]
-    history = parsed(record.pop("history", None)) or []
+    history = parse_if_json(record.pop("history", None)) or []
     if not isinstance(history, list) or any(type(p) is not list or len(p) != 2 for p in history):
-        raise Unusable("history that is not a list of pairs", sample(history))
+        raise UnusableRecord("history that is not a list of pairs", excerpt(history))
     earlier = [
-        _said(role, text, notes)
+        _text_message(role, text, notes)
         for pair in history
-        for role, text in zip((USER, RESPONSE), pair, strict=True)
+        for role, text in zip((USER, ASSISTANT), pair, strict=True)
     ]
     if (asked := record.get("instruction")) is not None:
         del record["instruction"]
         parts = [to_text(asked, notes), to_text(record.pop("input", None) or "", notes)]
-        return [*earlier, _said(USER, "\n".join(filter(None, parts)), notes)]
-    for key in _PROMPTS:
+        return [*earlier, _text_message(USER, "\n".join(filter(None, parts)), notes)]
+    for key in _PROMPT_KEYS:
         if record.get(key):
             asked = record.pop(key)
             if isinstance(asked, dict) and "messages" in asked:  # OpenAI's preference records.
                 record["tools"] = record.get("tools") or asked.get("tools")
                 asked = asked["messages"]
-            return earlier + _messages(USER, asked, notes)
+            return earlier + _to_messages(USER, asked, notes)
     if not any(record.get(key) for key in _ANSWER_KEYS):
-        raise Unusable("missing or null text", "")
+        raise UnusableRecord("missing or null text", "")
     return earlier
 
 
-def _answers(record: dict[str, Any], *, is_whole: bool) -> list[Any]:
-    """A chosen and a rejected answer, one answer, or none after a list of turns that has it."""
-    chosen, rejected = _take(record, _CHOSEN), _take(record, _REJECTED)
+def _take_answers(record: dict[str, Any], *, has_turn_list: bool) -> list[Any]:
+    """Removes the answers from a record, and returns them as they are written.
+
+    Returns:
+        The chosen and the rejected answer of a pair, or one answer, or none if the record's list of
+            turns includes its answer. The chosen one is None if it has no field of its own, and so
+            is a single answer that is missing.
+    """
+    chosen, rejected = _take_first(record, _CHOSEN_KEYS), _take_first(record, _REJECTED_KEYS)
     if rejected or (chosen and rejected is not None):
-        return [_take(record, _RESPONSES) if chosen is None and not is_whole else chosen, rejected]
+        return [
+            _take_first(record, _RESPONSE_KEYS) if chosen is None and not has_turn_list else chosen,
+            rejected,
+        ]
     if chosen:
-        raise Unusable("chosen with no rejected", "")
-    if is_whole:
+        raise UnusableRecord("chosen with no rejected", "")
+    if has_turn_list:
         return []
-    response = _take(record, _RESPONSES)
+    response = _take_first(record, _RESPONSE_KEYS)
     if response is None:
-        response = next((record[key] for key in _RESPONSES if key in record), None)
+        response = next((record[key] for key in _RESPONSE_KEYS if key in record), None)
     # LLaMA-Factory's older preference records.
     is_pair = isinstance(response, list) and [*map(type, response)] == [str, str]
     return response if is_pair else [response]
 
 
-def _take(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    """The first of these that may hold text. A `rejected` that is a flag or a score does not."""
+def _take_first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """Removes and returns the first of these fields that may hold text, or returns None.
+
+    A flag or a score, as a field called `rejected` may be, is left alone.
+    """
     return next((record.pop(k) for k in keys if isinstance(record.get(k), str | list | dict)), None)
 
 
-def _pair(
-    prompt: list[Message], better: Any, worse: Any, notes: Notes
+def _split_pair(
+    prompt: list[Message], chosen_answer: Any, rejected_answer: Any, notes: RecordNotes
 ) -> tuple[list[Message], list[Message], list[Message]]:
-    """The turns that both sequences start with, and the rest of each."""
-    rejected = _messages(RESPONSE, worse, notes)
+    """Returns the messages that a pair's two sequences start with, then the rest of each.
+
+    The rest of the chosen sequence comes before that of the rejected one, and each has at least one
+    message. The answers are as the record has them: text, one turn or a list of turns.
+    """
+    rejected = _to_messages(ASSISTANT, rejected_answer, notes)
     # Without a field of its own, as in ms-swift, the chosen answer ends the list of turns.
-    if better is None and prompt and prompt[-1]["role"] == RESPONSE:
+    if chosen_answer is None and prompt and prompt[-1]["role"] == ASSISTANT:
         chosen = prompt[-1:]
     else:
-        chosen = _messages(RESPONSE, better, notes)
+        chosen = _to_messages(ASSISTANT, chosen_answer, notes)
     if prompt[-len(chosen) :] == chosen:
         prompt = prompt[: -len(chosen)]
     elif len(prompt) > 1 and prompt[:-1] == chosen[:-1]:
         if prompt != rejected:
             notes.uncounted.add("a third answer, which ends the list of turns")
         prompt = prompt[:-1]
-    sequences = [_after(prompt, answer) for answer in (chosen, rejected)]
+    sequences = [_whole_sequence(prompt, answer) for answer in (chosen, rejected)]
     common = common_length(sequences[0][:-1], sequences[1][:-1])
     return sequences[0][:common], sequences[0][common:], sequences[1][common:]
 
 
-def _after(prompt: list[Message], answer: list[Message]) -> list[Message]:
-    """The whole sequence. An answer may be a whole conversation, which repeats the prompt."""
+def _whole_sequence(prompt: list[Message], answer: list[Message]) -> list[Message]:
+    """Returns the prompt followed by the answer, or the answer alone if it repeats the prompt."""
     is_repeated = all(message in answer[:-1] for message in prompt)
     return answer if is_repeated else prompt + answer
 
 
 def _split_common_start(chosen: str, rejected: str) -> tuple[str, str, str]:
-    """The prompt, which ends before a space so that no word is cut, and the two answers."""
+    """Splits two plain texts into the prompt that both start with, and the rest of each.
+
+    The prompt ends before a space, so that no word is cut.
+    """
     common = chosen[: common_length(chosen, rejected)]
     prompt = common[: max(common.rfind(" "), 0)].rstrip()
     return prompt, chosen[len(prompt) :], rejected[len(prompt) :]
 
 
-def common_length(one: Sequence[object], other: Sequence[object]) -> int:
-    unlike = (place for place, (x, y) in enumerate(zip(one, other, strict=False)) if x != y)
-    return next(unlike, min(len(one), len(other)))
-
-
-def _messages(role: str, value: Any, notes: Notes) -> list[Message]:
-    """From one turn, a list of turns, or what `role` says."""
+def _to_messages(role: str, value: Any, notes: RecordNotes) -> list[Message]:
+    """Converts a field into messages. It may be one turn, a list of turns, or a text by `role`."""
     turns = _as_turns(value)
-    return [to_message(turn, notes) for turn in turns] if turns else [_said(role, value, notes)]
+    return (
+        [to_message(turn, notes) for turn in turns]
+        if turns
+        else [_text_message(role, value, notes)]
+    )
 
 
 def _as_turns(value: Any) -> list[Any]:
-    """Empty where the value is text, or parts of a text."""
+    """Returns a value as a list of turns, or [] if it is a text or the parts of a text."""
     turns = value if isinstance(value, list) else [value]
     has_roles = any(isinstance(t, dict) and (t.get("role") or t.get("from")) for t in turns)
     return turns if has_roles else []
 
 
-def _said(role: str, content: Any, notes: Notes) -> Message:
+def _text_message(role: str, content: Any, notes: RecordNotes) -> Message:
+    """Returns a message in which `role` says the text of `content`."""
     return {"role": role, "content": to_text(content, notes)}

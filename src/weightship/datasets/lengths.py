@@ -1,4 +1,4 @@
-"""From conversations to their lengths in tokens, a batch at a time."""
+"""Measures conversations in tokens, in batches that are counted on worker threads."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -9,8 +9,8 @@ from typing import Any
 from weightship.chat_templates import ChatRejected, TemplateOverLimit, render_chat
 from weightship.datasets.conversations import BadRecord, Conversation
 from weightship.datasets.counting import TokenCounter
-from weightship.datasets.messages import PROMPTS, RESPONSE, Message
-from weightship.datasets.quoting import quoted
+from weightship.datasets.messages import ASSISTANT, PROMPT_ROLES, Message
+from weightship.datasets.quoting import quote_or_withhold
 from weightship.errors import first_line
 
 BATCH_CHARACTERS = 1 << 19
@@ -18,18 +18,26 @@ BATCH_RECORDS = 2000
 _HUGE_CHARACTERS = 1 << 22
 _WORKERS = 2
 
+# A conversation under the chat template: the text of each sequence, and the oddities of rendering.
 Rendered = tuple[list[str], dict[str, str]]
 
 
 @dataclass(frozen=True)
 class Lengths:
-    """One conversation in tokens. A preference pair is as long as its longer sequence.
+    """The lengths of one conversation, in tokens.
 
     Attributes:
-        tokens: All its turns, those of the system and of unknown roles included.
-        length: The same, less the shorter answer of a pair.
-        answers: A pair's chosen and rejected answer, without their prompt.
-        templated: Its length under the chat template, if that was applied and took it.
+        number: The record's number in its file.
+        tokens: The length of all its turns, those of the system and of unknown roles included.
+        length: The same, less the shorter answer of a pair: a pair is as long as its longer
+            sequence.
+        turns: The number of the assistant's turns; in a pair, those of the chosen sequence.
+        answers: The lengths of a pair's chosen and rejected answer, without their prompt.
+        prompts: The length of each turn of the user or of a tool.
+        responses: The length of each turn of the assistant.
+        templated: The length under the chat template, or None if that was not applied or refused.
+        oddities: The conversation's own, and those that the chat template showed.
+        uncounted: The names of the fields that hold text which is not counted.
     """
 
     number: int
@@ -51,7 +59,12 @@ def measure_records(
     *,
     with_uses: bool,
 ) -> Iterator[Lengths | BadRecord]:
-    """`templating` is the tokenizer whose chat template to apply, if any."""
+    """Yields the lengths of each conversation, and each bad record as it is, in their order.
+
+    Args:
+        templating: The tokenizer whose chat template to apply, or None to apply none.
+        with_uses: Whether to count in `counter.uses` how often each token occurs, which is slower.
+    """
     # Tokenizing releases the GIL, so other batches are read, rendered and cut into words meanwhile.
     with ThreadPoolExecutor(_WORKERS) as workers:
         pending: deque[Future[list[Lengths | BadRecord]]] = deque()
@@ -73,14 +86,20 @@ def _measure_batch(
     counter: TokenCounter,
     with_uses: bool,
 ) -> list[Lengths | BadRecord]:
+    """Returns a batch with each conversation replaced by its lengths, counting all texts at once.
+
+    `rendered` holds each conversation's templated texts, by the record's number.
+    """
     usable = [record for record in batch if isinstance(record, Conversation)]
     texts = [text for record in usable for text in record.texts]
-    wholes = [(w, record.texts) for record in usable for w in rendered[record.number][0]]
+    templated_texts = [(w, record.texts) for record in usable for w in rendered[record.number][0]]
     if with_uses:
-        counts = counter.count_with_uses(texts) + counter.count([whole for whole, _ in wholes])
+        counts = counter.count_with_uses(texts) + counter.count(
+            [templated_text for templated_text, _ in templated_texts]
+        )
     else:
-        counts = counter.count_overlapping([*((text, [text]) for text in texts), *wholes])
-    of_texts, of_wholes = iter(counts[: len(texts)]), iter(counts[len(texts) :])
+        counts = counter.count_overlapping([*((text, [text]) for text in texts), *templated_texts])
+    of_texts, of_templated = iter(counts[: len(texts)]), iter(counts[len(texts) :])
 
     def lengths(record: Conversation) -> Lengths:
         sizes = [next(of_texts) for _ in record.texts]
@@ -94,11 +113,11 @@ def _measure_batch(
             record.number,
             tokens=sum(sizes),
             length=max(map(sum, record.sequences(sizes))),
-            turns=sum(role == RESPONSE for role, _ in record.sequences(turns)[0]),
+            turns=sum(role == ASSISTANT for role, _ in record.sequences(turns)[0]),
             answers=answers,
-            prompts=[size for role, size in turns if role in PROMPTS],
-            responses=[size for role, size in turns if role == RESPONSE],
-            templated=max((next(of_wholes) for _ in templated), default=None),
+            prompts=[size for role, size in turns if role in PROMPT_ROLES],
+            responses=[size for role, size in turns if role == ASSISTANT],
+            templated=max((next(of_templated) for _ in templated), default=None),
             oddities=record.oddities | oddities,
             uncounted=record.uncounted,
         )
@@ -109,6 +128,7 @@ def _measure_batch(
 def _batches(
     records: Iterable[Conversation | BadRecord],
 ) -> Iterator[list[Conversation | BadRecord]]:
+    """Yields the records in batches that end on reaching BATCH_RECORDS or BATCH_CHARACTERS."""
     batch, characters = [], 0
     for record in records:
         batch.append(record)
@@ -121,7 +141,11 @@ def _batches(
 
 
 def _render(tokenizer: Any | None, record: Conversation) -> Rendered:
-    """Each sequence's templated text, which holds its own special tokens, and what was odd."""
+    """Renders each sequence of a conversation with the chat template, and notes what was odd.
+
+    The texts hold their own special tokens. There are none if `tokenizer` is None, the record is
+    plain text, or the template refuses it. Raises TemplateOverLimit with the record's number.
+    """
     if tokenizer is None or not record.messages or record.is_plain:
         return [], {}
     texts, oddities = [], {}
@@ -132,17 +156,18 @@ def _render(tokenizer: Any | None, record: Conversation) -> Rendered:
         except TemplateOverLimit as error:
             raise TemplateOverLimit(f"Record {record.number:,}: {error}") from None
         except (ChatRejected, UnicodeEncodeError) as error:
-            return [], {"refused by the chat template": quoted(first_line(error))}
+            return [], {"refused by the chat template": quote_or_withhold(first_line(error))}
         texts.append(text)
-        if role := _first_left_out(messages, text):
-            oddities["text left out or changed by the chat template"] = quoted(role)
+        if role := _first_role_left_out(messages, text):
+            oddities["text left out or changed by the chat template"] = quote_or_withhold(role)
     return texts, oddities
 
 
-def _first_left_out(messages: list[Message], text: str) -> str | None:
-    place = 0
+def _first_role_left_out(messages: list[Message], text: str) -> str | None:
+    """Returns the role of the first message whose content a rendered text lacks, or None."""
+    position = 0
     for message in messages:
-        place = text.find(message["content"].strip(), place)
-        if place < 0:
+        position = text.find(message["content"].strip(), position)
+        if position < 0:
             return message["role"]
     return None

@@ -1,21 +1,26 @@
-"""One turn of a dataset, as a chat template takes it and as it is counted."""
+"""Converts one turn of a dataset into the message that a chat template takes.
+
+A turn may be ShareGPT's `{"from": ..., "value": ...}` or OpenAI's `{"role": ..., "content": ...}`.
+Its content may be a string or a list of typed parts, and it may have tool calls and reasoning.
+"""
 
 import json
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from weightship.datasets.quoting import quoted
+from weightship.datasets.quoting import quote_or_withhold
 
+# Has `role` and `content`, which are strings, and perhaps `tool_calls` and the keys of _PASSED_ON.
 Message = dict[str, Any]
 
-USER, RESPONSE, SYSTEM = "user", "assistant", "system"
-PROMPTS = (USER, "tool")
+USER, ASSISTANT, SYSTEM = "user", "assistant", "system"
+PROMPT_ROLES = (USER, "tool")
 _ROLES = {
     **dict.fromkeys(("user", "human"), USER),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot"), RESPONSE),
-    **dict.fromkeys(("function_call", "tool_call"), RESPONSE),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot"), ASSISTANT),
+    **dict.fromkeys(("function_call", "tool_call"), ASSISTANT),
     **dict.fromkeys(("system", "developer"), SYSTEM),
     "tool_response": "tool",
 }
@@ -26,64 +31,80 @@ _TEXT_OF_A_PART = ("value", "content", "thinking", "reasoning", "refusal")
 _MEDIA = ("image", "audio", "video", "file", "document")
 
 
-class Unusable(Exception):
-    """Its arguments are a bad record's kind and detail."""
+class UnusableRecord(Exception):
+    """Says that a record cannot be counted. Its arguments are a `BadRecord`'s kind and detail."""
 
 
 @dataclass
-class Notes:
+class RecordNotes:
     """What is noticed while one record is read.
 
     Attributes:
-        oddities: Each kind of oddity, with an example where that says more.
-        uncounted: The fields that hold text which is not counted.
+        oddities: Each kind of thing that is suspect but leaves the record usable, with an example,
+            or "" where that would add nothing.
+        uncounted: The names of the fields that hold text which is not counted.
     """
 
     oddities: dict[str, str] = field(default_factory=dict)
     uncounted: set[str] = field(default_factory=set)
 
-    def leave_out(self, fields: dict[str, Any], used: Collection[str], label: str = "{}") -> None:
+    def note_uncounted(
+        self, fields: dict[str, Any], used: Collection[str], label: str = "{}"
+    ) -> None:
+        """Notes each field that holds text and is not among the `used` ones as uncounted.
+
+        `label` is a format string that turns the field's key into its name in the report.
+        """
         for key, value in fields.items():
-            if key not in used and _holds_text(value):
-                self.uncounted.add(label.format(quoted(str(key))))
+            if key not in used and _has_text(value):
+                self.uncounted.add(label.format(quote_or_withhold(str(key))))
 
 
-def to_message(turn: Any, notes: Notes) -> Message:
+def to_message(turn: Any, notes: RecordNotes) -> Message:
+    """Converts a turn into a message with a standard role, plain text and parsed tool calls.
+
+    An unknown role is kept as it is written, and noted. Raises UnusableRecord if the turn has no
+    role or no usable content.
+    """
     if not isinstance(turn, dict):
-        raise Unusable("turn that is not an object", sample(turn))
+        raise UnusableRecord("turn that is not an object", excerpt(turn))
     written = turn.get("from") or turn.get("role")
     if not isinstance(written, str):
-        raise Unusable("turn with no role", f"has {sample([*turn])}")
+        raise UnusableRecord("turn with no role", f"has {excerpt([*turn])}")
     role = _ROLES.get(written.strip().lower())
     if role is None:
-        notes.oddities.setdefault("unknown role", sample(written))
+        notes.oddities.setdefault("unknown role", excerpt(written))
     text_key = "value" if turn.get("content") is None else "content"
     content = turn.get(text_key)
     message: Message = {"role": role or written}
     if calls := turn.get("tool_calls") or turn.get("function_call"):
-        calls = parsed(calls)
-        message["tool_calls"] = [*map(_tool_call, calls if isinstance(calls, list) else [calls])]
+        calls = parse_if_json(calls)
+        message["tool_calls"] = [*map(_to_tool_call, calls if isinstance(calls, list) else [calls])]
         content = content or ""
     message["content"] = to_text(content, notes)
     if len(turn) > 2:
         message |= {key: turn[key] for key in _PASSED_ON if isinstance(turn.get(key), str)}
-        notes.leave_out(turn, (text_key, *_TURN_KEYS), "{} (of a turn)")
+        notes.note_uncounted(turn, (text_key, *_TURN_KEYS), "{} (of a turn)")
     return message
 
 
-def to_text(content: Any, notes: Notes) -> str:
+def to_text(content: Any, notes: RecordNotes) -> str:
+    """Returns a turn's content as one string, joining its parts if it has several.
+
+    Raises UnusableRecord if the content is missing, or is neither text nor parts.
+    """
     if isinstance(content, str):
         return content
     if content is None:
-        raise Unusable("missing or null text", "")
+        raise UnusableRecord("missing or null text", "")
     parts = [content] if isinstance(content, dict) and "type" in content else content
     if not isinstance(parts, list) or not all(isinstance(part, str | dict) for part in parts):
-        raise Unusable("text that is not a string", sample(content))
-    return "".join(part if isinstance(part, str) else _text_of(part, notes) for part in parts)
+        raise UnusableRecord("text that is not a string", excerpt(content))
+    return "".join(part if isinstance(part, str) else _text_of_part(part, notes) for part in parts)
 
 
 def counted_text(message: Message) -> str:
-    """Its reasoning, its text, and its tool calls as JSON."""
+    """Returns the text that is counted for a message: its reasoning, content and tool calls."""
     if len(message) == 2:
         return message["content"]
     reasoning = dict.fromkeys(map(message.get, _REASONING))  # Servers repeat it under two names.
@@ -91,19 +112,24 @@ def counted_text(message: Message) -> str:
     return "\n".join(filter(None, [*reasoning, message["content"], *calls]))
 
 
-def parsed(value: Any) -> Any:
-    """Tables and APIs often keep nested data as JSON text."""
+def parse_if_json(value: Any) -> Any:
+    """Returns the value that a string of JSON encodes, and any other value as it is.
+
+    Tables and APIs often keep nested data as JSON text.
+    """
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
 
 
-def sample(value: object) -> str:
-    return quoted(repr(value)[:80])
+def excerpt(value: object) -> str:
+    """Returns the start of a value's repr for a report, unless the dataset's text is withheld."""
+    return quote_or_withhold(repr(value)[:80])
 
 
-def _text_of(part: dict[str, Any], notes: Notes) -> str:
+def _text_of_part(part: dict[str, Any], notes: RecordNotes) -> str:
+    """Returns the text in one part of a turn. An image or the like gives "", and is noted."""
     kind = str(part.get("type"))
     if kind == "tool_use":
         return _as_json({"name": part.get("name"), "arguments": part.get("input")})
@@ -111,24 +137,33 @@ def _text_of(part: dict[str, Any], notes: Notes) -> str:
     keys = ("text",) if any(word in kind for word in _MEDIA) else ("text", *_TEXT_OF_A_PART)
     texts = [part[key] for key in keys if isinstance(part.get(key), str | list)]
     if not texts:
-        notes.oddities.setdefault("parts that are not text, and are not counted", sample(kind))
+        notes.oddities.setdefault("parts that are not text, and are not counted", excerpt(kind))
     return to_text(next(filter(None, texts), ""), notes)
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
+def _to_tool_call(call: Any) -> dict[str, Any]:
+    """Converts a tool call to OpenAI's form, with its arguments parsed if they are JSON text.
+
+    Raises UnusableRecord if the call names no function.
+    """
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise Unusable("tool call with no name", sample(call))
-    named = {"name": function["name"], "arguments": parsed(function.get("arguments")) or {}}
+        raise UnusableRecord("tool call with no name", excerpt(call))
+    named = {"name": function["name"], "arguments": parse_if_json(function.get("arguments")) or {}}
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": named}
 
 
 def _as_json(call: dict[str, Any]) -> str:
+    """Returns a tool call's name and arguments as the JSON text that is counted."""
     return json.dumps(call, ensure_ascii=False, default=str)
 
 
-def _holds_text(value: Any) -> bool:
+def _has_text(value: Any) -> bool:
+    """Tells whether a value is a string that is not empty, or holds one at any depth."""
     if isinstance(value, dict | list):
-        return any(map(_holds_text, value.values() if isinstance(value, dict) else value))
+        return any(map(_has_text, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and value != ""
+
+
+RESPONSE = ASSISTANT  # FORWARD

@@ -1,4 +1,8 @@
-"""Opens a dataset: one file, or the folder that `datasets` saved."""
+"""Opens a dataset: one file, or a folder that `save_to_disk` of the `datasets` library wrote.
+
+Such a folder has Arrow shards and a `state.json` that lists them. A dataset with several splits has
+a `dataset_dict.json`, and a folder of that kind for each split.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,12 +14,21 @@ from weightship.storage.folders import Folder
 from weightship.storage.locate import locate
 from weightship.storage.text import read_json_object
 
-TRAINED_ON = ("train",)
-HELD_OUT = ("validation", "test", "eval", "dev")
+TRAIN_SPLITS = ("train",)
+HELD_OUT_SPLITS = ("validation", "test", "eval", "dev")
 
 
-def open_dataset(path: str, splits: Sequence[str] = TRAINED_ON) -> File:
-    """A path or URL, and never a Hub id. Of several splits, the first of `splits` is taken."""
+def open_dataset(path: str, splits: Sequence[str] = TRAIN_SPLITS) -> File:
+    """Opens a dataset as one file. The shards of a saved folder appear end to end in it.
+
+    Args:
+        path: A path or URL, and never a Hub id.
+        splits: The splits to take, in order of preference. A dataset's only split is taken whatever
+            its name.
+
+    Raises:
+        InputError: A folder is no saved dataset, lacks a shard, or has no split to take.
+    """
     location = locate(absolute(path, Path.cwd()))
     if location.file is not None:
         return location.open()
@@ -28,10 +41,11 @@ def open_dataset(path: str, splits: Sequence[str] = TRAINED_ON) -> File:
                 f"Name the folder of one:{listed(folder.folders)}"
             )
         folder = folder.subfolder(chosen[0])
-    return _Shards(folder.label, [folder.open(name) for name in _shard_names(folder)])
+    return _JoinedShards(folder.label, [folder.open(name) for name in _shard_names(folder)])
 
 
 def _shard_names(folder: Folder) -> list[str]:
+    """Returns the shards that `state.json` lists. Raises InputError if one is missing."""
     if "state.json" not in folder.files:
         raise InputError(
             f"{folder.label} is a folder, but none that `save_to_disk` wrote.\n"
@@ -45,8 +59,8 @@ def _shard_names(folder: Folder) -> list[str]:
     return names
 
 
-class _Shards(File):
-    """Files end to end."""
+class _JoinedShards(File):
+    """Several files, presented end to end as one."""
 
     def __init__(self, label: str, files: Sequence[File]) -> None:
         for file in files:
@@ -57,6 +71,7 @@ class _Shards(File):
         self.written_at = max((file.written_at for file in files), default=0.0)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fills the buffer from `offset` on, out of as many of the files as that range crosses."""
         for file in self._files:
             part = buffer[: max(file.size - offset, 0)]
             if part.nbytes:
@@ -64,5 +79,9 @@ class _Shards(File):
             buffer, offset = buffer[part.nbytes :], max(offset - file.size, 0)
 
     def check_unchanged(self) -> None:
+        """Raises if any of the files has changed since it was opened."""
         for file in self._files:
             file.check_unchanged()
+
+
+HELD_OUT = HELD_OUT_SPLITS  # FORWARD

@@ -14,7 +14,8 @@ _may_quote: ContextVar[bool] = ContextVar("may_quote", default=False)
 
 
 @contextlib.contextmanager
-def quoting(is_allowed: bool) -> Iterator[None]:
+def allow_quoting(is_allowed: bool) -> Iterator[None]:
+    """Sets whether `quote_or_withhold` shows a dataset's text within the block."""
     token = _may_quote.set(is_allowed)
     try:
         yield
@@ -22,6 +23,13 @@ def quoting(is_allowed: bool) -> Iterator[None]:
         _may_quote.reset(token)
 
 
-def quoted(text: str) -> str:
-    """Returns text that comes from a dataset, or may hold some, if it may be shown."""
+def quote_or_withhold(text: str) -> str:
+    """Returns the text if quoting is allowed here, and else "(withheld)". Empty text stays empty.
+
+    Use this for any text that comes from a dataset, or may hold some, such as a library's error.
+    """
     return text if _may_quote.get() or not text else WITHHELD
+
+
+quoted = quote_or_withhold  # FORWARD
+quoting = allow_quoting  # FORWARD

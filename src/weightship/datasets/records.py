@@ -1,48 +1,73 @@
-"""Reads the records of a dataset file, one at a time.
+"""Reads the records of a dataset file one at a time: JSON Lines, JSON, CSV, TSV, Parquet or Arrow.
 
-A bad line of JSON Lines or CSV costs only itself. In a JSON array nothing shows where the next
-record starts, so its first syntax error refuses the file.
+A bad line of JSON Lines or CSV costs only itself, and comes out as an `UnparsedRecord`. In a JSON
+array nothing shows where the next record starts, so its first syntax error refuses the file.
+
+After `read_records` come the readers of JSON, then of Parquet and Arrow, then of CSV and TSV.
 """
 
+import csv
 import gzip
 import io
+import itertools
 import json
 import re
 import zlib
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import IO, Any
 
-from weightship.datasets.quoting import quoted
-from weightship.datasets.tables import (
-    COLUMNAR,
-    MAX_RECORD_CHARACTERS,
-    Unparsed,
-    columnar_rows,
-    damaged,
-    delimited_rows,
-)
+from weightship.datasets.layouts import READ_KEYS, RECORD_KEYS, TURN_LIST_KEYS
+from weightship.datasets.quoting import quote_or_withhold
 from weightship.errors import InputError, first_line
 from weightship.storage.files import File, refuse_lfs_pointer
 
 READ_CHARACTERS = 1 << 20
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_SEPARATORS = re.compile(r"[\s,\ufeff]*")
+_JSON_SEPARATORS = re.compile(r"[\s,\ufeff]*")
 _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"', re.DOTALL)
 # The first line of an array, as opposed to a stray one such as `[INFO] Exporting`.
 _ARRAY_START = re.compile(r"\[\s*([\[{]|$|.*,$)")
 _LONGEST_LITERAL = len(r"\ud83d\ude00")  # A read can end inside one, and so fail at its start.
 
+MAX_RECORD_CHARACTERS = 64 << 20
+_PARQUET_MAGIC, _ARROW_MAGIC = _COLUMNAR_MAGICS = (b"PAR1", b"\xff\xff\xff\xff")
+_CELL_SEPARATORS = ",\t;|"
+_LINES_ABOVE_HEADER = 20
+_BATCH_ROWS = 256
 
-def read_records(file: File, further: Collection[str] = ()) -> Iterator[tuple[int, Any]]:
-    """Yields each record with its number, from 1. In JSON Lines, that is its line's number.
 
-    Of a Parquet or Arrow file, only a chat's columns and the `further` ones are read.
+@dataclass(frozen=True)
+class UnparsedRecord:
+    """Stands in for a record that is not valid in its file's format.
+
+    Attributes:
+        why: What exactly is wrong.
+        kind: The heading under which such records are counted.
+    """
+
+    why: str
+    kind: str = "not valid JSON"
+
+
+def read_records(file: File, extra_columns: Collection[str] = ()) -> Iterator[tuple[int, Any]]:
+    """Yields the number, from 1, and the value of each record, whatever the file's format.
+
+    In JSON Lines the number is the line's, and in CSV the row's. CSV and TSV are known by the
+    file's name, and all else by its content. Text may be compressed with gzip.
+
+    Args:
+        extra_columns: Columns that the caller needs besides those of a chat. Of a Parquet or Arrow
+            file no others are read, and any table must have one or the other kind.
+
+    Raises:
+        InputError: The file is damaged, or is a table with none of those columns.
     """
     refuse_lfs_pointer(file)
     magic = file.read(0, 4)
-    if magic in COLUMNAR:
-        yield from enumerate(columnar_rows(file, further), start=1)
+    if magic in _COLUMNAR_MAGICS:
+        yield from enumerate(_columnar_rows(file, extra_columns), start=1)
         return
     try:
         binary: Any = file.stream()
@@ -54,32 +79,30 @@ def read_records(file: File, further: Collection[str] = ()) -> Iterator[tuple[in
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         if file.name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
             table = io.TextIOWrapper(binary, _encoding_of_table(binary), errors, newline="")
-            yield from delimited_rows(table, file.label, further)
+            yield from _delimited_rows(table, file.label, extra_columns)
             return
         text = io.TextIOWrapper(binary, encoding, errors)
         is_lines = _is_json_lines(text)
         text.seek(0)
         if is_lines:
-            yield from _lines(text)
+            yield from _json_lines(text)
         else:
-            yield from enumerate(_Values(text, file.label).records(), start=1)
+            yield from enumerate(_JsonStream(text, file.label).records(), start=1)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        raise damaged(file, error) from None
+        raise _damage_error(file, error) from None
 
 
-def _encoding_of_table(binary: IO[bytes]) -> str:
-    """A spreadsheet on Windows saves CSV in its own code page, unless it is told otherwise."""
-    from charset_normalizer import from_bytes
-
-    head = b"".join(binary.readlines(READ_CHARACTERS))
-    head = head[: len(head) // 2 * 2] if head.endswith(b"\n") else head  # No half of UTF-16.
-    best = from_bytes(head, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    binary.seek(0)
-    return best.encoding if best else "utf_8"
+def _damage_error(file: File, error: Exception) -> InputError:
+    """Returns the error for a damaged file. Raise it `from None`: the cause may quote the file."""
+    why = quote_or_withhold(first_line(error))
+    return InputError(f"{file.label} is truncated or damaged: {why}.\nCopy or export it again.")
 
 
 def _is_json_lines(text: IO[str]) -> bool:
-    """Tells JSON Lines, even with a bad first line, from an array and from indented objects."""
+    """Tells whether a text is JSON Lines, and not an array or a series of indented objects.
+
+    It judges by the first lines, of which the very first may be bad. The stream is not rewound.
+    """
     head = text.read(READ_CHARACTERS)
     first, *others = [line.strip() for line in head.strip().split("\n", 20)]
     if first.startswith("{") and not others and len(head) == READ_CHARACTERS:
@@ -92,31 +115,38 @@ def _is_json_lines(text: IO[str]) -> bool:
     return first != "{" and any(line[:1] + line[-1:] == "{}" for line in [first, *others])
 
 
-def _lines(text: IO[str]) -> Iterator[tuple[int, Any]]:
+def _json_lines(text: IO[str]) -> Iterator[tuple[int, Any]]:
+    """Yields the number and the value of each line that is not blank, in JSON Lines.
+
+    A line that is too long, or is not JSON, gives an `UnparsedRecord`.
+    """
     number = 0
     while line := text.readline(MAX_RECORD_CHARACTERS):
         number += 1
         if len(line) == MAX_RECORD_CHARACTERS and not line.endswith("\n"):
             while line and not line.endswith("\n"):
                 line = text.readline(READ_CHARACTERS)
-            yield number, Unparsed(f"longer than {MAX_RECORD_CHARACTERS:,} characters")
-        elif line := line.strip("\ufeff \t\n"):  # Files that were joined keep their marks.
+            yield number, UnparsedRecord(f"longer than {MAX_RECORD_CHARACTERS:,} characters")
+        elif line := line.strip("\ufeff \t\n"):  # Joined files keep their byte order marks.
             try:
                 yield number, json.loads(line)
             except (ValueError, RecursionError) as error:
-                yield number, Unparsed(_reason(error))
+                yield number, UnparsedRecord(_describe_json_error(error))
 
 
-def _reason(error: Exception) -> str:
+def _describe_json_error(error: Exception) -> str:
     """Says why the JSON decoder failed, with the text around the fault if that may be shown."""
     if isinstance(error, json.JSONDecodeError):
         near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
-        return f"{error.msg}: {quoted(repr(near))}"
+        return f"{error.msg}: {quote_or_withhold(repr(near))}"
     return "nested too deeply" if isinstance(error, RecursionError) else first_line(error)
 
 
-class _Values:
-    """Reads a JSON array's items, or objects that follow one another, through a sliding window."""
+class _JsonStream:
+    """Reads a JSON array's items, or objects that follow one another, through a sliding window.
+
+    The window is the part of the text that is in memory, and positions count from its start.
+    """
 
     def __init__(self, text: IO[str], label: str) -> None:
         self._text = text
@@ -127,6 +157,7 @@ class _Values:
         self._decode = json.JSONDecoder().raw_decode
 
     def records(self) -> Iterator[Any]:
+        """Yields each item or object in turn. Raises InputError at the first syntax error."""
         in_array = False
         while start := self._next_character():
             if start == "]" or (start == "[" and not in_array):
@@ -138,6 +169,10 @@ class _Values:
             raise self._syntax_error(self._at, "the file ends before its array does")
 
     def _read_more(self) -> bool:
+        """Drops the text that is consumed, and reads more. Returns False at the end of the file.
+
+        Raises InputError if the record at hand is already over the limit.
+        """
         rest = self._window[self._at :]
         if len(rest) > MAX_RECORD_CHARACTERS:
             raise InputError(
@@ -150,39 +185,166 @@ class _Values:
         return bool(more)
 
     def _next_character(self) -> str:
+        """Skips whitespace and commas, and returns the next character, or "" at the file's end."""
         while True:
-            self._at = _SEPARATORS.match(self._window, self._at).end()  # type: ignore[union-attr]
+            self._at = _JSON_SEPARATORS.match(self._window, self._at).end()  # type: ignore[union-attr]
             if self._at < len(self._window) or not self._read_more():
                 return self._window[self._at : self._at + 1]
 
     def _take_value(self) -> Any:
+        """Decodes and consumes the next value, reading more while the window may cut it short."""
         while True:
             try:
                 value, end = self._decode(self._window, self._at)
             except json.JSONDecodeError as error:
                 if not (self._may_be_cut_off(error.pos) and self._read_more()):
-                    raise self._syntax_error(error.pos, _reason(error)) from None
+                    raise self._syntax_error(error.pos, _describe_json_error(error)) from None
             except (ValueError, RecursionError) as error:
-                raise self._syntax_error(self._at, _reason(error)) from None
+                raise self._syntax_error(self._at, _describe_json_error(error)) from None
             else:
                 if end < len(self._window) - _LONGEST_LITERAL or not self._read_more():
                     self._at = end
                     return value
 
     def _may_be_cut_off(self, at: int) -> bool:
-        """Whether the decoder may have failed here only because the window ends too soon."""
+        """Tells whether the decoder may have failed here only because the window ends too soon."""
         is_open_string = self._window.startswith('"', at) and not _STRING.match(self._window, at)
         return is_open_string or at >= len(self._window) - _LONGEST_LITERAL
 
     def _line_and_column(self, at: int) -> tuple[int, int]:
+        """Returns the line and the column in the file, from 1, of a position in the window."""
         line, column = self._window_start
         if breaks := self._window.count("\n", 0, at):
             return line + breaks, at - self._window.rindex("\n", 0, at)
         return line, column + at
 
     def _syntax_error(self, at: int, reason: str) -> InputError:
+        """Returns the error for invalid JSON at a position in the window."""
         line, column = self._line_and_column(at)
         return InputError(
             f"{self._label} is not valid JSON at line {line:,}, column {column:,}: {reason}.\n"
             "Mend it there, or export it again. Only in JSON Lines are bad records skipped."
         )
+
+
+def _columnar_rows(file: File, extra_columns: Collection[str]) -> Iterator[Any]:
+    """Yields each row of a Parquet file or an Arrow stream as a dict, reading a batch at a time."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        stream = file.stream()
+        if file.read(0, 4) == _PARQUET_MAGIC:
+            table = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            columns, unread = _choose_columns(table.schema_arrow, extra_columns, file.label)
+            for batch in table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
+                yield from (row | unread for row in batch.to_pylist())
+            return
+        while stream.tell() < file.size:  # The shards of a saved dataset follow one another.
+            batches = pa.ipc.open_stream(stream)
+            columns, unread = _choose_columns(batches.schema, extra_columns, file.label)
+            for batch in (each.select(columns) for each in batches):
+                batch.validate(full=True)  # Arrow trusts a stream's offsets.
+                yield from (row | unread for row in batch.to_pylist())
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise _damage_error(file, error) from None
+
+
+def _choose_columns(
+    schema: Any, extra_columns: Collection[str], label: str
+) -> tuple[list[str], dict[str, str]]:
+    """Returns the columns to read, and a placeholder value for each text column that is not read.
+
+    The placeholders are added to every row, so that their columns are reported as uncounted text.
+    Raises InputError if no column marks the rows as records.
+    """
+    wanted = dict.fromkeys((*RECORD_KEYS, *extra_columns))
+    if not any(key in schema.names for key in wanted):
+        raise _no_column_error(label, wanted, ", ".join(schema.names[:20]))
+    columns = [n for n in schema.names if n in READ_KEYS or n in wanted]  # Others may hold audio.
+    others = (each for each in schema if each.name not in columns and "string" in str(each.type))
+    return columns, {each.name: "unread" for each in others}
+
+
+def _no_column_error(label: str, wanted: Collection[str], found: str) -> InputError:
+    """Returns the error for a table that has none of the `wanted` columns."""
+    return InputError(
+        f"{label} has none of the columns {', '.join(wanted)}. It has: {quote_or_withhold(found)}."
+    )
+
+
+def _encoding_of_table(binary: IO[bytes]) -> str:
+    """Guesses whether a CSV file is UTF-8, UTF-16 or Windows-1252, and rewinds the stream.
+
+    A spreadsheet on Windows saves CSV in its own code page, unless it is told otherwise.
+    """
+    from charset_normalizer import from_bytes
+
+    head = b"".join(binary.readlines(READ_CHARACTERS))
+    head = head[: len(head) // 2 * 2] if head.endswith(b"\n") else head  # No half of UTF-16.
+    best = from_bytes(head, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    binary.seek(0)
+    return best.encoding if best else "utf_8"
+
+
+def _delimited_rows(
+    text: IO[str], label: str, extra_columns: Collection[str]
+) -> Iterator[tuple[int, Any]]:
+    """Yields each row of a CSV or TSV file as a dict, with the number that a spreadsheet gives it.
+
+    Empty rows and repeated headers are skipped. A row with bad quoting, or with more cells than the
+    header, gives an `UnparsedRecord`.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+    above, separator, header = _find_header(text, label, (*RECORD_KEYS, *extra_columns))
+    # Strict, or an unclosed quote would swallow the rows after it without a word.
+    rows = csv.reader(text, delimiter=separator, strict=True)
+    for number in itertools.count(above + 1):
+        try:
+            cells = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield number, UnparsedRecord(str(error), "not valid CSV")
+            continue
+        if any(cell.strip() for cell in cells[len(header) :]):
+            why = f"{len(cells)} cells under {len(header)} columns"
+            yield (
+                number,
+                UnparsedRecord(f"{why}; a text with {separator!r} needs quotes", "not valid CSV"),
+            )
+        elif any(map(str.strip, cells)) and _column_names(cells) != header:
+            record = dict(zip(header, cells, strict=False))
+            # An empty cell for a list of turns means that the row has another layout.
+            yield number, {k: v for k, v in record.items() if k and (v or k not in TURN_LIST_KEYS)}
+
+
+def _find_header(text: IO[str], label: str, wanted: Collection[str]) -> tuple[int, str, list[str]]:
+    """Reads a table up to its header, which is the first line that names a `wanted` column.
+
+    Returns:
+        The header's line number, the separator that shows the most known columns in it, and the
+            names of the columns.
+
+    Raises:
+        InputError: None of the first lines is a header, or a known column is there twice.
+    """
+    known, lines = {*wanted, *READ_KEYS}, []
+    for number in range(1, _LINES_ABOVE_HEADER + 1):
+        lines.append(text.readline(1 << 16).replace("\0", ""))
+        splits = {
+            s: _column_names(next(csv.reader(lines[-1:], delimiter=s), []))
+            for s in _CELL_SEPARATORS
+        }
+        separator = max(splits, key=lambda s: (len(known & {*splits[s]}), len(splits[s])))
+        header = splits[separator]
+        if {*wanted} & {*header}:
+            if twice := {name for name in header if name in known and header.count(name) > 1}:
+                raise InputError(f"{label} has two columns called {min(twice)}.\nRename one.")
+            return number, separator, header
+    raise _no_column_error(label, wanted, repr("".join(lines).strip().partition("\n")[0][:200]))
+
+
+def _column_names(cells: list[str]) -> list[str]:
+    """Returns a row's cells as names of columns: in lower case, and with no space around them."""
+    return [cell.strip("\ufeff \t\xa0").lower() for cell in cells]

@@ -1,4 +1,8 @@
-"""A dataset's figures, gathered in memory that does not grow with it."""
+"""Sums up a dataset's lengths into the figures of `weightship stats`.
+
+Memory does not grow with the dataset, because lengths are kept as a `Counter` of how often each one
+occurs.
+"""
 
 import bisect
 import itertools
@@ -46,12 +50,16 @@ def measure(
     added_tokens: Collection[str] = (),
     add_row: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
-    """The figures, as plain data.
+    """Reads a whole dataset, and returns its figures as plain data that can be written as JSON.
 
     Args:
-        chat_template: Also measure under the tokenizer's chat template, if it has one.
+        max_length: The length at which training truncates, to report how much would be cut off.
+        chat_template: Whether to measure under the tokenizer's chat template too, if it has one.
         added_tokens: Tokens whose uses in the records' text are counted.
-        add_row: Is given the COLUMNS of each record.
+        add_row: Is called for each record, with a dict of those COLUMNS that apply to it.
+
+    Raises:
+        InputError: The file has no usable record, or no tokens in any.
     """
     counter, tally = TokenCounter(tokenizer), _Tally()
     templating = tokenizer if chat_template and tokenizer.chat_template else None
@@ -60,20 +68,21 @@ def measure(
     for record in measure_records(records, counter, templating, with_uses=bool(added_tokens)):
         tally.add(record)
         if add_row:
-            add_row(_row(record))
+            add_row(_table_row(record))
         if time.monotonic() > reported + _PROGRESS_SECONDS:
             reported = time.monotonic()
             log.info("Measured up to record %s", f"{record.number:,}")
     file.check_unchanged()
     figures = tally.figures(max_length)
     if not figures["tokens"]:
-        raise _no_tokens(file, figures)
+        raise _no_tokens_error(file, figures)
     vocabulary = tokenizer.get_vocab() if added_tokens else {}
     uses = {token: counter.uses[vocabulary.get(token, -1)] for token in added_tokens}
     return {"dataset": file.label, **figures, "added_tokens": uses}
 
 
-def _no_tokens(file: File, figures: dict[str, Any]) -> InputError:
+def _no_tokens_error(file: File, figures: dict[str, Any]) -> InputError:
+    """Returns the error for a dataset with no tokens, which lists the findings that may say why."""
     findings = (*figures["bad_records"], *figures["oddities"])
     seen = [f"{found['kind']}: {found['example']}".rstrip(": ") for found in findings]
     seen += [f"text in a field that is not counted: {name}" for name in figures["uncounted_fields"]]
@@ -85,6 +94,8 @@ def _no_tokens(file: File, figures: dict[str, Any]) -> InputError:
 
 
 class _Tally:
+    """The running totals of a dataset: its lengths, bad records, oddities and uncounted fields."""
+
     def __init__(self) -> None:
         # How often each length occurs: exact percentiles, with no list of all lengths.
         self._lengths: dict[str, Counter[int]] = {
@@ -97,8 +108,9 @@ class _Tally:
         self._odd: dict[str, dict[str, Any]] = {}
 
     def add(self, record: Lengths | BadRecord) -> None:
+        """Adds one record to the totals."""
         if isinstance(record, BadRecord):
-            _note(self._bad, record.kind, record.detail, record.number)
+            _add_finding(self._bad, record.kind, record.detail, record.number)
             return
         self._tokens += record.tokens
         self._turns += record.turns
@@ -113,9 +125,10 @@ class _Tally:
             if name in self._uncounted or len(self._uncounted) < MAX_LISTED_FIELDS:
                 self._uncounted[name] += 1
         for kind, detail in record.oddities.items():
-            _note(self._odd, kind, detail, record.number)
+            _add_finding(self._odd, kind, detail, record.number)
 
     def figures(self, max_length: int | None) -> dict[str, Any]:
+        """Returns the figures of the records so far, of which at least one must be usable."""
         sequences, prompts, responses, templated, chosen, _ = self._lengths.values()
         edges = _bin_edges(sequences + templated)
         return {
@@ -127,7 +140,7 @@ class _Tally:
             "avg_response_tokens": _mean(responses),
             "histogram": _histogram(sequences, edges),
             "templated_histogram": _histogram(templated, edges) if templated else None,
-            "lengths": {kind: _spread(found) for kind, found in self._lengths.items() if found},
+            "lengths": {kind: _summarise(found) for kind, found in self._lengths.items() if found},
             "max_length": max_length,
             "cut_off": {
                 kind: _cut_off(self._lengths[kind], max_length)
@@ -140,7 +153,8 @@ class _Tally:
         }
 
 
-def _note(findings: dict[str, dict[str, Any]], kind: str, detail: str, number: int) -> None:
+def _add_finding(findings: dict[str, dict[str, Any]], kind: str, detail: str, number: int) -> None:
+    """Counts a record under a kind of finding, which keeps its first example and record numbers."""
     if kind not in findings:
         findings[kind] = {"kind": kind, "count": 0, "records": [], "example": _printable(detail)}
     findings[kind]["count"] += 1
@@ -149,10 +163,12 @@ def _note(findings: dict[str, dict[str, Any]], kind: str, detail: str, number: i
 
 
 def _printable(text: str) -> str:
+    """Returns the text with its lone surrogates escaped, so that it can be written as UTF-8."""
     return text.encode(errors="backslashreplace").decode()
 
 
-def _row(record: Lengths | BadRecord) -> dict[str, Any]:
+def _table_row(record: Lengths | BadRecord) -> dict[str, Any]:
+    """Returns a record's row for the table of records, with only those COLUMNS that apply."""
     if isinstance(record, BadRecord):
         return {"record": record.number, "bad": record.kind}
     chosen, rejected = record.answers or (None, None)
@@ -169,21 +185,26 @@ def _row(record: Lengths | BadRecord) -> dict[str, Any]:
     }
 
 
-def _sum(lengths: Counter[int]) -> int:
+def _total_tokens(lengths: Counter[int]) -> int:
+    """Returns the sum of all the lengths, each taken as often as it occurs."""
     return sum(length * count for length, count in lengths.items())
 
 
 def _mean(lengths: Counter[int]) -> float:
-    return _sum(lengths) / max(lengths.total(), 1)
+    """Returns the mean of the lengths, or 0 if there are none."""
+    return _total_tokens(lengths) / max(lengths.total(), 1)
 
 
-def _spread(lengths: Counter[int]) -> dict[str, Any]:
-    """Percentiles are by nearest rank, so each is a length that occurs."""
+def _summarise(lengths: Counter[int]) -> dict[str, Any]:
+    """Returns the count, sum, mean, extremes and percentiles of the lengths, which are not empty.
+
+    Percentiles are by nearest rank, so each is a length that occurs.
+    """
     ordered = sorted(lengths)
     ranks = list(itertools.accumulate(lengths[length] for length in ordered))
     return {
         "count": ranks[-1],
-        "tokens": _sum(lengths),
+        "tokens": _total_tokens(lengths),
         "mean": _mean(lengths),
         "min": ordered[0],
         **{f"p{p}": ordered[bisect.bisect_left(ranks, ranks[-1] * p / 100)] for p in PERCENTILES},
@@ -192,8 +213,11 @@ def _spread(lengths: Counter[int]) -> dict[str, Any]:
 
 
 def _bin_edges(lengths: Counter[int]) -> range:
-    """Round steps that reach the 99th percentile, so that one huge record squeezes no bars."""
-    spread = _spread(lengths)
+    """Returns the edges of at most MAX_BINS bins, whose width is 1, 2 or 5 times a power of ten.
+
+    They reach only past the 99th percentile, so that one huge record does not squeeze the bars.
+    """
+    spread = _summarise(lengths)
     for step in (unit * 10**power for power in itertools.count() for unit in (1, 2, 5)):
         edges = range(spread["min"] // step * step, (spread["p99"] // step + 1) * step + 1, step)
         if len(edges) <= MAX_BINS + 1:
@@ -202,7 +226,10 @@ def _bin_edges(lengths: Counter[int]) -> range:
 
 
 def _histogram(lengths: Counter[int], edges: range) -> list[dict[str, int | None]]:
-    """As in numpy, a bin holds its lower edge, and the last closed bin its upper edge too."""
+    """Returns the bounds and the count of each bin, and of an open bin for all that is longer.
+
+    As in NumPy, a bin holds its lower edge, and the last closed bin its upper edge too.
+    """
     counts = [0] * len(edges)
     for length, count in lengths.items():
         counts[bisect.bisect_right(edges, length) - 1 - (length == edges[-1])] += count
@@ -211,10 +238,11 @@ def _histogram(lengths: Counter[int], edges: range) -> list[dict[str, int | None
 
 
 def _cut_off(lengths: Counter[int], max_length: int) -> dict[str, float]:
+    """Returns how many sequences exceed `max_length` and by how many tokens, also as shares."""
     lost = Counter({n - max_length: count for n, count in lengths.items() if n > max_length})
     return {
         "sequences": lost.total(),
         "share_of_sequences": lost.total() / lengths.total(),
-        "tokens": _sum(lost),
-        "share_of_tokens": _sum(lost) / max(_sum(lengths), 1),
+        "tokens": _total_tokens(lost),
+        "share_of_tokens": _total_tokens(lost) / max(_total_tokens(lengths), 1),
     }

@@ -1,7 +1,7 @@
 """Opens a tokenizer through transformers, as training does.
 
-tokenizer.json alone is not the same: most classes rebuild their pre-tokenizer, and SmolLM2's
-counts differ for it.
+Loading tokenizer.json alone would not give the same counts: most classes rebuild their
+pre-tokenizer, and SmolLM2's counts differ because of that.
 """
 
 from typing import Any
@@ -21,7 +21,10 @@ from weightship.storage.text import as_plain_utf8
 
 
 def open_tokenizer(reference: str, *, trust_remote_code: bool = False) -> Any:
-    """The tokenizer of a folder or Hub id, or the one beside a file. No weights are fetched."""
+    """Loads the tokenizer of a folder or Hub id, or the one beside a file. It fetches no weights.
+
+    Raises InputError if there is no tokenizer, or only its settings with no vocabulary.
+    """
     folder = locate(reference).folder
     files = {}
     for name in folder.files:
