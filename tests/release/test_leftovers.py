@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from weightship.release.destinations.disk_checks import check_disk
+from weightship.release.destinations.disk import check_disk
 from weightship.release.destinations.store import store_for
 
 

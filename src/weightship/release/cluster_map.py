@@ -1,4 +1,4 @@
-"""How a step hands its shards to a cluster without knowing of one."""
+"""The interface through which a step runs its shards on a cluster, without importing Dask."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
@@ -7,9 +7,10 @@ Result = TypeVar("Result")
 
 
 class ClusterMap(Protocol):
-    """Calls `unit` elsewhere with each job's arguments, and returns the results in that order.
+    """Calls `unit` on a cluster once for each job, and returns the results by job, in order.
 
-    A job may run more than once. The first that fails for good raises.
+    `jobs` maps a job's name to its arguments. A job may run more than once. The first job that
+    fails for good raises.
     """
 
     def __call__(

@@ -1,5 +1,6 @@
-"""Remembers which id a set of input files gave, so that an idle run reads no weights.
+"""Remembers which id a set of input files gave, so that an up-to-date run reads no weights.
 
+Each key is a digest of file fingerprints, and names one small file in the user's cache folder.
 Losing this cache, or being unable to write it, only costs a reread.
 """
 
@@ -11,6 +12,7 @@ from weightship.storage.drafts import draft_of
 
 
 def recall(key: str) -> str | None:
+    """Returns the id that was remembered under the key, or None if none can be read."""
     try:
         return (_folder() / key).read_text(encoding="ascii") or None
     except (OSError, ValueError):
@@ -18,9 +20,11 @@ def recall(key: str) -> str | None:
 
 
 def remember(key: str, release_id: str) -> None:
+    """Stores the id under the key, in one step. A cache that cannot be written is no error."""
     with contextlib.suppress(OSError), draft_of(_folder() / key) as draft:
         draft.write_text(release_id, encoding="ascii")
 
 
 def _folder() -> Path:
+    """Returns the folder that holds the cache's files."""
     return cache_folder() / "ids"

@@ -1,4 +1,7 @@
-"""The keys that a recipe or a command names. Importing this needs no extra."""
+"""Loads the signing keys that a recipe or a command names.
+
+Unlike `signature`, this module can be imported without the `sign` extra.
+"""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -12,14 +15,22 @@ if TYPE_CHECKING:
     from weightship.release.signature import PrivateKey, PublicKey
 
 
-def private_key(sign: "Sign") -> "PrivateKey":
+def load_private_key(sign: "Sign") -> "PrivateKey":
+    """Reads the private key that a recipe's `sign` names.
+
+    Raises InputError if the key is unusable, or the `sign` extra is not installed.
+    """
     require_extra("sign", "cryptography", "sign.private_key")
     from weightship.release.signature import read_private_key
 
     return read_private_key(locate(sign.private_key).open())
 
 
-def public_key(path: str) -> "PublicKey":
+def load_public_key(path: str) -> "PublicKey":
+    """Reads the public key at a path or URL, as `--public-key` names it.
+
+    Raises InputError if the key is unusable, or the `sign` extra is not installed.
+    """
     require_extra("sign", "cryptography", "--public-key")
     from weightship.release.signature import read_public_key
 
@@ -27,7 +38,10 @@ def public_key(path: str) -> "PublicKey":
 
 
 def refuse_key_among(sign: "Sign", inputs: Iterable[File]) -> None:
-    """A release carries the files beside a model, and must never carry its own key."""
+    """Raises InputError if one of the input files has the content of the private key.
+
+    A release carries the files that lie beside a model, and must never carry its own key.
+    """
     key = locate(sign.private_key).open()
     for file in inputs:
         if file.size == key.size and file.read() == key.read():
@@ -35,3 +49,6 @@ def refuse_key_among(sign: "Sign", inputs: Iterable[File]) -> None:
                 f"{file.label} is the private key, and would be copied into the release.\n"
                 "Move it out of the model's folder."
             )
+
+
+public_key = load_public_key  # FORWARD

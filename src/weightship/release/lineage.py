@@ -1,4 +1,8 @@
-"""Finds the release that an adapter was trained on, after `latest` has moved away from it."""
+"""Finds the release that an adapter was trained on, after `latest` has moved away from it.
+
+An adapter records its base by path. If that path is a `latest` link, the link may lead to another
+release by the time of the merge, even to one that already contains this adapter.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,51 +12,47 @@ from pathlib import Path
 from weightship.checkpoints.checkpoint import Checkpoint, tensors_digest
 from weightship.checkpoints.training.run import TrainingRun, read_training
 from weightship.errors import InputError
-from weightship.release.destinations.disk_link import history_of
-from weightship.release.destinations.published import release_at, releases_around
+from weightship.release.destinations.disk_links import history_of
+from weightship.release.destinations.lookup import release_at, releases_around
 from weightship.release.manifest import Manifest, read_manifest
 from weightship.release.promotion.history import History, Move, ids_in
-from weightship.release.promotion.rules import base_id
+from weightship.release.promotion.rules import base_release_id
 from weightship.storage.release_files import MANIFEST
 
 _NAME_THE_BASE = "Set base: to the folder of the release that it was trained on."
 
 
-def release_of(checkpoint: Checkpoint) -> Manifest | None:
-    found = checkpoint.location.folder.find(MANIFEST)
-    try:
-        return read_manifest(found.open()) if found else None
-    except InputError:  # Another tool's file of that name.
-        return None
-
-
-def release_id_of(checkpoint: Checkpoint) -> str | None:
-    release = release_of(checkpoint)
-    return release.id if release else None
-
-
-def adapter_digest(checkpoint: Checkpoint) -> str | None:
-    return tensors_digest(checkpoint) if checkpoint.is_adapter_alone else None
-
-
-def _has_merged(release: Manifest, digest: str | None) -> bool:
-    """Whether the adapter with this digest went into the release."""
-    return digest is not None and any(record.weights == digest for record in release.inputs)
-
-
 @dataclass(frozen=True)
 class EarlierReleases:
-    """The `Lineage` of a run. `output` is its recipe's, where it has one."""
+    """Answers a run's questions about a base that is itself a release. It implements `Lineage`.
+
+    Attributes:
+        output: The `output` of the run's recipe, if it has one. Releases are looked for there too.
+    """
 
     output: str | None = None
 
     def has_merged(self, model: Checkpoint, adapter: Checkpoint) -> bool:
-        release = release_of(model)
+        """Tells whether `model` is a release into which the adapter has been merged."""
+        release = _manifest_of(model)
         return release is not None and _has_merged(release, adapter_digest(adapter))
 
     def base_at_training(
         self, reference: str, adapter: Checkpoint, training: TrainingRun | None, is_witnessed: bool
     ) -> str:
+        """Returns the folder of the release that a link led to when the adapter was trained.
+
+        The best evidence is the base that an earlier release of the same training records. Failing
+        that, the link's history is compared with the time at which the training began. A reference
+        that is no link to a release is returned as it is.
+
+        Args:
+            training: The adapter's training run, if that has been read already.
+            is_witnessed: Whether a witness will be checked, so that a wrong guess would show.
+
+        Raises:
+            InputError: If nothing tells which release it was, or that release is gone.
+        """
         link = Path(reference)
         current = release_at(link) if link.is_absolute() and link.is_symlink() else None
         if current is None:
@@ -69,9 +69,9 @@ class EarlierReleases:
 
         wanted = next(_recorded_bases(adapter, training, releases, history), None)
         if wanted is None:
-            wanted = _live_in_training(training, link, releases, history, is_witnessed)
+            wanted = _live_id_at_training_start(training, link, releases, history, is_witnessed)
             live = releases.get(wanted)
-            before = base_id(live, history) if live else None
+            before = base_release_id(live, history) if live else None
             if live and before and training.follows(live.origin) is None:
                 raise InputError(
                     f"{adapter.label} names the base {link}, which was moved to a release of "
@@ -86,13 +86,44 @@ class EarlierReleases:
         return str(folders[wanted])
 
 
+def release_id_of(checkpoint: Checkpoint) -> str | None:
+    """Returns the checkpoint's release id, or None if the checkpoint is not a release."""
+    release = _manifest_of(checkpoint)
+    return release.id if release else None
+
+
+def adapter_digest(checkpoint: Checkpoint) -> str | None:
+    """Returns a digest of the checkpoint's tensors if it is only an adapter, and None otherwise."""
+    return tensors_digest(checkpoint) if checkpoint.is_adapter_alone else None
+
+
+def _manifest_of(checkpoint: Checkpoint) -> Manifest | None:
+    """Returns the manifest in the checkpoint's folder, or None if no readable one is there."""
+    found = checkpoint.location.folder.find(MANIFEST)
+    try:
+        return read_manifest(found.open()) if found else None
+    except InputError:  # Another tool's file of that name.
+        return None
+
+
+def _has_merged(release: Manifest, digest: str | None) -> bool:
+    """Tells whether the adapter with this digest went into the release."""
+    return digest is not None and any(record.weights == digest for record in release.inputs)
+
+
 def _recorded_bases(
     adapter: Checkpoint, training: TrainingRun, releases: Mapping[str, Manifest], history: History
 ) -> Iterator[str]:
-    """Yields the base of served releases of this adapter, then of its training's earlier steps."""
+    """Yields the ids of the bases that once-live releases of the adapter's training were built on.
+
+    The bases of releases of this very adapter come first. Then come those of the training's earlier
+    steps, starting with the release that went live last.
+    """
     digest = adapter_digest(adapter)
     served = [releases[each] for each in dict.fromkeys(ids_in(history)) if each in releases]
-    on_releases = [(release, base) for release in served if (base := base_id(release, history))]
+    on_releases = [
+        (release, base) for release in served if (base := base_release_id(release, history))
+    ]
     for release, base in on_releases:
         if _has_merged(release, digest) or training.is_at(release.origin):
             yield base
@@ -101,16 +132,20 @@ def _recorded_bases(
             yield base
 
 
-def _live_in_training(
+def _live_id_at_training_start(
     training: TrainingRun,
     link: Path,
     releases: Mapping[str, Manifest],
     history: History,
     is_witnessed: bool,
 ) -> str:
-    """Returns the id that the link led to when the trainer read it, before the first save."""
+    """Returns the id that the link led to when the trainer read it, before the first save.
+
+    Only a range is known for the training's start, and the id at the end of that range is the
+    likeliest. Raises InputError if the link moved within the range and no witness will be checked.
+    """
     earliest, latest = training.start_times()
-    before, live = (_live_at(time, releases, history) for time in (earliest, latest))
+    before, live = (_live_id_at(time, releases, history) for time in (earliest, latest))
     has_moved = any(earliest < _time_of(move, releases) <= latest for move in history[1:])
     # The check against a witness shows whether the likeliest base is the true one.
     if has_moved and not is_witnessed:
@@ -122,13 +157,18 @@ def _live_in_training(
     return live
 
 
-def _live_at(time: float, releases: Mapping[str, Manifest], history: History) -> str:
+def _live_id_at(time: float, releases: Mapping[str, Manifest], history: History) -> str:
+    """Returns the id of the release that was live at a time, or else of the first that ever was."""
     made = (move for move in reversed(history[1:]) if _time_of(move, releases) <= time)
     return next(made, history[0]).id
 
 
 def _time_of(move: Move, releases: Mapping[str, Manifest]) -> float:
-    """Returns when a move was made. One with no record came no earlier than its release."""
+    """Returns when a move was made, in seconds since the epoch.
+
+    For a move with no recorded time, this is the earliest that it can have been: when its release
+    was made, or zero if that release is gone.
+    """
     if move.at:
         return datetime.fromisoformat(move.at).timestamp()
     return releases[move.id].created_at if move.id in releases else 0.0

@@ -1,4 +1,8 @@
-"""release.json, and the other records that make a model folder a release."""
+"""The manifest, release.json, which turns a model folder into a release, and the records in it.
+
+The manifest says what went in, which files came out, and which checks they passed. Field names are
+the stored keys, and a release.json that any earlier version wrote must stay readable.
+"""
 
 import math
 import re
@@ -29,36 +33,38 @@ State = Literal["live", "held", "waiting", "rolled back", "replaced", "published
 CheckKind = Literal["files", "behaviour", "reference load", "witness", "export"]
 
 
-def _is_unset(value: object) -> bool:
-    return value is None
-
-
-def _a_time(text: str) -> str:
-    datetime.fromisoformat(text).timestamp()
-    return text
-
-
 class Record(Frozen):
-    """Something that a release stores, or that is stored beside it."""
+    """The base of every record that is stored as JSON, in a release or beside it."""
 
 
 class Need(Record):
-    """What a machine must have to run a check: free bytes of memory, or a runtime."""
+    """What a machine must have to run a check.
+
+    Attributes:
+        memory: Free memory, in bytes.
+        runtime: The name of a runtime that has to be installed, such as "Core ML".
+    """
 
     memory: int = 0
     runtime: str | None = None
 
 
+def _is_unset(value: object) -> bool:
+    """Tells pydantic to leave a field out of the stored JSON, if the field is None."""
+    return value is None
+
+
 class Check(Record):
-    """The result of one check. A check that failed raises, so no release records one.
+    """The result of one check. A check that fails raises, so no release records a failure.
 
     Attributes:
-        name: What people see. Decisions go by the other fields.
-        kind: What the check proves. The task that adds a check to a release sets it (`of_kind`).
+        name: The label that people see. Code decides by the other fields, never by the name.
+        detail: What the check found, or why it was not run.
+        kind: What the check proves. The task that adds a check to a release sets it (`with_kind`).
         output: For an export's check, the target's name.
         claim: For the witness's check, what was proven, as a clause. `detail` also says how.
-        needs: What the machine lacked, if an output was never run for that reason. The release
-            is held until the check has passed.
+        needs: What the machine lacked, if an output was never run for that reason. The release is
+            held until the check has passed.
     """
 
     name: str
@@ -71,32 +77,39 @@ class Check(Record):
 
 
 def passed(name: str, detail: str) -> Check:
+    """Returns the record of a check that passed. `detail` says what the check found."""
     return Check(name=name, status="passed", detail=detail)
 
 
 def not_run(name: str, why: str, needs: Need | None = None) -> Check:
+    """Returns the record of a check that was skipped. With `needs`, the skip holds the release."""
     return Check(name=name, status="not run", detail=why, needs=needs)
 
 
-def of_kind(
+def with_kind(
     checks: Iterable[Check], kind: CheckKind, output: str | None = None
 ) -> tuple[Check, ...]:
-    """Gives a kind to each of the checks that has none yet."""
+    """Returns the checks, with `kind` and `output` set on each one that has no kind yet."""
     update = {"kind": kind, "output": output}
     return tuple(check if check.kind else check.model_copy(update=update) for check in checks)
 
 
 class FileRecord(Record):
+    """The size in bytes and the SHA-256 of one file of a release."""
+
     size: int
     sha256: str
 
 
 class InputRecord(Record):
-    """Something that went in, with a digest of the parts of it that were used.
+    """One input of a release, such as its checkpoint or its base.
 
     Attributes:
-        release: Its id, if it is itself a release.
-        weights: A digest of its tensors alone, by which a copy is known again.
+        role: What the input was used as, such as "checkpoint" or "base".
+        digest: A digest of the parts of the input that were used.
+        commit: The input's commit, if it came from the Hub.
+        release: The input's id, if it is itself a release.
+        weights: A digest of the input's tensors alone, by which a copy of it is recognised.
     """
 
     role: str
@@ -108,9 +121,10 @@ class InputRecord(Record):
 
 
 class ModelRecord(Record):
-    """What `verify` has to know about the model, so that it needs no transformers.
+    """The facts about the model that `verify` needs, recorded so that it loads no transformers.
 
     Attributes:
+        architecture: The name of the model's class in transformers.
         vocabulary_tensors: The tensors that have one row for each token.
         tokens_without_rows: Special tokens that the source already had past the last row.
         masks: Tensors that are not weights, and so may hold an infinity.
@@ -123,18 +137,31 @@ class ModelRecord(Record):
     masks: tuple[str, ...] = ()
 
 
+def _validate_time(text: str) -> str:
+    """Returns the text unchanged, or raises ValueError unless it is a usable ISO 8601 time."""
+    datetime.fromisoformat(text).timestamp()
+    return text
+
+
 class Manifest(Record):
-    """The content of release.json. Steps fill it in as the release is built.
+    """The content of release.json. The tasks fill it in as the release is built.
 
     Attributes:
+        id: A digest of the inputs and of the settings that change bytes. It is `PENDING` until the
+            release is about to be published.
+        origin: The checkpoint that the release was made from.
+        recipe: The recipe's settings as they were written.
         project: A digest of the recipe's folder, which tells apart recipes of one default name.
-        trial: It was made by a run that overrode what the recipe builds.
+        trial: Whether the release was made by a run that overrode what the recipe builds.
         latest: The link that `promote` moves, relative to the release's folder.
-        files: Every file but release.json, SHA256SUMS and the signature.
+        model: None for a release that holds no transformers model, only a Core ML bundle.
+        files: Every file but release.json, SHA256SUMS and the signature, by relative path.
+        libraries: The versions of the libraries that made the release, by name.
         changes: What the steps did, in plain sentences. Tokens stand in backticks.
-        assurances: Names the optional checks that were asked for, to tell whether a later
-            recipe asks for more.
-        evaluation: As it was when the release was published. Later ones lie beside it.
+        assurances: The names of the optional checks that were asked for, and of the signing key. A
+            later run compares them with its own, to tell whether its recipe asks for more.
+        dataset: The statistics of the recipe's dataset, if it has one.
+        evaluation: The gate's result at the time of publishing. Later ones lie beside the release.
         curve: The losses that the Trainer logged, by name and step.
         answers: What `verify --server` compares a server with.
     """
@@ -142,7 +169,7 @@ class Manifest(Record):
     format_version: int = FORMAT_VERSION
     id: str = PENDING
     name: str
-    created: Annotated[str, AfterValidator(_a_time)] | None = None
+    created: Annotated[str, AfterValidator(_validate_time)] | None = None
     origin: Origin
     recipe: dict[str, Any]
     project: str | None = None
@@ -162,33 +189,39 @@ class Manifest(Record):
 
     @property
     def created_at(self) -> float:
-        """In seconds since the epoch. One that is still to be made comes after all others."""
+        """The time of publishing, in seconds since the epoch.
+
+        It is infinite for a release that is not published yet, which so sorts after all others.
+        """
         return datetime.fromisoformat(self.created).timestamp() if self.created else math.inf
 
     @property
     def base(self) -> InputRecord | None:
+        """The record of the base model, or None if no base went into the release."""
         return next((record for record in self.inputs if record.role == "base"), None)
 
     @property
     def every_file(self) -> set[str]:
+        """The names of all the release's files: `files`, the manifest, checksums and signature."""
         return {*self.files, MANIFEST, CHECKSUMS, *([SIGNATURE] if self.is_signed else [])}
 
     @property
     def is_signed(self) -> bool:
+        """Whether the manifest says that the release was signed. No signature is checked."""
         return any(assurance.startswith(SIGNED_WITH) for assurance in self.assurances)
 
 
 class Release(Record):
-    """How a run ended.
+    """The result of a run: the release that it published, found up to date, or only planned.
 
     Attributes:
         path: The release's folder (a URL, in a store). After a dry run it may hold `{id}`.
-        checkpoint: Where the checkpoint lies. The manifest, which travels, has no such path.
+        checkpoint: Where the checkpoint lies. The manifest has no such path, since it is shared.
         notes: What happened around the release: skipped checkpoints, files left, a moved link.
         link_note: The one of the `notes` that says whether `latest` moved, and if not, why not.
         promoted: Whether this run moved the `latest` link.
         state: Where the release stands after this run.
-        evaluation: How it compares with the release that was live, if the recipe evaluates.
+        evaluation: How the release compares with the one that was live, if the recipe evaluates.
     """
 
     status: Literal["published", "up to date", "planned"]
@@ -203,15 +236,20 @@ class Release(Record):
 
     @property
     def id(self) -> str:
+        """The release's id, which is `PENDING` after a dry run."""
         return self.manifest.id
 
     @property
     def checks(self) -> tuple[Check, ...]:
+        """The checks that the release's manifest records."""
         return self.manifest.checks
 
 
 def read_manifest(file: File) -> Manifest:
-    """Reads a release.json, of this version or an earlier one."""
+    """Reads a release.json that this version or an earlier one wrote.
+
+    Raises InputError if the file is damaged, is another program's, or has a newer format.
+    """
     content = read_json_object(file)
     version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
@@ -230,7 +268,7 @@ def read_manifest(file: File) -> Manifest:
 
 
 def format_checksums(digests: Mapping[str, str]) -> bytes:
-    """Lays digests out as `sha256sum -c` reads them."""
+    """Returns the content of SHA256SUMS, as `sha256sum -c` reads it, for digests by file name."""
     lines = []
     for name in sorted(digests):
         escaped = re.sub(r"[\\\n\r]", lambda match: repr(match[0])[1:-1], name)
@@ -239,3 +277,6 @@ def format_checksums(digests: Mapping[str, str]) -> bytes:
     # Only a damaged release.json has surrogates that no file name gives.
     text = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "?", "".join(lines))
     return text.encode(errors="surrogateescape")
+
+
+of_kind = with_kind  # FORWARD

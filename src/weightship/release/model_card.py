@@ -1,4 +1,7 @@
-"""The release's own README.md. The base's would describe, and load, the untuned model."""
+"""Writes the release's model card, README.md.
+
+The base's card is not copied, because it would describe, and load, the untuned model.
+"""
 
 import re
 from collections.abc import Iterator
@@ -19,7 +22,7 @@ from weightship.recipe.yaml_text import MAX_YAML_BYTES, parse_yaml
 from weightship.references import is_hub_id
 from weightship.release.manifest import Manifest, ModelRecord
 from weightship.release.privacy import without_private_paths
-from weightship.release.proof import proven_link
+from weightship.release.proof import describe_proof
 from weightship.storage.files import File, LocalFile, MemoryFile
 from weightship.storage.text import read_json_object, read_text
 
@@ -29,13 +32,20 @@ _HEAD = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 _FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
 
 
-def model_card(draft: Manifest, recipe: Publishing, inputs: Inputs, folder: Path) -> File:
-    """Like the model's files, it is the same wherever the inputs and the recipe lie."""
+def render_model_card(draft: Manifest, recipe: Publishing, inputs: Inputs, folder: Path) -> File:
+    """Returns README.md for a release: how to load it, its licence, its lineage and its checks.
+
+    Like the model's files, the card is the same wherever the inputs and the recipe lie.
+
+    Args:
+        draft: The manifest so far, which may still hold private paths.
+        folder: The staging folder, from which an adapter's config and shapes are read.
+    """
     manifest = without_private_paths(draft, recipe.model_copy(update={"folder": "/"}), inputs)
     assert manifest.model is not None
     is_adapter, base = manifest.model.kind == "adapter", manifest.base
     source = base or next(record for record in manifest.inputs if record.role == "checkpoint")
-    licence = _licence(inputs)
+    licence = _licence_metadata(inputs)
     metadata = {"library_name": "peft" if is_adapter else "transformers", **licence}
     if source.commit and is_hub_id(source.location):
         metadata["base_model"] = source.location
@@ -51,7 +61,7 @@ def model_card(draft: Manifest, recipe: Publishing, inputs: Inputs, folder: Path
         section("Lineage", _inputs_table(manifest), bullets(map(prose, manifest.changes))),
         section(
             "Checks",
-            prose(proven_link(manifest)),
+            prose(describe_proof(manifest)),
             bullets(f"{text(check.name)}: {check.status}" for check in manifest.checks),
             "`release.json` has the figures. `sha256sum -c SHA256SUMS` checks a copy.",
         ),
@@ -60,7 +70,26 @@ def model_card(draft: Manifest, recipe: Publishing, inputs: Inputs, folder: Path
     return MemoryFile(CARD, card.encode(errors="backslashreplace"))
 
 
+def input_rows(manifest: Manifest) -> list[tuple[str, str, str]]:
+    """Returns a table row for each input: its role, its short digest, and where it came from."""
+    return [
+        (
+            record.role,
+            record.digest.rpartition(":")[2][:_SHORT_DIGEST],
+            record.location + (f"@{record.commit[:_SHORT_DIGEST]}" if record.commit else ""),
+        )
+        for record in manifest.inputs
+    ]
+
+
+def _inputs_table(manifest: Manifest) -> str:
+    """Returns the inputs as a Markdown table, or the checkpoint's location if none is recorded."""
+    rows = [(text(role), *map(code, rest)) for role, *rest in input_rows(manifest)]
+    return table(("Input", "Digest", "From"), rows) if rows else code(manifest.origin.location)
+
+
 def _loading_code(manifest: Manifest, folder: Path) -> str:
+    """Returns Python code that loads the release, with its processor or tokenizer if it has one."""
     assert manifest.model is not None
     kind, files = manifest.model.architecture, manifest.files
     has_code = any(name.endswith(".py") and "/" not in name for name in files)
@@ -69,7 +98,11 @@ def _loading_code(manifest: Manifest, folder: Path) -> str:
         kind = "AutoModelForCausalLM" if kind.endswith("ForCausalLM") else "AutoModel"
     lines = ["import transformers", "", 'folder = "."  # This folder, or its id on the Hub.']
     if manifest.model.kind == "adapter":
-        lines = ["import peft", *lines, *_adapter_code(manifest.model, folder, kind, options)]
+        lines = [
+            "import peft",
+            *lines,
+            *_adapter_loading_code(manifest.model, folder, kind, options),
+        ]
     else:
         lines.append(f"model = transformers.{kind}.from_pretrained(folder{options})")
     if {"preprocessor_config.json", "processor_config.json"} & files.keys():
@@ -79,8 +112,17 @@ def _loading_code(manifest: Manifest, folder: Path) -> str:
     return "\n".join(lines)
 
 
-def _adapter_code(model: ModelRecord, folder: Path, kind: str, options: str) -> Iterator[str]:
-    """The base has to get the trained head's size, and the trained vocabulary's."""
+def _adapter_loading_code(
+    model: ModelRecord, folder: Path, kind: str, options: str
+) -> Iterator[str]:
+    """Yields the lines of Python that load an adapter's base, and then the adapter on it.
+
+    The base has to get the size of the trained head, and that of the trained vocabulary.
+
+    Args:
+        kind: The name of the transformers class that loads the base.
+        options: Further arguments of `from_pretrained` as source text, each after a comma.
+    """
     config = read_json_object(LocalFile(folder / ADAPTER_CONFIG))
     tensors = read_header(LocalFile(folder / ADAPTER_FILES[0]))[0]
     if config.get("revision"):
@@ -94,8 +136,8 @@ def _adapter_code(model: ModelRecord, folder: Path, kind: str, options: str) -> 
     yield "model = peft.PeftModel.from_pretrained(base, folder)"
 
 
-def _licence(inputs: Inputs) -> dict[str, Any]:
-    """As the base's card states it, or else the checkpoint's."""
+def _licence_metadata(inputs: Inputs) -> dict[str, Any]:
+    """Returns the licence keys of the base's card, or else of the checkpoint's. It may be empty."""
     for found in filter(None, (inputs.base, inputs.checkpoint)):
         stated = _card_metadata(found)
         if licence := {key: stated[key] for key in _LICENCE_KEYS if stated.get(key)}:
@@ -104,6 +146,7 @@ def _licence(inputs: Inputs) -> dict[str, Any]:
 
 
 def _card_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns the YAML front matter of a checkpoint's card, or {} if none can be read."""
     card = checkpoint.card
     try:
         front = card and _FRONT_MATTER.match(read_text(card, 16 * MAX_YAML_BYTES))
@@ -114,25 +157,9 @@ def _card_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _licence_text(manifest: Manifest, licence: dict[str, Any]) -> str:
+    """Returns the card's sentences on the licence: its name, and the files that hold its text."""
     name = licence.get("license_name") or licence.get("license")
     sentences = [f"The model that this was made from is under {code(name)}."] if name else []
     if files := [code(path) for path in manifest.files if is_licence(path)]:
         sentences.append(f"See {', '.join(files)}.")
     return " ".join(sentences) or "The inputs state no licence. The base model's terms still apply."
-
-
-def input_rows(manifest: Manifest) -> list[tuple[str, str, str]]:
-    """Gives each input as people see it: its role, its short digest, and where it came from."""
-    return [
-        (
-            record.role,
-            record.digest.rpartition(":")[2][:_SHORT_DIGEST],
-            record.location + (f"@{record.commit[:_SHORT_DIGEST]}" if record.commit else ""),
-        )
-        for record in manifest.inputs
-    ]
-
-
-def _inputs_table(manifest: Manifest) -> str:
-    rows = [(text(role), *map(code, rest)) for role, *rest in input_rows(manifest)]
-    return table(("Input", "Digest", "From"), rows) if rows else code(manifest.origin.location)

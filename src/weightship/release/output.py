@@ -1,4 +1,8 @@
-"""A recipe's `output` and `latest`, with their placeholders filled in."""
+"""Fills in and matches the placeholders of a recipe's `output` and `latest`.
+
+An output may hold `{name}`, `{checkpoint}`, `{step}` and `{id}`. A template is an output in which
+only `{id}` is left, since the id is known only once the release is built.
+"""
 
 import glob
 import re
@@ -11,41 +15,50 @@ from weightship.recipe.publishing import Publishing
 ID_PLACEHOLDER = "{id}"
 
 
-def root_of(template: str) -> Path:
-    """The innermost folder above the output that does not depend on the id."""
-    return Path(template.partition(ID_PLACEHOLDER)[0] + "_").parent
-
-
-def fixed_root(output: str) -> Path:
-    """The innermost folder above a recipe's output that is the same for all its releases."""
-    return Path(re.split(r"\{(?:name|id|checkpoint|step)\}", output)[0] + "_").parent
-
-
-def output_pattern(output: str) -> str:
-    """Matches the output for any name, id and checkpoint."""
-    return re.sub(r"(\{(name|id|checkpoint|step)\})+", "*", glob.escape(output))
-
-
 def output_template(recipe: Publishing, origin: Origin) -> str:
-    """The recipe's output with all but `{id}` filled in."""
+    """Returns the recipe's output with every placeholder but `{id}` filled in.
+
+    Raises InputError if the output has `{step}` and the checkpoint has no step.
+    """
     if "{step}" in recipe.output and origin.step is None:
         raise InputError(
             f"output uses {{step}}, but {origin.location} has no step number.\n"
             "Use {checkpoint} or {id}."
         )
     values = {"name": recipe.name, "checkpoint": origin.name, "step": str(origin.step)}
-    return re.sub(r"\{(name|checkpoint|step)\}", lambda m: _one_name(values[m[1]]), recipe.output)
+    return re.sub(
+        r"\{(name|checkpoint|step)\}", lambda m: _as_path_segment(values[m[1]]), recipe.output
+    )
 
 
 def latest_link(recipe: Publishing) -> str | None:
-    return recipe.latest and recipe.latest.replace("{name}", _one_name(recipe.name))
+    """Returns the recipe's `latest` with `{name}` filled in, or None if the recipe has none."""
+    return recipe.latest and recipe.latest.replace("{name}", _as_path_segment(recipe.name))
+
+
+def output_pattern(output: str) -> str:
+    """Returns a glob pattern that matches the output for any name, id, checkpoint and step."""
+    return re.sub(r"(\{(name|id|checkpoint|step)\})+", "*", glob.escape(output))
+
+
+def folder_above_id(template: str) -> Path:
+    """Returns the innermost folder above the output that does not depend on the id."""
+    return Path(template.partition(ID_PLACEHOLDER)[0] + "_").parent
+
+
+def folder_above_placeholders(output: str) -> Path:
+    """Returns the innermost folder above a recipe's output that depends on no placeholder."""
+    return Path(re.split(r"\{(?:name|id|checkpoint|step)\}", output)[0] + "_").parent
 
 
 def serving_name(name: str) -> str:
-    """A release's name, as a file, a Modelfile and Ollama can all hold it."""
+    """Returns a release's name in a form that a file name, a Modelfile and Ollama all accept."""
     return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:64] or "model"
 
 
-def _one_name(text: str) -> str:
-    """Keeps a value from adding a level to the path, leaving one, or naming a placeholder."""
+def _as_path_segment(text: str) -> str:
+    """Returns a placeholder's value with `_` in place of each character that is unsafe in a path.
+
+    So a value cannot add a level to the path, leave one, or name another placeholder.
+    """
     return re.sub(r"^\.|[/\\{}\x00-\x1f]", "_", text) or "_"

@@ -9,11 +9,16 @@ from weightship.recipe.privacy import public_location, public_settings, reveals_
 from weightship.recipe.publishing import Publishing
 from weightship.release.manifest import Manifest
 
-# Outside backticks, in which tokens and relative names stand.
+# Matches the folders of an absolute path. Text in backticks, a token or a relative name, is kept.
 _FOLDERS_IN_PROSE = re.compile(r"(`[^`]*`)|(?<![\w.}:/-])/(?:[^\s/]+/)+")
 
 
 def without_private_paths(manifest: Manifest, recipe: Publishing, inputs: Inputs) -> Manifest:
+    """Returns the manifest as it may be published, without private paths or variables' values.
+
+    Every location gets its public form, in the fields and in the sentences of changes and checks.
+    Any other absolute path in a sentence is cut to its last part.
+    """
     locations = {record.location for record in manifest.inputs}
     locations |= {file.label for file in inputs.files()} | {manifest.origin.location}
     known = re.compile("|".join(map(re.escape, sorted(locations, key=len, reverse=True))))

@@ -1,7 +1,8 @@
-"""model.sig in the OpenSSF model-signing format: a Sigstore bundle around an in-toto statement.
+"""Writes and checks model.sig, a release's signature in the OpenSSF model-signing format.
 
-Written here from digests that are already known. The reference library would read every file
-again, and takes seconds to import.
+The format is a Sigstore bundle around an in-toto statement. It is written here from digests that
+are already known, because the reference library would read every file again, and takes seconds to
+import. This module needs the `sign` extra, so load keys through `keys`, which checks for it.
 """
 
 import base64
@@ -33,8 +34,9 @@ _MAKE_PUBLIC = "Make it with: openssl pkey -in release.key -pubout -out release.
 
 
 def read_private_key(file: File) -> PrivateKey:
+    """Reads a PEM private key. Raises InputError unless it is unencrypted, on a supported curve."""
     try:
-        key = serialization.load_pem_private_key(_pem(file), password=None)
+        key = serialization.load_pem_private_key(_read_pem(file), password=None)
     except TypeError:
         raise InputError(
             f"The private key {file.label} has a passphrase, which a run cannot ask for.\n"
@@ -48,8 +50,9 @@ def read_private_key(file: File) -> PrivateKey:
 
 
 def read_public_key(file: File) -> PublicKey:
+    """Reads a PEM public key. Raises InputError unless it is a P-256, P-384 or P-521 key."""
     try:
-        key = serialization.load_pem_public_key(_pem(file))
+        key = serialization.load_pem_public_key(_read_pem(file))
     except (ValueError, UnsupportedAlgorithm):
         raise InputError(f"{file.label} is not a PEM public key.\n{_MAKE_PUBLIC}") from None
     if not isinstance(key, PublicKey) or key.curve.name not in _HASHES:
@@ -58,7 +61,7 @@ def read_public_key(file: File) -> PublicKey:
 
 
 def key_hint(key: PublicKey) -> str:
-    """How the format names a key."""
+    """Returns the name by which the format identifies a public key: the SHA-256 of its PEM."""
     pem = key.public_bytes(
         serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
     )
@@ -66,7 +69,7 @@ def key_hint(key: PublicKey) -> str:
 
 
 def sign(key: PrivateKey, model_name: str, digests: Mapping[str, str]) -> bytes:
-    """The content of model.sig, for files with these SHA-256 digests."""
+    """Returns the content of model.sig, which signs these SHA-256 digests, given by file name."""
     names = sorted(digests, key=lambda name: name.split("/"))
     root = hashlib.sha256(b"".join(bytes.fromhex(digests[name]) for name in names))
     statement = {
@@ -103,7 +106,7 @@ def sign(key: PrivateKey, model_name: str, digests: Mapping[str, str]) -> bytes:
 
 
 def signature_faults(file: File, key: PublicKey, digests: Mapping[str, str]) -> list[str]:
-    """Nothing, if this key signed exactly these files."""
+    """Lists what is wrong with model.sig: nothing, if this key signed exactly these digests."""
     try:
         signed = _signed_digests(file, key)
     except InvalidSignature:
@@ -115,6 +118,10 @@ def signature_faults(file: File, key: PublicKey, digests: Mapping[str, str]) -> 
 
 
 def _signed_digests(file: File, key: PublicKey) -> dict[str, str]:
+    """Verifies model.sig with the key, and returns the digests that it signs, by file name.
+
+    Raises InvalidSignature if the key did not make it, and the error of parsing if it is malformed.
+    """
     envelope = read_json_object(file)["dsseEnvelope"]
     payload = base64.b64decode(envelope["payload"], validate=True)
     signature = base64.b64decode(envelope["signatures"][0]["sig"], validate=True)
@@ -131,10 +138,11 @@ def _signed_digests(file: File, key: PublicKey) -> dict[str, str]:
 
 
 def _signed_bytes(payload: bytes) -> bytes:
-    """DSSE's pre-authentication encoding."""
+    """Returns the bytes that the key signs for a payload: DSSE's pre-authentication encoding."""
     kind = _PAYLOAD_TYPE.encode()
     return b"DSSEv1 %d %b %d %b" % (len(kind), kind, len(payload), payload)
 
 
-def _pem(file: File) -> bytes:
+def _read_pem(file: File) -> bytes:
+    """Reads a key file as text, refusing one that is too large to be a key."""
     return read_text(file, MAX_KEY_BYTES).encode()

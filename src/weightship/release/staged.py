@@ -1,4 +1,4 @@
-"""A release while it is being built."""
+"""`Staged`, the release while it is being built, which each task takes and returns."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from weightship.storage.folders import LocalFolder
 from weightship.storage.text import digest_of
 
 if TYPE_CHECKING:
-    from weightship.release.scan import ReadBack
+    from weightship.release.verify import ReadBack
 
 ID_LENGTH = 16
 
@@ -58,20 +58,30 @@ class CheckedWhileWriting:
     seconds_beside_writer: float
 
     def holds_for(self, verify: Verify, files: Mapping[str, FileRecord]) -> bool:
-        """Tells whether the result stands for these settings and files. Exports may add files."""
+        """Tells whether the result is still valid: the same settings, and no judged file changed.
+
+        Files that exports have added since then do not matter.
+        """
         return verify == self.verify and self.files.items() <= files.items()
 
 
 class Staged(Opaque):
-    """The staging folder, and what is known of it so far. Of its fields, `folder` is public.
+    """A release under construction: its staging folder, and what is known of it so far.
+
+    It is immutable, so a task that adds to the release returns a copy. Of its fields and
+    properties, only `folder` is public API.
 
     Attributes:
-        inputs: None until the first task writes, in a flow that has no recipe.
-        plan: The one that was saved.
-        identity: One digest from each step that wrote files, covering its inputs and the
-            settings that change bytes. The release's id is a digest of these.
-        cache_key: Under which the id is remembered, so that the recipe's next run is up to date.
-        read_backs: Of the files that were read back while they were written.
+        destination: The opened output, which owns the staging folder.
+        manifest: The manifest as far as it is filled in.
+        inputs: The run's inputs. In a flow that has no recipe, None until the first task writes.
+        plan: The plan that was saved, or None before save-serving.
+        changes: What the steps did. The manifest has the same as sentences.
+        identity: One digest from each step that wrote files, covering its inputs and the settings
+            that change bytes. The release's id is a digest of these.
+        cache_key: The key under which the id is remembered, so that the recipe's next run can find
+            the release up to date.
+        read_backs: The files that were read back while they were written, by name.
         checked_while_writing: Set if save-serving also ran the behaviour check, and it passed.
         verified: The fingerprint of each file, as it was when verify-hashes passed.
     """
@@ -90,10 +100,12 @@ class Staged(Opaque):
 
     @property
     def folder(self) -> Path:
+        """The staging folder, in which the tasks write the release's files."""
         return self.destination.staging
 
     @property
     def id(self) -> str:
+        """The release's id, as the steps so far determine it. Each step that writes changes it."""
         return digest_of(self.identity)[:ID_LENGTH]
 
     def adding(
@@ -106,6 +118,12 @@ class Staged(Opaque):
         required_checks: Iterable[str] = (),
         identity: Iterable[str] = (),
     ) -> "Staged":
+        """Returns a copy with these files, inputs, changes and checks added to those recorded.
+
+        Args:
+            required_checks: Names to add to the manifest's `assurances`.
+            identity: Digests to add to those from which the release's id is made.
+        """
         known, changes = self.manifest, (*self.changes, *changes)
         return self.replace(identity=(*self.identity, *identity), changes=changes).recording(
             files=dict(sorted({**known.files, **(files or {})}.items())),
@@ -116,17 +134,21 @@ class Staged(Opaque):
         )
 
     def recording(self, **fields: object) -> "Staged":
-        """Sets fields of the manifest."""
+        """Returns a copy whose manifest has these values in these fields."""
         return self.replace(manifest=self.manifest.model_copy(update=fields))
 
     def made_from(self, inputs: Inputs) -> "Staged":
-        """Records the inputs, unless those of a recipe are known already."""
+        """Returns a copy that records the inputs, or itself if a recipe's are recorded already.
+
+        Raises InputError if the inputs overlap the output, or have names that are not UTF-8.
+        """
         if self.inputs:
             return self
         check_inputs(self.recipe, inputs)
         return self.replace(inputs=inputs).recording(origin=inputs.origin)
 
     def open_files(self) -> dict[str, File]:
+        """Opens every staged file, by relative path. Raises InputError if the folder is gone."""
         if not self.folder.is_dir():
             raise InputError(
                 "The staging folder is gone: it was published, or its `with` block has ended."
@@ -134,7 +156,11 @@ class Staged(Opaque):
         return {name: found.open() for name, found in LocalFolder(self.folder).walk().items()}
 
     def require_verified(self, by: str) -> None:
-        """Refuses unless the folder holds just the files that verify-hashes passed, unchanged."""
+        """Raises unless the folder holds just the files that verify-hashes passed, unchanged.
+
+        Args:
+            by: The name of the task that requires this, for the message.
+        """
         now = {name: file.fingerprint for name, file in self.open_files().items()}
         if self.verified is None:
             raise InputError(f"{by} takes what verify_hashes returned, after the last export.")

@@ -1,4 +1,7 @@
-"""tensors.parquet: one row for each tensor of a release."""
+"""Writes and reads tensors.parquet, which has one row for each tensor of a release.
+
+The module stands alone so that pyarrow is imported only when the table is needed.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -26,6 +29,7 @@ _SCHEMA = pa.schema(
 
 
 def encode_table(rows: Sequence[Mapping[str, Any]]) -> File:
+    """Returns tensors.parquet as a file in memory. Each row maps column names to values."""
     # By way of JSON, because pyarrow imports pandas when it is handed Python objects.
     lines = pa.BufferReader("\n".join(map(json.dumps, rows)).encode())
     table = pyarrow.json.read_json(
@@ -39,11 +43,17 @@ def encode_table(rows: Sequence[Mapping[str, Any]]) -> File:
 
 
 def read_digests(file: File) -> dict[str, str]:
-    """Each tensor's digest. Call it only on a file whose own digest was found right."""
+    """Returns each tensor's digest from tensors.parquet, by the tensor's name.
+
+    Call it only on a file whose own digest was found right, since pyarrow parses the bytes.
+    """
     table = pq.ParquetFile(pa.BufferReader(file.read())).read(["name", "digest"], use_threads=False)
     return dict(zip(table["name"].to_pylist(), table["digest"].to_pylist(), strict=True))
 
 
 def read_rows(file: File) -> list[dict[str, Any]]:
-    """Likewise."""
+    """Returns every row of tensors.parquet, as a mapping of column names to values.
+
+    Call it only on a file whose own digest was found right, since pyarrow parses the bytes.
+    """
     return pq.ParquetFile(pa.BufferReader(file.read())).read(use_threads=False).to_pylist()

@@ -37,9 +37,10 @@ _MOVE_KINDS = {
 
 
 def upgraded_move(entry: str | Json) -> Json:
-    """Gives a history's entry the kind that its reason shows, if it has a reason and no kind.
+    """Returns an entry of `latest`'s history with the kind that its reason shows, if it lacks one.
 
-    Version 0.1 stored only an id for each move, and version 0.2.0 a reason in words.
+    Version 0.1 stored only an id for each move, and version 0.2.0 a reason in words. An entry with
+    no reason stays without a kind.
     """
     if isinstance(entry, str):
         return {"id": entry}
@@ -55,8 +56,12 @@ def base_id_from_path(
 ) -> str | None:
     """Returns the id of the release that a release of version 0.1 was built on, if there is one.
 
-    That version recorded only the base's path: its own `latest` link, or a release's folder. It
-    takes the link's history to tell which release that was, so reading the record cannot.
+    That version recorded only the base's path: its own `latest` link, or a release's folder. Only
+    the link's history tells which release that was, so this cannot be done as the record is read.
+
+    Args:
+        link: The `latest` that the release records.
+        served_ids: The ids in the link's history, oldest first.
     """
     name = base_path.rpartition("/")[2]
     if name == (link or "").rpartition("/")[2] and release_id in served_ids[1:]:
@@ -65,7 +70,11 @@ def base_id_from_path(
 
 
 def upgraded_checks(manifest: Json) -> list[Json]:
-    """Returns the checks of a valid, earlier release.json with a kind, output, claim and needs."""
+    """Returns the checks of a valid, earlier release.json with a kind, output, claim and needs.
+
+    Each task's checks stand in a row, so a check whose name starts no row gets the kind and output
+    of the check before it.
+    """
     targets = _targets_in(manifest)
     starts: dict[str, tuple[str, str | None]] = {
         **{start: (kind, None) for start, kind in _ROW_STARTS.items()},
@@ -96,7 +105,11 @@ def _targets_in(manifest: Json) -> list[str]:
 
 
 def _needs(check: Json, manifest: Json) -> Json | None:
-    """Returns what the machine lacked, as far as is known, if the check left an export unrun."""
+    """Returns what the machine lacked, as far as is known, if the check left an export unrun.
+
+    An empty object means that the export was never run, and that nothing records why. None means
+    that the check does not hold the release.
+    """
     if check["status"] == "passed" or check.get("needs") is not None:
         return check.get("needs")
     if _RUNTIME_CHECKS.get(check["name"]) in manifest.get("files", ()):

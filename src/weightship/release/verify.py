@@ -1,32 +1,47 @@
-"""Checks a release's files against its records: while it is staged, or later and anywhere."""
+"""Checks a release's files against its records: while it is staged, or later and anywhere.
+
+`verify_release` checks a published release. It and the verify-hashes task share two steps:
+`scan_files` reads each file once, and `check_files` judges what was read. Nothing here needs torch
+or transformers.
+"""
 
 import contextlib
 import hashlib
+import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from weightship.checkpoints.files.ignored import is_named_like_weights
-from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, is_for_a_loader
+from weightship.checkpoints.files.known_names import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    is_for_a_loader,
+)
 from weightship.checkpoints.formats import hugging_face
 from weightship.checkpoints.formats.safetensors_file import read_header
 from weightship.checkpoints.formats.weights import Hints, Weights
+from weightship.checkpoints.token_ids import read_tokens
 from weightship.errors import CheckFailed, InputError, listed
+from weightship.model.model import sections
 from weightship.progress import Progress, counted
 from weightship.references import hub_id_in_cache
-from weightship.release.agreement import disagreements
 from weightship.release.cluster_map import ClusterMap
 from weightship.release.manifest import (
     Check,
     Manifest,
+    ModelRecord,
     format_checksums,
     not_run,
     passed,
     read_manifest,
 )
-from weightship.release.scan import Scan, changed_tensors, scan_file
-from weightship.storage.files import File
+from weightship.storage.files import File, LocalFile
 from weightship.storage.folders import Folder, Location
 from weightship.storage.locate import locate
 from weightship.storage.parallel import map_in_threads
@@ -38,15 +53,21 @@ from weightship.storage.release_files import (
     is_added_by_a_tool,
 )
 from weightship.storage.text import read_json_object
+from weightship.tensors.digests import range_digest
+from weightship.tensors.finite import NAN, fault_in
+from weightship.tensors.lazy import Tensor
 
 if TYPE_CHECKING:
     from weightship.release.signature import PublicKey
 
 _FAULTS_SHOWN = 200
 
+_CHUNK_BYTES = 2 << 20
+_BUFFERS = 4
+
 
 class Damaged(CheckFailed):
-    """A release that differs from its records. `faults` names every difference."""
+    """Raised for a release that differs from its records. `faults` names every difference."""
 
     def __init__(self, label: str, faults: list[str]) -> None:
         super().__init__(f"{label} failed verification:{listed(faults, _FAULTS_SHOWN)}")
@@ -57,12 +78,53 @@ class Damaged(CheckFailed):
         return type(self), (self.label, self.faults)
 
 
+@dataclass(frozen=True)
+class Scan:
+    """What one pass over a file found.
+
+    Attributes:
+        not_finite: A clause for each tensor that holds a NaN, or an infinity that it may not hold.
+    """
+
+    sha256: str
+    not_finite: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ReadBack:
+    """Evidence that the writer read a file back and found every byte as it was sent.
+
+    It saves verify-hashes from reading that file again.
+
+    Attributes:
+        version: The version of the file that was read back.
+        scan: What the writer saw of those bytes.
+    """
+
+    version: str
+    scan: Scan
+
+    def holds_for(self, file: File) -> bool:
+        """Tells whether the file is still the local version that was read back."""
+        return isinstance(file, LocalFile) and file.version == self.version
+
+
 def verify_release(
     reference: str, key: "PublicKey | None" = None
 ) -> tuple[Manifest, tuple[Check, ...]]:
-    """Checks a published release. Raises `Damaged`, or an InputError if it is no release.
+    """Checks every file of a published release against its manifest, checksums and signature.
 
-    With a key, the release must also have been signed with it.
+    Args:
+        reference: The release's folder, link, URL or Hub id.
+        key: If given, the release must also have been signed with this key.
+
+    Returns:
+        The manifest, and the checks that were made just now. Those that are "not run" say what this
+            verification does not cover.
+
+    Raises:
+        Damaged: If anything differs from the records.
+        InputError: If the reference is no release.
     """
     location = locate(reference)
     folder = location.folder
@@ -103,59 +165,34 @@ def verify_release(
         signature_checks = [passed("signature", f"made with the key {key_hint(key)[:16]}")]
     else:
         signature_checks = [not_run("signature", "it takes --public-key")]
-    found = folder.walk(skip=lambda name: is_added_by_a_tool(name) and not _lists(manifest, name))
-    skipped = {MANIFEST, CHECKSUMS, SIGNATURE, *(theirs := _peoples_files(folder, found, manifest))}
+    found = folder.walk(
+        skip=lambda name: is_added_by_a_tool(name) and not _is_listed(manifest, name)
+    )
+    skipped = {
+        MANIFEST,
+        CHECKSUMS,
+        SIGNATURE,
+        *(theirs := _files_added_on_the_hub(folder, found, manifest)),
+    }
     files = {name: at.open() for name, at in found.items() if name not in skipped}
     checks = check_files(folder, files, manifest, scan_files(files, manifest), faults)
     record.check_unchanged()
     return manifest, (
         *checks,
-        *_tools_files(folder, manifest),
+        *_notice_of_tool_files(folder, manifest),
         *([not_run("added on the Hub", f"no loader reads {', '.join(theirs)}")] if theirs else []),
-        *_unproven(manifest),
+        *_notice_of_unchecked_behaviour(manifest),
         *signature_checks,
     )
-
-
-def is_read_by_a_loader(name: str) -> bool:
-    """Whether a file at this path of a model's folder may change what is loaded."""
-    is_weights = "/" not in name and is_named_like_weights(name.removesuffix(".index.json"))
-    return is_weights or is_for_a_loader(name) or name in (ADAPTER_CONFIG, "modules.json")
-
-
-def _peoples_files(folder: Folder, names: Iterable[str], manifest: Manifest) -> list[str]:
-    """A repository on the Hub is shared, and a push leaves what others have put there."""
-    has_receipts = (
-        ".cache" in folder.folders and "huggingface" in folder.subfolder(".cache").folders
-    )
-    is_downloaded = has_receipts or hub_id_in_cache(folder.label)
-    strays = sorted({*names} - manifest.every_file - {SIGNATURE})
-    return [n for n in strays if not is_read_by_a_loader(n) and (folder.commit or is_downloaded)]
-
-
-def _lists(manifest: Manifest, name: str) -> bool:
-    return any(name in path.split("/") for path in manifest.files)
-
-
-def _tools_files(folder: Folder, manifest: Manifest) -> Iterator[Check]:
-    names = [
-        n
-        for n in (*folder.files, *folder.folders)
-        if is_added_by_a_tool(n) and not _lists(manifest, n)
-    ]
-    if names:
-        yield not_run("added by tools", f"no loader reads {', '.join(map(repr, names))}")
-
-
-def _unproven(manifest: Manifest) -> Iterator[Check]:
-    """Whole files say nothing of whether the model is right."""
-    if manifest.model and "behaviour" not in manifest.assurances:
-        yield not_run("behaviour", "it was never checked, as with verify.behaviour: false")
 
 
 def scan_files(
     files: Mapping[str, File], manifest: Manifest, cluster_map: ClusterMap | None = None
 ) -> dict[str, Scan]:
+    """Reads the files that the manifest lists, in parallel, and returns a scan of each by name.
+
+    With a `cluster_map`, the safetensors files are read on the cluster.
+    """
     recorded = {name: file for name, file in files.items() if name in manifest.files}
     masks = manifest.model.masks if manifest.model else ()
     if cluster_map:
@@ -177,13 +214,23 @@ def check_files(
     scans: Mapping[str, Scan],
     earlier_faults: list[str],
 ) -> tuple[Check, ...]:
+    """Compares a folder with its manifest, and returns the checks that it passed.
+
+    If the files are as recorded and hold a model, its index, config and tokenizer are checked too.
+    Raises `Damaged` with all the faults that were found.
+
+    Args:
+        files: The folder's files that should be just those of `manifest.files`, by name.
+        scans: What `scan_files` found in those files.
+        earlier_faults: Faults that the caller has found, to be reported with the rest.
+    """
     changed = [name for name, scan in scans.items() if scan.sha256 != manifest.files[name].sha256]
     faults = [
         *earlier_faults,
         *(f"missing: {name}" for name in manifest.files if name not in files),
         *(f"extra: {name}" for name in files if name not in manifest.files),
         *(f"changed: {name}" for name in changed),
-        *_changed_tensors(files, changed),
+        *_changed_tensor_faults(files, changed),
         *(f"not finite: {fault}" for scan in scans.values() for fault in scan.not_finite),
     ]
     checks = [
@@ -196,7 +243,7 @@ def check_files(
             if weights is None:
                 raise InputError("no model or adapter file")
             faults += _layout_faults(weights, files)
-            faults += disagreements(manifest.model, files, weights.tensors)
+            faults += _config_faults(manifest.model, files, weights.tensors)
         except InputError as error:
             raise Damaged(folder.label, [str(error)]) from error
         checks += [
@@ -212,7 +259,89 @@ def check_files(
     return tuple(checks)
 
 
-def _changed_tensors(files: Mapping[str, File], changed: list[str]) -> Iterator[str]:
+def scan_file(
+    file: File, masks: Collection[str], progress: Callable[[int], None] = lambda size: None
+) -> Scan:
+    """Hashes the file and, if it is a shard, looks for NaN and infinity in the same pass.
+
+    Args:
+        masks: The tensors that may hold an infinity.
+        progress: Is called with the size of each part that was read.
+    """
+    try:
+        tensors = read_header(file)[0] if file.name.endswith(".safetensors") else {}
+    except InputError:
+        tensors = {}  # Its digest will differ too, and that is reported.
+    if not tensors:
+        progress(file.size)
+        return Scan(file.sha256())
+    digest = hashlib.sha256(file.read(0, min(tensor.offset for tensor in tensors.values())))
+    faults = {}
+    buffers = itertools.cycle([memoryview(bytearray(_CHUNK_BYTES)) for _ in range(_BUFFERS)])
+    hashing: deque[Future[None]] = deque()
+    # SHA-256 cannot be split, so it gets a thread to itself while this one reads ahead.
+    with ThreadPoolExecutor(1) as hasher:
+        for name, tensor in tensors.items():
+            for start in range(0, tensor.nbytes, _CHUNK_BYTES):
+                if len(hashing) == _BUFFERS:
+                    hashing.popleft().result()
+                chunk = next(buffers)[: tensor.nbytes - start]
+                file.read_into(tensor.offset + start, chunk)
+                hashing.append(hasher.submit(digest.update, chunk))
+                fault = fault_in(chunk, tensor.dtype)
+                if fault and (fault == NAN or name not in masks):
+                    faults[name] = f"{name} holds {fault}"
+                progress(len(chunk))
+    return Scan(digest.hexdigest(), tuple(faults.values()))
+
+
+def is_read_by_a_loader(name: str) -> bool:
+    """Tells whether a file at this path in a model's folder may change what is loaded."""
+    is_weights = "/" not in name and is_named_like_weights(name.removesuffix(".index.json"))
+    return is_weights or is_for_a_loader(name) or name in (ADAPTER_CONFIG, "modules.json")
+
+
+def _files_added_on_the_hub(folder: Folder, names: Iterable[str], manifest: Manifest) -> list[str]:
+    """Returns the extra files that are tolerated in a Hub repository, or in a download of one.
+
+    A repository is shared, and a push leaves what others have put there. Only files that no loader
+    reads are tolerated, and none in any other kind of folder.
+    """
+    has_receipts = (
+        ".cache" in folder.folders and "huggingface" in folder.subfolder(".cache").folders
+    )
+    is_downloaded = has_receipts or hub_id_in_cache(folder.label)
+    strays = sorted({*names} - manifest.every_file - {SIGNATURE})
+    return [n for n in strays if not is_read_by_a_loader(n) and (folder.commit or is_downloaded)]
+
+
+def _is_listed(manifest: Manifest, name: str) -> bool:
+    """Tells whether a file or folder of this name is part of any path that the manifest lists."""
+    return any(name in path.split("/") for path in manifest.files)
+
+
+def _notice_of_tool_files(folder: Folder, manifest: Manifest) -> Iterator[Check]:
+    """Yields a "not run" check that names what tools such as git added to the folder, if any."""
+    names = [
+        n
+        for n in (*folder.files, *folder.folders)
+        if is_added_by_a_tool(n) and not _is_listed(manifest, n)
+    ]
+    if names:
+        yield not_run("added by tools", f"no loader reads {', '.join(map(repr, names))}")
+
+
+def _notice_of_unchecked_behaviour(manifest: Manifest) -> Iterator[Check]:
+    """Yields a "not run" check if the model's behaviour was never checked.
+
+    Intact files say nothing of whether the model is right, so the reader is told.
+    """
+    if manifest.model and "behaviour" not in manifest.assurances:
+        yield not_run("behaviour", "it was never checked, as with verify.behaviour: false")
+
+
+def _changed_tensor_faults(files: Mapping[str, File], changed: list[str]) -> Iterator[str]:
+    """Yields a fault for each tensor that differs in a changed shard, if its table is intact."""
     shards = [name for name in changed if name.endswith(".safetensors") and "/" not in name]
     if shards and TENSOR_TABLE in files and TENSOR_TABLE not in changed:
         from weightship.release.tensor_table import read_digests
@@ -221,10 +350,22 @@ def _changed_tensors(files: Mapping[str, File], changed: list[str]) -> Iterator[
         with contextlib.suppress(InputError, ValueError, OSError, KeyError):
             digests = read_digests(files[TENSOR_TABLE])
             for shard in shards:
-                yield from (f"changed tensor: {n}" for n in changed_tensors(files[shard], digests))
+                yield from (
+                    f"changed tensor: {n}" for n in _changed_tensors_in(files[shard], digests)
+                )
+
+
+def _changed_tensors_in(file: File, digests: Mapping[str, str]) -> list[str]:
+    """Returns the names of a shard's tensors that no longer have the digests they were given."""
+    return [
+        name
+        for name, tensor in read_header(file)[0].items()
+        if digests.get(name) != f"blake3:{range_digest(file, tensor.offset, tensor.nbytes).hex()}"
+    ]
 
 
 def _layout_faults(weights: Weights, files: Mapping[str, File]) -> Iterator[str]:
+    """Yields each way in which the shards and their index are not as transformers writes them."""
     yield from weights.faults
     used = {file.name for file in weights.files}
     for name, file in files.items():
@@ -237,3 +378,37 @@ def _layout_faults(weights: Weights, files: Mapping[str, File]) -> Iterator[str]
             total = sum(tensor.nbytes for tensor in weights.tensors.values())
             if read_json_object(file).get("metadata") != {"total_size": total}:
                 yield f"{name} does not give the total_size of its shards, {total}"
+
+
+def _config_faults(
+    record: ModelRecord, files: Mapping[str, File], tensors: Mapping[str, Tensor]
+) -> Iterator[str]:
+    """Yields each way in which the config, tokenizer and tensors do not describe one model.
+
+    It compares the dtype, the vocabulary's size, and the ids of the tokens and of the stop tokens.
+    """
+    config = read_json_object(files[CONFIG]) if CONFIG in files else {}
+    if record.kind == "model" and not config:
+        yield f"{CONFIG} is missing"
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    if dtype and not any(tensor.dtype == dtype for tensor in tensors.values()):
+        yield f"{CONFIG} says {dtype}, but no tensor has that dtype"
+    sizes = [section["vocab_size"] for section in sections(config) if "vocab_size" in section]
+    rows = None
+    for name in record.vocabulary_tensors:
+        if name not in tensors or not tensors[name].shape:
+            yield f"{name} is missing"
+            continue
+        rows = tensors[name].shape[0]
+        if sizes and rows not in sizes:
+            yield f"{name} has {rows} rows, but {CONFIG} says vocab_size {sizes[-1]}"
+    if rows is None:
+        return
+    for token in read_tokens(files).past(rows):
+        if token not in record.tokens_without_rows:
+            yield f"the tokenizer's {token!r} lies past the model's {rows} rows"
+    if GENERATION_CONFIG in files:
+        stops = read_json_object(files[GENERATION_CONFIG]).get("eos_token_id")
+        stops = stops if isinstance(stops, list) else [stops]
+        if all(isinstance(stop, int) and stop >= rows for stop in stops) and stops:
+            yield f"{GENERATION_CONFIG} stops only at {stops}, past the model's {rows} rows"

@@ -1,4 +1,4 @@
-"""Writes one small file of a release."""
+"""Writes one file to a disk durably, and gives its record for the manifest."""
 
 import hashlib
 import os
@@ -9,7 +9,10 @@ from weightship.storage.files import File
 
 
 def write_file(path: Path, content: File) -> FileRecord:
-    """Copies a file into staging, hashed while written and synced."""
+    """Copies `content` to `path`, syncs it, and returns the size and SHA-256 of what was written.
+
+    It makes missing parent folders, and raises if the source changed while it was read.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
     with path.open("wb") as target:

@@ -9,14 +9,14 @@ import pytest
 from tests.compatibility import stored_home
 from tests.release.promotion.test_rules import Shop
 from weightship.errors import InputError
-from weightship.release.destinations.latest import open_latest
+from weightship.release.destinations.lookup import open_latest
 from weightship.release.promotion.catalogue import entries_of_recipe
 from weightship.release.promotion.history import (
-    as_json,
-    kind_by_hand,
-    live_before,
+    history_as_json,
+    manual_move_kind,
     new_move,
     parse_history,
+    rollback_target,
 )
 
 MISLEADING = ["reworded", "a newer checkpoint", "the best checkpoint", "rolled back", None]
@@ -29,7 +29,7 @@ def edit_moves(link, edit):
 
 def promote(shop, release, reason=None):
     with open_latest(str(shop.link)) as latest:
-        kind = kind_by_hand(release.id, latest.history)
+        kind = manual_move_kind(release.id, latest.history)
         latest.move_to(str(release.path), latest.history, new_move(release.manifest, kind, reason))
 
 
@@ -82,7 +82,7 @@ def test_rewording_changes_no_rollback_of_a_stored_home(why, tmp_path, monkeypat
 )
 def test_a_reason_of_version_0_2_gives_its_kind_and_is_kept(why, kind):
     stored = [{"id": "a", "why": why}]
-    assert as_json(parse_history(stored, "history")) == [stored[0] | {"kind": kind}]
+    assert history_as_json(parse_history(stored, "history")) == [stored[0] | {"kind": kind}]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -91,9 +91,9 @@ def test_with_bare_ids_a_return_to_an_earlier_release_is_a_rollback(seed):
     for each in ids:
         stack = stack[: stack.index(each) + 1] if each in stack else [*stack, each]
     history = parse_history(ids, "history")
-    assert live_before(history) == (stack[-2] if stack[1:] else None)
+    assert rollback_target(history) == (stack[-2] if stack[1:] else None)
     assert all(move.is_by_a_person for move in history)
-    assert parse_history(as_json(history), "history") == history
+    assert parse_history(history_as_json(history), "history") == history
 
 
 @pytest.mark.parametrize(
@@ -103,3 +103,12 @@ def test_with_bare_ids_a_return_to_an_earlier_release_is_a_rollback(seed):
 def test_a_damaged_history_is_refused(stored):
     with pytest.raises(InputError, match="should hold a list of moves"):
         parse_history(stored, "history")
+
+
+def test_fingerprints_are_read_from_and_written_to_their_stored_key():
+    file = Path(__file__).parents[2] / "evaluation/drifted/releases/.latest.history.json"
+    stored = json.loads(file.read_text())
+    history = parse_history(stored, "history")
+    assert [list(move.fingerprints) for move in history] == [move["marks"] for move in stored]
+    kinds = [{"kind": move.kind} for move in history]
+    assert history_as_json(history) == [a | b for a, b in zip(stored, kinds, strict=True)]

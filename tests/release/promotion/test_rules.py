@@ -14,11 +14,11 @@ import pytest
 from weightship.checkpoints.training.origin import Origin
 from weightship.errors import InputError
 from weightship.recipe.loading import parse_recipe
-from weightship.release.destinations.latest import open_latest
+from weightship.release.destinations.lookup import open_latest
 from weightship.release.manifest import FileRecord, Manifest, Release
 from weightship.release.output import output_template
-from weightship.release.promotion.by_hand import find_release
-from weightship.release.promotion.history import having_served, new_move
+from weightship.release.promotion.catalogue import find_release
+from weightship.release.promotion.history import history_ending_with, new_move
 from weightship.release.promotion.promote import promote_latest
 
 CLOCK = itertools.count()
@@ -59,7 +59,7 @@ class Shop:
 
     def by_hand(self, release):
         with open_latest(str(self.link)) as latest:
-            history = having_served(latest.history, latest.current)
+            history = history_ending_with(latest.history, latest.current)
             latest.move_to(str(release.path), history, new_move(release.manifest, "by hand"))
 
     def latest(self):

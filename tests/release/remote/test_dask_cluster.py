@@ -135,7 +135,7 @@ def test_a_shard_that_fails_for_good_fails_the_flow(recipe, model, prefect_serve
 
 
 def test_the_flows_release_to_a_store_and_promote_there(recipe, prefect_server, root, tmp_path):
-    from weightship.release.destinations.s3_pointer import S3Pointer
+    from weightship.release.destinations.s3_promotion import S3Pointer
 
     text = Path(recipe).read_text().replace("../releases", root) + f"latest: {root}/latest\n"
     Path(recipe).write_text(text + f"name: tts\nstaging: {tmp_path}/shared\n")

@@ -22,10 +22,10 @@ def test_rules_hold(layout, tmp_path, request):
 @pytest.mark.parametrize(
     ("module", "name", "careless", "fault"),
     [
-        (rules, "marks_of", lambda release: (), "rolled back has returned"),
+        (rules, "fingerprints_of", lambda release: (), "rolled back has returned"),
         (order, "share_a_log", lambda *_: True, "was not promoted|went back"),
-        (retention, "is_own", lambda *_: True, "another project's release was removed"),
-        (disk, "added_by_a_person", lambda *_: [], "a person's file was deleted"),
+        (retention, "is_made_by_recipe", lambda *_: True, "another project's release was removed"),
+        (disk, "_added_by_a_person", lambda *_: [], "a person's file was deleted"),
     ],
 )
 def test_a_broken_rule_is_caught(module, name, careless, fault, tmp_path, monkeypatch):

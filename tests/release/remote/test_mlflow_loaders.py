@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 
 from tests.targets.coreml.speech_models import save_wav2vec2
-from weightship.release.registries.mlflow_model import model_files
+from weightship.release.registries.mlflow_registry import model_files
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 SOUND = np.sin(np.arange(4000, dtype=np.float32))

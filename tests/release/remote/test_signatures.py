@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
 import weightship
-from weightship.release.keys import public_key
+from weightship.release.keys import load_public_key
 from weightship.release.manifest import format_checksums
 from weightship.release.verify import Damaged, verify_release
 
@@ -31,7 +31,7 @@ def stock_verify(folder, key):
 
 def faults(folder, key):
     with pytest.raises(Damaged) as caught:
-        verify_release(str(folder), key and public_key(str(key)))
+        verify_release(str(folder), key and load_public_key(str(key)))
     return caught.value.faults
 
 
@@ -61,7 +61,7 @@ def test_both_verifiers_accept_ours_and_reject_a_change(model, tmp_path, make_ke
         (source / name).write_text(name)
     out = signed(source, tmp_path / "out", private).path
     stock_verify(out, public)
-    checks = verify_release(str(out), public_key(str(public)))[1]
+    checks = verify_release(str(out), load_public_key(str(public)))[1]
     assert (checks[-1].name, checks[-1].status) == ("signature", "passed")
 
     flip_a_weight(out)
@@ -152,7 +152,7 @@ def test_a_bad_key_is_refused_before_any_weight_moves(model, tmp_path, make_keys
             weightship.run(recipe, dry_run=True)
         assert private.read_text().splitlines()[1] not in str(caught.value)
     with pytest.raises(weightship.InputError, match="not a PEM public key"):
-        public_key(str(private))
+        load_public_key(str(private))
 
 
 def test_a_key_saved_on_windows_works(model, tmp_path, make_keys):
@@ -160,4 +160,4 @@ def test_a_key_saved_on_windows_works(model, tmp_path, make_keys):
     for path, encoding in ((private, "utf-16"), (public, "utf-8-sig")):
         path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
     out = signed(model, tmp_path / "out", private).path
-    assert verify_release(str(out), public_key(str(public)))[1][-1].status == "passed"
+    assert verify_release(str(out), load_public_key(str(public)))[1][-1].status == "passed"

@@ -18,9 +18,10 @@ from prefect_server import eventually
 import weightship
 from weightship.errors import TransientError
 from weightship.recipe.loading import load_recipe
-from weightship.release.destinations.s3_pointer import S3Pointer
-from weightship.release.keys import public_key
-from weightship.release.promotion.by_hand import find_release, promote_by_hand
+from weightship.release.destinations.s3_promotion import S3Pointer
+from weightship.release.keys import load_public_key
+from weightship.release.promotion.catalogue import find_release
+from weightship.release.promotion.promote import promote_by_hand
 from weightship.release.verify import Damaged, verify_release
 from weightship.storage.locate import locate
 
@@ -68,7 +69,7 @@ def test_the_example_recipe_goes_from_the_store_to_the_store(
 
     s3.get(f"{release.path}/", f"{tmp_path}/copy/", recursive=True)
     tiny.assert_same_logits(tmp_path / "copy", live)
-    verify_release(str(tmp_path / "copy"), public_key(str(public)))
+    verify_release(str(tmp_path / "copy"), load_public_key(str(public)))
     assert tiny.release(tmp_path / "adapter", tmp_path / "local", **QUICK).id == release.id
     record = (tmp_path / "copy/release.json").read_text()
     assert os.environ["AWS_ACCESS_KEY_ID"] not in record
@@ -159,7 +160,7 @@ def test_runs_on_two_machines_agree_on_one_release(model, tmp_path, root, relay,
     relay.before = overtake
     first = run("first")
     assert (first.status, others[0].status) == ("up to date", "published")
-    assert verify_release(f"{root}/latest", public_key(str(public)))[0] == first.manifest
+    assert verify_release(f"{root}/latest", load_public_key(str(public)))[0] == first.manifest
     assert len(set(written(relay))) == len(written(relay))
 
 

@@ -15,6 +15,7 @@ import weightship
 from weightship import tasks
 from weightship.errors import TransientError
 from weightship.release.destinations import s3 as store_destination
+from weightship.release.destinations import s3_upload
 from weightship.release.verify import verify_release
 from weightship.storage import upload
 from weightship.storage.files import MemoryFile
@@ -83,7 +84,7 @@ def die_at(relay, text, model, output):
 
 def let_a_day_pass(monkeypatch):
     later = SimpleNamespace(time=lambda: time.time() + DAY + 60)
-    monkeypatch.setattr("weightship.release.destinations.s3_claims.time", later)
+    monkeypatch.setattr("weightship.release.destinations.s3_upload.time", later)
 
 
 @pytest.mark.usefixtures("in_parts")
@@ -197,7 +198,7 @@ def test_a_sweep_that_cannot_list_uploads_keeps_their_claims(s3, root, relay, mo
     begin_upload(s3, f"{root}/slow/{WEIGHTS}")
     let_a_day_pass(monkeypatch)
     relay.before = lambda method, path: "uploads" in path and 403
-    store_destination.sweep(f"{root}/{{id}}")
+    s3_upload.sweep_uploads(f"{root}/{{id}}")
     assert claims(s3, root) == [".slow.upload.json"]
 
 
@@ -301,7 +302,7 @@ def test_a_dead_upload_that_is_taken_up_again_is_not_swept(model, s3, root, rela
     # All that was written until now is a day old, and all that is written from now on is not.
     then = time.time() - 1
     monkeypatch.setattr(
-        "weightship.release.destinations.s3_claims.time", SimpleNamespace(time=lambda: then + DAY)
+        "weightship.release.destinations.s3_upload.time", SimpleNamespace(time=lambda: then + DAY)
     )
     kept = []
 
@@ -322,7 +323,7 @@ def test_an_interrupt_that_was_dropped_during_the_upload_publishes_nothing(
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(store_destination, "upload", upload_and_drop_an_interrupt)
+    monkeypatch.setattr(s3_upload, "upload", upload_and_drop_an_interrupt)
     with pytest.raises(KeyboardInterrupt):
         tiny.release(model, f"{root}/tts", **QUICK)
     assert not s3.exists(f"{root}/tts/release.json")

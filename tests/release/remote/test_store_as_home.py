@@ -12,7 +12,7 @@ from gating import BEST, OVERFITTED
 
 import weightship
 from weightship.recipe.loading import parse_recipe
-from weightship.release.destinations import s3_pointer, s3_removal
+from weightship.release.destinations import s3_promotion
 from weightship.release.promotion import retention
 from weightship.release.promotion.catalogue import entries_of
 
@@ -90,29 +90,29 @@ def test_a_removal_that_is_cut_short_is_finished(run, s3, root, relay, tmp_path)
 
 def test_a_promotion_that_a_removal_overtakes_fails(run, root, tmp_path, monkeypatch):
     old, _, live = run(), run(), run()
-    put = s3_pointer.put
+    put = s3_promotion.put
 
     def remove_first(url, *arguments, **keywords):
-        monkeypatch.setattr(s3_pointer, "put", put)
+        monkeypatch.setattr(s3_promotion, "put", put)
         run(tmp_path / "checkpoint-3", keep=1)
         return put(url, *arguments, **keywords)
 
-    monkeypatch.setattr(s3_pointer, "put", remove_first)
+    monkeypatch.setattr(s3_promotion, "put", remove_first)
     with pytest.raises(weightship.InputError, match="is being removed"):
         weightship.promote(old)
-    assert s3_pointer.S3Pointer.read(f"{root}/releases/latest").current.id == live.id
+    assert s3_promotion.S3Pointer.read(f"{root}/releases/latest").current.id == live.id
 
 
 def test_a_removal_waits_for_a_pointer_that_is_being_made(run, s3, root, tmp_path, monkeypatch):
     old, _, _ = run(), run(), run()
-    put, stable, notes = s3_pointer.put, f"{root}/releases/stable", []
+    put, stable, notes = s3_promotion.put, f"{root}/releases/stable", []
 
     def remove_first(url, *arguments, **keywords):
         if url == stable:
             notes.extend(run(tmp_path / "checkpoint-3", keep=1).notes)
         return put(url, *arguments, **keywords)
 
-    monkeypatch.setattr(s3_pointer, "put", remove_first)
+    monkeypatch.setattr(s3_promotion, "put", remove_first)
     weightship.promote(old, latest=stable)
     assert any("a new pointer is being set to it" in note for note in notes)
     run(tmp_path / "checkpoint-3", keep=1)
@@ -153,7 +153,7 @@ def test_pointers_are_found_whatever_changes_beside_them(run, s3, root, relay):
         return path.endswith(".secret.json") and 403
 
     relay.before = interfere
-    assert s3_removal.pointers_around([release.path]) == links
+    assert s3_promotion.pointers_around([release.path]) == links
 
 
 @pytest.mark.parametrize("unreadable", ["its folder", "a folder in it", "what is built on it"])
@@ -192,7 +192,7 @@ def test_what_cannot_be_read_on_a_disk_stops_keep(tmp_path, monkeypatch, unreada
         deny("open", theirs.path / "release.json")
     recipe = {"name": "chat", "checkpoint": "/absent", "output": f"{folder}/{{id}}", "keep": 1}
     with pytest.raises(weightship.InputError, match="Permission denied"):
-        list(retention.remove_surplus(parse_recipe(recipe, tmp_path, "chat", label="chat"), new))
+        list(retention.remove_expired(parse_recipe(recipe, tmp_path, "chat", label="chat"), new))
     assert (old.path / "release.json").exists()
 
 

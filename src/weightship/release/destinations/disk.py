@@ -1,37 +1,49 @@
-"""The store for paths. File locks keep runs apart, and a release comes or goes by one rename."""
+"""The store for paths on a local or shared disk.
+
+File locks keep runs apart, and a release comes or goes by one rename. `latest` is a symbolic link,
+which `disk_links` handles.
+"""
 
 import contextlib
+import errno
+import fcntl
 import glob
 import os
 import shutil
+import tempfile
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from weightship.errors import InputError
 from weightship.interrupts import pass_commit_point
 from weightship.recipe.publishing import Publishing
-from weightship.release.destinations.disk_checks import check_disk, is_mount_point
-from weightship.release.destinations.disk_link import (
-    Link,
+from weightship.release.destinations.disk_links import (
+    LockedLink,
     check_link,
     history_of,
-    holding,
-    open_link,
-    recorded_moves,
-)
-from weightship.release.destinations.links import (
-    leading_to,
     links_around,
     links_in,
-    links_note,
+    links_leading_to,
+    links_note_path,
+    lock_release,
+    open_link,
+    read_history,
     recorded_links,
 )
-from weightship.release.destinations.published import not_its_own
+from weightship.release.destinations.lookup import files_added_to_release
 from weightship.release.destinations.store import Dependents, Store
 from weightship.release.manifest import Manifest, read_manifest
-from weightship.release.output import ID_PLACEHOLDER, fixed_root, output_pattern, root_of
+from weightship.release.output import (
+    ID_PLACEHOLDER,
+    folder_above_id,
+    folder_above_placeholders,
+    output_pattern,
+)
 from weightship.release.promotion.history import History
 from weightship.release.scores import ScoreFolder
 from weightship.storage.drafts import draft_of
@@ -40,30 +52,43 @@ from weightship.storage.places import matching
 from weightship.storage.release_files import MANIFEST
 from weightship.storage.workspace import move_into_place, restore_replaced, workspace
 
+_PROBE = ".weightship-probe-"
+_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EINVAL, errno.EIO)
+
 
 @dataclass(frozen=True)
 class DiskDestination:
-    """A `Destination` that this run has locked. Its staging folder lies beside the output."""
+    """A `Destination` on a disk, which this run has locked.
+
+    Attributes:
+        template: The output with all but `{id}` filled in.
+        staging: The staging folder. It lies beside the output, so that one rename publishes it.
+    """
 
     template: str
     staging: Path
 
     def path(self, release_id: str) -> Path:
+        """Returns the folder that the release with this id has at this output."""
         return Path(self.template.replace(ID_PLACEHOLDER, release_id))
 
     def existing(self, release_id: str) -> Manifest | None:
+        """Returns the release that lies where this one would go. Raises if anything else does."""
         return _existing_at(self.path(release_id))
 
-    def holding(self, release_id: str) -> AbstractContextManager[object]:
+    def lock_existing(self, release_id: str) -> AbstractContextManager[object]:
+        """Returns a context that locks the release at the output, if one is there."""
         path = self.path(release_id)
-        return holding(path) if path.exists() else contextlib.nullcontext()
+        return lock_release(path) if path.exists() else contextlib.nullcontext()
 
     def dependents(self, release_id: str, existing: Manifest, recipe: Publishing) -> Dependents:
+        """Returns the files that were added to the existing release, and the links to it."""
         path = self.path(release_id)
-        added = added_by_a_person(path, existing)
-        return Dependents(added, leading_to(path, links_around(recipe, {path: existing})))
+        added = _added_by_a_person(path, existing)
+        return Dependents(added, links_leading_to(path, links_around(recipe, {path: existing})))
 
     def commit(self, manifest: Manifest) -> Manifest:
+        """Renames the staging folder to the output, replacing any release that is there."""
         replacing = self.existing(manifest.id) is not None
         pass_commit_point()
         move_into_place(self.staging, self.path(manifest.id), replacing=replacing)
@@ -75,8 +100,9 @@ class DiskStore:
 
     needs_probe = False
 
-    def put(self, place: str, content: bytes) -> None:
-        path = Path(place)
+    def put(self, location: str, content: bytes) -> None:
+        """Writes a small record through a draft and a rename, and removes other runs' drafts."""
+        path = Path(location)
         prefix = f".draft-{path.name}-"
         try:
             with draft_of(path, prefix=prefix) as draft:
@@ -90,101 +116,170 @@ class DiskStore:
             with contextlib.suppress(OSError):  # Another user's, perhaps.
                 other.unlink()
 
-    def release_at(self, place: str) -> Manifest | None:
+    def release_at(self, location: str) -> Manifest | None:
+        """Returns the manifest in a folder, or None if it is missing or cannot be read."""
         try:
-            return read_manifest(LocalFile(Path(place, MANIFEST)))
+            return read_manifest(LocalFile(Path(location, MANIFEST)))
         except InputError:
             return None
 
     def releases(self, output: str, *, is_strict: bool) -> dict[str, Manifest]:
+        """Returns the manifests of the releases that match an output, by folder, without links.
+
+        With `is_strict`, it raises InputError if a folder's manifest may exist but cannot be
+        opened.
+        """
         found = {}
-        for place in sorted(matching(output_pattern(output))):
-            if not Path(place).is_symlink() and (manifest := self.release_at(place)):
-                found[place] = manifest
-            elif is_strict and "lost+found" not in Path(place).parts:
-                _refuse_unreadable(place)
+        for location in sorted(matching(output_pattern(output))):
+            if not Path(location).is_symlink() and (manifest := self.release_at(location)):
+                found[location] = manifest
+            elif is_strict and "lost+found" not in Path(location).parts:
+                _refuse_unreadable(location)
         return found
 
     def check_output(self, template: str) -> None:
+        """Refuses an output that is a mount point, holds other files, or is on an unfit disk."""
         if ID_PLACEHOLDER not in template:
-            if is_mount_point(template):
+            if _is_mount_point(template):
                 raise InputError(
                     f"The output {template} is a mount point, and a release is renamed into "
                     f"place.\nChoose a folder inside it, such as {template.rstrip('/')}/{{id}}."
                 )
             _existing_at(Path(template))
-        check_disk(root_of(template), "output", needs_links=False)
+        check_disk(folder_above_id(template), "output", needs_links=False)
 
     def probe(self, template: str) -> None:
         """Does nothing, since `check_output` has tried the disk out."""
 
     def recover(self, recipe: Publishing) -> None:
         """Puts back any release that a killed `overwrite` had moved aside."""
-        for root in matching(output_pattern(str(root_of(recipe.output)))):
+        for root in matching(output_pattern(str(folder_above_id(recipe.output)))):
             restore_replaced(Path(root))
 
     @contextlib.contextmanager
     def open_destination(self, template: str, staging: str | None) -> Iterator[DiskDestination]:
-        root = root_of(template)
+        """Locks the output and makes a staging folder beside it. A disk ignores `staging`."""
+        root = folder_above_id(template)
         # Relative, because hosts may mount a shared disk at different paths.
         with workspace(root, os.path.relpath(template, root)) as folder:
             (folder / "release").mkdir()
             yield DiskDestination(template, folder / "release")
 
-    def remove_release(self, recipe: Publishing, place: str, manifest: Manifest) -> str | None:
-        path = Path(place)
-        with holding(path) as scratch:
-            if self.release_at(place) != manifest:
+    def remove_release(self, recipe: Publishing, location: str, manifest: Manifest) -> str | None:
+        """Removes a release and its scores, unless a link leads to it or a file was added to it.
+
+        Returns a note that says which happened, or None if another run has removed or replaced the
+        release meanwhile.
+        """
+        path = Path(location)
+        with lock_release(path) as scratch:
+            if self.release_at(location) != manifest:
                 return None
             # Looked for again under the lock, which a promotion takes too.
-            if links := leading_to(path, _every_link(recipe, {path: manifest})):
+            if links := links_leading_to(path, _every_link_around(recipe, {path: manifest})):
                 note = f"Kept `{path}`, because `{links[0]}` leads to it."
-            elif added := added_by_a_person(path, manifest):
+            elif added := _added_by_a_person(path, manifest):
                 note = f"Kept `{path}`, because `{added[0]}` was added to it."
             else:
                 path.rename(scratch / "removed")  # In one step, so that half of it is never seen.
-                links_note(path).unlink(missing_ok=True)
+                links_note_path(path).unlink(missing_ok=True)
                 scores = Path(ScoreFolder(path, manifest.id).folder)
                 shutil.rmtree(scores, ignore_errors=True)
                 with contextlib.suppress(OSError):  # It may hold other releases' scores.
                     scores.parent.rmdir()
                 note = f"Removed the old release `{path}`."
         # With `{step}/{id}`, each release has a folder of its own above it.
-        own_levels = len(path.parts) - len(fixed_root(recipe.output).parts) - 1
+        own_levels = len(path.parts) - len(folder_above_placeholders(recipe.output).parts) - 1
         with contextlib.suppress(OSError):
             for parent in path.parents[:own_levels]:
                 parent.rmdir()
         return note
 
     def check_latest(self, link: str) -> None:
+        """Refuses a `latest` that is no link, has a damaged history, or is on an unfit disk."""
         check_link(Path(link))
         check_disk(Path(link).parent, "latest", needs_links=True)
 
-    def open_latest(self, link: str) -> AbstractContextManager[Link]:
+    def open_latest(self, link: str) -> AbstractContextManager[LockedLink]:
+        """Opens a link in order to move it, waiting for its lock."""
         return open_link(Path(link))
 
     def live_at(self, link: str) -> Manifest | None:
+        """Returns the release that a link leads to, if any, without taking the link's lock."""
         return self.release_at(link)
 
     def read_latest(self, link: str) -> tuple[History, Manifest | None]:
-        return recorded_moves(Path(link)), self.release_at(link)
+        """Returns a link's recorded moves and its release, without taking the link's lock."""
+        return read_history(Path(link)), self.release_at(link)
 
-    def recorded_link(self, place: str, relative: str) -> str:
-        readings = recorded_links(Path(place), relative)
+    def recorded_link(self, location: str, relative: str) -> str:
+        """Resolves the relative `latest` that a release records, preferring a link that exists."""
+        readings = recorded_links(Path(location), relative)
         return str(next((link for link in readings if link.is_symlink()), readings[0]))
 
     def links_in(self, folder: str) -> list[str]:
+        """Lists the links that lie directly in a folder. It raises rather than miss one."""
         return [str(link) for link in links_in(Path(folder))]
 
     def histories(self, recipe: Publishing, releases: Mapping[str, Manifest]) -> list[History]:
-        paths = {Path(place): manifest for place, manifest in releases.items()}
-        return [history_of(link) for link in _every_link(recipe, paths)]
+        """Returns the history of every link that is found around these releases."""
+        paths = {Path(location): manifest for location, manifest in releases.items()}
+        return [history_of(link) for link in _every_link_around(recipe, paths)]
 
 
 STORE: Store = DiskStore()
 
 
-def added_by_a_person(path: Path, manifest: Manifest) -> list[str]:
+def check_disk(folder: Path, key: str, *, needs_links: bool) -> None:
+    """Raises InputError if a folder is read-only, or its disk lacks file locks or needed symlinks.
+
+    It tries them out in the nearest folder that exists, and leaves nothing there.
+
+    Args:
+        key: The recipe's key that names the folder, for the message.
+    """
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    lacking = ""
+    try:
+        with tempfile.TemporaryFile(prefix=_PROBE, dir=nearest) as file:
+            lacking = "file locks"
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if needs_links:
+            lacking = "links"
+            (nearest / f"{_PROBE}{uuid.uuid4().hex}").symlink_to("nothing")
+    except FileNotFoundError:
+        if os.path.lexists(nearest) and not nearest.exists():
+            raise InputError(f"Cannot write to {folder}: {nearest} is a broken link.") from None
+        # Otherwise a run that failed has just removed the folders that it made.
+    except OSError as error:
+        if lacking and error.errno in _UNSUPPORTED:
+            raise InputError(
+                f"The disk that holds {nearest} has no {lacking}, which {key} needs.\n"
+                "Choose another disk. For a mounted bucket, name its s3:// URL."
+            ) from error
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
+    finally:
+        _remove_probes(nearest)
+
+
+def _remove_probes(folder: Path) -> None:
+    """Removes every probe file from a folder, even a killed run's.
+
+    That cannot disturb a run beside this one, which only has to succeed in making its own.
+    """
+    with contextlib.suppress(OSError):
+        for probe in folder.glob(f"{_PROBE}*"):
+            with contextlib.suppress(OSError):  # Another user's, perhaps.
+                probe.unlink()
+
+
+def _is_mount_point(path: str) -> bool:
+    """Tells whether a disk is mounted at the path. `os.path.ismount` misses Docker's binds."""
+    mounts = (partition.mountpoint for partition in psutil.disk_partitions(all=True))
+    return os.path.ismount(path) or os.path.realpath(path) in mounts
+
+
+def _added_by_a_person(path: Path, manifest: Manifest) -> list[str]:
     """Lists the files and links in a release's folder that neither it nor a tool brought."""
 
     def refuse(error: OSError) -> None:
@@ -195,7 +290,7 @@ def added_by_a_person(path: Path, manifest: Manifest) -> list[str]:
         for folder, folders, files in os.walk(path, onerror=refuse)
         for name in (*files, *(each for each in folders if Path(folder, each).is_symlink()))
     )
-    return not_its_own(inside, manifest)
+    return files_added_to_release(inside, manifest)
 
 
 def _existing_at(path: Path) -> Manifest | None:
@@ -213,23 +308,26 @@ def _existing_at(path: Path) -> Manifest | None:
     )
 
 
-def _refuse_unreadable(place: str) -> None:
-    """Raises if a folder may be a release that cannot be read. It may be built on one of ours."""
+def _refuse_unreadable(location: str) -> None:
+    """Raises InputError if a folder may hold a manifest that cannot be opened.
+
+    That release may be built on one that `keep` would otherwise delete.
+    """
     try:
-        os.close(open_descriptor(Path(place, MANIFEST)))
+        os.close(open_descriptor(Path(location, MANIFEST)))
     except (FileNotFoundError, NotADirectoryError):
         pass
     except OSError as error:
         raise InputError(
-            f"`keep` removed nothing, since it cannot read {place}: {error.strerror}.\n"
+            f"`keep` removed nothing, since it cannot read {location}: {error.strerror}.\n"
             "Make that readable, or move it away."
         ) from error
 
 
-def _every_link(recipe: Publishing, releases: Mapping[Path, Manifest]) -> set[Path]:
+def _every_link_around(recipe: Publishing, releases: Mapping[Path, Manifest]) -> set[Path]:
     """Finds the links around releases, and raises if the releases' own folder cannot be listed.
 
-    A link beside its release has no note, so only that listing shows it.
+    A link that lies beside its release is noted nowhere, so only that listing shows it.
     """
     folders = {path.parent for path in releases}
     return links_around(recipe, releases).union(*map(links_in, folders))

@@ -1,8 +1,8 @@
-"""What each kind of store does with releases, and the function that finds the store of a place.
+"""The interfaces that each kind of store implements, and `store_for`, which finds the right one.
 
-A place is an absolute path or a URL. To add a store, write a module in this package that is named
-after its URL scheme and holds a `STORE`, and list the scheme in `references.OUTPUT_SCHEMES`. A
-store of objects extends `ObjectStore`, which does all the reading. How a store keeps runs apart,
+A location is an absolute path or a URL. To add a store, write a module in this package that is
+named after its URL scheme and holds a `STORE`, and list the scheme in `references.OUTPUT_SCHEMES`.
+A store of objects extends `ObjectStore`, which does all the reading. How a store keeps runs apart,
 by locks or by conditional writes, is its own matter.
 """
 
@@ -21,7 +21,12 @@ from weightship.release.promotion.history import History, Move
 
 @dataclass(frozen=True)
 class Dependents:
-    """What else a release's replacement would touch: files added to it, and links to it."""
+    """What else would be affected if a release were replaced.
+
+    Attributes:
+        added_files: The files that a person has added to the release's folder.
+        links: The links that lead to the release.
+    """
 
     added_files: Sequence[str]
     links: Sequence[Path]
@@ -35,21 +40,24 @@ class Destination(Protocol):
         """An empty folder on a disk, in which to build the release."""
 
     def path(self, release_id: str) -> Path | str:
-        """Returns the place of the release with this id."""
+        """Returns the location that the release with this id has at this output."""
 
     def existing(self, release_id: str) -> Manifest | None:
         """Returns the release that lies where this one would go. Raises if anything else does."""
 
-    def holding(self, release_id: str) -> AbstractContextManager[object]:
-        """Keeps other runs from linking to the occupant or removing it, if it can be replaced."""
+    def lock_existing(self, release_id: str) -> AbstractContextManager[object]:
+        """Keeps other runs from linking to or removing the release that this one may replace."""
 
     def dependents(
         self, release_id: str, existing: Manifest, recipe: Publishing
     ) -> Dependents | None:
-        """Returns what depends on the occupant, or None if this store never replaces a release."""
+        """Returns what depends on the existing release, or None if it can never be replaced."""
 
     def commit(self, manifest: Manifest) -> Manifest | None:
-        """Puts the staged files in place. Returns None if another run got there first."""
+        """Publishes the staged files in one step, and returns the manifest that is now there.
+
+        Returns None if another run got there first.
+        """
 
 
 class Latest(Protocol):
@@ -57,7 +65,7 @@ class Latest(Protocol):
 
     @property
     def target(self) -> str | None:
-        """The real path or the URL that the link leads to."""
+        """The real path or the URL that the link leads to, or None if it leads nowhere."""
 
     @property
     def current(self) -> Manifest | None:
@@ -89,14 +97,14 @@ class Store(Protocol):
 
     needs_probe: bool
 
-    def put(self, place: str, content: bytes) -> None:
+    def put(self, location: str, content: bytes) -> None:
         """Writes a small record in one step. If another run does so too, either record stays."""
 
-    def release_at(self, place: str) -> Manifest | None:
-        """Returns the manifest of the release at a place, if one is there."""
+    def release_at(self, location: str) -> Manifest | None:
+        """Returns the manifest of the release at a location, or None if none is there."""
 
     def releases(self, output: str, *, is_strict: bool) -> dict[str, Manifest]:
-        """Lists the releases at all places that the output could be, by place, without links.
+        """Returns the manifests of the releases that match an output, by location, without links.
 
         With `is_strict`, it must raise where it may have missed one.
         """
@@ -115,7 +123,7 @@ class Store(Protocol):
     ) -> AbstractContextManager[Destination]:
         """Opens an output for one release. `staging` is the recipe's key of that name."""
 
-    def remove_release(self, recipe: Publishing, place: str, manifest: Manifest) -> str | None:
+    def remove_release(self, recipe: Publishing, location: str, manifest: Manifest) -> str | None:
         """Removes a release and its scores, unless a link leads to it or a file was added to it.
 
         Returns a note that says which happened, or None if another run was quicker.
@@ -133,8 +141,8 @@ class Store(Protocol):
     def read_latest(self, link: str) -> tuple[History, Manifest | None]:
         """Returns a link's recorded moves and its release, without waiting for any other run."""
 
-    def recorded_link(self, place: str, relative: str) -> str:
-        """Returns the link that the release at `place` records by a relative path."""
+    def recorded_link(self, location: str, relative: str) -> str:
+        """Returns the link that the release at `location` records as the path `relative`."""
 
     def links_in(self, folder: str) -> list[str]:
         """Lists the links that lie directly in a folder. It raises rather than miss one."""
@@ -143,11 +151,14 @@ class Store(Protocol):
         """Returns the history of every link that may lead to one of these releases."""
 
 
-def store_for(place: Path | str) -> Store:
-    """Returns the store that holds a path or URL. An input's scheme gives one that only reads."""
-    text, module = str(place), "disk"
+def store_for(location: Path | str) -> Store:
+    """Returns the store that holds a path or URL.
+
+    A URL whose scheme is only for inputs gets a store that reads, and refuses to write.
+    """
+    text, module = str(location), "disk"
     if is_url(text):
-        # With a slash, so that a bucket's own URL counts as a place in it.
+        # With a slash, so that a bucket's own URL counts as lying inside it.
         module = text.partition("://")[0] if output_root(f"{text}/") else "object_store"
     # By name, since the stores are built on modules that call this function.
     return importlib.import_module(f"{__package__}.{module}").STORE

@@ -1,1 +1,12 @@
-"""Which release is live: the rules, the history of `latest`, and the removal of old releases."""
+"""Decides which release is live, moves `latest` to it, and deletes old releases.
+
+docs/promotion.md states the rules for users. Start at `promote`, which carries them out.
+
+Modules:
+    promote: Moves `latest`, for a run or for a person, and previews the move for a dry run.
+    rules: Whether a release may be promoted, overwritten or deleted, and which state it is in.
+    ordering: Compares and sorts releases by their checkpoints, for the rules to go by.
+    history: The record of every move of `latest`, which makes rollbacks possible and lasting.
+    retention: Deletes the releases that are past `keep`.
+    catalogue: Lists releases and finds one by name, for the commands that take a release.
+"""

@@ -1,4 +1,7 @@
-"""The releases of a recipe or in a folder: where each stands, and what people call it."""
+"""Lists the releases of a recipe or in a folder, and finds one by what a person calls it.
+
+`list`, `show`, `promote`, `rollback` and `push` all look releases up here. Nothing is verified.
+"""
 
 import contextlib
 import functools
@@ -11,28 +14,39 @@ from weightship.errors import InputError, listed
 from weightship.recipe.loading import is_recipe, load_recipe
 from weightship.recipe.publishing import Publishing
 from weightship.references import absolute, parent_of
-from weightship.release.destinations.latest import history_at, recorded_link
-from weightship.release.destinations.published import release_at, releases_of
+from weightship.release.destinations.lookup import (
+    history_at,
+    recorded_link,
+    release_at,
+    releases_of,
+)
 from weightship.release.destinations.store import store_for
 from weightship.release.evaluation import Evaluation
 from weightship.release.manifest import Manifest, State
 from weightship.release.output import latest_link
 from weightship.release.promotion.history import History, ids_in
-from weightship.release.promotion.states import state_of
+from weightship.release.promotion.rules import state_of
+from weightship.release.proof import with_later_checks
 from weightship.release.scores import Verdict, verdict_of
-from weightship.release.unproven import with_later_checks
 from weightship.storage.folders import Folder
 from weightship.storage.locate import locate
 from weightship.storage.places import link_target, real_place
 from weightship.storage.release_files import CHECKSUMS, MANIFEST
 
 MIN_PREFIX = 4
-_DEPTH = 3  # As in releases/{name}/{step}/{id}.
+_DEPTH = 3  # How deep a folder is searched, as for releases/{name}/{step}/{id}.
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A release, with the `latest` that serves it or would. `history` is None if it has none."""
+    """A published release, with the `latest` that serves it or would.
+
+    Attributes:
+        place: The release's folder or URL.
+        manifest: Its manifest, with the results of any later checks.
+        link: Its `latest`, or None if none is known.
+        history: The moves of that link, as `history_at` gives them, or None without a link.
+    """
 
     place: str
     manifest: Manifest
@@ -41,54 +55,65 @@ class Entry:
 
     @functools.cached_property
     def verdict(self) -> Verdict | None:
+        """The gate's latest verdict on the release, or None if it was never evaluated."""
         return verdict_of(self.place, self.manifest)
 
     @property
     def evaluation(self) -> Evaluation | None:
+        """The evaluation in the latest verdict, or None if there is no verdict."""
         return self.verdict.evaluation if self.verdict else None
 
     @property
     def state(self) -> State:
+        """The release's state as `list` shows it, such as "live" or "held"."""
         return state_of(self.manifest, self.evaluation, self.history)
 
 
 def entries_of(reference: str) -> list[Entry]:
-    """Those of a recipe's file, or in a folder or under a prefix. The newest comes first."""
+    """Lists the releases of a recipe's file, or in a folder or under a prefix, newest first."""
     if is_recipe(reference) or Path(reference).is_file():
         return entries_of_recipe(load_recipe(reference))
-    return _entries(dict(_releases_in(_folder(reference), _DEPTH)), None)
+    return _make_entries(dict(_releases_in(_open_folder(reference), _DEPTH)), None)
 
 
 def entries_of_recipe(recipe: Publishing) -> list[Entry]:
-    return _entries(releases_of(recipe), latest_link(recipe))
+    """Lists the releases that have the recipe's name and lie at its output, newest first."""
+    return _make_entries(releases_of(recipe), latest_link(recipe))
 
 
 def entries_beside(entry: Entry) -> list[Entry]:
-    """The releases that its recipe is likely to have made, itself among them."""
+    """Lists the releases that lie near this one, itself among them, newest first.
+
+    They are likely to be of the same recipe, so all of them get the entry's link.
+    """
     root = parent_of(entry.place)
     if entry.link and entry.place.startswith(f"{parent_of(entry.link)}/"):
         root = parent_of(entry.link)
     try:
-        return _entries(dict(_releases_in(_folder(root), 2)), entry.link)
-    except InputError:  # A folder that may be passed but not listed.
+        return _make_entries(dict(_releases_in(_open_folder(root), 2)), entry.link)
+    except InputError:  # The folder may allow access but no listing.
         return [entry]
 
 
 def find_entry(wanted: str, within: str | None = None) -> Entry:
-    """By folder, URL or link; or by a name among the releases `within` a recipe or folder.
+    """Returns the release that a person means by a folder, URL, link or name.
 
-    By default those are the ones in the folder before the name, or else of the recipes here.
+    A name is what `_entry_named` accepts. Raises InputError unless exactly one release fits.
+
+    Args:
+        within: The recipe or folder in which to look up a name. By default that is the folder
+            written before the name, as in `releases/6c1a`, or else the working folder's recipes.
     """
     if within is None and is_release(wanted):
-        place = link_target(_folder(wanted).label)
-        manifest = release_at(place)
+        location = link_target(_open_folder(wanted).label)
+        manifest = release_at(location)
         if manifest is None:
-            raise InputError(f"The {MANIFEST} of {place} cannot be read. `verify` says why.")
-        return _entries({place: manifest}, None)[0]
+            raise InputError(f"The {MANIFEST} of {location} cannot be read. `verify` says why.")
+        return _make_entries({location: manifest}, None)[0]
     if within is not None:
-        return named(entries_of(within), wanted, within)
+        return _entry_named(entries_of(within), wanted, within)
     folder, slash, name = wanted.rstrip("/").rpartition("/")
-    entries = entries_of(folder) if folder else [] if slash else _entries_here()
+    entries = entries_of(folder) if folder else [] if slash else _entries_in_working_folder()
     if not (entries or slash):
         raise InputError(
             f"{wanted} is not a release, and there are none here to look it up among.\n"
@@ -97,11 +122,19 @@ def find_entry(wanted: str, within: str | None = None) -> Entry:
     if not entries:
         label = locate(absolute(wanted, Path.cwd())).label
         raise InputError(f"{label} is not a release: it has no {MANIFEST}.")
-    return named(entries, name, folder or "This folder")
+    return _entry_named(entries, name, folder or "This folder")
+
+
+def find_release(recipe: Publishing, wanted: str) -> str:
+    """Returns the location of the recipe's own release with this id, folder or checkpoint name."""
+    return _entry_named(entries_of_recipe(recipe), wanted, recipe.name).place
 
 
 def entry_to_show(wanted: str, within: str | None) -> Entry:
-    """As `find_entry`. A recipe's file means its live release, or else its newest."""
+    """Returns the release that `show` reports on, which is as a rule what `find_entry` finds.
+
+    A recipe's file means its live release, or else its newest.
+    """
     if not is_recipe(wanted):
         return find_entry(wanted, within)
     entries = entries_of(wanted)
@@ -111,16 +144,23 @@ def entry_to_show(wanted: str, within: str | None) -> Entry:
 
 
 def is_release(reference: str) -> bool:
-    """Whole or damaged."""
+    """Tells whether the reference is the folder of a release, whole or damaged."""
     try:
-        location = locate(absolute(reference, Path.cwd()))
+        located = locate(absolute(reference, Path.cwd()))
     except InputError:
         return False
-    return location.file is None and bool({MANIFEST, CHECKSUMS} & set(location.folder.files))
+    return located.file is None and bool({MANIFEST, CHECKSUMS} & set(located.folder.files))
 
 
-def named(entries: list[Entry], wanted: str, owner: str) -> Entry:
-    """By its id or the start of that, its folder, or its checkpoint's name."""
+def _entry_named(entries: list[Entry], wanted: str, owner: str) -> Entry:
+    """Returns the one entry that a name means. Raises InputError if none or several fit.
+
+    An id, a folder or a checkpoint's name is tried first, and then the start of an id or the end of
+    a checkpoint's path.
+
+    Args:
+        owner: The recipe or folder that the entries are of, for the message.
+    """
     name = wanted.rstrip("/")
     found = [
         entry
@@ -131,7 +171,7 @@ def named(entries: list[Entry], wanted: str, owner: str) -> Entry:
         entry
         for entry in entries
         if (len(name) >= MIN_PREFIX and entry.manifest.id.startswith(name))
-        or _ends_alike(name, entry.manifest.origin.location)
+        or _has_same_ending(name, entry.manifest.origin.location)
     ]
     if len(found) == 1:
         return found[0]
@@ -142,13 +182,17 @@ def named(entries: list[Entry], wanted: str, owner: str) -> Entry:
     )
 
 
-def _ends_alike(name: str, location: str) -> bool:
-    """A run's title ends with the checkpoint's path, of which a release may record less."""
+def _has_same_ending(name: str, location: str) -> bool:
+    """Tells whether two paths end in the same parts, as far back as the shorter one goes.
+
+    A run's title ends with the checkpoint's path, of which a release may record less.
+    """
     parts = ([part for part in each.split("/") if part != ".."][::-1] for each in (name, location))
     return bool(name.strip("./")) and all(one == other for one, other in zip(*parts, strict=False))
 
 
-def _entries_here() -> list[Entry]:
+def _entries_in_working_folder() -> list[Entry]:
+    """Lists the releases of the recipes in the working folder, or else those that lie in it."""
     found: dict[str, Entry] = {}
     for path in sorted(Path.cwd().iterdir()):
         if is_recipe(str(path)):
@@ -156,41 +200,57 @@ def _entries_here() -> list[Entry]:
                 for entry in entries_of(str(path)):
                     if found.setdefault(entry.place, entry).link != entry.link:
                         # Two recipes with a link each: the release's own record decides.
-                        found[entry.place] = _entries({entry.place: entry.manifest}, None)[0]
+                        found[entry.place] = _make_entries({entry.place: entry.manifest}, None)[0]
     return list(found.values()) or entries_of(".")
 
 
-def _entries(releases: Mapping[str, Manifest], link: str | None) -> list[Entry]:
+def _make_entries(releases: Mapping[str, Manifest], link: str | None) -> list[Entry]:
+    """Returns an entry for each manifest, given by location, with the last one made first.
+
+    With no `link`, each release's own is looked for.
+    """
     history, links = functools.cache(history_at), functools.cache(_visible_links)
     entries = []
-    for place, manifest in releases.items():
-        own = link or _link_of(place, manifest, history, links)
+    for location, manifest in releases.items():
+        own = link or _link_of(location, manifest, history, links)
         entries.append(
-            Entry(place, with_later_checks(place, manifest), own, history(own) if own else None)
+            Entry(
+                location, with_later_checks(location, manifest), own, history(own) if own else None
+            )
         )
     return sorted(entries, key=lambda entry: -entry.manifest.created_at)
 
 
 def _visible_links(folder: str) -> list[str]:
-    with contextlib.suppress(InputError):  # A folder may be passed but not listed.
+    """Lists the links that lie directly in a folder, or none if the folder cannot be listed."""
+    with contextlib.suppress(InputError):  # A folder may allow access but no listing.
         return store_for(folder).links_in(folder)
     return []
 
 
 def _link_of(
-    place: str,
+    location: str,
     manifest: Manifest,
     history: Callable[[str], History],
     links: Callable[[str], list[str]],
 ) -> str | None:
-    """The one that it records, or else one beside it that has served it."""
-    if link := recorded_link(place, manifest):
+    """Returns the `latest` that a release records, or else a link beside it that has served it.
+
+    Args:
+        history: Returns a link's history. The caller caches it across releases.
+        links: Returns the links in a folder, and is cached likewise.
+    """
+    if link := recorded_link(location, manifest):
         return link
-    beside = links(parent_of(place))
+    beside = links(parent_of(location))
     return next((link for link in beside if manifest.id in ids_in(history(link))), None)
 
 
 def _releases_in(folder: Folder, depth: int) -> Iterator[tuple[str, Manifest]]:
+    """Yields the location and manifest of each release in a folder, down to `depth` levels.
+
+    It skips hidden folders, links, and whatever cannot be read.
+    """
     if MANIFEST in folder.files:
         with contextlib.suppress(InputError):  # Another program's file of that name.
             if manifest := release_at(folder.label):
@@ -202,8 +262,9 @@ def _releases_in(folder: Folder, depth: int) -> Iterator[tuple[str, Manifest]]:
                 yield from _releases_in(folder.subfolder(name), depth - 1)
 
 
-def _folder(reference: str) -> Folder:
-    location = locate(absolute(reference, Path.cwd()))
-    if location.file is not None:
-        raise InputError(f"{location.label} is neither a recipe nor a folder.")
-    return location.folder
+def _open_folder(reference: str) -> Folder:
+    """Opens a path or URL as a folder. Raises InputError if it is a file."""
+    located = locate(absolute(reference, Path.cwd()))
+    if located.file is not None:
+        raise InputError(f"{located.label} is neither a recipe nor a folder.")
+    return located.folder

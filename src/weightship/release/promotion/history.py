@@ -1,4 +1,8 @@
-"""Where `latest` has pointed: since when, by whom and why."""
+"""The history of a `latest` link: where it has pointed, since when, by whom and why.
+
+A rollback finds its target in the history, and the rules use it to keep a run from undoing a
+rollback. Each store decides where the history lies; nothing here touches a file.
+"""
 
 import datetime
 import getpass
@@ -6,7 +10,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from weightship.checkpoints.training.order import training_of
 from weightship.errors import InputError
@@ -33,10 +37,17 @@ class Move(Record):
     A move that was made with `ln`, or by version 0.1, has no time, user or reason.
 
     Attributes:
+        id: The id of the release that went live.
         kind: What the rules go by. "by hand" and "rollback" are a person's, the others a run's.
+        checkpoint: The name of the release's checkpoint.
+        at: The time of the move, in ISO 8601.
+        by: The user, or the Prefect run of a manual promotion.
         why: The reason in words, for people only.
-        marks: Digests that identify the release's checkpoint, even after the release is removed.
+        fingerprints: Digests that identify the release's checkpoint, so that the checkpoint is
+            recognised even after the release has been removed. The stored key is `marks`.
     """
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     id: str
     kind: MoveKind
@@ -44,38 +55,64 @@ class Move(Record):
     at: str | None = None
     by: str | None = None
     why: str | None = None
-    marks: tuple[str, ...] = ()
+    fingerprints: tuple[str, ...] = Field(
+        default=(), validation_alias="marks", serialization_alias="marks"
+    )
 
     @property
     def is_by_a_person(self) -> bool:
+        """Whether a person made the move, by promoting or rolling back, rather than a run."""
         return self.kind in ("by hand", "rollback")
 
 
-# Oldest first.
+# The moves of one link, oldest first.
 History = tuple[Move, ...]
 
 
 def new_move(
     release: Manifest, kind: MoveKind, reason: str | None = None, by: str | None = None
 ) -> Move:
-    """Describes a move that is made now. `reason` is in a person's own words."""
+    """Returns the record of a move to the release that is being made now.
+
+    Args:
+        reason: A person's own words, which are added to the reason that the kind gives.
+        by: Who makes the move. By default it is this process's user.
+    """
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")
     why = f"{_REASONS[kind]}: {reason}" if reason else _REASONS[kind]
-    return Move(id=release.id, kind=kind, at=now, by=by or _user(), why=why, **_source(release))
+    return Move(
+        id=release.id,
+        kind=kind,
+        at=now,
+        by=by or _current_user(),
+        why=why,
+        **_checkpoint_fields(release),
+    )
 
 
-def kind_by_hand(release_id: str, history: History) -> MoveKind:
-    """Returns the kind of a person's move after `history`: a rollback, if those would reach it."""
-    return "rollback" if release_id in _ways_back(history)[:-1] else "by hand"
+def manual_move_kind(release_id: str, history: History) -> MoveKind:
+    """Returns the kind of a person's move to a release, made after `history`.
+
+    It is "rollback" if one or more rollbacks would reach that release, and "by hand" otherwise.
+    """
+    return "rollback" if release_id in _rollback_stack(history)[:-1] else "by hand"
 
 
-def live_before(history: History) -> str | None:
-    """Returns the release that a rollback goes to. A second one goes further back, not forth."""
-    return next(reversed(_ways_back(history)[:-1]), None)
+def rollback_target(history: History) -> str | None:
+    """Returns the id of the release that a rollback goes to, or None if there is no earlier one.
+
+    A second rollback goes further back; it does not undo the first.
+    """
+    return next(reversed(_rollback_stack(history)[:-1]), None)
 
 
-def marks_of(release: Manifest) -> tuple[str, ...]:
-    """One for the save that was released, and one for its weights, which a copy has too."""
+def fingerprints_of(release: Manifest) -> tuple[str, ...]:
+    """Returns digests that identify the release's checkpoint, whichever recipe released it.
+
+    The first covers the save: its training folder, name and file time. The second covers the
+    weights, which a copy has too, and is left out if the release records no digest of them. Both
+    cover any further adapters.
+    """
     origin = release.origin
     trained = [r for r in release.inputs if r.role == "checkpoint" or r.role.startswith("adapter")]
     further = [record.weights or record.digest for record in trained[1:]]
@@ -86,30 +123,42 @@ def marks_of(release: Manifest) -> tuple[str, ...]:
 
 
 def ids_in(history: History) -> tuple[str, ...]:
+    """Returns the release id of each move, oldest first."""
     return tuple(move.id for move in history)
 
 
-def having_served(history: History, release: Manifest | None) -> History:
-    """Returns the history with `release` at its end, if `ln` or a crash left that move out."""
+def history_ending_with(history: History, release: Manifest | None) -> History:
+    """Returns the history with a last move to the live `release`, if that move is missing.
+
+    A move goes unrecorded when the link is set with `ln`, or when a run crashes just after setting
+    it. It counts as a person's. With no release, the history comes back unchanged.
+    """
     if release is None or ids_in(history[-1:]) == (release.id,):
         return history
-    kind = kind_by_hand(release.id, history)
-    return (*history, Move(id=release.id, kind=kind, **_source(release)))
+    kind = manual_move_kind(release.id, history)
+    return (*history, Move(id=release.id, kind=kind, **_checkpoint_fields(release)))
 
 
-def with_marks(history: History, releases: Iterable[Manifest]) -> History:
-    """Fills in the checkpoints of moves that lack them, from the releases that are still there."""
+def with_fingerprints(history: History, releases: Iterable[Manifest]) -> History:
+    """Returns the history with checkpoints and fingerprints filled in for moves that lack them.
+
+    They are taken from `releases`, so a move to a release that is gone stays as it is.
+    """
     known = {release.id: release for release in releases}
     return tuple(
         move
-        if move.marks or move.id not in known
-        else move.model_copy(update=_source(known[move.id]))
+        if move.fingerprints or move.id not in known
+        else move.model_copy(update=_checkpoint_fields(known[move.id]))
         for move in history
     )
 
 
 def parse_history(entries: object, label: str) -> History:
-    """Reads the moves that any version stored. One with no kind and no reason is a person's."""
+    """Returns the history in a JSON list that any version stored.
+
+    A move with no kind and no reason counts as a person's. Raises InputError, which names the file
+    by `label`, if the list is malformed.
+    """
     damaged = InputError(
         f"{label} should hold a list of moves, each with an id. Mend or remove it."
     )
@@ -117,7 +166,7 @@ def parse_history(entries: object, label: str) -> History:
         raise damaged
     moves: list[Move] = []
     for fields in map(upgraded_move, entries):
-        kind = fields.get("kind") or kind_by_hand(fields.get("id", ""), tuple(moves))
+        kind = fields.get("kind") or manual_move_kind(fields.get("id", ""), tuple(moves))
         try:
             moves.append(Move.model_validate(fields | {"kind": kind}))
         except ValidationError:
@@ -125,11 +174,12 @@ def parse_history(entries: object, label: str) -> History:
     return tuple(moves)
 
 
-def as_json(history: History) -> list[dict[str, Any]]:
+def history_as_json(history: History) -> list[dict[str, Any]]:
+    """Returns the history as the JSON list that is stored, leaving out fields that are unset."""
     return [move.model_dump(mode="json", exclude_defaults=True) for move in history]
 
 
-def _ways_back(history: History) -> list[str]:
+def _rollback_stack(history: History) -> list[str]:
     """Returns the ids that were live and were not rolled back, ending with the live one."""
     stack: list[str] = []
     for move in history:
@@ -140,12 +190,13 @@ def _ways_back(history: History) -> list[str]:
     return stack
 
 
-def _source(release: Manifest) -> dict[str, Any]:
+def _checkpoint_fields(release: Manifest) -> dict[str, Any]:
     """Returns the fields in which a move records the release's checkpoint."""
-    return {"checkpoint": release.origin.name, "marks": marks_of(release)}
+    return {"checkpoint": release.origin.name, "fingerprints": fingerprints_of(release)}
 
 
-def _user() -> str:
+def _current_user() -> str:
+    """Returns the name of this process's user, or the uid if the user has no name."""
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.

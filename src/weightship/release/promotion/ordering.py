@@ -1,4 +1,8 @@
-"""Releases in the order of their checkpoints, and a run's candidate beside the one in service."""
+"""Compares and sorts releases by their checkpoints.
+
+The order of checkpoints itself is in `checkpoints.training.order`. This module applies it to
+releases, and words the doubts that stop a promotion.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -15,19 +19,24 @@ from weightship.release.manifest import Manifest
 
 
 @dataclass(frozen=True)
-class Contest:
-    """How a run's candidate stands to the release that it would replace, if there is one.
+class CheckpointComparison:
+    """How a candidate's checkpoint compares with that of the release that it would replace.
 
     Attributes:
-        age: Of the candidate's checkpoint, beside the current one's.
-        standing: Which is better, where scores decide between the two.
-        doubt: Why nothing tells whether the candidate's checkpoint is the newer, in words.
+        current: The release that would be replaced, or None if there is none.
+        age: Whether the candidate's checkpoint is newer or older than the current one's.
+        merit: Whether the candidate's checkpoint is "better" or "worse", by the training's own
+            records. None leaves the decision to `age`.
+        is_ranked_by_scores: Whether `merit` comes from the scores that `pick` names, rather than
+            from the checkpoint on which the Trainer ended.
+        doubt: Why nothing tells whether the candidate's checkpoint is the newer, as a clause. None
+            if there is no doubt.
     """
 
     candidate: Manifest
     current: Manifest | None
     age: Age = "newer"
-    standing: Standing = None
+    merit: Standing = None
     is_ranked_by_scores: bool = False
     doubt: str | None = None
 
@@ -39,16 +48,19 @@ class Contest:
         return self.age in ("newer", "later step")
 
 
-def contest(
+def compare_checkpoints(
     candidate: Manifest,
     current: Manifest | None,
     inputs: Inputs | None,
     releases: Iterable[Manifest] = (),
-) -> Contest:
-    """Compares a candidate with the current release, by all that the run has seen.
+) -> CheckpointComparison:
+    """Compares a candidate's checkpoint with the current release's, by all that the run has seen.
 
     Args:
-        releases: Others, which know when their checkpoints were written before any copy.
+        current: The release that the candidate would replace, if there is one.
+        inputs: The run's inputs, which show the training's folder and how the checkpoint was
+            picked. With None, only the releases' own records count.
+        releases: Other releases, which record when their checkpoints were written before any copy.
     """
     training = inputs.training if inputs else None
     reason = inputs.pick_reason if inputs else PickReason()
@@ -56,26 +68,36 @@ def contest(
     copied = f"the checkpoints have the file times of a copy ({reset}), so nothing tells whether"
     if current is None:
         is_in_doubt = reset and inputs and reason.by == "time" and not inputs.origin.witnessed_at
-        doubt = f"{copied} this is the newest" if is_in_doubt else _passed_over(inputs, None)
-        return Contest(candidate, None, doubt=doubt)
-    own, theirs = (_placed(each, training) for each in (candidate, current))
-    others = [_placed(each, training) for each in releases]
+        doubt = (
+            f"{copied} this is the newest" if is_in_doubt else _doubt_from_higher_step(inputs, None)
+        )
+        return CheckpointComparison(candidate, None, doubt=doubt)
+    own, theirs = (_save_within_training(each, training) for each in (candidate, current))
+    others = [_save_within_training(each, training) for each in releases]
     if training:
-        # A release that is up to date records where its checkpoint was then, and this is now.
+        # An up-to-date release records its checkpoint as it was then, so add it as it is now.
         others += [Save(training.origin, own.weights), *map(Save, training.checkpoints)]
     age = age_beside(own, theirs, others, are_times_reset=bool(reset))
-    doubt = _passed_over(inputs, theirs.origin) if age in ("newer", "later step") else None
+    doubt = (
+        _doubt_from_higher_step(inputs, theirs.origin) if age in ("newer", "later step") else None
+    )
     if age == "unknown" and (is_out_of_order(own.origin, theirs.origin) or not reset):
-        doubt = _out_of_order(candidate.origin, current.origin)
+        doubt = _out_of_order_clause(candidate.origin, current.origin)
     elif age == "unknown":
         doubt = f"{copied} this one is newer than `{current.origin.location}`"
     ranking = inputs.ranking if inputs else None
-    standing = ranking.standing(candidate.origin, current.origin) if ranking else None
-    return Contest(candidate, current, age, standing, bool(ranking and ranking.scores), doubt)
+    merit = ranking.standing(candidate.origin, current.origin) if ranking else None
+    return CheckpointComparison(
+        candidate, current, age, merit, bool(ranking and ranking.scores), doubt
+    )
 
 
 def newest_first(releases: Sequence[Manifest], served_ids: Collection[str]) -> list[Manifest]:
-    """Sorts releases by checkpoint, and those of one checkpoint by when they were made."""
+    """Sorts releases by checkpoint, and those of one checkpoint by when they were made.
+
+    Args:
+        served_ids: The releases that are or were live.
+    """
     served = [each.origin for each in releases if each.id in served_ids]
     keys = sort_keys([save_of(each) for each in releases], served)
     ranked = sorted(
@@ -85,16 +107,17 @@ def newest_first(releases: Sequence[Manifest], served_ids: Collection[str]) -> l
 
 
 def save_of(release: Manifest) -> Save:
-    """Returns what a release knows of its checkpoint."""
+    """Returns what a release records of its checkpoint, in the form that checkpoints sort in."""
     weights = next((each.weights for each in release.inputs if each.role == "checkpoint"), None)
     return Save(release.origin, weights, release.created_at)
 
 
-def _passed_over(inputs: Inputs | None, served: Origin | None) -> str | None:
-    """Says so if a higher step lies beside a named checkpoint and was written before it.
+def _doubt_from_higher_step(inputs: Inputs | None, served: Origin | None) -> str | None:
+    """Returns a doubt if a higher step lies beside a named checkpoint and was written before it.
 
-    A pattern has already passed over such a step for a reason, as when it is half-written.
-    Once a person has served one such checkpoint, the higher step is an earlier training's.
+    Returns None for a checkpoint that a pattern picked, which has passed over such a step for a
+    reason, as when it is half-written. Nor is there a doubt if the `served` checkpoint is out of
+    order with that step too: a person has then shown that the step is an earlier training's.
     """
     if not (inputs and inputs.training) or inputs.ranking or inputs.pick_reason.by != "name":
         return None
@@ -103,21 +126,23 @@ def _passed_over(inputs: Inputs | None, served: Origin | None) -> str | None:
         is_ahead = other.saved_at < own.saved_at and is_out_of_order(own, other)
         is_settled = served and other.saved_at < served.saved_at and is_out_of_order(served, other)
         if is_ahead and not is_settled:
-            return _out_of_order(own, other)
+            return _out_of_order_clause(own, other)
     return None
 
 
-def _out_of_order(one: Origin, other: Origin) -> str:
+def _out_of_order_clause(one: Origin, other: Origin) -> str:
+    """Returns the clause which says that two checkpoints' steps and file times disagree."""
     return (
         f"of `{one.name}` and `{other.name}`, the lower step was written later, and no log tells a "
         "new training from a copy of the old one"
     )
 
 
-def _placed(release: Manifest, training: TrainingRun | None) -> Save:
-    """Places a release in or outside the run's training, if it has only its whole log's mark.
+def _save_within_training(release: Manifest, training: TrainingRun | None) -> Save:
+    """Returns `save_of(release)`, amended to show whether the release is of the run's training.
 
-    Releases of version 0.2.0 are so. The training's own log, or else their curve, tells.
+    Only releases of version 0.2.0 need this, which record a digest of their whole log and none of
+    its beginnings. The training's own log tells where they belong, or else their curve does.
     """
     save, origin = save_of(release), release.origin
     if origin.log_starts or not (training and training.log and marked_length(origin.log)):

@@ -1,26 +1,37 @@
-"""Carries out `keep`."""
+"""Carries out `keep`: deletes a recipe's old releases.
+
+`rules.expired_releases` chooses them, and the store deletes them safely.
+"""
 
 from collections.abc import Iterator
 from typing import Literal
 
 from weightship.recipe.publishing import Publishing
-from weightship.release.destinations.published import is_in_place, releases_around
+from weightship.release.destinations.lookup import is_at_output_of, releases_around
 from weightship.release.destinations.store import store_for
 from weightship.release.manifest import Manifest, Release
-from weightship.release.promotion.rules import is_own, surplus
+from weightship.release.promotion.rules import expired_releases, is_made_by_recipe
+from weightship.release.proof import unproven_checks, with_later_checks
 from weightship.release.scores import VERDICT, ScoreFolder, Verdict
-from weightship.release.unproven import unproven_checks, with_later_checks
 
 
-def remove_surplus(recipe: Publishing, made: Release) -> Iterator[str]:
-    """Removes the releases that are past `keep`, and yields a note on each."""
+def remove_expired(recipe: Publishing, made: Release) -> Iterator[str]:
+    """Removes the recipe's releases that are past `keep`, and yields a note on each.
+
+    A note may also say why the store kept a release after all. Nothing is removed without `keep`,
+    or by a trial.
+
+    Args:
+        made: This run's release, which always stays.
+    """
     if recipe.keep is None or recipe.is_trial:
         return
     store, around = store_for(recipe.output), releases_around(recipe.output, is_strict=True)
     own = {
-        place: found
-        for place, found in around.items()
-        if is_in_place(recipe, place, found) and is_own(recipe, found, made.manifest)
+        location: found
+        for location, found in around.items()
+        if is_at_output_of(recipe, location, found)
+        and is_made_by_recipe(recipe, found, made.manifest)
     }
     others = [
         made.manifest,
@@ -29,25 +40,30 @@ def remove_surplus(recipe: Publishing, made: Release) -> Iterator[str]:
     histories = list(filter(None, store.histories(recipe, around)))
     served = {move.id for history in histories for move in history}
     states = {
-        path: _state(recipe, path, found) for path, found in own.items() if found.id not in served
+        path: _outcome_of_checks(recipe, path, found)
+        for path, found in own.items()
+        if found.id not in served
     }
     # Counted apart, so that no run of bad checkpoints pushes out the releases that were good.
     held = [own[path] for path, state in states.items() if state == "held"]
     unjudged = {own[path].id for path, state in states.items() if state == "unjudged"}
     passed = [found for found in own.values() if found not in held]
-    unwanted = [
-        *surplus(passed, recipe.keep, histories, [*others, *held], unjudged),
-        *surplus(held, recipe.keep, histories, [*others, *passed]),
+    expired = [
+        *expired_releases(passed, recipe.keep, histories, [*others, *held], unjudged),
+        *expired_releases(held, recipe.keep, histories, [*others, *passed]),
     ]
     for path, manifest in own.items():
-        if manifest in unwanted and (note := store.remove_release(recipe, path, manifest)):
+        if manifest in expired and (note := store.remove_release(recipe, path, manifest)):
             yield note
 
 
-def _state(
+def _outcome_of_checks(
     recipe: Publishing, path: str, manifest: Manifest
 ) -> Literal["held", "passed", "unjudged"]:
-    """Tells what the gate and the checks made of a release that has never been live."""
+    """Returns what the gate and the checks made of a release that has never been live.
+
+    It is "unjudged" if the release should have a verdict beside it, and none can be read.
+    """
     if unproven_checks(with_later_checks(path, manifest)):
         return "held"
     if verdict := ScoreFolder(path, manifest.id).read(VERDICT, Verdict):

@@ -1,20 +1,34 @@
-"""The rules of docs/promotion.md, for a disk and a store alike. Nothing here touches a file."""
+"""The rules of docs/promotion.md, as pure functions that hold for a disk and a store alike.
 
+They say whether a run may promote a release, whether `overwrite` may replace one, which ones `keep`
+may delete, and which state each is in. A reason is a clause that the caller puts into its note or
+error.
+"""
+
+import itertools
 from collections.abc import Collection, Sequence
 
 from weightship.checkpoints.training.order import is_same_training, training_of
 from weightship.recipe.publishing import Publishing
 from weightship.release.evaluation import Evaluation
-from weightship.release.manifest import Manifest
-from weightship.release.promotion.history import History, MoveKind, ids_in, marks_of
-from weightship.release.promotion.ordering import Contest, newest_first
-from weightship.release.unproven import unproven_checks
+from weightship.release.manifest import Manifest, State
+from weightship.release.promotion.history import History, MoveKind, fingerprints_of, ids_in
+from weightship.release.promotion.ordering import CheckpointComparison, newest_first
+from weightship.release.proof import unproven_checks
 from weightship.release.upgrades import base_id_from_path
 
 
-def reason_to_stay(recipe: Publishing, contest: Contest, history: History) -> str | None:
-    """Says why a run may not put its candidate in service. Returns None where it may."""
-    candidate, current = contest.candidate, contest.current
+def reason_not_to_promote(
+    recipe: Publishing, comparison: CheckpointComparison, history: History
+) -> str | None:
+    """Returns why a run may not make its candidate the live release, or None if it may.
+
+    The gate's verdict is left to the caller.
+
+    Args:
+        history: The moves of `latest`, ending with the one to the live release.
+    """
+    candidate, current = comparison.candidate, comparison.current
     if recipe.promote is False:
         return "this run was told not to promote"
     if recipe.is_trial:
@@ -24,68 +38,91 @@ def reason_to_stay(recipe: Publishing, contest: Contest, history: History) -> st
         return "an export of this release was never run"
     if recipe.require_approval:
         return "the recipe requires approval (require_approval)"
-    if reason := reason_in_the_checkpoints(contest):
+    if reason := reason_against_checkpoint(comparison):
         return reason
-    if current and not contest.is_later:
-        if contest.standing is None:
+    if current and not comparison.is_later:
+        if comparison.merit is None:
             return f"it points at a later release, of `{current.origin.location}`"
         if history and history[-1].is_by_a_person:
             return f"a person put a later release in service, of `{current.origin.location}`"
     if not history or history[-1].id == candidate.id:
         return None
-    history = _binding(history, contest)
+    history = _blocking_moves(history, comparison)
     # `latest` goes back only when a person says so.
     if candidate.id in ids_in(history):
         return "it was moved away from this release before"
-    marks = set(marks_of(candidate))
-    if not marks & set(history[-1].marks) and any(marks & set(move.marks) for move in history):
+    own = set(fingerprints_of(candidate))
+    is_live_checkpoint = own & set(history[-1].fingerprints)
+    if not is_live_checkpoint and any(own & set(move.fingerprints) for move in history):
         return "it was moved away from a release of this checkpoint before"
     return None
 
 
-def reason_in_the_checkpoints(contest: Contest) -> str | None:
-    """Says why the candidate's checkpoint may not replace the current one, if it may not."""
-    if contest.standing == "better":
+def reason_against_checkpoint(comparison: CheckpointComparison) -> str | None:
+    """Returns why the candidate's checkpoint may not replace the current one, or None if it may.
+
+    A better checkpoint always may. One that is worse, older, or not known to be newer may not.
+    """
+    if comparison.merit == "better":
         return None
-    if contest.current is None:
-        return contest.doubt
-    location = contest.current.origin.location
-    if contest.standing == "worse" and contest.is_ranked_by_scores:
+    if comparison.current is None:
+        return comparison.doubt
+    location = comparison.current.origin.location
+    if comparison.merit == "worse" and comparison.is_ranked_by_scores:
         return f"it points at a better checkpoint, `{location}`"
-    if contest.standing == "worse":
+    if comparison.merit == "worse":
         return (
             f"it points at `{location}`, the best checkpoint, on which training ended "
             "(set pick: best or pick: newest)"
         )
-    if contest.age == "older":
+    if comparison.age == "older":
         return f"it points at a later release, of `{location}`"
-    return contest.doubt
+    return comparison.doubt
 
 
-def is_judged_against(evaluation: Evaluation | None, served: Manifest | None) -> bool:
-    """Whether the gate compared with what is in service now: this release, or none."""
+def kind_of_promotion(comparison: CheckpointComparison) -> MoveKind:
+    """Returns the kind of the move by which a run puts its candidate in service."""
+    if comparison.current is None:
+        return "first"
+    if comparison.merit == "better":
+        return "best"
+    return "changed" if comparison.age == "same" else "newer"
+
+
+def is_evaluated_against(evaluation: Evaluation | None, served: Manifest | None) -> bool:
+    """Tells whether there is an evaluation, and its baseline was the `served` release.
+
+    With None for `served`, it tells whether the evaluation was made while no release was live.
+    """
     return evaluation is not None and evaluation.against == (served.id if served else None)
 
 
-def reason_to_keep(recipe: Publishing, contest: Contest, *, is_linked: bool) -> str | None:
-    """Says why `overwrite` may not replace a release. To replace one in service is to promote."""
-    candidate, existing = contest.candidate, contest.current
+def reason_not_to_overwrite(
+    recipe: Publishing, comparison: CheckpointComparison, *, is_linked: bool
+) -> str | None:
+    """Returns why `overwrite` may not replace the existing release, or None if it may.
+
+    Args:
+        is_linked: Whether a link leads to the existing release. To replace that release is then to
+            promote, so the rules of promotion apply too.
+    """
+    candidate, existing = comparison.candidate, comparison.current
     assert existing is not None
     if candidate.id == existing.id:
-        return None  # The same model, mended or with more checks.
-    if is_linked and not is_own(recipe, existing, candidate):
+        return None  # It is the same model, mended or with more checks.
+    if is_linked and not is_made_by_recipe(recipe, existing, candidate):
         return "another recipe has it in service"
-    if is_linked and (reason := reason_to_stay(recipe, contest, ())):
+    if is_linked and (reason := reason_not_to_promote(recipe, comparison, ())):
         return f"a link serves it, and {reason}"
     # With no link, servers read the output itself.
-    if contest.standing == "worse":
+    if comparison.merit == "worse":
         return f"it is of a better checkpoint, `{existing.origin.name}`"
-    if contest.standing is None and contest.doubt:
-        return contest.doubt
+    if comparison.merit is None and comparison.doubt:
+        return comparison.doubt
     # A person who names another training for this output means it, whichever is older.
     is_same_folder = training_of(existing.origin) == training_of(candidate.origin)
     is_related = is_same_folder or is_same_training(existing.origin, candidate.origin)
-    if contest.standing is None and is_related and contest.age == "older":
+    if comparison.merit is None and is_related and comparison.age == "older":
         return f"it is of a later checkpoint, `{existing.origin.name}`"
     is_held = recipe.is_trial or recipe.promote is False
     if is_held and not (existing.trial or "overwrite" in recipe.overridden):
@@ -93,8 +130,13 @@ def reason_to_keep(recipe: Publishing, contest: Contest, *, is_linked: bool) -> 
     return None
 
 
-def is_own(recipe: Publishing, release: Manifest, sample: Manifest) -> bool:
-    """Whether the recipe that made `sample` made `release`. Many a recipe is a `release.yaml`."""
+def is_made_by_recipe(recipe: Publishing, release: Manifest, sample: Manifest) -> bool:
+    """Tells whether `release` was made by this recipe, which is known to have made `sample`.
+
+    An equal name proves that only if the recipe states its name, since the default comes from the
+    file's name and many a recipe is a `release.yaml`. Otherwise the recipe's folder or the training
+    folder must match too.
+    """
     if release.name != recipe.name:
         return False
     is_same_project = release.project is not None and release.project == sample.project
@@ -103,35 +145,44 @@ def is_own(recipe: Publishing, release: Manifest, sample: Manifest) -> bool:
     return bool(recipe.written.get("name")) or is_same_project or is_same_training or is_inside
 
 
-def surplus(
+def expired_releases(
     releases: Sequence[Manifest],
     keep: int,
     histories: Collection[History],
     others: Sequence[Manifest],
     unjudged: Collection[str] = (),
 ) -> list[Manifest]:
-    """Returns all but the `keep` latest releases, the served, their predecessors, and all bases.
+    """Returns the releases that `keep` may delete, newest first.
 
-    A trial takes no place among the `keep`, and neither do the `unjudged` ids, which may be
-    held. `others` are spared in any case, with their bases.
+    These stay: the `keep` newest, the release of each link and the one that was live before it, and
+    the base of any that stays. A trial does not count towards `keep` unless it has been live.
+
+    Args:
+        histories: The history of every link that may lead to one of the releases.
+        others: Releases that stay in any case, and so do their bases.
+        unjudged: The ids of releases whose verdict is lost. They may be held, so like trials they
+            do not count towards `keep`.
     """
     served = {move.id for history in histories for move in history}
     latest_first = newest_first(releases, served)
-    places = [
+    counted = [
         number
         for number, each in enumerate(latest_first)
         if each.id in served or not (each.trial or each.id in unjudged)
     ]
     spared = {move.id for history in histories for move in history[-2:]}
-    old = latest_first[places[keep - 1] + 1 :] if len(places) >= keep else []
+    old = latest_first[counted[keep - 1] + 1 :] if len(counted) >= keep else []
     old = [release for release in old if release.id not in spared]
     kept = [release for release in (*releases, *others) if release not in old or release in others]
-    bases = {base_id(each, history) for each in kept for history in histories or [()]}
+    bases = {base_release_id(each, history) for each in kept for history in histories or [()]}
     return [release for release in old if release.id not in bases and release not in others]
 
 
-def base_id(release: Manifest, history: History) -> str | None:
-    """The release that this one was built on, if its base was one."""
+def base_release_id(release: Manifest, history: History) -> str | None:
+    """Returns the id of the release that this one was built on, or None if its base was no release.
+
+    The history is needed only for releases of version 0.1, which record just the base's path.
+    """
     if release.base is None:
         return None
     if release.origin.training:
@@ -139,22 +190,38 @@ def base_id(release: Manifest, history: History) -> str | None:
     return base_id_from_path(release.base.location, release.id, release.latest, ids_in(history))
 
 
-def kind_of_promotion(contest: Contest) -> MoveKind:
-    """Returns the kind of the move by which a run puts its candidate in service."""
-    if contest.current is None:
-        return "first"
-    if contest.standing == "better":
-        return "best"
-    return "changed" if contest.age == "same" else "newer"
+def state_of(release: Manifest, evaluation: Evaluation | None, history: History | None) -> State:
+    """Returns a release's state, such as "live", "held" or "rolled back", as `list` shows it.
+
+    Args:
+        evaluation: The gate's latest result for the release, if there is one.
+        history: The moves of `latest`, ending with the live release. None if there is no `latest`.
+    """
+    is_worse, release_id = evaluation is not None and evaluation.is_worse, release.id
+    if history is None:
+        # A release that is worse than one that it replaced was put there by a person: not held.
+        is_held = is_worse and not (evaluation and evaluation.against)
+        return "held" if is_held or unproven_checks(release) else "published"
+    if ids_in(history[-1:]) == (release_id,):
+        return "live"
+    departures = [after for move, after in itertools.pairwise(history) if move.id == release_id]
+    if departures:
+        return "rolled back" if departures[-1].kind == "rollback" else "replaced"
+    return "held" if is_worse or unproven_checks(release) else "waiting"
 
 
-def _binding(history: History, contest: Contest) -> History:
-    """Returns the moves that bar a return to their release, and then the last move.
+def _blocking_moves(history: History, comparison: CheckpointComparison) -> History:
+    """Returns the moves that bar a return to their release, followed by the last move.
 
-    A better or later step may undo what only runs have done, but not what a person did.
+    As a rule, all of them do. But a better or later step may undo what only runs have done, so then
+    a person's last move and the runs' moves after it are left out. The same holds once a run has
+    promoted a best checkpoint since then.
     """
     since = max((n for n, move in enumerate(history) if move.is_by_a_person), default=0)
-    is_ahead = contest.standing == "better" or contest.age == "later step"
+    is_ahead = comparison.merit == "better" or comparison.age == "later step"
     if is_ahead or any(move.kind == "best" for move in history[since:]):
         return (*history[:since], history[-1])
     return history
+
+
+surplus = expired_releases  # FORWARD

@@ -1,7 +1,7 @@
-"""A repository on the Hugging Face Hub.
+"""The registry for hf:// destinations: a repository on the Hugging Face Hub.
 
-A release is committed on a branch of its own, compared there, and then tagged with its id. To
-serve it, one commit copies the tag's files to main, and sends no weights.
+A release is committed on a branch of its own, compared there, and then tagged with its id. To serve
+it, one commit copies the tag's files to main, and sends no weights.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ _REJECTED_CARD = (
 
 @dataclass(frozen=True)
 class _Commit:
-    """A commit's files, and the release that it holds, if any."""
+    """A commit of the repository: its files by path, and the manifest of its release, if any."""
 
     id: str
     files: Mapping[str, RepoFile]
@@ -43,45 +43,58 @@ class _Commit:
 
     @property
     def release_id(self) -> str | None:
+        """The id of the release that the commit holds, or None if it holds none."""
         return self.manifest.id if self.manifest else None
 
     @property
-    def own(self) -> set[str]:
-        """The names of the release's files. The others are people's."""
+    def release_files(self) -> set[str]:
+        """The names of the commit's files that belong to its release. People added the others."""
         return self.manifest.every_file & self.files.keys() if self.manifest else set()
 
 
 @dataclass(frozen=True)
 class HubRepository:
+    """The `Registry` of one model repository, in which each release is a tag and main is served."""
+
     name: str
     api: huggingface_hub.HfApi
 
     def is_public(self) -> bool:
+        """Tells whether the repository is public. A missing one is not: `add` makes it private."""
         try:
             return not self.api.model_info(self.name).private
         except huggingface_hub.errors.RepositoryNotFoundError:
             return False
 
     def find(self, release_id: str) -> str | None:
+        """Returns hf://NAME@ID if the release has been tagged, and None otherwise.
+
+        It also removes the release's upload branch, if that was left. Raises InputError if the tag
+        holds something else.
+        """
         try:
-            tagged = self._tagged(release_id)
+            tagged = self._tagged_commit(release_id)
         except huggingface_hub.errors.RepositoryNotFoundError:
             return None
-        if tagged and self._commit(tagged).release_id != release_id:
+        if tagged and self._read_commit(tagged).release_id != release_id:
             raise InputError(f"Its tag {release_id} holds no such release.\nRemove the tag.")
         if tagged:  # A push may have been killed between the tag and this.
             self._remove_branch(_branch_for(release_id))
         return tagged and f"{HUB_SCHEME}{self.name}@{release_id}"
 
     def add(self, folder: Path, manifest: Manifest, evaluation: Evaluation | None) -> None:
+        """Commits a release on a branch of its own, compares the Hub's digests, and tags it.
+
+        The evaluation is not used. Raises CheckFailed if a file is missing or differs on the Hub.
+        """
         self.api.create_repo(self.name, private=True, exist_ok=True)
         # A branch that an earlier attempt left may hold what is since gone from main.
         self._remove_branch(branch := _branch_for(manifest.id))
-        before, names = self._commit(self._branches()[_MAIN]), sorted(manifest.every_file)
-        removals = _making_room(before, names)
+        before, names = self._read_commit(self._branches()[_MAIN]), sorted(manifest.every_file)
+        removals = _deletions_for(before, names)
         self.api.create_branch(self.name, branch=branch, revision=before.id, exist_ok=True)
         additions = [CommitOperationAdd(name, folder / name) for name in names]
-        with self._card_explained(branch), warnings.catch_warnings():
+        with self._explaining_rejected_card(branch), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*commit a data file")  # tensors.parquet
             made = self.api.create_commit(
                 self.name,
@@ -90,8 +103,8 @@ class HubRepository:
                 revision=branch,
                 parent_commit=before.id,
             )
-        found = self._commit(made.oid).files
-        if wrong := [n for n in names if not _is_same(found.get(n), folder / n, manifest)]:
+        found = self._read_commit(made.oid).files
+        if wrong := [n for n in names if not _has_same_content(found.get(n), folder / n, manifest)]:
             raise CheckFailed(
                 f"The Hub lacks these, or has other digests for them:{listed(wrong)}\n"
                 "A .gitignore in the repository may keep them out."
@@ -100,30 +113,39 @@ class HubRepository:
         self._remove_branch(branch)
 
     def served(self) -> Manifest | None:
+        """Returns the manifest on main, or None if main has none or the repository is missing."""
         try:
-            return self._commit(self._branches()[_MAIN]).manifest
+            return self._read_commit(self._branches()[_MAIN]).manifest
         except huggingface_hub.errors.RepositoryNotFoundError:
             return None
 
     def serve(self, release_id: str) -> str:
-        before = self._commit(self._branches()[_MAIN])
+        """Copies a tagged release to main in one commit, and returns the repository's hf:// name.
+
+        The commit fails if main has moved meanwhile. Raises CheckFailed if main then differs from
+        the tag.
+        """
+        before = self._read_commit(self._branches()[_MAIN])
         if before.release_id != release_id:
-            wanted = self._commit(self._tagged(release_id) or release_id)
-            copies = [CommitOperationCopy(name, name, wanted.id) for name in sorted(wanted.own)]
+            wanted = self._read_commit(self._tagged_commit(release_id) or release_id)
+            copies = [
+                CommitOperationCopy(name, name, wanted.id) for name in sorted(wanted.release_files)
+            ]
             made = self.api.create_commit(
                 self.name,
-                [*_making_room(before, wanted.own), *copies],
+                [*_deletions_for(before, wanted.release_files), *copies],
                 commit_message=f"Serve release {release_id}",
                 revision=_MAIN,
                 parent_commit=before.id,
             )
-            found = _digests(self._commit(made.oid), wanted.own)
-            if wrong := dict(_digests(wanted, wanted.own).items() - found.items()):
+            found = _digests(self._read_commit(made.oid), wanted.release_files)
+            if wrong := dict(_digests(wanted, wanted.release_files).items() - found.items()):
                 raise CheckFailed(f"These differ between main and the tag:{listed(sorted(wrong))}")
         return f"{HUB_SCHEME}{self.name}"
 
     @contextlib.contextmanager
-    def _card_explained(self, branch: str) -> Iterator[None]:
+    def _explaining_rejected_card(self, branch: str) -> Iterator[None]:
+        """Removes the branch and adds advice to the error, if the Hub rejects the model card."""
         try:
             yield
         except ValueError as error:
@@ -133,20 +155,26 @@ class HubRepository:
             raise ValueError(f"{error}\n{_REJECTED_CARD}") from None
 
     def _branches(self) -> dict[str, str]:
+        """Returns the commit at the head of each branch, by the branch's name."""
         return {ref.name: ref.target_commit for ref in self.api.list_repo_refs(self.name).branches}
 
-    def _tagged(self, release_id: str) -> str | None:
-        """The commit, asked for by name, since a tag may have a hash of its own."""
+    def _tagged_commit(self, release_id: str) -> str | None:
+        """Returns the commit that is tagged with a release's id, or None if there is no such tag.
+
+        The commit is asked for by the tag's name, since a tag may have a hash of its own.
+        """
         if any(tag.name == release_id for tag in self.api.list_repo_refs(self.name).tags):
             return self.api.model_info(self.name, revision=release_id).sha
         return None
 
     def _remove_branch(self, branch: str) -> None:
+        """Deletes a branch if it exists. Another push may delete it first."""
         if branch in self._branches():
             with contextlib.suppress(huggingface_hub.errors.RevisionNotFoundError):
                 self.api.delete_branch(self.name, branch=branch)
 
-    def _commit(self, commit: str) -> _Commit:
+    def _read_commit(self, commit: str) -> _Commit:
+        """Lists a commit's files, and reads its release.json if it has one."""
         tree = self.api.list_repo_tree(self.name, revision=commit, recursive=True)
         files = {each.path: each for each in tree if isinstance(each, RepoFile)}
         if MANIFEST not in files:
@@ -157,6 +185,7 @@ class HubRepository:
 
 
 def open_hub_repository(name: str) -> HubRepository:
+    """Returns the registry for ORG/NAME. Raises InputError for an invalid name or no token."""
     try:
         validate_repo_id(name)
     except huggingface_hub.errors.HFValidationError as error:
@@ -169,27 +198,40 @@ def open_hub_repository(name: str) -> HubRepository:
 
 
 def _branch_for(release_id: str) -> str:
+    """Returns the name of the temporary branch on which a release is uploaded."""
     return f"upload-{release_id}"
 
 
-def _making_room(before: _Commit, names: Collection[str]) -> list[CommitOperationDelete]:
-    theirs = before.files.keys() - before.own
+def _deletions_for(before: _Commit, names: Collection[str]) -> list[CommitOperationDelete]:
+    """Returns operations that delete the files of the earlier release which the new one lacks.
+
+    Raises InputError if a file that people added would be replaced, or could be loaded in place of
+    the release's.
+
+    Args:
+        names: The files of the new release.
+    """
+    theirs = before.files.keys() - before.release_files
     if in_the_way := sorted(name for name in theirs if name in names or is_read_by_a_loader(name)):
         raise InputError(
             f"The repository has files of no release, which are never replaced, and which a loader "
             f"could take for the release's:{listed(in_the_way)}\n"
             "Remove them there, or push to another repository."
         )
-    return [CommitOperationDelete(name) for name in sorted(before.own.difference(names))]
+    return [CommitOperationDelete(name) for name in sorted(before.release_files.difference(names))]
 
 
 def _digests(commit: _Commit, names: Collection[str]) -> dict[str, str]:
+    """Returns the Hub's digest of each named file that the commit has: SHA-256, or git's hash."""
     files = (commit.files[name] for name in names if name in commit.files)
     return {file.path: file.lfs.sha256 if file.lfs else file.blob_id for file in files}
 
 
-def _is_same(found: RepoFile | None, path: Path, manifest: Manifest) -> bool:
-    """The Hub knows a large file by its SHA-256, and any other by git's hash."""
+def _has_same_content(found: RepoFile | None, path: Path, manifest: Manifest) -> bool:
+    """Tells whether the file that was found on the Hub has the content of the local one.
+
+    The Hub knows a large file by its SHA-256, and any other by git's hash.
+    """
     if found is None:
         return False
     file = LocalFile(path)

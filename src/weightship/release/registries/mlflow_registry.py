@@ -1,10 +1,16 @@
-"""A registered model in MLflow.
+"""The registry for models:/ destinations: a registered model in MLflow.
 
-A release's files go into a run, and are read back. Only then does a model version name them.
+A release's files go into an MLflow run, and are read back. Only then does a model version name
+them.
+
+They are laid out as MLflow's transformers flavor by `model_files`. `mlflow.transformers.save_model`
+would copy the weights once more, save the tokenizer anew and record this machine's path. Here every
+file stays the release's own.
 """
 
 import contextlib
 import os
+import platform
 import posixpath
 import re
 import shutil
@@ -15,11 +21,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import yaml
+
+from weightship.checkpoints.files.known_names import CONFIG, is_chat_template, is_tokenizer_file
 from weightship.errors import CheckFailed, InputError
 from weightship.release.evaluation import Evaluation
 from weightship.release.manifest import Manifest, read_manifest
-from weightship.release.registries.client_errors import registry_errors
-from weightship.release.registries.mlflow_model import RELEASE_FOLDER, model_files
+from weightship.release.registries.registry import registry_errors
 from weightship.storage.cache_folder import cache_folder
 from weightship.storage.files import LocalFile
 from weightship.storage.release_files import MANIFEST
@@ -42,23 +50,48 @@ _DEFAULTS = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
 
+RELEASE_FOLDER = "model"
+
+# The pipeline for each of transformers' tables of classes. The first that has the class counts.
+_TASKS = {
+    "CAUSAL_LM": "text-generation",
+    "SEQUENCE_CLASSIFICATION": "text-classification",
+    "TOKEN_CLASSIFICATION": "token-classification",
+    "CTC": "automatic-speech-recognition",
+    "SPEECH_SEQ_2_SEQ": "automatic-speech-recognition",
+    "AUDIO_CLASSIFICATION": "audio-classification",
+    "IMAGE_CLASSIFICATION": "image-classification",
+    "MASKED_LM": "fill-mask",
+}
+# These are the defaults. MLflow ignores a loader's `model_config` for what is not declared.
+_GENERATOR_OPTIONS = {"include_prompt": True, "return_full_text": True}
+_PROCESSOR_FILES = {"preprocessor_config.json", "processor_config.json"}
+
 
 @dataclass(frozen=True)
 class RegisteredModel:
+    """The `Registry` of one registered model, in which each release is a version.
+
+    The alias `live` names the version that is served.
+    """
+
     name: str
     client: "MlflowClient"
 
     def is_public(self) -> bool:
+        """Returns False: an MLflow server counts as private."""
         return False
 
     def find(self, release_id: str) -> str | None:
-        version = self._version(release_id)
+        """Returns models:/NAME/VERSION if a version holds the release, and None otherwise."""
+        version = self._find_version(release_id)
         return version and f"models:/{self.name}/{version}"
 
     def add(self, folder: Path, manifest: Manifest, evaluation: Evaluation | None) -> None:
+        """Uploads a release into its MLflow run, logs its scores, and registers a version."""
         from mlflow.entities import Metric, RunTag
 
-        tags, run = dict(_tags(manifest, evaluation)), self._run(manifest)
+        tags, run = dict(_tags(manifest, evaluation)), self._find_or_create_run(manifest)
         run_id = run.info.run_id
         with (
             workspace(cache_folder() / "staging", f"mlflow {run_id}") as scratch,
@@ -68,7 +101,7 @@ class RegisteredModel:
                 self._upload(run_id, f"{_ARTIFACT}/{name}", path, scratch / "copy")
         now, step = int(time.time() * 1000), manifest.origin.step or 0
         scores = evaluation.comparisons if evaluation else ()
-        metrics = [Metric(_key(each.metric), each.value, now, step) for each in scores]
+        metrics = [Metric(_as_key(each.metric), each.value, now, step) for each in scores]
         self.client.log_batch(run_id, metrics, tags=[RunTag(*each) for each in tags.items()])
         self.client.set_terminated(run_id)
         with _ignoring("RESOURCE_ALREADY_EXISTS"):
@@ -77,6 +110,7 @@ class RegisteredModel:
         self.client.create_model_version(self.name, source, run_id, tags)
 
     def served(self) -> Manifest | None:
+        """Returns the manifest of the `live` version, or None if no release has that alias."""
         version = None
         with _ignoring("RESOURCE_DOES_NOT_EXIST"):
             version = self.client.get_registered_model(self.name).aliases.get(ALIAS)
@@ -89,7 +123,8 @@ class RegisteredModel:
             return read_manifest(LocalFile(Path(copy)))
 
     def serve(self, release_id: str) -> str:
-        version = self._version(release_id)
+        """Gives the alias `live` to the release's version, and returns models:/NAME@live."""
+        version = self._find_version(release_id)
         if (
             version
             and str(self.client.get_registered_model(self.name).aliases.get(ALIAS)) != version
@@ -97,24 +132,31 @@ class RegisteredModel:
             self.client.set_registered_model_alias(self.name, ALIAS, version)
         return f"models:/{self.name}@{ALIAS}"
 
-    def _version(self, release_id: str) -> str | None:
-        """A race, or a request that was sent twice, makes a second version of one run: it goes."""
-        wanted = f"name = '{self.name}' and tags.`{_ID}` = '{_checked(release_id)}'"
+    def _find_version(self, release_id: str) -> str | None:
+        """Returns the number of the first version that holds the release, or None if none does.
+
+        A race, or a request that was sent twice, makes a second version of the same files. This
+        deletes it.
+        """
+        wanted = f"name = '{self.name}' and tags.`{_ID}` = '{_checked_id(release_id)}'"
         found = sorted(self.client.search_model_versions(wanted), key=lambda v: int(v.version))
-        for twin in found[1:]:
-            if twin.source == found[0].source:
-                # It is harmless, and a login may lack the right, or a racer be quicker.
+        for duplicate in found[1:]:
+            if duplicate.source == found[0].source:
+                # It is harmless, so the login may lack the right, or another push be quicker.
                 with _ignoring("PERMISSION_DENIED", "RESOURCE_DOES_NOT_EXIST"):
-                    self.client.delete_model_version(self.name, twin.version)
+                    self.client.delete_model_version(self.name, duplicate.version)
         return str(found[0].version) if found else None
 
-    def _run(self, manifest: Manifest) -> "Run":
-        """The first that was begun for this release, so that a push resumes and racers share it."""
+    def _find_or_create_run(self, manifest: Manifest) -> "Run":
+        """Returns the first MLflow run that was begun for this release, creating one if need be.
+
+        So a push that is repeated resumes, and pushes that race share one run.
+        """
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "weightship"
         while not (experiment := self.client.get_experiment_by_name(name)):
             with _ignoring("RESOURCE_ALREADY_EXISTS"):
                 self.client.create_experiment(name)
-        title = f"{self.name} {_checked(manifest.id)}"
+        title = f"{self.name} {_checked_id(manifest.id)}"
         wanted, order = f"attributes.run_name = '{title}'", ["attributes.start_time ASC"]
         experiments = [experiment.experiment_id]
         while not (runs := self.client.search_runs(experiments, wanted, order_by=order)):
@@ -122,6 +164,11 @@ class RegisteredModel:
         return runs[0]
 
     def _upload(self, run_id: str, name: str, path: Path, scratch: Path) -> None:
+        """Uploads one file as the artifact `name`, unless the run has those bytes already.
+
+        The artifact is downloaded into the new folder `scratch` to be compared. Raises CheckFailed
+        if it differs after the upload.
+        """
         folder, file = posixpath.dirname(name), LocalFile(path)
 
         def is_there() -> bool:
@@ -143,6 +190,7 @@ class RegisteredModel:
 
 
 def open_registered_model(name: str) -> RegisteredModel:
+    """Returns the registry for a model's name. Raises InputError if no tracking server is set."""
     for variable, value in _DEFAULTS.items():
         os.environ.setdefault(variable, value)
     import mlflow
@@ -152,7 +200,87 @@ def open_registered_model(name: str) -> RegisteredModel:
     return RegisteredModel(name, mlflow.MlflowClient())
 
 
+def model_files(folder: Path, manifest: Manifest, scratch: Path) -> dict[str, Path]:
+    """Returns the local file for each path in the MLflow model's artifact.
+
+    It writes MLmodel and the environment's files into `scratch`. A release for which transformers
+    has no pipeline gets no flavor, so that the artifact has only the release and MLmodel.
+    """
+    from mlflow import pyfunc
+    from mlflow.models import Model
+
+    files = {f"{RELEASE_FOLDER}/{name}": folder / name for name in sorted(manifest.every_file)}
+    model = Model(model_uuid=manifest.id, utc_time_created=manifest.created)
+    texts = {}
+    if manifest.model and (task := _pipeline_task(manifest)):
+        components = _components(manifest, task)
+        settings = [name for name in manifest.files if _is_for_a_component(name)]
+        files |= {f"components/{c}/{name}": folder / name for c in components for name in settings}
+        model.add_flavor(
+            "transformers",
+            task=task,
+            instance_type=f"{task.title().replace('-', '')}Pipeline",
+            model_binary=RELEASE_FOLDER,
+            pipeline_model_type=manifest.model.architecture,
+            transformers_version=manifest.libraries["transformers"],
+            components=list(components),
+            **{f"{name}_type": kind for name, kind in components.items()},
+        )
+        options = _GENERATOR_OPTIONS if task == "text-generation" else None
+        pyfunc.add_to_model(
+            model, "mlflow.transformers", python_env="python_env.yaml", model_config=options
+        )
+        python = {"python": platform.python_version(), "dependencies": ["-r requirements.txt"]}
+        texts["python_env.yaml"] = yaml.safe_dump(python)
+        texts["requirements.txt"] = "".join(f"{line}\n" for line in _requirements(manifest, task))
+    for name, text in (texts | {"MLmodel": model.to_yaml()}).items():
+        files[name] = scratch / name
+        files[name].write_text(text, "utf-8")
+    return files
+
+
+def _pipeline_task(manifest: Manifest) -> str | None:
+    """Returns the transformers pipeline for a release's model, or None. An adapter has none."""
+    from transformers.models.auto import modeling_auto
+
+    assert manifest.model is not None
+    for kind, task in _TASKS.items() if manifest.model.kind == "model" else ():
+        for classes in getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES").values():
+            if manifest.model.architecture in ((classes,) if isinstance(classes, str) else classes):
+                return task
+    return None
+
+
+def _components(manifest: Manifest, task: str) -> dict[str, str]:
+    """Returns the tokenizer or processors that the pipeline needs, each with its loading class."""
+    components = (
+        {"tokenizer": "AutoTokenizer"} if any(map(is_tokenizer_file, manifest.files)) else {}
+    )
+    if task == "image-classification":
+        return {"image_processor": "AutoImageProcessor"}
+    if task in ("automatic-speech-recognition", "audio-classification"):
+        return components | {"feature_extractor": "AutoFeatureExtractor"}
+    return components
+
+
+def _is_for_a_component(name: str) -> bool:
+    """Tells whether a tokenizer or a processor reads the release's file of this name."""
+    return is_tokenizer_file(name) or is_chat_template(name) or name in (CONFIG, *_PROCESSOR_FILES)
+
+
+def _requirements(manifest: Manifest, task: str) -> Iterator[str]:
+    """Yields the lines of requirements.txt, which is all that `mlflow models serve` installs."""
+    import mlflow
+
+    yield f"mlflow=={mlflow.__version__}"
+    for name in ("torch", "transformers"):
+        yield f"{name}=={manifest.libraries[name].partition('+')[0]}"
+    if task == "image-classification":
+        yield "pillow"
+
+
 def _tags(manifest: Manifest, evaluation: Evaluation | None) -> Iterator[tuple[str, str]]:
+    """Yields the key and value of each tag: a release's id, origin, inputs, checks and scores."""
     facts = {
         "name": manifest.name,
         "checkpoint": manifest.origin.name,
@@ -164,14 +292,16 @@ def _tags(manifest: Manifest, evaluation: Evaluation | None) -> Iterator[tuple[s
     yield _ID, manifest.id
     for name, value in facts.items():
         if value is not None:
-            yield _key(f"weightship.{name}"), str(value)[:_MAX_TAG_LENGTH]
+            yield _as_key(f"weightship.{name}"), str(value)[:_MAX_TAG_LENGTH]
 
 
-def _key(name: str) -> str:
+def _as_key(name: str) -> str:
+    """Returns a name in the form that MLflow accepts as the key of a tag or a metric."""
     return re.sub(r"[^\w. -]+", "_", name)[:250]
 
 
-def _checked(release_id: str) -> str:
+def _checked_id(release_id: str) -> str:
+    """Returns the id, or raises InputError unless it is safe to put into a search filter."""
     if not release_id.isalnum():  # It goes into a search filter.
         raise InputError(f"{release_id!r} is no id that weightship wrote.")
     return release_id
@@ -179,6 +309,7 @@ def _checked(release_id: str) -> str:
 
 @contextlib.contextmanager
 def _ignoring(*error_codes: str) -> Iterator[None]:
+    """Suppresses the MLflow errors that have one of these codes."""
     from mlflow.exceptions import MlflowException
 
     try:

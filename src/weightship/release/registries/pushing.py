@@ -1,4 +1,9 @@
-"""Copies releases to a registry, and keeps what it serves equal to `latest`."""
+"""Copies releases to a registry, and keeps what the registry serves equal to `latest`.
+
+The registries that follow a `latest` are recorded beside it, in `.NAME.push.json`, so that a
+rollback moves them too. They are not taken from a release's own record: that may be anyone's, or
+older than the recipe's `push`.
+"""
 
 import contextlib
 import logging
@@ -6,124 +11,179 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
 from weightship.checkpoints.inputs import Inputs
 from weightship.errors import CheckFailed, Error, InputError, TransientError
-from weightship.release.destinations.latest import open_latest
-from weightship.release.destinations.published import release_at
+from weightship.recipe.publishing import Publishing, RegistryName
+from weightship.release.destinations.lookup import open_latest, release_at
+from weightship.release.destinations.store import store_for
 from weightship.release.manifest import Manifest
-from weightship.release.promotion.ordering import contest
-from weightship.release.promotion.rules import reason_in_the_checkpoints
-from weightship.release.registries.client_errors import registry_errors
-from weightship.release.registries.registry import Registry, open_registry
+from weightship.release.output import latest_link
+from weightship.release.promotion.ordering import compare_checkpoints
+from weightship.release.promotion.rules import reason_against_checkpoint
+from weightship.release.registries.registry import Registry, open_registry, registry_errors
 from weightship.release.scores import verdict_of
 from weightship.release.verify import verify_release
 from weightship.release.writing import write_file
 from weightship.storage.cache_folder import cache_folder
 from weightship.storage.locate import locate
-from weightship.storage.places import local_path
+from weightship.storage.places import file_at, local_path
+from weightship.storage.text import read_json
 from weightship.storage.workspace import workspace
 
 _log = logging.getLogger(__name__)
 
+_BY_RECIPE = TypeAdapter(dict[str, tuple[RegistryName, ...]])
+
 
 def push_release(
-    place: str, destination: str, *, serve: bool = False, link: str | None = None
+    location: str, destination: str, *, serve: bool = False, link: str | None = None
 ) -> list[str]:
-    """Returns notes. With `serve`, the registry's readers get this release by default.
+    """Copies a release to a registry unless it is there already, and returns notes on the outcome.
 
-    `link` goes into the command that resumes a failed push.
+    Args:
+        serve: Whether the registry's readers are then to get this release by default.
+        link: The `latest` to name in the command that resumes a failed push.
     """
-    with _explained(destination, _push_command(place, destination, link)):
+    with _explaining_failure(destination, _push_instruction(location, destination, link)):
         registry = open_registry(destination)
-        manifest = release_at(place) or verify_release(place)[0]  # That says what is wrong.
-        notes = [_added(registry, place, manifest)]
+        manifest = release_at(location) or verify_release(location)[0]  # It raises, and says why.
+        notes = [_add_if_missing(registry, location, manifest)]
         return [*notes, f"`{registry.serve(manifest.id)}` serves it."] if serve else notes
 
 
-def offer_release(place: str, destination: str, link: str | None) -> list[str]:
-    """Pushes a release that nobody named, without serving it. It goes public only if it is live."""
-    manifest, live = release_at(place), _live(link) if link else None
+def push_if_live_or_private(location: str, destination: str, link: str | None) -> list[str]:
+    """Pushes a release without serving it, unless that would make public one that is not live.
+
+    This is the push for a release that no person has named. Returns notes on the outcome.
+    """
+    manifest, live = release_at(location), _live_release(link) if link else None
     if manifest and not (live and live[1].id == manifest.id):
-        with _explained(destination, "run the recipe again"):  # `push` would make it public.
+        with _explaining_failure(
+            destination, "run the recipe again"
+        ):  # `push` would make it public.
             registry = open_registry(destination)
             if registry.is_public() and not registry.find(manifest.id):
                 when = "once it is promoted" if link else "by `weightship push`"
                 return [f"`{destination}` is public, so this release is pushed there only {when}."]
-    return push_release(place, destination, link=link)
+    return push_release(location, destination, link=link)
 
 
-def serve_unless_older(place: str, destination: str, inputs: Inputs) -> list[str]:
-    """Pushes a release that has no `latest`, and serves it unless a newer checkpoint is served.
+def serve_unless_older(location: str, destination: str, inputs: Inputs) -> list[str]:
+    """Pushes a release that has no `latest`, and serves it unless its checkpoint loses.
 
-    Runs may finish in any order, and the registry alone knows what it serves.
+    The checkpoint is compared with the served one as in a promotion. Runs may finish in any order,
+    and the registry alone knows what it serves. Returns notes on the outcome.
     """
-    manifest = release_at(place) or verify_release(place)[0]
-    folder = path.parent if (path := local_path(place)) else cache_folder() / "staging"
-    with _explained(destination, "run the recipe again"):
+    manifest = release_at(location) or verify_release(location)[0]
+    folder = path.parent if (path := local_path(location)) else cache_folder() / "staging"
+    with _explaining_failure(destination, "run the recipe again"):
         registry = open_registry(destination)
-        # Held while it uploads too, since a public repository gets only what it is to serve.
+        # The lock covers the upload too, since a public repository gets only what it is to serve.
         with workspace(folder, f"serve {destination}"):
-            reason = reason_in_the_checkpoints(contest(manifest, registry.served(), inputs))
+            reason = reason_against_checkpoint(
+                compare_checkpoints(manifest, registry.served(), inputs)
+            )
             if reason is None:
-                added = _added(registry, place, manifest)
+                added = _add_if_missing(registry, location, manifest)
                 # Asked again: a run on another host may have got there during the upload.
-                reason = reason_in_the_checkpoints(contest(manifest, registry.served(), inputs))
+                reason = reason_against_checkpoint(
+                    compare_checkpoints(manifest, registry.served(), inputs)
+                )
                 if reason is None:
                     return [added, f"`{registry.serve(manifest.id)}` serves it."]
-    command = _push_command(place, destination, None)
+    command = _push_instruction(location, destination, None)
     note = f"`{destination}` was not moved: {reason}. To serve this release there, {command}."
-    return [*offer_release(place, destination, None), note]
+    return [*push_if_live_or_private(location, destination, None), note]
 
 
 def follow_latest(link: str, destination: str) -> list[str]:
-    """No lock spans both, so it looks at `latest` again afterwards."""
+    """Makes a registry serve the release that `latest` points at, pushing it first if need be.
+
+    No lock spans both, so it reads `latest` again afterwards, and repeats if that has moved.
+    Returns a note, or none if no release is live.
+    """
     registry, served, notes = open_registry(destination), None, []
-    while (live := _live(link)) and live[1].id != served:
-        place, manifest = live
-        with _explained(destination, _push_command(place, destination, link)):
-            _added(registry, place, manifest)
+    while (live := _live_release(link)) and live[1].id != served:
+        location, manifest = live
+        with _explaining_failure(destination, _push_instruction(location, destination, link)):
+            _add_if_missing(registry, location, manifest)
             notes = [f"`{registry.serve(manifest.id)}` serves the live release, {manifest.id}."]
         served = manifest.id
     return notes
 
 
-def _live(link: str) -> tuple[str, Manifest] | None:
+def followers_of(link: str) -> tuple[str, ...]:
+    """Returns the registries that follow a `latest`, of all the recipes that share it."""
+    return tuple(dict.fromkeys(each for own in _read_followers(link).values() for each in own))
+
+
+def record_followers(recipe: Publishing) -> None:
+    """Records beside the recipe's `latest` that the registries of its `push` follow that link.
+
+    A `push` that is overridden for one run leaves the record as it is.
+    """
+    if (link := latest_link(recipe)) and "push" not in recipe.overridden:
+        known = _read_followers(link)
+        # A registry belongs to the last recipe that named it, so a renamed recipe can drop it.
+        others = {
+            name: tuple(each for each in own if each not in recipe.push)
+            for name, own in known.items()
+        }
+        now = {name: own for name, own in (others | {recipe.name: recipe.push}).items() if own}
+        if now != known:
+            store_for(link).put(_followers_file(link), _BY_RECIPE.dump_json(now))
+
+
+def _live_release(link: str) -> tuple[str, Manifest] | None:
+    """Returns the location and manifest of the live release, or None if no release is live."""
     with open_latest(link) as latest:
         return (latest.target, latest.current) if latest.target and latest.current else None
 
 
-def _added(registry: Registry, place: str, manifest: Manifest) -> str:
+def _add_if_missing(registry: Registry, location: str, manifest: Manifest) -> str:
+    """Verifies a release and adds it, unless the registry has it. Returns a note for the user."""
     if name := registry.find(manifest.id):
         return f"`{name}` has it already."
-    with _on_a_disk(place) as folder:
-        verified, verdict = verify_release(str(folder))[0], verdict_of(place, manifest)
+    with _as_local_folder(location) as folder:
+        verified, verdict = verify_release(str(folder))[0], verdict_of(location, manifest)
         if verified.id != manifest.id:
-            raise TransientError(f"{place} was replaced just now.")
-        _log.info("Pushing %s", place)
+            raise TransientError(f"{location} was replaced just now.")
+        _log.info("Pushing %s", location)
         registry.add(folder, verified, verdict.evaluation if verdict else None)
     return f"Pushed to `{registry.find(manifest.id)}`."
 
 
 @contextlib.contextmanager
-def _on_a_disk(place: str) -> Iterator[Path]:
-    """MLflow uploads only from files. With a copy, what was verified is also what is sent."""
-    if path := local_path(place):
+def _as_local_folder(location: str) -> Iterator[Path]:
+    """Yields a release's folder on a disk, downloading a temporary copy if it lies in a store.
+
+    MLflow uploads only from files. And with a copy, what was verified is also what is sent.
+    """
+    if path := local_path(location):
         yield path
         return
-    with workspace(cache_folder() / "staging", f"push {place}") as scratch:
-        for name, found in locate(place).folder.walk().items():
+    with workspace(cache_folder() / "staging", f"push {location}") as scratch:
+        for name, found in locate(location).folder.walk().items():
             write_file(scratch / "release" / name, found.open())
         with registry_errors():
             yield scratch / "release"
 
 
-def _push_command(place: str, destination: str, link: str | None) -> str:
-    words = ["weightship", "push", place, destination, *(["--latest", link] if link else [])]
+def _push_instruction(location: str, destination: str, link: str | None) -> str:
+    """Returns the words "run `weightship push ...`" for this release and registry."""
+    words = ["weightship", "push", location, destination, *(["--latest", link] if link else [])]
     return f"run `{shlex.join(words)}`"
 
 
 @contextlib.contextmanager
-def _explained(destination: str, to_resume: str) -> Iterator[None]:
+def _explaining_failure(destination: str, to_resume: str) -> Iterator[None]:
+    """Rewords an error in the block as a failed push that can be resumed, keeping its kind.
+
+    Args:
+        to_resume: Completes the sentence "To resume, ...".
+    """
     try:
         with registry_errors():
             yield
@@ -135,3 +195,23 @@ def _explained(destination: str, to_resume: str) -> Iterator[None]:
             f"The push to {destination} failed: {explained}\n"
             f"The release is whole, and so is `latest`. To resume, {to_resume}."
         ) from None
+
+
+def _followers_file(link: str) -> str:
+    """Returns the location of the hidden file that records the followers of a link."""
+    folder, _, name = link.rpartition("/")
+    return f"{folder}/.{name}.push.json"
+
+
+def _read_followers(link: str) -> dict[str, tuple[str, ...]]:
+    """Returns the registries that follow a link, by recipe name. Raises if the file is damaged."""
+    file = file_at(_followers_file(link))
+    try:
+        return _BY_RECIPE.validate_python(read_json(file)) if file else {}
+    except ValidationError:
+        raise InputError(
+            f"{_followers_file(link)} is damaged.\nRemove it, and run the recipe."
+        ) from None
+
+
+offer_release = push_if_live_or_private  # FORWARD

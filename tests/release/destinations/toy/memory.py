@@ -25,7 +25,7 @@ class MemoryPointer(Pointer):
         with lock:
             is_unchanged = self.read(self.link) == self
             if is_unchanged:
-                objects.pipe(self.link, self.content(release, (*history, move)))
+                objects.pipe(self.link, self.encode(release, (*history, move)))
         return is_unchanged
 
 

@@ -1,0 +1,192 @@
+"""The `latest` symlink on a disk: moving it, its history, and finding the links to a release.
+
+The history of a link lies beside it, in `.NAME.history.json`. No file system lists the links that
+lead to a folder, yet `keep` and `overwrite` must know them. So weightship notes each distant link
+that it sets in `.NAME.links` beside the release, and searches nearby folders for the rest.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from weightship.errors import InputError
+from weightship.recipe.publishing import Publishing
+from weightship.release.destinations.lookup import release_at
+from weightship.release.manifest import Manifest
+from weightship.release.output import folder_above_placeholders, latest_link
+from weightship.release.promotion.history import (
+    History,
+    Move,
+    history_as_json,
+    history_ending_with,
+    parse_history,
+)
+from weightship.release.writing import write_file
+from weightship.storage.drafts import draft_of
+from weightship.storage.files import LocalFile
+from weightship.storage.text import json_file, read_json
+from weightship.storage.workspace import sync, workspace
+
+
+@dataclass(frozen=True)
+class LockedLink:
+    """A `Latest` on a disk, which this process has locked.
+
+    Attributes:
+        path: The symbolic link, which need not exist yet.
+        scratch: A folder on the same disk, for drafts of the link and of its history.
+    """
+
+    path: Path
+    scratch: Path
+    target: str | None
+    current: Manifest | None
+    history: History
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether the link leads to something that is not a release."""
+        return self.target is not None and self.current is None
+
+    def move_to(self, release: str, history: History, move: Move) -> bool:
+        """Points the link at a release, and records `move` after `history`.
+
+        Readers see the old release or the new one, never neither. It always returns True, since the
+        lock keeps other runs from moving the link. Raises InputError if the release has gone.
+        """
+        folder = Path(release).resolve()
+        with lock_release(folder):
+            found = release_at(folder)
+            if found is None or found.id != move.id:
+                raise InputError(f"{release} was removed or replaced just now.")
+            _note_link(folder, found, self.path)
+            # Saved first, so that an unrecorded rollback is remembered even if this run dies now.
+            self._save_history(history)
+            with draft_of(self.path, folder=self.scratch) as draft:
+                # Relative, because hosts may mount a shared disk at different paths.
+                draft.symlink_to(os.path.relpath(folder, self.path.parent.resolve()))
+            self._save_history((*history, move))
+        return True
+
+    def _save_history(self, history: History) -> None:
+        """Replaces the link's history file in one step, and syncs its folder."""
+        with draft_of(_history_path(self.path), folder=self.scratch) as draft:
+            write_file(draft, json_file("history", history_as_json(history)))
+        sync(self.path.parent)
+
+
+@contextlib.contextmanager
+def open_link(link: Path) -> Iterator[LockedLink]:
+    """Locks a link, waiting for any other run that holds it, and yields its present state."""
+    check_link(link)
+    with workspace(link.parent, f"link {link.name}") as scratch:
+        target = str(link.resolve()) if link.exists() else None
+        yield LockedLink(link, scratch, target, release_at(link), read_history(link))
+
+
+def check_link(link: Path) -> None:
+    """Raises InputError if the path exists and is no link, or if its history is damaged."""
+    if os.path.lexists(link) and not link.is_symlink():
+        raise InputError(
+            f"latest names {link}, which is not a link, so it is never replaced.\n"
+            "Choose another path, or move it away yourself."
+        )
+    read_history(link)
+
+
+def history_of(link: Path) -> History:
+    """Returns a link's history, ending with the live release if there is one. It takes no lock."""
+    return history_ending_with(read_history(link), release_at(link))
+
+
+def read_history(link: Path) -> History:
+    """Reads the history beside a link, which may lack the move to the live release."""
+    record = _history_path(link)
+    return parse_history(read_json(LocalFile(record)), str(record)) if record.exists() else ()
+
+
+@contextlib.contextmanager
+def lock_release(release: Path) -> Iterator[Path]:
+    """Locks a release against being replaced, removed or linked to. Yields a scratch folder."""
+    with workspace(release.parent, f"release {release.name}") as scratch:
+        yield scratch
+
+
+def links_around(recipe: Publishing, releases: Mapping[Path, Manifest]) -> set[Path]:
+    """Returns the links that may lead to these releases.
+
+    They are the recipe's link, each link that weightship has set to one of the releases, and any
+    link that lies near the releases or the recipe.
+    """
+    root = folder_above_placeholders(recipe.output)
+    links = {Path(link)} if (link := latest_link(recipe)) else set()
+    for path, manifest in releases.items():
+        links |= {*recorded_links(path, manifest.latest), *_noted_links(path)}
+    near = {root.parent, *_list_folder(root.parent, links=False), Path(recipe.folder)}
+    near |= {path.parent for path in (*releases, *links)}
+    links |= {link for folder in near for link in _list_folder(folder, links=True)}
+    return {link for link in links if link.is_symlink()}
+
+
+def links_leading_to(release: Path, links: Iterable[Path]) -> list[Path]:
+    """Returns those of the links that lead to the release's folder, or to a file in it."""
+    folder = os.path.realpath(release)
+    return sorted(link for link in links if Path(os.path.realpath(link)).is_relative_to(folder))
+
+
+def links_in(folder: Path) -> list[Path]:
+    """Lists the links that lie directly in a folder. It raises rather than miss one."""
+    try:
+        return sorted(path for path in folder.iterdir() if path.is_symlink())
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(f"Cannot list {folder}: {error.strerror}.") from error
+
+
+def recorded_links(path: Path, relative: str | None) -> list[Path]:
+    """Returns the paths that a release's relative `latest` may mean, or none if it records none.
+
+    It is resolved both from the release's path and from its real path, because the recipe and a
+    person may have come to the release through different links.
+    """
+    if relative is None:
+        return []
+    return [Path(os.path.normpath(start / relative)) for start in (path, path.resolve())]
+
+
+def links_note_path(release: Path) -> Path:
+    """Returns the path of the hidden file that lists the distant links to a release."""
+    return release.with_name(f".{release.name}.links")
+
+
+def _note_link(release: Path, manifest: Manifest, link: Path) -> None:
+    """Notes a link beside its release, if `links_around` would not find the link otherwise."""
+    link = link.parent.resolve() / link.name
+    known = (*recorded_links(release, manifest.latest), *_noted_links(release))
+    if link.parent != release.parent and link not in known:
+        with links_note_path(release).open("ab") as note:
+            note.write(os.fsencode(os.path.relpath(link, release.parent)) + b"\0")
+        sync(links_note_path(release))
+
+
+def _noted_links(release: Path) -> list[Path]:
+    """Returns the links that are noted beside a release. They may have moved on since."""
+    folder, note = release.parent.resolve(), links_note_path(release)
+    names = note.read_bytes().split(b"\0") if note.exists() else []
+    return [Path(os.path.normpath(folder / os.fsdecode(name))) for name in names if name]
+
+
+def _list_folder(folder: Path, *, links: bool) -> Iterator[Path]:
+    """Yields a folder's symlinks if `links` is set, or else its subfolders. Errors are ignored."""
+    with contextlib.suppress(OSError), os.scandir(folder) as scan:  # Another user's, perhaps.
+        for entry in scan:
+            if entry.is_symlink() if links else entry.is_dir(follow_symlinks=False):
+                yield Path(entry.path)
+
+
+def _history_path(link: Path) -> Path:
+    """Returns the path of the hidden file that holds a link's history."""
+    return link.with_name(f".{link.name}.history.json")

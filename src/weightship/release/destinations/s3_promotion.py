@@ -1,0 +1,160 @@
+"""Moves `latest` pointers and removes releases in S3, so that no live release is ever removed.
+
+There is no lock. A pointer's write is conditional on the version that was read, and whoever loses
+reads again and decides anew.
+
+A removal first puts a marker beside the release, which stops new promotions. It then rewrites each
+pointer, which stops promotions that are under way. A pointer that does not exist yet cannot be
+rewritten, so its maker announces it in a note, and the removal is put off. Then release.json goes,
+so that the rest is no release. The marker holds a copy of release.json and goes last, so a later
+run can finish a removal that was cut short.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from weightship.errors import Error, InputError
+from weightship.references import parent_of
+from weightship.release.destinations.lookup import files_added_to_release
+from weightship.release.destinations.object_store import Pointer, pointers_in
+from weightship.release.destinations.s3_upload import is_abandoned
+from weightship.release.manifest import read_manifest
+from weightship.release.output import output_pattern
+from weightship.release.promotion.history import History, Move
+from weightship.release.scores import ScoreFolder
+from weightship.storage.objects import StoreFolder, find_object, marked, read_each
+from weightship.storage.places import inside
+from weightship.storage.release_files import MANIFEST, RECORDS
+from weightship.storage.store import Outdated
+from weightship.storage.text import digest_of, read_text
+from weightship.storage.upload import new_writer, put, remove
+
+_REMOVAL_SUFFIX = ".removal.json"
+_FIRST_MOVE = "first-"
+
+
+class S3Pointer(Pointer):
+    """A pointer that moves by a conditional write, and never to a release that is being removed."""
+
+    def move_to(self, release: str, history: History, move: Move) -> bool:
+        """Points the pointer at a release, and records `move` after `history`.
+
+        Returns False if the pointer was rewritten since it was read. Raises InputError if the
+        release is being removed.
+        """
+        is_hidden = self.link.rpartition("/")[2].startswith(".")
+        if is_hidden or parent_of(self.link) != parent_of(release):  # No listing finds the link.
+            put(f"{_notes_prefix(release)}/{digest_of(self.link)[:16]}", self.link.encode())
+        with (
+            _announcing_new_pointer(self.link, release)
+            if self.etag is None
+            else contextlib.nullcontext()
+        ):
+            # In this order, since a removal takes release.json first and its marker last.
+            if find_object(_removal_marker_url(release)) or not find_object(
+                f"{release}/{MANIFEST}"
+            ):
+                raise InputError(f"{release} is being removed, as it is past its recipe's `keep`.")
+            # The reply to a write may be lost, and another run may move it on before the retry.
+            return self._write(release, (*history, move)) or move in self.read(self.link).history
+
+    def invalidate(self) -> bool:
+        """Rewrites the pointer with the same target, so that whoever has read it must decide anew.
+
+        Returns False if the pointer was rewritten since this version was read.
+        """
+        return self.target is None or self._write(self.target, self.history, renewed=new_writer())
+
+    def _write(self, release: str, moves: History, **further: str) -> bool:
+        """Writes a new version unless another run has done so, and tells whether it wrote."""
+        return put(self.link, self.encode(release, moves, **further), replacing=self.etag)
+
+
+def remove_release(release: str) -> str | None:
+    """Removes a release and its scores, unless a pointer leads to it or a file was added to it.
+
+    Returns a note that says which happened, or None if another run was quicker.
+    """
+    with contextlib.suppress(Outdated):
+        if record := find_object(f"{release}/{MANIFEST}"):
+            if added := files_added_to_release(StoreFolder(release).walk(), read_manifest(record)):
+                return f"Kept `{release}`, because `{added[0]}` was added to it."
+            put(_removal_marker_url(release), record.read())
+            return _finish_removal(release)
+    return None
+
+
+def finish_removals(output: str) -> None:
+    """Finishes each removal that was begun on a release that matches a recipe's output.
+
+    What cannot be done now is left to the next run.
+    """
+    with contextlib.suppress(InputError):
+        for release in marked(output_pattern(parent_of(output)), _REMOVAL_SUFFIX):
+            _finish_removal(release)
+
+
+def pointers_around(releases: Iterable[str]) -> set[str]:
+    """Returns the pointers that lie beside the releases, and each that weightship set to one."""
+    noted = {link for release in releases for link in _noted_pointers(release).values()}
+    return noted.union(*map(pointers_in, {parent_of(release) for release in releases}))
+
+
+def _finish_removal(release: str) -> str | None:
+    """Removes a release that has a removal marker, unless a pointer leads to it or is about to.
+
+    Returns a note that says which happened, or None if the marker has gone.
+    """
+    marker = find_object(_removal_marker_url(release))
+    if marker is None:
+        return None
+    if _has_pending_pointer(release):  # The marker stays, so the next run tries again.
+        return f"Kept `{release}` for now, because a new pointer is being set to it."
+    manifest = read_manifest(marker)
+    for link in sorted(pointers_around([release])):
+        while (pointer := S3Pointer.read(link)).target != release and not pointer.invalidate():
+            pass
+        if pointer.target == release:
+            remove(marker.label)
+            return f"Kept `{release}`, because `{link}` leads to it."
+    for name in dict.fromkeys((MANIFEST, *manifest.files, *RECORDS)):
+        remove(f"{release}/{name}")
+    for url in inside(ScoreFolder(release, manifest.id).folder):
+        remove(url)
+    for url in (*_noted_pointers(release), marker.label):
+        remove(url)
+    return f"Removed the old release `{release}`."
+
+
+@contextlib.contextmanager
+def _announcing_new_pointer(link: str, release: str) -> Iterator[None]:
+    """Keeps a note beside the release during the block, which puts off the release's removal."""
+    note = f"{_notes_prefix(release)}/{_FIRST_MOVE}{new_writer()}"
+    put(note, link.encode())
+    try:
+        yield
+    finally:
+        with contextlib.suppress(Error):  # A note that stays only delays a removal for a day.
+            remove(note)
+
+
+def _has_pending_pointer(release: str) -> bool:
+    """Tells whether a pointer that does not exist yet may be about to lead to the release."""
+    times = read_each(_notes_prefix(release), lambda note: note.written_at)
+    start = f"{_notes_prefix(release)}/{_FIRST_MOVE}"
+    return any(note.startswith(start) and not is_abandoned(time) for note, time in times.items())
+
+
+def _noted_pointers(release: str) -> dict[str, str]:
+    """Returns the hidden or distant pointers that were set to a release, by their note's URL."""
+    return read_each(_notes_prefix(release), lambda note: read_text(note, 4096))
+
+
+def _notes_prefix(release: str) -> str:
+    """Returns the hidden prefix that holds the notes of pointers to a release."""
+    return f"{parent_of(release)}/.{release.rpartition('/')[2]}.links"
+
+
+def _removal_marker_url(release: str) -> str:
+    """Returns the URL of a release's removal marker. While that exists, no pointer moves there."""
+    return f"{parent_of(release)}/.{release.rpartition('/')[2]}{_REMOVAL_SUFFIX}"
