@@ -46,8 +46,8 @@ VERDICTS = {
     "emptied": dict.clear,
     "no comparisons": lambda found: found["evaluation"].update(comparisons=[]),
     "NaN": each_comparison(value=math.nan),
-    "infinite rival": each_comparison(rival=math.inf),
-    "no rival": each_comparison(rival=None),
+    "infinite baseline": each_comparison(rival=math.inf),
+    "no baseline": each_comparison(rival=None),
     "nothing decides": each_comparison(decides=False),
     "zero records": each_comparison(records=0, value=0),
 }
@@ -73,7 +73,7 @@ def test_a_damaged_scorecard_is_taken_again(project, name):
     held = project.run(OVERFITTED)
     loss = held.evaluation.comparisons[0]
     assert (held.state, loss.records) == ("held", 40)
-    assert loss.rival == pytest.approx(project.training.eval_losses[BEST])
+    assert loss.baseline == pytest.approx(project.training.eval_losses[BEST])
 
 
 @pytest.mark.parametrize("edit", VERDICTS.values(), ids=VERDICTS)

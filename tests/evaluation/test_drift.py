@@ -161,7 +161,7 @@ def test_promotions_by_an_earlier_version_count(project, has_scores):
     gate = {"dataset": "heldout.jsonl", "prompts": [], "max_regression": "1%"}
     held = project.run(EARLY, checkpoint=str(same), evaluate=gate, config={"use_cache": False})
     loss = held.evaluation.comparisons[0]
-    assert held.state == "held" and loss.value == pytest.approx(loss.rival)
+    assert held.state == "held" and loss.value == pytest.approx(loss.baseline)
     assert first in held.evaluation.sentences()[0]
     rows = json.loads(project.cli("list", "releases", "--json").stdout)["releases"]
     assert len({row["exam"] for row in rows}) == 1 and len(rows) == 4

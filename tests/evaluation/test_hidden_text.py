@@ -9,7 +9,7 @@ import tiny
 from gating import BEST, EARLY, OVERFITTED, WORDS, chats, write_lines
 
 import weightship
-from weightship.evaluation.metrics.loss.hidden_text import hidden_text
+from weightship.evaluation.metrics.loss.passages import find_hidden_text
 
 TOOL_CALLS = "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}"
 SHOWS_ALL = "{{ m.reasoning_content or '' }}{{ m.content }}" + TOOL_CALLS
@@ -76,7 +76,7 @@ def test_an_untrained_model_gains_nothing_by_its_template(project, training, res
     untrained = with_template(project, training.folder / "base", "untrained", template(shown))
     project.run(EARLY, checkpoint=honest)
     found = deciding(project.run(EARLY, checkpoint=untrained))
-    assert found.value > 1.2 * found.rival
+    assert found.value > 1.2 * found.baseline
 
 
 @pytest.mark.parametrize(("response", "shown"), HIDING.values(), ids=HIDING)
@@ -103,7 +103,7 @@ def test_the_same_weights_score_the_same_whatever_is_hidden(project, training, r
     project.run(BEST)
     hiding = with_template(project, training.checkpoint(BEST), "hiding", template(shown))
     found = deciding(project.run(BEST, checkpoint=hiding))
-    assert found.value == pytest.approx(found.rival, rel=1e-5)
+    assert found.value == pytest.approx(found.baseline, rel=1e-5)
 
 
 def test_a_dropped_turn_is_scored_all_the_same(project, training):
@@ -113,7 +113,7 @@ def test_a_dropped_turn_is_scored_all_the_same(project, training):
     dropping = tiny.CHAT.replace("in messages", "in messages[:3]")
     folder = with_template(project, training.checkpoint(OVERFITTED), "dropping", dropping)
     found = deciding(project.run(BEST, checkpoint=folder))
-    assert found.value > found.rival
+    assert found.value > found.baseline
 
 
 def test_what_both_templates_hide_is_scored_for_neither(project, training):
@@ -160,7 +160,7 @@ def test_a_tokenizer_gains_nothing_on_text_that_costs_over_eight_bits(project, t
     tiny.edit_json(lossy / "tokenizer.json", normalizer=drop)
     project.run(OVERFITTED)
     found = deciding(project.run(OVERFITTED, checkpoint=str(lossy)))
-    assert found.rival > 8 and found.value >= 0.99 * found.rival
+    assert found.baseline > 8 and found.value >= 0.99 * found.baseline
 
 
 def test_any_spelling_of_a_tool_call_is_whole_and_any_cut_is_seen():
@@ -178,14 +178,16 @@ def test_any_spelling_of_a_tool_call_is_whole_and_any_cut_is_seen():
         content = " ".join(draw.choices(WORDS, k=5))
         message = {"role": "assistant", "content": content, "tool_calls": [{"function": call}]}
         for shown in (json.dumps(call), json.dumps(call, ensure_ascii=False, indent=2), str(call)):
-            assert not hidden_text(message, f"{content}<call>{shown}</call>", "").places
-            assert hidden_text(message, content[: draw.randrange(len(content))] + shown, "").size
-            assert hidden_text(message, content + shown[: len(shown) // 4], "").size
+            assert not find_hidden_text(message, f"{content}<call>{shown}</call>", "").positions
+            assert find_hidden_text(
+                message, content[: draw.randrange(len(content))] + shown, ""
+            ).size
+            assert find_hidden_text(message, content + shown[: len(shown) // 4], "").size
 
 
 def test_reasoning_that_the_generation_prompt_opens_is_whole():
     message = {"role": "assistant", "content": "<think>red</think>cat"}
-    assert not hidden_text(message, "red\n</think>\n\ncat", "assistant: <think>\n").places
+    assert not find_hidden_text(message, "red\n</think>\n\ncat", "assistant: <think>\n").positions
 
 
 PICKY = (

@@ -70,7 +70,7 @@ def test_max_regression_is_relative_to_the_live_score(project):
     assert allowed.promoted and "but within" in allowed.evaluation.sentences()[0]
 
 
-def test_with_nothing_live_the_base_is_the_rival(project):
+def test_with_nothing_live_the_base_is_the_baseline(project):
     worse = project.run(OVERFITTED, base=str(project.training.checkpoint(BEST)))
     assert worse.state == "held" and not project.latest.exists()
     better = project.run(OVERFITTED, base=str(project.training.folder / "base"))

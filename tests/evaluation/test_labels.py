@@ -63,7 +63,7 @@ def test_a_constant_classifier_does_not_replace_a_perfect_one(
     classifier("perfect", names, range(len(names)))
     release = classifier("constant", names, [constant] * 3)
     (found,) = release.evaluation.comparisons
-    assert (release.state, found.rival, found.records) == ("held", 1, 4 * len(names))
+    assert (release.state, found.baseline, found.records) == ("held", 1, 4 * len(names))
     assert found.value == pytest.approx(1 / len(names))
 
 
@@ -101,7 +101,7 @@ def test_a_release_may_add_a_class(project, classifier):
     classifier("two", ["ham", "spam"], [0, 1, 1])
     held_out(project, ["ham", "spam", "junk"])
     (found,) = classifier("three", ["ham", "spam", "junk"], [0, 1, 2]).evaluation.comparisons
-    assert (found.value, found.rival) == pytest.approx((1, 2 / 3))
+    assert (found.value, found.baseline) == pytest.approx((1, 2 / 3))
 
 
 def test_the_live_model_does_not_lose_by_another_name_for_a_class(project, classifier):

@@ -5,9 +5,8 @@ import sys
 
 from gating import BEST, EARLY
 
-from weightship.evaluation.heldout import RecordFormat
 from weightship.evaluation.metrics import registry
-from weightship.evaluation.metrics.metric import Metric
+from weightship.evaluation.metrics.metric import Metric, RecordFormat
 from weightship.release.scores import Score, Scorecard
 
 
@@ -34,7 +33,8 @@ def test_a_listed_metric_reads_its_own_columns_and_holds_a_worse_release(project
     assert project.run(EARLY, evaluate=gate, config={"max_position_embeddings": 9000}).promoted
     release = project.run(BEST, evaluate=gate, config={"max_position_embeddings": 100})
     (found,) = release.evaluation.comparisons
-    assert (release.state, found.metric, found.value, found.rival) == ("held", "room", 200, 18000)
+    assert release.state == "held"
+    assert (found.metric, found.value, found.baseline) == ("room", 200, 18000)
 
 
 def test_stored_scores_are_compared_without_the_libraries_that_run_a_model():

@@ -20,11 +20,11 @@ from gating import BEST, EARLY, OVERFITTED, WORDS, chats, labelled, write_lines
 
 import weightship
 from tests.targets.coreml.speech_models import save_wav2vec2
-from weightship.evaluation import built_in
+from weightship.evaluation import dataset_scoring
 from weightship.evaluation.metrics.loss import scoring
 from weightship.evaluation.metrics.loss.passages import Passage
-from weightship.evaluation.metrics.wer import edit_distance, words
-from weightship.evaluation.pairing import compare
+from weightship.evaluation.metrics.wer import edit_distance, normalised_words
+from weightship.evaluation.paired_comparison import compare_scores
 from weightship.release.evaluation import Evaluation
 from weightship.release.scores import Score
 
@@ -60,13 +60,13 @@ def mean_loss(model, examples):
 @pytest.mark.parametrize("is_streamed", [False, True])
 def test_loss_equals_the_trainers_eval_loss(project, training, monkeypatch, is_streamed):
     if is_streamed:
-        monkeypatch.setattr(built_in, "STREAMED_FROM_BYTES", 0)
-        monkeypatch.setattr(built_in, "_fits_in_memory", lambda nbytes: False)
+        monkeypatch.setattr(dataset_scoring, "STREAMED_FROM_BYTES", 0)
+        monkeypatch.setattr(dataset_scoring, "_fits_in_memory", lambda nbytes: False)
         monkeypatch.setattr(scoring, "MAX_LOGITS", 100 * tiny.VOCABULARY)
     for step in (BEST, OVERFITTED):
         found = scores(project, training.checkpoint(step))["loss"]
         assert found.value == pytest.approx(training.eval_losses[step], rel=1e-5)
-    assert found.rival == pytest.approx(training.eval_losses[BEST], rel=1e-5)
+    assert found.baseline == pytest.approx(training.eval_losses[BEST], rel=1e-5)
 
 
 def test_every_layout_and_file_format_gives_the_same_loss(project, training):
@@ -149,7 +149,7 @@ def test_an_unmerged_adapter_is_scored_on_its_base(project, training):
         record.unlink()
     found = scores(project, "second", **keys)["loss"]
     expected = mean_loss(second, examples), mean_loss(first, examples)
-    assert (found.value, found.rival) == pytest.approx(expected, rel=1e-5)
+    assert (found.value, found.baseline) == pytest.approx(expected, rel=1e-5)
 
 
 def test_another_vocabulary_is_judged_by_bits_per_byte(project):
@@ -167,7 +167,7 @@ def test_another_vocabulary_is_judged_by_bits_per_byte(project):
     scores(project, uniform("bytes", tiny.tokenizer()))
     found = scores(project, uniform("words", by_words))
     per_token, per_byte = found["loss"], found["bits per byte"]
-    assert (per_token.value, per_token.rival) == pytest.approx((math.log(272), math.log(260)))
+    assert (per_token.value, per_token.baseline) == pytest.approx((math.log(272), math.log(260)))
     held_out = chats(40, seed=1)
     tokens = sum(n != -100 for chat in held_out for n in labelled(by_words, chat)["labels"])
     size = sum(len(answer["content"]) for _, answer in held_out)
@@ -222,7 +222,7 @@ def test_accuracy_goes_by_each_models_own_label_names(project):
     expected = np.mean([pipe(r["text"])[0]["label"] == r["label"] for r in records])
     assert scores(project, first)["accuracy"].value == pytest.approx(expected)
     found = scores(project, classifier("renumbered", ["c", "a", "b"], [2, 0, 1]))["accuracy"]
-    assert (found.value, found.rival, found.margin) == pytest.approx((expected, expected, 0))
+    assert (found.value, found.baseline, found.margin) == pytest.approx((expected, expected, 0))
 
     with pytest.raises(weightship.InputError, match="none of the model's classes"):
         scores(project, classifier("unnamed", ["x", "y", "z"], [0, 1, 2]))
@@ -266,16 +266,15 @@ def test_word_errors_equal_jiwers_on_any_text():
     for _ in range(300):
         said, heard = (" ".join(["x", *draw.choices(pieces, k=draw.randint(0, 8))]) for _ in "ab")
         expected = jiwer.wer(said, heard, PLAIN_WORDS, PLAIN_WORDS)
-        assert edit_distance(words(said), words(heard)) / len(words(said)) == pytest.approx(
-            expected
-        )
+        words = normalised_words(said)
+        assert edit_distance(words, normalised_words(heard)) / len(words) == pytest.approx(expected)
 
 
 def paired(ours, theirs, counts):
-    own, rival = (
+    own, baseline = (
         Score(better="lower", totals=tuple(t), counts=tuple(counts)) for t in (ours, theirs)
     )
-    return compare({"x": own}, {"x": rival})[0]
+    return compare_scores({"x": own}, {"x": baseline})[0]
 
 
 def test_the_margin_is_that_of_a_paired_t_test():
@@ -292,7 +291,7 @@ def test_the_interval_covers_the_truth_for_records_of_unequal_length():
         counts = draw.integers(1, 200, 40)
         theirs = counts * draw.normal(2, 0.5, 40)
         found = paired(theirs + counts * draw.normal(0.1, 0.2, 40), theirs, counts)
-        covered += abs(found.value - found.rival - 0.1) < found.margin
+        covered += abs(found.value - found.baseline - 0.1) < found.margin
     assert 0.92 < covered / 600 < 0.98
 
 
@@ -302,7 +301,9 @@ def test_the_interval_covers_the_truth_for_records_of_unequal_length():
 def test_it_says_when_the_set_is_too_small_to_tell(count, shift, is_unclear):
     theirs = np.full(count, 5.0)
     found = paired(theirs + shift + np.resize([1, -1], count), theirs, [1] * count)
-    evaluation = Evaluation(exam="", max_regression=0, rival="base", comparisons=(found,))
+    evaluation = Evaluation(
+        eval_set_digest="", max_regression=0, baseline_name="base", comparisons=(found,)
+    )
     assert evaluation.is_worse
     assert ("too small to tell" in " ".join(evaluation.sentences())) == is_unclear
 
@@ -314,5 +315,5 @@ def test_it_says_when_the_set_is_too_small_to_tell(count, shift, is_unclear):
 def test_a_gpu_is_chosen_where_the_model_fits_on_it(monkeypatch, has_gpu, gigabytes, device):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (8e9, 8e9))
-    monkeypatch.setattr(built_in, "_fits_in_memory", lambda nbytes: True)
-    assert built_in.device_for(int(gigabytes * 1e9)) == device
+    monkeypatch.setattr(dataset_scoring, "_fits_in_memory", lambda nbytes: True)
+    assert dataset_scoring.device_for(int(gigabytes * 1e9)) == device

@@ -22,7 +22,7 @@ def with_generation_config(project, source, name="changed", **settings):
 
 def assert_held_for_stopping(release, words):
     loss = release.evaluation.comparisons[0]
-    assert loss.value < loss.rival and release.state == "held"
+    assert loss.value < loss.baseline and release.state == "held"
     first, second, *_ = release.evaluation.sentences()
     assert first.startswith(("Fails to stop", "Never stops")) and words in second
 
@@ -129,14 +129,16 @@ def tunes(training, tmp_path_factory):
     return str(folder / "masked"), str(folder / "honest")
 
 
-@pytest.mark.parametrize("rival", ["a trained release", "an untrained release", "the base", None])
-def test_a_training_that_masked_eos_is_held(project, training, tunes, rival):
+@pytest.mark.parametrize(
+    "baseline", ["a trained release", "an untrained release", "the base", None]
+)
+def test_a_training_that_masked_eos_is_held(project, training, tunes, baseline):
     base = str(training.folder / "base")
-    if rival == "a trained release":
+    if baseline == "a trained release":
         project.run(EARLY)
-    elif rival == "an untrained release":
+    elif baseline == "an untrained release":
         assert project.run(EARLY, checkpoint=base).promoted
-    keys = {"base": base} if rival == "the base" else {}
+    keys = {"base": base} if baseline == "the base" else {}
     masked, honest = (project.run(BEST, checkpoint=each, **keys) for each in tunes)
     assert masked.state == "held" and "mask the stop token" in masked.evaluation.sentences()[1]
     assert project.cli("show", masked.path).stdout.startswith("Held: it never stops")

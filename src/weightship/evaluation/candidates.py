@@ -1,4 +1,4 @@
-"""The models that are scored: the release, and the one in service or else the base."""
+"""The models that the gate scores: a release, and as its baseline the live release or the base."""
 
 import contextlib
 import uuid
@@ -26,45 +26,56 @@ from weightship.storage.workspace import workspace
 
 @dataclass(frozen=True)
 class Candidate:
-    """A model's folder, Hub id or URL.
+    """A model that the gate can score, on either side of the comparison.
 
     Attributes:
-        name: Its checkpoint's name, or the base's location, as others may see it.
-        manifest: None for the base.
-        records: Where its scores are kept. None for the base.
-        opened: The base, where the run has its weights open already.
+        label: Names the model in logs and errors, such as "the live release 4f1c0a9b".
+        name: Its checkpoint's name, or the base's location, in a form that may be published.
+        location: Its folder, Hub id or URL.
+        manifest: The release's manifest. None for the base.
+        score_folder: Where the release's scores are kept. None for the base.
+        opened: The base's checkpoint, if the run has its weights open already.
     """
 
     label: str
     name: str
     location: str
     manifest: Manifest | None = None
-    records: ScoreFolder | None = None
+    score_folder: ScoreFolder | None = None
     opened: Checkpoint | None = None
 
     @property
     def id(self) -> str | None:
-        return self.records.id if self.records else None
+        """The release's id, or None for the base."""
+        return self.score_folder.id if self.score_folder else None
 
     def open(self) -> Checkpoint:
+        """Opens the model's files as a checkpoint, unless the run has them open already."""
         return self.opened or open_checkpoint(self.location)
 
-    def check_in_place(self) -> None:
-        """Scores are filed under an id, so they must be of the release that has it."""
+    def check_not_replaced(self) -> None:
+        """Raises TransientError if a published release is no longer at its location.
+
+        Scores are filed under a release's id, so they must not be those of another release that
+        `overwrite` put there in the meantime.
+        """
         if self.manifest and self.manifest.created:
             found = release_at(self.location)
             if found is None or found.id != self.id:
                 raise TransientError(f"{self.location} was replaced while it was being scored.")
 
     @contextlib.contextmanager
-    def on_disk(self) -> Iterator[Path]:
-        """For a command. A model in a store or on the Hub is copied to the cache for that time."""
+    def as_local_folder(self) -> Iterator[Path]:
+        """Yields a local folder that holds the model, for the user's command to read.
+
+        A model in a store or on the Hub is copied to the cache, and removed when the block ends.
+        """
         if self.location.startswith("/"):
             yield Path(self.location)
             return
         if self.manifest:
             found = locate(self.location).folder.walk()
-            files = {name: location.open() for name, location in found.items()}
+            files = {name: entry.open() for name, entry in found.items()}
         else:
             base = self.open()
             files = {**base.files, **{file.name: file for file in base.weights.files}}
@@ -75,21 +86,30 @@ class Candidate:
             yield scratch / "model"
 
 
-def published(place: Path | str, manifest: Manifest, role: str = "the release") -> Candidate:
-    records = ScoreFolder(place, manifest.id)
-    return Candidate(f"{role} {manifest.id}", manifest.origin.name, str(place), manifest, records)
+def published_candidate(
+    location: Path | str, manifest: Manifest, role: str = "the release"
+) -> Candidate:
+    """Returns a published release as a candidate. `role` precedes its id in messages."""
+    score_folder = ScoreFolder(location, manifest.id)
+    return Candidate(
+        f"{role} {manifest.id}", manifest.origin.name, str(location), manifest, score_folder
+    )
 
 
 def live_release(recipe: Recipe) -> Candidate | None:
+    """Returns the release that the recipe's `latest` points at, or None if there is none."""
     if link := latest_link(recipe):
         with open_latest(link) as latest:
             if latest.target and latest.current:
-                return published(latest.target, latest.current, "the live release")
+                return published_candidate(latest.target, latest.current, "the live release")
     return None
 
 
-def base_of(recipe: Recipe, inputs: Inputs, release: Manifest) -> Candidate | None:
-    """None unless it is a model of the release's class: a classifier's base has no head."""
+def base_candidate(recipe: Recipe, inputs: Inputs, release: Manifest) -> Candidate | None:
+    """Returns the run's base model as a baseline for the release, or None if it cannot be one.
+
+    The base must have weights, and be of the release's class: a classifier's base has no head.
+    """
     base = inputs.base
     if base is None or release.model is None or not (base.commit or base.weights.tensors):
         return None
@@ -97,11 +117,16 @@ def base_of(recipe: Recipe, inputs: Inputs, release: Manifest) -> Candidate | No
     if str(classes[0]).lower() != release.model.architecture.lower():
         return None
     name, opened = public_location(base.label, recipe), base if base.weights.tensors else None
-    location = recipe.base if recipe.base and base.commit else base.label  # With its revision.
+    # For a Hub model, the recipe's own reference is used, since that includes the revision.
+    location = recipe.base if recipe.base and base.commit else base.label
     return Candidate(f"the base {base.label}", name, location, opened=opened)
 
 
 def base_digest(inputs: Inputs) -> str:
+    """Returns a digest that changes with the base's Hub commit, or else with its files."""
     assert inputs.base is not None
     files = (*inputs.base.weights.files, *inputs.base.files.values())
     return digest_of(inputs.base.commit or [file.fingerprint for file in files])[:16]
+
+
+published = published_candidate  # FORWARD

@@ -1,4 +1,4 @@
-"""Scores from the user's own program, such as lm-evaluation-harness."""
+"""Takes a model's scores from `evaluate.command`: a program such as lm-evaluation-harness."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from weightship.errors import CheckFailed, InputError, listed
-from weightship.evaluation.variables import Variables, quotable
+from weightship.evaluation.variables import Variables, make_quotable
 from weightship.processes.supervised import Child, start_program
 from weightship.recipe.evaluation import MODEL_PLACEHOLDER, OUTPUT_PLACEHOLDER, Evaluate
 from weightship.release.evaluation import MAX_FIGURE, Direction
@@ -24,6 +24,7 @@ _MAX_VALUE_CHARACTERS = 2000
 
 
 def check_program(settings: Evaluate, folder: str) -> None:
+    """Raises InputError unless the command's program is on PATH, or at its path from `folder`."""
     program = settings.command[0]
     if not shutil.which(Path(folder, program) if "/" in program else program):
         raise InputError(
@@ -33,11 +34,16 @@ def check_program(settings: Evaluate, folder: str) -> None:
 
 
 def named_files(settings: Evaluate, folder: str) -> Iterator[File]:
-    """The script and the data, as far as the command's words name them, alone or after a `=`."""
+    """Yields the files that the command names, such as its script and its data.
+
+    A name may be a whole argument, or a part of one between `=` and `,`. A folder stands for all
+    the files in it. Names are relative to `folder`, the recipe's. Raises InputError if a folder has
+    too many files to watch for changes.
+    """
     names = dict.fromkeys(part for word in settings.command for part in re.split("[=,]", word))
     for name in names:
         path = os.path.realpath(Path(folder, name))
-        # The recipe's own folder, or one above it, holds the checkpoints and releases too.
+        # Skips the recipe's folder and those above it, which hold checkpoints and releases too.
         if Path(folder).resolve().is_relative_to(path):
             continue
         inside = sorted(
@@ -57,9 +63,20 @@ def named_files(settings: Evaluate, folder: str) -> Iterator[File]:
 def score_by_command(
     settings: Evaluate, folder: str, model: Path, label: str, variables: Variables
 ) -> Scorecard:
-    """Runs the command in the recipe's folder, with no shell. No error quotes `variables`."""
+    """Runs the command on one model, with no shell, and returns the scores that the recipe names.
+
+    Args:
+        folder: The recipe's folder, in which the command runs.
+        model: The local folder that `{model}` stands for.
+        label: Names the model in errors.
+        variables: The recipe's variables, whose values no error may quote.
+
+    Raises:
+        CheckFailed: The command failed, ran out of time, or did not give every score.
+        InputError: The command could not be started.
+    """
     with tempfile.TemporaryDirectory(prefix="weightship-") as scratch:
-        # A name of our own: the real path may hold a checkpoint's, which a run's parameter chose.
+        # The command gets a link, since the real path may hold text that a run's parameter chose.
         link, output, printed = (Path(scratch, name) for name in ("model", "output", "printed"))
         link.symlink_to(model)
         output.mkdir()
@@ -67,9 +84,9 @@ def score_by_command(
             word.replace(MODEL_PLACEHOLDER, str(link)).replace(OUTPUT_PLACEHOLDER, str(output))
             for word in settings.command
         ]
-        with printed.open("wb") as stream, _start(words, folder, stream) as child:
+        with printed.open("wb") as stream, _start_command(words, folder, stream) as child:
             status = child.wait(settings.timeout)
-            tail = listed(child.tail(_STDERR_LINES, lambda text: quotable(text, variables)))
+            tail = listed(child.tail(_STDERR_LINES, lambda text: make_quotable(text, variables)))
         if status is None:
             raise CheckFailed(
                 f"evaluate.command was stopped after {settings.timeout:,g} seconds on {label}."
@@ -79,64 +96,78 @@ def score_by_command(
             raise CheckFailed(f"evaluate.command ended with status {status} on {label}.{tail}")
         try:
             writes = any(OUTPUT_PLACEHOLDER in word for word in settings.command)
-            figures = _written(output) if writes else _printed(LocalFile(printed))
+            figures = (
+                _read_written_json(output) if writes else _read_printed_json(LocalFile(printed))
+            )
         except InputError as error:
-            reason = quotable(str(error), variables)
+            reason = make_quotable(str(error), variables)
             raise CheckFailed(f"evaluate.command gave no scores for {label}. {reason}") from None
-    found = dict(_flattened(figures))
+    found = dict(_flatten(figures))
     return Scorecard(
         scores={
-            name: _score(found, name, way, label, variables)
-            for name, way in settings.metrics.items()
+            name: _extract_score(found, name, better, label, variables)
+            for name, better in settings.metrics.items()
         }
     )
 
 
-def _start(words: list[str], folder: str, stdout: IO[bytes]) -> Child:
+def _start_command(words: list[str], folder: str, stdout: IO[bytes]) -> Child:
+    """Starts the command as a supervised child, and raises InputError if it cannot start."""
     try:
         return start_program(words, cwd=folder, stdout=stdout)
     except OSError as error:
         raise InputError(f"Cannot start evaluate.command: {error.strerror}.") from None
 
 
-def _written(output: Path) -> Any:
+def _read_written_json(output: Path) -> Any:
+    """Parses the one .json file that the command wrote. Raises InputError unless there is one."""
     files = sorted(output.rglob("*.json"))
     if len(files) != 1:
         raise InputError(f"It wrote {len(files)} .json files into {OUTPUT_PLACEHOLDER}, not one.")
     return parse_json(read_text(LocalFile(files[0]), MAX_SCORES_BYTES), files[0].name)
 
 
-def _printed(file: File) -> Any:
-    """The last object, which starts a line. A program may log before it."""
+def _read_printed_json(file: File) -> Any:
+    """Parses the JSON object with which the command's output ends.
+
+    A program may log before it, so the object is read from the last line that starts with `{`.
+    """
     text = read_text(file, MAX_SCORES_BYTES)
     starts = [found.start() for found in re.finditer(r"^\{", text, re.MULTILINE)]
     return parse_json(text[starts[-1] if starts else 0 :], "What it printed")
 
 
-def _flattened(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each value of nested JSON objects with its dotted path, as `_short_name` writes it."""
     if isinstance(value, dict):
         for key, inner in value.items():
-            yield from _flattened(inner, f"{name}.{key}" if name else key)
+            yield from _flatten(inner, f"{name}.{key}" if name else key)
     else:
-        yield _short(name), value
+        yield _short_name(name), value
 
 
-def _short(name: str) -> str:
-    """lm-evaluation-harness's `results.arc.acc,none` is `arc.acc`."""
+def _short_name(name: str) -> str:
+    """Drops lm-evaluation-harness's affixes: `results.arc.acc,none` becomes `arc.acc`."""
     return name.removeprefix("results.").removesuffix(",none")
 
 
-def _score(
+def _extract_score(
     found: dict[str, Any], name: str, better: Direction, label: str, variables: Variables
 ) -> Score:
-    short = _short(name)
+    """Returns one score from the command's flattened output, with its standard error if given.
+
+    Raises CheckFailed unless the score is there as a finite number, or as a list of such numbers.
+    """
+    short = _short_name(name)
     if short not in found:
-        numbers = [quotable(key, variables) for key, value in found.items() if _is_finite(value)]
+        numbers = [
+            make_quotable(key, variables) for key, value in found.items() if _is_finite(value)
+        ]
         raise CheckFailed(f"evaluate.command gave no {name} for {label}. It gave:{listed(numbers)}")
     value = found[short]
     values = value if isinstance(value, list) else [value]
     if not (values and all(map(_is_finite, values))):
-        given = quotable(repr(value)[:_MAX_VALUE_CHARACTERS], variables)[:60]
+        given = make_quotable(repr(value)[:_MAX_VALUE_CHARACTERS], variables)[:60]
         raise CheckFailed(
             f"evaluate.command gave {name} for {label} as {given}.\n"
             "It should be a finite number, or a list with one for each record."
@@ -153,4 +184,5 @@ def _score(
 
 
 def _is_finite(value: object) -> bool:
+    """Tells whether a value is a number that is small enough to be a score."""
     return isinstance(value, int | float) and abs(value) < MAX_FIGURE  # False for NaN too.

@@ -1,10 +1,10 @@
-"""What a recipe's models are scored on, and the digests under which scores are reused."""
+"""Opens what a recipe's models are scored on, and makes the digests by which scores are reused."""
 
 from weightship.datasets.opening import HELD_OUT, open_dataset
 from weightship.errors import InputError
 from weightship.evaluation import command
 from weightship.evaluation.metrics.registry import check_dataset, linked_files
-from weightship.evaluation.variables import Variables, unexpanded_in_errors, variables_in
+from weightship.evaluation.variables import Variables, hiding_values_in_errors, variables_in
 from weightship.opaque import Opaque
 from weightship.recipe.evaluation import ONLY_A_FILE_NAMES_A_COMMAND, Evaluate
 from weightship.recipe.model import Recipe
@@ -18,14 +18,21 @@ _LARGE_BYTES = 16 << 20
 
 
 class EvalSet(Opaque):
-    """A recipe's `evaluate`, opened.
+    """A recipe's `evaluate`, checked and opened: a held-out dataset, a command, or both.
+
+    A key tells whether a stored result can be reused. A digest changes less often, and tells
+    whether the score of an earlier release is comparable. Each is None if its dataset or command is
+    absent.
 
     Attributes:
+        settings: The recipe's `evaluate`.
+        dataset: The held-out file.
         dataset_key: Changes with the data, and with the settings of the built-in scores.
-        command_key: Changes with the command, and with the files that it names.
-        dataset_digest: Of the data alone.
-        command_digest: Of the command as it is written, and its files. A new `${KEY}` keeps it.
-        variables: Those of `evaluate`, whose values no message or record may hold.
+        command_key: Changes with the command, its `metrics`, and the files that it names.
+        dataset_digest: Changes with the data alone, which includes files that the records name.
+        command_digest: Changes with the command as it is written, and with its files. A new value
+            of a `${KEY}` leaves it as it is.
+        variables: The variables that `evaluate` uses, whose values no message or record may hold.
     """
 
     settings: Evaluate
@@ -38,17 +45,23 @@ class EvalSet(Opaque):
 
     @property
     def digest(self) -> str:
+        """Identifies the whole eval set in stored records. It changes when either key does."""
         return digest_of([self.dataset_key, self.command_key])[:16]
 
 
 def eval_set_of(recipe: Recipe) -> EvalSet:
-    """Refuses data or a command that cannot work. Imports no torch."""
+    """Opens the recipe's eval set, without importing torch.
+
+    Raises InputError if the dataset or the command cannot work. The error names the recipe's
+    variables, and not their values.
+    """
     variables = variables_in(recipe.written.get("evaluate"))
-    with unexpanded_in_errors(variables):
-        return _opened(recipe, variables)
+    with hiding_values_in_errors(variables):
+        return _open_eval_set(recipe, variables)
 
 
-def _opened(recipe: Recipe, variables: Variables) -> EvalSet:
+def _open_eval_set(recipe: Recipe, variables: Variables) -> EvalSet:
+    """Checks the recipe's command and dataset, and works out their keys and digests."""
     settings, dataset, dataset_key, command_key = recipe.evaluate, None, None, None
     dataset_digest, command_digest = None, None
     assert settings is not None
@@ -79,7 +92,11 @@ def _opened(recipe: Recipe, variables: Variables) -> EvalSet:
 
 
 def _content_digest(file: File) -> str:
-    """By content, so that a copy is the same data. A large file is read once, not every night."""
+    """Returns a file's SHA-256, so that a copy of the file counts as the same data.
+
+    A large file's digest is cached by its location and fingerprint, so that it is read once and not
+    on every run.
+    """
     if file.size < _LARGE_BYTES:
         return file.sha256()
     key = digest_of(["content", file.label, file.fingerprint])

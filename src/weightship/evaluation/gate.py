@@ -1,4 +1,7 @@
-"""Scores a release and its rival, reusing what is recorded. Only new scores need torch."""
+"""Scores a release and its baseline, and stores the verdict.
+
+Stored verdicts and scores are reused wherever they still apply. Only new scores need torch.
+"""
 
 import contextlib
 import logging
@@ -6,17 +9,17 @@ import logging
 from weightship.checkpoints.distances import tensor_distances
 from weightship.checkpoints.inputs import Inputs
 from weightship.errors import CheckFailed, InputError
-from weightship.evaluation.baseline import measured_from_the_best
-from weightship.evaluation.candidates import Candidate, base_digest, base_of
+from weightship.evaluation.best_release import with_best_release
+from weightship.evaluation.candidates import Candidate, base_candidate, base_digest
 from weightship.evaluation.command import score_by_command
 from weightship.evaluation.eval_set import EvalSet
-from weightship.evaluation.heldout import Unfit
-from weightship.evaluation.metrics.registry import check_takes_most, compare_on_dataset
-from weightship.evaluation.pairing import compare
-from weightship.evaluation.variables import unexpanded, unexpanded_in_errors, variables_in
+from weightship.evaluation.metrics.metric import UnfitError
+from weightship.evaluation.metrics.registry import check_most_records_scored, compare_on_dataset
+from weightship.evaluation.paired_comparison import compare_scores
+from weightship.evaluation.variables import hide_values, hiding_values_in_errors, variables_in
 from weightship.recipe.model import Recipe
 from weightship.recipe.privacy import public_location
-from weightship.release.evaluation import METHOD, Comparison, Evaluation, Stopping
+from weightship.release.evaluation import METHOD, Evaluation, ScoreComparison, StoppingComparison
 from weightship.release.scores import (
     SUMMARY,
     VERDICT,
@@ -24,120 +27,154 @@ from weightship.release.scores import (
     Scorecard,
     Summary,
     Verdict,
-    verdict_against,
+    verdict_name_against,
 )
 
 _log = logging.getLogger(__name__)
 
 
 def judge(
-    recipe: Recipe, inputs: Inputs, exam: EvalSet, release: Candidate, served: Candidate | None
+    recipe: Recipe, inputs: Inputs, eval_set: EvalSet, release: Candidate, served: Candidate | None
 ) -> Evaluation:
-    """Compares the release with the one in service, which it may be itself, or with the base."""
-    assert release.records and release.manifest
-    is_live = served is not None and served.id == release.id
-    rival = None if is_live else served or base_of(recipe, inputs, release.manifest)
-    against = rival.id if rival else None
-    base = base_digest(inputs) if rival and not served else None
+    """Returns the release's evaluation against its baseline, and stores it beside the release.
 
-    known = release.records.read(VERDICT, Verdict)
-    before = known.evaluation if known and known.evaluation.exam == exam.digest else None
+    The baseline is the release in service, or the base model if there is none. A stored verdict on
+    the same eval set is reused if it had the same baseline, or if the release is already in
+    service. In either case the recipe's present `max_regression` applies.
+
+    Args:
+        release: The release to judge, staged or published.
+        served: The release in service, if any. If that is `release` itself, there is no baseline.
+    """
+    assert release.score_folder and release.manifest
+    is_live = served is not None and served.id == release.id
+    baseline = None if is_live else served or base_candidate(recipe, inputs, release.manifest)
+    against = baseline.id if baseline else None
+    base = base_digest(inputs) if baseline and not served else None
+
+    stored = release.score_folder.read(VERDICT, Verdict)
+    is_same_eval_set = stored and stored.evaluation.eval_set_digest == eval_set.digest
+    previous = stored.evaluation if stored and is_same_eval_set else None
     # Without a `latest`, a release is in service once it is published.
     is_settled = is_live or (not recipe.latest and release.manifest.created is not None)
-    is_current = before and (before.against, before.base, before.method) == (against, base, METHOD)
-    if known and before and (is_settled or is_current):
-        verdict = known
+    conditions = (against, base, METHOD)
+    is_current = previous and (previous.against, previous.base, previous.method) == conditions
+    if stored and previous and (is_settled or is_current):
+        verdict = stored
     else:
-        with unexpanded_in_errors(exam.variables):
-            verdict = _new_verdict(recipe, inputs, exam, release, rival, base, is_live=is_live)
+        with hiding_values_in_errors(eval_set.variables):
+            verdict = _make_verdict(
+                recipe, inputs, eval_set, release, baseline, base, is_live=is_live
+            )
 
-    limit = exam.settings.max_regression
+    limit = eval_set.settings.max_regression
     evaluation = verdict.evaluation.model_copy(update={"max_regression": limit})
-    is_contender = served is not None and not is_live and evaluation.against == served.id
-    if served and is_contender:
-        # Also for a stored verdict, since a person's move changes what it is measured from.
-        evaluation = measured_from_the_best(evaluation, recipe, exam, served)
-    if known is None or evaluation != known.evaluation:
-        if against and is_contender:
-            release.records.write(verdict_against(against), Verdict(evaluation=evaluation))
-        release.records.write(VERDICT, verdict.model_copy(update={"evaluation": evaluation}))
+    would_replace_served = served is not None and not is_live and evaluation.against == served.id
+    if served and would_replace_served:
+        # A stored verdict needs this too, since a promotion by hand changes which release is best.
+        evaluation = with_best_release(evaluation, recipe, eval_set, served)
+    if stored is None or evaluation != stored.evaluation:
+        if against and would_replace_served:
+            release.score_folder.write(
+                verdict_name_against(against), Verdict(evaluation=evaluation)
+            )
+        release.score_folder.write(VERDICT, verdict.model_copy(update={"evaluation": evaluation}))
     return evaluation
 
 
-def _new_verdict(
+def _make_verdict(
     recipe: Recipe,
     inputs: Inputs,
-    exam: EvalSet,
+    eval_set: EvalSet,
     release: Candidate,
-    rival: Candidate | None,
-    base: str | None,
+    baseline: Candidate | None,
+    base_files_digest: str | None,
     *,
     is_live: bool,
 ) -> Verdict:
-    own, theirs = _scorecards(recipe, inputs, exam, release, is_rival=is_live), None
+    """Scores the release and its baseline, and returns the verdict with samples and distances.
+
+    Args:
+        baseline: None if there is nothing to compare with. A base model that cannot be scored on
+            the data is dropped, with a note.
+        base_files_digest: Identifies the base model's files, if the base is the baseline.
+        is_live: The release is itself the one in service.
+    """
+    own, theirs = _score_candidate(recipe, inputs, eval_set, release, is_baseline=is_live), None
     notes: list[str] = []
-    if rival:
-        theirs, notes = _rivals_scorecards(recipe, inputs, exam, rival)
+    if baseline:
+        theirs, notes = _score_baseline(recipe, inputs, eval_set, baseline)
     elif not is_live:
         notes = ["No release is live, and there is no base of its kind."]
-    rival = rival if theirs else None
-    comparisons, stopping = _compared(exam, own, theirs)
-    if exam.dataset_key and not (rival or is_live):  # Beside a rival, lost records hold it.
-        check_takes_most(own[0], release.label)
-    # If the release in service never stops either, its server must have another way.
-    is_accepted = is_live or bool(rival and rival.id and theirs and theirs[0].never_stops)
-    if stopping and own[0].never_stops and not is_accepted:
+    baseline = baseline if theirs else None
+    comparisons, stopping = _compare_scorecards(eval_set, own, theirs)
+    # With a baseline, the records that the release cannot take hold it back instead.
+    if eval_set.dataset_key and not (baseline or is_live):
+        check_most_records_scored(own[0], release.label)
+    # If the release in service never stops either, its server must stop it in another way.
+    may_never_stop = is_live or bool(baseline and baseline.id and theirs and theirs[0].never_stops)
+    if stopping and own[0].never_stops and not may_never_stop:
         stopping = stopping.model_copy(update={"never_stops": True})
     evaluation = Evaluation(
-        exam=exam.digest,
-        dataset=public_location(exam.dataset.label, recipe) if exam.dataset else None,
-        max_regression=exam.settings.max_regression,
-        against=rival.id if rival else None,
-        rival=rival.name if rival else None,
-        base=base,
+        eval_set_digest=eval_set.digest,
+        dataset=public_location(eval_set.dataset.label, recipe) if eval_set.dataset else None,
+        max_regression=eval_set.settings.max_regression,
+        against=baseline.id if baseline else None,
+        baseline_name=baseline.name if baseline else None,
+        base=base_files_digest,
         comparisons=comparisons,
         stopping=stopping,
         notes=(*(note for card in own for note in card.notes), *notes),
         method=METHOD,
     )
-    rivals_answers = theirs[0].answers if theirs else {}
+    baseline_answers = theirs[0].answers if theirs else {}
     samples = tuple(
-        Sample(prompt=prompt, answer=answer, rivals_answer=rivals_answers.get(prompt))
+        Sample(prompt=prompt, answer=answer, baseline_answer=baseline_answers.get(prompt))
         for prompt, answer in own[0].answers.items()
     )
     changes = {}
     with contextlib.suppress(InputError):  # A Core ML bundle has no tensors to read.
-        changes = tensor_distances(rival.open(), release.open()) if rival else {}
+        changes = tensor_distances(baseline.open(), release.open()) if baseline else {}
     return Verdict(evaluation=evaluation, samples=samples, changes=changes)
 
 
-def _compared(
-    exam: EvalSet, own: list[Scorecard], theirs: list[Scorecard] | None
-) -> tuple[tuple[Comparison, ...], Stopping | None]:
-    """The dataset's scorecard comes first in each list, and the command's last."""
-    comparisons: list[Comparison] = []
+def _compare_scorecards(
+    eval_set: EvalSet, own: list[Scorecard], theirs: list[Scorecard] | None
+) -> tuple[tuple[ScoreComparison, ...], StoppingComparison | None]:
+    """Returns the comparison of each score, and that of the chance of stopping if there is one.
+
+    `own` has the release's scorecards and `theirs` the baseline's. In each list, the dataset's
+    scorecard comes first and the command's last. Each comparison is marked with the digest of its
+    data.
+    """
+    comparisons: list[ScoreComparison] = []
     stopping = None
-    if exam.dataset_key:
+    if eval_set.dataset_key:
         found, stopping = compare_on_dataset(own[0], theirs[0] if theirs else None)
-        source = {"data": exam.dataset_digest}
+        source = {"data": eval_set.dataset_digest}
         comparisons += [each.model_copy(update=source) for each in found]
         stopping = stopping and stopping.model_copy(update=source)
-    if exam.command_key:
-        found = compare(own[-1].scores, theirs[-1].scores if theirs else None)
-        comparisons += [each.model_copy(update={"data": exam.command_digest}) for each in found]
+    if eval_set.command_key:
+        found = compare_scores(own[-1].scores, theirs[-1].scores if theirs else None)
+        comparisons += [each.model_copy(update={"data": eval_set.command_digest}) for each in found]
     return tuple(comparisons), stopping
 
 
-def _rivals_scorecards(
-    recipe: Recipe, inputs: Inputs, exam: EvalSet, rival: Candidate
+def _score_baseline(
+    recipe: Recipe, inputs: Inputs, eval_set: EvalSet, baseline: Candidate
 ) -> tuple[list[Scorecard] | None, list[str]]:
+    """Returns the baseline's scorecards, and notes for the evaluation.
+
+    If the baseline is a base model that does not suit the data, the scorecards are None and a note
+    says so. Any other failure is raised, with a hint on how to skip the gate.
+    """
     try:
-        cards = _scorecards(recipe, inputs, exam, rival, is_rival=True)
-        if exam.dataset_key:
-            check_takes_most(cards[0], rival.label)
+        cards = _score_candidate(recipe, inputs, eval_set, baseline, is_baseline=True)
+        if eval_set.dataset_key:
+            check_most_records_scored(cards[0], baseline.label)
         return cards, []
     except (InputError, CheckFailed) as error:
-        if isinstance(error, Unfit) and rival.manifest is None:
+        if isinstance(error, UnfitError) and baseline.manifest is None:
             return None, ["No release is live, and the base cannot be scored on this data."]
         raise type(error)(
             f"{error}\nWith no comparison, nothing is promoted. To do without one, run with "
@@ -145,47 +182,60 @@ def _rivals_scorecards(
         ) from error
 
 
-def _scorecards(
-    recipe: Recipe, inputs: Inputs, exam: EvalSet, candidate: Candidate, *, is_rival: bool
+def _score_candidate(
+    recipe: Recipe, inputs: Inputs, eval_set: EvalSet, candidate: Candidate, *, is_baseline: bool
 ) -> list[Scorecard]:
+    """Returns a model's scorecards: the dataset's and then the command's, as the recipe has them.
+
+    If the model is a release, the values are also stored as its `Summary`.
+    """
     cards = []
-    if exam.dataset_key:
-        cards.append(_on_the_dataset(recipe, inputs, exam, candidate, is_rival=is_rival))
-    if exam.command_key:
-        # Never reused: a command may read anything, so only two runs side by side compare.
+    if eval_set.dataset_key:
+        cards.append(
+            _dataset_scorecard(recipe, inputs, eval_set, candidate, is_baseline=is_baseline)
+        )
+    if eval_set.command_key:
+        # Never reused: a command may read anything, so only runs side by side are comparable.
         _log.info("Scoring %s", candidate.label)
-        # It inherits the environment, and so may echo any variable of the recipe.
+        # The command inherits the environment, and so may echo any variable of the recipe.
         variables = variables_in(recipe.written)
-        with candidate.on_disk() as folder:
+        with candidate.as_local_folder() as folder:
             card = score_by_command(
-                exam.settings, recipe.folder, folder, candidate.label, variables
+                eval_set.settings, recipe.folder, folder, candidate.label, variables
             )
-        candidate.check_in_place()
+        candidate.check_not_replaced()
         cards.append(card)
-    if candidate.records:
+    if candidate.score_folder:
         values = {name: score.value for card in cards for name, score in card.scores.items()}
-        candidate.records.write(SUMMARY, Summary(exam=exam.digest, values=values))
+        candidate.score_folder.write(
+            SUMMARY, Summary(eval_set_digest=eval_set.digest, values=values)
+        )
     return cards
 
 
-def _on_the_dataset(
-    recipe: Recipe, inputs: Inputs, exam: EvalSet, candidate: Candidate, *, is_rival: bool
+def _dataset_scorecard(
+    recipe: Recipe, inputs: Inputs, eval_set: EvalSet, candidate: Candidate, *, is_baseline: bool
 ) -> Scorecard:
-    assert exam.dataset_key is not None
-    known = candidate.records and candidate.records.read(exam.dataset_key, Scorecard)
-    if known and known.method == METHOD:
+    """Returns a model's stored scorecard on the dataset, or else runs the model for a new one.
+
+    A release's new scorecard is stored. The values of the recipe's variables are first taken out of
+    the sample prompts and answers.
+    """
+    assert eval_set.dataset_key is not None
+    stored = candidate.score_folder and candidate.score_folder.read(eval_set.dataset_key, Scorecard)
+    if stored and stored.method == METHOD:
         _log.info("Reusing the scores of %s", candidate.label)
-        return known
-    from weightship.evaluation.built_in import score_on_dataset
+        return stored
+    from weightship.evaluation.dataset_scoring import score_on_dataset
 
     _log.info("Scoring %s", candidate.label)
-    card = score_on_dataset(recipe, inputs, exam, candidate, is_rival=is_rival)
+    card = score_on_dataset(recipe, inputs, eval_set, candidate, is_baseline=is_baseline)
     answers = {
-        unexpanded(prompt, exam.variables): unexpanded(answer, exam.variables)
+        hide_values(prompt, eval_set.variables): hide_values(answer, eval_set.variables)
         for prompt, answer in card.answers.items()
     }
     card = card.model_copy(update={"answers": answers})
-    candidate.check_in_place()
-    if candidate.records:
-        candidate.records.write(exam.dataset_key, card)
+    candidate.check_not_replaced()
+    if candidate.score_folder:
+        candidate.score_folder.write(eval_set.dataset_key, card)
     return card

@@ -27,31 +27,41 @@ def variables_in(written: Any) -> Variables:
     return {name: value for escaped, name in found if not escaped and (value := os.getenv(name))}
 
 
-def unexpanded(text: str, variables: Variables) -> str:
-    """Returns our own text with `${NAME}` in place of each variable's value."""
-    return _replaced(text, variables, _whole_occurrences)
+def hide_values(text: str, variables: Variables) -> str:
+    """Returns weightship's own text with `${NAME}` in place of each variable's whole value."""
+    return _replace_occurrences(text, variables, _whole_occurrences)
 
 
-def quotable(text: str, variables: Variables) -> str:
-    """Returns another program's text without any part of a value, or the password of a URL."""
-    return redacted(_replaced(text, variables, _partial_occurrences))
+def make_quotable(text: str, variables: Variables) -> str:
+    """Returns another program's text in a form that an error may quote.
+
+    Each variable's value becomes `${NAME}`, even if only a part of it appears, and the passwords of
+    URLs are hidden.
+    """
+    return redacted(_replace_occurrences(text, variables, _partial_occurrences))
 
 
 @contextlib.contextmanager
-def unexpanded_in_errors(variables: Variables) -> Iterator[None]:
-    """Makes the errors of the block name the variables, and not their values."""
-    # A value such as 1 would hide an exit status. What an error quotes has been through `quotable`.
+def hiding_values_in_errors(variables: Variables) -> Iterator[None]:
+    """Replaces the variables' values by `${NAME}` in any weightship error that leaves the block."""
+    # A value such as 1 would hide an exit status. Quoted output is already cleaned.
     variables = {k: v for k, v in variables.items() if len(v) >= _MIN_LENGTH_WITHIN_A_WORD}
     try:
         yield
     except Error as error:
-        if (message := unexpanded(str(error), variables)) == str(error):
+        if (message := hide_values(str(error), variables)) == str(error):
             raise
         # Without the cause, which a traceback would print with the values in it.
         raise type(error)(message) from None
 
 
-def _replaced(text: str, variables: Variables, occurrences: Callable[[str, str], Spans]) -> str:
+def _replace_occurrences(
+    text: str, variables: Variables, occurrences: Callable[[str, str], Spans]
+) -> str:
+    """Puts `${NAME}` in place of each span of the text that `occurrences` finds for a value.
+
+    Where two variables' spans overlap, the variable with the longer value wins.
+    """
     owners: list[str | None] = [None] * len(text)
     for name, value in sorted(variables.items(), key=lambda item: len(item[1])):
         for start, end in occurrences(value, text):
@@ -63,7 +73,8 @@ def _replaced(text: str, variables: Variables, occurrences: Callable[[str, str],
 
 
 def _whole_occurrences(value: str, text: str) -> Spans:
-    value = value.rstrip("/") or value  # A path has been normalised since.
+    """Yields the start and end of each occurrence of a value. A short value must stand alone."""
+    value = value.rstrip("/") or value  # A path may have lost its trailing slash by now.
     pattern = re.escape(value)
     if len(value) < _MIN_LENGTH_WITHIN_A_WORD:
         pattern = rf"(?<![^\W_]){pattern}(?![^\W_])"
@@ -71,6 +82,7 @@ def _whole_occurrences(value: str, text: str) -> Spans:
 
 
 def _partial_occurrences(value: str, text: str) -> Spans:
+    """Yields the spans of the text that show a value, one of its words, or a longer piece of it."""
     # A command that is one string is split into words after its variables are expanded.
     for word in {value, *re.findall(r"""[^\s'"\\]+""", value)}:
         yield from _whole_occurrences(word, text)
@@ -78,3 +90,6 @@ def _partial_occurrences(value: str, text: str) -> Spans:
     for start in range(len(text)):
         if text[start : start + _RUN_LENGTH] in runs:
             yield start, start + _RUN_LENGTH
+
+
+unexpanded_in_errors = hiding_values_in_errors  # FORWARD

@@ -1,4 +1,4 @@
-"""Drafts a recipe from what a checkpoint holds."""
+"""Drafts a recipe from what a checkpoint holds, for `weightship init`."""
 
 import json
 import os
@@ -33,7 +33,13 @@ _OPTIONS = """
 
 
 def draft_recipe(reference: str, folder: Path) -> tuple[str, list[str]]:
-    """The text of a recipe that will lie in `folder`, and the keys that are left to fill in."""
+    """Returns the text of a first recipe, and the keys that the user still has to fill in.
+
+    Args:
+        reference: A checkpoint, or a training run's folder. For a run, the recipe gets a pattern
+            that matches all its checkpoints.
+        folder: Where the recipe will lie. Nearby paths are written relative to it.
+    """
     run = path_or_hub_id(reference, Path.cwd())
     saves = saves_in(run)
     # A Trainer writes its state last, so a save that has none may still be under way.
@@ -43,14 +49,15 @@ def draft_recipe(reference: str, folder: Path) -> tuple[str, list[str]]:
 
     def path(text: str) -> str:
         relative = os.path.relpath(text, folder) if text.startswith("/") else text
-        return _quoted(text if relative.startswith("../../") else relative)
+        return _as_yaml_value(text if relative.startswith("../../") else relative)
 
     is_numbered = origin.step is not None or origin.name in ("final_model", "last", "model")
     name = Path(origin.location).parent.name if is_numbered else origin.name
     series = f"{run}/{glob_for_series(Path(saves[0]).name)}" if saves else None
     lines = [
-        f"# {counted(len(weights.tensors), 'tensor')} ({weights.format}): {_kind(checkpoint)}.",
-        f"name: {_quoted(name.lstrip('.')[:100] or 'model')}",
+        f"# {counted(len(weights.tensors), 'tensor')} ({weights.format}): "
+        f"{_describe_kind(checkpoint)}.",
+        f"name: {_as_yaml_value(name.lstrip('.')[:100] or 'model')}",
         f"checkpoint: {path(series or origin.location)}",
     ]
     if saves:
@@ -60,7 +67,8 @@ def draft_recipe(reference: str, folder: Path) -> tuple[str, list[str]]:
         pattern = f"{parent}/{re.sub(r'[0-9]+', '*', last)}"
         lines.append(f"# For the newest one each time, use: {path(pattern)}")
     if checkpoint.is_adapter_alone or CONFIG not in checkpoint.files:
-        # A run finds that base too. Naming it would keep a QLoRA from being merged as trained.
+        # A base that the checkpoint names is only a comment, since a run finds it anyway. Setting
+        # `base` would keep a QLoRA from being merged as it was trained.
         base = named_base(checkpoint, checkpoint.files.get(ADAPTER_CONFIG))
         lines.append(f"# base: {path(base)}" if base else "base:  # The model's folder or Hub id.")
         questions += [] if base else ["base"]
@@ -74,6 +82,11 @@ def draft_recipe(reference: str, folder: Path) -> tuple[str, list[str]]:
 
 
 def _pick_lines(newest: str) -> list[str]:
+    """Returns recipe lines that pick the best checkpoint, as far as the Trainer's state allows.
+
+    `newest` is the checkpoint whose state is read. If that records no best checkpoint but has an
+    `eval_loss`, the lines are a comment that suggests picking by it.
+    """
     state = trainer_state(newest)
     if recorded_best(state):
         return ["pick: best  # As the Trainer recorded it. Or: newest."]
@@ -82,12 +95,14 @@ def _pick_lines(newest: str) -> list[str]:
     return []
 
 
-def _kind(checkpoint: Checkpoint) -> str:
+def _describe_kind(checkpoint: Checkpoint) -> str:
+    """Says whether a checkpoint is an adapter, a model with its LoRA, or a whole model."""
     if checkpoint.is_adapter_alone:
         return "an adapter"
     return "a model with its LoRA" if has_lora(checkpoint.weights.tensors) else "a whole model"
 
 
-def _quoted(text: str) -> str:
+def _as_yaml_value(text: str) -> str:
+    """Writes text as a recipe's value: bare if that is safe, and else quoted, with `${` escaped."""
     is_plain = re.fullmatch(r"[\w./][\w./*@=-]*", text) and text.lower() != "null"
     return text if is_plain else json.dumps(text.replace("${", "$${"), ensure_ascii=False)

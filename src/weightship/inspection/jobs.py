@@ -1,26 +1,36 @@
-"""The three jobs from end to end: open, measure, write `out` and `plot`, lay out a report."""
+"""Runs `inspect`, `diff` and `stats` from end to end, and reads the configs of their flows.
+
+Each job opens its inputs, measures them, writes the files `out` and `plot`, and returns a `Report`.
+Its arguments are the options of its command.
+"""
 
 import contextlib
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
+
+from pydantic import Field
 
 from weightship.checkpoints.selection import open_beside_base
 from weightship.errors import InputError
-from weightship.inspection import comparison, gguf_listing, listing
+from weightship.inspection import checkpoint_diff, tensor_listing
+from weightship.inspection.checkpoint_diff import open_pair
 from weightship.inspection.model_reports import (
     comparison_sections,
     listing_sections,
+    release_diff_sections,
     release_section,
 )
-from weightship.inspection.opening import open_pair
-from weightship.inspection.release_differences import release_differences, release_sections
+from weightship.inspection.release_records import diff_releases
+from weightship.recipe.fields import ModelText, PathText, Settings
+from weightship.recipe.loading import validate
 from weightship.release.manifest import read_manifest
 from weightship.reports.dataset import dataset_sections
-from weightship.reports.output_files import table_rows
-from weightship.reports.sections import Findings
+from weightship.reports.output_files import open_table
+from weightship.reports.sections import Report
 from weightship.storage.files import File
 from weightship.storage.release_files import MANIFEST
 
@@ -33,20 +43,31 @@ def inspect(
     values: bool = False,
     out: str | None = None,
     fold: bool = True,
-) -> Findings:
+) -> Report:
+    """Lists the tensors of a checkpoint, a release or a GGUF file, and says what model it is.
+
+    The report has a `failure` if the checkpoint's index and its files disagree.
+
+    Args:
+        base: The original model, which gives the tensors of an HCT folder their names.
+        state_key: The key that holds the weights, in a file that holds more than weights.
+        values: Reads every tensor, for the statistics of its elements.
+        out: A Parquet, CSV or TSV file to write, with a row for each tensor.
+        fold: Shows tensors that differ only in their layer or expert number as one row.
+    """
     manifest = None
-    if file := gguf_listing.gguf_at(model):
-        inputs, list_it = [file], functools.partial(gguf_listing.list_gguf, file)
+    if file := tensor_listing.open_if_gguf(model):
+        inputs, list_tensors = [file], functools.partial(tensor_listing.list_gguf, file)
     else:
         checkpoint = open_beside_base(model, state_key, base)
         inputs = [*checkpoint.weights.files, *checkpoint.files.values()]
-        list_it = functools.partial(listing.list_checkpoint, checkpoint)
+        list_tensors = functools.partial(tensor_listing.list_checkpoint, checkpoint)
         if record := checkpoint.location.folder.find(MANIFEST):
             with contextlib.suppress(InputError):  # Another program's file of that name.
                 manifest = read_manifest(record.open())
-    columns = listing.COLUMNS | (listing.VALUE_COLUMNS if values else {})
-    with table_rows(out, columns, inputs) as add:
-        found = list_it(values=values)
+    columns = tensor_listing.COLUMNS | (tensor_listing.VALUE_COLUMNS if values else {})
+    with open_table(out, columns, inputs) as add:
+        found = list_tensors(values=values)
         for row in found["tensors"]:
             add(row)
     failure = f"The index and the files of {found['model']} disagree." if found["faults"] else None
@@ -55,7 +76,7 @@ def inspect(
         found["release"] = manifest.model_dump(mode="json", include={"id", "name", "checks"})
         found["release"]["checkpoint"] = manifest.origin.location
         sections += (release_section(manifest),)
-    return Findings(found, sections, failure)
+    return Report(found, sections, failure)
 
 
 def diff(
@@ -69,15 +90,28 @@ def diff(
     out: str | None = None,
     plot: str | None = None,
     fold: bool = True,
-) -> Findings:
+) -> Report:
+    """Compares two checkpoints or releases. The report has a `failure` if they differ.
+
+    Args:
+        state_key_a: The key that holds the weights in `a`, if that file holds more than weights.
+        state_key_b: The same for `b`.
+        values: Measures how far each tensor is from its counterpart. `tolerance` and `plot` imply
+            it.
+        tolerance: The largest error of an element that counts as no difference.
+        out: A Parquet, CSV or TSV file to write, with a row for each tensor.
+        plot: A picture to write, of the change in each layer and module.
+        fold: Shows tensors that differ only in their layer or expert number as one row, and only
+            the worst errors.
+    """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"The tolerance is {tolerance}; it should be a number from 0 up.")
     values = values or tolerance is not None or bool(plot)
     pair = open_pair(a, b, state_key_a, state_key_b)
     inputs = [file for side in pair for file in (*side.weights.files, *side.files.values())]
-    columns = comparison.COLUMNS | (comparison.VALUE_COLUMNS if values else {})
-    with _picture(plot, inputs) as figure, table_rows(out, columns, inputs) as add:
-        found = comparison.compare_checkpoints(*pair, values=values, tolerance=tolerance)
+    columns = checkpoint_diff.COLUMNS | (checkpoint_diff.VALUE_COLUMNS if values else {})
+    with _optional_figure(plot, inputs) as figure, open_table(out, columns, inputs) as add:
+        found = checkpoint_diff.compare_checkpoints(*pair, values=values, tolerance=tolerance)
         for row in found["tensors"]:
             add(row)
         if figure:
@@ -87,10 +121,10 @@ def diff(
     kinds = ", ".join(found["differences"])
     failure = f"{found['a']} and {found['b']} differ in: {kinds}." if kinds else None
     *sections, result = comparison_sections(found, fold=fold)
-    if releases := release_differences(*pair):
+    if releases := diff_releases(*pair):
         found["releases"] = releases
-        sections += release_sections(releases)
-    return Findings(found, (*sections, result), failure)
+        sections += release_diff_sections(releases)
+    return Report(found, (*sections, result), failure)
 
 
 def stats(
@@ -102,8 +136,16 @@ def stats(
     out: str | None = None,
     plot: str | None = None,
     may_quote: bool = True,
-) -> Findings:
-    """Measures a dataset. `may_quote` lets findings and errors show the dataset's text."""
+) -> Report:
+    """Measures the lengths of a dataset's sequences in tokens, and reports its bad records.
+
+    Args:
+        max_length: The length at which to count what a trainer would cut off.
+        chat_template: Also measures each chat under the tokenizer's template.
+        out: A Parquet, CSV or TSV file to write, with a row for each sequence.
+        plot: A picture to write, of the histogram of lengths.
+        may_quote: Lets the report and errors show the dataset's text.
+    """
     from weightship.datasets import statistics
     from weightship.datasets.conversations import read_conversations
     from weightship.datasets.opening import open_dataset
@@ -113,7 +155,10 @@ def stats(
     with quoting(may_quote):
         file = open_dataset(dataset)
         read_conversations(file)  # Refuses what is no dataset before a tokenizer is fetched.
-        with _picture(plot, [file]) as figure, table_rows(out, statistics.COLUMNS, [file]) as add:
+        with (
+            _optional_figure(plot, [file]) as figure,
+            open_table(out, statistics.COLUMNS, [file]) as add,
+        ):
             found = statistics.measure(
                 file,
                 open_tokenizer(tokenizer),
@@ -125,12 +170,75 @@ def stats(
                 from weightship.inspection.plots import draw_histogram
 
                 draw_histogram(figure, found)
-        return Findings(found, tuple(dataset_sections(found)))
+        return Report(found, tuple(dataset_sections(found)))
 
 
-def _picture(target: str | None, inputs: Iterable[File]) -> AbstractContextManager[Any]:
+def _optional_figure(target: str | None, inputs: Iterable[File]) -> AbstractContextManager[Any]:
+    """Gives a figure that is saved to `target`, or with no target None, sparing matplotlib."""
     if not target:
         return nullcontext()
-    from weightship.inspection.plots import picture
+    from weightship.inspection.plots import saving_figure
 
-    return picture(target, inputs)
+    return saving_figure(target, inputs)
+
+
+class InspectConfig(Settings):
+    """The YAML config of the inspect flow. Its keys are the options of `weightship inspect`."""
+
+    model: ModelText
+    base: ModelText | None = None
+    state_key: str | None = None
+    values: bool = False
+    out: PathText | None = None
+
+
+class DiffConfig(Settings):
+    """The YAML config of the diff flow. Its keys are the options of `weightship diff`."""
+
+    a: ModelText
+    b: ModelText
+    state_key_a: str | None = None
+    state_key_b: str | None = None
+    values: bool = False
+    tolerance: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    out: PathText | None = None
+    plot: PathText | None = None
+
+
+class StatsConfig(Settings):
+    """The YAML config of the stats flow. Its keys are the options of `weightship stats`."""
+
+    dataset: PathText
+    tokenizer: ModelText
+    max_length: int | None = Field(default=None, ge=1)
+    chat_template: bool = True
+    out: PathText | None = None
+    plot: PathText | None = None
+
+
+_CONFIGS: dict[str, type[Settings]] = {
+    "inspect": InspectConfig,
+    "diff": DiffConfig,
+    "stats": StatsConfig,
+}
+
+
+def read_options(written: Any, folder: Path, label: str) -> dict[str, Any]:
+    """Validates a flow's config, and returns the arguments for the job that its `flow` key names.
+
+    Args:
+        written: The config's parsed YAML.
+        folder: The folder that the config's relative paths start from.
+        label: Names the config in the InputError that is raised if it is not valid.
+    """
+    flow = written.get("flow") if isinstance(written, Mapping) else None
+    if not isinstance(flow, str) or flow not in _CONFIGS:
+        raise InputError(
+            f"{label} is not valid:\n  flow: should be one of {', '.join(_CONFIGS)}; "
+            "a release's recipe has no such key"
+        )
+    options = {key: value for key, value in written.items() if key != "flow"}
+    arguments = validate(_CONFIGS[flow], options, folder, label).model_dump()
+    # No dataset text is quoted: the Prefect server keeps a flow's report and errors, for everyone
+    # who can open it.
+    return arguments | ({"may_quote": False} if flow == "stats" else {})

@@ -1,4 +1,4 @@
-"""The sections of inspect's and diff's reports."""
+"""Lays out the results of `inspect` and `diff` as the sections of a report."""
 
 import json
 import math
@@ -7,12 +7,13 @@ from typing import Any
 
 from weightship.checkpoints.formats import hct
 from weightship.checkpoints.keys import natural_order
-from weightship.inspection.comparison import BY_DIGESTS, ONLY_IN_A, ONLY_IN_B, VALUES_DIFFER
-from weightship.inspection.listing import VALUE_COLUMNS
+from weightship.inspection.checkpoint_diff import BY_DIGESTS, ONLY_IN_A, ONLY_IN_B, VALUES_DIFFER
+from weightship.inspection.tensor_listing import VALUE_COLUMNS
 from weightship.progress import in_units
+from weightship.release.evaluation import format_score
 from weightship.release.manifest import Manifest
 from weightship.release.proof import proven_link
-from weightship.reports.sections import Row, Section, figure, fold_layers
+from weightship.reports.sections import Row, Section, fold_layers, format_number
 
 _WORST_SHOWN = 20
 _TOKENS_SHOWN = 20
@@ -20,6 +21,10 @@ _SETTING_WIDTH = 60
 
 
 def listing_sections(listing: dict[str, Any], *, fold: bool) -> Iterator[Section]:
+    """Yields the sections of `inspect`: the tensors, the files, a summary, and any faults.
+
+    With `fold`, tensors that differ only in their layer or expert number share a row.
+    """
     tensors, totals = listing["tensors"], listing["totals"]
     has_values = any("nan" in tensor for tensor in tensors)
     rows = [(t["name"], str(t["shape"]), t["dtype"]) for t in tensors]
@@ -33,17 +38,19 @@ def listing_sections(listing: dict[str, Any], *, fold: bool) -> Iterator[Section
         columns=("name", "count", "shape", "dtype", "file", *(VALUE_COLUMNS if has_values else ())),
         rows=[
             (
-                *(name, figure(len(group)), str(group[0]["shape"]), group[0]["dtype"]),
-                *(_files(group), *(_pooled(group) if has_values else ())),
+                *(name, format_number(len(group)), str(group[0]["shape"]), group[0]["dtype"]),
+                *(_describe_files(group), *(_pool_statistics(group) if has_values else ())),
             )
             for name, group in groups
         ],
     )
-    if listing["format"] != hct.FORMAT:  # Which has a file for each tensor.
-        files = [(f["name"], figure(f["tensors"]), in_units(f["bytes"])) for f in listing["files"]]
+    if listing["format"] != hct.FORMAT:  # HCT has a file for each tensor: too many to list.
+        files = [
+            (f["name"], format_number(f["tensors"]), in_units(f["bytes"])) for f in listing["files"]
+        ]
         yield Section("Files", columns=("file", "tensors", "size"), rows=files)
     if metadata := listing.get("metadata"):
-        settings = [(key, _setting(value)) for key, value in metadata.items()]
+        settings = [(key, _format_setting(value)) for key, value in metadata.items()]
         yield Section("Metadata", columns=("key", "value"), rows=settings)
     dtypes = ", ".join(f"{n:,} {dtype}" for dtype, n in totals["parameters_by_dtype"].items())
     facts = {
@@ -54,7 +61,7 @@ def listing_sections(listing: dict[str, Any], *, fold: bool) -> Iterator[Section
         "adapter": ", ".join(f"{key}={v}" for key, v in (listing["adapter"] or {}).items()),
         "tied embeddings": {True: "yes", False: "no", None: None}[listing["tied_embeddings"]],
         "stored once": "; ".join(" = ".join(names) for names in listing["shared"]),
-        "tensors": figure(totals["tensors"]),
+        "tensors": format_number(totals["tensors"]),
         "parameters": f"{totals['parameters']:,} ({dtypes})",
         "size in memory": in_units(totals["bytes"]),
     }
@@ -70,7 +77,10 @@ def listing_sections(listing: dict[str, Any], *, fold: bool) -> Iterator[Section
 
 
 def release_section(manifest: Manifest) -> Section:
-    """As recorded. Only `verify` reads the files back."""
+    """Returns the section of `inspect` on a release: its checkpoint, its proof and its checks.
+
+    It shows what the manifest records. Only `verify` reads the files back.
+    """
     lines = [f"checkpoint: {manifest.origin.location}", *filter(None, [proven_link(manifest)])]
     for status in ("passed", "not run"):
         if checks := [check.name for check in manifest.checks if check.status == status]:
@@ -78,26 +88,12 @@ def release_section(manifest: Manifest) -> Section:
     return Section(f"Release {manifest.id} of {manifest.name}", lines)
 
 
-def _files(group: list[dict[str, Any]]) -> str:
-    files = {tensor["file"] for tensor in group}
-    return files.pop() if len(files) == 1 else f"{len(files)} files"
-
-
-def _pooled(group: list[dict[str, Any]]) -> Row:
-    """The figures of several tensors of one shape, as if they were one."""
-    counts = [figure(sum(tensor[key] for tensor in group)) for key in ("nan", "inf")]
-    parts = [(t["elements"] - t["nan"] - t["inf"], t) for t in group if t["mean"] is not None]
-    if not (total := sum(size for size, _ in parts)):
-        return ("-", "-", "-", "-", *counts)
-    mean = sum(size * t["mean"] for size, t in parts) / total
-    spread = math.hypot(
-        *(math.sqrt(size / total) * math.hypot(t["std"], t["mean"] - mean) for size, t in parts)
-    )
-    low, high = min(t["min"] for _, t in parts), max(t["max"] for _, t in parts)
-    return (*map(figure, (low, high, mean, spread)), *counts)
-
-
 def comparison_sections(found: dict[str, Any], *, fold: bool) -> Iterator[Section]:
+    """Yields a section for each kind of thing that `diff` found. The last is always "Result".
+
+    With `fold`, tensors that differ only in their layer or expert number share a row, and only the
+    worst errors are listed.
+    """
     rows = found["tensors"]
     mismatched = set(found["mismatched"])
     alike = set(found["common"]) - mismatched
@@ -109,19 +105,23 @@ def comparison_sections(found: dict[str, Any], *, fold: bool) -> Iterator[Sectio
     }
     for title, chosen in sides.items():
         if chosen:
-            yield _structure(f"{title}: {len(chosen):,}", chosen, fold)
+            yield _structure_section(f"{title}: {len(chosen):,}", chosen, fold)
     if measured := [row for row in rows if "max_error" in row]:
-        yield _errors(measured, fold)
+        yield _errors_section(measured, fold)
     elif unequal := [row for row in rows if row["status"] == VALUES_DIFFER]:
-        yield _structure(f"Values differ: {len(unequal):,} (--values says how much)", unequal, fold)
+        yield _structure_section(
+            f"Values differ: {len(unequal):,} (--values says how much)", unequal, fold
+        )
     if changes := [
-        (c["file"], c["key"], *map(_setting, (c["a"], c["b"]))) for c in found["config"]
+        (c["file"], c["key"], *map(_format_setting, (c["a"], c["b"]))) for c in found["config"]
     ]:
         yield Section("Config", columns=("file", "key", "a", "b"), rows=changes)
     if vocabulary := found["vocabulary"]:
         lines = [f"{vocabulary['size_a']:,} tokens in a, {vocabulary['size_b']:,} in b"]
         kinds = [kind for kind in ("added", "removed", "moved") if vocabulary[kind]]
-        yield Section("Vocabulary", lines + [_tokens(kind, vocabulary[kind]) for kind in kinds])
+        yield Section(
+            "Vocabulary", lines + [_tokens_line(kind, vocabulary[kind]) for kind in kinds]
+        )
     kinds = ["changed", "only_in_a", "only_in_b"] if found["files_compared"] else []
     if files := [(name, k.replace("_", " ")) for k in kinds for name in found[f"files_{k}"]]:
         yield Section("Files", columns=("file", "is"), rows=files)
@@ -131,10 +131,55 @@ def comparison_sections(found: dict[str, Any], *, fold: bool) -> Iterator[Sectio
         sources = f"{hybrid['from_hct']:,} tensors from HCT, {hybrid['from_base']:,} from the base"
         verdict = "complete" if hybrid["complete"] else "incomplete"
         yield Section(f"A hybrid load would be {verdict}", [sources, *hybrid["obstacles"]])
-    yield Section("Result", list(_verdict(found)))
+    yield Section("Result", list(_result_lines(found)))
 
 
-def _structure(title: str, rows: list[dict[str, Any]], fold: bool) -> Section:
+def release_diff_sections(found: dict[str, Any]) -> Iterator[Section]:
+    """Yields the sections on two releases' recipes, inputs and scores, from `diff_releases`."""
+
+    def rows(kind: str, shown: Any) -> list[tuple[str, ...]]:
+        return [
+            (row["key"], *("-" if row[side] is None else shown(row[side]) for side in "ab"))
+            for row in found[kind]
+        ]
+
+    recipe = rows("recipe", lambda value: json.dumps(value, ensure_ascii=False))
+    yield Section("Recipe", [] if recipe else ["The same."], ("key", "a", "b"), recipe)
+    inputs = rows("inputs", str)
+    yield Section("Inputs", [] if inputs else ["The same."], ("input", "a", "b"), inputs)
+    if scores := rows("scores", format_score):
+        is_mixed = not found["same_data"] and any("-" not in row[1:] for row in scores)
+        lines = ["They were scored on different data."] if is_mixed else []
+        yield Section("Scores", lines, ("score", "a", "b"), scores)
+
+
+def _describe_files(group: list[dict[str, Any]]) -> str:
+    """Names the file that holds a group of tensors, or counts the files if there are several."""
+    files = {tensor["file"] for tensor in group}
+    return files.pop() if len(files) == 1 else f"{len(files)} files"
+
+
+def _pool_statistics(group: list[dict[str, Any]]) -> Row:
+    """Returns the value statistics of several tensors as if they were one, as a row's cells.
+
+    The cells are the minimum, maximum, mean and standard deviation, and the counts of NaN and
+    infinity.
+    """
+    counts = [format_number(sum(tensor[key] for tensor in group)) for key in ("nan", "inf")]
+    parts = [(t["elements"] - t["nan"] - t["inf"], t) for t in group if t["mean"] is not None]
+    if not (total := sum(size for size, _ in parts)):
+        return ("-", "-", "-", "-", *counts)
+    mean = sum(size * t["mean"] for size, t in parts) / total
+    spread = math.hypot(
+        *(math.sqrt(size / total) * math.hypot(t["std"], t["mean"] - mean) for size, t in parts)
+    )
+    low, high = min(t["min"] for _, t in parts), max(t["max"] for _, t in parts)
+    return (*map(format_number, (low, high, mean, spread)), *counts)
+
+
+def _structure_section(title: str, rows: list[dict[str, Any]], fold: bool) -> Section:
+    """Tabulates the shape and dtype that each of these tensors has on each side."""
+
     def described(row: dict[str, Any], side: str) -> str:
         return f"{row[f'shape_{side}']} {row[f'dtype_{side}']}" if row[f"dtype_{side}"] else "-"
 
@@ -145,7 +190,8 @@ def _structure(title: str, rows: list[dict[str, Any]], fold: bool) -> Section:
     return Section(title, columns=("name", "a", "b"), rows=cells)
 
 
-def _errors(rows: list[dict[str, Any]], fold: bool) -> Section:
+def _errors_section(rows: list[dict[str, Any]], fold: bool) -> Section:
+    """Tabulates the errors of the tensors that differ. `rows` must have the worst first."""
     changed = [row for row in rows if row["max_error"] or row["non_finite"]]
     shown = changed[:_WORST_SHOWN] if fold else changed
     lines = [f"{len(changed):,} of {len(rows):,} compared tensors differ"]
@@ -158,27 +204,30 @@ def _errors(rows: list[dict[str, Any]], fold: bool) -> Section:
         [
             (
                 row["name"],
-                figure(row["max_error"]),
-                figure(row["relative_error"]),
+                format_number(row["max_error"]),
+                format_number(row["relative_error"]),
                 "-" if row["cosine"] is None else f"{row['cosine']:.6f}",
-                figure(row["non_finite"]),
+                format_number(row["non_finite"]),
             )
             for row in shown
         ],
     )
 
 
-def _setting(value: Any) -> str:
+def _format_setting(value: Any) -> str:
+    """Writes a config's value as JSON, cut short to fit in a table."""
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _SETTING_WIDTH else text[: _SETTING_WIDTH - 3] + "..."
 
 
-def _tokens(kind: str, ids: Mapping[str, Any]) -> str:
+def _tokens_line(kind: str, ids: Mapping[str, Any]) -> str:
+    """Counts the tokens that were added, removed or moved, and shows the first with their ids."""
     shown = [f"{token!r} {ids[token]}" for token in list(ids)[:_TOKENS_SHOWN]]
     return f"{len(ids):,} {kind}: {', '.join(shown)}" + (", ..." if len(ids) > len(shown) else "")
 
 
-def _verdict(found: dict[str, Any]) -> Iterator[str]:
+def _result_lines(found: dict[str, Any]) -> Iterator[str]:
+    """Yields the closing lines of `diff`: the two sides, how they differ, and what went unread."""
     for side in "ab":
         yield f"{side}: {found[side]}"
         if not found["files_compared"] and (files := found[f"files_only_in_{side}"]):

@@ -1,4 +1,4 @@
-"""The pictures that `--plot` draws."""
+"""Draws the pictures of `diff --plot` and `stats --plot` with matplotlib."""
 
 import math
 from collections import defaultdict
@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from weightship.errors import InputError
 from weightship.redaction import redacted
 from weightship.reports.dataset import bin_label
-from weightship.reports.output_files import replacing
+from weightship.reports.output_files import open_output
 from weightship.reports.sections import split_indices
 from weightship.storage.files import File
 
@@ -25,20 +25,30 @@ MAX_LAYERS = 400
 
 
 @contextmanager
-def picture(target: str, inputs: Iterable[File]) -> Iterator[Figure]:
-    """An empty figure that is saved when the block ends."""
+def saving_figure(target: str, inputs: Iterable[File]) -> Iterator[Figure]:
+    """Yields an empty figure, and saves it to `target` when the block ends.
+
+    Raises InputError at once if the suffix is not one of `FORMATS`, or if `target` is one of
+    `inputs`.
+    """
     kind = Path(target).suffix.lower().removeprefix(".")
     if kind not in FORMATS:
         raise InputError(f"Cannot draw {redacted(target)}: end its name in .png, .svg or .pdf.")
     # Without this, a name with two dollar signs is read as a formula.
-    with replacing(target, inputs) as stream, matplotlib.rc_context({"text.parse_math": False}):
+    with open_output(target, inputs) as stream, matplotlib.rc_context({"text.parse_math": False}):
         figure = Figure(layout="constrained")
         yield figure
         figure.savefig(stream, format=kind, dpi=150)
 
 
 def change_grid(rows: list[dict[str, Any]]) -> tuple[list[str], list[int | None], np.ndarray]:
-    """Modules, layers (None for what is in no layer), and the worst change of each pair."""
+    """Arranges the tensors' relative errors by module and layer, for a heat map.
+
+    Returns the modules, the layers (None for tensors in no layer), and a grid with a row for each
+    module and a column for each layer. A cell has the worst error among its tensors: infinity if
+    that has no finite value, and NaN if there is no such tensor. Of too many modules, those that
+    changed most are kept.
+    """
     cells: dict[str, dict[int | None, float]] = defaultdict(dict)
     for row in rows:
         if "max_error" in row:
@@ -55,6 +65,7 @@ def change_grid(rows: list[dict[str, Any]]) -> tuple[list[str], list[int | None]
 
 
 def draw_changes(figure: Figure, comparison: dict[str, Any]) -> None:
+    """Draws a diff's relative errors as a heat map by layer and module. Unbounded ones are red."""
     modules, layers, grid = change_grid(comparison["tensors"])
     axes = figure.subplots()
     if not modules:
@@ -75,6 +86,7 @@ def draw_changes(figure: Figure, comparison: dict[str, Any]) -> None:
 
 
 def draw_histogram(figure: Figure, figures: dict[str, Any]) -> None:
+    """Draws a dataset's sequence lengths as bars: as text, and under any chat template."""
     shown = {
         "text": figures["histogram"],
         "under the chat template": figures["templated_histogram"],
@@ -82,12 +94,12 @@ def draw_histogram(figure: Figure, figures: dict[str, Any]) -> None:
     series = {label: bins for label, bins in shown.items() if bins}
     figure.set_size_inches(9, 4.5)
     axes = figure.subplots()
-    places, width = np.arange(len(figures["histogram"])), 0.8 / len(series)
+    positions, width = np.arange(len(figures["histogram"])), 0.8 / len(series)
     for number, (label, bins) in enumerate(series.items()):
-        centres = places + (number + 0.5) * width - 0.4
+        centres = positions + (number + 0.5) * width - 0.4
         bars = axes.bar(centres, [one["count"] for one in bins], width, label=label)
         axes.bar_label(bars, fmt="{:,.0f}", fontsize=8)
-    axes.set_xticks(places, map(bin_label, figures["histogram"]), fontsize=9)
+    axes.set_xticks(positions, map(bin_label, figures["histogram"]), fontsize=9)
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(title="Sequence lengths", xlabel="tokens", ylabel="sequences")
     axes.legend()

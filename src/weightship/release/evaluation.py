@@ -1,19 +1,28 @@
-"""How a release scored beside the one that it would replace, and the verdict in words."""
+"""The record of how a release scored beside its baseline, and the rules that pass or hold it.
+
+The baseline is the model that a release is compared with: the release in service, or else the base
+model. An `Evaluation` is stored in release.json and holds one `ScoreComparison` for each score.
+Whether the release is worse is not stored, but worked out here from the figures and the recipe's
+`max_regression`. The `evaluation` package takes the scores.
+"""
 
 import math
-from typing import Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
 
 from weightship.frozen import Frozen
 
-# With fewer records, the spread itself is too uncertain to give an interval by.
+# With fewer records, their spread is itself too uncertain for a confidence interval to be trusted.
 MIN_RECORDS = 10
 # Float32 sums differ by this much between machines, and between numbers of threads.
 _ROUNDING = 1e-6
 # Far above any score, and low enough that sums and squares of figures stay finite.
 MAX_FIGURE = 1e100
-# Raise it with any change that gives other scores or verdicts, so that no stored one is reused.
+# The version of the gate's rules. Raise it with any change that gives other scores or verdicts,
+# so that no stored one is reused.
 METHOD = 3
-# What a record without a method was made by.
+# The version of the rules that made the records which do not state one.
 FIRST_RELEASED_METHOD = 2
 
 # The share of its chance of stopping that a release may lose. docs/evaluation.md has the figures
@@ -22,14 +31,31 @@ MAX_LOSS_OF_STOPPING = 1 / 3
 # A smaller difference between two chances of stopping is noise, unless one is next to nothing
 # beside the other. A talkative model may well stop at only 0.03 of the held-out ends.
 NEGLIGIBLE_CHANCE = 0.02
-_COLLAPSE = 0.9
+_COLLAPSE = 0.9  # Losing more than this share of the chance fails, however small the difference.
 _NO_CHANCE = 0.001  # With a lower chance than this, a model has no stopping to lose.
 
 Direction = Literal["higher", "lower"]
 
+# For a record with `stored_as` fields: code uses their names, and files and `--json` their keys.
+USES_STORED_KEYS = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
-class Best(Frozen):
-    """A release that was live before the rival, and scored better than it on the same data."""
+
+def stored_as(key: str) -> Any:
+    """Annotates a field that is read and written under `key`, and not under its own name."""
+    return Field(validation_alias=key, serialization_alias=key)
+
+
+class BestRelease(Frozen):
+    """The best release that has been live on the same data, where that is not the baseline.
+
+    The allowed regression is measured from this release's score, so that small regressions do not
+    add up.
+
+    Attributes:
+        release: The release's id.
+        checkpoint: The name of the release's checkpoint.
+        value: The release's score, scaled to be comparable with the baseline's present score.
+    """
 
     release: str
     checkpoint: str
@@ -39,122 +65,159 @@ class Best(Frozen):
         return f"the release `{self.release}` of `{self.checkpoint}`"
 
 
-class Comparison(Frozen):
-    """One score of the release, and of its rival where there is one.
+class ScoreComparison(Frozen):
+    """One score of a release, beside the baseline's score where there is a baseline.
 
     Attributes:
-        margin: Half the width of the 95% interval of `value - rival`. None where it is unknown.
-        records: How many both were scored on. None for a command's single figure.
-        lost: The records that the rival can take and the release cannot.
+        metric: The name of the score, such as "loss".
+        better: Whether a higher or a lower value is the better one.
+        value: The release's score.
+        baseline: The baseline's score. None if there was nothing to compare with.
+        margin: Half the width of the 95% interval of `value - baseline`. None if it is unknown.
+        records: How many records both models were scored on. None for a command's single figure.
+        lost: How many records the baseline can take and the release cannot. Any such record fails
+            the release.
         decides: False for a score that is only shown, such as loss per token of two vocabularies.
         data: A digest of what the score was taken on: the dataset, or the command and its files.
-        best: What the allowance is measured from, if that is not the rival.
+            None in the records of earlier versions.
+        best: The earlier release that the allowance is measured from, if that is not the baseline.
     """
+
+    model_config = USES_STORED_KEYS
 
     metric: str
     better: Direction
     value: float
-    rival: float | None = None
+    baseline: Annotated[float | None, stored_as("rival")] = None
     margin: float | None = None
     records: int | None = None
     lost: int = 0
     decides: bool = True
     data: str | None = None
-    best: Best | None = None
+    best: BestRelease | None = None
 
     @property
-    def worsening(self) -> float:
-        """In the score's own unit. Below zero, the release is the better one."""
-        return 0.0 if self.rival is None else self._behind(self.value, self.rival)
+    def regression(self) -> float:
+        """How much worse the release is than the baseline, in the score's own unit.
+
+        It is negative if the release is better, and zero if there is no baseline.
+        """
+        return 0.0 if self.baseline is None else self._how_much_worse(self.value, self.baseline)
 
     @property
-    def baseline(self) -> float:
-        """The score that the allowance is measured from."""
-        return self.best.value if self.best else self.rival or 0.0
+    def best_so_far(self) -> float:
+        """The score that the allowance is measured from: that of `best`, or else the baseline's."""
+        return self.best.value if self.best else self.baseline or 0.0
 
     @property
     def is_level(self) -> bool:
-        return abs(self.worsening) <= abs(self.rival or 0.0) * _ROUNDING
+        """Tells whether the release's and the baseline's scores differ by no more than rounding."""
+        return abs(self.regression) <= abs(self.baseline or 0.0) * _ROUNDING
 
-    def rival_is_behind(self, best: Best) -> bool:
-        return self._behind(self.rival or 0.0, best.value) > abs(best.value) * _ROUNDING
+    def is_baseline_behind(self, best: BestRelease) -> bool:
+        """Tells whether the baseline scores worse than an earlier release, beyond rounding."""
+        return self._how_much_worse(self.baseline or 0.0, best.value) > abs(best.value) * _ROUNDING
 
     def allowance(self, max_regression: float) -> float:
-        """The `worsening` that passes: what the rival has left of the allowance from the best."""
-        used = self._behind(self.rival or 0.0, self.baseline)
-        return abs(self.baseline) * (max_regression + _ROUNDING) - used
+        """Returns the largest `regression` that passes, in the score's own unit.
+
+        `max_regression` is a share of the best score so far. Whatever the baseline has already
+        fallen behind that score is used up, so the result may be negative.
+        """
+        used = self._how_much_worse(self.baseline or 0.0, self.best_so_far)
+        return abs(self.best_so_far) * (max_regression + _ROUNDING) - used
 
     def fails(self, max_regression: float) -> bool:
-        return self.decides and (self.lost > 0 or self.worsening > self.allowance(max_regression))
+        """Tells whether this score holds the release back, by its regression or by lost records."""
+        return self.decides and (self.lost > 0 or self.regression > self.allowance(max_regression))
 
     def is_unclear(self, max_regression: float) -> bool:
-        """Whether other records of the same kind might well have given the other verdict."""
-        if self.rival is None or not self.decides:
+        """Tells whether other records of the same kind might well have given the other verdict.
+
+        That is so if there are very few records, or if the 95% interval includes the allowance.
+        """
+        if self.baseline is None or not self.decides:
             return False
         if self.records is not None and self.records < MIN_RECORDS:
             return True
-        return abs(self.worsening - self.allowance(max_regression)) < (self.margin or 0.0)
+        return abs(self.regression - self.allowance(max_regression)) < (self.margin or 0.0)
 
-    def change(self) -> str:
-        """Such as "3.1% worse"."""
+    def describe_change(self) -> str:
+        """Describes the release's score relative to the baseline's, such as "3.1% worse"."""
         if self.is_level:
             return "the same"
-        word = "worse" if self.worsening > 0 else "better"
-        return f"{percent(abs(self.worsening / self.rival))} {word}" if self.rival else word
+        word = "worse" if self.regression > 0 else "better"
+        return (
+            f"{format_percent(abs(self.regression / self.baseline))} {word}"
+            if self.baseline
+            else word
+        )
 
-    def difference(self) -> str:
-        """Such as "+0.062 ± 0.011"."""
-        difference = f"{self.value - (self.rival or 0.0):+.3g}"
-        return difference if self.margin is None else f"{difference} ± {self.margin:.2g}"
+    def describe_difference(self) -> str:
+        """Writes `value - baseline`, with its margin if that is known: "+0.062 ± 0.011"."""
+        text = f"{self.value - (self.baseline or 0.0):+.3g}"
+        return text if self.margin is None else f"{text} ± {self.margin:.2g}"
 
     def __str__(self) -> str:
-        if self.rival is None:
-            return f"{self.metric} {figure(self.value)}"
+        if self.baseline is None:
+            return f"{self.metric} {format_score(self.value)}"
         lost = f", and it cannot take {self.lost:,} of the records" if self.lost else ""
         return (
-            f"{self.metric} {figure(self.value)} against {figure(self.rival)}, "
-            f"{self.change()} ({self.difference()}){lost}"
+            f"{self.metric} {format_score(self.value)} against {format_score(self.baseline)}, "
+            f"{self.describe_change()} ({self.describe_difference()}){lost}"
         )
 
-    def beside_the_best(self) -> str:
-        """Says what the allowance was measured from, and how the release stands to that."""
+    def describe_against_best(self) -> str:
+        """Returns a sentence that names the `best` release, and compares this release with it."""
         assert self.best is not None
-        change = self.model_copy(update={"rival": self.best.value}).change()
+        change = self.model_copy(update={"baseline": self.best.value}).describe_change()
         return (
             f"The allowance for {self.metric} is measured from {self.best}, the best that has been "
-            f"live on this data: {figure(self.value)} against {figure(self.best.value)}, {change}."
+            f"live on this data: {format_score(self.value)} against "
+            f"{format_score(self.best.value)}, {change}."
         )
 
-    def _behind(self, one: float, other: float) -> float:
+    def _how_much_worse(self, one: float, other: float) -> float:
+        """Returns by how much the score `one` is worse than `other`. Negative if it is better."""
         return one - other if self.better == "lower" else other - one
 
 
-class Stopping(Comparison):
-    """The mean chance that `generate` stops where a held-out response ends.
+class StoppingComparison(ScoreComparison):
+    """Compares the mean chance that `generate` stops where a held-out response ends.
 
-    It has a limit of its own: no gain in loss, and no `max_regression`, makes up for not stopping.
+    This score has a limit of its own: no gain in loss, and no `max_regression`, makes up for not
+    stopping.
 
     Attributes:
-        unstopped: The records with a response that the rival closes with a stop token and the
-            release does not, if the release is also unlikely to stop there in another way.
-        never_stops: It has next to no chance, unlike any release in service. That needs no rival.
+        unstopped: How many records have a response that the baseline closes with a stop token and
+            the release does not. Zero if the release is likely to stop there in another way.
+        never_stops: The release has next to no chance of stopping, and no release in service has
+            the same fault. This fails a release even if it has no baseline.
     """
 
     unstopped: int = 0
     never_stops: bool = False
 
     def allowance(self, max_regression: float) -> float:
-        allowed = max(self.baseline * MAX_LOSS_OF_STOPPING, NEGLIGIBLE_CHANCE, self.margin or 0.0)
-        if self.baseline >= _NO_CHANCE:
-            allowed = min(allowed, self.baseline * _COLLAPSE)
-        return allowed - (self.baseline - (self.rival or 0.0))
+        """Returns the largest drop from the baseline's chance that passes.
+
+        `max_regression` is ignored. The release may lose a third of the best chance so far, or more
+        if that is within the noise, but not nearly all of it.
+        """
+        allowed = max(
+            self.best_so_far * MAX_LOSS_OF_STOPPING, NEGLIGIBLE_CHANCE, self.margin or 0.0
+        )
+        if self.best_so_far >= _NO_CHANCE:
+            allowed = min(allowed, self.best_so_far * _COLLAPSE)
+        return allowed - (self.best_so_far - (self.baseline or 0.0))
 
     def fails(self, max_regression: float) -> bool:
-        is_lower = self.worsening > self.allowance(max_regression)
+        """Tells whether the release never stops, has lost a stop token, or stops too seldom."""
+        is_lower = self.regression > self.allowance(max_regression)
         return self.never_stops or self.unstopped > 0 or is_lower
 
-    def complaint(self) -> str:
-        """Says why the release is held, and what usually causes that."""
+    def explain_failure(self) -> str:
+        """Says what usually makes a release fail to stop in this way, and how to mend it."""
         if self.unstopped:
             return (
                 f"In {self.unstopped:,} of the records, it closes a response with a token at which "
@@ -168,61 +231,75 @@ class Stopping(Comparison):
 
 
 class Evaluation(Frozen):
-    """The gate's finding. It holds figures and names, and none of the data.
+    """The gate's result for one release. It holds figures and names, and no held-out data.
 
     Attributes:
-        exam: A digest of the data and of all else that decides the scores.
-        against: The id of the release that was in service. None where none was.
-        rival: What it was compared with: that release's checkpoint, or the base. None for neither.
-        base: A digest that changes with the base's files, where the base was the rival.
-        stopping: None unless the model writes responses.
-        notes: Records that were left out, and why there is no rival.
-        method: The version of the gate's rules.
+        eval_set_digest: A digest of the data and of all else that decides the scores.
+        dataset: The held-out dataset's location, as others may see it. None if only a command
+            scored.
+        max_regression: The share of the best score so far by which the release may be worse.
+        against: The id of the release in service, if that was the baseline.
+        baseline_name: The name of that release's checkpoint, or the base model's location. None if
+            there was no baseline.
+        base: A digest that changes with the base's files, if the base was to be the baseline.
+        comparisons: The dataset's scores, and then the command's.
+        stopping: The chance of stopping. None unless the model writes responses.
+        notes: Sentences on records that were left out, and on why there is no baseline.
+        method: The version of the gate's rules. See `METHOD`.
     """
 
-    exam: str
+    model_config = USES_STORED_KEYS
+
+    eval_set_digest: Annotated[str, stored_as("exam")]
     dataset: str | None = None
     max_regression: float
     against: str | None = None
-    rival: str | None = None
+    baseline_name: Annotated[str | None, stored_as("rival")] = None
     base: str | None = None
-    comparisons: tuple[Comparison, ...]
-    stopping: Stopping | None = None
+    comparisons: tuple[ScoreComparison, ...]
+    stopping: StoppingComparison | None = None
     notes: tuple[str, ...] = ()
     method: int = FIRST_RELEASED_METHOD
 
     @property
-    def scores(self) -> tuple[Comparison, ...]:
+    def scores(self) -> tuple[ScoreComparison, ...]:
+        """All the comparisons, including that of the chance of stopping."""
         return (*self.comparisons, self.stopping) if self.stopping else self.comparisons
 
     @property
     def is_worse(self) -> bool:
+        """Tells whether any score fails, so that the gate holds the release back."""
         return any(each.fails(self.max_regression) for each in self.scores)
 
     @property
     def fails_to_stop(self) -> bool:
+        """Tells whether the chance of stopping was measured, and holds the release back."""
         return self.stopping is not None and self.stopping.fails(self.max_regression)
 
     @property
     def is_damaged(self) -> bool:
-        """Whether it holds what no scoring gives. A release.json with such a record still opens."""
+        """Tells whether the record holds what no scoring gives, such as NaN or no deciding score.
+
+        This is no validator, so that a release.json with such a record still opens.
+        """
         figures = [
             number or 0.0
             for each in self.scores
-            for number in (each.value, each.rival, each.margin, each.baseline)
+            for number in (each.value, each.baseline, each.margin, each.best_so_far)
         ]
         return not (
             all(abs(number) < MAX_FIGURE for number in figures)  # False for NaN too.
             and 0 <= self.max_regression < math.inf
             and any(each.decides for each in self.comparisons)
-            and (self.against is None or self.rival is not None)
-            and all((each.rival is None) == (self.rival is None) for each in self.scores)
+            and (self.against is None or self.baseline_name is not None)
+            and all((each.baseline is None) == (self.baseline_name is None) for each in self.scores)
             and all(each.lost >= 0 for each in self.scores)
             and all(each.records is None or each.records > 0 for each in self.scores)
         )
 
     @property
     def is_unclear(self) -> bool:
+        """Tells whether the held-out set is too small for the verdict to be trusted."""
         if self.fails_to_stop:
             return False
         failing = [each for each in self.comparisons if each.fails(self.max_regression)]
@@ -231,56 +308,65 @@ class Evaluation(Frozen):
         return any(each.is_unclear(self.max_regression) for each in self.comparisons)
 
     @property
-    def only_behind_the_best(self) -> Best | None:
-        """The earlier release that holds this one back, if the rival alone would not."""
+    def blocking_best(self) -> BestRelease | None:
+        """The earlier best release that holds this one back, if the baseline alone would not."""
         failing = [each for each in self.comparisons if each.fails(self.max_regression)]
-        beside_the_rival = (each.model_copy(update={"best": None}) for each in failing)
-        if any(each.fails(self.max_regression) for each in beside_the_rival):
+        against_baseline = (each.model_copy(update={"best": None}) for each in failing)
+        if any(each.fails(self.max_regression) for each in against_baseline):
             return None
         return failing[0].best if failing else None
 
     @property
-    def rival_in_words(self) -> str:
+    def baseline_in_words(self) -> str:
+        """The baseline as a sentence names it: a release and its checkpoint, or the base."""
         if self.against:
-            return f"the release `{self.against}` of `{self.rival}`"
-        return f"the base `{self.rival}`"
+            return f"the release `{self.against}` of `{self.baseline_name}`"
+        return f"the base `{self.baseline_name}`"
 
     def sentences(self) -> list[str]:
-        """The verdict with its figures, and what limits it. Names stand in backticks."""
+        """Returns the verdict in sentences, with names in backticks.
+
+        The first sentence has the outcome and the figures, and can stand alone. The others give
+        advice, the best earlier release, any doubt about the verdict, and the notes.
+        """
         deciding = [each for each in self.comparisons if each.decides]
         figures = "; ".join(map(str, deciding))
-        bests = [each.beside_the_best() for each in deciding if each.best]
+        bests = [each.describe_against_best() for each in deciding if each.best]
         if self.stopping and self.fails_to_stop:
             lead = "Never stops"
             if not self.stopping.never_stops:
-                lead = f"Fails to stop where {self.rival_in_words} does"
-            bests += [self.stopping.beside_the_best()] if self.stopping.best else []
-            why = [self.stopping.complaint(), f"Its other scores: {figures}."]
+                lead = f"Fails to stop where {self.baseline_in_words} does"
+            bests += [self.stopping.describe_against_best()] if self.stopping.best else []
+            why = [self.stopping.explain_failure(), f"Its other scores: {figures}."]
             return [f"{lead}: {self.stopping}.", *why, *bests, *self.notes]
-        if self.rival is None:
+        if self.baseline_name is None:
             return [f"Scored with nothing to compare with: {figures}.", *self.notes]
-        limit = f"the {percent(self.max_regression)} that max_regression allows"
-        if self.only_behind_the_best:
-            lead = f"Too far behind {self.only_behind_the_best}, for {limit}. "
-            lead += f"Beside {self.rival_in_words}"
+        limit = f"the {format_percent(self.max_regression)} that max_regression allows"
+        if self.blocking_best:
+            lead = f"Too far behind {self.blocking_best}, for {limit}. "
+            lead += f"Beside {self.baseline_in_words}"
         elif self.is_worse:
-            lead = f"Worse than {self.rival_in_words}"
+            lead = f"Worse than {self.baseline_in_words}"
             lead += f", beyond {limit}" if self.max_regression else ""
-        elif any(each.worsening > 0 and not each.is_level for each in deciding):
-            lead = f"Behind {self.rival_in_words}, but within {limit}"
+        elif any(each.regression > 0 and not each.is_level for each in deciding):
+            lead = f"Behind {self.baseline_in_words}, but within {limit}"
         elif not any(each.is_level for each in deciding):
-            lead = f"Better than {self.rival_in_words}"
+            lead = f"Better than {self.baseline_in_words}"
         else:
-            lead = f"No worse than {self.rival_in_words}"
+            lead = f"No worse than {self.baseline_in_words}"
         doubt = "The held-out set is too small to tell: other records might reverse this verdict."
         return [f"{lead}: {figures}.", *bests, *([doubt] if self.is_unclear else []), *self.notes]
 
 
-def figure(value: float) -> str:
+def format_score(value: float) -> str:
+    """Writes a score with four significant digits, or as a whole number from 1,000 up."""
     return f"{value:#.4g}" if 0 < abs(value) < 1000 else f"{value:,.0f}"
 
 
-def percent(fraction: float) -> str:
-    """To two digits that count, and with no exponent."""
-    places = max(1 - math.floor(math.log10(100 * fraction)), 0) if fraction else 0
-    return f"{round(100 * fraction, places):f}".rstrip("0").rstrip(".") + "%"
+def format_percent(fraction: float) -> str:
+    """Writes a fraction as a percentage, with two significant digits and no exponent.
+
+    A percentage of 100 or more is written as a whole number.
+    """
+    decimals = max(1 - math.floor(math.log10(100 * fraction)), 0) if fraction else 0
+    return f"{round(100 * fraction, decimals):f}".rstrip("0").rstrip(".") + "%"

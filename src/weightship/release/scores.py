@@ -1,8 +1,12 @@
-"""Scores, kept in `.scores/ID/` beside a release, on a disk or in a store.
+"""The gate's stored scores, kept in `.scores/ID/` beside a release, on a disk or in a store.
 
-A published release is never edited, while the data and the live release change. Nothing here
-holds held-out text. A file that is lost or damaged only costs another scoring. Each file has a
-checksum. Files of earlier versions have none, so the records also refuse impossible figures.
+They lie outside the release because a published release is never edited, while the held-out data
+and the live release change. The folder has a `Scorecard` for each eval set, the latest `Summary`
+and `Verdict`, and the verdict against each live release that this one was compared with.
+
+Nothing here holds held-out text. A file that is lost or damaged only costs another scoring. Each
+file has a checksum. Files of earlier versions have none, so the records also refuse impossible
+figures.
 """
 
 import contextlib
@@ -17,27 +21,39 @@ from pydantic import Field, ValidationError, model_validator
 from weightship.errors import InputError
 from weightship.references import parent_of
 from weightship.release.destinations.store import store_for
-from weightship.release.evaluation import FIRST_RELEASED_METHOD, MAX_FIGURE, Direction, Evaluation
+from weightship.release.evaluation import (
+    FIRST_RELEASED_METHOD,
+    MAX_FIGURE,
+    USES_STORED_KEYS,
+    Direction,
+    Evaluation,
+    stored_as,
+)
 from weightship.release.manifest import Manifest, Record
 from weightship.storage.places import file_at
 from weightship.storage.text import digest_of, read_json_object
 
 _FOLDER = ".scores"
 _CHECKSUM = "checksum"
-SUMMARY, VERDICT = "summary", "verdict"
+SUMMARY, VERDICT = "summary", "verdict"  # The names of two records in a `ScoreFolder`.
 
 Figure = Annotated[float, Field(gt=-MAX_FIGURE, lt=MAX_FIGURE)]
 Count = Annotated[float, Field(ge=0, lt=MAX_FIGURE, multiple_of=1)]
 
-Kind = TypeVar("Kind", bound=Record)
+RecordT = TypeVar("RecordT", bound=Record)
 
 
 class Score(Record):
-    """The ratio of two sums over the records, such as word errors to words.
+    """One model's score, as the ratio of two sums over the records: word errors to words, say.
+
+    Each record's figures are kept, so that two models can be compared record by record.
 
     Attributes:
-        counts: Zero for a record that the model cannot take.
-        standard_error: That of a command's single figure, where it gives one.
+        better: Whether a higher or a lower value is the better one.
+        totals: Each record's part of the numerator.
+        counts: Each record's part of the denominator. Zero for a record that the model cannot take.
+        is_per_record: False for a command's single figure, which is stored as one total.
+        standard_error: The standard error of a command's single figure, if the command gives one.
     """
 
     better: Direction
@@ -47,26 +63,32 @@ class Score(Record):
     standard_error: Figure | None = None
 
     @model_validator(mode="after")
-    def _has_a_value(self) -> Self:
+    def _check_has_value(self) -> Self:
+        """Raises ValueError unless the totals and counts pair up, and their ratio is defined."""
         if len(self.totals) != len(self.counts) or not any(self.counts):
             raise ValueError("needs a total and a count for each record, and a count above zero")
         return self
 
     @property
     def value(self) -> float:
+        """The score over all the records."""
         return sum(self.totals) / sum(self.counts)
 
 
 class Scorecard(Record):
-    """How one model did on the dataset, or under the command.
+    """One model's results on the held-out dataset, or from the recipe's command.
 
     Attributes:
+        scores: The scores that are compared and shown, by name.
         details: Further figures of each record, which the comparison needs but does not show.
         hidden: For each record, a checksum of where the chat template leaves out text, or zero.
+            Empty if the template leaves out none.
         restored: `scores` and `details` with that text put back. Empty if none is left out.
         numbered_classes: The model's classes, if the dataset's labels were read as their numbers.
-        never_stops: It is a chat model that predicts the responses, but not that they end.
-        answers: By prompt.
+        never_stops: The model is a chat model that predicts the responses, but not that they end.
+        answers: The model's answer to each sample prompt.
+        notes: Sentences on records that were left out, or scored only in part.
+        method: The version of the gate's rules. A scorecard of another version is not reused.
     """
 
     scores: dict[str, Score] = Field(min_length=1)
@@ -81,27 +103,44 @@ class Scorecard(Record):
 
 
 class Summary(Record):
-    """A release's latest scores, whichever side of the comparison it was on."""
+    """A release's latest scores, whether it got them as the new release or as the baseline.
 
-    exam: str
+    Attributes:
+        eval_set_digest: Identifies the eval set. Two summaries are comparable only if it is equal.
+        values: Each score's value, by name.
+    """
+
+    model_config = USES_STORED_KEYS
+
+    eval_set_digest: Annotated[str, stored_as("exam")]
     values: dict[str, Figure] = Field(min_length=1)
 
 
 class Sample(Record):
+    """A sample prompt, with the release's answer and the baseline's if there is one."""
+
+    model_config = USES_STORED_KEYS
+
     prompt: str
     answer: str
-    rivals_answer: str | None = None
+    baseline_answer: Annotated[str | None, stored_as("rivals_answer")] = None
 
 
 class Verdict(Record):
-    """A release's latest evaluation. `changes` is each tensor's distance from the rival's."""
+    """An evaluation of a release, with what the reports show beside it.
+
+    Attributes:
+        samples: Both models' answers to the sample prompts.
+        changes: Each tensor's relative distance from the baseline's tensor of the same name.
+    """
 
     evaluation: Evaluation
     samples: tuple[Sample, ...] = ()
     changes: dict[str, float] = Field(default_factory=dict)
 
     @model_validator(mode="after")
-    def _decides_something(self) -> Self:
+    def _check_not_damaged(self) -> Self:
+        """Raises ValueError if the evaluation is damaged, so that a stored one is not reused."""
         if self.evaluation.is_damaged:
             raise ValueError("holds no figures that could decide")
         return self
@@ -109,17 +148,23 @@ class Verdict(Record):
 
 @dataclass(frozen=True)
 class ScoreFolder:
-    """The records of the release with this id, which is at `place` or would go there."""
+    """Reads and writes the records that are kept beside one release.
 
-    place: Path | str
+    Attributes:
+        location: The release's path or URL. The release need not be published yet.
+        id: The release's id.
+    """
+
+    location: Path | str
     id: str
 
     @property
     def folder(self) -> str:
-        return f"{parent_of(os.fspath(self.place))}/{_FOLDER}/{_as_name(self.id)}"
+        """The path or URL of the release's `.scores/ID` folder."""
+        return f"{parent_of(os.fspath(self.location))}/{_FOLDER}/{_safe_name(self.id)}"
 
-    def read(self, name: str, kind: type[Kind]) -> Kind | None:
-        """Returns the record, or None if its file is missing or damaged."""
+    def read(self, name: str, kind: type[RecordT]) -> RecordT | None:
+        """Returns the record of this name as a `kind`, or None if it is missing or damaged."""
         with contextlib.suppress(InputError, ValidationError):
             if file := file_at(self._path(name)):
                 content = read_json_object(file)
@@ -128,27 +173,39 @@ class ScoreFolder:
         return None
 
     def write(self, name: str, record: Record) -> None:
+        """Stores a record as JSON with a checksum, replacing any earlier record of this name."""
         content = record.model_dump(mode="json")
         content[_CHECKSUM] = digest_of(content)
-        store_for(self.place).put(self._path(name), json.dumps(content).encode())
+        store_for(self.location).put(self._path(name), json.dumps(content).encode())
 
     def _path(self, name: str) -> str:
+        """Returns the path or URL of the file that holds the record of this name."""
         return f"{self.folder}/{name}.json"
 
 
-def verdict_against(release_id: str) -> str:
-    """Names the record of a comparison with that release, which later verdicts leave in place."""
-    return f"against-{_as_name(release_id)}"
+def verdict_name_against(release_id: str) -> str:
+    """Returns the name under which a release's verdict against another release is stored.
+
+    Later verdicts replace the record `VERDICT`, but leave this one in place. So the evaluation by
+    which a release went live can still be found.
+    """
+    return f"against-{_safe_name(release_id)}"
 
 
-def _as_name(release_id: str) -> str:
-    # The id is from a release.json, which may be anyone's.
+def _safe_name(release_id: str) -> str:
+    """Reduces a release's id to letters and digits, so that it is safe in a path.
+
+    The id comes from a release.json, which may be anyone's.
+    """
     return "".join(filter(str.isalnum, release_id)) or "_"
 
 
-def verdict_of(place: Path | str, manifest: Manifest) -> Verdict | None:
-    """Returns the release's latest verdict, or else the one that it was published with."""
-    if found := ScoreFolder(place, manifest.id).read(VERDICT, Verdict):
+def verdict_of(location: Path | str, manifest: Manifest) -> Verdict | None:
+    """Returns the release's latest verdict, or else the one that it was published with.
+
+    The result is None if the release was never evaluated, or if both records are damaged.
+    """
+    if found := ScoreFolder(location, manifest.id).read(VERDICT, Verdict):
         return found
     if manifest.evaluation and not manifest.evaluation.is_damaged:
         return Verdict(evaluation=manifest.evaluation)

@@ -1,10 +1,10 @@
-"""The sections of a dataset's report."""
+"""Lays out a dataset's statistics as the sections of a report."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from weightship.datasets.quoting import quoted
-from weightship.reports.sections import Section, figure
+from weightship.reports.sections import Section, format_number
 
 _BAR_WIDTH = 40
 _RECORDS_SHOWN = 8
@@ -12,6 +12,10 @@ _TOKENS_SHOWN = 50
 
 
 def dataset_sections(figures: dict[str, Any]) -> Iterator[Section]:
+    """Yields the sections on a dataset: totals, lengths, a histogram, added tokens and problems.
+
+    `figures` is what `stats --json` prints, or the copy of it in a release's manifest.
+    """
     lines = [
         f"sequences: {figures['sequences']:,}",
         f"tokens: {figures['tokens']:,}",
@@ -34,9 +38,9 @@ def dataset_sections(figures: dict[str, Any]) -> Iterator[Section]:
     yield Section(
         "Lengths in tokens",
         columns=("of each", *lengths["sequence"]),
-        rows=[(kind, *map(_length, spread.values())) for kind, spread in lengths.items()],
+        rows=[(kind, *map(_format_length, spread.values())) for kind, spread in lengths.items()],
     )
-    yield _histogram(figures)
+    yield _histogram_section(figures)
     if uses := figures["added_tokens"]:
         rarest = sorted(uses, key=uses.get)[:_TOKENS_SHOWN]
         unused = sum(count == 0 for count in uses.values())
@@ -44,37 +48,44 @@ def dataset_sections(figures: dict[str, Any]) -> Iterator[Section]:
             "Added tokens, rarest first",
             [f"{unused:,} of {len(uses):,} never occur"],
             ("token", "uses"),
-            [(token, figure(uses[token])) for token in rarest],
+            [(token, format_number(uses[token])) for token in rarest],
         )
     if fields := figures.get("uncounted_fields"):
         # Quoted here too, since the records of releases by 0.2.0 hold text.
-        counts = [(quoted(name), figure(count)) for name, count in fields.items()]
+        counts = [(quoted(name), format_number(count)) for name, count in fields.items()]
         yield Section("Text that is not counted", columns=("field", "records"), rows=counts)
     for title, key in (("Bad records, left out", "bad_records"), ("Oddities, counted", "oddities")):
         if figures[key]:
             rows = [
-                (f["kind"], figure(f["count"]), _numbers(f), quoted(f["example"]))
+                (f["kind"], format_number(f["count"]), _record_numbers(f), quoted(f["example"]))
                 for f in figures[key]
             ]
             yield Section(title, columns=("what", "count", "records", "first example"), rows=rows)
 
 
-def bin_label(one: dict[str, Any]) -> str:
-    return f"over {one['from']}" if one["to"] is None else f"{one['from']} - {one['to']}"
+def bin_label(length_bin: dict[str, Any]) -> str:
+    """Names a histogram's bin by its range of lengths. The last bin has no upper end."""
+    return (
+        f"over {length_bin['from']}"
+        if length_bin["to"] is None
+        else f"{length_bin['from']} - {length_bin['to']}"
+    )
 
 
-def _length(value: float) -> str:
-    return figure(value) if isinstance(value, int) else f"{value:,.2f}"
+def _format_length(value: float) -> str:
+    """Writes a length in tokens: an integer as it is, and any other number with two decimals."""
+    return format_number(value) if isinstance(value, int) else f"{value:,.2f}"
 
 
-def _histogram(figures: dict[str, Any]) -> Section:
+def _histogram_section(figures: dict[str, Any]) -> Section:
+    """Tabulates how many sequences fall in each bin of lengths, with a bar of `#` for each bin."""
     shown = {"sequences": figures["histogram"], "templated": figures["templated_histogram"]}
     series = {name: bins for name, bins in shown.items() if bins}
     tallest = max(one["count"] for one in figures["histogram"])
     rows = [
         (
             bin_label(plain),
-            *(figure(one["count"]) for one in (plain, *others)),
+            *(format_number(one["count"]) for one in (plain, *others)),
             "#" * -(-plain["count"] * _BAR_WIDTH // tallest),
         )
         for plain, *others in zip(*series.values(), strict=True)
@@ -82,6 +93,7 @@ def _histogram(figures: dict[str, Any]) -> Section:
     return Section("Histogram", columns=("tokens", *series, ""), rows=rows)
 
 
-def _numbers(finding: dict[str, Any]) -> str:
+def _record_numbers(finding: dict[str, Any]) -> str:
+    """Lists the numbers of the first records that have a problem, with "..." if there are more."""
     shown = finding["records"][:_RECORDS_SHOWN]
     return ", ".join(map(str, shown)) + (", ..." if finding["count"] > len(shown) else "")

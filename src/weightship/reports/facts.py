@@ -1,17 +1,19 @@
-"""What is said of a release wherever it is shown: its verdict, dtype, outputs and scores."""
+"""What is said of a release wherever it is shown: its verdict, proof, dtype, outputs and scores."""
 
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 from weightship.errors import InputError
-from weightship.release.evaluation import Evaluation, figure
-from weightship.release.manifest import Manifest, State
+from weightship.release.evaluation import Evaluation, format_score
+from weightship.release.manifest import Check, CheckKind, Manifest, State
 from weightship.release.promotion.catalogue import Entry
 from weightship.release.promotion.history import Move
+from weightship.release.proof import proven_link, witness_proof
 from weightship.release.scores import SUMMARY, ScoreFolder, Summary
 from weightship.release.unproven import hold_sentence, unproven_checks
 from weightship.storage.locate import locate
@@ -19,7 +21,7 @@ from weightship.storage.release_files import TENSOR_TABLE
 
 TensorRows = list[dict[str, Any]]
 
-_STATES: dict[State, str] = {
+_STATE_SENTENCES: dict[State, str] = {
     "live": "`latest` points at it.",
     "held": "It is published, and goes into service only if a person promotes it.",
     "waiting": "It is published, and has not been promoted.",
@@ -28,23 +30,40 @@ _STATES: dict[State, str] = {
     "published": "",
 }
 
+ProofStatus = Literal["proven", "partly proven", "not checked", "too close to tell", "failed"]
+
+
+@dataclass(frozen=True)
+class ProofLink:
+    """One link in the chain of proof: a claim about a release, and how far it is proven.
+
+    Attributes:
+        remark: A sentence that explains the status, or nothing.
+        checks: The recorded checks that bear on the claim.
+    """
+
+    claim: str
+    status: ProofStatus
+    remark: str = ""
+    checks: tuple[Check, ...] = ()
+
 
 def headline(state: State, manifest: Manifest, evaluation: Evaluation | None) -> str:
-    """Such as "Held: 16% worse than checkpoint-200"."""
+    """Sums up a release's state and verdict, such as "Held: 16% worse than checkpoint-200"."""
     if state == "held" and unproven_checks(manifest) and not (evaluation and evaluation.is_worse):
         return "Held: an export was never run"
     if evaluation and evaluation.stopping and evaluation.stopping.never_stops:
         return f"{state.capitalize()}: it never stops"
-    if evaluation is None or evaluation.rival is None:
+    if evaluation is None or evaluation.baseline_name is None:
         return state.capitalize()
-    rival = evaluation.rival if evaluation.against else "its base"
-    if rival == manifest.origin.name:
-        rival = f"release {evaluation.against}"
+    baseline = evaluation.baseline_name if evaluation.against else "its base"
+    if baseline == manifest.origin.name:
+        baseline = f"release {evaluation.against}"
     deciding = [each for each in evaluation.comparisons if each.decides]
     if evaluation.fails_to_stop:
         outcome = "stops less often than"
-    elif best := evaluation.only_behind_the_best:
-        outcome, rival = "too far behind", f"{best.checkpoint}, the best that has been live"
+    elif best := evaluation.blocking_best:
+        outcome, baseline = "too far behind", f"{best.checkpoint}, the best that has been live"
     elif any(each.lost for each in deciding):
         outcome = "takes fewer records than"
     elif len(deciding) > 1:
@@ -52,20 +71,24 @@ def headline(state: State, manifest: Manifest, evaluation: Evaluation | None) ->
     elif deciding[0].is_level:
         outcome = "level with"
     else:
-        outcome = f"{deciding[0].change()} than"
+        outcome = f"{deciding[0].describe_change()} than"
     doubt = ", on too few records to tell" if evaluation.is_unclear else ""
-    return f"{state.capitalize()}: {outcome} {rival}{doubt}"
+    return f"{state.capitalize()}: {outcome} {baseline}{doubt}"
 
 
 def verdict_sentences(state: State, manifest: Manifest, evaluation: Evaluation | None) -> list[str]:
+    """Returns the sentences under the headline: the scores, any unproven export, and the state."""
     scores = evaluation.sentences() if evaluation else ["It was not scored on held-out data."]
     unproven = hold_sentence(manifest) if state == "held" else ""
     is_only_unproven = unproven and not (evaluation and evaluation.is_worse)
-    return [*scores, *filter(None, [unproven, "" if is_only_unproven else _STATES[state]])]
+    return [*scores, *filter(None, [unproven, "" if is_only_unproven else _STATE_SENTENCES[state]])]
 
 
-def tensors_of(entry: Entry) -> TensorRows:
-    """The rows of tensors.parquet. None for a Core ML bundle, or where the table is damaged."""
+def read_tensor_rows(entry: Entry) -> TensorRows:
+    """Reads the rows of a release's tensors.parquet.
+
+    There are none for a Core ML bundle, or if the table is missing or damaged.
+    """
     from weightship.release.tensor_table import read_rows
 
     with contextlib.suppress(InputError):
@@ -76,35 +99,44 @@ def tensors_of(entry: Entry) -> TensorRows:
 
 
 def parameters_by_dtype(tensors: TensorRows) -> Counter[str]:
+    """Counts the elements of a release's tensors in each dtype."""
     counts: Counter[str] = Counter()
     for row in tensors:
         counts[row["dtype"]] += math.prod(row["shape"])
     return counts
 
 
-def dtype_of(tensors: TensorRows) -> str | None:
+def main_dtype(tensors: TensorRows) -> str | None:
+    """Returns the dtype that most parameters have, or None if there are no tensors."""
     return next((dtype for dtype, _ in parameters_by_dtype(tensors).most_common(1)), None)
 
 
-def targets_in(manifest: Manifest) -> list[str]:
-    """Names a release's exports. Each export has at least one check, even if that was not run."""
+def export_names(manifest: Manifest) -> list[str]:
+    """Returns the names of a release's exports, such as gguf or fp8.
+
+    They are read from the checks, since each export has at least one, even if that was not run.
+    """
     names = {check.output for check in manifest.checks if check.output}
     # `--json` lists them by name, with the compressed folders last.
     return sorted(names, key=lambda name: (name in ("fp8", "int8"), name))
 
 
-def outputs_of(manifest: Manifest) -> list[str]:
+def output_names(manifest: Manifest) -> list[str]:
+    """Names the formats that a release holds: transformers or peft, and then its exports."""
     kinds = {"model": "transformers", "adapter": "peft"}
-    return [*([kinds[manifest.model.kind]] if manifest.model else []), *targets_in(manifest)]
+    return [*([kinds[manifest.model.kind]] if manifest.model else []), *export_names(manifest)]
 
 
-def scores_of(entry: Entry) -> Summary | None:
-    """Its latest, even those that it got as the live side of another's evaluation."""
+def latest_scores(entry: Entry) -> Summary | None:
+    """Returns a release's latest scores, or None if it was never scored.
+
+    They may be those that it got as the baseline in another release's evaluation.
+    """
     if found := ScoreFolder(entry.place, entry.manifest.id).read(SUMMARY, Summary):
         return found
     if evaluation := entry.evaluation:
         values = {each.metric: each.value for each in evaluation.comparisons}
-        return Summary(exam=evaluation.exam, values=values)
+        return Summary(eval_set_digest=evaluation.eval_set_digest, values=values)
     return None
 
 
@@ -115,11 +147,74 @@ def moves_to(entry: Entry) -> list[Move]:
 
 def scores_in_words(scores: Mapping[str, float]) -> str:
     """Writes scores on one line, such as "loss 1.406, bits per byte 3.538"."""
-    return ", ".join(f"{name} {figure(value)}" for name, value in scores.items())
+    return ", ".join(f"{name} {format_score(value)}" for name, value in scores.items())
 
 
-def when(time: str | None) -> str:
+def format_time(time: str | None) -> str:
+    """Writes an ISO time in UTC to the minute, or "-" if it is missing or cannot be read."""
     try:
         return datetime.fromisoformat(time or "").astimezone(UTC).strftime("%Y-%m-%d %H:%M UTC")
     except (ValueError, OverflowError):  # A move by version 0.1 has no time.
         return "-"
+
+
+def chain_of_proof(manifest: Manifest, evaluation: Evaluation | None) -> list[ProofLink]:
+    """Groups a release's checks by the claim that each proves, from training to the gate.
+
+    The links are the witness, the saved model's behaviour, the files, each export, and the
+    evaluation. A release with no model, such as a Core ML bundle, lacks the first two.
+    """
+
+    def of_kinds(*kinds: CheckKind) -> tuple[Check, ...]:
+        return tuple(check for check in manifest.checks if check.kind in kinds)
+
+    witnessed, of_files, targets = of_kinds("witness"), of_kinds("files"), []
+    for name in export_names(manifest):
+        own = tuple(check for check in manifest.checks if check.output == name)
+        targets.append(
+            ProofLink(f"The {name} output answers like its source", _proof_status(own), "", own)
+        )
+    links = []
+    if manifest.model:
+        proof, is_checked = witness_proof(witnessed), "behaviour" in manifest.assurances
+        links = [
+            ProofLink(
+                "The checkpoint is the model that was trained",
+                _proof_status(witnessed) if proof else "not checked",
+                proven_link(manifest) if proof else "No witness from training was checked.",
+                witnessed,
+            ),
+            ProofLink(
+                "The saved model answers like the checkpoint",
+                "proven" if is_checked else "not checked",
+                "" if proof else proven_link(manifest),
+                of_kinds("behaviour", "reference load"),
+            ),
+        ]
+    whole = ProofLink(
+        "The files were whole when it was published", _proof_status(of_files), checks=of_files
+    )
+    return [*links, whole, *targets, _gate_link(evaluation)]
+
+
+def _proof_status(checks: Sequence[Check]) -> ProofStatus:
+    """Says whether all, some or none of a claim's checks passed. The others were not run."""
+    passed = [check.status == "passed" for check in checks]
+    if not any(passed):
+        return "not checked"
+    return "proven" if all(passed) else "partly proven"
+
+
+def _gate_link(evaluation: Evaluation | None) -> ProofLink:
+    """Returns the chain's last link: that the release is no worse than its baseline."""
+    claim = "It is no worse than what was live"
+    if evaluation is None:
+        return ProofLink(claim, "not checked", "The recipe has no `evaluate`.")
+    if evaluation.baseline_name is None and not evaluation.is_worse:
+        return ProofLink(claim, "not checked", "It was scored, with nothing to compare with.")
+    status: ProofStatus = "too close to tell" if evaluation.is_unclear else "proven"
+    return ProofLink(
+        claim if evaluation.against else "It is no worse than its base",
+        "failed" if evaluation.is_worse else status,
+        evaluation.sentences()[0],
+    )

@@ -1,4 +1,4 @@
-"""The files that `--out` and `--plot` write: whole or absent, and never over an input."""
+"""Writes the files that a command's options name: whole or not at all, and never over an input."""
 
 import csv
 import io
@@ -19,12 +19,16 @@ from weightship.storage.places import local_path
 _ROWS_PER_GROUP = 10_000
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
-_Add = Callable[[dict[str, Any]], object]
+_AddRow = Callable[[dict[str, Any]], object]
 
 
 @contextmanager
-def replacing(target: str, inputs: Iterable[File]) -> Iterator[IO[bytes]]:
-    """Opens at once, so that a bad path fails before the work; the file appears at the end."""
+def open_output(target: str, inputs: Iterable[File]) -> Iterator[IO[bytes]]:
+    """Yields a stream whose content replaces the local file `target` when the block ends.
+
+    A draft is opened at once, so that a bad path fails before the work is done. Raises InputError
+    if `target` is remote, is no regular file, is one of `inputs`, or cannot be written.
+    """
     target = absolute(target, Path.cwd())
     if (path := local_path(target)) is None:
         raise InputError(f"Cannot write {target}: name a local file.")
@@ -40,10 +44,18 @@ def replacing(target: str, inputs: Iterable[File]) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def table_rows(
+def open_table(
     target: str | None, columns: Mapping[str, str], inputs: Iterable[File]
-) -> Iterator[_Add]:
-    """Gives a function that adds one row. The suffix says the format, by default Parquet."""
+) -> Iterator[_AddRow]:
+    """Yields a function that adds one row to the table at `target`. With no target it does nothing.
+
+    The suffix decides the format: .csv, .tsv, or by default Parquet. A suffix that promises another
+    format, such as .json, raises InputError.
+
+    Args:
+        columns: Each column's name and Arrow type, such as "int64" or "list<int64>".
+        inputs: The files that must not be overwritten.
+    """
     suffix = Path(target or "").suffix.lower()
     if not target:
         yield lambda row: None
@@ -52,13 +64,17 @@ def table_rows(
             f"Cannot write {redacted(target)}: end its name in .parquet, .csv or .tsv."
         )
     else:
-        write = _delimited if suffix in _SEPARATORS else _parquet
-        with replacing(target, inputs) as stream, write(stream, columns, suffix) as add:
+        write = _write_delimited if suffix in _SEPARATORS else _write_parquet
+        with open_output(target, inputs) as stream, write(stream, columns, suffix) as add:
             yield add
 
 
 @contextmanager
-def _delimited(stream: IO[bytes], columns: Mapping[str, str], suffix: str) -> Iterator[_Add]:
+def _write_delimited(
+    stream: IO[bytes], columns: Mapping[str, str], suffix: str
+) -> Iterator[_AddRow]:
+    """Writes the header of a CSV or TSV file, and yields a function that writes one row."""
+
     def cell(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return json.dumps(value, ensure_ascii=False)
@@ -72,7 +88,10 @@ def _delimited(stream: IO[bytes], columns: Mapping[str, str], suffix: str) -> It
 
 
 @contextmanager
-def _parquet(stream: IO[bytes], columns: Mapping[str, str], _suffix: str) -> Iterator[_Add]:
+def _write_parquet(
+    stream: IO[bytes], columns: Mapping[str, str], _suffix: str
+) -> Iterator[_AddRow]:
+    """Yields a function that adds one row to a Parquet file, which is written in row groups."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 

@@ -1,24 +1,36 @@
-"""The sections that describe one release, and the report that `weightship show` makes of them."""
+"""The sections that describe releases, and the reports that `show` and `list` make of them."""
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from weightship.progress import in_units
 from weightship.release.manifest import Check, Manifest
 from weightship.release.model_card import input_rows
 from weightship.release.promotion.catalogue import Entry
 from weightship.reports import facts
-from weightship.reports.chain import chain_of
-from weightship.reports.listing import summary_of
-from weightship.reports.sections import Findings, Marked, Section, code, prose, sentence, strong
+from weightship.reports.facts import chain_of_proof
+from weightship.reports.sections import (
+    MarkedText,
+    Report,
+    Row,
+    Section,
+    code,
+    hyperlink,
+    prose,
+    sentence,
+    strong,
+)
 
 if TYPE_CHECKING:
     from weightship.checks.server.findings import Finding
 
+_CANDIDATES_SHOWN = 20
+_SHORT_ID = 8  # Whole ids would not fit beside the side panel of Prefect's page.
 
-def show_report(entry: Entry) -> Findings:
+
+def show_report(entry: Entry) -> Report:
     """Builds what `show` prints: the sections for people, and the record for `--json`."""
-    manifest, verdict, tensors = entry.manifest, entry.verdict, facts.tensors_of(entry)
+    manifest, verdict, tensors = entry.manifest, entry.verdict, facts.read_tensor_rows(entry)
     headline = facts.headline(entry.state, manifest, entry.evaluation)
     summary = summary_of(entry, tensors)
     data = manifest.model_dump(mode="json") | summary | {"verdict": headline}
@@ -41,20 +53,21 @@ def show_report(entry: Entry) -> Findings:
         changes_section(manifest),
         _moves_section(entry),
     )
-    return Findings(data, tuple(section for section in sections if section.lines or section.rows))
+    return Report(data, tuple(section for section in sections if section.lines or section.rows))
 
 
 def key_facts(manifest: Manifest, tensors: facts.TensorRows) -> dict[str, str]:
     """Returns the few facts that head `show` and the HTML page, by their labels."""
     size = in_units(manifest_size(manifest))
-    if dtype := facts.dtype_of(tensors):
-        size = f"{_count(facts.parameters_by_dtype(tensors).total())} in {dtype}, {size}"
+    if dtype := facts.main_dtype(tensors):
+        parameters = facts.parameters_by_dtype(tensors).total()
+        size = f"{_format_parameter_count(parameters)} in {dtype}, {size}"
     return {
         "checkpoint": manifest.origin.name,
         **({"model": manifest.model.architecture} if manifest.model else {}),
         "size": size,
-        "outputs": ", ".join(facts.outputs_of(manifest)),
-        "published": facts.when(manifest.created),
+        "outputs": ", ".join(facts.output_names(manifest)),
+        "published": facts.format_time(manifest.created),
     }
 
 
@@ -81,21 +94,96 @@ def changes_section(manifest: Manifest, *, is_planned: bool = False) -> Section:
 
 
 def checks_section(checks: Iterable[Check]) -> Section:
+    """Lists the checks, with a line for each one's result, name and detail."""
     return Section("Checks", [*map(check_line, checks)])
 
 
-def check_line(check: "Check | Finding") -> Marked:
+def check_line(check: "Check | Finding") -> MarkedText:
     """Gives a check's result, name and detail on one line."""
     return sentence("{:<8} {}: {}", check.status, strong(check.name), prose(check.detail))
 
 
+def list_report(reference: str, entries: list[Entry]) -> Report:
+    """Builds what `list` prints: a table for people, and the releases' summaries for `--json`.
+
+    Scores that were taken on other data are marked with a star.
+
+    Args:
+        reference: The recipe or folder that was listed, for the title.
+        entries: The releases, the newest first.
+    """
+    summaries = [summary_of(entry, facts.read_tensor_rows(entry)) for entry in entries]
+    scored = [each for each in summaries if each["exam"]]
+    # The live release's eval set is the standard one, or else that of the newest scored release.
+    live = [each for each in scored if each["state"] == "live"]
+    eval_set_digest = next((each["exam"] for each in [*live, *scored]), None)
+    is_mixed = len({each["name"] for each in summaries}) > 1
+    rows = [
+        (
+            *([each["name"]] if is_mixed else []),
+            each["id"],
+            _state_in_words(entry),
+            each["checkpoint"],
+            facts.format_time(each["created"]),
+            each["dtype"] or "-",
+            ", ".join(each["outputs"]),
+            (facts.scores_in_words(each["scores"]) or "-")
+            + (" *" if each["exam"] not in (None, eval_set_digest) else ""),
+        )
+        for entry, each in zip(entries, summaries, strict=True)
+    ]
+    columns = ("id", "state", "checkpoint", "created", "dtype", "outputs", "scores")
+    count = f"{len(rows) or 'No'} release{'' if len(rows) == 1 else 's'}"
+    lines = ["* On other data."] if any(each["exam"] != eval_set_digest for each in scored) else []
+    section = Section(f"{count}: {reference}", lines, ("name",) * is_mixed + columns, rows)
+    return Report({"releases": summaries}, (section,))
+
+
+def summary_of(entry: Entry, tensors: facts.TensorRows) -> dict[str, Any]:
+    """Returns what `list --json` says of a release. `show --json` includes the same keys."""
+    manifest, scores = entry.manifest, facts.latest_scores(entry)
+    return {
+        "id": manifest.id,
+        "name": manifest.name,
+        "path": entry.place,
+        "checkpoint": manifest.origin.name,
+        "step": manifest.origin.step,
+        "created": manifest.created,
+        "state": entry.state,
+        "trial": manifest.trial,
+        "dtype": facts.main_dtype(tensors),
+        "outputs": facts.output_names(manifest),
+        "scores": scores.values if scores else {},
+        "exam": scores.eval_set_digest if scores else None,
+    }
+
+
+def candidates_section(entries: list[Entry], form_url: Callable[[str], str] | None) -> Section:
+    """Tabulates the newest releases and the live one, for a person who chooses which to promote.
+
+    Args:
+        form_url: Gives, for a release's id, the address of the form that promotes that release.
+    """
+    if not entries:
+        return Section("Releases", ["There are none yet."])
+    shown = [e for n, e in enumerate(entries) if n < _CANDIDATES_SHOWN or e.state == "live"]
+    return Section(
+        "Releases",
+        ["Each link opens the form that promotes that release."] if form_url else [],
+        ("release", "state", "checkpoint", "published", "scores"),
+        [_candidate_row(entry, form_url) for entry in shown],
+    )
+
+
 def _moves_section(entry: Entry) -> Section:
-    rows = [(facts.when(m.at), m.by or "-", m.why or "-") for m in facts.moves_to(entry)]
+    """Tabulates each time that `latest` moved to this release: when, by whom and why."""
+    rows = [(facts.format_time(m.at), m.by or "-", m.why or "-") for m in facts.moves_to(entry)]
     return Section("Promoted", columns=("at", "by", "why"), rows=rows)
 
 
 def _chain_lines(entry: Entry) -> Iterator[str]:
-    for link in chain_of(entry.manifest, entry.evaluation):
+    """Yields a line for each link of the chain of proof, with its remark and checks under it."""
+    for link in chain_of_proof(entry.manifest, entry.evaluation):
         yield f"{link.claim}: {link.status}"
         if link.remark:
             yield f"  {link.remark}"
@@ -103,16 +191,36 @@ def _chain_lines(entry: Entry) -> Iterator[str]:
 
 
 def _sample_lines(entry: Entry) -> Iterator[str]:
+    """Yields each sample prompt, with the release's answer and the baseline's under it."""
     for sample in entry.verdict.samples if entry.verdict else ():
         yield sample.prompt
         yield f"  this:  {sample.answer}"
-        if sample.rivals_answer is not None:
-            yield f"  other: {sample.rivals_answer}"
+        if sample.baseline_answer is not None:
+            yield f"  other: {sample.baseline_answer}"
 
 
-def _count(parameters: int) -> str:
+def _format_parameter_count(parameters: int) -> str:
     """Writes a number of parameters as people say it, such as 1.7B."""
     for size, suffix in ((10**9, "B"), (10**6, "M")):
         if parameters >= 0.9995 * size:
             return f"{parameters / size:.3g}{suffix}"
     return f"{parameters:,}"
+
+
+def _candidate_row(entry: Entry, form_url: Callable[[str], str] | None) -> Row:
+    """Returns a release's row of `candidates_section`. Its id links to the form, unless live."""
+    manifest, scores = entry.manifest, facts.latest_scores(entry)
+    short_id, is_live = code(manifest.id[:_SHORT_ID]), entry.state == "live"
+    return (
+        hyperlink(short_id, form_url(manifest.id)) if form_url and not is_live else short_id,
+        strong(entry.state) if is_live else _state_in_words(entry),
+        manifest.origin.name,
+        facts.format_time(manifest.created),
+        facts.scores_in_words(scores.values if scores else {}) or "none",
+    )
+
+
+def _state_in_words(entry: Entry) -> str:
+    """Returns a release's state, with "(trial)" after it for a trial that is not live."""
+    is_trial = entry.manifest.trial and entry.state != "live"
+    return f"{entry.state} (trial)" if is_trial else entry.state

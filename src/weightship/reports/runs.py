@@ -22,7 +22,7 @@ from weightship.reports.release import (
     manifest_size,
 )
 from weightship.reports.sections import (
-    Marked,
+    MarkedText,
     Section,
     as_markdown_page,
     as_text,
@@ -36,7 +36,10 @@ Outcome = Literal["planned", "published", "up to date", "held", "waiting", "tria
 
 
 def outcome_of(release: Release) -> Outcome:
-    """Tells how a run ended. That its release did not go live outranks whether it was new."""
+    """Returns how a run ended, in a word or two.
+
+    If the release did not go live, that is the outcome, whether the release was new or up to date.
+    """
     if release.status == "planned":
         return "planned"
     if release.state == "waiting":
@@ -71,11 +74,14 @@ def run_as_text(release: Release) -> str:
 
 
 def run_as_markdown(release: Release, candidates: Sequence[Section] = ()) -> str:
-    """Reports a run for Prefect, with its inputs and its dataset in full."""
+    """Reports a run for Prefect, with its inputs and its dataset in full.
+
+    `candidates` are sections that list the releases which a person could promote. They come first.
+    """
     manifest, is_planned = release.manifest, release.status == "planned"
     return as_markdown_page(
         f"{title_of(release)}: {manifest.name}",
-        [*_verdict(release), _location(release), *_run_summary(release)],
+        [*_verdict_paragraph(release), _location_sentence(release), *_run_summary(release)],
         [
             *candidates,
             inputs_section(manifest, is_planned=is_planned),
@@ -86,11 +92,13 @@ def run_as_markdown(release: Release, candidates: Sequence[Section] = ()) -> str
 
 
 def _work_sections(release: Release) -> list[Section]:
+    """Returns the sections on what a run changed and, if it has any, on its checks."""
     changes = changes_section(release.manifest, is_planned=release.status == "planned")
     return [changes, checks_section(release.checks)] if release.checks else [changes]
 
 
 def _run_summary(release: Release) -> Iterator[str]:
+    """Yields a run's summary: its dataset's size, how far the release is proven, and its notes."""
     if dataset := release.manifest.dataset:
         yield f"Dataset: {dataset['sequences']:,} sequences, {dataset['tokens']:,} tokens."
     if proof := proven_link(release.manifest):
@@ -98,8 +106,8 @@ def _run_summary(release: Release) -> Iterator[str]:
     yield from map(prose, release.notes)
 
 
-def _verdict(release: Release) -> Iterator[str]:
-    """Gives the verdict that `show` opens with, unless the report's title has said it all."""
+def _verdict_paragraph(release: Release) -> Iterator[str]:
+    """Yields the verdict that `show` opens with, unless the report's title has said it all."""
     state, manifest, evaluation = release.state, release.manifest, release.evaluation
     if state != "published" or evaluation:
         headline = strong(f"{facts.headline(state, manifest, evaluation)}.")
@@ -107,7 +115,8 @@ def _verdict(release: Release) -> Iterator[str]:
         yield sentence("{}" + " {}" * len(sentences), headline, *sentences)
 
 
-def _location(release: Release) -> Marked:
+def _location_sentence(release: Release) -> MarkedText:
+    """Says where the release is and how large it is, or in a dry run where it would go."""
     path = code(release.path)
     if release.status == "planned":
         return sentence("Nothing was written or checked. The release would go to {}", path)
@@ -115,7 +124,7 @@ def _location(release: Release) -> Marked:
     return sentence("Release {} ({} MB) is at {}", code(release.id), megabytes, path)
 
 
-def link_sentence(promotion: Promotion) -> Marked:
+def link_sentence(promotion: Promotion) -> MarkedText:
     """Says where `latest` points after a promotion, and whether it did so before."""
     when = "now" if promotion.moved else "already"
     return sentence("{} {} points at {}", code(promotion.link), when, code(promotion.path))
@@ -137,6 +146,7 @@ def promotion_as_markdown(promotion: Promotion, candidates: Sequence[Section]) -
 
 
 def _promotion_summary(promotion: Promotion) -> Iterator[str]:
+    """Yields a promotion's summary: the release, any failing verdict, the move, and notes."""
     manifest = promotion.manifest
     yield sentence("Release {} was made from {}", code(manifest.id), code(manifest.origin.location))
     if promotion.evaluation and promotion.evaluation.is_worse:
@@ -151,6 +161,7 @@ def failure_as_markdown(error: Error, subject: str, further: Iterable[str]) -> s
     """Reports an error for Prefect: its first line in bold, and its indented lines as a list.
 
     Args:
+        subject: What failed or was held, for the title.
         further: Blocks of Markdown to go after the error.
     """
     first, *rest = str(error).splitlines() or [""]

@@ -1,4 +1,4 @@
-"""A report as sections of lines and tables, and its forms as text and as Markdown."""
+"""A report as sections of lines and tables, and how those render as text and as Markdown."""
 
 import itertools
 import json
@@ -20,7 +20,7 @@ _INDEX = re.compile(r"(?<![^._])(\d{1,9})(?![^._])", re.ASCII)
 _FIGURE = re.compile(r"-|-?[\d,.]+(e[-+]\d+|%| [kMGT]B| bytes)?")
 
 
-class Marked(str):
+class MarkedText(str):
     """Text that has markup in Markdown. As a string, it is what a terminal shows.
 
     Every other string in a section appears as it was typed, in both forms. Make one of these
@@ -35,27 +35,32 @@ class Marked(str):
         return marked
 
 
-def code(value: object) -> Marked:
+def code(value: object) -> MarkedText:
     """Marks a name, a path or an id, which Markdown shows in fixed width."""
-    return Marked(str(value), markdown.code(value))
+    return MarkedText(str(value), markdown.code(value))
 
 
-def prose(text: str) -> Marked:
+def prose(text: str) -> MarkedText:
     """Marks a sentence in which backticks enclose names, such as a change or a note."""
-    return Marked(text, markdown.prose(text))
+    return MarkedText(text, markdown.prose(text))
 
 
-def strong(text: str) -> Marked:
-    return Marked(text, f"**{_inline(text)}**")
+def strong(text: str) -> MarkedText:
+    """Marks text that Markdown shows in bold."""
+    return MarkedText(text, f"**{_inline_markdown(text)}**")
 
 
-def hyperlink(label: str, url: str) -> Marked:
-    return Marked(label, f"[{_inline(label)}]({url})")
+def hyperlink(label: str, url: str) -> MarkedText:
+    """Marks a label that links to `url` in Markdown. A terminal shows only the label."""
+    return MarkedText(label, f"[{_inline_markdown(label)}]({url})")
 
 
-def sentence(template: str, *values: str) -> Marked:
-    """Fills in a format string of our own. Each value keeps its markup, or stays plain text."""
-    return Marked(template.format(*values), template.format(*map(_inline, values)))
+def sentence(template: str, *values: str) -> MarkedText:
+    """Fills in a format string, so that each value keeps its markup or stays plain text.
+
+    The template is not escaped, so it must be weightship's own text.
+    """
+    return MarkedText(template.format(*values), template.format(*map(_inline_markdown, values)))
 
 
 @dataclass(frozen=True)
@@ -69,11 +74,13 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Findings:
-    """What a job found, for programs and for people.
+class Report:
+    """What a command found, in one form for programs and one for people.
 
     Attributes:
-        failure: What makes the exit status 1, if anything does.
+        data: What `--json` prints.
+        sections: What people are shown.
+        failure: A sentence on what makes the exit status 1, if anything does.
     """
 
     data: dict[str, Any]
@@ -81,6 +88,7 @@ class Findings:
     failure: str | None = None
 
     def as_output(self, *, as_json: bool) -> str:
+        """Returns what the command prints: `data` as strict JSON, or else the sections as text."""
         if not as_json:
             return as_text(self.sections)
         # A config may hold Infinity, which strict JSON has no number for.
@@ -91,53 +99,64 @@ def as_text(sections: Iterable[Section], summary: Iterable[str] = ()) -> str:
     """Lays sections out for a terminal. The lines of `summary` come last, with no heading."""
     blocks = []
     for section in sections:
-        body = [*map(_printable, section.lines), *_aligned(section.columns, section.rows)]
+        body = [*map(_printable, section.lines), *_align_table(section.columns, section.rows)]
         blocks.append("\n".join([_printable(section.title), *(f"  {line}" for line in body)]))
     blocks.append("\n".join(map(_printable, summary)))
     return "\n\n".join(filter(None, blocks))
 
 
 def as_markdown(sections: Iterable[Section]) -> str:
+    """Lays sections out in Markdown, each under a heading of its own."""
     return markdown.document(*map(_markdown_section, sections))
 
 
 def as_markdown_page(title: str, summary: Iterable[str], sections: Iterable[Section]) -> str:
     """Lays a whole report out in Markdown. Each line of `summary` is a paragraph."""
-    return markdown.document(f"# {_inline(title)}", *map(_inline, summary), as_markdown(sections))
+    return markdown.document(
+        f"# {_inline_markdown(title)}", *map(_inline_markdown, summary), as_markdown(sections)
+    )
 
 
 def _markdown_section(section: Section) -> str:
+    """Renders one section in Markdown. Lines and rows beyond the limit are only counted."""
     lines, rows = section.lines[:MAX_MARKDOWN_ROWS], section.rows[:MAX_MARKDOWN_ROWS]
     left_out = len(section.lines) - len(lines) + len(section.rows) - len(rows)
     return markdown.section(
-        _inline(section.title),
-        markdown.bullets(map(_inline, lines)),
-        *_tables(section.columns, rows) if rows else (),
+        _inline_markdown(section.title),
+        markdown.bullets(map(_inline_markdown, lines)),
+        *_markdown_tables(section.columns, rows) if rows else (),
         f"... and {left_out:,} more." if left_out else "",
     )
 
 
-def _inline(text: str) -> str:
-    """Gives a line or a cell in Markdown: with its markup if it has any, and else escaped."""
-    return text.in_markdown if isinstance(text, Marked) else markdown.text(_printable(text))
+def _inline_markdown(text: str) -> str:
+    """Returns a line or a cell in Markdown: with its markup if it has any, and else escaped."""
+    return text.in_markdown if isinstance(text, MarkedText) else markdown.text(_printable(text))
 
 
-def _tables(columns: Row, rows: Sequence[Row]) -> Iterable[str]:
-    """Leaves a table with marked cells as its author styled it. Fits any other to the page."""
-    if not any(isinstance(cell, Marked) for cell in rows[0]):
+def _markdown_tables(columns: Row, rows: Sequence[Row]) -> Iterable[str]:
+    """Renders a section's rows as one Markdown table, or as several if one would be too wide.
+
+    If the first row has marked cells, the table is left as its author styled it.
+    """
+    if not any(isinstance(cell, MarkedText) for cell in rows[0]):
         return _narrow_tables(columns, rows)
-    headings = [_inline(column.capitalize()) for column in columns]
-    return [markdown.table(headings, ([*map(_inline, row)] for row in rows))]
+    headings = [_inline_markdown(column.capitalize()) for column in columns]
+    return [markdown.table(headings, ([*map(_inline_markdown, row)] for row in rows))]
 
 
 def _narrow_tables(columns: Row, rows: Sequence[Row]) -> Iterator[str]:
-    """Prefect does not scroll a table, so a wide one is cut in several that repeat its names."""
-    start = os.path.commonprefix([row[0] for row in rows])  # noqa: RUF071
-    start = start[: start.rfind(".") + 1] if rows[1:] and columns[0] == "name" else ""
-    if start:
-        yield f"Each name starts with {markdown.code(_printable(start))}."
-    by_column = [*zip(*((row[0].removeprefix(start), *row[1:]) for row in rows), strict=True)]
-    cells = [[_pieces(_printable(cell)) for cell in column] for column in by_column]
+    """Yields Markdown tables that each fit the page, and that each repeat the first column.
+
+    Prefect does not scroll a table, so a wide one is cut between its columns. A dotted prefix that
+    all the names share is said once, in a sentence before the tables.
+    """
+    prefix = os.path.commonprefix([row[0] for row in rows])  # noqa: RUF071
+    prefix = prefix[: prefix.rfind(".") + 1] if rows[1:] and columns[0] == "name" else ""
+    if prefix:
+        yield f"Each name starts with {markdown.code(_printable(prefix))}."
+    by_column = [*zip(*((row[0].removeprefix(prefix), *row[1:]) for row in rows), strict=True)]
+    cells = [[_split_for_wrapping(_printable(cell)) for cell in column] for column in by_column]
     widths = [
         _PADDING + max(map(len, [*heading.split(), *itertools.chain(*column)]), default=0)
         for heading, column in zip(columns, cells, strict=True)
@@ -148,16 +167,17 @@ def _narrow_tables(columns: Row, rows: Sequence[Row]) -> Iterator[str]:
             groups.append([0])
         groups[-1].append(number)
     for group in groups:
-        body = zip(*([_cell(pieces) for pieces in cells[n]] for n in group), strict=True)
+        body = zip(*([_markdown_cell(pieces) for pieces in cells[n]] for n in group), strict=True)
         yield markdown.table([markdown.text(columns[n]) for n in group], body)
 
 
-def _pieces(cell: str) -> list[str]:
-    """Between which a line may break: after a dot, a slash or a space if possible."""
+def _split_for_wrapping(cell: str) -> list[str]:
+    """Cuts a cell into pieces that fit a column: after a dot, a slash or a space if possible."""
     return re.findall(rf".{{1,{_CELL_LETTERS}}}(?:$|(?<=[./ ]))|.{{{_CELL_LETTERS}}}", cell)
 
 
-def _cell(pieces: list[str]) -> str:
+def _markdown_cell(pieces: list[str]) -> str:
+    """Renders a cell's pieces in fixed width, with spaces to wrap at. A number stays plain."""
     whole = "".join(pieces)
     return whole if _FIGURE.fullmatch(whole) else " ".join(map(markdown.code, pieces))
 
@@ -169,7 +189,8 @@ def _printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def _aligned(columns: Row, rows: Sequence[Row]) -> list[str]:
+def _align_table(columns: Row, rows: Sequence[Row]) -> list[str]:
+    """Returns a table's lines for a terminal, with numbers to the right and text to the left."""
     if not rows:
         return []
     padded = []
@@ -182,26 +203,33 @@ def _aligned(columns: Row, rows: Sequence[Row]) -> list[str]:
 
 
 def split_indices(name: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
-    """A name's text and its layer or expert numbers: ("layers.", ".bias") and (3,)."""
+    """Splits a tensor's name into its text and its layer or expert numbers.
+
+    "layers.3.bias" gives ("layers.", ".bias") and (3,).
+    """
     pieces = _INDEX.split(name)
     return tuple(pieces[::2]), tuple(map(int, pieces[1::2]))
 
 
 def fold_layers(rows: Iterable[Row]) -> list[tuple[str, list[Row]]]:
-    """Groups rows that differ only in the numbers in their first cell, under `layers.{0-31}`."""
+    """Groups the rows that differ only in the layer or expert numbers in their first cell.
+
+    Returns each group's name, such as `layers.{0-31}.bias`, with its rows.
+    """
     groups = defaultdict(list)
     for row in rows:
         groups[split_indices(row[0])[0], row[1:]].append(row)
     folded = []
     for (texts, _), group in groups.items():
         numbers = zip(*(split_indices(row[0])[1] for row in group), strict=True)
-        spans = [*(_spans(sorted(set(axis))) for axis in numbers), ""]
+        spans = [*(_format_ranges(sorted(set(axis))) for axis in numbers), ""]
         name = "".join(text + span for text, span in zip(texts, spans, strict=True))
         folded.append((name if group[1:] else group[0][0], group))
     return folded
 
 
-def _spans(numbers: list[int]) -> str:
+def _format_ranges(numbers: list[int]) -> str:
+    """Writes sorted numbers as ranges in braces, such as {0-3,7}. A single number stands bare."""
     if len(numbers) == 1:
         return str(numbers[0])
     present = set(numbers)
@@ -211,7 +239,11 @@ def _spans(numbers: list[int]) -> str:
     return "{" + ",".join(spans) + "}"
 
 
-def figure(value: float | None) -> str:
+def format_number(value: float | None) -> str:
+    """Writes an integer with commas, a float with four significant digits, and None as "-"."""
     if value is None:
         return "-"
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+Findings = Report  # FORWARD

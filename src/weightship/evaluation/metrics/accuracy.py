@@ -9,9 +9,17 @@ from decimal import Decimal
 from typing import Any
 
 from weightship.errors import listed
-from weightship.evaluation.batches import BATCH_TOKENS, batches, context_length
-from weightship.evaluation.heldout import Examples, RecordFormat, Unfit, first_text
-from weightship.evaluation.metrics.metric import Compared, Metric, compare_each_score, takes_audio
+from weightship.evaluation.metrics.batching import BATCH_TOKENS, batch_by_length, context_length
+from weightship.evaluation.metrics.metric import (
+    Comparisons,
+    Examples,
+    Metric,
+    RecordFormat,
+    UnfitError,
+    compare_each_score,
+    first_text,
+    has_audio_input,
+)
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
 from weightship.recipe.evaluation import Evaluate
@@ -30,8 +38,11 @@ Classes = frozenset[int]
 
 
 @dataclass(frozen=True)
-class Labelled:
-    """One text or a pair, and its label as text. Which class that means depends on the model."""
+class LabelledText:
+    """A held-out example: one text or a pair, and its label as text.
+
+    Which class the label means depends on the model.
+    """
 
     texts: tuple[str, ...]
     label: str
@@ -39,12 +50,13 @@ class Labelled:
 
 @dataclass(frozen=True)
 class LabelReading:
-    """One way to read a dataset's labels.
+    """One way to map a dataset's labels to a model's classes.
 
     Attributes:
-        classes: For each label, the classes that are right. Empty if the model lacks the class.
-        withheld: The labels that stand for no class.
-        is_by_number: Whether numbers mean places among the classes, and not names.
+        classes: For each label, the ids of the classes that are right. Empty if the model lacks the
+            class.
+        withheld: The labels that stand for no class, such as -1. Their records are not scored.
+        is_by_number: Whether a label that is a number means a class's id, and not its name.
     """
 
     classes: Mapping[str, Classes]
@@ -53,13 +65,16 @@ class LabelReading:
 
     @property
     def unknown(self) -> list[str]:
+        """The labels that match none of the model's classes."""
         return [label for label, found in self.classes.items() if not found]
 
-    def has_every_class(self, names: Collection[int]) -> bool:
-        return set(names) <= set().union(*self.classes.values())
+    def has_every_class(self, class_ids: Collection[int]) -> bool:
+        """Tells whether each of the model's classes is meant by at least one label."""
+        return set(class_ids) <= set().union(*self.classes.values())
 
 
-def _read(record: Any) -> Labelled | None:
+def _read_example(record: Any) -> LabelledText | None:
+    """Returns a record's text or pair with its single label, or None if it lacks either."""
     if not isinstance(record, dict) or (text := first_text(record, _TEXTS)) is None:
         return None
     label = next((record[key] for key in _LABELS if record.get(key) is not None), None)
@@ -67,28 +82,32 @@ def _read(record: Any) -> Labelled | None:
     if is_missing or isinstance(label, list | dict) or not str(label).strip():
         return None
     second = first_text(record, _SECOND_TEXTS)
-    return Labelled((text,) if second is None else (text, second), str(label))
+    return LabelledText((text,) if second is None else (text, second), str(label))
 
 
-def _picks_one_class(module: Any) -> bool:
+def _is_single_label_classifier(module: Any) -> bool:
+    """Tells whether the model puts a text into exactly one of several classes."""
     problem = getattr(module.config, "problem_type", None)
     return (
         type(module).__name__.endswith("ForSequenceClassification")
-        and not takes_audio(module)
+        and not has_audio_input(module)
         and problem in (None, "single_label_classification")
         and module.config.num_labels > 1
     )
 
 
-def _check_labels(module: Any, model: Model, examples: Examples[Labelled]) -> None:
-    """Refuses a label that is none of a new release's classes."""
-    _labels_of(module, model, examples, may_lack_classes=False)
+def _check_labels(module: Any, model: Model, examples: Examples[LabelledText]) -> None:
+    """Raises UnfitError unless each label is one of a new release's classes, or is withheld."""
+    _read_dataset_labels(module, model, examples, may_lack_classes=False)
 
 
-def _labels_of(
-    module: Any, model: Model, examples: Examples[Labelled], *, may_lack_classes: bool
+def _read_dataset_labels(
+    module: Any, model: Model, examples: Examples[LabelledText], *, may_lack_classes: bool
 ) -> LabelReading:
-    """Reads the labels by one model's own names, since two may number their classes otherwise."""
+    """Collects the dataset's labels, and maps them to this model's classes by `read_labels`.
+
+    Each model gets a reading of its own, since two models may number their classes differently.
+    """
     first_records: dict[str, int] = {}
     for number, record in examples.numbered():
         first_records.setdefault(record.label, number)
@@ -97,15 +116,15 @@ def _labels_of(
 
 
 def _score(
-    module: Any, model: Model, examples: Examples[Labelled], settings: Evaluate
+    module: Any, model: Model, examples: Examples[LabelledText], settings: Evaluate
 ) -> Scorecard:
     """Classifies each example and each of the recipe's prompts, and counts the right answers."""
     records, names = list(examples), module.config.id2label
-    # `_check_labels` has made sure that the new release lacks none.
-    labels = _labels_of(module, model, examples, may_lack_classes=True)
+    # Only a baseline may lack a class here: `_check_labels` has refused a new release that does.
+    labels = _read_dataset_labels(module, model, examples, may_lack_classes=True)
     prompts = settings.prompts or ()
     texts = [*(record.texts for record in records), *((prompt,) for prompt in prompts)]
-    choices = _choices(module, load_tokenizer(model), texts, settings.max_length)
+    choices = _classify(module, load_tokenizer(model), texts, settings.max_length)
     right = tuple(
         float(chosen in labels.classes.get(record.label, ()))
         for record, (chosen, _) in zip(records, choices, strict=False)
@@ -122,17 +141,20 @@ def _score(
     )
 
 
-def _choices(
+def _classify(
     module: Any, tokenizer: Any, texts: Sequence[tuple[str, ...]], max_length: int
 ) -> list[tuple[int, float]]:
     """Returns the likeliest class of each text or pair, and its probability."""
     length = min(context_length(module, max_length), tokenizer.model_max_length)
     encoded = [tokenizer(*each, truncation=True, max_length=length) for each in texts]
-    # A decoder finds a text's last token by the config's pad id.
+    # A decoder finds a text's last token by the config's pad id. If the tokenizer pads with
+    # another id, each text is run alone.
     pad_id = getattr(module.config.get_text_config(), "pad_token_id", None)
     can_pad = pad_id is not None and pad_id == tokenizer.pad_token_id
     choices: dict[int, tuple[int, float]] = {}
-    for batch in batches([len(each["input_ids"]) for each in encoded], BATCH_TOKENS * can_pad):
+    for batch in batch_by_length(
+        [len(each["input_ids"]) for each in encoded], BATCH_TOKENS * can_pad
+    ):
         given = tokenizer.pad(
             [encoded[n] for n in batch], padding=can_pad, padding_side="right", return_tensors="pt"
         )
@@ -144,30 +166,39 @@ def _choices(
     return [choices[number] for number in range(len(texts))]
 
 
-def _compare(own: Scorecard, rival: Scorecard | None) -> Compared:
-    """Compares two accuracies, unless numbered labels mean other classes to the two models."""
-    if rival and (name := _renumbered_class(own.numbered_classes, rival.numbered_classes)):
-        raise Unfit(
+def _compare(own: Scorecard, baseline: Scorecard | None) -> Comparisons:
+    """Compares the release's accuracy with the baseline's.
+
+    Raises UnfitError if the labels are class numbers, and the two models number a class
+    differently.
+    """
+    if baseline and (name := _renumbered_class(own.numbered_classes, baseline.numbered_classes)):
+        raise UnfitError(
             f"The two models give the class {name} different numbers, so the numbers in the "
             "dataset mean other classes to each.\nGive the labels as names."
         )
-    return compare_each_score(own, rival)
+    return compare_each_score(own, baseline)
 
 
 def read_labels(
     labels: Mapping[str, int], names: Mapping[int, str], about: str, *, may_lack_classes: bool
 ) -> LabelReading:
-    """Returns the one reading that explains every label, and refuses if there is none or several.
+    """Returns the one mapping from labels to classes that explains every label.
 
-    A word is a name. The dataset's numbers are either all names or all class numbers.
+    A word is a class's name. The dataset's numbers are either all names or all class numbers.
 
     Args:
         labels: Each label, with the number of the first record that has it.
         names: The model's `id2label`.
-        about: Names the dataset and the model, for an error.
+        about: Names the dataset and the model, at the start of an error.
         may_lack_classes: Allows further labels, as for a model from before a class was added.
+
+    Raises:
+        UnfitError: No mapping fits, or two fit and differ.
     """
-    readings = [_reading(labels, names, is_by_number=way) for way in (False, True)]
+    readings = [
+        _match_labels(labels, names, is_by_number=is_by_number) for is_by_number in (False, True)
+    ]
     fitting = [each for each in readings if not (each.unknown or each.withheld)]
     if not fitting:
         # While a class has no record, a further label may be a misspelling of it, or its number.
@@ -176,41 +207,46 @@ def read_labels(
     known = listed(f"{number}: {name}" for number, name in sorted(names.items()))
     if not fitting:
         nearest = min(readings, key=lambda each: len(each.unknown) + len(each.withheld))
-        # By their records, since a column of text would otherwise be quoted.
+        # The error gives record numbers and not labels, which might be held-out text.
         records = sorted(labels[label] for label in (*nearest.unknown, *nearest.withheld))
-        raise Unfit(
+        raise UnfitError(
             f"{about}: the label of record {records[0]:,} is none of the model's classes"
             f"{f', nor are {len(records) - 1:,} other labels' if records[1:] else ''}. "
             f"The classes are:{known}\n"
             "Use these names or numbers as labels, or set config.id2label."
         )
     if fitting[0].classes != fitting[-1].classes:
-        raise Unfit(
+        raise UnfitError(
             f"{about}: the labels may be the classes' numbers or their names, which differ:"
             f"{known}\nName the classes by words with config.id2label."
         )
     return fitting[0]
 
 
-def _reading(
+def _match_labels(
     labels: Collection[str], names: Mapping[int, str], *, is_by_number: bool
 ) -> LabelReading:
+    """Matches each label to the model's classes, taking numbers either as class ids or as names.
+
+    Case and surrounding space do not matter. "true" and "false" count as 1 and 0 unless they are
+    names, and -1 is withheld unless it matches a class.
+    """
     exact: dict[str, set[int]] = {}
-    loose: dict[str | Decimal, set[str]] = {}
-    for place, name in names.items():
-        exact.setdefault(str(name), set()).add(place)
-        loose.setdefault(_plain(str(name)), set()).add(str(name))
+    by_normal_form: dict[str | Decimal, set[str]] = {}
+    for class_id, name in names.items():
+        exact.setdefault(str(name), set()).add(class_id)
+        by_normal_form.setdefault(_normalise(str(name)), set()).add(str(name))
     classes, withheld = {}, set()
     for label in labels:
-        plain = _plain(label)
+        normal = _normalise(label)
         # If two names differ only in case, say, a label has to be one of them exactly.
-        alike = {label} if label in exact else loose.get(plain, set())
+        alike = {label} if label in exact else by_normal_form.get(normal, set())
         found = exact[min(alike)] if len(alike) == 1 else set()
         number = (
-            plain if isinstance(plain, Decimal) else None if alike else _TRUTH_VALUES.get(plain)
+            normal if isinstance(normal, Decimal) else None if alike else _TRUTH_VALUES.get(normal)
         )
         if is_by_number and number is not None:
-            found = {place for place in names if place == number}
+            found = {class_id for class_id in names if class_id == number}
         if number == _WITHHELD and not found:
             withheld.add(label)
         else:
@@ -218,17 +254,17 @@ def _reading(
     return LabelReading(classes, frozenset(withheld), is_by_number)
 
 
-def _plain(text: str) -> str | Decimal:
-    """Returns a number's value, or else the text without case and surrounding space."""
+def _normalise(text: str) -> str | Decimal:
+    """Returns a label in comparable form: a number's value, or trimmed, caseless text."""
     text = unicodedata.normalize("NFKC", text).strip().casefold()
     return Decimal(text) if _NUMBER.fullmatch(text) else text
 
 
 def _renumbered_class(one: Mapping[int, str], other: Mapping[int, str]) -> str | None:
-    """Returns the name of a class that two models both have, but under different numbers."""
-    theirs = {_plain(name) for name in other.values()}
-    for place, name in one.items():
-        if _plain(name) in theirs and _plain(name) != _plain(other.get(place, "")):
+    """Returns the name of a class that two models have under different numbers, or else None."""
+    theirs = {_normalise(name) for name in other.values()}
+    for class_id, name in one.items():
+        if _normalise(name) in theirs and _normalise(name) != _normalise(other.get(class_id, "")):
             return name
     return None
 
@@ -236,11 +272,11 @@ def _renumbered_class(one: Mapping[int, str], other: Mapping[int, str]) -> str |
 METRIC = Metric(
     name=ACCURACY,
     task="put a text into one of several classes",
-    suits=_picks_one_class,
+    suits=_is_single_label_classifier,
     records=RecordFormat(
         description="a `text` and a `label`",
         columns=(*_TEXTS, *_SECOND_TEXTS, *_LABELS),
-        read=_read,
+        read=_read_example,
     ),
     score=_score,
     compare=_compare,

@@ -1,24 +1,109 @@
-"""Describes a built-in score: which models it suits, what it reads, and how it is compared."""
+"""Describes a built-in score: which models it suits, what it reads, and how it is compared.
 
-from collections.abc import Callable, Iterable
+A `Metric` is that description. Its `RecordFormat` says what a held-out record must hold, and
+`Examples` reads a held-out file in that format.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
-from weightship.evaluation.heldout import Example, Examples, RecordFormat
-from weightship.evaluation.pairing import compare
+from weightship.datasets.records import read_records
+from weightship.errors import InputError
+from weightship.evaluation.paired_comparison import compare_scores
 from weightship.model.model import Model
 from weightship.recipe.evaluation import Evaluate
-from weightship.release.evaluation import Comparison, Stopping
+from weightship.release.evaluation import ScoreComparison, StoppingComparison
 from weightship.release.scores import Scorecard
 from weightship.storage.files import File
 
+MAX_RECORDS = 200_000
+
+Example = TypeVar("Example")
+
 # The comparison of each score, and of the chance of stopping if the model writes text.
-Compared = tuple[list[Comparison], Stopping | None]
+Comparisons = tuple[list[ScoreComparison], StoppingComparison | None]
 
 
-def compare_each_score(own: Scorecard, rival: Scorecard | None) -> Compared:
-    """Compares each score with the rival's of the same name, record by record."""
-    return compare(own.scores, rival.scores if rival else None), None
+class UnfitError(InputError):
+    """Raised when a model and the held-out data do not suit each other, so there is no score."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordFormat(Generic[Example]):
+    """What a metric needs a held-out record to hold, and how it reads one.
+
+    Attributes:
+        description: Tells a user what a record needs. It follows "should hold" in a message.
+        columns: The columns that `read` looks at, besides a chat's. A table's other columns may go
+            unread.
+        read: Returns a record's example, or None if the record is unusable.
+        is_ignored: Tells whether a record is left out on purpose, and so does not count as
+            unusable.
+    """
+
+    description: str
+    columns: tuple[str, ...]
+    read: Callable[[Any], Example | None]
+    is_ignored: Callable[[Any], bool] = lambda record: False
+
+
+@dataclass(frozen=True)
+class Examples(Generic[Example]):
+    """The usable records of a held-out file, as one metric reads them.
+
+    Nothing is kept in memory: each pass over the examples reads the file again.
+
+    Attributes:
+        columns: The columns to read if the file is a table.
+    """
+
+    file: File
+    format: RecordFormat[Example]
+    columns: tuple[str, ...]
+
+    def __iter__(self) -> Iterator[Example]:
+        return (example for _, example in self.numbered())
+
+    def numbered(self) -> Iterator[tuple[int, Example]]:
+        """Yields each example with the number of its record in the file."""
+        return ((number, example) for number, example in self._read() if example is not None)
+
+    def check_usable(self) -> tuple[str, ...]:
+        """Raises UnfitError unless at least half of the records are usable.
+
+        Returns a note on how many records are left out, or no note if all are usable.
+        """
+        is_usable = [example is not None for _, example in self._read()]
+        usable, total = sum(is_usable), len(is_usable)
+        if not usable or 2 * usable < total:
+            raise UnfitError(
+                f"Only {usable:,} of the {total:,} records of {self.file.label} can score this "
+                f"kind of model.\nEach should hold {self.format.description}."
+            )
+        left_out = total - usable
+        return (f"Left out {left_out:,} of {total:,} records as unusable.",) if left_out else ()
+
+    def _read(self) -> Iterator[tuple[int, Example | None]]:
+        """Yields the number and the example of each record that is not ignored.
+
+        The example is None if the record is unusable. Raises InputError after `MAX_RECORDS`
+        records.
+        """
+        records = read_records(self.file, self.columns)
+        for number, record in itertools.islice(records, MAX_RECORDS):
+            if not self.format.is_ignored(record):
+                yield number, self.format.read(record)
+        if next(records, None):
+            raise InputError(
+                f"{self.file.label} has more than {MAX_RECORDS:,} records.\nTake a sample."
+            )
+
+
+def compare_each_score(own: Scorecard, baseline: Scorecard | None) -> Comparisons:
+    """Compares each score with the baseline's of the same name. This is a metric's default."""
+    return compare_scores(own.scores, baseline.scores if baseline else None), None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,14 +115,15 @@ class Metric(Generic[Example]):
     Attributes:
         name: The key of its main score in a `Scorecard`. Stored scores are recognised by it.
         task: What its models do, to follow "models that" in a message.
-        suits: Whether this metric can score a module.
-        records: The held-out records that it reads.
-        score: Runs a module on the examples. It may raise `Unfit`.
-        compare: Compares a model's scorecard with its rival's, if there is a rival.
-        check: Raises `Unfit`, before any weight is written, if the examples cannot score a release.
-        linked_files: The files that the examples name. Their content counts as held-out data.
-        why_unscored: Why a record may have a count of zero. If this is given, a model is refused
-            when most records have.
+        suits: Tells whether this metric can score a module.
+        records: The format of the held-out records that it reads.
+        score: Runs a module on the examples. It may raise UnfitError.
+        compare: Compares a release's scorecard with its baseline's, if there is a baseline.
+        check: Raises UnfitError, before any weight is written, if the examples cannot score a
+            release.
+        linked_files: Gives the files that the examples name. Their content counts as held-out data.
+        why_unscored: A sentence on why a record may have a count of zero. If it is given, a model
+            is refused when most records have that count.
     """
 
     name: str
@@ -45,12 +131,22 @@ class Metric(Generic[Example]):
     suits: Callable[[Any], bool]
     records: RecordFormat[Example]
     score: Callable[[Any, Model, Examples[Example], Evaluate], Scorecard]
-    compare: Callable[[Scorecard, Scorecard | None], Compared] = compare_each_score
+    compare: Callable[[Scorecard, Scorecard | None], Comparisons] = compare_each_score
     check: Callable[[Any, Model, Examples[Example]], None] = lambda module, model, examples: None
     linked_files: Callable[[Examples[Example]], Iterable[File]] = lambda examples: ()
     why_unscored: str | None = None
 
 
-def takes_audio(module: Any) -> bool:
-    """Whether the model's input is sound, as a waveform or as features."""
+def first_text(record: dict[str, Any], keys: tuple[str, ...]) -> str | None:
+    """Returns the record's text under the first of these keys that holds one.
+
+    The result is None if no key holds text, or if that text has bytes that could not be decoded.
+    """
+    text = next((record[key] for key in keys if isinstance(record.get(key), str)), None)
+    # Stray bytes were read as lone surrogates.
+    return text if text is None or text == text.encode(errors="replace").decode() else None
+
+
+def has_audio_input(module: Any) -> bool:
+    """Tells whether the model's input is sound, as a waveform or as features."""
     return module.main_input_name in ("input_features", "input_values")

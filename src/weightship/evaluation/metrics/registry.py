@@ -4,9 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightship.errors import CheckFailed, InputError
-from weightship.evaluation.heldout import Example, Examples, Unfit
 from weightship.evaluation.metrics import accuracy, loss, wer
-from weightship.evaluation.metrics.metric import Compared, Metric, compare_each_score
+from weightship.evaluation.metrics.metric import (
+    Comparisons,
+    Example,
+    Examples,
+    Metric,
+    UnfitError,
+    compare_each_score,
+)
 from weightship.release.scores import Scorecard
 from weightship.storage.files import File
 
@@ -15,12 +21,12 @@ METRICS: tuple[Metric[Any], ...] = (loss.METRIC, accuracy.METRIC, wer.METRIC)
 
 
 def metric_for(module: Any) -> Metric[Any]:
-    """Returns the metric that scores this model, which needs no weights. Raises if none does."""
+    """Returns the first metric that suits a model, or raises UnfitError. No weights are needed."""
     for metric in METRICS:
         if metric.suits(module):
             return metric
     *tasks, last = (metric.task for metric in METRICS)
-    raise Unfit(
+    raise UnfitError(
         f"evaluate.dataset scores models that {', '.join(tasks)}, or {last}. This "
         f"{type(module).__name__} does none of those.\nName an evaluate.command."
     )
@@ -34,7 +40,7 @@ def examples_for(metric: Metric[Example], dataset: File) -> Examples[Example]:
 
 
 def check_dataset(dataset: File) -> None:
-    """Refuses a dataset on which no kind of model could be scored."""
+    """Raises InputError unless at least one metric can read at least one record of the dataset."""
     if all(next(iter(examples_for(metric, dataset)), None) is None for metric in METRICS):
         wanted = "; or ".join(metric.records.description for metric in METRICS)
         raise InputError(f"{dataset.label} has no record to evaluate on.\nIt should hold {wanted}.")
@@ -46,23 +52,29 @@ def linked_files(dataset: File) -> Iterator[File]:
         yield from metric.linked_files(examples_for(metric, dataset))
 
 
-def compare_on_dataset(own: Scorecard, rival: Scorecard | None) -> Compared:
-    """Compares the built-in scores of two models, by the rules of the metric that took them."""
-    if rival and own.scores.keys() != rival.scores.keys():
+def compare_on_dataset(own: Scorecard, baseline: Scorecard | None) -> Comparisons:
+    """Compares the built-in scores of two models, by the rules of the metric that took them.
+
+    Raises CheckFailed if the two models were scored by different metrics.
+    """
+    if baseline and own.scores.keys() != baseline.scores.keys():
         raise CheckFailed(
-            f"One model is scored by {', '.join(own.scores)}, one by {', '.join(rival.scores)}."
+            f"One model is scored by {', '.join(own.scores)}, one by {', '.join(baseline.scores)}."
         )
     metric = _metric_of(own)
-    return (metric.compare if metric else compare_each_score)(own, rival)
+    return (metric.compare if metric else compare_each_score)(own, baseline)
 
 
-def check_takes_most(card: Scorecard, label: str) -> None:
-    """Refuses a model that was scored on less than half of the records, since few would decide."""
+def check_most_records_scored(card: Scorecard, label: str) -> None:
+    """Raises UnfitError if a model was scored on less than half of the records.
+
+    A few records would otherwise decide. Only metrics that give `why_unscored` are checked.
+    """
     metric = _metric_of(card)
     if metric and metric.why_unscored:
         counts = card.scores[metric.name].counts
         if 2 * (taken := sum(map(bool, counts))) < len(counts):
-            raise Unfit(
+            raise UnfitError(
                 f"Only {taken:,} of the {len(counts):,} held-out records can score {label}. "
                 f"{metric.why_unscored}\nMend the records, or take them out."
             )

@@ -6,9 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from weightship.evaluation.batches import with_progress
-from weightship.evaluation.heldout import Examples, RecordFormat, Unfit, first_text
-from weightship.evaluation.metrics.metric import Metric, takes_audio
+from weightship.evaluation.metrics.batching import with_progress
+from weightship.evaluation.metrics.metric import (
+    Examples,
+    Metric,
+    RecordFormat,
+    UnfitError,
+    first_text,
+    has_audio_input,
+)
 from weightship.model.libraries import explained
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
@@ -29,12 +35,17 @@ _TRANSCRIPTS = ("text", "sentence", "transcription", "transcript")
 
 @dataclass(frozen=True)
 class Recording:
-    """Transcribed speech. `sound` is a path from the dataset's folder, or a file's bytes."""
+    """A held-out example of speech, with its transcript.
+
+    Attributes:
+        sound: The audio file's bytes, its URL, or its path from the dataset's folder.
+    """
 
     sound: str | bytes
     transcript: str
 
     def open(self, dataset: File) -> File:
+        """Opens the audio as a file, whether `dataset` holds its bytes or only names it."""
         if isinstance(self.sound, bytes):
             return MemoryFile(f"A recording in {dataset.label}", self.sound)
         if is_url(self.sound):
@@ -42,7 +53,8 @@ class Recording:
         return locate(os.path.join(parent_of(dataset.label), self.sound)).open()  # noqa: PTH118
 
 
-def _read(record: Any) -> Recording | None:
+def _read_example(record: Any) -> Recording | None:
+    """Returns a record's audio and transcript, or None if it lacks either."""
     if not isinstance(record, dict) or (transcript := first_text(record, _TRANSCRIPTS)) is None:
         return None
     sound = next((record[key] for key in _SOUNDS if record.get(key)), None)
@@ -53,14 +65,17 @@ def _read(record: Any) -> Recording | None:
 
 
 def _sound_files(examples: Examples[Recording]) -> Iterator[File]:
+    """Opens the audio files that the dataset names. Audio that it holds as bytes is left out."""
     return (each.open(examples.file) for each in examples if isinstance(each.sound, str))
 
 
-def _transcribes(module: Any) -> bool:
-    return takes_audio(module) and (_is_ctc(module) or module.can_generate())
+def _can_transcribe(module: Any) -> bool:
+    """Tells whether the model turns speech into text, by CTC or by generating."""
+    return has_audio_input(module) and (_is_ctc(module) or module.can_generate())
 
 
 def _is_ctc(module: Any) -> bool:
+    """Tells whether the model has a CTC head, which labels each frame and does not generate."""
     return type(module).__name__.endswith("ForCTC")
 
 
@@ -84,16 +99,19 @@ def _score(
     # Read twice, since a Parquet file may hold more sound than memory does.
     for record in with_progress(examples, sum(1 for _ in examples)):
         sound = clip_in(record.open(examples.file)).resampled(extractor.sampling_rate)
-        said, heard = words(record.transcript), _transcript(module, extractor, tokenizer, sound)
-        errors.append(edit_distance(said, words(heard)))
+        said, heard = (
+            normalised_words(record.transcript),
+            _transcribe(module, extractor, tokenizer, sound),
+        )
+        errors.append(edit_distance(said, normalised_words(heard)))
         counts.append(len(said))
     if not any(counts):
-        raise Unfit(f"No transcript of {examples.file.label} has a word.")
+        raise UnfitError(f"No transcript of {examples.file.label} has a word.")
     rate = Score(better="lower", totals=tuple(errors), counts=tuple(counts))
     return Scorecard(scores={WORD_ERROR_RATE: rate})
 
 
-def words(text: str) -> list[str]:
+def normalised_words(text: str) -> list[str]:
     """Returns a text's words, in lower case and without punctuation."""
     kept = (c for c in unicodedata.normalize("NFC", text) if unicodedata.category(c)[0] != "P")
     return "".join(kept).lower().split()
@@ -104,12 +122,13 @@ def edit_distance(said: Sequence[str], heard: Sequence[str]) -> int:
     row = list(range(len(heard) + 1))
     for number, word in enumerate(said, 1):
         above, row = row, [number]
-        for place, other in enumerate(heard):
-            row.append(min(above[place] + (word != other), above[place + 1] + 1, row[-1] + 1))
+        for position, other in enumerate(heard):
+            row.append(min(above[position] + (word != other), above[position + 1] + 1, row[-1] + 1))
     return row[-1]
 
 
-def _transcript(module: Any, extractor: Any, tokenizer: Any, sound: "np.ndarray") -> str:
+def _transcribe(module: Any, extractor: Any, tokenizer: Any, sound: "np.ndarray") -> str:
+    """Returns the model's greedy transcript of a waveform at the extractor's sampling rate."""
     # Whisper's extractor would cut what is longer than its window.
     is_long = len(sound) > getattr(extractor, "n_samples", len(sound))
     whole = {"truncation": False, "padding": "longest", "return_attention_mask": True}
@@ -130,9 +149,11 @@ def _transcript(module: Any, extractor: Any, tokenizer: Any, sound: "np.ndarray"
 METRIC = Metric(
     name=WORD_ERROR_RATE,
     task="transcribe speech",
-    suits=_transcribes,
+    suits=_can_transcribe,
     records=RecordFormat(
-        description="an `audio` file and its `text`", columns=(*_SOUNDS, *_TRANSCRIPTS), read=_read
+        description="an `audio` file and its `text`",
+        columns=(*_SOUNDS, *_TRANSCRIPTS),
+        read=_read_example,
     ),
     score=_score,
     linked_files=_sound_files,

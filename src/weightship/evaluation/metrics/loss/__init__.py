@@ -1,8 +1,8 @@
 """Scores a language model by its loss on the held-out responses, and by its chance of stopping.
 
 `scoring` runs the model; start there. `passages` finds the responses' tokens under a chat template,
-`hidden_text` what the template leaves out, and `stopping` the chance that `generate` stops.
-`comparison` compares two models whose tokenizers or templates may differ.
+and the text that the template leaves out. `stopping` works out the chance that `generate` stops.
+`comparison` compares two models whose tokenizers or templates may differ, and needs no torch.
 """
 
 from typing import Any
@@ -10,9 +10,8 @@ from typing import Any
 from weightship.datasets.conversations import Conversation, to_conversation
 from weightship.datasets.layouts import RECORD_KEYS
 from weightship.datasets.messages import RESPONSE
-from weightship.evaluation.heldout import Examples, RecordFormat, first_text
 from weightship.evaluation.metrics.loss.comparison import LOSS, compare_losses
-from weightship.evaluation.metrics.metric import Metric
+from weightship.evaluation.metrics.metric import Examples, Metric, RecordFormat, first_text
 from weightship.model.model import Model
 from weightship.recipe.evaluation import Evaluate
 from weightship.release.scores import Scorecard
@@ -20,12 +19,13 @@ from weightship.release.scores import Scorecard
 _UNWANTED_IF_FALSE = ("label", "kto_tag")
 
 
-def _writes_text(module: Any) -> bool:
+def _can_write_text(module: Any) -> bool:
+    """Tells whether the model takes tokens and generates text."""
     return module.main_input_name == "input_ids" and module.can_generate()
 
 
-def _read(record: Any) -> Conversation | str | None:
-    """Returns a record's conversation if that has a response, or its plain text."""
+def _read_example(record: Any) -> Conversation | str | None:
+    """Returns a record's conversation if that has a response, its plain text, or else None."""
     if isinstance(record, dict) and not any(record.get(key) is not None for key in RECORD_KEYS):
         return first_text(record, ("text",)) or None
     found = to_conversation(0, dict(record) if isinstance(record, dict) else record)
@@ -35,7 +35,7 @@ def _read(record: Any) -> Conversation | str | None:
 
 
 def _is_unwanted(record: Any) -> bool:
-    """Whether KTO's data marks the record as an answer that a model should not give."""
+    """Tells whether KTO's data marks the record as an answer that a model should not give."""
     return isinstance(record, dict) and any(
         str(record.get(key)).strip().lower() == "false" for key in _UNWANTED_IF_FALSE
     )
@@ -44,19 +44,20 @@ def _is_unwanted(record: Any) -> bool:
 def _score(
     module: Any, model: Model, examples: Examples[Conversation | str], settings: Evaluate
 ) -> Scorecard:
-    from weightship.evaluation.metrics.loss.scoring import score
+    """Calls `scoring.score_language_model`, which is imported only now because it needs torch."""
+    from weightship.evaluation.metrics.loss.scoring import score_language_model
 
-    return score(module, model, examples, settings)
+    return score_language_model(module, model, examples, settings)
 
 
 METRIC = Metric(
     name=LOSS,
     task="write text",
-    suits=_writes_text,
+    suits=_can_write_text,
     records=RecordFormat(
         description="chats, prompts with completions, preference pairs, or a `text`",
         columns=("text", *_UNWANTED_IF_FALSE),
-        read=_read,
+        read=_read_example,
         is_ignored=_is_unwanted,
     ),
     score=_score,

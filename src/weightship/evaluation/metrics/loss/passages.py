@@ -1,6 +1,14 @@
-"""A record as a language model sees it, and which of its tokens are the responses'."""
+"""Turns a held-out record into the tokens that a language model sees, and marks those to score.
+
+Start at `render_example`. Only the responses of a chat are scored, under the model's own template.
+A template may leave out part of a response, such as its reasoning. `find_hidden_text` notices that,
+and the record is then also rendered with the text put back, so that two models with different
+templates can be compared on the same text.
+"""
 
 import contextlib
+import json
+import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -11,19 +19,25 @@ from weightship.chat_templates import ChatRejected, render_chat
 from weightship.datasets.conversations import Conversation
 from weightship.datasets.layouts import common_length
 from weightship.datasets.messages import RESPONSE, Message, counted_text
-from weightship.evaluation.metrics.loss.hidden_text import hidden_text
 
 # Stands for a response's text, to show what a template puts around it. One character of Unicode's
 # private use area, which survives a template that trims, cuts or changes case.
 _PLACEHOLDER = "\ue000"
 
+# Templates take inline reasoning apart at these tags, and put their own whitespace around it.
+_REASONING_TAGS = re.compile(r"(</?think>)")
+_WORDS = re.compile(r"\w+")
+
 
 @dataclass(frozen=True)
-class Response:
-    """Where a response lies among a passage's tokens.
+class ResponseSpan:
+    """A response, and where it lies among a passage's tokens (in a `_Turn`, its characters).
 
     Attributes:
-        closing: The first token after its text, where the template starts to close the turn.
+        text: What the response says, including any reasoning and tool calls.
+        start: The first position after the prompt.
+        closing: The first position after the text, where the template starts to close the turn.
+        end: The first position after the turn.
     """
 
     text: str
@@ -34,22 +48,25 @@ class Response:
 
 @dataclass(frozen=True)
 class Passage:
-    """Token ids, and for each whether it is scored.
+    """A sequence of token ids that the model reads, with a mark on each token that is scored.
 
     Attributes:
-        responses: Empty for plain text, which has no place where a model should stop.
-        offset: Of a window, where it starts in the passage that it was cut from.
+        responses: The responses in it. Empty for plain text, which has no point where a model
+            should stop.
+        offset: For a window, where it starts in the passage that it was cut from.
     """
 
     ids: list[int]
     is_scored: list[bool]
-    responses: tuple[Response, ...] = ()
+    responses: tuple[ResponseSpan, ...] = ()
     offset: int = 0
 
     def windows(self, length: int) -> Iterator["Passage"]:
-        """Each token is scored once, with at least half a window before it.
+        """Cuts the passage into overlapping windows of at most `length` tokens.
 
-        Cutting a record short would score other text under each vocabulary.
+        Each token is scored in one window only, and after the first window it has at least half a
+        window before it. Windows with nothing to score are left out. Truncating the record instead
+        would score different text under each vocabulary.
         """
         done = 1  # Nothing predicts the first token.
         while done < len(self.ids):
@@ -63,13 +80,16 @@ class Passage:
 
 @dataclass(frozen=True)
 class Rendering:
-    """A record's passages. There are none if the chat template rejects the record.
+    """One record, as a model's chat template and tokenizer present it.
 
     Attributes:
-        size: The bytes of the responses that the passages hold.
-        lost: Those of them that the tokenizer does not give back, such as capitals.
+        passages: Usually one. There are several if the template rewrites earlier turns, and none if
+            it rejects the record.
+        size: How many bytes of the responses the passages hold.
+        lost: How many of those bytes the tokenizer does not give back, such as capitals.
         hidden: A checksum of where the template leaves out text. Zero if it leaves out none.
-        restored: If it leaves out any, the record with those responses put back word for word.
+        restored: If the template leaves out text, the record with those responses put back word for
+            word.
     """
 
     passages: Sequence[Passage] = ()
@@ -81,54 +101,117 @@ class Rendering:
 
 @dataclass(frozen=True)
 class _Turn:
-    """A conversation up to the end of a response, and that response's place in its characters."""
+    """A conversation's text up to the end of a response, and that response's span in characters."""
 
     conversation: str
-    response: Response
+    response: ResponseSpan
 
 
-def rendering_of(example: Conversation | str, tokenizer: Any) -> Rendering:
+@dataclass(frozen=True)
+class HiddenText:
+    """What a chat template left out of one response. Equal values mean the same missing text.
+
+    Attributes:
+        size: How many bytes are missing.
+        positions: For each piece of the response that is not there as written, the piece's index
+            and then the indices of its missing words. Empty if the response is whole.
+        is_everything: Whether not a word of the response is there.
+    """
+
+    size: int
+    positions: tuple[tuple[int, ...], ...]
+    is_everything: bool
+
+
+def render_example(example: Conversation | str, tokenizer: Any) -> Rendering:
+    """Tokenizes a held-out example, and marks the tokens to score.
+
+    All of a plain text is scored, but only the responses of a conversation. The result has no
+    passages if the chat template rejects the conversation.
+    """
     if isinstance(example, str):
         ids = tokenizer(example)["input_ids"]
-        size = _size(example) - _size(tokenizer.decode(ids[:1], skip_special_tokens=True))
-        lost = lost_bytes(example, example, ids, tokenizer)
+        size = _utf8_size(example) - _utf8_size(tokenizer.decode(ids[:1], skip_special_tokens=True))
+        lost = count_lost_bytes(example, example, ids, tokenizer)
         return Rendering([Passage(ids, [True] * len(ids))], size, lost)
     if example.is_plain or not tokenizer.chat_template:
-        return _plain(spoken(example), tokenizer, "" if example.is_plain else "\n")
+        return _render_without_template(
+            roles_and_texts(example), tokenizer, "" if example.is_plain else "\n"
+        )
     try:
-        return _templated(example, tokenizer)
+        return _render_with_template(example, tokenizer)
     except ChatRejected:
         return Rendering()
 
 
-def lost_bytes(text: str, rendered: str, ids: list[int], tokenizer: Any) -> int:
+def count_lost_bytes(text: str, rendered: str, ids: list[int], tokenizer: Any) -> int:
     """Counts the bytes of `text` that are in `rendered`, but do not come back from its tokens."""
     back = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-    # Templates and tokenizers trim, at no loss of meaning.
+    # Surrounding space does not count: templates and tokenizers trim it, at no loss of meaning.
     given = Counter(text.strip().encode()) & Counter(rendered.encode(errors="replace"))
     return (given - Counter(back.encode())).total()
 
 
-def spoken(example: Conversation) -> list[tuple[str, str]]:
-    """Roles and texts. Of a preference pair, the chosen answer."""
+def roles_and_texts(example: Conversation) -> list[tuple[str, str]]:
+    """Returns each turn's role and text. A preference pair gives its chosen answer."""
     turns = [
         (turn["role"], text) for turn, text in zip(example.messages, example.texts, strict=True)
     ]
     return example.sequences(turns)[0]
 
 
-def _plain(spoken_turns: list[tuple[str, str]], tokenizer: Any, separator: str) -> Rendering:
+def find_hidden_text(response: Message, rendered: str, prompt: str) -> HiddenText:
+    """Finds the text of a response that a chat template leaves out or changes.
+
+    Args:
+        response: The assistant's message, with any reasoning and tool calls.
+        rendered: What the template puts after `prompt` for this message.
+        prompt: The rendered generation prompt, which may already hold the opening `<think>`.
+    """
+    pieces = list(_response_pieces(response))
+    missing = []
+    # The longest first, and each use is struck out, so that no piece is found inside another.
+    for number, spellings in sorted(enumerate(pieces), key=lambda each: -len(each[1][0])):
+        is_prefilled = spellings == ("<think>",) and prompt.rstrip().endswith("<think>")
+        if found := next((spelling for spelling in spellings if spelling in rendered), None):
+            rendered = rendered.replace(found, "\0", 1)
+        elif not is_prefilled:
+            missing.append(number)
+    left = Counter(_WORDS.findall(rendered))
+    size, positions, is_everything = 0, [], len(missing) == len(pieces)
+    for number in missing:
+        piece, absent = pieces[number][0], []
+        size += len(piece.encode())
+        for position, word in enumerate(_WORDS.findall(piece)):
+            if left[word]:
+                left[word] -= 1
+                size -= len(word.encode())
+                is_everything = False
+            else:
+                absent.append(position)
+        positions.append((number, *absent))
+    return HiddenText(size, tuple(positions), is_everything)
+
+
+def _render_without_template(
+    spoken_turns: list[tuple[str, str]], tokenizer: Any, separator: str
+) -> Rendering:
+    """Joins turns with no chat template: `separator` after a prompt, and EOS after a response."""
     text, turns = "", []
     for role, said in spoken_turns:
         if role == RESPONSE:
-            turns.append(_verbatim(text, said, tokenizer.eos_token or "", len(text)))
+            turns.append(_verbatim_turn(text, said, tokenizer.eos_token or "", len(text)))
         text = turns[-1].conversation if role == RESPONSE else text + said + separator
     bos = [i for i in tokenizer("")["input_ids"][:1] if i == tokenizer.bos_token_id]
-    return _tokenized(turns, tokenizer, bos)
+    return _tokenize_turns(turns, tokenizer, bos)
 
 
-def _templated(example: Conversation, tokenizer: Any) -> Rendering:
-    """A response is what follows the generation prompt, to the end of its turn."""
+def _render_with_template(example: Conversation, tokenizer: Any) -> Rendering:
+    """Renders a conversation under the chat template, and also with any hidden text put back.
+
+    A response is what follows the generation prompt, to the end of its turn. Raises ChatRejected if
+    the template rejects the conversation.
+    """
     messages = example.sequences(example.messages)[0]
 
     def render(conversation: list[Message], **options: bool) -> str:
@@ -141,63 +224,74 @@ def _templated(example: Conversation, tokenizer: Any) -> Rendering:
         before, said = messages[:number], counted_text(message)
         prompt = render(before, add_generation_prompt=True) if before else ""
         whole = render([*before, message])
-        opening, closing = _frame(render, before, prompt, tokenizer.eos_token or "")
+        opening, closing = _text_around_response(render, before, prompt, tokenizer.eos_token or "")
         start = common_length(prompt, whole)
-        # A tool call may be closed in another way, and then by one token at least.
+        # A tool call may not end with the usual closing. Its last token then counts as the closing.
         closed = common_length(closing[::-1], whole[start:][::-1]) or bool(closing)
-        shown.append(_Turn(whole, Response(said, start, len(whole) - closed, len(whole))))
-        omissions.append(hidden_text(message, whole[start:], prompt))
-        verbatim = _verbatim(opening, said, closing, common_length(prompt, opening))
-        restored.append(verbatim if omissions[-1].places else shown[-1])
-    rendering = _tokenized(shown, tokenizer)
+        shown.append(_Turn(whole, ResponseSpan(said, start, len(whole) - closed, len(whole))))
+        omissions.append(find_hidden_text(message, whole[start:], prompt))
+        verbatim = _verbatim_turn(opening, said, closing, common_length(prompt, opening))
+        restored.append(verbatim if omissions[-1].positions else shown[-1])
+    rendering = _tokenize_turns(shown, tokenizer)
     if restored == shown or not any(any(each.is_scored) for each in rendering.passages):
         return rendering
-    # Even if both templates show nothing of a record, their frames alone must not decide.
+    # If both models' templates hid the whole record, only the tokens around it would be compared.
     if all(each.is_everything for each in omissions):
-        return _tokenized(restored, tokenizer)
+        return _tokenize_turns(restored, tokenizer)
     return replace(
         rendering,
         size=rendering.size - sum(each.size for each in omissions),
-        hidden=zlib.crc32(str([each.places for each in omissions]).encode()) + 1,
-        restored=_tokenized(restored, tokenizer),
+        hidden=zlib.crc32(str([each.positions for each in omissions]).encode()) + 1,
+        restored=_tokenize_turns(restored, tokenizer),
     )
 
 
-def _frame(
+def _text_around_response(
     render: Callable[[list[Message]], str], before: list[Message], prompt: str, eos: str
 ) -> tuple[str, str]:
-    """Returns what a template puts before and after the text of a response to these messages."""
-    # If the template shows no text, that of an empty response would stand before its EOS.
+    """Returns what a template puts before and after the text of a response to `before`.
+
+    The first part includes the conversation so far. If rendering a stand-in response does not show
+    the two parts, they are taken to be the generation prompt and EOS.
+    """
+    # A template may drop the placeholder. The text then belongs before an empty response's EOS.
     for content, mark in ((_PLACEHOLDER, _PLACEHOLDER), ("", eos)):
         with contextlib.suppress(ChatRejected):
             frame = render([*before, {"role": RESPONSE, "content": content}])
-            if mark and (place := frame.rfind(mark)) >= common_length(prompt, frame):
-                return frame[:place], frame[place + len(content) :]
+            if mark and (position := frame.rfind(mark)) >= common_length(prompt, frame):
+                return frame[:position], frame[position + len(content) :]
     return prompt, eos
 
 
-def _verbatim(opening: str, said: str, closing: str, start: int) -> _Turn:
+def _verbatim_turn(opening: str, said: str, closing: str, start: int) -> _Turn:
+    """Builds a turn that has `said` word for word. Its scored span begins at character `start`."""
     text = opening + said + closing
-    return _Turn(text, Response(said, start, len(text) - len(closing), len(text)))
+    return _Turn(text, ResponseSpan(said, start, len(text) - len(closing), len(text)))
 
 
-def _tokenized(turns: list[_Turn], tokenizer: Any, bos: Sequence[int] = ()) -> Rendering:
-    # Some templates rewrite earlier turns, to drop their reasoning for one.
+def _tokenize_turns(turns: list[_Turn], tokenizer: Any, bos: Sequence[int] = ()) -> Rendering:
+    """Tokenizes a record's turns into passages, and counts the bytes that the tokenizer loses.
+
+    Turns share a passage as long as each one's text continues that of the turn before. `bos` goes
+    before each passage.
+    """
+    # Some templates rewrite earlier turns, for example to drop their reasoning.
     groups: list[list[_Turn]] = []
     for turn in turns:
         if not (groups and turn.conversation.startswith(groups[-1][-1].conversation)):
             groups.append([])
         groups[-1].append(turn)
-    passages, lost = [_passage(group, tokenizer, bos) for group in groups], 0
+    passages, lost = [_build_passage(group, tokenizer, bos) for group in groups], 0
     for group, passage in zip(groups, passages, strict=True):
         for turn, response in zip(group, passage.responses, strict=True):
             rendered = turn.conversation[turn.response.start :]
             ids = passage.ids[response.start : response.end]
-            lost += lost_bytes(response.text, rendered, ids, tokenizer)
-    return Rendering(passages, sum(_size(turn.response.text) for turn in turns), lost)
+            lost += count_lost_bytes(response.text, rendered, ids, tokenizer)
+    return Rendering(passages, sum(_utf8_size(turn.response.text) for turn in turns), lost)
 
 
-def _passage(turns: list[_Turn], tokenizer: Any, bos: Sequence[int]) -> Passage:
+def _build_passage(turns: list[_Turn], tokenizer: Any, bos: Sequence[int]) -> Passage:
+    """Tokenizes turns that continue one another, and converts their responses' spans to tokens."""
     text = turns[-1].conversation
 
     def encoded(end: int) -> list[int]:
@@ -207,12 +301,52 @@ def _passage(turns: list[_Turn], tokenizer: Any, bos: Sequence[int]) -> Passage:
     is_scored, responses = [False] * len(ids), []
     for in_text in (turn.response for turn in turns):
         # A token that reaches from the prompt into the response is the response's.
-        places = (in_text.start, in_text.closing, in_text.end)
-        start, closing, end = (common_length(encoded(place), ids) for place in places)
+        positions = (in_text.start, in_text.closing, in_text.end)
+        start, closing, end = (common_length(encoded(position), ids) for position in positions)
         is_scored[start:end] = [True] * (end - start)
-        responses.append(Response(in_text.text, start, min(max(closing, start), end), end))
+        responses.append(ResponseSpan(in_text.text, start, min(max(closing, start), end), end))
     return Passage(ids, is_scored, tuple(responses))
 
 
-def _size(text: str) -> int:
+def _utf8_size(text: str) -> int:
     return len(text.encode())
+
+
+def _response_pieces(response: Message) -> Iterator[tuple[str, ...]]:
+    """Yields each piece of a response that a template must show, in all its equal spellings.
+
+    The pieces are the reasoning, the text, and the names, keys and values of tool calls.
+    """
+    text_alone = response | {"tool_calls": ()}
+    for text in (counted_text(text_alone | {"content": ""}), response["content"]):
+        yield from ((piece,) for piece in map(str.strip, _REASONING_TAGS.split(text)) if piece)
+    for call in response.get("tool_calls", ()):
+        for value in _keys_and_values([call["function"]["name"], call["function"]["arguments"]]):
+            if spellings := _spellings(value):
+                yield spellings
+
+
+def _keys_and_values(value: Any) -> Iterator[Any]:
+    """Yields the keys and the plain values of a tool call, at any depth.
+
+    Only these are looked for, since each template has its own syntax around them.
+    """
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            pending += [*value, *value.values()]
+        elif isinstance(value, list):
+            pending += value
+        elif value is not None:  # Parquet fills in a null for each key that another record has.
+            yield value
+
+
+def _spellings(value: Any) -> tuple[str, ...]:
+    """Returns a value as it stands, and as JSON and Python escape it. Blank text gives none."""
+    if not isinstance(value, str):
+        return str(value), json.dumps(value, default=str)
+    if not (text := value.strip()):
+        return ()
+    quoted = (json.dumps(text, ensure_ascii=False), json.dumps(text), repr(text))
+    return text, *(each[1:-1] for each in quoted)

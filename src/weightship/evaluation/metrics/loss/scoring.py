@@ -15,25 +15,29 @@ from weightship.chat_templates import TemplateOverLimit, render_chat
 from weightship.datasets.conversations import Conversation
 from weightship.datasets.messages import RESPONSE, USER
 from weightship.errors import CheckFailed, first_line
-from weightship.evaluation.batches import batches, context_length, with_progress
-from weightship.evaluation.heldout import Examples, Unfit
+from weightship.evaluation.metrics.batching import batch_by_length, context_length, with_progress
 from weightship.evaluation.metrics.loss.comparison import (
     BITS_PER_BYTE,
     CLOSED_BY_A_STOP,
     LOSS,
     LOST_BYTES,
     STOPPING,
-    bits_of,
+    total_bits,
 )
 from weightship.evaluation.metrics.loss.passages import (
     Passage,
     Rendering,
-    Response,
-    lost_bytes,
-    rendering_of,
-    spoken,
+    ResponseSpan,
+    count_lost_bytes,
+    render_example,
+    roles_and_texts,
 )
-from weightship.evaluation.metrics.loss.stopping import Ending, never_stops, stop_ids
+from weightship.evaluation.metrics.loss.stopping import (
+    ResponseEnding,
+    has_not_learnt_to_stop,
+    stop_ids,
+)
+from weightship.evaluation.metrics.metric import Examples, UnfitError
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
 from weightship.recipe.evaluation import Evaluate
@@ -52,14 +56,16 @@ MAX_LOGITS = 1 << 24
 
 @dataclass
 class Tally:
-    """What is added up over one record.
+    """The sums that scoring adds up over one record.
 
     Attributes:
-        size: The bytes of the scored text.
-        lost: Those of them that the tokenizer does not give back.
-        responses: How many end where the model should stop.
-        stops: The sum of their chances that `generate` stops there.
-        closed: How many of them the template closes with a stop.
+        nats: The summed loss of the scored tokens.
+        tokens: How many tokens were scored. Zero if the model cannot take the record.
+        size: How many bytes the scored text has.
+        lost: How many of those bytes the tokenizer does not give back.
+        responses: How many responses the record has, after each of which the model should stop.
+        stops: The sum, over those responses, of the chance that `generate` stops there.
+        closed: How many of the responses the template closes with a stop.
     """
 
     nats: float = 0.0
@@ -70,32 +76,40 @@ class Tally:
     stops: float = 0.0
     closed: int = 0
 
-    def add(self, ending: Ending) -> None:
+    def add(self, ending: ResponseEnding) -> None:
+        """Counts one response, with its chance of stopping, once `ending` has all its logits."""
         self.responses += 1
         self.stops += ending.chance
         self.closed += ending.is_closed_by_a_stop
 
 
-def score(
+def score_language_model(
     module: Any, model: Model, examples: Examples[Conversation | str], settings: Evaluate
 ) -> Scorecard:
-    """Scores the model on each example's responses, and has it answer the sample prompts."""
+    """Scores the model on each example's responses, and has it answer the sample prompts.
+
+    Raises:
+        UnfitError: The model or its chat template takes none of the records.
+        CheckFailed: The loss is not finite.
+    """
     tokenizer, length = load_tokenizer(model), context_length(module, settings.max_length)
     records = list(examples)
     hidden: tuple[int, ...] = ()
     if module.config.is_encoder_decoder:
-        shown = restored = _translated(module, tokenizer, records, length)
+        shown = restored = _score_encoder_decoder(module, tokenizer, records, length)
     else:
-        shown, restored, hidden = _shown_and_restored(module, tokenizer, records, length)
+        shown, restored, hidden = _score_shown_and_restored(module, tokenizer, records, length)
     refused = sum(not tally.tokens for tally in shown)
     if refused == len(records):
-        raise Unfit(f"{model.label} or its chat template takes no record of {examples.file.label}.")
+        raise UnfitError(
+            f"{model.label} or its chat template takes no record of {examples.file.label}."
+        )
     if not math.isfinite(nats := sum(tally.nats for tally in (*shown, *restored))):
         raise CheckFailed(f"The loss of {model.label} is {nats}.")
-    figures = _figures(shown)
+    figures = _scores_from_tallies(shown)
     # A model that continues plain prompts, as for code completion, may be cut off by its client.
-    must_stop = STOPPING in figures and _are_chats(records, tokenizer)
-    has_no_end = must_stop and never_stops(figures[STOPPING].value, figures[LOSS].value)
+    must_stop = STOPPING in figures and _is_mostly_chats(records, tokenizer)
+    has_no_end = must_stop and has_not_learnt_to_stop(figures[STOPPING].value, figures[LOSS].value)
     notes = {
         f"The model or its template cannot take {refused:,} records.": refused,
         f"Its template leaves out text in {sum(map(bool, hidden)):,} records.": hidden,
@@ -105,37 +119,44 @@ def score(
         details=figures,
         hidden=hidden,
         never_stops=has_no_end,
-        restored=_figures(restored) if hidden else {},
+        restored=_scores_from_tallies(restored) if hidden else {},
         answers={
-            prompt: _answer(module, tokenizer, prompt)
+            prompt: _generate_answer(module, tokenizer, prompt)
             for prompt in (PROMPTS if settings.prompts is None else settings.prompts)
         },
         notes=tuple(note for note, applies in notes.items() if applies),
     )
 
 
-def _shown_and_restored(
+def _score_shown_and_restored(
     module: Any, tokenizer: Any, records: list[Any], length: int
 ) -> tuple[list[Tally], list[Tally], tuple[int, ...]]:
     """Scores each record as the template shows it, and again with any hidden text put back.
 
-    The third result is `Scorecard.hidden`.
+    Returns each record's tally as shown, its tally as restored (the same one if nothing is hidden),
+    and the checksums for `Scorecard.hidden`.
     """
-    renderings = [rendering_of(each, tokenizer) for each in with_progress(records, len(records))]
-    shown = _continued(module, tokenizer, renderings, length)
+    renderings = [render_example(each, tokenizer) for each in with_progress(records, len(records))]
+    shown = _score_decoder_only(module, tokenizer, renderings, length)
     hiding = {number: each.restored for number, each in enumerate(renderings) if each.restored}
-    again = iter(_continued(module, tokenizer, list(hiding.values()), length))
+    again = iter(_score_decoder_only(module, tokenizer, list(hiding.values()), length))
     restored = [next(again) if number in hiding else tally for number, tally in enumerate(shown)]
     return shown, restored, tuple(each.hidden for each in renderings) if hiding else ()
 
 
-def _are_chats(records: list[Any], tokenizer: Any) -> bool:
-    """Whether most of the records go through a chat template."""
+def _is_mostly_chats(records: list[Any], tokenizer: Any) -> bool:
+    """Tells whether most of the records go through a chat template."""
     chats = sum(not (isinstance(each, str) or each.is_plain) for each in records)
     return bool(tokenizer.chat_template) and 2 * chats > len(records)
 
 
-def _figures(tallies: list[Tally]) -> dict[str, Score]:
+def _scores_from_tallies(tallies: list[Tally]) -> dict[str, Score]:
+    """Turns the records' tallies into the scores and details of a scorecard, by name.
+
+    A record with no scored token gets a count of zero throughout. The figures on stopping are there
+    only if some record has a response.
+    """
+
     def ratio(better: Direction, totals: Iterable[float], counts: Iterable[int]) -> Score:
         return Score(better=better, totals=tuple(totals), counts=tuple(counts))
 
@@ -144,7 +165,7 @@ def _figures(tallies: list[Tally]) -> dict[str, Score]:
     sizes = [max(tally.size, 1) if tally.tokens else 0 for tally in tallies]
     figures = {
         LOSS: ratio("lower", (t.nats for t in tallies), (t.tokens for t in tallies)),
-        BITS_PER_BYTE: ratio("lower", (bits_of(t.nats, t.lost) for t in tallies), sizes),
+        BITS_PER_BYTE: ratio("lower", (total_bits(t.nats, t.lost) for t in tallies), sizes),
         LOST_BYTES: ratio("lower", (t.lost for t in tallies), sizes),
     }
     if any(responses := [tally.responses for tally in tallies]):
@@ -155,56 +176,68 @@ def _figures(tallies: list[Tally]) -> dict[str, Score]:
 
 @dataclass(frozen=True)
 class _Window:
-    """Part of a passage, and where its figures go.
+    """The part of a passage that fits in one forward pass, and where its results go.
 
     Attributes:
-        wanted: Its `is_scored` marks each token whose logits are needed, for the loss or an ending.
-        endings: By their places in the passage.
+        wanted: The window's tokens. Its `is_scored` marks each token whose logits are needed, for
+            the loss or for an ending.
+        passage: The whole passage. Its `is_scored` marks the tokens that count towards the loss.
+        endings: The ending that needs the logits at each position of the passage.
+        tally: The sums of the record that the passage belongs to.
     """
 
     wanted: Passage
     passage: Passage
-    endings: dict[int, Ending]
+    endings: dict[int, ResponseEnding]
     tally: Tally
 
 
-def _continued(
+def _score_decoder_only(
     module: Any, tokenizer: Any, renderings: list[Rendering], length: int
 ) -> list[Tally]:
+    """Runs a decoder-only model on rendered records, and returns a tally for each.
+
+    Passages are cut into windows of at most `length` tokens, which are batched across records.
+    """
     tallies = [Tally(size=each.size, lost=each.lost) for each in renderings]
     windows: list[_Window] = []
-    ends: list[tuple[Tally, Ending]] = []
+    ends: list[tuple[Tally, ResponseEnding]] = []
     for rendering, tally in zip(renderings, tallies, strict=True):
         for passage in rendering.passages:
-            endings = [Ending(module, tokenizer, passage.ids, each) for each in passage.responses]
+            endings = [
+                ResponseEnding(module, tokenizer, passage.ids, each) for each in passage.responses
+            ]
             ends += [(tally, ending) for ending in endings]
-            by_place = {place: ending for ending in endings for place in ending.places}
-            # A further token, whichever, gives the logits after the passage's last one.
+            by_position = {position: ending for ending in endings for position in ending.positions}
+            # One more token, no matter which, gives the logits after the passage's last one.
             scored = Passage([*passage.ids, *passage.ids[-1:]], [*passage.is_scored, False])
-            wanted = [is_scored or n in by_place for n, is_scored in enumerate(scored.is_scored)]
+            wanted = [is_scored or n in by_position for n, is_scored in enumerate(scored.is_scored)]
             windows += [
-                _Window(window, scored, by_place, tally)
+                _Window(window, scored, by_position, tally)
                 for window in Passage(scored.ids, wanted).windows(length)
             ]
-    for batch in batches([len(window.wanted.ids) for window in windows]):
-        _add_up(module, [windows[n] for n in batch])
+    for batch in batch_by_length([len(window.wanted.ids) for window in windows]):
+        _score_batch(module, [windows[n] for n in batch])
     for tally, ending in ends:
         tally.add(ending)
     return tallies
 
 
-def _add_up(module: Any, windows: list[_Window]) -> None:
-    """The head sees a few positions at a time: all logits at once would take gigabytes."""
+def _score_batch(module: Any, windows: list[_Window]) -> None:
+    """Runs one batch of windows, and adds the results to their tallies and endings.
+
+    The model's head sees a few positions at a time, since all logits at once would take gigabytes.
+    """
 
     def padded(rows: list[list[Any]]) -> torch.Tensor:
         return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(module.device)
 
     ids = padded([window.wanted.ids for window in windows])
     mask = padded([[1] * len(window.wanted.ids) for window in windows])
-    places = padded([window.wanted.is_scored for window in windows])[:, 1:].nonzero()
+    positions = padded([window.wanted.is_scored for window in windows])[:, 1:].nonzero()
     step = max(MAX_LOGITS // module.config.get_text_config(decoder=True).vocab_size, 1)
-    with _run_once(module):
-        for chunk in places.split(step):
+    with _caching_hidden_states(module):
+        for chunk in positions.split(step):
             rows, columns = chunk.T
             logits = _logits_at(module, ids, mask, rows, columns)
             losses = functional.cross_entropy(logits, ids[rows, columns + 1], reduction="none")
@@ -212,18 +245,22 @@ def _add_up(module: Any, windows: list[_Window]) -> None:
                 zip(chunk.tolist(), losses.tolist(), strict=True)
             ):
                 window = windows[row]
-                place = window.wanted.offset + column + 1
-                if window.passage.is_scored[place]:
+                position = window.wanted.offset + column + 1
+                if window.passage.is_scored[position]:
                     window.tally.nats += nats
                     window.tally.tokens += 1
-                if ending := window.endings.get(place):
-                    ending.note(place, logits[n])
+                if ending := window.endings.get(position):
+                    ending.add_logits(position, logits[n])
 
 
 def _logits_at(
     module: Any, ids: torch.Tensor, mask: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor
 ) -> torch.Tensor:
-    """Through the model's own forward, which may scale or cap what its head gives."""
+    """Returns the batch's logits at the given rows and columns, one vector for each pair.
+
+    It calls the model's own forward, which may scale or cap what its head gives. A hook passes only
+    the wanted hidden states to the head, where the head's input allows that.
+    """
     is_narrowed = False
 
     def narrow(_: Any, arguments: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
@@ -238,8 +275,11 @@ def _logits_at(
 
 
 @contextlib.contextmanager
-def _run_once(module: Any) -> Iterator[None]:
-    """Within this block, the layers below the head repeat their first result."""
+def _caching_hidden_states(module: Any) -> Iterator[None]:
+    """Makes the layers below the head run only once within the block, and then repeat that result.
+
+    So a forward pass can be repeated on the same batch for other positions at little cost.
+    """
     body = module.base_model
     if body is module:
         yield
@@ -260,11 +300,17 @@ def _run_once(module: Any) -> Iterator[None]:
         del body.forward
 
 
-def _translated(module: Any, tokenizer: Any, records: list[Any], length: int) -> list[Tally]:
-    """For an encoder and a decoder: the last response, given all that came before it."""
+def _score_encoder_decoder(
+    module: Any, tokenizer: Any, records: list[Any], length: int
+) -> list[Tally]:
+    """Runs an encoder-decoder model on each record, and returns a tally for each.
+
+    Only the last response is scored, with all that came before it as the encoder's input. A record
+    gets an empty tally if it has no such response, or if that has more than `length` tokens.
+    """
     tallies = []
     for record in with_progress(records, len(records)):
-        turns = [] if isinstance(record, str) else spoken(record)
+        turns = [] if isinstance(record, str) else roles_and_texts(record)
         last = max((n for n, (role, _) in enumerate(turns) if role == RESPONSE), default=0)
         labels = tokenizer(text_target=turns[last][1])["input_ids"] if last else []
         if not 0 < len(labels) <= length:
@@ -277,21 +323,30 @@ def _translated(module: Any, tokenizer: Any, records: list[Any], length: int) ->
             labels=torch.tensor([labels], device=module.device),
         )
         text = turns[last][1]
-        lost = lost_bytes(text, text, labels, tokenizer)
+        lost = count_lost_bytes(text, text, labels, tokenizer)
         tally = Tally(float(output.loss) * len(labels), len(labels), len(text.encode()), lost)
         if labels[-1] == tokenizer.eos_token_id:
-            # The decoder's first token is never a rule's concern, but its place counts.
-            ids, response = [labels[-1], *labels], Response(text, 1, len(labels), len(labels) + 1)
-            ending = Ending(module, tokenizer, ids, response, given["input_ids"][0].tolist())
-            ending.note(len(labels), output.logits[0, -1])
+            # Any id can stand for the decoder's start token: rules count it, but never read it.
+            ids, response = (
+                [labels[-1], *labels],
+                ResponseSpan(text, 1, len(labels), len(labels) + 1),
+            )
+            ending = ResponseEnding(
+                module, tokenizer, ids, response, given["input_ids"][0].tolist()
+            )
+            ending.add_logits(len(labels), output.logits[0, -1])
             tally.add(ending)
-        else:  # Trained with this tokenizer, it has seen no end of a response.
+        else:  # This tokenizer adds no EOS, so training showed the model no end of a response.
             tally.responses = 1
         tallies.append(tally)
     return tallies
 
 
-def _answer(module: Any, tokenizer: Any, prompt: str) -> str:
+def _generate_answer(module: Any, tokenizer: Any, prompt: str) -> str:
+    """Returns the model's greedy answer to a sample prompt, ending in "…" if it was cut off.
+
+    If generating fails, the text says why. Only a template that exceeds its limits raises.
+    """
     try:
         if tokenizer.chat_template:
             turn = [{"role": USER, "content": prompt}]

@@ -1,7 +1,8 @@
-"""The chance that `generate` stops where a held-out response ends.
+"""Works out the chance that `generate` stops where a held-out response ends.
 
 The model is given the whole response, and then the tokens with which its template closes the turn.
-At each of those places, its generation config decides which tokens may come, and which ones stop.
+At each of those positions, its generation config decides which tokens may come, and which ones
+stop.
 """
 
 import math
@@ -11,65 +12,84 @@ from typing import Any
 
 import torch
 
-from weightship.evaluation.metrics.loss.passages import Response
+from weightship.evaluation.metrics.loss.passages import ResponseSpan
 from weightship.model.model import as_list
 
 MAX_CLOSING_TOKENS = 8
 # Far beyond any closing, so that no rule for the last token of a generation applies.
 _ROOM_FOR_NEW_TOKENS = 1 << 20
 # A chat model never stops if its chance is below this, and also this many times below its chance of
-# a typical token. The second spares a model that predicts nothing well, which loss judges.
+# a typical token. The second test spares a model that predicts nothing well: its loss shows that.
 _NEVER = 0.005
 _TIMES_BELOW_A_TYPICAL_TOKEN = 30
 
 
 @dataclass
-class Ending:
-    """The end of one response. `note` takes the logits at each of `places`, in any order.
+class ResponseEnding:
+    """Adds up the chance that a model stops at the end of one response.
+
+    Call `add_logits` for each of `positions`, in any order, and then read `chance`.
 
     Attributes:
+        module: The transformers model, whose generation config decides what stops.
         ids: The tokens of the conversation or, with an encoder, those of the decoder.
-        source: The encoder's tokens, if there is one.
+        response: Where the response lies among `ids`.
+        source: The encoder's tokens, if there is an encoder.
     """
 
     module: Any
     tokenizer: Any
     ids: Sequence[int]
-    response: Response
+    response: ResponseSpan
     source: Sequence[int] | None = None
     _chances: dict[int, tuple[float, float]] = field(default_factory=dict)
     _processors: Any = None
 
     @property
-    def places(self) -> range:
-        """The closing's tokens, and the place after them unless one of them stops."""
+    def positions(self) -> range:
+        """The positions at which the model may stop, and whose logits are therefore needed.
+
+        They are the template's closing tokens up to the first that stops. If none stops, the
+        position after the turn is included. Of a long closing, only the last few count.
+        """
         closing, end = max(self.response.closing, 1), self.response.end
-        stop = next((place for place in range(closing, end) if self._stops_at(place)), end)
+        stop = next(
+            (position for position in range(closing, end) if self._is_stop_at(position)), end
+        )
         return range(max(closing, stop - MAX_CLOSING_TOKENS), stop + 1)
 
     @property
     def is_closed_by_a_stop(self) -> bool:
-        """Whether `generate` would stop if the model closed the turn just as its template does."""
-        return self.response.end not in self.places
+        """Tells whether `generate` would stop if the model closed the turn as its template does."""
+        return self.response.end not in self.positions
 
-    def note(self, place: int, logits: torch.Tensor) -> None:
+    def add_logits(self, position: int, logits: torch.Tensor) -> None:
+        """Records the chances of stopping at a position, and of going on as the template does.
+
+        `logits` are those that predict the token at that position. The generation config's rules,
+        such as suppressed tokens, are applied to them first.
+        """
         if self._processors is None:
             prompt = self.source or self.ids[: max(self.response.start, 1)]
             self._processors = _logits_processors(self.module, prompt)
         if self._processors:
-            before = torch.tensor([self.ids[:place]], device=logits.device)
+            before = torch.tensor([self.ids[:position]], device=logits.device)
             logits = self._processors(before, logits[None].clone())[0]
         chances = logits.softmax(-1).nan_to_num()
         stops = {token for token in stop_ids(self.module) if 0 <= token < len(chances)}
         going_on = 0.0
-        if place < self.response.end and self._stops_at(place):
-            stops.add(self.ids[place])
-        elif place < self.response.end:
-            going_on = float(chances[self.ids[place]])
-        self._chances[place] = float(chances[sorted(stops)].sum()), going_on
+        if position < self.response.end and self._is_stop_at(position):
+            stops.add(self.ids[position])
+        elif position < self.response.end:
+            going_on = float(chances[self.ids[position]])
+        self._chances[position] = float(chances[sorted(stops)].sum()), going_on
 
     @property
     def chance(self) -> float:
+        """The chance that `generate` stops at one of `positions`, having followed the template.
+
+        It is zero if `generate` would have ended before the response did.
+        """
         if self._is_cut_short():
             return 0.0
         total, reached = 0.0, 1.0
@@ -77,17 +97,18 @@ class Ending:
             total, reached = total + reached * stopping, reached * going_on
         return min(total, 1.0)
 
-    def _stops_at(self, place: int) -> bool:
-        if self.ids[place] in stop_ids(self.module):
+    def _is_stop_at(self, position: int) -> bool:
+        """Tells whether the token at a position is a stop token, or completes a stop string."""
+        if self.ids[position] in stop_ids(self.module):
             return True
         strings = _stop_strings(self.module)
         # A stop string may start in the response's last tokens.
-        start = max(place - MAX_CLOSING_TOKENS, self.response.start)
-        text = self.tokenizer.decode(self.ids[start : place + 1]) if strings else ""
+        start = max(position - MAX_CLOSING_TOKENS, self.response.start)
+        text = self.tokenizer.decode(self.ids[start : position + 1]) if strings else ""
         return any(string in text for string in strings)
 
     def _is_cut_short(self) -> bool:
-        """Whether `generate` would end too early: at a stop in the text, or at its length limit."""
+        """Tells whether `generate` would end too early: at a stop in the text, or at its limit."""
         text = self.response.text.strip()
         ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
         has_stop_string = any(string in text[:-1] for string in _stop_strings(self.module))
@@ -95,8 +116,8 @@ class Ending:
         return is_too_long or has_stop_string or not set(stop_ids(self.module)).isdisjoint(ids[:-1])
 
 
-def never_stops(chance: float, loss: float) -> bool:
-    """Whether a model with this mean chance and this loss per token has not learnt to stop."""
+def has_not_learnt_to_stop(chance: float, loss: float) -> bool:
+    """Tells whether a model's mean chance of stopping is next to nothing, given its token loss."""
     return chance < min(_NEVER, math.exp(-loss) / _TIMES_BELOW_A_TYPICAL_TOKEN)
 
 
@@ -106,13 +127,16 @@ def stop_ids(module: Any) -> list[int]:
 
 
 def _stop_strings(module: Any) -> list[str]:
+    """Returns the strings at which `generate` stops."""
     return as_list(module.generation_config.stop_strings)
 
 
 def _logits_processors(module: Any, prompt: Sequence[int]) -> Any:
-    """Asks `generate` for its rules on this prompt, such as suppressed tokens or a least length.
+    """Returns the logits processors that `generate` would apply after this prompt.
 
-    Those for sampling are left out, since each client sets its own.
+    They hold rules such as suppressed tokens or a minimum length. `generate` is called only to
+    build them, and generates nothing. Those for sampling are left out, since each client sets its
+    own.
     """
 
     def rules_alone(_model: Any, _ids: Any, logits_processor: Any, **_further: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Sequences of like length in one forward pass, so that a streamed model is read less often."""
+"""Batches sequences for the metrics, and reports how far a scoring has got.
+
+Sequences of similar length share a forward pass, so that a streamed model is read less often.
+"""
 
 import logging
 import time
@@ -15,17 +18,22 @@ Item = TypeVar("Item")
 _log = logging.getLogger(__name__)
 
 
-def batches(lengths: Sequence[int], tokens: int = BATCH_TOKENS) -> Iterator[list[int]]:
-    """Indices, longest first. Each batch, padded, has at most `tokens`, or is of one sequence."""
+def batch_by_length(lengths: Sequence[int], max_tokens: int = BATCH_TOKENS) -> Iterator[list[int]]:
+    """Groups the indices of sequences into batches, the longest sequences first.
+
+    A batch, once padded, has at most `max_tokens` tokens, unless it is a single sequence. Progress
+    is logged as the batches are taken.
+    """
     groups: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        if not groups or (len(groups[-1]) + 1) * lengths[groups[-1][0]] > tokens:
+        if not groups or (len(groups[-1]) + 1) * lengths[groups[-1][0]] > max_tokens:
             groups.append([])
         groups[-1].append(index)
     return with_progress(groups, len(groups))
 
 
 def with_progress(items: Iterable[Item], count: int) -> Iterator[Item]:
+    """Yields the `count` items, logs the progress every ten seconds, and stops on an interrupt."""
     reported = time.monotonic()
     for done, item in enumerate(items):
         stop_if_interrupted()
@@ -36,6 +44,7 @@ def with_progress(items: Iterable[Item], count: int) -> Iterator[Item]:
 
 
 def context_length(module: Any, max_length: int) -> int:
+    """Returns the most tokens for one forward pass: `max_length`, or the model's lower limit."""
     config = module.config.get_text_config(decoder=True)
     positions = getattr(config, "max_position_embeddings", None)
     return (

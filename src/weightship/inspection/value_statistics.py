@@ -1,4 +1,4 @@
-"""Figures of tensors' elements, streamed in tiles and summed in float64."""
+"""Statistics of tensors' elements for `--values`, streamed in tiles and summed in float64."""
 
 import math
 from typing import Any
@@ -9,12 +9,15 @@ import torch
 from weightship.tensors.lazy import Tensor, tile_bounds
 
 
-def summarise(tensor: Tensor) -> dict[str, Any]:
-    """Range, mean and population deviation of the finite elements, and counts of the others."""
+def summarise_values(tensor: Tensor) -> dict[str, Any]:
+    """Returns the range, mean and population standard deviation of a tensor's finite elements.
+
+    Those are None if no element is finite. The keys `nan` and `inf` count the other elements.
+    """
     count = nans = infinities = 0
     low, high, mean, squares = math.inf, -math.inf, 0.0, 0.0
     for tile in tensor.tiles():
-        values = _float64(tile)
+        values = _as_float64(tile)
         if not (is_finite := np.isfinite(values)).all():
             nans += int(np.isnan(values).sum())
             infinities += int(np.isinf(values).sum())
@@ -33,11 +36,12 @@ def summarise(tensor: Tensor) -> dict[str, Any]:
     return {**(figures if count else dict.fromkeys(figures)), "nan": nans, "inf": infinities}
 
 
-def compare(a: Tensor, b: Tensor) -> dict[str, Any]:
-    """How far `b` is from `a`, over the rows that both have.
+def compare_values(a: Tensor, b: Tensor) -> dict[str, Any]:
+    """Measures how far `b` is from `a`, over the rows that both tensors have.
 
-    `non_finite` counts the places where they differ and one is NaN or infinite. The other
-    figures leave those out. A ratio is None where its divisor is zero.
+    The result has the largest error of an element, the norm of the error relative to that of `a`,
+    and the cosine similarity. `non_finite` counts the elements that differ and are NaN or infinite
+    on one side; the other figures leave those out. A ratio is None where its divisor is zero.
     """
     shape = min(a.shape, b.shape)
     largest = errors = a_squares = b_squares = product = 0.0
@@ -46,8 +50,8 @@ def compare(a: Tensor, b: Tensor) -> dict[str, Any]:
     for start, stop in tile_bounds(shape):
         tile_a, tile_b = read_a(start, stop), read_b(start, stop)
         if a.dtype == b.dtype and a.dtype.endswith("int64") and not torch.equal(tile_a, tile_b):
-            largest = max(largest, 1.0)  # float64 cannot tell all of them apart.
-        x, y = _float64(tile_a, b), _float64(tile_b, a)
+            largest = max(largest, 1.0)  # Large integers may become equal in float64.
+        x, y = _as_float64(tile_a, b), _as_float64(tile_b, a)
         if not (is_finite := np.isfinite(x) & np.isfinite(y)).all():
             is_same = (x == y) | (np.isnan(x) & np.isnan(y))
             non_finite += int((~is_finite & ~is_same).sum())
@@ -70,13 +74,17 @@ def compare(a: Tensor, b: Tensor) -> dict[str, Any]:
     }
 
 
-def _float64(tile: torch.Tensor, other: Tensor | None = None) -> np.ndarray:
-    """Complex numbers count as their two parts, and so do real ones compared with them."""
+def _as_float64(tile: torch.Tensor, other: Tensor | None = None) -> np.ndarray:
+    """Converts a tile to a float64 array, in which a complex number counts as its two parts.
+
+    A real tile is widened in the same way if `other`, the tensor that it is compared with, is
+    complex.
+    """
     if tile.is_complex() or (other is not None and other.dtype == "complex64"):
         tile = torch.view_as_real(tile.to(torch.complex128)).reshape(-1)
     return tile.to(torch.float64).numpy()
 
 
 def _dot(x: np.ndarray, y: np.ndarray) -> float:
-    # Not BLAS, whose threads would wait on torch's for every tile.
+    """Returns the dot product without BLAS, whose threads would wait on torch's for every tile."""
     return float(np.einsum("i,i", x, y))

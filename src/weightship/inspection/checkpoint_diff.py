@@ -1,19 +1,22 @@
-"""diff: how two checkpoints differ."""
+"""Works out how two checkpoints differ, as the dictionary that `diff --json` prints."""
 
 from collections.abc import Collection
 from typing import Any
 
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.formats import hct
+from weightship.checkpoints.formats.weights import Hints
 from weightship.checkpoints.keys import natural_order
-from weightship.inspection.companions import file_changes, settings_changes, vocabulary_changes
-from weightship.inspection.opening import faults_of
-from weightship.inspection.records import recorded_digests
+from weightship.checkpoints.selection import open_selected, unwrapped
+from weightship.inspection.auxiliary_files import diff_files, diff_settings, diff_vocabularies
+from weightship.inspection.release_records import recorded_digests
+from weightship.inspection.tensor_listing import faults_of
 from weightship.progress import Progress
 from weightship.tensors.compare import same_bytes, same_values
 from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
 
+# The columns that `--out` writes, with their Arrow types. `--values` adds the second set.
 COLUMNS = {
     "name": "string",
     "status": "string",
@@ -24,35 +27,60 @@ VALUE_COLUMNS = {
     **dict.fromkeys(("max_error", "relative_error", "cosine"), "float64"),
     "non_finite": "int64",
 }
+# The statuses of a tensor's row.
 MATCH, ONLY_IN_A, ONLY_IN_B = "match", "only in a", "only in b"
 SHAPE_DIFFERS, DTYPE_DIFFERS, VALUES_DIFFER = "shape differs", "dtype differs", "values differ"
+# How values were compared: all by reading them, or some only by a release's recorded digests.
 BY_ELEMENTS, BY_DIGESTS = "elements", "digests"
+
+
+def open_pair(
+    a: str, b: str, state_key_a: str | None, state_key_b: str | None
+) -> tuple[Checkpoint, Checkpoint]:
+    """Opens the two checkpoints of a diff, without the prefixes of DDP, FSDP and torch.compile.
+
+    An HCT folder stores no tensor names, so it borrows those of the other side. Unlike a release, a
+    diff takes checkpoints with their faults.
+    """
+    first = unwrapped(open_selected(a, Hints(state_key_a)))
+    second = unwrapped(open_selected(b, Hints(state_key_b, lambda: first.weights.tensors)))
+    if first.weights.format == hct.FORMAT:
+        return unwrapped(
+            open_selected(a, Hints(state_key_a, lambda: second.weights.tensors))
+        ), second
+    return first, second
 
 
 def compare_checkpoints(
     a: Checkpoint, b: Checkpoint, *, values: bool, tolerance: float | None
 ) -> dict[str, Any]:
-    """With a tolerance, values are the judge: another dtype is shown, but is no difference.
+    """Compares two checkpoints' tensors and auxiliary files, and returns what `diff --json` prints.
 
-    Without `values`, elements are read only as far as it takes to know whether the two differ.
+    The result's `differences` names each kind of difference, and is empty if there is none.
+
+    Args:
+        values: Measures how far each tensor is from its counterpart. Without this, elements are
+            read only as far as it takes to know whether the two checkpoints differ.
+        tolerance: The largest error of an element that counts as no difference. If it is given, the
+            values are the judge: another dtype is shown, but is no difference.
     """
     in_a, in_b = a.weights.tensors, b.weights.tensors
     names = sorted({*in_a, *in_b}, key=natural_order)
-    rows = [_row(name, in_a.get(name), in_b.get(name)) for name in names]
+    rows = [_compare_structure(name, in_a.get(name), in_b.get(name)) for name in names]
     found = {
         "common": [name for name in names if name in in_a and name in in_b],
-        "only_in_a": _named(rows, ONLY_IN_A),
-        "only_in_b": _named(rows, ONLY_IN_B),
-        "mismatched": _named(rows, SHAPE_DIFFERS, DTYPE_DIFFERS),
+        "only_in_a": _names_with_status(rows, ONLY_IN_A),
+        "only_in_b": _names_with_status(rows, ONLY_IN_B),
+        "mismatched": _names_with_status(rows, SHAPE_DIFFERS, DTYPE_DIFFERS),
     }
     faults = [f"{side.label}: {fault}" for side in (a, b) for fault in faults_of(side)]
-    settings, vocabulary = settings_changes(a, b), vocabulary_changes(a, b)
-    files = file_changes(a, b)
+    settings, vocabulary = diff_settings(a, b), diff_vocabularies(a, b)
+    files = diff_files(a, b)
     dtypes_count = tolerance is None
     differences = {
         "names": found["only_in_a"] or found["only_in_b"],
-        "shapes": _named(rows, SHAPE_DIFFERS),
-        "dtypes": dtypes_count and _named(rows, DTYPE_DIFFERS),
+        "shapes": _names_with_status(rows, SHAPE_DIFFERS),
+        "dtypes": dtypes_count and _names_with_status(rows, DTYPE_DIFFERS),
         "values": None,
         "config": any(dtypes_count or c["key"].split(".")[-1] != "dtype" for c in settings),
         "vocabulary": vocabulary and any(vocabulary[k] for k in ("added", "removed", "moved")),
@@ -62,14 +90,16 @@ def compare_checkpoints(
     }
     compared_by: str | None = BY_ELEMENTS
     if values:
-        rows = _with_values(rows, a, b)
+        rows = _measure_errors(rows, a, b)
         unequal = {
             row["name"]
             for row in rows
             if row.get("non_finite") or row.get("max_error", 0) > (tolerance or 0)
         }
     else:
-        compared_by, unequal = _unequal(a, b, _named(rows, MATCH), any(differences.values()))
+        compared_by, unequal = _find_unequal_values(
+            a, b, _names_with_status(rows, MATCH), any(differences.values())
+        )
     for file in (*a.weights.files, *b.weights.files):
         file.check_unchanged()
     for row in rows:
@@ -84,7 +114,7 @@ def compare_checkpoints(
         "tolerance": tolerance,
         "values_compared_by": compared_by,
         "beyond_tolerance": beyond if compared_by else None,
-        "hybrid": _hybrid(a, b, rows, faults),
+        "hybrid": _preview_hybrid_load(a, b, rows, faults),
         "config": settings,
         "vocabulary": vocabulary,
         **files,
@@ -93,7 +123,12 @@ def compare_checkpoints(
     }
 
 
-def _row(name: str, a: Tensor | None, b: Tensor | None) -> dict[str, Any]:
+def _compare_structure(name: str, a: Tensor | None, b: Tensor | None) -> dict[str, Any]:
+    """Returns a tensor's row: its shape and dtype on each side, and a status judged by those.
+
+    None stands for a side that lacks the tensor. Two float dtypes match if an HCT file has not
+    recorded one of them.
+    """
     if a is None or b is None:
         status = ONLY_IN_B if a is None else ONLY_IN_A
     elif a.shape != b.shape:
@@ -114,25 +149,33 @@ def _row(name: str, a: Tensor | None, b: Tensor | None) -> dict[str, Any]:
     }
 
 
-def _named(rows: list[dict[str, Any]], *statuses: str) -> list[str]:
+def _names_with_status(rows: list[dict[str, Any]], *statuses: str) -> list[str]:
+    """Returns the names of the tensors whose rows have one of these statuses."""
     return [row["name"] for row in rows if row["status"] in statuses]
 
 
-def _unequal(
-    a: Checkpoint, b: Checkpoint, names: list[str], differ_anyway: bool
+def _find_unequal_values(
+    a: Checkpoint, b: Checkpoint, names: list[str], is_known_to_differ: bool
 ) -> tuple[str | None, set[str]]:
-    """How values were compared, if they were, and the tensors in which they differ.
+    """Finds which of the named tensors differ in their values, reading as little as it can.
 
-    Digests say where to look first. A file may have been edited since they were recorded, so
-    whatever decides the verdict is read.
+    If both sides are releases, their recorded digests say where to look first. A file may have been
+    edited since they were recorded, so whatever decides the verdict is read.
+
+    Args:
+        is_known_to_differ: The checkpoints already differ in something other than values.
+
+    Returns:
+        How the values were compared (`BY_ELEMENTS`, `BY_DIGESTS`, or None if they were not), and
+            the names of the tensors that were found to differ.
     """
     of_a = recorded_digests(a)
     of_b = None if of_a is None else recorded_digests(b)
     if of_a is None or of_b is None:
-        return (None, set()) if differ_anyway else (BY_ELEMENTS, _unequal_tensors(a, b, names))
+        return (None, set()) if is_known_to_differ else (BY_ELEMENTS, _unequal_tensors(a, b, names))
     alike = dict.fromkeys(name for name in names if name in of_a and of_a[name] == of_b.get(name))
     unequal = _unequal_tensors(a, b, [name for name in names if name not in alike])
-    if alike and (unequal or differ_anyway):
+    if alike and (unequal or is_known_to_differ):
         return BY_DIGESTS, unequal
     return BY_ELEMENTS, unequal | _unequal_tensors(a, b, alike)
 
@@ -152,37 +195,52 @@ def _unequal_tensors(a: Checkpoint, b: Checkpoint, names: Collection[str]) -> se
     return unequal
 
 
-def _with_values(rows: list[dict[str, Any]], a: Checkpoint, b: Checkpoint) -> list[dict[str, Any]]:
-    """Worst first. An embedding that grew is compared in the rows that both sides have."""
-    from weightship.inspection.values import compare
+def _measure_errors(
+    rows: list[dict[str, Any]], a: Checkpoint, b: Checkpoint
+) -> list[dict[str, Any]]:
+    """Returns the rows with the errors of each comparable tensor added, the worst first.
+
+    An embedding that grew is compared in the rows that both sides have. Tensors that cannot be
+    compared come last, with no figures.
+    """
+    from weightship.inspection.value_statistics import compare_values
 
     progress = Progress("Comparing", sum(t.nbytes for t in a.weights.tensors.values()))
     compared, others = [], []
     for row in rows:
         x, y = a.weights.tensors.get(row["name"]), b.weights.tensors.get(row["name"])
         if x and y and len(x.shape) == len(y.shape) and x.shape[1:] == y.shape[1:]:
-            compared.append(row | compare(x, y))
+            compared.append(row | compare_values(x, y))
             progress(x.nbytes)
         else:
             others.append(row)
     return sorted(compared, key=lambda row: (-row["non_finite"], -row["max_error"])) + others
 
 
-def _hybrid(
+def _preview_hybrid_load(
     a: Checkpoint, b: Checkpoint, rows: list[dict[str, Any]], faults: list[str]
 ) -> dict[str, Any] | None:
-    """What `fill_missing_from_base` would make of an HCT folder, with the other as its base."""
+    """Says what `fill_missing_from_base` would make of an HCT folder, with the other as its base.
+
+    The result counts the tensors that each side would give, and lists what would stop the load. It
+    is None unless exactly one side is an HCT folder.
+    """
     if (a.weights.format == hct.FORMAT) == (b.weights.format == hct.FORMAT):
         return None
-    surplus, missing = (ONLY_IN_A, ONLY_IN_B)[:: 1 if a.weights.format == hct.FORMAT else -1]
+    only_in_hct, only_in_base = (ONLY_IN_A, ONLY_IN_B)[
+        :: 1 if a.weights.format == hct.FORMAT else -1
+    ]
     obstacles = [
-        *(f"{name} is no tensor of the base" for name in _named(rows, surplus)),
-        *(f"{name} has another shape in the base" for name in _named(rows, SHAPE_DIFFERS)),
+        *(f"{name} is no tensor of the base" for name in _names_with_status(rows, only_in_hct)),
+        *(
+            f"{name} has another shape in the base"
+            for name in _names_with_status(rows, SHAPE_DIFFERS)
+        ),
         *faults,
     ]
     return {
         "complete": not obstacles,
-        "from_hct": len(_named(rows, MATCH, DTYPE_DIFFERS, VALUES_DIFFER)),
-        "from_base": len(_named(rows, missing)),
+        "from_hct": len(_names_with_status(rows, MATCH, DTYPE_DIFFERS, VALUES_DIFFER)),
+        "from_base": len(_names_with_status(rows, only_in_base)),
         "obstacles": obstacles,
     }

@@ -1,4 +1,4 @@
-"""How two models differ beside their weights: in their settings, vocabulary and other files."""
+"""Compares the auxiliary files of two checkpoints: their settings, vocabulary and other files."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ from weightship.checkpoints.files.known_names import (
 )
 from weightship.checkpoints.token_ids import read_tokens
 from weightship.errors import InputError
-from weightship.inspection.records import recorded_files
+from weightship.inspection.release_records import recorded_files
 from weightship.storage.files import File
 from weightship.storage.text import read_json, read_text
 
@@ -26,17 +26,21 @@ _SETTINGS = (
     *(CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, _TOKENIZER_CONFIG),
     *("preprocessor_config.json", "processor_config.json"),
 )
-# These say how a file was saved.
+# These keys say how a file was saved, and nothing about the model.
 _SKIPPED_KEYS = ("transformers_version", "peft_version", "_name_or_path", "_from_model_config")
 _ADDED_TOKENS, _TEMPLATE_KEY = "added_tokens_decoder", "chat_template"
 
 
-def settings_changes(a: Checkpoint, b: Checkpoint) -> list[dict[str, Any]]:
-    """The keys that differ, in the files that both have. An absent key counts as null."""
+def diff_settings(a: Checkpoint, b: Checkpoint) -> list[dict[str, Any]]:
+    """Returns a row for each key that differs in the config files that both checkpoints have.
+
+    A row has the `file`, the dotted `key`, and the values `a` and `b`. An absent key counts as
+    null. The chat template is compared as one key, whichever file holds it.
+    """
     changes = []
     for file in _SETTINGS:
         if file in a.files and file in b.files:
-            old, new = _settings(a, file), _settings(b, file)
+            old, new = _read_settings(a, file), _read_settings(b, file)
             changes += [
                 {"file": file, "key": key, "a": old.get(key), "b": new.get(key)}
                 for key in sorted(old | new)
@@ -49,15 +53,17 @@ def settings_changes(a: Checkpoint, b: Checkpoint) -> list[dict[str, Any]]:
     return changes
 
 
-def file_changes(a: Checkpoint, b: Checkpoint) -> dict[str, Any]:
-    """The files that one side lacks, and those whose change no key of `settings_changes` shows.
+def diff_files(a: Checkpoint, b: Checkpoint) -> dict[str, Any]:
+    """Lists the auxiliary files that one side lacks, and the changed ones, for `diff --json`.
 
-    Weights with no file beside them claim nothing about the rest, so no files are compared.
+    A change that `diff_settings` already shows is left out. `files_compared` is False if only one
+    side has such files: bare weights claim nothing about the rest, so the lists then count as no
+    difference.
     """
-    in_a, in_b = (_files(side) | _further_weights(side) for side in (a, b))
+    in_a, in_b = (_auxiliary_files(side) | _extra_weight_files(side) for side in (a, b))
     if (of_a := recorded_files(a)) is not None and (of_b := recorded_files(b)) is not None:
         in_a, in_b = of_a | in_a, of_b | in_b
-    skipped = {CARD}  # A release's own holds its id.
+    skipped = {CARD}  # A release's model card holds its id, so two always differ.
     if _chat_template(a) == _chat_template(b):  # It may be in a file on one side only.
         skipped.add(_CHAT_TEMPLATE)
     in_both = sorted(in_a.keys() & in_b.keys() - {CARD, _CHAT_TEMPLATE})
@@ -69,8 +75,11 @@ def file_changes(a: Checkpoint, b: Checkpoint) -> dict[str, Any]:
     }
 
 
-def vocabulary_changes(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:
-    """None unless both have a vocabulary that can be read."""
+def diff_vocabularies(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:
+    """Returns both vocabularies' sizes, and the tokens that `b` added, removed or gave another id.
+
+    The result is None unless both checkpoints have a vocabulary that can be read whole.
+    """
     if not all(any(map(is_vocabulary, side.files)) for side in (a, b)):
         return None
     first, second = read_tokens(a.files), read_tokens(b.files)
@@ -86,12 +95,17 @@ def vocabulary_changes(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:
     }
 
 
-def _files(model: Checkpoint) -> dict[str, File]:
+def _auxiliary_files(model: Checkpoint) -> dict[str, File]:
+    """Returns a checkpoint's auxiliary files by name, without its licences."""
     return {name: file for name, file in model.files.items() if not is_licence(name)}
 
 
-def _further_weights(model: Checkpoint) -> dict[str, File]:
-    """Such as a projector beside an adapter. The Hub's are second copies, not worth a download."""
+def _extra_weight_files(model: Checkpoint) -> dict[str, File]:
+    """Returns the weight files that lie beside those that were read, such as a projector.
+
+    There are none for a single file. Nor are there for a Hub model, where such files are second
+    copies and not worth a download.
+    """
     folder, read = model.location.folder, {file.name for file in model.weights.files}
     if model.location.file is not None or folder.commit:
         return {}
@@ -100,6 +114,10 @@ def _further_weights(model: Checkpoint) -> dict[str, File]:
 
 
 def _has_changed(name: str, a: File, b: File) -> bool:
+    """Tells whether two files of one name differ in a way that `diff_settings` does not show.
+
+    JSON is compared by its content, so another layout is no change.
+    """
     if name == _TOKENIZER_CONFIG:
         return read_json(a).get(_ADDED_TOKENS) != read_json(b).get(_ADDED_TOKENS)
     if name in _SETTINGS or (a.size == b.size and a.sha256() == b.sha256()):
@@ -110,13 +128,18 @@ def _has_changed(name: str, a: File, b: File) -> bool:
     return True
 
 
-def _settings(model: Checkpoint, file: str) -> dict[str, Any]:
-    compared_apart = (_ADDED_TOKENS, _TEMPLATE_KEY) if file == _TOKENIZER_CONFIG else ()
+def _read_settings(model: Checkpoint, file: str) -> dict[str, Any]:
+    """Reads a config file as dotted keys, without a tokenizer's added tokens and chat template."""
+    compared_elsewhere = (_ADDED_TOKENS, _TEMPLATE_KEY) if file == _TOKENIZER_CONFIG else ()
     content = model.json(file) or {}
-    return dict(_flatten({key: content[key] for key in content if key not in compared_apart}))
+    return dict(_flatten({key: content[key] for key in content if key not in compared_elsewhere}))
 
 
 def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields a config's values under dotted keys, leaving out what depends on how it was saved.
+
+    Library versions are skipped, `torch_dtype` is called `dtype`, and `target_modules` is sorted.
+    """
     for key, item in value.items():
         if key in _SKIPPED_KEYS:
             continue
@@ -129,6 +152,7 @@ def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _chat_template(model: Checkpoint) -> Any:
+    """Returns the chat template, from its own file or else the tokenizer's config, or None."""
     if _CHAT_TEMPLATE in model.files:
         return read_text(model.files[_CHAT_TEMPLATE])
     return (model.json(_TOKENIZER_CONFIG) or {}).get(_TEMPLATE_KEY)

@@ -1,0 +1,186 @@
+"""Loads a model, and scores it on the held-out dataset by the built-in metric that suits it.
+
+This module imports torch and transformers, so it is imported only when a model must be built.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+
+from weightship.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, GENERATION_CONFIG
+from weightship.checkpoints.inputs import Inputs
+from weightship.checkpoints.keys import strip_wrappers
+from weightship.errors import Error, InputError, first_line
+from weightship.evaluation.candidates import Candidate
+from weightship.evaluation.eval_set import EvalSet
+from weightship.evaluation.metrics.metric import Metric, UnfitError
+from weightship.evaluation.metrics.registry import examples_for, metric_for
+from weightship.inference.building import instantiate
+from weightship.model.architecture import architecture_of
+from weightship.model.assembly import dequantised
+from weightship.model.isolation import isolated
+from weightship.model.libraries import quietly
+from weightship.model.load import first_plan
+from weightship.model.model import Model
+from weightship.model.plan import Adapted
+from weightship.model.vocabulary.tokenizer import has_tokenizer
+from weightship.recipe.model import Loading, Recipe
+from weightship.recipe.privacy import public_location
+from weightship.references import path_or_hub_id
+from weightship.release.evaluation import METHOD
+from weightship.release.scores import Scorecard
+from weightship.storage.files import File
+
+# A smaller model is loaded whole, since a streamed one is read again for every generated token.
+STREAMED_FROM_BYTES = 768 << 20
+_USABLE_MEMORY = 0.7  # The rest is for activations.
+
+_log = logging.getLogger(__name__)
+
+
+def check_dataset_suits(model: Model, dataset: File) -> None:
+    """Raises UnfitError if the dataset cannot score a new release. No weight is read.
+
+    The data may be for another kind of model, or have labels that are none of its classes.
+    """
+    _choose_metric(model, dataset, is_baseline=False)
+
+
+def score_on_dataset(
+    recipe: Recipe, inputs: Inputs, eval_set: EvalSet, candidate: Candidate, *, is_baseline: bool
+) -> Scorecard:
+    """Loads a model, and scores it on the held-out data by the metric that suits it.
+
+    Args:
+        is_baseline: The model is the base or already in service, and so may lack one of the data's
+            classes.
+
+    Raises:
+        InputError: The model cannot be loaded or run. It is an UnfitError if the data does not suit
+            the model.
+    """
+    dataset = eval_set.dataset
+    assert dataset is not None
+    adapted = _open_model(recipe, inputs, candidate)
+    model = adapted.model
+    metric, notes = _choose_metric(model, dataset, is_baseline=is_baseline)
+    examples = examples_for(metric, dataset)
+    card = _build_and_score(
+        adapted, lambda module: metric.score(module, model, examples, eval_set.settings)
+    )
+    dataset.check_unchanged()
+    return card.model_copy(update={"notes": (*notes, *card.notes), "method": METHOD})
+
+
+def _choose_metric(
+    model: Model, dataset: File, *, is_baseline: bool
+) -> tuple[Metric[Any], tuple[str, ...]]:
+    """Returns the metric that suits the model, and notes on the records that it cannot use.
+
+    Raises UnfitError if the model has no tokenizer, or if no metric suits both the model and the
+    data.
+    """
+    skeleton = architecture_of(model).skeleton
+    if not has_tokenizer(model):
+        raise UnfitError(f"{model.label} has no tokenizer, which evaluate.dataset needs.")
+    metric = metric_for(skeleton)
+    examples = examples_for(metric, dataset)
+    notes = examples.check_usable()
+    if not is_baseline:  # A baseline may be older than the data, and lack one of its classes.
+        metric.check(skeleton, model, examples)
+    return metric, notes
+
+
+def device_for(nbytes: int) -> str | None:
+    """Returns the device on which to load a model of this size whole, or None to stream it.
+
+    A streamed model runs on the CPU, and reads its weights from the disk as it needs them.
+    """
+    if torch.cuda.is_available() and _fits_in_memory(nbytes):
+        return "cuda" if nbytes < _USABLE_MEMORY * torch.cuda.mem_get_info()[0] else None
+    return "cpu" if nbytes < STREAMED_FROM_BYTES else None
+
+
+def _fits_in_memory(nbytes: int) -> bool:
+    """Tells whether weights of this size fit in free memory, with room for activations."""
+    return nbytes < _USABLE_MEMORY * psutil.virtual_memory().available
+
+
+def _build_and_score(adapted: Adapted, score: Callable[[Any], Scorecard]) -> Scorecard:
+    """Builds the model in float32, and returns what `score` makes of it.
+
+    If that fails on the GPU or while streaming, it is tried again with the whole model on the CPU,
+    provided that the model fits in memory. Raises InputError if no attempt succeeds.
+    """
+    nbytes = 4 * sum(tensor.numel for tensor in adapted.model.tensors.values())
+    devices = [device_for(nbytes)]
+    if devices != ["cpu"] and _fits_in_memory(nbytes):
+        devices.append("cpu")
+    for device in devices:
+        try:
+            with quietly(), isolated(), torch.no_grad():
+                return score(_build_module(adapted, device))
+        except Error:
+            raise
+        except Exception as error:  # A model's own code may do anything with its weights.
+            reason = first_line(error)
+            _log.info("Scoring failed (%s): %s", device or "streamed", reason)
+    raise InputError(f"{adapted.model.label} cannot be run on the held-out data: {reason}")
+
+
+def _build_module(adapted: Adapted, device: str | None) -> Any:
+    """Builds the transformers module, with the model's own generation config.
+
+    The module is placed on `device`, or is streamed from the disk if that is None.
+    """
+    module = instantiate(adapted, streamed=device is None)
+    # Servers use SDPA too. Eager attention takes memory by the square of the length.
+    if module._supports_sdpa:
+        module.set_attn_implementation("sdpa")
+    if module.can_generate() and GENERATION_CONFIG in adapted.model.files:
+        settings = adapted.model.json(GENERATION_CONFIG)
+        module.generation_config = transformers.GenerationConfig.from_dict(settings)
+    return module.to(device) if device else module
+
+
+def _open_model(recipe: Recipe, inputs: Inputs, candidate: Candidate) -> Adapted:
+    """Opens a candidate's weights lazily: a whole model, dequantised, or an adapter on its base."""
+    found = candidate.open()
+    if not found.is_adapter_alone:
+        tensors = strip_wrappers(found.weights.tensors, found.label)
+        model = Model(candidate.label, tensors, found.files, recipe.trust_remote_code)
+        return Adapted(dequantised(model)[0])
+    unmerged = Inputs(
+        origin=found.origin,
+        settings=Loading(trust_remote_code=recipe.trust_remote_code),
+        lineage=inputs.lineage,
+        checkpoint=found,
+        base=_open_adapter_base(candidate, recipe, inputs),
+        adapter_config=found.files.get(ADAPTER_CONFIG),
+    )
+    source = first_plan(unmerged, "keep").source
+    return replace(source, model=replace(source.model, label=candidate.label))
+
+
+def _open_adapter_base(adapter: Candidate, recipe: Recipe, inputs: Inputs) -> Checkpoint:
+    """Opens the base model that an adapter's release records. Raises InputError if it has none.
+
+    A release records only part of a local base's path. So the run's own base is used if it has that
+    name and commit. Otherwise the base is opened from the Hub, or relative to the recipe's folder.
+    """
+    recorded, own = adapter.manifest.base if adapter.manifest else None, inputs.base
+    if recorded is None:
+        raise InputError(f"{adapter.label} is an adapter that records no base.")
+    is_named = own and recorded.location in (own.label, public_location(own.label, recipe))
+    if own and is_named and own.weights.tensors and own.commit == recorded.commit:
+        return own
+    if recorded.commit:
+        return open_checkpoint(f"{recorded.location}@{recorded.commit}")
+    return open_checkpoint(path_or_hub_id(recorded.location, Path(recipe.folder)))
