@@ -159,8 +159,12 @@ def test_a_total_of_zero_is_an_error_that_says_what_was_seen(stats, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["plain", "ShareGPT", "Alpaca", "UltraFeedback"])
-def test_a_broken_pair_in_an_array_costs_one_record(layout, tmp_path, tokenizer):
+def test_a_broken_pair_refuses_an_array_but_costs_only_one_line(layout, tmp_path, tokenizer):
     whole = json.dumps(PAIRS[layout])
-    (tmp_path / "data").write_text(f"[{whole}, {whole.replace('{', '{?', 1)}, {whole}]")
+    records = [whole, whole.replace("{", "{?", 1), whole]
+    (tmp_path / "data").write_text(f"[{', '.join(records)}]")
+    with pytest.raises(InputError, match=f"not valid JSON at line 1, column {len(whole) + 5}:"):
+        invoke("stats", tmp_path / "data", "--tokenizer", tokenizer)
+    (tmp_path / "data").write_text("\n".join(records))
     found = as_json("stats", tmp_path / "data", "--tokenizer", tokenizer)
     assert (found["pairs"], [bad["records"] for bad in found["bad_records"]]) == (2, [[2]])
