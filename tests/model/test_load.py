@@ -1,3 +1,5 @@
+"""A checkpoint and its base load as the model that was trained, or are refused with a reason."""
+
 import json
 import os
 import socket

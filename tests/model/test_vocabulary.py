@@ -1,3 +1,5 @@
+"""Added tokens get ids and rows, and stop and padding tokens reach every file that has them."""
+
 import pytest
 import tiny
 import torch

@@ -1,4 +1,8 @@
-"""What transformers expects of a model, learnt by building it on the meta device."""
+"""What transformers expects of a model: its class, its config, its tensors and their ties.
+
+All of it is learnt by building the model on the meta device, which allocates no weights. No table
+of model families is needed, and custom code works too. Start at `architecture_of`.
+"""
 
 import functools
 import re
@@ -11,25 +15,29 @@ import transformers
 from weightship.changes import Change, action
 from weightship.checkpoints.files.known_names import CONFIG, GENERATION_CONFIG
 from weightship.errors import InputError
-from weightship.model.isolation import isolated
-from weightship.model.libraries import explained
+from weightship.model.libraries import explained, isolated
 from weightship.model.model import Json, Model
 from weightship.tensors.lazy import Shape
 
+# Buffers and extra state that older checkpoints store, and that no model loads today.
 _OLD_BUFFERS = (r"inv_freq$", r"(attn|attention)\.bias$", r"_extra_state$")
+# The largest count that a config may give under a key that matches the pattern.
 _COUNT_LIMITS = {r"(layers|^n_layer|^num_blocks|^depth)$": 2_000, r"(experts|labels)$": 1_000_000}
-_CUSTOM_CODE = (
+_CUSTOM_CODE_HINT = (
     "If its own code defines the model and you trust that code, set trust_remote_code: true."
 )
+_TEXT_CONFIG_KEYS = ("text_config", "decoder", "llm_config", "language_config")
 
 
 @dataclass(frozen=True, eq=False)
 class Architecture:
-    """A model with no weights. All names are those at run time.
+    """A model as transformers builds it, with no weights. All names here are run-time names.
 
     Attributes:
-        shapes: Every tensor of its state dict.
-        ties: Groups of names that share one tensor, each led by the one that is saved.
+        skeleton: The transformers model itself, on the meta device.
+        shapes: The shape of every tensor in its state dict.
+        parameters: The names of its parameters, as opposed to its buffers.
+        ties: Groups of names that share one tensor. The name that is saved comes first.
     """
 
     skeleton: Any
@@ -39,48 +47,112 @@ class Architecture:
 
     @property
     def name(self) -> str:
+        """The name of the model's class, such as `LlamaForCausalLM`."""
         return type(self.skeleton).__name__
 
     @property
     def config(self) -> Any:
+        """The config object, in which transformers has filled in its defaults."""
         return self.skeleton.config
 
     @functools.cached_property
     def modules(self) -> dict[str, torch.nn.Module]:
+        """Every module by its name. A shared module appears under each of its names."""
         return dict(self.skeleton.named_modules(remove_duplicate=False))
 
     def may_be_missing(self, name: str) -> bool:
+        """Tells whether a checkpoint may lack this tensor and still be complete."""
         patterns = self.skeleton._keys_to_ignore_on_load_missing or ()
         # A mask token's embedding is used in training only, and some public models lack it.
         return name.endswith("masked_spec_embed") or any(re.search(p, name) for p in patterns)
 
     def may_be_surplus(self, name: str) -> bool:
+        """Tells whether a stored tensor that the model does not load can safely be ignored."""
         patterns = self.skeleton._keys_to_ignore_on_load_unexpected or ()
         return any(re.search(pattern, name) for pattern in (*patterns, *_OLD_BUFFERS))
 
-    def stays_float32(self, name: str) -> bool:
+    def is_exempt_from_casting(self, name: str) -> bool:
+        """Tells whether a tensor keeps its dtype when the model is cast to another.
+
+        Buffers do, and so do the parameters that the model's class requires in float32.
+        """
         patterns = self.skeleton._keep_in_fp32_modules_strict or ()
         return name not in self.parameters or any(re.search(p, name) for p in patterns)
 
 
 def architecture_of(model: Model) -> Architecture:
+    """Returns the model's architecture, built on the meta device or taken from a small cache.
+
+    The cache goes by the config's bytes, the class and any custom code, so repeated calls are
+    cheap.
+
+    Raises:
+        InputError: transformers cannot read the config, or cannot build a model from it.
+    """
     code = [file.fingerprint for name, file in model.files.items() if name.endswith(".py")]
     key = (model.files[CONFIG].read(), model.class_name, model.trust_remote_code, *code)
-    slot = _slot(key)
+    slot = _cache_slot(key)
     if not slot:
-        slot.append(_build(model))
+        slot.append(_build_architecture(model))
     return slot[0]
 
 
+def load_config(model: Model) -> Any:
+    """Returns the model's config.json as transformers' config object, without building the model.
+
+    Raises:
+        InputError: The model type is unknown, a count is absurdly large, or transformers cannot
+            read the file.
+    """
+    label = model.files[CONFIG].label
+    _check_counts(model.json(), label)
+    model_type = model.json().get("model_type")
+    if not model.trust_remote_code and str(model_type) not in transformers.CONFIG_MAPPING:
+        raise InputError(
+            f"{label}: transformers {transformers.__version__} does not know the model_type "
+            f"{model_type!r}.\n{_CUSTOM_CODE_HINT}"
+        )
+    with explained(f"transformers cannot read {label}"), model.unpacked(CONFIG.__eq__) as folder:
+        # Eager kernels: a config may name others, which would be fetched from the Hub and run.
+        return transformers.AutoConfig.from_pretrained(
+            folder,
+            trust_remote_code=model.trust_remote_code,
+            attn_implementation="eager",
+            experts_implementation="eager",
+        )
+
+
 def is_text_generator(model: Model) -> bool:
-    """Whether it is a decoder that continues text."""
+    """Tells whether the model is a decoder-only language model, which continues a text."""
     skeleton = architecture_of(model).skeleton
     takes_text = skeleton.main_input_name == "input_ids"
     return skeleton.can_generate() and takes_text and not skeleton.config.is_encoder_decoder
 
 
+def text_config_key(model: Model) -> str | None:
+    """Returns the key of the nested config that describes the language model, or None."""
+    config = architecture_of(model).config
+    return next((key for key in _TEXT_CONFIG_KEYS if key in config.sub_configs), None)
+
+
+def text_config(model: Model) -> Any:
+    """Returns the language model's config object: the nested one, or else the model's own."""
+    config, section = architecture_of(model).config, text_config_key(model)
+    return (section and getattr(config, section)) or config
+
+
+def text_config_json(model: Model, config: Json) -> Json:
+    """Returns the part of a config's JSON that describes the language model, not a copy of it.
+
+    That is the whole JSON if nothing is nested. Older multimodal configs are flat too: they hold
+    the language model's keys at the top.
+    """
+    nested = config.get(text_config_key(model) or "")
+    return nested if isinstance(nested, dict) else config
+
+
 def without_fsdp_prefix(model: Model) -> tuple[Model, list[Change]]:
-    """Gives the config its model's true class name.
+    """Removes the `FSDP` prefix from the class name in the config's `architectures`.
 
     FSDP2 gives a model a subclass of its own, whose name `save_pretrained` then records.
     """
@@ -93,50 +165,30 @@ def without_fsdp_prefix(model: Model) -> tuple[Model, list[Change]]:
     return model, []
 
 
-def load_config(model: Model) -> Any:
-    label = model.files[CONFIG].label
-    _check_counts(model.json(), label)
-    model_type = model.json().get("model_type")
-    if not model.trust_remote_code and str(model_type) not in transformers.CONFIG_MAPPING:
-        raise InputError(
-            f"{label}: transformers {transformers.__version__} does not know the model_type "
-            f"{model_type!r}.\n{_CUSTOM_CODE}"
-        )
-    with explained(f"transformers cannot read {label}"), model.unpacked(CONFIG.__eq__) as folder:
-        # Eager kernels: a config may name others, which would be fetched from the Hub and run.
-        return transformers.AutoConfig.from_pretrained(
-            folder,
-            trust_remote_code=model.trust_remote_code,
-            attn_implementation="eager",
-            experts_implementation="eager",
-        )
-
-
 def check_generation_config(model: Model) -> None:
-    """It is carried over as it is, and `from_pretrained` fails on one that it cannot read."""
+    """Raises InputError unless transformers can read the model's generation_config.json.
+
+    The file is carried over as it is, and `from_pretrained` fails on one that it cannot read. A
+    model that lacks the file, or does not generate, passes.
+    """
     if GENERATION_CONFIG in model.files and architecture_of(model).skeleton.can_generate():
         label = model.files[GENERATION_CONFIG].label
         with explained(f"transformers cannot read {label}", "Is a number written as text?"):
             transformers.GenerationConfig.from_dict(model.json(GENERATION_CONFIG))
 
 
-def _check_counts(config: Json, label: str) -> None:
-    """transformers makes an object for each of these, even on the meta device."""
-    for key, value in config.items():
-        if isinstance(value, dict):
-            _check_counts(value, label)
-        for pattern, limit in _COUNT_LIMITS.items():
-            if isinstance(value, int) and value > limit and re.search(pattern, key):
-                raise InputError(f"{label}: {key} is {value:,}; the limit is {limit:,}.")
-
-
 @functools.lru_cache(maxsize=8)
-def _slot(key: tuple[object, ...]) -> list[Architecture]:
-    """Caches by key alone: a cached model would hold its files open after the run."""
+def _cache_slot(key: tuple[object, ...]) -> list[Architecture]:
+    """Returns the list that caches the architecture for a key; it is empty until one is built.
+
+    The cache holds only the key. If it held the `Model`, that model's files would stay open after
+    the run.
+    """
     return []
 
 
-def _build(model: Model) -> Architecture:
+def _build_architecture(model: Model) -> Architecture:
+    """Builds the model on the meta device, and records its shapes, parameters and tied weights."""
     config = load_config(model)
     with explained(f"transformers cannot build the model of {model.files[CONFIG].label}"):
         model_class = _model_class(model, config)
@@ -160,6 +212,14 @@ def _build(model: Model) -> Architecture:
 
 
 def _model_class(model: Model, config: Any) -> Any:
+    """Returns the class to build: `model.class_name`, or else the first in `architectures`.
+
+    Trusted custom code takes precedence over transformers' class of the same name. If no class is
+    named, the family's causal language model is used, or else its bare model.
+
+    Raises:
+        InputError: transformers has no class of that name.
+    """
     name = model.class_name or next(iter(config.architectures or ()), None)
     for reference in getattr(config, "auto_map", {}).values() if model.trust_remote_code else ():
         if isinstance(reference, str) and reference.endswith(f".{name}"):
@@ -178,5 +238,18 @@ def _model_class(model: Model, config: Any) -> Any:
         return transformers.MODEL_MAPPING[type(config)]
     raise InputError(
         f"{model.files[CONFIG].label}: transformers has no model class {name!r}.\n"
-        f"Correct `architectures`. {_CUSTOM_CODE}"
+        f"Correct `architectures`. {_CUSTOM_CODE_HINT}"
     )
+
+
+def _check_counts(config: Json, label: str) -> None:
+    """Raises InputError if the config asks for an absurd number of layers, experts or labels.
+
+    transformers makes a Python object for each, even on the meta device.
+    """
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_counts(value, label)
+        for pattern, limit in _COUNT_LIMITS.items():
+            if isinstance(value, int) and value > limit and re.search(pattern, key):
+                raise InputError(f"{label}: {key} is {value:,}; the limit is {limit:,}.")

@@ -1,4 +1,9 @@
-"""Gives a model its weights, from the base or from a whole checkpoint, as plain floats."""
+"""Gives a model its weights, from the base or from a whole checkpoint, and sets their dtype.
+
+`base_model` serves a checkpoint that is only an adapter, and `whole_model` any other. Both return
+plain floats, so quantised weights are dequantised here. Each starts from a skeleton: a `Model` that
+has its files and no tensors yet.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,9 +17,9 @@ from weightship.checkpoints.quantised import dequantise
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.layout import layout_of, renamed_to, runtime_name
-from weightship.model.model import Json, Model, sections
-from weightship.model.runtime import stored_anew, with_aliases
-from weightship.model.vocab_size import fitted_to
+from weightship.model.model import Json, Model, config_sections
+from weightship.model.runtime_tensors import under_default_names, with_tied_names
+from weightship.model.vocab_size import with_trained_vocab_size
 from weightship.progress import counted
 from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
@@ -22,58 +27,185 @@ from weightship.tensors.views import cast
 
 
 def base_model(skeleton: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
-    """Returns the base's weights in plain floats, with the files of `skeleton`."""
+    """Returns the base's weights in plain floats, with the files of `skeleton`, and the changes."""
     assert inputs.base is not None
     tensors = keys.strip_wrappers(inputs.base.weights.tensors, inputs.base.label)
-    model, of_config = replace(skeleton, label=inputs.base.label, tensors=tensors), []
+    model, config_changes = replace(skeleton, label=inputs.base.label, tensors=tensors), []
     # A config saved beside a QLoRA describes the base as training saw it, not as it is stored.
     stored_as = stored_quantisation(inputs)
     if model.json().get("quantization_config") != stored_as:
         model = model.patched(CONFIG, lambda config: config.update(quantization_config=stored_as))
-        of_config = [remark(f"Training saw the base quantised otherwise than {model.label} is.")]
-    model, of_weights = _in_plain_floats(model)
-    return model, [*of_config, *of_weights]
-
-
-def stored_quantisation(inputs: Inputs) -> Json | None:
-    """Returns the `quantization_config` of the base as its files hold it, if it has one."""
-    config = inputs.base.json(CONFIG) if inputs.base else None
-    return (config or {}).get("quantization_config")
+        config_changes = [
+            remark(f"Training saw the base quantised otherwise than {model.label} is.")
+        ]
+    model, weight_changes = _in_plain_floats(model)
+    return model, [*config_changes, *weight_changes]
 
 
 def whole_model(skeleton: Model, inputs: Inputs) -> tuple[Model, dict[str, Tensor], list[Change]]:
-    """Returns the checkpoint's own model, and the LoRA tensors that were among its weights."""
+    """Reads a checkpoint that holds a whole model's weights, and not only an adapter.
+
+    The weights are dequantised and lose the prefix of any trainer's wrapper. Those that
+    `save_pretrained` wrote keep their names. Any others, and those that are to be filled from the
+    base, are stored as the base stores them.
+
+    Returns:
+        The model, the LoRA tensors that were among its weights (often none), and the changes.
+    """
     checkpoint = inputs.checkpoint
     assert checkpoint is not None
     is_saved_model = CONFIG in checkpoint.files and any(
         file.name.startswith(MODEL_FILES) for file in checkpoint.weights.files
     )
     tensors, lora = keys.split_peft_model(checkpoint.weights.tensors, checkpoint.label)
-    model, of_weights = _in_plain_floats(replace(skeleton, tensors=tensors))
-    prefix = _trainers_prefix(model, is_saved_model=is_saved_model)
-    model, of_prefix = _under_prefix(model, prefix)
+    model, weight_changes = _in_plain_floats(replace(skeleton, tensors=tensors))
+    prefix = _find_trainer_prefix(model, is_saved_model=is_saved_model)
+    model, prefix_changes = _with_prefix_removed(model, prefix)
     lora = keys.under("" if prefix == keys.PEFT_PREFIX else prefix, lora)
     if is_saved_model and not inputs.settings.fill_missing_from_base:
-        return model, lora, [*of_weights, *of_prefix]
-    model, of_base = _stored_like_base(model, skeleton, inputs)
-    return model, lora, [*of_weights, *of_prefix, *of_base]
+        return model, lora, [*weight_changes, *prefix_changes]
+    model, base_changes = _stored_like_base(model, skeleton, inputs)
+    return model, lora, [*weight_changes, *prefix_changes, *base_changes]
 
 
-def _trainers_prefix(model: Model, *, is_saved_model: bool) -> str:
-    """Finds the prefix, such as `net.`, that a trainer's wrapper put before the tensors' names."""
+def stored_quantisation(inputs: Inputs) -> Json | None:
+    """Returns the `quantization_config` in the base's own config.json, or None if there is none."""
+    config = inputs.base.json(CONFIG) if inputs.base else None
+    return (config or {}).get("quantization_config")
+
+
+def dequantised(model: Model) -> tuple[Model, str | None]:
+    """Returns the model in plain floats, and the name of the scheme that it was quantised by.
+
+    The name is None if the model was not quantised. The config loses its quantisation settings.
+    """
+    tensors, scheme = dequantise(model.tensors, model.json(), model.label)
+
+    def forget_scheme(config: Json) -> None:
+        for section in list(config_sections(config)):
+            section.pop("quantization_config", None)
+            section.pop("compression_config", None)
+
+    plain = replace(model, tensors=tensors).patched(CONFIG, forget_scheme)
+    return _without_added_biases(plain) if scheme == "GPTQ" else plain, scheme
+
+
+def in_dtype(model: Model, dtype: str | None) -> Model:
+    """Casts the model's float weights to `dtype`, and updates the dtype that its config states.
+
+    Buffers, attention masks and weights that the model's class needs in float32 are not cast. With
+    None, no weight is cast, and a dtype in the config is only corrected to the main one.
+    """
+    if dtype is not None:
+        architecture = architecture_of(model)
+        sources = layout_of(architecture, model.tensors).sources
+        kept = {
+            s
+            for name in sources
+            if architecture.is_exempt_from_casting(name)
+            for s in sources[name]
+        }
+        tensors = {
+            name: cast(tensor, dtype)
+            if tensor.dtype in PLAIN_FLOATS and name not in kept and not is_mask_name(name)
+            else tensor
+            for name, tensor in model.tensors.items()
+        }
+        model = replace(model, tensors=tensors)
+    main = main_dtype(model.tensors)
+
+    def name_dtype(config: Json) -> None:
+        dtype_keys = ("dtype", "torch_dtype")
+        if dtype is not None and not any(config.get(key) for key in dtype_keys):
+            config["torch_dtype"] = main  # The spelling that old and new readers know.
+        # Towers may have dtypes of their own, which stay true unless all were converted.
+        for section in config_sections(config) if dtype is not None else [config]:
+            section |= {key: main for key in dtype_keys if section.get(key)}
+
+    return model.patched(CONFIG, name_dtype)
+
+
+def main_dtype(tensors: Mapping[str, Tensor]) -> str:
+    """Returns the float dtype in which the largest number of the tensors' elements are held."""
+    return max(PLAIN_FLOATS, key=lambda d: sum(t.numel for t in tensors.values() if t.dtype == d))
+
+
+def serving_dtypes(fitted: Model, base: Model) -> dict[str, str]:
+    """Returns the dtype in which to release each stored tensor if no dtype is asked for.
+
+    A tensor of the base keeps its dtype. A 16- or 32-bit float tensor that replaced one of the
+    base's takes that one's dtype, since adapters often save wider ones. If the base has no tensor
+    of its name, it takes the base's main dtype.
+
+    Args:
+        fitted: The trained model, which may hold tensors from an adapter or a checkpoint.
+        base: The model whose dtypes are to be followed.
+    """
+    usual = main_dtype(base.tensors)
+    own = {id(tensor) for tensor in base.tensors.values()}
+    return {
+        name: tensor.dtype
+        if id(tensor) in own or not tensor.dtype.endswith(("float16", "float32"))
+        else getattr(base.tensors.get(name), "dtype", usual)
+        for name, tensor in fitted.tensors.items()
+    }
+
+
+def is_mask_name(name: str) -> bool:
+    """Tells whether a name is that of an attention mask, which older models stored as a tensor."""
+    last = name.rpartition(".")[2]
+    return last.endswith("mask") or last == "masked_bias"
+
+
+def _in_plain_floats(model: Model) -> tuple[Model, list[Change]]:
+    """Dequantises the model, and returns it with a change that says so if it was quantised."""
+    model, scheme = dequantised(model)
+    if not scheme:
+        return model, []
+    rest = f"{model.label} from {scheme}; the behaviour check uses those dequantised weights."
+    return model, [action("Dequantised", "dequantise", rest)]
+
+
+def _without_added_biases(model: Model) -> Model:
+    """Drops the all-zero biases that the architecture does not have.
+
+    AutoGPTQ gives every layer a bias, of zeros where the layer had none, and servers refuse those.
+    """
+    architecture = architecture_of(model)
+    tensors = {
+        name: tensor
+        for name, tensor in model.tensors.items()
+        if not name.endswith(".bias") or runtime_name(architecture, name) or tensor.load().any()
+    }
+    return replace(model, tensors=tensors)
+
+
+def _find_trainer_prefix(model: Model, *, is_saved_model: bool) -> str:
+    """Returns the prefix, such as `net.`, that a trainer's wrapper put before the tensors' names.
+
+    Args:
+        is_saved_model: Whether `save_pretrained` wrote the checkpoint, so that it is no raw state
+            dict.
+    """
     architecture = architecture_of(model)
 
     def recognise(name: str) -> float:
         if name in architecture.shapes or renamed_to(architecture, name):
             return 1
-        # transformers forgives a surplus `model.`, but in a state dict that is the trainer's.
+        # transformers accepts an extra `model.`, but in a state dict that is a trainer's prefix.
         return bool(runtime_name(architecture, name)) * (1 if is_saved_model else 0.75)
 
     return keys.find_prefix(list(model.tensors), recognise, model.label)
 
 
-def _under_prefix(model: Model, prefix: str) -> tuple[Model, list[Change]]:
-    """Keeps the tensors under a prefix, and takes it off. Raises if a layer would be left out."""
+def _with_prefix_removed(model: Model, prefix: str) -> tuple[Model, list[Change]]:
+    """Keeps only the tensors whose names start with `prefix`, and removes it from their names.
+
+    Scalars and vectors outside the prefix are dropped, and reported as a change.
+
+    Raises:
+        InputError: A matrix lies outside the prefix, so that a layer would be lost.
+    """
     outside = [name for name in model.tensors if not name.startswith(prefix)]
     if layers := [name for name in outside if len(model.tensors[name].shape) > 1]:
         raise InputError(
@@ -90,7 +222,10 @@ def _under_prefix(model: Model, prefix: str) -> tuple[Model, list[Change]]:
 
 
 def _stored_like_base(model: Model, skeleton: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
-    """Names a checkpoint's tensors as the base does, and fills gaps if the recipe asks for it."""
+    """Stores a checkpoint's tensors as the base does, and reports any that the base filled in.
+
+    Missing tensors are taken from the base only if the recipe sets `fill_missing_from_base`.
+    """
     assert inputs.checkpoint is not None
     fill, changes = inputs.settings.fill_missing_from_base, list[Change]()
     base = inputs.base.weights.tensors if inputs.base else {}
@@ -98,57 +233,28 @@ def _stored_like_base(model: Model, skeleton: Model, inputs: Inputs) -> tuple[Mo
         plain_base, changes = base_model(skeleton, inputs)
         base = plain_base.tensors
     elif stored_quantisation(inputs):
-        base = {}  # Packed tensors are no pattern for plain ones.
+        base = {}  # A quantised base's names and shapes do not apply to plain tensors.
     is_state_dict = inputs.checkpoint.weights.format not in ("safetensors", "hct")
-    model, filled = _under_base_names(model, base, is_state_dict=is_state_dict, fill=fill)
+    model, filled = _in_base_layout(model, base, is_state_dict=is_state_dict, fill=fill)
     if filled:
         count = counted(len(filled), "tensor")
         changes.append(action("Took", "take", f"{count} that the checkpoint lacks from the base."))
     return model, changes
 
 
-def _in_plain_floats(model: Model) -> tuple[Model, list[Change]]:
-    """Dequantises a model as `dequantised` does, and says so if it was quantised."""
-    model, scheme = dequantised(model)
-    if not scheme:
-        return model, []
-    rest = f"{model.label} from {scheme}; the behaviour check uses those dequantised weights."
-    return model, [action("Dequantised", "dequantise", rest)]
-
-
-def dequantised(model: Model) -> tuple[Model, str | None]:
-    """The model in plain floats, and the scheme that it was in."""
-    tensors, scheme = dequantise(model.tensors, model.json(), model.label)
-
-    def forget_scheme(config: Json) -> None:
-        for section in list(sections(config)):
-            section.pop("quantization_config", None)
-            section.pop("compression_config", None)
-
-    plain = replace(model, tensors=tensors).patched(CONFIG, forget_scheme)
-    return _without_added_biases(plain) if scheme == "GPTQ" else plain, scheme
-
-
-def _without_added_biases(model: Model) -> Model:
-    """AutoGPTQ gives every layer a bias, of zeros where it had none. Servers refuse those."""
-    architecture = architecture_of(model)
-    tensors = {
-        name: tensor
-        for name, tensor in model.tensors.items()
-        if not name.endswith(".bias") or runtime_name(architecture, name) or tensor.load().any()
-    }
-    return replace(model, tensors=tensors)
-
-
-def _under_base_names(
+def _in_base_layout(
     model: Model, base: Mapping[str, Tensor], *, is_state_dict: bool, fill: bool
 ) -> tuple[Model, list[str]]:
-    """Restates a checkpoint's tensors as the base stores them.
+    """Converts a checkpoint's tensors to the names and the layout in which the base stores them.
+
+    A tensor that the base lacks is stored as `save_pretrained` would store it. If a shape does not
+    fit the config, the tensors are left as they are, for `check_structure` to report.
 
     Args:
-        base: The base's tensors; empty if they are not at hand.
-        is_state_dict: The tensors come from a live model, so none needs converting.
-        fill: Take what the checkpoint lacks from the base.
+        base: The base's stored tensors; empty if they are not available.
+        is_state_dict: Whether the tensors come from a live model, so that those with run-time names
+            need no converting.
+        fill: Whether to take from the base the tensors that the checkpoint lacks.
 
     Returns:
         The model, and the stored names that were taken from the base.
@@ -158,77 +264,44 @@ def _under_base_names(
     rest = {name: t for name, t in model.tensors.items() if name not in live}
     own = layout_of(architecture_of(model), rest)
     runtime = own.to_runtime(rest) | live
-    consumed = {source for name in own.placed() for source in own.sources[name]}
+    consumed = {source for name in own.streamable_names() for source in own.sources[name]}
     as_they_are = {name: tensor for name, tensor in rest.items() if name not in consumed}
-    _refuse_strays(
+    _check_no_unexpected_weights(
         model,
         [n for n in as_they_are if n not in base and not runtime_name(architecture_of(model), n)],
     )
 
-    model = fitted_to(model, {name: tensor.shape for name, tensor in runtime.items()})
+    model = with_trained_vocab_size(model, {name: tensor.shape for name, tensor in runtime.items()})
     architecture = architecture_of(model)
     if any(tensor.shape != architecture.shapes[name] for name, tensor in runtime.items()):
         return model, []  # The structure check names what does not fit.
     target = layout_of(architecture, base)
-    aliased = with_aliases(architecture, runtime)
+    aliased = with_tied_names(architecture, runtime)
     tensors = target.to_stored(aliased, aliased) | as_they_are
-    if new := runtime.keys() - target.placed():
-        tensors |= stored_anew(architecture, runtime, new)
+    if new := runtime.keys() - target.streamable_names():
+        tensors |= under_default_names(architecture, runtime, new)
     if not fill:
         return replace(model, tensors=tensors), []
     filled = {name: tensor for name, tensor in base.items() if name not in tensors}
     return replace(model, tensors=tensors | filled), list(filled)
 
 
-def _refuse_strays(model: Model, names: list[str]) -> None:
-    """The config came from elsewhere, so a weight that it has no use for means another model."""
+def _check_no_unexpected_weights(model: Model, names: list[str]) -> None:
+    """Raises InputError if any of these tensors, which the architecture does not load, is a weight.
+
+    The config need not have come with the weights, so such a weight means that they are another
+    model's. Masks, tensors that are not floats and those that transformers ignores are allowed.
+    """
     architecture = architecture_of(model)
-    strays = [
+    unexpected = [
         name
         for name in names
         if model.tensors[name].dtype in PLAIN_FLOATS
         and not (is_mask_name(name) or architecture.may_be_surplus(name))
     ]
-    if strays:
+    if unexpected:
         raise InputError(
-            f"{model.label} has weights with no place in {architecture.name}:{listed(strays)}\n"
+            f"{model.label} has weights with no place in {architecture.name}:{listed(unexpected)}\n"
             "Check the base. If training added a head, save the trained config.json, "
             "with its `architectures`, beside the checkpoint."
         )
-
-
-def main_dtype(tensors: Mapping[str, Tensor]) -> str:
-    """The float type that holds the most elements."""
-    return max(PLAIN_FLOATS, key=lambda d: sum(t.numel for t in tensors.values() if t.dtype == d))
-
-
-def in_dtype(model: Model, dtype: str | None) -> Model:
-    """Converts the weights if a dtype is given, and makes the config name theirs."""
-    if dtype is not None:
-        architecture = architecture_of(model)
-        sources = layout_of(architecture, model.tensors).sources
-        kept = {s for name in sources if architecture.stays_float32(name) for s in sources[name]}
-        tensors = {
-            name: cast(tensor, dtype)
-            if tensor.dtype in PLAIN_FLOATS and name not in kept and not is_mask_name(name)
-            else tensor
-            for name, tensor in model.tensors.items()
-        }
-        model = replace(model, tensors=tensors)
-    main = main_dtype(model.tensors)
-
-    def name_dtype(config: Json) -> None:
-        keys = ("dtype", "torch_dtype")
-        if dtype is not None and not any(config.get(key) for key in keys):
-            config["torch_dtype"] = main  # The spelling that old and new readers know.
-        # Towers may have dtypes of their own, which stay true unless all were converted.
-        for section in sections(config) if dtype is not None else [config]:
-            section |= {key: main for key in keys if section.get(key)}
-
-    return model.patched(CONFIG, name_dtype)
-
-
-def is_mask_name(name: str) -> bool:
-    """Whether a tensor is an attention mask, which older models stored beside their weights."""
-    last = name.rpartition(".")[2]
-    return last.endswith("mask") or last == "masked_bias"

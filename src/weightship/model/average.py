@@ -1,4 +1,4 @@
-"""The mean of several checkpoints, each with its adapters merged.
+"""Plans the mean of several checkpoints, each with its adapters merged first.
 
 The mean of LoRA factors would be another model: mean(B) @ mean(A) is not mean(B @ A).
 """
@@ -15,8 +15,8 @@ from weightship.checkpoints.token_ids import read_tokens
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import in_dtype
-from weightship.model.lora.merge import Update
-from weightship.model.lora.planning import check_survival, plan_merge
+from weightship.model.lora.merge import WeightUpdate
+from weightship.model.lora.planning import check_retained_share, plan_merge
 from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
 from weightship.progress import counted
@@ -26,20 +26,24 @@ from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import ArrayReader, ArrayTensor, Observer, Tensor, stored_parts
 from weightship.tensors.views import cast
 
-CAUSE = "average"
-
-# These say how a model was saved or run, and not what it computes.
+# The entry in `Plan.causes` for an averaged tensor. tensors.parquet stores it as spelt here.
+_CAUSE = "average"
+# These config keys say how a model was saved or run, and not what it computes.
 _MAY_DIFFER = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
 
 
 @dataclass(frozen=True)
 class Mean(ArrayTensor):
-    """Summed in float64, so that a frozen tensor comes out as it went in."""
+    """The element-wise mean of tensors of one shape, computed lazily.
+
+    The sum is taken in float64, so that the mean of equal tensors is exactly that tensor.
+    """
 
     tag = "Mean"
     parts: tuple[Tensor, ...]
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+        """Returns a function that averages a range of elements, and gives them in this dtype."""
         readers = [cast(part, "float32").array_reader(observe) for part in self.parts]
 
         def read(start: int, stop: int) -> np.ndarray:
@@ -53,19 +57,31 @@ class Mean(ArrayTensor):
 
 
 def plan_average(plan: Plan) -> Plan:
-    """`plan` is the newest checkpoint's, merged. It gives the files and the dtypes."""
+    """Plans the release as the mean of the newest checkpoint and those in `plan.averaged`.
+
+    Each checkpoint is merged in float32 before the mean is taken, so that only the mean is rounded
+    to the serving dtype.
+
+    Args:
+        plan: The newest checkpoint's plan, already merged. The release takes its files and dtypes,
+            and its tensors that are not floats.
+
+    Raises:
+        InputError: The checkpoints are not of one model, or rounding would erase most of the
+            adapters' mean update.
+    """
     exact = [_merged_in_float32(each) for each in (plan, *plan.averaged)]
     for other, model in zip(plan.averaged, exact[1:], strict=True):
-        if faults := [*_other_inputs(plan, other), *_other_settings(exact[0], model)]:
-            raise _refusal(plan, other, faults)
+        if faults := [*_input_differences(plan, other), *_settings_differences(exact[0], model)]:
+            raise _cannot_average_error(plan, other, faults)
     served = plan.release.model
     for member, model in zip((plan, *plan.averaged), exact, strict=True):
-        if faults := list(_other_tensors(served, model)):
-            raise _refusal(plan, member, faults)
+        if faults := list(_tensor_differences(served, model)):
+            raise _cannot_average_error(plan, member, faults)
 
     means = {
         name: Mean(tensor.shape, tensor.dtype, tuple(model.tensors[name] for model in exact))
-        for name in _differing(exact)
+        for name in _names_that_may_differ(exact)
         if (tensor := served.tensors[name]).dtype in PLAIN_FLOATS
     }
     names = ", ".join(f"`{each.inputs.origin.name}`" for each in (plan, *plan.averaged))
@@ -76,29 +92,35 @@ def plan_average(plan: Plan) -> Plan:
     if plan.source.adapters:
         before = plan.source.model.tensors
         updates = [
-            Update(before[name], replace(mean, dtype="float32"), mean.dtype)
+            WeightUpdate(before[name], replace(mean, dtype="float32"), mean.dtype)
             for name, mean in means.items()
             if name in before
         ]
-        changes += check_survival(plan, updates)
+        changes += check_retained_share(plan, updates)
     release = Adapted(replace(served, tensors={**served.tensors, **means}))
-    return plan.after(release, changes, ((name, CAUSE) for name in means))
+    return plan.after(release, changes, ((name, _CAUSE) for name in means))
 
 
 def _merged_in_float32(plan: Plan) -> Model:
+    """Returns the plan's trained model with its adapters merged, in float32 and so unrounded."""
     unrounded = replace(plan.source, model=in_dtype(plan.source.model, "float32"))
     return plan_merge(plan.replace(release=unrounded)).release.model
 
 
-def _differing(models: Sequence[Model]) -> list[str]:
-    """The others come from the same bytes in the same way, as a base's do under adapters."""
+def _names_that_may_differ(models: Sequence[Model]) -> list[str]:
+    """Returns the names of the tensors that may differ between the models. No weight is read.
+
+    Every other tensor is computed from the same stored bytes in the same way in each model, as a
+    base's frozen weights are under adapters, so it needs no averaging.
+    """
     parts = stored_parts(*(tensor for model in models for tensor in model.tensors.values()))
-    places = {place_of(part): repr(place_of(part)) for part in parts}
-    first, *others = (recipe_digests(model.tensors, places) for model in models)
+    extents = {place_of(part): repr(place_of(part)) for part in parts}
+    first, *others = (recipe_digests(model.tensors, extents) for model in models)
     return [name for name in first if any(other[name] != first[name] for other in others)]
 
 
-def _other_inputs(plan: Plan, other: Plan) -> Iterator[str]:
+def _input_differences(plan: Plan, other: Plan) -> Iterator[str]:
+    """Yields a phrase for each difference in two plans' inputs: the base, or the adapted layers."""
     bases = plan.inputs.base, other.inputs.base
     if bases[0] and bases[1] and plan.source.adapters and not is_one_folder(bases[0], bases[1]):
         yield f"the base: {bases[0].label} and {bases[1].label}"
@@ -107,7 +129,8 @@ def _other_inputs(plan: Plan, other: Plan) -> Iterator[str]:
         yield "the layers that their adapters change"
 
 
-def _other_settings(one: Model, other: Model) -> Iterator[str]:
+def _settings_differences(one: Model, other: Model) -> Iterator[str]:
+    """Yields a phrase for each difference in two models' configs or in their tokenizers' tokens."""
     first, second = (architecture_of(model).config.to_dict() for model in (one, other))
     for key in sorted((first.keys() | second.keys()) - {*_MAY_DIFFER}):
         if repr(first.get(key)) != repr(second.get(key)):
@@ -120,13 +143,15 @@ def _other_settings(one: Model, other: Model) -> Iterator[str]:
         yield "the tokens of their tokenizers"
 
 
-def _other_tensors(one: Model, other: Model) -> Iterator[str]:
+def _tensor_differences(one: Model, other: Model) -> Iterator[str]:
+    """Yields a phrase for each tensor that only one model has, or that has two different shapes."""
     first, second = ({(n, t.shape) for n, t in model.tensors.items()} for model in (one, other))
     return (f"the tensor {name}" for name in sorted({name for name, _ in first ^ second}))
 
 
-def _refusal(plan: Plan, other: Plan, faults: list[str]) -> InputError:
+def _cannot_average_error(plan: Plan, other: Plan, differences: list[str]) -> InputError:
+    """Returns the error that lists what keeps two checkpoints from being averaged."""
     return InputError(
         f"{plan.inputs.origin.location} and {other.inputs.origin.location} cannot be averaged. "
-        f"They differ in:{listed(faults)}\nAverage checkpoints of one model."
+        f"They differ in:{listed(differences)}\nAverage checkpoints of one model."
     )

@@ -1,8 +1,8 @@
 """Chooses a release's config, tokenizer and other files from the checkpoint's and the base's."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
+from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.known_names import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -11,17 +11,26 @@ from weightship.checkpoints.files.known_names import (
     is_tokenizer_file,
     is_vocabulary,
 )
+from weightship.checkpoints.token_ids import read_tokens
 from weightship.errors import InputError, listed
 from weightship.model.model import Model, as_list
 from weightship.storage.files import File, MemoryFile, refuse_lfs_pointer
-from weightship.storage.text import as_plain_utf8, read_json, read_json_object, read_text
+from weightship.storage.text import as_plain_utf8, read_json, read_json_object
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 
 
 def overlay(base: Mapping[str, File], trained: Mapping[str, File]) -> dict[str, File]:
-    """What training saved wins. A tokenizer is taken whole, never mixed from two folders."""
+    """Lays the files that training saved over the base's, and returns the files to release.
+
+    A trained file replaces the base's file of the same name. A tokenizer, the chat templates and a
+    subfolder are each taken whole, never mixed from the two. The base's chat template is kept if
+    the trained tokenizer has none. An adapter's own config and model card are left out.
+
+    Raises:
+        InputError: A trained config, tokenizer file or template is unreadable.
+    """
     # A part in a folder of its own, such as a sentence transformer's module, is taken whole too.
     parts = {name.partition("/")[0] for name in trained if "/" in name and not is_licence(name)}
     files = {name: file for name, file in base.items() if name.partition("/")[0] not in parts}
@@ -35,31 +44,48 @@ def overlay(base: Mapping[str, File], trained: Mapping[str, File]) -> dict[str, 
         files = {name: file for name, file in files.items() if not is_chat_template(name)}
     # An adapter's model card describes an adapter.
     skipped = (ADAPTER_CONFIG, "README.md") if ADAPTER_CONFIG in trained else ()
-    return files | {name: _readable(name, f) for name, f in trained.items() if name not in skipped}
+    return files | {name: _validated(name, f) for name, f in trained.items() if name not in skipped}
 
 
-def with_one_chat_template(model: Model) -> Model:
-    """Readers differ on where they look for the template, so every place must agree."""
-    if CHAT_TEMPLATE not in model.files:
-        return model
-    text = read_text(model.files[CHAT_TEMPLATE])
-    for name in (TOKENIZER_CONFIG, "chat_template.json"):
-        if isinstance(model.json(name).get("chat_template"), str):
-            model = model.patched(name, lambda settings: settings.update(chat_template=text))
-    return model
+def files_of_further_adapter(
+    adapter: Checkpoint, current: Mapping[str, File], *, is_trained: bool
+) -> Mapping[str, File]:
+    """Returns the files of an entry in `lora.adapters`, less a tokenizer that must not be used.
 
+    A Trainer saves the stock tokenizer with every adapter, and that must not replace a trained one.
+    The adapter's tokenizer is kept if it adds tokens to the current one, or if it has the same
+    tokens and the current one is not the checkpoint's.
 
-def with_chat_template(model: Model, template: File) -> Model:
-    text = read_text(template).replace("\r\n", "\n")
-    files = {**model.files, CHAT_TEMPLATE: MemoryFile(template.label, text.encode())}
-    model = replace(model, files=files)
-    return with_one_chat_template(
-        model.patched(TOKENIZER_CONFIG, lambda settings: settings.update(chat_template=text))
-    )
+    Args:
+        current: The files that have been chosen so far.
+        is_trained: Whether the checkpoint brought a tokenizer of its own.
+
+    Raises:
+        InputError: Neither tokenizer's tokens and ids are contained in the other's.
+    """
+    if not any(map(is_vocabulary, adapter.files)):
+        return adapter.files
+    own, known = read_tokens(adapter.files).ids, read_tokens(current).ids
+    if own.items() > known.items() or (own == known and not is_trained):
+        return adapter.files
+    if not own.items() <= known.items():
+        differing = sorted(token for token in own if known.get(token) != own[token])
+        raise InputError(
+            f"The tokenizer of {adapter.label} gives other ids than the one before it:"
+            f"{listed(differing)}\nThese adapters cannot share one model."
+        )
+    return {
+        name: file
+        for name, file in adapter.files.items()
+        if not (is_tokenizer_file(name) or is_chat_template(name))
+    }
 
 
 def check_custom_code(model: Model) -> None:
-    """Raises if an `auto_map` names a file that is not there. Imports nothing."""
+    """Raises InputError if an `auto_map` names a Python file that the model lacks.
+
+    None of the model's code is imported.
+    """
     missing = []
     for name in (CONFIG, TOKENIZER_CONFIG, "preprocessor_config.json", "processor_config.json"):
         auto_map = model.json(name).get("auto_map")
@@ -77,11 +103,19 @@ def check_custom_code(model: Model) -> None:
 
 
 def _template_in_config(files: Mapping[str, File]) -> object:
+    """Returns the `chat_template` value in tokenizer_config.json, or None if there is none."""
     settings = read_json_object(files[TOKENIZER_CONFIG]) if TOKENIZER_CONFIG in files else {}
     return settings.get("chat_template")
 
 
-def _readable(name: str, file: File) -> File:
+def _validated(name: str, file: File) -> File:
+    """Checks a config, tokenizer file or chat template, and returns JSON and Jinja as plain UTF-8.
+
+    Any other file is returned unchecked.
+
+    Raises:
+        InputError: The file is a Git LFS pointer, or a config that is not valid JSON.
+    """
     if not (is_tokenizer_file(name) or is_chat_template(name) or name.endswith("config.json")):
         return file
     refuse_lfs_pointer(file)

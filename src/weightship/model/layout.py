@@ -1,7 +1,8 @@
-"""How tensors on disk become tensors at run time, asked of transformers' own converters.
+"""How stored tensors become run-time tensors, learnt from transformers' own converters.
 
-Most are only renamed. Where a converter fuses, splits or transposes, it is run on meta tensors
-with copying switched off, and the strides of its results say where each part lies in the whole.
+Most tensors are only renamed. Where a converter fuses, splits or transposes, it is run on meta
+tensors with copying switched off, and the strides of its results say where each part lies in the
+whole. The conversion can then be done lazily, in either direction. Start at `layout_of`.
 """
 
 import copy
@@ -25,31 +26,49 @@ from weightship.tensors.views import Joined, Mosaic, cast, contiguous_strides, i
 
 @dataclass(frozen=True)
 class Part:
+    """A tensor that is a strided view of a larger one, such as one expert in a fused tensor.
+
+    Attributes:
+        offset: The position of its first element in the whole, counted in elements.
+        strides: The step through the whole for each of its axes, in elements.
+    """
+
     name: str
     shape: Shape
     offset: int
     strides: Shape
 
     def cut_from(self, whole: Tensor) -> Tensor:
+        """Returns this part as a lazy view of the whole tensor."""
         return window(whole, self.shape, self.offset, self.strides)
 
 
 @dataclass(frozen=True)
 class Split:
-    """One tensor on one side (disk or run time) that is several on the other."""
+    """A tensor that is one on one side (stored or run-time) and is made of parts on the other.
+
+    Attributes:
+        whole: The name of the single tensor.
+        shape: Its shape.
+        parts: Its parts in the order of their offsets. A transposed tensor has just one.
+    """
 
     whole: str
     shape: Shape
     parts: tuple[Part, ...]
 
     def assemble(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """Returns the whole as a lazy tensor, joined from the parts that `tensors` holds by name.
+
+        The whole has the dtype of its first part.
+        """
         dtype = tensors[self.parts[0].name].dtype
         pieces = [cast(tensors[part.name], dtype) for part in self.parts]
         if all(is_contiguous(part.shape, part.strides) for part in self.parts):
             return Joined(self.shape, dtype, tuple(pieces))
         boxes, corners = [], []
         for part, piece in zip(self.parts, pieces, strict=True):
-            box = _box(part, self.shape)
+            box = _as_box(part, self.shape)
             assert box is not None
             boxes.append(window(piece, box.shape, 0, box.strides))
             corners.append(box.corner)
@@ -58,14 +77,14 @@ class Split:
 
 @dataclass(frozen=True)
 class Layout:
-    """The link between one set of names on disk and an architecture.
+    """The mapping between one set of stored tensors and an architecture's run-time tensors.
 
     Attributes:
-        shapes: The run-time tensors that the stored ones give.
-        sources: For each of those, the stored tensors that it is made from.
-        renamed: Run-time name to stored name, where nothing else differs.
-        fused: Run-time tensors that are stored in parts.
-        chunked: Stored tensors that become several at run time.
+        shapes: The run-time tensors that the stored ones yield, each with the shape that it gets.
+        sources: For each of those, the names of the stored tensors that it is made from.
+        renamed: The stored name for each run-time name, where nothing but the name may differ.
+        fused: The run-time tensors that are stored in parts.
+        chunked: The stored tensors that become several at run time, or one that is transposed.
     """
 
     shapes: dict[str, Shape]
@@ -74,13 +93,17 @@ class Layout:
     fused: tuple[Split, ...]
     chunked: tuple[Split, ...]
 
-    def placed(self) -> set[str]:
-        """All run-time names but the few that a converter reorders beyond what strides tell."""
+    def streamable_names(self) -> set[str]:
+        """Returns the run-time names that this layout can convert lazily.
+
+        These are all but the few tensors that a converter reorders in a way that strides cannot
+        express.
+        """
         parts = (part.name for split in self.chunked for part in split.parts)
         return {*self.renamed, *(split.whole for split in self.fused), *parts}
 
     def to_runtime(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The run-time tensors that are `placed`."""
+        """Returns the streamable run-time tensors, made lazily from the stored ones."""
         runtime = {name: stored[source] for name, source in self.renamed.items()}
         runtime |= {split.whole: split.assemble(stored) for split in self.fused}
         for split in self.chunked:
@@ -88,7 +111,11 @@ class Layout:
         return runtime
 
     def to_stored(self, runtime: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, Tensor]:
-        """The stored tensors that hold these run-time ones."""
+        """Returns, by stored name, the lazy tensors that hold the run-time tensors in `names`.
+
+        A name that the layout cannot stream is skipped. `runtime` must also hold the other parts of
+        any stored tensor that is split at run time.
+        """
         wanted = set(names)
         stored = {disk: runtime[name] for name, disk in self.renamed.items() if name in wanted}
         for split in self.fused:
@@ -101,10 +128,18 @@ class Layout:
 
 
 def layout_of(architecture: Architecture, stored: Mapping[str, Tensor | torch.Tensor]) -> Layout:
+    """Works out how transformers would load these stored tensors. Only their shapes are read.
+
+    A stored tensor that the architecture does not load is left out of the layout.
+
+    Raises:
+        InputError: Two stored tensors would be loaded as the same one, or the parts of a fused
+            tensor do not fit together.
+    """
     renamed: dict[str, str] = {}
     groups: dict[str, list[tuple[str, str]]] = {}
     for name in sorted(stored, key=loading.dot_natural_key):
-        target, pattern = _rename(architecture, name)
+        target, pattern = _apply_rules(architecture, name)
         if target in architecture.shapes and pattern is None:
             if renamed.setdefault(target, name) != name:
                 raise InputError(
@@ -119,44 +154,52 @@ def layout_of(architecture: Architecture, stored: Mapping[str, Tensor | torch.Te
     fused, chunked = [], []
     for target, members in groups.items():
         inputs = {name: torch.empty(stored[name].shape, device="meta") for name, _ in members}
-        converter = _converters(architecture)[members[0][1]]
+        converter = _converters_by_pattern(architecture)[members[0][1]]
         with explained(f"The tensors that make up {target} do not fit together"):
-            outputs = _convert(architecture, converter, target, members, inputs)
+            outputs = _run_converter(architecture, converter, target, members, inputs)
         shapes |= {name: tuple(tensor.shape) for name, tensor in outputs.items()}
         sources |= dict.fromkeys(outputs, tuple(inputs))
         if split := _as_split(inputs, outputs):
             chunked.append(split)
-        elif split := _as_split(outputs, _reverse(architecture, converter, outputs, list(inputs))):
+        elif split := _as_split(
+            outputs, _stored_views(architecture, converter, outputs, list(inputs))
+        ):
             fused.append(split)
     return Layout(shapes, sources, renamed, tuple(fused), tuple(chunked))
 
 
 def default_layout(architecture: Architecture) -> Layout:
-    """The layout that `save_pretrained` would write."""
+    """Returns the layout in which `save_pretrained` would store this architecture."""
     runtime = {name: torch.empty(s, device="meta") for name, s in architecture.shapes.items()}
     with explained(f"transformers cannot name the tensors of {architecture.name} on disk"):
         stored = loading.revert_weight_conversion(architecture.skeleton, runtime)
-    # Only names that load back as what they came from are kept: reversal has had faults.
+    # Only names that load back as what they came from are kept, as the reversal has had bugs.
     return layout_of(architecture, stored)
 
 
 def runtime_name(architecture: Architecture, name: str) -> str | None:
-    """The run-time tensor that a stored name goes into, if any."""
-    target = _rename(architecture, name)[0]
+    """Returns the name of the run-time tensor that a stored one is loaded into, or None."""
+    target = _apply_rules(architecture, name)[0]
     return target if target in architecture.shapes else None
 
 
 def renamed_to(architecture: Architecture, name: str) -> tuple[str, bool] | None:
-    """Today's run-time name for an older one, and whether a converter leads there.
+    """Translates a run-time name from an older transformers into today's.
 
-    Unlike a checkpoint's names, an adapter's never gain or lose the body's prefix.
+    Unlike `runtime_name`, this never adds or removes the body's prefix (such as `model.`), because
+    an adapter's names never gain or lose it.
+
+    Returns:
+        Today's name, and whether a converter leads there and not just a renaming. None if the
+        architecture has no such tensor.
     """
-    target, pattern = loading.rename_source_key(name, *_rules(architecture))
+    target, pattern = loading.rename_source_key(name, *_conversion_rules(architecture))
     return (target, pattern is not None) if target in architecture.shapes else None
 
 
 @functools.lru_cache(maxsize=8)
-def _rules(architecture: Architecture) -> tuple[list[Any], list[Any]]:
+def _conversion_rules(architecture: Architecture) -> tuple[list[Any], list[Any]]:
+    """Returns transformers' loading rules for the model: its renamings, then its converters."""
     rules = conversion_mapping.get_model_conversion_mapping(architecture.skeleton)
     return (
         [rule for rule in rules if isinstance(rule, loading.WeightRenaming)],
@@ -164,30 +207,51 @@ def _rules(architecture: Architecture) -> tuple[list[Any], list[Any]]:
     )
 
 
-def _converters(architecture: Architecture) -> dict[str, Any]:
-    return {pattern: rule for rule in _rules(architecture)[1] for pattern in rule.source_patterns}
+def _converters_by_pattern(architecture: Architecture) -> dict[str, Any]:
+    """Returns the architecture's converters, each under every source pattern that it accepts."""
+    return {
+        pattern: rule
+        for rule in _conversion_rules(architecture)[1]
+        for pattern in rule.source_patterns
+    }
 
 
-def _rename(architecture: Architecture, name: str) -> tuple[str, str | None]:
+def _apply_rules(architecture: Architecture, name: str) -> tuple[str, str | None]:
+    """Renames a stored tensor as `from_pretrained` would.
+
+    Returns:
+        The new name, which the architecture need not have, and the source pattern of the converter
+        that matched. The pattern is None if the tensor is only renamed.
+    """
     prefix, known = architecture.skeleton.base_model_prefix, architecture.shapes
-    target, pattern = loading.rename_source_key(name, *_rules(architecture), prefix, known)
+    target, pattern = loading.rename_source_key(
+        name, *_conversion_rules(architecture), prefix, known
+    )
     return (name, None) if target not in known and name in known else (target, pattern)
 
 
 class _NoCopies(TorchFunctionMode):
+    """Makes `contiguous` and `clone` return their argument, so that results remain views."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.contiguous, torch.Tensor.clone, torch.clone):
             return args[0]
         return func(*args, **(kwargs or {}))
 
 
-def _convert(
+def _run_converter(
     architecture: Architecture,
     converter: Any,
     target: str,
     members: list[tuple[str, str]],
     tensors: Mapping[str, torch.Tensor],
 ) -> dict[str, torch.Tensor]:
+    """Runs one of transformers' converters on meta tensors, and returns its results by name.
+
+    Args:
+        target: The name of the tensor that the converter is to produce.
+        members: The name of each input in `tensors`, with the source pattern that it matched.
+    """
     converter = copy.deepcopy(converter)
     for name, pattern in members:
         converter.add_tensor(target, name, pattern, tensors[name])
@@ -196,28 +260,32 @@ def _convert(
     return {name: out[0] if isinstance(out, list) else out for name, out in results.items()}
 
 
-def _reverse(
+def _stored_views(
     architecture: Architecture, converter: Any, runtime: dict[str, torch.Tensor], stored: list[str]
 ) -> dict[str, torch.Tensor]:
-    """The stored tensors as views of the one run-time tensor; empty where they are not."""
+    """Runs a converter backwards, to get the stored tensors as views of the run-time tensor.
+
+    Returns `{}` if the converter made several run-time tensors, cannot be reversed, or does not
+    give back the names in `stored`.
+    """
     if len(runtime) != 1:
         return {}
     (name,) = runtime
     try:
         reverse = converter.reverse_transform()
         target, pattern = reverse.rename_source_key(name)
-        views = _convert(architecture, reverse, target, [(name, pattern)], runtime)
+        views = _run_converter(architecture, reverse, target, [(name, pattern)], runtime)
     except (NotImplementedError, ValueError, KeyError, RuntimeError):
         return {}
     # The reverse converter gives names from before the renamings, which only touch the front.
-    by_tail = {_tail(key): view for key, view in views.items()}
-    if len(by_tail) != len(views) or set(by_tail) != set(map(_tail, stored)):
+    by_tail = {_name_suffix(key): view for key, view in views.items()}
+    if len(by_tail) != len(views) or set(by_tail) != set(map(_name_suffix, stored)):
         return {}
-    return {key: by_tail[_tail(key)] for key in stored}
+    return {key: by_tail[_name_suffix(key)] for key in stored}
 
 
-def _tail(name: str) -> tuple[str, ...]:
-    """The last two words of a name, and the expert's number where one precedes them."""
+def _name_suffix(name: str) -> tuple[str, ...]:
+    """Returns the last two words of a dotted name, with any expert's number before them."""
     words = name.split(".")
     return tuple(words[-3:] if len(words) > 2 and words[-3].isdigit() else words[-2:])
 
@@ -225,6 +293,11 @@ def _tail(name: str) -> tuple[str, ...]:
 def _as_split(
     wholes: Mapping[str, torch.Tensor], views: Mapping[str, torch.Tensor]
 ) -> Split | None:
+    """Describes `views` as the parts of the one tensor in `wholes`.
+
+    Returns None unless there is just one whole, each view is a contiguous run or a box in that
+    tensor's storage, and the views together have as many elements as the whole.
+    """
     if len(wholes) != 1:
         return None
     ((name, whole),) = wholes.items()
@@ -234,23 +307,30 @@ def _as_split(
         for key, view in views.items()
         if view.untyped_storage() is whole.untyped_storage()
     ]
-    placed = [
-        part for part in parts if is_contiguous(part.shape, part.strides) or _box(part, shape)
+    usable = [
+        part for part in parts if is_contiguous(part.shape, part.strides) or _as_box(part, shape)
     ]
-    if len(placed) != len(views) or sum(math.prod(p.shape) for p in placed) != whole.numel():
+    if len(usable) != len(views) or sum(math.prod(p.shape) for p in usable) != whole.numel():
         return None
-    return Split(name, shape, tuple(sorted(placed, key=lambda part: part.offset)))
+    return Split(name, shape, tuple(sorted(usable, key=lambda part: part.offset)))
 
 
 @dataclass(frozen=True)
 class _Box:
+    """A rectangular block of a whole tensor, with its axes in the order of the whole's.
+
+    Attributes:
+        strides: The steps that read the block from the part's own, contiguous elements.
+        corner: The index in the whole at which the block starts.
+    """
+
     shape: Shape
-    strides: Shape  # over the part's own elements, in the order of the whole's axes
+    strides: Shape
     corner: Shape
 
 
-def _box(part: Part, whole: Shape) -> _Box | None:
-    """The part as a box in the whole; None if it is interleaved with others."""
+def _as_box(part: Part, whole: Shape) -> _Box | None:
+    """Describes a part as a box in a whole of this shape, or returns None if it is interleaved."""
     own = zip(part.strides, part.shape, contiguous_strides(part.shape), strict=True)
     axes = {stride: (size, step) for stride, size, step in own if size > 1}
     shape, strides, corner = [], [], []

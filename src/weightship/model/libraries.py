@@ -1,37 +1,45 @@
-"""Calls into transformers and PEFT, without their chatter and with their failures explained."""
+"""Context managers that make calls into torch, transformers and PEFT safe and quiet.
+
+Each imports its library only when it is entered, since runs that load no torch import this module.
+"""
 
 import contextlib
 import logging
+import random
 import threading
 import warnings
 from collections.abc import Iterator
 
 from weightship.errors import Error, InputError, first_line
 
-_turn = threading.RLock()
+_lock = threading.RLock()
 _log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
 def torch_lock() -> Iterator[None]:
-    """Lets one run of this process at a time import and use torch, transformers and PEFT.
+    """Lets only one run in this process at a time import and use torch, transformers and PEFT.
 
-    They change the whole process for a moment (`tie_weights`, `torch.nn.init`, the default dtype)
-    and then put back what they found, as we do with warnings and thread counts. Where two threads
-    overlap, the second finds the first one's stand-in, and puts that back for good.
+    These libraries patch process-wide state for a moment (`tie_weights`, `torch.nn.init`, the
+    default dtype) and then restore what they found, as we do with warnings and thread counts. If
+    two threads overlapped, the second would find the first one's patch, and restore that for good.
+    The lock is re-entrant.
     """
-    if not _turn.acquire(blocking=False):
+    if not _lock.acquire(blocking=False):
         _log.info("Waiting for another run in this process")
-        _turn.acquire()
+        _lock.acquire()
     try:
         yield
     finally:
-        _turn.release()
+        _lock.release()
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Their warnings concern things that we check ourselves, and treat as errors."""
+    """Silences Python's warnings, and transformers' log and progress bars, within the block.
+
+    What transformers and PEFT warn about, we check ourselves and treat as errors.
+    """
     from transformers.utils.logging import EmptyTqdm, get_logger, set_tqdm_hook
 
     logger = get_logger()
@@ -46,7 +54,14 @@ def quietly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def explained(what_failed: str, hint: str = "") -> Iterator[None]:
-    """Turns whatever a library raises about the user's files into an InputError."""
+    """Turns whatever a library raises within the block into an InputError, and keeps it quiet.
+
+    Use it around calls that read the user's files. weightship's own errors pass unchanged.
+
+    Args:
+        what_failed: The start of the message. The first line of the library's error follows.
+        hint: A second line that tells the user what to do.
+    """
     try:
         with quietly():
             yield
@@ -54,3 +69,26 @@ def explained(what_failed: str, hint: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"{what_failed}: {first_line(error)}\n{hint}".strip()) from error
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Keeps a model's code and the caller's torch settings from affecting each other.
+
+    Within the block, torch defaults to float32 on the CPU, with no autocast. Afterwards the random
+    states of Python, NumPy and torch are restored: PEFT draws initial values, wav2vec2 draws even
+    on the meta device, and BigBird seeds NumPy. Use it to build or run a model.
+    """
+    import numpy as np
+    import torch
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        if torch.get_default_device().type != "cpu":  # A device context slows every torch call.
+            stack.enter_context(torch.device("cpu"))
+        yield

@@ -1,6 +1,7 @@
 """Puts a checkpoint, its base and its adapters together as the model that was trained.
 
-Start at `_plan_checkpoint`, which calls the stages in the order in which they stand here.
+`plan_as_trained` is the entry point. Read on at `_plan_checkpoint`, which calls the stages in the
+order in which they stand in this file.
 """
 
 import functools
@@ -18,38 +19,41 @@ from weightship.model.architecture import (
     check_generation_config,
     without_fsdp_prefix,
 )
-from weightship.model.assembly import base_model, in_dtype, whole_model
-from weightship.model.files import check_custom_code, overlay, with_one_chat_template
-from weightship.model.labels import with_trained_labels
+from weightship.model.assembly import base_model, in_dtype, serving_dtypes, whole_model
+from weightship.model.classifier import as_classifier, with_reward_scoring, with_trained_labels
+from weightship.model.files import check_custom_code, files_of_further_adapter, overlay
 from weightship.model.lora.adapter import Adapter
-from weightship.model.lora.fitting import fitted_to_adapter, serving_dtypes
-from weightship.model.lora.loose import with_loose_tensors
-from weightship.model.lora.own_adapter import own_adapter
-from weightship.model.lora.reading import adapter_tensors, further_adapter
-from weightship.model.lora.restating import with_current_modules
-from weightship.model.lora.subfolder import check_not_merged, with_adapter_inside
+from weightship.model.lora.already_merged import check_not_merged, with_adapters_in_folder_resolved
+from weightship.model.lora.extra_weights import with_extra_weights
+from weightship.model.lora.fitting import fitted_to_adapter, with_current_modules
+from weightship.model.lora.reading import own_adapter, read_adapter_tensors, read_further_adapter
 from weightship.model.model import Model
+from weightship.model.overrides import with_config, with_generation, with_trainer_settings
 from weightship.model.plan import CONVERTED, Adapted, Plan
 from weightship.model.private_settings import without_private_settings
-from weightship.model.reward import as_classifier, scoring_as_trained
-from weightship.model.runtime import TIE_FLAG, check_structure, with_runtime_tensors
-from weightship.model.settings import with_config, with_generation, with_trainer_settings
+from weightship.model.runtime_tensors import TIE_FLAG, check_structure, with_runtime_tensors
 from weightship.model.vocab_size import vocab_size
-from weightship.model.vocabulary.trained import files_of_further_adapter, with_trained_roles
-from weightship.model.witnessed import with_trained_quantisation
-from weightship.model.witnessed_settings import with_witnessed_settings
+from weightship.model.vocabulary.chat_template import with_one_chat_template
+from weightship.model.vocabulary.special_tokens import with_trained_roles
+from weightship.model.witnessed import with_trained_quantisation, with_witnessed_settings
 from weightship.progress import counted
 from weightship.recipe.model import Loading
 from weightship.tensors.views import cast
 
 
-def first_plan(inputs: Inputs, serving_dtype: str) -> Plan:
-    """Plans the release of a checkpoint as it was trained, with its adapters still unmerged.
+def plan_as_trained(inputs: Inputs, serving_dtype: str) -> Plan:
+    """Returns the first plan of a release: the model as trained, with its adapters unmerged.
 
     Each earlier checkpoint of an average gets a plan of its own, in `Plan.averaged`.
+
+    Args:
+        serving_dtype: The recipe's `serving.dtype`, which may be "keep".
+
+    Raises:
+        InputError: The inputs do not make up one complete model.
     """
     newest = _plan_checkpoint(inputs, serving_dtype)
-    # One witness speaks for them all, so that they share one base.
+    # All use the newest checkpoint's witness, so that their bases are quantised alike.
     averaged = tuple(
         _plan_checkpoint(earlier.replace(witness=inputs.witness), serving_dtype)
         for earlier in inputs.averaged
@@ -60,17 +64,17 @@ def first_plan(inputs: Inputs, serving_dtype: str) -> Plan:
 
 def _plan_checkpoint(inputs: Inputs, serving_dtype: str) -> Plan:
     """Plans one checkpoint: its files, then its weights, then its settings, then its dtype."""
-    inputs = _with_extra_weights_placed(inputs)
+    inputs = _with_extra_weights_resolved(inputs)
 
-    skeleton, of_files = _skeleton(inputs)
-    configured, of_arguments = _with_given_config(skeleton, inputs)
+    skeleton, file_changes = _skeleton(inputs)
+    configured, argument_changes = _with_given_config(skeleton, inputs)
 
-    loaded, of_weights = _with_weights(configured, inputs)
-    model, of_fitting = _fitted_to_training(loaded, inputs)
+    loaded, weight_changes = _with_weights(configured, inputs)
+    model, fitting_changes = _fitted_to_training(loaded, inputs)
 
-    model, of_tokenizer = with_trained_roles(model, inputs.base)
-    model, of_training = _with_unsaved_settings(model, loaded.adapters, inputs)
-    model, of_recipe = _with_recipe_settings(model, inputs.settings)
+    model, tokenizer_changes = with_trained_roles(model, inputs.base)
+    model, training_changes = _with_unsaved_settings(model, loaded.adapters, inputs)
+    model, recipe_changes = _with_recipe_settings(model, inputs.settings)
 
     trained = replace(loaded, model=model)
     plan = Plan(
@@ -80,14 +84,14 @@ def _plan_checkpoint(inputs: Inputs, serving_dtype: str) -> Plan:
         architecture=architecture_of(model).name,
         dtype=serving_dtype,
         changes=(
-            *of_files,
-            *of_weights,
-            *of_fitting,
-            *of_training,
-            *of_arguments,
+            *file_changes,
+            *weight_changes,
+            *fitting_changes,
+            *training_changes,
+            *argument_changes,
             *_config_changes(configured, model),
-            *of_tokenizer,
-            *of_recipe,
+            *tokenizer_changes,
+            *recipe_changes,
         ),
     )
     # Gaps filled from the base mean a release in the base's dtypes.
@@ -95,11 +99,11 @@ def _plan_checkpoint(inputs: Inputs, serving_dtype: str) -> Plan:
     return _in_serving_dtype(plan, base_model(skeleton, inputs)[0] if is_filled else loaded.model)
 
 
-def _with_extra_weights_placed(inputs: Inputs) -> Inputs:
-    """Leaves copies of the weights behind, and decides on an adapter in a whole model's folder.
+def _with_extra_weights_resolved(inputs: Inputs) -> Inputs:
+    """Drops second copies of the weights, and decides on an adapter in a whole model's folder.
 
     Such an adapter becomes a further adapter, unless the model has it merged already. Only the
-    weights tell which, so the model is put together here on trial. It is put together again
+    weights tell which, so the model is assembled here just to decide. It is assembled again
     afterwards, because a further adapter brings files and settings of its own.
     """
     inputs = without_copies(inputs)
@@ -109,11 +113,11 @@ def _with_extra_weights_placed(inputs: Inputs) -> Inputs:
     skeleton, _ = _skeleton(inputs)
     configured, _ = _with_given_config(skeleton, inputs)
     loaded, _ = _with_weights(configured, inputs)
-    return without_copies(with_adapter_inside(inputs, loaded.model))
+    return without_copies(with_adapters_in_folder_resolved(inputs, loaded.model))
 
 
 def _skeleton(inputs: Inputs) -> tuple[Model, list[Change]]:
-    """Returns the model's files, with a config that names its class, and with no tensors yet."""
+    """Returns a model that has its files, and a config that names its class, but no tensors yet."""
     assert inputs.checkpoint is not None
     skeleton, changes = without_fsdp_prefix(_files_alone(inputs))
     if inputs.checkpoint.reward_bias is not None:
@@ -122,7 +126,11 @@ def _skeleton(inputs: Inputs) -> tuple[Model, list[Change]]:
 
 
 def _files_alone(inputs: Inputs) -> Model:
-    """Lays the checkpoint's files over the base's, and those of further adapters over both."""
+    """Returns a model with files only: the base's, overlaid by the checkpoint's and the adapters'.
+
+    Raises:
+        InputError: A file is unreadable, tokenizers conflict, or custom code is incomplete.
+    """
     checkpoint = inputs.checkpoint
     assert checkpoint is not None
     files = overlay(overlay({}, inputs.base.files if inputs.base else {}), checkpoint.files)
@@ -139,41 +147,51 @@ def _files_alone(inputs: Inputs) -> Model:
 
 
 def _with_given_config(skeleton: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
-    """Applies the recipe's `config` and the trainers' arguments, before any tensor must fit it."""
+    """Applies the recipe's `config` and the trainers' arguments to the config.
+
+    This comes before the weights are read, because they must fit the resulting config.
+    """
     recipe = inputs.settings
     return with_trainer_settings(with_config(skeleton, recipe.config), recipe, inputs)
 
 
 def _with_weights(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change]]:
-    """Returns the model with its stored weights in plain floats, and all the adapters on it."""
+    """Returns the model with its stored weights in plain floats, and all its adapters, unmerged.
+
+    The checkpoint's own adapter comes first, then those of `lora.adapters` in their order.
+    """
     recipe, checkpoint = inputs.settings, inputs.checkpoint
     assert checkpoint is not None
     read = _adapter_on_base if checkpoint.is_adapter_alone else _model_with_any_adapter
     own, changes = read(skeleton, inputs)
     adapters = list(own.adapters)
-    for listed, found in zip(recipe.lora.adapters, inputs.adapters, strict=True):
-        adapter = further_adapter(recipe, found, listed.weight, own.model)
-        adapter, of_modules = with_current_modules(adapter, own.model, recipe.lora)
-        adapters.append(with_loose_tensors(recipe, found, adapter, own.model))
-        changes += of_modules
+    for entry, found in zip(recipe.lora.adapters, inputs.adapters, strict=True):
+        adapter = read_further_adapter(recipe, found, entry.weight, own.model)
+        adapter, module_changes = with_current_modules(adapter, own.model, recipe.lora)
+        adapters.append(with_extra_weights(recipe, found, adapter, own.model))
+        changes += module_changes
     return Adapted(own.model, tuple(adapters), recipe.lora.combine), changes
 
 
 def _adapter_on_base(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change]]:
-    """Reads a checkpoint that holds an adapter alone, and the base's weights for it."""
+    """Reads a checkpoint that holds only an adapter, and puts it on the base's weights.
+
+    Raises:
+        InputError: The adapter cannot be read, or the base has it merged already.
+    """
     recipe, checkpoint = inputs.settings, inputs.checkpoint
     assert checkpoint is not None
-    base, of_base = base_model(skeleton, inputs)
-    adapter = own_adapter(recipe, inputs, adapter_tensors(checkpoint, base))
-    adapter, of_modules = with_current_modules(adapter, base, recipe.lora)
+    base, base_changes = base_model(skeleton, inputs)
+    adapter = own_adapter(recipe, inputs, read_adapter_tensors(checkpoint, base))
+    adapter, module_changes = with_current_modules(adapter, base, recipe.lora)
     fitted = fitted_to_adapter(base, adapter)
     check_not_merged(recipe, inputs, adapter, fitted)
-    adapter = with_loose_tensors(recipe, checkpoint, adapter, fitted)
-    return Adapted(base, (adapter,)), [*of_base, *of_modules]
+    adapter = with_extra_weights(recipe, checkpoint, adapter, fitted)
+    return Adapted(base, (adapter,)), [*base_changes, *module_changes]
 
 
 def _model_with_any_adapter(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change]]:
-    """Reads a checkpoint that holds a whole model, and perhaps a LoRA among its weights."""
+    """Reads a checkpoint that holds a whole model. Any LoRA tensors in it become an adapter."""
     model, lora, changes = whole_model(skeleton, inputs)
     return Adapted(model, (own_adapter(inputs.settings, inputs, lora),) if lora else ()), changes
 
@@ -188,12 +206,17 @@ def _fitted_to_training(loaded: Adapted, inputs: Inputs) -> tuple[Model, list[Ch
     check_structure(model)
     model = with_runtime_tensors(model, {})  # Stores tied tensors once, or unties them.
     model, changes = with_trained_quantisation(model, inputs)
-    _check_tokenizer_came_along(loaded.model, model, inputs)
+    _check_new_rows_have_tokenizer(loaded.model, model, inputs)
     return model, changes
 
 
-def _check_tokenizer_came_along(stored: Model, fitted: Model, inputs: Inputs) -> None:
-    """Raises if an adapter grew the vocabulary, and the only tokenizer is the base's."""
+def _check_new_rows_have_tokenizer(stored: Model, fitted: Model, inputs: Inputs) -> None:
+    """Raises InputError if an adapter grew the vocabulary, and the only tokenizer is the base's.
+
+    Args:
+        stored: The model as its files hold it.
+        fitted: The same model after it has been fitted to its adapters.
+    """
     before, after = vocab_size(stored) or 0, vocab_size(fitted) or 0
     trained = list(filter(None, (inputs.checkpoint, *inputs.adapters)))
     has_tokenizer = any(is_vocabulary(name) for found in trained for name in found.files)
@@ -212,13 +235,13 @@ def _with_unsaved_settings(
     model = with_trained_labels(inputs.settings, inputs, model, adapters)
     model, changes = with_witnessed_settings(model, inputs)
     if inputs.checkpoint.reward_bias is not None:
-        model, of_scoring = scoring_as_trained(model, inputs.checkpoint.reward_bias)
-        changes += of_scoring
+        model, scoring_changes = with_reward_scoring(model, inputs.checkpoint.reward_bias)
+        changes += scoring_changes
     return model, changes
 
 
 def _with_recipe_settings(model: Model, recipe: Loading) -> tuple[Model, list[Change]]:
-    """Applies the recipe's `generation`, and its `config` again: both outrank what was inferred."""
+    """Applies the recipe's `generation`, and its `config` again, over whatever was inferred."""
     model = with_generation(with_config(model, recipe.config), recipe.generation)
     check_generation_config(model)
     return model, [
@@ -229,7 +252,14 @@ def _with_recipe_settings(model: Model, recipe: Loading) -> tuple[Model, list[Ch
 
 
 def _config_changes(configured: Model, trained: Model) -> Iterator[Change]:
-    """Describes what the trained tensors changed in the config, whichever stage found it."""
+    """Yields a change for each way in which the trained tensors made the config differ.
+
+    The class, the labels, the tie and the vocabulary size are compared, whichever stage set them.
+
+    Args:
+        configured: The model before it had any weights.
+        trained: The model after all stages.
+    """
     before, after = configured.json(), trained.json()
     if before.get("architectures") != after.get("architectures"):
         yield action(
@@ -252,9 +282,10 @@ def _config_changes(configured: Model, trained: Model) -> Iterator[Change]:
 
 
 def _in_serving_dtype(plan: Plan, stored: Model) -> Plan:
-    """Plans the trained model in the dtype that was asked for, or else in those of `stored`.
+    """Plans the release as the trained model in its serving dtype, without private settings.
 
-    It also takes credentials and local paths out of the release's settings.
+    That dtype is the recipe's, or else the precision that the trainer's config records. If neither
+    gives one, each tensor takes the dtype that it has in `stored`.
     """
     assert plan.inputs.checkpoint is not None
     model, adapters = plan.source.model, plan.source.adapters
@@ -270,3 +301,6 @@ def _in_serving_dtype(plan: Plan, stored: Model) -> Plan:
         count = counted(len(converted), "tensor")
         changes.append(action("Converted", "convert", f"{count} to {dtype}."))
     return plan.after(Adapted(model, adapters), changes, ((name, CONVERTED) for name in converted))
+
+
+first_plan = plan_as_trained  # FORWARD

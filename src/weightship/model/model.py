@@ -1,4 +1,7 @@
-"""A model that has not been written: lazy tensors, and the files that go beside them."""
+"""A model that has not been written yet: lazy tensors, and the files that go beside them.
+
+This module imports neither torch nor transformers, since runs that load no model use it too.
+"""
 
 import contextlib
 import copy
@@ -18,11 +21,14 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Model:
-    """A Hugging Face folder in waiting.
+    """A Hugging Face model folder that is described in memory and has not been written.
 
     Attributes:
-        tensors: By their names on disk.
-        class_name: The transformers class that was trained. None means the config's own.
+        label: Where the model came from, for messages.
+        tensors: The lazy tensors, by their stored names.
+        files: The config, the tokenizer and the other files, by their paths within the folder.
+        trust_remote_code: Whether Python code among the files may be run.
+        class_name: The transformers class that was trained. None means the one in the config.
     """
 
     label: str
@@ -32,10 +38,17 @@ class Model:
     class_name: str | None = None
 
     def json(self, name: str = CONFIG) -> Json:
+        """Returns the content of one of the model's JSON files, or `{}` if it has no such file."""
         return read_json_object(self.files[name]) if name in self.files else {}
 
     def patched(self, name: str, edit: Callable[[Json], object]) -> "Model":
-        """Edits a JSON file in place of re-saving it. With no change, its bytes are kept."""
+        """Returns the model with one JSON file edited, without re-saving it through transformers.
+
+        Args:
+            name: The file. One that is missing counts as `{}`, and is created if edited.
+            edit: Changes the parsed content in place. If it changes nothing, the file keeps its
+                bytes and this same model is returned.
+        """
         before = self.json(name)
         after = copy.deepcopy(before)
         edit(after)
@@ -46,31 +59,41 @@ class Model:
 
     @contextlib.contextmanager
     def unpacked(self, wanted: Callable[[str], bool]) -> Iterator[Path]:
-        """Puts some files, and the model's code if it is trusted, where transformers can read."""
+        """Writes some files into a temporary folder for transformers to read, and yields it.
+
+        Args:
+            wanted: Chooses the files by name. The model's custom code is added if it is trusted.
+        """
         with tempfile.TemporaryDirectory(prefix="weightship-") as folder:
             for name, file in self.files.items():
-                if wanted(name) or (self.trust_remote_code and _is_code(name)):
+                if wanted(name) or (self.trust_remote_code and _is_needed_by_custom_code(name)):
                     path = Path(folder, name)
                     path.parent.mkdir(parents=True, exist_ok=True)
                     path.write_bytes(file.read())
             yield Path(folder)
 
 
-def _is_code(name: str) -> bool:
-    """A custom tokenizer may call its vocabulary anything."""
-    return name.endswith(".py") or "vocab" in name
-
-
 def as_list(setting: Any) -> list[Any]:
-    """Reads a setting that may be one value, several, or None, as `eos_token_id` may."""
+    """Returns as a list a setting that may be one value, several or None, like `eos_token_id`."""
     if setting is None:
         return []
     return list(setting) if isinstance(setting, list | tuple) else [setting]
 
 
-def sections(config: Json) -> Iterator[Json]:
-    """A config and those nested in it, such as `text_config`."""
+def config_sections(config: Json) -> Iterator[Json]:
+    """Yields a config's JSON and each config nested in it, such as `text_config`, uncopied."""
     yield config
     for key, value in config.items():
         if isinstance(value, dict) and (key.endswith("_config") or "model_type" in value):
-            yield from sections(value)
+            yield from config_sections(value)
+
+
+def _is_needed_by_custom_code(name: str) -> bool:
+    """Tells whether a file is Python code, or a vocabulary that such code may open.
+
+    A custom tokenizer may give its vocabulary file any name, so every name with "vocab" counts.
+    """
+    return name.endswith(".py") or "vocab" in name
+
+
+sections = config_sections  # FORWARD

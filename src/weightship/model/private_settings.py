@@ -1,21 +1,28 @@
-"""Takes credentials and this machine's paths out of the settings that a release carries."""
+"""Removes credentials and this machine's paths from the settings that a release carries."""
 
 import re
 from typing import Any
 
 from weightship.checkpoints.files.known_names import TRAINING_CONFIG, is_tokenizer_file
-from weightship.model.model import Model, as_list
+from weightship.model.files import TOKENIZER_CONFIG
+from weightship.model.model import Json, Model, as_list
 
-# Not `eos_token` and its kin.
+# Keys that hold a credential. `eos_token` and the other special tokens must not match.
 _CREDENTIAL = re.compile(
     r"(.*_)?((hf|hub|auth|access|api)_token|api_key|password|secret(_key)?)|token", re.IGNORECASE
 )
-# A trainer's config is free-form, so there anything that may be or lead to a secret goes.
+# A trainer's config is free-form, so anything in it that may be or lead to a secret is removed.
 _SUSPECT_KEY = re.compile(r"(?i).*(secret|passw|credential|auth|key$|(?<!_)token$).*")
 _SUSPECT_TEXT = re.compile(r"(?i)://|\s/\w|\bhf_\w{8}|--\S*(token|key|passw|secret)")
+_TOKENIZER_CREDENTIALS = ("token", "use_auth_token", "proxies")
 
 
 def without_private_settings(model: Model) -> Model:
+    """Returns the model with credentials and local paths removed from its config files.
+
+    The trainer's own config also loses whatever might be a secret. The tokenizer's files are left
+    to `without_private_tokenizer_settings`.
+    """
     for name in model.files:
         is_config = name.endswith(("config.json", "config_sentence_transformers.json"))
         if (
@@ -24,22 +31,34 @@ def without_private_settings(model: Model) -> Model:
             and model.files[name].read().lstrip()[:1] == b"{"
         ):
             model = model.patched(name, scrub)
-    return model.patched(TRAINING_CONFIG, _drop_suspects)
+    return model.patched(TRAINING_CONFIG, _drop_possible_secrets)
 
 
-def _drop_suspects(settings: Any) -> None:
-    if isinstance(settings, dict):
-        for key, value in list(settings.items()):
-            texts = [each for each in as_list(value) if isinstance(each, str)]
-            if texts and (_SUSPECT_KEY.fullmatch(key) or any(map(_SUSPECT_TEXT.search, texts))):
-                del settings[key]
-    if isinstance(settings, dict | list):
-        for value in settings.values() if isinstance(settings, dict) else settings:
-            _drop_suspects(value)
+def without_private_tokenizer_settings(model: Model) -> Model:
+    """Returns the model with credentials and local paths removed from tokenizer_config.json.
+
+    transformers saves whatever the tokenizer was loaded with, including paths and the Hub's token.
+    A path that names one of the model's own files is kept.
+    """
+
+    def is_private(key: str, value: object) -> bool:
+        if key.endswith(("_file", "_path", "_dir")):
+            return isinstance(value, str) and value not in model.files
+        return key in _TOKENIZER_CREDENTIALS and isinstance(value, str | dict)
+
+    def forget(settings: Json) -> None:
+        for key in [key for key, value in settings.items() if is_private(key, value)]:
+            del settings[key]
+
+    return model.patched(TOKENIZER_CONFIG, forget)
 
 
 def scrub(settings: Any) -> None:
-    """Edits JSON in place. Of an absolute path, the last name is kept."""
+    """Deletes the credentials in parsed JSON, and cuts each absolute path to its last name.
+
+    The JSON is edited in place, at every depth. Labels and stop strings are left alone, whatever
+    they look like.
+    """
     if isinstance(settings, dict):
         for key in [
             k for k, v in settings.items() if isinstance(v, str) and _CREDENTIAL.fullmatch(k)
@@ -52,3 +71,18 @@ def scrub(settings: Any) -> None:
             if isinstance(value, str) and re.match(r"(/|~/|[A-Z]:\\)[^/\\]+[/\\]", value):
                 settings[key] = re.split(r"[/\\]", value.rstrip("/\\"))[-1]
             scrub(value)
+
+
+def _drop_possible_secrets(settings: Any) -> None:
+    """Deletes, in place and at every depth, each text setting whose key or value hints at a secret.
+
+    Suspect values are URLs, paths within a command line, Hub tokens, and options such as `--token`.
+    """
+    if isinstance(settings, dict):
+        for key, value in list(settings.items()):
+            texts = [each for each in as_list(value) if isinstance(each, str)]
+            if texts and (_SUSPECT_KEY.fullmatch(key) or any(map(_SUSPECT_TEXT.search, texts))):
+                del settings[key]
+    if isinstance(settings, dict | list):
+        for value in settings.values() if isinstance(settings, dict) else settings:
+            _drop_possible_secrets(value)

@@ -1,47 +1,25 @@
-"""The config's vocabulary size, and the tensors that depend on it."""
+"""The vocabulary size in a model's config, and the tensors whose shapes depend on it."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from weightship.checkpoints.files.known_names import CONFIG
-from weightship.model.architecture import architecture_of
+from weightship.model.architecture import architecture_of, text_config, text_config_json
 from weightship.model.model import Json, Model
 from weightship.tensors.lazy import Shape
 
-_TEXT_SECTIONS = ("text_config", "decoder", "llm_config", "language_config")
-
-
-def text_section(model: Model) -> str | None:
-    """The key of the nested config that describes the language model, if there is one."""
-    config = architecture_of(model).config
-    return next((key for key in _TEXT_SECTIONS if key in config.sub_configs), None)
-
-
-def text_config(model: Model) -> Any:
-    config, section = architecture_of(model).config, text_section(model)
-    return (section and getattr(config, section)) or config
-
-
-def text_settings(model: Model, config: Json) -> Json:
-    """Returns the part of a config's JSON that describes the language model, not a copy of it.
-
-    Older multimodal configs hold the language model's keys at the top, as other models' do.
-    """
-    nested = config.get(text_section(model) or "")
-    return nested if isinstance(nested, dict) else config
-
 
 def vocab_size(model: Model) -> int | None:
+    """Returns the language model's `vocab_size`, or None if its config has none."""
     size = getattr(text_config(model), "vocab_size", None)
     return size if isinstance(size, int) else None
 
 
 def with_vocab_size(model: Model, size: int) -> Model:
-    """Patches the config; the tensors are the caller's to resize."""
+    """Returns the model with another vocabulary size in its config. No tensor is resized."""
     old = vocab_size(model)
 
     def resize(config: Json) -> None:
-        text = text_settings(model, config)
+        text = text_config_json(model, config)
         for holder in (config, text):
             holder |= {
                 k: size for k in ("vocab_size", "decoder_vocab_size") if holder.get(k) == old
@@ -52,7 +30,10 @@ def with_vocab_size(model: Model, size: int) -> Model:
 
 
 def vocabulary_axes(model: Model) -> dict[str, int]:
-    """The run-time tensors that have one entry for each token, and along which axis."""
+    """Returns each run-time tensor that has an entry per token, with the axis of those entries.
+
+    They are found by building the model with one more token, and seeing which shapes change.
+    """
     size = vocab_size(model)
     if size is None:
         return {}
@@ -65,8 +46,11 @@ def vocabulary_axes(model: Model) -> dict[str, int]:
     }
 
 
-def fitted_to(model: Model, shapes: Mapping[str, Shape]) -> Model:
-    """Sets the vocabulary size to that of these run-time tensors, which training resized."""
+def with_trained_vocab_size(model: Model, shapes: Mapping[str, Shape]) -> Model:
+    """Sets the config's vocabulary size to fit run-time tensors that training resized.
+
+    The model is returned unchanged if `shapes` fit already, or do not agree on one new size.
+    """
     expected = architecture_of(model).shapes
     if all(expected.get(name, shape) == shape for name, shape in shapes.items()):
         return model
@@ -78,3 +62,9 @@ def fitted_to(model: Model, shapes: Mapping[str, Shape]) -> Model:
     if len(growth) != 1:
         return model  # The structure check names what does not fit.
     return with_vocab_size(model, (vocab_size(model) or 0) + growth.pop())
+
+
+from weightship.model.architecture import text_config  # noqa  # FORWARD
+
+
+from weightship.model.architecture import text_config_key as text_section  # noqa  # FORWARD

@@ -118,8 +118,10 @@ def test_the_seed_decides_the_bytes(folder, tmp_path):
     ids=str,
 )
 def test_the_check_notices_a_wrong_combination(method, fault, folder, tmp_path, monkeypatch):
-    honest = combining._combined
-    monkeypatch.setattr(combining, "_combined", lambda *given: replace(honest(*given), **fault))
+    honest = combining._combined_tensor
+    monkeypatch.setattr(
+        combining, "_combined_tensor", lambda *given: replace(honest(*given), **fault)
+    )
     with pytest.raises(weightship.CheckFailed, match="not what PEFT computes"):
         combined(folder, tmp_path / "out", method=method, density=0.5)
 

@@ -1,6 +1,10 @@
-"""Writes the keys that older readers look for into config.json, beside transformers 5's.
+"""Writes the keys that older readers look for into config.json, beside those of transformers 5.
 
-Such a reader takes its own default for a key that it does not find, and says nothing.
+Such a reader silently takes its own default for a key that it does not find. Most of the work is
+for RoPE, which transformers 5 keeps under the one key `rope_parameters`.
+
+Here a `section` is the JSON of a config or of a nested one, and `resolved` is the config object
+that transformers 5 makes of it.
 """
 
 from collections.abc import Iterator
@@ -9,42 +13,66 @@ from typing import Any
 from weightship.changes import Change, action, remark
 from weightship.checkpoints.files.known_names import CONFIG
 from weightship.model.architecture import architecture_of, load_config
-from weightship.model.compat.rope import has_older_form, older_rope_keys
-from weightship.model.model import Json, Model, sections
+from weightship.model.model import Json, Model, config_sections
 
 _ROPE = "rope_parameters"
-_RENAMED = {
+_THETA, _PARTIAL = "rope_theta", "partial_rotary_factor"
+# By model type, the older name of each key that transformers 5 renamed.
+_RENAMED_KEYS = {
     "qwen3_moe": {"num_local_experts": "num_experts"},
     "qwen3_vl_moe_text": {"num_local_experts": "num_experts"},
     "vipllava": {"vision_feature_layer": "vision_feature_layers"},
 }
-# transformers 5 reads these names too.
-_LAYER_TYPES = {"granitemoehybrid": {"linear_attention": "mamba", "full_attention": "attention"}}
+# By model type, the older names of the values in `layer_types`. transformers 5 reads them too.
+_OLDER_LAYER_TYPES = {
+    "granitemoehybrid": {"linear_attention": "mamba", "full_attention": "attention"}
+}
+_NEOX_KEYS = {_THETA: "rotary_emb_base", _PARTIAL: "rotary_pct"}
+# By model type, the older keys for the base frequency of full and of sliding attention.
+_BASES_BY_LAYER_TYPE = {
+    "gemma3_text": (_THETA, "rope_local_base_freq"),
+    "gemma3n_text": (_THETA, "rope_local_base_freq"),
+    "modernbert": ("global_rope_theta", "local_rope_theta"),
+    "modernbert-decoder": ("global_rope_theta", "local_rope_theta"),
+    "olmo3": (_THETA, _THETA),
+}
+# For these model types, transformers 4 counts the keys of `rope_scaling`, and accepts none of
+# these.
+_REJECTED_SCALING_KEYS = dict.fromkeys(
+    "chameleon fuyu hunyuan_v1_dense hunyuan_v1_moe olmo olmo2".split(), ("rope_type",)
+) | dict.fromkeys(("phi3", "phi4_multimodal"), ("rope_type", "original_max_position_embeddings"))
 
 
 def with_older_keys(model: Model) -> tuple[Model, list[Change]]:
+    """Returns the model with the older keys added to config.json, and the changes that say so.
+
+    Nothing is added if transformers 5 would then read other RoPE parameters. In that case, and
+    wherever the older keys cannot express the model's RoPE, a remark says that only transformers 5
+    can serve the model.
+    """
     resolved, before = architecture_of(model).config, model.json()
     written: dict[str, None] = {}
 
     def add_keys(config: Json) -> None:
-        for section, values in _sections(config, resolved):
-            keys = _older_keys(section, values)
+        for section, section_config in _resolved_sections(config, resolved):
+            keys = _older_keys(section, section_config)
             keys = {key: value for key, value in keys.items() if section.get(key) != value}
             section |= keys
             written.update(dict.fromkeys(keys))
 
     patched, changes = model.patched(CONFIG, add_keys), []
-    is_said = all(has_older_form(values) for values in _with_rope(before, resolved))
+    is_expressible = all(_has_older_form(holder) for holder in _configs_with_rope(before, resolved))
     # transformers 5 prefers `rope_scaling` to its own key, and each family reads it in its own way.
-    if "rope_scaling" in written and _ropes(before, load_config(patched)) != _ropes(
-        before, resolved
-    ):
-        patched, is_said = model, False
+    is_misread = "rope_scaling" in written and (
+        _comparable_ropes(before, load_config(patched)) != _comparable_ropes(before, resolved)
+    )
+    if is_misread:
+        patched, is_expressible = model, False
     elif written:
         changes.append(
             action("Wrote", "write", f"{', '.join(written)} into config.json, for older readers.")
         )
-    if not is_said:
+    if not is_expressible:
         changes.append(
             remark(
                 "Only transformers 5, and runtimes built on it, can serve this model: the older "
@@ -55,56 +83,115 @@ def with_older_keys(model: Model) -> tuple[Model, list[Change]]:
     return patched, changes
 
 
-def _older_keys(section: Json, values: Any) -> Json:
+def _older_keys(section: Json, resolved: Any) -> Json:
+    """Returns the keys and values that older readers need in one section of config.json.
+
+    They cover RoPE, `torch_dtype`, keys that were renamed, and the layer types.
+    """
     keys: Json = {}
-    if section.get(_ROPE) and (holder := _rope_holder(values)):
-        keys |= older_rope_keys(holder)
+    if section.get(_ROPE) and (holder := _rope_holder(resolved)):
+        keys |= _older_rope_keys(holder)
+        # A `rope_scaling` in the file overruled its `rope_parameters`, so update those too.
         if section.get("rope_scaling") not in (None, keys.get("rope_scaling")):
-            keys[_ROPE] = holder.rope_parameters  # It was overruled, and some runtimes read it.
+            keys[_ROPE] = holder.rope_parameters  # Some runtimes read this key.
     # transformers 4.57 knows `dtype`, so that alone is no reason to rewrite a file.
-    if section.get("dtype") and (section.get("torch_dtype") or _is_newer(section)):
+    if section.get("dtype") and (section.get("torch_dtype") or _has_rope_parameters(section)):
         keys["torch_dtype"] = section["dtype"]
-    for new, old in _RENAMED.get(values.model_type, {}).items():
+    for new, old in _RENAMED_KEYS.get(resolved.model_type, {}).items():
         if new in section:
-            keys[old] = getattr(values, new)
+            keys[old] = getattr(resolved, new)
     if section.get("layer_types"):
-        if names := _LAYER_TYPES.get(values.model_type):
-            keys["layer_types"] = [names.get(kind, kind) for kind in values.layer_types]
-        if values.model_type == "modernbert":
-            kinds = [*values.layer_types[1:], "full_attention"]
+        if names := _OLDER_LAYER_TYPES.get(resolved.model_type):
+            keys["layer_types"] = [names.get(kind, kind) for kind in resolved.layer_types]
+        if resolved.model_type == "modernbert":
+            kinds = [*resolved.layer_types[1:], "full_attention"]
             keys["global_attn_every_n_layers"] = kinds.index("full_attention") + 1
     return keys
 
 
-def _is_newer(section: Json) -> bool:
-    return any(each.get(_ROPE) for each in sections(section))
+def _has_rope_parameters(section: Json) -> bool:
+    """Tells whether a section, or one nested in it, has transformers 5's `rope_parameters`."""
+    return any(each.get(_ROPE) for each in config_sections(section))
 
 
-def _sections(section: Json, values: Any) -> Iterator[tuple[Json, Any]]:
-    """Each part of the file, with what transformers makes of it."""
-    yield section, values
-    for key in values.sub_configs:
-        inner = getattr(values, key, None)
+def _resolved_sections(section: Json, resolved: Any) -> Iterator[tuple[Json, Any]]:
+    """Yields a config's JSON and each nested one, paired with transformers' object for it."""
+    yield section, resolved
+    for key in resolved.sub_configs:
+        inner = getattr(resolved, key, None)
         if isinstance(section.get(key), dict) and hasattr(inner, "sub_configs"):
-            yield from _sections(section[key], inner)
+            yield from _resolved_sections(section[key], inner)
 
 
-def _rope_holder(values: Any) -> Any:
-    """Older multimodal configs hold the language model's keys at the top."""
-    candidates = (values, getattr(values, "text_config", None))
+def _rope_holder(resolved: Any) -> Any:
+    """Returns the config object that has the RoPE parameters: this one, its `text_config`, or None.
+
+    Older multimodal configs hold the language model's keys at the top, and transformers moves them
+    into `text_config` on loading.
+    """
+    candidates = (resolved, getattr(resolved, "text_config", None))
     return next((each for each in candidates if getattr(each, _ROPE, None)), None)
 
 
-def _with_rope(config: Json, resolved: Any) -> Iterator[Any]:
-    for section, values in _sections(config, resolved):
-        if section.get(_ROPE) and (holder := _rope_holder(values)):
+def _configs_with_rope(config: Json, resolved: Any) -> Iterator[Any]:
+    """Yields the config object with the RoPE parameters for each section that states any."""
+    for section, section_config in _resolved_sections(config, resolved):
+        if section.get(_ROPE) and (holder := _rope_holder(section_config)):
             yield holder
 
 
-def _ropes(config: Json, resolved: Any) -> list[object]:
+def _comparable_ropes(config: Json, resolved: Any) -> list[object]:
+    """Returns the resolved RoPE parameters of each section, without the redundant key `type`."""
+
     def untyped(rope: object) -> object:
         if isinstance(rope, dict):
             return {key: untyped(value) for key, value in rope.items() if key != "type"}
         return rope
 
-    return [untyped(values.rope_parameters) for values in _with_rope(config, resolved)]
+    return [untyped(holder.rope_parameters) for holder in _configs_with_rope(config, resolved)]
+
+
+def _older_rope_keys(resolved: Any) -> Json:
+    """Returns one config object's `rope_parameters` as `rope_theta`, `rope_scaling` and the like.
+
+    Returns `{}` for a family that has no older form, since it came with transformers 5.
+    """
+    rope = resolved.rope_parameters
+    if resolved.model_type in _BASES_BY_LAYER_TYPE:
+        full, sliding = _BASES_BY_LAYER_TYPE[resolved.model_type]
+        bases = {sliding: rope["sliding_attention"][_THETA], full: rope["full_attention"][_THETA]}
+        return bases | _older_scaling(resolved, rope["full_attention"])
+    if _THETA not in rope:
+        return {}  # Set for each layer type, in a family that came with transformers 5.
+    names = _NEOX_KEYS if resolved.model_type.startswith("gpt_neox") else {}
+    plain = {names.get(key, key): rope[key] for key in (_THETA, _PARTIAL) if key in rope}
+    return plain | _older_scaling(resolved, rope)
+
+
+def _has_older_form(resolved: Any) -> bool:
+    """Tells whether the older keys can express a config object's RoPE parameters.
+
+    They cannot where full and sliding attention differ in a way that the family had no key for.
+    """
+    if resolved.model_type not in _BASES_BY_LAYER_TYPE:
+        return True
+    full, sliding = (resolved.rope_parameters[f"{kind}_attention"] for kind in ("full", "sliding"))
+    full_key, sliding_key = _BASES_BY_LAYER_TYPE[resolved.model_type]
+    if full_key == sliding_key and full[_THETA] != sliding[_THETA]:
+        return False
+    # ModernBERT's `rope_scaling` is for both types; that of the others for full attention alone.
+    scales_both = resolved.model_type.startswith("modernbert")
+    implied = _older_scaling(resolved, full) if scales_both else {}
+    return _older_scaling(resolved, sliding) == implied
+
+
+def _older_scaling(resolved: Any, rope: Json) -> Json:
+    """Returns a dict with the `rope_scaling` for these RoPE parameters, or `{}` if unscaled."""
+    scaling = {key: value for key, value in rope.items() if key not in (_THETA, _PARTIAL)}
+    kind = scaling.get("rope_type", "default")
+    if kind in ("default", resolved.default_rope_type) and scaling.keys() <= {"rope_type", "type"}:
+        return {}
+    # Some readers look for `rope_type`, and older ones for `type`. Qwen2-VL's own is `mrope`.
+    scaling["type"] = scaling.get("type", kind) if kind == "default" else kind
+    rejected = _REJECTED_SCALING_KEYS.get(resolved.model_type, ())
+    return {"rope_scaling": {key: value for key, value in scaling.items() if key not in rejected}}

@@ -1,27 +1,36 @@
-"""An adapter: its tensors and its checked settings."""
+"""A LoRA adapter, and the lookup of each module's rank and alpha in its config.
+
+A plan holds adapters, so this module imports neither torch nor PEFT.
+"""
 
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from weightship.model.lora.pattern_index import PatternIndex
 from weightship.tensors.lazy import Tensor
 
 PATTERN_FIELDS = ("rank_pattern", "alpha_pattern")
-FACTORS = (".lora_A.weight", ".lora_B.weight", ".lora_embedding_A", ".lora_embedding_B")
+# What follows a module's name in the keys of its low-rank factors. Embeddings have their own pair.
+LORA_A, LORA_B = ".lora_A.weight", ".lora_B.weight"
+EMBEDDING_A, EMBEDDING_B = ".lora_embedding_A", ".lora_embedding_B"
+LINEAR_FACTORS, EMBEDDING_FACTORS = (LORA_A, LORA_B), (EMBEDDING_A, EMBEDDING_B)
+FACTORS = (*LINEAR_FACTORS, *EMBEDDING_FACTORS)
+_PLAIN_NAME = re.compile(r"[\w.]+")
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """A LoRA adapter.
+    """A LoRA adapter: its config and its lazy tensors.
 
     Attributes:
+        label: Where the adapter came from, for messages.
         config: The content of adapter_config.json.
-        tensors: Named as PEFT saves them, without `base_model.model.`.
-        weight: Multiplies every module's scale.
+        tensors: By the names under which PEFT saves them, without `base_model.model.`.
+        weight: A factor on every module's scale, as given in `lora.adapters`.
     """
 
     label: str
@@ -30,31 +39,91 @@ class Adapter:
     weight: float = 1.0
 
     def modules(self, *suffixes: str) -> list[str]:
-        """The modules that have a tensor with one of these endings."""
+        """Returns the modules for which the adapter has a tensor with one of these suffixes."""
         found = (k.removesuffix(s) for k in self.tensors for s in suffixes if k.endswith(s))
         return list(dict.fromkeys(found))
 
     def saved(self) -> dict[str, Tensor]:
-        """The tensors that replace the base's, as opposed to updating them."""
+        """Returns the whole tensors, which replace the base's instead of updating them.
+
+        These are `modules_to_save`, trained biases and resized embeddings.
+        """
         own = re.compile(r"\.(lora_|trainable_tokens_)")
         return {key: tensor for key, tensor in self.tensors.items() if not own.search(key)}
 
     def rank(self, module: str) -> int:
+        """Returns a module's rank: its entry in `rank_pattern`, or else `r`."""
         return self._setting("rank_pattern", module, self.config["r"])
 
     def scale(self, module: str) -> float:
+        """Returns the factor on a module's B @ A: alpha over the rank, times the adapter's weight.
+
+        rsLoRA divides by the square root of the rank instead.
+        """
         alpha = self._setting("alpha_pattern", module, self.config["lora_alpha"])
         rank = self.rank(module)
         return self.weight * alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
 
     def matches(self, field: str, module: str) -> dict[str, Any]:
-        """The entries of `rank_pattern` or `alpha_pattern` that apply to a module, in order."""
+        """Returns the entries of `rank_pattern` or `alpha_pattern` for a module, in order."""
         return {key: self.config[field][key] for key in self._indices[field].matching(module)}
 
     @functools.cached_property
-    def _indices(self) -> dict[str, PatternIndex]:
+    def _indices(self) -> dict[str, "PatternIndex"]:
+        """The index of each of the two pattern fields, built on first use."""
         return {field: PatternIndex(self.config.get(field) or ()) for field in PATTERN_FIELDS}
 
     def _setting(self, field: str, module: str, default: Any) -> Any:
+        """Returns the value of the first pattern in `field` that matches a module, or `default`."""
         # As in PEFT, the first pattern that matches wins, not the most specific.
         return next(iter(self.matches(field, module).values()), default)
+
+
+class PatternIndex:
+    """Finds the keys of a `rank_pattern` or `alpha_pattern` that match a module, as PEFT does.
+
+    A key is a regular expression that must match the end of the module's name, from a dot on. EVA
+    and similar methods write a key for every module, so trying each key on each module would take
+    minutes. Keys that are plain names are therefore looked up, and only the others are tried.
+    """
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._order = {pattern: position for position, pattern in enumerate(patterns)}
+        # In a plain name only the dots are special: each matches any character. So for each
+        # length of name, keep the positions of the dots, which many names share.
+        self._dots: dict[int, set[tuple[int, ...]]] = defaultdict(set)
+        self._others = {}
+        for pattern in self._order:
+            if _PLAIN_NAME.fullmatch(pattern):
+                self._dots[len(pattern)].add(tuple(m.start() for m in re.finditer(r"\.", pattern)))
+            else:
+                self._others[pattern] = re.compile(rf"(.*\.)?({pattern})$")
+
+    def matching(self, module: str) -> list[str]:
+        """Returns the patterns that match the module, in the order in which they were given."""
+        found = {pattern for pattern, regex in self._others.items() if regex.match(module)}
+        for start in (0, *(dot.end() for dot in re.finditer(r"\.", module))):
+            for dots in self._dots.get(len(module) - start, ()):
+                letters = list(module[start:])
+                for position in dots:
+                    letters[position] = "."
+                name = "".join(letters)
+                if name in self._order and name not in self._others:
+                    found.add(name)
+        return sorted(found, key=self._order.__getitem__)
+
+
+def joined_by_value(patterns: Mapping[str, Any], modules: Iterable[str]) -> dict[str, Any]:
+    """Returns equivalent patterns for these modules, joined with `|` into one for each value.
+
+    This is for speed in PEFT, which compiles each pattern anew for each module once there are more
+    than Python's cache holds. The patterns are returned as they are if any is more than a plain
+    name, or if their order matters for a module.
+    """
+    index, by_value = PatternIndex(patterns), defaultdict(list)
+    are_plain = all(map(_PLAIN_NAME.fullmatch, patterns))
+    if not are_plain or any(len({patterns[p] for p in index.matching(m)}) > 1 for m in modules):
+        return dict(patterns)
+    for pattern, value in patterns.items():
+        by_value[value].append(pattern)
+    return {"|".join(names): value for value, names in by_value.items()}

@@ -1,4 +1,8 @@
-"""The arithmetic of a merge, as lazy tensors. All of it is in float32; the caller rounds once."""
+"""The arithmetic of a merge, as lazy tensors that compute their rows when they are read.
+
+All of it is done in float32, and the caller rounds the result once. Importing this module loads
+neither torch nor transformers.
+"""
 
 import functools
 import math
@@ -21,11 +25,23 @@ from weightship.tensors.views import cast, window
 _STRIP_COLUMNS = 256
 
 
+def plus_product(base: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
+    """Returns `base + scale * left @ right` as a lazy float32 tensor.
+
+    The factors are matrices, or stacks of matrices for a base that holds several experts.
+    """
+    if len(left.shape) == 2:
+        left, right = window(left, (1, *left.shape)), window(right, (1, *right.shape))
+    return LowRankSum(base.shape, "float32", base, left, right, scale)
+
+
 @dataclass(frozen=True)
 class LowRankSum(ArrayTensor):
-    """base + scale * left @ right, for each matrix in a stack.
+    """The lazy tensor `base + scale * left @ right`, for each matrix in a stack.
 
-    `left` is (matrices, rows, rank) and `right` is (matrices, rank, columns).
+    Attributes:
+        left: Has the shape (matrices, rows, rank).
+        right: Has the shape (matrices, rank, columns).
     """
 
     tag = "LowRankSum"
@@ -35,6 +51,10 @@ class LowRankSum(ArrayTensor):
     scale: float
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+        """Returns a function that computes a range of elements, from the rows that cover it.
+
+        The factors of one matrix at a time are kept in memory.
+        """
         (_, height, rank), width = self.left.shape, self.right.shape[2]
         parts = (self.base, self.left, self.right)
         base, left, right = (cast(part, "float32").array_reader(observe) for part in parts)
@@ -59,26 +79,9 @@ class LowRankSum(ArrayTensor):
         return arrays_by_rows(width, read_rows)
 
 
-def _in_strips(matrix: np.ndarray) -> np.ndarray:
-    """A view of a matrix as a stack of narrow ones, where its width divides evenly.
-
-    With AVX-512, OpenBLAS multiplies small matrices without copying them, in half the time.
-    """
-    height, width = matrix.shape
-    count = 1 if width % _STRIP_COLUMNS else width // _STRIP_COLUMNS
-    return matrix.reshape(height, count, width // count).swapaxes(0, 1)
-
-
-def plus_product(base: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
-    """base + scale * left @ right. The factors are matrices, or stacks of them."""
-    if len(left.shape) == 2:
-        left, right = window(left, (1, *left.shape)), window(right, (1, *right.shape))
-    return LowRankSum(base.shape, "float32", base, left, right, scale)
-
-
 @dataclass(frozen=True)
 class ScaledSum(Tensor):
-    """base + scale * addend."""
+    """The lazy tensor `base + scale * addend`."""
 
     tag = "ScaledSum"
     base: Tensor
@@ -86,13 +89,18 @@ class ScaledSum(Tensor):
     scale: float
 
     def reader(self, observe: Observer | None = None) -> Reader:
+        """Returns a function that computes a range of elements in float32."""
         base, addend = self.base.reader(observe), self.addend.reader(observe)
         return lambda a, b: base(a, b).float() + self.scale * addend(a, b).float()
 
 
 @dataclass(frozen=True)
 class Renormalised(Tensor):
-    """The source with each row, or each column, scaled to a given length."""
+    """The source with each row, or each column, scaled to a given Euclidean norm, as DoRA does.
+
+    Attributes:
+        lengths: The norm for each row or column.
+    """
 
     tag = "Renormalised"
     source: Tensor
@@ -100,6 +108,10 @@ class Renormalised(Tensor):
     by_column: bool
 
     def reader(self, observe: Observer | None = None) -> Reader:
+        """Returns a function that computes a range of elements in float32.
+
+        For columns, the whole source is read once beforehand, to find their norms.
+        """
         import torch
 
         width = math.prod(self.shape[1:])
@@ -115,3 +127,13 @@ class Renormalised(Tensor):
             return rows * (lengths[first:last] / torch.linalg.vector_norm(rows, dim=1))[:, None]
 
         return by_rows(width, read_rows)
+
+
+def _in_strips(matrix: np.ndarray) -> np.ndarray:
+    """Returns a view of a matrix as a stack of narrow ones, or of one if its width does not divide.
+
+    With AVX-512, OpenBLAS multiplies small matrices without copying them, in half the time.
+    """
+    height, width = matrix.shape
+    count = 1 if width % _STRIP_COLUMNS else width // _STRIP_COLUMNS
+    return matrix.reshape(height, count, width // count).swapaxes(0, 1)

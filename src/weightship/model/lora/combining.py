@@ -1,6 +1,7 @@
-"""TIES and DARE: thins out the adapters' updates to a layer before they are added up.
+"""TIES and DARE: prunes several adapters' updates to a layer before they are added up.
 
-The arithmetic is that of PEFT's `merge_utils`, on the full updates, a block of rows at a time.
+The arithmetic is that of PEFT's `merge_utils`. It works on the full updates B @ A, which are
+computed a block of rows at a time.
 """
 
 import functools
@@ -17,30 +18,32 @@ from weightship.errors import InputError
 from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.arithmetic import LowRankSum
 from weightship.model.lora.edits import LORA, Edit, Layers
-from weightship.model.lora.variants import layers as plain_lora
+from weightship.model.lora.variants import plain
 from weightship.recipe.model import Combine
 from weightship.tensors.lazy import TILE_ELEMENTS, ArrayReader, ArrayTensor, Observer, Tensor
 from weightship.tensors.views import cast
 
+# A float32's bits are ranked as two digits, of which the lower has this many bits.
 _LOW_BITS = 16
-
-# Gives one block of an update, flat, by the block's number.
+# Takes a block's number, and returns that block of one adapter's update as a flat array.
 _Blocks = Callable[[int], np.ndarray]
-
-
-def layer_seed(seed: int, target: str) -> int:
-    """Each layer has its own, so that no other layer, and no order of them, changes its draws."""
-    return zlib.crc32(f"{seed}:{target}".encode())
 
 
 def combined_edits(
     adapters: Sequence[Adapter], edits: Sequence[Sequence[Edit]], layers: Layers, how: Combine
 ) -> list[Edit]:
-    """Puts one edit for each layer in place of the adapters' own low-rank ones."""
+    """Returns the adapters' edits, with the low-rank ones replaced by one combined edit per layer.
+
+    Args:
+        edits: For each adapter, the edits that it would make by itself.
+
+    Raises:
+        InputError: An adapter is a DoRA, or adapts experts.
+    """
     by_target: dict[str, list[tuple[Edit, float]]] = defaultdict(list)
     for adapter, own in zip(adapters, edits, strict=True):
         # Signs are elected, and entries ranked, before the adapters are weighted.
-        unweighted = list(plain_lora.edits(replace(adapter, weight=1.0), layers))
+        unweighted = list(plain.edits(replace(adapter, weight=1.0), layers))
         are_layers = all(edit.target in layers.architecture.shapes for edit in unweighted)
         has_parameters = len(unweighted) < sum(edit.cause == LORA for edit in own)
         if adapter.config.get("use_dora") or has_parameters or not are_layers:
@@ -52,33 +55,32 @@ def combined_edits(
             by_target[edit.target].append((edit, adapter.weight))
     others = [edit for own in edits for edit in own if edit.cause != LORA]
     return others + [
-        Edit(target, (), how.method, functools.partial(_combined, target, found, how))
+        Edit(target, (), how.method, functools.partial(_combined_tensor, target, found, how))
         for target, found in by_target.items()
     ]
 
 
-def _combined(target: str, edits: list[tuple[Edit, float]], how: Combine, base: Tensor) -> Tensor:
-    sums = [each for edit, _ in edits if isinstance(each := edit.apply(base), LowRankSum)]
-    return Combined(
-        base.shape,
-        "float32",
-        base,
-        tuple((each.left, each.right, each.scale) for each in sums),
-        tuple(weight for _, weight in edits),
-        how.density,
-        layer_seed(how.seed, target) if how.drops_at_random else None,
-        how.majority_sign_method if how.elects_signs else None,
-    )
+def layer_seed(seed: int, target: str) -> int:
+    """Returns the seed for one layer's random drops, derived from the recipe's seed and its name.
+
+    Each layer has its own, so that its draws depend neither on other layers nor on their order.
+    """
+    return zlib.crc32(f"{seed}:{target}".encode())
 
 
 @dataclass(frozen=True)
 class Combined(ArrayTensor):
-    """base + the weighted updates, each thinned out to `density`.
+    """The lazy sum of a base tensor and several weighted updates, each pruned to `density`.
 
     Attributes:
-        updates: Each is `scale * left @ right`, with the factors as stacks of one matrix.
-        seed: Entries are dropped at random, and the rest scaled up. With None the smallest go.
-        election: How each entry's sign is elected. With None the updates are simply added.
+        updates: For each adapter, the (left, right, scale) of its update `scale * left @ right`.
+            The factors are stacks of one matrix.
+        weights: The weight of each adapter.
+        density: The share of each update's entries that is kept.
+        seed: With a seed, entries are dropped at random and the rest scaled up (DARE). With None,
+            the smallest are dropped.
+        election: How each entry's sign is elected (TIES): "total" or "frequency". With None, the
+            updates are simply added.
     """
 
     tag = "Combined"
@@ -90,12 +92,13 @@ class Combined(ArrayTensor):
     election: str | None
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        base, thinned = cast(self.base, "float32").array_reader(observe), self._thinned(observe)
+        """Returns a function that computes a range of elements, from the blocks that cover it."""
+        base, pruned = cast(self.base, "float32").array_reader(observe), self._pruned(observe)
         size = self._block_size
 
         @functools.lru_cache(maxsize=1)
         def block(number: int) -> np.ndarray:
-            return self._sum([update(number) for update in thinned])
+            return self._sum([update(number) for update in pruned])
 
         def read(start: int, stop: int) -> np.ndarray:
             numbers = range(start // size, -(-stop // size))
@@ -106,39 +109,60 @@ class Combined(ArrayTensor):
 
     @property
     def _block_size(self) -> int:
-        """Fixed, since a product's last bits depend on how many rows it is computed with."""
+        """The number of elements in a block, which is a whole number of rows.
+
+        It does not depend on the range that is read, since a product's last bits depend on how many
+        rows it is computed with.
+        """
         width = math.prod(self.shape[1:])
         return max(TILE_ELEMENTS // width, 1) * width
 
     def _products(self, observe: Observer | None) -> Iterator[_Blocks]:
+        """Yields, for each adapter, a function that computes a block of its unpruned update."""
         rows = self._block_size // math.prod(self.shape[1:])
         for left, right, scale in self.updates:
             tall, wide = (factor.load(observe)[0].float() for factor in (left, right))
             yield functools.partial(_rows_of_product, tall, wide, scale, rows)
 
-    def _thinned(self, observe: Observer | None) -> list[_Blocks]:
+    def _pruned(self, observe: Observer | None) -> list[_Blocks]:
+        """Returns, for each adapter, a function that computes a block of its pruned update."""
         products = list(self._products(observe))
         if self.density == 1:
             return products
         if self.seed is None:
             pairs = zip(products, self._thresholds, strict=True)
-            return [functools.partial(_largest, *pair) for pair in pairs]
-        chance = torch.Generator().manual_seed(self.seed)
-        return [functools.partial(_drawn, p, self._draw(chance), self.density) for p in products]
+            return [functools.partial(_pruned_by_magnitude, *pair) for pair in pairs]
+        generator = torch.Generator().manual_seed(self.seed)
+        return [
+            functools.partial(_pruned_at_random, p, self._draw_mask(generator), self.density)
+            for p in products
+        ]
 
     @functools.cached_property
     def _thresholds(self) -> list[np.float32]:
+        """For each adapter, the smallest magnitude in its update that is kept."""
         count, blocks = int(self.density * self.numel), -(-self.numel // self._block_size)
         return [_nth_largest(product, blocks, count) for product in self._products(None)]
 
-    def _draw(self, chance: torch.Generator) -> list[np.ndarray]:
-        """Which entries of each block stay, a bit for each. The draws go on from block to block."""
+    def _draw_mask(self, generator: torch.Generator) -> list[np.ndarray]:
+        """Draws which entries of one update are kept, and returns packed bits for each block.
+
+        The generator runs on from block to block, as if the whole mask were drawn at once.
+        """
         starts = range(0, self.numel, self._block_size)
-        odds = torch.full((self._block_size,), self.density, dtype=torch.float32)
-        draws = (torch.bernoulli(odds[: self.numel - start], generator=chance) for start in starts)
+        probabilities = torch.full((self._block_size,), self.density, dtype=torch.float32)
+        draws = (
+            torch.bernoulli(probabilities[: self.numel - start], generator=generator)
+            for start in starts
+        )
         return [np.packbits(each.numpy() != 0) for each in draws]
 
     def _sum(self, updates: list[np.ndarray]) -> np.ndarray:
+        """Returns one block of the combined update, from that block of each adapter's update.
+
+        With no election, that is the weighted sum. Otherwise each entry is the mean of the weighted
+        values that have the elected sign.
+        """
         weighted = [each * np.float32(w) for each, w in zip(updates, self.weights, strict=True)]
         if self.election is None:
             return functools.reduce(np.add, weighted)
@@ -152,25 +176,62 @@ class Combined(ArrayTensor):
         return total / np.maximum(count, 1)
 
 
+def _combined_tensor(
+    target: str, edits: list[tuple[Edit, float]], how: Combine, base: Tensor
+) -> Tensor:
+    """Returns the base tensor plus the combination of the adapters' low-rank edits to it.
+
+    Args:
+        edits: Each adapter's edit of `target` at a weight of 1, with that adapter's weight.
+    """
+    sums = [each for edit, _ in edits if isinstance(each := edit.apply(base), LowRankSum)]
+    return Combined(
+        base.shape,
+        "float32",
+        base,
+        tuple((each.left, each.right, each.scale) for each in sums),
+        tuple(weight for _, weight in edits),
+        how.density,
+        layer_seed(how.seed, target) if how.drops_at_random else None,
+        how.majority_sign_method if how.elects_signs else None,
+    )
+
+
 def _rows_of_product(
     tall: torch.Tensor, wide: torch.Tensor, scale: float, rows: int, number: int
 ) -> np.ndarray:
-    """In torch, and scaled last, as in PEFT: near the threshold, the last bit decides."""
+    """Returns block `number` of `scale * tall @ wide` as a flat array, with `rows` rows to a block.
+
+    The product is taken in torch and scaled last, exactly as in PEFT, because near the threshold
+    the last bit decides whether an entry is kept.
+    """
     return (tall[number * rows : (number + 1) * rows] @ wide).mul_(scale).numpy().reshape(-1)
 
 
-def _largest(product: _Blocks, threshold: np.float32, number: int) -> np.ndarray:
+def _pruned_by_magnitude(product: _Blocks, threshold: np.float32, number: int) -> np.ndarray:
+    """Returns one block of an update, with the entries of a magnitude below `threshold` zeroed."""
     values = product(number)
     return values * (np.abs(values) >= threshold)
 
 
-def _drawn(product: _Blocks, kept: list[np.ndarray], density: float, number: int) -> np.ndarray:
+def _pruned_at_random(
+    product: _Blocks, kept: list[np.ndarray], density: float, number: int
+) -> np.ndarray:
+    """Returns one block of an update, with the dropped entries zeroed and the rest scaled up.
+
+    Args:
+        kept: For each block, the mask as packed bits.
+    """
     values = product(number)
     return values * np.unpackbits(kept[number], count=len(values)) / np.float32(density)
 
 
 def _nth_largest(product: _Blocks, blocks: int, rank: int) -> np.float32:
-    """The exact magnitude, in two passes and flat memory. Magnitudes sort as their bits do."""
+    """Returns exactly the `rank`-th largest magnitude in an update, or infinity for a rank of 0.
+
+    Magnitudes sort as their bits do. So one pass over the blocks counts the high bits and a second
+    the low bits, and memory does not grow with the update.
+    """
     if rank == 0:
         return np.float32(np.inf)
 
@@ -184,7 +245,11 @@ def _nth_largest(product: _Blocks, blocks: int, rank: int) -> np.float32:
 
 
 def _digit_at(digits: Iterator[np.ndarray], rank: int) -> tuple[int, int]:
-    """The digit with this rank from the top, and its rank among those equal to it."""
+    """Finds the `rank`-th largest of the digits in some arrays, by counting them.
+
+    Returns:
+        That digit, and the rank that remains among the entries that are equal to it.
+    """
     counts = np.zeros(1 << _LOW_BITS, np.int64)
     for each in digits:
         found = np.bincount(each)

@@ -1,4 +1,4 @@
-"""What a variant of LoRA is given, and what it returns."""
+"""The interface of a LoRA variant: it is given an adapter and `Layers`, and yields `Edit`s."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,18 +13,21 @@ from weightship.model.layout import renamed_to
 from weightship.model.lora.adapter import Adapter
 from weightship.tensors.lazy import Shape, Tensor
 
-# Causes by which edits are told apart. tensors.parquet stores each as it is spelt here.
+# The values of `Edit.cause` that the merge looks for. tensors.parquet stores them as spelt here.
 LORA, DORA = "lora", "dora"
+ADAPTABLE_LAYERS = (torch.nn.Linear, torch.nn.Embedding, Conv1D)
 
 
 @dataclass(frozen=True)
 class Edit:
-    """One change to one tensor.
+    """One change that an adapter makes to one of the model's tensors.
 
     Attributes:
-        keys: The adapter's tensors that it uses up.
-        cause: Its name in tensors.parquet.
-        through_ties: It changes the shared storage, and so every name that is tied to it.
+        target: The tensor's run-time name, or its stored name for a single expert.
+        keys: The adapter's tensors that the edit uses.
+        cause: The kind of change, as tensors.parquet records it.
+        apply: Takes the tensor as it stands, and returns the changed one, lazily.
+        through_ties: Whether the edit changes the shared storage, and so every tied name too.
     """
 
     target: str
@@ -36,15 +39,21 @@ class Edit:
 
 @dataclass(frozen=True)
 class Layers:
-    """The tensors that an adapter can land on."""
+    """Looks up the base's layers and tensors by the names that an adapter uses.
+
+    Attributes:
+        stored: The base's tensors, by stored name.
+    """
 
     architecture: Architecture
     stored: Mapping[str, Tensor]
 
     def find(self, name: str) -> str | None:
-        """The tensor that an adapter means, by today's run-time name or an older one.
+        """Returns the `Edit.target` for a tensor's name in an adapter, or None if there is none.
 
-        Older adapters name experts one by one. Those are edited as they lie on disk.
+        The name may be today's run-time name or an older one. Older adapters name experts one by
+        one, although they are fused at run time now. Those are edited as stored, under their stored
+        names.
         """
         if name in self.architecture.shapes:
             return name
@@ -56,23 +65,26 @@ class Layers:
         return None
 
     def has_layer(self, module: str) -> bool:
+        """Tells whether the base has an adapter's module, by its current or an older name."""
         layer = plain_name(f"{module}.")[:-1]
         return layer in self.architecture.modules or self.find(f"{layer}.weight") is not None
 
     def shape(self, target: str) -> Shape:
+        """Returns the shape of a tensor that `find` has named."""
         shapes = self.architecture.shapes
         return shapes[target] if target in shapes else self.stored[target].shape
 
     def layer(self, target: str) -> torch.nn.Module | None:
+        """Returns the module that owns a tensor, or None for an expert that is edited as stored."""
         return self.architecture.modules.get(target.rpartition(".")[0])
 
     def is_transposed(self, target: str) -> bool:
-        """Whether a weight is stored as (in, out)."""
+        """Tells whether a weight has the shape (in, out), as in an embedding or GPT-2's Conv1D."""
         return isinstance(self.layer(target), Conv1D | torch.nn.Embedding)
 
 
-def tensor_of(adapter: Adapter, key: str, shape: Shape) -> Tensor:
-    """The adapter's tensor, which must be there and have this shape."""
+def required_tensor(adapter: Adapter, key: str, shape: Shape) -> Tensor:
+    """Returns one of the adapter's tensors. Raises InputError unless it is there in this shape."""
     if key not in adapter.tensors:
         raise InputError(f"{adapter.label} lacks {key}. It was not saved whole.")
     found = adapter.tensors[key].shape

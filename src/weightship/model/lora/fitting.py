@@ -1,28 +1,39 @@
-"""Sets a base up as it was when an adapter was trained: its class, head and vocabulary size."""
+"""Makes a base and an adapter fit each other as they did in training.
 
+`fitted_to_adapter` changes the base: its class, its head and its vocabulary size.
+`with_current_modules` changes the adapter, which may have been trained on modules that transformers
+has since renamed or removed, or on just the text model of a multimodal one.
+"""
+
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import transformers
 
+from weightship.changes import Change, action
 from weightship.checkpoints.files.known_names import CONFIG
 from weightship.checkpoints.keys import plain_name
-from weightship.model.architecture import architecture_of
-from weightship.model.assembly import main_dtype
-from weightship.model.labels import with_numbered_labels
-from weightship.model.layout import layout_of
-from weightship.model.lora.adapter import FACTORS, Adapter
-from weightship.model.lora.edits import Layers
+from weightship.model.architecture import Architecture, architecture_of
+from weightship.model.classifier import with_numbered_labels
+from weightship.model.layout import layout_of, renamed_to
+from weightship.model.lora.adapter import FACTORS, LORA_B, Adapter
+from weightship.model.lora.config import peft_config
+from weightship.model.lora.edits import ADAPTABLE_LAYERS, Layers
 from weightship.model.model import Model
-from weightship.model.runtime import runtime_tensors, with_runtime_tensors
-from weightship.model.vocab_size import fitted_to, vocabulary_axes
+from weightship.model.runtime_tensors import runtime_tensors, with_runtime_tensors
+from weightship.model.vocab_size import vocabulary_axes, with_trained_vocab_size
+from weightship.progress import counted
+from weightship.recipe.model import Lora
 from weightship.tensors.lazy import Tensor
 
-_HEADS = {
+# For each of PEFT's task types, transformers' mapping from a config to the class for that task.
+_TASKS_WITH_NEW_HEAD = {
     "SEQ_CLS": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
     "TOKEN_CLS": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
     "QUESTION_ANS": "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
 }
-_BODIES = {
+_OTHER_TASKS = {
     "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING",
     "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
     "FEATURE_EXTRACTION": "MODEL_MAPPING",
@@ -30,7 +41,12 @@ _BODIES = {
 
 
 def fitted_to_adapter(model: Model, adapter: Adapter) -> Model:
-    """The base, with the adapter's own tensors where it has none of that name or size."""
+    """Returns the base with the class, labels and vocabulary size of the adapter's training.
+
+    Where the base lacks a tensor that the adapter saved whole, or has it in another size, it gets
+    the adapter's. That is a new head or a resized embedding. All other updates are left to the
+    merge.
+    """
     model = _as_trained_class(model, adapter)
     layers = Layers(architecture_of(model), model.tensors)
     saved = {
@@ -39,7 +55,8 @@ def fitted_to_adapter(model: Model, adapter: Adapter) -> Model:
         if (target := layers.find(plain_name(key))) in layers.architecture.shapes and target
     }
     before = runtime_tensors(model)
-    resized = _with_labels(fitted_to(model, {name: t.shape for name, t in saved.items()}), saved)
+    resized = with_trained_vocab_size(model, {name: t.shape for name, t in saved.items()})
+    resized = _with_trained_label_count(resized, saved)
     shapes = architecture_of(resized).shapes
     new = {
         name: tensor
@@ -54,19 +71,39 @@ def fitted_to_adapter(model: Model, adapter: Adapter) -> Model:
     return with_runtime_tensors(resized, new) if new else resized
 
 
-def serving_dtypes(fitted: Model, base: Model) -> dict[str, str]:
-    """The dtype of each stored tensor: the base's, also where the adapter brought a wider one."""
-    usual = main_dtype(base.tensors)
-    own = {id(tensor) for tensor in base.tensors.values()}
-    return {
-        name: tensor.dtype
-        if id(tensor) in own or not tensor.dtype.endswith(("float16", "float32"))
-        else getattr(base.tensors.get(name), "dtype", usual)
-        for name, tensor in fitted.tensors.items()
-    }
+def with_current_modules(adapter: Adapter, base: Model, lora: Lora) -> tuple[Adapter, list[Change]]:
+    """Renames an adapter's modules to those of `base`, and drops untrained ones that `base` lacks.
+
+    Nothing is renamed if the adapter is to stay unmerged. Nothing at all is changed if the base
+    lacks every module or a trained one, for then the adapter is for another class or model.
+    """
+    layers = Layers(architecture_of(base), base.tensors)
+    names, adapted = _current_names(adapter, layers), adapter.modules(*FACTORS)
+    absent = {module for module in adapted if module not in names and not layers.has_layer(module)}
+    if len(absent) == len(adapted) or not all(_is_untrained(adapter, module) for module in absent):
+        return adapter, []  # It is for another class of this model, or for another model.
+    changes = []
+    if absent:
+        tensors = {key: t for key, t in adapter.tensors.items() if _module_of(key) not in absent}
+        adapter = replace(adapter, tensors=tensors)
+        rest = f"out {counted(len(absent), 'module')} that never ran, such as `{min(absent)}`."
+        changes.append(action("Left", "leave", rest))
+    # An adapter that stays unmerged must load as it did for whoever trained it.
+    if names and lora.merge is not False:
+        adapter = _with_renamed_modules(adapter, names, layers.architecture)
+        old, new = min(names.items())
+        rest = f"{len(names)} of the adapter's modules, such as `{old}` to `{new}`."
+        changes.append(action("Renamed", "rename", rest))
+    return adapter, changes
 
 
 def _as_trained_class(model: Model, adapter: Adapter) -> Model:
+    """Returns the model as the first candidate class that has every layer that the adapter targets.
+
+    The candidates are the class that PEFT recorded, the one with the head for the adapter's task,
+    the model's own, and the generic one for the task. If none fits, the model is returned
+    unchanged.
+    """
     own = architecture_of(model)
     task, recorded = str(adapter.config.get("task_type")), adapter.config.get("auto_mapping")
 
@@ -77,7 +114,9 @@ def _as_trained_class(model: Model, adapter: Adapter) -> Model:
 
     named = recorded.get("base_model_class") if isinstance(recorded, dict) else None
     named = named if hasattr(transformers, str(named)) else None
-    for name in filter(None, (named, class_for(_HEADS), own.name, class_for(_BODIES))):
+    for name in filter(
+        None, (named, class_for(_TASKS_WITH_NEW_HEAD), own.name, class_for(_OTHER_TASKS))
+    ):
         candidate = model if name == own.name else replace(model, class_name=name)
         layers = Layers(architecture_of(candidate), model.tensors)
         if all(map(layers.has_layer, adapter.modules(*FACTORS))):
@@ -86,6 +125,14 @@ def _as_trained_class(model: Model, adapter: Adapter) -> Model:
 
 
 def _with_class(before: Model, after: Model) -> Model:
+    """Completes a change of class: drops the old head, and names the new class in the config.
+
+    If the new class is a bare body, the head and the config are kept.
+
+    Args:
+        before: The model as its old class.
+        after: The same model with `class_name` set to the new class.
+    """
     old, new = architecture_of(before), architecture_of(after)
     if new.skeleton.base_model is new.skeleton:
         return after  # Only the body was trained, and the base's head stays as it is.
@@ -102,7 +149,12 @@ def _with_class(before: Model, after: Model) -> Model:
     return after.patched(CONFIG, lambda config: config.update(architectures=[new.name]))
 
 
-def _with_labels(model: Model, saved: dict[str, Tensor]) -> Model:
+def _with_trained_label_count(model: Model, saved: dict[str, Tensor]) -> Model:
+    """Sets the number of labels to the size of the head that the adapter saved, if that differs.
+
+    Args:
+        saved: The adapter's whole tensors, by run-time name.
+    """
     architecture = architecture_of(model)
     labels = getattr(architecture.config, "num_labels", None)
     counts = {
@@ -113,3 +165,128 @@ def _with_labels(model: Model, saved: dict[str, Tensor]) -> Model:
         and name not in vocabulary_axes(model)
     }
     return with_numbered_labels(model, counts.pop()) if len(counts) == 1 else model
+
+
+def _is_untrained(adapter: Adapter, module: str) -> bool:
+    """Tells whether a module's B is still all zero, because no gradient ever reached it."""
+    factor = adapter.tensors.get(module + LORA_B)
+    return factor is not None and not factor.load().any()
+
+
+def _module_of(key: str) -> str:
+    """Returns the base's module to which an adapter's factor or whole tensor belongs."""
+    for marker in (".lora_", ".token_adapter."):
+        if marker in key:
+            return plain_name(f"{key.partition(marker)[0]}.")[:-1]
+    return plain_name(key).rpartition(".")[0]
+
+
+def _current_names(adapter: Adapter, layers: Layers) -> dict[str, str]:
+    """Returns today's name for each of the adapter's modules that the base has under another name.
+
+    Returns `{}` for an adapter that names experts one by one, which PEFT converts itself.
+    """
+    architecture, names = layers.architecture, {}
+    for module in dict.fromkeys(map(_module_of, adapter.tensors)):
+        if module in architecture.modules:
+            continue
+        match renamed_to(architecture, f"{module}.weight"):
+            case (_, True):
+                return {}  # Experts that are named one by one, which PEFT converts itself.
+            case (target, False):
+                names[module] = target.removesuffix(".weight")
+            case None if inner := _name_in_multimodal_model(module, architecture):
+                names[module] = inner
+    return names
+
+
+def _name_in_multimodal_model(module: str, architecture: Architecture) -> str | None:
+    """Returns the name that a text model's module has in the whole multimodal model, or None.
+
+    AutoModelForCausalLM loads the text model alone, with its decoder under `model`, so an adapter
+    that was trained that way has shorter names.
+    """
+    if not hasattr(architecture.config, "text_config") or not module.startswith("model."):
+        return None
+    decoder = architecture.skeleton.get_decoder()
+    path = next((name for name, layer in architecture.modules.items() if layer is decoder), "")
+    inner = path + module.removeprefix("model")
+    return inner if inner in architecture.modules else None
+
+
+def _with_renamed_modules(
+    adapter: Adapter, names: Mapping[str, str], architecture: Architecture
+) -> Adapter:
+    """Returns the adapter with its modules renamed, in its tensors' keys and in its config.
+
+    The config's patterns would no longer match, so its targets, ranks and alphas are listed module
+    by module, and the fields that narrow the targets are cleared.
+
+    Args:
+        names: The new name for each old one.
+    """
+    tensors = {}
+    for key, tensor in adapter.tensors.items():
+        module = _module_of(key)
+        tensors[names.get(module, module) + key.removeprefix(module)] = tensor
+    adapted = adapter.modules(*FACTORS)
+
+    def by_module(field: str) -> dict[str, Any]:
+        found = {names.get(module, module): adapter.matches(field, module) for module in adapted}
+        return {module: next(iter(each.values())) for module, each in found.items() if each}
+
+    def current_entries(name: str) -> list[str]:
+        """Renames one entry of `modules_to_save`, which is the end of a module's name."""
+        inside = {old: f".{old}.".partition(f".{name}.") for old in names}
+        found = {
+            f".{names[old]}.".removesuffix(parts[2]) for old, parts in inside.items() if parts[1]
+        }
+        return sorted(each.strip(".") for each in found) or [name]
+
+    config = dict(adapter.config) | {
+        "target_modules": sorted(
+            {names.get(module, module) for module in adapted}
+            | _renamed_targets(adapter, names, architecture)
+        ),
+        "rank_pattern": by_module("rank_pattern"),
+        "alpha_pattern": by_module("alpha_pattern"),
+        **dict.fromkeys(
+            ("exclude_modules", "layers_to_transform", "layers_pattern", "auto_mapping")
+        ),
+    }
+    if saved := config.get("modules_to_save"):
+        config["modules_to_save"] = [each for name in saved for each in current_entries(name)]
+    return replace(adapter, config=config, tensors=tensors)
+
+
+def _renamed_targets(
+    adapter: Adapter, names: Mapping[str, str], architecture: Architecture
+) -> set[str]:
+    """Returns, by today's names, the layers that the adapter's config targets by their old names.
+
+    They are found from the config and not from the tensors, so that the merge still notices a layer
+    whose factors are missing from the file.
+    """
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    config = peft_config(adapter)
+    prefixes = {_differing_prefixes(old, new) for old, new in names.items()}
+    return {
+        name
+        for name, layer in architecture.modules.items()
+        for old, new in prefixes
+        if isinstance(layer, ADAPTABLE_LAYERS) and name.startswith(new) and config.target_modules
+        if check_target_module_exists(config, old + name.removeprefix(new))
+    }
+
+
+def _differing_prefixes(old: str, new: str) -> tuple[str, str]:
+    """Cuts the common ending off two dotted names, except for the first word of that ending.
+
+    For `model.layers.0.mlp` and `model.text.layers.0.mlp`, that leaves `model.layers` and
+    `model.text.layers`.
+    """
+    before, after = old.split("."), new.split(".")
+    while min(len(before), len(after)) > 1 and before[-2:] == after[-2:]:
+        del before[-1], after[-1]
+    return ".".join(before), ".".join(after)

@@ -1,28 +1,42 @@
-"""Folds adapters into a model, accounting for every one of their tensors."""
+"""Merges adapters into a model as lazy tensors, and accounts for every one of their tensors.
 
-from collections.abc import Mapping, Sequence
+An adapter's file, its config and the base must all agree. PEFT only warns where they do not, and
+then runs a model that is partly untrained. Here that is an error.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
+from weightship.checkpoints.keys import plain_name
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.layout import layout_of
-from weightship.model.lora.accounting import check_all_used, check_as_configured
-from weightship.model.lora.adapter import Adapter
+from weightship.model.libraries import explained
+from weightship.model.lora.adapter import FACTORS, LORA_A, Adapter
 from weightship.model.lora.combining import combined_edits
-from weightship.model.lora.edits import DORA, Edit, Layers
-from weightship.model.lora.saved import replacements
+from weightship.model.lora.config import peft_config
+from weightship.model.lora.edits import ADAPTABLE_LAYERS, DORA, Edit, Layers, required_tensor
 from weightship.model.lora.variants import VARIANTS
 from weightship.model.model import Model
-from weightship.model.runtime import runtime_tensors, with_runtime_tensors
+from weightship.model.runtime_tensors import runtime_tensors, with_runtime_tensors
 from weightship.recipe.model import Combine
 from weightship.tensors.compare import same_values
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import cast
 
+# VeLoRA and MonteCLoRA keep state that only training uses.
+_TRAINING_ONLY = (".lora_velora_embed", ".lora_monteclora_sampler")
+
 
 @dataclass(frozen=True)
-class Update:
-    """One tensor before the merge, after it in float32, and the dtype that it is rounded to."""
+class WeightUpdate:
+    """One tensor before and after a merge.
+
+    Attributes:
+        after: The result before rounding. Sums are in float32.
+        dtype: The serving dtype, to which `after` is rounded.
+    """
 
     before: Tensor
     after: Tensor
@@ -30,22 +44,44 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Merged:
+class MergeResult:
+    """The outcome of a merge.
+
+    Attributes:
+        model: The merged model, in its serving dtypes.
+        updates: Each tensor that an adapter edits, before and after, by name.
+        causes: Pairs of a tensor's name and what changed it, for `Plan.causes`.
+    """
+
     model: Model
-    updates: Mapping[str, Update]
+    updates: Mapping[str, WeightUpdate]
     causes: tuple[tuple[str, str], ...]
 
 
 def merge(
     source: Model, adapters: Sequence[Adapter], release: Model, combine: Combine | None = None
-) -> Merged:
-    """Edits `release`, which is `source` in its serving dtypes. Sums start from `source`."""
+) -> MergeResult:
+    """Merges the adapters into the model, lazily, so that each changed tensor is rounded only once.
+
+    The whole tensors that the adapters saved are put in first, and their updates are applied on
+    top.
+
+    Args:
+        source: The model as it was trained. The sums start from its weights.
+        release: The same model in its serving dtypes. The result is this model with the changed
+            tensors replaced.
+        combine: How to combine the adapters' updates (TIES or DARE). None adds them up.
+
+    Raises:
+        InputError: An adapter disagrees with the base, with its own config, or with another
+            adapter.
+    """
     layers = Layers(architecture_of(source), source.tensors)
-    saved = [list(replacements(adapter, layers)) for adapter in adapters]
+    saved = [list(_replacement_edits(adapter, layers)) for adapter in adapters]
     updates = [[e for edits in VARIANTS for e in edits(adapter, layers)] for adapter in adapters]
     for adapter, own_saved, own_updates in zip(adapters, saved, updates, strict=True):
-        check_all_used(adapter, [*own_saved, *own_updates], layers, source.label)
-        check_as_configured(adapter, [*own_saved, *own_updates], layers)
+        _check_all_used(adapter, [*own_saved, *own_updates], layers, source.label)
+        _check_as_configured(adapter, [*own_saved, *own_updates], layers)
     combined = combine and combined_edits(adapters, updates, layers, combine)
     _check_stackable(adapters, saved, updates)
 
@@ -53,9 +89,11 @@ def merge(
     before = {**source.tensors, **runtime}
     weights = dict(before)
     edited = {edit.target for edits in (*saved, *updates) for edit in edits}
-    _check_placed(edited, runtime, layers, source)
-    causes = _apply([edit for edits in saved for edit in edits], weights, layers)
-    causes += _apply(combined or [edit for edits in updates for edit in edits], weights, layers)
+    _check_editable(edited, runtime, layers, source)
+    causes = _apply_edits([edit for edits in saved for edit in edits], weights, layers)
+    causes += _apply_edits(
+        combined or [edit for edits in updates for edit in edits], weights, layers
+    )
 
     serving = {**release.tensors, **runtime_tensors(release)}
     rounded = {name: cast(weights[name], serving[name].dtype) for name, _ in causes}
@@ -64,11 +102,42 @@ def merge(
         replace(release, tensors={**release.tensors, **on_disk}),
         {name: tensor for name, tensor in rounded.items() if name in runtime},
     )
-    sums = {n: Update(before[n], weights[n], serving[n].dtype) for n in sorted(edited)}
-    return Merged(model, sums, tuple(causes))
+    sums = {n: WeightUpdate(before[n], weights[n], serving[n].dtype) for n in sorted(edited)}
+    return MergeResult(model, sums, tuple(causes))
 
 
-def _apply(edits: list[Edit], weights: dict[str, Tensor], layers: Layers) -> list[tuple[str, str]]:
+def _replacement_edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
+    """Yields an edit for each whole tensor in the adapter, which replaces the base's tensor.
+
+    These are `modules_to_save`, trained biases and resized embeddings.
+    """
+    for key in adapter.saved():
+        if target := layers.find(plain_name(key)):
+            saved = required_tensor(adapter, key, layers.shape(target))
+            # PEFT trains a copy of a module to save; all else it loads into the shared storage.
+            is_copy = _is_module_to_save(adapter, key)
+            shared = not is_copy or bool(adapter.config.get("ensure_weight_tying"))
+            yield Edit(target, (key,), "saved in adapter", partial(_use_saved, saved), shared)
+
+
+def _use_saved(saved: Tensor, _base: Tensor) -> Tensor:
+    """Returns the adapter's saved tensor in place of the base's, as an edit's `apply`."""
+    return saved
+
+
+def _is_module_to_save(adapter: Adapter, key: str) -> bool:
+    """Tells whether a tensor lies in a module that the adapter's `modules_to_save` names."""
+    return any(f".{name}." in f".{key}" for name in adapter.config.get("modules_to_save") or ())
+
+
+def _apply_edits(
+    edits: list[Edit], weights: dict[str, Tensor], layers: Layers
+) -> list[tuple[str, str]]:
+    """Applies the edits to `weights` in place, and returns a (name, cause) pair for each change.
+
+    An edit with `through_ties` also changes the tied names that still hold the same tensor, except
+    those that have an edit of the same cause themselves.
+    """
     causes, own = [], {(edit.target, edit.cause) for edit in edits}
     for edit in edits:
         old = weights[edit.target]
@@ -86,9 +155,80 @@ def _apply(edits: list[Edit], weights: dict[str, Tensor], layers: Layers) -> lis
     return causes
 
 
+def _check_all_used(adapter: Adapter, edits: Sequence[Edit], layers: Layers, base: str) -> None:
+    """Raises InputError unless the edits use every tensor of the adapter, and no two collide.
+
+    Two edits collide if they make the same kind of change to one tensor from different modules.
+    State that only training uses may be left over. `base` is the base's label.
+    """
+    used = {key for edit in edits for key in edit.keys}
+    unused = [
+        key
+        for key in adapter.tensors
+        if key not in used and not any(part in key for part in _TRAINING_ONLY)
+    ]
+    if unused:
+        raise InputError(
+            f"{len(unused)} of the {len(adapter.tensors)} tensors of {adapter.label} have no "
+            f"place in {base} ({layers.architecture.name}):{listed(unused)}\n"
+            "Check that this is the base that it was trained on, and that its config is its own."
+        )
+    first_edits: dict[tuple[str, str], Edit] = {}
+    for edit in edits:
+        other = first_edits.setdefault((edit.target, edit.cause), edit)
+        if other is not edit and plain_name(other.keys[0]) != plain_name(edit.keys[0]):
+            raise InputError(
+                f"{adapter.label}: {other.keys[0]} and {edit.keys[0]} both land on {edit.target}."
+            )
+
+
+def _check_as_configured(adapter: Adapter, edits: Sequence[Edit], layers: Layers) -> None:
+    """Raises InputError unless the adapter's tensors cover just the layers that its config names.
+
+    Every targeted layer must have factors, no other layer may, and every parameter in
+    `modules_to_save` must have been saved.
+    """
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    architecture, config = layers.architecture, peft_config(adapter)
+    tied = {name for group in architecture.ties for name in group}
+    edited = {edit.target for edit in edits}
+    edited |= {name for group in architecture.ties if edited & set(group) for name in group}
+    faults = [
+        f"lacks {name}, which modules_to_save names"
+        for name in sorted(architecture.parameters - edited)
+        if _is_module_to_save(adapter, name)
+    ]
+    adapted = {edit.target for edit in edits if edit.keys[0].endswith(FACTORS)}
+    with explained(f"PEFT cannot match the target_modules of {adapter.label}"):
+        for name, layer in architecture.skeleton.named_modules() if config.target_modules else ():
+            if isinstance(layer, ADAPTABLE_LAYERS):
+                weight, is_target = f"{name}.weight", check_target_module_exists(config, name)
+                if is_target and weight not in adapted:
+                    faults.append(f"lacks lora_A and lora_B for {name}, which the config targets")
+                # PEFT also adapts a tied layer, and `target_parameters` is matched separately.
+                is_excused = weight in tied or config.target_parameters
+                if not is_target and f"{name}{LORA_A}" in adapter.tensors and not is_excused:
+                    faults.append(f"adapts {name}, which the config does not target")
+    if faults:
+        raise InputError(
+            f"{adapter.label} disagrees with its own config. It:{listed(faults)}\n"
+            "It was not saved whole, or is for another base."
+        )
+
+
 def _check_stackable(
     adapters: Sequence[Adapter], saved: list[list[Edit]], updates: list[list[Edit]]
 ) -> None:
+    """Raises InputError unless the adapters can be merged one after another.
+
+    Two adapters may not bring different copies of one whole tensor, and a DoRA may not follow
+    another adapter's update of the same weight.
+
+    Args:
+        saved: For each adapter, the edits that replace whole tensors.
+        updates: For each adapter, its other edits.
+    """
     replaced: dict[str, Tensor] = {}
     updated: set[str] = set()
     for adapter, own_saved, own_updates in zip(adapters, saved, updates, strict=True):
@@ -108,9 +248,14 @@ def _check_stackable(
         updated |= {edit.target for edit in own_updates}
 
 
-def _check_placed(
+def _check_editable(
     edited: set[str], runtime: Mapping[str, Tensor], layers: Layers, model: Model
 ) -> None:
+    """Raises InputError unless every edited tensor can be read and written back lazily.
+
+    It cannot if the model lacks it or transformers reorders it beyond strides, or if experts are
+    edited both as one fused tensor and one by one.
+    """
     if reordered := sorted(edited & layers.architecture.shapes.keys() - runtime.keys()):
         raise InputError(
             f"{model.label} lacks these tensors, or transformers reorders them when loading in a "

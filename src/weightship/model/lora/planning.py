@@ -1,9 +1,16 @@
-"""Plans the sums that fold the adapters into the weights, or the release of the adapter itself."""
+"""Plans the merge of a model's adapters, or the release of the adapter itself.
+
+This module decides whether to merge, and refuses adapters and merges that would lose the training.
+merge.py builds the merged tensors.
+"""
 
 import copy
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from weightship.changes import Change, action, remark
 from weightship.checkpoints.base import check_bases
@@ -12,41 +19,61 @@ from weightship.checkpoints.files.known_names import CONFIG
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import base_model
-from weightship.model.lora.accounting import check_fit
-from weightship.model.lora.adapter import FACTORS, Adapter
+from weightship.model.lora.adapter import (
+    EMBEDDING_B,
+    EMBEDDING_FACTORS,
+    FACTORS,
+    LINEAR_FACTORS,
+    LORA_A,
+    Adapter,
+)
+from weightship.model.lora.config import check_mergeable
 from weightship.model.lora.edits import Layers
+from weightship.model.lora.extra_weights import with_trained_tensors
 from weightship.model.lora.fitting import fitted_to_adapter
-from weightship.model.lora.merge import Update, merge
-from weightship.model.lora.releasing import with_trained_tensors
-from weightship.model.lora.settings import check_mergeable
-from weightship.model.lora.survival import changes_anything, surviving_share
+from weightship.model.lora.merge import WeightUpdate, merge
 from weightship.model.plan import Adapted, Plan
 from weightship.model.private_settings import scrub
-from weightship.model.runtime import TIE_FLAG
+from weightship.model.runtime_tensors import TIE_FLAG
 from weightship.progress import counted
 from weightship.recipe.model import Loading
 from weightship.recipe.privacy import public_location
 from weightship.references import hub_id_in_cache, is_hub_id
-from weightship.tensors.dtypes import PLAIN_FLOATS
+from weightship.tensors.compare import same_values
+from weightship.tensors.dtypes import PLAIN_FLOATS, torch_dtype
 from weightship.tensors.finite import fault_in
 from weightship.tensors.lazy import bytes_of
 from weightship.tensors.threads import repeatable_arithmetic
 
-_MOST_SURVIVES = 0.5
+_MIN_RETAINED_SHARE = 0.5
+_SLICES_PER_TENSOR = 4
+_SLICE_ELEMENTS = 1 << 13
 
 
 def plan_merge(plan: Plan) -> Plan:
-    plan = _with_adapters(plan.inputs.settings, plan)
-    # Afterwards, since allow_other_base is no way out for a base of the wrong shape.
+    """Returns the plan with its adapters merged, or kept as an adapter if `lora.merge` is false.
+
+    A plan with no adapter keeps its model. In every case the bases are checked too.
+
+    Raises:
+        InputError: An adapter is damaged, cannot be merged, changes nothing, or was trained on
+            another base.
+    """
+    plan = _merge_or_keep(plan.inputs.settings, plan)
+    # Bases come last, since their hint, allow_other_base, cannot help a base of the wrong shape.
     return plan.after(plan.release, map(remark, check_bases(plan.inputs)))
 
 
-def check_survival(plan: Plan, updates: Collection[Update]) -> list[Change]:
-    """Refuses where rounding erases most of the update, and says how much is left."""
+def check_retained_share(plan: Plan, updates: Collection[WeightUpdate]) -> list[Change]:
+    """Returns a remark on the share of the update that is retained in the serving dtype.
+
+    Raises:
+        InputError: Rounding erases more than half, and `lora.allow_erased_update` is not set.
+    """
     with repeatable_arithmetic():
-        share = surviving_share(updates)
+        share = _retained_share(updates)
     dtypes = " and ".join(sorted({update.dtype for update in updates}))
-    if share < _MOST_SURVIVES and not plan.inputs.settings.lora.allow_erased_update:
+    if share < _MIN_RETAINED_SHARE and not plan.inputs.settings.lora.allow_erased_update:
         raise InputError(
             f"Only {share:.0%} of the update of {plan.source.adapters[0].label} survives rounding "
             f"to {dtypes}.\nSet serving.dtype: float32, or accept the loss with "
@@ -55,7 +82,12 @@ def check_survival(plan: Plan, updates: Collection[Update]) -> list[Change]:
     return [remark(f"{share:.1%} of the update survives rounding to {dtypes}.")] if updates else []
 
 
-def _with_adapters(recipe: Loading, plan: Plan) -> Plan:
+def _merge_or_keep(recipe: Loading, plan: Plan) -> Plan:
+    """Checks the adapters' values, and then plans their merge or their release unmerged.
+
+    Raises:
+        InputError: `lora.merge` is true and there is no adapter, or an adapter is refused.
+    """
     adapters = plan.source.adapters
     if not adapters:
         if recipe.lora.merge is True:
@@ -66,16 +98,26 @@ def _with_adapters(recipe: Loading, plan: Plan) -> Plan:
         return plan
     for adapter in adapters:
         _check_values(adapter, allow_zero=recipe.lora.allow_erased_update)
-    return _keep_adapter(recipe, plan) if recipe.lora.merge is False else _merge(recipe, plan)
+    return (
+        _plan_unmerged_adapter(recipe, plan)
+        if recipe.lora.merge is False
+        else _plan_merged_model(recipe, plan)
+    )
 
 
-def _merge(recipe: Loading, plan: Plan) -> Plan:
+def _plan_merged_model(recipe: Loading, plan: Plan) -> Plan:
+    """Plans the release as the model with all its adapters merged, and describes that as changes.
+
+    Raises:
+        InputError: An adapter cannot be merged, the merge changes no weight, or rounding erases
+            most of it.
+    """
     adapters = plan.source.adapters
     for adapter in adapters:
         check_mergeable(adapter, base_is_residual=recipe.lora.base_is_residual)
     with repeatable_arithmetic():
         merged = merge(plan.source.model, adapters, plan.release.model, plan.source.combine)
-        is_idle = not recipe.lora.allow_erased_update and not changes_anything(
+        is_idle = not recipe.lora.allow_erased_update and not _has_any_effect(
             merged.updates.values()
         )
     if is_idle:
@@ -83,7 +125,7 @@ def _merge(recipe: Loading, plan: Plan) -> Plan:
             f"Merging {adapters[0].label} changes no weight, so the release would be its base.\n"
             "Check how it was saved, or accept that with lora.allow_erased_update: true."
         )
-    changes = [_describe(adapter) for adapter in adapters]
+    changes = [_describe_merge(adapter) for adapter in adapters]
     if how := plan.source.combine:
         seed = f", seed {how.seed}" if how.drops_at_random else ""
         changes.append(
@@ -94,7 +136,7 @@ def _merge(recipe: Loading, plan: Plan) -> Plan:
             )
         )
     if recipe.average == 1:  # Otherwise it is the mean that is rounded.
-        changes += check_survival(plan, merged.updates.values())
+        changes += check_retained_share(plan, merged.updates.values())
     if merged.model.json().get(TIE_FLAG) != plan.release.model.json().get(TIE_FLAG):
         changes.append(
             action(
@@ -104,10 +146,15 @@ def _merge(recipe: Loading, plan: Plan) -> Plan:
     return plan.after(Adapted(merged.model), changes, merged.causes)
 
 
-def _keep_adapter(recipe: Loading, plan: Plan) -> Plan:
+def _plan_unmerged_adapter(recipe: Loading, plan: Plan) -> Plan:
+    """Plans the release as the adapter itself, with its base named so that others can find it.
+
+    An adapter from a whole PeftModel also takes along the base weights that training changed.
+    Credentials and local paths are removed from the config.
+    """
     (adapter,), model, inputs = plan.source.adapters, plan.source.model, plan.inputs
     assert inputs.checkpoint and inputs.base
-    check_fit(adapter, Layers(architecture_of(model), model.tensors), model.label)
+    _check_factors_fit(adapter, Layers(architecture_of(model), model.tensors), model.label)
     if not inputs.checkpoint.is_adapter_alone:
         # Whoever loads the adapter gets the named base's weights, not the checkpoint's.
         files = {**model.files, CONFIG: inputs.base.files[CONFIG]}
@@ -126,7 +173,14 @@ def _keep_adapter(recipe: Loading, plan: Plan) -> Plan:
 def _base_for_loaders(
     recipe: Loading, base: Checkpoint, trained: Mapping[str, Any]
 ) -> dict[str, str | None]:
-    """The base as another machine can find it: by Hub id and revision, wherever that is known."""
+    """Returns the adapter config's `base_model_name_or_path` and `revision` for the release.
+
+    They name the base by Hub id and revision wherever that is known, so that another machine can
+    find it. Otherwise they give the base's location in a form that may be published.
+
+    Args:
+        trained: The adapter's config as training saved it.
+    """
     named, revision = str(trained.get("base_model_name_or_path") or ""), trained.get("revision")
     location = base.origin.location
     if base.commit:
@@ -143,6 +197,13 @@ def _base_for_loaders(
 
 
 def _check_values(adapter: Adapter, *, allow_zero: bool) -> None:
+    """Raises InputError if an adapter holds a NaN or an infinity, or if its update is zero.
+
+    The update is zero if `lora_alpha` is, or if the factors that start at zero are still zero.
+
+    Args:
+        allow_zero: Whether to accept an update of zero.
+    """
     broken, is_zero = [], True
     for key, tensor in adapter.tensors.items():
         for tile in tensor.tiles() if tensor.dtype in PLAIN_FLOATS else ():
@@ -150,7 +211,7 @@ def _check_values(adapter: Adapter, *, allow_zero: bool) -> None:
                 broken.append(f"{key} holds {fault}")
                 break
             # One factor of each pair starts at zero, so the other says nothing of training.
-            if is_zero and not key.endswith((FACTORS[0], FACTORS[3], ".base_layer.weight")):
+            if is_zero and not key.endswith((LORA_A, EMBEDDING_B, ".base_layer.weight")):
                 is_zero = not tile.any()
     if broken:
         raise InputError(
@@ -170,7 +231,23 @@ def _check_values(adapter: Adapter, *, allow_zero: bool) -> None:
         )
 
 
-def _describe(adapter: Adapter) -> Change:
+def _check_factors_fit(adapter: Adapter, layers: Layers, base: str) -> None:
+    """Raises InputError unless the adapter's factors come in pairs and name layers of the base.
+
+    This is for an adapter that stays unmerged; a merge checks more. `base` is the base's label.
+    """
+    faults = []
+    for pair in (LINEAR_FACTORS, EMBEDDING_FACTORS):
+        for module in adapter.modules(*pair):
+            faults += [f"{module}{s} is missing" for s in pair if module + s not in adapter.tensors]
+            if not layers.has_layer(module):
+                faults.append(f"{module} is no layer of the base")
+    if faults:
+        raise InputError(f"{adapter.label} does not fit {base}:{listed(faults)}")
+
+
+def _describe_merge(adapter: Adapter) -> Change:
+    """Returns the change that tells the user of one adapter's merge: its kind, rank and extent."""
     config = adapter.config
     kind = "DoRA" if config.get("use_dora") else "rsLoRA" if config.get("use_rslora") else "LoRA"
     weight = f", weight {adapter.weight:g}" if adapter.weight != 1 else ""
@@ -181,3 +258,43 @@ def _describe(adapter: Adapter) -> Change:
         f"a {kind} (r={config['r']}, alpha={config['lora_alpha']:g}{weight}) into "
         f"{counted(len(adapter.modules(*FACTORS)), 'module')}{saved}.",
     )
+
+
+def _has_any_effect(updates: Iterable[WeightUpdate]) -> bool:
+    """Tells whether any tensor differs after its update, before rounding.
+
+    Reading stops at the first tile that differs, which is usually the very first.
+    """
+    return not all(same_values(update.before, update.after) for update in updates)
+
+
+def _retained_share(updates: Iterable[WeightUpdate]) -> float:
+    """Estimates the share of the updates, from 0 to 1, that is retained after rounding.
+
+    The share is one minus the rounding error's sum of squares over the update's, taken on a few
+    slices of each tensor. It is 1 if the slices show no update.
+    """
+    update_energy = error_energy = 0.0
+    for update in updates:
+        if update.dtype not in PLAIN_FLOATS or not update.after.numel:
+            continue
+        before, after, total = update.before.reader(), update.after.reader(), update.after.numel
+        size = min(_SLICE_ELEMENTS, math.ceil(total / _SLICES_PER_TENSOR))
+        # Not `slice_bounds`: here each slice stands for the quarter of the tensor that it starts.
+        for start in range(0, total, math.ceil(total / _SLICES_PER_TENSOR)):
+            stop = min(start + size, total)
+            exact = after(start, stop).float()
+            weight = total / (_SLICES_PER_TENSOR * size)
+            change = _sum_of_squares(exact - before(start, stop).float())
+            if not change:
+                continue  # A saved copy of the base's tensor, or rows that training never met.
+            update_energy += weight * change
+            error = exact.to(torch_dtype(update.dtype)).float() - exact
+            # An overflow is reported by name when the tensor is written.
+            error_energy += weight * _sum_of_squares(error.nan_to_num(0.0, 0.0, 0.0))
+    return max(0.0, 1.0 - error_energy / update_energy) if update_energy > 0 else 1.0
+
+
+def _sum_of_squares(values: torch.Tensor) -> float:
+    """Returns the sum of the values' squares, taken in float64."""
+    return float(values.double().square().sum())

@@ -1,22 +1,35 @@
-"""Applies a recipe's `vocab` section to a model."""
+"""Applies a recipe's `vocab` section: new tokens and their rows, special tokens, the template.
+
+A new token gets a row in every tensor that has one for each token. That row starts as the mean of
+the trained rows, or of the rows of the token's description.
+"""
 
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from weightship.changes import Change, action, remark
 from weightship.chat_templates import ChatRejected, TemplateOverLimit, render_chat
 from weightship.errors import InputError, listed
 from weightship.markdown import code
-from weightship.model.architecture import architecture_of
-from weightship.model.compat.tokenizer_config import appending_the_trained_eos
-from weightship.model.files import with_chat_template
+from weightship.model.architecture import architecture_of, text_config
+from weightship.model.compat.tokenizer import with_appended_eos_kept
+from weightship.model.lora.adapter import Adapter
+from weightship.model.lora.extra_weights import with_saved_tensors
 from weightship.model.model import Model
 from weightship.model.plan import NEW_ROWS, Adapted, Plan
-from weightship.model.vocab_size import text_config, vocab_size
-from weightship.model.vocabulary.new_rows import NewRows
-from weightship.model.vocabulary.padding import PAD_ID, counts_positions_from_padding, pad_id
-from weightship.model.vocabulary.rows import grown_adapter, grown_model
+from weightship.model.runtime_tensors import runtime_tensors, with_runtime_tensors
+from weightship.model.vocab_size import vocab_size, vocabulary_axes, with_vocab_size
+from weightship.model.vocabulary.chat_template import with_chat_template
+from weightship.model.vocabulary.special_tokens import (
+    EOS_ID,
+    PAD_ID,
+    has_padding_based_positions,
+    pad_id,
+    stop_ids,
+    with_token_id,
+)
 from weightship.model.vocabulary.tokenizer import (
     NewToken,
     has_tokenizer,
@@ -25,19 +38,34 @@ from weightship.model.vocabulary.tokenizer import (
     with_role,
     with_tokens,
 )
-from weightship.model.vocabulary.trained import EOS_ID, stop_ids, with_token_id
 from weightship.progress import counted
 from weightship.recipe.model import Vocab
+from weightship.tensors.lazy import Tensor
+from weightship.tensors.sums import MeanRows
+from weightship.tensors.views import rows_of, stacked, transposed
 
 
-def extend(vocab: Vocab, plan: Plan) -> Plan:
+def plan_vocabulary(vocab: Vocab, plan: Plan) -> Plan:
+    """Returns the plan with the recipe's `vocab` section applied to the release.
+
+    The edited tokenizer is loaded afterwards, to check that it gives the intended ids.
+
+    Raises:
+        InputError: The model has no tokenizer, the section does not fit the model, or the tokenizer
+            cannot be extended by editing its files.
+    """
     # Two functions, so that the first tokenizer is freed before the second is loaded.
-    extended, ids = _edit(vocab, plan)
+    extended, ids = _apply_vocab(vocab, plan)
     _check_tokenizer(vocab, extended.release.model, ids)
     return extended
 
 
-def _edit(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
+def _apply_vocab(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
+    """Adds the tokens and their rows, and then sets the stop tokens, the padding and the template.
+
+    Returns:
+        The edited plan, and the id that every token should now have.
+    """
     model, adapters = plan.release.model, plan.release.adapters
     if not has_tokenizer(model):
         raise InputError(
@@ -49,15 +77,15 @@ def _edit(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
     old_size = max(ids.values()) + 1
     new, first = _new_tokens(vocab, model, ids)
     ids |= {token.text: token.id for token in new}
-    changes = list(_describe(vocab, new))
+    changes = list(_describe_tokens(vocab, new))
 
     grown: list[str] = []
     rows, size = vocab_size(model) or 0, max(ids.values()) + 1
     if new or (vocab.pad_to_multiple and size > rows):
-        described = _described(vocab, new, tokenizer, rows)
-        new_rows = NewRows(min(old_size, rows), min(first, rows), size, described)
-        model, grown = grown_model(with_tokens(model, tokenizer, new), new_rows)
-        adapters = tuple(grown_adapter(each, model, grown, new_rows) for each in adapters)
+        described = _description_ids(vocab, new, tokenizer, rows)
+        new_rows = _NewRows(min(old_size, rows), min(first, rows), size, described)
+        model, grown = _grown_model(with_tokens(model, tokenizer, new), new_rows)
+        adapters = tuple(_grown_adapter(each, model, grown, new_rows) for each in adapters)
         if new_rows.first < size:
             changes.append(
                 remark(
@@ -67,7 +95,7 @@ def _edit(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
                 )
             )
     else:
-        _described(vocab, new, tokenizer, rows)
+        _description_ids(vocab, new, tokenizer, rows)  # Only to refuse an invalid `vocab.describe`.
 
     if vocab.eos_token or vocab.extra_stop_tokens:
         kept = _stops_to_keep(vocab, model, tokenizer, ids, trained=min(old_size, rows))
@@ -86,7 +114,16 @@ def _edit(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
 
 
 def _new_tokens(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> tuple[list[NewToken], int]:
-    """The tokens to add, and the first id whose rows are to be set."""
+    """Chooses the ids of the tokens that the tokenizer lacks.
+
+    Placeholder tokens fill the ids that the config reserves, and those up to `pad_to_multiple`.
+
+    Args:
+        ids: The tokenizer's present vocabulary.
+
+    Returns:
+        The tokens to add, and the first id whose rows are to be initialised.
+    """
     size = max(ids.values()) + 1
     wanted = dict.fromkeys((*vocab.add_tokens, *vocab.add_special_tokens))
     missing = [text for text in wanted if text not in ids]
@@ -106,15 +143,24 @@ def _new_tokens(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> tuple[lis
 
 
 def _ids_in_config(model: Model) -> Iterator[int]:
+    """Yields each single token id that the config or its text config sets, like `pad_token_id`."""
     for config in (architecture_of(model).config, text_config(model)):
         for key, value in config.to_dict().items():
             if key.endswith(("_token_id", "_token_index")) and isinstance(value, int):
                 yield value
 
 
-def _described(
+def _description_ids(
     vocab: Vocab, new: list[NewToken], tokenizer: Any, rows: int
 ) -> dict[int, list[int]]:
+    """Returns, for each new id that `vocab.describe` covers, the token ids of its description.
+
+    Args:
+        rows: The number of rows in the model. A token that has no row is left out.
+
+    Raises:
+        InputError: A described token is not among those to add, or its description has no tokens.
+    """
     if stray := vocab.describe.keys() - {*vocab.add_tokens, *vocab.add_special_tokens}:
         raise InputError(f"vocab.describe names tokens that are not added:{listed(sorted(stray))}")
     described = {}
@@ -127,7 +173,91 @@ def _described(
     return described
 
 
+@dataclass(frozen=True)
+class _NewRows:
+    """Says which rows of a per-token tensor are new, and what they start as.
+
+    Attributes:
+        real: The number of leading rows that belong to real tokens, and so were trained. A new row
+            is their mean.
+        first: The first new id.
+        stop: One past the last new id.
+        described: For some new ids, the tokens whose mean the row takes instead.
+    """
+
+    real: int
+    first: int
+    stop: int
+    described: Mapping[int, Sequence[int]]
+
+    def added_to(self, tensor: Tensor, axis: int = 0) -> Tensor:
+        """Returns a lazy tensor with the new rows set along `axis`, grown if it is too short.
+
+        Spare rows that the tensor has at those ids are overwritten, and any beyond are kept.
+        """
+        if axis:
+            return transposed(self.added_to(transposed(tensor)))
+
+        def mean_of(rows: Tensor, count: int) -> Tensor:
+            return MeanRows((count, *tensor.shape[1:]), tensor.dtype, rows)
+
+        real, length = rows_of(tensor, 0, self.real), tensor.shape[0]
+        parts, done = [rows_of(tensor, 0, self.first)], self.first
+        for index, tokens in sorted(self.described.items()):
+            rows = stacked([rows_of(tensor, token, token + 1) for token in tokens], tensor.dtype)
+            parts += [mean_of(real, index - done), mean_of(rows, 1)]
+            done = index + 1
+        parts += [mean_of(real, self.stop - done), rows_of(tensor, min(self.stop, length), length)]
+        return stacked(parts, tensor.dtype)
+
+
+def _grown_model(model: Model, new: _NewRows) -> tuple[Model, list[str]]:
+    """Returns the model with the new rows, and the run-time names of the tensors that got them.
+
+    Raises:
+        InputError: The model's tensors do not have exactly one row for each token.
+    """
+    size, runtime, axes = vocab_size(model), runtime_tensors(model), vocabulary_axes(model)
+    axes = {name: axis for name, axis in axes.items() if name in runtime}
+    odd = [name for name, axis in axes.items() if runtime[name].shape[axis] != size]
+    if size is None or not axes or odd:
+        raise InputError(
+            f"Tokens cannot be added to {model.label}: {', '.join(odd) or 'it'} does not have one "
+            "row for each token.\nRemove the vocab section, and resize the model before training."
+        )
+    grown = {name: new.added_to(runtime[name], axis) for name, axis in axes.items()}
+    return with_runtime_tensors(with_vocab_size(model, max(size, new.stop)), grown), list(axes)
+
+
+def _grown_adapter(adapter: Adapter, grown: Model, names: list[str], new: _NewRows) -> Adapter:
+    """Returns an unmerged adapter that carries the grown tensors, with its factors grown to match.
+
+    Args:
+        grown: The model, which has the new rows already.
+        names: The run-time names of the tensors that got them.
+
+    Raises:
+        InputError: The adapter is a DoRA on one of those tensors.
+    """
+    runtime, tensors = runtime_tensors(grown), dict(adapter.tensors)
+    for name in names:
+        module, _, leaf = name.rpartition(".")
+        if f"{module}.lora_magnitude_vector" in tensors:
+            raise InputError(
+                f"Tokens cannot be added under the unmerged DoRA on {module}.\n"
+                "Set lora.merge: true."
+            )
+        # A mean of merged rows is the merge of the means.
+        own = {name: 0, f"{module}.base_layer.{leaf}": 0, f"{module}.lora_B.{leaf}": 0}
+        if leaf == "weight":
+            own |= {f"{module}.lora_embedding_A": 1, f"{module}.token_adapter.base_layer.weight": 0}
+        tensors |= {key: new.added_to(tensors[key], own[key]) for key in own if key in tensors}
+    adapter = replace(adapter, tensors=tensors)
+    return with_saved_tensors(adapter, {name: runtime[name] for name in names})
+
+
 def _id_of(token: str, key: str, ids: Mapping[str, int]) -> int:
+    """Returns a token's id, or raises InputError with the recipe's `key` and a close match."""
     if token not in ids:
         similar = [known for known in ids if known[:1] == token[:1]]
         close = difflib.get_close_matches(token, similar, n=1, cutoff=0.8)
@@ -142,7 +272,14 @@ def _id_of(token: str, key: str, ids: Mapping[str, int]) -> int:
 def _stops_to_keep(
     vocab: Vocab, model: Model, tokenizer: Any, ids: Mapping[str, int], trained: int
 ) -> list[int]:
-    """The model has never produced a token past the `trained` ids, so cannot stop at that alone."""
+    """Returns the present stop ids at which generation must go on stopping.
+
+    All are kept if the recipe sets no EOS, and none if it sets one that the model was trained with.
+    A model has never produced a new token, so with a new EOS they are kept as well.
+
+    Args:
+        trained: The number of leading ids that the model was trained with.
+    """
     if not vocab.eos_token:
         return stop_ids(model)
     if _id_of(vocab.eos_token, "vocab.eos_token", ids) < trained:
@@ -151,21 +288,27 @@ def _stops_to_keep(
 
 
 def _with_stops(vocab: Vocab, model: Model, ids: Mapping[str, int], kept: list[int]) -> Model:
+    """Sets the tokenizer's EOS and the configs' stop ids: the new EOS, `kept` and any extra."""
     extra = [_id_of(token, "vocab.extra_stop_tokens", ids) for token in vocab.extra_stop_tokens]
     stops = [*kept, *extra]
     if vocab.eos_token:
         stops.insert(0, ids[vocab.eos_token])
-        model = appending_the_trained_eos(with_role(model, "eos_token", vocab.eos_token))
+        model = with_appended_eos_kept(with_role(model, "eos_token", vocab.eos_token))
     return with_token_id(model, EOS_ID, list(dict.fromkeys(stops)))
 
 
 def _with_padding(token: str, model: Model, ids: Mapping[str, int]) -> Model:
+    """Makes a token the padding token, in the tokenizer and in the configs.
+
+    Raises:
+        InputError: The token is unknown, or another padding id would change the model's outputs.
+    """
     index = _id_of(token, "vocab.pad_token", ids)
     if architecture_of(model).name.endswith("CTC") and index != text_config(model).pad_token_id:
         raise InputError(
             "vocab.pad_token: a CTC model's padding token is its blank, and must stay."
         )
-    if index != pad_id(model) and counts_positions_from_padding(model):
+    if index != pad_id(model) and has_padding_based_positions(model):
         raise InputError(
             f"vocab.pad_token: {architecture_of(model).name} counts positions from its padding "
             "id, so another would change every answer.\nRemove vocab.pad_token."
@@ -174,7 +317,10 @@ def _with_padding(token: str, model: Model, ids: Mapping[str, int]) -> Model:
 
 
 def _check_tokenizer(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> None:
-    """Loads the edited files, because each tokenizer class reads them in its own way."""
+    """Raises InputError unless the edited tokenizer gives just `ids`, and a new template renders.
+
+    The edited files are really loaded, because each tokenizer class reads them in its own way.
+    """
     tokenizer = load_for_ids(model)
     found = tokenizer.get_vocab()
     if found != ids:
@@ -195,7 +341,8 @@ def _check_tokenizer(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> None
             ) from error
 
 
-def _describe(vocab: Vocab, new: list[NewToken]) -> Iterator[Change]:
+def _describe_tokens(vocab: Vocab, new: list[NewToken]) -> Iterator[Change]:
+    """Yields the changes that tell the user of the added tokens, and of any placeholders."""
     asked = {*vocab.add_tokens, *vocab.add_special_tokens}
     if added := [code(token.text) for token in new if token.text in asked]:
         more = f" and {len(added) - 30} more" if len(added) > 30 else ""
@@ -211,6 +358,14 @@ def _describe(vocab: Vocab, new: list[NewToken]) -> Iterator[Change]:
 
 
 def _describe_stops(vocab: Vocab, tokenizer: Any, kept: list[int]) -> Iterator[Change]:
+    """Yields the changes that tell the user where generation stops now.
+
+    One warns if the old EOS no longer stops generation although the chat template still uses it.
+
+    Args:
+        tokenizer: The tokenizer before it was edited.
+        kept: The earlier stop ids that remain.
+    """
     if vocab.eos_token:
         yield action("Set", "set", f"the end-of-sequence token to {code(vocab.eos_token)}.")
     if vocab.extra_stop_tokens:
@@ -232,3 +387,6 @@ def _describe_stops(vocab: Vocab, tokenizer: Any, kept: list[int]) -> Iterator[C
                 "turns; vocab.extra_stop_tokens would keep it."
             )
         )
+
+
+extend = plan_vocabulary  # FORWARD

@@ -1,6 +1,7 @@
-"""A model's tokenizer: loaded by transformers, but edited as JSON.
+"""A model's tokenizer, which is loaded through transformers but edited as JSON.
 
-Saving it through transformers would rewrite every file in this version's dialect.
+Saving it through transformers would rewrite every file in the installed version's format.
+transformers is imported only when a tokenizer is loaded.
 """
 
 from collections.abc import Sequence
@@ -25,33 +26,47 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 @dataclass(frozen=True)
 class NewToken:
+    """A token to add to a tokenizer.
+
+    Attributes:
+        special: Whether it is a special token, which decoding can skip.
+    """
+
     id: int
     text: str
     special: bool
 
 
 def has_tokenizer(model: Model) -> bool:
+    """Tells whether the model's files include a tokenizer."""
     # Byte-level tokenizers have no vocabulary file.
     return TOKENIZER_CONFIG in model.files or any(map(is_vocabulary, model.files))
 
 
 def tokenizer_files(model: Model) -> dict[str, str]:
-    """The digests of the files that decide how text is tokenized."""
-    return {name: file.sha256() for name, file in model.files.items() if _is_needed(name)}
+    """Returns the SHA-256 of each tokenizer file and chat template, by name."""
+    return {
+        name: file.sha256() for name, file in model.files.items() if _is_read_by_tokenizer(name)
+    }
 
 
 def load_tokenizer(model: Model) -> Any:
+    """Loads the model's tokenizer with `AutoTokenizer`. Raises InputError if that fails."""
     from transformers import AutoTokenizer
 
     with (
         explained(f"transformers cannot load the tokenizer of {model.label}"),
-        model.unpacked(lambda name: name == CONFIG or _is_needed(name)) as folder,
+        model.unpacked(lambda name: name == CONFIG or _is_read_by_tokenizer(name)) as folder,
     ):
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
 
 
 def load_for_ids(model: Model) -> Any:
-    """A tokenizer that is good for its ids, roles and template, but not for tokenizing."""
+    """Loads the tokenizer without its BPE merges, which is faster and takes less memory.
+
+    The result has the right ids, special tokens and chat template, but must not be used to
+    tokenize.
+    """
     if TOKENIZER_JSON in model.files:
         lighter = without_merges(model.files[TOKENIZER_JSON])
         model = replace(model, files={**model.files, TOKENIZER_JSON: lighter})
@@ -59,7 +74,11 @@ def load_for_ids(model: Model) -> Any:
 
 
 def with_tokens(model: Model, tokenizer: Any, new: Sequence[NewToken]) -> Model:
-    """Records new tokens in every file that lists added ones. `tokenizer` is the model's own."""
+    """Returns the model with new tokens recorded in every tokenizer file that lists added ones.
+
+    Args:
+        tokenizer: The model's own tokenizer, as loaded before this edit.
+    """
     # Tokens that only the tokenizer's class adds must be recorded too, or ids would shift.
     records = {
         index: {"content": token.content} | {flag: getattr(token, flag) for flag in _FLAGS}
@@ -91,12 +110,13 @@ def with_tokens(model: Model, tokenizer: Any, new: Sequence[NewToken]) -> Model:
 
 
 def with_role(model: Model, role: str, token: str) -> Model:
-    """Makes a token the `eos_token` or the `pad_token`."""
+    """Gives a token a role, such as `eos_token` or `pad_token`, in the tokenizer's files."""
     model = model.patched(TOKENIZER_CONFIG, lambda settings: settings.update({role: token}))
     if _SPECIAL_TOKENS_MAP in model.files:
         model = model.patched(_SPECIAL_TOKENS_MAP, lambda roles: roles.update({role: token}))
     return model
 
 
-def _is_needed(name: str) -> bool:
+def _is_read_by_tokenizer(name: str) -> bool:
+    """Tells whether a file is one of the tokenizer's own, or a chat template."""
     return is_tokenizer_file(name) or is_chat_template(name)

@@ -1,15 +1,22 @@
-"""The parts of an adapter. To add one, write a module with an `edits` function and list it here.
+"""The kinds of update that a LoRA adapter can hold, one module each. Start at plain.py.
 
-`edits(adapter, layers)` yields an `Edit` for each of the adapter's tensors that it knows. The
-edits of one adapter are applied in the order of this list. A tensor that no variant uses up
-stops the run.
+Each module has `edits(adapter, layers)`, which yields an `Edit` for those of the adapter's tensors
+that it knows. One adapter's edits are applied in the order of `VARIANTS`, and a tensor that no
+variant uses stops the run. To add a variant, write such a module and list it here.
+
+The variants:
+    trainable_tokens.py: Single rows of an embedding, trained in full.
+    plain.py: The low-rank update of a layer's weight.
+    parameters.py: The low-rank update of a raw parameter, such as fused experts.
+    lora_bias.py: A bias on B.
+    dora.py: DoRA's magnitudes.
 """
 
-from weightship.model.lora.variants import dora, layers, lora_bias, parameters, trainable_tokens
+from weightship.model.lora.variants import dora, lora_bias, parameters, plain, trainable_tokens
 
 VARIANTS = (
     trainable_tokens.edits,
-    layers.edits,
+    plain.edits,
     parameters.edits,
     lora_bias.edits,
     dora.edits,

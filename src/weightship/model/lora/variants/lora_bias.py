@@ -4,17 +4,22 @@ from collections.abc import Iterator
 from functools import partial
 
 from weightship.errors import InputError
-from weightship.model.lora.adapter import Adapter
+from weightship.model.lora.adapter import LORA_B, Adapter
 from weightship.model.lora.arithmetic import ScaledSum
-from weightship.model.lora.edits import Edit, Layers, tensor_of
+from weightship.model.lora.edits import Edit, Layers, required_tensor
 
 
 def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
-    for module in adapter.modules(".lora_B.weight") if adapter.config.get("lora_bias") else ():
+    """Yields an edit that adds B's scaled bias to each adapted layer's, if `lora_bias` is set.
+
+    Raises:
+        InputError: B's bias is missing or has the wrong shape, or the layer has no bias.
+    """
+    for module in adapter.modules(LORA_B) if adapter.config.get("lora_bias") else ():
         target, key = layers.find(f"{module}.bias"), f"{module}.lora_B.bias"
         if target:
             shape = layers.shape(target)
-            addend, scale = tensor_of(adapter, key, shape), adapter.scale(module)
+            addend, scale = required_tensor(adapter, key, shape), adapter.scale(module)
             apply = partial(ScaledSum, shape, "float32", addend=addend, scale=scale)
             yield Edit(target, (key,), "lora bias", apply)
         elif layers.find(f"{module}.weight"):

@@ -5,17 +5,49 @@ from collections.abc import Iterator
 from functools import partial
 
 from weightship.errors import InputError
-from weightship.model.lora.adapter import FACTORS, Adapter
+from weightship.model.lora.adapter import LINEAR_FACTORS, LORA_A, LORA_B, Adapter
 from weightship.model.lora.arithmetic import plus_product
-from weightship.model.lora.edits import LORA, Edit, Layers, tensor_of
+from weightship.model.lora.edits import LORA, Edit, Layers, required_tensor
 from weightship.tensors.views import window
 
 
-def adapted_parameter(adapter: Adapter, layers: Layers, module: str) -> str | None:
-    """The parameter that a module's factors belong to, which their keys do not name.
+def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
+    """Yields an edit that adds the low-rank update to each parameter in `target_parameters`.
 
-    PEFT wraps the module once for each targeted parameter, in the module's own order, so the
-    number of `base_layer` levels counts back from the last.
+    A parameter is one matrix or a stack of experts. PEFT packs the factors of all experts into one
+    A and one B, which are unpacked here as strided views.
+
+    Raises:
+        InputError: A factor is missing or has the wrong shape, or its orientation cannot be told.
+    """
+    for module in adapter.modules(*LINEAR_FACTORS):
+        target = adapted_parameter(adapter, layers, module)
+        if target is None or len(layers.shape(target)) not in (2, 3):
+            continue
+        *stack, height, width = layers.shape(target)
+        count, rank = stack[0] if stack else 1, adapter.rank(target)
+        down_key, up_key = module + LORA_A, module + LORA_B
+        inputs_first = bool(stack) and _has_inputs_first(adapter, layers, target, down_key)
+        inputs, outputs = (height, width) if inputs_first else (width, height)
+        down = required_tensor(adapter, down_key, (count * rank, inputs))
+        up = required_tensor(adapter, up_key, (outputs, count * rank))
+        # An expert owns neighbouring rows of A, but every count-th column of B.
+        if inputs_first:
+            left = window(down, (count, inputs, rank), 0, (rank * inputs, 1, inputs))
+            right = window(up, (count, rank, outputs), 0, (1, count, count * rank))
+        else:
+            left = window(up, (count, outputs, rank), 0, (1, count * rank, count))
+            right = window(down, (count, rank, inputs))
+        apply = partial(plus_product, left=left, right=right, scale=adapter.scale(target))
+        yield Edit(target, (down_key, up_key), LORA, apply)
+
+
+def adapted_parameter(adapter: Adapter, layers: Layers, module: str) -> str | None:
+    """Returns the name of the parameter that a module's factors update, or None if there is none.
+
+    The factors' keys do not name the parameter. PEFT wraps the module once for each targeted
+    parameter, in the module's own order, so the number of `base_layer` levels in the key counts
+    back from the last one.
     """
     owner, depth = re.subn(r"\.base_layer(?=\.|$)", "", module)
     layer = layers.architecture.modules.get(owner)
@@ -30,31 +62,15 @@ def adapted_parameter(adapter: Adapter, layers: Layers, module: str) -> str | No
     return names[-1 - depth] if depth < len(names) else None
 
 
-def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
-    for module in adapter.modules(*FACTORS[:2]):
-        target = adapted_parameter(adapter, layers, module)
-        if target is None or len(layers.shape(target)) not in (2, 3):
-            continue
-        *stack, height, width = layers.shape(target)
-        count, rank = stack[0] if stack else 1, adapter.rank(target)
-        down_key, up_key = module + FACTORS[0], module + FACTORS[1]
-        inputs_first = bool(stack) and _has_inputs_first(adapter, layers, target, down_key)
-        inputs, outputs = (height, width) if inputs_first else (width, height)
-        down = tensor_of(adapter, down_key, (count * rank, inputs))
-        up = tensor_of(adapter, up_key, (outputs, count * rank))
-        # An expert owns neighbouring rows of A, but every count-th column of B.
-        if inputs_first:
-            left = window(down, (count, inputs, rank), 0, (rank * inputs, 1, inputs))
-            right = window(up, (count, rank, outputs), 0, (1, count, count * rank))
-        else:
-            left = window(up, (count, outputs, rank), 0, (1, count * rank, count))
-            right = window(down, (count, rank, inputs))
-        apply = partial(plus_product, left=left, right=right, scale=adapter.scale(target))
-        yield Edit(target, (down_key, up_key), LORA, apply)
-
-
 def _has_inputs_first(adapter: Adapter, layers: Layers, target: str, down_key: str) -> bool:
-    """Whether PEFT read the parameter as (experts, in, out). That changed between versions."""
+    """Tells whether PEFT read a stack of experts as (experts, in, out), and not (experts, out, in).
+
+    That changed between PEFT's versions. The shape of A tells, unless the matrices are square; then
+    the layer's own flag or the adapter's `peft_version` must.
+
+    Raises:
+        InputError: The matrices are square, and the version does not tell.
+    """
     _, height, width = layers.shape(target)
     if height != width:
         return down_key in adapter.tensors and adapter.tensors[down_key].shape[-1:] == (height,)

@@ -1,11 +1,14 @@
-"""`trainable_token_indices`: listed rows are replaced, although the tensor is named a delta."""
+"""`trainable_token_indices`: some rows of an embedding were trained in full.
+
+The saved rows replace the base's, although PEFT calls their tensor a delta.
+"""
 
 from collections.abc import Iterator
 from functools import partial
 
 from weightship.errors import InputError
 from weightship.model.lora.adapter import Adapter
-from weightship.model.lora.edits import Edit, Layers, tensor_of
+from weightship.model.lora.edits import Edit, Layers, required_tensor
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import rows_of, stacked
 
@@ -13,6 +16,12 @@ _SUFFIX = ".token_adapter.trainable_tokens_delta"
 
 
 def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
+    """Yields an edit that puts the trained rows into each embedding, and into any tied head.
+
+    Raises:
+        InputError: The rows are missing or have the wrong shape, or the ids are repeated or out of
+            range.
+    """
     setting = adapter.config.get("trainable_token_indices")
     if setting and not adapter.modules(_SUFFIX):
         raise InputError(f"{adapter.label} sets trainable_token_indices, but lacks those rows.")
@@ -27,12 +36,13 @@ def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
             raise InputError(
                 f"{adapter.label}: trainable_token_indices must be distinct ids below {rows}."
             )
-        trained = tensor_of(adapter, module + _SUFFIX, (len(ids), *rest))
+        trained = required_tensor(adapter, module + _SUFFIX, (len(ids), *rest))
         apply = partial(_with_rows, ids, trained)
         yield Edit(target, (module + _SUFFIX,), "trainable tokens", apply, through_ties=True)
 
 
 def _with_rows(ids: list[int], trained: Tensor, table: Tensor) -> Tensor:
+    """Returns `table` as a lazy float32 tensor in which row `ids[i]` is row `i` of `trained`."""
     parts, done = [], 0
     for token, row in sorted((token, row) for row, token in enumerate(ids)):
         parts += [rows_of(table, done, token), rows_of(trained, row, row + 1)]

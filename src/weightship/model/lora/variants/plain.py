@@ -1,18 +1,26 @@
-"""LoRA on a Linear, GPT-2's transposed Conv1D, an embedding or a convolution."""
+"""Plain LoRA on the weight of a Linear, GPT-2's Conv1D, an embedding or a convolution."""
 
 import math
 from collections.abc import Iterator
 from functools import partial
 
 from weightship.errors import InputError
-from weightship.model.lora.adapter import FACTORS, Adapter
+from weightship.model.lora.adapter import EMBEDDING_FACTORS, FACTORS, LINEAR_FACTORS, Adapter
 from weightship.model.lora.arithmetic import plus_product
-from weightship.model.lora.edits import LORA, Edit, Layers, tensor_of
+from weightship.model.lora.edits import LORA, Edit, Layers, required_tensor
 from weightship.model.lora.variants.parameters import adapted_parameter
 from weightship.tensors.views import transposed, window
 
 
 def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
+    """Yields an edit that adds `scale * B @ A` to the weight of each layer that the adapter adapts.
+
+    Factors whose layer the base lacks are skipped, for the merge to report.
+
+    Raises:
+        InputError: A factor is missing or has the wrong shape, or the layer is a grouped
+            convolution.
+    """
     for module in adapter.modules(*FACTORS):
         target = layers.find(f"{module}.weight")
         if target is None or adapted_parameter(adapter, layers, module):
@@ -25,15 +33,16 @@ def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
                 f"{adapter.label} adapts {module}, a grouped convolution, which cannot be merged."
                 "\nRelease the adapter itself with lora.merge: false."
             )
-        is_embedding = any(module + suffix in adapter.tensors for suffix in FACTORS[2:])
-        down_key, up_key = (module + s for s in (FACTORS[2:] if is_embedding else FACTORS[:2]))
+        is_embedding = any(module + suffix in adapter.tensors for suffix in EMBEDDING_FACTORS)
+        suffixes = EMBEDDING_FACTORS if is_embedding else LINEAR_FACTORS
+        down_key, up_key = (module + suffix for suffix in suffixes)
         if layers.is_transposed(target):
-            left = transposed(tensor_of(adapter, down_key, (rank, shape[0])))
-            right = transposed(tensor_of(adapter, up_key, (shape[1], rank)))
+            left = transposed(required_tensor(adapter, down_key, (rank, shape[0])))
+            right = transposed(required_tensor(adapter, up_key, (shape[1], rank)))
         else:
             # For a convolution, A has its kernel and B has a kernel of one.
-            down = tensor_of(adapter, down_key, (rank, *shape[1:]))
-            up = tensor_of(adapter, up_key, (shape[0], rank, *(1 for _ in shape[2:])))
+            down = required_tensor(adapter, down_key, (rank, *shape[1:]))
+            up = required_tensor(adapter, up_key, (shape[0], rank, *(1 for _ in shape[2:])))
             left, right = window(up, (shape[0], rank)), window(down, (rank, math.prod(shape[1:])))
         apply = partial(plus_product, left=left, right=right, scale=adapter.scale(module))
         yield Edit(target, (down_key, up_key), LORA, apply)

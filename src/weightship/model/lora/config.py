@@ -1,16 +1,22 @@
-"""Checks an adapter's config. A field that is set and not understood is a refusal."""
+"""Checks an adapter's config, infers one where training left none, and hands it to PEFT.
 
+A field that is set and not understood stops a merge, since it may change what the adapter computes.
+"""
+
+import dataclasses
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from weightship.errors import InputError, listed
-from weightship.model.lora.adapter import FACTORS, Adapter
+from weightship.model.libraries import explained
+from weightship.model.lora.adapter import EMBEDDING_A, FACTORS, LORA_A, Adapter
 from weightship.recipe.model import Lora
 from weightship.tensors.lazy import Tensor
 
-_UNDERSTOOD = frozenset(
+_UNDERSTOOD_FIELDS = frozenset(
     # These shape the merge.
     "r lora_alpha use_rslora rank_pattern alpha_pattern fan_in_fan_out lora_bias bias use_dora "
     "modules_to_save trainable_token_indices target_parameters ensure_weight_tying "
@@ -23,7 +29,8 @@ _UNDERSTOOD = frozenset(
 )
 _KEEP_ADAPTER = "Release the adapter itself with lora.merge: false."
 _USE_PEFT = "Merge it with PEFT's merge_and_unload, and release that folder."
-_NOT_MERGED = {
+# The fields that switch on a variant that is not merged here, each with a description and a hint.
+_UNMERGEABLE_FIELDS = {
     "alora_invocation_tokens": ("aLoRA, which acts only after its trigger tokens", _KEEP_ADAPTER),
     "arrow_config": ("Arrow, which routes between adapters at run time", _KEEP_ADAPTER),
     "use_qalora": ("QALoRA, which pools its inputs", _KEEP_ADAPTER),
@@ -41,10 +48,13 @@ _INITS_THAT_REWRITE_THE_BASE = {
     "astra": "Astra",
     "lora_ga": "LoRA-GA",
 }
+# Each NAME_config only says how to initialise or where to run an adapter, not what it computes.
+_NOT_PASSED_TO_PEFT = ("eva", "corda", "astra", "loftq", "lora_ga", "runtime")
+_FIRST_PEFT_TO_KEEP_ORDER = (0, 22)
 
 
-def check_settings(config: Mapping[str, Any], label: str) -> None:
-    """Raises unless the config describes a LoRA with usable ranks and scales."""
+def check_adapter_config(config: Mapping[str, Any], label: str) -> None:
+    """Raises InputError unless the config describes a LoRA with valid ranks and alphas."""
     kind = config.get("peft_type", "LORA")
     if kind != "LORA":
         is_prompt = config.get("num_virtual_tokens") is not None or "PROMPT" in str(kind)
@@ -72,11 +82,19 @@ def check_settings(config: Mapping[str, Any], label: str) -> None:
 
 
 def check_mergeable(adapter: Adapter, *, base_is_residual: bool) -> None:
+    """Raises InputError unless the adapter's config is one that can be merged correctly.
+
+    It refuses variants that are not merged here, unknown settings, and initialisations such as
+    PiSSA that rewrote the base before training.
+
+    Args:
+        base_is_residual: Whether the recipe says that the base is that rewritten one.
+    """
     config, label = adapter.config, adapter.label
-    for field, (variant, hint) in _NOT_MERGED.items():
+    for field, (variant, hint) in _UNMERGEABLE_FIELDS.items():
         if config.get(field):
             raise InputError(f"{label} uses {variant} ({field}), and is not merged.\n{hint}")
-    unknown = [f"{k}: {v!r}" for k, v in config.items() if v and k not in _UNDERSTOOD]
+    unknown = [f"{k}: {v!r}" for k, v in config.items() if v and k not in _UNDERSTOOD_FIELDS]
     if unknown:
         raise InputError(
             f"{label} has settings that weightship does not know, and that may change the "
@@ -94,15 +112,22 @@ def check_mergeable(adapter: Adapter, *, base_is_residual: bool) -> None:
         )
 
 
-def settings_for(
+def infer_adapter_config(
     label: str, tensors: Mapping[str, Tensor], copies: list[str] | None, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """An adapter config for LoRA tensors that have none: `given`, and what the shapes tell.
+    """Returns a config for LoRA tensors that have no PEFT config, from their names and shapes.
 
-    `copies` are the `modules_to_save`, where the tensors' names showed them.
+    Args:
+        copies: The `modules_to_save`, or None if the tensors' names could not show them.
+        given: The settings that are known. Unless empty, they override what is inferred.
+
+    Raises:
+        InputError: There are trainable tokens or whole weights that only a config can explain.
     """
-    shell = Adapter(label, {}, tensors)
-    whole = [key for key in shell.saved() if key.endswith(".weight") and ".base_layer." not in key]
+    unconfigured = Adapter(label, {}, tensors)
+    whole = [
+        key for key in unconfigured.saved() if key.endswith(".weight") and ".base_layer." not in key
+    ]
     unclear = [key for key in tensors if ".trainable_tokens_" in key] + (
         whole if copies is None else []
     )
@@ -113,8 +138,8 @@ def settings_for(
         )
     ranks = {
         module: tensors[module + suffix].shape[0]
-        for suffix in (".lora_A.weight", ".lora_embedding_A")
-        for module in shell.modules(suffix)
+        for suffix in (LORA_A, EMBEDDING_A)
+        for module in unconfigured.modules(suffix)
         if tensors[module + suffix].shape
     }
     usual = Counter(ranks.values()).most_common(1)[0][0] if ranks else 1
@@ -124,15 +149,20 @@ def settings_for(
         "rank_pattern": {
             m: rank for m, rank in ranks.items() if rank != usual and "r" not in given
         },
-        "target_modules": sorted(shell.modules(*FACTORS)),
+        "target_modules": sorted(unconfigured.modules(*FACTORS)),
         "modules_to_save": copies or None,
-        "use_dora": bool(shell.modules(".lora_magnitude_vector")),
-        "lora_bias": bool(shell.modules(".lora_B.bias")),
+        "use_dora": bool(unconfigured.modules(".lora_magnitude_vector")),
+        "lora_bias": bool(unconfigured.modules(".lora_B.bias")),
     }
     return found | {key: value for key, value in given.items() if value not in (None, [], "")}
 
 
-def settings_from_recipe(lora: Lora, label: str) -> dict[str, Any]:
+def scale_settings_from_recipe(lora: Lora, label: str) -> dict[str, Any]:
+    """Returns the recipe's settings for the scale of an adapter that has no config.
+
+    Raises:
+        InputError: `lora.alpha` is not set. The tensors cannot tell it.
+    """
     if lora.alpha is None:
         raise InputError(
             f"{label} holds LoRA tensors but no adapter config, and their scale cannot be told "
@@ -144,3 +174,66 @@ def settings_from_recipe(lora: Lora, label: str) -> dict[str, Any]:
         "alpha_pattern": lora.alpha_pattern,
         "use_rslora": lora.use_rslora,
     }
+
+
+def with_patterns_in_trained_order(adapter: Adapter, lora: Lora) -> Adapter:
+    """Restores the order that a saved config's `alpha_pattern` and `rank_pattern` had in training.
+
+    The first pattern that matches a module wins, but PEFT before 0.22 sorted the patterns on
+    saving. If the recipe gives the same patterns and values, its order is taken.
+
+    Raises:
+        InputError: The order matters for some module, and is not known.
+    """
+    config = dict(adapter.config)
+    for field, given in (
+        ("alpha_pattern", lora.alpha_pattern),
+        ("rank_pattern", lora.rank_pattern),
+    ):
+        saved = config.get(field) or {}
+        if given == saved:
+            config[field] = config.get(field) and {pattern: saved[pattern] for pattern in given}
+        elif _is_order_in_doubt(adapter, field) and (
+            lines := list(_ambiguous_modules(adapter, field))
+        ):
+            raise InputError(
+                f"{adapter.label} was saved by a PEFT before 0.22, which sorts {field}. In "
+                f"training the first match won, and these modules have several:{listed(lines)}\n"
+                f"Set lora.{field} to the same patterns and values, in the order of training."
+            )
+    return replace(adapter, config={key: config[key] for key in adapter.config})
+
+
+def peft_config(adapter: Adapter) -> Any:
+    """Returns the adapter's config as PEFT's `LoraConfig`, set for inference.
+
+    The initialisation is reset to the default, so that applying the config cannot rewrite the base.
+    """
+    from peft import LoraConfig
+
+    known = {field.name for field in dataclasses.fields(LoraConfig) if field.init}
+    known -= {f"{name}_config" for name in _NOT_PASSED_TO_PEFT}
+    settings = {key: value for key, value in adapter.config.items() if key in known}
+    with explained(f"PEFT cannot read the settings of {adapter.label}"):
+        return LoraConfig(**settings | {"init_lora_weights": True, "inference_mode": True})
+
+
+def _is_order_in_doubt(adapter: Adapter, field: str) -> bool:
+    """Tells whether a field's patterns are sorted, and an older PEFT may have done that."""
+    version = re.match(r"(\d{1,9})\.(\d{1,9})", str(adapter.config.get("peft_version")))
+    patterns = list(adapter.config.get(field) or ())
+    is_old = not version or (int(version[1]), int(version[2])) < _FIRST_PEFT_TO_KEEP_ORDER
+    return is_old and patterns == sorted(patterns)
+
+
+def _ambiguous_modules(adapter: Adapter, field: str) -> Iterator[str]:
+    """Yields a line for each adapted module whose rank or alpha depends on the patterns' order."""
+    for module in adapter.modules(*FACTORS):
+        matches = adapter.matches(field, module)
+        factor = adapter.tensors.get(module + LORA_A) or adapter.tensors.get(module + EMBEDDING_A)
+        # The factors' shapes show which rank won.
+        is_shown = (
+            field == "rank_pattern" and factor and factor.shape[:1] == (adapter.rank(module),)
+        )
+        if len(set(matches.values())) > 1 and not is_shown:
+            yield f"{module}: {', '.join(f'{key} = {value}' for key, value in matches.items())}"

@@ -1,15 +1,18 @@
-"""Refuses a model whose chat template would hang its server on an ordinary request."""
+"""Sets a model's chat template, and refuses one that would hang a server on an ordinary request."""
 
 import contextlib
 import itertools
+from dataclasses import replace
 from typing import Any
 
 from weightship.chat_templates import ChatRejected, TemplateOverLimit, render_chat
 from weightship.checkpoints.files.known_names import is_chat_template
-from weightship.model.files import TOKENIZER_CONFIG
+from weightship.model.files import CHAT_TEMPLATE, TOKENIZER_CONFIG
 from weightship.model.model import Model, as_list
+from weightship.storage.files import File, MemoryFile
 from weightship.storage.text import read_text
 
+# The sample requests: each of _CHATS is rendered with each of _OPTIONS.
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _USER = {"role": "user", "content": "Is it warm in Oslo?"}
 _PARTS = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Where?"}]}
@@ -41,9 +44,37 @@ _OPTIONS: tuple[dict[str, Any], ...] = (
 )
 
 
-def check_templates_end(model: Model) -> None:
-    """Renders each of the model's templates on each kind of request. It may reject any of them."""
-    if not (templates := _templates(model)):
+def with_chat_template(model: Model, template: File) -> Model:
+    """Returns the model with `template` as its chat template, in every file where readers look."""
+    text = read_text(template).replace("\r\n", "\n")
+    files = {**model.files, CHAT_TEMPLATE: MemoryFile(template.label, text.encode())}
+    model = replace(model, files=files)
+    return with_one_chat_template(
+        model.patched(TOKENIZER_CONFIG, lambda settings: settings.update(chat_template=text))
+    )
+
+
+def with_one_chat_template(model: Model) -> Model:
+    """Overwrites each copy of the chat template in a JSON file with chat_template.jinja's text.
+
+    Readers differ on where they look for the template, so all copies must agree. No copy is added.
+    """
+    if CHAT_TEMPLATE not in model.files:
+        return model
+    text = read_text(model.files[CHAT_TEMPLATE])
+    for name in (TOKENIZER_CONFIG, "chat_template.json"):
+        if isinstance(model.json(name).get("chat_template"), str):
+            model = model.patched(name, lambda settings: settings.update(chat_template=text))
+    return model
+
+
+def check_templates_terminate(model: Model) -> None:
+    """Raises TemplateOverLimit if a chat template exceeds its limits on an ordinary request.
+
+    Each of the model's templates is rendered on a few chats, with and without tools and thinking. A
+    template is free to reject a request.
+    """
+    if not (templates := _all_templates(model)):
         return
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
@@ -63,8 +94,8 @@ def check_templates_end(model: Model) -> None:
             ) from None
 
 
-def _templates(model: Model) -> list[str]:
-    """Returns the tokenizer's and the processor's templates, the named ones included."""
+def _all_templates(model: Model) -> list[str]:
+    """Returns the distinct texts of the tokenizer's and processor's templates, named ones too."""
     files = [n for n in model.files if is_chat_template(n) and n.endswith(".jinja")]
     found: list[Any] = [read_text(model.files[name]) for name in files]
     for name in (TOKENIZER_CONFIG, "chat_template.json"):
