@@ -216,7 +216,7 @@ from weightship.cli import main
 
 def pass_commit_point(real=interrupts.pass_commit_point):
     real()
-    interrupts.came_too_late() or signal.raise_signal(number)
+    interrupts.has_late_signal() or signal.raise_signal(number)
 
 number = int(sys.argv.pop())
 interrupts.pass_commit_point = pass_commit_point

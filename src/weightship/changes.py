@@ -1,9 +1,14 @@
-"""What the steps of a release do, in the words of its record and in those of a dry run."""
+"""Describes what the steps of a release do, for release.json and for a dry run.
+
+A step returns a `Change` for each thing that it does. The change holds its sentence in two tenses,
+so that no code has to parse or rewrite English.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
 
-# "input files" lists what was taken from an input's folder and what was left there.
+# An "edit" alters the model, and a "remark" only states a fact. "input files" lists what was taken
+# from an input's folder and what was left there.
 ChangeKind = Literal["edit", "input files", "remark"]
 
 
@@ -22,7 +27,11 @@ class Change:
 
 
 def action(past: str, infinitive: str, rest: str, kind: ChangeKind = "edit") -> Change:
-    """Describes something that a step does, as in `action("Took", "take", "3 tensors.")`."""
+    """Returns a change for something that a step does, worded in both tenses.
+
+    `action("Took", "take", "3 tensors.")` reads "Took 3 tensors." in release.json, and "Would take
+    3 tensors." in a dry run.
+    """
     return Change(kind, f"{past} {rest}", f"Would {infinitive} {rest}")
 
 

@@ -1,11 +1,19 @@
-"""Expected failures. Each message says what is wrong, where, and how to mend it."""
+"""The failures that weightship expects, and helpers for wording their messages.
+
+Each message says what is wrong, where, and how to mend it. The client's wheel includes this module,
+so it imports only the standard library.
+"""
 
 from collections.abc import Iterable
 from importlib.util import find_spec
 
 
 class Error(Exception):
-    """Any failure that weightship expects, and reports without a traceback."""
+    """Any failure that weightship expects, and reports without a traceback.
+
+    Attributes:
+        exit_status: The status with which a command exits when this error ends it.
+    """
 
     exit_status = 2
 
@@ -19,7 +27,11 @@ class NotThere(InputError):
 
 
 class Cancelled(BaseException):
-    """Ends work whose result is no longer wanted. No `Exception`, so that nothing explains it."""
+    """Ends work whose result is no longer wanted.
+
+    It is not an `Exception`, so that the handlers which turn a library's errors into messages let
+    it pass.
+    """
 
 
 class TransientError(Error):
@@ -27,25 +39,28 @@ class TransientError(Error):
 
 
 class CheckFailed(Error):
-    """A release is not what it should be."""
+    """A check found that a release is not what it should be."""
 
     exit_status = 1
 
 
 class CannotTell(CheckFailed):
-    """The evidence neither passes nor fails a check."""
+    """A check had too little evidence either to pass or to fail."""
 
     exit_status = 4
 
 
 class Held(Error):
-    """A release that is worse than the one at its output, or unproven, and has nowhere to go."""
+    """A release is worse than the one at its output, or unproven, and has nowhere else to go."""
 
     exit_status = 3
 
 
 def listed(items: Iterable[object], limit: int = 12) -> str:
-    """Lays out offending names one to a line, for the end of a message."""
+    """Formats items one to an indented line, for the end of a message.
+
+    The result starts with a line break. Items beyond `limit` are only counted.
+    """
     lines = [f"\n  {item}" for item in items]
     if len(lines) > limit:
         lines[limit:] = [f"\n  ... and {len(lines) - limit} more"]
@@ -53,12 +68,22 @@ def listed(items: Iterable[object], limit: int = 12) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's exception, to quote in our own message."""
+    """Returns the first line of a library's exception, to quote in a message of weightship's.
+
+    The line is cut at 300 characters. An exception with no text gives the name of its type.
+    """
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 
 
 def require_extra(extra: str, module: str, wanted_by: str) -> None:
+    """Raises InputError, saying how to install an optional dependency, if that is missing.
+
+    Args:
+        extra: The name of the extra in pyproject.toml.
+        module: A module that the extra installs. It is looked for, but not imported.
+        wanted_by: What needs the extra, as the subject of the message's first sentence.
+    """
     if find_spec(module) is None:
         raise InputError(
             f"{wanted_by} needs weightship's `{extra}` extra, which is not installed.\n"

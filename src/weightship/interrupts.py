@@ -1,7 +1,12 @@
-"""Sees to it that Ctrl-C and SIGTERM stop a run, wherever they land, until it is too late.
+"""Makes Ctrl-C and SIGTERM stop a run reliably before its commit point, and not after it.
 
-Python raises an interrupt in whichever code is running. A finalizer drops it, and the run would
-go on to publish. An import may drop it too, or pass it on as another error, or abort in C++.
+Python raises an interrupt in whichever code is running. A finalizer drops it, and the run would go
+on to publish. An import may drop it too, or pass it on as another error, or abort in C++. So
+`interruptible` installs a handler that remembers the signal, and the run raises it again at safe
+points, by calling `stop_if_interrupted`.
+
+The commit point is the moment just before a release goes live (see `pass_commit_point`). After it,
+a first signal lets the run finish.
 """
 
 import contextlib
@@ -19,9 +24,11 @@ Handler = Callable[[int, FrameType | None], Any]
 _RETRY_SECONDS = 0.02
 _IMPORT_MACHINERY = "<frozen importlib._bootstrap>"
 
-# Those of the main thread's open `interruptible` blocks. One signal may have two, in a flow.
-_stand_ins: list["_StandIn"] = []
-_last_call: contextvars.ContextVar[Callable[[], None]] = contextvars.ContextVar("last_call")
+# The handlers of the main thread's open `interruptible` blocks. In a flow, a signal may have two.
+_guards: list["_SignalGuard"] = []
+_commit_callback: contextvars.ContextVar[Callable[[], None]] = contextvars.ContextVar(
+    "commit_callback"
+)
 
 
 @contextlib.contextmanager
@@ -31,121 +38,143 @@ def interruptible(
     *,
     drop_late: bool = False,
 ) -> Iterator[Handler]:
-    """Once the signal has come, the block ends with what `handler` raises, and in no other way.
+    """Makes sure that a signal which arrives in the block is raised, even if some code drops it.
 
-    A first signal waits for the import in progress; a second does not. Nothing changes unless
-    `handler` is the signal's present one, so a caller's own handler is left alone.
+    Once the signal has arrived, the block ends with what `handler` raises, and in no other way. A
+    first signal waits for the import in progress; a second does not. Nothing changes off the main
+    thread, or unless `handler` is the signal's present one, so a caller's own handler is left
+    alone.
 
     Args:
-        drop_late: Forget a signal that came after the commit point. Else it is raised at the end.
+        handler: The signal's present handler, which raises the exception that stops the run.
+        drop_late: Whether to forget a signal that arrived after the commit point. Otherwise that
+            signal is raised when the block ends.
 
     Yields:
-        The handler that stands in for `handler`.
+        The handler that wraps `handler` during the block, or `handler` itself if none does.
     """
     if not _is_main_thread() or signal.getsignal(number) is not handler:
         yield handler
         return
-    stand_in = _StandIn(number, handler)
+    guard = _SignalGuard(number, handler)
     try:
-        _stand_ins.append(stand_in)
-        signal.signal(number, stand_in)
-        yield stand_in
+        _guards.append(guard)
+        signal.signal(number, guard)
+        yield guard
     except Exception:
-        if not stand_in.is_owed(drop_late):
+        if not guard.must_raise(drop_late):
             raise
     finally:
-        stand_in.is_held_back = False
-        _stand_ins.remove(stand_in)
+        guard.is_delayed = False
+        _guards.remove(guard)
         signal.signal(number, handler)
-    if stand_in.is_owed(drop_late):
+    if guard.must_raise(drop_late):
         handler(number, None)
 
 
 def stop_if_interrupted() -> None:
-    """Raises a signal that came in an `interruptible` block, and was dropped or is held back."""
+    """Raises the exception of a signal that has arrived in an `interruptible` block, if any has.
+
+    The signal may have been dropped by other code, or be waiting for an import to end.
+    """
     for number in (signal.SIGINT, signal.SIGTERM):
-        if isinstance(handler := signal.getsignal(number), _StandIn):
-            handler.raise_if_come()
+        if isinstance(handler := signal.getsignal(number), _SignalGuard):
+            handler.raise_if_arrived()
 
 
 def pass_commit_point() -> None:
-    """Call it just before a release is put in place, or `latest` is moved.
+    """Stops the run if a signal has arrived, and otherwise commits the run to finishing.
 
-    It raises a signal that has come. From then on the first of each signal stops nothing, so that
-    what goes live is also promoted, announced and reported. A second one stops the run as ever.
-    Signals reach only the main thread, so a run in another one changes nothing.
+    Call it just before a release is put in place, or `latest` is moved. From then on the first of
+    each signal stops nothing, so that what goes live is also promoted, announced and reported. A
+    second one still stops the run. Signals reach only the main thread, so a run in another thread
+    commits to nothing.
     """
     stop_if_interrupted()
-    if not _is_main_thread() or is_too_late():
+    if not _is_main_thread() or is_past_commit_point():
         return
-    if last_call := _last_call.get(None):
-        last_call()
+    if callback := _commit_callback.get(None):
+        callback()
         stop_if_interrupted()
-    for stand_in in _stand_ins:
-        stand_in.is_too_late = True
+    for guard in _guards:
+        guard.is_past_commit_point = True
 
 
 @contextlib.contextmanager
-def before_commit_point(last_call: Callable[[], None]) -> Iterator[None]:
-    """Has `last_call` called at the last moment at which a signal stops the run."""
-    token = _last_call.set(last_call)
+def before_commit_point(callback: Callable[[], None]) -> Iterator[None]:
+    """Has `pass_commit_point` call `callback` during the block, just before the run commits.
+
+    That is the last moment at which a signal still stops the run.
+    """
+    token = _commit_callback.set(callback)
     try:
         yield
     finally:
-        _last_call.reset(token)
+        _commit_callback.reset(token)
 
 
-def is_too_late() -> bool:
-    """Whether the run is past `pass_commit_point`, and no second signal has stopped it."""
-    return _is_main_thread() and any(stand_in.is_too_late for stand_in in _stand_ins)
+def is_past_commit_point() -> bool:
+    """Tells whether the run is past its commit point, and no second signal has stopped it."""
+    return _is_main_thread() and any(guard.is_past_commit_point for guard in _guards)
 
 
-def came_too_late() -> bool:
-    """Whether a signal has come, and the run goes on all the same."""
-    return is_too_late() and any(stand_in.came_late for stand_in in _stand_ins)
+def has_late_signal() -> bool:
+    """Tells whether a signal arrived after the commit point, so that the run goes on despite it."""
+    return is_past_commit_point() and any(guard.has_arrived_late for guard in _guards)
 
 
-class _StandIn:
-    """A signal handler that remembers its signal, and holds it back during imports."""
+class _SignalGuard:
+    """Wraps a signal's handler, to remember the signal and to delay it during imports.
+
+    Attributes:
+        has_arrived: Whether a signal has arrived that must stop the run.
+        is_delayed: Whether that signal is waiting for an import to end.
+        is_past_commit_point: Whether the run has committed, so that a first signal stops nothing.
+        has_arrived_late: Whether a signal has arrived after the commit point.
+    """
 
     def __init__(self, number: signal.Signals, handler: Handler) -> None:
-        self.has_come = False
-        self.is_held_back = False
-        self.is_too_late = False
-        self.came_late = False
+        self.has_arrived = False
+        self.is_delayed = False
+        self.is_past_commit_point = False
+        self.has_arrived_late = False
         self.number = number
         self._handler = handler
         self._is_resent = False
-        # A script that is itself being imported may be the caller.
+        # The caller may be a script that is itself being imported. Only deeper imports delay.
         self._callers_imports = _import_depth(inspect.currentframe())
 
     def __call__(self, _: int, frame: FrameType | None) -> None:
-        if self.is_too_late and not self.came_late:
-            for stand_in in _stand_ins:
-                stand_in.came_late |= stand_in.number == self.number
+        """Handles the signal: only notes it, delays it until an import ends, or raises it now."""
+        if self.is_past_commit_point and not self.has_arrived_late:
+            for guard in _guards:
+                guard.has_arrived_late |= guard.number == self.number
             return
-        for stand_in in _stand_ins:
-            stand_in.is_too_late = False
-        is_first, is_resent = not (self.has_come or self.came_late), self._is_resent
-        self.has_come, self._is_resent = True, False
-        if is_resent and not self.is_held_back:
+        for guard in _guards:
+            guard.is_past_commit_point = False
+        is_first, is_resent = not (self.has_arrived or self.has_arrived_late), self._is_resent
+        self.has_arrived, self._is_resent = True, False
+        if is_resent and not self.is_delayed:
             return  # It was raised meanwhile. Raising again would break off the clean-up.
         if (is_first or is_resent) and _import_depth(frame) > self._callers_imports:
-            self.is_held_back = True
+            self.is_delayed = True
             threading.Timer(_RETRY_SECONDS, self._resend, [threading.get_ident()]).start()
         else:
-            self.raise_if_come()
+            self.raise_if_arrived()
 
-    def is_owed(self, drop_late: bool) -> bool:
-        return self.has_come or (self.came_late and not drop_late)
+    def must_raise(self, drop_late: bool) -> bool:
+        """Tells whether the `interruptible` block must end by raising the signal."""
+        return self.has_arrived or (self.has_arrived_late and not drop_late)
 
-    def raise_if_come(self) -> None:
-        if self.has_come:
-            self.is_held_back = False
+    def raise_if_arrived(self) -> None:
+        """Calls the wrapped handler, which raises, if the signal has arrived."""
+        if self.has_arrived:
+            self.is_delayed = False
             self._handler(self.number, None)
 
     def _resend(self, main_thread: int) -> None:
-        if self.is_held_back:
+        """Sends a delayed signal to the main thread again, in case the import has ended by now."""
+        if self.is_delayed:
             self._is_resent = True
             signal.pthread_kill(main_thread, self.number)  # This ends a wait in the kernel too.
 
@@ -155,5 +184,10 @@ def _is_main_thread() -> bool:
 
 
 def _import_depth(frame: FrameType | None) -> int:
+    """Counts the frames of Python's import machinery in the stack that ends at `frame`."""
     files = [caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)]
     return files.count(_IMPORT_MACHINERY)
+
+
+is_too_late = is_past_commit_point  # FORWARD
+came_too_late = has_late_signal  # FORWARD

@@ -6,10 +6,13 @@ from typing import Any, ClassVar, Self, dataclass_transform, get_origin
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Opaque:
-    """Declares fields as a frozen dataclass does, but is none.
+    """A base class whose subclasses declare fields as a frozen dataclass does, without being one.
 
-    Prefect walks every dataclass that a task takes or returns, which for a plan takes seconds.
-    A plain object it knows by identity alone, and that is enough to draw the run's graph.
+    Prefect walks every dataclass that a task takes or returns, which for a plan takes seconds. It
+    knows a plain object by identity alone, and that is enough to draw the run's graph.
+
+    Fields are passed by keyword. An unknown field, or a missing one with no default, is a
+    TypeError.
     """
 
     _fields: ClassVar[frozenset[str]] = frozenset()

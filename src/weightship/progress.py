@@ -1,4 +1,7 @@
-"""Progress of a long pass over bytes, as log lines that suit a terminal and a flow's page alike."""
+"""Logs the progress of a long pass over bytes, and formats sizes and counts for messages.
+
+Progress goes out as plain log lines, which suit a terminal and a flow's page alike.
+"""
 
 import logging
 import threading
@@ -8,7 +11,8 @@ _INTERVAL_SECONDS = 3.0
 _log = logging.getLogger(__name__)
 
 
-def in_units(size: float) -> str:
+def format_size(size: float) -> str:
+    """Formats a number of bytes in decimal units, to three digits, as in "1.5 GB"."""
     for unit in ("bytes", "kB", "MB", "GB"):
         if size < 999.5:
             return f"{size:.3g} {unit}"
@@ -17,17 +21,22 @@ def in_units(size: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Formats a number with its noun, which gets an "s" unless the number is 1: "1,200 files"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 class Progress:
-    """Call it with each number of bytes that is done, from any thread."""
+    """Logs how far a pass over `total` bytes has come, at most once every three seconds.
+
+    Call the instance with the size of each piece that is done, from any thread. `doing` starts each
+    line, as in "Writing".
+    """
 
     def __init__(self, doing: str, total: int) -> None:
         self._doing, self._total, self._done = doing, total, 0
         self._start = self._reported = time.monotonic()
         self._lock = threading.Lock()
-        _log.info("%s %s", doing, in_units(total))
+        _log.info("%s %s", doing, format_size(total))
 
     def __call__(self, size: int) -> None:
         with self._lock:
@@ -35,5 +44,8 @@ class Progress:
             now = time.monotonic()
             if now - self._reported >= _INTERVAL_SECONDS:
                 self._reported = now
-                speed = in_units(self._done / (now - self._start))
+                speed = format_size(self._done / (now - self._start))
                 _log.info("%s: %d%% at %s/s", self._doing, 100 * self._done / self._total, speed)
+
+
+in_units = format_size  # FORWARD

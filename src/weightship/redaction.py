@@ -9,17 +9,18 @@ _QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\"]+")
 
 
 def redacted(text: str) -> str:
-    """The text with the user, password and query of each URL in it hidden."""
+    """Returns the text with the user, password and query of each URL in it replaced by `***`."""
     return _QUERY.sub(r"\1***", _USER_AND_PASSWORD.sub("***@", text))
 
 
 def redact_logs_of(*loggers: str) -> None:
-    """For a library that logs the URLs which it requests."""
+    """Makes the named loggers redact their messages, for a library that logs its URLs."""
     for name in loggers:
         logging.getLogger(name).addFilter(_redact)
 
 
 def _redact(record: logging.LogRecord) -> bool:
+    """Redacts a log record in place. As a logging filter, it returns True to keep the record."""
     message = record.getMessage()
     if (safe := redacted(message)) != message:
         record.msg, record.args = safe, None

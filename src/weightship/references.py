@@ -1,4 +1,8 @@
-"""What a user types to name a model or a place: a path, a Hub id or a URL. Opens nothing."""
+"""Parses references: the paths, Hub ids and URLs by which a user names a model or a location.
+
+Nothing here opens a file or uses the network; `storage.locate` does that. The client's wheel
+includes this module, so its imports are relative.
+"""
 
 import os
 import re
@@ -19,33 +23,45 @@ _FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".json", ".jso
 
 
 def is_url(text: str) -> bool:
+    """Tells whether the text starts with a URL scheme, such as `s3://`."""
     return re.match(r"[A-Za-z][A-Za-z0-9+]+://", text) is not None
 
 
 def is_hub_id(text: str) -> bool:
-    """Whether it is spelt like one. It may be a relative path as well."""
+    """Tells whether the text has the form of a Hub id, with or without `@revision`.
+
+    Such a text may be a relative path as well; `path_or_hub_id` decides between the two.
+    """
     return _HUB_ID.fullmatch(text) is not None and not text.endswith(_FILE_SUFFIXES)
 
 
 def hub_id_in_cache(path: str) -> str | None:
-    """`id@commit` for the path of a snapshot in the Hub's cache."""
+    """Returns `id@commit` if the path is a snapshot's folder in the Hub's cache, and else None."""
     found = re.search(r"/models--([\w.-]+)/snapshots/([0-9a-f]{40})$", path)
     return found and f"{found[1].replace('--', '/')}@{found[2]}"
 
 
-def output_root(place: str) -> str | None:
+def output_root(location: str) -> str | None:
     """Returns the bucket of a URL, or "/" for a path. None means that no output can lie there.
 
     A release and its `latest` need the same root, since the one names the other by a relative path.
     """
-    if not is_url(place):
+    if not is_url(location):
         return "/"
-    bucket = re.match(r"([^:]+)://[^/]+/", place)
+    bucket = re.match(r"([^:]+)://[^/]+/", location)
     return bucket[0] if bucket and bucket[1] in OUTPUT_SCHEMES else None
 
 
 def absolute(text: str, folder: Path) -> str:
-    """Anchors a path at `folder`, expanding `~`. Links are kept, and so are URLs."""
+    """Returns a path as an absolute path, and a store's URL in its normal form.
+
+    A relative path starts at `folder`, `~` is expanded, and a `file:///` URL becomes a path.
+    Symbolic links are not resolved.
+
+    Raises:
+        InputError: The text is a URL that may hold credentials, or that names nothing in an object
+            store.
+    """
     if _CREDENTIALS.search(text):
         # Every reference passes through here before it is logged, sent or recorded.
         raise InputError(
@@ -56,12 +72,15 @@ def absolute(text: str, folder: Path) -> str:
     if text.startswith("file:///"):
         text = unquote(text.removeprefix("file://"))
     if is_url(text):
-        return _store_url(text)
+        return _normalise_store_url(text)
     return os.path.abspath(folder / os.path.expanduser(text))  # noqa: PTH100, PTH111
 
 
 def path_or_hub_id(text: str, folder: Path) -> str:
-    """An absolute path, unless `text` reads as a Hub id and nothing on disk claims it."""
+    """Returns a Hub id as it is, and any other reference as `absolute` does.
+
+    A text with the form of a Hub id counts as a path if its first part exists in `folder`.
+    """
     if is_hub_id(text):
         owner = folder / text.split("/")[0]
         if not os.path.lexists(owner):
@@ -69,7 +88,11 @@ def path_or_hub_id(text: str, folder: Path) -> str:
     return absolute(text, folder)
 
 
-def _store_url(text: str) -> str:
+def _normalise_store_url(text: str) -> str:
+    """Returns an object store's URL with its scheme in lower case and no slash at its end.
+
+    Raises InputError for an unknown scheme, and for a part that is empty, `.` or `..`.
+    """
     scheme, _, path = text.partition("://")
     if scheme.lower() not in (*OUTPUT_SCHEMES, *_INPUT_SCHEMES):
         raise InputError(
@@ -81,6 +104,6 @@ def _store_url(text: str) -> str:
     return f"{scheme.lower()}://{path}"
 
 
-def parent_of(place: str) -> str:
-    """Of a path or a URL."""
-    return place.rpartition("/")[0]
+def parent_of(location: str) -> str:
+    """Returns a path or a URL without its last part. Directly below the root, that is ""."""
+    return location.rpartition("/")[0]

@@ -18,7 +18,8 @@ from weightship.storage import workspace as workspaces
 DAY = 24 * 3600
 # A run that has a kernel of its own: another boot id, and locks that this process does not see.
 RUN = """
-import contextlib, fcntl, os, pathlib, socket, sys, time
+import fcntl, os, pathlib, socket, sys, time
+from weightship.storage import workspace as workspaces
 from weightship.storage.workspace import workspace
 
 root, purpose, boot_id, name, job = sys.argv[1:]
@@ -27,9 +28,7 @@ if boot_id:
     fcntl.flock = lambda *_: None
     read = pathlib.Path.read_text
     pathlib.Path.read_text = lambda path: boot_id if path.name == "boot_id" else read(path)
-with contextlib.suppress(ImportError):
-    from weightship.storage import hosts
-    hosts.HEARTBEAT_SECONDS = 0.05
+workspaces.HEARTBEAT_SECONDS = 0.05
 root = pathlib.Path(root)
 if job == "count":
     for _ in range(5):

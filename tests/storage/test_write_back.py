@@ -8,9 +8,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from weightship.storage.write_back import write_back
+from weightship.storage.disk_writes import write_back
 
-SYSTEM_CALL = "weightship.storage.write_back._sync_file_range"
+SYSTEM_CALL = "weightship.storage.disk_writes._sync_file_range"
 
 
 @pytest.fixture

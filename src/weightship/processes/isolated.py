@@ -29,7 +29,11 @@ def run_isolated(
     without: Sequence[str] = (),
     scratch: Path | None = None,
 ) -> Result:
-    """Returns or raises what the function does, and passes on its progress messages.
+    """Calls a function in a new Python process, and returns its result.
+
+    The function's log messages are logged here as they come. An `Error` or `OSError` that it raises
+    is raised here. Any other exception, or a crash, becomes an `Error` that quotes the process's
+    last line of output.
 
     Args:
         function: A module-level function. It, its arguments and its result are pickled.
@@ -47,19 +51,19 @@ def run_isolated(
     reading, writing = os.pipe()
     with (
         os.fdopen(reading, "rb") as answers,
-        os.fdopen(writing, "wb") as their_end,
+        os.fdopen(writing, "wb") as child_end,
         start_module(__name__, str(writing), *without, env=env, pass_fds=[writing]) as child,
     ):
-        their_end.close()
+        child_end.close()
         assert child.process.stdin
         with contextlib.suppress(BrokenPipeError):
             # Pickled twice, so that the process empties the pipe before it imports anything.
             pickle.dump(pickle.dumps((function, arguments)), child.process.stdin)
             child.process.stdin.flush()
-        return _outcome(child, answers)
+        return _await_outcome(child, answers)
 
 
-def _outcome(child: Child, answers: IO[bytes]) -> Any:
+def _await_outcome(child: Child, answers: IO[bytes]) -> Any:
     """Logs the worker's progress until it answers, then returns its result or raises its error."""
     try:
         while (message := pickle.load(answers))[0] == "progress":
@@ -76,30 +80,35 @@ def _outcome(child: Child, answers: IO[bytes]) -> Any:
     return content
 
 
-class _Progress(logging.Handler):
+class _LogForwarder(logging.Handler):
+    """A log handler in the worker, which forwards each message to the parent process."""
+
     def __init__(self, channel: IO[bytes]) -> None:
         super().__init__()
         self._channel = channel
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Sends the record's text to the parent process, as a "progress" message."""
         _send(self._channel, "progress", record.getMessage())
 
 
 def _send(channel: IO[bytes], kind: str, content: object) -> None:
+    """Sends the parent process one message, whose kind is "progress", "returned" or "raised"."""
     channel.write(pickle.dumps((kind, content)))
     channel.flush()
 
 
-def _serve() -> None:
+def _run_worker() -> None:
     """Runs in the worker: reads one job from standard input, and sends back its outcome."""
     channel = os.fdopen(int(sys.argv[1]), "wb")
     os.set_inheritable(channel.fileno(), False)
     sys.modules.update(dict.fromkeys(sys.argv[2:]))  # type: ignore[arg-type]
-    logging.getLogger("weightship").addHandler(_Progress(channel))
+    logging.getLogger("weightship").addHandler(_LogForwarder(channel))
     logging.getLogger("weightship").setLevel(logging.INFO)
     job = pickle.load(sys.stdin.buffer)
-    exit_with_parent()  # Left alone, it would go on writing to a folder that the next run owns.
-    # Files are opened again here. One that is gone by now ends the process; the caller has it open.
+    exit_with_parent()  # An orphan would go on writing to a folder that the next run owns.
+    # Unpickling opens each `LocalFile` again by its path. A file that has been deleted ends this
+    # process, which is not reported as bad input, since the caller still has the file open.
     function, arguments = pickle.loads(job)
     try:
         _send(channel, "returned", function(*arguments))
@@ -108,4 +117,4 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
-    _serve()
+    _run_worker()

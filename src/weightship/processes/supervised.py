@@ -91,6 +91,7 @@ class Child:
         return os.fstat(self.log.fileno()).st_size
 
     def _read_log(self, start: int) -> str:
+        """Returns the log's text from byte `start` to its end, not yet redacted."""
         # Without a seek, which would also move the position at which the child writes.
         return os.pread(self.log.fileno(), self._log_size - start, start).decode(errors="replace")
 
@@ -176,6 +177,10 @@ def _start(
     stdout: IO[bytes] | int | None = None,
     **options: Any,
 ) -> Child:
+    """Starts a command with a pipe as its standard input, and a temporary file as its log.
+
+    `options` are passed on to `subprocess.Popen`.
+    """
     with contextlib.ExitStack() as on_failure:
         log = on_failure.enter_context(tempfile.TemporaryFile())
         process = subprocess.Popen(

@@ -24,18 +24,25 @@ _TEXT_KEYS = ("id2label", "stop_strings")
 
 
 class Settings(Frozen):
+    """The base class of the recipe and its sections: frozen, and refusing unknown keys."""
+
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _empty_means_default(cls, data: Any) -> Any:
+    def _drop_empty_keys(cls, data: Any) -> Any:
+        """Drops known keys that were left empty, so that their defaults apply."""
         if not isinstance(data, dict):
             return data
         return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
 
 
 class TopLevel(Settings):
-    """Keys at the top of a recipe. A task takes only those that it reads."""
+    """The base class of the groups of keys at the top of a recipe, such as `Publishing`.
+
+    The keys are grouped so that a task takes only those that it reads. The two fields here are no
+    keys: the loader sets them.
+    """
 
     written: SkipJsonSchema[dict[str, Any]] = Field(default_factory=dict, exclude=True, repr=False)
     """The recipe as it was written, overrides included and `${NAME}` unexpanded."""
@@ -43,32 +50,47 @@ class TopLevel(Settings):
     """Where its relative paths start."""
 
 
-class Typed(str):
-    """Text from the command line. As a path, it starts at the working folder."""
+class CommandLineText(str):
+    """Text from the command line. As a path it starts at the working folder, not the recipe's."""
 
 
 def is_pattern(reference: str) -> bool:
-    """Whether a resolved `checkpoint` entry is a pattern rather than one checkpoint."""
+    """Tells whether a resolved `checkpoint` entry is a glob pattern rather than one checkpoint.
+
+    A path that exists is no pattern, even if its name holds brackets or a star.
+    """
     return glob.has_magic(reference) and not os.path.lexists(reference)
 
 
-def _start(value: object, info: ValidationInfo) -> tuple[str, Path]:
+def _text_and_start(value: object, info: ValidationInfo) -> tuple[str, Path]:
+    """Returns a path field's text, and the folder at which it starts if it is relative.
+
+    That is the recipe's folder, from the validation's context. For text from the command line, and
+    where there is no context, it is the working folder. Raises ValueError if the value is no path.
+    """
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise ValueError("should be a path")
-    folder = Path.cwd() if isinstance(value, Typed) or not info.context else info.context["folder"]
+    folder = (
+        Path.cwd()
+        if isinstance(value, CommandLineText) or not info.context
+        else info.context["folder"]
+    )
     return str(value), folder
 
 
-def _path(value: object, info: ValidationInfo) -> str:
-    return absolute(*_start(value, info))
+def _resolve_path(value: object, info: ValidationInfo) -> str:
+    """Validates a `PathText`, and returns it as an absolute path or a URL."""
+    return absolute(*_text_and_start(value, info))
 
 
-def _model(value: object, info: ValidationInfo) -> str:
-    return path_or_hub_id(*_start(value, info))
+def _resolve_model(value: object, info: ValidationInfo) -> str:
+    """Validates a `ModelText`, and returns it as an absolute path, a URL or a Hub id."""
+    return path_or_hub_id(*_text_and_start(value, info))
 
 
-def _model_or_pattern(value: object, info: ValidationInfo) -> str:
-    text, folder = _start(value, info)
+def _resolve_model_or_pattern(value: object, info: ValidationInfo) -> str:
+    """Validates a `PatternText`, and returns an absolute glob pattern or else a `ModelText`."""
+    text, folder = _text_and_start(value, info)
     if glob.has_magic(text) and is_pattern(absolute(text, folder)):
         # Brackets in the name of the recipe's own folder are not part of the pattern.
         return absolute(text, Path(glob.escape(str(folder))))
@@ -76,23 +98,33 @@ def _model_or_pattern(value: object, info: ValidationInfo) -> str:
 
 
 def _one_or_many(value: object) -> object:
+    """Wraps a single string in a list, and passes any other value through."""
     return [value] if isinstance(value, str) else value
 
 
-def or_switch(section: type[Settings]) -> BeforeValidator:
-    """Lets a section be written as `true`, for its defaults, or as `false`, to leave it out."""
+def allow_boolean(section: type[Settings]) -> BeforeValidator:
+    """Returns a validator that lets a section be `true`, for its defaults, or `false`, for none."""
     return BeforeValidator(
         lambda value: {"true": {}, "false": None}.get(str(value).lower(), value),
         json_schema_input_type=section | bool | None,
     )
 
 
-def typed(value: object, key: str = "") -> object:
-    """Numbers and switches from text, where no field says what a value is. `no` stays a word."""
+def infer_types(value: object, key: str = "") -> object:
+    """Converts the strings in plain data to the numbers, booleans and nulls that they spell.
+
+    It serves free-form settings, where no field says what type a value has. `no` stays a word, and
+    so does everything under a key that always holds text, such as `id2label`.
+
+    Args:
+        key: The key under which `value` stands.
+    """
     if isinstance(value, dict):
-        return {str(k): typed(v, key if key in _TEXT_KEYS else str(k)) for k, v in value.items()}
+        return {
+            str(k): infer_types(v, key if key in _TEXT_KEYS else str(k)) for k, v in value.items()
+        }
     if isinstance(value, list):
-        return [typed(item, key) for item in value]
+        return [infer_types(item, key) for item in value]
     if not isinstance(value, str) or key in _TEXT_KEYS:
         return value
     if re.fullmatch(r"(?i:true|false|null)|-?(0|[1-9][0-9]{0,30})", value):
@@ -103,13 +135,20 @@ def typed(value: object, key: str = "") -> object:
     return float(value) if is_fraction else str(value)
 
 
-JsonSettings = Annotated[dict[str, JsonValue], BeforeValidator(typed)]
+# Free-form keys for a JSON file, such as config.json.
+JsonSettings = Annotated[dict[str, JsonValue], BeforeValidator(infer_types)]
+# An upper bound, such as that on a KL divergence.
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 # Each is absolute (or a URL, or a Hub id) once validated.
-PathText = Annotated[str, BeforeValidator(_path)]
-ModelText = Annotated[str, BeforeValidator(_model)]
-PatternText = Annotated[str, BeforeValidator(_model_or_pattern)]
+PathText = Annotated[str, BeforeValidator(_resolve_path)]
+ModelText = Annotated[str, BeforeValidator(_resolve_model)]
+PatternText = Annotated[str, BeforeValidator(_resolve_model_or_pattern)]
 
 # Lets a list of one be written as that one value.
 OneOrMany = BeforeValidator(_one_or_many, json_schema_input_type=str | list[str])
+
+
+Typed = CommandLineText  # FORWARD
+or_switch = allow_boolean  # FORWARD
+typed = infer_types  # FORWARD

@@ -1,4 +1,4 @@
-"""From a YAML file or a mapping, with overrides, to validated settings."""
+"""Turns a YAML file or a mapping, with a run's overrides, into validated settings."""
 
 import difflib
 import os
@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from weightship.errors import InputError, listed
-from weightship.recipe.evaluation import ONLY_A_FILE_NAMES_A_COMMAND
-from weightship.recipe.fields import Typed
-from weightship.recipe.model import Recipe, Verify
+from weightship.recipe.fields import CommandLineText
+from weightship.recipe.publishing import ONLY_A_FILE_NAMES_A_COMMAND
+from weightship.recipe.settings import Recipe, Verify
 from weightship.recipe.yaml_text import MAX_NESTING, MAX_YAML_BYTES, parse_yaml
 from weightship.references import absolute
 from weightship.storage.files import LocalFile
@@ -26,7 +26,14 @@ RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """Reads a recipe from a file or a mapping. Overrides are keyed by dotted path."""
+    """Reads and validates a recipe from a YAML file or a mapping.
+
+    A file's relative paths start at its folder, and its stem is the default name. A mapping's start
+    at the working folder.
+
+    Args:
+        overrides: Values that replace the recipe's, by dotted key, such as `serving.dtype`.
+    """
     if isinstance(source, Mapping):
         return parse_recipe(source, Path.cwd(), "release", overrides, label="The recipe")
     path = Path(absolute(os.fspath(source), Path.cwd()))
@@ -35,11 +42,12 @@ def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None
 
 
 def is_recipe(reference: str) -> bool:
-    """Where a checkpoint or a release could be meant instead."""
+    """Tells whether an argument names a recipe's file, rather than a checkpoint or a release."""
     return reference.lower().endswith((".yaml", ".yml")) and not Path(reference).is_dir()
 
 
 def read_yaml_file(path: Path) -> Any:
+    """Reads a YAML file of limited size into plain data, in which scalars stay text."""
     return parse_yaml(read_text(LocalFile(path), MAX_YAML_BYTES), str(path))
 
 
@@ -51,85 +59,125 @@ def parse_recipe(
     *,
     label: str,
 ) -> Recipe:
-    """Validates a recipe whose relative paths start at `folder`."""
+    """Applies overrides to a recipe's plain data, and validates the result.
+
+    The returned recipe also records which top-level keys the overrides really changed, in
+    `overridden`, and which of those weaken a check, in `weakened`. To find that out, the recipe is
+    validated again without each key's overrides.
+
+    Args:
+        written: The recipe as it was parsed from YAML, or as a caller gave it.
+        folder: Where its relative paths start.
+        default_name: Its name, if it has no `name` key.
+        overrides: Values that replace the recipe's, by dotted key.
+        label: What error messages call the recipe.
+
+    Raises:
+        InputError: The recipe is not valid, or an override sets `evaluate.command`.
+    """
     if not isinstance(written, Mapping):
         raise InputError(f"{label} must hold keys such as `checkpoint:` and `output:`.")
     overrides = overrides or {}
-    if any(map(_names_a_command, overrides.items())):
+    if any(map(_sets_the_command, overrides.items())):
         raise InputError(ONLY_A_FILE_NAMES_A_COMMAND)
 
     def with_overrides(keys: Iterable[str]) -> Recipe:
+        """Validates the recipe with only the overrides of these dotted keys applied."""
         content = _map_text(written, lambda text: text)
         for key in keys:
-            _override(content, key, _map_text(overrides[key], lambda text: text))
-        if taken := [k for k in content if getattr(Recipe.model_fields.get(k), "exclude", None)]:
-            raise InputError(f"{label} is not valid:\n  {taken[0]}: unknown key")
+            _set_dotted_key(content, key, _map_text(overrides[key], lambda text: text))
+        if reserved := [k for k in content if getattr(Recipe.model_fields.get(k), "exclude", None)]:
+            raise InputError(f"{label} is not valid:\n  {reserved[0]}: unknown key")
         named = content | {"name": content.get("name") or default_name}
-        own = {"written": content, "folder": str(folder)}
-        return validate(Recipe, named, folder, label).model_copy(update=own)
+        source = {"written": content, "folder": str(folder)}
+        return validate(Recipe, named, folder, label).model_copy(update=source)
 
     def without(section: str) -> Recipe | None:
+        """Returns the recipe without one top-level key's overrides, or None if it is invalid so."""
         try:
             return with_overrides(k for k in overrides if k.partition(".")[0] != section)
         except InputError:  # The recipe cannot do without this override.
             return None
 
     recipe = with_overrides(overrides)
-    own = {section: without(section) for section in (key.partition(".")[0] for key in overrides)}
+    originals = {
+        section: without(section) for section in (key.partition(".")[0] for key in overrides)
+    }
     overridden = [
         section
-        for section, other in own.items()
-        if other is None or getattr(other, section) != getattr(recipe, section)
+        for section, original in originals.items()
+        if original is None or getattr(original, section) != getattr(recipe, section)
     ]
-    weakened = [section for section in overridden if _weakens(section, own[section], recipe)]
+    weakened = [
+        section for section in overridden if _is_weakened(section, originals[section], recipe)
+    ]
     return recipe.model_copy(update={"overridden": tuple(overridden), "weakened": tuple(weakened)})
 
 
-def _weakens(section: str, own: Recipe | None, run: Recipe) -> bool:
-    """Tells whether a run's other value for a key may let through what the recipe would stop.
+def _is_weakened(section: str, original: Recipe | None, run: Recipe) -> bool:
+    """Tells whether overriding a top-level key may let through what the recipe would stop.
 
-    `own` is the recipe without that override, or None if it is not valid so.
+    Args:
+        section: The key.
+        original: The recipe without that key's overrides, or None if it is not valid so.
+        run: The recipe with all overrides.
     """
     if section == "verify":
-        return own is None or not _verifies_as_much(run.verify, own.verify)
+        return original is None or not _verifies_as_much(run.verify, original.verify)
     if section == "latest":  # With no link, the registries serve a release whatever its history.
         return bool(run.push) and not run.latest
     # To add one of these is harmless. To change or remove it is not.
     is_a_guard = section in ("evaluate", "sign", "require_approval")
-    return is_a_guard and (own is None or bool(getattr(own, section)))
+    return is_a_guard and (original is None or bool(getattr(original, section)))
 
 
-def _verifies_as_much(run: Verify, own: Verify) -> bool:
-    if not own.behaviour:
+def _verifies_as_much(run: Verify, original: Verify) -> bool:
+    """Tells whether a run's `verify` section checks at least all that the recipe's own does."""
+    if not original.behaviour:
         return True
-    # Prompts take the place of the built-in ones, so only further ones beside the recipe's add.
-    has_prompts = set(run.prompts) >= set(own.prompts) if own.prompts else not run.prompts
-    has_witness = run.needs_witness or own.witness in ("off", run.witness)
+    # Prompts replace the built-in ones. So a run may add to the recipe's prompts, but if the recipe
+    # has none, any prompt drops the built-in ones.
+    has_prompts = set(run.prompts) >= set(original.prompts) if original.prompts else not run.prompts
+    has_witness = run.needs_witness or original.witness in ("off", run.witness)
     return run.behaviour and has_prompts and has_witness
 
 
 def validate(model: type[Model], written: Mapping[str, Any], folder: Path, label: str) -> Model:
-    """Expands `${NAME}`, anchors paths at `folder`, and lists every faulty key at once."""
-    return _validated(model, _map_text(written, lambda text: _expand(text, label)), folder, label)
+    """Validates written settings as `model`, expanding `${NAME}` and anchoring paths at `folder`.
+
+    Raises InputError, naming `label` and listing every faulty key at once.
+    """
+    return _validated(
+        model, _map_text(written, lambda text: _expand_variables(text, label)), folder, label
+    )
 
 
 def from_arguments(model: type[Model], given: Model | Mapping[str, Any], label: str) -> Model:
-    """Settings that a program passes to a task. Paths start at the working folder."""
+    """Validates the settings that a program passes to a task, unless they are a `model` already.
+
+    Relative paths start at the working folder, and `${NAME}` is not expanded. Raises InputError,
+    naming `label`.
+    """
     if isinstance(given, model):
         return given
     return _validated(model, _map_text(given, lambda text: text), Path.cwd(), label)
 
 
 def _validated(model: type[Model], content: Any, folder: Path, label: str) -> Model:
+    """Runs pydantic's validation, and raises its faults as one InputError that lists them all."""
     try:
         return model.model_validate(content, context={"folder": folder})
     except ValidationError as error:
-        faults = dict.fromkeys(_describe(model, fault) for fault in error.errors())
+        faults = dict.fromkeys(_describe_fault(model, fault) for fault in error.errors())
         raise InputError(f"{label} is not valid:{listed(faults)}") from None
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """Reads `KEY=VALUE` pairs. A value in [] or {} is YAML; an empty one restores the default."""
+    """Parses the `KEY=VALUE` pairs of `--set` into overrides, by dotted key.
+
+    A value in [], {} or quotes is read as YAML. An empty value or `null` restores the default. Any
+    other value stays text.
+    """
     overrides = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -139,18 +187,20 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         # A token such as [SEP] is no list.
         is_token = key.endswith("_token") and text.startswith("[")
         value = parse_yaml(text, f"--set {key}") if is_yaml and not is_token else text
-        overrides[key] = _map_text(value, Typed)
+        overrides[key] = _map_text(value, CommandLineText)
     return overrides
 
 
-def _names_a_command(override: tuple[str, Any]) -> bool:
+def _sets_the_command(override: tuple[str, Any]) -> bool:
+    """Tells whether an override, as its dotted key and value, sets `evaluate.command`."""
     key, value = override
     if key == "evaluate":
         return isinstance(value, Mapping) and bool(value.get("command"))
     return f"{key}.".startswith("evaluate.command.") and bool(value)
 
 
-def _override(written: dict[str, Any], dotted: str, value: Any) -> None:
+def _set_dotted_key(written: dict[str, Any], dotted: str, value: Any) -> None:
+    """Sets a dotted key in a recipe's plain data, in place, creating the sections on its way."""
     *sections, key = dotted.split(".")
     for section in sections:
         if not isinstance(written.get(section), dict):
@@ -160,7 +210,11 @@ def _override(written: dict[str, Any], dotted: str, value: Any) -> None:
 
 
 def _map_text(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
-    """A copy of plain data, with every text changed."""
+    """Returns a deep copy of plain data, with `change` applied to every string but the keys.
+
+    Path objects count as strings, and tuples become lists. Raises InputError if the data is nested
+    too deeply.
+    """
     if depth > MAX_NESTING:
         raise InputError(f"The recipe is nested more than {MAX_NESTING} levels deep.")
     if isinstance(value, os.PathLike):
@@ -174,7 +228,13 @@ def _map_text(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
     return value
 
 
-def _expand(text: str, label: str) -> str:
+def _expand_variables(text: str, label: str) -> str:
+    """Replaces each `${NAME}` by its value in the environment, and `$${NAME}` by `${NAME}`.
+
+    The text keeps its class, which may mark it as coming from the command line. Raises InputError
+    if a variable is unset or empty.
+    """
+
     def value_of(match: re.Match[str]) -> str:
         escaped, name = match.groups()
         if escaped:
@@ -186,7 +246,8 @@ def _expand(text: str, label: str) -> str:
     return type(text)(VARIABLE.sub(value_of, text))
 
 
-def _describe(model: type[BaseModel], fault: Any) -> str:
+def _describe_fault(model: type[BaseModel], fault: Any) -> str:
+    """Words one of pydantic's faults as `key: problem`. An unknown key gets a suggestion."""
     known = list(_dotted_keys(model))
     parts = [str(part) for part in fault["loc"] if not isinstance(part, int)]
     if parts[:2] == ["pick", "mapping"]:  # The tag of a member of its union.
@@ -212,6 +273,7 @@ def _describe(model: type[BaseModel], fault: Any) -> str:
 
 
 def _dotted_keys(annotation: Any) -> Iterable[str]:
+    """Yields every key that a user may write in a settings class or annotation, dotted."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
             if not field.exclude:

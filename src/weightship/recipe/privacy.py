@@ -1,4 +1,7 @@
-"""A recipe as others may see it: without this machine's paths, private text or variables."""
+"""Makes a recipe fit for others to see: without local paths, private text or variables' values.
+
+A release records its recipe and the locations of its inputs, and may be published with them.
+"""
 
 import os
 import re
@@ -11,11 +14,12 @@ from pydantic import BaseModel
 
 from weightship.recipe.fields import ModelText, PathText, PatternText, TopLevel
 from weightship.recipe.loading import VARIABLE
-from weightship.recipe.model import Recipe
+from weightship.recipe.settings import Recipe
 from weightship.storage.text import digest_of
 
 
 def _path_keys(annotation: Any, key: str = "") -> Iterator[str]:
+    """Yields the dotted keys that hold paths, searching a settings class or annotation at `key`."""
     if annotation in (PathText, ModelText, PatternText):
         yield key
     elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
@@ -32,20 +36,32 @@ _PRIVATE_KEYS = ("verify.prompts", "evaluate.prompts", "evaluate.command")
 
 
 def public_location(location: str, recipe: TopLevel) -> str:
-    """A path from the recipe's folder, or else its last name, with variables unexpanded."""
-    for variable, value in _variables(recipe):
+    """Returns a path, Hub id or URL in a form that does not reveal this machine's folders.
+
+    The value of each variable in the recipe's paths turns back into `${NAME}`. A path that is still
+    absolute becomes relative to the recipe's folder if it lies there, and is otherwise cut to its
+    last name.
+    """
+    for variable, value in _variable_values(recipe):
         location = re.sub(rf"(?<![^\W_]){re.escape(value)}(?![^\W_])", variable, location)
     if location.startswith("file://"):
         location = location.removeprefix("file://")
     if not location.startswith(("/", "~")):
         return location
     path = PurePosixPath(location)
-    # From the root or a home folder's parent, a relative path would spell out the whole.
+    # Relative to a folder as high as / or /home, a path would still reveal nearly all of itself.
     is_near = len(PurePosixPath(recipe.folder).parts) > 2 and path.is_relative_to(recipe.folder)
     return str(path.relative_to(recipe.folder)) if is_near else path.name
 
 
 def public_settings(value: Any, key: str, recipe: TopLevel) -> Any:
+    """Returns a copy of a recipe's plain data that is fit to publish.
+
+    Prompts and commands are replaced by a digest, and absolute paths go through `public_location`.
+
+    Args:
+        key: The dotted key at which `value` stands, or "" for the whole recipe.
+    """
     if key in _PRIVATE_KEYS and value:
         return f"withheld, digest {digest_of(value)[:12]}"
     if isinstance(value, dict):
@@ -56,10 +72,14 @@ def public_settings(value: Any, key: str, recipe: TopLevel) -> Any:
     return public_location(value, recipe) if is_absolute else value
 
 
-def _variables(recipe: TopLevel) -> list[tuple[str, str]]:
-    """`${NAME}` and its value, for those in the recipe's paths, longest value first."""
-    values = {name: os.environ.get(name, "") for name in _variables_in(recipe.written, "")}
-    # A path has been normalised since, and a Hub id has lost its revision.
+def _variable_values(recipe: TopLevel) -> list[tuple[str, str]]:
+    """Returns pairs of `${NAME}` and its value, for the variables in the recipe's paths.
+
+    A variable has a pair for each form that its value may have taken. The longest value comes
+    first, so that a value which contains another is replaced whole.
+    """
+    values = {name: os.environ.get(name, "") for name in _variable_names(recipe.written, "")}
+    # Since its expansion, a path may have been normalised, and a Hub id may have lost its revision.
     pairs = {
         (f"${{{name}}}", form.rstrip("/"))
         for name, value in values.items()
@@ -68,19 +88,25 @@ def _variables(recipe: TopLevel) -> list[tuple[str, str]]:
     return sorted((pair for pair in pairs if pair[1].strip(".")), key=lambda p: (-len(p[1]), p))
 
 
-def _variables_in(value: Any, key: str) -> Iterator[str]:
+def _variable_names(value: Any, key: str) -> Iterator[str]:
+    """Yields the names of the variables in the paths of a written recipe's part at dotted `key`."""
     if isinstance(value, dict):
         for name, inner in value.items():
-            yield from _variables_in(inner, f"{key}.{name}".lstrip("."))
+            yield from _variable_names(inner, f"{key}.{name}".lstrip("."))
     elif isinstance(value, list):
         for item in value:
-            yield from _variables_in(item, key)
+            yield from _variable_names(item, key)
     elif key in _PATH_KEYS:
         yield from (name for escaped, name in VARIABLE.findall(str(value)) if not escaped)
 
 
 def reveals_a_variable(link: str | None, recipe: TopLevel) -> bool:
-    """Whether the way from the release to its link names a folder that a variable gave."""
+    """Tells whether recording `link` would reveal the value of a variable in `latest`.
+
+    `link` is the relative path from the release to its `latest` link, or None if there is no link.
+    """
     parts = set((link or "").split("/")) - {"", "..", "latest"}
-    values = [os.environ.get(n, "") for n in _variables_in(recipe.written.get("latest"), "latest")]
+    values = [
+        os.environ.get(n, "") for n in _variable_names(recipe.written.get("latest"), "latest")
+    ]
     return any(parts & set(value.split("/")) or value in (link or "") for value in values if parts)

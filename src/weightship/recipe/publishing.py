@@ -1,12 +1,16 @@
-"""The keys of a recipe that say where its releases go, and which of them is served."""
+"""Defines the keys of a recipe that say where its releases go, and which of them is served.
+
+That includes the `evaluate` section, by which the gate decides. Attribute docstrings become the
+help text of the JSON Schema.
+"""
 
 import re
-from typing import Annotated, Self
+import shlex
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from weightship.recipe.evaluation import Evaluate
 from weightship.recipe.fields import OneOrMany, PathText, Settings, TopLevel
 from weightship.references import output_root
 
@@ -21,29 +25,110 @@ _FILE_SUFFIXES = (
 )  # fmt: skip
 PLACEHOLDERS = ("name", "id", "checkpoint", "step")
 
+MODEL_PLACEHOLDER = "{model}"
+OUTPUT_PLACEHOLDER = "{output}"
+ONLY_A_FILE_NAMES_A_COMMAND = (
+    "Only a recipe's own file can set evaluate.command: no --set, mapping or parameter of a run.\n"
+    "Write it in the file, and run or deploy that."
+)
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600}
 
-def registry_name(text: str) -> str:
+
+def check_registry_name(text: str) -> str:
+    """Returns the text if it is hf://ORG/NAME or models:/NAME, and raises ValueError if not."""
     if not re.fullmatch(r"(hf://\w[\w.-]*/|models:/)\w[\w.-]*", text, re.ASCII):
         raise ValueError("should be hf://ORG/NAME or models:/NAME, of letters, digits and ._-")
     return text
 
 
-RegistryName = Annotated[str, AfterValidator(registry_name)]
+RegistryName = Annotated[str, AfterValidator(check_registry_name)]
 
 
+# The `sign` section: the key with which releases are signed.
 class Sign(Settings):
     private_key: PathText
     """The path of a PEM key on the curve P-256, P-384 or P-521, with no passphrase."""
 
     @field_validator("private_key", mode="before")
     @classmethod
-    def _a_path(cls, value: object) -> object:
+    def _refuse_pasted_key(cls, value: object) -> object:
+        """Refuses a PEM key that was pasted in place of its path."""
         if "-----" in str(value) or "\n" in str(value):  # A later message would show it.
             raise ValueError("should be the path of the key's file, not the key itself")
         return value
 
 
+def _split_command(value: object) -> object:
+    """Splits a command that is written as one string into words, as a shell would."""
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _parse_percentage(value: object) -> object:
+    """Converts a percentage such as "1%" to a fraction, and passes any other value through."""
+    return float(value[:-1]) / 100 if isinstance(value, str) and value.endswith("%") else value
+
+
+def _parse_duration(value: object) -> object:
+    """Converts a duration such as "90m" or "12h" to seconds. A bare number is seconds already."""
+    if not isinstance(value, str):
+        return value
+    found = re.fullmatch(r"\s*(\d{1,9}(?:\.\d{1,9})?)\s*([smh]?)\s*", value)
+    if found is None:
+        raise ValueError("should be a number of seconds, or a time such as 90m or 12h")
+    return float(found[1]) * _SECONDS_PER_UNIT[found[2] or "s"]
+
+
+Command = Annotated[
+    tuple[Annotated[str, Field(pattern=r"^[^\x00]*$")], ...],
+    BeforeValidator(_split_command, json_schema_input_type=str | list[str | float]),
+]
+Fraction = Annotated[
+    float,
+    Field(ge=0, allow_inf_nan=False),
+    BeforeValidator(_parse_percentage, json_schema_input_type=float | str),
+]
+Seconds = Annotated[
+    float,
+    Field(gt=0, allow_inf_nan=False),
+    BeforeValidator(_parse_duration, json_schema_input_type=float | str),
+]
+
+
+# The `evaluate` section: how the gate scores a release against the live one.
+class Evaluate(Settings):
+    dataset: PathText | None = None
+    """Held-out records, scored by loss, accuracy or word error rate as the model's kind has it."""
+    max_regression: Fraction = 0.0
+    """How much worse a score may be than the best that has been live: 0.01, or 1%."""
+    max_length: int = Field(default=4096, ge=2)
+    """The most tokens in one forward pass. A longer record is scored in overlapping windows."""
+    prompts: Annotated[tuple[Annotated[str, Field(min_length=1)], ...] | None, OneOrMany] = None
+    """Texts that both models answer, for the report. Default: three built-in ones."""
+    command: Command = ()
+    """A program that scores the folder {model}, and prints JSON or writes it into {output}."""
+    metrics: dict[str, Literal["higher", "lower"]] = Field(default_factory=dict)
+    """Which of the command's scores count, and for each, which way is better."""
+    timeout: Seconds = 6 * 3600.0
+    """How long the command may take on one model: seconds, or a time such as 90m or 12h."""
+
+    @model_validator(mode="after")
+    def _require_scorer(self) -> Self:
+        """Requires a dataset or a command. A command needs `metrics`, and must hold `{model}`."""
+        if not (self.dataset or self.command):
+            raise ValueError("needs a dataset or a command")
+        if bool(self.command) != bool(self.metrics):
+            raise ValueError("takes command and metrics together, as in metrics: {acc: higher}")
+        if self.command and not any(MODEL_PLACEHOLDER in word for word in self.command):
+            raise ValueError(f"needs {MODEL_PLACEHOLDER} in its command, for the folder to score")
+        return self
+
+
 class Publishing(TopLevel):
+    """The top-level keys that say where a release goes, and when it goes live.
+
+    `Recipe` inherits them. The last four fields are no keys: the loader or the run sets them.
+    """
+
     name: str = Field(pattern=r"^[^/\\\x00-\x1f.][^/\\\x00-\x1f]*$", max_length=100)
     """Default: the stem of the recipe's file."""
     sign: Sign | None = None
@@ -77,20 +162,24 @@ class Publishing(TopLevel):
     def tried_keys(self) -> tuple[str, ...]:
         """The overridden keys that change what is built or where it goes, or weaken a check."""
         harmless = KEYS_THAT_CHANGE_NO_BYTES - set(self.weakened)
-        if self.latest or self.push:  # A try in a scratch folder must not go into service.
+        if self.latest or self.push:  # A trial in a scratch folder must not go live.
             harmless -= {"output"}
         return tuple(key for key in self.overridden if key not in harmless)
 
     @property
     def is_trial(self) -> bool:
-        """Whether this run departs from its recipe, unasked to promote it."""
+        """Whether this run is a trial: it has `tried_keys`, and was not asked to promote.
+
+        A trial's release is built and checked, but does not go live by itself.
+        """
         # Whoever names a link for the run has asked for that link to move.
         is_asked = self.promote or (self.latest and "latest" in self.overridden)
         return not is_asked and bool(self.tried_keys)
 
     @field_validator("output", "latest", mode="before")
     @classmethod
-    def _known_placeholders(cls, value: object) -> object:
+    def _check_placeholders(cls, value: object) -> object:
+        """Refuses a `{placeholder}` that is not one of `PLACEHOLDERS`."""
         for found in re.findall(r"\{(\w*)\}", str(value)):
             if found not in PLACEHOLDERS:
                 known = ", ".join(f"{{{name}}}" for name in PLACEHOLDERS)
@@ -99,7 +188,8 @@ class Publishing(TopLevel):
 
     @field_validator("output", "latest", mode="before")
     @classmethod
-    def _a_folder(cls, value: object) -> object:
+    def _require_folder(cls, value: object) -> object:
+        """Refuses a registry's name, a URL with one slash, and a name that ends like a file's."""
         if re.match(r"(?i)(hf|models|runs):/|[a-z][a-z0-9+]+:/(?!/)", str(value)):
             raise ValueError("should be a folder, or a URL such as s3://BUCKET/PREFIX; see push")
         if str(value).lower().rstrip("/").endswith(_FILE_SUFFIXES):
@@ -108,13 +198,15 @@ class Publishing(TopLevel):
 
     @field_validator("latest")
     @classmethod
-    def _one_link(cls, link: str | None) -> str | None:
+    def _refuse_release_placeholders(cls, link: str | None) -> str | None:
+        """Refuses placeholders in `latest` whose value differs from release to release."""
         if found := re.search(r"\{(id|checkpoint|step)\}", link or ""):
             raise ValueError(f"is one link for all releases, so it cannot hold {found[0]}")
         return link
 
     @model_validator(mode="after")
-    def _gated_pushes_follow_latest(self) -> Self:
+    def _require_latest_for_gated_push(self) -> Self:
+        """Requires `latest` if releases are pushed, and the gate or a person may hold one."""
         if self.push and (self.evaluate or self.require_approval) and not self.latest:
             gate = "evaluate" if self.evaluate else "require_approval"
             raise ValueError(
@@ -124,7 +216,13 @@ class Publishing(TopLevel):
         return self
 
     @model_validator(mode="after")
-    def _possible_in_a_store(self) -> Self:
+    def _check_locations(self) -> Self:
+        """Refuses an `output`, `staging` and `latest` that cannot be used together.
+
+        The output must be on a disk or in a store that can be written to. `staging` is a local
+        folder, for an output in a store. `latest` lies outside the output, and shares its bucket or
+        is on a disk as the output is.
+        """
         root = output_root(self.output)
         if self.staging and (output_root(self.staging) != "/" or root == "/"):
             raise ValueError("staging should be a folder on a disk, for an output in a store")
@@ -135,3 +233,6 @@ class Publishing(TopLevel):
         if f"{self.latest}/".startswith(f"{self.output}/"):
             raise ValueError("latest should be outside the output")
         return self
+
+
+registry_name = check_registry_name  # FORWARD

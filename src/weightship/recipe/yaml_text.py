@@ -1,4 +1,7 @@
-"""YAML read as text: `no` and `1.10` stay as typed until a field asks for a bool or a number."""
+"""Parses YAML without guessing types, and within limits on its size.
+
+Every scalar stays text, so `no` and `1.10` are as typed until a field asks for a bool or a number.
+"""
 
 from typing import Any
 
@@ -13,14 +16,22 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 
 
 def parse_yaml(text: str, label: str) -> Any:
-    """Returns dicts, lists, strings and None. A key given twice is an error."""
+    """Parses YAML into dicts, lists, strings and None.
+
+    An unquoted null is None, except in a list, where it may be a token. `<<` merges a mapping.
+
+    Raises:
+        InputError: The YAML is invalid, gives a key twice, or is too deep or too large. The message
+            names the text by `label`.
+    """
     left = MAX_VALUES
 
     def build(node: yaml.Node, depth: int, in_list: bool = False) -> Any:
+        """Converts a node and all below it to plain data, counting each value against the limit."""
         nonlocal left
         left -= 1
         if depth > MAX_NESTING or left < 0:
-            raise _too_large(label)
+            raise _too_large_error(label)
         if isinstance(node, yaml.ScalarNode):
             is_null = node.style is None and node.value in _NULLS and not in_list
             return None if is_null else node.value
@@ -44,7 +55,7 @@ def parse_yaml(text: str, label: str) -> Any:
     try:
         root = yaml.compose(text, Loader=yaml.BaseLoader)
     except RecursionError:
-        raise _too_large(label) from None
+        raise _too_large_error(label) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(
@@ -56,7 +67,8 @@ def parse_yaml(text: str, label: str) -> Any:
     return None if root is None else build(root, 0)
 
 
-def _too_large(label: str) -> InputError:
+def _too_large_error(label: str) -> InputError:
+    """Returns the error for YAML that is nested too deeply or has too many values."""
     return InputError(
         f"{label} is past the limits of {MAX_NESTING} levels and {MAX_VALUES:,} values, "
         "aliases expanded."

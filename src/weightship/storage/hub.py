@@ -1,18 +1,29 @@
-"""A Hub repository as a folder. Files are fetched when opened, all from one commit."""
+"""Reads a Hub repository as a folder. Files are fetched when opened, all from one commit.
 
+A repository can be opened without the network too. The Hub's cache holds only the files that
+someone asked for, so it cannot say which ones exist. That takes a listing: one that `hf download`
+left beside the files, or one that weightship saved.
+"""
+
+import contextlib
+import json
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import quote
 
 import huggingface_hub
-from huggingface_hub import errors, utils
+from huggingface_hub import constants, errors, utils
+from huggingface_hub.file_download import repo_folder_name
 
 from weightship.errors import Error, InputError, NotThere, TransientError, first_line
 from weightship.redaction import redact_logs_of, redacted
+from weightship.storage.cache_folder import cache_folder
+from weightship.storage.disk_writes import draft_of
 from weightship.storage.files import File, LocalFile
 from weightship.storage.folders import Folder
-from weightship.storage.hub_cache import Listing, cached_snapshot, last_listing, remember
 
 _REFUSALS = (400, 401, 403, 404)
 _RETRY_PAUSES_SECONDS = (0.5, 1.0, 2.0)
@@ -24,12 +35,25 @@ T = TypeVar("T")
 redact_logs_of("httpx2", "huggingface_hub.file_download", "huggingface_hub.utils._http")
 
 
+@dataclass(frozen=True)
+class CommitListing:
+    """The paths of all files in one commit of a Hub repository."""
+
+    repository: str
+    commit: str
+    paths: tuple[str, ...]
+
+
 class HubFolder(Folder):
-    """Lists every file of the commit, so one that cannot be fetched is an error, not an absence."""
+    """A folder in one commit of a Hub repository.
+
+    It lists every file of the commit, cached or not, so a file that cannot be fetched is an error
+    rather than an absence.
+    """
 
     commit: str
 
-    def __init__(self, listing: Listing, *, download: bool, prefix: str = "") -> None:
+    def __init__(self, listing: CommitListing, *, download: bool, prefix: str = "") -> None:
         self.label = f"{listing.repository}/{prefix}".rstrip("/")
         self.commit = listing.commit
         self._listing = listing
@@ -40,25 +64,27 @@ class HubFolder(Folder):
         self.folders = tuple(sorted({path.split("/")[0] for path in inside if "/" in path}))
 
     def open(self, name: str) -> File:
+        """Opens a file from the Hub's cache, or else downloads it or reads it by range requests."""
         repository, path = self._listing.repository, self._prefix + name
         label = f"{self.label}/{name}"
         cached = huggingface_hub.try_to_load_from_cache(repository, path, revision=self.commit)
         if isinstance(cached, str):
             return LocalFile(Path(cached))
         url = huggingface_hub.hf_hub_url(repository, path, revision=self.commit)
-        # Asked before a download too, which takes half a minute to give up on a Hub that is down.
-        size = _ask(label, lambda: huggingface_hub.get_hf_file_metadata(url)).size
+        # This precedes a download too, which takes half a minute to give up on a Hub that is down.
+        size = _request(label, lambda: huggingface_hub.get_hf_file_metadata(url)).size
         if self._download:
-            downloaded = _ask(
+            downloaded = _request(
                 label,
                 lambda: huggingface_hub.hf_hub_download(repository, path, revision=self.commit),
             )
             return LocalFile(Path(downloaded))
         if size is None:
-            raise _no_ranges(label)
+            raise _no_ranges_error(label)
         return HubFile(label, url, size, self.commit)
 
     def subfolder(self, name: str) -> Folder:
+        """Returns a subfolder from the same listing, without a request to the Hub."""
         return HubFolder(self._listing, download=self._download, prefix=f"{self._prefix}{name}/")
 
 
@@ -73,16 +99,23 @@ class HubFile(File):
         self._url = url
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fills the buffer with one range request, which is retried if its failure may pass."""
         stop = offset + buffer.nbytes
         if stop > self.size:
             raise InputError(f"{self.label} is truncated: it ends at byte {self.size}.")
         if buffer.nbytes:
-            buffer.cast("B")[:] = _ask(self.label, lambda: self._fetch(offset, stop))
+            buffer.cast("B")[:] = _request(self.label, lambda: self._fetch(offset, stop))
 
     def check_unchanged(self) -> None:
-        """A commit's files never change."""
+        """Does nothing, since a commit's files never change."""
 
     def _fetch(self, start: int, stop: int) -> bytes:
+        """Downloads a range of bytes.
+
+        Raises:
+            TransientError: The server would send the whole file instead of the range.
+            OSError: The answer has the wrong length.
+        """
         span = f"{start}-{stop - 1}"
         headers = utils.build_hf_headers(
             headers={"Range": f"bytes={span}", "Accept-Encoding": "identity"}
@@ -92,7 +125,7 @@ class HubFile(File):
             utils.hf_raise_for_status(answer)
             is_the_range = answer.headers.get("Content-Range", "").startswith(f"bytes {span}/")
             if not is_the_range and stop - start < self.size:
-                raise _no_ranges(self.label)
+                raise _no_ranges_error(self.label)
             content = answer.read()
         if len(content) != stop - start:
             raise OSError(f"it sent {len(content)} of {stop - start} bytes")
@@ -100,23 +133,28 @@ class HubFile(File):
 
 
 def open_repository(reference: str, *, download: bool = True) -> HubFolder:
-    """Lists `id` or `id@revision`; where the Hub does not answer, as it was last listed.
+    """Lists the repository `id` or `id@revision`, and returns its top folder.
 
-    Without `download`, a file that is not in the Hub's cache is read where it is, by range.
+    If the Hub does not answer, the last saved listing is used. Without one, this raises
+    TransientError.
+
+    Args:
+        download: Whether opening a file downloads it into the Hub's cache. If not, a file that is
+            not cached is read where it is, by range requests.
     """
     repository, _, revision = reference.partition("@")
     revision = revision or "main"
     try:
-        info = _ask(
+        info = _request(
             reference,
             lambda: huggingface_hub.model_info(
                 repository, revision=revision, timeout=_TIMEOUT_SECONDS
             ),
         )
     except TransientError as fault:
-        if listing := last_listing(repository, revision):
+        if listing := _load_listing(repository, revision):
             return HubFolder(listing, download=download)
-        if snapshot := cached_snapshot(repository, revision):
+        if snapshot := _cached_snapshot(repository, revision):
             raise TransientError(
                 f"The Hub cannot be reached, and nothing says whether its cache holds all of "
                 f"{reference}.\nWith the network, run `hf download {repository} --revision "
@@ -124,31 +162,38 @@ def open_repository(reference: str, *, download: bool = True) -> HubFolder:
             ) from fault
         raise
     paths = tuple(file.rfilename for file in info.siblings or [])
-    listing = Listing(repository, str(info.sha), paths)
-    remember(listing, revision)
+    listing = CommitListing(repository, str(info.sha), paths)
+    _save_listing(listing, revision)
     return HubFolder(listing, download=download)
 
 
 def former_commit(repository: str, when: float) -> str | None:
-    """The commit that main was at then, if it has moved on since."""
-    info = _ask(
+    """Returns the commit that the main branch was at, at a time in seconds since the epoch.
+
+    Returns None if the repository has not changed since then, or had no commit yet.
+    """
+    info = _request(
         repository, lambda: huggingface_hub.model_info(repository, timeout=_TIMEOUT_SECONDS)
     )
     if info.last_modified is None or info.last_modified.timestamp() <= when:
         return None
-    commits = _ask(repository, lambda: huggingface_hub.list_repo_commits(repository))
+    commits = _request(repository, lambda: huggingface_hub.list_repo_commits(repository))
     return next((each.commit_id for each in commits if each.created_at.timestamp() <= when), None)
 
 
-def _no_ranges(label: str) -> TransientError:
+def _no_ranges_error(label: str) -> TransientError:
+    """Returns the error for a Hub endpoint that does not serve range requests for a file."""
     return TransientError(
         f"The Hub does not send parts of {label}, only the whole.\n"
         "Download it with `hf download`, or name a local copy."
     )
 
 
-def _ask(what: str, request: Callable[[], T]) -> T:
-    """Makes a request of the Hub, a few times if its failure may pass."""
+def _request(what: str, request: Callable[[], T]) -> T:
+    """Makes a request of the Hub and returns its result, retrying if the failure may pass.
+
+    A library's exception is raised as one of weightship's errors, whose message names `what`.
+    """
     pauses = [] if huggingface_hub.is_offline_mode() else list(_RETRY_PAUSES_SECONDS)
     while True:
         try:
@@ -157,13 +202,14 @@ def _ask(what: str, request: Callable[[], T]) -> T:
             raise
         # The Hub client lets the errors of its HTTP library through, and that library varies.
         except Exception as error:
-            explained = _explain(what, error)
-            if not pauses or not isinstance(explained, TransientError):
-                raise explained from None  # A traceback would show the URL.
+            translated = _translate_error(what, error)
+            if not pauses or not isinstance(translated, TransientError):
+                raise translated from None  # A traceback would show the URL.
         time.sleep(pauses.pop(0))
 
 
-def _explain(what: str, error: Exception) -> Error:
+def _translate_error(what: str, error: Exception) -> Error:
+    """Returns the error to show for a failed request: a refusal, or else a TransientError."""
     if isinstance(error, errors.GatedRepoError):
         return InputError(
             f"{what} is gated on the Hub.\n"
@@ -181,3 +227,66 @@ def _explain(what: str, error: Exception) -> Error:
         f"{what} is not on disk, and the Hub cannot be reached: {redacted(first_line(error))}\n"
         "Check the network, or name a local copy."
     )
+
+
+def _save_listing(listing: CommitListing, revision: str) -> None:
+    """Saves a listing from the Hub for offline use, under both `revision` and its commit.
+
+    A cache that cannot be written to is no error.
+    """
+    record = json.dumps({"commit": listing.commit, "paths": listing.paths})
+    for name in {revision, listing.commit}:
+        path = _listing_path(listing.repository, name)
+        with contextlib.suppress(OSError), draft_of(path) as draft:
+            draft.write_text(record, encoding="ascii")
+
+
+def _load_listing(repository: str, revision: str) -> CommitListing | None:
+    """Returns the listing of the commit that `revision` was last seen to name, with no network.
+
+    Whichever of weightship and huggingface_hub resolved the revision last decides the commit. None
+    means that the files of that commit were never listed.
+    """
+    commit = _cached_commit(repository, revision)
+    resolved_at = _written_at(_hub_folder(repository) / "refs" / revision)
+    if resolved_at > _written_at(_listing_path(repository, revision)):
+        revision = commit
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        record = json.loads(_listing_path(repository, revision).read_bytes())
+        return CommitListing(repository, record["commit"], tuple(record["paths"]))
+    with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+        tree = huggingface_hub.get_cached_repo_tree(repository, revision=commit)
+        return CommitListing(repository, commit, tuple(file.path for file in tree))
+    return None
+
+
+def _cached_snapshot(repository: str, revision: str) -> Path | None:
+    """Returns the folder in which the Hub's cache has some of the revision's files, or None."""
+    snapshot = _hub_folder(repository) / "snapshots" / _cached_commit(repository, revision)
+    return snapshot if snapshot.is_dir() else None
+
+
+def _cached_commit(repository: str, revision: str) -> str:
+    """Returns the commit that the Hub's cache has for `revision`, or else `revision` itself."""
+    with contextlib.suppress(errors.RevisionResolutionError):
+        return huggingface_hub.resolve_revision(
+            repository, revision=revision, local_files_only=True
+        ).resolved
+    return revision
+
+
+def _hub_folder(repository: str) -> Path:
+    """Returns the repository's folder in huggingface_hub's cache."""
+    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repository, repo_type="model")
+
+
+def _listing_path(repository: str, revision: str) -> Path:
+    """Returns the file in weightship's cache that holds the saved listing of a revision."""
+    return cache_folder() / "hub" / f"{quote(f'{repository}@{revision}', safe='')}.json"
+
+
+def _written_at(path: Path) -> int:
+    """Returns a file's modification time in nanoseconds, or zero if that cannot be read."""
+    with contextlib.suppress(OSError):
+        return path.stat().st_mtime_ns
+    return 0

@@ -1,4 +1,4 @@
-"""Objects in a store, as files and folders."""
+"""Reads the objects in an object store, such as S3, as files and folders."""
 
 import contextlib
 import datetime
@@ -14,15 +14,15 @@ from weightship.errors import InputError, TransientError
 from weightship.references import parent_of
 from weightship.storage.files import File
 from weightship.storage.folders import Folder, Location
-from weightship.storage.store import (
+from weightship.storage.fsspec_client import (
     Absent,
     Conflict,
     Outdated,
     bucket_and_key,
-    explained,
-    joined,
+    client_for,
+    join_url,
     s3_request,
-    store_of,
+    translating_errors,
 )
 from weightship.storage.text import parse_json
 
@@ -39,11 +39,19 @@ _LISTING_ATTEMPTS = 10
 Content = TypeVar("Content")
 
 
-class StoreFile(File):
-    """One version of an object. Reads that follow each other fetch further and further ahead."""
+class ObjectFile(File):
+    """One version of an object, read by range requests.
+
+    Sequential reads fetch further and further ahead. On S3, a read raises Outdated if the object
+    has been replaced since it was opened.
+
+    Attributes:
+        etag: The store's tag of this version, on which a request can be made conditional.
+    """
 
     def __init__(self, url: str, info: dict[str, Any] | None = None) -> None:
-        info = info or _info(url)
+        """Opens the object. `info` is its entry in a listing, which saves a request."""
+        info = info or _fetch_info(url)
         if info["type"] != "file":
             raise InputError(f"{url} is a folder, where a file is needed.")
         self.label = url
@@ -54,35 +62,46 @@ class StoreFile(File):
         self.fingerprint = f"{self.size}:{self.etag}"
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fills the buffer from cached blocks, and fetches those that are missing.
+
+        A block that continues the previous one is twice as large, up to a limit.
+        """
         if offset + buffer.nbytes > self.size:
             raise InputError(f"{self.label} is truncated: it ends at byte {self.size}.")
         buffer = buffer.cast("B")
         while buffer.nbytes:
-            start, block = _blocks.at(self, offset)
+            start, block = _block_cache.find(self, offset)
             if offset >= start + len(block):
                 wanted = max(buffer.nbytes, 2 * len(block), _FIRST_READ_BYTES)
                 stop = min(offset + min(wanted, _MAX_READ_AHEAD_BYTES), self.size)
-                spent, start, block = start, offset, self._fetch(offset, stop)
-                _blocks.keep(self, start, block, instead_of=spent)
+                previous, start, block = start, offset, self._fetch(offset, stop)
+                _block_cache.add(self, start, block, instead_of=previous)
             piece = memoryview(block)[offset - start :][: buffer.nbytes]
             buffer[: piece.nbytes] = piece
             offset, buffer = offset + piece.nbytes, buffer[piece.nbytes :]
 
     def check_unchanged(self) -> None:
+        """Raises Outdated if the store now holds another version. A deleted object passes."""
         with contextlib.suppress(Absent):
-            if StoreFile(self.label).fingerprint != self.fingerprint:
-                raise self._rewritten()
+            if ObjectFile(self.label).fingerprint != self.fingerprint:
+                raise self._rewritten_error()
 
     def _fetch(self, start: int, stop: int) -> bytes:
+        """Downloads a range of bytes.
+
+        Raises:
+            Outdated: The object has been replaced or removed.
+            TransientError: The store sent only part of the range.
+        """
         try:
             if self.label.startswith("s3://"):
                 content = self._fetch_this_version(start, stop)
             else:
-                with explained(self.label):
-                    content = store_of(self.label).cat_file(self.label, start, stop)
+                with translating_errors(self.label):
+                    content = client_for(self.label).cat_file(self.label, start, stop)
         except (Conflict, Absent):
             if find_object(self.label):
-                raise self._rewritten() from None
+                raise self._rewritten_error() from None
             raise Outdated(f"{self.label} was removed during the run.") from None
         if len(content) != stop - start:
             self.check_unchanged()
@@ -90,37 +109,42 @@ class StoreFile(File):
         return content
 
     def _fetch_this_version(self, start: int, stop: int) -> bytes:
+        """Downloads a range from S3, on the condition that the object still has this ETag.
+
+        Returns no bytes if the body breaks off in every attempt.
+        """
         from fsspec.asyn import sync
 
         span = f"bytes={start}-{stop - 1}"
         for _ in range(_BODY_ATTEMPTS):
             body = s3_request("get_object", self.label, Range=span, IfMatch=self.etag)["Body"]
             # The client retries a request, but not a body that breaks off.
-            with contextlib.suppress(TransientError), explained(self.label):
-                return sync(store_of(self.label).loop, _read_to_end, body)
+            with contextlib.suppress(TransientError), translating_errors(self.label):
+                return sync(client_for(self.label).loop, _read_to_end, body)
         return b""
 
-    def _rewritten(self) -> Outdated:
+    def _rewritten_error(self) -> Outdated:
+        """Returns the error for an object that was replaced while it was being read."""
         return Outdated(
             f"{self.label} was rewritten during the run.\nRun again once its writer has finished."
         )
 
 
-class StoreFolder(Folder):
-    """The objects under a prefix. One that has none is an empty folder."""
+class ObjectFolder(Folder):
+    """The objects and prefixes directly under a prefix. A prefix with none is an empty folder."""
 
     def __init__(self, url: str) -> None:
         self.label = url
         entries = []
-        with contextlib.suppress(Absent), explained(url):
-            entries = store_of(url).ls(f"{url}/", detail=True)
+        with contextlib.suppress(Absent), translating_errors(url):
+            entries = client_for(url).ls(f"{url}/", detail=True)
         prefix = url.partition("://")[2].strip("/") + "/"
         self._objects: dict[str, dict[str, Any]] = {}
         folders = set()
         for entry in entries:
             path = entry["name"].lstrip("/")
             name = path.removeprefix(prefix).rstrip("/")
-            # A key may be anything, such as a folder's marker; a name here becomes a file's.
+            # A key may be any text, such as a folder's marker, but these names become file names.
             if not path.startswith(prefix) or name in ("", ".", "..") or "/" in name:
                 continue
             if entry["type"] == "file":
@@ -134,17 +158,22 @@ class StoreFolder(Folder):
         return not (self.files or self.folders)
 
     def open(self, name: str) -> File:
+        """Opens an object under the prefix. On S3, that is the version that was listed."""
         # Only S3 is known to list the same version that it gives when asked for one object.
         listed = self._objects.get(name) if self.label.startswith("s3://") else None
-        return StoreFile(f"{self.label}/{name}", listed)
+        return ObjectFile(f"{self.label}/{name}", listed)
 
     def subfolder(self, name: str) -> Folder:
-        return StoreFolder(f"{self.label}/{name}")
+        """Lists a prefix one level down, with a new request to the store."""
+        return ObjectFolder(f"{self.label}/{name}")
 
 
 def locate_in_store(url: str) -> Location:
-    """A prefix or an object. A `latest` pointer stands for its release, as a link would."""
-    folder = StoreFolder(url)
+    """Returns the location of a prefix or an object. Raises Absent if the URL names neither.
+
+    A `latest` pointer gives the folder of its release, as a symbolic link would.
+    """
+    folder = ObjectFolder(url)
     if not folder.is_empty or not bucket_and_key(url)[1]:
         return Location(folder)
     while True:
@@ -155,12 +184,15 @@ def locate_in_store(url: str) -> Location:
     if file is None:
         raise Absent(f"{url} does not exist.")
     if pointer:
-        return Location(StoreFolder(joined(parent_of(url), pointer["points_to"])))
-    return Location(StoreFolder(parent_of(url)), file.name)
+        return Location(ObjectFolder(join_url(parent_of(url), pointer["points_to"])))
+    return Location(ObjectFolder(parent_of(url)), file.name)
 
 
-def matches(pattern: str) -> list[str]:
-    """The objects and prefixes that fit a pattern, in which `*` stays within one level."""
+def glob_objects(pattern: str) -> list[str]:
+    """Returns the sorted URLs of the objects and prefixes that match a glob pattern.
+
+    As on a disk, `*` stays within one level, and does not match a dot at the start of a name.
+    """
     scheme, _, path = pattern.partition("://")
     bucket, *levels = path.split("/")
     found = [f"{scheme}://{bucket}"]
@@ -170,22 +202,25 @@ def matches(pattern: str) -> list[str]:
             continue
         found = [
             f"{folder.label}/{name}"
-            for folder in map(StoreFolder, found)
+            for folder in map(ObjectFolder, found)
             for name in (*folder.folders, *(folder.files if number == len(levels) else ()))
             if fnmatch.fnmatchcase(name, level) and (name[0] != "." or level[0] == ".")
         ]
     return sorted(found)
 
 
-def marked(pattern: str, suffix: str) -> Iterator[str]:
-    """In the folders that fit a pattern, each FOLDER/NAME that has an object FOLDER/.NAMEsuffix."""
-    for folder in matches(pattern) if glob.has_magic(pattern) else [pattern]:
+def find_marked(pattern: str, suffix: str) -> Iterator[str]:
+    """Yields FOLDER/NAME for each hidden marker object, FOLDER/.NAME followed by `suffix`.
+
+    The S3 folders that match the glob `pattern` are searched. FOLDER/NAME itself need not exist.
+    """
+    for folder in glob_objects(pattern) if glob.has_magic(pattern) else [pattern]:
         bucket, prefix = bucket_and_key(f"{folder}/.")
-        # By their dot, so that it takes one request however full the folder is.
+        # Listing only the names that start with a dot takes one request, however full the folder.
         arguments, is_truncated = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}, True
         while is_truncated:
-            with explained(folder):
-                page = store_of(folder).call_s3("list_objects_v2", **arguments)
+            with translating_errors(folder):
+                page = client_for(folder).call_s3("list_objects_v2", **arguments)
             for name in (each["Key"].removeprefix(prefix) for each in page.get("Contents", ())):
                 if name.endswith(suffix):
                     yield f"{folder}/{name.removesuffix(suffix)}"
@@ -193,14 +228,15 @@ def marked(pattern: str, suffix: str) -> Iterator[str]:
                 arguments["ContinuationToken"] = page["NextContinuationToken"]
 
 
-def read_each(url: str, read: Callable[[File], Content]) -> dict[str, Content]:
-    """Of the objects directly under a prefix, by URL. Claims and marks, `.*.json`, are left out.
+def read_objects(url: str, read: Callable[[File], Content]) -> dict[str, Content]:
+    """Calls `read` on each object directly under a prefix, and returns the results by URL.
 
-    It lists them again if one is rewritten or removed before it is read.
+    The claims and markers of releases, which are named `.*.json`, are left out. If an object is
+    rewritten or removed before it is read, the prefix is listed and read again.
     """
 
     def attempt() -> dict[str, Content]:
-        folder = StoreFolder(url)
+        folder = ObjectFolder(url)
         names = (name for name in folder.files if not fnmatch.fnmatchcase(name, ".*.json"))
         return {f"{url}/{name}": read(folder.open(name)) for name in names}
 
@@ -210,65 +246,92 @@ def read_each(url: str, read: Callable[[File], Content]) -> dict[str, Content]:
     return attempt()
 
 
-def find_object(url: str) -> StoreFile | None:
+def find_object(url: str) -> ObjectFile | None:
+    """Opens the object at a URL. Returns None if there is none, or only a prefix."""
     with contextlib.suppress(Absent):
-        if (info := _info(url))["type"] == "file":
-            return StoreFile(url, info)
+        if (info := _fetch_info(url))["type"] == "file":
+            return ObjectFile(url, info)
     return None
 
 
 def read_pointer(file: File) -> dict[str, Any] | None:
-    """The content of a `latest` pointer; None for any other object."""
+    """Returns the parsed content of a `latest` pointer, or None if the file is anything else.
+
+    A store has no symbolic links, so there `latest` is a small JSON object whose first key,
+    `points_to`, holds the relative path of the release.
+    """
     if file.size > MAX_POINTER_BYTES or file.read(0, len(POINTER_START)) != POINTER_START:
         return None
     pointer = parse_json(file.read(), file.label)
     return pointer if isinstance(pointer["points_to"], str) else None
 
 
-def _info(url: str) -> dict[str, Any]:
-    with explained(url):
-        return store_of(url).info(url)
+def _fetch_info(url: str) -> dict[str, Any]:
+    """Asks the store for fsspec's description of an object or prefix. Raises Absent for neither."""
+    with translating_errors(url):
+        return client_for(url).info(url)
 
 
 def _etag(info: dict[str, Any]) -> str:
+    """Returns an object's version tag from its fsspec description, under any store's key for it."""
     return str(info.get("ETag") or info.get("etag") or info.get("created"))
 
 
 async def _read_to_end(body: Any) -> bytes:
+    """Reads the whole body of an S3 response, and closes it even if the read fails."""
     try:
         return await body.read()
     finally:
         body.close()
 
 
-class _Blocks:
-    """What was last fetched, under one limit for all files: a checkpoint may have thousands."""
+class _BlockCache:
+    """A cache of the byte ranges that were last fetched from stores.
+
+    All files share one limit, because a checkpoint may have thousands of them.
+    """
 
     def __init__(self) -> None:
-        self._blocks: OrderedDict[tuple[weakref.ref[File], int], bytes] = OrderedDict()
+        self._block_cache: OrderedDict[tuple[weakref.ref[File], int], bytes] = OrderedDict()
         self._lock = threading.Lock()
 
-    def at(self, file: File, offset: int) -> tuple[int, bytes]:
-        """The start and bytes of a block that holds `offset`, or else of one that ends there."""
+    def find(self, file: File, offset: int) -> tuple[int, bytes]:
+        """Returns the start and the bytes of the file's cached block that holds `offset`.
+
+        Failing that, it returns a block that ends at `offset`, whose size tells how far to read
+        ahead, or else an empty block that starts there.
+        """
         found = offset, b""
         with self._lock:
-            for (owner, start), block in self._blocks.items():
+            for (owner, start), block in self._block_cache.items():
                 if owner() is file and start <= offset <= start + len(block):
                     found = start, block
                     if offset < start + len(block):
-                        self._blocks.move_to_end((owner, start))
+                        self._block_cache.move_to_end((owner, start))
                         break
         return found
 
-    def keep(self, file: File, start: int, block: bytes, *, instead_of: int) -> None:
+    def add(self, file: File, start: int, block: bytes, *, instead_of: int) -> None:
+        """Caches a block, and evicts the least recently used ones beyond the limits.
+
+        Args:
+            instead_of: The start of the file's block that has been read to its end, and is dropped.
+        """
         with self._lock:
-            self._blocks.pop((weakref.ref(file), instead_of), None)
-            self._blocks[weakref.ref(file), start] = block
+            self._block_cache.pop((weakref.ref(file), instead_of), None)
+            self._block_cache[weakref.ref(file), start] = block
             while (
-                len(self._blocks) > _CACHED_BLOCKS
-                or sum(map(len, self._blocks.values())) > _CACHED_BYTES
+                len(self._block_cache) > _CACHED_BLOCKS
+                or sum(map(len, self._block_cache.values())) > _CACHED_BYTES
             ):
-                self._blocks.popitem(last=False)
+                self._block_cache.popitem(last=False)
 
 
-_blocks = _Blocks()
+_block_cache = _BlockCache()
+
+
+StoreFile = ObjectFile  # FORWARD
+StoreFolder = ObjectFolder  # FORWARD
+matches = glob_objects  # FORWARD
+marked = find_marked  # FORWARD
+read_each = read_objects  # FORWARD

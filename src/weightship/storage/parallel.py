@@ -11,7 +11,11 @@ Result = TypeVar("Result")
 def map_in_threads(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> list[Result]:
-    """After a failure or Ctrl-C it starts no more, and does not wait for those under way."""
+    """Calls a function on each item in a pool of threads, and returns the results in order.
+
+    Once a failure or Ctrl-C reaches the caller, no more calls are started, and those under way are
+    not waited for.
+    """
     pool = ThreadPoolExecutor(threads)
     try:
         return list(pool.map(function, items))

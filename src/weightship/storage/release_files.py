@@ -1,4 +1,7 @@
-"""The files that make a model folder a release."""
+"""Names the files that weightship adds to a model folder to make it a release.
+
+It also recognises the files that other tools leave in such a folder, which are no part of it.
+"""
 
 import re
 
@@ -16,4 +19,5 @@ _FROM_TOOLS = re.compile(
 
 
 def is_added_by_a_tool(path: str) -> bool:
+    """Tells whether a relative path is, or lies in, clutter such as `.git` or `.DS_Store`."""
     return any(map(_FROM_TOOLS.fullmatch, path.split("/")))

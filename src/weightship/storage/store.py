@@ -1,120 +1,13 @@
-"""The way to an object store, through fsspec: its client, its URLs and its errors."""
-
-import contextlib
-import functools
-import posixpath
-from collections.abc import Iterator
-from typing import Any
-
-from weightship.errors import Error, InputError, TransientError, require_extra
-
-_PASSING_STATUSES = (408, 429)
-_CREDENTIALS = (
-    "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; "
-    "and AWS_ENDPOINT_URL for a store other than AWS."
-)
-
-
-class Absent(InputError):
-    """The store has no such object."""
-
-
-class Conflict(InputError):
-    """The object is not in the state on which a request was conditional."""
-
-
-class Collision(TransientError):
-    """Another request for the object was under way, and this one had no effect."""
-
-
-class Unimplemented(InputError):
-    """The store does not know a request, or one of its headers."""
-
-
-class Outdated(InputError):
-    """The version of an object that was being read has been replaced or removed."""
-
-
-@functools.cache
-def file_system(scheme: str) -> Any:
-    if scheme == "s3":
-        require_extra("s3", "s3fs", "An s3:// URL")
-    import fsspec
-
-    # Other machines write to the store too, so no listing is reused.
-    options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
-    if scheme == "s3":
-        # Standard mode backs off, with jitter, on throttling, 5xx and lost connections.
-        options["config_kwargs"] = {"retries": {"mode": "standard"}, "read_timeout": 120}
-    try:
-        return fsspec.filesystem(scheme, **options)
-    except ImportError as error:
-        raise InputError(f"{scheme}:// needs a package that is not installed: {error}.") from None
-
-
-def store_of(url: str) -> Any:
-    return file_system(url.partition("://")[0])
-
-
-def s3_request(method: str, url: str, **arguments: Any) -> dict[str, Any]:
-    """One call of the S3 API on an object, for the conditions that fsspec cannot express."""
-    bucket, key = bucket_and_key(url)
-    with explained(url):
-        return store_of(url).call_s3(method, Bucket=bucket, Key=key, **arguments)
-
-
-def bucket_and_key(url: str) -> tuple[str, str]:
-    bucket, _, key = url.partition("://")[2].partition("/")
-    return bucket, key
-
-
-def joined(folder: str, relative: str) -> str:
-    """The URL that a relative path leads to. It cannot leave the bucket."""
-    bucket, key = bucket_and_key(folder)
-    path = posixpath.normpath(f"/{key}/{relative}".replace("//", "/", 1))
-    return f"{folder.partition('://')[0]}://{bucket}{path}".rstrip("/")
-
-
-@contextlib.contextmanager
-def explained(url: str) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    # Each store's client, and its HTTP library, has errors of its own.
-    except Exception as error:
-        # Neither chained nor quoted: their text can hold an access key or a signed URL.
-        raise _explain(url, error) from None
-
-
-def _explain(url: str, error: Exception) -> Error:
-    response = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
-    response = response if isinstance(response, dict) else {}
-    status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    kind = response.get("Error", {}).get("Code") or type(error).__name__
-    if kind == "NoSuchBucket":
-        return InputError(f"{url}: the store has no such bucket.\nCreate it, or mend its name.")
-    if status == 412:
-        return Conflict(f"{url} was changed by someone else.")
-    # Under SSE-KMS, a part that a rival sends again gets another ETag than the one we hold.
-    if status == 409 or kind == "InvalidPart":
-        return Collision(f"Other requests kept {url} from being written ({kind}).\nRun again.")
-    if status == 501:
-        return Unimplemented(
-            f"The store does not implement a request that is needed for {url} ({kind}).\n"
-            "Upgrade it, or use another store."
-        )
-    if status == 404 or isinstance(error, FileNotFoundError):
-        return Absent(f"{url} does not exist.")
-    is_denied = status in (401, 403) or isinstance(error, PermissionError)
-    if is_denied or any(word in kind for word in ("Credential", "Profile", "Token")):
-        return InputError(
-            f"The store does not let this process use {url} ({kind}).\n{_CREDENTIALS}"
-        )
-    is_refused = 300 <= status < 500 and status not in _PASSING_STATUSES
-    if (is_refused and kind != "RequestTimeout") or kind in ("ParamValidationError", "ValueError"):
-        return InputError(f"Cannot use {url} ({kind}).\nCheck its name, the endpoint and region.")
-    return TransientError(
-        f"The store did not answer for {url} ({kind}).\n"
-        "Check the endpoint and the network, then run again; an upload resumes."
-    )
+# FORWARD
+# ruff: noqa
+from weightship.storage.fsspec_client import Absent
+from weightship.storage.fsspec_client import Conflict
+from weightship.storage.fsspec_client import Collision
+from weightship.storage.fsspec_client import Unimplemented
+from weightship.storage.fsspec_client import Outdated
+from weightship.storage.fsspec_client import file_system
+from weightship.storage.fsspec_client import client_for as store_of
+from weightship.storage.fsspec_client import s3_request
+from weightship.storage.fsspec_client import bucket_and_key
+from weightship.storage.fsspec_client import join_url as joined
+from weightship.storage.fsspec_client import translating_errors as explained

@@ -1,4 +1,8 @@
-"""Text and JSON files as people save them: with a byte-order mark, CRLF, or in UTF-16."""
+"""Reads and writes text and JSON files.
+
+Files are accepted as people save them: with a byte-order mark, with CRLF, or in UTF-16. Their size
+and nesting are limited, since they come from outside.
+"""
 
 import codecs
 import contextlib
@@ -15,6 +19,10 @@ _CONTAINERS = (dict, list)
 
 
 def read_text(file: File, max_bytes: int = MAX_JSON_BYTES) -> str:
+    """Reads a whole file as text, in whichever Unicode encoding its first bytes show.
+
+    Raises InputError if the file is larger than `max_bytes`, is a Git LFS pointer, or is not text.
+    """
     if file.size > max_bytes:
         raise InputError(f"{file.label} has {file.size:,} bytes; the limit is {max_bytes:,}.")
     refuse_lfs_pointer(file)
@@ -28,7 +36,11 @@ def read_text(file: File, max_bytes: int = MAX_JSON_BYTES) -> str:
 
 
 def read_utf8(file: File) -> bytes:
-    """As `read_text`, encoded. A large tokenizer.json is spared two copies of itself."""
+    """Returns the text that `read_text` would, encoded as UTF-8.
+
+    A file that is UTF-8 already is only validated, chunk by chunk, which spares a large
+    tokenizer.json two copies of itself.
+    """
     if file.size <= MAX_JSON_BYTES and json.detect_encoding(file.read(0, 4)) == "utf-8":
         refuse_lfs_pointer(file)
         decoder = codecs.getincrementaldecoder("utf-8")()
@@ -41,6 +53,7 @@ def read_utf8(file: File) -> bytes:
 
 
 def parse_json(text: str | bytes, label: str) -> Any:
+    """Parses JSON. Raises InputError, naming `label`, if it is invalid or nested too deeply."""
     too_deep = InputError(f"{label} is nested more than {MAX_NESTING} levels deep.")
     try:
         value = json.loads(text)
@@ -62,10 +75,12 @@ def parse_json(text: str | bytes, label: str) -> Any:
 
 
 def read_json(file: File) -> Any:
+    """Reads a file as JSON of any type. Raises InputError if it holds no valid JSON."""
     return parse_json(read_text(file), file.label)
 
 
 def read_json_object(file: File) -> dict[str, Any]:
+    """Reads a file as JSON, and raises InputError unless that is an object."""
     value = read_json(file)
     if not isinstance(value, dict):
         raise InputError(f"{file.label} must hold a JSON object, not {type(value).__name__}.")
@@ -73,18 +88,22 @@ def read_json_object(file: File) -> dict[str, Any]:
 
 
 def json_file(label: str, value: object) -> MemoryFile:
-    """Lays JSON out as transformers does, keeping the order of keys."""
+    """Returns an in-memory JSON file, laid out as transformers does, with its keys unsorted."""
     text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
     return MemoryFile(label, text.encode(errors="backslashreplace"))
 
 
 def as_plain_utf8(file: File) -> File:
-    """The file itself, unless its encoding would stop a server from reading it."""
+    """Returns the file in UTF-8 with no byte-order mark, which is all that servers can read.
+
+    A file whose first bytes show that encoding is returned itself, and any other as a copy in
+    memory.
+    """
     if json.detect_encoding(file.read(0, 4)) == "utf-8":
         return file
     return MemoryFile(file.label, read_text(file).encode())
 
 
 def digest_of(value: object) -> str:
-    """SHA-256 of plain data."""
+    """Returns the SHA-256, in hex, of a value as JSON. The order of keys does not count."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,4 +1,8 @@
-"""Writes objects to S3 without replacing any. A large one goes in parts, and resumes."""
+"""Writes objects to S3 conditionally, so that no run overwrites another's by accident.
+
+`put` writes a small object. `upload` sends a file of any size: a large one goes in parts, and
+resumes where an earlier run stopped.
+"""
 
 import contextlib
 import hashlib
@@ -11,36 +15,43 @@ from typing import Any
 
 from weightship.errors import InputError, TransientError
 from weightship.storage.files import File
-from weightship.storage.objects import find_object
-from weightship.storage.parallel import map_in_threads
-from weightship.storage.store import (
+from weightship.storage.fsspec_client import (
     Absent,
     Collision,
     Conflict,
     Unimplemented,
     bucket_and_key,
-    explained,
+    client_for,
     s3_request,
-    store_of,
+    translating_errors,
 )
+from weightship.storage.objects import find_object
+from weightship.storage.parallel import map_in_threads
 
 PART_BYTES = 16 << 20
 _MAX_PARTS = 10_000
 _PARTS_IN_FLIGHT = 4
 _UPLOAD_ATTEMPTS = 3
 _COLLISION_DELAYS = (0.1, 0.4, 1.6, 6.4)
-_WRITER = "weightship-writer"
+_WRITER_KEY = "weightship-writer"
 
 
 @dataclass(frozen=True)
 class OpenUpload:
-    """A multipart upload that is neither complete nor aborted. Its parts are billed."""
+    """A multipart upload that is neither complete nor aborted. Its parts are billed.
+
+    Attributes:
+        url: The object that the upload would create.
+        id: S3's UploadId.
+        begun_at: When it was started, in seconds since the epoch. Zero if the store does not say.
+    """
 
     url: str
     id: str
     begun_at: float
 
     def parts(self) -> Iterator[dict[str, Any]]:
+        """Yields S3's description of each part that the store has received so far."""
         marker = 0
         while True:
             page = s3_request("list_parts", self.url, UploadId=self.id, PartNumberMarker=marker)
@@ -50,27 +61,34 @@ class OpenUpload:
             marker = page["NextPartNumberMarker"]
 
     def abort(self) -> None:
+        """Aborts the upload, so that the store discards its parts. A refusal is ignored."""
         with contextlib.suppress(InputError):  # It is closed already, or stays and harms nothing.
             s3_request("abort_multipart_upload", self.url, UploadId=self.id)
 
 
 def put(url: str, content: bytes, *, replacing: str | None = None) -> bool:
-    """Writes a small object, if there is none or it has the ETag `replacing`. Says if it did."""
-    return put_as(new_writer(), url, content, replacing=replacing)
+    """Writes a small object conditionally, and returns whether it was written.
+
+    Args:
+        replacing: The ETag that the present object must have. With None, there must be no object.
+    """
+    return put_as(new_writer_id(), url, content, replacing=replacing)
 
 
-def new_writer() -> str:
+def new_writer_id() -> str:
+    """Returns a random id that no other writer has, such as `put_as` takes."""
     return uuid.uuid4().hex
 
 
 def put_as(writer: str, url: str, content: bytes, *, replacing: str | None = None) -> bool:
-    """As `put`, and true as well if an earlier call by this writer made the object.
+    """Writes a small object as `put` does, and returns whether `writer` is now its writer.
 
-    A write whose reply is lost is sent again, and fails on its own effect. The bytes cannot tell
-    that from a rival's write, which may hold the same, so the object's metadata names its writer.
+    The result is thus true as well if an earlier call with this writer's id made the object. A
+    write whose reply is lost is sent again, and fails on its own effect. The bytes cannot tell that
+    from another run's write, which may hold the same, so the object's metadata names its writer.
     """
     try:
-        _put_if(url, replacing, Body=content, Metadata={_WRITER: writer})
+        _put_if(url, replacing, Body=content, Metadata={_WRITER_KEY: writer})
     except Conflict:
         return writer_of(url) == writer
     except TransientError:
@@ -80,20 +98,26 @@ def put_as(writer: str, url: str, content: bytes, *, replacing: str | None = Non
 
 
 def writer_of(url: str) -> str | None:
+    """Returns the writer's id in an object's metadata, or None if there is no object or no id."""
     with contextlib.suppress(Absent):
         metadata = s3_request("head_object", url).get("Metadata", {})
         # These are HTTP headers, whose case a store or a proxy may change.
-        return {name.lower(): value for name, value in metadata.items()}.get(_WRITER)
+        return {name.lower(): value for name, value in metadata.items()}.get(_WRITER_KEY)
     return None
 
 
 def remove(url: str) -> None:
+    """Deletes an object. One that does not exist is no error."""
     with contextlib.suppress(Absent):
         s3_request("delete_object", url)
 
 
 def check_conditional_writes(url: str) -> None:
-    """Tries both conditions on a scratch object at `url`, since a store may ignore either."""
+    """Raises InputError unless the store honours both If-None-Match and If-Match on writes.
+
+    A store may silently ignore either, so both are tried on a scratch object at `url`, which is
+    deleted afterwards.
+    """
     versions: list[str | None] = []
 
     def is_written(replacing: str | None) -> bool:
@@ -106,14 +130,21 @@ def check_conditional_writes(url: str) -> None:
         is_written(None)
         for header, replacing in (("If-None-Match", None), ("If-Match", f'"{"0" * 32}"')):
             if is_written(replacing):
-                raise _lacks_conditions(url, f"it ignores {header}")
+                raise _no_conditions_error(url, f"it ignores {header}")
     finally:
         with contextlib.suppress(TransientError):
-            _erase(url, [version for version in versions if version])
+            _erase_versions(url, [version for version in versions if version])
 
 
 def upload(url: str, file: File, progress: Callable[[int], None]) -> None:
-    """Leaves an object that is there already as it is: the caller reads it back."""
+    """Uploads a file to `url`: in one request if it is small, and otherwise in parts.
+
+    An object that is there already is left as it is, whatever it holds, so the caller must read the
+    object back to check it.
+
+    Args:
+        progress: Called with each number of bytes that has been sent or did not need sending.
+    """
     if find_object(url):
         progress(file.size)
     elif file.size <= PART_BYTES:
@@ -124,11 +155,12 @@ def upload(url: str, file: File, progress: Callable[[int], None]) -> None:
 
 
 def open_uploads(prefix: str) -> Iterator[OpenUpload]:
+    """Yields the unfinished multipart uploads of all objects whose URL starts with `prefix`."""
     bucket, key = bucket_and_key(prefix)
     markers: dict[str, str] = {}
     while True:
-        with explained(prefix):
-            page = store_of(prefix).call_s3(
+        with translating_errors(prefix):
+            page = client_for(prefix).call_s3(
                 "list_multipart_uploads", Bucket=bucket, Prefix=key, **markers
             )
         for each in page.get("Uploads", ()):
@@ -140,6 +172,10 @@ def open_uploads(prefix: str) -> Iterator[OpenUpload]:
 
 
 def _put_if(url: str, replacing: str | None, **arguments: Any) -> dict[str, Any]:
+    """Sends a conditional PutObject, and returns S3's response.
+
+    A request that collides with another for the same object is retried after a random delay.
+    """
     for delay in _COLLISION_DELAYS:
         with contextlib.suppress(Collision):
             return _write_if("put_object", url, replacing, **arguments)
@@ -148,27 +184,40 @@ def _put_if(url: str, replacing: str | None, **arguments: Any) -> dict[str, Any]
 
 
 def _write_if(method: str, url: str, replacing: str | None, **arguments: Any) -> dict[str, Any]:
+    """Calls a writing method of the S3 API on a condition, and returns S3's response.
+
+    Args:
+        replacing: The ETag that the present object must have. With None, there must be no object.
+
+    Raises:
+        Conflict: The condition does not hold.
+        InputError: The store does not implement conditional writes.
+    """
     condition = {"IfMatch": replacing} if replacing else {"IfNoneMatch": "*"}
     try:
         return s3_request(method, url, **condition, **arguments)
     except Unimplemented:
-        raise _lacks_conditions(url, "it answers 501, Not Implemented") from None
+        raise _no_conditions_error(url, "it answers 501, Not Implemented") from None
     except Absent:
         if replacing:  # S3 answers 404, not 412, where the object has been removed.
             raise Conflict(f"{url} was removed by someone else.") from None
         raise
 
 
-def _lacks_conditions(url: str, sign: str) -> InputError:
+def _no_conditions_error(url: str, evidence: str) -> InputError:
+    """Returns the error for a store without conditional writes. `evidence` says how that showed."""
     return InputError(
-        f"The store of s3://{bucket_and_key(url)[0]} lacks conditional writes ({sign}), so runs "
-        "could replace each other's releases.\nUpgrade it, use a store that honours If-None-Match "
-        "and If-Match on writes, or release to a folder and copy that."
+        f"The store of s3://{bucket_and_key(url)[0]} lacks conditional writes ({evidence}), so "
+        "runs could replace each other's releases.\nUpgrade it, use a store that honours "
+        "If-None-Match and If-Match on writes, or release to a folder and copy that."
     )
 
 
-def _erase(url: str, versions: list[str]) -> None:
-    """In a bucket with versioning, a plain removal keeps the object and adds a marker."""
+def _erase_versions(url: str, versions: list[str]) -> None:
+    """Deletes the given versions of an object, and then the object if it is still there.
+
+    In a bucket with versioning, a plain deletion would keep the versions and add a marker.
+    """
     with contextlib.suppress(InputError):  # Removing a version takes a permission of its own.
         for version in versions:
             s3_request("delete_object", url, VersionId=version)
@@ -177,35 +226,48 @@ def _erase(url: str, versions: list[str]) -> None:
 
 
 def _upload_in_parts(url: str, file: File, progress: Callable[[int], None]) -> None:
-    begun = next((each for each in open_uploads(url) if each.url == url), None)
+    """Uploads a file as a multipart upload, resuming an open one for the same URL if there is one.
+
+    An upload that cannot be completed is aborted. A new one is then started, unless the object has
+    appeared meanwhile. Raises TransientError once the attempts are used up.
+    """
+    open_upload = next((each for each in open_uploads(url) if each.url == url), None)
     for _ in range(_UPLOAD_ATTEMPTS):
-        if begun is None:
+        if open_upload is None:
             upload_id = s3_request("create_multipart_upload", url)["UploadId"]
-            begun = OpenUpload(url, upload_id, time.time())
+            open_upload = OpenUpload(url, upload_id, time.time())
         with contextlib.suppress(Conflict, Absent, Collision):
-            return _finish(begun, file, progress)
+            return _finish_upload(open_upload, file, progress)
         # The object is there, from a run beside this one or a request whose reply was lost. Or
         # the upload was aborted, or collided, after which S3 never completes it.
-        begun.abort()
+        open_upload.abort()
         if find_object(url):
             return None
-        begun, progress = None, lambda _: None
+        open_upload, progress = None, lambda _: None
     raise TransientError(f"The upload of {url} was aborted {_UPLOAD_ATTEMPTS} times.\nRun again.")
 
 
-def _finish(begun: OpenUpload, file: File, progress: Callable[[int], None]) -> None:
-    stored = {part["PartNumber"]: part["ETag"] for part in begun.parts()}
+def _finish_upload(open_upload: OpenUpload, file: File, progress: Callable[[int], None]) -> None:
+    """Sends the parts that an open upload lacks, and completes it unless the object exists.
+
+    A part that the store holds already is kept if its ETag is the MD5 of the file's bytes there.
+    Raises Conflict if the object exists.
+    """
+    stored = {part["PartNumber"]: part["ETag"] for part in open_upload.parts()}
     size = max(PART_BYTES, -(-file.size // _MAX_PARTS))
 
     def send(number: int) -> dict[str, Any]:
         content = file.read((number - 1) * size, size)
         etag = stored.get(number)
         if not etag or etag.strip('"') != hashlib.md5(content, usedforsecurity=False).hexdigest():
-            part = {"UploadId": begun.id, "PartNumber": number, "Body": content}
-            etag = s3_request("upload_part", begun.url, **part)["ETag"]
+            part = {"UploadId": open_upload.id, "PartNumber": number, "Body": content}
+            etag = s3_request("upload_part", open_upload.url, **part)["ETag"]
         progress(len(content))
         return {"PartNumber": number, "ETag": etag}
 
     parts = map_in_threads(send, range(1, -(-file.size // size) + 1), _PARTS_IN_FLIGHT)
-    whole = {"UploadId": begun.id, "MultipartUpload": {"Parts": parts}}
-    _write_if("complete_multipart_upload", begun.url, None, **whole)
+    whole = {"UploadId": open_upload.id, "MultipartUpload": {"Parts": parts}}
+    _write_if("complete_multipart_upload", open_upload.url, None, **whole)
+
+
+new_writer = new_writer_id  # FORWARD

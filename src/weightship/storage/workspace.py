@@ -1,49 +1,74 @@
-"""A locked, hidden folder beside the output, in which a release is built.
+"""Provides the workspace: a locked, hidden folder beside the output, in which a release is built.
 
-The lock is a kernel file lock, so it dies with its process, and whoever can take the lock of one
-of this host's workspaces may clear it. Between hosts the lock may not hold. So each host works in
-a folder of its own, PURPOSE@HOST, and goes by the heartbeat of another host's (see `hosts`).
+The lock is a kernel file lock, so it dies with its process, and whoever can take the lock of one of
+this host's workspaces may clear it.
+
+Between hosts the lock may not hold. `flock` binds one host alone under NFS's `nolock`, under
+Lustre's `localflock` and on GPFS, and nothing on one host shows that. So each host works in a
+folder of its own, PURPOSE@HOST, and a run touches its lock file every few seconds. That heartbeat
+tells other hosts whether the run is alive.
 """
 
 import contextlib
 import errno
 import fcntl
+import functools
 import hashlib
 import itertools
 import logging
 import os
 import random
 import shutil
+import socket
+import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 from weightship.errors import InputError
-from weightship.storage import hosts
+from weightship.storage.disk_writes import sync
 
 PREFIX = ".weightship-work-"
 _LOCK = "lock"
 _REPLACED = "replaced"
 _REPLACED_FROM = "replaced-from"
 
+HEARTBEAT_SECONDS = 10
+# After this silence a run is taken for dead. NFS may cache a file's times for a minute.
+SILENT_SECONDS = 120
+# A silent run's files stay for longer, since a scheduler may only have suspended the run.
+ABANDONED_SECONDS = 24 * 3600
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
 _log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
 def workspace(root: Path, purpose: str) -> Iterator[Path]:
-    """Yields an empty folder in `root`, waiting for any other run with the same purpose.
+    """Yields an empty, locked folder in `root`, after waiting for any run with the same purpose.
 
-    Afterwards nothing of it is left, not even the parent folders that had to be made.
+    What dead runs left in `root` is cleaned up first. Afterwards nothing of the workspace is left,
+    not even the parent folders that had to be made.
+
+    Args:
+        purpose: Any text that names the work. Runs that give the same text take turns.
+
+    Raises:
+        InputError: In place of any OSError, also one from inside the block.
     """
     shared = root / (PREFIX + hashlib.sha256(os.fsencode(purpose)).hexdigest()[:16])
     made = [parent for parent in shared.parents if not os.path.lexists(parent)]
     try:
         # Where locks hold between hosts, the first lock decides, even if its run is suspended.
-        with _holding(shared), _own_folder(shared) as folder:
-            _sweep(root, besides=(shared, folder))
+        with _locked_folder(shared), _host_folder(shared) as folder:
+            _sweep_dead_runs(root, besides=(shared, folder))
             yield folder
     except OSError as error:
-        raise _explain(root, error) from error
+        raise _write_error(root, error) from error
     finally:
         for parent in made:
             with contextlib.suppress(OSError):
@@ -51,15 +76,16 @@ def workspace(root: Path, purpose: str) -> Iterator[Path]:
 
 
 def restore_replaced(root: Path) -> None:
+    """Puts back any release in `root` that a run had moved aside to replace when it crashed."""
     if any(root.glob(f"{PREFIX}*/{_REPLACED}")):
-        _sweep(root, besides=())
+        _sweep_dead_runs(root, besides=())
 
 
 def move_into_place(built: Path, target: Path, *, replacing: bool) -> None:
-    """Renames a folder in a workspace to `target`, durably.
+    """Renames `built`, a folder directly in a workspace, to `target`, and syncs the folders.
 
-    A release that is being replaced first moves into the workspace, with a note of where it
-    stood. After a crash between the two renames, the next run puts it back.
+    With `replacing`, the release at `target` first moves into the workspace, with a note of where
+    it stood. After a crash between the two renames, the next run puts it back.
     """
     for folder, _, _ in os.walk(built):
         sync(Path(folder))
@@ -77,64 +103,65 @@ def move_into_place(built: Path, target: Path, *, replacing: bool) -> None:
             break
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 @contextlib.contextmanager
-def _holding(folder: Path) -> Iterator[int]:
-    """Locks and empties the folder, and removes it afterwards. Yields the open lock file."""
+def _locked_folder(folder: Path) -> Iterator[int]:
+    """Locks and empties a folder, waiting if need be, and removes the folder afterwards.
+
+    Yields the descriptor of the open lock file.
+    """
     lock = _lock(folder, wait=False)
     if lock is None:
         _log.info("Waiting for another run that writes to %s", folder.parent)
         lock = _lock(folder, wait=True)
     assert lock is not None
     try:
-        with contextlib.suppress(FileNotFoundError):  # As in `_give_up`.
+        with contextlib.suppress(FileNotFoundError):  # See `_unlock_and_remove`.
             _clear(folder)
         yield lock
     finally:
-        _give_up(folder, lock)
+        _unlock_and_remove(folder, lock)
 
 
 @contextlib.contextmanager
-def _own_folder(shared: Path) -> Iterator[Path]:
-    """Holds this host's folder for the purpose, once no other host's run has one.
+def _host_folder(shared: Path) -> Iterator[Path]:
+    """Locks and yields this host's folder for a purpose, once no other host's run is using one.
 
-    Each run shows its folder first and looks for others then, so two cannot miss each other.
+    `shared` is the purpose's folder, whose name has no host. Each run creates its own folder first
+    and only then looks for others, so two runs cannot miss each other.
     """
-    folder = shared.with_name(f"{shared.name}@{hosts.this_host()}")
+    folder = shared.with_name(f"{shared.name}@{_host_id()}")
     for attempt in itertools.count():
-        with _holding(folder) as lock, hosts.heartbeat(lock):
+        with _locked_folder(folder) as lock, _heartbeat(lock):
             others = (each for each in shared.parent.glob(f"{shared.name}@*") if each != folder)
             if not any(map(_is_in_use, others)):
                 yield folder
                 return
         if attempt == 0:
             _log.info("Waiting for a run on another host that writes to %s", shared.parent)
-        # Two runs that saw each other return at different times. Both may have the same seed.
+        # Two runs that saw each other must retry at different times, even with the same seed.
         time.sleep(random.SystemRandom().uniform(0.2, 2))
 
 
 def _is_in_use(folder: Path) -> bool:
+    """Tells whether the run in a workspace has shown a heartbeat within `SILENT_SECONDS`."""
     try:
-        return hosts.is_alive(folder / _LOCK)
+        return _is_alive(folder / _LOCK)
     except FileNotFoundError:
         return False
 
 
 def _lock(folder: Path, *, wait: bool) -> int | None:
+    """Creates the folder and its lock file if need be, locks the file, and returns its descriptor.
+
+    Returns None if another run holds the lock and `wait` is false.
+    """
     while True:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         except (FileNotFoundError, FileExistsError):
-            no_folders = [path for path in (folder, *folder.parents) if not path.is_dir()]
-            if any(path.is_symlink() or path.is_file() for path in no_folders):
+            not_folders = [path for path in (folder, *folder.parents) if not path.is_dir()]
+            if any(path.is_symlink() or path.is_file() for path in not_folders):
                 raise
             continue  # Its last holder removed the folder just now.
         try:
@@ -150,19 +177,25 @@ def _lock(folder: Path, *, wait: bool) -> int | None:
         os.close(descriptor)
 
 
-def _sweep(root: Path, besides: tuple[Path, ...]) -> None:
+def _sweep_dead_runs(root: Path, besides: tuple[Path, ...]) -> None:
+    """Cleans up the workspaces of dead runs in `root`, except for the folders in `besides`.
+
+    This host's workspaces are removed if their lock is free. Another host's is removed only once it
+    is abandoned; while it is merely silent, only the release that it moved aside is put back.
+    """
     for folder in set(root.glob(PREFIX + "*")).difference(besides):
         # Another user's leftovers may not be ours to remove, and are not in our way.
         with contextlib.suppress(OSError):
-            is_foreign = folder.name.partition("@")[2] not in ("", hosts.this_host())
-            if is_foreign and not hosts.is_abandoned(folder / _LOCK):
+            is_foreign = folder.name.partition("@")[2] not in ("", _host_id())
+            if is_foreign and not _is_abandoned(folder / _LOCK):
                 if not _is_in_use(folder):
                     _put_back(folder)
             elif (lock := _lock(folder, wait=False)) is not None:
-                _give_up(folder, lock)
+                _unlock_and_remove(folder, lock)
 
 
 def _put_back(folder: Path) -> None:
+    """Returns a release that was moved aside into this workspace to its path, if that is vacant."""
     if (folder / _REPLACED).exists() and (folder / _REPLACED_FROM).exists():
         target = folder.parent / os.fsdecode((folder / _REPLACED_FROM).read_bytes())
         if not os.path.lexists(target):
@@ -170,6 +203,7 @@ def _put_back(folder: Path) -> None:
 
 
 def _clear(folder: Path) -> None:
+    """Empties a workspace but for its lock file, after restoring a release moved aside there."""
     _put_back(folder)
     # The note goes first, so that a half-deleted release is never put back.
     (folder / _REPLACED_FROM).unlink(missing_ok=True)
@@ -180,7 +214,8 @@ def _clear(folder: Path) -> None:
             entry.unlink()
 
 
-def _give_up(folder: Path, lock: int) -> None:
+def _unlock_and_remove(folder: Path, lock: int) -> None:
+    """Empties a locked workspace, releases its lock, and removes its folder."""
     try:
         # Where locks are local, another host may have removed the shared folder, which is empty.
         with contextlib.suppress(FileNotFoundError):
@@ -192,7 +227,79 @@ def _give_up(folder: Path, lock: int) -> None:
         folder.rmdir()
 
 
-def _explain(root: Path, error: OSError) -> InputError:
+def _write_error(root: Path, error: OSError) -> InputError:
+    """Returns the InputError to show for a failed write below `root`, such as on a full disk."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return InputError(f"The disk that holds {root} is full. Free some space and run again.")
     return InputError(f"Cannot write to {root}: {error}.")
+
+
+@functools.cache
+def _host_id() -> str:
+    """Returns a short id of the running kernel, whose file locks all its containers share.
+
+    A host name would not do: a container has a new one at each run, and two hosts may have the
+    same. The name is used only where there is no boot id, which is outside Linux.
+    """
+    try:
+        identity = _BOOT_ID.read_text()
+    except OSError:  # Not Linux.
+        identity = socket.gethostname()
+    return hashlib.sha256(identity.encode()).hexdigest()[:12]
+
+
+@contextlib.contextmanager
+def _heartbeat(lock: int) -> Iterator[None]:
+    """Writes the host's name into an open lock file, and touches the file until the block ends."""
+    os.ftruncate(lock, 0)
+    os.pwrite(lock, socket.gethostname().encode(), 0)
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError):  # The next beat may get through.
+                os.utime(lock)
+
+    thread = threading.Thread(target=beat, name="weightship-heartbeat", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _is_alive(lock: Path) -> bool:
+    """Tells whether the run that owns a lock file has touched it within `SILENT_SECONDS`."""
+    return _last_heartbeat(lock)[1] < SILENT_SECONDS
+
+
+def _is_abandoned(lock: Path) -> bool:
+    """Tells whether a lock file's run is gone for good, so that its files may be deleted.
+
+    That is so if the run has been silent for a day, or ran here before this host restarted.
+    """
+    name, silence = _last_heartbeat(lock)
+    if name == socket.gethostname() and silence > max(SILENT_SECONDS, _uptime()):
+        return True
+    return silence > ABANDONED_SECONDS
+
+
+def _last_heartbeat(lock: Path) -> tuple[str, float]:
+    """Returns the host name in a lock file, and the seconds since the file was last touched.
+
+    The present time is read from a fresh file on the same disk, since the hosts' clocks may differ.
+    If there is no lock file, the name is empty and the time is its folder's.
+    """
+    try:
+        with lock.open("rb") as file:  # NFS fetches a file's times anew when it is opened.
+            name, touched = file.read(255).decode(errors="replace"), os.fstat(file.fileno())
+    except FileNotFoundError:  # The run is just starting or ending, or was killed at that.
+        name, touched = "", lock.parent.stat()
+    with tempfile.TemporaryFile(prefix=".weightship-probe-", dir=lock.parent.parent) as fresh:
+        return name, os.fstat(fresh.fileno()).st_mtime - touched.st_mtime
+
+
+def _uptime() -> float:
+    """Returns the seconds since this host booted."""
+    return time.time() - psutil.boot_time()
