@@ -25,7 +25,7 @@ model_free_ptq(source, folder, scheme="FP8_DYNAMIC", ignore=ignore, device="cpu"
 CONVERT = "from mlx_lm import convert; convert(source, folder, quantize=True, q_bits=8)"
 WRITE = """
 from pathlib import Path
-from weightship.recipe.runtimes import Mlx
+from weightship.recipe.targets import Mlx
 from weightship.targets.compressed.target import CompressedTarget
 from weightship.targets.mlx.target import MlxTarget
 from weightship.targets.target import SavedModel

@@ -15,8 +15,7 @@ from typing import get_args
 
 from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.errors import Error
-from weightship.recipe.gguf import FileType, Gguf
-from weightship.recipe.runtimes import Mlx
+from weightship.recipe.targets import FileType, Gguf, Mlx
 from weightship.targets.compressed.target import CompressedTarget
 from weightship.targets.gguf.target import GgufTarget
 from weightship.targets.mlx.target import MlxTarget

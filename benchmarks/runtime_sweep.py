@@ -20,7 +20,7 @@ import transformers
 
 import weightship
 from benchmarks.architectures import KINDS, SIZES, adapt_everything, tiny_model
-from weightship.targets.onnx.runtime import onnxruntime
+from weightship.targets.onnx.runtime import import_onnxruntime
 
 SECTIONS = {"fp8": {"compressed": True}, "mlx": {"mlx": {"bits": "none"}}, "onnx": {"onnx": True}}
 # Of what the adapter changed. FP8 keeps three bits of each weight and activation.
@@ -55,12 +55,12 @@ def run_folder(folder: Path, kind: type, inputs: dict[str, torch.Tensor]) -> np.
 
         return np.array(load_model(folder)[0](mx.array(main.numpy())))
     if (folder / "genai_config.json").exists():
-        genai = onnxruntime("onnxruntime_genai")
+        genai = import_onnxruntime("onnxruntime_genai")
         model = genai.Model(str(folder))
         generator = genai.Generator(model, genai.GeneratorParams(model))
         generator.append_tokens(main[0].numpy().astype(np.int32))
         return generator.get_output("logits")
-    session = onnxruntime().InferenceSession(folder / "model.onnx")
+    session = import_onnxruntime().InferenceSession(folder / "model.onnx")
     ones = np.ones(main.shape[:2], np.int64)
     known = {"attention_mask": ones, "token_type_ids": 0 * ones, next(iter(inputs)): main.numpy()}
     return session.run(None, {each.name: known[each.name] for each in session.get_inputs()})[0]

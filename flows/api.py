@@ -16,8 +16,8 @@ from weightship.recipe.loading import RecipeSource, load_recipe
 from weightship.references import HUB_SCHEME, absolute
 from weightship.release import keys
 from weightship.release.manifest import Check, Release
-from weightship.release.promotion.by_hand import Promotion
-from weightship.release.registries.followers import followers_of
+from weightship.release.promotion.promote import Promotion
+from weightship.release.registries.pushing import followers_of
 from weightship.tasks.publishing import promote_by_hand, push_everywhere, roll_back
 
 Location = str | os.PathLike[str]
@@ -67,16 +67,16 @@ def verify(
         weightship.CheckFailed: If anything is changed, missing or extra, or if the release was not
             signed with `public_key`; or if the server runs something else.
     """
-    from weightship.checks.server.checking import check_server
-    from weightship.checks.server.findings import objection
+    from weightship.checks.server.check import check_server
+    from weightship.checks.server.findings import error_for
     from weightship.release.verify import verify_release
 
-    key = None if public_key is None else keys.public_key(os.fspath(public_key))
+    key = None if public_key is None else keys.load_public_key(os.fspath(public_key))
     manifest, checks = verify_release(_absolute_location(release), key)
     findings = (
         [] if server is None else check_server(_absolute_location(release), manifest, server, model)
     )
-    if error := objection(findings):
+    if error := error_for(findings):
         raise error
     return (*checks, *(Check.model_validate(each, from_attributes=True) for each in findings))
 

@@ -77,7 +77,7 @@ def announce_promotion(path: Path | str, manifest: Manifest) -> None:
     event |= {"id": str(uuid.uuid4()), "occurred": datetime.datetime.now(datetime.UTC).isoformat()}
     try:
         if url := find_server():
-            with Api(url, patience=_TIMEOUT_SECONDS) as api:
+            with Api(url, timeout=_TIMEOUT_SECONDS) as api:
                 api.post("/events", [event])
     except Error as error:
         _log.warning("The link has moved, but no automation was told. %s", error)

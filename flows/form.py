@@ -14,7 +14,7 @@ from pydantic import Field
 from weightship.errors import InputError
 from weightship.flows import runs
 from weightship.recipe.loading import parse_recipe
-from weightship.recipe.model import Recipe
+from weightship.recipe.settings import Recipe
 from weightship.storage.text import parse_json
 
 AS_IN_THE_RECIPE: Final = "as in the recipe"

@@ -12,7 +12,7 @@ from weightship.client.access import find_server
 from weightship.client.api import Api
 from weightship.errors import TransientError
 from weightship.flows.deploy.server import connected_to, embedded_server
-from weightship.recipe.model import Recipe
+from weightship.recipe.settings import Recipe
 from weightship.release.manifest import Release
 
 _CONNECT_SECONDS = 10
@@ -30,7 +30,7 @@ def run_recorded(recipe: Recipe, *, dry_run: bool) -> Release:
 
 def _run_on_configured_server(url: str, recipe: Recipe, dry_run: bool) -> Release:
     """Makes the release as a flow run on the server at `url`, which must answer first."""
-    with Api(url, patience=_CONNECT_SECONDS) as api:
+    with Api(url, timeout=_CONNECT_SECONDS) as api:
         try:
             api.get("/hello")  # Unlike /health, it also tries the password.
         except TransientError as fault:

@@ -15,7 +15,7 @@ from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
 from weightship.client.api import Api
 from weightship.errors import Error, TransientError, first_line
 from weightship.flows import release, runs
-from weightship.recipe.model import Recipe
+from weightship.recipe.settings import Recipe
 from weightship.release.manifest import Release
 
 _SEND_SECONDS = 30

@@ -15,9 +15,9 @@ from pydantic import Field
 from weightship.errors import CheckFailed, Error, InputError
 from weightship.flows import form, runs
 from weightship.inspection import jobs
-from weightship.inspection.configs import read_options
+from weightship.inspection.jobs import read_options
 from weightship.markdown import code, document, text
-from weightship.reports.sections import Findings, as_markdown
+from weightship.reports.sections import Report, as_markdown
 
 AS_IN_THE_CONFIG: Final = "as in the config"
 _WHERE = "A path on the worker, a Hub id or a URL."
@@ -84,7 +84,7 @@ def check_config(written: Any, folder: Path, label: str) -> None:
 
 
 def _run_job(
-    job: Callable[..., Findings], config_text: str, config_folder: str, **fields: str
+    job: Callable[..., Report], config_text: str, config_folder: str, **fields: str
 ) -> State[Any]:
     """Runs an inspection job as the body of its flow, attaches its report, and returns the state.
 

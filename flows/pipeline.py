@@ -3,21 +3,19 @@
 from collections.abc import Callable, Sequence
 
 from weightship.changes import Change
-from weightship.checkpoints.files.account import unread_files
+from weightship.checkpoints.files.usage import describe_unread_files
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training.picking import Pick
 from weightship.evaluation.eval_set import EvalSet
 from weightship.model.plan import Plan
-from weightship.recipe.model import Recipe
+from weightship.recipe.settings import Recipe
 from weightship.release.destinations.store import store_for
 from weightship.release.manifest import Release
 from weightship.release.output import latest_link, output_template
-from weightship.release.promotion.preview import preview
-from weightship.release.promotion.promote import StaleEvaluation
-from weightship.release.registries.followers import note_followers
+from weightship.release.promotion.promote import StaleEvaluation, preview_release
+from weightship.release.registries.pushing import record_followers
 from weightship.release.staged import Staged
-from weightship.targets.registry import targets_of
-from weightship.targets.serving import serving_notes
+from weightship.targets.registry import serving_notes, targets_of
 from weightship.targets.target import Target
 from weightship.tasks import (
     add_exports,
@@ -76,7 +74,7 @@ def make_release(
     if dry_run:
         _, changes = _plan(recipe, inputs, targets, eval_set)
         pushes = (f"It would be pushed to `{destination}`." for destination in recipe.push)
-        return _with_notes(preview(recipe, inputs, changes), pick, inputs, *pushes)
+        return _with_notes(preview_release(recipe, inputs, changes), pick, inputs, *pushes)
 
     with staging_for(recipe, inputs, targets) as staged:
         release = find_up_to_date(recipe, inputs, staged, targets)
@@ -86,7 +84,7 @@ def make_release(
             if eval_set:
                 staged = evaluate_staged(recipe, eval_set, staged)
             release = publish(staged, sign=recipe.sign, overwrite=recipe.overwrite)
-    note_followers(recipe)
+    record_followers(recipe)
     link, release = latest_link(recipe), _promote(recipe, inputs, eval_set, release)
     release = _with_notes(release, pick, inputs, *serving_notes(release, targets, link))
     on_release(release)
@@ -153,5 +151,5 @@ def _build(recipe: Recipe, plan: Plan | None, staged: Staged, targets: Sequence[
 
 def _with_notes(release: Release, pick: Pick, inputs: Inputs, *extra_notes: str) -> Release:
     """Returns the release with its checkpoint's location, and with all the run's notes."""
-    notes = (*pick.notes, *unread_files(inputs), *release.notes, *extra_notes)
+    notes = (*pick.notes, *describe_unread_files(inputs), *release.notes, *extra_notes)
     return release.model_copy(update={"checkpoint": inputs.origin.location, "notes": notes})

@@ -26,12 +26,11 @@ from weightship.errors import Error, InputError
 from weightship.flows import runs
 from weightship.flows.events import release_event
 from weightship.flows.form import ConfigFolder, ConfigText, deployed_recipe
-from weightship.recipe.model import Recipe
+from weightship.recipe.settings import Recipe
 from weightship.release.output import latest_link
-from weightship.release.promotion.by_hand import find_release
-from weightship.release.promotion.catalogue import entries_of_recipe
-from weightship.release.registries.followers import followers_of
-from weightship.reports.listing import candidates_section
+from weightship.release.promotion.catalogue import entries_of_recipe, find_release
+from weightship.release.registries.pushing import followers_of
+from weightship.reports.release import candidates_section
 from weightship.reports.runs import link_sentence, promotion_as_markdown
 from weightship.reports.sections import Section, as_markdown, as_markdown_page
 from weightship.tasks.publishing import promote_by_hand, push_everywhere

@@ -21,10 +21,10 @@ from weightship.flows import form, runs
 from weightship.flows.events import failure_event, held_event, release_event
 from weightship.flows.pipeline import make_release
 from weightship.flows.promote import candidate_sections, promotion_form_link
-from weightship.recipe.model import Recipe
+from weightship.recipe.settings import Recipe
 from weightship.release.manifest import Release
 from weightship.reports.runs import Outcome, gate_sentences, outcome_of, run_as_markdown, title_of
-from weightship.storage.places import exists, is_place
+from weightship.storage.paths import exists, is_path_or_url
 
 REPORT = "Release"
 _STATE_NAMES: dict[Outcome, str] = {
@@ -101,7 +101,7 @@ def _is_known_to_have_existed(checkpoint: str) -> bool:
     run = runs.this_run()
     is_announced = run.created_by is not None and run.created_by.type == "AUTOMATION"
     return (
-        (is_place(checkpoint) and exists(checkpoint))
+        (is_path_or_url(checkpoint) and exists(checkpoint))
         or names.SEEN_LABEL in run.labels
         or is_announced
     )

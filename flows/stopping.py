@@ -22,7 +22,12 @@ from prefect.client.schemas.responses import SetStateStatus
 from prefect.context import FlowRunContext
 from prefect.utilities import engine
 
-from weightship.interrupts import before_commit_point, came_too_late, interruptible, is_too_late
+from weightship.interrupts import (
+    before_commit_point,
+    has_late_signal,
+    interruptible,
+    is_past_commit_point,
+)
 
 _HANDLER = "_prefect_sigterm_handler"
 _SIGNAL_SECONDS = 20
@@ -50,7 +55,7 @@ def stoppable(run_id: UUID) -> Iterator[None]:
             with before_commit_point(lambda: _dismiss_runner(run_id)):
                 yield
         finally:
-            if is_too_late():  # Prefect records the state after the body has returned.
+            if is_past_commit_point():  # Prefect records the state after the body has returned.
                 until_last_state.push(stack.pop_all())
 
 
@@ -78,7 +83,7 @@ def _force_final_state(run_id: UUID, afterwards: contextlib.ExitStack) -> None:
         vars(client)["set_flow_run_state"] = propose
         too_late = "\n".join(filter(None, (state.message, _TOO_LATE)))
         with afterwards:
-            if came_too_late():
+            if has_late_signal():
                 state.message = too_late
             answer = propose(run_id, state, force=force)
             if answer.status == SetStateStatus.REJECT and answer.state.is_cancelling():

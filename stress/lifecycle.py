@@ -31,8 +31,8 @@ import weightship
 from stress import forking
 from weightship.flows.pipeline import make_release
 from weightship.recipe.loading import load_recipe
-from weightship.release.promotion.by_hand import promote_by_hand
-from weightship.storage.store import store_of
+from weightship.release.promotion.promote import promote_by_hand
+from weightship.storage.fsspec_client import client_for
 
 LAYOUTS = {
     "keep": {"output": "all/{id}", "keep": 1},
@@ -272,7 +272,7 @@ def _kill_after(writes: int, work: Callable[[], object], log: Path) -> None:
 
 @contextlib.contextmanager
 def _store_failing_after(root: str, writes: int) -> Iterator[None]:
-    store, count = store_of(root), itertools.count(1)
+    store, count = client_for(root), itertools.count(1)
     call = store.call_s3
 
     def failing(method: str, **arguments: object) -> object:

@@ -25,8 +25,8 @@ from weightship.recipe.loading import load_recipe
 from weightship.release.verify import verify_release
 from weightship.storage.locate import locate
 from weightship.storage.release_files import CHECKSUMS, MANIFEST
+from weightship.targets.coreml.graph import Model
 from weightship.targets.coreml.package import read_package
-from weightship.targets.coreml.schema import Model
 
 YAML_TOKENS = (
     *("&a ", "*a", "<<: ", "? ", "- ", ": ", "!!binary ", "!!python/object:absent.Class ", "---\n"),

@@ -16,7 +16,7 @@ from weightship import __version__
 from weightship.errors import InputError, TransientError, first_line, require_extra
 from weightship.opaque import Opaque
 from weightship.recipe.loading import from_arguments
-from weightship.recipe.model import Cluster
+from weightship.recipe.settings import Cluster
 from weightship.release.cluster_map import ClusterMap, Result
 from weightship.tasks._step import as_task, is_in_a_flow
 
@@ -198,6 +198,3 @@ def _picklable_run_context() -> Iterator[None]:
 def _escape_braces(name: str) -> str:
     """Escapes the braces in a task run's name, because Prefect formats the name as a template."""
     return name.replace("{", "{{").replace("}", "}}")
-
-
-shard = run_shard_job  # FORWARD

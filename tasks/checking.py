@@ -14,10 +14,10 @@ from weightship.datasets.tokenizer import open_tokenizer
 from weightship.errors import InputError
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
-from weightship.progress import in_units
+from weightship.progress import format_size
 from weightship.recipe.loading import from_arguments
-from weightship.recipe.model import Cluster, Verify, Vocab
-from weightship.release.manifest import InputRecord, not_run, of_kind
+from weightship.recipe.settings import Cluster, Verify, Vocab
+from weightship.release.manifest import InputRecord, not_run, with_kind
 from weightship.release.proof import witness_proof
 from weightship.release.staged import BehaviourResult, Staged
 from weightship.storage.folders import LocalFolder
@@ -50,18 +50,20 @@ def verify_hashes(staged: Staged, *, cluster: Cluster | Mapping[str, Any] | None
     scans = {
         name: read_back.scan
         for name, read_back in staged.read_backs.items()
-        if name in files and read_back.holds_for(files[name])
+        if name in files and read_back.is_valid_for(files[name])
     }
     if scans:
-        _log.info("Read back %s while writing", in_units(sum(files[name].size for name in scans)))
+        _log.info(
+            "Read back %s while writing", format_size(sum(files[name].size for name in scans))
+        )
     unread = {name: file for name, file in files.items() if name not in scans}
     with open_cluster(cluster) as cluster_map:
         scans |= scan_files(unread, staged.manifest, cluster_map)
     checks = check_files(LocalFolder(staged.folder), files, staged.manifest, scans, [])
     return (
         staged.replace(verified={name: file.fingerprint for name, file in files.items()})
-        .recording(checks=tuple(c for c in staged.manifest.checks if c.kind != "files"))
-        .adding(checks=of_kind(checks, "files"))
+        .with_manifest_fields(checks=tuple(c for c in staged.manifest.checks if c.kind != "files"))
+        .with_added(checks=with_kind(checks, "files"))
     )
 
 
@@ -87,19 +89,19 @@ def verify_behaviour(
         raise InputError("verify_behaviour takes the plan that save_serving wrote.")
     if not verify.behaviour:
         why = "the recipe sets verify.behaviour: false"
-        return staged.adding(checks=of_kind([not_run("behaviour", why)], "behaviour"))
+        return staged.with_added(checks=with_kind([not_run("behaviour", why)], "behaviour"))
     try:
         found = _reuse_or_run_check(staged.plan, staged, verify)
     finally:
         plan.inputs.check_unchanged()  # A rewritten input is the likelier cause of a difference.
-    checks, witness = of_kind(found.checks, "behaviour"), found.witness
-    staged = staged.recording(answers=staged.manifest.answers or found.answers)
+    checks, witness = with_kind(found.checks, "behaviour"), found.witness
+    staged = staged.with_manifest_fields(answers=staged.manifest.answers or found.answers)
     staged.require_verified("verify_behaviour")
     if witness is None:
-        return staged.adding(checks=checks, required_checks=verify.required_checks())
+        return staged.with_added(checks=checks, required_checks=verify.required_checks())
     record = InputRecord(role="witness", location=witness.label, digest=witness.sha256())
     witnessed = witness_checks(witness, is_proven=witness_proof(checks) is not None)
-    return staged.adding(
+    return staged.with_added(
         checks=checks, inputs=[record], required_checks=(*verify.required_checks(), *witnessed)
     )
 
@@ -119,7 +121,9 @@ def measure_dataset(staged: Staged, dataset: str, vocab: Vocab) -> Staged:
     file, added = open_dataset(dataset), (*vocab.add_tokens, *vocab.add_special_tokens)
     # Only the file's name is recorded: release.json is shared, and a path may reveal a `${NAME}`.
     figures = measure(file, tokenizer, added_tokens=added) | {"dataset": file.name}
-    return staged.recording(dataset=figures).adding(required_checks=[dataset_check_name(dataset)])
+    return staged.with_manifest_fields(dataset=figures).with_added(
+        required_checks=[dataset_check_name(dataset)]
+    )
 
 
 def dataset_check_name(dataset: str) -> str:
@@ -134,7 +138,7 @@ def _reuse_or_run_check(saved: Plan, staged: Staged, verify: Verify) -> Behaviou
     """Returns save-serving's behaviour result if that still holds, and else runs the check."""
     # verify-hashes has shown that the files are what the manifest says.
     early = staged.checked_while_writing
-    if early and early.holds_for(verify, staged.manifest.files):
+    if early and early.is_valid_for(verify, staged.manifest.files):
         _log.info(
             "Checked the release's behaviour while writing: %.1f s in save-serving, of which "
             "%.1f s beside the writer",

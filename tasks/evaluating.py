@@ -4,16 +4,16 @@ They only record the comparison. promote-latest decides by it.
 """
 
 from weightship.checkpoints.inputs import Inputs
-from weightship.evaluation.candidates import Candidate, live_release, published
+from weightship.evaluation.candidates import Candidate, live_release, published_candidate
 from weightship.evaluation.eval_set import EvalSet, eval_set_of
 from weightship.evaluation.gate import judge
-from weightship.evaluation.variables import unexpanded_in_errors
+from weightship.evaluation.variables import hiding_values_in_errors
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
-from weightship.recipe.model import Recipe
 from weightship.recipe.privacy import public_location
+from weightship.recipe.settings import Recipe
 from weightship.release.manifest import Release
-from weightship.release.promotion.states import state_of
+from weightship.release.promotion.rules import state_of
 from weightship.release.scores import ScoreFolder
 from weightship.release.staged import Staged
 from weightship.tasks._step import step
@@ -30,10 +30,10 @@ def open_eval_set(recipe: Recipe) -> EvalSet:
 def check_eval_set(eval_set: EvalSet, plan: Plan) -> None:
     """Raises, before any weight is written, if the eval set does not suit this kind of model."""
     if eval_set.dataset:
-        from weightship.evaluation.built_in import check_fit
+        from weightship.evaluation.dataset_scoring import check_dataset_suits
 
-        with unexpanded_in_errors(eval_set.variables):
-            check_fit(plan.release.model, eval_set.dataset)
+        with hiding_values_in_errors(eval_set.variables):
+            check_dataset_suits(plan.release.model, eval_set.dataset)
 
 
 @step("evaluate")
@@ -48,13 +48,15 @@ def evaluate_staged(recipe: Recipe, eval_set: EvalSet, staged: Staged) -> Staged
     location = staged.destination.path(staged.id)
     existing = staged.destination.existing(staged.id) if recipe.overwrite else None
     if existing and (existing.id != staged.id or not recipe.latest):
-        baseline: Candidate | None = published(location, existing, "the served release")
+        baseline: Candidate | None = published_candidate(location, existing, "the served release")
     else:
         baseline = live_release(recipe)
     name = public_location(staged.manifest.origin.name, recipe)
     records = ScoreFolder(location, staged.id)
     release = Candidate("the new release", name, str(staged.folder), staged.manifest, records)
-    return staged.recording(evaluation=judge(recipe, staged.inputs, eval_set, release, baseline))
+    return staged.with_manifest_fields(
+        evaluation=judge(recipe, staged.inputs, eval_set, release, baseline)
+    )
 
 
 @step("evaluate-published")
@@ -66,7 +68,7 @@ def evaluate_published(
 
     Returns the release with that evaluation, and with the state that follows from it.
     """
-    candidate = published(release.path, release.manifest)
+    candidate = published_candidate(release.path, release.manifest)
     evaluation = judge(recipe, inputs, eval_set, candidate, live_release(recipe))
     state = state_of(release.manifest, evaluation, None)
     return release.model_copy(update={"evaluation": evaluation, "state": state})

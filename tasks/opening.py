@@ -13,28 +13,27 @@ from weightship.checkpoints.opening import open_model
 from weightship.checkpoints.training.order import Save
 from weightship.checkpoints.training.origin import Origin
 from weightship.checkpoints.training.picking import Pick, pick
-from weightship.checkpoints.witness_choice import chosen_witness, witness_checks
+from weightship.checkpoints.witness_choice import choose_witness, witness_checks
 from weightship.datasets.conversations import read_conversations
 from weightship.datasets.opening import open_dataset
 from weightship.errors import InputError, NotThere
 from weightship.recipe.loading import from_arguments
-from weightship.recipe.model import Recipe
 from weightship.recipe.publishing import Publishing
-from weightship.release.destinations.latest import live_at
+from weightship.recipe.settings import Recipe
+from weightship.release.destinations.lookup import live_at, releases_of
 from weightship.release.destinations.preflight import check_inputs, check_output
-from weightship.release.destinations.published import releases_of
 from weightship.release.destinations.store import store_for
 from weightship.release.lineage import EarlierReleases
 from weightship.release.manifest import Manifest, Release
 from weightship.release.output import latest_link, output_template
 from weightship.release.promotion.ordering import save_of
-from weightship.release.publish import cache_key, check_key, release_in_place
+from weightship.release.proof import unproven_checks
+from weightship.release.publish import cache_key, check_signing_key, find_up_to_date_release
 from weightship.release.registries.registry import open_registry
 from weightship.release.staged import Staged
-from weightship.release.unproven import unproven_checks
 from weightship.storage.locate import locate
 from weightship.targets.coreml.target import bundle_inputs
-from weightship.targets.needs import is_met
+from weightship.targets.registry import is_need_met
 from weightship.targets.target import Target
 from weightship.tasks._step import step
 from weightship.tasks.checking import dataset_check_name
@@ -80,9 +79,9 @@ def open_inputs(recipe: Recipe, picked: Pick, targets: Sequence[Target]) -> Inpu
         others=tuple(file for target in targets for file in target.inputs()),
     )
     if inputs.checkpoint:
-        inputs = inputs.replace(witness=chosen_witness(inputs, recipe.verify))
+        inputs = inputs.replace(witness=choose_witness(inputs, recipe.verify))
     check_inputs(recipe, inputs)
-    check_key(recipe, inputs)
+    check_signing_key(recipe, inputs)
     check_output(recipe, output_template(recipe, inputs.origin))
     return inputs
 
@@ -159,10 +158,10 @@ def find_up_to_date(
             required += witness_checks(inputs.witness, is_proven=recipe.verify.needs_witness)
     if recipe.dataset:
         required.append(dataset_check_name(recipe.dataset))
-    release = release_in_place(staged, required)
+    release = find_up_to_date_release(staged, required)
     unproven = unproven_checks(release.manifest) if release else ()
     # If this machine can run a check that an earlier one could not, the release is built again.
-    return None if any(check.needs and is_met(check.needs) for check in unproven) else release
+    return None if any(check.needs and is_need_met(check.needs) for check in unproven) else release
 
 
 def _live_checkpoint(recipe: Recipe) -> Save | None:

@@ -16,7 +16,7 @@ from weightship.errors import InputError
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
 from weightship.recipe.loading import from_arguments
-from weightship.recipe.model import Files, Loading, Lora, Metric, Serving, Vocab
+from weightship.recipe.settings import Files, Loading, Lora, Metric, Serving, Vocab
 from weightship.release.lineage import EarlierReleases
 from weightship.storage.locate import locate
 from weightship.targets.target import Target
@@ -71,9 +71,9 @@ def load_checkpoint(
         settings = from_arguments(Loading, given, label)
         settings = settings.model_copy(update={"folder": str(Path.cwd())})
         checkpoint = open_model(picking.pick(settings), settings, EarlierReleases())
-    from weightship.model.load import first_plan
+    from weightship.model.load import plan_as_trained
 
-    return first_plan(checkpoint, serving.dtype)
+    return plan_as_trained(checkpoint, serving.dtype)
 
 
 @step("merge-LoRA")
@@ -121,8 +121,9 @@ def extend_vocab(plan: Plan, vocab: Vocab | Mapping[str, Any]) -> Plan:
     Raises:
         InputError: The plan has been extended already.
     """
-    from weightship.model.compat.restating import restate_model, restate_tokenizer
-    from weightship.model.vocabulary.padding import check_padding_is_carried
+    from weightship.model.compat.model import plan_compatible_model
+    from weightship.model.compat.tokenizer import plan_compatible_tokenizer
+    from weightship.model.vocabulary.special_tokens import check_padding_is_carried
 
     vocab = from_arguments(Vocab, vocab, "extend_vocab's vocab")
     if extend_vocab.name in plan.edits:
@@ -133,12 +134,14 @@ def extend_vocab(plan: Plan, vocab: Vocab | Mapping[str, Any]) -> Plan:
         plan = plan.replace(inputs=plan.inputs.replace(chat_template=template))
 
     check_padding_is_carried(plan)
-    plan = restate_tokenizer(plan)  # First: a tokenizer with new tokens never equals the base's.
+    plan = plan_compatible_tokenizer(
+        plan
+    )  # First: a tokenizer with new tokens never equals the base's.
     if vocab.model_dump() != Vocab().model_dump():
-        from weightship.model.vocabulary.extension import extend
+        from weightship.model.vocabulary.extension import plan_vocabulary
 
-        plan = extend(vocab, plan)
-    return restate_model(plan).replace(edits=(*plan.edits, extend_vocab.name))
+        plan = plan_vocabulary(vocab, plan)
+    return plan_compatible_model(plan).replace(edits=(*plan.edits, extend_vocab.name))
 
 
 @step("check-plan")

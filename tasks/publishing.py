@@ -10,15 +10,14 @@ from weightship.errors import Error, InputError
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.publishing import Sign
 from weightship.references import absolute
-from weightship.release.destinations.latest import live_at
+from weightship.release.destinations.lookup import live_at
 from weightship.release.manifest import Release, not_run
-from weightship.release.promotion import by_hand
-from weightship.release.promotion import promote as by_rules
+from weightship.release.promotion import promote
 from weightship.release.promotion.catalogue import find_entry
-from weightship.release.publish import check_key, put_in_place
+from weightship.release.publish import check_signing_key, publish_staged
 from weightship.release.registries.pushing import (
     follow_latest,
-    offer_release,
+    push_if_live_or_private,
     push_release,
     serve_unless_older,
 )
@@ -46,18 +45,18 @@ def publish(
     assert staged.inputs is not None
     key = None if sign is None else from_arguments(Sign, sign, "publish's sign")
     recipe = staged.recipe.model_copy(update={"sign": key, "overwrite": overwrite})
-    check_key(recipe, staged.inputs)
+    check_signing_key(recipe, staged.inputs)
     is_skipped = any(check.name == "behaviour" for check in staged.manifest.checks)
     if staged.plan and not is_skipped and "behaviour" not in staged.manifest.assurances:
-        staged = staged.adding(checks=[not_run("behaviour", "verify_behaviour was not called")])
-    release = put_in_place(staged.replace(recipe=recipe))
+        staged = staged.with_added(checks=[not_run("behaviour", "verify_behaviour was not called")])
+    release = publish_staged(staged.replace(recipe=recipe))
     return release.model_copy(update={"checkpoint": staged.manifest.origin.location})
 
 
 # These three move `latest`: by the recipe's rules, or by a person's choice.
-promote_latest = step("promote-latest")(by_rules.promote_latest)
-promote_by_hand = step("promote-by-hand")(by_hand.promote_by_hand)
-roll_back = step("roll-back")(by_hand.roll_back)
+promote_latest = step("promote-latest")(promote.promote_latest)
+promote_by_hand = step("promote-by-hand")(promote.promote_by_hand)
+roll_back = step("roll-back")(promote.roll_back)
 
 
 @step("push", "push {destination}")
@@ -87,10 +86,10 @@ def push(
     if link is None:
         # A link that a variable named is not recorded, and a copy has left its link behind.
         if entry.manifest.recipe.get("latest"):
-            raise InputError(f"{entry.place} has a `latest` elsewhere.\nName it with --latest.")
+            raise InputError(f"{entry.location} has a `latest` elsewhere.\nName it with --latest.")
         may_serve = entry.state != "held" and not entry.manifest.trial
-        return push_release(entry.place, destination, serve=may_serve)
-    notes, live = push_release(entry.place, destination, link=link), live_at(link)
+        return push_release(entry.location, destination, serve=may_serve)
+    notes, live = push_release(entry.location, destination, link=link), live_at(link)
     if live and live.id == entry.manifest.id:
         return [*notes, *follow_latest(link, destination)]
     return [*notes, f"It is not served there, since `{link}` does not point at it."]
@@ -106,10 +105,13 @@ def push_and_follow(
     unless it has that of a newer checkpoint. With neither, what it serves stays.
     """
     if link:
-        return [*offer_release(location, destination, link), *follow_latest(link, destination)]
+        return [
+            *push_if_live_or_private(location, destination, link),
+            *follow_latest(link, destination),
+        ]
     if inputs:
         return serve_unless_older(location, destination, inputs)
-    return offer_release(location, destination, None)
+    return push_if_live_or_private(location, destination, None)
 
 
 def push_everywhere(

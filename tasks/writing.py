@@ -15,19 +15,17 @@ from pydantic import create_model
 
 from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.training.curve import training_curve
+from weightship.checkpoints.training.curve import read_training_curve
 from weightship.errors import InputError
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
 from weightship.opaque import Opaque
-from weightship.recipe.coreml import CoreML
 from weightship.recipe.fields import Settings
-from weightship.recipe.gguf import Gguf
 from weightship.recipe.loading import from_arguments
-from weightship.recipe.model import Cluster, Recipe, Serving, Verify
-from weightship.recipe.runtimes import Compressed, Mlx
+from weightship.recipe.settings import Cluster, Recipe, Serving, Verify
+from weightship.recipe.targets import Compressed, CoreML, Gguf, Mlx
 from weightship.release.answers import Answers
-from weightship.release.manifest import Check, of_kind
+from weightship.release.manifest import Check, with_kind
 from weightship.release.publish import library_versions
 from weightship.release.staged import Staged
 from weightship.storage.files import File
@@ -78,7 +76,7 @@ def save_serving(
     inputs = plan.inputs
     assert inputs.checkpoint is not None
     # The curve is read now, while a trainer is unlikely to have rotated the checkpoint away.
-    staged = staged.made_from(inputs).recording(curve=training_curve(inputs))
+    staged = staged.with_inputs(inputs).with_manifest_fields(curve=read_training_curve(inputs))
     if verify is not None:
         verify = from_arguments(Verify, verify, "save_serving's verify")
     with open_cluster(cluster) as cluster_map:
@@ -143,7 +141,7 @@ def write_export(staged: Staged, target: Target) -> Export:
         reference = Reference(plan, staged.folder)
     written = target.write(model, folder)
     checks = target.check(folder, reference)
-    for name in written.scaffolding:
+    for name in written.temporary_files:
         (folder / name).unlink()
     answers = None
     if reference and isinstance(target, Served):
@@ -175,7 +173,7 @@ def derive_coreml_ctc(staged: Staged, coreml: CoreML | Mapping[str, Any]) -> Sta
     """
     coreml = from_arguments(CoreML, coreml, "derive_coreml_ctc's coreml")
     if coreml.source and not staged.inputs:
-        staged = staged.made_from(bundle_inputs(coreml))
+        staged = staged.with_inputs(bundle_inputs(coreml))
     return export.fn(staged, CoreMLTarget(coreml))
 
 
@@ -232,15 +230,15 @@ def _with_export(staged: Staged, result: Export) -> Staged:
     inputs = inputs.replace(others=(*inputs.others, *result.opened))
     return (
         staged.replace(inputs=inputs, verified=None)
-        .recording(
+        .with_manifest_fields(
             libraries=staged.manifest.libraries | library_versions(*target.libraries),
             answers=result.answers or staged.manifest.answers,
         )
-        .adding(
+        .with_added(
             files={prefix + name: record for name, record in written.files.items()},
             inputs=written.inputs,
             changes=written.changes,
-            checks=of_kind((*written.checks, *result.checks), "export", target.name),
+            checks=with_kind((*written.checks, *result.checks), "export", target.name),
             required_checks=target.required_checks(),
             identity=[written.identity],
         )

@@ -12,8 +12,8 @@ from click.testing import CliRunner
 
 from weightship.cli import commands
 from weightship.recipe.loading import _dotted_keys, parse_recipe
-from weightship.recipe.model import Recipe
 from weightship.recipe.schema import recipe_schema
+from weightship.recipe.settings import Recipe
 from weightship.recipe.yaml_text import parse_yaml
 
 ROOT = Path(__file__).parents[1]

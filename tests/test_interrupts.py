@@ -13,7 +13,7 @@ import tiny
 
 from weightship.flows import pipeline
 from weightship.interrupts import interruptible, pass_commit_point, stop_if_interrupted
-from weightship.release.promotion.by_hand import promote_by_hand
+from weightship.release.promotion.promote import promote_by_hand
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 

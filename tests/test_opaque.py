@@ -23,7 +23,7 @@ def test_settings_and_records_refuse_a_misspelt_field_too(staged):
     with pytest.raises(TypeError, match="no field promot"):
         staged.recipe.model_copy(update={"promot": False})
     with pytest.raises(TypeError, match="no field trail"):
-        staged.recording(trail=True)
+        staged.with_manifest_fields(trail=True)
 
 
 def test_the_constructor_refuses_a_misspelt_or_missing_field(staged):

@@ -30,7 +30,7 @@ from benchmarks.witness.faults import (
     base_1_percent_off,
     one_row_of_a_merged_weight,
 )
-from weightship.checks.witness import proof
+from weightship.checks.witness import check as witness_check
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRETRAINED = {
@@ -64,14 +64,17 @@ class Outcome:
 
 
 def release(case: str, checkpoint: Path, *, is_honest: bool = True, **recipe: object) -> Outcome:
-    trials, real = [], proof.try_release
+    trials, real = [], witness_check.compare_weights_and_outputs
 
     def watched(*arguments: object) -> object:
         trials.append(real(*arguments))
         return trials[-1]
 
     recipe = {"checkpoint": checkpoint, "verify": {"witness": "required"}, **recipe}
-    with tempfile.TemporaryDirectory() as output, mock.patch.object(proof, "try_release", watched):
+    with (
+        tempfile.TemporaryDirectory() as output,
+        mock.patch.object(witness_check, "compare_weights_and_outputs", watched),
+    ):
         try:
             checks = weightship.run(recipe | {"output": f"{output}/release"}).checks
             is_published, words = True, next(c.detail for c in checks if c.name == "witness")

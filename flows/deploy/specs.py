@@ -14,7 +14,7 @@ from weightship.errors import InputError
 from weightship.flows.promote import promote
 from weightship.flows.release import release
 from weightship.recipe.loading import parse_recipe
-from weightship.recipe.schedule import Schedule
+from weightship.recipe.settings import Schedule
 from weightship.recipe.yaml_text import parse_yaml
 from weightship.storage.files import LocalFile
 from weightship.storage.text import read_text

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from weightship.client.witness.callback import WitnessCallback
     from weightship.client.witness.recording import record_witness
     from weightship.flows.api import promote, rollback, run, verify
-    from weightship.inspection.frames import diff, stats
+    from weightship.inspection.dataframes import diff, stats
     from weightship.release.manifest import Release
     from weightship.tasks.publishing import push
 
@@ -49,13 +49,13 @@ _HOMES = {
     "Release": "release.manifest",
     "ReleaseCallback": "client.trainer_callback",
     "WitnessCallback": "client.witness.callback",
-    "diff": "inspection.frames",
+    "diff": "inspection.dataframes",
     "promote": "flows.api",
     "push": "tasks.publishing",
     "rollback": "flows.api",
     "record_witness": "client.witness.recording",
     "run": "flows.api",
-    "stats": "inspection.frames",
+    "stats": "inspection.dataframes",
     "trigger": "client.trigger",
     "verify": "flows.api",
 }

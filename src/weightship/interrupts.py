@@ -187,7 +187,3 @@ def _import_depth(frame: FrameType | None) -> int:
     """Counts the frames of Python's import machinery in the stack that ends at `frame`."""
     files = [caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)]
     return files.count(_IMPORT_MACHINERY)
-
-
-is_too_late = is_past_commit_point  # FORWARD
-came_too_late = has_late_signal  # FORWARD

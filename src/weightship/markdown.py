@@ -79,6 +79,3 @@ def document(*blocks: str) -> str:
 def _fence(content: str, at_least: int) -> str:
     """Returns a run of `at_least` backticks or more, longer than any run in the content."""
     return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", content))])
-
-
-spans = split_code_spans  # FORWARD

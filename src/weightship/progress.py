@@ -46,6 +46,3 @@ class Progress:
                 self._reported = now
                 speed = format_size(self._done / (now - self._start))
                 _log.info("%s: %d%% at %s/s", self._doing, 100 * self._done / self._total, speed)
-
-
-in_units = format_size  # FORWARD

@@ -20,7 +20,7 @@ from weightship.checkpoints.witness import read_witness
 from weightship.inference import on_disk, passes
 from weightship.model.lora.arithmetic import ScaledSum
 from weightship.storage.files import LocalFile
-from weightship.tensors.lazy import origin
+from weightship.tensors.lazy import source_file_label
 from weightship.writer import shards
 
 SHARDED = {"serving": {"max_shard_size": "20KB"}}
@@ -33,7 +33,7 @@ def products(monkeypatch):
 
     def note(flat, weight, *rest):
         result = product(flat, weight, *rest)
-        seen.append((Path(origin(weight)).parent.name, weight, len(flat)))
+        seen.append((Path(source_file_label(weight)).parent.name, weight, len(flat)))
         return result
 
     monkeypatch.setattr(on_disk, "_product", note)

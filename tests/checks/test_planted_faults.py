@@ -38,7 +38,7 @@ def run_with_fault(
         plant(staged.folder)
         files = {path.name: LocalFile(path) for path in staged.folder.iterdir()}
         records = {n: FileRecord(size=f.size, sha256=f.sha256()) for n, f in files.items()}
-        return staged.recording(files=records) if rehash else staged
+        return staged.with_manifest_fields(files=records) if rehash else staged
 
     plan = tasks.extend_vocab(tasks.load_checkpoint(checkpoint, **loading), vocab or {})
     with pytest.raises(weightship.CheckFailed) as caught:

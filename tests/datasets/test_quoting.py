@@ -12,7 +12,7 @@ import tiny
 import weightship
 from tests.inspection.looking import invoke
 from weightship.inspection import jobs
-from weightship.inspection.configs import read_options
+from weightship.inspection.jobs import read_options
 from weightship.reports.runs import run_as_markdown
 from weightship.reports.sections import as_markdown
 

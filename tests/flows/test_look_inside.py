@@ -9,7 +9,7 @@ import torch
 from tests.flows.service_kit import Served, serving
 from tests.inspection.looking import ROOT, chat, save_model, save_word_tokenizer, write_lines
 from weightship.errors import InputError
-from weightship.inspection.configs import read_options
+from weightship.inspection.jobs import read_options
 
 CONFIGS = ("inspect-checkpoint", "diff-from-base", "dataset-stats")
 

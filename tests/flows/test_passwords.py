@@ -93,7 +93,7 @@ def test_an_address_that_would_be_misread_is_refused_unseen(url):
 def test_a_key_that_cannot_be_sent_is_not_quoted(monkeypatch):
     monkeypatch.setenv("PREFECT_API_KEY", f"{SECRET}\n")
     with pytest.raises(Error) as error, server_answering(200) as (url, _):
-        Api(url, patience=0).get("/hello")
+        Api(url, timeout=0).get("/hello")
     assert SECRET not in shown(error) and "PREFECT_API_KEY" in str(error.value)
 
 

@@ -13,7 +13,7 @@ from weightship.client.api import Api
 from weightship.errors import InputError
 from weightship.flows.deploy.server import _DEFAULTS, LOOPBACK, check_exposure, full_server
 from weightship.recipe.loading import parse_recipe
-from weightship.recipe.model import Recipe
+from weightship.recipe.settings import Recipe
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 
 from weightship.checkpoints.training.origin import Origin
 from weightship.release.manifest import InputRecord, Manifest, Release, not_run, passed
-from weightship.release.promotion.by_hand import Promotion
+from weightship.release.promotion.promote import Promotion
 from weightship.reports.runs import (
     promotion_as_markdown,
     promotion_as_text,

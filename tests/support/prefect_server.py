@@ -77,5 +77,5 @@ def prefect_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]
         with full_server(LOOPBACK, 0) as server:
             server.wait_until_ready()
             patch.undo()
-            with Api(server.access, patience=120) as api:
+            with Api(server.access, timeout=120) as api:
                 yield Server(api, NO_TELEMETRY | home | {"PREFECT_API_URL": server.url})

@@ -54,7 +54,7 @@ def replace_in(path, old, new):
 def test_a_toy_target_is_written_checked_shown_and_kept_up_to_date(tmp_path):
     package = shutil.copytree(Path(weightship.__file__).parent, tmp_path / "site/weightship")
     shutil.copytree(Path(__file__).with_name("toy"), package / "targets/toy")
-    replace_in(package / "recipe/model.py", "class Recipe(Publishing, Loading):\n", RECIPE_KEY)
+    replace_in(package / "recipe/settings.py", "class Recipe(Publishing, Loading):\n", RECIPE_KEY)
     entry = 'TARGETS = {"toy": "weightship.targets.toy.target:ToyTarget",'
     replace_in(package / "targets/registry.py", "TARGETS = {", entry)
 

@@ -103,7 +103,7 @@ def test_an_export_to_the_root_runs_again(retried, tmp_path):
 
 def test_save_serving_runs_again(model, retried, tmp_path):
     with tasks.staging(tmp_path / "out") as staged:
-        fault = (saving, "check_read_whole", staged.folder / "scrap")
+        fault = (saving, "check_read_evidence", staged.folder / "scrap")
         staged = retried(*fault, tasks.save_serving, tasks.load_checkpoint(model), staged)
         release = tasks.publish(tasks.verify_hashes(staged))
     assert tiny.release(model, tmp_path / "at once").id == release.id

@@ -54,9 +54,9 @@ def test_a_trail_drops_only_what_every_thread_has_left_behind(seed, tmp_path, mo
     with contextlib.ExitStack() as stack:
         steps = {stack.enter_context(ThreadPoolExecutor(1)): 1 for _ in range(3)}
         for thread in steps:
-            thread.submit(trail.take, 1).result()
+            thread.submit(trail.advance_to, 1).result()
         while unfinished := [thread for thread, step in steps.items() if step < 99]:
             (thread,) = chance.choices(unfinished, [1, 3, 9][: len(unfinished)])
             steps[thread] += 1
-            thread.submit(trail.take, steps[thread]).result()
+            thread.submit(trail.advance_to, steps[thread]).result()
             assert sorted(dropped) == list(range(1, min(steps.values()) - page_cache._STEPS_KEPT))

@@ -18,12 +18,12 @@ from weightship.checkpoints.formats.weights import Hints
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training_settings import read_training_config
 from weightship.errors import Error, InputError
-from weightship.recipe.model import Loading, Recipe
+from weightship.recipe.settings import Loading, Recipe
 from weightship.references import hub_id_in_cache, is_hub_id, path_or_hub_id
 from weightship.storage.files import File
 from weightship.storage.folders import Location
 from weightship.storage.locate import locate
-from weightship.storage.places import is_place
+from weightship.storage.paths import is_path_or_url
 from weightship.storage.text import read_json_object
 from weightship.tensors.compare import differing_samples
 from weightship.tensors.dtypes import PLAIN_FLOATS
@@ -106,7 +106,7 @@ def open_named_base(reference: str, adapter: Checkpoint, inputs: Inputs) -> Chec
     is_own = adapter.label == inputs.origin.location
     training, is_witnessed = (inputs.training, inputs.is_witnessed) if is_own else (None, False)
     try:
-        if is_place(reference):
+        if is_path_or_url(reference):
             location = locate(
                 inputs.lineage.base_at_training(reference, adapter, training, is_witnessed)
             )
@@ -319,7 +319,7 @@ def _is_known_by_name_to_differ(reference: str, base: Checkpoint) -> bool:
         _QUANTISED.sub("", label.partition("@")[0].rpartition("/")[2].lower())
         for label in (named, hub_id_in_cache(base.label) or base.label)
     )
-    if base.commit and not is_place(named):
+    if base.commit and not is_path_or_url(named):
         repository, _, revision = named.partition("@")
         is_commit = repository == base.label and re.fullmatch(r"[0-9a-f]{40}", revision)
         return (
@@ -339,8 +339,3 @@ def _refuse_or_note(recipe: Loading, adapter: Checkpoint, base: Checkpoint, how:
     if not recipe.allow_other_base:
         raise InputError(f"The base of {adapter.label}, {base.label}, {how}.\n{_HINT}")
     return f"As allow_other_base permits, the base {base.label} {how}."
-
-
-first_difference = find_difference  # FORWARD
-is_one_folder = has_same_weight_files  # FORWARD
-open_named = open_named_base  # FORWARD

@@ -31,7 +31,7 @@ NO_WEIGHTS = Weights("none", {}, ())
 class Checkpoint:
     """A model's weights and the auxiliary files that a loader reads, all held open.
 
-    `card`, `arguments`, `left` and `loose` are empty until `take_inventory` has filled them.
+    `take_inventory` fills `card`, `arguments`, `ignored` and `extra_weights`, which start empty.
 
     Attributes:
         origin: Where the checkpoint lies, and its position in its training.
@@ -41,9 +41,9 @@ class Checkpoint:
         card: The README.md, which is read for the licence and not copied into the release.
         arguments: The trainer's argument files that may set config keys. Only a checkpoint with no
             config.json of its own has any.
-        left: The files and folders that stay out of the release: the reason, by path.
-        loose: Other weights found in the folder, by path. Planning keeps those that go into the
-            model, and ignores or refuses the rest.
+        ignored: The files and folders that stay out of the release: the reason, by path.
+        extra_weights: Other weights found in the folder, by path. Planning keeps those that go into
+            the model, and ignores or refuses the rest.
         reward_bias: For a reward model whose value head has become `score.weight`: the head's bias,
             or an empty tuple if it has none. None for any other model.
     """
@@ -54,8 +54,8 @@ class Checkpoint:
     location: Location
     card: File | None = None
     arguments: tuple[File, ...] = ()
-    left: Mapping[str, str] = field(default_factory=dict)
-    loose: Mapping[str, "Checkpoint"] = field(default_factory=dict)
+    ignored: Mapping[str, str] = field(default_factory=dict)
+    extra_weights: Mapping[str, "Checkpoint"] = field(default_factory=dict)
     reward_bias: tuple[Tensor, ...] | None = None
 
     @property
@@ -71,7 +71,7 @@ class Checkpoint:
     @property
     def weight_files(self) -> tuple[File, ...]:
         """Every file that holds weights: the model's own, then those of the extra weights."""
-        extra = (file for found in self.loose.values() for file in found.weights.files)
+        extra = (file for found in self.extra_weights.values() for file in found.weights.files)
         return (*self.weights.files, *extra)
 
     @property
@@ -110,7 +110,10 @@ def build_checkpoint(location: Location, weights: Weights) -> Checkpoint:
         state_key=weights.state_key,
     )
     return Checkpoint(
-        origin, weights, {**open_auxiliary_files(location.folder), **weights.companions}, location
+        origin,
+        weights,
+        {**open_auxiliary_files(location.folder), **weights.auxiliary_files},
+        location,
     )
 
 

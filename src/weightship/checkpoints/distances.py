@@ -6,7 +6,7 @@ Only a sample of each tensor is read, so this is quick. It needs numpy, but no t
 import numpy as np
 
 from weightship.checkpoints.checkpoint import Checkpoint
-from weightship.tensors.arrays import converted
+from weightship.tensors.arrays import convert_dtype
 from weightship.tensors.compare import SLICES, slice_bounds
 from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
@@ -41,5 +41,5 @@ def _sample(tensor: Tensor, count: int) -> np.ndarray:
     read = tensor.array_reader()
     values = np.concatenate([read(*each) for each in slice_bounds(count, _SLICE_ELEMENTS)])
     if tensor.dtype == "bfloat16":
-        values = converted(values, "bfloat16", "float32")
+        values = convert_dtype(values, "bfloat16", "float32")
     return values.astype(np.float64)

@@ -11,7 +11,7 @@ from weightship.checkpoints.training.origin import Origin
 from weightship.checkpoints.training.picking import PickReason, Ranking
 from weightship.checkpoints.training.run import TrainingRun
 from weightship.opaque import Opaque
-from weightship.recipe.model import Loading
+from weightship.recipe.settings import Loading
 from weightship.storage.files import File
 
 
@@ -99,7 +99,7 @@ class Inputs(Opaque):
     def files(self) -> Iterator[File]:
         """Yields the input files that decide the release: weights, auxiliary files and the rest."""
         for checkpoint in self.by_role().values():
-            for found in (checkpoint, *checkpoint.loose.values()):
+            for found in (checkpoint, *checkpoint.extra_weights.values()):
                 yield from found.weights.files
                 yield from (*found.files.values(), *found.arguments)
         yield from filter(None, (self.adapter_config, self.chat_template, self.witness))

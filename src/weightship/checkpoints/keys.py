@@ -148,6 +148,3 @@ def natural_order(name: str) -> tuple[str, str]:
     The order of tensors in a release's shards depends on this key.
     """
     return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name), name
-
-
-under = under_prefix  # FORWARD

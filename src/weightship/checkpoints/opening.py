@@ -48,7 +48,7 @@ from weightship.checkpoints.training.run import TrainingRun, read_training
 from weightship.checkpoints.value_heads import resolve_value_head
 from weightship.checkpoints.witness_choice import open_witness_beside, will_be_checked
 from weightship.errors import InputError
-from weightship.recipe.model import Loading
+from weightship.recipe.settings import Loading
 from weightship.storage.files import File
 from weightship.storage.folders import Folder, Location
 from weightship.storage.locate import folder_above, locate
@@ -200,10 +200,10 @@ def _with_nearby_tokenizer(
     if any(map(is_vocabulary, checkpoint.files)):
         return checkpoint
     for name in _TOKENIZER_SUBFOLDERS:
-        if name in own.folders and checkpoint.left.get(f"{name}/") != IGNORED_BY_RECIPE:
-            ignored = {path: why for path, why in checkpoint.left.items() if path != f"{name}/"}
+        if name in own.folders and checkpoint.ignored.get(f"{name}/") != IGNORED_BY_RECIPE:
+            ignored = {path: why for path, why in checkpoint.ignored.items() if path != f"{name}/"}
             return _with_files_from(
-                replace(checkpoint, left=ignored), own.subfolder(name), f"{name}/", scope
+                replace(checkpoint, ignored=ignored), own.subfolder(name), f"{name}/", scope
             )
     above = folder_above(own) if checkpoint.is_adapter_alone else None
     if above is None or not _SIGNS_OF_TRAINING & set(above.files):
@@ -245,20 +245,22 @@ def _with_files_from(
         replace(checkpoint, location=Location(folder), files=files),
         replace(scope, files=scope.files.model_copy(update={"ignore": ignore})),
     )
-    if nearby.loose and checkpoint.origin.step is not None:
+    if nearby.extra_weights and checkpoint.origin.step is not None:
         raise extra_weights_error(
             nearby,
-            dict.fromkeys(nearby.loose, f"may be of another step than {checkpoint.origin.name}"),
+            dict.fromkeys(
+                nearby.extra_weights, f"may be of another step than {checkpoint.origin.name}"
+            ),
             "If they are of this one, move them into its folder.",
         )
     ignored = {
-        prefix + path: why for path, why in nearby.left.items() if path.rstrip("/") not in others
+        prefix + path: why for path, why in nearby.ignored.items() if path.rstrip("/") not in others
     }
     return replace(
         checkpoint,
         files={**nearby.files, **checkpoint.files},
-        left={**checkpoint.left, **ignored},
-        loose={**checkpoint.loose, **nearby.loose},
+        ignored={**checkpoint.ignored, **ignored},
+        extra_weights={**checkpoint.extra_weights, **nearby.extra_weights},
     )
 
 

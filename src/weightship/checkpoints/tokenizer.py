@@ -57,7 +57,7 @@ class Tokens:
     roles: dict[str, str]
     is_whole: bool
 
-    def past(self, rows: int) -> list[str]:
+    def beyond_rows(self, rows: int) -> list[str]:
         """Returns the tokens whose ids lie beyond an embedding with this many rows."""
         return [token for token, index in self.ids.items() if index >= rows]
 

@@ -16,8 +16,8 @@ from weightship.checkpoints.formats.torch_file import read_torch_file
 from weightship.checkpoints.trainers.trainer import all_trainers
 from weightship.checkpoints.training.steps import open_step_folder
 from weightship.errors import InputError
-from weightship.recipe.fields import typed
-from weightship.recipe.model import DTYPE_SPELLINGS
+from weightship.recipe.fields import infer_types
+from weightship.recipe.settings import DTYPE_SPELLINGS
 from weightship.recipe.yaml_text import MAX_YAML_BYTES, parse_yaml
 from weightship.storage.files import File
 from weightship.storage.locate import folder_above
@@ -122,7 +122,7 @@ def _parse_arguments(file: File) -> Mapping[str, Any]:
         saved = read_torch_file(file)
         content = saved.state if isinstance(saved, Inert) else saved
     elif file.name.endswith(".yaml"):
-        content = typed(parse_yaml(read_text(file, MAX_YAML_BYTES), file.label))
+        content = infer_types(parse_yaml(read_text(file, MAX_YAML_BYTES), file.label))
     else:
         content = read_json(file)
     if not isinstance(content, dict):

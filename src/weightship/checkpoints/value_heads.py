@@ -54,8 +54,8 @@ def resolve_value_head(checkpoint: Checkpoint, declared: str | None) -> Checkpoi
         raise InputError(f"{checkpoint.label} has a value head of an unknown kind:{listed(head)}")
     body = {n.removeprefix(_TRL_PREFIX): t for n, t in weights.tensors.items() if n not in head}
     if (declared or _infer_role(checkpoint, file)) == "critic":
-        ignored = {**weights.left, file.name if file else f"{VALUE_HEAD}*": CRITIC}
-        return replace(checkpoint, weights=replace(weights, tensors=body, left=ignored))
+        ignored = {**weights.ignored, file.name if file else f"{VALUE_HEAD}*": CRITIC}
+        return replace(checkpoint, weights=replace(weights, tensors=body, ignored=ignored))
     files = (*weights.files, file) if file else weights.files
     checkpoint = replace(checkpoint, weights=replace(weights, tensors=body, files=files))
     return _with_score_head(checkpoint, head[_WEIGHT], (head[_BIAS],) if _BIAS in head else ())

@@ -9,7 +9,7 @@ from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training.steps import open_step_folder, series_of
 from weightship.client.witness.file import WITNESS
 from weightship.errors import InputError
-from weightship.recipe.model import Files, Loading, Recipe, Verify
+from weightship.recipe.settings import Files, Loading, Recipe, Verify
 from weightship.storage.files import File
 from weightship.storage.locate import locate
 
@@ -98,6 +98,3 @@ def _is_witness_of_later_save(checkpoint: Checkpoint, saved: list[str]) -> bool:
     name = checkpoint.location.file
     later = saved[saved.index(name) + 1 :] if name in saved else []
     return any(series_of(other) == series_of(name or "") for other in later)
-
-
-chosen_witness = choose_witness  # FORWARD

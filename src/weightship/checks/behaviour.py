@@ -24,7 +24,7 @@ from typing import Any
 import psutil
 import torch
 
-from weightship.checkpoints.witness_choice import chosen_witness
+from weightship.checkpoints.witness_choice import choose_witness
 from weightship.checks import end_to_end, float16_pass, load_parity, per_module, tokenization
 from weightship.checks.end_to_end import EndToEndCheck
 from weightship.checks.independent_reader import read_release
@@ -36,12 +36,11 @@ from weightship.checks.witness.check import WitnessCheck, WitnessResult
 from weightship.errors import CheckFailed, Error, InputError, first_line
 from weightship.inference.building import instantiate
 from weightship.inference.passes import ForwardPass, can_run_side_by_side, pass_threads, passes_of
-from weightship.model.isolation import isolated
-from weightship.model.libraries import quietly
+from weightship.model.libraries import isolated, quietly
 from weightship.model.plan import Adapted, Plan
-from weightship.progress import in_units
-from weightship.recipe.model import Verify
-from weightship.release.manifest import Check, not_run, of_kind, passed
+from weightship.progress import format_size
+from weightship.recipe.settings import Verify
+from weightship.release.manifest import Check, not_run, passed, with_kind
 from weightship.release.staged import BehaviourResult
 
 _log = logging.getLogger(__name__)
@@ -81,7 +80,7 @@ class BehaviourCheck:
         self, plan: Plan, release: Adapted, folder: Path, verify: Verify, *, with_answers: bool
     ) -> None:
         self._plan = plan
-        self._witness = witness = chosen_witness(plan.inputs, verify)
+        self._witness = witness = choose_witness(plan.inputs, verify)
         tokenized = tokenization.check(plan, release.model, folder, verify.prompts)
         self._tokenization = tokenized.check  # Only this is kept, because the tokenizers are large.
         self._load_models = functools.partial(
@@ -130,7 +129,7 @@ class BehaviourCheck:
         models = 2 + 2 * len(plan.averaged)
         needed = 4 * models * sum(tensor.numel for tensor in plan.source.model.tensors.values())
         if needed >= 0.8 * psutil.virtual_memory().available:
-            memory = f"loaded whole, the models would need {in_units(needed)} of memory"
+            memory = f"loaded whole, the models would need {format_size(needed)} of memory"
             raise _cannot_run_error(plan, f"{reason}; {memory}")
         _log.info("Loading both models whole, because streaming failed: %s", reason)
         try:
@@ -215,7 +214,7 @@ class ModelComparison:
         if isinstance(loaded, ReferenceLoad):
             return load_parity.check(loaded, self._pair)
         why = f"the reference is weightship's own reading, because {loaded}"
-        return [*of_kind([not_run(load_parity.NAME, why)], "reference load")]
+        return [*with_kind([not_run(load_parity.NAME, why)], "reference load")]
 
     def _check_end_to_end(self) -> list[Check]:
         """Runs the end-to-end check, unless the witness's logits stand in for the source's."""

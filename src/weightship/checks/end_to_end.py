@@ -18,7 +18,7 @@ from weightship.checks.loaded_models import (
     tower_inputs,
 )
 from weightship.checks.measures import Distance, as_array
-from weightship.client.witness.passes import floats_in
+from weightship.client.witness.passes import float_tensors_in
 from weightship.errors import CheckFailed, first_line
 from weightship.inference.overflow import is_finite, run_watching_overflow
 from weightship.inference.passes import ForwardPass
@@ -155,7 +155,11 @@ def _compare_values(what: str, expected: Any, found: Any) -> str:
 
     Returns the figure for the report, under the name `what`, or raises CheckFailed.
     """
-    pairs = zip(map(as_array, floats_in(expected)), map(as_array, floats_in(found)), strict=True)
+    pairs = zip(
+        map(as_array, float_tensors_in(expected)),
+        map(as_array, float_tensors_in(found)),
+        strict=True,
+    )
     error = float(np.max([measures.relative_error(wanted, got) for wanted, got in pairs]))
     detail = f"{what} differ by {error:.1e} (bound {MAX_RELATIVE_ERROR})"
     if not error <= MAX_RELATIVE_ERROR:

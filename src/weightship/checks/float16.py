@@ -49,7 +49,3 @@ def check_export(target: str, runtime: str, overflow: str | None, tokens: int) -
     if overflow:
         raise overflow_error(f"In {runtime}, {target}/", overflow)
     return passed(check_name(target), f"{runtime} ran it in float16, over {tokens} tokens")
-
-
-overflows = overflow_error  # FORWARD
-folder_check = check_export  # FORWARD

@@ -16,12 +16,12 @@ from weightship.checks.rounding import coarsest, float_dtypes
 from weightship.errors import CheckFailed, listed
 from weightship.inference.on_disk import parts_of, read_values, source_of
 from weightship.model.architecture import architecture_of
-from weightship.model.lora.accounting import peft_config
+from weightship.model.lora.config import peft_config
 from weightship.model.plan import Adapted
-from weightship.model.runtime import TIE_FLAG
+from weightship.model.runtime_tensors import TIE_FLAG
 from weightship.model.vocab_size import vocabulary_axes
 from weightship.progress import counted
-from weightship.release.manifest import Check, of_kind, passed
+from weightship.release.manifest import Check, passed, with_kind
 from weightship.tensors.compare import names_to_sample, sample
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import contiguous_strides, window
@@ -57,7 +57,7 @@ def check(loaded: ReferenceLoad, pair: SourceAndRelease) -> list[Check]:
         f"the reference is the checkpoint as read by {readers}{additions}; all {len(expected)} "
         f"settings agree, and slices of {counted(len(verdicts), 'tensor')} that no merge changes"
     )
-    return [*of_kind([passed(NAME, detail)], "reference load")]
+    return [*with_kind([passed(NAME, detail)], "reference load")]
 
 
 def check_average(count: int, pair: SourceAndRelease) -> list[Check]:

@@ -68,7 +68,7 @@ def main_inputs(model: Any, ids: torch.Tensor | None) -> Arguments:
     `ids` is a batch of one sequence, or None for a model that has no vocabulary.
     """
     inputs = probes.main_inputs(model, [] if ids is None else ids[0].tolist())
-    return probes.arguments(model, "forward", inputs)
+    return probes.build_arguments(model, "forward", inputs)
 
 
 def tower_inputs(model: Any) -> Iterator[tuple[str, Arguments]]:
@@ -77,4 +77,4 @@ def tower_inputs(model: Any) -> Iterator[tuple[str, Arguments]]:
     Text alone does not reach those towers.
     """
     for method, inputs in probes.tower_inputs(model):
-        yield method, probes.arguments(model, method, inputs)
+        yield method, probes.build_arguments(model, method, inputs)

@@ -12,7 +12,7 @@ import psutil
 
 from weightship.errors import CheckFailed
 from weightship.model.model import Model
-from weightship.progress import in_units
+from weightship.progress import format_size
 from weightship.release.manifest import Check, Need, not_run, passed
 
 if TYPE_CHECKING:
@@ -107,9 +107,5 @@ def not_run_if_too_large(model: Model, *names: str) -> tuple[Check, ...]:
     needed = _BYTES_PER_PARAMETER * sum(tensor.numel for tensor in model.tensors.values())
     if needed < (free := psutil.virtual_memory().available):
         return ()
-    why = f"it would take {in_units(needed)} of memory, and {in_units(free)} are free"
+    why = f"it would take {format_size(needed)} of memory, and {format_size(free)} are free"
     return tuple(not_run(name, why, Need(memory=needed)) for name in names)
-
-
-for_want_of_memory = not_run_if_too_large  # FORWARD
-required_limit = kl_limit_requirement  # FORWARD

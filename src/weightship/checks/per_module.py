@@ -19,7 +19,7 @@ from weightship.checks.loaded_models import SourceAndRelease, adapted_layers
 from weightship.checks.rounding import FLOAT32_SLACK, coarsest, float_dtypes, spacing_at
 from weightship.errors import CheckFailed, listed
 from weightship.inference.on_disk import keep_columns
-from weightship.model.runtime import runtime_tensors
+from weightship.model.runtime_tensors import runtime_tensors
 from weightship.model.vocab_size import vocabulary_axes
 from weightship.progress import counted
 from weightship.release.manifest import Check, passed

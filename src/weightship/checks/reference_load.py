@@ -15,7 +15,7 @@ from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES, MODEL_FILES
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.keys import PEFT_PREFIX, has_lora, under
+from weightship.checkpoints.keys import PEFT_PREFIX, has_lora, under_prefix
 from weightship.checks.independent_reader import read_stored_tensors
 from weightship.errors import Error, TransientError, first_line
 from weightship.inference.building import instantiate
@@ -23,14 +23,14 @@ from weightship.model.architecture import architecture_of, without_fsdp_prefix
 from weightship.model.assembly import dequantised
 from weightship.model.layout import layout_of
 from weightship.model.lora.adapter import Adapter
-from weightship.model.lora.loose import with_loose_tensors
-from weightship.model.lora.restating import with_current_modules
+from weightship.model.lora.extra_weights import with_extra_weights
+from weightship.model.lora.fitting import with_current_modules
 from weightship.model.model import Json, Model
+from weightship.model.overrides import with_config, with_trainer_settings
 from weightship.model.plan import Adapted, Plan
-from weightship.model.runtime import runtime_tensors
-from weightship.model.settings import with_config, with_trainer_settings
+from weightship.model.runtime_tensors import runtime_tensors
 from weightship.model.witnessed import with_trained_quantisation
-from weightship.recipe.model import Lora
+from weightship.recipe.settings import Lora
 from weightship.storage.files import File
 from weightship.storage.text import as_plain_utf8, json_file
 from weightship.tensors.lazy import stored_parts
@@ -225,14 +225,14 @@ def _read_adapters(plan: Plan, model: Model, additions: list[str]) -> Iterator[A
                 f"the tensors of {found.label} are not named as PEFT saves them"
             )
         settings = _read_adapter_settings(file, recipe.lora, additions)
-        adapter = Adapter(found.label, settings, under(PEFT_PREFIX, tensors), weight)
+        adapter = Adapter(found.label, settings, under_prefix(PEFT_PREFIX, tensors), weight)
         adapter, changed = with_current_modules(adapter, model, recipe.lora)
         if changed:
             additions.append("the adapter's modules as the model has them today")
-        additions += [f"the layers in `{path}`" for path in found.loose]
+        additions += [f"the layers in `{path}`" for path in found.extra_weights]
         if weight != 1:
             additions.append("the recipe's weights of the adapters")
-        yield with_loose_tensors(recipe, found, adapter, model)
+        yield with_extra_weights(recipe, found, adapter, model)
 
 
 def _read_adapter_settings(file: File, lora: Lora, additions: list[str]) -> Json:

@@ -32,7 +32,7 @@ from weightship.inference.on_disk import (
     source_of,
 )
 from weightship.model.lora.combining import layer_seed
-from weightship.recipe.model import Combine
+from weightship.recipe.settings import Combine
 from weightship.tensors.lazy import Observer, Reader, Tensor
 
 # PEFT's functions hold a dozen copies of what they are given, so they get a piece at a time.

@@ -48,6 +48,3 @@ def max_rounding_error(values: torch.Tensor) -> torch.Tensor:
     That is half the spacing of the coarsest type that holds all the values.
     """
     return spacing_at(values, precision_of(values)) / 2
-
-
-step_at = spacing_at  # FORWARD

@@ -11,13 +11,14 @@ from typing import Any
 
 from weightship.checkpoints.files.known_names import CONFIG
 from weightship.client.witness.probes import BUILT_IN_TEXT_TOKENS, TEXTS
-from weightship.client.witness.text import rendered_chat
+from weightship.client.witness.settings import render_probe_chat
 from weightship.errors import CheckFailed, first_line, listed
-from weightship.model.compat.tokenizer_config import is_saved_by_5, without_private_settings
+from weightship.model.compat.tokenizer import is_saved_by_5
 from weightship.model.files import TOKENIZER_CONFIG
 from weightship.model.libraries import explained, quietly
 from weightship.model.model import Model
 from weightship.model.plan import Plan
+from weightship.model.private_settings import without_private_tokenizer_settings
 from weightship.model.vocab_size import vocab_size
 from weightship.model.vocabulary.tokenizer import has_tokenizer, load_tokenizer, tokenizer_files
 from weightship.progress import counted
@@ -58,7 +59,7 @@ def check(plan: Plan, written: Model, folder: Path, prompts: Sequence[str]) -> T
     if not has_tokenizer(plan.source.model):
         return TokenizationResult(not_run(NAME, "the model has no tokenizer"), [], rows)
     # transformers 5 would take a `use_auth_token` for a special token.
-    trained = without_private_settings(plan.source.model)
+    trained = without_private_tokenizer_settings(plan.source.model)
     if plan.release.adapters and is_saved_by_5(trained):
         # It names its own class, which the base's config.json might overrule.
         trained = replace(trained, files={n: f for n, f in trained.files.items() if n != CONFIG})
@@ -211,4 +212,4 @@ def _render_chat(tokenizer: Any, source: Any) -> str | None:
     purpose.
     """
     tokens = {role: getattr(source, role) for role in _REPLACEABLE}
-    return rendered_chat(tokenizer, **tokens)
+    return render_probe_chat(tokenizer, **tokens)

@@ -21,7 +21,7 @@ from weightship.checks.independent_reader import read_growing_release
 from weightship.errors import Cancelled, Error
 from weightship.inference.passes import can_run_side_by_side, pass_threads
 from weightship.model.plan import Plan
-from weightship.recipe.model import Verify
+from weightship.recipe.settings import Verify
 from weightship.release.staged import CheckedWhileWriting, Staged
 from weightship.writer.contents import contents_of
 from weightship.writer.growing import GrowingShards

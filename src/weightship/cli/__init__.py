@@ -15,7 +15,7 @@ import click
 
 from weightship import __version__
 from weightship.errors import Error
-from weightship.interrupts import came_too_late, interruptible, is_too_late
+from weightship.interrupts import has_late_signal, interruptible, is_past_commit_point
 
 _INTERRUPTED = 130
 
@@ -75,9 +75,9 @@ def _run_command() -> int | None:
         interruptible(signal.SIGTERM, drop_late=True),
     ):
         status = commands.main(prog_name="weightship", standalone_mode=False)
-        if came_too_late():
+        if has_late_signal():
             click.echo("The interrupt came too late to stop this.", err=True)
-        has_gone_live = is_too_late()
+        has_gone_live = is_past_commit_point()
     if has_gone_live:  # Unloading torch takes a while, and the exit status must stay true.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -14,7 +14,7 @@ def command(recipe_or_folder: str, as_json: bool) -> None:
     RECIPE_OR_FOLDER is a recipe's file, or a folder or s3:// prefix that holds releases.
     """
     from weightship.release.promotion.catalogue import entries_of
-    from weightship.reports.listing import list_report
+    from weightship.reports.release import list_report
 
     report = list_report(recipe_or_folder, entries_of(recipe_or_folder))
     click.echo(report.as_output(as_json=as_json))

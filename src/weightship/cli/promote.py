@@ -8,7 +8,7 @@ import click
 from weightship.cli.options import json_option, reason_option, recipe_option
 
 if TYPE_CHECKING:
-    from weightship.release.promotion.by_hand import Promotion
+    from weightship.release.promotion.promote import Promotion
 
 
 @click.command("promote")

@@ -10,7 +10,7 @@ from weightship.cli.options import release_options
 from weightship.errors import Held
 
 if TYPE_CHECKING:
-    from weightship.recipe.model import Recipe
+    from weightship.recipe.settings import Recipe
     from weightship.release.manifest import Release
 
 
@@ -41,11 +41,11 @@ def command(
 
     The run is recorded on the configured Prefect server, or else on an embedded one.
     """
-    from weightship.recipe.fields import Typed
+    from weightship.recipe.fields import CommandLineText
     from weightship.recipe.loading import is_recipe, load_recipe, parse_assignments
 
     overrides = parse_assignments(assignments)
-    overrides |= {} if output is None else {"output": Typed(output)}
+    overrides |= {} if output is None else {"output": CommandLineText(output)}
     if output is not None and not is_recipe(source):
         # With no recipe to depart from, no setting makes the run a trial.
         loaded = load_recipe({"checkpoint": source}, overrides).model_copy(

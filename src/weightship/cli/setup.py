@@ -11,7 +11,7 @@ def command(output: str) -> None:
     gguf: llama.cpp's converter from PyPI, and llama.cpp and Ollama from conda-forge, at the
     versions that are tested. They take 1 GB, in $XDG_DATA_HOME/weightship.
     """
-    from weightship.targets.gguf.set_up import set_up
+    from weightship.targets.gguf.installation import set_up
 
     for part, location in set_up().items():
         click.echo(f"{part}: {location or 'not installed'}")

@@ -27,14 +27,14 @@ def command(
     """
     if model and server is None:
         raise click.UsageError("--model goes with --server.")
-    from weightship.checks.server.findings import objection
+    from weightship.checks.server.findings import error_for
     from weightship.release import keys
-    from weightship.release.proof import proven_link
+    from weightship.release.proof import describe_proof
     from weightship.release.verify import Damaged, verify_release
     from weightship.reports.release import check_line
 
     # An empty value, as from an unset variable, must not switch the check off.
-    key = None if public_key is None else keys.public_key(public_key)
+    key = None if public_key is None else keys.load_public_key(public_key)
     try:
         manifest, checks = verify_release(release, key)
     except Damaged as damage:
@@ -43,17 +43,17 @@ def command(
         raise
     findings = []
     if server is not None:
-        from weightship.checks.server.checking import check_server
+        from weightship.checks.server.check import check_server
 
         findings = check_server(release, manifest, server, model)
-    error = objection(findings)
+    error = error_for(findings)
     if as_json:
         records = [check.model_dump() for check in checks] + [*map(dataclasses.asdict, findings)]
         found = {"ok": not error, "id": manifest.id, "checks": records}
-        click.echo(json.dumps(found | {"proof": proven_link(manifest)}, indent=2))
+        click.echo(json.dumps(found | {"proof": describe_proof(manifest)}, indent=2))
     else:
         verdict = "" if error else f"Verified: {release} (id {manifest.id})"
         lines = [f"  {line}" for line in (*map(check_line, checks), *map(check_line, findings))]
-        click.echo("\n".join(filter(None, [*lines, proven_link(manifest), verdict])))
+        click.echo("\n".join(filter(None, [*lines, describe_proof(manifest), verdict])))
     if error:
         raise error

@@ -30,18 +30,18 @@ class Api:
     Attributes:
         access: The server's address and login.
         url: The API's address, without any password in it.
-        patience: For how many seconds a request is tried again.
+        timeout: For how many seconds a request is tried again.
     """
 
-    def __init__(self, server: Access | str, *, patience: float = 30) -> None:
+    def __init__(self, server: Access | str, *, timeout: float = 30) -> None:
         self.access = access_to(server) if isinstance(server, str) else server
         self.url = self.access.url
-        self.patience = patience
+        self.timeout = timeout
         address, certificates = httpx.URL(self.url), setting("api.ssl_cert_file")
         self._http = httpx.Client(
             base_url=address,
             headers=_authorization(self.access.login),
-            timeout=max(patience, 5),
+            timeout=max(timeout, 5),
             # Loading the system's certificates is slow, and plain HTTP needs none.
             verify=address.scheme == "https" and ssl.create_default_context(cafile=certificates),
             trust_env=not is_loopback(address.host),
@@ -80,7 +80,7 @@ class Api:
             NotFound: The server has no such object.
             InputError: The server refused the request, or is no Prefect API.
         """
-        deadline, pause = time.monotonic() + self.patience, 0.25
+        deadline, pause = time.monotonic() + self.timeout, 0.25
         while True:
             try:
                 response = self._send(method, path, body)

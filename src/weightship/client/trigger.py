@@ -81,10 +81,10 @@ def trigger(
         weightship.Error: The run was not created or, with `wait`, did not complete.
     """
     reference = "" if checkpoint is None else _checkpoint_reference(os.fspath(checkpoint))
-    with Api(api_url or require_server(), patience=patience) as api:
+    with Api(api_url or require_server(), timeout=patience) as api:
         run = _create_run(api, _find_deployment(api, name), reference)
         if wait:
-            api.patience = max(patience, _OUTAGE_SECONDS)
+            api.timeout = max(patience, _OUTAGE_SECONDS)
             run = _wait_for_run(api, run)
             if run["state_type"] in names.UNSUCCESSFUL:
                 status = run["labels"].get(names.EXIT_STATUS_LABEL, CheckFailed.exit_status)

@@ -63,6 +63,3 @@ def decode_clip(file: File) -> Clip:
     digest = file.sha256()
     file.check_unchanged()
     return Clip(path, digest, samples, rate)
-
-
-clip_in = decode_clip  # FORWARD

@@ -164,6 +164,3 @@ def _has_text(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(_has_text, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and value != ""
-
-
-RESPONSE = ASSISTANT  # FORWARD

@@ -82,6 +82,3 @@ class _JoinedShards(File):
         """Raises if any of the files has changed since it was opened."""
         for file in self._files:
             file.check_unchanged()
-
-
-HELD_OUT = HELD_OUT_SPLITS  # FORWARD

@@ -29,7 +29,3 @@ def quote_or_withhold(text: str) -> str:
     Use this for any text that comes from a dataset, or may hold some, such as a library's error.
     """
     return text if _may_quote.get() or not text else WITHHELD
-
-
-quoted = quote_or_withhold  # FORWARD
-quoting = allow_quoting  # FORWARD

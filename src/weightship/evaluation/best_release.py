@@ -15,9 +15,8 @@ from typing import TypeVar
 from weightship.evaluation.candidates import Candidate, published_candidate
 from weightship.evaluation.eval_set import EvalSet
 from weightship.evaluation.metrics.loss.comparison import BITS_PER_BYTE, LOSS
-from weightship.recipe.model import Recipe
-from weightship.release.destinations.latest import history_at
-from weightship.release.destinations.published import releases_around
+from weightship.recipe.settings import Recipe
+from weightship.release.destinations.lookup import history_at, releases_around
 from weightship.release.evaluation import BestRelease, Evaluation, ScoreComparison
 from weightship.release.output import latest_link
 from weightship.release.scores import VERDICT, Verdict, verdict_name_against

@@ -10,10 +10,9 @@ from weightship.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from weightship.checkpoints.files.known_names import CONFIG
 from weightship.checkpoints.inputs import Inputs
 from weightship.errors import TransientError
-from weightship.recipe.model import Recipe
 from weightship.recipe.privacy import public_location
-from weightship.release.destinations.latest import open_latest
-from weightship.release.destinations.published import release_at
+from weightship.recipe.settings import Recipe
+from weightship.release.destinations.lookup import open_latest, release_at
 from weightship.release.manifest import Manifest
 from weightship.release.output import latest_link
 from weightship.release.scores import ScoreFolder
@@ -127,6 +126,3 @@ def base_digest(inputs: Inputs) -> str:
     assert inputs.base is not None
     files = (*inputs.base.weights.files, *inputs.base.files.values())
     return digest_of(inputs.base.commit or [file.fingerprint for file in files])[:16]
-
-
-published = published_candidate  # FORWARD

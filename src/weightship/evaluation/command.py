@@ -11,7 +11,7 @@ from typing import IO, Any
 from weightship.errors import CheckFailed, InputError, listed
 from weightship.evaluation.variables import Variables, make_quotable
 from weightship.processes.supervised import Child, start_program
-from weightship.recipe.evaluation import MODEL_PLACEHOLDER, OUTPUT_PLACEHOLDER, Evaluate
+from weightship.recipe.publishing import MODEL_PLACEHOLDER, OUTPUT_PLACEHOLDER, Evaluate
 from weightship.release.evaluation import MAX_FIGURE, Direction
 from weightship.release.scores import Score, Scorecard
 from weightship.storage.files import File, LocalFile

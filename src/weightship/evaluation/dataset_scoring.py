@@ -25,14 +25,13 @@ from weightship.evaluation.metrics.registry import examples_for, metric_for
 from weightship.inference.building import instantiate
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import dequantised
-from weightship.model.isolation import isolated
-from weightship.model.libraries import quietly
-from weightship.model.load import first_plan
+from weightship.model.libraries import isolated, quietly
+from weightship.model.load import plan_as_trained
 from weightship.model.model import Model
 from weightship.model.plan import Adapted
 from weightship.model.vocabulary.tokenizer import has_tokenizer
-from weightship.recipe.model import Loading, Recipe
 from weightship.recipe.privacy import public_location
+from weightship.recipe.settings import Loading, Recipe
 from weightship.references import path_or_hub_id
 from weightship.release.evaluation import METHOD
 from weightship.release.scores import Scorecard
@@ -165,7 +164,7 @@ def _open_model(recipe: Recipe, inputs: Inputs, candidate: Candidate) -> Adapted
         base=_open_adapter_base(candidate, recipe, inputs),
         adapter_config=found.files.get(ADAPTER_CONFIG),
     )
-    source = first_plan(unmerged, "keep").source
+    source = plan_as_trained(unmerged, "keep").source
     return replace(source, model=replace(source.model, label=candidate.label))
 
 

@@ -1,13 +1,13 @@
 """Opens what a recipe's models are scored on, and makes the digests by which scores are reused."""
 
-from weightship.datasets.opening import HELD_OUT, open_dataset
+from weightship.datasets.opening import HELD_OUT_SPLITS, open_dataset
 from weightship.errors import InputError
 from weightship.evaluation import command
 from weightship.evaluation.metrics.registry import check_dataset, linked_files
 from weightship.evaluation.variables import Variables, hiding_values_in_errors, variables_in
 from weightship.opaque import Opaque
-from weightship.recipe.evaluation import ONLY_A_FILE_NAMES_A_COMMAND, Evaluate
-from weightship.recipe.model import Recipe
+from weightship.recipe.publishing import ONLY_A_FILE_NAMES_A_COMMAND, Evaluate
+from weightship.recipe.settings import Recipe
 from weightship.release import id_cache
 from weightship.storage.files import File
 from weightship.storage.text import digest_of
@@ -75,7 +75,7 @@ def _open_eval_set(recipe: Recipe, variables: Variables) -> EvalSet:
     if settings.dataset:
         if not recipe.checkpoint:
             raise InputError("evaluate.dataset needs a checkpoint. For a bundle, name a command.")
-        dataset = open_dataset(settings.dataset, HELD_OUT)
+        dataset = open_dataset(settings.dataset, HELD_OUT_SPLITS)
         check_dataset(dataset)
         data = [_content_digest(dataset), *map(_content_digest, linked_files(dataset))]
         dataset_key = digest_of([_DIGEST_VERSION, data, settings.max_length, settings.prompts])[:16]

@@ -17,8 +17,8 @@ from weightship.evaluation.metrics.metric import UnfitError
 from weightship.evaluation.metrics.registry import check_most_records_scored, compare_on_dataset
 from weightship.evaluation.paired_comparison import compare_scores
 from weightship.evaluation.variables import hide_values, hiding_values_in_errors, variables_in
-from weightship.recipe.model import Recipe
 from weightship.recipe.privacy import public_location
+from weightship.recipe.settings import Recipe
 from weightship.release.evaluation import METHOD, Evaluation, ScoreComparison, StoppingComparison
 from weightship.release.scores import (
     SUMMARY,

@@ -90,6 +90,3 @@ def _partial_occurrences(value: str, text: str) -> Spans:
     for start in range(len(text)):
         if text[start : start + _RUN_LENGTH] in runs:
             yield start, start + _RUN_LENGTH
-
-
-unexpanded_in_errors = hiding_values_in_errors  # FORWARD

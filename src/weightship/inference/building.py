@@ -9,9 +9,8 @@ from weightship.checkpoints.keys import PEFT_PREFIX
 from weightship.errors import CheckFailed, listed
 from weightship.inference.on_disk import WeightSession, on_disk
 from weightship.model.architecture import architecture_of, load_config
-from weightship.model.lora.accounting import peft_config
-from weightship.model.lora.adapter import FACTORS, PATTERN_FIELDS, Adapter
-from weightship.model.lora.pattern_index import joined_by_value
+from weightship.model.lora.adapter import FACTORS, PATTERN_FIELDS, Adapter, joined_by_value
+from weightship.model.lora.config import peft_config
 from weightship.model.plan import Adapted
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.page_cache import CachePolicy

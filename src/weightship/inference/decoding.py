@@ -68,7 +68,7 @@ class DecoderLogits:
 
         from weightship.inference.building import instantiate
         from weightship.inference.passes import ForwardPass
-        from weightship.model.isolation import isolated
+        from weightship.model.libraries import isolated
 
         self._failure = f"transformers cannot run {adapted.model.label}"
         length = max(map(len, sequences))
@@ -83,7 +83,7 @@ class DecoderLogits:
         """Returns the logits, indexed by sequence, position and token."""
         import torch
 
-        from weightship.model.isolation import isolated
+        from weightship.model.libraries import isolated
 
         with explained(self._failure), isolated(), torch.no_grad():
             return self.passes[0].result().numpy()

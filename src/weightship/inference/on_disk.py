@@ -20,10 +20,10 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from weightship.tensors.arithmetic import one_torch_thread
 from weightship.tensors.dtypes import torch_dtype
 from weightship.tensors.lazy import Observer, Tensor
 from weightship.tensors.page_cache import KEEP_ALL, CachePolicy
-from weightship.tensors.threads import one_torch_thread
 
 _aten = torch.ops.aten
 _SAME_VALUES = (_aten.detach, _aten.alias, _aten.clone, _aten._to_copy)

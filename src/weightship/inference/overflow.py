@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from weightship.client.witness.passes import floats_in
+from weightship.client.witness.passes import float_tensors_in
 from weightship.inference.on_disk import OnDisk
 
 _aten = torch.ops.aten
@@ -35,7 +35,7 @@ def is_finite(output: Any) -> bool:
     """Tells whether a model's output is usable. A logit of minus infinity only bans its token."""
     if (logits := getattr(output, "logits", None)) is not None:
         return bool(logits.amax(-1).isfinite().all())
-    return all(values.isfinite().all() for values in floats_in(output))
+    return all(values.isfinite().all() for values in float_tensors_in(output))
 
 
 def run_watching_overflow(model: Any, method: str, arguments: Mapping[str, Any]) -> OverflowReport:
@@ -90,7 +90,7 @@ def _hidden_states(values: Any) -> list[torch.Tensor]:
 
     Later tensors may be masks. A weight on disk or an empty tensor gives an empty list.
     """
-    first = next(floats_in(values), None)
+    first = next(float_tensors_in(values), None)
     return [] if first is None or isinstance(first, OnDisk) or not first.numel() else [first]
 
 
@@ -124,6 +124,3 @@ class _Float32Sums(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         wider = tree_map_only(torch.Tensor, torch.Tensor.float, args)
         return func(*wider, **(kwargs or {})).half()
-
-
-watched_pass = run_watching_overflow  # FORWARD

@@ -17,11 +17,10 @@ import torch
 from weightship.errors import Cancelled
 from weightship.inference.on_disk import before_reading
 from weightship.model.architecture import architecture_of
-from weightship.model.isolation import isolated
-from weightship.model.libraries import quietly
+from weightship.model.libraries import isolated, quietly
 from weightship.model.plan import Plan
+from weightship.tensors.arithmetic import repeatable_arithmetic
 from weightship.tensors.lazy import Tensor
-from weightship.tensors.threads import repeatable_arithmetic
 
 _MAX_WHOLE_ELEMENTS = 1 << 25
 # Their attention seeds a generator that all threads share, and then draws from it.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightship.checkpoints.checkpoint import Checkpoint
-from weightship.checkpoints.files.ignored import is_named_like_weights, why_file_is_left
+from weightship.checkpoints.files.ignored import is_named_like_weights, reason_to_ignore_file
 from weightship.checkpoints.files.known_names import (
     ADAPTER_CONFIG,
     CARD,
@@ -15,7 +15,7 @@ from weightship.checkpoints.files.known_names import (
     is_licence,
     is_vocabulary,
 )
-from weightship.checkpoints.token_ids import read_tokens
+from weightship.checkpoints.tokenizer import read_tokens
 from weightship.errors import InputError
 from weightship.inspection.release_records import recorded_files
 from weightship.storage.files import File
@@ -109,7 +109,7 @@ def _extra_weight_files(model: Checkpoint) -> dict[str, File]:
     folder, read = model.location.folder, {file.name for file in model.weights.files}
     if model.location.file is not None or folder.commit:
         return {}
-    others = [name for name in folder.files if name not in read and not why_file_is_left(name)]
+    others = [name for name in folder.files if name not in read and not reason_to_ignore_file(name)]
     return {name: folder.open(name) for name in others if is_named_like_weights(name)}
 
 

@@ -3,11 +3,14 @@
 from collections.abc import Collection
 from typing import Any
 
-from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.checkpoint import (
+    Checkpoint,
+    open_with_state_key,
+    without_wrapper_prefixes,
+)
 from weightship.checkpoints.formats import hct
 from weightship.checkpoints.formats.weights import Hints
 from weightship.checkpoints.keys import natural_order
-from weightship.checkpoints.selection import open_selected, unwrapped
 from weightship.inspection.auxiliary_files import diff_files, diff_settings, diff_vocabularies
 from weightship.inspection.release_records import recorded_digests
 from weightship.inspection.tensor_listing import faults_of
@@ -42,11 +45,13 @@ def open_pair(
     An HCT folder stores no tensor names, so it borrows those of the other side. Unlike a release, a
     diff takes checkpoints with their faults.
     """
-    first = unwrapped(open_selected(a, Hints(state_key_a)))
-    second = unwrapped(open_selected(b, Hints(state_key_b, lambda: first.weights.tensors)))
+    first = without_wrapper_prefixes(open_with_state_key(a, Hints(state_key_a)))
+    second = without_wrapper_prefixes(
+        open_with_state_key(b, Hints(state_key_b, lambda: first.weights.tensors))
+    )
     if first.weights.format == hct.FORMAT:
-        return unwrapped(
-            open_selected(a, Hints(state_key_a, lambda: second.weights.tensors))
+        return without_wrapper_prefixes(
+            open_with_state_key(a, Hints(state_key_a, lambda: second.weights.tensors))
         ), second
     return first, second
 

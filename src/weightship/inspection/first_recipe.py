@@ -5,22 +5,22 @@ import os
 import re
 from pathlib import Path
 
+from weightship.checkpoints.base import resolve_named_base
 from weightship.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.keys import has_lora
-from weightship.checkpoints.named_base import named_base
 from weightship.checkpoints.trainers.hf_trainer import (
     TRAINER_STATE,
     logged_metrics,
+    read_trainer_state,
     recorded_best,
-    trainer_state,
 )
-from weightship.checkpoints.training.picking import saves_in
+from weightship.checkpoints.training.picking import list_step_folders
 from weightship.checkpoints.training.steps import glob_for_series
-from weightship.checkpoints.training_config import read_training_config
+from weightship.checkpoints.training_settings import read_training_config
 from weightship.progress import counted
 from weightship.references import path_or_hub_id
-from weightship.storage.places import file_at
+from weightship.storage.paths import file_at
 
 _OPTIONS = """
 # vocab:
@@ -41,7 +41,7 @@ def draft_recipe(reference: str, folder: Path) -> tuple[str, list[str]]:
         folder: Where the recipe will lie. Nearby paths are written relative to it.
     """
     run = path_or_hub_id(reference, Path.cwd())
-    saves = saves_in(run)
+    saves = list_step_folders(run)
     # A Trainer writes its state last, so a save that has none may still be under way.
     save = next((each for each in saves if file_at(f"{each}/{TRAINER_STATE}")), None)
     checkpoint = open_checkpoint(save or next(iter(saves), reference))
@@ -69,7 +69,7 @@ def draft_recipe(reference: str, folder: Path) -> tuple[str, list[str]]:
     if checkpoint.is_adapter_alone or CONFIG not in checkpoint.files:
         # A base that the checkpoint names is only a comment, since a run finds it anyway. Setting
         # `base` would keep a QLoRA from being merged as it was trained.
-        base = named_base(checkpoint, checkpoint.files.get(ADAPTER_CONFIG))
+        base = resolve_named_base(checkpoint, checkpoint.files.get(ADAPTER_CONFIG))
         lines.append(f"# base: {path(base)}" if base else "base:  # The model's folder or Hub id.")
         questions += [] if base else ["base"]
     if has_lora(checkpoint.weights.tensors):
@@ -87,7 +87,7 @@ def _pick_lines(newest: str) -> list[str]:
     `newest` is the checkpoint whose state is read. If that records no best checkpoint but has an
     `eval_loss`, the lines are a comment that suggests picking by it.
     """
-    state = trainer_state(newest)
+    state = read_trainer_state(newest)
     if recorded_best(state):
         return ["pick: best  # As the Trainer recorded it. Or: newest."]
     if "eval_loss" in logged_metrics(state):

@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import Field
 
-from weightship.checkpoints.selection import open_beside_base
+from weightship.checkpoints.checkpoint import open_with_base_names
 from weightship.errors import InputError
 from weightship.inspection import checkpoint_diff, tensor_listing
 from weightship.inspection.checkpoint_diff import open_pair
@@ -59,7 +59,7 @@ def inspect(
     if file := tensor_listing.open_if_gguf(model):
         inputs, list_tensors = [file], functools.partial(tensor_listing.list_gguf, file)
     else:
-        checkpoint = open_beside_base(model, state_key, base)
+        checkpoint = open_with_base_names(model, state_key, base)
         inputs = [*checkpoint.weights.files, *checkpoint.files.values()]
         list_tensors = functools.partial(tensor_listing.list_checkpoint, checkpoint)
         if record := checkpoint.location.folder.find(MANIFEST):
@@ -149,10 +149,10 @@ def stats(
     from weightship.datasets import statistics
     from weightship.datasets.conversations import read_conversations
     from weightship.datasets.opening import open_dataset
-    from weightship.datasets.quoting import quoting
+    from weightship.datasets.quoting import allow_quoting
     from weightship.datasets.tokenizer import open_tokenizer
 
-    with quoting(may_quote):
+    with allow_quoting(may_quote):
         file = open_dataset(dataset)
         read_conversations(file)  # Refuses what is no dataset before a tokenizer is fetched.
         with (

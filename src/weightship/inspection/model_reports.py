@@ -9,10 +9,10 @@ from weightship.checkpoints.formats import hct
 from weightship.checkpoints.keys import natural_order
 from weightship.inspection.checkpoint_diff import BY_DIGESTS, ONLY_IN_A, ONLY_IN_B, VALUES_DIFFER
 from weightship.inspection.tensor_listing import VALUE_COLUMNS
-from weightship.progress import in_units
+from weightship.progress import format_size
 from weightship.release.evaluation import format_score
 from weightship.release.manifest import Manifest
-from weightship.release.proof import proven_link
+from weightship.release.proof import describe_proof
 from weightship.reports.sections import Row, Section, fold_layers, format_number
 
 _WORST_SHOWN = 20
@@ -46,7 +46,8 @@ def listing_sections(listing: dict[str, Any], *, fold: bool) -> Iterator[Section
     )
     if listing["format"] != hct.FORMAT:  # HCT has a file for each tensor: too many to list.
         files = [
-            (f["name"], format_number(f["tensors"]), in_units(f["bytes"])) for f in listing["files"]
+            (f["name"], format_number(f["tensors"]), format_size(f["bytes"]))
+            for f in listing["files"]
         ]
         yield Section("Files", columns=("file", "tensors", "size"), rows=files)
     if metadata := listing.get("metadata"):
@@ -63,7 +64,7 @@ def listing_sections(listing: dict[str, Any], *, fold: bool) -> Iterator[Section
         "stored once": "; ".join(" = ".join(names) for names in listing["shared"]),
         "tensors": format_number(totals["tensors"]),
         "parameters": f"{totals['parameters']:,} ({dtypes})",
-        "size in memory": in_units(totals["bytes"]),
+        "size in memory": format_size(totals["bytes"]),
     }
     lines = [f"{key}: {value}" for key, value in facts.items() if value]
     if listing["unnamed"]:
@@ -81,7 +82,7 @@ def release_section(manifest: Manifest) -> Section:
 
     It shows what the manifest records. Only `verify` reads the files back.
     """
-    lines = [f"checkpoint: {manifest.origin.location}", *filter(None, [proven_link(manifest)])]
+    lines = [f"checkpoint: {manifest.origin.location}", *filter(None, [describe_proof(manifest)])]
     for status in ("passed", "not run"):
         if checks := [check.name for check in manifest.checks if check.status == status]:
             lines.append(f"checks {status}: {', '.join(checks)}")

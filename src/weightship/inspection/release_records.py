@@ -14,7 +14,7 @@ from weightship.release.manifest import Manifest, read_manifest
 from weightship.release.promotion.catalogue import Entry
 from weightship.reports.facts import latest_scores
 from weightship.storage.files import File
-from weightship.storage.places import real_place
+from weightship.storage.paths import resolve_links
 from weightship.storage.release_files import MANIFEST, TENSOR_TABLE
 from weightship.tensors.lazy import stored_parts
 
@@ -29,7 +29,7 @@ def diff_releases(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:
     if not (first and second):
         return None
     scores = [
-        latest_scores(Entry(real_place(side.label), manifest, None, None))
+        latest_scores(Entry(resolve_links(side.label), manifest, None, None))
         for side, manifest in ((a, first), (b, second))
     ]
     inputs = (

@@ -61,7 +61,7 @@ def whole_model(skeleton: Model, inputs: Inputs) -> tuple[Model, dict[str, Tenso
     model, weight_changes = _in_plain_floats(replace(skeleton, tensors=tensors))
     prefix = _find_trainer_prefix(model, is_saved_model=is_saved_model)
     model, prefix_changes = _with_prefix_removed(model, prefix)
-    lora = keys.under("" if prefix == keys.PEFT_PREFIX else prefix, lora)
+    lora = keys.under_prefix("" if prefix == keys.PEFT_PREFIX else prefix, lora)
     if is_saved_model and not inputs.settings.fill_missing_from_base:
         return model, lora, [*weight_changes, *prefix_changes]
     model, base_changes = _stored_like_base(model, skeleton, inputs)
@@ -214,7 +214,7 @@ def _with_prefix_removed(model: Model, prefix: str) -> tuple[Model, list[Change]
             f"{prefix.removesuffix(keys.PEFT_PREFIX).rstrip('.')}. If they are its head, save the "
             "trained model's config.json, with its `architectures`, beside the checkpoint."
         )
-    model = replace(model, tensors=keys.under(prefix, model.tensors))
+    model = replace(model, tensors=keys.under_prefix(prefix, model.tensors))
     if not outside:
         return model, []
     left = f"{counted(len(outside), 'tensor')} outside the model's prefix `{prefix}`"

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from weightship.changes import action
-from weightship.checkpoints.base import is_one_folder
+from weightship.checkpoints.base import has_same_weight_files
 from weightship.checkpoints.files.known_names import is_vocabulary
-from weightship.checkpoints.token_ids import read_tokens
+from weightship.checkpoints.tokenizer import read_tokens
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import in_dtype
@@ -20,8 +20,8 @@ from weightship.model.lora.planning import check_retained_share, plan_merge
 from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
 from weightship.progress import counted
-from weightship.tensors.arrays import converted
-from weightship.tensors.digests import place_of, recipe_digests
+from weightship.tensors.arrays import convert_dtype
+from weightship.tensors.digests import derivation_digests, extent_of
 from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import ArrayReader, ArrayTensor, Observer, Tensor, stored_parts
 from weightship.tensors.views import cast
@@ -51,7 +51,7 @@ class Mean(ArrayTensor):
             for reader in readers[1:]:
                 total += reader(start, stop)
             total /= len(readers)
-            return converted(total.astype(np.float32), "float32", self.dtype)
+            return convert_dtype(total.astype(np.float32), "float32", self.dtype)
 
         return read
 
@@ -114,15 +114,20 @@ def _names_that_may_differ(models: Sequence[Model]) -> list[str]:
     base's frozen weights are under adapters, so it needs no averaging.
     """
     parts = stored_parts(*(tensor for model in models for tensor in model.tensors.values()))
-    extents = {place_of(part): repr(place_of(part)) for part in parts}
-    first, *others = (recipe_digests(model.tensors, extents) for model in models)
+    extents = {extent_of(part): repr(extent_of(part)) for part in parts}
+    first, *others = (derivation_digests(model.tensors, extents) for model in models)
     return [name for name in first if any(other[name] != first[name] for other in others)]
 
 
 def _input_differences(plan: Plan, other: Plan) -> Iterator[str]:
     """Yields a phrase for each difference in two plans' inputs: the base, or the adapted layers."""
     bases = plan.inputs.base, other.inputs.base
-    if bases[0] and bases[1] and plan.source.adapters and not is_one_folder(bases[0], bases[1]):
+    if (
+        bases[0]
+        and bases[1]
+        and plan.source.adapters
+        and not has_same_weight_files(bases[0], bases[1])
+    ):
         yield f"the base: {bases[0].label} and {bases[1].label}"
     adapted = ([set(adapter.tensors) for adapter in each.source.adapters] for each in (plan, other))
     if next(adapted) != next(adapted):

@@ -9,14 +9,14 @@ from weightship.changes import Change, action, remark
 from weightship.checkpoints import keys
 from weightship.checkpoints.files.known_names import CONFIG
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.token_ids import read_tokens
+from weightship.checkpoints.tokenizer import read_tokens
 from weightship.errors import InputError
 from weightship.model.architecture import architecture_of, load_config, text_config_json
 from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.model.model import Json, Model
 from weightship.model.runtime_tensors import runtime_tensors
 from weightship.model.vocabulary.special_tokens import PAD_ID
-from weightship.recipe.model import Loading
+from weightship.recipe.settings import Loading
 from weightship.tensors.compare import same_samples
 from weightship.tensors.lazy import Tensor
 

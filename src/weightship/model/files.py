@@ -11,7 +11,7 @@ from weightship.checkpoints.files.known_names import (
     is_tokenizer_file,
     is_vocabulary,
 )
-from weightship.checkpoints.token_ids import read_tokens
+from weightship.checkpoints.tokenizer import read_tokens
 from weightship.errors import InputError, listed
 from weightship.model.model import Model, as_list
 from weightship.storage.files import File, MemoryFile, refuse_lfs_pointer

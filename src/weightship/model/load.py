@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from weightship.changes import Change, action
-from weightship.checkpoints.files.copies import without_copies
 from weightship.checkpoints.files.known_names import CARD, is_vocabulary
+from weightship.checkpoints.files.usage import drop_duplicate_weights
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.training_config import release_dtype
+from weightship.checkpoints.training_settings import release_dtype
 from weightship.errors import InputError
 from weightship.model.architecture import (
     architecture_of,
@@ -37,7 +37,7 @@ from weightship.model.vocabulary.chat_template import with_one_chat_template
 from weightship.model.vocabulary.special_tokens import with_trained_roles
 from weightship.model.witnessed import with_trained_quantisation, with_witnessed_settings
 from weightship.progress import counted
-from weightship.recipe.model import Loading
+from weightship.recipe.settings import Loading
 from weightship.tensors.views import cast
 
 
@@ -106,14 +106,14 @@ def _with_extra_weights_resolved(inputs: Inputs) -> Inputs:
     weights tell which, so the model is assembled here just to decide. It is assembled again
     afterwards, because a further adapter brings files and settings of its own.
     """
-    inputs = without_copies(inputs)
+    inputs = drop_duplicate_weights(inputs)
     assert inputs.checkpoint is not None
-    if inputs.checkpoint.is_adapter_alone or not inputs.checkpoint.loose:
+    if inputs.checkpoint.is_adapter_alone or not inputs.checkpoint.extra_weights:
         return inputs
     skeleton, _ = _skeleton(inputs)
     configured, _ = _with_given_config(skeleton, inputs)
     loaded, _ = _with_weights(configured, inputs)
-    return without_copies(with_adapters_in_folder_resolved(inputs, loaded.model))
+    return drop_duplicate_weights(with_adapters_in_folder_resolved(inputs, loaded.model))
 
 
 def _skeleton(inputs: Inputs) -> tuple[Model, list[Change]]:
@@ -301,6 +301,3 @@ def _in_serving_dtype(plan: Plan, stored: Model) -> Plan:
         count = counted(len(converted), "tensor")
         changes.append(action("Converted", "convert", f"{count} to {dtype}."))
     return plan.after(Adapted(model, adapters), changes, ((name, CONVERTED) for name in converted))
-
-
-first_plan = plan_as_trained  # FORWARD

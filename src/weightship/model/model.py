@@ -94,6 +94,3 @@ def _is_needed_by_custom_code(name: str) -> bool:
     A custom tokenizer may give its vocabulary file any name, so every name with "vocab" counts.
     """
     return name.endswith(".py") or "vocab" in name
-
-
-sections = config_sections  # FORWARD

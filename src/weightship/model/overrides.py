@@ -14,7 +14,7 @@ import transformers
 from weightship.changes import Change, action
 from weightship.checkpoints.files.known_names import CONFIG, GENERATION_CONFIG
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.trainer_arguments import ROPE_KEYS, trained_settings
+from weightship.checkpoints.training_settings import ROPE_KEYS, read_config_overrides
 from weightship.errors import InputError, listed
 from weightship.model.architecture import (
     architecture_of,
@@ -24,7 +24,7 @@ from weightship.model.architecture import (
 )
 from weightship.model.libraries import explained
 from weightship.model.model import Json, Model
-from weightship.recipe.model import Loading
+from weightship.recipe.settings import Loading
 from weightship.storage.text import json_file
 
 _SAMPLING_KEYS = {"temperature", "top_p", "top_k", "min_p", "typical_p"}
@@ -128,7 +128,7 @@ def with_trainer_settings(
     given = {*recipe.config, *(nested if isinstance(nested, dict) else ())}
     changes: list[Change] = []
     for found in filter(None, (inputs.checkpoint, *inputs.adapters)):
-        settings, file = trained_settings(found)
+        settings, file = read_config_overrides(found)
         if file is None:
             continue
         if kind := settings.pop("problem_type", None):

@@ -12,7 +12,7 @@ from weightship.checkpoints.inputs import Inputs
 from weightship.model.lora.adapter import Adapter
 from weightship.model.model import Model
 from weightship.opaque import Opaque
-from weightship.recipe.model import Combine
+from weightship.recipe.settings import Combine
 
 # The values in `Plan.causes` that the checks look for. tensors.parquet stores them as spelt here.
 CONVERTED, NEW_ROWS = "dtype", "new rows"

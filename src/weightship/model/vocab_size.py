@@ -62,9 +62,3 @@ def with_trained_vocab_size(model: Model, shapes: Mapping[str, Shape]) -> Model:
     if len(growth) != 1:
         return model  # The structure check names what does not fit.
     return with_vocab_size(model, (vocab_size(model) or 0) + growth.pop())
-
-
-from weightship.model.architecture import text_config  # noqa  # FORWARD
-
-
-from weightship.model.architecture import text_config_key as text_section  # noqa  # FORWARD

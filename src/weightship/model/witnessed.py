@@ -21,8 +21,8 @@ import transformers
 from weightship.changes import Change, action
 from weightship.checkpoints.files.known_names import CONFIG, GENERATION_CONFIG
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.quantised.requantised import Requantised
-from weightship.checkpoints.token_ids import read_tokens
+from weightship.checkpoints.quantised.bitsandbytes import Requantised
+from weightship.checkpoints.tokenizer import read_tokens
 from weightship.checkpoints.witness import EightBits, FourBits, WeightSample, Witness, read_witness
 from weightship.errors import InputError
 from weightship.model.architecture import (

@@ -147,8 +147,3 @@ PatternText = Annotated[str, BeforeValidator(_resolve_model_or_pattern)]
 
 # Lets a list of one be written as that one value.
 OneOrMany = BeforeValidator(_one_or_many, json_schema_input_type=str | list[str])
-
-
-Typed = CommandLineText  # FORWARD
-or_switch = allow_boolean  # FORWARD
-typed = infer_types  # FORWARD

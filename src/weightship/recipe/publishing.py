@@ -233,6 +233,3 @@ class Publishing(TopLevel):
         if f"{self.latest}/".startswith(f"{self.output}/"):
             raise ValueError("latest should be outside the output")
         return self
-
-
-registry_name = check_registry_name  # FORWARD

@@ -8,7 +8,7 @@ import contextlib
 from pathlib import Path
 
 from weightship.storage.cache_folder import cache_folder
-from weightship.storage.drafts import draft_of
+from weightship.storage.disk_writes import draft_of
 
 
 def recall(key: str) -> str | None:

@@ -49,6 +49,3 @@ def refuse_key_among(sign: "Sign", inputs: Iterable[File]) -> None:
                 f"{file.label} is the private key, and would be copied into the release.\n"
                 "Move it out of the model's folder."
             )
-
-
-public_key = load_public_key  # FORWARD

@@ -277,6 +277,3 @@ def format_checksums(digests: Mapping[str, str]) -> bytes:
     # Only a damaged release.json has surrogates that no file name gives.
     text = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "?", "".join(lines))
     return text.encode(errors="surrogateescape")
-
-
-of_kind = with_kind  # FORWARD

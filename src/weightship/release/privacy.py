@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.training.order import training_of
+from weightship.checkpoints.training.order import training_id
 from weightship.recipe.privacy import public_location, public_settings, reveals_a_variable
 from weightship.recipe.publishing import Publishing
 from weightship.release.manifest import Manifest
@@ -34,7 +34,7 @@ def without_private_paths(manifest: Manifest, recipe: Publishing, inputs: Inputs
     dataset = manifest.dataset
     return manifest.model_copy(
         update={
-            "origin": replace(origin, location=location, name=name, training=training_of(origin)),
+            "origin": replace(origin, location=location, name=name, training=training_id(origin)),
             "recipe": public_settings(manifest.recipe, "", recipe),
             "latest": None if reveals_a_variable(manifest.latest, recipe) else manifest.latest,
             "inputs": tuple(

@@ -106,6 +106,3 @@ def _files_digest(manifest: Manifest) -> str:
     """
     files = manifest.files.items()
     return digest_of({name: file.sha256 for name, file in files if Path(name).name != CARD})
-
-
-proven_link = describe_proof  # FORWARD

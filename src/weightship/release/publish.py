@@ -18,8 +18,8 @@ from weightship.checkpoints.files.known_names import CARD
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training.order import folder_digest
 from weightship.errors import CheckFailed, Held, InputError, listed
-from weightship.recipe.model import Recipe
 from weightship.recipe.publishing import KEYS_THAT_CHANGE_NO_BYTES, Publishing
+from weightship.recipe.settings import Recipe
 from weightship.release import id_cache, keys
 from weightship.release.manifest import SIGNED_WITH, Manifest, Release, format_checksums
 from weightship.release.model_card import render_model_card
@@ -59,7 +59,7 @@ def find_up_to_date_release(staged: Staged, required_checks: Iterable[str]) -> R
     if known_id is None or existing is None:
         return None
     path = staged.destination.path(known_id)
-    draft = _as_candidate(staged.adding(required_checks=required_checks), known_id).manifest
+    draft = _as_candidate(staged.with_added(required_checks=required_checks), known_id).manifest
     if obstacle := _why_not_up_to_date(staged.recipe, path, existing, draft):
         _check_replaceable(staged, existing, draft, obstacle)
         return None
@@ -126,7 +126,7 @@ def _as_candidate(staged: Staged, release_id: str) -> Staged:
     That is its id, its project, whether it is a trial, and the key that will sign it.
     """
     recipe = staged.recipe
-    return staged.adding(required_checks=_signature_assurances(recipe)).recording(
+    return staged.with_added(required_checks=_signature_assurances(recipe)).with_manifest_fields(
         id=release_id, project=folder_digest(os.path.realpath(recipe.folder)), trial=recipe.is_trial
     )
 
@@ -159,7 +159,7 @@ def _write_records(recipe: Publishing, inputs: Inputs, staged: Staged, path: str
     Returns the manifest as it was written. `path` is where the release is going to lie.
     """
     link = latest_link(recipe)
-    manifest = staged.recording(
+    manifest = staged.with_manifest_fields(
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
         latest=link and os.path.relpath(link, path),
         libraries=library_versions() | staged.manifest.libraries,
@@ -318,8 +318,3 @@ def _check_no_worse(path: Path | str, existing: Manifest, candidate: Manifest) -
             "not kept. Put {id} in the output to keep both, or replace it all the same with "
             "--set evaluate= --promote."
         )
-
-
-check_key = check_signing_key  # FORWARD
-put_in_place = publish_staged  # FORWARD
-release_in_place = find_up_to_date_release  # FORWARD

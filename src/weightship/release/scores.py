@@ -30,7 +30,7 @@ from weightship.release.evaluation import (
     stored_as,
 )
 from weightship.release.manifest import Manifest, Record
-from weightship.storage.places import file_at
+from weightship.storage.paths import file_at
 from weightship.storage.text import digest_of, read_json_object
 
 _FOLDER = ".scores"

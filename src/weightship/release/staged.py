@@ -10,8 +10,8 @@ from weightship.checkpoints.inputs import Inputs
 from weightship.errors import CheckFailed, InputError, listed
 from weightship.model.plan import Plan
 from weightship.opaque import Opaque
-from weightship.recipe.model import Verify
 from weightship.recipe.publishing import Publishing
+from weightship.recipe.settings import Verify
 from weightship.release.answers import Answers
 from weightship.release.destinations.preflight import check_inputs
 from weightship.release.destinations.store import Destination
@@ -57,7 +57,7 @@ class CheckedWhileWriting:
     seconds: float
     seconds_beside_writer: float
 
-    def holds_for(self, verify: Verify, files: Mapping[str, FileRecord]) -> bool:
+    def is_valid_for(self, verify: Verify, files: Mapping[str, FileRecord]) -> bool:
         """Tells whether the result is still valid: the same settings, and no judged file changed.
 
         Files that exports have added since then do not matter.
@@ -108,7 +108,7 @@ class Staged(Opaque):
         """The release's id, as the steps so far determine it. Each step that writes changes it."""
         return digest_of(self.identity)[:ID_LENGTH]
 
-    def adding(
+    def with_added(
         self,
         *,
         files: Mapping[str, FileRecord] | None = None,
@@ -125,7 +125,9 @@ class Staged(Opaque):
             identity: Digests to add to those from which the release's id is made.
         """
         known, changes = self.manifest, (*self.changes, *changes)
-        return self.replace(identity=(*self.identity, *identity), changes=changes).recording(
+        return self.replace(
+            identity=(*self.identity, *identity), changes=changes
+        ).with_manifest_fields(
             files=dict(sorted({**known.files, **(files or {})}.items())),
             inputs=(*known.inputs, *inputs),
             changes=tuple(change.done for change in changes),
@@ -133,11 +135,11 @@ class Staged(Opaque):
             assurances=(*known.assurances, *required_checks),
         )
 
-    def recording(self, **fields: object) -> "Staged":
+    def with_manifest_fields(self, **fields: object) -> "Staged":
         """Returns a copy whose manifest has these values in these fields."""
         return self.replace(manifest=self.manifest.model_copy(update=fields))
 
-    def made_from(self, inputs: Inputs) -> "Staged":
+    def with_inputs(self, inputs: Inputs) -> "Staged":
         """Returns a copy that records the inputs, or itself if a recipe's are recorded already.
 
         Raises InputError if the inputs overlap the output, or have names that are not UTF-8.
@@ -145,7 +147,7 @@ class Staged(Opaque):
         if self.inputs:
             return self
         check_inputs(self.recipe, inputs)
-        return self.replace(inputs=inputs).recording(origin=inputs.origin)
+        return self.replace(inputs=inputs).with_manifest_fields(origin=inputs.origin)
 
     def open_files(self) -> dict[str, File]:
         """Opens every staged file, by relative path. Raises InputError if the folder is gone."""

@@ -21,14 +21,14 @@ from weightship.checkpoints.files.known_names import (
     ADAPTER_CONFIG,
     CONFIG,
     GENERATION_CONFIG,
-    is_for_a_loader,
+    is_read_by_a_loader,
 )
 from weightship.checkpoints.formats import hugging_face
 from weightship.checkpoints.formats.safetensors_file import read_header
 from weightship.checkpoints.formats.weights import Hints, Weights
-from weightship.checkpoints.token_ids import read_tokens
+from weightship.checkpoints.tokenizer import read_tokens
 from weightship.errors import CheckFailed, InputError, listed
-from weightship.model.model import sections
+from weightship.model.model import config_sections
 from weightship.progress import Progress, counted
 from weightship.references import hub_id_in_cache
 from weightship.release.cluster_map import ClusterMap
@@ -53,8 +53,8 @@ from weightship.storage.release_files import (
     is_added_by_a_tool,
 )
 from weightship.storage.text import read_json_object
+from weightship.tensors.byte_scans import NAN, find_non_finite
 from weightship.tensors.digests import range_digest
-from weightship.tensors.finite import NAN, fault_in
 from weightship.tensors.lazy import Tensor
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class ReadBack:
     version: str
     scan: Scan
 
-    def holds_for(self, file: File) -> bool:
+    def is_valid_for(self, file: File) -> bool:
         """Tells whether the file is still the local version that was read back."""
         return isinstance(file, LocalFile) and file.version == self.version
 
@@ -288,17 +288,17 @@ def scan_file(
                 chunk = next(buffers)[: tensor.nbytes - start]
                 file.read_into(tensor.offset + start, chunk)
                 hashing.append(hasher.submit(digest.update, chunk))
-                fault = fault_in(chunk, tensor.dtype)
+                fault = find_non_finite(chunk, tensor.dtype)
                 if fault and (fault == NAN or name not in masks):
                     faults[name] = f"{name} holds {fault}"
                 progress(len(chunk))
     return Scan(digest.hexdigest(), tuple(faults.values()))
 
 
-def is_read_by_a_loader(name: str) -> bool:
+def can_change_the_model(name: str) -> bool:
     """Tells whether a file at this path in a model's folder may change what is loaded."""
     is_weights = "/" not in name and is_named_like_weights(name.removesuffix(".index.json"))
-    return is_weights or is_for_a_loader(name) or name in (ADAPTER_CONFIG, "modules.json")
+    return is_weights or is_read_by_a_loader(name) or name in (ADAPTER_CONFIG, "modules.json")
 
 
 def _files_added_on_the_hub(folder: Folder, names: Iterable[str], manifest: Manifest) -> list[str]:
@@ -312,7 +312,7 @@ def _files_added_on_the_hub(folder: Folder, names: Iterable[str], manifest: Mani
     )
     is_downloaded = has_receipts or hub_id_in_cache(folder.label)
     strays = sorted({*names} - manifest.every_file - {SIGNATURE})
-    return [n for n in strays if not is_read_by_a_loader(n) and (folder.commit or is_downloaded)]
+    return [n for n in strays if not can_change_the_model(n) and (folder.commit or is_downloaded)]
 
 
 def _is_listed(manifest: Manifest, name: str) -> bool:
@@ -393,7 +393,9 @@ def _config_faults(
     dtype = config.get("dtype") or config.get("torch_dtype")
     if dtype and not any(tensor.dtype == dtype for tensor in tensors.values()):
         yield f"{CONFIG} says {dtype}, but no tensor has that dtype"
-    sizes = [section["vocab_size"] for section in sections(config) if "vocab_size" in section]
+    sizes = [
+        section["vocab_size"] for section in config_sections(config) if "vocab_size" in section
+    ]
     rows = None
     for name in record.vocabulary_tensors:
         if name not in tensors or not tensors[name].shape:
@@ -404,7 +406,7 @@ def _config_faults(
             yield f"{name} has {rows} rows, but {CONFIG} says vocab_size {sizes[-1]}"
     if rows is None:
         return
-    for token in read_tokens(files).past(rows):
+    for token in read_tokens(files).beyond_rows(rows):
         if token not in record.tokens_without_rows:
             yield f"the tokenizer's {token!r} lies past the model's {rows} rows"
     if GENERATION_CONFIG in files:

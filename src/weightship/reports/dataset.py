@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from weightship.datasets.quoting import quoted
+from weightship.datasets.quoting import quote_or_withhold
 from weightship.reports.sections import Section, format_number
 
 _BAR_WIDTH = 40
@@ -52,12 +52,17 @@ def dataset_sections(figures: dict[str, Any]) -> Iterator[Section]:
         )
     if fields := figures.get("uncounted_fields"):
         # Quoted here too, since the records of releases by 0.2.0 hold text.
-        counts = [(quoted(name), format_number(count)) for name, count in fields.items()]
+        counts = [(quote_or_withhold(name), format_number(count)) for name, count in fields.items()]
         yield Section("Text that is not counted", columns=("field", "records"), rows=counts)
     for title, key in (("Bad records, left out", "bad_records"), ("Oddities, counted", "oddities")):
         if figures[key]:
             rows = [
-                (f["kind"], format_number(f["count"]), _record_numbers(f), quoted(f["example"]))
+                (
+                    f["kind"],
+                    format_number(f["count"]),
+                    _record_numbers(f),
+                    quote_or_withhold(f["example"]),
+                )
                 for f in figures[key]
             ]
             yield Section(title, columns=("what", "count", "records", "first example"), rows=rows)

@@ -13,9 +13,8 @@ from weightship.release.evaluation import Evaluation, format_score
 from weightship.release.manifest import Check, CheckKind, Manifest, State
 from weightship.release.promotion.catalogue import Entry
 from weightship.release.promotion.history import Move
-from weightship.release.proof import proven_link, witness_proof
+from weightship.release.proof import describe_hold, describe_proof, unproven_checks, witness_proof
 from weightship.release.scores import SUMMARY, ScoreFolder, Summary
-from weightship.release.unproven import hold_sentence, unproven_checks
 from weightship.storage.locate import locate
 from weightship.storage.release_files import TENSOR_TABLE
 
@@ -79,7 +78,7 @@ def headline(state: State, manifest: Manifest, evaluation: Evaluation | None) ->
 def verdict_sentences(state: State, manifest: Manifest, evaluation: Evaluation | None) -> list[str]:
     """Returns the sentences under the headline: the scores, any unproven export, and the state."""
     scores = evaluation.sentences() if evaluation else ["It was not scored on held-out data."]
-    unproven = hold_sentence(manifest) if state == "held" else ""
+    unproven = describe_hold(manifest) if state == "held" else ""
     is_only_unproven = unproven and not (evaluation and evaluation.is_worse)
     return [*scores, *filter(None, [unproven, "" if is_only_unproven else _STATE_SENTENCES[state]])]
 
@@ -93,7 +92,7 @@ def read_tensor_rows(entry: Entry) -> TensorRows:
 
     with contextlib.suppress(InputError):
         if record := entry.manifest.files.get(TENSOR_TABLE):
-            table = locate(f"{entry.place}/{TENSOR_TABLE}").open()
+            table = locate(f"{entry.location}/{TENSOR_TABLE}").open()
             return read_rows(table) if table.sha256() == record.sha256 else []
     return []
 
@@ -132,7 +131,7 @@ def latest_scores(entry: Entry) -> Summary | None:
 
     They may be those that it got as the baseline in another release's evaluation.
     """
-    if found := ScoreFolder(entry.place, entry.manifest.id).read(SUMMARY, Summary):
+    if found := ScoreFolder(entry.location, entry.manifest.id).read(SUMMARY, Summary):
         return found
     if evaluation := entry.evaluation:
         values = {each.metric: each.value for each in evaluation.comparisons}
@@ -181,13 +180,13 @@ def chain_of_proof(manifest: Manifest, evaluation: Evaluation | None) -> list[Pr
             ProofLink(
                 "The checkpoint is the model that was trained",
                 _proof_status(witnessed) if proof else "not checked",
-                proven_link(manifest) if proof else "No witness from training was checked.",
+                describe_proof(manifest) if proof else "No witness from training was checked.",
                 witnessed,
             ),
             ProofLink(
                 "The saved model answers like the checkpoint",
                 "proven" if is_checked else "not checked",
-                "" if proof else proven_link(manifest),
+                "" if proof else describe_proof(manifest),
                 of_kinds("behaviour", "reference load"),
             ),
         ]

@@ -12,9 +12,9 @@ from typing import IO, Any
 from weightship.errors import InputError
 from weightship.redaction import redacted
 from weightship.references import absolute
-from weightship.storage.drafts import draft_of
+from weightship.storage.disk_writes import draft_of
 from weightship.storage.files import File
-from weightship.storage.places import local_path
+from weightship.storage.paths import local_path
 
 _ROWS_PER_GROUP = 10_000
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}

@@ -22,7 +22,7 @@ from weightship import __version__
 from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.checkpoints.distances import SAMPLE_ELEMENTS, tensor_distances
 from weightship.errors import InputError
-from weightship.markdown import spans
+from weightship.markdown import split_code_spans
 from weightship.redaction import redacted
 from weightship.release.evaluation import ScoreComparison, format_percent, format_score
 from weightship.release.promotion.catalogue import Entry, entries_beside
@@ -139,7 +139,7 @@ def write_page(entry: Entry, target: str) -> Path:
     path = Path(target or f"{own_name}.html").expanduser()
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"Cannot write the page to {redacted(target)}: end its name in .html.")
-    if path.resolve().is_relative_to(Path(entry.place).resolve()):
+    if path.resolve().is_relative_to(Path(entry.location).resolve()):
         raise InputError(
             f"{path} lies inside the release, which would then fail `verify`.\nName another file."
         )
@@ -300,7 +300,7 @@ def _find_distances(entry: Entry) -> tuple[dict[str, float], str | None]:
             with contextlib.suppress(InputError):  # A bundle, or `keep` has just removed it.
                 description = f"the release `{before}` of `{other.manifest.origin.name}`"
                 return tensor_distances(
-                    *map(open_checkpoint, (other.place, entry.place))
+                    *map(open_checkpoint, (other.location, entry.location))
                 ), description
     return {}, None
 
@@ -309,7 +309,7 @@ def _prose_as_html(sentence: str) -> Markup:
     """Escapes a sentence for HTML, and turns the names in backticks into `<code>`."""
     return Markup().join(
         Markup("<code>{}</code>").format(part) if is_code else escape(part)
-        for part, is_code in spans(sentence)
+        for part, is_code in split_code_spans(sentence)
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from weightship.progress import in_units
+from weightship.progress import format_size
 from weightship.release.manifest import Check, Manifest
 from weightship.release.model_card import input_rows
 from weightship.release.promotion.catalogue import Entry
@@ -22,7 +22,7 @@ from weightship.reports.sections import (
 )
 
 if TYPE_CHECKING:
-    from weightship.checks.server.findings import Finding
+    from weightship.checks.server.findings import ServerFinding
 
 _CANDIDATES_SHOWN = 20
 _SHORT_ID = 8  # Whole ids would not fit beside the side panel of Prefect's page.
@@ -36,7 +36,7 @@ def show_report(entry: Entry) -> Report:
     data = manifest.model_dump(mode="json") | summary | {"verdict": headline}
     data |= verdict.model_dump(mode="json", include={"evaluation", "samples"}) if verdict else {}
     about = {
-        "path": entry.place,
+        "path": entry.location,
         **key_facts(manifest, tensors),
         "checkpoint": manifest.origin.location,
         "scores": facts.scores_in_words(summary["scores"]),
@@ -58,7 +58,7 @@ def show_report(entry: Entry) -> Report:
 
 def key_facts(manifest: Manifest, tensors: facts.TensorRows) -> dict[str, str]:
     """Returns the few facts that head `show` and the HTML page, by their labels."""
-    size = in_units(manifest_size(manifest))
+    size = format_size(manifest_size(manifest))
     if dtype := facts.main_dtype(tensors):
         parameters = facts.parameters_by_dtype(tensors).total()
         size = f"{_format_parameter_count(parameters)} in {dtype}, {size}"
@@ -98,7 +98,7 @@ def checks_section(checks: Iterable[Check]) -> Section:
     return Section("Checks", [*map(check_line, checks)])
 
 
-def check_line(check: "Check | Finding") -> MarkedText:
+def check_line(check: "Check | ServerFinding") -> MarkedText:
     """Gives a check's result, name and detail on one line."""
     return sentence("{:<8} {}: {}", check.status, strong(check.name), prose(check.detail))
 
@@ -145,7 +145,7 @@ def summary_of(entry: Entry, tensors: facts.TensorRows) -> dict[str, Any]:
     return {
         "id": manifest.id,
         "name": manifest.name,
-        "path": entry.place,
+        "path": entry.location,
         "checkpoint": manifest.origin.name,
         "step": manifest.origin.step,
         "created": manifest.created,

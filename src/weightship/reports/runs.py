@@ -10,9 +10,8 @@ from typing import Literal
 from weightship import markdown
 from weightship.errors import Error, Held
 from weightship.release.manifest import Release
-from weightship.release.promotion.by_hand import Promotion
-from weightship.release.proof import proven_link
-from weightship.release.unproven import hold_sentence
+from weightship.release.promotion.promote import Promotion
+from weightship.release.proof import describe_hold, describe_proof
 from weightship.reports import facts
 from weightship.reports.dataset import dataset_sections
 from weightship.reports.release import (
@@ -55,7 +54,7 @@ def title_of(release: Release) -> str:
 def gate_sentences(release: Release) -> list[str]:
     """Says how the release was scored, and which export holds it back, if one does."""
     sentences = release.evaluation.sentences() if release.evaluation else []
-    unproven = hold_sentence(release.manifest) if release.state == "held" else ""
+    unproven = describe_hold(release.manifest) if release.state == "held" else ""
     return [*sentences, unproven] if unproven else sentences
 
 
@@ -101,7 +100,7 @@ def _run_summary(release: Release) -> Iterator[str]:
     """Yields a run's summary: its dataset's size, how far the release is proven, and its notes."""
     if dataset := release.manifest.dataset:
         yield f"Dataset: {dataset['sequences']:,} sequences, {dataset['tokens']:,} tokens."
-    if proof := proven_link(release.manifest):
+    if proof := describe_proof(release.manifest):
         yield prose(proof)
     yield from map(prose, release.notes)
 

@@ -244,6 +244,3 @@ def format_number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
-
-
-Findings = Report  # FORWARD

@@ -328,10 +328,3 @@ class _BlockCache:
 
 
 _block_cache = _BlockCache()
-
-
-StoreFile = ObjectFile  # FORWARD
-StoreFolder = ObjectFolder  # FORWARD
-matches = glob_objects  # FORWARD
-marked = find_marked  # FORWARD
-read_each = read_objects  # FORWARD

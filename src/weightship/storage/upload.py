@@ -268,6 +268,3 @@ def _finish_upload(open_upload: OpenUpload, file: File, progress: Callable[[int]
     parts = map_in_threads(send, range(1, -(-file.size // size) + 1), _PARTS_IN_FLIGHT)
     whole = {"UploadId": open_upload.id, "MultipartUpload": {"Parts": parts}}
     _write_if("complete_multipart_upload", open_upload.url, None, **whole)
-
-
-new_writer = new_writer_id  # FORWARD

@@ -13,10 +13,10 @@ from weightship.markdown import code_block, document, prose, section
 from weightship.model.plan import Plan
 from weightship.release.manifest import FileRecord
 from weightship.release.writing import write_file
+from weightship.storage.disk_writes import sync
 from weightship.storage.files import LocalFile, MemoryFile
 from weightship.storage.folders import LocalFolder
 from weightship.storage.text import digest_of
-from weightship.storage.workspace import sync
 from weightship.targets.target import Command, SavedModel, Written
 
 

@@ -12,7 +12,7 @@ import psutil
 
 from weightship.recipe.fields import Settings
 from weightship.release.manifest import Need, Release
-from weightship.storage.places import local_path
+from weightship.storage.paths import local_path
 from weightship.targets.target import Target
 
 # By recipe key. Their order is part of a release's id, so a new one goes last.

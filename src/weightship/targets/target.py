@@ -56,7 +56,7 @@ class Written:
         inputs: The files that the target read beside the saved model.
         changes: What the target did, in words for the user.
         checks: The checks that can only be made while writing.
-        scaffolding: The names of temporary files in the target's folder, which only its check
+        temporary_files: The names of temporary files in the target's folder, which only its check
             needs. They are removed after the check.
     """
 
@@ -65,7 +65,7 @@ class Written:
     inputs: tuple[InputRecord, ...] = ()
     changes: tuple[Change, ...] = ()
     checks: tuple[Check, ...] = ()
-    scaffolding: tuple[str, ...] = ()
+    temporary_files: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -89,16 +89,16 @@ class Reference:
     @torch_lock()
     def saved(self) -> Adapted:
         """Reads the model back from its files, with its adapter if it was released unmerged."""
-        from weightship.checks.reference_files import read_back
+        from weightship.checks.independent_reader import read_release
 
-        return read_back(self.plan, self.folder)
+        return read_release(self.plan, self.folder)
 
     def probe_ids(self) -> tuple[list[int], int]:
         """Returns token ids on which to compare a text decoder, and how many are real text.
 
         The real text comes first. Added tokens and seeded random ids follow it.
         """
-        from weightship.inference.probe_text import probe_ids
+        from weightship.inference.chat import probe_ids
 
         model = self.model
         return probe_ids(model, tokenizer_of(model))

@@ -48,6 +48,3 @@ def convert_dtype(values: np.ndarray, source: str, target: str) -> np.ndarray:
     if (source, target) == ("bfloat16", "float32"):
         return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
     return as_array(as_torch(values, source), target)
-
-
-converted = convert_dtype  # FORWARD

@@ -209,9 +209,3 @@ def _multiply_polynomials(a: int, b: int) -> int:
         a = (a & ~_CRC_ONE) << 1
         b = b >> 1 ^ (_CRC_POLYNOMIAL if b & 1 else 0)
     return product
-
-
-Evidence = IntegrityEvidence  # FORWARD
-Place = Extent  # FORWARD
-place_of = extent_of  # FORWARD
-recipe_digests = derivation_digests  # FORWARD

@@ -224,6 +224,3 @@ def stored_parts(*tensors: Tensor) -> list[Stored]:
 def source_file_label(tensor: Tensor) -> str:
     """Returns the label of the file that a tensor mainly comes from: that of its first part."""
     return stored_parts(tensor)[0].file.label
-
-
-origin = source_file_label  # FORWARD

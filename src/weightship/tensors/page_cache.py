@@ -68,7 +68,7 @@ class TrailingEvictor:
         self._taken: set[int] = set()
         self._furthest: dict[int, int] = {}
 
-    def take(self, step: int) -> None:
+    def advance_to(self, step: int) -> None:
         """Notes that the calling thread is at `step`, and drops those well behind the slowest."""
         thread = threading.get_ident()
         with self._lock:
@@ -78,6 +78,3 @@ class TrailingEvictor:
             self._taken = (self._taken - behind) | {step}
         for stored in (stored for each in behind for stored in self._steps[each]):
             stored.file.uncache(stored.offset, stored.offset + stored.nbytes)
-
-
-Trail = TrailingEvictor  # FORWARD

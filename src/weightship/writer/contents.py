@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES, INDEX_SUFFIX, MODEL_FILES
 from weightship.checkpoints.keys import PEFT_PREFIX, natural_order, plain_name
-from weightship.checkpoints.token_ids import read_tokens
+from weightship.checkpoints.tokenizer import read_tokens
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import is_mask_name
 from weightship.model.layout import layout_of
 from weightship.model.plan import Plan
-from weightship.model.runtime import check_structure
+from weightship.model.runtime_tensors import check_structure
 from weightship.model.vocab_size import vocab_size, vocabulary_axes
 from weightship.release.manifest import ModelRecord
 from weightship.storage.files import File
@@ -171,7 +171,7 @@ def _tokens_without_rows(plan: Plan) -> tuple[str, ...]:
     if not rows or not vocabulary_axes(model):
         return ()
     tokens = read_tokens(model.files)
-    past = tokens.past(rows)
+    past = tokens.beyond_rows(rows)
     published = read_tokens(base.files).ids if base and past else tokens.ids
     if unexpected := [
         token for token in past if token not in tokens.special or token not in published

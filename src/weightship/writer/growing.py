@@ -12,10 +12,10 @@ from pathlib import Path
 from weightship.checkpoints.formats.safetensors_file import encode_header
 from weightship.errors import Cancelled
 from weightship.storage.files import File, LocalFile
-from weightship.tensors.digests import Place, place_of
+from weightship.tensors.arithmetic import repeatable_arithmetic
+from weightship.tensors.digests import Extent, extent_of
 from weightship.tensors.lazy import Stored, Tensor, stored_parts
-from weightship.tensors.page_cache import CachePolicy, Trail
-from weightship.tensors.threads import repeatable_arithmetic
+from weightship.tensors.page_cache import CachePolicy, TrailingEvictor
 from weightship.writer.contents import Shards
 
 
@@ -103,12 +103,12 @@ class GrowingShards:
             for name, written in file.tensors.items():
                 self._ends.append((file, written.offset + written.nbytes))
                 steps.append((written, *stored_parts(shards[shard][name])))
-        self._first_step: dict[Place, int] = {}
+        self._first_step: dict[Extent, int] = {}
         for number, step in enumerate(steps):
             for part in step:
-                self._first_step.setdefault(place_of(part), number)
+                self._first_step.setdefault(extent_of(part), number)
         cache = CachePolicy.for_model(sum(file.size for file in self.files))
-        self._trail = None if cache.keeps_output else Trail(steps)
+        self._trail = None if cache.keeps_output else TrailingEvictor(steps)
 
     @property
     def files(self) -> tuple[GrowingFile, ...]:
@@ -137,9 +137,9 @@ class GrowingShards:
         behind. Raises Cancelled if the writer stops before it gets there.
         """
         for part in stored_parts(weight):
-            if (step := self._first_step.get(place_of(part))) is not None:
+            if (step := self._first_step.get(extent_of(part))) is not None:
                 if self._trail:
-                    self._trail.take(step)
+                    self._trail.advance_to(step)
                 file, end = self._ends[step]
                 file.wait_for(end)
 

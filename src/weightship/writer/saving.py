@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from weightship.changes import Change
-from weightship.checkpoints.files.account import taken_and_left
-from weightship.checkpoints.files.integrity import check_read_whole
+from weightship.checkpoints.files.integrity import check_read_evidence
+from weightship.checkpoints.files.usage import describe_file_usage
 from weightship.checkpoints.inputs import Inputs
 from weightship.errors import InputError
 from weightship.model.plan import Plan
-from weightship.progress import counted, in_units
+from weightship.progress import counted, format_size
 from weightship.release.cluster_map import ClusterMap
 from weightship.release.lineage import adapter_digest, release_id_of
 from weightship.release.manifest import FileRecord, InputRecord
@@ -22,7 +22,7 @@ from weightship.release.tensor_table import encode_table
 from weightship.release.writing import write_file
 from weightship.storage.release_files import TENSOR_TABLE
 from weightship.storage.text import digest_of
-from weightship.tensors.digests import Place, recipe_digests
+from weightship.tensors.digests import Extent, derivation_digests
 from weightship.tensors.lazy import Tensor, stored_parts
 from weightship.writer.contents import Contents, contents_of
 from weightship.writer.shards import WrittenShard, write_shard, write_shards
@@ -68,8 +68,8 @@ def check_free_space(folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     if free < needed + _SPARE_BYTES:
         raise InputError(
-            f"The release needs {in_units(needed + _SPARE_BYTES)}, but the disk that holds "
-            f"{folder.parent.parent} has {in_units(free)} free.\n"
+            f"The release needs {format_size(needed + _SPARE_BYTES)}, but the disk that holds "
+            f"{folder.parent.parent} has {format_size(free)} free.\n"
             "Free some space, or choose another output (for a store, another `staging`)."
         )
 
@@ -89,19 +89,19 @@ def record_saved(
     evidence = {
         extent: seen for shard in shards.values() for extent, seen in shard.evidence.items()
     }
-    check_read_whole(plan.inputs.by_role().values(), plan.inputs.settings.files, evidence)
+    check_read_evidence(plan.inputs.by_role().values(), plan.inputs.settings.files, evidence)
     table = encode_table(list(_table_rows(plan.inputs, contents, shards)))
     sources = {extent: d for shard in shards.values() for extent, d in shard.source_digests.items()}
     identity = {
-        "tensors": recipe_digests(contents.tensors, sources),
+        "tensors": derivation_digests(contents.tensors, sources),
         "shards": {name: list(tensors) for name, tensors in contents.shards.items()},
         "files": {name: record.sha256 for name, record in auxiliary.items()},
     }
     read_backs = {name: shard.read_back for name, shard in shards.items() if shard.read_back}
     return (
         staged.replace(plan=plan, read_backs=read_backs)
-        .recording(model=contents.record)
-        .adding(
+        .with_manifest_fields(model=contents.record)
+        .with_added(
             files=dict(auxiliary)
             | {name: FileRecord(size=s.size, sha256=s.sha256) for name, s in shards.items()}
             | {TENSOR_TABLE: write_file(staged.folder / TENSOR_TABLE, table)},
@@ -134,14 +134,18 @@ def write_shard_on_worker(
 
 def _all_changes(plan: Plan, contents: Contents) -> tuple[Change, ...]:
     """Returns the plan's changes, then the input files taken and left, then the release's size."""
-    return (*plan.changes, *taken_and_left(plan.inputs, contents.files), _size_remark(contents))
+    return (
+        *plan.changes,
+        *describe_file_usage(plan.inputs, contents.files),
+        _size_remark(contents),
+    )
 
 
 def _size_remark(contents: Contents) -> Change:
     """Returns the remark on how many tensors, shards and bytes the release has."""
     shards = f"{len(contents.shards)} shards" if len(contents.shards) > 1 else "one file"
     tensors = counted(len(contents.tensors), "tensor")
-    held = f"{tensors} in {shards}: {in_units(contents.nbytes)} with its settings."
+    held = f"{tensors} in {shards}: {format_size(contents.nbytes)} with its settings."
     return Change("remark", f"The release has {held}", f"The release would have {held}")
 
 
@@ -165,7 +169,7 @@ def _table_rows(
             }
 
 
-def _input_records(inputs: Inputs, sources: Mapping[Place, str]) -> Iterator[InputRecord]:
+def _input_records(inputs: Inputs, sources: Mapping[Extent, str]) -> Iterator[InputRecord]:
     """Yields the manifest's record of each input, with a digest of what was read from it.
 
     `sources` has the digest of each stored tensor that the writer read, by its extent in its file.
@@ -183,6 +187,3 @@ def _input_records(inputs: Inputs, sources: Mapping[Place, str]) -> Iterator[Inp
             release=release_id_of(found),
             weights=adapter_digest(found) or digest_of(used),
         )
-
-
-write_whole_shard = write_shard_on_worker  # FORWARD

@@ -18,14 +18,21 @@ from blake3 import blake3
 from weightship.checkpoints.formats.safetensors_file import encode_header
 from weightship.errors import InputError
 from weightship.progress import Progress
-from weightship.release.scan import ReadBack, Scan
+from weightship.release.verify import ReadBack, Scan
+from weightship.storage.disk_writes import write_back
 from weightship.storage.files import LocalFile
-from weightship.storage.write_back import write_back
-from weightship.tensors.digests import Evidence, Place, SourceDigests, place_of
-from weightship.tensors.finite import NAN, fault_in
-from weightship.tensors.lazy import Observer, Stored, Tensor, origin, stored_parts, tile_bounds
+from weightship.tensors.arithmetic import repeatable_arithmetic
+from weightship.tensors.byte_scans import NAN, find_non_finite
+from weightship.tensors.digests import Extent, IntegrityEvidence, SourceDigests, extent_of
+from weightship.tensors.lazy import (
+    Observer,
+    Stored,
+    Tensor,
+    source_file_label,
+    stored_parts,
+    tile_bounds,
+)
 from weightship.tensors.page_cache import KEEP_ALL, CachePolicy
-from weightship.tensors.threads import repeatable_arithmetic
 from weightship.writer.contents import Shards
 from weightship.writer.growing import GrowingShards
 
@@ -55,8 +62,8 @@ class WrittenShard:
     size: int
     sha256: str
     tensor_digests: Mapping[str, str]
-    source_digests: Mapping[Place, str]
-    evidence: Mapping[Place, Evidence]
+    source_digests: Mapping[Extent, str]
+    evidence: Mapping[Extent, IntegrityEvidence]
     read_back: ReadBack | None
 
 
@@ -130,7 +137,7 @@ def write_shard(
     for source in {part.file for part in parts}:
         source.check_unchanged()
     digests = {
-        name: source_digests[place_of(t)] if isinstance(t, Stored) else hashers[name].hexdigest()
+        name: source_digests[extent_of(t)] if isinstance(t, Stored) else hashers[name].hexdigest()
         for name, t in tensors.items()
     }
     tensor_digests = {name: f"blake3:{digest}" for name, digest in digests.items()}
@@ -151,7 +158,7 @@ def _tiles(
     read = tensor.array_reader(observe)
     for start, stop in tile_bounds(tensor.shape):
         content = read(start, stop).view("uint8").data
-        fault = fault_in(content, tensor.dtype)
+        fault = find_non_finite(content, tensor.dtype)
         if fault and (fault == NAN or name not in masks):
             raise _not_finite_error(name, tensor, fault)
         yield content
@@ -168,7 +175,9 @@ def _not_finite_error(name: str, tensor: Tensor, fault: str) -> InputError:
         hint = "If it is too large for float16, set serving.dtype: bfloat16."
     else:
         hint = "Training diverged or the file is damaged; use an earlier checkpoint."
-    return InputError(f"{name} of {origin(tensor)} holds {fault} in {tensor.dtype}.\n{hint}")
+    return InputError(
+        f"{name} of {source_file_label(tensor)} holds {fault} in {tensor.dtype}.\n{hint}"
+    )
 
 
 @dataclass(frozen=True)

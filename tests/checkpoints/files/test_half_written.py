@@ -14,7 +14,7 @@ import yaml
 
 import weightship
 from weightship.recipe.loading import parse_recipe
-from weightship.tasks.open_inputs import open_inputs, pick_checkpoint
+from weightship.tasks.opening import open_inputs, pick_checkpoint
 
 QUICK = {"verify": {"behaviour": False}}
 SHARDED = {"max_shard_size": "50KB"}

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from weightship.datasets import counting
-from weightship.datasets.opening import HELD_OUT, open_dataset
-from weightship.datasets.quoting import quoting
+from weightship.datasets.opening import HELD_OUT_SPLITS, open_dataset
+from weightship.datasets.quoting import allow_quoting
 from weightship.datasets.statistics import measure
 from weightship.errors import InputError
 
@@ -63,7 +63,10 @@ def test_a_broken_row_is_named_and_hides_no_other(tmp_path):
     (bad,) = (found := figures(path))["bad_records"]
     assert (found["sequences"], bad["kind"], bad["records"]) == (2, "not valid CSV", [3, 4])
     path.write_text("id,stars\n1,2\n")
-    with quoting(True), pytest.raises(InputError, match=r"none of the col.*It has: 'id,stars'"):
+    with (
+        allow_quoting(True),
+        pytest.raises(InputError, match=r"none of the col.*It has: 'id,stars'"),
+    ):
         figures(path)
 
 
@@ -76,7 +79,7 @@ def test_turns_in_a_cell_are_read_as_json(tmp_path):
 
 def test_a_saved_dataset_is_read_through_all_its_shards(saves):
     assert figures("dataset") == figures("dataset/train") == figures("dataset.json")
-    assert open_dataset("dataset", HELD_OUT).label.endswith("dataset/test")
+    assert open_dataset("dataset", HELD_OUT_SPLITS).label.endswith("dataset/test")
     (shard,) = saves.glob("dataset/train/data-00001*")
     shard.write_bytes(shard.read_bytes()[:-60])
     with pytest.raises(InputError, match="truncated or damaged"):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from peft.utils.other import get_pattern_key
 
 from tests.checkpoints.trainers.judging import refusal, released
-from weightship.model.lora.pattern_index import PatternIndex, joined_by_value
+from weightship.model.lora.adapter import PatternIndex, joined_by_value
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 TEXT = {"vocab_size": tiny.VOCABULARY, "hidden_size": 32, "intermediate_size": 48}

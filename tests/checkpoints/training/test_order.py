@@ -16,7 +16,7 @@ from tests.checkpoints.training.shipping import live_step, ship
 from weightship.checkpoints.training.order import Save, newest_first
 from weightship.checkpoints.training.origin import Origin
 from weightship.release.manifest import Manifest
-from weightship.release.promotion.rules import surplus
+from weightship.release.promotion.rules import expired_releases
 
 FIRST, LAST = STEPS[0], STEPS[-1]
 TICK = 0.01  # Of the file system's clock.
@@ -263,7 +263,9 @@ def test_keep_deletes_by_one_order_in_which_no_step_outlasts_a_higher_one(seed):
     deleted_before = set()
     for keep in range(len(releases), 0, -1):
         answers = {
-            frozenset(r.id for r in surplus(draw.sample(releases, len(releases)), keep, [], []))
+            frozenset(
+                r.id for r in expired_releases(draw.sample(releases, len(releases)), keep, [], [])
+            )
             for _ in range(5)
         }
         (deleted,) = answers  # Whatever the order of the input.

@@ -18,7 +18,6 @@ from tests.checks.witness.witnessing import (
     train,
     witnessed_adapter,
 )
-from weightship.checkpoints import selection
 
 CAUSES = {
     "k_and_v_swapped": f"{ATTENTION}.k_proj.weight: is unrelated",
@@ -57,7 +56,9 @@ def test_a_fault_in_our_own_reading_is_stopped(tmp_path, monkeypatch):
     checkpoint = tiny.save_trainer_file(tmp_path / "run", model, base)
     weightship.record_witness(model, tiny.tokenizer(), tmp_path / "run")
     k, v = (f"{ATTENTION}.{name}_proj.weight" for name in "kv")
-    monkeypatch.setattr(selection, "strip_wrappers", lambda t, _: {**t, k: t[v], v: t[k]})
+    monkeypatch.setattr(
+        "weightship.checkpoints.checkpoint.strip_wrappers", lambda t, _: {**t, k: t[v], v: t[k]}
+    )
     assert f"{k}: is unrelated" in first_fault(refusal(checkpoint))
     tiny.release(checkpoint, tmp_path / "release", verify={"witness": "off"})
 

@@ -8,7 +8,7 @@ import tiny
 
 from benchmarks.witness import faults
 from tests.checks.witness.witnessing import proven, refusal
-from weightship.release.proof import proven_link
+from weightship.release.proof import describe_proof
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def older(tmp_path):
 
 def test_it_proves_a_release_as_far_as_its_samples_go(older):
     release = tiny.release(older / "chat", older / "release", verify={"witness": "required"})
-    claim = proven_link(release.manifest)
+    claim = describe_proof(release.manifest)
     assert "the model in the trainer's memory, as far as an older witness shows" in claim
     assert "only samples of each tensor" in claim
     detail = proven(older / "chat")[0]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from weightship.checkpoints.witness import WeightSample, WeightSketch
-from weightship.checks.witness.sketches import mismatch
+from weightship.checks.witness.sketches import worst_mismatch
 from weightship.client.witness.sketch import row_sums, sketch_of
 
 KINDS = {
@@ -28,7 +28,7 @@ def share(trained, released, group):
     )
     sample = WeightSample.model_construct(shape=tuple(trained.shape), sketch=recorded)
     found, width = sketched(released, group), trained.shape[1]
-    return mismatch(sample, found, width, rounding=0.0, is_quantised=False).share
+    return worst_mismatch(sample, found, width, rounding=0.0, is_quantised=False).share
 
 
 def shapes(count):

@@ -120,7 +120,7 @@ def cluster(tmp_path, database_port, python, monkeypatch):
     monkeypatch.setenv("PREFECT_API_AUTH_STRING", AUTH)
     client = environment("client") | {"PREFECT_API_URL": url, "PREFECT_API_AUTH_STRING": AUTH}
     client.pop("DATA", None)
-    with start("server"), Api(url, patience=600) as api:
+    with start("server"), Api(url, timeout=600) as api:
         api.get("/hello")
         with start("worker") as worker:
             eventually(lambda: api.post("/work_pools/filter", {}))

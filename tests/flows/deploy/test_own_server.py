@@ -50,7 +50,7 @@ def test_history_pauses_and_slots_outlast_every_kind_of_stop(model, tmp_path, mo
             f"{tmp_path}/private-folder/{{id}}", None
         ),  # Runs wait for this lock.
         serving(configs, env, "--port", "0") as (process, announced),
-        Api(announced["api_url"], patience=120) as api,
+        Api(announced["api_url"], timeout=120) as api,
     ):
         served = Served(Server(api, {}), tmp_path, announced)
         assert announced["api_url"].startswith("http://127.0.0.1:")
@@ -72,7 +72,7 @@ def test_history_pauses_and_slots_outlast_every_kind_of_stop(model, tmp_path, mo
     with (
         STORE.open_destination(f"{tmp_path}/private-folder/{{id}}", None),
         serving(configs, env, "--port", "0") as (process, announced),
-        Api(announced["api_url"], patience=120) as api,
+        Api(announced["api_url"], timeout=120) as api,
     ):
         served = Served(Server(api, {}), tmp_path, announced)
         assert api.get(f"/flow_runs/{orphan}")["state_name"] == "Crashed"

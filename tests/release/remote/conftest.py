@@ -19,7 +19,7 @@ from prefect_server import eventually
 from servers import servers_python, serving_mlflow
 
 from tests.release.remote.writable_hub import TOKEN, WritableHub
-from weightship.storage.store import file_system
+from weightship.storage.fsspec_client import file_system
 
 LOOPBACK = "127.0.0.1"
 ACCESS_KEY, SECRET_KEY = "TESTACCESSKEY7Q", "test-secret-4fz9"

@@ -16,7 +16,7 @@ from prefect_server import eventually
 
 import weightship
 from weightship.recipe.loading import load_recipe
-from weightship.recipe.model import Cluster
+from weightship.recipe.settings import Cluster
 from weightship.release.verify import verify_release
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("prefect")]
@@ -202,10 +202,10 @@ def test_a_cluster_with_no_worker_or_a_lost_scheduler_ends_the_wait(monkeypatch)
 
 
 def test_a_worker_with_other_versions_or_disks_refuses(tmp_path):
-    from weightship.tasks._cluster import shard
-    from weightship.writer.saving import write_whole_shard
+    from weightship.tasks._cluster import run_shard_job
+    from weightship.writer.saving import write_shard_on_worker
 
     with pytest.raises(weightship.InputError, match="same versions"):
-        shard(b"", "weightship 0.0 and torch 1.0")
+        run_shard_job(b"", "weightship 0.0 and torch 1.0")
     with pytest.raises(weightship.InputError, match="A worker cannot see"):
-        write_whole_shard(tmp_path / "elsewhere/model.safetensors", {}, ())
+        write_shard_on_worker(tmp_path / "elsewhere/model.safetensors", {}, ())

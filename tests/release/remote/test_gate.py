@@ -24,7 +24,7 @@ def test_a_worse_release_is_held_in_a_store(project, root, s3, relay):
     early = project.run(EARLY, **keys | {"evaluate": None})
     best = project.run(BEST, **keys)
     loss = best.evaluation.comparisons[0]
-    assert best.promoted and loss.rival == pytest.approx(project.training.eval_losses[EARLY])
+    assert best.promoted and loss.baseline == pytest.approx(project.training.eval_losses[EARLY])
     held = project.run(OVERFITTED, **keys)
     assert held.state == "held" and weightship.verify(held)
     assert json.loads(s3.cat(f"{root}/latest"))["points_to"] == best.id

@@ -23,7 +23,7 @@ def test_rules_hold(layout, tmp_path, request):
     ("module", "name", "careless", "fault"),
     [
         (rules, "fingerprints_of", lambda release: (), "rolled back has returned"),
-        (order, "share_a_log", lambda *_: True, "was not promoted|went back"),
+        (order, "have_common_log", lambda *_: True, "was not promoted|went back"),
         (retention, "is_made_by_recipe", lambda *_: True, "another project's release was removed"),
         (disk, "_added_by_a_person", lambda *_: [], "a person's file was deleted"),
     ],

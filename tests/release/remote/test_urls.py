@@ -9,7 +9,7 @@ import tiny
 
 import weightship
 from weightship.recipe.loading import load_recipe
-from weightship.storage.store import file_system, joined
+from weightship.storage.fsspec_client import file_system, join_url
 
 
 @pytest.mark.parametrize("key", ["checkpoint", "base", "output", "latest", "dataset"])
@@ -55,9 +55,9 @@ def test_what_a_store_cannot_do_is_refused_in_the_recipe(settings, problem):
 
 
 def test_a_pointer_cannot_lead_out_of_its_bucket():
-    assert joined("s3://bucket/a", "../b/c") == "s3://bucket/b/c"
-    assert joined("s3://bucket", "c") == "s3://bucket/c"
-    assert joined("s3://bucket/a", "../../../other/c") == "s3://bucket/other/c"
+    assert join_url("s3://bucket/a", "../b/c") == "s3://bucket/b/c"
+    assert join_url("s3://bucket", "c") == "s3://bucket/c"
+    assert join_url("s3://bucket/a", "../../../other/c") == "s3://bucket/other/c"
 
 
 def test_other_file_systems_are_read_through_fsspec(model, tmp_path):

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from weightship import tasks
-from weightship.recipe.coreml import CoreML
 from weightship.recipe.loading import from_arguments
+from weightship.recipe.targets import CoreML
 from weightship.targets.coreml.target import CoreMLTarget
 
 

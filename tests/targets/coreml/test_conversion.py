@@ -9,7 +9,7 @@ from tests.targets.coreml.packages import contents, ct, editing_graph, editing_j
 from tests.targets.coreml.speech_models import save_parakeet, save_wav2vec2
 from weightship.datasets.audio import Clip, read_clip
 from weightship.errors import CheckFailed, InputError
-from weightship.recipe.coreml import CoreML
+from weightship.recipe.targets import CoreML
 from weightship.targets.coreml.conversion import building, parakeet, wav2vec2
 from weightship.targets.coreml.conversion.agreement import (
     ConvertedBundle,

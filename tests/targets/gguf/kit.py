@@ -20,7 +20,7 @@ from click.testing import CliRunner
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from weightship.cli import commands
-from weightship.inference import probe_text
+from weightship.inference import chat
 from weightship.targets.gguf import installation, prompts
 
 CHATML = (
@@ -34,7 +34,7 @@ INSTRUCT = (
     "{% elif m.role == 'assistant' %}{{ m.content }}{{ eos_token }}"
     "{% else %}{{ raise_exception('Only user and assistant.') }}{% endif %}{% endfor %}"
 )
-CORPUS = probe_text._TURNS
+CORPUS = chat._PROBE_TURNS
 
 
 def llama_cpp():

@@ -13,7 +13,7 @@ import transformers
 
 import weightship
 from tests.targets.gguf import kit
-from weightship.recipe.gguf import FileType
+from weightship.recipe.targets import FileType
 from weightship.targets.gguf import file_checks, ollama, target
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from weightship.changes import action
-from weightship.checks.logits import Match, check_logits, for_want_of_memory
+from weightship.checks.logits import Match, check_logits, not_run_if_too_large
 from weightship.model.libraries import torch_lock
 from weightship.processes.isolated import run_isolated
 from weightship.recipe.fields import Settings
@@ -39,7 +39,7 @@ class ToyTarget(Target):
         return finish_folder(model, folder, _ABOUT, library="transformers", commands=commands)
 
     def check(self, folder, reference):
-        if skipped := for_want_of_memory(reference.model, _MATCH.name):
+        if skipped := not_run_if_too_large(reference.model, _MATCH.name):
             return skipped
         ids, _ = reference.probe_ids()
         found = run_isolated(logits_of, folder, ids)

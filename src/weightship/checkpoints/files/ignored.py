@@ -71,6 +71,3 @@ def _first_matching_reason(name: str, tables: Iterable[Mapping[str, str]]) -> st
     """Returns the first reason in the tables whose pattern matches the whole name, or None."""
     rules = (rule for table in tables for rule in table.items())
     return next((reason for reason, pattern in rules if re.fullmatch(pattern, name)), None)
-
-
-why_file_is_left = reason_to_ignore_file  # FORWARD

@@ -44,13 +44,12 @@ from weightship.checkpoints.training.steps import (
     step_of,
 )
 from weightship.errors import InputError, listed
-from weightship.recipe.model import Files
+from weightship.recipe.settings import Files
 from weightship.storage.files import File
 from weightship.storage.folders import Folder
 from weightship.storage.locate import locate
 from weightship.storage.text import read_json_object
-from weightship.tensors.checksums import failing
-from weightship.tensors.digests import Evidence, Place, place_of
+from weightship.tensors.digests import Extent, IntegrityEvidence, extent_of, find_crc_failures
 from weightship.tensors.dtypes import PLAIN_FLOATS
 from weightship.tensors.lazy import stored_parts
 
@@ -110,7 +109,7 @@ def check_not_half_written(checkpoint: Checkpoint, files: Files) -> None:
 
 
 def check_read_evidence(
-    checkpoints: Iterable[Checkpoint], files: Files, evidence: Mapping[Place, Evidence]
+    checkpoints: Iterable[Checkpoint], files: Files, evidence: Mapping[Extent, IntegrityEvidence]
 ) -> None:
     """Raises HalfWritten if the tensors that were read fail a checksum, or have a hole of zeros.
 
@@ -123,14 +122,14 @@ def check_read_evidence(
     for (label, _, _), seen in evidence.items():
         if seen.zeros_at is not None:
             zeros[label].append(seen.zeros_at)
-    for checkpoint in (each for own in checkpoints for each in (own, *own.loose.values())):
+    for checkpoint in (each for own in checkpoints for each in (own, *own.extra_weights.values())):
         if checkpoint.weights.format == hct.FORMAT:
             continue
         tensors = checkpoint.weights.tensors
         in_doubt = {file.label: file for file in _files_to_check(checkpoint, files)}
         parts = stored_parts(*tensors.values()) if crcs else []
-        read = [part for part in parts if place_of(part) in crcs and part.file.label in in_doubt]
-        for part in failing(read, crcs):
+        read = [part for part in parts if extent_of(part) in crcs and part.file.label in in_doubt]
+        for part in find_crc_failures(read, crcs):
             raise HalfWritten(
                 f"{part.file.label} is damaged: the values of a tensor fail the archive's "
                 "checksum (CRC-32).\nCopy it again, or use another checkpoint. "
@@ -336,7 +335,3 @@ def _are_created_after(index: File, files: Sequence[File]) -> bool:
 def _are_written_in_order(files: Sequence[File]) -> bool:
     """Tells whether the files' modification times never decrease along the sequence."""
     return all(a.written_at <= b.written_at for a, b in itertools.pairwise(files))
-
-
-check_read_whole = check_read_evidence  # FORWARD
-check_whole = check_integrity  # FORWARD

@@ -38,7 +38,7 @@ from weightship.checkpoints.trainers.trainer import all_trainers
 from weightship.checkpoints.training.steps import step_of, trainer_of
 from weightship.checkpoints.training_settings import open_trainer_arguments, read_training_config
 from weightship.errors import InputError, first_line, listed
-from weightship.recipe.model import Files
+from weightship.recipe.settings import Files
 from weightship.storage.files import File
 from weightship.storage.folders import Folder, LocalFolder, Location
 from weightship.storage.release_files import MANIFEST, RECORDS
@@ -108,7 +108,9 @@ def take_inventory(checkpoint: Checkpoint, scope: InventoryScope) -> Checkpoint:
     known = {*files, *(_relative_path(folder, file) for file in used)}
     entries = dict(_classify_contents(checkpoint, folder, "", known, scope))
     reasons = {path: entry for path, entry in entries.items() if isinstance(entry, str)}
-    reasons |= {names: why for names, why in checkpoint.weights.left.items() if names.endswith("*")}
+    reasons |= {
+        names: why for names, why in checkpoint.weights.ignored.items() if names.endswith("*")
+    }
     found = {path: entry for path, entry in entries.items() if isinstance(entry, Location)}
     extra, unreadable = {}, {}
     for path, location in found.items():
@@ -125,7 +127,12 @@ def take_inventory(checkpoint: Checkpoint, scope: InventoryScope) -> Checkpoint:
     arguments = open_trainer_arguments(checkpoint) if scope.is_trained else ()
     files = dict(sorted(files.items()))
     return replace(
-        checkpoint, files=files, card=card, arguments=arguments, left=reasons, loose=extra
+        checkpoint,
+        files=files,
+        card=card,
+        arguments=arguments,
+        ignored=reasons,
+        extra_weights=extra,
     )
 
 
@@ -247,7 +254,7 @@ def _classify_subfolder(
     classified one by one.
     """
     path, root = f"{prefix}{name}/", checkpoint.location.folder
-    why = checkpoint.weights.left.get(path) or ignored.reason_to_ignore_folder(name)
+    why = checkpoint.weights.ignored.get(path) or ignored.reason_to_ignore_folder(name)
     if any(each.startswith(path) for each in known):
         return (
             ()
@@ -290,7 +297,7 @@ def _classify_file(
     """Returns the reason to ignore a file, or its location if it may hold extra weights."""
     if matches_any(prefix + name, scope.files.ignore):
         return IGNORED_BY_RECIPE
-    if why := checkpoint.weights.left.get(prefix + name) or ignored.reason_to_ignore_file(name):
+    if why := checkpoint.weights.ignored.get(prefix + name) or ignored.reason_to_ignore_file(name):
         return why
     if _is_in_shared_folder(checkpoint):
         return OTHER_CHECKPOINT if ignored.is_named_like_weights(name) else UNREAD
@@ -432,6 +439,3 @@ def _outside_target(folder: Folder, path: str) -> Path | None:
 def _is_link(folder: Folder, path: str) -> bool:
     """Tells whether a path in a folder is a symbolic link. Only a local folder has any."""
     return isinstance(folder, LocalFolder) and (folder.path / path).is_symlink()
-
-
-unplaced_error = extra_weights_error  # FORWARD

@@ -190,7 +190,3 @@ def _files_needed_by(path: str, source: str) -> Iterator[str]:
         is_data = name.endswith(_DATA_OF_CODE) or "vocab" in name
         if is_data and not name.startswith(("pytorch_model", "adapter_model")):
             yield posixpath.join(here, name)
-
-
-is_for_a_loader = is_read_by_a_loader  # FORWARD
-licences_in = find_licences  # FORWARD

@@ -38,8 +38,8 @@ def drop_duplicate_weights(inputs: Inputs) -> Inputs:
     checkpoint, base = (
         found and _drop_duplicates_of(found) for found in (inputs.checkpoint, inputs.base)
     )
-    if base and base.loose:
-        raise extra_weights_error(base, dict.fromkeys(base.loose, NOT_LOADED))
+    if base and base.extra_weights:
+        raise extra_weights_error(base, dict.fromkeys(base.extra_weights, NOT_LOADED))
     adapters = tuple(map(_drop_duplicates_of, inputs.adapters))
     return inputs.replace(checkpoint=checkpoint, base=base, adapters=adapters)
 
@@ -57,10 +57,10 @@ def describe_file_usage(inputs: Inputs, released: Mapping[str, File]) -> Iterato
     for role, found in inputs.by_role().items():
         carried = [n for n, f in found.files.items() if f.label in labels or n == ADAPTER_CONFIG]
         weights = [file.name for file in found.weights.files]
-        if taken := [*weights, *found.loose, *carried]:
+        if taken := [*weights, *found.extra_weights, *carried]:
             yield action("Took", "take", f"from the {role}: {_format_paths(taken)}.", "input files")
         ignored = defaultdict(list)
-        for path, why in found.left.items():
+        for path, why in found.ignored.items():
             if not _may_be_private(path, why):
                 ignored[why].append(path)
         offered = dict.fromkeys([*found.files, *([CARD] if found.card else [])])
@@ -78,20 +78,20 @@ def describe_unread_files(inputs: Inputs) -> Iterator[str]:
     content.
     """
     for role, found in inputs.by_role().items():
-        if paths := [path for path, why in found.left.items() if _may_be_private(path, why)]:
+        if paths := [path for path, why in found.ignored.items() if _may_be_private(path, why)]:
             yield f"Left in the {role}, as no loader reads them: {_format_paths(paths)}."
 
 
 def _drop_duplicates_of(checkpoint: Checkpoint) -> Checkpoint:
     """Returns the checkpoint with the extra weights that repeat its own marked as ignored."""
-    own = _by_plain_name(checkpoint) if checkpoint.loose else {}
+    own = _by_plain_name(checkpoint) if checkpoint.extra_weights else {}
     copies = {
         p: COPY
-        for p, found in checkpoint.loose.items()
+        for p, found in checkpoint.extra_weights.items()
         if _is_duplicate(_by_plain_name(found), own)
     }
-    extra = {path: found for path, found in checkpoint.loose.items() if path not in copies}
-    return replace(checkpoint, loose=extra, left={**checkpoint.left, **copies})
+    extra = {path: found for path, found in checkpoint.extra_weights.items() if path not in copies}
+    return replace(checkpoint, extra_weights=extra, ignored={**checkpoint.ignored, **copies})
 
 
 def _is_duplicate(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> bool:

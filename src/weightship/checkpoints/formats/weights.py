@@ -32,9 +32,9 @@ class Weights:
             lists them.
         state_key: The key of the set of weights that was taken, where a file can hold several. None
             for the top level.
-        companions: Auxiliary files (the config, the tokenizer and the like) that a trainer keeps
+        auxiliary_files: The config, the tokenizer and the like, where a trainer keeps them
             elsewhere or in a form of its own, by the names that a loader knows.
-        left: The trainer's files and folders that a release ignores, by path, each with the reason.
+        ignored: The trainer's files and folders that a release ignores: the reason, by path.
         is_partial: Whether only the trained tensors are there, so that the rest are the base's.
         naming_faults: Those of the `faults` that only say that a tensor's name is unknown.
     """
@@ -44,7 +44,7 @@ class Weights:
     files: tuple[File, ...]
     faults: tuple[str, ...] = ()
     state_key: str | None = None
-    companions: Mapping[str, File] = field(default_factory=dict)
-    left: Mapping[str, str] = field(default_factory=dict)
+    auxiliary_files: Mapping[str, File] = field(default_factory=dict)
+    ignored: Mapping[str, str] = field(default_factory=dict)
     is_partial: bool = False
     naming_faults: tuple[str, ...] = ()

@@ -21,10 +21,10 @@ from weightship.checkpoints.trainers.trainer import (
 )
 from weightship.checkpoints.training.origin import TrainerLog, has_log_prefix, log_fingerprint
 from weightship.errors import InputError, listed
-from weightship.recipe.model import Metric
+from weightship.recipe.settings import Metric
 from weightship.references import parent_of
 from weightship.storage.files import File
-from weightship.storage.places import file_at
+from weightship.storage.paths import file_at
 from weightship.storage.text import read_json_object
 
 TRAINER_STATE = "trainer_state.json"
@@ -163,6 +163,3 @@ TRAINER = Trainer(
     argument_files=(TRAINING_ARGUMENTS,),
     ignored_files={TRAINING_STATE: f"{re.escape(TRAINER_STATE)}|{re.escape(TRAINING_ARGUMENTS)}"},
 )
-
-
-trainer_state = read_trainer_state  # FORWARD

@@ -10,8 +10,8 @@ from weightship.checkpoints.trainers.trainer import (
     recorded_basename,
 )
 from weightship.errors import InputError, listed
-from weightship.recipe.model import Metric
-from weightship.storage.places import file_at
+from weightship.recipe.settings import Metric
+from weightship.storage.paths import file_at
 
 
 def _read_scores(newest: str, wanted: Metric | None) -> Scores | None:

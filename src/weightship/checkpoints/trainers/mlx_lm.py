@@ -44,8 +44,8 @@ def _read_weights(location: Location, hints: Hints) -> Weights | None:
         "mlx-lm",
         tensors,
         saved.files,
-        companions={ADAPTER_CONFIG: json_file(arguments.label, config)},
-        left=dict.fromkeys(filter(_SAVE.fullmatch, folder.files), OTHER_CHECKPOINT),
+        auxiliary_files={ADAPTER_CONFIG: json_file(arguments.label, config)},
+        ignored=dict.fromkeys(filter(_SAVE.fullmatch, folder.files), OTHER_CHECKPOINT),
         is_partial=is_full,
     )
 

@@ -36,7 +36,7 @@ def _read_weights(location: Location, hints: Hints) -> Weights | None:
     ignored |= {prefix + name: COPY for name in folder.files if name.startswith("shard-")}
     saved = folder.subfolder(_CONSOLIDATED) if _CONSOLIDATED in folder.folders else folder
     if weights := hugging_face.read(Location(saved), hints):
-        return replace(weights, companions=open_auxiliary_files(saved), left=ignored)
+        return replace(weights, auxiliary_files=open_auxiliary_files(saved), ignored=ignored)
     raise InputError(
         f"{folder.label} holds each rank's shards, which NeMo has not consolidated.\n"
         "Run its consolidate.sh, or train with checkpoint.save_consolidated."

@@ -24,7 +24,7 @@ from weightship.tensors.lazy import Tensor
 
 if TYPE_CHECKING:  # `formats` imports this module, so importing it here would be a cycle.
     from weightship.checkpoints.formats.weights import Hints, Weights
-    from weightship.recipe.model import Metric
+    from weightship.recipe.settings import Metric
     from weightship.storage.folders import Location
 
 
@@ -135,11 +135,11 @@ def recorded_basename(path: object) -> str | None:
 def as_number(value: object) -> float:
     """Returns a recorded value as a float, or NaN if it is not one number."""
     if isinstance(value, Tensor) and value.numel == 1:
-        from weightship.tensors.arrays import converted
+        from weightship.tensors.arrays import convert_dtype
 
         values = value.array_reader()(0, 1)
         is_narrow = value.dtype in PLAIN_FLOATS and value.dtype != "float64"
-        return float((converted(values, value.dtype, "float32") if is_narrow else values)[0])
+        return float((convert_dtype(values, value.dtype, "float32") if is_narrow else values)[0])
     with contextlib.suppress(OverflowError):
         if isinstance(value, int | float) and not isinstance(value, bool):
             return float(value)

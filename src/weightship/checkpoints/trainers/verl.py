@@ -6,7 +6,7 @@ from dataclasses import replace
 from weightship.checkpoints.files.ignored import COPY, CRITIC, TRAINING_STATE
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, open_auxiliary_files
 from weightship.checkpoints.formats import hugging_face
-from weightship.checkpoints.formats.rank_files import gathered
+from weightship.checkpoints.formats.dtensor_files import gather_state_dict
 from weightship.checkpoints.formats.weights import Hints, Weights
 from weightship.checkpoints.trainers.trainer import Trainer
 from weightship.errors import InputError, listed
@@ -36,7 +36,7 @@ def _read_weights(location: Location, hints: Hints) -> Weights | None:
         return None
     saved = folder.subfolder(_SAVED_CONFIG) if _SAVED_CONFIG in folder.folders else None
     if files := _open_rank_files(folder):
-        weights = Weights("verl", gathered(files), files)
+        weights = Weights("verl", gather_state_dict(files), files)
     elif not (saved and (weights := hugging_face.read(Location(saved), hints))):  # type: ignore[assignment]
         raise InputError(
             f"{folder.label} has no model_world_size_N_rank_K.pt, and no weights in "
@@ -50,7 +50,7 @@ def _read_weights(location: Location, hints: Hints) -> Weights | None:
     for name in saved.files if saved else ():
         if name.startswith(("model", "pytorch_model", "adapter_model")) and ".py" not in name:
             ignored[f"{prefix}{_SAVED_CONFIG}/{name}"] = COPY
-    return replace(weights, companions=auxiliary, left=ignored)
+    return replace(weights, auxiliary_files=auxiliary, ignored=ignored)
 
 
 def _is_verl_save(folder: Folder) -> bool:

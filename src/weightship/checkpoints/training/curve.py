@@ -81,6 +81,3 @@ def _by_step(by_checkpoint: dict[str, float]) -> list[tuple[int, float]]:
 def _rounded_mean(values: list[float]) -> float:
     """Returns the mean to five significant digits, as a curve stores it."""
     return float(f"{statistics.mean(values):.5g}")
-
-
-training_curve = read_training_curve  # FORWARD

@@ -209,7 +209,3 @@ def _is_earlier_step(one: Origin, other: Origin, served: Sequence[Origin]) -> bo
         is_out_of_order(start, other) and other.saved_at < start.saved_at <= one.saved_at
         for start in served
     )
-
-
-age_beside = compare_age  # FORWARD
-training_of = training_id  # FORWARD

@@ -57,10 +57,16 @@ from weightship.checkpoints.training.steps import (
 from weightship.errors import InputError, NotThere, first_line, listed
 from weightship.opaque import Opaque
 from weightship.recipe.fields import is_pattern
-from weightship.recipe.model import Loading, Metric
+from weightship.recipe.settings import Loading, Metric
 from weightship.references import parent_of
-from weightship.storage.nearest import nearest_names
-from weightship.storage.places import exists, inside, is_place, last_write, matching
+from weightship.storage.locate import suggest_paths
+from weightship.storage.paths import (
+    exists,
+    glob_paths,
+    is_path_or_url,
+    last_write_time,
+    list_folder,
+)
 
 _TEMPORARY = re.compile(r"te?mp[-_.].*|.*[-_.](te?mp|part|partial|incomplete)")
 _QUIET_SECONDS = 1.0
@@ -104,7 +110,7 @@ class Ranking(Opaque):
     scores: Scores | None = None
     final_step: int | None = None
 
-    def standing(self, picked: Origin, live: Origin) -> ScoreComparison:
+    def compare(self, picked: Origin, live: Origin) -> ScoreComparison:
         """Says whether the picked checkpoint is "better" or "worse" than the live one.
 
         Returns None where the scores do not decide: the live checkpoint is not one that this
@@ -202,7 +208,7 @@ def pick(recipe: Loading, find_served: Callable[[], Save | None] = lambda: None)
 
 def list_step_folders(folder: str) -> list[str]:
     """Lists the steps' folders in a trainer's output folder, newest first."""
-    found = inside(folder) if is_place(folder) else []
+    found = list_folder(folder) if is_path_or_url(folder) else []
     return sorted_newest_first([each for each in found if trainer_of(Path(each).name)])
 
 
@@ -212,7 +218,7 @@ def successor_of(reference: str) -> str | None:
     Returns None if the checkpoint still exists, or no later step does.
     """
     step = step_at(reference)
-    if step is None or not is_place(reference) or exists(reference):
+    if step is None or not is_path_or_url(reference) or exists(reference):
         return None
     highest = list_sibling_steps(reference)[-1:]
     return next((each for each in highest if (step_at(each) or 0) > step), None)
@@ -233,7 +239,7 @@ def _pick_newest(
         patterns = ", ".join(recipe.checkpoint)
         if notes:
             raise InputError(f"No complete checkpoint matches {patterns}.{listed(notes)}")
-        raise NotThere(f"Nothing matches {patterns}.{nearest_names(recipe.checkpoint[0])}")
+        raise NotThere(f"Nothing matches {patterns}.{suggest_paths(recipe.checkpoint[0])}")
     newest = newest_first(finalists, served)[0]
     _log.info("The newest complete checkpoint is %s", newest.location)
     return newest
@@ -345,7 +351,7 @@ def _ranking_by_the_trainer(picked: str, recipe: Loading) -> Ranking | None:
     """
     if (
         recipe.pick
-        or not is_place(picked)
+        or not is_path_or_url(picked)
         or trainer_of(_step_name(picked)) is not hf_trainer.TRAINER
     ):
         return None
@@ -361,7 +367,7 @@ def _list_candidates(entries: Sequence[str]) -> list[str]:
     folder, so that a callback and a schedule choose alike. Raises InputError for a Hub id, and
     NotThere for a single entry that does not exist.
     """
-    if remote := [entry for entry in entries if not is_place(entry)]:
+    if remote := [entry for entry in entries if not is_path_or_url(entry)]:
         raise InputError(
             f"pick and average need the checkpoints on a disk or in a store, and {remote[0]} "
             "is in neither."
@@ -370,13 +376,13 @@ def _list_candidates(entries: Sequence[str]) -> list[str]:
     if not _is_single_checkpoint(entries):
         return _all_matches(entries)
     if not exists(entries[0]):
-        raise NotThere(f"{entries[0]} does not exist.{nearest_names(entries[0])}")
+        raise NotThere(f"{entries[0]} does not exist.{suggest_paths(entries[0])}")
     folder = step_folder(entries[0])
     save, below = Path(folder), entries[0].removeprefix(folder)
     has_suffix = any(save.suffix == each.suffix for each in all_trainers())
     beside = [
         f"{each}{below}"
-        for each in inside(parent_of(folder))
+        for each in list_folder(parent_of(folder))
         if series_of(Path(each).name) == series_of(save.name)
         or (has_suffix and Path(each).suffix == save.suffix)
     ]
@@ -420,15 +426,15 @@ def _is_single_checkpoint(entries: Sequence[str]) -> bool:
 
 def _is_pattern(entry: str) -> bool:
     """Tells whether an entry is a path or URL with wildcards that does not exist as it is spelt."""
-    return is_place(entry) and is_pattern(entry) and not exists(entry)
+    return is_path_or_url(entry) and is_pattern(entry) and not exists(entry)
 
 
 def _expand_entry(entry: str) -> list[str]:
     """Returns the checkpoints that one entry matches. A path that does not exist matches none."""
     if _is_pattern(entry):
-        return matching(entry)
+        return glob_paths(entry)
     # In a list, `final_model.pt` need not exist yet.
-    return [] if is_place(entry) and not exists(entry) else [entry]
+    return [] if is_path_or_url(entry) and not exists(entry) else [entry]
 
 
 def _open_complete(reference: str, recipe: Loading) -> Origin:
@@ -440,10 +446,10 @@ def _open_complete(reference: str, recipe: Loading) -> Origin:
     if _TEMPORARY.fullmatch(Path(reference).name):
         raise InputError("its name marks it as still being written.")
     # A writer may size a file before it fills it, or add the tokenizer after the weights.
-    written_at = last_write(reference)
+    written_at = last_write_time(reference)
     if abs(time.time() - written_at) < _QUIET_SECONDS:
         time.sleep(_QUIET_SECONDS)
-        if last_write(reference) != written_at:
+        if last_write_time(reference) != written_at:
             raise InputError("it is still being written.")
     _check_has_last_file(reference)
     checkpoint = open_with_base_names(reference, recipe.state_key, recipe.base)
@@ -461,7 +467,7 @@ def _check_has_last_file(reference: str) -> None:
     name = Path(reference).name
     trainer = trainer_of(name)
     if trainer and trainer.last_file and not exists(f"{reference}/{trainer.last_file}"):
-        siblings = matching(f"{glob.escape(parent_of(reference))}/{glob_for_series(name)}")
+        siblings = glob_paths(f"{glob.escape(parent_of(reference))}/{glob_for_series(name)}")
         if any(exists(f"{each}/{trainer.last_file}") for each in siblings):
             raise InputError(f"it has no {trainer.last_file}, which {trainer.name} writes last.")
 
@@ -474,7 +480,7 @@ def _read_ranking(newest: Origin, scores: Scores | None) -> Ranking | None:
     """
     folder = step_folder(newest.location)
     state: Json = {}
-    if is_place(folder):
+    if is_path_or_url(folder):
         with contextlib.suppress(InputError):  # Absent, damaged, or rotated away just now.
             state = read_trainer_state(folder)
     if scores is None and not (state and has_ended_on_its_best(folder, state)):
@@ -486,6 +492,3 @@ def _read_ranking(newest: Origin, scores: Scores | None) -> Ranking | None:
         scores=scores,
         final_step=None if scores else step_of(recorded_best(state) or ""),
     )
-
-
-saves_in = list_step_folders  # FORWARD

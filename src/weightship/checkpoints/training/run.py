@@ -44,9 +44,9 @@ from weightship.client.witness.file import RECORDED_AT, WITNESS
 from weightship.errors import InputError
 from weightship.opaque import Opaque
 from weightship.references import is_url, parent_of
-from weightship.storage.birth import birth_time
+from weightship.storage.files import birth_time
 from weightship.storage.folders import Folder
-from weightship.storage.places import file_at, inside, is_place, last_write
+from weightship.storage.paths import file_at, is_path_or_url, last_write_time, list_folder
 
 
 class TrainingRun(Opaque):
@@ -151,7 +151,7 @@ def read_training(origin: Origin) -> TrainingRun:
 
     For a model on the Hub, the result has only the origin.
     """
-    if not is_place(origin.location):
+    if not is_path_or_url(origin.location):
         return TrainingRun(origin=origin)
     origin, folder = with_training_evidence(origin), step_folder(origin.location)
     beside = (
@@ -184,7 +184,7 @@ def with_training_evidence(origin: Origin) -> Origin:
     below its step's folder also gets that folder's step and training. A Hub model's origin is
     unchanged.
     """
-    if not is_place(origin.location):
+    if not is_path_or_url(origin.location):
         return origin
     folder = step_folder(origin.location)
     if folder != origin.location:
@@ -209,7 +209,7 @@ def origin_at(location: str) -> Origin:
         name=Path(location).name,
         step=step_of(Path(folder).name),
         # Only weight files count: a person may add an evaluation's results long afterwards.
-        written_at=last_write(
+        written_at=last_write_time(
             location, lambda n: is_named_like_weights(n) or n.endswith(".distcp")
         ),
         training=folder_digest(training_folder(folder)),
@@ -219,7 +219,9 @@ def origin_at(location: str) -> Origin:
 def list_sibling_steps(folder: str) -> list[str]:
     """Lists the other numbered checkpoints of this one's series and folder, lowest step first."""
     series = series_of(Path(folder).name)
-    found = [each for each in inside(parent_of(folder)) if series_of(Path(each).name) == series]
+    found = [
+        each for each in list_folder(parent_of(folder)) if series_of(Path(each).name) == series
+    ]
     steps = {each: step_of(Path(each).name) for each in found if each != folder}
     return sorted((each for each in steps if steps[each] is not None), key=lambda e: steps[e] or 0)
 

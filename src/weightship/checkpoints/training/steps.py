@@ -11,7 +11,7 @@ from weightship.checkpoints.trainers.trainer import Trainer, all_trainers
 from weightship.references import parent_of
 from weightship.storage.folders import Folder
 from weightship.storage.locate import locate
-from weightship.storage.places import exists, real_place
+from weightship.storage.paths import exists, resolve_links
 
 # How training scripts commonly name a checkpoint, as in `ckpt_500` or `epoch=3`.
 COMMON_STEP_NAME = r"(?:checkpoint|ckpt|step|epoch|iter)[-_=]?[0-9]+"
@@ -86,4 +86,4 @@ def open_step_folder(folder: Folder) -> Folder | None:
 
 def real_path(folder: Folder) -> str:
     """Returns a folder's URL, or its path with all links followed."""
-    return real_place(folder.label)
+    return resolve_links(folder.label)

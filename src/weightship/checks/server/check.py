@@ -17,13 +17,13 @@ from weightship.checks.server.client import Reply, open_server
 from weightship.checks.server.findings import ServerFinding, Status
 from weightship.references import parent_of
 from weightship.release.answers import BASE, BLANK, SAVED, STOP, Answers, Question
-from weightship.release.destinations.disk_link import history_of
-from weightship.release.destinations.published import releases_around
+from weightship.release.destinations.disk_links import history_of
+from weightship.release.destinations.lookup import releases_around
 from weightship.release.manifest import Manifest
 from weightship.release.output import serving_name
 from weightship.release.promotion.history import ids_in
 from weightship.storage.locate import locate
-from weightship.storage.places import is_place, local_path, real_place
+from weightship.storage.paths import is_path_or_url, local_path, resolve_links
 
 _UNRECORDED = (
     "the release records no answers. It has them if it is a chat model, and was made by this "
@@ -111,9 +111,9 @@ def _other_releases(release: str, manifest: Manifest) -> Iterator[_OtherModel]:
     out.
     """
     folder = locate(release).label
-    if not is_place(folder):  # A Hub repository holds one release.
+    if not is_path_or_url(folder):  # A Hub repository holds one release.
         return
-    folder = real_place(folder)
+    folder = resolve_links(folder)
     beside = releases_around(f"{parent_of(folder)}/{{id}}").values()
     others = {m.id: m for m in beside if m.name == manifest.name and m.id != manifest.id}
     before = _release_before(folder, manifest, list(others.values()))

@@ -33,7 +33,3 @@ def error_for(findings: Sequence[ServerFinding]) -> CheckFailed | None:
         if lines := [f"{each.name}: {each.detail}" for each in findings if each.status == status]:
             return error(verdict + listed(lines))
     return None
-
-
-Finding = ServerFinding  # FORWARD
-objection = error_for  # FORWARD

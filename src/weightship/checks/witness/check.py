@@ -36,8 +36,8 @@ from weightship.inference.building import instantiate
 from weightship.inference.passes import ForwardPass, can_run_side_by_side
 from weightship.model.plan import CONVERTED, NEW_ROWS, Adapted, Plan
 from weightship.model.witnessed import as_quantised
-from weightship.recipe.model import Verify
-from weightship.release.manifest import Check, not_run, of_kind, passed
+from weightship.recipe.settings import Verify
+from weightship.release.manifest import Check, not_run, passed, with_kind
 from weightship.storage.files import File
 
 _CHECK = "witness"
@@ -148,7 +148,7 @@ class WitnessCheck:
             of_base = [f.subject for f in faults if isinstance(f, WeightFinding) and f.is_of_base]
             if of_base and plan.inputs.settings.allow_other_base and not self._verify.needs_witness:
                 why = f"as allow_other_base permits, training saw another {of_base[0]}"
-                return WitnessResult([*of_kind([not_run(_CHECK, why)], "witness")])
+                return WitnessResult([*with_kind([not_run(_CHECK, why)], "witness")])
             raise self._refusal_error(findings, faults, configs.faults)
 
         exceptions = [*_recipe_changes(plan), *configs.exceptions]
@@ -165,7 +165,7 @@ class WitnessCheck:
         rest = [not_run(f"{_CHECK}, the rest", "; ".join(skipped))] if skipped else []
         detail = ". ".join([", ".join(claim), *sentences])
         proven = passed(_CHECK, detail).model_copy(update={"claim": ", ".join(claim)})
-        return WitnessResult([*of_kind([proven, *rest], "witness")], findings.distance)
+        return WitnessResult([*with_kind([proven, *rest], "witness")], findings.distance)
 
     def _describe_figures(self, findings: ModelFindings, processor: ProcessorComparison) -> str:
         """Returns the verdict's sentence on what was compared, and how near it was."""

@@ -37,7 +37,7 @@ def small_module_findings(witness: Witness, model: Any) -> Iterator[WitnessFindi
 
     A recorded module that has no counterpart in the model gives no finding.
     """
-    known = list(passes.small_modules(model))
+    known = list(passes.sample_small_modules(model))
     for sample in (each for each in witness.small_modules if len(each.values)):
         alike = [each for each in known if each["kind"] == sample.kind]
         counterparts = [each for each in alike if each["name"] == sample.name]
@@ -84,7 +84,7 @@ def run_probe(model: Any, probe: Pass) -> tuple[torch.Tensor, list[dict[str, Any
     if not _are_recorder_inputs(model, probe.method, inputs):
         raise UnexpectedProbeInputs
     call = model if probe.method == "forward" else getattr(model, probe.method)
-    return passes.run(call, model, probe.method, inputs, is_isolating=probe.is_isolating)
+    return passes.run_probe(call, model, probe.method, inputs, is_isolating=probe.is_isolating)
 
 
 def _are_recorder_inputs(model: Any, method: str, inputs: probes.Inputs) -> bool:

@@ -16,8 +16,13 @@ from transformers import ProcessorMixin
 from weightship.checkpoints.witness import Text
 from weightship.checks.tokenization import load_released_tokenizer
 from weightship.checks.witness.findings import WitnessFinding, describe_change
-from weightship.client.witness.settings import chat_templates, processor_settings
-from weightship.client.witness.text import encoded, rendered_chat, vocabulary_digest
+from weightship.client.witness.settings import (
+    chat_templates,
+    encode_text,
+    processor_settings,
+    render_probe_chat,
+    vocabulary_digest,
+)
 from weightship.model.files import CHAT_TEMPLATE
 from weightship.model.libraries import explained, quietly
 from weightship.model.model import Json, Model
@@ -154,7 +159,7 @@ def _tokenizer_faults(text: Text, tokenizer: Any) -> Iterator[WitnessFinding]:
         )
     if text.eos_token and tokenizer.eos_token != text.eos_token:
         yield WitnessFinding("eos_token", f"was {text.eos_token!r}, and is {tokenizer.eos_token!r}")
-    if text.chats and (chat := rendered_chat(tokenizer)) not in text.chats:
+    if text.chats and (chat := render_probe_chat(tokenizer)) not in text.chats:
         now = "renders none" if chat is None else _around_difference(chat, text.chats[0])
         was = _around_difference(text.chats[0], chat or "")
         yield WitnessFinding(_CHAT_TEMPLATE, f"rendered {was}, and now {now}")
@@ -167,7 +172,7 @@ def _tokenizer_faults(text: Text, tokenizer: Any) -> Iterator[WitnessFinding]:
         ):
             yield from _template_faults(text.templates, present)
     for probe in text.texts:
-        if (ids := encoded(tokenizer, probe.text, probe.is_framed)) != list(probe.ids):
+        if (ids := encode_text(tokenizer, probe.text, probe.is_framed)) != list(probe.ids):
             was, now = _around_difference(probe.ids, ids), _around_difference(ids, probe.ids)
             yield WitnessFinding(
                 f"the text {probe.text[:40]!r}", f"had the ids {was}, and has {now}"

@@ -21,23 +21,21 @@ from typing import Any
 import transformers
 
 from weightship.checkpoints.files.known_names import CONFIG, GENERATION_CONFIG
-from weightship.checkpoints.trainer_arguments import ROPE_KEYS
+from weightship.checkpoints.training_settings import ROPE_KEYS
 from weightship.checkpoints.witness import Witness
 from weightship.checks.witness.findings import WitnessFinding, describe_change
-from weightship.model.architecture import architecture_of, load_config
+from weightship.model.architecture import architecture_of, load_config, text_config, text_config_key
 from weightship.model.model import Json, Model
 from weightship.model.plan import Plan
 from weightship.model.private_settings import scrub
-from weightship.model.vocab_size import text_config, text_section
-from weightship.model.vocabulary.padding import PAD_ID, scores_by_padding
-from weightship.model.vocabulary.trained import EOS_ID
-from weightship.model.witnessed_settings import (
+from weightship.model.vocabulary.special_tokens import EOS_ID, PAD_ID, is_decoder_classifier
+from weightship.model.witnessed import (
+    DEFAULT_PROBLEM_TYPE,
     TRAINED_GENERATION_KEYS,
-    USUAL_PROBLEM,
     eos_of_tokenizer,
-    generation_of,
-    in_effect,
+    generation_settings,
     is_saved_by_training,
+    settings_affecting_text,
     token_ids,
     witnessed_text_config,
 )
@@ -143,7 +141,7 @@ def without_recipe_changes(model: Model, plan: Plan, witness: Witness) -> tuple[
             continue  # No output depends on them, and the files may have another head's.
         keys: Json = {key: value}
         if key in ROPE_KEYS or (isinstance(value, dict) and value.keys() & set(ROPE_KEYS)):
-            section, rope = text_section(model), dict.fromkeys(ROPE_KEYS)
+            section, rope = text_config_key(model), dict.fromkeys(ROPE_KEYS)
             keys |= rope | ({section: (keys.get(section) or {}) | rope} if section else {})
         restored = model.patched(CONFIG, functools.partial(_restore_keys, keys, original))
         before, after = (_config_differences(witness, each) for each in (model, restored))
@@ -164,7 +162,9 @@ def _unexplained_differences(witness: Witness, plan: Plan, model: Model) -> Diff
     memory, mostly in the ids of special tokens, are left out.
     """
     found = {f"config.{key}": pair for key, pair in _config_differences(witness, model).items()}
-    released = generation_of(model) if architecture_of(model).skeleton.can_generate() else None
+    released = (
+        generation_settings(model) if architecture_of(model).skeleton.can_generate() else None
+    )
     if released is not None and witness.generation is not None:
         found |= _generation_differences(witness.generation, released)
     if not found:
@@ -190,7 +190,7 @@ def _unexplained_differences(witness: Witness, plan: Plan, model: Model) -> Diff
             return set(token_ids(before)) <= {*stops, *in_config} and {*in_config} <= trained_stops
         if key == "forced_eos_token_id":
             return before is not None and after in eos
-        if key == PAD_ID and scores_by_padding(model):
+        if key == PAD_ID and is_decoder_classifier(model):
             return before is None
         # A Trainer sets the ids to its tokenizer's, and `label2id` is made from `id2label`.
         return is_from_base and key in ("bos_token_id", PAD_ID, "label2id")
@@ -200,7 +200,7 @@ def _unexplained_differences(witness: Witness, plan: Plan, model: Model) -> Diff
 
 def _generation_differences(trained: Json, released: Json) -> Iterator[tuple[str, tuple]]:
     """Yields each generation setting in effect that differs, with both of its values."""
-    before, after = (in_effect(copy.deepcopy(each)) for each in (trained, released))
+    before, after = (settings_affecting_text(copy.deepcopy(each)) for each in (trained, released))
     scrub(before)
     scrub(after)
     for key in sorted({*before, *after}):
@@ -339,7 +339,7 @@ def _canonical(key: str, value: Any) -> Any:
         return [_canonical(key, each) for each in value]
     if isinstance(value, float) and not math.isfinite(value):
         return {"__float__": json.dumps(value)}  # As transformers 5 writes it.
-    return USUAL_PROBLEM if (key, value) == ("problem_type", None) else value
+    return DEFAULT_PROBLEM_TYPE if (key, value) == ("problem_type", None) else value
 
 
 @functools.lru_cache(maxsize=2)

@@ -204,6 +204,3 @@ def _rows_in_words(shape: tuple[int, ...], height: int, first: int, last: int) -
     if len(shape) > 2 and height != shape[0]:  # A stack of matrices, such as a layer's experts.
         noun, first, last = "matrix", first * shape[0] // height, last * shape[0] // height
     return f"{noun} {first}" if first == last else f"{noun} {first} to {noun} {last}"
-
-
-mismatch = worst_mismatch  # FORWARD

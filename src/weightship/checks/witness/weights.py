@@ -17,7 +17,7 @@ from weightship.checks.measures import as_array, relative_error
 from weightship.checks.rounding import FLOAT32_SLACK, max_rounding_error, precision_of
 from weightship.checks.witness.findings import WitnessFinding
 from weightship.checks.witness.sketches import Mismatch, Sketcher, worst_mismatch
-from weightship.client.witness.weights import Weight, scale_of, weights_of
+from weightship.client.witness.weights import Weight, lora_scale_of, weights_of
 from weightship.model.architecture import Architecture
 from weightship.model.witnessed import witness_layout
 from weightship.progress import counted
@@ -344,7 +344,7 @@ class WeightComparison:
             return "has an update that training's had not"
         if source is None or source.update is None:
             return "lacks the adapter's update"
-        if not math.isclose(scale := scale_of(source), sample.scale, rel_tol=1e-6):
+        if not math.isclose(scale := lora_scale_of(source), sample.scale, rel_tol=1e-6):
             return (
                 f"its update was scaled by {sample.scale:.4g}, and now by {scale:.4g}: another "
                 "scale (lora_alpha, use_rslora or alpha_pattern)"

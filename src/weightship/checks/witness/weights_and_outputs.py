@@ -26,7 +26,7 @@ from weightship.model.assembly import main_dtype
 from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.edits import Layers
 from weightship.model.plan import NEW_ROWS, Plan
-from weightship.model.runtime import runtime_tensors
+from weightship.model.runtime_tensors import runtime_tensors
 from weightship.model.vocab_size import vocabulary_axes
 from weightship.progress import counted
 from weightship.tensors.lazy import stored_parts

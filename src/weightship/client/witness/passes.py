@@ -153,8 +153,3 @@ def sample_small_modules(model: nn.Module) -> Iterator[dict[str, Any]]:
 def _is_stateless(module: nn.Module) -> bool:
     """Tells whether a module has neither parameters nor buffers."""
     return not [*module.parameters(), *module.buffers()]
-
-
-run = run_probe  # FORWARD
-small_modules = sample_small_modules  # FORWARD
-floats_in = float_tensors_in  # FORWARD

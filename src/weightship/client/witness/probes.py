@@ -143,6 +143,3 @@ def _audio_features_input(config: Any) -> dict[str, Any]:
     keys = ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim")
     width = next((getattr(config, key) for key in keys if hasattr(config, key)), 80)
     return {"noise": [1, _AUDIO_FRAMES, width]}
-
-
-arguments = build_arguments  # FORWARD

@@ -357,6 +357,3 @@ def quantisation_of(weight: Weight) -> dict[str, Any] | None:
         "scale_table": state.state2.code.tolist() if state.nested else [],
         "is_transposed": is_transposed(weight.module),
     }
-
-
-scale_of = lora_scale_of  # FORWARD

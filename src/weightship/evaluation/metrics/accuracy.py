@@ -22,7 +22,7 @@ from weightship.evaluation.metrics.metric import (
 )
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
-from weightship.recipe.evaluation import Evaluate
+from weightship.recipe.publishing import Evaluate
 from weightship.release.scores import Score, Scorecard
 
 ACCURACY = "accuracy"

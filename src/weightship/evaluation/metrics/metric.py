@@ -13,7 +13,7 @@ from weightship.datasets.records import read_records
 from weightship.errors import InputError
 from weightship.evaluation.paired_comparison import compare_scores
 from weightship.model.model import Model
-from weightship.recipe.evaluation import Evaluate
+from weightship.recipe.publishing import Evaluate
 from weightship.release.evaluation import ScoreComparison, StoppingComparison
 from weightship.release.scores import Scorecard
 from weightship.storage.files import File

@@ -18,7 +18,7 @@ from weightship.evaluation.metrics.metric import (
 from weightship.model.libraries import explained
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
-from weightship.recipe.evaluation import Evaluate
+from weightship.recipe.publishing import Evaluate
 from weightship.references import is_url, parent_of
 from weightship.release.scores import Score, Scorecard
 from weightship.storage.files import File, MemoryFile
@@ -85,7 +85,7 @@ def _score(
     """Transcribes each recording greedily, and counts the word errors."""
     import transformers
 
-    from weightship.datasets.audio import clip_in
+    from weightship.datasets.audio import decode_clip
 
     tokenizer = load_tokenizer(model)
     with (
@@ -98,7 +98,7 @@ def _score(
     errors, counts = [], []
     # Read twice, since a Parquet file may hold more sound than memory does.
     for record in with_progress(examples, sum(1 for _ in examples)):
-        sound = clip_in(record.open(examples.file)).resampled(extractor.sampling_rate)
+        sound = decode_clip(record.open(examples.file)).resampled(extractor.sampling_rate)
         said, heard = (
             normalised_words(record.transcript),
             _transcribe(module, extractor, tokenizer, sound),

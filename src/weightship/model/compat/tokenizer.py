@@ -16,7 +16,7 @@ from typing import Any
 from weightship.changes import Change, action
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.known_names import is_tokenizer_file, is_vocabulary
-from weightship.checkpoints.tokenizer_json import (
+from weightship.checkpoints.tokenizer import (
     TOKENIZER_JSON,
     have_same_merges,
     without_limits,

@@ -9,13 +9,17 @@ import glob
 import math
 from dataclasses import dataclass, replace
 
-from weightship.checkpoints.base import first_difference, is_one_folder, open_named
+from weightship.checkpoints.base import (
+    find_difference,
+    has_same_weight_files,
+    open_named_base,
+    resolve_named_base,
+)
 from weightship.checkpoints.checkpoint import Checkpoint
-from weightship.checkpoints.files.integrity import check_whole
-from weightship.checkpoints.files.inventory import unplaced_error
+from weightship.checkpoints.files.integrity import check_integrity
+from weightship.checkpoints.files.inventory import extra_weights_error
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.named_base import named_base
 from weightship.checkpoints.trainers.trainer import all_trainers
 from weightship.errors import InputError
 from weightship.model.architecture import architecture_of
@@ -26,7 +30,7 @@ from weightship.model.lora.reading import read_further_adapter
 from weightship.model.lora.variants import plain
 from weightship.model.model import Model
 from weightship.model.runtime_tensors import runtime_tensors
-from weightship.recipe.model import FurtherAdapter, Loading
+from weightship.recipe.settings import FurtherAdapter, Loading
 from weightship.storage.folders import Folder
 from weightship.tensors.compare import names_to_sample, sample
 from weightship.tensors.dtypes import PLAIN_FLOATS
@@ -57,10 +61,12 @@ def with_adapters_in_folder_resolved(inputs: Inputs, model: Model) -> Inputs:
     recipe, checkpoint = inputs.settings, inputs.checkpoint
     assert checkpoint is not None
     adapters = {
-        path: found for path, found in checkpoint.loose.items() if ADAPTER_CONFIG in found.files
+        path: found
+        for path, found in checkpoint.extra_weights.items()
+        if ADAPTER_CONFIG in found.files
     }
-    if files := checkpoint.loose.keys() - adapters.keys():
-        raise unplaced_error(
+    if files := checkpoint.extra_weights.keys() - adapters.keys():
+        raise extra_weights_error(
             checkpoint,
             dict.fromkeys(sorted(files), "differs from the model's own weights, or adds to them"),
             "To release them, name their file as checkpoint and this folder as base, with "
@@ -70,19 +76,19 @@ def with_adapters_in_folder_resolved(inputs: Inputs, model: Model) -> Inputs:
         path: found for path, found in adapters.items() if _is_unmerged(inputs, path, model)
     }
     if len(unmerged) > 1 or (unmerged and (recipe.lora.merge is False or recipe.lora.adapters)):
-        raise unplaced_error(
+        raise extra_weights_error(
             checkpoint,
             dict.fromkeys(unmerged, "is an adapter that the model does not have merged"),
             "Name it as checkpoint, or list those to merge under lora.adapters.",
         )
     left = dict.fromkeys(adapters.keys() - unmerged.keys(), "merged already")
     inputs = inputs.replace(
-        checkpoint=replace(checkpoint, loose={}, left={**checkpoint.left, **left})
+        checkpoint=replace(checkpoint, extra_weights={}, ignored={**checkpoint.ignored, **left})
     )
     if not unmerged:
         return inputs
     (found,) = unmerged.values()
-    check_whole(found, recipe.files)
+    check_integrity(found, recipe.files)
     lora = recipe.lora.model_copy(update={"adapters": (FurtherAdapter(path=found.label),)})
     return inputs.replace(settings=recipe.model_copy(update={"lora": lora}), adapters=(found,))
 
@@ -99,7 +105,11 @@ def check_not_merged(recipe: Loading, inputs: Inputs, adapter: Adapter, base: Mo
     assert checkpoint and inputs.base
     merged = f"The weights of {base.label} have the update of {adapter.label} in them already."
     named = _open_trained_base(checkpoint, inputs) if recipe.base else None
-    if named and not is_one_folder(named, inputs.base) and first_difference(named, inputs.base):
+    if (
+        named
+        and not has_same_weight_files(named, inputs.base)
+        and find_difference(named, inputs.base)
+    ):
         if _estimate_merges(adapter, base, replace(base, tensors=named.weights.tensors)).is_about(
             1
         ):
@@ -130,14 +140,14 @@ def _is_unmerged(inputs: Inputs, path: str, model: Model) -> bool:
     """
     recipe, checkpoint = inputs.settings, inputs.checkpoint
     assert checkpoint is not None
-    found = checkpoint.loose[path]
+    found = checkpoint.extra_weights[path]
     adapter = read_further_adapter(recipe, found, 1, model)
     adapter, _ = with_current_modules(adapter, model, recipe.lora)
-    base = open_named(recipe.base, found, inputs) if recipe.base else None
+    base = open_named_base(recipe.base, found, inputs) if recipe.base else None
     base = base or _open_trained_base(found, inputs)
-    is_its_base = base is not None and is_one_folder(base, checkpoint)
+    is_its_base = base is not None and has_same_weight_files(base, checkpoint)
     if base and not is_its_base:
-        if not first_difference(base, checkpoint):
+        if not find_difference(base, checkpoint):
             return True
         if _estimate_merges(adapter, model, replace(model, tensors=base.weights.tensors)).is_about(
             1
@@ -170,10 +180,10 @@ def _is_marked_as_merged(folder: Folder) -> bool:
 def _open_trained_base(adapter: Checkpoint, inputs: Inputs) -> Checkpoint | None:
     """Opens the base that an adapter's files name, or returns None if none can be opened."""
     try:
-        reference = named_base(adapter, adapter.files.get(ADAPTER_CONFIG))
+        reference = resolve_named_base(adapter, adapter.files.get(ADAPTER_CONFIG))
     except InputError:
         return None
-    return open_named(reference, adapter, inputs) if reference else None
+    return open_named_base(reference, adapter, inputs) if reference else None
 
 
 @dataclass(frozen=True)

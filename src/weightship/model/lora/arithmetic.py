@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from weightship.tensors.arithmetic import column_sums
 from weightship.tensors.lazy import (
     ArrayReader,
     ArrayTensor,
@@ -19,7 +20,6 @@ from weightship.tensors.lazy import (
     arrays_by_rows,
     by_rows,
 )
-from weightship.tensors.sums import column_sums
 from weightship.tensors.views import cast, window
 
 _STRIP_COLUMNS = 256

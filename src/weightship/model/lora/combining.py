@@ -19,7 +19,7 @@ from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.arithmetic import LowRankSum
 from weightship.model.lora.edits import LORA, Edit, Layers
 from weightship.model.lora.variants import plain
-from weightship.recipe.model import Combine
+from weightship.recipe.settings import Combine
 from weightship.tensors.lazy import TILE_ELEMENTS, ArrayReader, ArrayTensor, Observer, Tensor
 from weightship.tensors.views import cast
 

@@ -13,7 +13,7 @@ from typing import Any
 from weightship.errors import InputError, listed
 from weightship.model.libraries import explained
 from weightship.model.lora.adapter import EMBEDDING_A, FACTORS, LORA_A, Adapter
-from weightship.recipe.model import Lora
+from weightship.recipe.settings import Lora
 from weightship.tensors.lazy import Tensor
 
 _UNDERSTOOD_FIELDS = frozenset(

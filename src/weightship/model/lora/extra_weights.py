@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from weightship.checkpoints import keys
 from weightship.checkpoints.checkpoint import Checkpoint
-from weightship.checkpoints.files.integrity import check_whole
-from weightship.checkpoints.files.inventory import unplaced_error
+from weightship.checkpoints.files.integrity import check_integrity
+from weightship.checkpoints.files.inventory import extra_weights_error
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG
 from weightship.checkpoints.keys import plain_name
 from weightship.errors import InputError, listed
@@ -21,7 +21,7 @@ from weightship.model.lora.adapter import FACTORS, Adapter
 from weightship.model.model import Model
 from weightship.model.runtime_tensors import runtime_tensors
 from weightship.model.vocab_size import vocabulary_axes
-from weightship.recipe.model import Loading
+from weightship.recipe.settings import Loading
 from weightship.tensors.compare import same_values
 from weightship.tensors.dtypes import DTYPES
 from weightship.tensors.lazy import Tensor
@@ -36,18 +36,18 @@ def with_extra_weights(
     Raises:
         InputError: Such a file is a second adapter, is incomplete, or does not fit the model.
     """
-    for path, found in checkpoint.loose.items():
+    for path, found in checkpoint.extra_weights.items():
         if ADAPTER_CONFIG in found.files:
-            raise unplaced_error(
+            raise extra_weights_error(
                 checkpoint,
                 {path: "is a second adapter"},
                 "To merge it too, list it under lora.adapters.",
             )
-        check_whole(found, recipe.files)
+        check_integrity(found, recipe.files)
         try:
             adapter = with_saved_tensors(adapter, _changed_tensors(found, adapter, base))
         except _DoesNotFit as reason:
-            raise unplaced_error(checkpoint, {path: str(reason)}) from None
+            raise extra_weights_error(checkpoint, {path: str(reason)}) from None
     return adapter
 
 

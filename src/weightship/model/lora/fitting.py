@@ -24,7 +24,7 @@ from weightship.model.model import Model
 from weightship.model.runtime_tensors import runtime_tensors, with_runtime_tensors
 from weightship.model.vocab_size import vocabulary_axes, with_trained_vocab_size
 from weightship.progress import counted
-from weightship.recipe.model import Lora
+from weightship.recipe.settings import Lora
 from weightship.tensors.lazy import Tensor
 
 # For each of PEFT's task types, transformers' mapping from a config to the class for that task.

@@ -20,7 +20,7 @@ from weightship.model.lora.edits import ADAPTABLE_LAYERS, DORA, Edit, Layers, re
 from weightship.model.lora.variants import VARIANTS
 from weightship.model.model import Model
 from weightship.model.runtime_tensors import runtime_tensors, with_runtime_tensors
-from weightship.recipe.model import Combine
+from weightship.recipe.settings import Combine
 from weightship.tensors.compare import same_values
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import cast

@@ -36,14 +36,14 @@ from weightship.model.plan import Adapted, Plan
 from weightship.model.private_settings import scrub
 from weightship.model.runtime_tensors import TIE_FLAG
 from weightship.progress import counted
-from weightship.recipe.model import Loading
 from weightship.recipe.privacy import public_location
+from weightship.recipe.settings import Loading
 from weightship.references import hub_id_in_cache, is_hub_id
+from weightship.tensors.arithmetic import repeatable_arithmetic
+from weightship.tensors.byte_scans import find_non_finite
 from weightship.tensors.compare import same_values
 from weightship.tensors.dtypes import PLAIN_FLOATS, torch_dtype
-from weightship.tensors.finite import fault_in
 from weightship.tensors.lazy import bytes_of
-from weightship.tensors.threads import repeatable_arithmetic
 
 _MIN_RETAINED_SHARE = 0.5
 _SLICES_PER_TENSOR = 4
@@ -207,7 +207,7 @@ def _check_values(adapter: Adapter, *, allow_zero: bool) -> None:
     broken, is_zero = [], True
     for key, tensor in adapter.tensors.items():
         for tile in tensor.tiles() if tensor.dtype in PLAIN_FLOATS else ():
-            if fault := fault_in(bytes_of(tile.contiguous()), tensor.dtype):
+            if fault := find_non_finite(bytes_of(tile.contiguous()), tensor.dtype):
                 broken.append(f"{key} holds {fault}")
                 break
             # One factor of each pair starts at zero, so the other says nothing of training.

@@ -10,7 +10,7 @@ from weightship.checkpoints import keys
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.training_config import read_training_config
+from weightship.checkpoints.training_settings import read_training_config
 from weightship.errors import InputError
 from weightship.model.architecture import architecture_of
 from weightship.model.lora.adapter import Adapter
@@ -21,7 +21,7 @@ from weightship.model.lora.config import (
     with_patterns_in_trained_order,
 )
 from weightship.model.model import Model
-from weightship.recipe.model import Loading
+from weightship.recipe.settings import Loading
 from weightship.storage.text import read_json_object
 from weightship.tensors.lazy import Tensor
 

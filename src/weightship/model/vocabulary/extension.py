@@ -39,9 +39,9 @@ from weightship.model.vocabulary.tokenizer import (
     with_tokens,
 )
 from weightship.progress import counted
-from weightship.recipe.model import Vocab
+from weightship.recipe.settings import Vocab
+from weightship.tensors.arithmetic import MeanRows
 from weightship.tensors.lazy import Tensor
-from weightship.tensors.sums import MeanRows
 from weightship.tensors.views import rows_of, stacked, transposed
 
 
@@ -387,6 +387,3 @@ def _describe_stops(vocab: Vocab, tokenizer: Any, kept: list[int]) -> Iterator[C
                 "turns; vocab.extra_stop_tokens would keep it."
             )
         )
-
-
-extend = plan_vocabulary  # FORWARD

@@ -7,7 +7,7 @@ is in the tokenizer alone, until `with_trained_roles` copies it into the configs
 from weightship.changes import Change, action, remark
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.known_names import CONFIG, GENERATION_CONFIG, is_tokenizer_file
-from weightship.checkpoints.token_ids import read_tokens
+from weightship.checkpoints.tokenizer import read_tokens
 from weightship.errors import InputError
 from weightship.model.architecture import architecture_of, text_config, text_config_json
 from weightship.model.model import Json, Model, as_list

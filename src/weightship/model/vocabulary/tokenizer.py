@@ -14,7 +14,7 @@ from weightship.checkpoints.files.known_names import (
     is_tokenizer_file,
     is_vocabulary,
 )
-from weightship.checkpoints.tokenizer_json import TOKENIZER_JSON, with_added_tokens, without_merges
+from weightship.checkpoints.tokenizer import TOKENIZER_JSON, with_added_tokens, without_merges
 from weightship.model.files import TOKENIZER_CONFIG
 from weightship.model.libraries import explained
 from weightship.model.model import Json, Model

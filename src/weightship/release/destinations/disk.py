@@ -46,9 +46,9 @@ from weightship.release.output import (
 )
 from weightship.release.promotion.history import History
 from weightship.release.scores import ScoreFolder
-from weightship.storage.drafts import draft_of
+from weightship.storage.disk_writes import draft_of
 from weightship.storage.files import LocalFile, open_descriptor
-from weightship.storage.places import matching
+from weightship.storage.paths import glob_paths
 from weightship.storage.release_files import MANIFEST
 from weightship.storage.workspace import move_into_place, restore_replaced, workspace
 
@@ -130,7 +130,7 @@ class DiskStore:
         opened.
         """
         found = {}
-        for location in sorted(matching(output_pattern(output))):
+        for location in sorted(glob_paths(output_pattern(output))):
             if not Path(location).is_symlink() and (manifest := self.release_at(location)):
                 found[location] = manifest
             elif is_strict and "lost+found" not in Path(location).parts:
@@ -153,7 +153,7 @@ class DiskStore:
 
     def recover(self, recipe: Publishing) -> None:
         """Puts back any release that a killed `overwrite` had moved aside."""
-        for root in matching(output_pattern(str(folder_above_id(recipe.output)))):
+        for root in glob_paths(output_pattern(str(folder_above_id(recipe.output)))):
             restore_replaced(Path(root))
 
     @contextlib.contextmanager

@@ -24,10 +24,10 @@ from weightship.release.promotion.history import (
     parse_history,
 )
 from weightship.release.writing import write_file
-from weightship.storage.drafts import draft_of
+from weightship.storage.disk_writes import draft_of, sync
 from weightship.storage.files import LocalFile
 from weightship.storage.text import json_file, read_json
-from weightship.storage.workspace import sync, workspace
+from weightship.storage.workspace import workspace
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,15 @@ from weightship.release.promotion.history import (
     parse_history,
 )
 from weightship.storage.cache_folder import cache_folder
-from weightship.storage.objects import StoreFolder, find_object, matches, read_each, read_pointer
+from weightship.storage.fsspec_client import Outdated, bucket_and_key, join_url
+from weightship.storage.objects import (
+    ObjectFolder,
+    find_object,
+    glob_objects,
+    read_objects,
+    read_pointer,
+)
 from weightship.storage.release_files import MANIFEST
-from weightship.storage.store import Outdated, bucket_and_key, joined
 from weightship.storage.text import json_file
 from weightship.storage.workspace import workspace
 
@@ -64,7 +70,7 @@ class Pointer:
                 file = find_object(link)
                 content = file and read_pointer(file)
                 break
-        if file is None and StoreFolder(link).is_empty:
+        if file is None and ObjectFolder(link).is_empty:
             return cls(link)
         if not (file and content and isinstance(content.get("history"), list)):
             raise InputError(
@@ -72,7 +78,7 @@ class Pointer:
                 "Choose another URL, or move it away yourself."
             )
         history = parse_history(content.get("moves", content["history"]), link)
-        return cls(link, file.etag, joined(parent_of(link), content["points_to"]), history)
+        return cls(link, file.etag, join_url(parent_of(link), content["points_to"]), history)
 
     @functools.cached_property
     def current(self) -> Manifest | None:
@@ -163,7 +169,7 @@ class ObjectStore:
 
         It is always strict, since `release_at` raises on what it cannot read.
         """
-        locations = matches(output_pattern(output))
+        locations = glob_objects(output_pattern(output))
         return {location: found for location in locations if (found := self.release_at(location))}
 
     def check_latest(self, link: str) -> None:
@@ -185,7 +191,7 @@ class ObjectStore:
 
     def recorded_link(self, location: str, relative: str) -> str:
         """Returns the URL of the `latest` that the release at `location` records as `relative`."""
-        return joined(location, relative)
+        return join_url(location, relative)
 
     def links_in(self, folder: str) -> list[str]:
         """Lists the pointers that lie directly under a prefix."""
@@ -197,7 +203,7 @@ STORE: Store = ObjectStore()
 
 def pointers_in(folder: str) -> list[str]:
     """Lists the pointers that lie directly under a prefix. It raises rather than miss one."""
-    return [link for link, content in read_each(folder, read_pointer).items() if content]
+    return [link for link, content in read_objects(folder, read_pointer).items() if content]
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from weightship.errors import InputError, listed
 from weightship.recipe.publishing import Publishing
 from weightship.release.destinations.store import store_for
 from weightship.release.output import latest_link
-from weightship.storage.places import real_place
+from weightship.storage.paths import resolve_links
 
 
 def check_inputs(recipe: Publishing, inputs: Inputs) -> None:
@@ -43,8 +43,8 @@ def check_latest_is_apart(output: str, link: str) -> None:
     """Raises InputError if `latest` is the output, or lies inside or above it."""
     # The link itself is not resolved, since it leads to the output as a rule.
     above, last = os.path.split(link)
-    real_link = f"{real_place(above).rstrip('/')}/{last}"
-    for folder, name in ((output, link), (real_place(output), real_link)):
+    real_link = f"{resolve_links(above).rstrip('/')}/{last}"
+    for folder, name in ((output, link), (resolve_links(output), real_link)):
         if f"{name}/".startswith(f"{folder}/") or folder.startswith(f"{name}/"):
             raise InputError(
                 f"latest ({link}) is the output ({output}), or lies inside or above it.\n"

@@ -20,9 +20,9 @@ from weightship.release.destinations.s3_upload import (
 from weightship.release.destinations.store import Store
 from weightship.release.manifest import Manifest
 from weightship.release.promotion.history import History
-from weightship.storage.objects import StoreFolder, find_object
+from weightship.storage.objects import ObjectFolder, find_object
 from weightship.storage.release_files import MANIFEST
-from weightship.storage.upload import check_conditional_writes, new_writer, put
+from weightship.storage.upload import check_conditional_writes, new_writer_id, put
 
 
 class S3Store(ObjectStore):
@@ -38,10 +38,10 @@ class S3Store(ObjectStore):
     def probe(self, template: str) -> None:
         """Raises InputError unless conditional writes work, which it tries on a scratch object."""
         # A listing first: a write to a missing bucket makes some stores create it, and others fail.
-        if MANIFEST in StoreFolder(template).files:
+        if MANIFEST in ObjectFolder(template).files:
             return  # The store has taken this release already, and nothing will replace it.
         # Named as a claim, it needs no other permission, and is swept if this run is killed.
-        check_conditional_writes(claim_url(f"{prefix_above_id(template)}/probe-{new_writer()}"))
+        check_conditional_writes(claim_url(f"{prefix_above_id(template)}/probe-{new_writer_id()}"))
 
     def recover(self, recipe: Publishing) -> None:
         """Finishes the removals that a killed run left half done, if the recipe has `keep`."""

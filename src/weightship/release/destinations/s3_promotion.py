@@ -22,12 +22,12 @@ from weightship.release.manifest import read_manifest
 from weightship.release.output import output_pattern
 from weightship.release.promotion.history import History, Move
 from weightship.release.scores import ScoreFolder
-from weightship.storage.objects import StoreFolder, find_object, marked, read_each
-from weightship.storage.places import inside
+from weightship.storage.fsspec_client import Outdated
+from weightship.storage.objects import ObjectFolder, find_marked, find_object, read_objects
+from weightship.storage.paths import list_folder
 from weightship.storage.release_files import MANIFEST, RECORDS
-from weightship.storage.store import Outdated
 from weightship.storage.text import digest_of, read_text
-from weightship.storage.upload import new_writer, put, remove
+from weightship.storage.upload import new_writer_id, put, remove
 
 _REMOVAL_SUFFIX = ".removal.json"
 _FIRST_MOVE = "first-"
@@ -63,7 +63,9 @@ class S3Pointer(Pointer):
 
         Returns False if the pointer was rewritten since this version was read.
         """
-        return self.target is None or self._write(self.target, self.history, renewed=new_writer())
+        return self.target is None or self._write(
+            self.target, self.history, renewed=new_writer_id()
+        )
 
     def _write(self, release: str, moves: History, **further: str) -> bool:
         """Writes a new version unless another run has done so, and tells whether it wrote."""
@@ -77,7 +79,7 @@ def remove_release(release: str) -> str | None:
     """
     with contextlib.suppress(Outdated):
         if record := find_object(f"{release}/{MANIFEST}"):
-            if added := files_added_to_release(StoreFolder(release).walk(), read_manifest(record)):
+            if added := files_added_to_release(ObjectFolder(release).walk(), read_manifest(record)):
                 return f"Kept `{release}`, because `{added[0]}` was added to it."
             put(_removal_marker_url(release), record.read())
             return _finish_removal(release)
@@ -90,7 +92,7 @@ def finish_removals(output: str) -> None:
     What cannot be done now is left to the next run.
     """
     with contextlib.suppress(InputError):
-        for release in marked(output_pattern(parent_of(output)), _REMOVAL_SUFFIX):
+        for release in find_marked(output_pattern(parent_of(output)), _REMOVAL_SUFFIX):
             _finish_removal(release)
 
 
@@ -119,7 +121,7 @@ def _finish_removal(release: str) -> str | None:
             return f"Kept `{release}`, because `{link}` leads to it."
     for name in dict.fromkeys((MANIFEST, *manifest.files, *RECORDS)):
         remove(f"{release}/{name}")
-    for url in inside(ScoreFolder(release, manifest.id).folder):
+    for url in list_folder(ScoreFolder(release, manifest.id).folder):
         remove(url)
     for url in (*_noted_pointers(release), marker.label):
         remove(url)
@@ -129,7 +131,7 @@ def _finish_removal(release: str) -> str | None:
 @contextlib.contextmanager
 def _announcing_new_pointer(link: str, release: str) -> Iterator[None]:
     """Keeps a note beside the release during the block, which puts off the release's removal."""
-    note = f"{_notes_prefix(release)}/{_FIRST_MOVE}{new_writer()}"
+    note = f"{_notes_prefix(release)}/{_FIRST_MOVE}{new_writer_id()}"
     put(note, link.encode())
     try:
         yield
@@ -140,14 +142,14 @@ def _announcing_new_pointer(link: str, release: str) -> Iterator[None]:
 
 def _has_pending_pointer(release: str) -> bool:
     """Tells whether a pointer that does not exist yet may be about to lead to the release."""
-    times = read_each(_notes_prefix(release), lambda note: note.written_at)
+    times = read_objects(_notes_prefix(release), lambda note: note.written_at)
     start = f"{_notes_prefix(release)}/{_FIRST_MOVE}"
     return any(note.startswith(start) and not is_abandoned(time) for note, time in times.items())
 
 
 def _noted_pointers(release: str) -> dict[str, str]:
     """Returns the hidden or distant pointers that were set to a release, by their note's URL."""
-    return read_each(_notes_prefix(release), lambda note: read_text(note, 4096))
+    return read_objects(_notes_prefix(release), lambda note: read_text(note, 4096))
 
 
 def _notes_prefix(release: str) -> str:

@@ -25,14 +25,14 @@ from weightship.release.destinations.object_store import ObjectDestination
 from weightship.release.manifest import Manifest, read_manifest
 from weightship.release.output import ID_PLACEHOLDER
 from weightship.storage.files import File, LocalFile, MemoryFile
-from weightship.storage.objects import StoreFile, StoreFolder, find_object, marked
+from weightship.storage.fsspec_client import Outdated
+from weightship.storage.objects import ObjectFile, ObjectFolder, find_marked, find_object
 from weightship.storage.parallel import map_in_threads
 from weightship.storage.release_files import CHECKSUMS, MANIFEST, SIGNATURE
-from weightship.storage.store import Outdated
 from weightship.storage.text import json_file, read_json_object
 from weightship.storage.upload import (
     OpenUpload,
-    new_writer,
+    new_writer_id,
     open_uploads,
     put,
     put_as,
@@ -57,7 +57,7 @@ class S3Destination(ObjectDestination):
             after the store's replies were lost, knows by it that the release is its own.
     """
 
-    writer: str = field(default_factory=new_writer)
+    writer: str = field(default_factory=new_writer_id)
 
     def existing(self, release_id: str) -> Manifest | None:
         """Returns the release that lies where this one would go. Raises if anything else does.
@@ -66,7 +66,7 @@ class S3Destination(ObjectDestination):
         for the release that this run wrote, which `commit` then returns.
         """
         url = self.path(release_id)
-        if StoreFolder(url).is_empty and not find_object(url):
+        if ObjectFolder(url).is_empty and not find_object(url):
             return None
         # In this order, because a run that finishes writes release.json and then removes its claim.
         is_claimed = find_object(claim_url(url)) is not None
@@ -93,7 +93,7 @@ class S3Destination(ObjectDestination):
         records = self._claim(url)
         if records is None:
             is_ours = writer_of(f"{url}/{MANIFEST}") == self.writer
-            return read_manifest(StoreFile(f"{url}/{MANIFEST}")) if is_ours else None
+            return read_manifest(ObjectFile(f"{url}/{MANIFEST}")) if is_ours else None
         claimed = read_manifest(records[MANIFEST])
         is_same = claimed.id == manifest.id and all(
             claimed.files.get(name) == manifest.files.get(name)
@@ -137,7 +137,7 @@ def sweep_uploads(template: str) -> None:
     It ignores errors: what cannot be swept now is left to the next run.
     """
     with contextlib.suppress(Error):
-        claimed = marked(
+        claimed = find_marked(
             glob.escape(parent_of(template)).replace(ID_PLACEHOLDER, "*"), _CLAIM_SUFFIX
         )
         uploads = _uploads_by_output(template)
@@ -191,7 +191,7 @@ def _adopt_claim(url: str) -> dict[str, File] | None:
     return None
 
 
-def _renew_claim(claim: StoreFile) -> None:
+def _renew_claim(claim: ObjectFile) -> None:
     """Rewrites an old claim, so that no sweep takes the resumed upload for a dead one.
 
     Until its first new part arrives, nothing else shows that the upload has been taken up again.
@@ -202,7 +202,7 @@ def _renew_claim(claim: StoreFile) -> None:
 
 def _verify_upload(url: str, digests: Mapping[str, str]) -> None:
     """Reads the uploaded objects back. Raises CheckFailed if one is missing, extra or changed."""
-    found = {name: at.open() for name, at in StoreFolder(url).walk().items() if name != MANIFEST}
+    found = {name: at.open() for name, at in ObjectFolder(url).walk().items() if name != MANIFEST}
     progress = Progress("Reading the upload back", sum(file.size for file in found.values()))
 
     def is_right(name: str) -> bool:
@@ -249,7 +249,7 @@ def _sweep_output(url: str, uploads: list[OpenUpload] | None) -> None:
         if claim:
             remove(claim.label)
     elif claim and uploads is not None and is_abandoned(claim.written_at):
-        objects = [at.open() for at in StoreFolder(url).walk().values()]
+        objects = [at.open() for at in ObjectFolder(url).walk().values()]
         times = [file.written_at for file in objects]
         for multipart in uploads:
             times += [

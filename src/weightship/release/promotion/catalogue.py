@@ -30,7 +30,7 @@ from weightship.release.proof import with_later_checks
 from weightship.release.scores import Verdict, verdict_of
 from weightship.storage.folders import Folder
 from weightship.storage.locate import locate
-from weightship.storage.places import link_target, real_place
+from weightship.storage.paths import link_target, resolve_links
 from weightship.storage.release_files import CHECKSUMS, MANIFEST
 
 MIN_PREFIX = 4
@@ -42,13 +42,13 @@ class Entry:
     """A published release, with the `latest` that serves it or would.
 
     Attributes:
-        place: The release's folder or URL.
+        location: The release's folder or URL.
         manifest: Its manifest, with the results of any later checks.
         link: Its `latest`, or None if none is known.
         history: The moves of that link, as `history_at` gives them, or None without a link.
     """
 
-    place: str
+    location: str
     manifest: Manifest
     link: str | None
     history: History | None
@@ -56,7 +56,7 @@ class Entry:
     @functools.cached_property
     def verdict(self) -> Verdict | None:
         """The gate's latest verdict on the release, or None if it was never evaluated."""
-        return verdict_of(self.place, self.manifest)
+        return verdict_of(self.location, self.manifest)
 
     @property
     def evaluation(self) -> Evaluation | None:
@@ -86,8 +86,8 @@ def entries_beside(entry: Entry) -> list[Entry]:
 
     They are likely to be of the same recipe, so all of them get the entry's link.
     """
-    root = parent_of(entry.place)
-    if entry.link and entry.place.startswith(f"{parent_of(entry.link)}/"):
+    root = parent_of(entry.location)
+    if entry.link and entry.location.startswith(f"{parent_of(entry.link)}/"):
         root = parent_of(entry.link)
     try:
         return _make_entries(dict(_releases_in(_open_folder(root), 2)), entry.link)
@@ -127,7 +127,7 @@ def find_entry(wanted: str, within: str | None = None) -> Entry:
 
 def find_release(recipe: Publishing, wanted: str) -> str:
     """Returns the location of the recipe's own release with this id, folder or checkpoint name."""
-    return _entry_named(entries_of_recipe(recipe), wanted, recipe.name).place
+    return _entry_named(entries_of_recipe(recipe), wanted, recipe.name).location
 
 
 def entry_to_show(wanted: str, within: str | None) -> Entry:
@@ -165,8 +165,9 @@ def _entry_named(entries: list[Entry], wanted: str, owner: str) -> Entry:
     found = [
         entry
         for entry in entries
-        if name in (entry.manifest.id, entry.manifest.origin.name, entry.place.rpartition("/")[2])
-        or ("/" in name and real_place(name) == real_place(entry.place))
+        if name
+        in (entry.manifest.id, entry.manifest.origin.name, entry.location.rpartition("/")[2])
+        or ("/" in name and resolve_links(name) == resolve_links(entry.location))
     ] or [
         entry
         for entry in entries
@@ -175,7 +176,9 @@ def _entry_named(entries: list[Entry], wanted: str, owner: str) -> Entry:
     ]
     if len(found) == 1:
         return found[0]
-    choices = listed(f"{each.place}, of {each.manifest.origin.name}" for each in found or entries)
+    choices = listed(
+        f"{each.location}, of {each.manifest.origin.name}" for each in found or entries
+    )
     raise InputError(
         f"{owner} has {'several releases' if found else 'no release'} called {wanted!r}.\n"
         + (f"Name one of:{choices}" if choices else "It has none yet.")
@@ -198,9 +201,11 @@ def _entries_in_working_folder() -> list[Entry]:
         if is_recipe(str(path)):
             with contextlib.suppress(InputError):  # Not every YAML file is a recipe.
                 for entry in entries_of(str(path)):
-                    if found.setdefault(entry.place, entry).link != entry.link:
+                    if found.setdefault(entry.location, entry).link != entry.link:
                         # Two recipes with a link each: the release's own record decides.
-                        found[entry.place] = _make_entries({entry.place: entry.manifest}, None)[0]
+                        found[entry.location] = _make_entries(
+                            {entry.location: entry.manifest}, None
+                        )[0]
     return list(found.values()) or entries_of(".")
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationError
 
-from weightship.checkpoints.training.order import training_of
+from weightship.checkpoints.training.order import training_id
 from weightship.errors import InputError
 from weightship.release.manifest import Manifest, Record
 from weightship.release.upgrades import upgraded_move
@@ -116,7 +116,7 @@ def fingerprints_of(release: Manifest) -> tuple[str, ...]:
     origin = release.origin
     trained = [r for r in release.inputs if r.role == "checkpoint" or r.role.startswith("adapter")]
     further = [record.weights or record.digest for record in trained[1:]]
-    save = digest_of([training_of(origin), origin.name, origin.written_at, further])[:16]
+    save = digest_of([training_id(origin), origin.name, origin.written_at, further])[:16]
     if trained and trained[0].weights:
         return save, digest_of([trained[0].weights, further])[:16]
     return (save,)

@@ -9,12 +9,10 @@ from dataclasses import dataclass, replace
 
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training.curve import is_curve_of
-from weightship.checkpoints.training.order import Age, Save, age_beside, is_out_of_order, sort_keys
-from weightship.checkpoints.training.origin import Origin
-from weightship.checkpoints.training.picking import PickReason
-from weightship.checkpoints.training.ranking import Standing
+from weightship.checkpoints.training.order import Age, Save, compare_age, is_out_of_order, sort_keys
+from weightship.checkpoints.training.origin import Origin, fingerprinted_length, prefix_fingerprints
+from weightship.checkpoints.training.picking import PickReason, ScoreComparison
 from weightship.checkpoints.training.run import TrainingRun
-from weightship.checkpoints.training.trainer_log import marked_length, start_marks
 from weightship.release.manifest import Manifest
 
 
@@ -36,7 +34,7 @@ class CheckpointComparison:
     candidate: Manifest
     current: Manifest | None
     age: Age = "newer"
-    merit: Standing = None
+    merit: ScoreComparison = None
     is_ranked_by_scores: bool = False
     doubt: str | None = None
 
@@ -77,7 +75,7 @@ def compare_checkpoints(
     if training:
         # An up-to-date release records its checkpoint as it was then, so add it as it is now.
         others += [Save(training.origin, own.weights), *map(Save, training.checkpoints)]
-    age = age_beside(own, theirs, others, are_times_reset=bool(reset))
+    age = compare_age(own, theirs, others, are_times_reset=bool(reset))
     doubt = (
         _doubt_from_higher_step(inputs, theirs.origin) if age in ("newer", "later step") else None
     )
@@ -86,7 +84,7 @@ def compare_checkpoints(
     elif age == "unknown":
         doubt = f"{copied} this one is newer than `{current.origin.location}`"
     ranking = inputs.ranking if inputs else None
-    merit = ranking.standing(candidate.origin, current.origin) if ranking else None
+    merit = ranking.compare(candidate.origin, current.origin) if ranking else None
     return CheckpointComparison(
         candidate, current, age, merit, bool(ranking and ranking.scores), doubt
     )
@@ -145,13 +143,15 @@ def _save_within_training(release: Manifest, training: TrainingRun | None) -> Sa
     its beginnings. The training's own log tells where they belong, or else their curve does.
     """
     save, origin = save_of(release), release.origin
-    if origin.log_starts or not (training and training.log and marked_length(origin.log)):
+    if origin.log_starts or not (training and training.log and fingerprinted_length(origin.log)):
         return save
     is_inside = training.contains(origin)
     if is_inside is None:
         is_inside = is_curve_of(release.curve, training.log)
     if is_inside:
-        origin = replace(origin, log_starts=start_marks(training.log[: marked_length(origin.log)]))
+        origin = replace(
+            origin, log_starts=prefix_fingerprints(training.log[: fingerprinted_length(origin.log)])
+        )
     elif is_inside is False:
         origin = replace(origin, training=f"before {origin.training}")
     return replace(save, origin=origin)

@@ -14,8 +14,8 @@ from weightship.changes import Change
 from weightship.checkpoints.inputs import Inputs
 from weightship.errors import InputError, listed
 from weightship.interrupts import pass_commit_point, stop_if_interrupted
-from weightship.recipe.model import Recipe
 from weightship.recipe.publishing import Publishing
+from weightship.recipe.settings import Recipe
 from weightship.references import absolute, output_root
 from weightship.release.destinations.lookup import (
     history_at,
@@ -55,7 +55,7 @@ from weightship.release.promotion.rules import (
 from weightship.release.proof import unproven_checks, with_later_checks
 from weightship.release.scores import verdict_of
 from weightship.storage.locate import locate
-from weightship.storage.places import link_target, real_place
+from weightship.storage.paths import link_target, resolve_links
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ def promote_by_hand(
     """
     if within or not is_release(reference):
         entry = find_entry(reference, within)
-        return _verify_and_move(entry.place, link or entry.link, reason, by)
+        return _verify_and_move(entry.location, link or entry.link, reason, by)
     return _verify_and_move(absolute(reference, Path.cwd()), link, reason, by)
 
 
@@ -159,7 +159,7 @@ def roll_back(reference: str, reason: str | None = None) -> Promotion:
         entry = find_entry(reference)
         named_link = absolute(reference, Path.cwd())
         entries, links = entries_beside(entry), {entry.link}
-        links = links if named_link == entry.place else {named_link}
+        links = links if named_link == entry.location else {named_link}
     else:
         entries = entries_of(reference)
         links = {entry.link for entry in entries}
@@ -181,7 +181,7 @@ def roll_back(reference: str, reason: str | None = None) -> Promotion:
             f"The release that was live before, {wanted}, is gone or lies elsewhere.\n"
             "Name one with `weightship promote`."
         )
-    return _verify_and_move(targets[0].place, link, reason, None, back_from=history[-1].id)
+    return _verify_and_move(targets[0].location, link, reason, None, back_from=history[-1].id)
 
 
 def preview_release(recipe: Recipe, inputs: Inputs, changes: Iterable[Change]) -> Release:
@@ -221,7 +221,7 @@ def _try_to_promote(
     Returns whether the live release has changed, and a note that says what happened. Returns None
     if another run moved the link meanwhile, so that the caller has to open it again.
     """
-    location, manifest = real_place(release.path), release.manifest
+    location, manifest = resolve_links(release.path), release.manifest
     there = release_at(location)
     if there is None or there.id != release.id:
         return False, "A run beside this one has already removed or replaced this release."
@@ -288,7 +288,7 @@ def _verify_and_move(
         with open_latest(link) as latest:
             if back_from and (latest.current is None or latest.current.id != back_from):
                 raise InputError(f"{link} was moved just now, so it was not rolled back.")
-            has_to_move = latest.target != real_place(path)
+            has_to_move = latest.target != resolve_links(path)
             history = history_ending_with(latest.history, latest.current)
             move = new_move(manifest, manual_move_kind(manifest.id, history), reason, by)
             pass_commit_point()

@@ -8,7 +8,7 @@ error.
 import itertools
 from collections.abc import Collection, Sequence
 
-from weightship.checkpoints.training.order import is_same_training, training_of
+from weightship.checkpoints.training.order import is_same_training, training_id
 from weightship.recipe.publishing import Publishing
 from weightship.release.evaluation import Evaluation
 from weightship.release.manifest import Manifest, State
@@ -120,7 +120,7 @@ def reason_not_to_overwrite(
     if comparison.merit is None and comparison.doubt:
         return comparison.doubt
     # A person who names another training for this output means it, whichever is older.
-    is_same_folder = training_of(existing.origin) == training_of(candidate.origin)
+    is_same_folder = training_id(existing.origin) == training_id(candidate.origin)
     is_related = is_same_folder or is_same_training(existing.origin, candidate.origin)
     if comparison.merit is None and is_related and comparison.age == "older":
         return f"it is of a later checkpoint, `{existing.origin.name}`"
@@ -140,7 +140,7 @@ def is_made_by_recipe(recipe: Publishing, release: Manifest, sample: Manifest) -
     if release.name != recipe.name:
         return False
     is_same_project = release.project is not None and release.project == sample.project
-    is_same_training = training_of(release.origin) == training_of(sample.origin)
+    is_same_training = training_id(release.origin) == training_id(sample.origin)
     is_inside = release.origin.location.startswith(f"{recipe.folder}/")  # Version 0.1 had paths.
     return bool(recipe.written.get("name")) or is_same_project or is_same_training or is_inside
 
@@ -222,6 +222,3 @@ def _blocking_moves(history: History, comparison: CheckpointComparison) -> Histo
     if is_ahead or any(move.kind == "best" for move in history[since:]):
         return (*history[:since], history[-1])
     return history
-
-
-surplus = expired_releases  # FORWARD

@@ -20,7 +20,7 @@ from weightship.errors import CheckFailed, InputError, listed
 from weightship.references import HUB_SCHEME
 from weightship.release.evaluation import Evaluation
 from weightship.release.manifest import Manifest, read_manifest
-from weightship.release.verify import is_read_by_a_loader
+from weightship.release.verify import can_change_the_model
 from weightship.storage.files import LocalFile
 from weightship.storage.hub import HubFile
 from weightship.storage.release_files import MANIFEST
@@ -212,7 +212,7 @@ def _deletions_for(before: _Commit, names: Collection[str]) -> list[CommitOperat
         names: The files of the new release.
     """
     theirs = before.files.keys() - before.release_files
-    if in_the_way := sorted(name for name in theirs if name in names or is_read_by_a_loader(name)):
+    if in_the_way := sorted(name for name in theirs if name in names or can_change_the_model(name)):
         raise InputError(
             f"The repository has files of no release, which are never replaced, and which a loader "
             f"could take for the release's:{listed(in_the_way)}\n"

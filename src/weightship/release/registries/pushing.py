@@ -28,7 +28,7 @@ from weightship.release.verify import verify_release
 from weightship.release.writing import write_file
 from weightship.storage.cache_folder import cache_folder
 from weightship.storage.locate import locate
-from weightship.storage.places import file_at, local_path
+from weightship.storage.paths import file_at, local_path
 from weightship.storage.text import read_json
 from weightship.storage.workspace import workspace
 
@@ -212,6 +212,3 @@ def _read_followers(link: str) -> dict[str, tuple[str, ...]]:
         raise InputError(
             f"{_followers_file(link)} is damaged.\nRemove it, and run the recipe."
         ) from None
-
-
-offer_release = push_if_live_or_private  # FORWARD

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from weightship.errors import Error, InputError, TransientError, first_line, require_extra
-from weightship.recipe.publishing import registry_name
+from weightship.recipe.publishing import check_registry_name
 from weightship.redaction import redact_logs_of, redacted
 from weightship.references import HUB_SCHEME
 from weightship.release.evaluation import Evaluation
@@ -49,7 +49,7 @@ def open_registry(destination: str) -> Registry:
     Raises InputError for an invalid name, or a missing extra, token or server address.
     """
     try:
-        registry_name(destination)
+        check_registry_name(destination)
     except ValueError as error:  # Not quoted: it may hold a token.
         raise InputError(f"The destination {error}.") from None
     if destination.startswith(HUB_SCHEME):

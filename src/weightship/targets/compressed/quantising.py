@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from weightship.checks.rounding import step_at
+from weightship.checks.rounding import spacing_at
 from weightship.errors import CheckFailed, InputError, listed
 from weightship.model.architecture import architecture_of, is_text_generator
 from weightship.model.layout import layout_of
@@ -228,7 +228,7 @@ def _has_nearest_codes(weight: Tensor, codes: Tensor, scale: Tensor, scheme: Sch
         largest = exact.abs().amax(1)
         is_scaled = ((largest / scheme.divisor - 1).abs() <= _SCALE_ROUNDING) | (largest == 0)
         exact = exact.clamp_(scheme.low, scheme.high)
-        step = step_at(exact, torch_dtype(scheme.dtype)) if scheme.kind == "float" else 1.0
+        step = spacing_at(exact, torch_dtype(scheme.dtype)) if scheme.kind == "float" else 1.0
         error = (read_codes(start, stop).float().view(-1, width) - exact).abs_()
         if not (is_scaled.all() and (error <= step * (_FLOAT32_NOISE / 2)).all()):
             return False

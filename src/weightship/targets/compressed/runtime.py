@@ -41,14 +41,14 @@ def find_float16_overflow(
     """Runs the folder in float16, and returns the first module that overflows, or None."""
     import torch
 
-    from weightship.inference.overflow import watched_pass
+    from weightship.inference.overflow import run_watching_overflow
 
     # None gives SDPA where the model has it, and never a kernel that the config names.
     with _loaded_model(
         folder, class_name, threads, dtype="float16", attn_implementation=None
     ) as model:
         model(input_ids=torch.tensor([ids[:1]]))  # The first pass unpacks the weights.
-        return watched_pass(model, "forward", {"input_ids": torch.tensor([ids])}).overflow
+        return run_watching_overflow(model, "forward", {"input_ids": torch.tensor([ids])}).overflow
 
 
 @contextlib.contextmanager

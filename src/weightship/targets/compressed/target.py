@@ -12,14 +12,14 @@ from weightship.checks.logits import (
     Match,
     Quality,
     check_logits,
-    for_want_of_memory,
-    required_limit,
+    kl_limit_requirement,
+    not_run_if_too_large,
 )
 from weightship.errors import CheckFailed, require_extra
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Adapted, Plan
 from weightship.processes.isolated import run_isolated
-from weightship.recipe.runtimes import Compressed
+from weightship.recipe.targets import Compressed
 from weightship.release.manifest import Check, FileRecord
 from weightship.release.output import serving_name
 from weightship.release.writing import write_file
@@ -76,7 +76,7 @@ class CompressedTarget(Target):
 
     def required_checks(self) -> tuple[str, ...]:
         """Returns the name of the recipe's limit on KL, if it sets one."""
-        return required_limit(self.name, self.max_kl)
+        return kl_limit_requirement(self.name, self.max_kl)
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
         """Describes the folder, or raises InputError if the model cannot be quantised."""
@@ -94,8 +94,8 @@ class CompressedTarget(Target):
             quantization_config,
             select_weights,
         )
+        from weightship.writer.contents import index_file, split_into_shards
         from weightship.writer.saving import check_free_space
-        from weightship.writer.sharding import index_of, sharded
         from weightship.writer.shards import write_shards
 
         assert model is not None
@@ -105,8 +105,8 @@ class CompressedTarget(Target):
         check_free_space(folder.parent, sum(tensor.nbytes for tensor in tensors.values()))
         config = open_checkpoint(str(model.folder)).json(CONFIG) or {}
         config["quantization_config"] = quantization_config(selection, scheme)
-        shards = sharded(tensors, _SHARD_BYTES)
-        for name, file in {CONFIG: json_file(CONFIG, config), **index_of(shards)}.items():
+        shards = split_into_shards(tensors, _SHARD_BYTES)
+        for name, file in {CONFIG: json_file(CONFIG, config), **index_file(shards)}.items():
             write_file(folder / name, file)
         # These were searched for infinities when they were saved, and may keep any they have.
         unquantised = tensors.keys() - selection.weights
@@ -150,7 +150,7 @@ class CompressedTarget(Target):
             class_name, threads = architecture_of(model).name, worker_threads()
         match, quality = self._criteria()
         float16_checks = [float16.check_name(self.name)] if float16.loads_in_float16(model) else []
-        if skipped := for_want_of_memory(model, match.name, quality.name, *float16_checks):
+        if skipped := not_run_if_too_large(model, match.name, quality.name, *float16_checks):
             return (source_check, *skipped)
         ids, text_length = reference.probe_ids()
         plain, served = run_isolated(compute_logits, folder, class_name, ids, threads)
@@ -164,7 +164,7 @@ class CompressedTarget(Target):
         ]
         if float16_checks:
             overflow = run_isolated(find_float16_overflow, folder, class_name, ids, threads)
-            checks.append(float16.folder_check(self.name, "transformers", overflow, len(ids)))
+            checks.append(float16.check_export(self.name, "transformers", overflow, len(ids)))
         return tuple(checks)
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:

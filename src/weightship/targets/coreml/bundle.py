@@ -6,8 +6,8 @@ A bundle is a folder of packages, with a vocabulary and a config.
 from collections.abc import Mapping
 from pathlib import Path
 
-from weightship.checkpoints.files.known_names import licences_in
-from weightship.checkpoints.files.links import refuse_foreign
+from weightship.checkpoints.files.inventory import refuse_outside_links
+from weightship.checkpoints.files.known_names import find_licences
 from weightship.release.manifest import FileRecord
 from weightship.release.writing import write_file
 from weightship.storage.files import File
@@ -27,8 +27,8 @@ def licence_files(folder: Folder) -> dict[str, File]:
 
     Raises InputError for one that is a link which would publish a file from outside the folder.
     """
-    found = licences_in(folder)
-    refuse_foreign(folder, found, "Put the file itself there, or remove the link.")
+    found = find_licences(folder)
+    refuse_outside_links(folder, found, "Put the file itself there, or remove the link.")
     return {path: location.open() for path, location in found.items()}
 
 

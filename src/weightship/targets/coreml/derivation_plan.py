@@ -11,7 +11,7 @@ from typing import Any
 
 from weightship.changes import Change, action, remark
 from weightship.errors import InputError, listed
-from weightship.recipe.coreml import BundleFiles, CoreML
+from weightship.recipe.targets import BundleFiles, CoreML
 from weightship.release.manifest import Check
 from weightship.storage.files import File
 from weightship.storage.folders import Folder

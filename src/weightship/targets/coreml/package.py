@@ -10,7 +10,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from weightship.checkpoints.files.links import refuse_foreign
+from weightship.checkpoints.files.inventory import refuse_outside_links
 from weightship.errors import InputError, listed
 from weightship.storage.files import File, MemoryFile, refuse_lfs_pointer
 from weightship.storage.folders import Folder, LocalFolder
@@ -79,7 +79,7 @@ def open_package(folder: Folder) -> Package:
     files = {
         p: file for p, file in package.files.items() if file in read or _OWN_FILES.fullmatch(p)
     }
-    refuse_foreign(folder, files, "Put the file itself there.")
+    refuse_outside_links(folder, files, "Put the file itself there.")
     return replace(package, files=files)
 
 

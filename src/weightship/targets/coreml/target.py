@@ -10,8 +10,8 @@ from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training.origin import Origin
 from weightship.model.plan import Plan
 from weightship.processes.isolated import run_isolated
-from weightship.recipe.coreml import CoreML
-from weightship.recipe.model import Loading
+from weightship.recipe.settings import Loading
+from weightship.recipe.targets import CoreML
 from weightship.release.lineage import EarlierReleases
 from weightship.release.manifest import Check, Need, not_run
 from weightship.storage.files import File

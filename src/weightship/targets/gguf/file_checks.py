@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from weightship.checkpoints.formats.gguf_file import read_header
-from weightship.checks.float16 import LARGEST, overflows
+from weightship.checks.float16 import LARGEST, overflow_error
 from weightship.checks.logits import Match, Quality, check_logits
 from weightship.errors import CheckFailed, listed
 from weightship.release.manifest import Check, passed
@@ -25,7 +25,7 @@ from weightship.storage.files import LocalFile
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.libllama import load_model
 from weightship.targets.gguf.quantising import check_matches_f16, slab_starts
-from weightship.tensors.finite import fault_in
+from weightship.tensors.byte_scans import find_non_finite
 
 # conda-forge's llama.cpp has no vector instructions, so BLAS is many times quicker. But that holds
 # a whole matrix in float32, so it is used only if no tensor has more elements than this.
@@ -100,7 +100,7 @@ def require_finite_weights(f16: Path) -> None:
     def is_too_large(name: str) -> bool:
         starts = slab_starts(header.tensors[name])
         parts = (header.read_rows(name, first, starts.step) for first in starts)
-        return any(fault_in(memoryview(part), "float16") for part in parts)
+        return any(find_non_finite(memoryview(part), "float16") for part in parts)
 
     names = (name for name, tensor in header.tensors.items() if tensor.type == "F16")
     if too_large := list(filter(is_too_large, names)):
@@ -157,6 +157,8 @@ def _check_no_overflow(
     with load_model(llama_cpp, path, length=len(ids), threads=threads, as_served=True) as model:
         list(model.feed(ids, skip=len(ids) - 1))
     if model.overflows:
-        raise overflows(f"In llama.cpp, the {file_type} file", model.overflows[0], _OVERFLOW_HINT)
+        raise overflow_error(
+            f"In llama.cpp, the {file_type} file", model.overflows[0], _OVERFLOW_HINT
+        )
     detail = f"with llama.cpp's default arithmetic and cache, over {len(ids)} tokens"
     return passed(f"gguf {file_type} finite", detail)

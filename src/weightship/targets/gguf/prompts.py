@@ -13,7 +13,7 @@ from typing import Any
 
 import httpx
 
-from weightship.checkpoints.tokenizer_json import TOKENIZER_JSON
+from weightship.checkpoints.tokenizer import TOKENIZER_JSON
 from weightship.errors import CheckFailed, listed
 from weightship.inference.chat import conversation, encode, render
 from weightship.model.model import Model

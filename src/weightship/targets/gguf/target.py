@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from weightship.changes import Change, remark
-from weightship.checks.logits import MAX_KL, Match, Quality, required_limit
+from weightship.checks.logits import MAX_KL, Match, Quality, kl_limit_requirement
 from weightship.errors import InputError
 from weightship.inference.decoding import Replies
 from weightship.model.plan import Plan
 from weightship.processes.isolated import run_isolated
-from weightship.progress import in_units
-from weightship.recipe.gguf import Gguf
+from weightship.progress import format_size
+from weightship.recipe.targets import Gguf
 from weightship.release.manifest import Check, FileRecord
 from weightship.release.output import serving_name
 from weightship.release.writing import write_file
@@ -99,7 +99,7 @@ class GgufTarget(Target):
         return tuple(
             name
             for file_type, limit in limits
-            for name in required_limit(f"gguf {file_type}", limit)
+            for name in kl_limit_requirement(f"gguf {file_type}", limit)
         )
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
@@ -150,15 +150,14 @@ class GgufTarget(Target):
             files,
             identity=digest_of({name: record.sha256 for name, record in files.items()}),
             changes=(self._description(model.planned),),
-            scaffolding=() if "F16" in self.settings.types else (paths["F16"].name,),
+            temporary_files=() if "F16" in self.settings.types else (paths["F16"].name,),
         )
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
         """Checks the prompts in llama-server and Ollama, and then each file in llama.cpp."""
         import numpy as np
 
-        from weightship.inference.chat import stop_ids
-        from weightship.inference.probe_text import probe_ids
+        from weightship.inference.chat import probe_ids, stop_ids
         from weightship.targets.gguf.file_checks import CheckJob, OverflowsWithoutBlas, check_files
         from weightship.targets.gguf.modelfile import MODELFILE
         from weightship.targets.gguf.ollama import check_modelfile
@@ -240,8 +239,9 @@ class GgufTarget(Target):
         needed = _SPARE_BYTES + bits / 8 * sum(tensor.numel for tensor in model.tensors.values())
         if (free := shutil.disk_usage(folder).free) < needed:
             raise InputError(
-                f"The GGUF files need {in_units(needed)}, with the F16 file that the proof rests "
-                f"on, but the disk that holds {folder.parent.parent} has {in_units(free)} free.\n"
+                f"The GGUF files need {format_size(needed)}, with the F16 file that the proof "
+                f"rests on, but the disk that holds {folder.parent.parent} has "
+                f"{format_size(free)} free.\n"
                 "Free some space, or choose another output (for a store, another `staging`)."
             )
 

@@ -11,14 +11,14 @@ from weightship.checks.logits import (
     Match,
     Quality,
     check_logits,
-    for_want_of_memory,
-    required_limit,
+    kl_limit_requirement,
+    not_run_if_too_large,
 )
 from weightship.errors import InputError, require_extra
 from weightship.model.model import Model
 from weightship.model.plan import Plan
 from weightship.processes.isolated import run_isolated
-from weightship.recipe.runtimes import Mlx
+from weightship.recipe.targets import Mlx
 from weightship.release.manifest import Check, passed
 from weightship.storage.files import File
 from weightship.targets.model_folder import finish_folder, require_merged
@@ -52,7 +52,7 @@ class MlxTarget(Target):
 
     def required_checks(self) -> tuple[str, ...]:
         """Returns the name of the recipe's limit on KL, if it sets one."""
-        return required_limit(self.name, self.settings.max_kl)
+        return kl_limit_requirement(self.name, self.settings.max_kl)
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
         """Describes the folder, or raises InputError unless mlx-lm has this text decoder."""
@@ -100,7 +100,7 @@ class MlxTarget(Target):
         checks = [passed("mlx tied to the saved model", detail)]
         if_quantised = [_OWN_WEIGHTS.name, quality.name] if quality else []
         float16_checks = [float16.check_name(self.name)] if _has_float16(model) else []
-        if skipped := for_want_of_memory(
+        if skipped := not_run_if_too_large(
             model, _SAVED_WEIGHTS.name, *if_quantised, *float16_checks
         ):
             return (*checks, *skipped)
@@ -115,7 +115,7 @@ class MlxTarget(Target):
             checks.append(check_logits(quality, expected, served))
         if float16_checks:
             overflow = run_isolated(find_overflow, folder, ids, without=("torch",))
-            checks.append(float16.folder_check(self.name, "mlx-lm", overflow, len(ids)))
+            checks.append(float16.check_export(self.name, "mlx-lm", overflow, len(ids)))
         return tuple(checks)
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:

@@ -14,6 +14,3 @@ def import_onnxruntime(module: str = "onnxruntime") -> Any:
     """
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     return importlib.import_module(module)
-
-
-onnxruntime = import_onnxruntime  # FORWARD

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from weightship.changes import Change, remark
-from weightship.checks.logits import Match, check_logits, for_want_of_memory
+from weightship.checks.logits import Match, check_logits, not_run_if_too_large
 from weightship.errors import InputError, require_extra
 from weightship.model.libraries import torch_lock
 from weightship.model.model import Model
@@ -77,7 +77,7 @@ class OnnxTarget(Target):
                 f"onnx is for encoders, classifiers, CTC models and decoders, and a "
                 f"{plan.architecture} is none.\nRemove onnx."
             )
-        for too_large in for_want_of_memory(model, "onnx"):
+        for too_large in not_run_if_too_large(model, "onnx"):
             raise InputError(f"Exporting to ONNX holds the whole model: {too_large.detail}.")
         return (_description(model),)
 

@@ -6,7 +6,7 @@ from weightship.checkpoints.files.ignored import TRAINING_STATE
 from weightship.checkpoints.files.known_names import open_auxiliary_files
 from weightship.checkpoints.formats.single_file import read_file
 from weightship.checkpoints.trainers.trainer import Scores, Trainer
-from weightship.storage.places import file_at
+from weightship.storage.paths import file_at
 from weightship.storage.text import read_json_object
 
 
@@ -14,8 +14,8 @@ def _read_weights(location, hints):
     params = location.folder.find("net/params.pt")
     if location.file or params is None:
         return None
-    companions = open_auxiliary_files(location.folder.subfolder("meta"))
-    return replace(read_file(params.open()), companions=companions)
+    auxiliary_files = open_auxiliary_files(location.folder.subfolder("meta"))
+    return replace(read_file(params.open()), auxiliary_files=auxiliary_files)
 
 
 def _read_scores(newest, wanted):

@@ -9,11 +9,11 @@ from typing import Any
 
 from weightship.datasets.conversations import Conversation, to_conversation
 from weightship.datasets.layouts import RECORD_KEYS
-from weightship.datasets.messages import RESPONSE
+from weightship.datasets.messages import ASSISTANT
 from weightship.evaluation.metrics.loss.comparison import LOSS, compare_losses
 from weightship.evaluation.metrics.metric import Examples, Metric, RecordFormat, first_text
 from weightship.model.model import Model
-from weightship.recipe.evaluation import Evaluate
+from weightship.recipe.publishing import Evaluate
 from weightship.release.scores import Scorecard
 
 _UNWANTED_IF_FALSE = ("label", "kto_tag")
@@ -31,7 +31,7 @@ def _read_example(record: Any) -> Conversation | str | None:
     found = to_conversation(0, dict(record) if isinstance(record, dict) else record)
     if not isinstance(found, Conversation):
         return None
-    return found if any(turn["role"] == RESPONSE for turn in found.messages) else None
+    return found if any(turn["role"] == ASSISTANT for turn in found.messages) else None
 
 
 def _is_unwanted(record: Any) -> bool:

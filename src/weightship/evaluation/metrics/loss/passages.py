@@ -18,7 +18,7 @@ from typing import Any
 from weightship.chat_templates import ChatRejected, render_chat
 from weightship.datasets.conversations import Conversation
 from weightship.datasets.layouts import common_length
-from weightship.datasets.messages import RESPONSE, Message, counted_text
+from weightship.datasets.messages import ASSISTANT, Message, counted_text
 
 # Stands for a response's text, to show what a template puts around it. One character of Unicode's
 # private use area, which survives a template that trims, cuts or changes case.
@@ -199,9 +199,9 @@ def _render_without_template(
     """Joins turns with no chat template: `separator` after a prompt, and EOS after a response."""
     text, turns = "", []
     for role, said in spoken_turns:
-        if role == RESPONSE:
+        if role == ASSISTANT:
             turns.append(_verbatim_turn(text, said, tokenizer.eos_token or "", len(text)))
-        text = turns[-1].conversation if role == RESPONSE else text + said + separator
+        text = turns[-1].conversation if role == ASSISTANT else text + said + separator
     bos = [i for i in tokenizer("")["input_ids"][:1] if i == tokenizer.bos_token_id]
     return _tokenize_turns(turns, tokenizer, bos)
 
@@ -219,7 +219,7 @@ def _render_with_template(example: Conversation, tokenizer: Any) -> Rendering:
 
     shown, restored, omissions = [], [], []
     for number, message in enumerate(messages):
-        if message["role"] != RESPONSE:
+        if message["role"] != ASSISTANT:
             continue
         before, said = messages[:number], counted_text(message)
         prompt = render(before, add_generation_prompt=True) if before else ""
@@ -257,7 +257,7 @@ def _text_around_response(
     # A template may drop the placeholder. The text then belongs before an empty response's EOS.
     for content, mark in ((_PLACEHOLDER, _PLACEHOLDER), ("", eos)):
         with contextlib.suppress(ChatRejected):
-            frame = render([*before, {"role": RESPONSE, "content": content}])
+            frame = render([*before, {"role": ASSISTANT, "content": content}])
             if mark and (position := frame.rfind(mark)) >= common_length(prompt, frame):
                 return frame[:position], frame[position + len(content) :]
     return prompt, eos

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from weightship.chat_templates import TemplateOverLimit, render_chat
 from weightship.datasets.conversations import Conversation
-from weightship.datasets.messages import RESPONSE, USER
+from weightship.datasets.messages import ASSISTANT, USER
 from weightship.errors import CheckFailed, first_line
 from weightship.evaluation.metrics.batching import batch_by_length, context_length, with_progress
 from weightship.evaluation.metrics.loss.comparison import (
@@ -40,7 +40,7 @@ from weightship.evaluation.metrics.loss.stopping import (
 from weightship.evaluation.metrics.metric import Examples, UnfitError
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
-from weightship.recipe.evaluation import Evaluate
+from weightship.recipe.publishing import Evaluate
 from weightship.release.evaluation import Direction
 from weightship.release.scores import Score, Scorecard
 
@@ -311,7 +311,7 @@ def _score_encoder_decoder(
     tallies = []
     for record in with_progress(records, len(records)):
         turns = [] if isinstance(record, str) else roles_and_texts(record)
-        last = max((n for n, (role, _) in enumerate(turns) if role == RESPONSE), default=0)
+        last = max((n for n, (role, _) in enumerate(turns) if role == ASSISTANT), default=0)
         labels = tokenizer(text_target=turns[last][1])["input_ids"] if last else []
         if not 0 < len(labels) <= length:
             tallies.append(Tally())

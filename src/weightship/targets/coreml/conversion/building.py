@@ -17,7 +17,7 @@ import torch
 
 from weightship.datasets.audio import Clip
 from weightship.errors import Error, InputError, first_line
-from weightship.recipe.coreml import CoreML
+from weightship.recipe.targets import CoreML
 from weightship.release.manifest import Check, FileRecord
 from weightship.storage.files import File, LocalFile
 from weightship.storage.folders import LocalFolder

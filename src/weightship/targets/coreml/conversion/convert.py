@@ -7,7 +7,7 @@ from weightship.changes import Change, action
 from weightship.datasets.audio import Clip, read_clip
 from weightship.errors import InputError
 from weightship.processes.isolated import run_isolated
-from weightship.recipe.coreml import CoreML
+from weightship.recipe.targets import CoreML
 from weightship.release.manifest import Check, FileRecord, InputRecord
 from weightship.storage.text import digest_of
 from weightship.targets.coreml.toolkit import OTHER_FRAMEWORKS

@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.checkpoints.tokenizer import read_tokens

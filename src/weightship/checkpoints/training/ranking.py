@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.checkpoints.training.picking import ScoreComparison as Standing

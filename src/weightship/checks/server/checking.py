@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.checks.server.check import check_server

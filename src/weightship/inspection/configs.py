@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.inspection.jobs import read_options

@@ -1,4 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.inspection.dataframes import diff
-from weightship.inspection.dataframes import stats

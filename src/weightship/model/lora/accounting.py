@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.model.lora.config import peft_config

@@ -1,4 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.model.overrides import with_config
-from weightship.model.overrides import with_trainer_settings

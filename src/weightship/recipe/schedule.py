@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.recipe.settings import Schedule

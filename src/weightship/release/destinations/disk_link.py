@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.release.destinations.disk_links import history_of

@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.release.promotion.rules import state_of

@@ -1,4 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.release.registries.pushing import followers_of
-from weightship.release.registries.pushing import record_followers as note_followers

@@ -1,4 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.release.verify import ReadBack
-from weightship.release.verify import Scan

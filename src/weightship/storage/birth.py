@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.storage.files import birth_time

@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.storage.disk_writes import write_back

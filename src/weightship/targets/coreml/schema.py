@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.targets.coreml.graph import Model

@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.targets.gguf.installation import set_up

@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.targets.registry import serving_notes

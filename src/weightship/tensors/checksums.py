@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.tensors.digests import find_crc_failures as failing

@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from weightship.tasks.opening import open_inputs, pick_checkpoint
