@@ -11,10 +11,8 @@ from urllib.parse import unquote
 
 from .errors import InputError
 
-# The URL schemes that an output may have. Each has a module of its name in release/destinations/.
-OUTPUT_SCHEMES = ("s3",)
-# Inputs may have these too, since fsspec reads them all alike.
-_INPUT_SCHEMES = ("gs", "gcs", "az", "memory")
+# The URL schemes of object stores. fsspec reads them all alike.
+_STORE_SCHEMES = ("s3", "gs", "gcs", "az", "memory")
 HUB_SCHEME = "hf://"
 
 _CREDENTIALS = re.compile(r"://([^/]*[:@]|.*\?)", re.DOTALL)
@@ -39,17 +37,6 @@ def hub_id_in_cache(path: str) -> str | None:
     """Returns `id@commit` if the path is a snapshot's folder in the Hub's cache, and else None."""
     found = re.search(r"/models--([\w.-]+)/snapshots/([0-9a-f]{40})$", path)
     return found and f"{found[1].replace('--', '/')}@{found[2]}"
-
-
-def output_root(location: str) -> str | None:
-    """Returns the bucket of a URL, or "/" for a path. None means that no output can lie there.
-
-    A release and its `latest` need the same root, since the one names the other by a relative path.
-    """
-    if not is_url(location):
-        return "/"
-    bucket = re.match(r"([^:]+)://[^/]+/", location)
-    return bucket[0] if bucket and bucket[1] in OUTPUT_SCHEMES else None
 
 
 def absolute(text: str, folder: Path) -> str:
@@ -94,7 +81,7 @@ def _normalise_store_url(text: str) -> str:
     Raises InputError for an unknown scheme, and for a part that is empty, `.` or `..`.
     """
     scheme, _, path = text.partition("://")
-    if scheme.lower() not in (*OUTPUT_SCHEMES, *_INPUT_SCHEMES):
+    if scheme.lower() not in _STORE_SCHEMES:
         raise InputError(
             f"{text} is not in an object store.\nName a path, a Hub id or an s3:// URL."
         )

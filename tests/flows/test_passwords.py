@@ -152,7 +152,7 @@ def test_the_hubs_address_is_shown_without_its_login(fault, hub, tmp_path):
 @pytest.mark.slow
 @pytest.mark.xdist_group("prefect")
 def test_a_recorded_run_holds_no_password(prefect_server, hub, tmp_path):
-    (tmp_path / "discreet.yaml").write_text("checkpoint: acme/absent\noutput: out\n")
+    (tmp_path / "no-password.yaml").write_text("checkpoint: acme/absent\noutput: out\n")
     hub.fail(times=4)
     login = prefect_server.api.access.login
     env = prefect_server.env | {
@@ -160,8 +160,8 @@ def test_a_recorded_run_holds_no_password(prefect_server, hub, tmp_path):
         "PREFECT_HOME": str(tmp_path / "another home"),
         "HF_ENDPOINT": with_login(hub.url),
     }
-    result = weightship("run", tmp_path / "discreet.yaml", env=env)
-    wanted = {"flow_runs": {"name": {"like_": "discreet"}}}
+    result = weightship("run", tmp_path / "no-password.yaml", env=env)
+    wanted = {"flow_runs": {"name": {"like_": "no-password"}}}
     (run,) = prefect_server.api.post("/flow_runs/filter", wanted)
     logs = prefect_server.logs(run["id"])
     events = prefect_server.api.post("/events/filter", {})

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from pydantic.json_schema import SkipJsonSchema
 
 from weightship.recipe.fields import OneOrMany, PathText, Settings, TopLevel
-from weightship.references import output_root
+from weightship.storage.paths import output_root
 
 # Any other key makes a run a trial when it is overridden, and a release out of date when it is
 # changed. The checkpoint counts by its files, and the checks by `Manifest.assurances`.

@@ -7,7 +7,9 @@ named, with an error if that is missing, see `locate`.
 import contextlib
 import glob
 import os
+import re
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 from weightship.errors import InputError
@@ -18,6 +20,19 @@ from weightship.storage.files import File, LocalFile
 def is_path_or_url(reference: str) -> bool:
     """Tells whether a resolved reference is an absolute path or a URL, rather than a Hub id."""
     return reference.startswith("/") or is_url(reference)
+
+
+def output_root(location: str) -> str | None:
+    """Returns the bucket of a URL, or "/" for a path. None means that no output can lie there.
+
+    A release and its `latest` need the same root, since the one names the other by a relative path.
+    A scheme can hold outputs if a store's module bears its name. That module is not imported.
+    """
+    if not is_url(location):
+        return "/"
+    bucket = re.match(r"(\w+)://[^/]+/", location)
+    has_store = bucket and find_spec(f"weightship.release.destinations.{bucket[1]}")
+    return bucket[0] if bucket and has_store else None
 
 
 def local_path(path: str) -> Path | None:

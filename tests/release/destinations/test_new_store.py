@@ -1,4 +1,4 @@
-"""A new store is one module, and its scheme in one list."""
+"""A new store is one module, with no other edit."""
 
 import sys
 from pathlib import Path
@@ -9,7 +9,6 @@ import tiny
 
 import weightship
 from tests.compatibility.stored_home import cli
-from weightship import references
 from weightship.release import destinations
 
 ROOT = "memory://toy/releases"
@@ -21,7 +20,6 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setattr(
         destinations, "__path__", [*destinations.__path__, str(Path(__file__).with_name("toy"))]
     )
-    monkeypatch.setattr(references, "OUTPUT_SCHEMES", (*references.OUTPUT_SCHEMES, "memory"))
 
     def run(step, output=f"{ROOT}/{{id}}", **keys):
         checkpoint = tmp_path / f"checkpoint-{step}"
@@ -61,9 +59,10 @@ def test_it_replaces_no_release(run):
         run(2, f"{ROOT}/chat", overwrite=True)
 
 
-def test_a_scheme_that_is_not_listed_is_read_but_not_written(run, monkeypatch):
+def test_a_scheme_with_no_module_is_read_but_not_written(run, monkeypatch):
     first, _ = run(1), run(2)
-    monkeypatch.setattr(references, "OUTPUT_SCHEMES", ("s3",))
+    monkeypatch.setattr(destinations, "__path__", destinations.__path__[:-1])
+    del sys.modules[f"{destinations.__name__}.memory"]
     assert states() == {1: "replaced", 2: "live"}
     with pytest.raises(weightship.InputError, match="output should be a folder"):
         run(3)

@@ -1,7 +1,7 @@
 """The interfaces that each kind of store implements, and `store_for`, which finds the right one.
 
 A location is an absolute path or a URL. To add a store, write a module in this package that is
-named after its URL scheme and holds a `STORE`, and list the scheme in `references.OUTPUT_SCHEMES`.
+named after its URL scheme and holds a `STORE`. Nothing lists it.
 A store of objects extends `ObjectStore`, which does all the reading. How a store keeps runs apart,
 by locks or by conditional writes, is its own matter.
 """
@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Protocol
 
 from weightship.recipe.publishing import Publishing
-from weightship.references import is_url, output_root
+from weightship.references import is_url
 from weightship.release.manifest import Manifest
 from weightship.release.promotion.history import History, Move
+from weightship.storage.paths import output_root
 
 
 @dataclass(frozen=True)

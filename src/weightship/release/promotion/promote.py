@@ -16,7 +16,7 @@ from weightship.errors import InputError, listed
 from weightship.interrupts import pass_commit_point, stop_if_interrupted
 from weightship.recipe.publishing import Publishing
 from weightship.recipe.settings import Recipe
-from weightship.references import absolute, output_root
+from weightship.references import absolute
 from weightship.release.destinations.lookup import (
     history_at,
     live_at,
@@ -55,7 +55,7 @@ from weightship.release.promotion.rules import (
 from weightship.release.proof import unproven_checks, with_later_checks
 from weightship.release.scores import verdict_of
 from weightship.storage.locate import locate
-from weightship.storage.paths import link_target, resolve_links
+from weightship.storage.paths import link_target, output_root, resolve_links
 
 
 @dataclass(frozen=True)
