@@ -70,7 +70,7 @@ def token_key(text: str) -> str:
 
 
 def sum_by_key(probabilities: Iterable[tuple[str, float]]) -> dict[str, float]:
-    """Adds up the probabilities of the tokens that have the same key."""
+    """Sums (token key, probability) pairs by key, since several tokens may share a `token_key`."""
     sums: dict[str, float] = {}
     for key, probability in probabilities:
         sums[key] = sums.get(key, 0.0) + probability

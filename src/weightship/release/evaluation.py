@@ -41,7 +41,7 @@ USES_STORED_KEYS = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
 
 def stored_as(key: str) -> Any:
-    """Annotates a field that is read and written under `key`, and not under its own name."""
+    """Returns a pydantic annotation that makes a field use `key` as its name in JSON."""
     return Field(validation_alias=key, serialization_alias=key)
 
 
@@ -106,7 +106,10 @@ class ScoreComparison(Frozen):
 
     @property
     def best_so_far(self) -> float:
-        """The score that the allowance is measured from: that of `best`, or else the baseline's."""
+        """The score that `max_regression` is measured from.
+
+        It is that of the best earlier release (`best`), or else the baseline's, or else zero.
+        """
         return self.best.value if self.best else self.baseline or 0.0
 
     @property
@@ -119,22 +122,28 @@ class ScoreComparison(Frozen):
         return self._how_much_worse(self.baseline or 0.0, best.value) > abs(best.value) * _ROUNDING
 
     def allowance(self, max_regression: float) -> float:
-        """Returns the largest `regression` that passes, in the score's own unit.
+        """Returns how much worse than the baseline the release may score, in the score's unit.
 
-        `max_regression` is a share of the best score so far. Whatever the baseline has already
-        fallen behind that score is used up, so the result may be negative.
+        `max_regression` is a share of the best score of any release that has been live. Whatever
+        the baseline has already fallen behind that score is subtracted, so the result may be
+        negative.
         """
         used = self._how_much_worse(self.baseline or 0.0, self.best_so_far)
         return abs(self.best_so_far) * (max_regression + _ROUNDING) - used
 
     def fails(self, max_regression: float) -> bool:
-        """Tells whether this score holds the release back, by its regression or by lost records."""
+        """Tells whether this score makes the gate hold the release back.
+
+        It does if it is worse than `max_regression` allows, or if the release cannot process
+        held-out records that the baseline can. A score that is only shown never fails.
+        """
         return self.decides and (self.lost > 0 or self.regression > self.allowance(max_regression))
 
     def is_unclear(self, max_regression: float) -> bool:
-        """Tells whether other records of the same kind might well have given the other verdict.
+        """Tells whether another sample of held-out data might well reverse this score's verdict.
 
-        That is so if there are very few records, or if the 95% interval includes the allowance.
+        That is so if there are fewer than `MIN_RECORDS` records, or if the 95% interval of the
+        regression includes the limit between passing and failing.
         """
         if self.baseline is None or not self.decides:
             return False
@@ -154,7 +163,7 @@ class ScoreComparison(Frozen):
         )
 
     def describe_difference(self) -> str:
-        """Writes `value - baseline`, with its margin if that is known: "+0.062 ± 0.011"."""
+        """Formats the release's score minus the baseline's, with any margin: "+0.062 ± 0.011"."""
         text = f"{self.value - (self.baseline or 0.0):+.3g}"
         return text if self.margin is None else f"{text} ± {self.margin:.2g}"
 
@@ -199,10 +208,10 @@ class StoppingComparison(ScoreComparison):
     never_stops: bool = False
 
     def allowance(self, max_regression: float) -> float:
-        """Returns the largest drop from the baseline's chance that passes.
+        """Returns how far the chance of ending a response may fall below the baseline's and pass.
 
-        `max_regression` is ignored. The release may lose a third of the best chance so far, or more
-        if that is within the noise, but not nearly all of it.
+        `max_regression` is ignored. The release may lose a third of the best chance that a live
+        release has had, or more if that is within the noise, but not nearly all of it.
         """
         allowed = max(
             self.best_so_far * MAX_LOSS_OF_STOPPING, NEGLIGIBLE_CHANCE, self.margin or 0.0
@@ -212,12 +221,16 @@ class StoppingComparison(ScoreComparison):
         return allowed - (self.best_so_far - (self.baseline or 0.0))
 
     def fails(self, max_regression: float) -> bool:
-        """Tells whether the release never stops, has lost a stop token, or stops too seldom."""
+        """Tells whether the gate holds the release back because it fails to end its responses.
+
+        It does if the release never stops, if it ends responses with a token that is not among its
+        stop tokens, or if its chance of stopping is too far below the baseline's.
+        """
         is_lower = self.regression > self.allowance(max_regression)
         return self.never_stops or self.unstopped > 0 or is_lower
 
     def explain_failure(self) -> str:
-        """Says what usually makes a release fail to stop in this way, and how to mend it."""
+        """Returns advice for a release that fails to end its responses, with the usual cause."""
         if self.unstopped:
             return (
                 f"In {self.unstopped:,} of the records, it closes a response with a token at which "
@@ -263,7 +276,7 @@ class Evaluation(Frozen):
 
     @property
     def scores(self) -> tuple[ScoreComparison, ...]:
-        """All the comparisons, including that of the chance of stopping."""
+        """The comparison of each metric, then any of the chance that the model ends a response."""
         return (*self.comparisons, self.stopping) if self.stopping else self.comparisons
 
     @property
@@ -273,14 +286,15 @@ class Evaluation(Frozen):
 
     @property
     def fails_to_stop(self) -> bool:
-        """Tells whether the chance of stopping was measured, and holds the release back."""
+        """Tells whether the gate holds the release back because it fails to end its responses."""
         return self.stopping is not None and self.stopping.fails(self.max_regression)
 
     @property
     def is_damaged(self) -> bool:
-        """Tells whether the record holds what no scoring gives, such as NaN or no deciding score.
+        """Tells whether this evaluation has values that the gate never produces, such as a NaN.
 
-        This is no validator, so that a release.json with such a record still opens.
+        Having no score that decides counts too. This is not a pydantic validator, so that a
+        release.json with such an evaluation still opens.
         """
         figures = [
             number or 0.0
@@ -309,7 +323,10 @@ class Evaluation(Frozen):
 
     @property
     def blocking_best(self) -> BestRelease | None:
-        """The earlier best release that holds this one back, if the baseline alone would not."""
+        """The best earlier release, if this one fails the gate only by comparison with that one.
+
+        It is None if no metric fails, or if one would also fail against the baseline alone.
+        """
         failing = [each for each in self.comparisons if each.fails(self.max_regression)]
         against_baseline = (each.model_copy(update={"best": None}) for each in failing)
         if any(each.fails(self.max_regression) for each in against_baseline):
@@ -318,7 +335,7 @@ class Evaluation(Frozen):
 
     @property
     def baseline_in_words(self) -> str:
-        """The baseline as a sentence names it: a release and its checkpoint, or the base."""
+        """Names the baseline for a message: "the release `ID` of `NAME`" or "the base `NAME`"."""
         if self.against:
             return f"the release `{self.against}` of `{self.baseline_name}`"
         return f"the base `{self.baseline_name}`"
@@ -359,7 +376,7 @@ class Evaluation(Frozen):
 
 
 def format_score(value: float) -> str:
-    """Writes a score with four significant digits, or as a whole number from 1,000 up."""
+    """Formats a score with four significant digits, or as a whole number from 1,000 up."""
     return f"{value:#.4g}" if 0 < abs(value) < 1000 else f"{value:,.0f}"
 
 

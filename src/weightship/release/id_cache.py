@@ -12,7 +12,7 @@ from weightship.storage.disk_writes import draft_of
 
 
 def recall(key: str) -> str | None:
-    """Returns the id that was remembered under the key, or None if none can be read."""
+    """Returns the release id that the user's cache folder has under `key`, or None."""
     try:
         return (_folder() / key).read_text(encoding="ascii") or None
     except (OSError, ValueError):
@@ -20,11 +20,11 @@ def recall(key: str) -> str | None:
 
 
 def remember(key: str, release_id: str) -> None:
-    """Stores the id under the key, in one step. A cache that cannot be written is no error."""
+    """Stores a release id under `key` in the user's cache folder, ignoring write errors."""
     with contextlib.suppress(OSError), draft_of(_folder() / key) as draft:
         draft.write_text(release_id, encoding="ascii")
 
 
 def _folder() -> Path:
-    """Returns the folder that holds the cache's files."""
+    """Returns the folder `ids` in weightship's cache, which has one file for each cached id."""
     return cache_folder() / "ids"

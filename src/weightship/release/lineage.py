@@ -40,11 +40,11 @@ class EarlierReleases:
     def base_at_training(
         self, reference: str, adapter: Checkpoint, training: TrainingRun | None, is_witnessed: bool
     ) -> str:
-        """Returns the folder of the release that a link led to when the adapter was trained.
+        """Returns the release folder that the link `reference` led to when `adapter` was trained.
 
         The best evidence is the base that an earlier release of the same training records. Failing
-        that, the link's history is compared with the time at which the training began. A reference
-        that is no link to a release is returned as it is.
+        that, the link's history is compared with the time at which the training began. If
+        `reference` is not a symlink to a release, it is returned as it is.
 
         Args:
             training: The adapter's training run, if that has been read already.
@@ -114,10 +114,11 @@ def _has_merged(release: Manifest, digest: str | None) -> bool:
 def _recorded_bases(
     adapter: Checkpoint, training: TrainingRun, releases: Mapping[str, Manifest], history: History
 ) -> Iterator[str]:
-    """Yields the ids of the bases that once-live releases of the adapter's training were built on.
+    """Yields the ids of the releases that `adapter` was likely trained on, best evidence first.
 
-    The bases of releases of this very adapter come first. Then come those of the training's earlier
-    steps, starting with the release that went live last.
+    Each is the base of one of `releases` that came from the same `training` and has been live in
+    `history`. Releases of this very adapter are used first. Then come those of earlier steps,
+    starting with the one that went live last.
     """
     digest = adapter_digest(adapter)
     served = [releases[each] for each in dict.fromkeys(ids_in(history)) if each in releases]
@@ -139,10 +140,11 @@ def _live_id_at_training_start(
     history: History,
     is_witnessed: bool,
 ) -> str:
-    """Returns the id that the link led to when the trainer read it, before the first save.
+    """Returns the id of the release that the `latest` `link` led to when `training` began.
 
-    Only a range is known for the training's start, and the id at the end of that range is the
-    likeliest. Raises InputError if the link moved within the range and no witness will be checked.
+    Only a range of time is known for that start, and the release that was live at the end of the
+    range is the likeliest. Raises InputError if the link moved within the range, unless
+    `is_witnessed` says that a witness will expose a wrong guess.
     """
     earliest, latest = training.start_times()
     before, live = (_live_id_at(time, releases, history) for time in (earliest, latest))
@@ -164,7 +166,7 @@ def _live_id_at(time: float, releases: Mapping[str, Manifest], history: History)
 
 
 def _time_of(move: Move, releases: Mapping[str, Manifest]) -> float:
-    """Returns when a move was made, in seconds since the epoch.
+    """Returns when `latest` made a move, in seconds since the epoch.
 
     For a move with no recorded time, this is the earliest that it can have been: when its release
     was made, or zero if that release is gone.

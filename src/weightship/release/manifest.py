@@ -82,7 +82,11 @@ def passed(name: str, detail: str) -> Check:
 
 
 def not_run(name: str, why: str, needs: Need | None = None) -> Check:
-    """Returns the record of a check that was skipped. With `needs`, the skip holds the release."""
+    """Returns the record of a check that was skipped, with `why` as its detail.
+
+    `needs` is the memory or runtime that the machine lacked. If it is given, the release is held
+    back from going live until the check has passed.
+    """
     return Check(name=name, status="not run", detail=why, needs=needs)
 
 
@@ -202,7 +206,7 @@ class Manifest(Record):
 
     @property
     def every_file(self) -> set[str]:
-        """The names of all the release's files: `files`, the manifest, checksums and signature."""
+        """The names of all the release's files, with release.json, SHA256SUMS and any model.sig."""
         return {*self.files, MANIFEST, CHECKSUMS, *([SIGNATURE] if self.is_signed else [])}
 
     @property

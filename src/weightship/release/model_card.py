@@ -117,7 +117,8 @@ def _adapter_loading_code(
 ) -> Iterator[str]:
     """Yields the lines of Python that load an adapter's base, and then the adapter on it.
 
-    The base has to get the size of the trained head, and that of the trained vocabulary.
+    If the adapter in `folder` has a classifier head or embeddings, the lines also give the base the
+    same number of labels or tokens.
 
     Args:
         kind: The name of the transformers class that loads the base.
@@ -137,7 +138,7 @@ def _adapter_loading_code(
 
 
 def _licence_metadata(inputs: Inputs) -> dict[str, Any]:
-    """Returns the licence keys of the base's card, or else of the checkpoint's. It may be empty."""
+    """Returns the `license*` keys of the base's model card, or else the checkpoint's, or {}."""
     for found in filter(None, (inputs.base, inputs.checkpoint)):
         stated = _card_metadata(found)
         if licence := {key: stated[key] for key in _LICENCE_KEYS if stated.get(key)}:
@@ -157,7 +158,11 @@ def _card_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _licence_text(manifest: Manifest, licence: dict[str, Any]) -> str:
-    """Returns the card's sentences on the licence: its name, and the files that hold its text."""
+    """Returns the model card's text on the licence: its name, and the release's licence files.
+
+    `licence` holds the `license*` keys of the source model's card. With no name and no file, the
+    text says that none is stated.
+    """
     name = licence.get("license_name") or licence.get("license")
     sentences = [f"The model that this was made from is under {code(name)}."] if name else []
     if files := [code(path) for path in manifest.files if is_licence(path)]:

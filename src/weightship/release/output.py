@@ -42,12 +42,18 @@ def output_pattern(output: str) -> str:
 
 
 def folder_above_id(template: str) -> Path:
-    """Returns the innermost folder above the output that does not depend on the id."""
+    """Returns the innermost folder above the output path `template` that has no `{id}` in it.
+
+    `releases/chat/{id}` and `releases/chat/v1` both give `releases/chat`.
+    """
     return Path(template.partition(ID_PLACEHOLDER)[0] + "_").parent
 
 
 def folder_above_placeholders(output: str) -> Path:
-    """Returns the innermost folder above a recipe's output that depends on no placeholder."""
+    """Returns the innermost folder above a recipe's `output` that has no placeholder in it.
+
+    `releases/{name}/{id}` gives `releases`.
+    """
     return Path(re.split(r"\{(?:name|id|checkpoint|step)\}", output)[0] + "_").parent
 
 

@@ -14,10 +14,11 @@ _FOLDERS_IN_PROSE = re.compile(r"(`[^`]*`)|(?<![\w.}:/-])/(?:[^\s/]+/)+")
 
 
 def without_private_paths(manifest: Manifest, recipe: Publishing, inputs: Inputs) -> Manifest:
-    """Returns the manifest as it may be published, without private paths or variables' values.
+    """Returns a copy of `manifest` without this machine's paths or the values of `${NAME}`.
 
-    Every location gets its public form, in the fields and in the sentences of changes and checks.
-    Any other absolute path in a sentence is cut to its last part.
+    The locations of inputs are rewritten by `public_location`, both in the fields and in the
+    sentences of `changes` and `checks`. Any other absolute path in a sentence is cut to its last
+    part. The recipe's settings are cleaned too, and `latest` is dropped if it reveals a variable.
     """
     locations = {record.location for record in manifest.inputs}
     locations |= {file.label for file in inputs.files()} | {manifest.origin.location}

@@ -18,9 +18,9 @@ _LATER_CHECKS = "checks"
 
 
 def describe_proof(manifest: Manifest) -> str:
-    """Returns a sentence that says what the release's model was proven against.
+    """Says in a sentence whether the model was proven by a witness, by its checkpoint or not.
 
-    Returns "" for a release with no model.
+    Returns "" for a release with no transformers model.
     """
     if manifest.model is None:
         return ""
@@ -37,22 +37,29 @@ def describe_proof(manifest: Manifest) -> str:
 
 
 def witness_proof(checks: Iterable[Check]) -> str | None:
-    """Returns what the witness proved, as a clause, or None if no witness proved anything."""
+    """Returns the `claim` of the witness's check, which says in words what it proved, or None."""
     return next((check.claim for check in checks if check.claim), None)
 
 
 def unproven_checks(manifest: Manifest) -> tuple[Check, ...]:
-    """Returns the checks that would have run an export, had the machine been able to."""
+    """Returns the export checks that were skipped because the machine lacked memory or a runtime.
+
+    A release that has any is held back from going live.
+    """
     return tuple(check for check in manifest.checks if check.needs)
 
 
 def why_unproven(checks: Sequence[Check]) -> str:
-    """Returns a clause that names the first of these unproven checks, and why it was not run."""
+    """Returns "its check `NAME` was not run (REASON)" for the first of the skipped `checks`."""
     return f"its check `{checks[0].name}` was not run ({checks[0].detail.rstrip('.')})"
 
 
 def describe_hold(manifest: Manifest) -> str:
-    """Returns sentences on why an unproven release is held and until when, or "" for any other."""
+    """Returns sentences saying that the release is held because an export's check was not run.
+
+    They name the check, and say that a later run will make it. Returns "" if no such check was
+    skipped.
+    """
     if not (checks := unproven_checks(manifest)):
         return ""
     return f"It is held, as {why_unproven(checks)}. The next run that can will check it."
@@ -70,10 +77,11 @@ class LaterChecks(Record):
 
 
 def with_later_checks(location: Path | str, manifest: Manifest) -> Manifest:
-    """Returns the manifest of an unproven release with a later run's results for skipped checks.
+    """Returns `manifest` with its skipped checks replaced by the results of a later run.
 
-    The manifest comes back unchanged if the release is not unproven, or if no later run has checked
-    the very same files.
+    A run that rebuilds the release at `location` stores its results beside it. The manifest comes
+    back unchanged if no export's check was skipped for lack of memory or a runtime, or if no later
+    run has checked the very same files.
     """
     if not unproven_checks(manifest):
         return manifest
@@ -89,13 +97,19 @@ def with_later_checks(location: Path | str, manifest: Manifest) -> Manifest:
 
 
 def record_later_checks(location: Path | str, rebuilt: Manifest) -> None:
-    """Stores a rebuilt release's checks beside the published one, which has the same files."""
+    """Stores the checks of `rebuilt` beside the identical release published at `location`.
+
+    They then stand in for the checks that the first run had to skip.
+    """
     later = LaterChecks(files=_files_digest(rebuilt), checks=rebuilt.checks)
     ScoreFolder(location, rebuilt.id).write(_LATER_CHECKS, later)
 
 
 def has_same_files(published: Manifest, rebuilt: Manifest) -> bool:
-    """Tells whether a rebuilt release has the published one's files, so that its checks count."""
+    """Tells whether two manifests list the same files with the same SHA-256, model cards aside.
+
+    If so, the checks of `rebuilt` hold for `published` too.
+    """
     return _files_digest(rebuilt) == _files_digest(published)
 
 

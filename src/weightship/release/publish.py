@@ -51,8 +51,8 @@ _LIBRARIES = ("torch", "transformers", "peft", "tokenizers")
 def find_up_to_date_release(staged: Staged, required_checks: Iterable[str]) -> Release | None:
     """Returns the release that these very inputs gave before, or None if one has to be built.
 
-    The release must be intact, and must have had the `required_checks`. If the output holds
-    something that may not be replaced, this raises now, before the work is done.
+    The release must be intact, and must have had the `required_checks`. If its output holds another
+    release that may not be replaced, or anything else, this raises now, before the work is done.
     """
     known_id = id_cache.recall(staged.cache_key) if staged.cache_key else None
     existing = staged.destination.existing(known_id or ID_PLACEHOLDER)
@@ -100,10 +100,11 @@ def check_signing_key(recipe: Publishing, inputs: Inputs) -> None:
 
 
 def cache_key(recipe: Recipe, inputs: Inputs, libraries: Iterable[str]) -> str:
-    """Returns the key under which a run remembers its release's id. It reads no weights.
+    """Returns the key under which a run caches its release's id, without reading any weights.
 
     The key changes with anything that may change the release's bytes: the settings, the input
-    files' fingerprints, and the versions of the usual libraries and of the further `libraries`.
+    files' fingerprints, and the versions of weightship, torch, transformers, peft, tokenizers and
+    the further `libraries`.
     """
     settings = recipe.model_dump_json(exclude=set(KEYS_THAT_CHANGE_NO_BYTES))
     files = [(file.label, file.fingerprint) for file in inputs.files()]
@@ -112,7 +113,10 @@ def cache_key(recipe: Recipe, inputs: Inputs, libraries: Iterable[str]) -> str:
 
 @functools.cache
 def library_versions(*further: str) -> dict[str, str]:
-    """Returns the installed versions of weightship, its model libraries and any further ones."""
+    """Returns the versions of weightship, torch, transformers, peft, tokenizers and `further`.
+
+    They are keyed by package name. A package that is not installed is left out.
+    """
     versions = {"weightship": __version__}
     for name in (*_LIBRARIES, *further):
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -121,9 +125,10 @@ def library_versions(*further: str) -> dict[str, str]:
 
 
 def _as_candidate(staged: Staged, release_id: str) -> Staged:
-    """Returns the staged release with all that the rules of replacing and promoting go by.
+    """Returns a copy of `staged` with the manifest fields that overwriting and promotion go by.
 
-    That is its id, its project, whether it is a trial, and the key that will sign it.
+    They are `id`, `project` (a digest of the recipe's folder), `trial` (whether the run overrides
+    the recipe), and the entry of `assurances` that names any signing key.
     """
     recipe = staged.recipe
     return staged.with_added(required_checks=_signature_assurances(recipe)).with_manifest_fields(
@@ -132,10 +137,12 @@ def _as_candidate(staged: Staged, release_id: str) -> Staged:
 
 
 def _try_to_publish(staged: Staged, inputs: Inputs, candidate: Manifest) -> Release | None:
-    """Commits the staged release, or returns the equal one that the output holds already.
+    """Makes one attempt to publish `staged`, whose manifest for the public is `candidate`.
 
-    If that one has an export that was never run, this run's checks are stored beside it. Returns
-    None if another run got there first, as it may in a store that has no locks.
+    If the output holds an equal release already, that is returned as up to date. If an export of it
+    was never run, this run's checks are stored beside it. Any other release there is replaced if
+    `overwrite` allows, and raises otherwise. Returns None if another run got there first, as it may
+    in a store that has no locks.
     """
     recipe, destination = staged.recipe, staged.destination
     path = destination.path(candidate.id)
@@ -191,9 +198,10 @@ def _write_records(recipe: Publishing, inputs: Inputs, staged: Staged, path: str
 def _why_not_up_to_date(
     recipe: Publishing, path: Path | str, existing: Manifest, candidate: Manifest
 ) -> str | None:
-    """Says how the release at the output falls short of the candidate, or None if it will do.
+    """Says why the `existing` release at `path` cannot stand in for `candidate`, or returns None.
 
-    The text completes the sentence "The output holds ...".
+    It may have another id, lack checks or a signature, be damaged, or differ in an export that was
+    never run. The text completes the sentence "The output holds ...".
     """
     if existing.id != candidate.id:
         return f"another release ({existing.id}, where this one is {candidate.id})"
@@ -208,14 +216,17 @@ def _why_not_up_to_date(
 
 
 def _up_to_date_release(path: Path | str, published: Manifest) -> Release:
-    """Returns the result of a run that found its release published already."""
+    """Returns a `Release` with the status "up to date", for one that is already at `path`.
+
+    Its manifest includes the results of any checks that later runs made.
+    """
     manifest = with_later_checks(path, published)
     state = state_of(manifest, None, None)
     return Release(status="up to date", path=path, manifest=manifest, state=state)
 
 
 def _is_unproven(path: Path | str, published: Manifest) -> bool:
-    """Tells whether a release has an export that neither its own run nor a later one has run."""
+    """Tells whether a published release has an export whose check no run has been able to make."""
     return bool(unproven_checks(with_later_checks(path, published)))
 
 
@@ -249,7 +260,7 @@ def _verification_cache_key(recipe: Publishing, path: str) -> str:
 
 
 def _signature_assurances(recipe: Publishing) -> list[str]:
-    """Returns the entry of `Manifest.assurances` that names the recipe's signing key, if any."""
+    """Returns ["signed with KEY_DIGEST"] for `Manifest.assurances`, or [] if `sign` is not set."""
     if not recipe.sign:
         return []
     from weightship.release.signature import key_hint
@@ -260,7 +271,7 @@ def _signature_assurances(recipe: Publishing) -> list[str]:
 def _check_replaceable(
     staged: Staged, existing: Manifest, candidate: Manifest, obstacle: str
 ) -> None:
-    """Raises unless the candidate may replace the existing release at its output.
+    """Raises unless the new release `candidate` may replace `existing` at its output.
 
     This is the `overwrite` policy. It writes nothing. A run asks twice: before it builds, when the
     candidate has no files yet, and as it publishes.
@@ -308,7 +319,13 @@ def _check_replaceable(
 
 
 def _check_no_worse(path: Path | str, existing: Manifest, candidate: Manifest) -> None:
-    """Raises unless the gate compared the candidate with this very release, and passed it."""
+    """Raises unless the gate compared `candidate` with `existing`, and found it no worse.
+
+    Raises:
+        InputError: If it was not compared with `existing`, as when the output at `path` was
+            replaced during the run.
+        Held: If it is worse.
+    """
     evaluation = candidate.evaluation
     if evaluation is None or not is_evaluated_against(evaluation, existing):
         raise InputError(f"The output {path} was replaced during this run.\nRun again.")

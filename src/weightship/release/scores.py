@@ -71,7 +71,7 @@ class Score(Record):
 
     @property
     def value(self) -> float:
-        """The score over all the records."""
+        """The score over the whole held-out set: the sum of `totals` over the sum of `counts`."""
         return sum(self.totals) / sum(self.counts)
 
 
@@ -140,7 +140,10 @@ class Verdict(Record):
 
     @model_validator(mode="after")
     def _check_not_damaged(self) -> Self:
-        """Raises ValueError if the evaluation is damaged, so that a stored one is not reused."""
+        """Raises ValueError if the evaluation has impossible values, such as a NaN.
+
+        A damaged verdict on disk then fails to load, and is not reused.
+        """
         if self.evaluation.is_damaged:
             raise ValueError("holds no figures that could decide")
         return self
@@ -164,7 +167,10 @@ class ScoreFolder:
         return f"{parent_of(os.fspath(self.location))}/{_FOLDER}/{_safe_name(self.id)}"
 
     def read(self, name: str, kind: type[RecordT]) -> RecordT | None:
-        """Returns the record of this name as a `kind`, or None if it is missing or damaged."""
+        """Reads `NAME.json` from the release's scores folder, as a record of the class `kind`.
+
+        Returns None if the file is missing or damaged.
+        """
         with contextlib.suppress(InputError, ValidationError):
             if file := file_at(self._path(name)):
                 content = read_json_object(file)
@@ -184,10 +190,10 @@ class ScoreFolder:
 
 
 def verdict_name_against(release_id: str) -> str:
-    """Returns the name under which a release's verdict against another release is stored.
+    """Returns "against-ID", the name for storing a gate verdict with `release_id` as baseline.
 
-    Later verdicts replace the record `VERDICT`, but leave this one in place. So the evaluation by
-    which a release went live can still be found.
+    The release's latest verdict is replaced at each evaluation, but this copy stays. So the
+    evaluation by which a release went live can still be found.
     """
     return f"against-{_safe_name(release_id)}"
 
@@ -201,9 +207,10 @@ def _safe_name(release_id: str) -> str:
 
 
 def verdict_of(location: Path | str, manifest: Manifest) -> Verdict | None:
-    """Returns the release's latest verdict, or else the one that it was published with.
+    """Returns the gate's latest verdict on a release, or else the one in its `manifest`.
 
-    The result is None if the release was never evaluated, or if both records are damaged.
+    The latest is stored in `.scores` beside `location`. The result is None if the release was never
+    evaluated, or if both are damaged.
     """
     if found := ScoreFolder(location, manifest.id).read(VERDICT, Verdict):
         return found

@@ -61,7 +61,7 @@ def read_public_key(file: File) -> PublicKey:
 
 
 def key_hint(key: PublicKey) -> str:
-    """Returns the name by which the format identifies a public key: the SHA-256 of its PEM."""
+    """Returns the SHA-256 of a public key's PEM, by which model.sig identifies the key."""
     pem = key.public_bytes(
         serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
     )

@@ -58,9 +58,10 @@ class CheckedWhileWriting:
     seconds_beside_writer: float
 
     def is_valid_for(self, verify: Verify, files: Mapping[str, FileRecord]) -> bool:
-        """Tells whether the result is still valid: the same settings, and no judged file changed.
+        """Tells whether this early behaviour check still holds, so that it need not run again.
 
-        Files that exports have added since then do not matter.
+        It does if `verify` equals the settings that it ran with, and each file that it checked is
+        unchanged in `files`. Further files, such as exports, do not matter.
         """
         return verify == self.verify and self.files.items() <= files.items()
 
@@ -105,7 +106,10 @@ class Staged(Opaque):
 
     @property
     def id(self) -> str:
-        """The release's id, as the steps so far determine it. Each step that writes changes it."""
+        """The release's id so far, a digest of the inputs and settings that made its files.
+
+        Each further step that writes files changes it.
+        """
         return digest_of(self.identity)[:ID_LENGTH]
 
     def with_added(
@@ -140,9 +144,9 @@ class Staged(Opaque):
         return self.replace(manifest=self.manifest.model_copy(update=fields))
 
     def with_inputs(self, inputs: Inputs) -> "Staged":
-        """Returns a copy that records the inputs, or itself if a recipe's are recorded already.
+        """Returns a copy with `inputs` and their checkpoint recorded, or itself if it has inputs.
 
-        Raises InputError if the inputs overlap the output, or have names that are not UTF-8.
+        Raises InputError if `inputs` overlap the output, or have names that are not UTF-8.
         """
         if self.inputs:
             return self
@@ -158,7 +162,9 @@ class Staged(Opaque):
         return {name: found.open() for name, found in LocalFolder(self.folder).walk().items()}
 
     def require_verified(self, by: str) -> None:
-        """Raises unless the folder holds just the files that verify-hashes passed, unchanged.
+        """Raises unless the verify-hashes task has passed, and no staged file has changed since.
+
+        A file that was added or removed counts as a change.
 
         Args:
             by: The name of the task that requires this, for the message.

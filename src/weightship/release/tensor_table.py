@@ -45,7 +45,7 @@ def encode_table(rows: Sequence[Mapping[str, Any]]) -> File:
 def read_digests(file: File) -> dict[str, str]:
     """Returns each tensor's digest from tensors.parquet, by the tensor's name.
 
-    Call it only on a file whose own digest was found right, since pyarrow parses the bytes.
+    Check the SHA-256 of `file` first, so that pyarrow never parses damaged bytes.
     """
     table = pq.ParquetFile(pa.BufferReader(file.read())).read(["name", "digest"], use_threads=False)
     return dict(zip(table["name"].to_pylist(), table["digest"].to_pylist(), strict=True))
@@ -54,6 +54,6 @@ def read_digests(file: File) -> dict[str, str]:
 def read_rows(file: File) -> list[dict[str, Any]]:
     """Returns every row of tensors.parquet, as a mapping of column names to values.
 
-    Call it only on a file whose own digest was found right, since pyarrow parses the bytes.
+    Check the SHA-256 of `file` first, so that pyarrow never parses damaged bytes.
     """
     return pq.ParquetFile(pa.BufferReader(file.read())).read(use_threads=False).to_pylist()

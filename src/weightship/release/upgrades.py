@@ -37,10 +37,11 @@ _MOVE_KINDS = {
 
 
 def upgraded_move(entry: str | Json) -> Json:
-    """Returns an entry of `latest`'s history with the kind that its reason shows, if it lacks one.
+    """Converts an old entry of `latest`'s history to the current format.
 
-    Version 0.1 stored only an id for each move, and version 0.2.0 a reason in words. An entry with
-    no reason stays without a kind.
+    A bare id, as version 0.1 stored, becomes `{"id": ...}`. A missing `kind` is inferred from
+    `why`, the reason in words that version 0.2.0 stored: "a newer checkpoint" gives "newer". An
+    entry with no `why` stays without a `kind`.
     """
     if isinstance(entry, str):
         return {"id": entry}
@@ -54,10 +55,12 @@ def upgraded_move(entry: str | Json) -> Json:
 def base_id_from_path(
     base_path: str, release_id: str, link: str | None, served_ids: Sequence[str]
 ) -> str | None:
-    """Returns the id of the release that a release of version 0.1 was built on, if there is one.
+    """Works out which release was the base model of a version 0.1 release, and returns its id.
 
-    That version recorded only the base's path: its own `latest` link, or a release's folder. Only
-    the link's history tells which release that was, so this cannot be done as the record is read.
+    That version recorded only `base_path`. If it names the `latest` link, the base is the release
+    that was live before `release_id`. If it ends in one of `served_ids`, it is that release.
+    Otherwise the result is None. This needs the link's history, so it cannot be done as the
+    manifest is read.
 
     Args:
         link: The `latest` that the release records.
@@ -70,10 +73,11 @@ def base_id_from_path(
 
 
 def upgraded_checks(manifest: Json) -> list[Json]:
-    """Returns the checks of a valid, earlier release.json with a kind, output, claim and needs.
+    """Returns an old release.json's checks with `kind`, `output`, `claim` and `needs` filled in.
 
-    Each task's checks stand in a row, so a check whose name starts no row gets the kind and output
-    of the check before it.
+    `manifest` must be valid. The kind and output are inferred from how a check's name starts: "file
+    set" gives the kind "files". Each task's checks were stored together, so a check with an unknown
+    name takes both from the check before it.
     """
     targets = _targets_in(manifest)
     starts: dict[str, tuple[str, str | None]] = {
@@ -91,24 +95,28 @@ def upgraded_checks(manifest: Json) -> list[Json]:
             "kind": "reference load" if name == "checkpoint reading" else kind,
             "output": output,
             "claim": check["detail"].partition(". ")[0] if is_witness_proof else None,
-            "needs": _needs(check, manifest),
+            "needs": _infer_needs(check, manifest),
         }
         upgraded.append(check | fields)
     return upgraded
 
 
 def _targets_in(manifest: Json) -> list[str]:
-    """Lists the targets that a release holds. Only a Core ML bundle can stand without a model."""
+    """Lists the export targets, such as "gguf", that a parsed release.json has.
+
+    They are found by the recipe's keys and the release's folders. A release with no target and no
+    model can only be a Core ML bundle, and gives ["coreml"].
+    """
     folders = {name.partition("/")[0] for name in manifest.get("files", ()) if "/" in name}
     found = [name for name in _TARGETS if manifest["recipe"].get(name) or name in folders]
     return found if found or manifest.get("model") else ["coreml"]
 
 
-def _needs(check: Json, manifest: Json) -> Json | None:
-    """Returns what the machine lacked, as far as is known, if the check left an export unrun.
+def _infer_needs(check: Json, manifest: Json) -> Json | None:
+    """Infers the `needs` of a check in an old release.json: what the machine lacked to run it.
 
-    An empty object means that the export was never run, and that nothing records why. None means
-    that the check does not hold the release.
+    An example is `{"runtime": "Core ML"}`. An empty dict means that the check of an export was
+    skipped, and that nothing records why. None means that the check does not hold the release back.
     """
     if check["status"] == "passed" or check.get("needs") is not None:
         return check.get("needs")

@@ -105,7 +105,7 @@ class ReadBack:
     scan: Scan
 
     def is_valid_for(self, file: File) -> bool:
-        """Tells whether the file is still the local version that was read back."""
+        """Tells whether `file` is on disk, and unchanged since it was read back after writing."""
         return isinstance(file, LocalFile) and file.version == self.version
 
 
@@ -189,9 +189,10 @@ def verify_release(
 def scan_files(
     files: Mapping[str, File], manifest: Manifest, cluster_map: ClusterMap | None = None
 ) -> dict[str, Scan]:
-    """Reads the files that the manifest lists, in parallel, and returns a scan of each by name.
+    """Hashes those of `files` that the manifest lists, and searches shards for NaN and infinity.
 
-    With a `cluster_map`, the safetensors files are read on the cluster.
+    Returns a `Scan` of each, by name. The files are read in parallel, and with a `cluster_map` the
+    safetensors files are read on the cluster.
     """
     recorded = {name: file for name, file in files.items() if name in manifest.files}
     masks = manifest.model.masks if manifest.model else ()
@@ -302,10 +303,11 @@ def can_change_the_model(name: str) -> bool:
 
 
 def _files_added_on_the_hub(folder: Folder, names: Iterable[str], manifest: Manifest) -> list[str]:
-    """Returns the extra files that are tolerated in a Hub repository, or in a download of one.
+    """Returns those of `names` that are not the release's, but are allowed in a Hub repository.
 
-    A repository is shared, and a push leaves what others have put there. Only files that no loader
-    reads are tolerated, and none in any other kind of folder.
+    A repository is shared, and a push leaves what others have put there. Only files that no model
+    loader reads are allowed. The list is empty unless `folder` is on the Hub or was downloaded from
+    it.
     """
     has_receipts = (
         ".cache" in folder.folders and "huggingface" in folder.subfolder(".cache").folders
@@ -316,7 +318,7 @@ def _files_added_on_the_hub(folder: Folder, names: Iterable[str], manifest: Mani
 
 
 def _is_listed(manifest: Manifest, name: str) -> bool:
-    """Tells whether a file or folder of this name is part of any path that the manifest lists."""
+    """Tells whether `name` is a component, file or folder, of any path that the manifest lists."""
     return any(name in path.split("/") for path in manifest.files)
 
 
@@ -341,7 +343,11 @@ def _notice_of_unchecked_behaviour(manifest: Manifest) -> Iterator[Check]:
 
 
 def _changed_tensor_faults(files: Mapping[str, File], changed: list[str]) -> Iterator[str]:
-    """Yields a fault for each tensor that differs in a changed shard, if its table is intact."""
+    """Yields "changed tensor: NAME" for each altered tensor in the shards among `changed`.
+
+    The tensors are compared with their digests in tensors.parquet, so nothing is yielded if that
+    file is missing or has changed too.
+    """
     shards = [name for name in changed if name.endswith(".safetensors") and "/" not in name]
     if shards and TENSOR_TABLE in files and TENSOR_TABLE not in changed:
         from weightship.release.tensor_table import read_digests
@@ -356,7 +362,7 @@ def _changed_tensor_faults(files: Mapping[str, File], changed: list[str]) -> Ite
 
 
 def _changed_tensors_in(file: File, digests: Mapping[str, str]) -> list[str]:
-    """Returns the names of a shard's tensors that no longer have the digests they were given."""
+    """Returns the names of the tensors in a shard whose BLAKE3 digest differs from `digests`."""
     return [
         name
         for name, tensor in read_header(file)[0].items()
@@ -365,7 +371,11 @@ def _changed_tensors_in(file: File, digests: Mapping[str, str]) -> list[str]:
 
 
 def _layout_faults(weights: Weights, files: Mapping[str, File]) -> Iterator[str]:
-    """Yields each way in which the shards and their index are not as transformers writes them."""
+    """Yields a message for each way in which shards and index differ from what transformers writes.
+
+    Examples are a shard that the index omits, missing `format: pt` metadata, and a wrong
+    `total_size`.
+    """
     yield from weights.faults
     used = {file.name for file in weights.files}
     for name, file in files.items():
@@ -383,7 +393,7 @@ def _layout_faults(weights: Weights, files: Mapping[str, File]) -> Iterator[str]
 def _config_faults(
     record: ModelRecord, files: Mapping[str, File], tensors: Mapping[str, Tensor]
 ) -> Iterator[str]:
-    """Yields each way in which the config, tokenizer and tensors do not describe one model.
+    """Yields a message for each disagreement between a model's config, tokenizer and tensors.
 
     It compares the dtype, the vocabulary's size, and the ids of the tokens and of the stop tokens.
     """

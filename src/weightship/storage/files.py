@@ -58,7 +58,7 @@ class File(ABC):
 
     @abstractmethod
     def check_unchanged(self) -> None:
-        """Raises InputError if the file was rewritten since it was opened. Deletion is harmless."""
+        """Raises InputError if the file was rewritten since it was opened, but not if deleted."""
 
     def uncache(self, start: int, stop: int) -> None:  # noqa: B027
         """Asks the system to drop this range from the page cache, if it lies on a disk."""
@@ -69,7 +69,7 @@ class File(ABC):
         return self.label.rpartition("/")[2]
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
-        """Returns `size` bytes from `offset` on, or all the rest. The file's end cuts it short."""
+        """Returns `size` bytes from `offset` on, or fewer at the end. None reads the rest."""
         left = max(self.size - offset, 0)
         buffer = bytearray(left if size is None else min(size, left))
         if buffer:
@@ -152,7 +152,7 @@ class LocalFile(File):
             raise _rewritten_error(self.label)
 
     def uncache(self, start: int, stop: int) -> None:
-        """Asks the kernel to drop a range from the page cache. Pages not yet on the disk stay."""
+        """Asks the kernel to drop a byte range from the page cache, except for unwritten pages."""
         self._advise("POSIX_FADV_DONTNEED", start, stop)
 
     def _advise(self, advice: str, start: int, stop: int) -> None:
@@ -195,7 +195,7 @@ class MemoryFile(File):
         buffer[:] = memoryview(self._content)[offset : offset + buffer.nbytes]
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
-        """Returns a slice of the content, without the buffer that other files are read through."""
+        """Returns `size` bytes of the content from `offset` on, or all the rest, by slicing it."""
         return self._content[offset : offset + (self.size if size is None else size)]
 
     def sha256(self) -> str:
@@ -284,9 +284,11 @@ class _RawStream(io.RawIOBase):
         self._position = 0
 
     def readable(self) -> bool:
+        """Returns True, since every `File` can be read."""
         return True
 
     def seekable(self) -> bool:
+        """Returns True, since a `File` can be read at any offset."""
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:

@@ -37,7 +37,7 @@ class Folder(ABC):
 
     @abstractmethod
     def subfolder(self, name: str) -> "Folder":
-        """Lists the subfolder of this name, which lies directly in the folder."""
+        """Returns the `Folder` for the subfolder `name`, which lies directly in this one."""
 
     def find(self, path: str) -> "Location | None":
         """Returns the location of the file at a relative path, or None if there is no such file."""
@@ -107,5 +107,5 @@ class LocalFolder(Folder):
         return LocalFile(self.path / name)
 
     def subfolder(self, name: str) -> Folder:
-        """Lists a subfolder. Raises InputError if it is missing or may not be read."""
+        """Returns the subfolder `name`. Raises InputError if it is missing or may not be listed."""
         return LocalFolder(self.path / name)

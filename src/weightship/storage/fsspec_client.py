@@ -90,7 +90,10 @@ def join_url(folder: str, relative: str) -> str:
 
 @contextlib.contextmanager
 def translating_errors(url: str) -> Iterator[None]:
-    """Raises any exception from a store's client in the block as one of weightship's errors."""
+    """Re-raises an object store client's exception from the block as a weightship error.
+
+    The error names `url`. An example is `Absent` for HTTP 404.
+    """
     try:
         yield
     except Error:

@@ -99,7 +99,7 @@ class HubFile(File):
         self._url = url
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        """Fills the buffer with one range request, which is retried if its failure may pass."""
+        """Fills the buffer from `offset` on with one range request, retrying transient failures."""
         stop = offset + buffer.nbytes
         if stop > self.size:
             raise InputError(f"{self.label} is truncated: it ends at byte {self.size}.")
@@ -168,9 +168,9 @@ def open_repository(reference: str, *, download: bool = True) -> HubFolder:
 
 
 def former_commit(repository: str, when: float) -> str | None:
-    """Returns the commit that the main branch was at, at a time in seconds since the epoch.
+    """Returns the commit that a Hub repository's main branch was at, at the Unix time `when`.
 
-    Returns None if the repository has not changed since then, or had no commit yet.
+    Returns None if the repository has not changed since `when`, or had no commit yet.
     """
     info = _request(
         repository, lambda: huggingface_hub.model_info(repository, timeout=_TIMEOUT_SECONDS)
@@ -190,9 +190,10 @@ def _no_ranges_error(label: str) -> TransientError:
 
 
 def _request(what: str, request: Callable[[], T]) -> T:
-    """Makes a request of the Hub and returns its result, retrying if the failure may pass.
+    """Calls `request`, which talks to the Hub, and returns its result, retrying transient failures.
 
-    A library's exception is raised as one of weightship's errors, whose message names `what`.
+    A library's exception is raised as one of weightship's errors, whose message names `what`, the
+    repository or file.
     """
     pauses = [] if huggingface_hub.is_offline_mode() else list(_RETRY_PAUSES_SECONDS)
     while True:
@@ -209,7 +210,11 @@ def _request(what: str, request: Callable[[], T]) -> T:
 
 
 def _translate_error(what: str, error: Exception) -> Error:
-    """Returns the error to show for a failed request: a refusal, or else a TransientError."""
+    """Converts the exception of a failed Hub request for `what` to the error that the user sees.
+
+    A gated or missing repository, revision or file gives an InputError, and anything else a
+    TransientError.
+    """
     if isinstance(error, errors.GatedRepoError):
         return InputError(
             f"{what} is gated on the Hub.\n"
@@ -230,7 +235,7 @@ def _translate_error(what: str, error: Exception) -> Error:
 
 
 def _save_listing(listing: CommitListing, revision: str) -> None:
-    """Saves a listing from the Hub for offline use, under both `revision` and its commit.
+    """Caches a Hub commit's list of files for offline use, under `revision` and the commit hash.
 
     A cache that cannot be written to is no error.
     """
@@ -242,10 +247,10 @@ def _save_listing(listing: CommitListing, revision: str) -> None:
 
 
 def _load_listing(repository: str, revision: str) -> CommitListing | None:
-    """Returns the listing of the commit that `revision` was last seen to name, with no network.
+    """Returns the cached list of files of a Hub repository's `revision`, without the network.
 
-    Whichever of weightship and huggingface_hub resolved the revision last decides the commit. None
-    means that the files of that commit were never listed.
+    If weightship's cache and huggingface_hub's disagree on the revision's commit, the more recently
+    written one decides. Returns None if neither has a list of that commit's files.
     """
     commit = _cached_commit(repository, revision)
     resolved_at = _written_at(_hub_folder(repository) / "refs" / revision)
@@ -281,7 +286,7 @@ def _hub_folder(repository: str) -> Path:
 
 
 def _listing_path(repository: str, revision: str) -> Path:
-    """Returns the file in weightship's cache that holds the saved listing of a revision."""
+    """Returns the path in weightship's cache for the list of files of a repository's `revision`."""
     return cache_folder() / "hub" / f"{quote(f'{repository}@{revision}', safe='')}.json"
 
 

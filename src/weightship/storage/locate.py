@@ -17,10 +17,10 @@ _MAX_SUGGESTIONS = 3
 
 
 def locate(text: str) -> Location:
-    """Returns the location of a file, a folder, a store's URL or a Hub repository.
+    """Resolves a path, an object store URL or a Hub id to a `Location` that can be read.
 
     Relative paths start at the working folder. `hf://` marks a Hub id even where a local folder has
-    the same name. Raises InputError if the reference names nothing.
+    the same name. Raises InputError if `text` names nothing.
     """
     hub_id = text.removeprefix(HUB_SCHEME)
     reference = hub_id if hub_id != text and is_hub_id(hub_id) else path_or_hub_id(text, Path.cwd())
@@ -41,7 +41,7 @@ def locate(text: str) -> Location:
 
 
 def files_at(text: str) -> list[File]:
-    """Opens the file that a reference names, or every file below the folder that it names."""
+    """Opens the file that a path, URL or Hub id names, or every file below it if it is a folder."""
     location = locate(text)
     inside = [location] if location.file is not None else location.folder.walk().values()
     return [each.open() for each in inside]

@@ -62,9 +62,9 @@ class ObjectFile(File):
         self.fingerprint = f"{self.size}:{self.etag}"
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        """Fills the buffer from cached blocks, and fetches those that are missing.
+        """Fills the buffer from `offset` on, from cached byte ranges or else from the store.
 
-        A block that continues the previous one is twice as large, up to a limit.
+        Sequential reads fetch ahead, twice as much each time, up to a limit.
         """
         if offset + buffer.nbytes > self.size:
             raise InputError(f"{self.label} is truncated: it ends at byte {self.size}.")
@@ -109,9 +109,9 @@ class ObjectFile(File):
         return content
 
     def _fetch_this_version(self, start: int, stop: int) -> bytes:
-        """Downloads a range from S3, on the condition that the object still has this ETag.
+        """Downloads a byte range from S3, on condition that the object's ETag is still `self.etag`.
 
-        Returns no bytes if the body breaks off in every attempt.
+        A response that breaks off is requested again. Returns b"" if that happens in every attempt.
         """
         from fsspec.asyn import sync
 
@@ -155,10 +155,11 @@ class ObjectFolder(Folder):
 
     @property
     def is_empty(self) -> bool:
+        """Whether the prefix has no objects and no further prefixes under it."""
         return not (self.files or self.folders)
 
     def open(self, name: str) -> File:
-        """Opens an object under the prefix. On S3, that is the version that was listed."""
+        """Opens the object `name`. On S3, reads are pinned to the version that the listing saw."""
         # Only S3 is known to list the same version that it gives when asked for one object.
         listed = self._objects.get(name) if self.label.startswith("s3://") else None
         return ObjectFile(f"{self.label}/{name}", listed)
@@ -210,9 +211,10 @@ def glob_objects(pattern: str) -> list[str]:
 
 
 def find_marked(pattern: str, suffix: str) -> Iterator[str]:
-    """Yields FOLDER/NAME for each hidden marker object, FOLDER/.NAME followed by `suffix`.
+    """Yields FOLDER/NAME for each hidden S3 object whose URL is FOLDER/.NAME plus `suffix`.
 
-    The S3 folders that match the glob `pattern` are searched. FOLDER/NAME itself need not exist.
+    The folders that match the glob `pattern` are searched. With the suffix ".upload.json",
+    `s3://b/chat/.6c1a.upload.json` gives `s3://b/chat/6c1a`, which need not exist itself.
     """
     for folder in glob_objects(pattern) if glob.has_magic(pattern) else [pattern]:
         bucket, prefix = bucket_and_key(f"{folder}/.")
@@ -229,10 +231,10 @@ def find_marked(pattern: str, suffix: str) -> Iterator[str]:
 
 
 def read_objects(url: str, read: Callable[[File], Content]) -> dict[str, Content]:
-    """Calls `read` on each object directly under a prefix, and returns the results by URL.
+    """Calls `read` on each object directly under the prefix `url`, and returns the results by URL.
 
-    The claims and markers of releases, which are named `.*.json`, are left out. If an object is
-    rewritten or removed before it is read, the prefix is listed and read again.
+    Objects named `.*.json`, such as those that mark an upload or a deletion, are left out. If an
+    object is rewritten or removed before it is read, the prefix is listed and read again.
     """
 
     def attempt() -> dict[str, Content]:
@@ -273,7 +275,7 @@ def _fetch_info(url: str) -> dict[str, Any]:
 
 
 def _etag(info: dict[str, Any]) -> str:
-    """Returns an object's version tag from its fsspec description, under any store's key for it."""
+    """Returns an object's ETag from fsspec's `info`, or its creation time if it has no ETag."""
     return str(info.get("ETag") or info.get("etag") or info.get("created"))
 
 
@@ -312,10 +314,11 @@ class _BlockCache:
         return found
 
     def add(self, file: File, start: int, block: bytes, *, instead_of: int) -> None:
-        """Caches a block, and evicts the least recently used ones beyond the limits.
+        """Caches `block`, the bytes of `file` from `start` on, evicting the least recently used.
 
         Args:
-            instead_of: The start of the file's block that has been read to its end, and is dropped.
+            instead_of: The start of an earlier block of `file` to drop, since it has been read to
+                its end.
         """
         with self._lock:
             self._block_cache.pop((weakref.ref(file), instead_of), None)

@@ -23,10 +23,11 @@ def is_path_or_url(reference: str) -> bool:
 
 
 def output_root(location: str) -> str | None:
-    """Returns the bucket of a URL, or "/" for a path. None means that no output can lie there.
+    """Returns "/" for a path, or the root of a URL's bucket, such as "s3://bucket/".
 
-    A release and its `latest` need the same root, since the one names the other by a relative path.
-    A scheme can hold outputs if a store's module bears its name. That module is not imported.
+    Returns None for a URL at which weightship cannot publish: a bare bucket name, or a scheme with
+    no module of its name in `release.destinations`. That module is not imported. A release and its
+    `latest` need the same root, since each names the other by a relative path.
     """
     if not is_url(location):
         return "/"
@@ -51,7 +52,7 @@ def link_target(path: str) -> str:
 
 
 def exists(path: str) -> bool:
-    """Tells whether anything is at the path: a file, a folder, a link, an object or a used prefix.
+    """Tells whether a file, folder, link, object or non-empty prefix is at a path or URL.
 
     A broken link counts as existing.
     """

@@ -36,10 +36,10 @@ def read_text(file: File, max_bytes: int = MAX_JSON_BYTES) -> str:
 
 
 def read_utf8(file: File) -> bytes:
-    """Returns the text that `read_text` would, encoded as UTF-8.
+    """Reads a whole text file in any Unicode encoding, and returns it as UTF-8 bytes.
 
-    A file that is UTF-8 already is only validated, chunk by chunk, which spares a large
-    tokenizer.json two copies of itself.
+    It raises as `read_text` does. A file that is UTF-8 already is only validated, chunk by chunk,
+    which avoids two copies of a large tokenizer.json in memory.
     """
     if file.size <= MAX_JSON_BYTES and json.detect_encoding(file.read(0, 4)) == "utf-8":
         refuse_lfs_pointer(file)
@@ -88,7 +88,7 @@ def read_json_object(file: File) -> dict[str, Any]:
 
 
 def json_file(label: str, value: object) -> MemoryFile:
-    """Returns an in-memory JSON file, laid out as transformers does, with its keys unsorted."""
+    """Returns `value` as an in-memory JSON file, indented as transformers does, but unsorted."""
     text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
     return MemoryFile(label, text.encode(errors="backslashreplace"))
 

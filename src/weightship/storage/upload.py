@@ -76,16 +76,16 @@ def put(url: str, content: bytes, *, replacing: str | None = None) -> bool:
 
 
 def new_writer_id() -> str:
-    """Returns a random id that no other writer has, such as `put_as` takes."""
+    """Returns a random UUID in hex, by which a run can tell its S3 writes from other runs'."""
     return uuid.uuid4().hex
 
 
 def put_as(writer: str, url: str, content: bytes, *, replacing: str | None = None) -> bool:
-    """Writes a small object as `put` does, and returns whether `writer` is now its writer.
+    """Writes a small object conditionally, as `put` does, with the id `writer` in its metadata.
 
-    The result is thus true as well if an earlier call with this writer's id made the object. A
-    write whose reply is lost is sent again, and fails on its own effect. The bytes cannot tell that
-    from another run's write, which may hold the same, so the object's metadata names its writer.
+    Returns whether the object now carries that id, even if an earlier call wrote it. The id is
+    needed because a write whose reply is lost is sent again, and then fails its condition. The
+    content alone cannot tell that from another run's write of the same bytes.
     """
     try:
         _put_if(url, replacing, Body=content, Metadata={_WRITER_KEY: writer})
@@ -98,7 +98,7 @@ def put_as(writer: str, url: str, content: bytes, *, replacing: str | None = Non
 
 
 def writer_of(url: str) -> str | None:
-    """Returns the writer's id in an object's metadata, or None if there is no object or no id."""
+    """Returns the id that `put_as` left in an object's metadata, or None if either is missing."""
     with contextlib.suppress(Absent):
         metadata = s3_request("head_object", url).get("Metadata", {})
         # These are HTTP headers, whose case a store or a proxy may change.
@@ -174,7 +174,9 @@ def open_uploads(prefix: str) -> Iterator[OpenUpload]:
 def _put_if(url: str, replacing: str | None, **arguments: Any) -> dict[str, Any]:
     """Sends a conditional PutObject, and returns S3's response.
 
-    A request that collides with another for the same object is retried after a random delay.
+    `replacing` is the ETag that the present object must have, or None if there must be no object.
+    Otherwise this raises Conflict. A request that collides with another for the same object is
+    retried after a random delay.
     """
     for delay in _COLLISION_DELAYS:
         with contextlib.suppress(Collision):
@@ -205,7 +207,10 @@ def _write_if(method: str, url: str, replacing: str | None, **arguments: Any) ->
 
 
 def _no_conditions_error(url: str, evidence: str) -> InputError:
-    """Returns the error for a store without conditional writes. `evidence` says how that showed."""
+    """Returns the error for an S3 server that lacks conditional writes.
+
+    `evidence` says how that was found out, such as "it ignores If-Match".
+    """
     return InputError(
         f"The store of s3://{bucket_and_key(url)[0]} lacks conditional writes ({evidence}), so "
         "runs could replace each other's releases.\nUpgrade it, use a store that honours "
@@ -248,10 +253,10 @@ def _upload_in_parts(url: str, file: File, progress: Callable[[int], None]) -> N
 
 
 def _finish_upload(open_upload: OpenUpload, file: File, progress: Callable[[int], None]) -> None:
-    """Sends the parts that an open upload lacks, and completes it unless the object exists.
+    """Sends the parts of `file` that a multipart upload still lacks, and completes the upload.
 
-    A part that the store holds already is kept if its ETag is the MD5 of the file's bytes there.
-    Raises Conflict if the object exists.
+    A part that the store holds already is not sent again if its ETag is the MD5 of that part of
+    `file`. Raises Conflict if the object exists by then.
     """
     stored = {part["PartNumber"]: part["ETag"] for part in open_upload.parts()}
     size = max(PART_BYTES, -(-file.size // _MAX_PARTS))

@@ -76,16 +76,20 @@ def workspace(root: Path, purpose: str) -> Iterator[Path]:
 
 
 def restore_replaced(root: Path) -> None:
-    """Puts back any release in `root` that a run had moved aside to replace when it crashed."""
+    """Restores any release in `root` that a run had moved aside to overwrite it, before crashing.
+
+    If there is one, the work folders of dead runs in `root` are cleaned up too.
+    """
     if any(root.glob(f"{PREFIX}*/{_REPLACED}")):
         _sweep_dead_runs(root, besides=())
 
 
 def move_into_place(built: Path, target: Path, *, replacing: bool) -> None:
-    """Renames `built`, a folder directly in a workspace, to `target`, and syncs the folders.
+    """Renames the folder `built` to `target`, and syncs the folders so that the move is durable.
 
-    With `replacing`, the release at `target` first moves into the workspace, with a note of where
-    it stood. After a crash between the two renames, the next run puts it back.
+    `built` must lie directly in a folder that `workspace` gave. With `replacing`, the release at
+    `target` first moves into that folder, with a file that says where it stood. After a crash
+    between the two renames, the next run puts it back.
     """
     for folder, _, _ in os.walk(built):
         sync(Path(folder))
@@ -124,10 +128,11 @@ def _locked_folder(folder: Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _host_folder(shared: Path) -> Iterator[Path]:
-    """Locks and yields this host's folder for a purpose, once no other host's run is using one.
+    """Locks and yields this host's work folder, `SHARED@HOST`, once no other host is using one.
 
-    `shared` is the purpose's folder, whose name has no host. Each run creates its own folder first
-    and only then looks for others, so two runs cannot miss each other.
+    File locks may not hold between hosts, so this looks for other hosts' folders and waits while
+    their runs are alive. Each run creates its own folder first and only then looks for others, so
+    two runs cannot miss each other.
     """
     folder = shared.with_name(f"{shared.name}@{_host_id()}")
     for attempt in itertools.count():
@@ -143,7 +148,7 @@ def _host_folder(shared: Path) -> Iterator[Path]:
 
 
 def _is_in_use(folder: Path) -> bool:
-    """Tells whether the run in a workspace has shown a heartbeat within `SILENT_SECONDS`."""
+    """Tells whether a work folder's run is alive: it touched its lock within `SILENT_SECONDS`."""
     try:
         return _is_alive(folder / _LOCK)
     except FileNotFoundError:
@@ -178,10 +183,11 @@ def _lock(folder: Path, *, wait: bool) -> int | None:
 
 
 def _sweep_dead_runs(root: Path, besides: tuple[Path, ...]) -> None:
-    """Cleans up the workspaces of dead runs in `root`, except for the folders in `besides`.
+    """Deletes the work folders that dead runs left in `root`, except for those in `besides`.
 
-    This host's workspaces are removed if their lock is free. Another host's is removed only once it
-    is abandoned; while it is merely silent, only the release that it moved aside is put back.
+    A folder of this host is deleted if its lock is free. Another host's is deleted only once its
+    run is gone for good, as after a day without a heartbeat. After a shorter silence, only a
+    release that the run had moved aside to overwrite is put back.
     """
     for folder in set(root.glob(PREFIX + "*")).difference(besides):
         # Another user's leftovers may not be ours to remove, and are not in our way.
@@ -195,7 +201,10 @@ def _sweep_dead_runs(root: Path, besides: tuple[Path, ...]) -> None:
 
 
 def _put_back(folder: Path) -> None:
-    """Returns a release that was moved aside into this workspace to its path, if that is vacant."""
+    """Moves a release that was set aside in the work `folder` back to its path, if that is free.
+
+    A run sets a release aside just before overwriting it, so one is left there after a crash.
+    """
     if (folder / _REPLACED).exists() and (folder / _REPLACED_FROM).exists():
         target = folder.parent / os.fsdecode((folder / _REPLACED_FROM).read_bytes())
         if not os.path.lexists(target):
@@ -203,7 +212,10 @@ def _put_back(folder: Path) -> None:
 
 
 def _clear(folder: Path) -> None:
-    """Empties a workspace but for its lock file, after restoring a release moved aside there."""
+    """Deletes everything in a work folder except for its lock file.
+
+    A release that was set aside there to be overwritten is first moved back, if its path is free.
+    """
     _put_back(folder)
     # The note goes first, so that a half-deleted release is never put back.
     (folder / _REPLACED_FROM).unlink(missing_ok=True)
@@ -236,10 +248,11 @@ def _write_error(root: Path, error: OSError) -> InputError:
 
 @functools.cache
 def _host_id() -> str:
-    """Returns a short id of the running kernel, whose file locks all its containers share.
+    """Returns a short digest of the kernel's boot id, to identify this host.
 
-    A host name would not do: a container has a new one at each run, and two hosts may have the
-    same. The name is used only where there is no boot id, which is outside Linux.
+    All containers on one kernel share its file locks, and get the same id. A host name would not
+    do: a container has a new one at each run, and two hosts may have the same. The name is used
+    only where there is no boot id, which is outside Linux.
     """
     try:
         identity = _BOOT_ID.read_text()
@@ -250,7 +263,10 @@ def _host_id() -> str:
 
 @contextlib.contextmanager
 def _heartbeat(lock: int) -> Iterator[None]:
-    """Writes the host's name into an open lock file, and touches the file until the block ends."""
+    """Touches the open lock file `lock` every few seconds during the block, from a thread.
+
+    That shows other hosts that this run is alive. The host's name is first written into the file.
+    """
     os.ftruncate(lock, 0)
     os.pwrite(lock, socket.gethostname().encode(), 0)
     done = threading.Event()

@@ -73,22 +73,31 @@ class DiskDestination:
         return Path(self.template.replace(ID_PLACEHOLDER, release_id))
 
     def existing(self, release_id: str) -> Manifest | None:
-        """Returns the release that lies where this one would go. Raises if anything else does."""
+        """Returns the manifest of the release at `path(release_id)`, or None if that path is free.
+
+        An empty folder counts as free. Raises InputError if anything but a release is there.
+        """
         return _existing_at(self.path(release_id))
 
     def lock_existing(self, release_id: str) -> AbstractContextManager[object]:
-        """Returns a context that locks the release at the output, if one is there."""
+        """Returns a context that locks the folder `path(release_id)`, if it exists.
+
+        Meanwhile no other run can replace it, remove it or point a link at it.
+        """
         path = self.path(release_id)
         return lock_release(path) if path.exists() else contextlib.nullcontext()
 
     def dependents(self, release_id: str, existing: Manifest, recipe: Publishing) -> Dependents:
-        """Returns the files that were added to the existing release, and the links to it."""
+        """Returns the files that a person added to the `existing` release, and links to it."""
         path = self.path(release_id)
         added = _added_by_a_person(path, existing)
         return Dependents(added, links_leading_to(path, links_around(recipe, {path: existing})))
 
     def commit(self, manifest: Manifest) -> Manifest:
-        """Renames the staging folder to the output, replacing any release that is there."""
+        """Publishes the staging folder by renaming it to the output, and returns `manifest`.
+
+        Any release that is at the output is replaced.
+        """
         replacing = self.existing(manifest.id) is not None
         pass_commit_point()
         move_into_place(self.staging, self.path(manifest.id), replacing=replacing)
@@ -101,7 +110,10 @@ class DiskStore:
     needs_probe = False
 
     def put(self, location: str, content: bytes) -> None:
-        """Writes a small record through a draft and a rename, and removes other runs' drafts."""
+        """Writes a small file atomically, by renaming a temporary file to `location`.
+
+        It then deletes the temporary files that killed or slower runs have left for that location.
+        """
         path = Path(location)
         prefix = f".draft-{path.name}-"
         try:
@@ -124,10 +136,10 @@ class DiskStore:
             return None
 
     def releases(self, output: str, *, is_strict: bool) -> dict[str, Manifest]:
-        """Returns the manifests of the releases that match an output, by folder, without links.
+        """Returns the manifest of each release whose path matches a recipe's `output`, by folder.
 
-        With `is_strict`, it raises InputError if a folder's manifest may exist but cannot be
-        opened.
+        Placeholders such as `{id}` match anything, and symlinks such as `latest` are skipped. With
+        `is_strict`, it raises InputError if a folder's manifest may exist but cannot be opened.
         """
         found = {}
         for location in sorted(glob_paths(output_pattern(output))):
@@ -138,7 +150,11 @@ class DiskStore:
         return found
 
     def check_output(self, template: str) -> None:
-        """Refuses an output that is a mount point, holds other files, or is on an unfit disk."""
+        """Raises InputError if no release can be published at the output path `template`.
+
+        That is so if the path is a mount point or holds something other than a release, or if its
+        disk is read-only or has no file locks.
+        """
         if ID_PLACEHOLDER not in template:
             if _is_mount_point(template):
                 raise InputError(
@@ -149,16 +165,19 @@ class DiskStore:
         check_disk(folder_above_id(template), "output", needs_links=False)
 
     def probe(self, template: str) -> None:
-        """Does nothing, since `check_output` has tried the disk out."""
+        """Does nothing, since `check_output` has already tested that the disk can be written to."""
 
     def recover(self, recipe: Publishing) -> None:
-        """Puts back any release that a killed `overwrite` had moved aside."""
+        """Restores any release that a run had moved aside to overwrite it, before being killed."""
         for root in glob_paths(output_pattern(str(folder_above_id(recipe.output)))):
             restore_replaced(Path(root))
 
     @contextlib.contextmanager
     def open_destination(self, template: str, staging: str | None) -> Iterator[DiskDestination]:
-        """Locks the output and makes a staging folder beside it. A disk ignores `staging`."""
+        """Locks the output path `template`, and yields a destination with an empty staging folder.
+
+        The folder lies beside the output, so the `staging` argument is ignored.
+        """
         root = folder_above_id(template)
         # Relative, because hosts may mount a shared disk at different paths.
         with workspace(root, os.path.relpath(template, root)) as folder:
@@ -166,10 +185,10 @@ class DiskStore:
             yield DiskDestination(template, folder / "release")
 
     def remove_release(self, recipe: Publishing, location: str, manifest: Manifest) -> str | None:
-        """Removes a release and its scores, unless a link leads to it or a file was added to it.
+        """Deletes a release and its gate scores, unless it is linked to or a person added a file.
 
-        Returns a note that says which happened, or None if another run has removed or replaced the
-        release meanwhile.
+        Returns a sentence for the user that says whether it was removed or kept, or None if another
+        run has removed or replaced the release meanwhile.
         """
         path = Path(location)
         with lock_release(path) as scratch:
@@ -196,12 +215,16 @@ class DiskStore:
         return note
 
     def check_latest(self, link: str) -> None:
-        """Refuses a `latest` that is no link, has a damaged history, or is on an unfit disk."""
+        """Raises InputError if the path `link` cannot be used as a `latest` symlink.
+
+        That is so if something other than a symlink is there, if its history file is damaged, or if
+        its disk is read-only or lacks file locks or symlinks.
+        """
         check_link(Path(link))
         check_disk(Path(link).parent, "latest", needs_links=True)
 
     def open_latest(self, link: str) -> AbstractContextManager[LockedLink]:
-        """Opens a link in order to move it, waiting for its lock."""
+        """Returns a context that locks a `latest` symlink for moving, waiting if need be."""
         return open_link(Path(link))
 
     def live_at(self, link: str) -> Manifest | None:
@@ -209,20 +232,31 @@ class DiskStore:
         return self.release_at(link)
 
     def read_latest(self, link: str) -> tuple[History, Manifest | None]:
-        """Returns a link's recorded moves and its release, without taking the link's lock."""
+        """Returns the history of a `latest` symlink and the live release's manifest, or None.
+
+        It does not take the link's lock. The history may lack the move to the live release.
+        """
         return read_history(Path(link)), self.release_at(link)
 
     def recorded_link(self, location: str, relative: str) -> str:
-        """Resolves the relative `latest` that a release records, preferring a link that exists."""
+        """Returns the path of a release's `latest`, which its manifest stores as `relative`.
+
+        `relative` may start from `location` as written or from its real path. A reading that gives
+        an existing symlink is preferred.
+        """
         readings = recorded_links(Path(location), relative)
         return str(next((link for link in readings if link.is_symlink()), readings[0]))
 
     def links_in(self, folder: str) -> list[str]:
-        """Lists the links that lie directly in a folder. It raises rather than miss one."""
+        """Lists the symlinks directly in a folder. Raises InputError if it may not be listed."""
         return [str(link) for link in links_in(Path(folder))]
 
     def histories(self, recipe: Publishing, releases: Mapping[str, Manifest]) -> list[History]:
-        """Returns the history of every link that is found around these releases."""
+        """Returns the history of each symlink that may lead to one of `releases`.
+
+        These are the recipe's `latest`, the links that weightship has set to the releases, and any
+        symlink in the folders nearby.
+        """
         paths = {Path(location): manifest for location, manifest in releases.items()}
         return [history_of(link) for link in _every_link_around(recipe, paths)]
 
@@ -263,9 +297,9 @@ def check_disk(folder: Path, key: str, *, needs_links: bool) -> None:
 
 
 def _remove_probes(folder: Path) -> None:
-    """Removes every probe file from a folder, even a killed run's.
+    """Deletes the `.weightship-probe-*` files with which runs test a disk, even a killed run's.
 
-    That cannot disturb a run beside this one, which only has to succeed in making its own.
+    That cannot disturb a concurrent run, which only has to succeed in creating its own.
     """
     with contextlib.suppress(OSError):
         for probe in folder.glob(f"{_PROBE}*"):
@@ -280,7 +314,10 @@ def _is_mount_point(path: str) -> bool:
 
 
 def _added_by_a_person(path: Path, manifest: Manifest) -> list[str]:
-    """Lists the files and links in a release's folder that neither it nor a tool brought."""
+    """Lists the files and symlinks in the release folder `path` that a person may have added.
+
+    Those are the ones that are not part of the release, and are not clutter such as `.DS_Store`.
+    """
 
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}.") from error
@@ -294,7 +331,10 @@ def _added_by_a_person(path: Path, manifest: Manifest) -> list[str]:
 
 
 def _existing_at(path: Path) -> Manifest | None:
-    """Returns the release at an output, or None if it is free. Raises if it holds anything else."""
+    """Returns the manifest of the release at `path`, or None for a missing or empty folder.
+
+    Raises InputError if anything else is there.
+    """
     if not os.path.lexists(path):
         return None
     if path.is_dir() and not path.is_symlink():
@@ -309,9 +349,10 @@ def _existing_at(path: Path) -> Manifest | None:
 
 
 def _refuse_unreadable(location: str) -> None:
-    """Raises InputError if a folder may hold a manifest that cannot be opened.
+    """Raises InputError if opening release.json in `location` fails, other than by its absence.
 
-    That release may be built on one that `keep` would otherwise delete.
+    The recipe's `keep` must then delete nothing, since an old release may be the base model of the
+    unreadable one.
     """
     try:
         os.close(open_descriptor(Path(location, MANIFEST)))
@@ -325,9 +366,10 @@ def _refuse_unreadable(location: str) -> None:
 
 
 def _every_link_around(recipe: Publishing, releases: Mapping[Path, Manifest]) -> set[Path]:
-    """Finds the links around releases, and raises if the releases' own folder cannot be listed.
+    """Returns the symlinks that may lead to `releases`, making sure to miss none beside them.
 
-    A link that lies beside its release is noted nowhere, so only that listing shows it.
+    Unlike `links_around`, it raises InputError if a release's parent folder cannot be listed. A
+    link that lies beside its release is recorded nowhere, so only that listing shows it.
     """
     folders = {path.parent for path in releases}
     return links_around(recipe, releases).union(*map(links_in, folders))

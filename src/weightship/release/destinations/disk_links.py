@@ -51,7 +51,7 @@ class LockedLink:
         return self.target is not None and self.current is None
 
     def move_to(self, release: str, history: History, move: Move) -> bool:
-        """Points the link at a release, and records `move` after `history`.
+        """Points the link at the folder `release`, and saves `history` plus `move` as its history.
 
         Readers see the old release or the new one, never neither. It always returns True, since the
         lock keeps other runs from moving the link. Raises InputError if the release has gone.
@@ -79,7 +79,7 @@ class LockedLink:
 
 @contextlib.contextmanager
 def open_link(link: Path) -> Iterator[LockedLink]:
-    """Locks a link, waiting for any other run that holds it, and yields its present state."""
+    """Locks a `latest` symlink, waiting if need be, and yields its target, release and history."""
     check_link(link)
     with workspace(link.parent, f"link {link.name}") as scratch:
         target = str(link.resolve()) if link.exists() else None
@@ -97,12 +97,18 @@ def check_link(link: Path) -> None:
 
 
 def history_of(link: Path) -> History:
-    """Returns a link's history, ending with the live release if there is one. It takes no lock."""
+    """Returns the moves of a `latest` symlink, oldest first, without taking its lock.
+
+    If the move to the live release was never recorded, it is added at the end.
+    """
     return history_ending_with(read_history(link), release_at(link))
 
 
 def read_history(link: Path) -> History:
-    """Reads the history beside a link, which may lack the move to the live release."""
+    """Reads the moves of a `latest` symlink from its history file, or returns () without one.
+
+    The move to the live release may be missing, as when the link was set with `ln`.
+    """
     record = _history_path(link)
     return parse_history(read_json(LocalFile(record)), str(record)) if record.exists() else ()
 
@@ -115,10 +121,10 @@ def lock_release(release: Path) -> Iterator[Path]:
 
 
 def links_around(recipe: Publishing, releases: Mapping[Path, Manifest]) -> set[Path]:
-    """Returns the links that may lead to these releases.
+    """Returns the existing symlinks that may lead to one of `releases`.
 
-    They are the recipe's link, each link that weightship has set to one of the releases, and any
-    link that lies near the releases or the recipe.
+    They are the recipe's `latest`, each link that weightship has set to one of the releases, and
+    any symlink in the folders near the releases or the recipe.
     """
     root = folder_above_placeholders(recipe.output)
     links = {Path(link)} if (link := latest_link(recipe)) else set()
@@ -137,7 +143,10 @@ def links_leading_to(release: Path, links: Iterable[Path]) -> list[Path]:
 
 
 def links_in(folder: Path) -> list[Path]:
-    """Lists the links that lie directly in a folder. It raises rather than miss one."""
+    """Lists the symlinks directly in a folder, or none if the folder does not exist.
+
+    Raises InputError if the folder cannot be listed for any other reason.
+    """
     try:
         return sorted(path for path in folder.iterdir() if path.is_symlink())
     except FileNotFoundError:
@@ -147,10 +156,11 @@ def links_in(folder: Path) -> list[Path]:
 
 
 def recorded_links(path: Path, relative: str | None) -> list[Path]:
-    """Returns the paths that a release's relative `latest` may mean, or none if it records none.
+    """Returns the two paths that a manifest's `latest`, given as `relative`, may stand for.
 
-    It is resolved both from the release's path and from its real path, because the recipe and a
-    person may have come to the release through different links.
+    One starts from the release's `path` as written and one from its real path, because the recipe
+    and a person may have come to the release through different symlinks. The list is empty if
+    `relative` is None.
     """
     if relative is None:
         return []
@@ -158,12 +168,16 @@ def recorded_links(path: Path, relative: str | None) -> list[Path]:
 
 
 def links_note_path(release: Path) -> Path:
-    """Returns the path of the hidden file that lists the distant links to a release."""
+    """Returns the path of `.NAME.links`, which lists links to `release` from other folders."""
     return release.with_name(f".{release.name}.links")
 
 
 def _note_link(release: Path, manifest: Manifest, link: Path) -> None:
-    """Notes a link beside its release, if `links_around` would not find the link otherwise."""
+    """Adds `link` to the `.NAME.links` file beside `release`, so that `keep` can find the link.
+
+    Nothing is written if the link is listed already, lies beside the release, or is the `latest`
+    that `manifest` records.
+    """
     link = link.parent.resolve() / link.name
     known = (*recorded_links(release, manifest.latest), *_noted_links(release))
     if link.parent != release.parent and link not in known:
@@ -173,7 +187,10 @@ def _note_link(release: Path, manifest: Manifest, link: Path) -> None:
 
 
 def _noted_links(release: Path) -> list[Path]:
-    """Returns the links that are noted beside a release. They may have moved on since."""
+    """Returns the symlinks listed in `.NAME.links` beside `release`, which were once set to it.
+
+    They may point elsewhere by now.
+    """
     folder, note = release.parent.resolve(), links_note_path(release)
     names = note.read_bytes().split(b"\0") if note.exists() else []
     return [Path(os.path.normpath(folder / os.fsdecode(name))) for name in names if name]

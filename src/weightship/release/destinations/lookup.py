@@ -42,7 +42,10 @@ def releases_of(recipe: Publishing) -> dict[str, Manifest]:
 
 
 def is_at_output_of(recipe: Publishing, location: str, manifest: Manifest) -> bool:
-    """Tells whether a release has the recipe's name and lies where that puts it, unlike a copy."""
+    """Tells whether a release has the recipe's name, and lies where the recipe would publish it.
+
+    It is false for a copy of the release at another `location`.
+    """
     try:
         template = output_template(recipe, manifest.origin)
     except InputError:  # The output needs a step, and the release has none.
@@ -53,10 +56,10 @@ def is_at_output_of(recipe: Publishing, location: str, manifest: Manifest) -> bo
 
 
 def files_added_to_release(names: Iterable[str], manifest: Manifest) -> list[str]:
-    """Returns those of the file names in a release's folder that a person may have added.
+    """Returns those of `names`, the files in a release's folder, that a person may have added.
 
-    The release's own files are left out, and so are those that tools add, unless they may hold a
-    person's work.
+    The release's own files are left out, and so is clutter such as `.DS_Store`. Files in `.git` and
+    `.ipynb_checkpoints` are returned, since they may hold a person's work.
     """
     added = set(names) - {*manifest.files, *RECORDS}
     return sorted(
@@ -65,7 +68,10 @@ def files_added_to_release(names: Iterable[str], manifest: Manifest) -> list[str
 
 
 def open_latest(link: str) -> AbstractContextManager[Latest]:
-    """Opens a link in order to move it. On a disk, this waits for the link's lock."""
+    """Returns a context in which a `latest` link can be read and moved.
+
+    On a disk, entering it waits for the link's lock.
+    """
     return store_for(link).open_latest(link)
 
 
@@ -75,9 +81,10 @@ def live_at(link: str) -> Manifest | None:
 
 
 def history_at(link: str) -> History:
-    """Returns a link's history, read without a lock.
+    """Returns the moves of a `latest` link, oldest first, without taking its lock.
 
-    The last move is to the live release, or has an empty id if no release is live.
+    The last move is to the live release, and is added if it was never recorded. If no release is
+    live, a move with an empty id is added instead.
     """
     history, current = store_for(link).read_latest(link)
     if current is None:
@@ -86,7 +93,10 @@ def history_at(link: str) -> History:
 
 
 def recorded_link(location: str, manifest: Manifest) -> str | None:
-    """Returns the `latest` of the recipe that made a release, if the release records one."""
+    """Returns the path or URL of the `latest` that `manifest` names, or None if it names none.
+
+    The manifest stores it relative to the release's folder, `location`.
+    """
     if manifest.latest is None:
         return None
     return store_for(location).recorded_link(location, manifest.latest)

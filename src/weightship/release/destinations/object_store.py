@@ -61,9 +61,9 @@ class Pointer:
 
     @classmethod
     def read(cls, link: str) -> Self:
-        """Reads the current version of the pointer at a URL, which need not exist yet.
+        """Reads the `latest` object at the URL `link`. If there is none, the result has no target.
 
-        Raises InputError if something else lies there.
+        Raises InputError if another kind of object, or a prefix, is there.
         """
         while True:
             with contextlib.suppress(Outdated):
@@ -82,15 +82,21 @@ class Pointer:
 
     @functools.cached_property
     def current(self) -> Manifest | None:
-        """The manifest of the release at the target, or None if no release is there."""
+        """The manifest of the release that this `latest` points at, or None if none is there."""
         return release_at(self.target) if self.target else None
 
     def move_to(self, release: str, history: History, move: Move) -> bool:
-        """Raises InputError. A store that can be written to overrides this."""
+        """Raises InputError, since `latest` cannot be moved in a read-only store.
+
+        The pointer of a store that can be written to overrides this.
+        """
         raise _read_only_error(self.link)
 
     def encode(self, release: str, moves: History, **further: str) -> bytes:
-        """Returns the bytes of a version that points at `release`, with any `further` JSON keys."""
+        """Returns the JSON of this `latest` object as it would be when pointing at `release`.
+
+        It holds the release's relative path, `moves` as the history, and any `further` keys.
+        """
         start, end = (f"/{bucket_and_key(url)[1]}" for url in (parent_of(self.link), release))
         content = {
             "points_to": posixpath.relpath(end, start),
@@ -115,7 +121,7 @@ class ObjectDestination:
         return self.template.replace(ID_PLACEHOLDER, release_id)
 
     def lock_existing(self, release_id: str) -> AbstractContextManager[object]:
-        """Locks nothing, since no release is ever replaced."""
+        """Returns a context that locks nothing, since a release in a store is never replaced."""
         return contextlib.nullcontext()
 
     def dependents(self, release_id: str, existing: Manifest, recipe: Publishing) -> None:
@@ -133,31 +139,50 @@ class ObjectStore:
     pointer: type[Pointer] = Pointer
 
     def put(self, location: str, content: bytes) -> None:
-        """Raises InputError. A subclass writes a small record in one step."""
+        """Raises InputError, since this store is read-only.
+
+        A writable subclass overrides this to write a small object in one step.
+        """
         raise _read_only_error(location)
 
     def open_destination(
         self, template: str, staging: str | None
     ) -> AbstractContextManager[Destination]:
-        """Raises InputError. A subclass opens the output for one release."""
+        """Raises InputError, since this store is read-only.
+
+        A writable subclass overrides this to open the output URL `template` for one release.
+        """
         raise _read_only_error(template)
 
     def remove_release(self, recipe: Publishing, location: str, manifest: Manifest) -> str | None:
-        """Raises InputError. A subclass removes the release and its scores."""
+        """Raises InputError, since this store is read-only.
+
+        A writable subclass overrides this to delete the release and its gate scores.
+        """
         raise _read_only_error(location)
 
     def histories(self, recipe: Publishing, releases: Mapping[str, Manifest]) -> list[History]:
-        """Raises InputError, since only the store that sets pointers knows where they all lie."""
+        """Raises InputError, since this store is read-only.
+
+        A writable subclass returns the history of each `latest` that may lead to `releases`. Only
+        the store that writes those links knows where they all lie.
+        """
         raise _read_only_error(recipe.output)
 
     def check_output(self, template: str) -> None:
-        """Does nothing: an up-to-date run leaves a store alone, and only writing tells more."""
+        """Accepts any output URL without making a request.
+
+        Only a write could show a fault, and a run with nothing to build must not write.
+        """
 
     def probe(self, template: str) -> None:
-        """Does nothing, unless a subclass sets `needs_probe` and overrides this."""
+        """Does nothing, unless a subclass overrides it to test the store with a write.
+
+        Such a subclass also sets `needs_probe`.
+        """
 
     def recover(self, recipe: Publishing) -> None:
-        """Does nothing, unless a subclass removes releases in several steps."""
+        """Does nothing, unless a subclass overrides it to finish a killed run's deletions."""
 
     def release_at(self, location: str) -> Manifest | None:
         """Returns the manifest under a prefix, or None if it has none. Raises if it is damaged."""
@@ -165,27 +190,34 @@ class ObjectStore:
         return read_manifest(record) if record else None
 
     def releases(self, output: str, *, is_strict: bool) -> dict[str, Manifest]:
-        """Returns the manifests of the releases that match an output, by URL.
+        """Returns the manifest of each release whose URL matches a recipe's `output`, by URL.
 
-        It is always strict, since `release_at` raises on what it cannot read.
+        Placeholders such as `{id}` match anything. A manifest that cannot be read always raises,
+        whatever `is_strict` says.
         """
         locations = glob_objects(output_pattern(output))
         return {location: found for location in locations if (found := self.release_at(location))}
 
     def check_latest(self, link: str) -> None:
-        """Raises InputError if something other than a pointer lies at the link's URL."""
+        """Raises InputError if anything but a `latest` pointer object is at the URL `link`."""
         self.pointer.read(link)
 
     def open_latest(self, link: str) -> AbstractContextManager[Pointer]:
-        """Reads the pointer in order to move it. No lock is taken: the move is conditional."""
+        """Reads the `latest` object at `link`, and returns a context that yields it for moving.
+
+        No lock is taken: a move succeeds only if the object is unchanged since this read.
+        """
         return contextlib.nullcontext(self.pointer.read(link))
 
     def live_at(self, link: str) -> Manifest | None:
-        """Returns the manifest of the release that a pointer names, if any."""
+        """Returns the manifest of the release that the `latest` at `link` points at, or None."""
         return self.pointer.read(link).current
 
     def read_latest(self, link: str) -> tuple[History, Manifest | None]:
-        """Returns a pointer's moves and the manifest of its release, from one version of it."""
+        """Returns the history of the `latest` at `link`, and the live release's manifest or None.
+
+        The `latest` object is read once, so the two agree.
+        """
         pointer = self.pointer.read(link)
         return pointer.history, pointer.current
 
@@ -194,7 +226,7 @@ class ObjectStore:
         return join_url(location, relative)
 
     def links_in(self, folder: str) -> list[str]:
-        """Lists the pointers that lie directly under a prefix."""
+        """Lists the URLs of the `latest` pointer objects directly under the prefix `folder`."""
         return pointers_in(folder)
 
 
@@ -202,15 +234,19 @@ STORE: Store = ObjectStore()
 
 
 def pointers_in(folder: str) -> list[str]:
-    """Lists the pointers that lie directly under a prefix. It raises rather than miss one."""
+    """Lists the URLs of the `latest` pointer objects directly under the prefix `folder`.
+
+    An object that cannot be read raises an error, so that no pointer is missed.
+    """
     return [link for link, content in read_objects(folder, read_pointer).items() if content]
 
 
 @contextlib.contextmanager
 def local_staging(template: str, root: str | None) -> Iterator[Path]:
-    """Yields an empty, locked folder on a disk, in which to build a release for this output.
+    """Yields an empty, locked folder on a disk, in which to build a release before its upload.
 
     Args:
+        template: The output URL. Runs with the same one take turns.
         root: The recipe's `staging`. By default the folder lies in weightship's cache.
     """
     # Not the temporary folder, which is often held in memory.

@@ -40,7 +40,7 @@ def check_output(recipe: Publishing, template: str) -> None:
 
 
 def check_latest_is_apart(output: str, link: str) -> None:
-    """Raises InputError if `latest` is the output, or lies inside or above it."""
+    """Raises InputError if the `latest` path `link` is `output`, is inside it or contains it."""
     # The link itself is not resolved, since it leads to the output as a rule.
     above, last = os.path.split(link)
     real_link = f"{resolve_links(above).rstrip('/')}/{last}"

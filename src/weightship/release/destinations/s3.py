@@ -32,11 +32,14 @@ class S3Store(ObjectStore):
     pointer = S3Pointer
 
     def put(self, location: str, content: bytes) -> None:
-        """Writes a small record. If another run writes it at the same time, either record stays."""
+        """Creates or replaces a small object. If two runs write it at once, either may win."""
         put(location, content, replacing=found.etag if (found := find_object(location)) else None)
 
     def probe(self, template: str) -> None:
-        """Raises InputError unless conditional writes work, which it tries on a scratch object."""
+        """Tests conditional writes on a scratch object, and raises InputError unless they work.
+
+        The test is skipped if the output URL `template` already holds a release.
+        """
         # A listing first: a write to a missing bucket makes some stores create it, and others fail.
         if MANIFEST in ObjectFolder(template).files:
             return  # The store has taken this release already, and nothing will replace it.
@@ -44,23 +47,31 @@ class S3Store(ObjectStore):
         check_conditional_writes(claim_url(f"{prefix_above_id(template)}/probe-{new_writer_id()}"))
 
     def recover(self, recipe: Publishing) -> None:
-        """Finishes the removals that a killed run left half done, if the recipe has `keep`."""
+        """Finishes deleting any release that a killed run left half deleted, if `keep` is set."""
         if recipe.keep:
             s3_promotion.finish_removals(recipe.output)
 
     @contextlib.contextmanager
     def open_destination(self, template: str, staging: str | None) -> Iterator[S3Destination]:
-        """Yields a destination that stages on a disk, and sweeps up if the block ends normally."""
+        """Yields a destination that builds a release in a local folder, to upload to `template`.
+
+        `staging` is where that folder is made. If the block ends normally, the leftovers of
+        finished and dead uploads are then removed from the bucket.
+        """
         with local_staging(template, staging) as folder:
             yield S3Destination(template, folder)
         sweep_uploads(template)
 
     def remove_release(self, recipe: Publishing, location: str, manifest: Manifest) -> str | None:
-        """Removes a release unless it is in use, as `s3_promotion.remove_release` describes."""
+        """Deletes a release and its gate scores, unless it is linked to or a person added a file.
+
+        Returns a sentence for the user that says whether it was removed or kept, or None if another
+        run was quicker.
+        """
         return s3_promotion.remove_release(location)
 
     def histories(self, recipe: Publishing, releases: Mapping[str, Manifest]) -> list[History]:
-        """Returns the history of each pointer that lies beside these releases or was set to one."""
+        """Returns the history of each `latest` that is beside `releases` or was ever set to one."""
         return [S3Pointer.read(link).history for link in s3_promotion.pointers_around(releases)]
 
 

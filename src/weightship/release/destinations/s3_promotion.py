@@ -37,10 +37,10 @@ class S3Pointer(Pointer):
     """A pointer that moves by a conditional write, and never to a release that is being removed."""
 
     def move_to(self, release: str, history: History, move: Move) -> bool:
-        """Points the pointer at a release, and records `move` after `history`.
+        """Points this `latest` at the URL `release`, with `history` plus `move` as its history.
 
-        Returns False if the pointer was rewritten since it was read. Raises InputError if the
-        release is being removed.
+        Returns True once it has moved, and False if another run has rewritten it since it was read.
+        Raises InputError if the release is being removed.
         """
         is_hidden = self.link.rpartition("/")[2].startswith(".")
         if is_hidden or parent_of(self.link) != parent_of(release):  # No listing finds the link.
@@ -59,23 +59,29 @@ class S3Pointer(Pointer):
             return self._write(release, (*history, move)) or move in self.read(self.link).history
 
     def invalidate(self) -> bool:
-        """Rewrites the pointer with the same target, so that whoever has read it must decide anew.
+        """Rewrites this `latest` with the same target, only to change its ETag.
 
-        Returns False if the pointer was rewritten since this version was read.
+        Another run that is about to move it then fails its conditional write, and reads it again.
+        Returns False if the object was itself rewritten since this version was read.
         """
         return self.target is None or self._write(
             self.target, self.history, renewed=new_writer_id()
         )
 
     def _write(self, release: str, moves: History, **further: str) -> bool:
-        """Writes a new version unless another run has done so, and tells whether it wrote."""
+        """Writes this `latest` to point at `release`, on condition that its ETag is unchanged.
+
+        Returns whether it was written. `moves` is its new history, and `further` are extra JSON
+        keys.
+        """
         return put(self.link, self.encode(release, moves, **further), replacing=self.etag)
 
 
 def remove_release(release: str) -> str | None:
-    """Removes a release and its scores, unless a pointer leads to it or a file was added to it.
+    """Deletes a release and its gate scores, unless a `latest` leads to it or a file was added.
 
-    Returns a note that says which happened, or None if another run was quicker.
+    Returns a sentence for the user that says whether it was removed or kept, or None if another run
+    was quicker.
     """
     with contextlib.suppress(Outdated):
         if record := find_object(f"{release}/{MANIFEST}"):
@@ -87,9 +93,10 @@ def remove_release(release: str) -> str | None:
 
 
 def finish_removals(output: str) -> None:
-    """Finishes each removal that was begun on a release that matches a recipe's output.
+    """Finishes the interrupted deletions of releases in the folders of a recipe's `output`.
 
-    What cannot be done now is left to the next run.
+    They are found by their `.NAME.removal.json` markers. What cannot be done now is left to the
+    next run.
     """
     with contextlib.suppress(InputError):
         for release in find_marked(output_pattern(parent_of(output)), _REMOVAL_SUFFIX):
@@ -97,15 +104,17 @@ def finish_removals(output: str) -> None:
 
 
 def pointers_around(releases: Iterable[str]) -> set[str]:
-    """Returns the pointers that lie beside the releases, and each that weightship set to one."""
+    """Returns the URL of each `latest` that is beside one of `releases` or was ever set to one."""
     noted = {link for release in releases for link in _noted_pointers(release).values()}
     return noted.union(*map(pointers_in, {parent_of(release) for release in releases}))
 
 
 def _finish_removal(release: str) -> str | None:
-    """Removes a release that has a removal marker, unless a pointer leads to it or is about to.
+    """Deletes a release that has a `.NAME.removal.json` marker, with its scores and that marker.
 
-    Returns a note that says which happened, or None if the marker has gone.
+    The release is kept if a `latest` leads to it, which cancels the removal, or if a new one is
+    about to. Returns a sentence for the user that says whether it was removed or kept, or None if
+    the marker has gone.
     """
     marker = find_object(_removal_marker_url(release))
     if marker is None:
@@ -130,7 +139,10 @@ def _finish_removal(release: str) -> str | None:
 
 @contextlib.contextmanager
 def _announcing_new_pointer(link: str, release: str) -> Iterator[None]:
-    """Keeps a note beside the release during the block, which puts off the release's removal."""
+    """Keeps other runs from deleting `release` while the block creates the `latest` at `link`.
+
+    It does so with a temporary object under `.NAME.links/` beside the release.
+    """
     note = f"{_notes_prefix(release)}/{_FIRST_MOVE}{new_writer_id()}"
     put(note, link.encode())
     try:
@@ -141,22 +153,33 @@ def _announcing_new_pointer(link: str, release: str) -> Iterator[None]:
 
 
 def _has_pending_pointer(release: str) -> bool:
-    """Tells whether a pointer that does not exist yet may be about to lead to the release."""
+    """Tells whether another run is creating a new `latest` that will point at `release`.
+
+    Such a run leaves a `first-*` object under `.NAME.links/`. One that is over a day old is
+    ignored.
+    """
     times = read_objects(_notes_prefix(release), lambda note: note.written_at)
     start = f"{_notes_prefix(release)}/{_FIRST_MOVE}"
     return any(note.startswith(start) and not is_abandoned(time) for note, time in times.items())
 
 
 def _noted_pointers(release: str) -> dict[str, str]:
-    """Returns the hidden or distant pointers that were set to a release, by their note's URL."""
+    """Returns the `latest` URLs that are recorded under `.NAME.links/` beside `release`.
+
+    Each is keyed by the URL of the object that records it. A `latest` is recorded there when it is
+    set to the release, if it is new, has a hidden name or lies under another prefix.
+    """
     return read_objects(_notes_prefix(release), lambda note: read_text(note, 4096))
 
 
 def _notes_prefix(release: str) -> str:
-    """Returns the hidden prefix that holds the notes of pointers to a release."""
+    """Returns the prefix `.NAME.links` beside `release`, which records `latest` links to it."""
     return f"{parent_of(release)}/.{release.rpartition('/')[2]}.links"
 
 
 def _removal_marker_url(release: str) -> str:
-    """Returns the URL of a release's removal marker. While that exists, no pointer moves there."""
+    """Returns the URL of `.NAME.removal.json`, which marks `release` as being deleted.
+
+    While that object exists, no `latest` is moved to the release.
+    """
     return f"{parent_of(release)}/.{release.rpartition('/')[2]}{_REMOVAL_SUFFIX}"

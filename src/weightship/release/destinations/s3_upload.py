@@ -60,10 +60,11 @@ class S3Destination(ObjectDestination):
     writer: str = field(default_factory=new_writer_id)
 
     def existing(self, release_id: str) -> Manifest | None:
-        """Returns the release that lies where this one would go. Raises if anything else does.
+        """Returns the manifest of the release at `path(release_id)`, or None if that is free.
 
-        Returns None for an empty prefix and for a claimed, unfinished upload. It does so as well
-        for the release that this run wrote, which `commit` then returns.
+        It is None for an empty prefix, for an unfinished upload by weightship, and for the release
+        that this run wrote itself, which `commit` then returns. Raises InputError if anything else
+        is there.
         """
         url = self.path(release_id)
         if ObjectFolder(url).is_empty and not find_object(url):
@@ -83,11 +84,11 @@ class S3Destination(ObjectDestination):
         )
 
     def commit(self, manifest: Manifest) -> Manifest | None:
-        """Claims the prefix, uploads and verifies the files, and then writes release.json.
+        """Publishes the staged files: uploads them, reads them back, and writes release.json last.
 
-        Returns the manifest that was written, which is that of the first run to claim the prefix.
-        Returns None if another run finished first. Raises InputError if the prefix is claimed for a
-        different release.
+        It first claims the prefix with a `.NAME.upload.json` object. Returns the manifest that was
+        written, which is that of the first run to claim the prefix, or None if another run finished
+        first. Raises InputError if the prefix is claimed for a different release.
         """
         url = self.path(manifest.id)
         records = self._claim(url)
@@ -116,10 +117,11 @@ class S3Destination(ObjectDestination):
         return claimed if put_as(self.writer, f"{url}/{MANIFEST}", record.read()) else None
 
     def _claim(self, url: str) -> dict[str, File] | None:
-        """Claims the prefix, and returns the records to upload, by file name.
+        """Reserves the prefix `url` for an upload, by writing `.NAME.upload.json` beside it.
 
-        They are this run's, or those of the run that claimed the prefix first. Returns None if the
-        release is there already, or the other run's claim has just gone.
+        That object holds release.json, SHA256SUMS, and any model card and signature. Returns those
+        files by name: this run's, or those of another run that reserved the prefix first. Returns
+        None if the release is there already, or the other run's object has just gone.
         """
         ours: dict[str, File] = {
             name: LocalFile(self.staging / name)
@@ -132,9 +134,10 @@ class S3Destination(ObjectDestination):
 
 
 def sweep_uploads(template: str) -> None:
-    """Removes stale claims and multipart uploads, of this output and of those beside it.
+    """Cleans up after finished and dead uploads at the output URL `template` and beside it.
 
-    It ignores errors: what cannot be swept now is left to the next run.
+    It aborts their multipart uploads, and deletes the `.NAME.upload.json` objects that no run needs
+    in order to resume. It ignores errors: what cannot be cleaned up now is left to the next run.
     """
     with contextlib.suppress(Error):
         claimed = find_marked(
@@ -147,29 +150,35 @@ def sweep_uploads(template: str) -> None:
 
 
 def claim_url(url: str) -> str:
-    """Returns the URL of the hidden object that claims a release's prefix."""
+    """Returns the URL of `.NAME.upload.json`, which reserves the prefix `url` for an upload."""
     return f"{parent_of(url)}/.{url.rpartition('/')[2]}{_CLAIM_SUFFIX}"
 
 
 def prefix_above_id(template: str) -> str:
-    """Returns the innermost prefix above the output that does not depend on the id."""
+    """Returns the innermost prefix above the output URL `template` that has no `{id}` in it.
+
+    `s3://bucket/chat/{id}` gives `s3://bucket/chat`.
+    """
     return parent_of(template.partition(ID_PLACEHOLDER)[0])
 
 
 def is_abandoned(written_at: float) -> bool:
-    """Tells whether an object was written so long ago that the run behind it counts as dead."""
+    """Tells whether an object was written over a day ago, so that its run counts as dead."""
     # The store's clock is close to ours, or it would refuse our signatures.
     return time.time() - written_at > DEAD_AFTER_SECONDS
 
 
 def _encode_claim(records: Mapping[str, File]) -> bytes:
-    """Returns the content of a claim: a JSON object with the text of each record, by file name."""
+    """Packs small files, such as release.json, into one JSON object of their texts by name.
+
+    This is the content of `.NAME.upload.json`, with which a run reserves a prefix.
+    """
     texts = {name: file.read().decode(errors="surrogateescape") for name, file in records.items()}
     return json_file("claim", texts).read()
 
 
 def _decode_claim(claim: File) -> dict[str, File]:
-    """Returns the records that a claim holds, by file name."""
+    """Unpacks the files, such as release.json, that a `.NAME.upload.json` holds, by name."""
     return {
         name: MemoryFile(claim.label, str(text).encode(errors="surrogateescape"))
         for name, text in read_json_object(claim).items()
@@ -177,9 +186,11 @@ def _decode_claim(claim: File) -> dict[str, File]:
 
 
 def _adopt_claim(url: str) -> dict[str, File] | None:
-    """Returns the records in another run's claim, or None if it has just gone or been rewritten.
+    """Joins another run's upload to `url`, by reading its claim, `.NAME.upload.json`.
 
-    Raises InputError if the claim is damaged.
+    Returns the files in the claim, such as release.json, by name, or None if it has just gone or
+    been rewritten. An old claim is rewritten, so that it does not look abandoned. Raises InputError
+    if the claim is damaged.
     """
     with contextlib.suppress(Outdated):
         if claim := find_object(claim_url(url)):
@@ -192,16 +203,20 @@ def _adopt_claim(url: str) -> dict[str, File] | None:
 
 
 def _renew_claim(claim: ObjectFile) -> None:
-    """Rewrites an old claim, so that no sweep takes the resumed upload for a dead one.
+    """Rewrites a `.NAME.upload.json` that is over 12 hours old, to refresh its time.
 
-    Until its first new part arrives, nothing else shows that the upload has been taken up again.
+    Other runs would otherwise soon abort the resumed upload as a dead one. Until its first new part
+    arrives, nothing else shows that it has been taken up again.
     """
     if time.time() - claim.written_at > DEAD_AFTER_SECONDS / 2:
         put(claim.label, claim.read(), replacing=claim.etag)
 
 
 def _verify_upload(url: str, digests: Mapping[str, str]) -> None:
-    """Reads the uploaded objects back. Raises CheckFailed if one is missing, extra or changed."""
+    """Reads back the objects under `url`, and compares their SHA-256 with `digests`, by name.
+
+    Raises CheckFailed if one is missing, extra or changed. release.json is not compared.
+    """
     found = {name: at.open() for name, at in ObjectFolder(url).walk().items() if name != MANIFEST}
     progress = Progress("Reading the upload back", sum(file.size for file in found.values()))
 
@@ -222,7 +237,11 @@ def _verify_upload(url: str, digests: Mapping[str, str]) -> None:
 
 
 def _uploads_by_output(template: str) -> dict[str, list[OpenUpload]] | None:
-    """Returns the open multipart uploads by release prefix, or None if they cannot be listed."""
+    """Returns the unfinished multipart uploads at and beside the output URL `template`.
+
+    They are grouped by the URL of the release that they belong to. Returns None if the store
+    refuses to list them.
+    """
     found: dict[str, list[OpenUpload]] = defaultdict(list)
     levels = template.count("/") + 1
     try:
@@ -234,9 +253,11 @@ def _uploads_by_output(template: str) -> dict[str, list[OpenUpload]] | None:
 
 
 def _sweep_output(url: str, uploads: list[OpenUpload] | None) -> None:
-    """Aborts the multipart uploads of one release that is finished, or was abandoned.
+    """Aborts the multipart `uploads` of the release at `url`, if it is finished or abandoned.
 
-    The claim is removed too, unless it has objects of an unfinished release to resume from.
+    Abandoned means that nothing was written for a day. The `.NAME.upload.json` that reserves the
+    prefix is deleted too, unless an unfinished release has objects from which a later run can
+    resume.
 
     Args:
         uploads: None if they cannot be listed. An unfinished release may then still be under way,
@@ -264,9 +285,9 @@ def _sweep_output(url: str, uploads: list[OpenUpload] | None) -> None:
 
 
 def _abort_uploads(uploads: list[OpenUpload], url: str, record: File) -> None:
-    """Aborts the multipart uploads of the files that the manifest in `record` lists.
+    """Aborts those multipart `uploads` under `url` whose files the release.json `record` lists.
 
-    Anything else under the prefix is another program's.
+    Any other upload under that prefix is another program's.
     """
     files = {f"{url}/{name}" for name in read_manifest(record).files}
     for multipart in uploads:

@@ -44,15 +44,21 @@ class Destination(Protocol):
         """Returns the location that the release with this id has at this output."""
 
     def existing(self, release_id: str) -> Manifest | None:
-        """Returns the release that lies where this one would go. Raises if anything else does."""
+        """Returns the manifest of the release at `path(release_id)`, or None if that is free.
+
+        Raises InputError if anything but a release is there.
+        """
 
     def lock_existing(self, release_id: str) -> AbstractContextManager[object]:
-        """Keeps other runs from linking to or removing the release that this one may replace."""
+        """Returns a context in which no other run can link to or remove `path(release_id)`."""
 
     def dependents(
         self, release_id: str, existing: Manifest, recipe: Publishing
     ) -> Dependents | None:
-        """Returns what depends on the existing release, or None if it can never be replaced."""
+        """Returns the links to the `existing` release, and the files that a person added to it.
+
+        Returns None if this kind of store never replaces a release.
+        """
 
     def commit(self, manifest: Manifest) -> Manifest | None:
         """Publishes the staged files in one step, and returns the manifest that is now there.
@@ -70,7 +76,7 @@ class Latest(Protocol):
 
     @property
     def current(self) -> Manifest | None:
-        """The release at the target, if there is one."""
+        """The manifest of the release that the link leads to, or None if it leads to none."""
 
     @property
     def is_foreign(self) -> bool:
@@ -78,12 +84,13 @@ class Latest(Protocol):
 
     @property
     def history(self) -> History:
-        """The moves as they were recorded, which may lack the one to the current release."""
+        """The link's recorded moves, oldest first. The move to the live release may be missing."""
 
     def move_to(self, release: str, history: History, move: Move) -> bool:
-        """Points the link at a release, and records `move` after `history`.
+        """Points the link at the location `release`, with `history` plus `move` as its history.
 
-        Returns False if another run has moved the link meanwhile. The caller then opens it anew.
+        Returns True once it has moved, and False if another run has moved the link meanwhile. The
+        caller then opens it anew.
         """
 
 
@@ -99,54 +106,76 @@ class Store(Protocol):
     needs_probe: bool
 
     def put(self, location: str, content: bytes) -> None:
-        """Writes a small record in one step. If another run does so too, either record stays."""
+        """Writes a small file atomically. If two runs write it at once, either content may stay."""
 
     def release_at(self, location: str) -> Manifest | None:
         """Returns the manifest of the release at a location, or None if none is there."""
 
     def releases(self, output: str, *, is_strict: bool) -> dict[str, Manifest]:
-        """Returns the manifests of the releases that match an output, by location, without links.
+        """Returns the manifest of each release that matches a recipe's `output`, by location.
 
-        With `is_strict`, it must raise where it may have missed one.
+        Placeholders such as `{id}` match anything, and links such as `latest` are skipped. With
+        `is_strict`, a release that cannot be read must raise an error, and not be skipped.
         """
 
     def check_output(self, template: str) -> None:
-        """Refuses an output that cannot work. Every run calls this, so it leaves no trace."""
+        """Raises InputError if no release can be published at the output `template`.
+
+        Every run calls this, even one with nothing to build, so it must leave nothing behind.
+        """
 
     def probe(self, template: str) -> None:
-        """Refuses a store that cannot take a release safely, by writing to it."""
+        """Makes a test write near the output `template`, and raises if publishing there is unsafe.
+
+        An example is an S3 server that ignores conditional writes.
+        """
 
     def recover(self, recipe: Publishing) -> None:
-        """Finishes or undoes a replacement or removal that a killed run left half done."""
+        """Finishes or undoes a killed run's half-done replacement or deletion of a release."""
 
     def open_destination(
         self, template: str, staging: str | None
     ) -> AbstractContextManager[Destination]:
-        """Opens an output for one release. `staging` is the recipe's key of that name."""
+        """Returns a context that yields a `Destination`, to build and publish one release.
+
+        Args:
+            template: The recipe's `output`, with all but `{id}` filled in.
+            staging: The recipe's `staging`: the local folder in which a remote store builds.
+        """
 
     def remove_release(self, recipe: Publishing, location: str, manifest: Manifest) -> str | None:
-        """Removes a release and its scores, unless a link leads to it or a file was added to it.
+        """Deletes a release and its gate scores, unless it is linked to or a person added a file.
 
-        Returns a note that says which happened, or None if another run was quicker.
+        Returns a sentence for the user that says whether it was removed or kept, or None if another
+        run was quicker.
         """
 
     def check_latest(self, link: str) -> None:
-        """Refuses a `latest` that cannot work, or that would replace something else."""
+        """Raises InputError if a `latest` cannot be kept at `link`, or something else is there."""
 
     def open_latest(self, link: str) -> AbstractContextManager[Latest]:
-        """Opens a link in order to move it."""
+        """Returns a context in which the `latest` at `link` can be read and moved."""
 
     def live_at(self, link: str) -> Manifest | None:
-        """Returns the release that a link leads to, without waiting for any other run."""
+        """Returns the manifest of the release that `link` leads to, or None. It takes no lock."""
 
     def read_latest(self, link: str) -> tuple[History, Manifest | None]:
-        """Returns a link's recorded moves and its release, without waiting for any other run."""
+        """Returns the recorded moves of a `latest`, and the live release's manifest or None.
+
+        It does not wait for any other run.
+        """
 
     def recorded_link(self, location: str, relative: str) -> str:
-        """Returns the link that the release at `location` records as the path `relative`."""
+        """Returns the location of a release's `latest`, which its manifest stores as `relative`.
+
+        `relative` starts from the release's folder, `location`.
+        """
 
     def links_in(self, folder: str) -> list[str]:
-        """Lists the links that lie directly in a folder. It raises rather than miss one."""
+        """Lists the links, such as `latest`, that lie directly in a folder.
+
+        A folder that may not be listed raises an error, so that no link is missed.
+        """
 
     def histories(self, recipe: Publishing, releases: Mapping[str, Manifest]) -> list[History]:
         """Returns the history of every link that may lead to one of these releases."""

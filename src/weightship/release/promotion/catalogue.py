@@ -60,7 +60,7 @@ class Entry:
 
     @property
     def evaluation(self) -> Evaluation | None:
-        """The evaluation in the latest verdict, or None if there is no verdict."""
+        """The gate's latest scores for the release, or None if it was never evaluated."""
         return self.verdict.evaluation if self.verdict else None
 
     @property
@@ -70,7 +70,7 @@ class Entry:
 
 
 def entries_of(reference: str) -> list[Entry]:
-    """Lists the releases of a recipe's file, or in a folder or under a prefix, newest first."""
+    """Lists the releases that belong to a recipe file, a folder or a URL prefix, newest first."""
     if is_recipe(reference) or Path(reference).is_file():
         return entries_of_recipe(load_recipe(reference))
     return _make_entries(dict(_releases_in(_open_folder(reference), _DEPTH)), None)
@@ -82,9 +82,10 @@ def entries_of_recipe(recipe: Publishing) -> list[Entry]:
 
 
 def entries_beside(entry: Entry) -> list[Entry]:
-    """Lists the releases that lie near this one, itself among them, newest first.
+    """Lists the releases in the same folder as `entry`, including itself, newest first.
 
-    They are likely to be of the same recipe, so all of them get the entry's link.
+    If the entry's `latest` lies in a folder further up, that folder is searched instead. The
+    releases are likely to be of one recipe, so all are given the entry's `latest`.
     """
     root = parent_of(entry.location)
     if entry.link and entry.location.startswith(f"{parent_of(entry.link)}/"):
@@ -98,7 +99,8 @@ def entries_beside(entry: Entry) -> list[Entry]:
 def find_entry(wanted: str, within: str | None = None) -> Entry:
     """Returns the release that a person means by a folder, URL, link or name.
 
-    A name is what `_entry_named` accepts. Raises InputError unless exactly one release fits.
+    A name is an id or its start, the name of the release's folder, or the name or path of its
+    checkpoint. Raises InputError unless exactly one release fits.
 
     Args:
         within: The recipe or folder in which to look up a name. By default that is the folder
@@ -131,9 +133,10 @@ def find_release(recipe: Publishing, wanted: str) -> str:
 
 
 def entry_to_show(wanted: str, within: str | None) -> Entry:
-    """Returns the release that `show` reports on, which is as a rule what `find_entry` finds.
+    """Returns the release that `weightship show` reports on when given `wanted`.
 
-    A recipe's file means its live release, or else its newest.
+    A recipe file means its live release, or else its newest. Anything else is a folder, URL, link
+    or name, and a name is looked up in the recipe or folder `within`.
     """
     if not is_recipe(wanted):
         return find_entry(wanted, within)
@@ -188,14 +191,18 @@ def _entry_named(entries: list[Entry], wanted: str, owner: str) -> Entry:
 def _has_same_ending(name: str, location: str) -> bool:
     """Tells whether two paths end in the same parts, as far back as the shorter one goes.
 
-    A run's title ends with the checkpoint's path, of which a release may record less.
+    `runs/chat/checkpoint-5` matches `../chat/checkpoint-5`, since `..` is ignored. A person may
+    copy a checkpoint's path from a run's title, while the release records less of it.
     """
     parts = ([part for part in each.split("/") if part != ".."][::-1] for each in (name, location))
     return bool(name.strip("./")) and all(one == other for one, other in zip(*parts, strict=False))
 
 
 def _entries_in_working_folder() -> list[Entry]:
-    """Lists the releases of the recipes in the working folder, or else those that lie in it."""
+    """Lists the releases of all the recipe files in the working folder.
+
+    If that finds none, it lists the releases that lie below the working folder.
+    """
     found: dict[str, Entry] = {}
     for path in sorted(Path.cwd().iterdir()):
         if is_recipe(str(path)):
@@ -210,9 +217,10 @@ def _entries_in_working_folder() -> list[Entry]:
 
 
 def _make_entries(releases: Mapping[str, Manifest], link: str | None) -> list[Entry]:
-    """Returns an entry for each manifest, given by location, with the last one made first.
+    """Builds an `Entry` for each of `releases`, manifests by location, and sorts them newest first.
 
-    With no `link`, each release's own is looked for.
+    Each gets `link` as its `latest`, with that link's history. If `link` is None, each release's
+    own `latest` is looked up.
     """
     history, links = functools.cache(history_at), functools.cache(_visible_links)
     entries = []
@@ -227,7 +235,7 @@ def _make_entries(releases: Mapping[str, Manifest], link: str | None) -> list[En
 
 
 def _visible_links(folder: str) -> list[str]:
-    """Lists the links that lie directly in a folder, or none if the folder cannot be listed."""
+    """Lists the links, such as `latest`, directly in a folder, or none if it cannot be listed."""
     with contextlib.suppress(InputError):  # A folder may allow access but no listing.
         return store_for(folder).links_in(folder)
     return []
@@ -239,7 +247,10 @@ def _link_of(
     history: Callable[[str], History],
     links: Callable[[str], list[str]],
 ) -> str | None:
-    """Returns the `latest` that a release records, or else a link beside it that has served it.
+    """Returns the location of the `latest` link that belongs to a release, or None.
+
+    That is the link that `manifest` records, or else one beside `location` that has pointed at the
+    release.
 
     Args:
         history: Returns a link's history. The caller caches it across releases.

@@ -61,7 +61,7 @@ class Move(Record):
 
     @property
     def is_by_a_person(self) -> bool:
-        """Whether a person made the move, by promoting or rolling back, rather than a run."""
+        """Whether a person moved `latest`, by promoting or rolling back, rather than a run."""
         return self.kind in ("by hand", "rollback")
 
 
@@ -72,10 +72,10 @@ History = tuple[Move, ...]
 def new_move(
     release: Manifest, kind: MoveKind, reason: str | None = None, by: str | None = None
 ) -> Move:
-    """Returns the record of a move to the release that is being made now.
+    """Returns the history entry for moving `latest` to `release` at the present time.
 
     Args:
-        reason: A person's own words, which are added to the reason that the kind gives.
+        reason: A person's own words, which are added to the standard wording for `kind`.
         by: Who makes the move. By default it is this process's user.
     """
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")
@@ -91,9 +91,9 @@ def new_move(
 
 
 def manual_move_kind(release_id: str, history: History) -> MoveKind:
-    """Returns the kind of a person's move to a release, made after `history`.
+    """Tells whether a person's move of `latest` to `release_id` is a "rollback" or "by hand".
 
-    It is "rollback" if one or more rollbacks would reach that release, and "by hand" otherwise.
+    It is "rollback" if one or more rollbacks from the end of `history` would reach that release.
     """
     return "rollback" if release_id in _rollback_stack(history)[:-1] else "by hand"
 
@@ -107,11 +107,11 @@ def rollback_target(history: History) -> str | None:
 
 
 def fingerprints_of(release: Manifest) -> tuple[str, ...]:
-    """Returns digests that identify the release's checkpoint, whichever recipe released it.
+    """Returns one or two digests that identify the release's checkpoint, under any recipe.
 
-    The first covers the save: its training folder, name and file time. The second covers the
-    weights, which a copy has too, and is left out if the release records no digest of them. Both
-    cover any further adapters.
+    The first is of the checkpoint's training folder, name and file time. The second is of its
+    weights, so it matches a copy too, and is left out if the release records no digest of them.
+    Both cover any further adapters that went into the release.
     """
     origin = release.origin
     trained = [r for r in release.inputs if r.role == "checkpoint" or r.role.startswith("adapter")]
@@ -128,10 +128,10 @@ def ids_in(history: History) -> tuple[str, ...]:
 
 
 def history_ending_with(history: History, release: Manifest | None) -> History:
-    """Returns the history with a last move to the live `release`, if that move is missing.
+    """Appends a move to the live `release` to `latest`'s history, unless it ends with one.
 
     A move goes unrecorded when the link is set with `ln`, or when a run crashes just after setting
-    it. It counts as a person's. With no release, the history comes back unchanged.
+    it. The added move counts as a person's. If `release` is None, `history` comes back unchanged.
     """
     if release is None or ids_in(history[-1:]) == (release.id,):
         return history
@@ -140,9 +140,10 @@ def history_ending_with(history: History, release: Manifest | None) -> History:
 
 
 def with_fingerprints(history: History, releases: Iterable[Manifest]) -> History:
-    """Returns the history with checkpoints and fingerprints filled in for moves that lack them.
+    """Fills in the checkpoint's name and identifying digests in each move that has no digests.
 
-    They are taken from `releases`, so a move to a release that is gone stays as it is.
+    They are taken from the manifests in `releases`, so a move to a release that is gone stays as it
+    is. Returns the new history.
     """
     known = {release.id: release for release in releases}
     return tuple(
@@ -154,7 +155,7 @@ def with_fingerprints(history: History, releases: Iterable[Manifest]) -> History
 
 
 def parse_history(entries: object, label: str) -> History:
-    """Returns the history in a JSON list that any version stored.
+    """Parses `latest`'s history from the JSON list `entries`, in the current or an old format.
 
     A move with no kind and no reason counts as a person's. Raises InputError, which names the file
     by `label`, if the list is malformed.
@@ -180,7 +181,10 @@ def history_as_json(history: History) -> list[dict[str, Any]]:
 
 
 def _rollback_stack(history: History) -> list[str]:
-    """Returns the ids that were live and were not rolled back, ending with the live one."""
+    """Returns the ids that have been live and were not rolled back, oldest first.
+
+    The last is the live release. Promoting A, B and C and then rolling back to B gives [A, B].
+    """
     stack: list[str] = []
     for move in history:
         if move.id in stack and move.kind == "rollback":
@@ -191,7 +195,10 @@ def _rollback_stack(history: History) -> list[str]:
 
 
 def _checkpoint_fields(release: Manifest) -> dict[str, Any]:
-    """Returns the fields in which a move records the release's checkpoint."""
+    """Returns the `checkpoint` and `fingerprints` fields of a `Move` to `release`.
+
+    They are the name of the release's checkpoint, and digests that identify it.
+    """
     return {"checkpoint": release.origin.name, "fingerprints": fingerprints_of(release)}
 
 

@@ -40,7 +40,10 @@ class CheckpointComparison:
 
     @property
     def is_later(self) -> bool:
-        """Whether the candidate is of a newer checkpoint, or a later release of the same one."""
+        """Whether the candidate release has a newer checkpoint than the release it would replace.
+
+        If both have the same checkpoint, it tells whether the candidate was published later.
+        """
         if self.current and self.age == "same":
             return self.candidate.created_at > self.current.created_at
         return self.age in ("newer", "later step")
@@ -52,7 +55,9 @@ def compare_checkpoints(
     inputs: Inputs | None,
     releases: Iterable[Manifest] = (),
 ) -> CheckpointComparison:
-    """Compares a candidate's checkpoint with the current release's, by all that the run has seen.
+    """Compares the checkpoints of two releases: which is newer, and which training ranks higher.
+
+    If it cannot be told whether the checkpoint of `candidate` is the newer, the result says why.
 
     Args:
         current: The release that the candidate would replace, if there is one.
@@ -91,10 +96,11 @@ def compare_checkpoints(
 
 
 def newest_first(releases: Sequence[Manifest], served_ids: Collection[str]) -> list[Manifest]:
-    """Sorts releases by checkpoint, and those of one checkpoint by when they were made.
+    """Sorts releases with the newest checkpoint first, and then with the last published first.
 
     Args:
-        served_ids: The releases that are or were live.
+        served_ids: The ids of the releases that are or were live, which help to order the
+            checkpoints of different trainings.
     """
     served = [each.origin for each in releases if each.id in served_ids]
     keys = sort_keys([save_of(each) for each in releases], served)
@@ -105,17 +111,25 @@ def newest_first(releases: Sequence[Manifest], served_ids: Collection[str]) -> l
 
 
 def save_of(release: Manifest) -> Save:
-    """Returns what a release records of its checkpoint, in the form that checkpoints sort in."""
+    """Returns a release's checkpoint as a `Save`, the record by which checkpoints are sorted.
+
+    It holds the checkpoint's origin, the digest of its weights, and the time of the release.
+    """
     weights = next((each.weights for each in release.inputs if each.role == "checkpoint"), None)
     return Save(release.origin, weights, release.created_at)
 
 
 def _doubt_from_higher_step(inputs: Inputs | None, served: Origin | None) -> str | None:
-    """Returns a doubt if a higher step lies beside a named checkpoint and was written before it.
+    """Says why the run's checkpoint may not be the newest, if a higher step was saved before it.
 
-    Returns None for a checkpoint that a pattern picked, which has passed over such a step for a
-    reason, as when it is half-written. Nor is there a doubt if the `served` checkpoint is out of
-    order with that step too: a person has then shown that the step is an earlier training's.
+    An example is a `checkpoint-100` that was written after the `checkpoint-500` beside it, which
+    may be a new training or a copy. The result is a clause for a message, or None if there is no
+    doubt.
+
+    Only a checkpoint that the recipe names is doubted. A pattern has passed over the higher step
+    for a reason, as when it is half-written. Nor is there a doubt if `served`, the live release's
+    checkpoint, is out of order with that step too: a person has then shown that the step is an
+    earlier training's.
     """
     if not (inputs and inputs.training) or inputs.ranking or inputs.pick_reason.by != "name":
         return None
@@ -129,7 +143,7 @@ def _doubt_from_higher_step(inputs: Inputs | None, served: Origin | None) -> str
 
 
 def _out_of_order_clause(one: Origin, other: Origin) -> str:
-    """Returns the clause which says that two checkpoints' steps and file times disagree."""
+    """Returns a clause for a message: of two checkpoints, the lower step was saved later."""
     return (
         f"of `{one.name}` and `{other.name}`, the lower step was written later, and no log tells a "
         "new training from a copy of the old one"
@@ -137,10 +151,12 @@ def _out_of_order_clause(one: Origin, other: Origin) -> str:
 
 
 def _save_within_training(release: Manifest, training: TrainingRun | None) -> Save:
-    """Returns `save_of(release)`, amended to show whether the release is of the run's training.
+    """Returns a release's checkpoint as a sortable `Save`, marked as part of `training` or not.
 
-    Only releases of version 0.2.0 need this, which record a digest of their whole log and none of
-    its beginnings. The training's own log tells where they belong, or else their curve does.
+    Only releases of version 0.2.0 need the mark. They record a digest of their whole trainer log,
+    but not the digests of its prefixes by which checkpoints of one training are matched. Their log
+    digest, or else their loss curve, is compared with the log of `training`. Any other release
+    gives plain `save_of(release)`.
     """
     save, origin = save_of(release), release.origin
     if origin.log_starts or not (training and training.log and fingerprinted_length(origin.log)):

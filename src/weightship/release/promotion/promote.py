@@ -94,7 +94,7 @@ class Promotion:
 def promote_latest(
     recipe: Publishing, release: Release, inputs: Inputs | None = None
 ) -> Release | StaleEvaluation:
-    """Points `latest` at the release if the rules allow it, and then carries out `keep`.
+    """Points `latest` at the release if the rules allow it, then deletes releases beyond `keep`.
 
     Returns the release with its new state, and with notes on what was done and why. Returns
     `StaleEvaluation`, having done nothing, if `latest` has moved since the gate ran.
@@ -148,8 +148,8 @@ def promote_by_hand(
 def roll_back(reference: str, reason: str | None = None) -> Promotion:
     """Verifies the release that was live before the current one, and points `latest` back at it.
 
-    Raises InputError unless the reference has exactly one link, with an earlier release that is
-    still there.
+    Raises InputError unless `reference` leads to exactly one `latest`, whose earlier release still
+    exists.
 
     Args:
         reference: A recipe's file, its `latest`, or the folder of its releases.
@@ -216,10 +216,11 @@ def _is_evaluation_current(release: Release, latest: Latest) -> bool:
 def _try_to_promote(
     recipe: Publishing, release: Release, inputs: Inputs | None, link: str, latest: Latest
 ) -> tuple[bool, str] | None:
-    """Applies the rules to an opened `latest`, and moves it to the release if they allow.
+    """Moves the opened `latest` to `release`, if the gate and the rules of promotion allow it.
 
-    Returns whether the live release has changed, and a note that says what happened. Returns None
-    if another run moved the link meanwhile, so that the caller has to open it again.
+    Returns whether this run has put the release in service, and a sentence for the user that says
+    what happened. Returns None if another run moved the link meanwhile, so that the caller has to
+    open it again.
     """
     location, manifest = resolve_links(release.path), release.manifest
     there = release_at(location)
@@ -251,7 +252,10 @@ def _try_to_promote(
 
 
 def _readable_releases_around(recipe: Publishing) -> list[Manifest]:
-    """Returns the releases around the recipe's output, or none if listing them fails."""
+    """Returns the manifests of all releases whose location matches the recipe's `output`.
+
+    Other recipes' releases are included. If the search fails, the list is empty.
+    """
     with contextlib.suppress(InputError):  # Another recipe's damaged release stops no promotion.
         return list(releases_around(recipe.output).values())
     return []
@@ -264,10 +268,12 @@ def _verify_and_move(
     by: str | None,
     back_from: str | None = None,
 ) -> Promotion:
-    """Verifies a release and points the link at it, recording the move as a person's.
+    """Verifies the release at `reference`, and points `latest` at it as a person's choice.
 
     Args:
-        link: With None, the link that the release records.
+        link: The `latest` to move. With None, it is the one that the release records.
+        reason: The person's words, for the link's history.
+        by: Who promotes, for the link's history. With None, it is this process's user.
         back_from: For a rollback, the id of the release to roll back. Raises InputError if that one
             is no longer live, so that a move made meanwhile is not undone.
     """

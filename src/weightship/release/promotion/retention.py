@@ -16,10 +16,10 @@ from weightship.release.scores import VERDICT, ScoreFolder, Verdict
 
 
 def remove_expired(recipe: Publishing, made: Release) -> Iterator[str]:
-    """Removes the recipe's releases that are past `keep`, and yields a note on each.
+    """Deletes the recipe's old releases beyond its `keep`, and yields a sentence on each.
 
-    A note may also say why the store kept a release after all. Nothing is removed without `keep`,
-    or by a trial.
+    A sentence may also say why a release was kept after all. Nothing is deleted if `keep` is not
+    set, or if the run is a trial, which overrides what the recipe builds.
 
     Args:
         made: This run's release, which always stays.
@@ -60,9 +60,10 @@ def remove_expired(recipe: Publishing, made: Release) -> Iterator[str]:
 def _outcome_of_checks(
     recipe: Publishing, path: str, manifest: Manifest
 ) -> Literal["held", "passed", "unjudged"]:
-    """Returns what the gate and the checks made of a release that has never been live.
+    """Classes a release that has never been live as "held", "passed" or "unjudged".
 
-    It is "unjudged" if the release should have a verdict beside it, and none can be read.
+    It is "held" if the gate found it worse, or if one of its exports was never run. It is
+    "unjudged" if the gate's verdict should be stored beside it, and none can be read.
     """
     if unproven_checks(with_later_checks(path, manifest)):
         return "held"

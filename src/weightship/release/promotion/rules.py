@@ -21,9 +21,11 @@ from weightship.release.upgrades import base_id_from_path
 def reason_not_to_promote(
     recipe: Publishing, comparison: CheckpointComparison, history: History
 ) -> str | None:
-    """Returns why a run may not make its candidate the live release, or None if it may.
+    """Returns why a run may not move `latest` to `comparison.candidate`, or None if it may.
 
-    The gate's verdict is left to the caller.
+    The reason is a clause for a message, such as "the recipe requires approval". Others are an
+    older or worse checkpoint, an export that was never run, and an earlier move away from this
+    release. The gate's verdict is left to the caller.
 
     Args:
         history: The moves of `latest`, ending with the one to the live release.
@@ -59,9 +61,10 @@ def reason_not_to_promote(
 
 
 def reason_against_checkpoint(comparison: CheckpointComparison) -> str | None:
-    """Returns why the candidate's checkpoint may not replace the current one, or None if it may.
+    """Returns why a new release's checkpoint may not replace the live one's, or None if it may.
 
-    A better checkpoint always may. One that is worse, older, or not known to be newer may not.
+    The reason is a clause for a message. A checkpoint that the training ranks higher always may.
+    Any other may not if it ranks lower, is older, or is of doubtful age.
     """
     if comparison.merit == "better":
         return None
@@ -81,7 +84,11 @@ def reason_against_checkpoint(comparison: CheckpointComparison) -> str | None:
 
 
 def kind_of_promotion(comparison: CheckpointComparison) -> MoveKind:
-    """Returns the kind of the move by which a run puts its candidate in service."""
+    """Returns the `kind` to record in the history when a run moves `latest` to a new release.
+
+    It is "first" if no release was live, "best" for a checkpoint that the training ranks higher,
+    "changed" for another release of the same checkpoint, and otherwise "newer".
+    """
     if comparison.current is None:
         return "first"
     if comparison.merit == "better":
@@ -100,7 +107,9 @@ def is_evaluated_against(evaluation: Evaluation | None, served: Manifest | None)
 def reason_not_to_overwrite(
     recipe: Publishing, comparison: CheckpointComparison, *, is_linked: bool
 ) -> str | None:
-    """Returns why `overwrite` may not replace the existing release, or None if it may.
+    """Returns why `comparison.candidate` may not overwrite the release at its output, or None.
+
+    The reason is a clause for a message, such as "another recipe has it in service".
 
     Args:
         is_linked: Whether a link leads to the existing release. To replace that release is then to
@@ -131,11 +140,11 @@ def reason_not_to_overwrite(
 
 
 def is_made_by_recipe(recipe: Publishing, release: Manifest, sample: Manifest) -> bool:
-    """Tells whether `release` was made by this recipe, which is known to have made `sample`.
+    """Tells whether `release` was made by `recipe`, given a `sample` release that it did make.
 
-    An equal name proves that only if the recipe states its name, since the default comes from the
-    file's name and many a recipe is a `release.yaml`. Otherwise the recipe's folder or the training
-    folder must match too.
+    The names must be equal. That is enough only if the recipe sets `name`, since the default comes
+    from the file's name and many recipes are called `release.yaml`. Otherwise the recipe's folder
+    or the training folder must match too.
     """
     if release.name != recipe.name:
         return False
@@ -152,10 +161,11 @@ def expired_releases(
     others: Sequence[Manifest],
     unjudged: Collection[str] = (),
 ) -> list[Manifest]:
-    """Returns the releases that `keep` may delete, newest first.
+    """Returns those of `releases` that may be deleted under the recipe's `keep`, newest first.
 
-    These stay: the `keep` newest, the release of each link and the one that was live before it, and
-    the base of any that stays. A trial does not count towards `keep` unless it has been live.
+    The `keep` newest stay, and so do the live release of each link and the one before it. The
+    release that each of those was directly built on stays too. A trial, which is a release made
+    with overridden settings, does not count towards `keep` unless it has been live.
 
     Args:
         histories: The history of every link that may lead to one of the releases.
@@ -179,9 +189,10 @@ def expired_releases(
 
 
 def base_release_id(release: Manifest, history: History) -> str | None:
-    """Returns the id of the release that this one was built on, or None if its base was no release.
+    """Returns the id of the release that was the base model of `release`, or None if none was.
 
-    The history is needed only for releases of version 0.1, which record just the base's path.
+    `history`, the moves of `latest`, is needed only for releases of version 0.1, which record just
+    the base's path.
     """
     if release.base is None:
         return None
@@ -211,11 +222,14 @@ def state_of(release: Manifest, evaluation: Evaluation | None, history: History 
 
 
 def _blocking_moves(history: History, comparison: CheckpointComparison) -> History:
-    """Returns the moves that bar a return to their release, followed by the last move.
+    """Returns the moves in `history` whose releases a run may not make live again.
 
-    As a rule, all of them do. But a better or later step may undo what only runs have done, so then
-    a person's last move and the runs' moves after it are left out. The same holds once a run has
-    promoted a best checkpoint since then.
+    That is normally the whole history, since only a person may send `latest` back. There is an
+    exception if `comparison` shows a better checkpoint or a later step, or if a run has promoted a
+    "best" checkpoint since a person last moved `latest`. Then only the moves before that person's
+    move are returned, or none if no person has made one.
+
+    The move to the live release is always included, as the last item.
     """
     since = max((n for n, move in enumerate(history) if move.is_by_a_person), default=0)
     is_ahead = comparison.merit == "better" or comparison.age == "later step"

@@ -67,10 +67,10 @@ class HubRepository:
             return False
 
     def find(self, release_id: str) -> str | None:
-        """Returns hf://NAME@ID if the release has been tagged, and None otherwise.
+        """Returns hf://NAME@ID if the repository has a tag for this release, and None otherwise.
 
-        It also removes the release's upload branch, if that was left. Raises InputError if the tag
-        holds something else.
+        If so, it also deletes the branch `upload-ID`, which a killed push may have left. Raises
+        InputError if the tag holds something other than that release.
         """
         try:
             tagged = self._tagged_commit(release_id)
@@ -83,9 +83,10 @@ class HubRepository:
         return tagged and f"{HUB_SCHEME}{self.name}@{release_id}"
 
     def add(self, folder: Path, manifest: Manifest, evaluation: Evaluation | None) -> None:
-        """Commits a release on a branch of its own, compares the Hub's digests, and tags it.
+        """Uploads the release in `folder` to a temporary branch, checks it, and tags it by id.
 
-        The evaluation is not used. Raises CheckFailed if a file is missing or differs on the Hub.
+        A missing repository is created as private. `evaluation` is not used. Raises CheckFailed if
+        the Hub's digests show that a file is missing or differs.
         """
         self.api.create_repo(self.name, private=True, exist_ok=True)
         # A branch that an earlier attempt left may hold what is since gone from main.
@@ -145,7 +146,10 @@ class HubRepository:
 
     @contextlib.contextmanager
     def _explaining_rejected_card(self, branch: str) -> Iterator[None]:
-        """Removes the branch and adds advice to the error, if the Hub rejects the model card."""
+        """Deletes `branch` and adds advice to the error, if the Hub rejects the model card.
+
+        It wraps the block that makes the commit. Other errors pass through unchanged.
+        """
         try:
             yield
         except ValueError as error:
@@ -203,10 +207,10 @@ def _branch_for(release_id: str) -> str:
 
 
 def _deletions_for(before: _Commit, names: Collection[str]) -> list[CommitOperationDelete]:
-    """Returns operations that delete the files of the earlier release which the new one lacks.
+    """Returns the operations that delete the old release's files from the commit `before`.
 
-    Raises InputError if a file that people added would be replaced, or could be loaded in place of
-    the release's.
+    Files that the new release has too are left to be overwritten. Raises InputError if a file that
+    belongs to no release would be overwritten, or could be loaded in place of the release's.
 
     Args:
         names: The files of the new release.
@@ -228,9 +232,10 @@ def _digests(commit: _Commit, names: Collection[str]) -> dict[str, str]:
 
 
 def _has_same_content(found: RepoFile | None, path: Path, manifest: Manifest) -> bool:
-    """Tells whether the file that was found on the Hub has the content of the local one.
+    """Tells whether the Hub's file `found` has the same content as the local file at `path`.
 
-    The Hub knows a large file by its SHA-256, and any other by git's hash.
+    It is false if `found` is None. An LFS file is compared by its SHA-256, taken from `manifest` if
+    that lists it, and any other by git's hash.
     """
     if found is None:
         return False

@@ -133,10 +133,10 @@ class RegisteredModel:
         return f"models:/{self.name}@{ALIAS}"
 
     def _find_version(self, release_id: str) -> str | None:
-        """Returns the number of the first version that holds the release, or None if none does.
+        """Returns the number of the first model version that holds the release, or None.
 
-        A race, or a request that was sent twice, makes a second version of the same files. This
-        deletes it.
+        It also deletes later versions of the same files, which a race or a request that was sent
+        twice may have made.
         """
         wanted = f"name = '{self.name}' and tags.`{_ID}` = '{_checked_id(release_id)}'"
         found = sorted(self.client.search_model_versions(wanted), key=lambda v: int(v.version))
@@ -201,10 +201,11 @@ def open_registered_model(name: str) -> RegisteredModel:
 
 
 def model_files(folder: Path, manifest: Manifest, scratch: Path) -> dict[str, Path]:
-    """Returns the local file for each path in the MLflow model's artifact.
+    """Lays out the release in `folder` as an MLflow model, mapping artifact paths to local files.
 
-    It writes MLmodel and the environment's files into `scratch`. A release for which transformers
-    has no pipeline gets no flavor, so that the artifact has only the release and MLmodel.
+    It writes MLmodel, python_env.yaml and requirements.txt into `scratch`. A release for which
+    transformers has no pipeline gets no flavor, so that the artifact has only the release and
+    MLmodel.
     """
     from mlflow import pyfunc
     from mlflow.models import Model
@@ -240,7 +241,10 @@ def model_files(folder: Path, manifest: Manifest, scratch: Path) -> dict[str, Pa
 
 
 def _pipeline_task(manifest: Manifest) -> str | None:
-    """Returns the transformers pipeline for a release's model, or None. An adapter has none."""
+    """Returns the transformers pipeline task for a release's model, such as "text-generation".
+
+    Returns None for an adapter, and for an architecture that has none of the supported tasks.
+    """
     from transformers.models.auto import modeling_auto
 
     assert manifest.model is not None
@@ -252,7 +256,10 @@ def _pipeline_task(manifest: Manifest) -> str | None:
 
 
 def _components(manifest: Manifest, task: str) -> dict[str, str]:
-    """Returns the tokenizer or processors that the pipeline needs, each with its loading class."""
+    """Returns the preprocessors that the transformers pipeline `task` needs, with their classes.
+
+    An example is `{"tokenizer": "AutoTokenizer"}`.
+    """
     components = (
         {"tokenizer": "AutoTokenizer"} if any(map(is_tokenizer_file, manifest.files)) else {}
     )
@@ -280,7 +287,10 @@ def _requirements(manifest: Manifest, task: str) -> Iterator[str]:
 
 
 def _tags(manifest: Manifest, evaluation: Evaluation | None) -> Iterator[tuple[str, str]]:
-    """Yields the key and value of each tag: a release's id, origin, inputs, checks and scores."""
+    """Yields the MLflow tags of a release as (key, value) pairs.
+
+    They give its id, name, checkpoint, step, inputs, checks and gate scores.
+    """
     facts = {
         "name": manifest.name,
         "checkpoint": manifest.origin.name,

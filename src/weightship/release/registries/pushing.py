@@ -40,7 +40,9 @@ _BY_RECIPE = TypeAdapter(dict[str, tuple[RegistryName, ...]])
 def push_release(
     location: str, destination: str, *, serve: bool = False, link: str | None = None
 ) -> list[str]:
-    """Copies a release to a registry unless it is there already, and returns notes on the outcome.
+    """Copies the release at `location` to the registry `destination`, unless that has it already.
+
+    Returns sentences for the user on the outcome.
 
     Args:
         serve: Whether the registry's readers are then to get this release by default.
@@ -54,9 +56,10 @@ def push_release(
 
 
 def push_if_live_or_private(location: str, destination: str, link: str | None) -> list[str]:
-    """Pushes a release without serving it, unless that would make public one that is not live.
+    """Copies a release to the registry `destination`, without making it the default there.
 
-    This is the push for a release that no person has named. Returns notes on the outcome.
+    A public registry gets it only if `link`, the recipe's `latest`, points at it. This is the push
+    that a run makes by itself. Returns sentences for the user on the outcome.
     """
     manifest, live = release_at(location), _live_release(link) if link else None
     if manifest and not (live and live[1].id == manifest.id):
@@ -71,10 +74,11 @@ def push_if_live_or_private(location: str, destination: str, link: str | None) -
 
 
 def serve_unless_older(location: str, destination: str, inputs: Inputs) -> list[str]:
-    """Pushes a release that has no `latest`, and serves it unless its checkpoint loses.
+    """Pushes a release as the registry's default, unless its checkpoint is older or worse.
 
-    The checkpoint is compared with the served one as in a promotion. Runs may finish in any order,
-    and the registry alone knows what it serves. Returns notes on the outcome.
+    This is for a recipe with no `latest`. Runs may finish in any order, so the checkpoint is
+    compared, as in a promotion, with that of the registry's present default. A release that loses
+    is not pushed to a public registry. Returns sentences for the user on the outcome.
     """
     manifest = release_at(location) or verify_release(location)[0]
     folder = path.parent if (path := local_path(location)) else cache_folder() / "staging"
@@ -99,10 +103,11 @@ def serve_unless_older(location: str, destination: str, inputs: Inputs) -> list[
 
 
 def follow_latest(link: str, destination: str) -> list[str]:
-    """Makes a registry serve the release that `latest` points at, pushing it first if need be.
+    """Makes the live release the default in the registry `destination`, pushing it if need be.
 
-    No lock spans both, so it reads `latest` again afterwards, and repeats if that has moved.
-    Returns a note, or none if no release is live.
+    The `latest` at `link` is not locked meanwhile, so it is read again afterwards, and the work is
+    repeated if it has moved. Returns one sentence for the user, or an empty list if no release is
+    live.
     """
     registry, served, notes = open_registry(destination), None, []
     while (live := _live_release(link)) and live[1].id != served:
@@ -115,14 +120,18 @@ def follow_latest(link: str, destination: str) -> list[str]:
 
 
 def followers_of(link: str) -> tuple[str, ...]:
-    """Returns the registries that follow a `latest`, of all the recipes that share it."""
+    """Returns the registries, such as hf://ORG/NAME, that are kept in step with a `latest`.
+
+    They are recorded beside `link`, by all the recipes that share it.
+    """
     return tuple(dict.fromkeys(each for own in _read_followers(link).values() for each in own))
 
 
 def record_followers(recipe: Publishing) -> None:
-    """Records beside the recipe's `latest` that the registries of its `push` follow that link.
+    """Records the recipe's `push` registries in `.NAME.push.json` beside its `latest`.
 
-    A `push` that is overridden for one run leaves the record as it is.
+    A later promotion or rollback then updates them too. Nothing is written if the recipe has no
+    `latest`, or if `push` is overridden for this run.
     """
     if (link := latest_link(recipe)) and "push" not in recipe.overridden:
         known = _read_followers(link)
@@ -179,7 +188,9 @@ def _push_instruction(location: str, destination: str, link: str | None) -> str:
 
 @contextlib.contextmanager
 def _explaining_failure(destination: str, to_resume: str) -> Iterator[None]:
-    """Rewords an error in the block as a failed push that can be resumed, keeping its kind.
+    """Re-raises an error from the block as "The push to ... failed", with how to resume it.
+
+    A TransientError, CheckFailed or InputError stays of that class.
 
     Args:
         to_resume: Completes the sentence "To resume, ...".
@@ -198,13 +209,16 @@ def _explaining_failure(destination: str, to_resume: str) -> Iterator[None]:
 
 
 def _followers_file(link: str) -> str:
-    """Returns the location of the hidden file that records the followers of a link."""
+    """Returns the location of `.NAME.push.json`, which lists the registries that track `link`."""
     folder, _, name = link.rpartition("/")
     return f"{folder}/.{name}.push.json"
 
 
 def _read_followers(link: str) -> dict[str, tuple[str, ...]]:
-    """Returns the registries that follow a link, by recipe name. Raises if the file is damaged."""
+    """Returns the registries that are kept in step with the `latest` at `link`, by recipe name.
+
+    They are read from `.NAME.push.json` beside it. Raises InputError if that file is damaged.
+    """
     file = file_at(_followers_file(link))
     try:
         return _BY_RECIPE.validate_python(read_json(file)) if file else {}

@@ -25,21 +25,30 @@ class Registry(Protocol):
     """
 
     def is_public(self) -> bool:
-        """Tells whether anyone may read what is added."""
+        """Tells whether the releases in this registry can be read by anyone."""
 
     def find(self, release_id: str) -> str | None:
-        """Returns the name by which to load a release, or None unless all of it is there."""
+        """Returns the name by which to load a release, such as hf://ORG/NAME@ID.
+
+        Returns None if the registry lacks the release, or has only part of it.
+        """
 
     def add(self, folder: Path, manifest: Manifest, evaluation: Evaluation | None) -> None:
-        """Copies a verified release in. No reader can find it before its digests were compared."""
+        """Uploads the verified release in `folder`, without making it the default.
+
+        `find` reports it only once the uploaded files' digests have been checked.
+        """
 
     def served(self) -> Manifest | None:
-        """Returns the release that the default branch or the alias points at."""
+        """Returns the manifest of the registry's default release, or None if it has none.
+
+        That is the release on the Hub's main branch, or the one with MLflow's alias `live`.
+        """
 
     def serve(self, release_id: str) -> str:
-        """Points the default branch or the alias at a release that was added.
+        """Makes a release that was added the default: the Hub's main, or MLflow's alias `live`.
 
-        Returns the name by which readers load whichever release is served.
+        Returns the name by which readers load the default release, such as hf://ORG/NAME.
         """
 
 
@@ -64,9 +73,10 @@ def open_registry(destination: str) -> Registry:
 
 @contextlib.contextmanager
 def registry_errors() -> Iterator[None]:
-    """Turns any error of a registry's client into one of weightship's, with no signed URL in it.
+    """Re-raises a Hub or MLflow client's error from the block as InputError or TransientError.
 
-    Use it inside a `workspace` too, which would take an HTTP error for an error of its disk.
+    Signed URLs are removed from the message. Use it inside a `workspace` block too, which would
+    otherwise report an HTTP error as a failure of its disk.
     """
     try:
         yield
@@ -78,7 +88,11 @@ def registry_errors() -> Iterator[None]:
 
 
 def _as_own_error(error: BaseException) -> Error:
-    """Returns an InputError for a client's error that a retry cannot mend, or a TransientError."""
+    """Converts a Hub or MLflow client's exception to one of weightship's errors.
+
+    It is an InputError if no retry can help, as with a missing package or HTTP 401, and otherwise a
+    TransientError.
+    """
     if isinstance(error, ModuleNotFoundError):  # Such as boto3, for MLflow's artifacts in S3.
         package = (error.name or "").partition(".")[0]
         return InputError(
