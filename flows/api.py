@@ -29,7 +29,7 @@ def run(recipe: RecipeSource, *, dry_run: bool = False, promote: bool = True) ->
     Args:
         recipe: The path of a YAML file, or a mapping with the same keys.
         dry_run: Check the inputs and say what would change, but write nothing.
-        promote: False publishes, and leaves `latest` alone.
+        promote: If False, the release is published, but `latest` is left alone.
 
     Returns:
         The release, with its `status`, `state`, `path`, `id` and `checks`.
@@ -118,9 +118,10 @@ def rollback(recipe: Location, *, reason: str | None = None) -> Promotion:
 
 
 def _announce_and_push(promotion: Promotion) -> Promotion:
-    """Tells the Prefect server of a move of `latest`, and updates the registries that follow it.
+    """Follows up a promotion: sends Prefect an event if `latest` moved, and updates registries.
 
-    Returns the promotion with the notes of those pushes.
+    Each registry that follows this `latest`, such as a Hub repository, is made to serve the live
+    release. Returns `promotion` with notes on those pushes.
     """
     if promotion.moved:
         announce_promotion(promotion.path, promotion.manifest)

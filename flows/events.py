@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 def release_event(
     name: str, path: Path | str, manifest: Manifest, checkpoint: str | None = None
 ) -> dict[str, Any]:
-    """Returns an event about one release, such as that it was published or promoted.
+    """Returns the `emit_event` arguments that say that a release was published or promoted.
 
     Args:
         name: The event's name, one of those in `client.names`.
@@ -44,10 +44,10 @@ def release_event(
 
 
 def held_event(recipe_name: str, reason: str, release: Release | None) -> dict[str, Any]:
-    """Returns the event which says that a release was held, and why.
+    """Returns the arguments of Prefect's `emit_event` that say that a release was held, and why.
 
-    `release` is None where nothing was published, because under `overwrite` a held release has
-    nowhere to go.
+    `release` is None if nothing was published. That happens under the recipe's `overwrite`, where
+    publishing a held release would replace the one in service.
     """
     payload: dict[str, Any] = {"recipe": recipe_name}
     if release:
@@ -60,7 +60,7 @@ def held_event(recipe_name: str, reason: str, release: Release | None) -> dict[s
 
 
 def failure_event(recipe_name: str, message: str) -> dict[str, Any]:
-    """Returns the event which says that a recipe's run has failed, with the error's message."""
+    """Returns the arguments of Prefect's `emit_event` that say that a recipe's run has failed."""
     return {
         "event": names.FAILED,
         "resource": names.recipe_resource(recipe_name),

@@ -78,11 +78,12 @@ def deployed_recipe(
     *,
     prefix: str = "",
 ) -> Recipe:
-    """Returns the deployment's recipe, with the fields of this run's form applied to it.
+    """Parses the recipe of the current flow run, with the values from Prefect's run form applied.
 
     Args:
-        config_text: The flow's parameter. A deployment's own value outranks it.
-        config_folder: Likewise.
+        config_text: The recipe's YAML, as sent to the flow. If the run has a deployment, the
+            deployment's stored value is used instead.
+        config_folder: Where the recipe's relative paths start. Here too, a deployment's value wins.
         overrides: The form's values by recipe key. An empty one leaves the key alone.
         more_tokens: The form's text of tokens to add after the recipe's own.
         prefix: What the deployment's name has before the recipe's name. A recipe with no `name` is
@@ -111,10 +112,11 @@ def deployed_recipe(
 def read_with_fields(
     read: Callable[[Mapping[str, Any]], Settings], fields: Mapping[str, Any], label: str
 ) -> Settings:
-    """Returns `read(fields)`, the config with the form's fields, and blames a fault on its source.
+    """Returns `read(fields)`: a config, parsed with the values from Prefect's run form applied.
 
-    If the config gives the same error without the fields, that error is raised as it is. Any other
-    is the form's, and its message names the form in place of the config's `label`.
+    On an InputError, it finds out whether the config or the form is wrong. If `read({})` gives the
+    same error, that error is raised as it is. Otherwise the message says "This run's form" in place
+    of `label`, the config's name.
     """
     try:
         return read(fields)
@@ -128,7 +130,7 @@ def read_with_fields(
 
 
 def _parse_tokens(text: str) -> list[str]:
-    """Returns the tokens in the form's text, which is a JSON list or is separated by spaces.
+    """Parses the run form's "More tokens" field: a JSON list, or tokens separated by spaces.
 
     Raises InputError for commas or quotes outside a list, since they might belong to a token.
     """
@@ -148,5 +150,8 @@ def _parse_tokens(text: str) -> list[str]:
 
 
 def escape_variables(text: str) -> str:
-    """Escapes each `${NAME}` in a form's value, which must not read the worker's environment."""
+    """Turns each `${NAME}` in `text` into `$${NAME}`, so that it is not expanded.
+
+    A value typed into a run's form must not be able to read the worker's environment.
+    """
     return re.sub(r"\$\{[A-Za-z_]\w*\}", r"$\g<0>", text)

@@ -22,14 +22,20 @@ _log = logging.getLogger(__name__)
 
 
 def run_recorded(recipe: Recipe, *, dry_run: bool) -> Release:
-    """Makes a release in this process, as a flow run on the configured or an embedded server."""
+    """Makes a release in this process, and records it as a Prefect flow run.
+
+    It uses the configured or running Prefect server, or else starts one for this run alone.
+    """
     if url := find_server():
         return _run_on_configured_server(url, recipe, dry_run)
     return _run_on_embedded_server(recipe, dry_run)
 
 
 def _run_on_configured_server(url: str, recipe: Recipe, dry_run: bool) -> Release:
-    """Makes the release as a flow run on the server at `url`, which must answer first."""
+    """Makes the release in this process, as a flow run recorded on the Prefect server at `url`.
+
+    Raises TransientError before any work if that server does not answer.
+    """
     with Api(url, timeout=_CONNECT_SECONDS) as api:
         try:
             api.get("/hello")  # Unlike /health, it also tries the password.
@@ -42,7 +48,10 @@ def _run_on_configured_server(url: str, recipe: Recipe, dry_run: bool) -> Releas
 
 
 def _run_on_embedded_server(recipe: Recipe, dry_run: bool) -> Release:
-    """Makes the release on a server started for this run, and waits until the run is recorded."""
+    """Makes the release in this process, as a flow run on a temporary Prefect server.
+
+    That server is stopped once it has stored the run's tasks.
+    """
     _log.info("Starting a Prefect server to record the run (--direct needs none)")
     with embedded_server() as server, connected_to(server.access), Api(server.access) as api:
         from weightship.flows.local_flow import LocalRun
@@ -59,7 +68,10 @@ def _run_on_embedded_server(recipe: Recipe, dry_run: bool) -> Release:
 
 
 def _wait_for_history(api: Api, run_id: str, task_count: int) -> None:
-    """Waits until the server has stored the run's tasks, which reach it late, as events."""
+    """Waits, for up to 30 seconds, until Prefect has stored `task_count` finished tasks of a run.
+
+    Task runs reach the server late, as events.
+    """
     finished = {
         "flow_runs": {"id": {"any_": [run_id]}},
         "task_runs": {"state": {"type": {"any_": names.FINISHED}}},

@@ -41,7 +41,7 @@ class LocalRun:
         self.outcome: Release | Error | None = None
 
     def execute(self, dry_run: bool) -> Release:
-        """Runs the flow. Returns the release or raises the error, as `make_release` would."""
+        """Makes the release in a Prefect flow run, and returns it or raises the run's error."""
         local_flow = flow(**release.OPTIONS, description=release.release.description)(self._body)
         try:
             with _prefect_off_the_console():
@@ -66,7 +66,10 @@ class LocalRun:
         return self.outcome
 
     def _body(self, dry_run: bool) -> State[Any]:
-        """Makes the release inside the flow, keeps the outcome, and returns the final state."""
+        """Makes the release as the flow's function, and returns the run's final Prefect state.
+
+        The release, or the expected error, is also stored in `self.outcome`.
+        """
         self.id = str(runs.this_run().id)
         if self._log_url:
             _log.info("Recording the run at %s", self._api.run_url(self.id))
@@ -82,7 +85,10 @@ class LocalRun:
 
 @contextlib.contextmanager
 def _prefect_off_the_console() -> Iterator[None]:
-    """Sends Prefect's log lines to the server only. The command shows progress and errors."""
+    """Keeps Prefect's log lines off the console within this block. They still reach the server.
+
+    The command prints its own progress and errors.
+    """
     root = logging.getLogger()
     consoles = [handler for handler in root.handlers if isinstance(handler, PrefectConsoleHandler)]
     for handler in consoles:

@@ -24,7 +24,7 @@ _WHERE = "A path on the worker, a Hub id or a URL."
 
 
 def _field(title: str, description: str) -> Any:
-    """Returns a form field whose description ends by saying that empty means the config's value."""
+    """Returns a field of Prefect's run form. "Empty: as in the config." ends its description."""
     return Field(title=title, description=f"{description} Empty: {AS_IN_THE_CONFIG}.")
 
 
@@ -79,18 +79,21 @@ FLOWS: dict[str, Flow[..., Any]] = {"inspect": inspect, "diff": diff, "stats": s
 
 
 def check_config(written: Any, folder: Path, label: str) -> None:
-    """Raises InputError unless `written` is a valid config for one of FLOWS."""
+    """Raises InputError unless `written`, parsed YAML, is a valid inspect, diff or stats config.
+
+    Its relative paths start at `folder`, and `label` names it in the error.
+    """
     read_options(written, folder, label)
 
 
 def _run_job(
     job: Callable[..., Report], config_text: str, config_folder: str, **fields: str
 ) -> State[Any]:
-    """Runs an inspection job as the body of its flow, attaches its report, and returns the state.
+    """Runs `inspect`, `diff` or `stats` in a flow, attaches its report, and returns the state.
 
-    The job's options are the deployment's config, overridden by the form's `fields` that are filled
-    in. A job that finds a fault fails the run, except for a diff with no tolerance, which ends as
-    Different.
+    The job's options are the deployment's config, overridden by those of the run form's `fields`
+    that are filled in. The run fails if the report has a `failure`, such as a missing shard. A diff
+    with no tolerance is the exception: if the models differ, it completes in the state Different.
     """
     kind = job.__name__
     filled = {

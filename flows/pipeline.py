@@ -94,9 +94,11 @@ def make_release(
 
 
 def _promote(recipe: Recipe, inputs: Inputs, eval_set: EvalSet | None, release: Release) -> Release:
-    """Scores a published release if it has no evaluation yet, and then offers it to `latest`.
+    """Points `latest` at a published release if the rules allow, and returns the updated release.
 
-    Returns the release with its new state. promote-latest also removes what `keep` lets go.
+    With an `eval_set`, the release is scored first if it has no evaluation, and again if another
+    run moves `latest` meanwhile. Old releases beyond the recipe's `keep` are removed too. A recipe
+    with neither `latest` nor `keep` gets only the scoring.
     """
     if eval_set and not release.evaluation:
         release = evaluate_published(recipe, eval_set, inputs, release)
@@ -112,7 +114,7 @@ def _promote(recipe: Recipe, inputs: Inputs, eval_set: EvalSet | None, release: 
 def _plan(
     recipe: Recipe, inputs: Inputs, targets: Sequence[Target], eval_set: EvalSet | None
 ) -> tuple[Plan | None, tuple[Change, ...]]:
-    """Plans the model, and returns the plan with the changes that the release will make.
+    """Loads the checkpoint, plans its merge and new tokens, and returns the plan and its changes.
 
     Bad input fails here, before any weight is written. The plan is None for a recipe with no
     checkpoint.
@@ -129,7 +131,11 @@ def _plan(
 
 
 def _build(recipe: Recipe, plan: Plan | None, staged: Staged, targets: Sequence[Target]) -> Staged:
-    """Writes the model and its exports into the staging folder, and checks them."""
+    """Writes the model and its exports into the staging folder, and checks hashes and behaviour.
+
+    It also measures the recipe's `dataset`, if there is one. `plan` is None for a recipe with no
+    checkpoint.
+    """
     if plan:
         staged = save_serving(
             plan,
@@ -150,6 +156,10 @@ def _build(recipe: Recipe, plan: Plan | None, staged: Staged, targets: Sequence[
 
 
 def _with_notes(release: Release, pick: Pick, inputs: Inputs, *extra_notes: str) -> Release:
-    """Returns the release with its checkpoint's location, and with all the run's notes."""
+    """Returns `release` with its checkpoint's full location, and the run's notes for the user.
+
+    The notes are those on how the checkpoint was picked and on input files that went unread, then
+    the release's own, and then `extra_notes`.
+    """
     notes = (*pick.notes, *describe_unread_files(inputs), *release.notes, *extra_notes)
     return release.model_copy(update={"checkpoint": inputs.origin.location, "notes": notes})

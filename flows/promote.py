@@ -87,7 +87,10 @@ def promote(
 
 
 def candidate_sections(recipe: Recipe) -> list[Section]:
-    """Returns a report section that lists the recipe's releases, or none if listing them fails."""
+    """Returns one report section that lists the recipe's releases, for choosing one to promote.
+
+    The list of sections is empty if the releases cannot be read.
+    """
     try:
         entries = entries_of_recipe(recipe)
     except Error:  # A report is no reason to fail a run.

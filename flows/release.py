@@ -40,7 +40,10 @@ _log = logging.getLogger(__name__)
 
 
 def announce_failure(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
-    """Emits the event of a run that has failed or crashed, about that run's recipe."""
+    """Emits a Prefect event that names the recipe and the error of a failed or crashed run.
+
+    It is the release flow's `on_failure` and `on_crashed` hook.
+    """
     emit_event(**failure_event(runs.recipe_of(flow_run), state.message or ""))
 
 
@@ -93,10 +96,11 @@ def release(
 
 
 def _is_known_to_have_existed(checkpoint: str) -> bool:
-    """Tells whether the checkpoint is there now, was seen by its sender, or was announced as saved.
+    """Tells whether `checkpoint` exists now, or is known to have existed when this run was sent.
 
-    If such a checkpoint is gone, its trainer has rotated it away, and the run is superseded rather
-    than failed.
+    The latter holds if `weightship trigger` or a trainer labelled the run as having seen it, or if
+    an automation started the run. If such a checkpoint is gone, its trainer has deleted it for a
+    newer one, and the run ends as superseded rather than failed.
     """
     run = runs.this_run()
     is_announced = run.created_by is not None and run.created_by.type == "AUTOMATION"
@@ -108,7 +112,11 @@ def _is_known_to_have_existed(checkpoint: str) -> bool:
 
 
 def release_and_report(recipe: Recipe, *, dry_run: bool) -> Release:
-    """Makes the release within a flow run, and gives that run its name, events and report."""
+    """Makes the release within a Prefect flow run, and attaches a report to that run.
+
+    It also names the run after the checkpoint, and emits an event when the release is published,
+    promoted or held.
+    """
 
     def name_run(pick: Pick) -> None:
         runs.name_run(names.run_name(recipe.name, pick.checkpoint))
@@ -138,7 +146,11 @@ def release_and_report(recipe: Recipe, *, dry_run: bool) -> Release:
 
 
 def completed_state(recipe: Recipe, result: Release) -> State[Any]:
-    """Returns the state that a finished run ends in. A parent flow receives the `Release`."""
+    """Logs a release run's outcome, and returns its final Prefect state, such as UpToDate.
+
+    The state's message has the path, the scores and, for a held or waiting release, a link to
+    promote it. Its data is `result`, which a parent flow receives.
+    """
     is_planned = result.status == "planned"
     lines = [
         "Dry run: nothing was written." if is_planned else f"{title_of(result)}: {result.path}",
@@ -151,9 +163,10 @@ def completed_state(recipe: Recipe, result: Release) -> State[Any]:
 
 
 def _skip_backlog() -> None:
-    """Cancels the deployment's other overdue scheduled runs, if this run is a scheduled one.
+    """Cancels the deployment's overdue scheduled runs that have the same parameters as this one.
 
-    After downtime, one run does the work of all that have the same parameters.
+    After downtime, one run thus does the work of all. Nothing happens unless this run is a
+    scheduled one too.
     """
     run = runs.this_run()
     if not run.auto_scheduled:

@@ -57,8 +57,9 @@ def deployment_of(run: FlowRun) -> DeploymentResponse | None:
 def read_config(config_text: str, config_folder: str) -> tuple[Any, Path, str]:
     """Returns this run's parsed config, the folder where its paths start, and a label for errors.
 
-    A deployment's own values outrank the run's parameters. Whoever starts a run can send any
-    parameter, and even switch validation off, but must not choose where files are written.
+    If the run has a deployment, the values stored there are used in place of `config_text` and
+    `config_folder`. Whoever starts a run can send any parameter, and even switch validation off,
+    but must not choose where files are written.
 
     Raises:
         InputError: The folder is not absolute, the text is not YAML, or the deployment was marked
@@ -85,7 +86,10 @@ def read_config(config_text: str, config_folder: str) -> tuple[Any, Path, str]:
 
 @contextlib.contextmanager
 def flow_body() -> Iterator[None]:
-    """Wraps a flow's work: a cancel stops it unless it is too late, and its progress is logged."""
+    """Wraps a flow's work, to handle a cancel and to send weightship's log to the run's page.
+
+    A cancel stops the work, unless a release is already going live.
+    """
     with stoppable(this_run().id), _logs_to_run(this_run().id):
         yield
 
@@ -131,20 +135,26 @@ def attach_report(markdown: str, title: str, subject: str) -> None:
 
 
 def label_run(labels: dict[str, Any]) -> None:
-    """Adds labels to this run if it is a deployment's, for `weightship trigger --wait` to read."""
+    """Adds Prefect labels to this run, for `weightship trigger --wait` to read.
+
+    It does nothing if the run has no deployment.
+    """
     if this_run().deployment_id:
         with get_client(sync_client=True) as client:
             client.update_flow_run_labels(this_run().id, labels)
 
 
 def record_recipe(name: str) -> None:
-    """Labels this run with the name of its recipe, for `recipe_of`."""
+    """Stores the recipe's `name` in a label of this run, so that a failure's event can name it."""
     with get_client(sync_client=True) as client:
         client.update_flow_run_labels(this_run().id, {_RECIPE_LABEL: name})
 
 
 def recipe_of(run: FlowRun) -> str:
-    """Returns the name of a release run's recipe, even if the run ended before reading it."""
+    """Returns the name of a release run's recipe, even if the run ended before reading it.
+
+    That is its deployment's name, or else the label that `record_recipe` set, or else "release".
+    """
     if deployment := deployment_of(run):
         return deployment.name
     with get_client(sync_client=True) as client:  # `run` has only the labels that it began with.
@@ -210,8 +220,9 @@ def _logs_to_run(run_id: UUID) -> Iterator[None]:
 def _filter_flow_line(record: logging.LogRecord) -> bool:
     """Rewords one of Prefect's log lines about a flow run, and tells whether to keep the line.
 
-    Prefect quotes a state's message with its line breaks escaped, and calls any stop a crash.
-    Routine lines and the tracebacks of expected errors are dropped.
+    "Finished in state X(...)" loses the quoted message, whose line breaks Prefect escapes. A stop
+    from outside is no longer called a crash. Routine lines, such as "Beginning flow run", and the
+    tracebacks of expected errors are dropped.
     """
     message = record.getMessage()
     if finished := _FINISHED.match(message):

@@ -36,10 +36,11 @@ _TOO_LATE = "The cancel came too late to stop this run."
 
 @contextlib.contextmanager
 def stoppable(run_id: UUID) -> Iterator[None]:
-    """Lets a cancel stop a flow's body before the commit point, and lets the run finish after it.
+    """Lets a cancel stop the flow's work in this block, unless a release is already going live.
 
-    It is for use inside a flow, where Prefect's handler has SIGTERM. Past the commit point, the
-    signal handlers stay in place until Prefect has recorded the run's final state.
+    From that moment, the commit point, the run finishes, and the signal handlers stay in place
+    until Prefect has recorded its final state. It is for use inside a flow, where Prefect handles
+    SIGTERM.
     """
     until_last_state = contextlib.ExitStack()
     _force_final_state(run_id, until_last_state)
@@ -66,11 +67,12 @@ def _is_started_for(run_id: UUID) -> bool:
 
 
 def _force_final_state(run_id: UUID, afterwards: contextlib.ExitStack) -> None:
-    """Patches the run's client to force its final state where the server allows only Cancelled.
+    """Patches Prefect's client so that a run's final state is recorded even after a late cancel.
 
-    A cancel may reach the server at any moment before that state does, so only the server's answer
-    to the engine's own proposal shows whether one came. `afterwards` is closed once the state is
-    recorded.
+    The server lets a Cancelling run become only Cancelled. So if it rejects the final state for
+    that reason, the state is sent again with `force`, and says that the cancel came too late. A
+    cancel may arrive at any moment, so only that rejection shows whether one came. `afterwards` is
+    closed once the state is recorded.
     """
     context = FlowRunContext.get()
     assert context, "only a flow has a state"
@@ -95,10 +97,11 @@ def _force_final_state(run_id: UUID, afterwards: contextlib.ExitStack) -> None:
 
 
 def _dismiss_runner(run_id: UUID) -> None:
-    """Tells the runner or worker that started this process to leave the run's state to it.
+    """Tells the Prefect runner or worker that started this process not to act on a later cancel.
 
-    Otherwise a cancel makes it kill the process and force Cancelled over any state. This report
-    and the runner's notice of a cancel exclude each other: the first to be sent holds.
+    Otherwise a cancel makes it kill the process and force the state Cancelled, even while a release
+    goes live. If its notice of a cancel has arrived first, this waits for the SIGTERM that follows.
+    It does nothing in a process that was not started for `run_id`.
     """
     if not _is_started_for(run_id):
         return

@@ -71,9 +71,10 @@ class Payload(Opaque):
 
 
 def engine_versions() -> str:
-    """Returns the versions of weightship and torch, which together decide a shard's bytes.
+    """Returns the versions of weightship and torch as text. Workers must have the same ones.
 
-    A build's suffix, such as +cpu, changes no byte and is left out.
+    Together they decide a shard's bytes. A build's suffix, such as +cpu, changes no byte and is
+    left out.
     """
     return f"weightship {__version__} and torch {metadata.version('torch').partition('+')[0]}"
 
@@ -151,7 +152,11 @@ def _wait_for_some(runner: "DaskTaskRunner", pending: Mapping[str, Any]) -> list
 
 
 def _result(name: str, future: Any) -> Any:
-    """Returns a finished job's result, or raises its failure. Dask's own errors are explained."""
+    """Returns the result of the finished Dask job `name`, or raises its error.
+
+    A dead worker, a lost scheduler or a missing module is raised as a weightship error that says
+    what to do.
+    """
     from concurrent.futures import CancelledError
 
     from distributed import KilledWorker

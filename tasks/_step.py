@@ -52,7 +52,9 @@ class Step(Generic[Arguments, Result]):
 def step(
     name: str, run_name: str | None = None
 ) -> Callable[[Callable[Arguments, Result]], Step[Arguments, Result]]:
-    """Returns a decorator that turns a function into a `Step`.
+    """Returns a decorator that makes a function a Prefect task when it is called inside a flow.
+
+    Outside a flow, it stays a plain call.
 
     Args:
         name: The task's name in Prefect.

@@ -109,9 +109,10 @@ def verify_behaviour(
 @step("measure-dataset")
 @torch_lock()
 def measure_dataset(staged: Staged, dataset: str, vocab: Vocab) -> Staged:
-    """Measures the recipe's dataset with the staged tokenizer, and records the figures.
+    """Counts the tokens of `dataset` with the staged tokenizer, and adds that to the manifest.
 
-    The figures include how often each token that `vocab` adds occurs.
+    The figures are those of `weightship stats`, and include how often each token that `vocab` adds
+    occurs.
     """
     from weightship.datasets.statistics import measure
 
@@ -135,7 +136,11 @@ def dataset_check_name(dataset: str) -> str:
 
 
 def _reuse_or_run_check(saved: Plan, staged: Staged, verify: Verify) -> BehaviourResult:
-    """Returns save-serving's behaviour result if that still holds, and else runs the check."""
+    """Checks that the staged model answers like its checkpoint, unless that was done already.
+
+    `save_serving` may have run the check while it wrote `saved`. That result is returned if the
+    files and the `verify` settings are still the same.
+    """
     # verify-hashes has shown that the files are what the manifest says.
     early = staged.checked_while_writing
     if early and early.is_valid_for(verify, staged.manifest.files):

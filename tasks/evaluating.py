@@ -21,14 +21,20 @@ from weightship.tasks._step import step
 
 @step("open-held-out")
 def open_eval_set(recipe: Recipe) -> EvalSet:
-    """Opens the recipe's eval set, and raises if its data or its command cannot work."""
+    """Opens the held-out dataset and checks the command of the recipe's `evaluate`.
+
+    Raises InputError if either cannot work.
+    """
     return eval_set_of(recipe)
 
 
 @step("check-held-out")
 @torch_lock()
 def check_eval_set(eval_set: EvalSet, plan: Plan) -> None:
-    """Raises, before any weight is written, if the eval set does not suit this kind of model."""
+    """Raises UnfitError if the held-out dataset does not suit the planned model.
+
+    It runs before any weight is written. An eval set that has only a command is not checked.
+    """
     if eval_set.dataset:
         from weightship.evaluation.dataset_scoring import check_dataset_suits
 
@@ -41,8 +47,8 @@ def check_eval_set(eval_set: EvalSet, plan: Plan) -> None:
 def evaluate_staged(recipe: Recipe, eval_set: EvalSet, staged: Staged) -> Staged:
     """Scores the staged release against a baseline, and records the result in its manifest.
 
-    The baseline is the live release. Under `overwrite`, it is the release that would be replaced,
-    unless that has the same id and the recipe has a `latest`.
+    The baseline is the live release, or the base model if none is live. Under `overwrite`, it is
+    the release that would be replaced, unless that has the same id and the recipe has a `latest`.
     """
     assert staged.inputs is not None
     location = staged.destination.path(staged.id)

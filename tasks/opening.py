@@ -41,7 +41,7 @@ from weightship.tasks.checking import dataset_check_name
 
 @step("check-recipe")
 def check_recipe(recipe: Recipe) -> None:
-    """Raises if the recipe's `latest`, a registry or its dataset cannot work.
+    """Raises if the recipe's `latest`, a `push` destination or its `dataset` is unusable.
 
     It first cleans up what a killed run has left at the output.
     """
@@ -63,9 +63,10 @@ def pick_checkpoint(recipe: Recipe) -> Pick:
 
 @step("open-inputs")
 def open_inputs(recipe: Recipe, picked: Pick, targets: Sequence[Target]) -> Inputs:
-    """Opens every input of the run, and checks the output and the signing key against them.
+    """Opens the checkpoint, its base, its witness and the run's other input files.
 
-    The files stay open, so a trainer may rotate the checkpoint away while the release is built.
+    It also raises if the recipe's output or signing key cannot be used with those inputs. The files
+    stay open, so a trainer may delete the checkpoint while the release is built.
     """
     if picked.checkpoint is None:
         assert recipe.coreml is not None
@@ -88,7 +89,10 @@ def open_inputs(recipe: Recipe, picked: Pick, targets: Sequence[Target]) -> Inpu
 
 @step("check-store")
 def check_store(template: str) -> None:
-    """Raises unless the store at the output's location, `template`, can take a release safely."""
+    """Raises unless the storage behind the output location `template` can take a release safely.
+
+    On S3, it tries out conditional writes on a scratch object. On a disk, it does nothing.
+    """
     store_for(template).probe(template)
 
 
@@ -128,10 +132,10 @@ def staging(output: str | Path, *, name: str = "release") -> Iterator[Staged]:
 
 @contextlib.contextmanager
 def staging_for(recipe: Recipe, inputs: Inputs, targets: Sequence[Target]) -> Iterator[Staged]:
-    """Makes the staging folder of a recipe's run, as `staging` does for a user's own flow.
+    """Makes an empty, locked folder in which a recipe's run builds its release, for this block.
 
-    The yielded `Staged` also has the inputs, and the cache key by which `find_up_to_date` looks for
-    an earlier release.
+    It is the counterpart of `staging`, which is for a user's own flow. The yielded `Staged` also
+    has the inputs, and the cache key by which `find_up_to_date` looks for an earlier release.
     """
     key = cache_key(recipe, inputs, [name for target in targets for name in target.libraries])
     draft = Manifest(name=recipe.name, origin=inputs.origin, recipe=recipe.written)
@@ -181,7 +185,10 @@ def _live_checkpoint(recipe: Recipe) -> Save | None:
 
 @contextlib.contextmanager
 def _explaining_relative_paths(recipe: Recipe) -> Iterator[None]:
-    """Adds to a NotThere error where relative paths start, if the recipe came from a file."""
+    """Adds a hint to a NotThere error in this block: relative paths start at the recipe's folder.
+
+    If the recipe did not come from a file, the error is left as it is.
+    """
     try:
         yield
     except NotThere as error:

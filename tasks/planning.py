@@ -42,7 +42,7 @@ def load_checkpoint(
     fill_missing_from_base: bool = False,
     trust_remote_code: bool = False,
 ) -> Plan:
-    """Reads a checkpoint's tensor names, shapes and settings, and returns the first plan.
+    """Reads a checkpoint's tensor names, shapes and settings, and returns a `Plan` with no edits.
 
     Every shape is checked, but no weight moves until the plan is saved.
 
@@ -111,8 +111,9 @@ def merge_lora(plan: Plan, lora: Lora | Mapping[str, Any] | None = None) -> Plan
 def extend_vocab(plan: Plan, vocab: Vocab | Mapping[str, Any]) -> Plan:
     """Plans new tokens and their embedding rows, the stop tokens and the chat template.
 
-    Even with an empty `vocab`, it restates the tokenizer's and the model's files in the form that
-    every runtime reads. If `merge_lora` was skipped, that runs first.
+    Even with an empty `vocab`, it plans to rewrite the tokenizer's files and the model's config in
+    a form that other runtimes, such as transformers 4 and vLLM, read too. If `merge_lora` was
+    skipped, that runs first.
 
     Args:
         plan: What `merge_lora` or `load_checkpoint` returned.
@@ -149,10 +150,11 @@ def extend_vocab(plan: Plan, vocab: Vocab | Mapping[str, Any]) -> Plan:
 def check_plan(
     plan: Plan | None, targets: Sequence[Target], max_shard_size: int
 ) -> tuple[Change, ...]:
-    """Returns the changes that saving and exporting will make, and refuses an impossible output.
+    """Returns the changes that saving `plan` and exporting `targets` will make, without writing.
 
-    These are the last refusals before any weight is written, and a dry run ends with them. `plan`
-    is None for a recipe with no checkpoint, which derives a Core ML bundle from another.
+    It raises if the model cannot be saved, or does not suit a target. This is the last check before
+    any weight is written, and a dry run ends with it. `plan` is None for a recipe with no
+    checkpoint, which derives a Core ML bundle from another.
     """
     changes: tuple[Change, ...] = ()
     if plan:

@@ -99,10 +99,12 @@ def push(
 def push_and_follow(
     location: str, destination: str, link: str | None, inputs: Inputs | None
 ) -> list[str]:
-    """Pushes a release to one registry, updates what the registry serves, and returns notes.
+    """Pushes the release at `location` to one registry, and updates which release that serves.
 
-    With a `link`, the registry serves the live release. With only `inputs`, it serves this release
-    unless it has that of a newer checkpoint. With neither, what it serves stays.
+    With `link`, a `latest`, the registry serves the live release. With only `inputs`, the run's, it
+    serves this release unless it already serves one of a newer checkpoint. With neither, what it
+    serves stays. A public registry does not get a release that it is not to serve. Returns notes on
+    what was done.
     """
     if link:
         return [

@@ -108,9 +108,11 @@ class Export(Opaque):
 
 
 def targets_for(**sections: Any) -> tuple[Target, ...]:
-    """Returns the targets that a recipe with these sections has, in the recipe's order.
+    """Builds the export targets that the given recipe sections ask for, to pass to `write_export`.
 
-    For example: `targets_for(compressed=True, mlx={"bits": 4})`.
+    Each keyword is a recipe's key: `targets_for(compressed=True, mlx={"bits": 4})`. Whatever the
+    keywords' order, the targets come in that of `TARGETS`: coreml, gguf, compressed, mlx, onnx.
+    `compressed` gives one target for each of its `schemes`.
     """
     fields: dict[str, Any] = {
         key: (field.annotation, field)
@@ -151,7 +153,7 @@ def write_export(staged: Staged, target: Target) -> Export:
 
 @step("add-exports")
 def add_exports(staged: Staged, exports: Sequence[Export]) -> Staged:
-    """Records in the manifest what `write_export` returned.
+    """Returns `staged` with the results of `write_export` added to its manifest.
 
     The order of `exports` is part of the release's id.
     """
@@ -246,16 +248,17 @@ def _with_export(staged: Staged, result: Export) -> Staged:
 
 
 def _require_inputs(staged: Staged, target: Target) -> Inputs:
-    """Returns the release's inputs, or raises InputError if there is nothing yet to export from."""
+    """Returns `staged.inputs`. If unset, raises InputError that `target` needs `save_serving`."""
     if staged.inputs is None:
         raise InputError(f"{target.title} needs what save_serving returned.")
     return staged.inputs
 
 
 def _unused_prefix(staged: Staged, target: Target) -> str:
-    """Returns the subfolder that the target writes, such as `gguf/`, or "" if there is no model.
+    """Returns the subfolder that `target` is to write, such as `gguf/`, if it is still free.
 
-    Raises InputError if the manifest lists files there already.
+    In a release with no Hugging Face model, such as a Core ML bundle, the export goes at the top
+    and the result is "". Raises InputError if the manifest lists files there already.
     """
     prefix = f"{target.name}/" if staged.plan else ""
     if any(name.startswith(prefix) for name in staged.manifest.files):
@@ -265,9 +268,10 @@ def _unused_prefix(staged: Staged, target: Target) -> str:
 
 @torch_lock()
 def _record_answers(target: Served, folder: Path, reference: Reference) -> Answers | None:
-    """Records how an export answers the built-in questions, for `verify --server` to compare with.
+    """Asks the export in `folder` weightship's fixed test questions, and returns its answers.
 
-    Returns None for a model that does not chat, or cannot be streamed.
+    `verify --server` later compares a running server's answers with them. Returns None for a model
+    that does not chat, or that cannot be run with its weights left on the disk.
     """
     from weightship.checks.server.recording import AnswerRecording
 

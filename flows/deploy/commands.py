@@ -22,11 +22,11 @@ _log = logging.getLogger(__name__)
 def serve(
     files: list[Path], host: str, port: int, announce: Callable[["Registration"], None]
 ) -> None:
-    """Registers the configs as deployments, and executes their runs until the process is stopped.
+    """Registers YAML configs as Prefect deployments, and executes their runs until it is stopped.
 
     Args:
-        files: The configs.
-        host: Where a server of our own listens. One is started only if none is found.
+        files: The configs: recipes, or the options of an inspect, diff or stats flow.
+        host: Where a new Prefect server listens. One is started only if none is found.
         port: That server's port.
         announce: Is called with the registration once everything is ready.
     """
@@ -58,7 +58,10 @@ def serve(
 
 
 def deploy(files: list[Path], pool: str, image: str | None) -> "Registration":
-    """Registers the configs on a work pool of the configured server, for its workers to run."""
+    """Registers the YAML configs in `files` as deployments on the Prefect work pool `pool`.
+
+    It uses the configured server. The runs use the container `image`, if one is given.
+    """
     with Api(require_server()) as api, connected_to(api.access):
         from weightship.flows.deploy.deployments import register_on_pool
 
@@ -66,9 +69,9 @@ def deploy(files: list[Path], pool: str, image: str | None) -> "Registration":
 
 
 def config_files(folder: str) -> list[Path]:
-    """Returns the YAML files directly in a folder, or the one file that is named in its place.
+    """Returns the YAML files directly in `folder`, or `folder` itself if that is a file.
 
-    Raises InputError if there is none.
+    Hidden files are left out. Raises InputError if there is none.
     """
     path = Path(absolute(folder, Path.cwd()))
     if path.is_file():

@@ -79,9 +79,10 @@ class Registration:
 
 
 def register_on_pool(api: Api, files: list[Path], pool: str, image: str | None) -> Registration:
-    """Registers the configs on a work pool, whose jobs run in `image` if one is given.
+    """Registers the YAML configs in `files` as deployments on the Prefect work pool `pool`.
 
-    Raises InputError if the pool does not exist, or is given an image and runs none.
+    The runs use the container `image`, if one is given. Raises InputError if the pool does not
+    exist, if it runs no images and is given one, or if no config can be used.
     """
     variables: dict[str, Any] = {"env": RUN_ENVIRONMENT}
     found = _read_pool(api, pool)
@@ -96,7 +97,11 @@ def register_on_pool(api: Api, files: list[Path], pool: str, image: str | None) 
 def usable_specs(
     files: list[Path], *, runs_here: bool
 ) -> tuple[list[DeploymentSpec], dict[Path, str]]:
-    """Returns what `read_specs` does, but raises InputError if no config at all can be used."""
+    """Reads YAML configs, and returns their deployments and the error of each broken file.
+
+    It is `read_specs`, but raises InputError if no config at all can be used. Without `runs_here`,
+    a `${NAME}` that is unset on this machine is no error.
+    """
     specs, broken = read_specs(files, runs_here=runs_here)
     if not specs:
         raise InputError("No config can be used.\n" + "\n".join(broken.values()))
@@ -109,7 +114,9 @@ def register(
     broken: dict[Path, str],
     on_pool: dict[str, Any] | None = None,
 ) -> Registration:
-    """Creates or updates a deployment for each spec, and disables those of broken configs.
+    """Creates or updates a Prefect deployment for each of `specs`, with its automations.
+
+    If a broken config has deployments from before, their runs are made to fail with its error.
 
     Args:
         api: The server.
@@ -134,7 +141,8 @@ def register(
 def _ensure_crash_automations(api: Api) -> None:
     """Adds the automations that mark a run as Crashed if it goes silent or never starts.
 
-    A run that dies together with its runner would otherwise stay Running, and keep its slot.
+    A run that dies together with its runner would otherwise stay Running, and keep its deployment's
+    only concurrency slot.
     """
     _ensure_automation(
         api, _crash_automation(SILENT_RUNS, ["heartbeat", "Cancelling"], 4 * HEARTBEAT_SECONDS)
@@ -145,7 +153,11 @@ def _ensure_crash_automations(api: Api) -> None:
 
 
 def _ensure_checkpoint_automation(api: Api, recipe_name: str, deployment_id: str) -> None:
-    """Adds the automation that runs a recipe's deployment on each checkpoint-saved event for it."""
+    """Adds the automation that runs a recipe's deployment whenever a checkpoint is saved for it.
+
+    The checkpoint-saved event names the checkpoint to release. If the automation exists already, it
+    is kept.
+    """
     resource = names.recipe_resource(recipe_name)["prefect.resource.id"]
     action = {
         "type": "run-deployment",
@@ -169,7 +181,12 @@ def _ensure_checkpoint_automation(api: Api, recipe_name: str, deployment_id: str
 
 
 def _register_one(api: Api, spec: DeploymentSpec, on_pool: dict[str, Any] | None) -> Deployment:
-    """Creates or updates one deployment, and keeps what people have set on an existing one."""
+    """Creates or updates the Prefect deployment that `spec` describes, and returns it.
+
+    An existing one keeps the pause, schedules, tags and default parameters that people have set. A
+    release flow also gets the automation that runs it when a checkpoint is saved. `on_pool` has the
+    fields that put it on a work pool, and is None for `weightship serve`.
+    """
     fixed = {"config_text": spec.text, "config_folder": str(spec.path.parent)}
     schedule = spec.schedule
     existing = _read_deployment(api, spec.flow.name, spec.name)
@@ -247,9 +264,11 @@ def _describe_schedule(schedule: dict[str, Any]) -> str:
 
 
 def _make_unusable(api: Api, faults: dict[str, str], served: list[Deployment]) -> list[Deployment]:
-    """Makes the runs of broken configs' deployments fail and say why, and returns the deployments.
+    """Makes the deployments of broken config files fail when they run, and returns them.
 
-    Each one's config text is replaced with the fault. Those in `served` are left alone.
+    `faults` has each broken file's error, by path. That error replaces the deployment's
+    `config_text`, so that a run reports it. The deployments in `served`, which were just
+    registered, are left alone.
     """
     unusable, in_use = [], {each.id for each in served}
     for path, fault in faults.items():
@@ -275,7 +294,10 @@ def _is_made_from(deployment: dict[str, Any], config: str) -> bool:
 
 
 def _form_schema(spec: DeploymentSpec, fixed: dict[str, str]) -> dict[str, Any]:
-    """Returns the schema of the run form: the flow's parameters, without the `fixed` ones."""
+    """Returns the JSON schema of a deployment's form in Prefect's UI.
+
+    It has the flow's parameters, except those in `fixed`, which the deployment sets itself.
+    """
     schema = copy.deepcopy(spec.flow.parameters.model_dump_for_openapi())
     schema["properties"] = {k: v for k, v in schema["properties"].items() if k not in fixed}
     schema["required"] = [name for name in schema.get("required", []) if name not in fixed]
@@ -299,9 +321,11 @@ def _read_pool(api: Api, name: str) -> dict[str, Any]:
 
 
 def _crash_automation(name: str, after: list[str], seconds: int) -> dict[str, Any]:
-    """Returns an automation that crashes a run silent for `seconds` after an event in `after`.
+    """Builds a Prefect automation that marks a weightship run as Crashed if it goes silent.
 
-    A run that has finished is safe from it, since Prefect lets no finished run be crashed.
+    It fires if a run emits no event within `seconds` of one of those in `after`, such as
+    "heartbeat". A run that has finished is safe from it, since Prefect lets no finished run be
+    crashed.
     """
     trigger = {
         "type": "event",

@@ -34,9 +34,10 @@ class _ExistingDeployment(RunnerDeployment):
 
 
 def run_until_stopped(deployments: list[Deployment], own_server: OwnServer | None) -> None:
-    """Executes the deployments' runs until a signal stops the process, outlasting server restarts.
+    """Executes the runs of `deployments` until a signal stops the process.
 
-    `own_server` is the server that this process started, if any. If that one stops, this raises.
+    If the Prefect server stops answering, it waits and tries again. `own_server` is the server that
+    this process started, if any; if that one has stopped, an error is raised instead.
     """
     logging.getLogger("prefect.runner.state_proposer").addFilter(_is_worth_logging)
     # Prefect's runner gives up after three failed polls, which any restart of a server causes.
@@ -48,7 +49,7 @@ def run_until_stopped(deployments: list[Deployment], own_server: OwnServer | Non
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Tells whether to keep a log line of the runner's.
+    """Tells whether to keep a log line of Prefect's runner.
 
     At each poll, Prefect logs an aborted submission for a run that only waits for the one before
     it. Those lines are dropped.
@@ -72,7 +73,10 @@ def crash_orphans(api: Api, deployments: list[Deployment]) -> None:
 
 
 async def _run_runner(deployments: list[Deployment]) -> bool:
-    """Runs Prefect's runner, and returns True if it was told to stop or False if it gave up."""
+    """Runs Prefect's runner, which polls the server for runs of `deployments` and executes them.
+
+    Returns True if a signal stopped it, and False if it gave up, as after three failed polls.
+    """
     runner = Runner(
         name="weightship",
         query_seconds=float(setting("runner.poll_frequency") or _POLL_SECONDS),

@@ -80,7 +80,10 @@ class OwnServer:
 
 
 def check_exposure(host: str) -> None:
-    """Raises InputError if `host` is open to other machines and the user has set no password."""
+    """Raises InputError if a Prefect server on `host` would face other machines with no password.
+
+    The password must be one that the user has set, in PREFECT_SERVER_API_AUTH_STRING.
+    """
     if not is_loopback(host) and not configured_login():
         raise InputError(
             f"On {host}, the server is for other machines, so it needs a password that they know.\n"
@@ -89,7 +92,7 @@ def check_exposure(host: str) -> None:
 
 
 def embedded_server() -> contextlib.AbstractContextManager[OwnServer]:
-    """Starts a server on a free loopback port, for the length of one run.
+    """Returns a context manager that runs a Prefect server on a free loopback port, for one run.
 
     It has no UI and no scheduler, and a password that is not stored.
     """
@@ -98,7 +101,11 @@ def embedded_server() -> contextlib.AbstractContextManager[OwnServer]:
 
 @contextlib.contextmanager
 def full_server(host: str, port: int) -> Iterator[OwnServer]:
-    """Starts a server with the UI and the scheduler, which `find_server` finds while it runs."""
+    """Runs a Prefect server with the UI and the scheduler, for the length of the block.
+
+    Meanwhile its URL is recorded, so that other weightship commands find it through `find_server`.
+    It may not be answering yet when it is yielded.
+    """
     check_exposure(host)
     with (
         _start_server(host, port, "full", ensure_stored_login) as server,
@@ -149,12 +156,14 @@ def connected_to(access: Access) -> Iterator[None]:
 def _start_server(
     host: str, port: int, kind: str, make_login: Callable[[], str]
 ) -> Iterator[OwnServer]:
-    """Starts the server's process, yields without waiting for it, and stops it after the block.
+    """Starts a Prefect server in a child process, and stops it when the block ends.
+
+    The server is yielded at once, and may not be answering yet.
 
     Args:
         host: The address to listen on.
         port: The port, or 0 for any free one.
-        kind: "embedded" or "full".
+        kind: "full" for a server with the UI and the scheduler, or "embedded" for one without.
         make_login: Gives the `user:password`, if the user has configured none.
     """
     _check_database_url()
@@ -177,7 +186,7 @@ def _start_server(
 
 
 def _check_database_url() -> None:
-    """Raises InputError if the password in the database's URL holds an unescaped `@`.
+    """Raises InputError if the password in Prefect's database URL holds an unescaped `@`.
 
     SQLAlchemy ends a password at its first `@`, and quotes the rest when it cannot connect.
     """
@@ -219,7 +228,11 @@ def _api_url(listener: socket.socket) -> str:
 
 
 def _server_environment(access: Access) -> dict[str, str]:
-    """Returns the environment of the server's process. The user's variables outrank `_DEFAULTS`."""
+    """Returns the environment variables for the Prefect server's child process.
+
+    They are weightship's defaults, then the user's variables, which override those, and then the
+    server's URL, password and allowed CORS origins.
+    """
     assert access.login
     return {
         **_DEFAULTS,
@@ -233,10 +246,10 @@ def _server_environment(access: Access) -> dict[str, str]:
 
 
 def _allowed_origins(url: str) -> str:
-    """Returns the origins whose pages may call the server, separated by commas.
+    """Returns the CORS origins whose pages may call the Prefect server, separated by commas.
 
-    Prefect's default is any origin. Unless the user has set some, ours are the server's own address
-    and PREFECT_UI_URL, which is its address behind a proxy.
+    They are those that the user has set, or else the origins of `url` and of PREFECT_UI_URL, the
+    server's address behind a proxy. Prefect's own default is any origin.
     """
     chosen = setting("server.api.cors_allowed_origins") or setting("server.cors_allowed_origins")
     own = map(urllib.parse.urlsplit, filter(None, (url, configured_ui_url())))

@@ -19,9 +19,10 @@ _BUSY_RETRIES = 20
 
 
 def main(kind: str, descriptor: str) -> None:
-    """Serves Prefect's API on an inherited socket until the parent ends it, and then exits.
+    """Serves Prefect's API on an inherited socket until the parent process stops it, then exits.
 
-    `kind` is "embedded" or "full", and `descriptor` is the number of the listening socket.
+    `kind` is "full" for a server with the UI and the scheduler, or "embedded" for one without.
+    `descriptor` is the file descriptor of the listening socket.
     """
     should_stop = exit_with_parent(_GRACE_SECONDS)
 
@@ -75,7 +76,7 @@ class OwnOriginOnly:
             await self._app(scope | {"headers": headers}, receive, send)
 
     def _is_allowed(self, headers: dict[bytes, bytes]) -> bool:
-        """Tells whether a request has no origin, the server's own, or an allowed one."""
+        """Tells whether a request's `Origin` is absent, this server's own, or an allowed one."""
         origin = headers.get(b"origin")
         return (
             origin is None

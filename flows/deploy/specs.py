@@ -46,10 +46,10 @@ class DeploymentSpec:
 def read_specs(
     files: list[Path], *, runs_here: bool
 ) -> tuple[list[DeploymentSpec], dict[Path, str]]:
-    """Returns the deployments that the configs describe, and what is wrong with each broken file.
+    """Reads YAML configs, and returns their deployments and the error of each broken file.
 
     Without `runs_here`, the runs are for workers elsewhere, so a `${NAME}` that is unset on this
-    machine is no fault.
+    machine is no error.
     """
     specs: dict[tuple[str, str], DeploymentSpec] = {}
     broken = {}
@@ -87,7 +87,10 @@ def _specs_in(path: Path, runs_here: bool) -> Iterator[DeploymentSpec]:
 
 
 def _check_name(spec: DeploymentSpec, namesake: DeploymentSpec | None) -> None:
-    """Raises InputError if another config's deployment has the same name, or Prefect forbids it."""
+    """Raises InputError if the name of the deployment `spec` is taken, or Prefect forbids it.
+
+    `namesake` is another config's deployment of the same flow and name, if there is one.
+    """
     if namesake:
         raise InputError(
             f"{spec.path}: {namesake.path} has the name {spec.name!r} too. Rename one."

@@ -68,7 +68,8 @@ def commands() -> None:
 def _run_command() -> int | None:
     """Runs the command in `sys.argv`, and returns its exit status, or None for success.
 
-    Ctrl-C and SIGTERM stop the command until it has passed the commit point.
+    Ctrl-C and SIGTERM stop the command, unless a release is already going live. Such a late signal
+    lets the command finish, and a message says so.
     """
     with (
         interruptible(signal.SIGINT, drop_late=True),
@@ -85,7 +86,10 @@ def _run_command() -> int | None:
 
 
 def _set_up_process() -> None:
-    """Sets up garbage collection, progress lines on stderr, and SIGTERM for this process."""
+    """Prepares this process for a command: rarer garbage collection, and logging to stderr.
+
+    It also makes SIGTERM raise KeyboardInterrupt, so that it cleans up as Ctrl-C does.
+    """
     # torch and transformers make a million objects as they load. At Python's usual pace,
     # scanning those for cycles again and again takes a fifth of the start-up.
     gc.set_threshold(200_000)

@@ -35,7 +35,10 @@ def command(
 
 
 def print_registration(registration: "Registration", *, as_json: bool) -> None:
-    """Prints the deployments and the server's addresses, and broken configs to stderr."""
+    """Prints the deployments that `serve` or `deploy` registered, and the server's URLs.
+
+    The config files that were left out are printed to stderr, each with its error.
+    """
     for path, fault in registration.broken.items():
         click.echo(f"Left out {path}:\n{fault}", err=True)
     if as_json:

@@ -61,7 +61,8 @@ def command(
 def release_and_print(recipe: "Recipe", *, dry_run: bool, direct: bool, as_json: bool) -> None:
     """Makes the recipe's release and prints the result, for `run`, `convert` and `derive-ctc`.
 
-    With `direct`, no Prefect server records the run. A held release has its own exit status.
+    With `direct`, no Prefect server records the run. If the release is held, the command exits with
+    status 3.
     """
     from weightship.reports.runs import run_as_text
 
@@ -79,6 +80,6 @@ def release_and_print(recipe: "Recipe", *, dry_run: bool, direct: bool, as_json:
 
 
 def _as_json(release: "Release") -> str:
-    """Returns what `--json` prints: the manifest's keys and the outcome's, in one object."""
+    """Returns what `run --json` prints: the fields of `release` and its manifest, merged."""
     outcome = release.model_dump(mode="json")
     return json.dumps(outcome.pop("manifest") | outcome, indent=2)

@@ -43,10 +43,11 @@ class _PastPromotion:
 def with_best_release(
     evaluation: Evaluation, recipe: Recipe, eval_set: EvalSet, served: Candidate
 ) -> Evaluation:
-    """Returns the evaluation with `best` set on each score that an earlier release did better.
+    """Returns `evaluation` with each score's `best` set to the best release that has been live.
 
-    "Better" means better than `served`, the release in service, which must be the evaluation's
-    baseline. For every other score, `best` becomes None.
+    The allowed regression is measured from that release, so that small regressions do not add up.
+    `served` is the release in service, and must be the evaluation's baseline. A score's `best`
+    becomes None if no earlier release did better than `served`.
     """
     # Each score is searched for from the latest promotion back. The stored verdicts are still
     # read only once, and only as far back as needed.
@@ -74,15 +75,18 @@ def _find_best(
     *,
     may_skip: bool,
 ) -> BestRelease | None:
-    """Returns the best earlier release by one score, or None if none beats the release in service.
+    """Searches past promotions for the release that did best on one score.
+
+    Returns None if no earlier release beats the one in service.
 
     Args:
         score: The new release's comparison with the release in service.
         eval_set_digest: Recognises the same data in old records, which have no digest for each
             score.
         promotions: The promotion of the release in service, and then the earlier ones.
-        may_skip: Whether to go on past promotions that were judged on other data. A command may
-            read anything, so its scores count only through an unbroken chain of runs side by side.
+        may_skip: Whether to go on past promotions that were judged on other data. It is False for
+            the scores of `evaluate.command`, which may read anything: those are comparable only
+            while each release was scored in the same run as the one that it replaced.
     """
     candidates: list[BestRelease] = []
     # What the release that the search has reached would score now.
@@ -119,7 +123,11 @@ def _find_best(
 def _matching_score(
     score: ScoreComparison, eval_set_digest: str, earlier: Evaluation
 ) -> ScoreComparison | None:
-    """Returns the earlier evaluation's score of the same metric on the same data, or None."""
+    """Returns the score in `earlier` that has the metric and the data of `score`, or None.
+
+    An old record has no digest of each score's data. Its data counts as the same if its whole eval
+    set has `eval_set_digest`.
+    """
     for past in earlier.scores:
         is_same_data = (
             past.data == score.data if past.data else earlier.eval_set_digest == eval_set_digest
@@ -130,11 +138,11 @@ def _matching_score(
 
 
 def _rescale(best: BestRelease, then: float | None, now: float | None) -> BestRelease:
-    """Scales the best score by how the score of one release has moved from `then` to `now`.
+    """Returns `best` with its score multiplied by `now / then`, to make it comparable today.
 
-    The two differ if that release is now compared on other records or text, or by a noisy command.
-    If they differ in sign or one is zero, the best score is shifted instead. If either is None, it
-    stays as it is.
+    `then` and `now` are a past and a present score of one release. They differ if that release is
+    now compared on other records or text, or by a noisy command. If they differ in sign or one is
+    zero, `now - then` is added instead. If either is None, `best` is returned as it is.
     """
     if then is None or now is None or then == now:
         return best
@@ -143,10 +151,10 @@ def _rescale(best: BestRelease, then: float | None, now: float | None) -> BestRe
 
 
 def _past_promotions(recipe: Recipe, served: Candidate) -> Iterator[_PastPromotion]:
-    """Yields the promotion of the release in service, and then the earlier ones, latest first.
+    """Yields how `served` went live, and then how each release before it did, newest first.
 
-    It ends after a promotion that the gate did not decide, or where a release or its evaluation is
-    gone.
+    It reads the history of the recipe's `latest`. It ends after a promotion that the gate did not
+    decide, or where a release or its evaluation is gone.
     """
     link = latest_link(recipe)
     history = history_at(link) if link else ()
@@ -177,7 +185,9 @@ def _past_promotions(recipe: Recipe, served: Candidate) -> Iterator[_PastPromoti
 
 
 def _read_promotion(release: Candidate, predecessor_id: str | None) -> _PastPromotion | None:
-    """Works out from a release's stored verdicts how it went live. None if it has no evaluation.
+    """Finds the stored evaluation with which `release` went live, and whether the gate chose it.
+
+    Returns None if the release has no undamaged evaluation.
 
     Args:
         predecessor_id: The release that it replaced. None if it was the first, or if a person

@@ -45,7 +45,7 @@ class Candidate:
 
     @property
     def id(self) -> str | None:
-        """The release's id, or None for the base."""
+        """The release's id, or None if this candidate is the base model."""
         return self.score_folder.id if self.score_folder else None
 
     def open(self) -> Checkpoint:
@@ -65,7 +65,7 @@ class Candidate:
 
     @contextlib.contextmanager
     def as_local_folder(self) -> Iterator[Path]:
-        """Yields a local folder that holds the model, for the user's command to read.
+        """Yields a local folder that holds the model, for the recipe's `evaluate.command` to read.
 
         A model in a store or on the Hub is copied to the cache, and removed when the block ends.
         """
@@ -88,7 +88,10 @@ class Candidate:
 def published_candidate(
     location: Path | str, manifest: Manifest, role: str = "the release"
 ) -> Candidate:
-    """Returns a published release as a candidate. `role` precedes its id in messages."""
+    """Wraps a published release as a `Candidate`, a model that the gate can score.
+
+    Logs and errors call it by `role` and its id, such as "the live release 4f1c0a9b".
+    """
     score_folder = ScoreFolder(location, manifest.id)
     return Candidate(
         f"{role} {manifest.id}", manifest.origin.name, str(location), manifest, score_folder
@@ -105,9 +108,10 @@ def live_release(recipe: Recipe) -> Candidate | None:
 
 
 def base_candidate(recipe: Recipe, inputs: Inputs, release: Manifest) -> Candidate | None:
-    """Returns the run's base model as a baseline for the release, or None if it cannot be one.
+    """Returns the run's base model as a baseline for `release`, or None if it cannot be one.
 
-    The base must have weights, and be of the release's class: a classifier's base has no head.
+    The base must have weights, and the same transformers class as the release. A classifier's base,
+    for example, has no classification head, and so cannot be scored.
     """
     base = inputs.base
     if base is None or release.model is None or not (base.commit or base.weights.tensors):
@@ -122,7 +126,7 @@ def base_candidate(recipe: Recipe, inputs: Inputs, release: Manifest) -> Candida
 
 
 def base_digest(inputs: Inputs) -> str:
-    """Returns a digest that changes with the base's Hub commit, or else with its files."""
+    """Returns a digest that identifies the base model: by its Hub commit, or else by its files."""
     assert inputs.base is not None
     files = (*inputs.base.weights.files, *inputs.base.files.values())
     return digest_of(inputs.base.commit or [file.fingerprint for file in files])[:16]

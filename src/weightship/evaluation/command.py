@@ -24,7 +24,10 @@ _MAX_VALUE_CHARACTERS = 2000
 
 
 def check_program(settings: Evaluate, folder: str) -> None:
-    """Raises InputError unless the command's program is on PATH, or at its path from `folder`."""
+    """Raises InputError unless the program that `evaluate.command` starts can be found.
+
+    A bare name is looked for on PATH. A relative path starts at `folder`, the recipe's.
+    """
     program = settings.command[0]
     if not shutil.which(Path(folder, program) if "/" in program else program):
         raise InputError(
@@ -34,7 +37,7 @@ def check_program(settings: Evaluate, folder: str) -> None:
 
 
 def named_files(settings: Evaluate, folder: str) -> Iterator[File]:
-    """Yields the files that the command names, such as its script and its data.
+    """Yields the files that `evaluate.command` names, such as its script and its data.
 
     A name may be a whole argument, or a part of one between `=` and `,`. A folder stands for all
     the files in it. Names are relative to `folder`, the recipe's. Raises InputError if a folder has
@@ -63,13 +66,15 @@ def named_files(settings: Evaluate, folder: str) -> Iterator[File]:
 def score_by_command(
     settings: Evaluate, folder: str, model: Path, label: str, variables: Variables
 ) -> Scorecard:
-    """Runs the command on one model, with no shell, and returns the scores that the recipe names.
+    """Runs `evaluate.command` on one model, and returns the scores that `evaluate.metrics` names.
+
+    No shell is used.
 
     Args:
         folder: The recipe's folder, in which the command runs.
         model: The local folder that `{model}` stands for.
         label: Names the model in errors.
-        variables: The recipe's variables, whose values no error may quote.
+        variables: The recipe's `${NAME}` variables, whose values no error may quote.
 
     Raises:
         CheckFailed: The command failed, ran out of time, or did not give every score.
@@ -112,7 +117,10 @@ def score_by_command(
 
 
 def _start_command(words: list[str], folder: str, stdout: IO[bytes]) -> Child:
-    """Starts the command as a supervised child, and raises InputError if it cannot start."""
+    """Starts `evaluate.command`, given as `words`, as a supervised child process in `folder`.
+
+    Raises InputError if it cannot start.
+    """
     try:
         return start_program(words, cwd=folder, stdout=stdout)
     except OSError as error:
@@ -120,7 +128,10 @@ def _start_command(words: list[str], folder: str, stdout: IO[bytes]) -> Child:
 
 
 def _read_written_json(output: Path) -> Any:
-    """Parses the one .json file that the command wrote. Raises InputError unless there is one."""
+    """Parses the .json file that `evaluate.command` wrote under the folder `output`.
+
+    Raises InputError unless there is exactly one such file.
+    """
     files = sorted(output.rglob("*.json"))
     if len(files) != 1:
         raise InputError(f"It wrote {len(files)} .json files into {OUTPUT_PLACEHOLDER}, not one.")
@@ -128,9 +139,9 @@ def _read_written_json(output: Path) -> Any:
 
 
 def _read_printed_json(file: File) -> Any:
-    """Parses the JSON object with which the command's output ends.
+    """Parses the JSON object at the end of `file`, which holds what `evaluate.command` printed.
 
-    A program may log before it, so the object is read from the last line that starts with `{`.
+    A program may log before that object, so it is read from the last line that starts with `{`.
     """
     text = read_text(file, MAX_SCORES_BYTES)
     starts = [found.start() for found in re.finditer(r"^\{", text, re.MULTILINE)]
@@ -138,7 +149,11 @@ def _read_printed_json(file: File) -> Any:
 
 
 def _flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each value of nested JSON objects with its dotted path, as `_short_name` writes it."""
+    """Yields (dotted path, value) for each value in nested JSON objects that is not an object.
+
+    lm-evaluation-harness's affixes are dropped, so `{"results": {"arc": {"acc,none": 0.5}}}` gives
+    `("arc.acc", 0.5)`. `name` is the path of `value` itself.
+    """
     if isinstance(value, dict):
         for key, inner in value.items():
             yield from _flatten(inner, f"{name}.{key}" if name else key)
@@ -154,9 +169,11 @@ def _short_name(name: str) -> str:
 def _extract_score(
     found: dict[str, Any], name: str, better: Direction, label: str, variables: Variables
 ) -> Score:
-    """Returns one score from the command's flattened output, with its standard error if given.
+    """Returns the score `name` from `found`, the output of `evaluate.command` by dotted key.
 
+    Its standard error is included if there is a matching key, such as `acc_stderr` for `acc`.
     Raises CheckFailed unless the score is there as a finite number, or as a list of such numbers.
+    That error calls the model `label`, and hides the values of `variables`.
     """
     short = _short_name(name)
     if short not in found:
@@ -184,5 +201,5 @@ def _extract_score(
 
 
 def _is_finite(value: object) -> bool:
-    """Tells whether a value is a number that is small enough to be a score."""
+    """Tells whether `value` is a number, not NaN, whose magnitude is below `MAX_FIGURE`."""
     return isinstance(value, int | float) and abs(value) < MAX_FIGURE  # False for NaN too.

@@ -45,9 +45,10 @@ _log = logging.getLogger(__name__)
 
 
 def check_dataset_suits(model: Model, dataset: File) -> None:
-    """Raises UnfitError if the dataset cannot score a new release. No weight is read.
+    """Raises UnfitError if the held-out `dataset` cannot score `model`, a new release.
 
-    The data may be for another kind of model, or have labels that are none of its classes.
+    The data may be for another kind of model, or have labels that are not among the model's
+    classes. No weight is read.
     """
     _choose_metric(model, dataset, is_baseline=False)
 
@@ -55,7 +56,9 @@ def check_dataset_suits(model: Model, dataset: File) -> None:
 def score_on_dataset(
     recipe: Recipe, inputs: Inputs, eval_set: EvalSet, candidate: Candidate, *, is_baseline: bool
 ) -> Scorecard:
-    """Loads a model, and scores it on the held-out data by the metric that suits it.
+    """Loads `candidate`, and scores it on the held-out dataset by loss, accuracy or word errors.
+
+    The kind of model decides which of those metrics is used.
 
     Args:
         is_baseline: The model is the base or already in service, and so may lack one of the data's
@@ -81,10 +84,11 @@ def score_on_dataset(
 def _choose_metric(
     model: Model, dataset: File, *, is_baseline: bool
 ) -> tuple[Metric[Any], tuple[str, ...]]:
-    """Returns the metric that suits the model, and notes on the records that it cannot use.
+    """Returns the metric that suits `model`, and a note if it cannot use some of the records.
 
-    Raises UnfitError if the model has no tokenizer, or if no metric suits both the model and the
-    data.
+    Raises UnfitError if the model has no tokenizer, or if no metric suits both the model and
+    `dataset`. Unless `is_baseline`, a classifier must also have a class for each of the dataset's
+    labels.
     """
     skeleton = architecture_of(model).skeleton
     if not has_tokenizer(model):
@@ -113,10 +117,11 @@ def _fits_in_memory(nbytes: int) -> bool:
 
 
 def _build_and_score(adapted: Adapted, score: Callable[[Any], Scorecard]) -> Scorecard:
-    """Builds the model in float32, and returns what `score` makes of it.
+    """Builds the model in float32, and returns the scorecard that `score(module)` gives.
 
-    If that fails on the GPU or while streaming, it is tried again with the whole model on the CPU,
-    provided that the model fits in memory. Raises InputError if no attempt succeeds.
+    If that fails on the GPU or with weights streamed from the disk, it is tried again with the
+    whole model on the CPU, provided that the model fits in memory. Raises InputError if no attempt
+    succeeds.
     """
     nbytes = 4 * sum(tensor.numel for tensor in adapted.model.tensors.values())
     devices = [device_for(nbytes)]
@@ -150,7 +155,11 @@ def _build_module(adapted: Adapted, device: str | None) -> Any:
 
 
 def _open_model(recipe: Recipe, inputs: Inputs, candidate: Candidate) -> Adapted:
-    """Opens a candidate's weights lazily: a whole model, dequantised, or an adapter on its base."""
+    """Opens a candidate's weights for scoring, as lazy tensors.
+
+    A whole model is dequantised if it is quantised. An adapter is returned unmerged, together with
+    its base model.
+    """
     found = candidate.open()
     if not found.is_adapter_alone:
         tensors = strip_wrappers(found.weights.tensors, found.label)

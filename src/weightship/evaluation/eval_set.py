@@ -45,15 +45,15 @@ class EvalSet(Opaque):
 
     @property
     def digest(self) -> str:
-        """Identifies the whole eval set in stored records. It changes when either key does."""
+        """The eval set's id in stored records: a hash of `dataset_key` and `command_key`."""
         return digest_of([self.dataset_key, self.command_key])[:16]
 
 
 def eval_set_of(recipe: Recipe) -> EvalSet:
-    """Opens the recipe's eval set, without importing torch.
+    """Checks and opens the recipe's `evaluate`: its held-out dataset, its command, or both.
 
-    Raises InputError if the dataset or the command cannot work. The error names the recipe's
-    variables, and not their values.
+    It imports no torch. Raises InputError if the dataset or the command cannot work. The error
+    shows the recipe's variables as `${NAME}`, and not their values.
     """
     variables = variables_in(recipe.written.get("evaluate"))
     with hiding_values_in_errors(variables):
@@ -61,7 +61,11 @@ def eval_set_of(recipe: Recipe) -> EvalSet:
 
 
 def _open_eval_set(recipe: Recipe, variables: Variables) -> EvalSet:
-    """Checks the recipe's command and dataset, and works out their keys and digests."""
+    """Checks the command and opens the dataset of the recipe's `evaluate`, and hashes both.
+
+    The hashes later tell whether stored scores can be reused, or compared with new ones. Raises
+    InputError if the command or the dataset cannot work.
+    """
     settings, dataset, dataset_key, command_key = recipe.evaluate, None, None, None
     dataset_digest, command_digest = None, None
     assert settings is not None

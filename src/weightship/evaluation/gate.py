@@ -92,7 +92,10 @@ def _make_verdict(
     *,
     is_live: bool,
 ) -> Verdict:
-    """Scores the release and its baseline, and returns the verdict with samples and distances.
+    """Scores `release` and `baseline` on the eval set, and returns how they compare.
+
+    The verdict also has both models' answers to the sample prompts, and how far each tensor is from
+    the baseline's.
 
     Args:
         baseline: None if there is nothing to compare with. A base model that cannot be scored on
@@ -141,11 +144,12 @@ def _make_verdict(
 def _compare_scorecards(
     eval_set: EvalSet, own: list[Scorecard], theirs: list[Scorecard] | None
 ) -> tuple[tuple[ScoreComparison, ...], StoppingComparison | None]:
-    """Returns the comparison of each score, and that of the chance of stopping if there is one.
+    """Compares the release's scorecards, `own`, with the baseline's, `theirs`, if there are any.
 
-    `own` has the release's scorecards and `theirs` the baseline's. In each list, the dataset's
-    scorecard comes first and the command's last. Each comparison is marked with the digest of its
-    data.
+    Returns a comparison for each score, and one of the models' chances of stopping at the end of a
+    response, or None if that was not measured. Each records the digest of the data that it is on.
+    In both lists of scorecards, that of `evaluate.dataset` comes first and that of
+    `evaluate.command` last.
     """
     comparisons: list[ScoreComparison] = []
     stopping = None
@@ -163,7 +167,7 @@ def _compare_scorecards(
 def _score_baseline(
     recipe: Recipe, inputs: Inputs, eval_set: EvalSet, baseline: Candidate
 ) -> tuple[list[Scorecard] | None, list[str]]:
-    """Returns the baseline's scorecards, and notes for the evaluation.
+    """Scores `baseline`, and returns its scorecards with any notes to add to the evaluation.
 
     If the baseline is a base model that does not suit the data, the scorecards are None and a note
     says so. Any other failure is raised, with a hint on how to skip the gate.
@@ -185,9 +189,11 @@ def _score_baseline(
 def _score_candidate(
     recipe: Recipe, inputs: Inputs, eval_set: EvalSet, candidate: Candidate, *, is_baseline: bool
 ) -> list[Scorecard]:
-    """Returns a model's scorecards: the dataset's and then the command's, as the recipe has them.
+    """Scores one model, and returns a scorecard for `evaluate.dataset`, then one for its command.
 
-    If the model is a release, the values are also stored as its `Summary`.
+    Either is left out if the recipe lacks it. A stored scorecard of the dataset is reused, but the
+    command always runs. If the model is a release, the scores' values are also stored beside it, as
+    its `Summary`.
     """
     cards = []
     if eval_set.dataset_key:
@@ -216,10 +222,10 @@ def _score_candidate(
 def _dataset_scorecard(
     recipe: Recipe, inputs: Inputs, eval_set: EvalSet, candidate: Candidate, *, is_baseline: bool
 ) -> Scorecard:
-    """Returns a model's stored scorecard on the dataset, or else runs the model for a new one.
+    """Returns a model's scorecard on the held-out dataset: the stored one, or else a new one.
 
-    A release's new scorecard is stored. The values of the recipe's variables are first taken out of
-    the sample prompts and answers.
+    In a new one's sample prompts and answers, `${NAME}` replaces the value of each of the recipe's
+    variables. If the model is a release, the new scorecard is then stored for later runs.
     """
     assert eval_set.dataset_key is not None
     stored = candidate.score_folder and candidate.score_folder.read(eval_set.dataset_key, Scorecard)

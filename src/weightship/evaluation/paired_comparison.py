@@ -21,10 +21,12 @@ def compare_scores(
 
 
 def compare_score(name: str, own: Score, baseline: Score | None) -> ScoreComparison:
-    """Compares a release's score with the baseline's, over the records that both models took.
+    """Compares a release's score, `own`, with the baseline's, and gives the difference a margin.
 
-    Scores of each record get the margin of a paired t-test. Single figures get a margin only if
-    both have a standard error. With no baseline, the result holds the release's score alone.
+    The margin is that of a 95% confidence interval. Scores that were kept for each record get a
+    paired t-test, over the records that both models were scored on. Scores that are single numbers
+    get a margin only if both have a standard error. With no baseline, the result holds the
+    release's score alone.
 
     Raises:
         CheckFailed: The two scores have different numbers of records, or none in common.
@@ -67,10 +69,11 @@ def compare_score(name: str, own: Score, baseline: Score | None) -> ScoreCompari
 
 
 def linearise(score: Score, records: list[int]) -> tuple[float, list[float]]:
-    """Returns a score over the given records, and each record's influence on that score.
+    """Returns the value of `score` over the indices `records`, and each record's influence on it.
 
-    The influences are the first-order terms of the ratio (the delta method), and their spread gives
-    the margin. It is taken over records, not tokens, since the tokens of one record vary together.
+    The value is a ratio, `sum(totals) / sum(counts)`. The influences are its first-order terms (the
+    delta method), and their spread gives a confidence interval. There is one for each record, and
+    not for each token, since the tokens of one record vary together.
     """
     count = math.fsum(score.counts[n] for n in records)
     ratio = math.fsum(score.totals[n] for n in records) / count

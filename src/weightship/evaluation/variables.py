@@ -22,28 +22,40 @@ Spans = Iterator[tuple[int, int]]
 
 
 def variables_in(written: Any) -> Variables:
-    """Returns the name and value of each variable in a recipe as written, or in a part of one."""
+    """Returns the environment's value of each `${NAME}` that occurs in `written`, by name.
+
+    `written` is a recipe's parsed YAML before expansion, or a part of it. Variables that are
+    escaped, unset or empty are left out.
+    """
     found = VARIABLE.findall(json.dumps(written, default=str))
     return {name: value for escaped, name in found if not escaped and (value := os.getenv(name))}
 
 
 def hide_values(text: str, variables: Variables) -> str:
-    """Returns weightship's own text with `${NAME}` in place of each variable's whole value."""
+    """Returns `text` with `${NAME}` in place of each whole occurrence of a variable's value.
+
+    It is meant for weightship's own messages. For another program's output, which may cut or wrap a
+    value, use `make_quotable`.
+    """
     return _replace_occurrences(text, variables, _whole_occurrences)
 
 
 def make_quotable(text: str, variables: Variables) -> str:
-    """Returns another program's text in a form that an error may quote.
+    """Removes secrets from another program's output, so that an error message may quote it.
 
-    Each variable's value becomes `${NAME}`, even if only a part of it appears, and the passwords of
-    URLs are hidden.
+    The value of each of `variables` becomes `${NAME}`, even if only a part of it appears, and the
+    passwords of URLs are hidden.
     """
     return redacted(_replace_occurrences(text, variables, _partial_occurrences))
 
 
 @contextlib.contextmanager
 def hiding_values_in_errors(variables: Variables) -> Iterator[None]:
-    """Replaces the variables' values by `${NAME}` in any weightship error that leaves the block."""
+    """Replaces the variables' values by `${NAME}` in any weightship error that leaves the block.
+
+    Values of fewer than four characters are left alone, since hiding a 1 would hide an exit status
+    too.
+    """
     # A value such as 1 would hide an exit status. Quoted output is already cleaned.
     variables = {k: v for k, v in variables.items() if len(v) >= _MIN_LENGTH_WITHIN_A_WORD}
     try:
@@ -58,7 +70,7 @@ def hiding_values_in_errors(variables: Variables) -> Iterator[None]:
 def _replace_occurrences(
     text: str, variables: Variables, occurrences: Callable[[str, str], Spans]
 ) -> str:
-    """Puts `${NAME}` in place of each span of the text that `occurrences` finds for a value.
+    """Returns `text` with `${NAME}` in each span that `occurrences(value, text)` yields.
 
     Where two variables' spans overlap, the variable with the longer value wins.
     """
@@ -73,7 +85,11 @@ def _replace_occurrences(
 
 
 def _whole_occurrences(value: str, text: str) -> Spans:
-    """Yields the start and end of each occurrence of a value. A short value must stand alone."""
+    """Yields the start and end of each occurrence of `value` in `text`.
+
+    A value of fewer than four characters counts only where no letter or digit touches it. A
+    trailing slash of `value` is ignored.
+    """
     value = value.rstrip("/") or value  # A path may have lost its trailing slash by now.
     pattern = re.escape(value)
     if len(value) < _MIN_LENGTH_WITHIN_A_WORD:
@@ -82,7 +98,7 @@ def _whole_occurrences(value: str, text: str) -> Spans:
 
 
 def _partial_occurrences(value: str, text: str) -> Spans:
-    """Yields the spans of the text that show a value, one of its words, or a longer piece of it."""
+    """Yields the spans of `text` that show `value`, a word of it, or six consecutive characters."""
     # A command that is one string is split into words after its variables are expanded.
     for word in {value, *re.findall(r"""[^\s'"\\]+""", value)}:
         yield from _whole_occurrences(word, text)

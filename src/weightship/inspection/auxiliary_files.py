@@ -54,11 +54,11 @@ def diff_settings(a: Checkpoint, b: Checkpoint) -> list[dict[str, Any]]:
 
 
 def diff_files(a: Checkpoint, b: Checkpoint) -> dict[str, Any]:
-    """Lists the auxiliary files that one side lacks, and the changed ones, for `diff --json`.
+    """Compares two checkpoints' files other than the main weights, and returns `diff`'s keys.
 
-    A change that `diff_settings` already shows is left out. `files_compared` is False if only one
-    side has such files: bare weights claim nothing about the rest, so the lists then count as no
-    difference.
+    The lists are `files_changed`, `files_only_in_a` and `files_only_in_b`. A changed config key or
+    chat template is left out, since `diff_settings` shows it. `files_compared` is False if one
+    checkpoint is weights alone and the other is not; the lists then count as no difference.
     """
     in_a, in_b = (_auxiliary_files(side) | _extra_weight_files(side) for side in (a, b))
     if (of_a := recorded_files(a)) is not None and (of_b := recorded_files(b)) is not None:
@@ -96,15 +96,15 @@ def diff_vocabularies(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:
 
 
 def _auxiliary_files(model: Checkpoint) -> dict[str, File]:
-    """Returns a checkpoint's auxiliary files by name, without its licences."""
+    """Returns a checkpoint's config, tokenizer and other such files by name, without licences."""
     return {name: file for name, file in model.files.items() if not is_licence(name)}
 
 
 def _extra_weight_files(model: Checkpoint) -> dict[str, File]:
-    """Returns the weight files that lie beside those that were read, such as a projector.
+    """Returns the weight files in a checkpoint's folder that are not its main weights, by name.
 
-    There are none for a single file. Nor are there for a Hub model, where such files are second
-    copies and not worth a download.
+    A multimodal projector is one example. There are none for a checkpoint that is a single file.
+    Nor are there for a Hub model, where such files are second copies and not worth a download.
     """
     folder, read = model.location.folder, {file.name for file in model.weights.files}
     if model.location.file is not None or folder.commit:
@@ -114,9 +114,11 @@ def _extra_weight_files(model: Checkpoint) -> dict[str, File]:
 
 
 def _has_changed(name: str, a: File, b: File) -> bool:
-    """Tells whether two files of one name differ in a way that `diff_settings` does not show.
+    """Tells whether `a` and `b`, two checkpoints' copies of the file `name`, differ in content.
 
-    JSON is compared by its content, so another layout is no change.
+    Config files give False, since `diff_settings` compares them key by key; of
+    tokenizer_config.json, only the added tokens count here. Other JSON is compared after parsing,
+    so another layout is no change.
     """
     if name == _TOKENIZER_CONFIG:
         return read_json(a).get(_ADDED_TOKENS) != read_json(b).get(_ADDED_TOKENS)

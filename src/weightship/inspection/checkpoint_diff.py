@@ -40,10 +40,13 @@ BY_ELEMENTS, BY_DIGESTS = "elements", "digests"
 def open_pair(
     a: str, b: str, state_key_a: str | None, state_key_b: str | None
 ) -> tuple[Checkpoint, Checkpoint]:
-    """Opens the two checkpoints of a diff, without the prefixes of DDP, FSDP and torch.compile.
+    """Opens the checkpoints `a` and `b` for `weightship diff`, and returns them in that order.
 
-    An HCT folder stores no tensor names, so it borrows those of the other side. Unlike a release, a
-    diff takes checkpoints with their faults.
+    The prefixes that DDP, FSDP and torch.compile add are removed from the tensors' names. A folder
+    in the HCT format, which has a file for each tensor but does not store its name, takes the names
+    from the other checkpoint. A missing shard, or an index that disagrees with its shards, raises
+    no error: the diff reports it. Each `state_key` chooses the weights in a file that holds several
+    sets.
     """
     first = without_wrapper_prefixes(open_with_state_key(a, Hints(state_key_a)))
     second = without_wrapper_prefixes(
@@ -59,15 +62,15 @@ def open_pair(
 def compare_checkpoints(
     a: Checkpoint, b: Checkpoint, *, values: bool, tolerance: float | None
 ) -> dict[str, Any]:
-    """Compares two checkpoints' tensors and auxiliary files, and returns what `diff --json` prints.
+    """Compares two checkpoints' tensors, configs and other files, as `diff --json` prints it.
 
     The result's `differences` names each kind of difference, and is empty if there is none.
 
     Args:
         values: Measures how far each tensor is from its counterpart. Without this, elements are
             read only as far as it takes to know whether the two checkpoints differ.
-        tolerance: The largest error of an element that counts as no difference. If it is given, the
-            values are the judge: another dtype is shown, but is no difference.
+        tolerance: The largest error of an element that counts as no difference. If it is given, a
+            changed dtype is shown, but does not count as a difference.
     """
     in_a, in_b = a.weights.tensors, b.weights.tensors
     names = sorted({*in_a, *in_b}, key=natural_order)
@@ -129,10 +132,11 @@ def compare_checkpoints(
 
 
 def _compare_structure(name: str, a: Tensor | None, b: Tensor | None) -> dict[str, Any]:
-    """Returns a tensor's row: its shape and dtype on each side, and a status judged by those.
+    """Compares one tensor's shape and dtype in two checkpoints, and returns its row of the diff.
 
-    None stands for a side that lacks the tensor. Two float dtypes match if an HCT file has not
-    recorded one of them.
+    The row has both shapes and dtypes, and a `status` such as "match" or "shape differs". `a` or
+    `b` is None if that checkpoint lacks the tensor. Two float dtypes match if one tensor is from an
+    HCT file that did not record its original dtype.
     """
     if a is None or b is None:
         status = ONLY_IN_B if a is None else ONLY_IN_A
@@ -164,11 +168,13 @@ def _find_unequal_values(
 ) -> tuple[str | None, set[str]]:
     """Finds which of the named tensors differ in their values, reading as little as it can.
 
-    If both sides are releases, their recorded digests say where to look first. A file may have been
-    edited since they were recorded, so whatever decides the verdict is read.
+    If both checkpoints are releases, the tensors whose recorded digests differ are read first. A
+    file may have been edited since, so the others are read too, unless a difference is known by
+    then.
 
     Args:
-        is_known_to_differ: The checkpoints already differ in something other than values.
+        is_known_to_differ: The checkpoints already differ in something other than values. Then
+            nothing is read, unless both are releases.
 
     Returns:
         How the values were compared (`BY_ELEMENTS`, `BY_DIGESTS`, or None if they were not), and
@@ -203,10 +209,10 @@ def _unequal_tensors(a: Checkpoint, b: Checkpoint, names: Collection[str]) -> se
 def _measure_errors(
     rows: list[dict[str, Any]], a: Checkpoint, b: Checkpoint
 ) -> list[dict[str, Any]]:
-    """Returns the rows with the errors of each comparable tensor added, the worst first.
+    """Adds to each tensor's row of a diff how far its values in `b` are from those in `a`.
 
-    An embedding that grew is compared in the rows that both sides have. Tensors that cannot be
-    compared come last, with no figures.
+    Returns new rows, sorted with the largest errors first. An embedding that grew is compared in
+    the part that both checkpoints have. Tensors that cannot be compared come last, with no figures.
     """
     from weightship.inspection.value_statistics import compare_values
 
@@ -225,10 +231,12 @@ def _measure_errors(
 def _preview_hybrid_load(
     a: Checkpoint, b: Checkpoint, rows: list[dict[str, Any]], faults: list[str]
 ) -> dict[str, Any] | None:
-    """Says what `fill_missing_from_base` would make of an HCT folder, with the other as its base.
+    """Predicts whether an HCT checkpoint could load with its missing tensors taken from a base.
 
-    The result counts the tensors that each side would give, and lists what would stop the load. It
-    is None unless exactly one side is an HCT folder.
+    That is what the recipe's `fill_missing_from_base` does. One of `a` and `b` must be a folder in
+    the HCT format, and the other serves as the base; otherwise the result is None. It counts the
+    tensors that each would supply, and lists the `obstacles`: tensors that the base lacks or has in
+    another shape, according to the diff's `rows`, and the damaged files in `faults`.
     """
     if (a.weights.format == hct.FORMAT) == (b.weights.format == hct.FORMAT):
         return None

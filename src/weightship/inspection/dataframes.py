@@ -51,7 +51,10 @@ def stats(
 def _run_as_dataframe(
     job: Callable[..., Report], *locations: Location, **options: Any
 ) -> pd.DataFrame:
-    """Runs a job with a temporary `out` file, and returns its rows, with the rest in `attrs`."""
+    """Runs `job`, which is `diff` or `stats`, and returns the table that its `--out` would write.
+
+    The table's `attrs` has the rest of what the job's `--json` prints.
+    """
     with tempfile.TemporaryDirectory(prefix="weightship-") as folder:
         rows = Path(folder, "rows.parquet")
         found = job(*map(str, locations), out=str(rows), **options)

@@ -82,10 +82,11 @@ def draft_recipe(reference: str, folder: Path) -> tuple[str, list[str]]:
 
 
 def _pick_lines(newest: str) -> list[str]:
-    """Returns recipe lines that pick the best checkpoint, as far as the Trainer's state allows.
+    """Returns the lines of a drafted recipe that set `pick`, from a Trainer's trainer_state.json.
 
-    `newest` is the checkpoint whose state is read. If that records no best checkpoint but has an
-    `eval_loss`, the lines are a comment that suggests picking by it.
+    That file is read from the checkpoint `newest`. If it records a best checkpoint, the line is
+    `pick: best`. If it only has an `eval_loss`, the lines are a comment that suggests picking by
+    it. Otherwise there are none.
     """
     state = read_trainer_state(newest)
     if recorded_best(state):

@@ -174,7 +174,11 @@ def stats(
 
 
 def _optional_figure(target: str | None, inputs: Iterable[File]) -> AbstractContextManager[Any]:
-    """Gives a figure that is saved to `target`, or with no target None, sparing matplotlib."""
+    """Returns a context manager that yields a matplotlib figure, and then saves it to `target`.
+
+    With no `target`, it yields None and matplotlib is not imported. `inputs` are files that must
+    not be overwritten.
+    """
     if not target:
         return nullcontext()
     from weightship.inspection.plots import saving_figure
@@ -224,7 +228,9 @@ _CONFIGS: dict[str, type[Settings]] = {
 
 
 def read_options(written: Any, folder: Path, label: str) -> dict[str, Any]:
-    """Validates a flow's config, and returns the arguments for the job that its `flow` key names.
+    """Validates the config of an inspect, diff or stats flow, and returns the job's arguments.
+
+    The config's `flow` key says which of the three it is for.
 
     Args:
         written: The config's parsed YAML.

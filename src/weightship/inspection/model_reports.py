@@ -21,8 +21,9 @@ _SETTING_WIDTH = 60
 
 
 def listing_sections(listing: dict[str, Any], *, fold: bool) -> Iterator[Section]:
-    """Yields the sections of `inspect`: the tensors, the files, a summary, and any faults.
+    """Lays out `inspect`'s result as report sections: the tensors, the files and a summary.
 
+    A GGUF file's metadata gets a section too, and so does an index that disagrees with its shards.
     With `fold`, tensors that differ only in their layer or expert number share a row.
     """
     tensors, totals = listing["tensors"], listing["totals"]
@@ -78,7 +79,7 @@ def listing_sections(listing: dict[str, Any], *, fold: bool) -> Iterator[Section
 
 
 def release_section(manifest: Manifest) -> Section:
-    """Returns the section of `inspect` on a release: its checkpoint, its proof and its checks.
+    """Returns the section that `inspect` adds for a release, with its checkpoint and its checks.
 
     It shows what the manifest records. Only `verify` reads the files back.
     """
@@ -90,7 +91,7 @@ def release_section(manifest: Manifest) -> Section:
 
 
 def comparison_sections(found: dict[str, Any], *, fold: bool) -> Iterator[Section]:
-    """Yields a section for each kind of thing that `diff` found. The last is always "Result".
+    """Lays out `found`, the result of `diff`, as report sections. The last is always "Result".
 
     With `fold`, tensors that differ only in their layer or expert number share a row, and only the
     worst errors are listed.
@@ -179,7 +180,10 @@ def _pool_statistics(group: list[dict[str, Any]]) -> Row:
 
 
 def _structure_section(title: str, rows: list[dict[str, Any]], fold: bool) -> Section:
-    """Tabulates the shape and dtype that each of these tensors has on each side."""
+    """Returns a report section with the shape and dtype of each tensor in both sides of a diff.
+
+    With `fold`, tensors that differ only in their layer or expert number share a row.
+    """
 
     def described(row: dict[str, Any], side: str) -> str:
         return f"{row[f'shape_{side}']} {row[f'dtype_{side}']}" if row[f"dtype_{side}"] else "-"
@@ -192,7 +196,11 @@ def _structure_section(title: str, rows: list[dict[str, Any]], fold: bool) -> Se
 
 
 def _errors_section(rows: list[dict[str, Any]], fold: bool) -> Section:
-    """Tabulates the errors of the tensors that differ. `rows` must have the worst first."""
+    """Returns `diff`'s "Values" section: how far each changed tensor is from its counterpart.
+
+    `rows` must have the largest errors first. With `fold`, only the first 20 changed tensors are
+    listed.
+    """
     changed = [row for row in rows if row["max_error"] or row["non_finite"]]
     shown = changed[:_WORST_SHOWN] if fold else changed
     lines = [f"{len(changed):,} of {len(rows):,} compared tensors differ"]
@@ -222,13 +230,19 @@ def _format_setting(value: Any) -> str:
 
 
 def _tokens_line(kind: str, ids: Mapping[str, Any]) -> str:
-    """Counts the tokens that were added, removed or moved, and shows the first with their ids."""
+    """Returns a line of a vocabulary diff, such as "2 added: '<laugh>' 32000, '<sigh>' 32001".
+
+    `kind` is "added", "removed" or "moved". Only the first 20 tokens of `ids` are shown.
+    """
     shown = [f"{token!r} {ids[token]}" for token in list(ids)[:_TOKENS_SHOWN]]
     return f"{len(ids):,} {kind}: {', '.join(shown)}" + (", ..." if len(ids) > len(shown) else "")
 
 
 def _result_lines(found: dict[str, Any]) -> Iterator[str]:
-    """Yields the closing lines of `diff`: the two sides, how they differ, and what went unread."""
+    """Yields the closing lines of `diff`, which name both checkpoints and say how they differ.
+
+    They also say which files or values were not compared.
+    """
     for side in "ab":
         yield f"{side}: {found[side]}"
         if not found["files_compared"] and (files := found[f"files_only_in_{side}"]):

@@ -42,12 +42,12 @@ def saving_figure(target: str, inputs: Iterable[File]) -> Iterator[Figure]:
 
 
 def change_grid(rows: list[dict[str, Any]]) -> tuple[list[str], list[int | None], np.ndarray]:
-    """Arranges the tensors' relative errors by module and layer, for a heat map.
+    """Arranges the relative errors in a diff's `rows` by module and layer, for a heat map.
 
     Returns the modules, the layers (None for tensors in no layer), and a grid with a row for each
     module and a column for each layer. A cell has the worst error among its tensors: infinity if
-    that has no finite value, and NaN if there is no such tensor. Of too many modules, those that
-    changed most are kept.
+    that has no finite value, and NaN if there is no such tensor. Only the `MAX_MODULES` modules
+    that changed most, and the first `MAX_LAYERS` layers, are kept.
     """
     cells: dict[str, dict[int | None, float]] = defaultdict(dict)
     for row in rows:
@@ -65,7 +65,11 @@ def change_grid(rows: list[dict[str, Any]]) -> tuple[list[str], list[int | None]
 
 
 def draw_changes(figure: Figure, comparison: dict[str, Any]) -> None:
-    """Draws a diff's relative errors as a heat map by layer and module. Unbounded ones are red."""
+    """Draws the relative errors in `comparison`, a diff, as a heat map by layer and module.
+
+    A cell is red if its error has no finite value, as for a tensor that was all zeros or now has a
+    NaN.
+    """
     modules, layers, grid = change_grid(comparison["tensors"])
     axes = figure.subplots()
     if not modules:
@@ -86,7 +90,11 @@ def draw_changes(figure: Figure, comparison: dict[str, Any]) -> None:
 
 
 def draw_histogram(figure: Figure, figures: dict[str, Any]) -> None:
-    """Draws a dataset's sequence lengths as bars: as text, and under any chat template."""
+    """Draws a bar chart of a dataset's sequence lengths in tokens, from the `figures` of `stats`.
+
+    One series is for the bare text. A second is for the text under the chat template, if that was
+    measured.
+    """
     shown = {
         "text": figures["histogram"],
         "under the chat template": figures["templated_histogram"],

@@ -53,8 +53,8 @@ def diff_releases(a: Checkpoint, b: Checkpoint) -> dict[str, Any] | None:
 def recorded_digests(model: Checkpoint) -> dict[str, str] | None:
     """Returns the digests that a release's tensors.parquet records, by tensor name.
 
-    A tensor is left out if its shard is newer than release.json. The result is None if the
-    checkpoint is no release, or if its table is missing or has changed.
+    A tensor is left out if its shard is newer than release.json, and so may have been edited. The
+    result is None if the checkpoint is no release, or if its table is missing or has changed.
     """
     from weightship.release.tensor_table import read_digests
 
@@ -105,12 +105,15 @@ def _flatten_recipe(settings: dict[str, Any], section: str = "") -> Iterator[tup
 
 
 def _side_by_side(a: dict[str, Any], b: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns a row for each key of either side, with both values. A missing value is None."""
+    """Returns `{"key": ..., "a": ..., "b": ...}` for each key of `a` or `b`.
+
+    A value that one of them lacks is None.
+    """
     return [{"key": key, "a": a.get(key), "b": b.get(key)} for key in a | b]
 
 
 def _differing_rows(a: dict[str, Any], b: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns a row for each key whose values differ between the two sides."""
+    """Returns `{"key": ..., "a": ..., "b": ...}` for each key on which `a` and `b` differ."""
     return [row for row in _side_by_side(a, b) if row["a"] != row["b"]]
 
 

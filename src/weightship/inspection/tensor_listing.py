@@ -103,7 +103,7 @@ def list_checkpoint(checkpoint: Checkpoint, *, values: bool) -> dict[str, Any]:
 
 
 def open_if_gguf(reference: str) -> File | None:
-    """Opens the reference if it is a GGUF file, and otherwise returns None.
+    """Opens the path or URL `reference` if it is a GGUF file, and otherwise returns None.
 
     Only a file whose name ends in .gguf is looked into.
     """
@@ -115,7 +115,7 @@ def open_if_gguf(reference: str) -> File | None:
 
 
 def list_gguf(file: File, *, values: bool) -> dict[str, Any]:
-    """Describes a GGUF file with the keys that `list_checkpoint` gives, and its `metadata`.
+    """Describes a GGUF file, its `metadata` and each of its tensors, as `inspect --json` does.
 
     With `values`, each tensor is dequantised, and its row gets the statistics of its elements.
     """
@@ -173,16 +173,20 @@ def list_gguf(file: File, *, values: bool) -> dict[str, Any]:
 
 
 def faults_of(checkpoint: Checkpoint) -> list[str]:
-    """Lists what is damaged in a checkpoint's weight files.
+    """Lists where a checkpoint's index and its weight files disagree, such as a missing shard.
 
-    An HCT file whose tensor has no name is left out: it stops a release, but is no damage.
+    A file in the HCT format whose tensor's name is unknown is not listed: that stops a release, but
+    is no damage.
     """
     weights = checkpoint.weights
     return [fault for fault in weights.faults if fault not in weights.naming_faults]
 
 
 def _tensor_row(name: str, tensor: Tensor) -> dict[str, Any]:
-    """Returns a tensor's row of the listing. Its file is the first that holds a part of it."""
+    """Returns `inspect`'s row for one tensor: its name, shape, dtype, file and size.
+
+    For a tensor that is split over several files, the first is named.
+    """
     return {
         "name": name,
         "shape": list(tensor.shape),
@@ -229,7 +233,9 @@ def _adapter_settings(checkpoint: Checkpoint) -> dict[str, Any] | None:
 def _has_tied_embeddings(
     config: dict[str, Any], names: list[str], shared: list[list[str]]
 ) -> bool | None:
-    """Tells whether the output head shares the input embedding's weights. None if nothing says.
+    """Tells whether the output head shares the input embedding's weights.
+
+    Returns None if neither the config nor the tensors show it.
 
     Args:
         names: The names of all the tensors.
@@ -248,7 +254,10 @@ def _has_tied_embeddings(
 
 
 def _gguf_quantisation_name(number: Any) -> str | None:
-    """Returns the name of a `general.file_type`, such as Q4_K_M, or None if it is unknown."""
+    """Names the quantisation, such as Q4_K_M, that a GGUF's `general.file_type` number means.
+
+    Returns None for an unknown number.
+    """
     import gguf
 
     with contextlib.suppress(ValueError):

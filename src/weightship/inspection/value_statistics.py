@@ -41,7 +41,8 @@ def compare_values(a: Tensor, b: Tensor) -> dict[str, Any]:
 
     The result has the largest error of an element, the norm of the error relative to that of `a`,
     and the cosine similarity. `non_finite` counts the elements that differ and are NaN or infinite
-    on one side; the other figures leave those out. A ratio is None where its divisor is zero.
+    on one side; the other figures leave those out. If the tensors differ, the relative error is
+    None where `a` is all zeros, and the cosine where either is.
     """
     shape = min(a.shape, b.shape)
     largest = errors = a_squares = b_squares = product = 0.0
@@ -75,10 +76,10 @@ def compare_values(a: Tensor, b: Tensor) -> dict[str, Any]:
 
 
 def _as_float64(tile: torch.Tensor, other: Tensor | None = None) -> np.ndarray:
-    """Converts a tile to a float64 array, in which a complex number counts as its two parts.
+    """Converts a chunk of a tensor to float64, with two numbers for each complex element.
 
-    A real tile is widened in the same way if `other`, the tensor that it is compared with, is
-    complex.
+    If `other`, the tensor that it will be compared with, is complex, a real `tile` gets zeros as
+    imaginary parts, so that the two line up.
     """
     if tile.is_complex() or (other is not None and other.dtype == "complex64"):
         tile = torch.view_as_real(tile.to(torch.complex128)).reshape(-1)

@@ -69,7 +69,7 @@ def dataset_sections(figures: dict[str, Any]) -> Iterator[Section]:
 
 
 def bin_label(length_bin: dict[str, Any]) -> str:
-    """Names a histogram's bin by its range of lengths. The last bin has no upper end."""
+    """Labels a histogram's bin of lengths as "FROM - TO", or as "over FROM" if it has no end."""
     return (
         f"over {length_bin['from']}"
         if length_bin["to"] is None
@@ -83,7 +83,7 @@ def _format_length(value: float) -> str:
 
 
 def _histogram_section(figures: dict[str, Any]) -> Section:
-    """Tabulates how many sequences fall in each bin of lengths, with a bar of `#` for each bin."""
+    """Returns a report section that counts a dataset's sequences by length, with bars of `#`."""
     shown = {"sequences": figures["histogram"], "templated": figures["templated_histogram"]}
     series = {name: bins for name, bins in shown.items() if bins}
     tallest = max(one["count"] for one in figures["histogram"])
@@ -99,6 +99,6 @@ def _histogram_section(figures: dict[str, Any]) -> Section:
 
 
 def _record_numbers(finding: dict[str, Any]) -> str:
-    """Lists the numbers of the first records that have a problem, with "..." if there are more."""
+    """Lists the first dataset records that have the problem `finding`, such as "3, 17, 40, ..."."""
     shown = finding["records"][:_RECORDS_SHOWN]
     return ", ".join(map(str, shown)) + (", ..." if finding["count"] > len(shown) else "")

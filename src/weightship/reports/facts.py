@@ -76,7 +76,10 @@ def headline(state: State, manifest: Manifest, evaluation: Evaluation | None) ->
 
 
 def verdict_sentences(state: State, manifest: Manifest, evaluation: Evaluation | None) -> list[str]:
-    """Returns the sentences under the headline: the scores, any unproven export, and the state."""
+    """Returns the sentences that open a release's report: how it scored, and what `state` means.
+
+    For a held release, they also name any export that could not be checked in its runtime.
+    """
     scores = evaluation.sentences() if evaluation else ["It was not scored on held-out data."]
     unproven = describe_hold(manifest) if state == "held" else ""
     is_only_unproven = unproven and not (evaluation and evaluation.is_worse)
@@ -113,7 +116,8 @@ def main_dtype(tensors: TensorRows) -> str | None:
 def export_names(manifest: Manifest) -> list[str]:
     """Returns the names of a release's exports, such as gguf or fp8.
 
-    They are read from the checks, since each export has at least one, even if that was not run.
+    They are read from the manifest's checks, since each export records at least one, if only as not
+    run.
     """
     names = {check.output for check in manifest.checks if check.output}
     # `--json` lists them by name, with the compressed folders last.
@@ -127,9 +131,9 @@ def output_names(manifest: Manifest) -> list[str]:
 
 
 def latest_scores(entry: Entry) -> Summary | None:
-    """Returns a release's latest scores, or None if it was never scored.
+    """Returns the scores from the last time that a release was scored, or None if it never was.
 
-    They may be those that it got as the baseline in another release's evaluation.
+    That may have been as the baseline in another release's evaluation.
     """
     if found := ScoreFolder(entry.location, entry.manifest.id).read(SUMMARY, Summary):
         return found
@@ -158,10 +162,11 @@ def format_time(time: str | None) -> str:
 
 
 def chain_of_proof(manifest: Manifest, evaluation: Evaluation | None) -> list[ProofLink]:
-    """Groups a release's checks by the claim that each proves, from training to the gate.
+    """Groups a release's checks by the claim that they prove, and says how far each is proven.
 
-    The links are the witness, the saved model's behaviour, the files, each export, and the
-    evaluation. A release with no model, such as a Core ML bundle, lacks the first two.
+    The claims are, in order: the checkpoint matches its witness, the saved model answers like the
+    checkpoint, the files are whole, each export answers like its source, and the release passes the
+    gate. A release with no model, such as a Core ML bundle, lacks the first two.
     """
 
     def of_kinds(*kinds: CheckKind) -> tuple[Check, ...]:
@@ -197,7 +202,10 @@ def chain_of_proof(manifest: Manifest, evaluation: Evaluation | None) -> list[Pr
 
 
 def _proof_status(checks: Sequence[Check]) -> ProofStatus:
-    """Says whether all, some or none of a claim's checks passed. The others were not run."""
+    """Returns "proven", "partly proven" or "not checked", as all, some or none of `checks` passed.
+
+    A recorded check that did not pass was not run.
+    """
     passed = [check.status == "passed" for check in checks]
     if not any(passed):
         return "not checked"
@@ -205,7 +213,11 @@ def _proof_status(checks: Sequence[Check]) -> ProofStatus:
 
 
 def _gate_link(evaluation: Evaluation | None) -> ProofLink:
-    """Returns the chain's last link: that the release is no worse than its baseline."""
+    """Returns a report's claim that the release is no worse than its baseline, with its status.
+
+    The status is "proven", "failed", "too close to tell", or "not checked" if there was no
+    evaluation or no baseline.
+    """
     claim = "It is no worse than what was live"
     if evaluation is None:
         return ProofLink(claim, "not checked", "The recipe has no `evaluate`.")

@@ -26,8 +26,8 @@ _AddRow = Callable[[dict[str, Any]], object]
 def open_output(target: str, inputs: Iterable[File]) -> Iterator[IO[bytes]]:
     """Yields a stream whose content replaces the local file `target` when the block ends.
 
-    A draft is opened at once, so that a bad path fails before the work is done. Raises InputError
-    if `target` is remote, is no regular file, is one of `inputs`, or cannot be written.
+    A temporary file is opened at once, so that a bad path fails before the work is done. Raises
+    InputError if `target` is remote, is no regular file, is one of `inputs`, or cannot be written.
     """
     target = absolute(target, Path.cwd())
     if (path := local_path(target)) is None:
@@ -91,7 +91,11 @@ def _write_delimited(
 def _write_parquet(
     stream: IO[bytes], columns: Mapping[str, str], _suffix: str
 ) -> Iterator[_AddRow]:
-    """Yields a function that adds one row to a Parquet file, which is written in row groups."""
+    """Starts a Parquet file in `stream`, and yields a function that adds one row to it.
+
+    `columns` gives each column's Arrow type. Rows are written in groups, and the rest when the
+    block ends.
+    """
     import pyarrow as pa
     import pyarrow.parquet as pq
 

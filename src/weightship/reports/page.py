@@ -130,7 +130,7 @@ class LayerChart:
 
 
 def write_page(entry: Entry, target: str) -> Path:
-    """Writes a release's page to `target`, and returns the file's path.
+    """Writes a release's report as an HTML page to `target`, and returns the file's path.
 
     An empty `target` means NAME-ID.html in the working folder. Raises InputError unless the name
     ends in .html or .htm and lies outside the release.
@@ -149,7 +149,7 @@ def write_page(entry: Entry, target: str) -> Path:
 
 
 def render_page(entry: Entry) -> str:
-    """Fills in the template from a release's records, and returns the page's HTML."""
+    """Returns a release's report as one HTML page, by filling in the template page.html."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -182,7 +182,7 @@ def render_page(entry: Entry) -> str:
 
 
 def curve_chart(curve: Mapping[str, Mapping[int, float]], step: int | None) -> CurveChart | None:
-    """Lays out the trainer's logged losses, and marks the released `step`.
+    """Computes the points and ticks of the chart of training loss, with the released `step`.
 
     `curve` has each metric's value by step. The result is None if fewer than two steps were logged.
     """
@@ -211,7 +211,11 @@ def curve_chart(curve: Mapping[str, Mapping[int, float]], step: int | None) -> C
 
 
 def interval_chart(comparison: ScoreComparison, max_regression: float) -> IntervalChart:
-    """Lays out a score's gain over the baseline, its interval and its limit, so that all fit."""
+    """Computes where to draw a score's gain over the baseline, its 95% interval and its limit.
+
+    The limit is the worst score that `max_regression` allows. Positions are in percent of the
+    chart's width, with the baseline at 50 and better to the right.
+    """
     gain, margin = -comparison.regression, comparison.margin or 0.0
     allowed = comparison.allowance(max_regression)
     reach = 1.15 * max(abs(gain) + margin, abs(allowed)) or 1.0
@@ -220,7 +224,9 @@ def interval_chart(comparison: ScoreComparison, max_regression: float) -> Interv
 
 
 def layer_chart(changes: Mapping[str, float], labels: Mapping[str, str]) -> LayerChart:
-    """Lays out the tensors' changes by layer. Of several experts, the most changed one is shown.
+    """Arranges the tensors' changes as a heat map: a row for each module, a column for each layer.
+
+    Where a layer has several experts, the most changed one is shown.
 
     Args:
         changes: Each tensor's relative change, by name.
@@ -261,10 +267,11 @@ def layer_chart(changes: Mapping[str, float], labels: Mapping[str, str]) -> Laye
 
 
 def _layer_variables(entry: Entry, tensors: facts.TensorRows) -> dict[str, Any]:
-    """Returns the template's variables for the section on what changed in each layer.
+    """Returns the variables that page.html needs for its chart of what changed in each layer.
 
-    The chart shows each tensor's distance from another model's. If there is no model to measure
-    against, it shows which steps of the release changed each tensor.
+    The chart shows how far each tensor is from the gate's baseline, or from another release that
+    has been live. If there is no such model, it shows which steps of the run, such as a LoRA merge,
+    changed each tensor.
     """
     changes, measured_against = _find_distances(entry)
     labels = {}
@@ -283,11 +290,11 @@ def _layer_variables(entry: Entry, tensors: facts.TensorRows) -> dict[str, Any]:
 
 
 def _find_distances(entry: Entry) -> tuple[dict[str, float], str | None]:
-    """Returns each tensor's relative distance from another model's, and words that name that model.
+    """Returns how far each of a release's tensors is from another model's, and that model's name.
 
-    The gate's stored distances from the baseline come first. Otherwise they are measured from the
-    release that was live before this one, or that is live now if this one never was. With neither,
-    the result is ({}, None).
+    The distances are relative. Those that the gate stored, from its baseline, are used if there are
+    any. Otherwise they are measured from the release that was live before this one, or that is live
+    now if this one never was. With neither, the result is ({}, None).
     """
     if entry.verdict and entry.verdict.changes:
         return entry.verdict.changes, entry.verdict.evaluation.baseline_in_words
@@ -314,7 +321,7 @@ def _prose_as_html(sentence: str) -> Markup:
 
 
 def _round_ticks(low: float, high: float) -> list[float]:
-    """Returns at most seven round, evenly spaced numbers that enclose the range."""
+    """Returns at most seven round, evenly spaced ticks for an axis that covers `low` to `high`."""
     span = (high - low) or abs(high) or 1.0
     unit = 10 ** math.floor(math.log10(span / 5))
     size = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= span / 5)

@@ -57,7 +57,10 @@ def show_report(entry: Entry) -> Report:
 
 
 def key_facts(manifest: Manifest, tensors: facts.TensorRows) -> dict[str, str]:
-    """Returns the few facts that head `show` and the HTML page, by their labels."""
+    """Returns a release's checkpoint, model, size, formats and date as text, by label.
+
+    They head the report of `weightship show` and the HTML page.
+    """
     size = format_size(manifest_size(manifest))
     if dtype := facts.main_dtype(tensors):
         parameters = facts.parameters_by_dtype(tensors).total()
@@ -77,7 +80,11 @@ def manifest_size(manifest: Manifest) -> int:
 
 
 def inputs_section(manifest: Manifest, *, is_planned: bool = False) -> Section:
-    """Tabulates what the release was made from, or names its origin if it records no inputs."""
+    """Returns a report section with the role, digest and location of each input of a release.
+
+    If the manifest records no inputs, the section only names the checkpoint. `is_planned` words the
+    title for a dry run.
+    """
     rows = [(role, code(digest), code(source)) for role, digest, source in input_rows(manifest)]
     return Section(
         "What would go in" if is_planned else "What went in",
@@ -88,7 +95,10 @@ def inputs_section(manifest: Manifest, *, is_planned: bool = False) -> Section:
 
 
 def changes_section(manifest: Manifest, *, is_planned: bool = False) -> Section:
-    """Lists what the steps did to the checkpoint, or in a dry run what they would do."""
+    """Returns a report section that lists the changes made to the checkpoint, such as a merge.
+
+    `is_planned` words the title for a dry run.
+    """
     title = "What would change" if is_planned else "What changed"
     return Section(title, [*map(prose, manifest.changes)] or ["Nothing."])
 
@@ -106,7 +116,8 @@ def check_line(check: "Check | ServerFinding") -> MarkedText:
 def list_report(reference: str, entries: list[Entry]) -> Report:
     """Builds what `list` prints: a table for people, and the releases' summaries for `--json`.
 
-    Scores that were taken on other data are marked with a star.
+    A star marks scores from another eval set than the live release's or, if that has none, the
+    newest scored release's.
 
     Args:
         reference: The recipe or folder that was listed, for the title.
@@ -140,7 +151,11 @@ def list_report(reference: str, entries: list[Entry]) -> Report:
 
 
 def summary_of(entry: Entry, tensors: facts.TensorRows) -> dict[str, Any]:
-    """Returns what `list --json` says of a release. `show --json` includes the same keys."""
+    """Returns a release's id, checkpoint, state, dtype, formats and scores, for `list --json`.
+
+    `show --json` includes the same keys. `exam` is the digest of the eval set that the scores are
+    from.
+    """
     manifest, scores = entry.manifest, facts.latest_scores(entry)
     return {
         "id": manifest.id,
@@ -182,7 +197,11 @@ def _moves_section(entry: Entry) -> Section:
 
 
 def _chain_lines(entry: Entry) -> Iterator[str]:
-    """Yields a line for each link of the chain of proof, with its remark and checks under it."""
+    """Yields the lines of `show`'s "Chain of proof": each claim about the release and its status.
+
+    Under a claim such as "The files were whole when it was published" come any remark and the
+    checks that bear on it.
+    """
     for link in chain_of_proof(entry.manifest, entry.evaluation):
         yield f"{link.claim}: {link.status}"
         if link.remark:
@@ -208,7 +227,11 @@ def _format_parameter_count(parameters: int) -> str:
 
 
 def _candidate_row(entry: Entry, form_url: Callable[[str], str] | None) -> Row:
-    """Returns a release's row of `candidates_section`. Its id links to the form, unless live."""
+    """Returns a release's short id, state, checkpoint, date and scores, as a table's row.
+
+    If `form_url` is given and the release is not live, the id links to the Prefect form that
+    promotes it.
+    """
     manifest, scores = entry.manifest, facts.latest_scores(entry)
     short_id, is_live = code(manifest.id[:_SHORT_ID]), entry.state == "live"
     return (

@@ -35,9 +35,10 @@ Outcome = Literal["planned", "published", "up to date", "held", "waiting", "tria
 
 
 def outcome_of(release: Release) -> Outcome:
-    """Returns how a run ended, in a word or two.
+    """Returns how the run that gave `release` ended, in a word or two.
 
-    If the release did not go live, that is the outcome, whether the release was new or up to date.
+    A dry run is "planned". A release that was kept from going live is "held", "waiting" or "trial",
+    whether it is new or not. Any other is "published" or "up to date".
     """
     if release.status == "planned":
         return "planned"
@@ -52,14 +53,14 @@ def title_of(release: Release) -> str:
 
 
 def gate_sentences(release: Release) -> list[str]:
-    """Says how the release was scored, and which export holds it back, if one does."""
+    """Returns sentences on how `release` scored, and on any unchecked export that holds it back."""
     sentences = release.evaluation.sentences() if release.evaluation else []
     unproven = describe_hold(release.manifest) if release.state == "held" else ""
     return [*sentences, unproven] if unproven else sentences
 
 
 def run_as_text(release: Release) -> str:
-    """Reports a run for a terminal. The last line has the outcome, the path and the id."""
+    """Returns the report that `weightship run` prints. It ends with the outcome, path and id."""
     manifest, is_planned = release.manifest, release.status == "planned"
     opening = f"{manifest.name}, from {release.checkpoint}"
     if is_planned and manifest.base:
@@ -73,9 +74,10 @@ def run_as_text(release: Release) -> str:
 
 
 def run_as_markdown(release: Release, candidates: Sequence[Section] = ()) -> str:
-    """Reports a run for Prefect, with its inputs and its dataset in full.
+    """Returns a run's report as Markdown for Prefect: its outcome, inputs, changes and checks.
 
-    `candidates` are sections that list the releases which a person could promote. They come first.
+    The dataset's statistics come last, if there are any. `candidates` are sections that list the
+    releases which a person could promote, and come before the other sections.
     """
     manifest, is_planned = release.manifest, release.status == "planned"
     return as_markdown_page(
@@ -91,7 +93,7 @@ def run_as_markdown(release: Release, candidates: Sequence[Section] = ()) -> str
 
 
 def _work_sections(release: Release) -> list[Section]:
-    """Returns the sections on what a run changed and, if it has any, on its checks."""
+    """Returns a run report's "What changed" section, and "Checks" if the release has any."""
     changes = changes_section(release.manifest, is_planned=release.status == "planned")
     return [changes, checks_section(release.checks)] if release.checks else [changes]
 
@@ -106,7 +108,10 @@ def _run_summary(release: Release) -> Iterator[str]:
 
 
 def _verdict_paragraph(release: Release) -> Iterator[str]:
-    """Yields the verdict that `show` opens with, unless the report's title has said it all."""
+    """Yields one paragraph for a run's report, on the release's state and how it scored.
+
+    It yields nothing for a release that is merely published and was not scored.
+    """
     state, manifest, evaluation = release.state, release.manifest, release.evaluation
     if state != "published" or evaluation:
         headline = strong(f"{facts.headline(state, manifest, evaluation)}.")
@@ -130,13 +135,16 @@ def link_sentence(promotion: Promotion) -> MarkedText:
 
 
 def promotion_as_text(promotion: Promotion) -> str:
-    """Reports a promotion for a terminal. Of the checks, it lists only those that were not run."""
+    """Returns what `promote` and `rollback` print: the move, and any checks that were not run."""
     not_run = [check for check in promotion.checks if check.status != "passed"]
     return as_text([checks_section(not_run)] if not_run else [], _promotion_summary(promotion))
 
 
 def promotion_as_markdown(promotion: Promotion, candidates: Sequence[Section]) -> str:
-    """Reports a promotion for Prefect, with all its checks."""
+    """Returns a promotion's report as Markdown for Prefect, with all the checks that it made.
+
+    `candidates` are sections that list the releases which a person could promote.
+    """
     return as_markdown_page(
         f"{'Promoted' if promotion.moved else 'Nothing changed'}: {promotion.manifest.name}",
         _promotion_summary(promotion),
@@ -145,7 +153,11 @@ def promotion_as_markdown(promotion: Promotion, candidates: Sequence[Section]) -
 
 
 def _promotion_summary(promotion: Promotion) -> Iterator[str]:
-    """Yields a promotion's summary: the release, any failing verdict, the move, and notes."""
+    """Yields the sentences that sum up a promotion: which release, and where `latest` points.
+
+    They also give the gate's verdict if the release scored worse, where `latest` pointed before if
+    it moved, and the promotion's notes.
+    """
     manifest = promotion.manifest
     yield sentence("Release {} was made from {}", code(manifest.id), code(manifest.origin.location))
     if promotion.evaluation and promotion.evaluation.is_worse:

@@ -36,29 +36,33 @@ class MarkedText(str):
 
 
 def code(value: object) -> MarkedText:
-    """Marks a name, a path or an id, which Markdown shows in fixed width."""
+    """Returns `value` as text that is plain in a terminal, and inline code in Markdown."""
     return MarkedText(str(value), markdown.code(value))
 
 
 def prose(text: str) -> MarkedText:
-    """Marks a sentence in which backticks enclose names, such as a change or a note."""
+    """Returns `text` for a report, so that Markdown shows its backticked names as inline code.
+
+    The rest is escaped. A terminal shows the text as it is.
+    """
     return MarkedText(text, markdown.prose(text))
 
 
 def strong(text: str) -> MarkedText:
-    """Marks text that Markdown shows in bold."""
+    """Returns `text` in a form that is plain in a terminal, and bold in Markdown."""
     return MarkedText(text, f"**{_inline_markdown(text)}**")
 
 
 def hyperlink(label: str, url: str) -> MarkedText:
-    """Marks a label that links to `url` in Markdown. A terminal shows only the label."""
+    """Returns `label` in a form that is plain in a terminal, and a link to `url` in Markdown."""
     return MarkedText(label, f"[{_inline_markdown(label)}]({url})")
 
 
 def sentence(template: str, *values: str) -> MarkedText:
-    """Fills in a format string, so that each value keeps its markup or stays plain text.
+    """Formats `template` with `values`, once for a terminal and once for Markdown.
 
-    The template is not escaped, so it must be weightship's own text.
+    In Markdown, a `MarkedText` value keeps its markup, and any other is escaped. The template is
+    not escaped, so it must be weightship's own text.
     """
     return MarkedText(template.format(*values), template.format(*map(_inline_markdown, values)))
 
@@ -118,7 +122,10 @@ def as_markdown_page(title: str, summary: Iterable[str], sections: Iterable[Sect
 
 
 def _markdown_section(section: Section) -> str:
-    """Renders one section in Markdown. Lines and rows beyond the limit are only counted."""
+    """Renders one section in Markdown: its title, its lines as bullets, and its table.
+
+    Lines and rows beyond `MAX_MARKDOWN_ROWS` are replaced by "... and N more."
+    """
     lines, rows = section.lines[:MAX_MARKDOWN_ROWS], section.rows[:MAX_MARKDOWN_ROWS]
     left_out = len(section.lines) - len(lines) + len(section.rows) - len(rows)
     return markdown.section(
@@ -130,14 +137,15 @@ def _markdown_section(section: Section) -> str:
 
 
 def _inline_markdown(text: str) -> str:
-    """Returns a line or a cell in Markdown: with its markup if it has any, and else escaped."""
+    """Returns `text` as Markdown: a `MarkedText` with its own markup, and any other escaped."""
     return text.in_markdown if isinstance(text, MarkedText) else markdown.text(_printable(text))
 
 
 def _markdown_tables(columns: Row, rows: Sequence[Row]) -> Iterable[str]:
     """Renders a section's rows as one Markdown table, or as several if one would be too wide.
 
-    If the first row has marked cells, the table is left as its author styled it.
+    If the first row has a `MarkedText` cell, such as a link, there is always one table, whose cells
+    keep their own markup.
     """
     if not any(isinstance(cell, MarkedText) for cell in rows[0]):
         return _narrow_tables(columns, rows)
@@ -146,10 +154,11 @@ def _markdown_tables(columns: Row, rows: Sequence[Row]) -> Iterable[str]:
 
 
 def _narrow_tables(columns: Row, rows: Sequence[Row]) -> Iterator[str]:
-    """Yields Markdown tables that each fit the page, and that each repeat the first column.
+    """Splits a table by columns into Markdown tables that fit the width of Prefect's page.
 
-    Prefect does not scroll a table, so a wide one is cut between its columns. A dotted prefix that
-    all the names share is said once, in a sentence before the tables.
+    Prefect does not scroll a table. Each part repeats the first column. If that is "name" and its
+    cells share a dotted prefix, such as `model.`, the prefix is left out of them, and a sentence
+    that gives it is yielded first.
     """
     prefix = os.path.commonprefix([row[0] for row in rows])  # noqa: RUF071
     prefix = prefix[: prefix.rfind(".") + 1] if rows[1:] and columns[0] == "name" else ""
@@ -177,7 +186,10 @@ def _split_for_wrapping(cell: str) -> list[str]:
 
 
 def _markdown_cell(pieces: list[str]) -> str:
-    """Renders a cell's pieces in fixed width, with spaces to wrap at. A number stays plain."""
+    """Joins the `pieces` of a table's cell as inline code, with spaces at which a line can wrap.
+
+    A cell that is a number is returned as plain text.
+    """
     whole = "".join(pieces)
     return whole if _FIGURE.fullmatch(whole) else " ".join(map(markdown.code, pieces))
 

@@ -69,12 +69,15 @@ class LabelReading:
         return [label for label, found in self.classes.items() if not found]
 
     def has_every_class(self, class_ids: Collection[int]) -> bool:
-        """Tells whether each of the model's classes is meant by at least one label."""
+        """Tells whether each of `class_ids` has at least one dataset label that maps to it."""
         return set(class_ids) <= set().union(*self.classes.values())
 
 
 def _read_example(record: Any) -> LabelledText | None:
-    """Returns a record's text or pair with its single label, or None if it lacks either."""
+    """Reads a classification record: its text or pair of texts, and its label.
+
+    Returns None if the record has no text or no label, or if the label is a list or an object.
+    """
     if not isinstance(record, dict) or (text := first_text(record, _TEXTS)) is None:
         return None
     label = next((record[key] for key in _LABELS if record.get(key) is not None), None)
@@ -97,16 +100,22 @@ def _is_single_label_classifier(module: Any) -> bool:
 
 
 def _check_labels(module: Any, model: Model, examples: Examples[LabelledText]) -> None:
-    """Raises UnfitError unless each label is one of a new release's classes, or is withheld."""
+    """Raises UnfitError unless the dataset's labels all map to classes of `model`, a new release.
+
+    The label -1, which marks a record with no agreed label, is allowed if each class occurs in the
+    data.
+    """
     _read_dataset_labels(module, model, examples, may_lack_classes=False)
 
 
 def _read_dataset_labels(
     module: Any, model: Model, examples: Examples[LabelledText], *, may_lack_classes: bool
 ) -> LabelReading:
-    """Collects the dataset's labels, and maps them to this model's classes by `read_labels`.
+    """Collects the labels in `examples`, and maps them to the classes in the model's `id2label`.
 
-    Each model gets a reading of its own, since two models may number their classes differently.
+    Each model gets a mapping of its own, since two models may number their classes differently.
+    Raises UnfitError if no one mapping fits. `may_lack_classes` allows labels for which the model
+    has no class.
     """
     first_records: dict[str, int] = {}
     for number, record in examples.numbered():
@@ -118,7 +127,10 @@ def _read_dataset_labels(
 def _score(
     module: Any, model: Model, examples: Examples[LabelledText], settings: Evaluate
 ) -> Scorecard:
-    """Classifies each example and each of the recipe's prompts, and counts the right answers."""
+    """Scores a classifier by its accuracy on `examples`, and classifies the sample prompts too.
+
+    Records with the label -1 are not counted, unless that is one of the model's classes.
+    """
     records, names = list(examples), module.config.id2label
     # Only a baseline may lack a class here: `_check_labels` has refused a new release that does.
     labels = _read_dataset_labels(module, model, examples, may_lack_classes=True)
@@ -183,15 +195,17 @@ def _compare(own: Scorecard, baseline: Scorecard | None) -> Comparisons:
 def read_labels(
     labels: Mapping[str, int], names: Mapping[int, str], about: str, *, may_lack_classes: bool
 ) -> LabelReading:
-    """Returns the one mapping from labels to classes that explains every label.
+    """Works out which of a classifier's classes each of a dataset's labels stands for.
 
-    A word is a class's name. The dataset's numbers are either all names or all class numbers.
+    A label that is a word is a class's name. Labels that are numbers may be class ids, or names
+    such as the star ratings "1" to "5". Both readings are tried, and the one that fits is returned.
 
     Args:
         labels: Each label, with the number of the first record that has it.
         names: The model's `id2label`.
         about: Names the dataset and the model, at the start of an error.
-        may_lack_classes: Allows further labels, as for a model from before a class was added.
+        may_lack_classes: Allows labels that match no class, as for a model from before a class was
+            added.
 
     Raises:
         UnfitError: No mapping fits, or two fit and differ.
@@ -226,10 +240,11 @@ def read_labels(
 def _match_labels(
     labels: Collection[str], names: Mapping[int, str], *, is_by_number: bool
 ) -> LabelReading:
-    """Matches each label to the model's classes, taking numbers either as class ids or as names.
+    """Maps each of `labels` to the class ids that it stands for in `names`, a model's `id2label`.
 
-    Case and surrounding space do not matter. "true" and "false" count as 1 and 0 unless they are
-    names, and -1 is withheld unless it matches a class.
+    With `is_by_number`, a label that is a number is a class id, and otherwise a class's name. Case
+    and surrounding space do not matter. "true" and "false" count as 1 and 0 unless they are names.
+    Unless it matches a class, -1 is listed as `withheld`: its records are not scored.
     """
     exact: dict[str, set[int]] = {}
     by_normal_form: dict[str | Decimal, set[str]] = {}

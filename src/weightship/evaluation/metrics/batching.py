@@ -33,7 +33,10 @@ def batch_by_length(lengths: Sequence[int], max_tokens: int = BATCH_TOKENS) -> I
 
 
 def with_progress(items: Iterable[Item], count: int) -> Iterator[Item]:
-    """Yields the `count` items, logs the progress every ten seconds, and stops on an interrupt."""
+    """Yields `items`, and logs every ten seconds what share of their `count` is done.
+
+    Before each item, it raises any Ctrl-C or SIGTERM that is pending.
+    """
     reported = time.monotonic()
     for done, item in enumerate(items):
         stop_if_interrupted()
@@ -44,7 +47,7 @@ def with_progress(items: Iterable[Item], count: int) -> Iterator[Item]:
 
 
 def context_length(module: Any, max_length: int) -> int:
-    """Returns the most tokens for one forward pass: `max_length`, or the model's lower limit."""
+    """Returns `max_length`, or the model's `max_position_embeddings` if that is smaller."""
     config = module.config.get_text_config(decoder=True)
     positions = getattr(config, "max_position_embeddings", None)
     return (

@@ -71,7 +71,7 @@ class Examples(Generic[Example]):
         return ((number, example) for number, example in self._read() if example is not None)
 
     def check_usable(self) -> tuple[str, ...]:
-        """Raises UnfitError unless at least half of the records are usable.
+        """Raises UnfitError unless the metric can read at least half of the file's records.
 
         Returns a note on how many records are left out, or no note if all are usable.
         """
@@ -86,10 +86,10 @@ class Examples(Generic[Example]):
         return (f"Left out {left_out:,} of {total:,} records as unusable.",) if left_out else ()
 
     def _read(self) -> Iterator[tuple[int, Example | None]]:
-        """Yields the number and the example of each record that is not ignored.
+        """Reads the held-out file, and yields each record's number with its parsed example.
 
-        The example is None if the record is unusable. Raises InputError after `MAX_RECORDS`
-        records.
+        The example is None if the metric cannot use the record. Records that `format.is_ignored`
+        picks out are skipped. Raises InputError if there are more than `MAX_RECORDS`.
         """
         records = read_records(self.file, self.columns)
         for number, record in itertools.islice(records, MAX_RECORDS):
@@ -102,7 +102,11 @@ class Examples(Generic[Example]):
 
 
 def compare_each_score(own: Scorecard, baseline: Scorecard | None) -> Comparisons:
-    """Compares each score with the baseline's of the same name. This is a metric's default."""
+    """Compares each score in `own` with the baseline's score of the same name.
+
+    It is the default of `Metric.compare`. The second result, which for a language model compares
+    the chances of stopping, is always None.
+    """
     return compare_scores(own.scores, baseline.scores if baseline else None), None
 
 

@@ -82,7 +82,10 @@ def _is_ctc(module: Any) -> bool:
 def _score(
     module: Any, model: Model, examples: Examples[Recording], settings: Evaluate
 ) -> Scorecard:
-    """Transcribes each recording greedily, and counts the word errors."""
+    """Scores a speech model by its word error rate, transcribing each recording greedily.
+
+    Case and punctuation are ignored. Raises UnfitError if no transcript has a word.
+    """
     import transformers
 
     from weightship.datasets.audio import decode_clip

@@ -25,7 +25,10 @@ def _can_write_text(module: Any) -> bool:
 
 
 def _read_example(record: Any) -> Conversation | str | None:
-    """Returns a record's conversation if that has a response, its plain text, or else None."""
+    """Reads a held-out record as a conversation, or as plain text if it has only a `text`.
+
+    Returns None if it is neither, or if the conversation has no turn by the assistant.
+    """
     if isinstance(record, dict) and not any(record.get(key) is not None for key in RECORD_KEYS):
         return first_text(record, ("text",)) or None
     found = to_conversation(0, dict(record) if isinstance(record, dict) else record)
@@ -35,7 +38,7 @@ def _read_example(record: Any) -> Conversation | str | None:
 
 
 def _is_unwanted(record: Any) -> bool:
-    """Tells whether KTO's data marks the record as an answer that a model should not give."""
+    """Tells whether a record is a bad example of KTO data: its `label` or `kto_tag` is false."""
     return isinstance(record, dict) and any(
         str(record.get(key)).strip().lower() == "false" for key in _UNWANTED_IF_FALSE
     )
@@ -44,7 +47,10 @@ def _is_unwanted(record: Any) -> bool:
 def _score(
     module: Any, model: Model, examples: Examples[Conversation | str], settings: Evaluate
 ) -> Scorecard:
-    """Calls `scoring.score_language_model`, which is imported only now because it needs torch."""
+    """Scores a language model by its loss on `examples`, and by its chance of ending a response.
+
+    It only calls `scoring.score_language_model`, which is imported late because it needs torch.
+    """
     from weightship.evaluation.metrics.loss.scoring import score_language_model
 
     return score_language_model(module, model, examples, settings)

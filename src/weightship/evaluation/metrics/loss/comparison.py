@@ -20,10 +20,12 @@ Figures = dict[str, Score]
 
 
 def compare_losses(own: Scorecard, baseline: Scorecard | None) -> Comparisons:
-    """Compares two models' losses on the same text, and their chances of stopping.
+    """Compares a release's loss, `own`, with the baseline's, on text that both were scored on.
 
-    Both loss and bits per byte are returned, but only one is marked as deciding: loss if the two
-    models cut the text into the same numbers of tokens, and otherwise bits per byte.
+    Returns the comparisons of loss and of bits per byte, and that of the chance of stopping at the
+    end of a response, or None if it was not measured. Only one of the first two is marked as
+    deciding the gate: loss if the two models cut the text into the same numbers of tokens, and
+    otherwise bits per byte.
     """
     ours = _figures_on_same_text(own, baseline)
     theirs = _figures_on_same_text(baseline, own) if baseline else None
@@ -42,7 +44,7 @@ def compare_losses(own: Scorecard, baseline: Scorecard | None) -> Comparisons:
 
 
 def total_bits(nats: float, lost_bytes: float, bits_per_lost_byte: float = 8.0) -> float:
-    """Returns what a text costs a model in bits: its loss, plus a charge for each lost byte.
+    """Converts a text's summed loss from `nats` to bits, and adds a charge for `lost_bytes`.
 
     A lost byte is one that the tokenizer does not give back, such as a capital that it lowercases.
     The model never had to predict that byte, so by default it costs its full size.
@@ -51,10 +53,11 @@ def total_bits(nats: float, lost_bytes: float, bits_per_lost_byte: float = 8.0) 
 
 
 def _figures_on_same_text(card: Scorecard, other: Scorecard | None) -> Figures:
-    """Returns a model's scores and details, on the text that the other model was scored on too.
+    """Returns the `scores` and `details` of `card`, taken on the same text as those of `other`.
 
-    A record counts as the chat template shows it only if the other model's template leaves out the
-    same text. Otherwise the figures with the hidden text put back are used.
+    A chat template may leave out part of a response, such as its reasoning. Where the two models'
+    templates leave out different text of a record, that record's figures come from `card.restored`,
+    which was scored with the text put back.
     """
     shown = card.scores | card.details
     if other is None or not card.hidden:
@@ -76,10 +79,11 @@ def _figures_on_same_text(card: Scorecard, other: Scorecard | None) -> Figures:
 
 
 def _bits_with_lost_bytes(figures: Figures, other: Figures) -> Score:
-    """Returns bits per byte, with a charge for the bytes that only this model's tokenizer loses.
+    """Returns the bits per byte in `figures`, with a charge for losing more bytes than `other`.
 
-    Each such byte costs 8 bits, or what a byte of that record costs the other model if that is
-    more.
+    A lost byte is one that a tokenizer does not give back, such as a capital that it lowercases.
+    Each one beyond the other model's number costs 8 bits, or what a byte of that record costs the
+    other model if that is more.
     """
     ours = zip(figures[LOSS].totals, figures[LOST_BYTES].totals, strict=True)
     theirs = zip(
@@ -93,7 +97,11 @@ def _bits_with_lost_bytes(figures: Figures, other: Figures) -> Score:
 
 
 def _compare_stopping(ours: Figures, theirs: Figures | None) -> StoppingComparison | None:
-    """Compares the two models' chances of stopping. Returns None if either has no such score."""
+    """Compares the release's chance of stopping at the end of a response with the baseline's.
+
+    `ours` are the release's figures, and `theirs` the baseline's, if there is one. Returns None if
+    either model has no such score.
+    """
     if STOPPING not in ours or (theirs and STOPPING not in theirs):
         return None
     found = compare_score(STOPPING, ours[STOPPING], theirs[STOPPING] if theirs else None)
@@ -102,11 +110,11 @@ def _compare_stopping(ours: Figures, theirs: Figures | None) -> StoppingComparis
 
 
 def _count_unstopped(ours: Figures, theirs: Figures) -> int:
-    """Counts the records in which the release has lost a stop token, and stops by no other.
+    """Counts the records where the release's template has lost a stop token of the baseline's.
 
-    In such a record, the baseline's template closes more responses with a stop token than the
-    release's does. The mean chance of stopping would miss a token that closes few responses, such
-    as one for tool calls.
+    `ours` are the release's figures, and `theirs` the baseline's. The count is zero if the release
+    is still about as likely to stop in those records, by another token. The mean chance of stopping
+    over all records would miss a token that closes few responses, such as one for tool calls.
     """
     closed, counts = ours[CLOSED_BY_A_STOP].totals, ours[STOPPING].counts
     losses = [

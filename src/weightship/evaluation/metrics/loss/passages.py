@@ -145,7 +145,11 @@ def render_example(example: Conversation | str, tokenizer: Any) -> Rendering:
 
 
 def count_lost_bytes(text: str, rendered: str, ids: list[int], tokenizer: Any) -> int:
-    """Counts the bytes of `text` that are in `rendered`, but do not come back from its tokens."""
+    """Counts the bytes of `text` that the tokenizer loses, such as capitals that it lowercases.
+
+    `rendered` is the text as the chat template shows it, and `ids` are its tokens. A byte is lost
+    if it is in both `text` and `rendered`, but decoding `ids` does not give it back.
+    """
     back = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     # Surrounding space does not count: templates and tokenizers trim it, at no loss of meaning.
     given = Counter(text.strip().encode()) & Counter(rendered.encode(errors="replace"))
@@ -196,7 +200,10 @@ def find_hidden_text(response: Message, rendered: str, prompt: str) -> HiddenTex
 def _render_without_template(
     spoken_turns: list[tuple[str, str]], tokenizer: Any, separator: str
 ) -> Rendering:
-    """Joins turns with no chat template: `separator` after a prompt, and EOS after a response."""
+    """Joins (role, text) turns with no chat template, and tokenizes them to score the responses.
+
+    EOS follows each of the assistant's turns, and `separator` each other turn.
+    """
     text, turns = "", []
     for role, said in spoken_turns:
         if role == ASSISTANT:
@@ -207,10 +214,12 @@ def _render_without_template(
 
 
 def _render_with_template(example: Conversation, tokenizer: Any) -> Rendering:
-    """Renders a conversation under the chat template, and also with any hidden text put back.
+    """Renders a conversation with its chat template, and tokenizes it to score the responses.
 
-    A response is what follows the generation prompt, to the end of its turn. Raises ChatRejected if
-    the template rejects the conversation.
+    A response is what follows the generation prompt, to the end of its turn. If the template leaves
+    out some of that text, such as reasoning, the result's `restored` is a second rendering with the
+    text put back. If it leaves out all of it, only that second rendering is returned. Raises
+    ChatRejected if the template rejects the conversation.
     """
     messages = example.sequences(example.messages)[0]
 
@@ -249,10 +258,11 @@ def _render_with_template(example: Conversation, tokenizer: Any) -> Rendering:
 def _text_around_response(
     render: Callable[[list[Message]], str], before: list[Message], prompt: str, eos: str
 ) -> tuple[str, str]:
-    """Returns what a template puts before and after the text of a response to `before`.
+    """Returns the text that a chat template puts before and after a response to `before`.
 
-    The first part includes the conversation so far. If rendering a stand-in response does not show
-    the two parts, they are taken to be the generation prompt and EOS.
+    The first part includes the conversation so far. Both are found by calling `render` with a
+    placeholder as the response. If that does not show them, the result is (`prompt`, `eos`), where
+    `prompt` is the rendered generation prompt.
     """
     # A template may drop the placeholder. The text then belongs before an empty response's EOS.
     for content, mark in ((_PLACEHOLDER, _PLACEHOLDER), ("", eos)):
@@ -264,16 +274,20 @@ def _text_around_response(
 
 
 def _verbatim_turn(opening: str, said: str, closing: str, start: int) -> _Turn:
-    """Builds a turn that has `said` word for word. Its scored span begins at character `start`."""
+    """Builds the turn `opening + said + closing`, so that the response `said` appears unchanged.
+
+    The text to score runs from character `start` to the end.
+    """
     text = opening + said + closing
     return _Turn(text, ResponseSpan(said, start, len(text) - len(closing), len(text)))
 
 
 def _tokenize_turns(turns: list[_Turn], tokenizer: Any, bos: Sequence[int] = ()) -> Rendering:
-    """Tokenizes a record's turns into passages, and counts the bytes that the tokenizer loses.
+    """Tokenizes a record's turns into sequences for the model, with the responses marked.
 
-    Turns share a passage as long as each one's text continues that of the turn before. `bos` goes
-    before each passage.
+    Turns share one sequence, a `Passage`, as long as each one's text continues that of the turn
+    before. `bos` goes before each sequence. The result also counts the responses' bytes, and those
+    of them that decoding does not give back.
     """
     # Some templates rewrite earlier turns, for example to drop their reasoning.
     groups: list[list[_Turn]] = []
@@ -291,7 +305,11 @@ def _tokenize_turns(turns: list[_Turn], tokenizer: Any, bos: Sequence[int] = ())
 
 
 def _build_passage(turns: list[_Turn], tokenizer: Any, bos: Sequence[int]) -> Passage:
-    """Tokenizes turns that continue one another, and converts their responses' spans to tokens."""
+    """Tokenizes a conversation as one sequence after `bos`, and marks the responses' tokens.
+
+    Each of `turns` holds the conversation up to one response, so the last has the whole text. Each
+    response's span is converted from characters to tokens.
+    """
     text = turns[-1].conversation
 
     def encoded(end: int) -> list[int]:
@@ -313,9 +331,10 @@ def _utf8_size(text: str) -> int:
 
 
 def _response_pieces(response: Message) -> Iterator[tuple[str, ...]]:
-    """Yields each piece of a response that a template must show, in all its equal spellings.
+    """Yields the pieces of an assistant's message to look for in a chat template's output.
 
-    The pieces are the reasoning, the text, and the names, keys and values of tool calls.
+    The pieces are the reasoning, the text, and the names, keys and values of tool calls. Each comes
+    as a tuple of the ways in which it may be written, such as plain and JSON-escaped.
     """
     text_alone = response | {"tool_calls": ()}
     for text in (counted_text(text_alone | {"content": ""}), response["content"]):
@@ -327,9 +346,10 @@ def _response_pieces(response: Message) -> Iterator[tuple[str, ...]]:
 
 
 def _keys_and_values(value: Any) -> Iterator[Any]:
-    """Yields the keys and the plain values of a tool call, at any depth.
+    """Yields the keys and the scalar values in a tool call's JSON, at any depth, except nulls.
 
-    Only these are looked for, since each template has its own syntax around them.
+    They are what to look for in a rendered chat, since each template has its own syntax around
+    them.
     """
     pending = [value]
     while pending:
@@ -343,7 +363,10 @@ def _keys_and_values(value: Any) -> Iterator[Any]:
 
 
 def _spellings(value: Any) -> tuple[str, ...]:
-    """Returns a value as it stands, and as JSON and Python escape it. Blank text gives none."""
+    """Returns the ways in which a chat template may write one key or value of a tool call.
+
+    Those are as it stands, and as JSON and Python escape it. Blank text gives an empty tuple.
+    """
     if not isinstance(value, str):
         return str(value), json.dumps(value, default=str)
     if not (text := value.strip()):

@@ -77,7 +77,10 @@ class Tally:
     closed: int = 0
 
     def add(self, ending: ResponseEnding) -> None:
-        """Counts one response, with its chance of stopping, once `ending` has all its logits."""
+        """Adds one response to this record's sums, with the model's chance of stopping at its end.
+
+        `ending` must have been given all its logits.
+        """
         self.responses += 1
         self.stops += ending.chance
         self.closed += ending.is_closed_by_a_stop
@@ -86,7 +89,10 @@ class Tally:
 def score_language_model(
     module: Any, model: Model, examples: Examples[Conversation | str], settings: Evaluate
 ) -> Scorecard:
-    """Scores the model on each example's responses, and has it answer the sample prompts.
+    """Measures a language model's loss on `examples`, and its chance of ending each response.
+
+    Of a chat, only the responses are scored. The scorecard also has the model's answers to the
+    sample prompts.
 
     Raises:
         UnfitError: The model or its chat template takes none of the records.
@@ -131,10 +137,12 @@ def score_language_model(
 def _score_shown_and_restored(
     module: Any, tokenizer: Any, records: list[Any], length: int
 ) -> tuple[list[Tally], list[Tally], tuple[int, ...]]:
-    """Scores each record as the template shows it, and again with any hidden text put back.
+    """Scores a decoder-only model on each record, and again if the chat template drops some text.
 
-    Returns each record's tally as shown, its tally as restored (the same one if nothing is hidden),
-    and the checksums for `Scorecard.hidden`.
+    A template may leave out part of a response, such as its reasoning; the second scoring has that
+    put back. Returns each record's sums as the template shows it, its sums with the text put back
+    (the same if none was left out), and its checksum of what was left out. There are no checksums
+    if no record lost text.
     """
     renderings = [render_example(each, tokenizer) for each in with_progress(records, len(records))]
     shown = _score_decoder_only(module, tokenizer, renderings, length)
@@ -145,16 +153,16 @@ def _score_shown_and_restored(
 
 
 def _is_mostly_chats(records: list[Any], tokenizer: Any) -> bool:
-    """Tells whether most of the records go through a chat template."""
+    """Tells whether the tokenizer has a chat template, and over half of `records` are chats."""
     chats = sum(not (isinstance(each, str) or each.is_plain) for each in records)
     return bool(tokenizer.chat_template) and 2 * chats > len(records)
 
 
 def _scores_from_tallies(tallies: list[Tally]) -> dict[str, Score]:
-    """Turns the records' tallies into the scores and details of a scorecard, by name.
+    """Turns each record's sums into named scores: loss, bits per byte, lost bytes and stopping.
 
-    A record with no scored token gets a count of zero throughout. The figures on stopping are there
-    only if some record has a response.
+    A record with no scored token gets a count of zero in every score. The two scores on stopping at
+    the end of a response are there only if some record has a response.
     """
 
     def ratio(better: Direction, totals: Iterable[float], counts: Iterable[int]) -> Score:
@@ -195,9 +203,12 @@ class _Window:
 def _score_decoder_only(
     module: Any, tokenizer: Any, renderings: list[Rendering], length: int
 ) -> list[Tally]:
-    """Runs a decoder-only model on rendered records, and returns a tally for each.
+    """Runs a decoder-only model on tokenized records, and returns a `Tally` for each.
 
-    Passages are cut into windows of at most `length` tokens, which are batched across records.
+    A tally sums the record's loss, and its chances of stopping where a response ends.
+
+    Long sequences are cut into overlapping windows of at most `length` tokens, which are batched
+    across records.
     """
     tallies = [Tally(size=each.size, lost=each.lost) for each in renderings]
     windows: list[_Window] = []
@@ -224,9 +235,11 @@ def _score_decoder_only(
 
 
 def _score_batch(module: Any, windows: list[_Window]) -> None:
-    """Runs one batch of windows, and adds the results to their tallies and endings.
+    """Runs the model on a batch of token windows, and adds each one's loss to its record's sums.
 
-    The model's head sees a few positions at a time, since all logits at once would take gigabytes.
+    The logits at the end of a response also go to that response's `ResponseEnding`, which works out
+    the chance of stopping. The model's head sees a few positions at a time, since all logits at
+    once would take gigabytes.
     """
 
     def padded(rows: list[list[Any]]) -> torch.Tensor:
@@ -256,10 +269,10 @@ def _score_batch(module: Any, windows: list[_Window]) -> None:
 def _logits_at(
     module: Any, ids: torch.Tensor, mask: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor
 ) -> torch.Tensor:
-    """Returns the batch's logits at the given rows and columns, one vector for each pair.
+    """Runs the model on the batch `ids`, and returns the logits at each (`rows[n]`, `columns[n]`).
 
-    It calls the model's own forward, which may scale or cap what its head gives. A hook passes only
-    the wanted hidden states to the head, where the head's input allows that.
+    It calls the model's own forward, which may scale or cap what its head gives. To save memory, a
+    hook passes only those positions' hidden states to the head, where the head's input allows that.
     """
     is_narrowed = False
 
@@ -303,10 +316,12 @@ def _caching_hidden_states(module: Any) -> Iterator[None]:
 def _score_encoder_decoder(
     module: Any, tokenizer: Any, records: list[Any], length: int
 ) -> list[Tally]:
-    """Runs an encoder-decoder model on each record, and returns a tally for each.
+    """Runs an encoder-decoder model on each record, and returns a `Tally` for each.
+
+    A tally has the record's summed loss, and its chance of stopping where the response ends.
 
     Only the last response is scored, with all that came before it as the encoder's input. A record
-    gets an empty tally if it has no such response, or if that has more than `length` tokens.
+    gets an all-zero `Tally` if it has no such response, or if that has more than `length` tokens.
     """
     tallies = []
     for record in with_progress(records, len(records)):
@@ -345,7 +360,8 @@ def _score_encoder_decoder(
 def _generate_answer(module: Any, tokenizer: Any, prompt: str) -> str:
     """Returns the model's greedy answer to a sample prompt, ending in "…" if it was cut off.
 
-    If generating fails, the text says why. Only a template that exceeds its limits raises.
+    If generating fails, it returns "[No answer: ...]" with the reason. The only error that it
+    raises is TemplateOverLimit, for a chat template that exceeds weightship's limits on rendering.
     """
     try:
         if tokenizer.chat_template:

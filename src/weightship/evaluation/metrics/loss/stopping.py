@@ -47,10 +47,11 @@ class ResponseEnding:
 
     @property
     def positions(self) -> range:
-        """The positions at which the model may stop, and whose logits are therefore needed.
+        """The positions in `ids` at which the model may end the response. Each needs logits.
 
-        They are the template's closing tokens up to the first that stops. If none stops, the
-        position after the turn is included. Of a long closing, only the last few count.
+        They cover the tokens with which the chat template closes the turn, up to the first stop
+        token. If there is none, the position after the turn is included. Of a long closing, only
+        the last few count.
         """
         closing, end = max(self.response.closing, 1), self.response.end
         stop = next(
@@ -60,11 +61,11 @@ class ResponseEnding:
 
     @property
     def is_closed_by_a_stop(self) -> bool:
-        """Tells whether `generate` would stop if the model closed the turn as its template does."""
+        """Whether the tokens with which the chat template closes the turn make `generate` stop."""
         return self.response.end not in self.positions
 
     def add_logits(self, position: int, logits: torch.Tensor) -> None:
-        """Records the chances of stopping at a position, and of going on as the template does.
+        """Records the chance of a stop token at `position`, and that of the template's own token.
 
         `logits` are those that predict the token at that position. The generation config's rules,
         such as suppressed tokens, are applied to them first.
@@ -86,9 +87,11 @@ class ResponseEnding:
 
     @property
     def chance(self) -> float:
-        """The chance that `generate` stops at one of `positions`, having followed the template.
+        """The chance that `generate` stops at the end of this response.
 
-        It is zero if `generate` would have ended before the response did.
+        It sums, over the tokens with which the chat template closes the turn, the chance of
+        reaching that token and stopping there. It is zero if `generate` would have ended before the
+        response did.
         """
         if self._is_cut_short():
             return 0.0
@@ -108,7 +111,11 @@ class ResponseEnding:
         return any(string in text for string in strings)
 
     def _is_cut_short(self) -> bool:
-        """Tells whether `generate` would end too early: at a stop in the text, or at its limit."""
+        """Tells whether `generate` would end before the response is complete.
+
+        It would if the response holds a stop token or a stop string before its end, or is longer
+        than `max_new_tokens`.
+        """
         text = self.response.text.strip()
         ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
         has_stop_string = any(string in text[:-1] for string in _stop_strings(self.module))
@@ -117,7 +124,11 @@ class ResponseEnding:
 
 
 def has_not_learnt_to_stop(chance: float, loss: float) -> bool:
-    """Tells whether a model's mean chance of stopping is next to nothing, given its token loss."""
+    """Tells whether a model's mean `chance` of ending a response is so low that it never stops.
+
+    The chance must be below 0.5%, and also far below `exp(-loss)`, the model's chance of a typical
+    token. That spares a model that predicts nothing well.
+    """
     return chance < min(_NEVER, math.exp(-loss) / _TIMES_BELOW_A_TYPICAL_TOKEN)
 
 
