@@ -37,7 +37,7 @@ _TUNED = re.compile(r"[-_.](instruct|it|chat)(?=[-_.]|$)")
 
 
 def open_adapter_config(checkpoint: Checkpoint) -> File | None:
-    """Opens the adapter_config.json that governs the checkpoint's own adapter, if there is one.
+    """Opens the adapter_config.json of the checkpoint's adapter, or returns None if it has none.
 
     The file normally lies beside the weights. If training_config.json names a `lora.adapter_path`,
     the config in that folder counts instead, and InputError is raised if it cannot be read.
@@ -98,10 +98,11 @@ def check_bases(inputs: Inputs) -> Iterator[str]:
 
 
 def open_named_base(reference: str, adapter: Checkpoint, inputs: Inputs) -> Checkpoint | None:
-    """Opens the base that an adapter's training saw, or returns None if it is out of reach.
+    """Opens `reference`, the base model that `adapter` names, as it was during training.
 
-    A link to a release is followed to where it led during training. For a Hub model, no weights are
-    downloaded.
+    A link such as `latest` is followed to the release that it led to at that time. A path in
+    another machine's Hub cache is tried as a Hub id, and no weights are downloaded from the Hub.
+    Returns None if the model cannot be opened.
     """
     is_own = adapter.label == inputs.origin.location
     training, is_witnessed = (inputs.training, inputs.is_witnessed) if is_own else (None, False)
@@ -127,10 +128,11 @@ def has_same_weight_files(one: Checkpoint, other: Checkpoint) -> bool:
 
 
 def find_difference(one: Checkpoint, other: Checkpoint) -> str | None:
-    """Names a tensor in which two models differ, or returns None if all samples agree.
+    """Compares samples of two models' tensors, and returns the name of one that differs.
 
-    For models of different depths, it returns the words "its number of layers". If either model is
-    quantised, only the matrices that both store unquantised are compared, such as the embeddings.
+    Returns None if all samples agree, and the words "its number of layers" for models of different
+    depths. If either model is quantised, depths are not compared, and only the matrices that both
+    store unquantised are, such as the embeddings.
     """
     first, second = _comparable_tensors(one), _comparable_tensors(other)
     if _is_quantised(one) or _is_quantised(other):
@@ -142,11 +144,12 @@ def find_difference(one: Checkpoint, other: Checkpoint) -> str | None:
 
 
 def _resolve_as_trainer_did(text: str, checkpoint: Checkpoint) -> str:
-    """Resolves a base's name, which may be a Hub id or a path relative to an unknown folder.
+    """Turns the base model's name that a trainer recorded into an absolute path, URL or Hub id.
 
-    A model folder of that name in or above the checkpoint's folder comes first. After that, the
-    name is resolved from the current working folder. Raises InputError if a name in the form of a
-    Hub id then leads to the checkpoint's own output folder.
+    `text` may be relative to the trainer's working folder, which is unknown. So a model folder of
+    that name is first looked for in and above the checkpoint's folder, and then `text` is resolved
+    from the current folder. Raises InputError if a `text` in the form of a Hub id then leads to the
+    checkpoint's own output folder.
     """
     for folder in _candidate_folders(text, checkpoint):
         if not is_hub_id(text) or not Path(checkpoint.label).is_relative_to(folder):
@@ -169,10 +172,11 @@ def _resolve_as_trainer_did(text: str, checkpoint: Checkpoint) -> str:
 
 
 def _candidate_folders(text: str, checkpoint: Checkpoint) -> Iterator[Path]:
-    """Yields the existing folders that a trainer may have meant by a path, nearest first.
+    """Yields the existing folders that a trainer may have meant by the path `text`.
 
-    A relative path started at the trainer's working folder. That folder is not recorded, but it
-    most likely lies above the checkpoint. Yields nothing for a checkpoint that is not on a disk.
+    A relative path started at the trainer's working folder, which is not recorded. So `text` is
+    tried from the checkpoint's folder, and then from each folder above it. Yields nothing for a
+    checkpoint that is not on a disk.
     """
     if checkpoint.label.startswith("/"):
         for start in (Path(checkpoint.label), *Path(checkpoint.label).parents):
@@ -181,7 +185,11 @@ def _candidate_folders(text: str, checkpoint: Checkpoint) -> Iterator[Path]:
 
 
 def _may_be_a_base(folder: Path, checkpoint: Checkpoint) -> bool:
-    """Tells whether a folder held a model before this training, and looks like no output folder."""
+    """Tells whether `folder` may hold the base model of a checkpoint that lies inside it.
+
+    It must have a config.json that is no newer than the checkpoint, and no trainer's output such as
+    `checkpoint-*`. Always False for a checkpoint that has a step number.
+    """
     config = folder / CONFIG
     return (
         config.exists()
@@ -202,7 +210,10 @@ def _is_on_the_hub(text: str) -> bool:
 def _check_base(
     inputs: Inputs, adapter: Checkpoint, config: File | None, base: Checkpoint, own: Checkpoint
 ) -> Iterator[str]:
-    """Compares one adapter's base with the model that it names. See `check_bases`.
+    """Checks that `base` is the model that `adapter` was trained on, and yields report notes.
+
+    Raises InputError if `base` is a release that already has the adapter merged, or if it is known
+    to be another model and `allow_other_base` is not set.
 
     Args:
         config: The adapter's adapter_config.json, which names the model that it was trained on.
@@ -255,10 +266,10 @@ def _check_base(
 
 
 def _open_former_revision(reference: str, adapter: Checkpoint, inputs: Inputs) -> Checkpoint | None:
-    """Opens a Hub model at the commit that was current when the adapter was written.
+    """Opens the Hub model `reference` at the commit that was current when `adapter` was saved.
 
-    Returns None unless the reference is a Hub id with no revision, the model has had a commit
-    since, and the earlier commit can be opened.
+    Returns None unless `reference` is a Hub id with no revision, the model has had a newer commit,
+    and the earlier commit can be opened.
     """
     if not is_hub_id(reference) or "@" in reference:
         return None
@@ -284,7 +295,10 @@ def _is_overwritten_since(base: Checkpoint, adapter: Checkpoint) -> bool:
 
 
 def _comparable_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Returns a model's plain float tensors, under names without wrapper or body prefixes."""
+    """Returns a model's unquantised float tensors, renamed so that two saves can be compared.
+
+    Prefixes such as DDP's `module.`, `model.` and `transformer.` are removed from the names.
+    """
     tensors = keys.strip_wrappers(checkpoint.weights.tensors, checkpoint.label)
     # A body that is saved alone lacks its prefix, and transformers 5 moved the towers below one.
     prefix = re.compile(r"^((model|transformer|language_model|bert|roberta|distilbert)\.)+")
@@ -292,13 +306,16 @@ def _comparable_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 
 def _last_layer_index(tensors: Mapping[str, Tensor]) -> int:
-    """Returns the highest layer number in the tensors' names, or 0 if none has one."""
+    """Returns the highest N among tensor names that start like `layers.N.` or `h.N.`, or else 0."""
     numbers = (re.match(r"(layers|h|encoder\.layers?)\.(\d+)\.", name) for name in tensors)
     return max((int(found[2]) for found in numbers if found), default=0)
 
 
 def _are_both_matrices(one: Tensor, other: Tensor) -> bool:
-    """Tells whether both tensors are true matrices, and not vectors or packed single columns."""
+    """Tells whether both tensors have two dimensions, neither of which has size 1.
+
+    That rules out vectors, and the single column into which bitsandbytes packs a 4-bit weight.
+    """
     return len(one.shape) == 2 == len(other.shape) and 1 not in (*one.shape, *other.shape)
 
 
@@ -308,11 +325,12 @@ def _is_quantised(checkpoint: Checkpoint) -> bool:
 
 
 def _is_known_by_name_to_differ(reference: str, base: Checkpoint) -> bool:
-    """Tells from names alone that `base` is not the named model, which cannot be read.
+    """Tells whether their names alone show `base` and `reference` to be different models.
 
-    Two Hub models differ if the named commit is another, or if neither name ends with the other
-    once suffixes such as `-bnb-4bit` are removed. A folder's name says little, so it counts only
-    where the names differ just by a tuning's suffix, as `llama` and `llama-instruct` do.
+    It is for when `reference` cannot be opened. Two Hub models differ if `reference` pins another
+    commit of `base`, or if neither name ends with the other once suffixes such as `-bnb-4bit` are
+    removed. A folder's name says little, so it counts only where the names differ just by a suffix
+    of instruction tuning, as `llama` and `llama-instruct` do.
     """
     named = hub_id_in_cache(reference) or reference
     one, other = (

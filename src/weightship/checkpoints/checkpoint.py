@@ -95,8 +95,8 @@ def open_checkpoint(reference: str, hints: Hints = Hints()) -> Checkpoint:  # no
 def build_checkpoint(location: Location, weights: Weights) -> Checkpoint:
     """Builds a `Checkpoint` around weights that are already open, and opens its auxiliary files.
 
-    The origin gets only what the name and the weight files show. `training.run.read_training` adds
-    what the trainer's log shows.
+    Its `origin` gets the step that the location's name shows, and the time of the weight files. The
+    trainer's log is not read: `training.run.read_training` does that.
     """
     name = location.label.rpartition("/")[2]
     if location.file is not None:
@@ -124,7 +124,7 @@ def tensors_digest(checkpoint: Checkpoint) -> str:
 
 
 def open_with_state_key(reference: str, hints: Hints) -> Checkpoint:
-    """Opens a checkpoint, and keeps only the set of weights that `hints.state_key` names.
+    """Opens a checkpoint, and keeps only the tensors that `hints.state_key` selects.
 
     The key names an entry of the saved file, a prefix of the tensors' names, or an entry followed
     by a prefix, as in `state_dict.ema`. With no key, this is the same as `open_checkpoint`.
@@ -146,25 +146,30 @@ def open_with_state_key(reference: str, hints: Hints) -> Checkpoint:
 
 
 def open_with_base_names(reference: str, state_key: str | None, base: str | None) -> Checkpoint:
-    """Opens a checkpoint, taking tensor names from `base` if its format stores none.
+    """Opens the checkpoint at `reference`, naming its tensors after `base` if it stores no names.
 
-    The base is opened only in that case. Stored names are kept, with any wrapper prefixes, unless
-    `state_key` selects a prefix of them.
+    Only HCT files lack names, and `base` is opened only for them. `state_key` chooses one state
+    dict, or a prefix of the tensor names, where the checkpoint holds several models. Wrapper
+    prefixes such as `module.` are kept, unless `state_key` selects a prefix.
     """
     names = functools.cache(lambda: open_checkpoint(base).weights.tensors if base else ())
     return open_with_state_key(reference, Hints(state_key, names))
 
 
 def without_wrapper_prefixes(checkpoint: Checkpoint) -> Checkpoint:
-    """Returns the checkpoint with the prefixes of DDP, FSDP and the like off its tensor names."""
+    """Removes wrapper prefixes, such as DDP's `module.`, from a checkpoint's tensor names.
+
+    Returns the changed copy. Raises InputError if two tensors would then have one name.
+    """
     return _with_tensors(checkpoint, strip_wrappers(checkpoint.weights.tensors, checkpoint.label))
 
 
 def _select_prefix(checkpoint: Checkpoint, key: str) -> Checkpoint:
-    """Returns the checkpoint with only the tensors whose names start with `key`, less that prefix.
+    """Keeps only the checkpoint's tensors under the prefix `key`, and removes it from their names.
 
-    A leading part of `key` that names the file's entry which is already open is skipped. Raises
-    InputError, listing the prefixes that exist, if no tensor matches.
+    If the checkpoint was read from a file's `state_dict` entry, the keys `state_dict.ema` and `ema`
+    both select `ema.*`. The result's origin records `key`. Raises InputError, listing the prefixes
+    that exist, if no tensor matches.
     """
     tensors = without_wrapper_prefixes(checkpoint).weights.tensors
     chosen = under_prefix(f"{key}.".removeprefix(f"{checkpoint.weights.state_key}."), tensors)

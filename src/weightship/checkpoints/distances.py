@@ -16,10 +16,11 @@ SAMPLE_ELEMENTS = SLICES * _SLICE_ELEMENTS
 
 
 def tensor_distances(before: Checkpoint, after: Checkpoint) -> dict[str, float]:
-    """Returns each tensor's relative distance, |after - before| / |before|, by name.
+    """Estimates each tensor's relative distance, |after - before| / |before|, from a sample.
 
-    Only the rows that both models have are sampled, so a resized embedding still compares. A tensor
-    is omitted unless both models hold it as finite plain floats, with rows of one shape.
+    The result is keyed by tensor name. Only the rows that both models have are sampled, so a
+    resized embedding still compares. A tensor is omitted unless both models hold it as finite
+    unquantised floats, with rows of one shape.
     """
     old, new = before.weights.tensors, after.weights.tensors
     distances = {}
@@ -37,7 +38,10 @@ def tensor_distances(before: Checkpoint, after: Checkpoint) -> dict[str, float]:
 
 
 def _sample(tensor: Tensor, count: int) -> np.ndarray:
-    """Returns slices of a tensor's first `count` elements in float64, without importing torch."""
+    """Returns a flat float64 sample of a tensor: a few slices of its first `count` elements.
+
+    It does not import torch.
+    """
     read = tensor.array_reader()
     values = np.concatenate([read(*each) for each in slice_bounds(count, _SLICE_ELEMENTS)])
     if tensor.dtype == "bfloat16":

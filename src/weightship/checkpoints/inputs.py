@@ -24,9 +24,10 @@ class Lineage(Protocol):
     def base_at_training(
         self, reference: str, adapter: Checkpoint, training: TrainingRun | None, is_witnessed: bool
     ) -> str:
-        """Returns the folder that a link to a release led to during training.
+        """Resolves a link such as `latest` to the release it named while `adapter` was trained.
 
-        Any other reference is returned as it is. Raises InputError if nothing tells the folder.
+        `reference` is the base that the adapter names. If it is no link to a release, it is
+        returned as it is. Raises InputError if the release cannot be determined.
 
         Args:
             training: The adapter's training, if that has been read already.
@@ -97,7 +98,7 @@ class Inputs(Opaque):
         }
 
     def files(self) -> Iterator[File]:
-        """Yields the input files that decide the release: weights, auxiliary files and the rest."""
+        """Yields the input files that affect the release, such as weights, configs and witness."""
         for checkpoint in self.by_role().values():
             for found in (checkpoint, *checkpoint.extra_weights.values()):
                 yield from found.weights.files

@@ -27,7 +27,8 @@ _PEFT_PART = re.compile(
 def strip_wrappers(tensors: Mapping[str, Tensor], label: str) -> dict[str, Tensor]:
     """Removes what torch.compile, DDP, FSDP and activation checkpointing add to tensor names.
 
-    Raises InputError if two tensors would then have one name.
+    It also drops `n_averaged`, the counter of torch's `AveragedModel`. Raises InputError, naming
+    the checkpoint by `label`, if two tensors would then have one name.
     """
     # torch's AveragedModel keeps a counter beside its `module.`.
     tensors = {name: tensor for name, tensor in tensors.items() if name != "n_averaged"}
@@ -42,7 +43,7 @@ def strip_wrappers(tensors: Mapping[str, Tensor], label: str) -> dict[str, Tenso
 
 
 def has_lora(tensors: Mapping[str, Tensor]) -> bool:
-    """Tells whether any tensor is one of PEFT's: a LoRA factor, a trained copy or the like."""
+    """Tells whether any tensor has a PEFT name, such as `lora_A` or `modules_to_save`."""
     return any(_PEFT_PART.search(name) for name in tensors)
 
 
@@ -54,15 +55,19 @@ def is_whole_peft_model(tensors: Mapping[str, Tensor]) -> bool:
 
 
 def plain_name(name: str) -> str:
-    """Returns the name that a tensor had before PEFT wrapped its layer."""
+    """Returns the name that a tensor had before PEFT wrapped its layer.
+
+    For example, `q_proj.base_layer.weight` gives `q_proj.weight`.
+    """
     return re.sub(r"(?<=\.)(base_layer|original_module|token_adapter)\.", "", name)
 
 
 def as_saved_by_peft(tensors: Mapping[str, Tensor], label: str) -> dict[str, Tensor]:
-    """Renames an adapter's tensors as adapter_model.safetensors has them, less `PEFT_PREFIX`.
+    """Renames a live adapter's tensors as PEFT does on saving, and drops `base_model.model.`.
 
-    The frozen originals of `modules_to_save` are dropped. Raises InputError if the tensors belong
-    to several named adapters.
+    For example, `base_model.model.q.lora_A.default.weight` gives `q.lora_A.weight`. The frozen
+    originals of `modules_to_save` are dropped. Raises InputError, naming the checkpoint by `label`,
+    if the tensors belong to several named adapters.
     """
     adapters = {match["adapter"] for name in tensors if (match := _PEFT_PART.search(name))} - {None}
     if len(adapters) > 1:
@@ -82,8 +87,8 @@ def as_saved_by_peft(tensors: Mapping[str, Tensor], label: str) -> dict[str, Ten
 def copied_modules(tensors: Mapping[str, Tensor]) -> list[str] | None:
     """Lists the modules of which PEFT trained a full copy, its `modules_to_save`.
 
-    Only a live model's state dict shows them. Returns None if the names lack the adapter's name, as
-    they do in a file that PEFT saved.
+    Only a live model's state dict shows these. Returns None if no tensor name includes an adapter's
+    name such as `default`, as is the case in a file that PEFT saved.
     """
     if not any(match["adapter"] for name in tensors if (match := _PEFT_PART.search(name))):
         return None
@@ -103,10 +108,10 @@ def split_peft_model(
 
 
 def find_prefix(names: list[str], recognise: Callable[[str], float], label: str) -> str:
-    """Finds the prefix under which a training module holds the model, such as `net.`.
+    """Finds the prefix, such as `net.`, that a training module adds to the model's tensor names.
 
-    A prefix that ends in `PEFT_PREFIX` wins outright. Otherwise the winner is the prefix whose
-    removal makes the most names recognisable. Returns "" if the model has no prefix.
+    A prefix that ends in PEFT's `base_model.model.` wins outright. Otherwise the winner is the
+    prefix whose removal gives `names` the highest total score. Returns "" if there is no prefix.
 
     Args:
         recognise: Scores from 0 to 1 how well a name, without the prefix, fits the model.

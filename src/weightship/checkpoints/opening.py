@@ -59,11 +59,11 @@ _SIGNS_OF_TRAINING = {"tokenizer_config.json", TRAINER_STATE, TRAINING_ARGUMENTS
 
 
 def open_model(picked: Pick, recipe: Loading, lineage: Lineage) -> Inputs:
-    """Opens the picked checkpoint with all that it needs, and returns the run's `Inputs`.
+    """Opens the picked checkpoint with its base, adapters and witness, as the run's `Inputs`.
 
-    For an average, the result describes the newest checkpoint, and its `averaged` holds the inputs
-    of the earlier ones. Raises InputError if an input is missing, is half-written, or has weights
-    in its folder that cannot be accounted for.
+    Where several checkpoints are averaged, the result describes the newest, and its `averaged`
+    holds the inputs of the earlier ones. Raises InputError if an input is missing, is half-written,
+    or has a weight file in its folder that cannot be read.
     """
     assert picked.checkpoint is not None
     references = (picked.checkpoint, *picked.averaged)
@@ -81,10 +81,13 @@ def open_model(picked: Pick, recipe: Loading, lineage: Lineage) -> Inputs:
 def _open_one(
     reference: str, recipe: Loading, lineage: Lineage, newest: Inputs | None = None
 ) -> Inputs:
-    """Opens one checkpoint with its base, adapters and witness, and takes their inventory.
+    """Opens the checkpoint at `reference` with its base, adapters and witness, as `Inputs`.
+
+    Each model is checked for signs of being half-written, and the other files in its folder are
+    classified as copied, ignored or extra weights.
 
     Args:
-        newest: For an earlier checkpoint of an average, the inputs of the newest one.
+        newest: If `reference` is an earlier checkpoint of an average, the inputs of the newest one.
     """
     checkpoint = without_wrapper_prefixes(
         open_with_base_names(reference, recipe.state_key, recipe.base)
@@ -141,11 +144,11 @@ def _open_base(
     training: TrainingRun,
     is_witnessed: bool,
 ) -> Checkpoint | None:
-    """Opens the base that the recipe or the checkpoint names. Returns None if none is needed.
+    """Opens the base model that the recipe or the checkpoint names, or returns None if not needed.
 
-    An adapter and a partial checkpoint need the base's weights. Any other checkpoint needs only its
-    config and tokenizer, so no weights are downloaded from the Hub for it. Raises InputError if a
-    base is needed and none is named, or it cannot be opened.
+    An adapter, or a checkpoint with only some of the tensors, needs the base's weights. Any other
+    checkpoint needs at most its config and tokenizer, so no weights are downloaded from the Hub for
+    it. Raises InputError if a base is needed and none is named, or it cannot be opened.
     """
     needs_weights = (
         checkpoint.is_adapter_alone
@@ -183,11 +186,12 @@ def _open_base(
 def _with_nearby_tokenizer(
     checkpoint: Checkpoint, base: Checkpoint, scope: InventoryScope
 ) -> Checkpoint:
-    """Adds the tokenizer and chat template that training saved next to a checkpoint without one.
+    """Gives a checkpoint that has no tokenizer the one that training saved in a folder nearby.
 
     It looks in a `processor/` or `tokenizer/` subfolder. For an adapter it also looks in the folder
     above, because PEFT saves a named adapter into a subfolder, and the Trainer saves the rest
-    beside that.
+    beside that. The chat template, configs and extra weights of that folder come too. If there is
+    no such folder, the checkpoint is returned unchanged.
 
     Args:
         base: The model whose tokenizer the release would otherwise have.
@@ -225,10 +229,11 @@ def _with_nearby_tokenizer(
 def _with_files_from(
     checkpoint: Checkpoint, folder: Folder, prefix: str, scope: InventoryScope
 ) -> Checkpoint:
-    """Returns the checkpoint with the auxiliary files and extra weights of a nearby folder added.
+    """Returns the checkpoint with the tokenizer, configs and extra weights of `folder` added.
 
-    The checkpoint's own files and chat template take precedence. Raises InputError if the folder
-    holds extra weights and the checkpoint is a numbered one, since they may be of another step.
+    The checkpoint's own files and chat template take precedence. Raises InputError if `folder`
+    holds extra weights and the checkpoint has a step number, since those weights may be from
+    another step.
 
     Args:
         prefix: The path from the checkpoint's folder to `folder`, for reporting ignored files.
@@ -270,7 +275,7 @@ def _top_level_names(paths: Iterable[str]) -> set[str]:
 
 
 def _tokenizer_identity(files: Mapping[str, File]) -> tuple[object, ...]:
-    """Returns what two saves of one tokenizer share: ids, EOS and pad tokens, and chat template."""
+    """Returns a tokenizer's ids, EOS token, pad token and chat template, to compare it by."""
     tokens, name = read_tokens(files), "tokenizer_config.json"
     template = read_json_object(files[name]).get("chat_template") if name in files else None
     if "chat_template.jinja" in files:

@@ -112,9 +112,10 @@ def have_same_merges(first: File, second: File) -> bool:
 
 
 def without_limits(file: File) -> tuple[File, dict[str, dict[str, Any]]]:
-    """Sets `truncation` and `padding` to null in a tokenizer.json.
+    """Returns a tokenizer.json with `truncation` and `padding` set to null, and what they held.
 
-    Returns the new file, and the removed settings by name.
+    The second result maps each of those two keys that was set to its old value. The file on disk is
+    not changed.
     """
     content, limits = read_utf8(file), {}
     for name, pattern in _LIMITS.items():
@@ -126,7 +127,7 @@ def without_limits(file: File) -> tuple[File, dict[str, dict[str, Any]]]:
 
 
 def with_added_tokens(file: File, records: Mapping[int, dict[str, Any]]) -> File:
-    """Returns a tokenizer.json with these records, given by id, appended to its `added_tokens`.
+    """Returns a tokenizer.json with `records`, keyed by token id, appended to its `added_tokens`.
 
     A record whose id is listed already is skipped. All other text stays as it is, unless the list
     cannot be found in the text, in which case the whole file is parsed and written anew.
@@ -149,7 +150,11 @@ def with_added_tokens(file: File, records: Mapping[int, dict[str, Any]]) -> File
 
 @functools.lru_cache(maxsize=1)
 def _parse_tokens(source: _CacheKey) -> Tokens:
-    """Parses the files, and lays the added tokens of each over the ordinary vocabulary."""
+    """Parses the tokenizer files in `source` into token ids and special tokens.
+
+    Added tokens override the ordinary vocabulary. The last result is cached, and `source.files` is
+    emptied so that the cache holds no file open.
+    """
     files = dict(source.files)
     source.files.clear()  # The cache would otherwise hold them open.
     if TOKENIZER_JSON in files:
@@ -182,10 +187,11 @@ def _parse_tokens(source: _CacheKey) -> Tokens:
 
 
 def _read_vocabulary(files: Mapping[str, File], fast: Mapping[str, Any]) -> Any:
-    """Reads the vocabulary without added tokens, in a form that `_ids_by_token` takes.
+    """Reads a tokenizer's vocabulary, without added tokens, from the first file that has one.
 
-    `fast` is the parsed tokenizer.json, which comes first. After it come vocab.json, vocab.txt and
-    a SentencePiece model. Returns None if no file has a vocabulary that can be read.
+    `fast` is the parsed tokenizer.json, which is tried before vocab.json, vocab.txt and a
+    SentencePiece model. The result maps each token to its id, or lists `[token, ...]` entries in
+    the order of their ids. It is None if no vocabulary can be read.
     """
     match fast:
         case {"model": {"vocab": dict(vocabulary) | list(vocabulary)}}:
@@ -221,6 +227,9 @@ def _ids_by_token(vocabulary: Any) -> dict[str, int]:
 
 
 def _replace_match(file: File, content: bytes, found: re.Match[bytes], new: bytes) -> File:
-    """Returns a file in memory that holds `content` with the match's first group replaced."""
+    """Returns an in-memory copy of `file`, in which `new` replaces the first group of `found`.
+
+    `content` is the file's bytes, in which `found` was matched.
+    """
     view = memoryview(content)
     return MemoryFile(file.label, b"".join([view[: found.start(1)], new, view[found.end(1) :]]))

@@ -45,10 +45,11 @@ class TrainingConfig:
 
 
 def read_training_config(checkpoint: Checkpoint) -> TrainingConfig | None:
-    """Reads the checkpoint's training_config.json, or returns None if it has none.
+    """Reads the base model, precision and LoRA settings from a checkpoint's training_config.json.
 
-    Also returns None where another trainer wrote a file of that name. Raises InputError if the
-    precision or the LoRA settings are malformed.
+    Returns None if there is no such file, or if it lacks `modeling.parameters.model_name` and so is
+    in another trainer's format. Raises InputError if the precision or the LoRA settings are
+    malformed.
     """
     content = checkpoint.json(TRAINING_CONFIG) or {}
     match content:
@@ -66,9 +67,10 @@ def read_training_config(checkpoint: Checkpoint) -> TrainingConfig | None:
 
 
 def release_dtype(serving_dtype: str, checkpoint: Checkpoint) -> str | None:
-    """Returns the dtype of the release: `serving.dtype`, or for "keep" the precision of training.
+    """Returns the release's dtype: `serving_dtype`, or for "keep" that in training_config.json.
 
-    Returns None if neither gives one, which means that each tensor keeps its own dtype.
+    Returns None for "keep" where no such file states a precision. Each tensor then keeps its own
+    dtype.
     """
     training = read_training_config(checkpoint)
     trained_in = training.dtype if training else None
@@ -76,10 +78,11 @@ def release_dtype(serving_dtype: str, checkpoint: Checkpoint) -> str | None:
 
 
 def open_trainer_arguments(checkpoint: Checkpoint) -> tuple[File, ...]:
-    """Opens the trainer's argument files that mention a config key, nearest first.
+    """Opens the trainer's saved arguments, such as training_args.bin, that may set config keys.
 
-    It looks in the checkpoint's folder, its step's folder and the output folder. A checkpoint with
-    a config.json needs no arguments, so none are returned for it.
+    Only files that mention a RoPE setting or `problem_type` are returned. It looks in the
+    checkpoint's folder, its step's folder and the output folder, in that order. A checkpoint with a
+    config.json already has those keys, so none are returned for it.
     """
     if CONFIG in checkpoint.files:  # A saved config already has these keys.
         return ()
@@ -96,10 +99,10 @@ def open_trainer_arguments(checkpoint: Checkpoint) -> tuple[File, ...]:
 
 
 def read_config_overrides(checkpoint: Checkpoint) -> tuple[dict[str, Any], File | None]:
-    """Returns the config keys that training set through arguments, and the file that has them.
+    """Returns the RoPE settings and `problem_type` in the trainer's arguments, and their file.
 
-    The nearest file that has any of the keys decides, even if it leaves them all unset. The file is
-    None if there is no such file.
+    The first file of `checkpoint.arguments` that has any of those keys decides, even if it leaves
+    them all unset. Returns `({}, None)` if no file has any.
     """
     for file in checkpoint.arguments:
         arguments = _parse_arguments(file)
@@ -111,13 +114,17 @@ def read_config_overrides(checkpoint: Checkpoint) -> tuple[dict[str, Any], File 
 
 
 def _has_a_config_key(file: File) -> bool:
-    """Tells, without parsing the file, whether its bytes contain the name of a config key."""
+    """Tells whether a file's bytes mention a RoPE setting or `problem_type`, without parsing it."""
     content = file.read(0, _MAX_SEARCHED_BYTES).replace(b"\0", b"")  # So that UTF-16 matches too.
     return any(key.encode() in content for key in _CONFIG_KEYS)
 
 
 def _parse_arguments(file: File) -> Mapping[str, Any]:
-    """Parses an argument file (`torch.save`, YAML or JSON), and merges in TRL's model arguments."""
+    """Parses a trainer's saved arguments (`torch.save`, YAML or JSON) into a mapping.
+
+    The entries of TRL's `model_init_kwargs` are merged into the top level. Returns {} if the file
+    holds no mapping.
+    """
     if file.name.endswith(".bin"):
         saved = read_torch_file(file)
         content = saved.state if isinstance(saved, Inert) else saved

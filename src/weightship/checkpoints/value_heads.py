@@ -31,9 +31,9 @@ _TRL_HEAD_FILE, _TRL_PREFIX = "pytorch_model.bin", "pretrained_model."
 
 
 def resolve_value_head(checkpoint: Checkpoint, declared: str | None) -> Checkpoint:
-    """Returns the checkpoint with its value head turned into `score.weight`, or dropped.
+    """Renames a reward model's value head to `score.weight`, or drops a PPO policy's value head.
 
-    A checkpoint with no value head is returned as it is.
+    Returns the changed checkpoint, or the same one if it has no value head.
 
     Args:
         declared: The recipe's `value_head`, "reward" or "critic". None infers the role.
@@ -62,14 +62,15 @@ def resolve_value_head(checkpoint: Checkpoint, declared: str | None) -> Checkpoi
 
 
 def _head_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns those of the tensors that belong to a `v_head`."""
+    """Returns the tensors of a value head: those whose names start with `v_head.`."""
     return {name: tensor for name, tensor in tensors.items() if name.startswith(VALUE_HEAD)}
 
 
 def _open_head_file(checkpoint: Checkpoint) -> tuple[File, dict[str, Tensor]] | None:
     """Opens a file in the checkpoint's folder that holds only a value head, if there is one.
 
-    Returns the file and its tensors. A checkpoint that was named as a single file has none.
+    Returns the file and its tensors. Returns None if there is no such file, or if the checkpoint
+    was given as one file and not as a folder.
     """
     folder = checkpoint.location.folder
     names = (*llama_factory.VALUE_HEAD_FILES, *[_TRL_HEAD_FILE] * checkpoint.is_adapter_alone)
@@ -81,10 +82,11 @@ def _open_head_file(checkpoint: Checkpoint) -> tuple[File, dict[str, Tensor]] | 
 
 
 def _infer_role(checkpoint: Checkpoint, file: File | None) -> str:
-    """Returns "reward" or "critic" for a value head. Raises InputError if nothing tells which.
+    """Infers from the training log whether a value head is a "reward" model's or a PPO "critic".
 
-    The tensors of the two kinds are alike, but only PPO logs the rewards that it was given. `file`
-    is the head's own file, or None if the head lay among the model's tensors.
+    The tensors of the two kinds are alike, but only PPO logs the rewards that it was given. A TRL
+    head with no log counts as a critic. `file` is the head's own file, or None if the head lay
+    among the model's tensors. Raises InputError if the role cannot be inferred.
     """
     state = checkpoint.location.folder.find(TRAINER_STATE)
     log = log_of(read_json_object(state.open())) if state else []
@@ -105,10 +107,10 @@ def _infer_role(checkpoint: Checkpoint, file: File | None) -> str:
 def _resolve_openrlhf_head(
     checkpoint: Checkpoint, config: dict, declared: str | None
 ) -> Checkpoint:
-    """Turns the head of an OpenRLHF reward model into `score.weight`.
+    """Returns an OpenRLHF reward model's checkpoint with its value head renamed `score.weight`.
 
-    Raises InputError for a critic, which has no policy to release, and where the head was not
-    saved.
+    Raises InputError if the head was not saved, or if `config` or `declared` (the recipe's
+    `value_head`) says that the model is a critic, which has no policy to release.
     """
     if declared == "critic" or config.get("architectures") == ["CriticModel"]:
         raise InputError(

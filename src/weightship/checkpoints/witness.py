@@ -52,10 +52,10 @@ class _ValuePool:
 
 
 def _take_values(pair: Any, info: ValidationInfo) -> np.ndarray:
-    """Resolves a `[start, stop]` pair of the record to that slice of the measured values.
+    """Resolves a `[start, stop]` pair in a witness's JSON to a slice of its float32 vector.
 
-    Raises ValueError if the pair lies outside the vector, or if the pairs so far add up to more
-    values than the vector has.
+    The vector is in `info.context`. Raises ValueError if the pair lies outside it, or if the pairs
+    resolved so far add up to more values than it has.
     """
     vector = info.context
     assert isinstance(vector, _ValuePool)
@@ -83,7 +83,7 @@ def _at_most(limit: int) -> BeforeValidator:
 
 
 def _parse_config(text: Any) -> Any:
-    """Parses the model's config, which the record stores as JSON text.
+    """Parses the model's config, which a witness stores as a string of JSON.
 
     Returns None for anything but text, which then fails validation.
     """
@@ -128,7 +128,7 @@ class WeightSketch(_Record):
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
-        """Raises ValueError unless there is the right number of sums for each group."""
+        """Raises ValueError unless `sums` has `SUMS_PER_GROUP` values for each of `squares`."""
         if len(self.sums) != witness_file.SUMS_PER_GROUP * len(self.squares):
             raise ValueError("its sums do not fit its groups")
         return self
@@ -168,7 +168,10 @@ class WeightSample(_Record):
 
     @model_validator(mode="after")
     def _check_grid(self) -> Self:
-        """Raises ValueError unless the grid lies inside the shape, with one value for each cell."""
+        """Raises ValueError unless the sampled `rows` and `columns` lie inside `shape`.
+
+        `base`, and `update` if there is one, must also hold one value for each row and column.
+        """
         height, width = math.prod(self.shape[:1]), math.prod(self.shape[1:])
         counts = {len(each) for each in (self.base, self.update) if each is not None}
         is_inside = max(self.rows) < height and max(self.columns) < width < 2**62 // height
@@ -246,7 +249,7 @@ class Input(_Record):
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
-        """Raises ValueError if the noise would have more elements than the limit."""
+        """Raises ValueError if the shape `noise` has more than `_MAX_NOISE_ELEMENTS` elements."""
         if math.prod(self.noise) > _MAX_NOISE_ELEMENTS:
             raise ValueError(f"has more than {_MAX_NOISE_ELEMENTS:,} elements")
         return self
@@ -280,7 +283,11 @@ class Pass(_Record):
 
     @model_validator(mode="after")
     def _check_samples(self) -> Self:
-        """Raises ValueError unless the rows, columns and values agree and fit `height`."""
+        """Raises ValueError unless the sample of the model's output is consistent.
+
+        Each of `rows` must be below `height` and have equally many `columns`, and `values` must
+        hold one value for each sampled element.
+        """
         widths = {len(row) * len(self.rows) for row in self.columns}
         is_inside = max(self.rows) < self.height and len(self.columns) == len(self.rows)
         if not is_inside or widths != {len(self.values)}:
@@ -321,7 +328,7 @@ class Text(_Record):
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
-        """Raises ValueError if the texts together have more characters than the limit."""
+        """Raises ValueError if `texts` have more than `MAX_TEXT_CHARACTERS` characters in all."""
         if sum(len(each.text) for each in self.texts) > witness_file.MAX_TEXT_CHARACTERS:
             raise ValueError(f"has more than {witness_file.MAX_TEXT_CHARACTERS:,} characters")
         return self
@@ -374,7 +381,10 @@ class Witness(_Record):
 
     @model_validator(mode="after")
     def _check_quantisation_indices(self) -> Self:
-        """Raises ValueError if a weight's index points past the list of quantisations."""
+        """Raises ValueError if a weight's `quantisation` index is past the end of `quantisations`.
+
+        Index 0 passes even if that list is empty.
+        """
         if any(
             (each.quantisation or 0) >= max(len(self.quantisations), 1) for each in self.weights
         ):
@@ -383,12 +393,12 @@ class Witness(_Record):
 
     @property
     def label(self) -> str:
-        """The words by which messages name the recorded model."""
+        """The model's name in messages, such as "the model in the trainer's memory at step 5"."""
         return "the model in the trainer's memory" + (f" at step {self.step}" if self.step else "")
 
     @property
     def has_sketches(self) -> bool:
-        """Whether every weight has a sketch, which is so in all but the oldest witnesses."""
+        """Whether every weight has sums over all its elements, which the oldest witnesses lack."""
         return all(weight.sketch for weight in self.weights)
 
     def quantisation_of(self, weight: WeightSample) -> FourBits | EightBits | None:
@@ -412,7 +422,7 @@ def read_witness(file: File) -> Witness:
 
 
 def _parse(file: File) -> Witness:
-    """Parses and validates a witness file, and turns any fault into one InputError with a hint."""
+    """Parses and validates a witness file. Raises InputError if it is too large or malformed."""
     if file.size > witness_file.MAX_BYTES:
         raise InputError(
             f"{file.label} has {file.size:,} bytes; the limit for a witness is "
@@ -452,7 +462,10 @@ def _read_parts(file: File) -> tuple[bytes, np.ndarray]:
 
 
 def _decompress(record: bytes, file_size: int) -> bytes:
-    """Decompresses the record. Raises InputError if it grows too large for a file of this size."""
+    """Decompresses a witness's JSON with zlib.
+
+    Raises InputError if the result is implausibly large for a witness file of `file_size` bytes.
+    """
     limit = min(_SMALL_RECORD_BYTES + _MAX_GROWTH * file_size, witness_file.MAX_RECORD_BYTES)
     text = zlib.decompressobj().decompress(record, limit + 1)
     if len(text) > limit:

@@ -15,7 +15,7 @@ from weightship.storage.locate import locate
 
 
 def open_witness_beside(checkpoint: Checkpoint, files: Files) -> File | None:
-    """Opens the witness in a checkpoint's folder, or in the step's folder around that one.
+    """Opens the witness in a checkpoint's folder, or else in the step's folder that contains it.
 
     Returns None if there is none, or if `files.ignore` names the one in the checkpoint's folder.
     """
@@ -27,10 +27,11 @@ def open_witness_beside(checkpoint: Checkpoint, files: Files) -> File | None:
 
 
 def will_be_checked(beside: File, checkpoint: Checkpoint, recipe: Loading) -> bool:
-    """Tells whether the run will check the release against the witness beside the checkpoint.
+    """Tells whether the run will check the release against `beside`, the checkpoint's own witness.
 
-    Only a whole `Recipe` can promise that. Whoever calls the tasks one by one may leave the check
-    out.
+    That needs `verify.behaviour`, and a `verify.witness` that selects this file or a copy of it.
+    Always False if `recipe` is not a whole `Recipe`, since someone who calls the tasks one by one
+    may leave the check out.
     """
     if not isinstance(recipe, Recipe) or not recipe.verify.behaviour:
         return False
@@ -56,9 +57,10 @@ def choose_witness(inputs: Inputs, verify: Verify) -> File | None:
 
 
 def witness_checks(witness: File | None, *, is_proven: bool) -> tuple[str, ...]:
-    """Returns the entries by which `Manifest.assurances` records a release's witness.
+    """Returns the entries for a manifest's `assurances` that say how the witness was used.
 
-    "witness DIGEST" says which witness was tried, and "witness" that it proved the release.
+    They are "witness DIGEST" if there is a `witness`, and also "witness" if it proved the release
+    (`is_proven`).
     """
     tried = (f"witness {witness.sha256()[:12]}",) if witness else ()
     return (*tried, "witness") if is_proven else tried
@@ -90,10 +92,10 @@ def _open_named_witness(reference: str) -> File:
 
 
 def _is_witness_of_later_save(checkpoint: Checkpoint, saved: list[str]) -> bool:
-    """Tells whether the folder's witness was recorded for a later checkpoint than this one.
+    """Tells whether the witness in a checkpoint's folder was recorded for a later checkpoint.
 
-    Checkpoints that are one file each share a folder, and its witness is that of the last. `saved`
-    lists the weight files that the witness saw there, oldest first.
+    Single-file checkpoints such as `model_40.pt` share a folder, whose one witness belongs to the
+    last of them. `saved` lists the weight files that the witness saw there, oldest first.
     """
     name = checkpoint.location.file
     later = saved[saved.index(name) + 1 :] if name in saved else []

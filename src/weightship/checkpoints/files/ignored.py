@@ -68,6 +68,9 @@ def is_named_like_weights(name: str) -> bool:
 
 
 def _first_matching_reason(name: str, tables: Iterable[Mapping[str, str]]) -> str | None:
-    """Returns the first reason in the tables whose pattern matches the whole name, or None."""
+    """Returns the first reason to ignore `name`, from tables that map a reason to a regex.
+
+    The regex must match the whole name. Returns None if none does.
+    """
     rules = (rule for table in tables for rule in table.items())
     return next((reason for reason, pattern in rules if re.fullmatch(pattern, name)), None)

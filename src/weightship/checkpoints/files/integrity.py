@@ -93,10 +93,11 @@ def check_integrity(checkpoint: Checkpoint, files: Files) -> None:
 
 
 def check_not_half_written(checkpoint: Checkpoint, files: Files) -> None:
-    """Raises HalfWritten if a checkpoint has lost files, mixes two saves, or ends in stray zeros.
+    """Raises HalfWritten if a checkpoint has lost files, mixes two saves, or was cut short.
 
-    It reads no weights but the last few bytes of each file, unless those are zeros. The first two
-    checks are skipped if `files.known_whole` vouches for any of the weight files.
+    A file counts as cut short if it ends in zeros such as a stalled download leaves. Only the last
+    few bytes of each weight file are read, unless those are zeros. The first two checks are skipped
+    if the recipe's `files.known_whole` names any of the weight files.
     """
     in_doubt = _files_to_check(checkpoint, files)
     if len(in_doubt) == len(checkpoint.weights.files):
@@ -111,11 +112,14 @@ def check_not_half_written(checkpoint: Checkpoint, files: Files) -> None:
 def check_read_evidence(
     checkpoints: Iterable[Checkpoint], files: Files, evidence: Mapping[Extent, IntegrityEvidence]
 ) -> None:
-    """Raises HalfWritten if the tensors that were read fail a checksum, or have a hole of zeros.
+    """Raises HalfWritten if tensors failed their CRC-32, or held a stalled download's zeros.
+
+    It judges what was seen while the weights of `checkpoints` were read to write the release.
 
     Args:
         files: The recipe's `files`, whose `known_whole` exempts a file.
-        evidence: What the writers saw in each stored tensor as they read it, by its extent.
+        evidence: The CRC-32 of each stored tensor, and the position of a run of zeros in it, by the
+            tensor's file and byte range.
     """
     crcs = {extent: seen.crc for extent, seen in evidence.items() if seen.crc is not None}
     zeros = defaultdict(list)
@@ -141,7 +145,11 @@ def check_read_evidence(
 
 
 def _check_no_file_is_missing(checkpoint: Checkpoint) -> None:
-    """Raises HalfWritten if the checkpoint lies in a step's folder that lacks part of the model."""
+    """Raises HalfWritten if a folder such as `checkpoint-500` has lost a config or tokenizer file.
+
+    The neighbouring steps show what it should have. A checkpoint outside such a folder is not
+    checked.
+    """
     folder = open_step_folder(checkpoint.location.folder)
     if folder and (missing := _describe_missing_files(folder)):
         raise HalfWritten(
@@ -152,7 +160,7 @@ def _check_no_file_is_missing(checkpoint: Checkpoint) -> None:
 
 
 def _check_one_save(checkpoint: Checkpoint) -> None:
-    """Raises HalfWritten if the checkpoint's shards come from two saves."""
+    """Raises HalfWritten if file times show that an interrupted save overwrote some shards."""
     if new := _shards_of_a_later_save(checkpoint):
         names = new[0].name + (f" and {len(new) - 1} more" if len(new) > 1 else "")
         raise HalfWritten(
@@ -163,7 +171,10 @@ def _check_one_save(checkpoint: Checkpoint) -> None:
 
 
 def _stalled_download_error(file: File, zeros: str) -> HalfWritten:
-    """Builds the error for a file with stray zeros, which the clause `zeros` describes."""
+    """Builds the error for a weight file with zeros that a stalled download seems to have left.
+
+    `zeros` follows the file's name in the message, as in "ends in 4,096 bytes of zeros".
+    """
     return HalfWritten(
         f"{file.label} {zeros}, as a stalled download or copy leaves it.\nFetch it again. "
         + _known_whole_hint("If those zeros are the model's own", file.label, 2)
@@ -171,18 +182,21 @@ def _stalled_download_error(file: File, zeros: str) -> HalfWritten:
 
 
 def _known_whole_hint(condition: str, label: str, depth: int) -> str:
-    """Returns the sentence that tells the user how to vouch for a file with `files.known_whole`.
+    """Returns an error's hint on how to exempt a file from the integrity checks, by `known_whole`.
 
     Args:
-        condition: The start of the sentence, which says when vouching is right.
-        depth: How many of the last components of `label` go into the suggested pattern.
+        condition: The start of the hint, which says when an exemption is right.
+        depth: How many of the last components of the path `label` go into the suggested pattern.
     """
     name = json.dumps(glob.escape("/".join(label.split("/")[-depth:])), ensure_ascii=False)
     return f"{condition}, add to the recipe:\n  files: {{known_whole: [{name}]}}"
 
 
 def _files_to_check(checkpoint: Checkpoint, files: Files) -> list[File]:
-    """Returns the weight files that `files.known_whole` does not vouch for, singly or by folder."""
+    """Returns the checkpoint's weight files that the recipe's `files.known_whole` does not exempt.
+
+    A pattern there may name one file, or the checkpoint's whole folder.
+    """
 
     def is_named(label: str) -> bool:
         ends = (pattern.removeprefix("./").strip("/") for pattern in files.known_whole)
@@ -195,10 +209,11 @@ def _files_to_check(checkpoint: Checkpoint, files: Files) -> list[File]:
 
 
 def _describe_missing_files(folder: Folder) -> str | None:
-    """Says what a step's folder lacks and how that is known. Returns None if it seems whole.
+    """Says which model files a folder such as `checkpoint-10` has lost, or returns None if none.
 
     The folder is compared with the neighbouring steps. Unless a finished neighbour confirms that
-    nothing is missing, it is also checked for half a tokenizer and half a Trainer's state.
+    nothing is missing, it is also checked for an incomplete tokenizer and a lost
+    trainer_state.json.
 
     The text is a clause without its subject: "lacks tokenizer.json, which checkpoint-20 ... has".
     """
@@ -223,7 +238,10 @@ def _real_name(folder: Folder) -> str:
 
 
 def _neighbouring_steps(folder: Folder) -> Iterator[Folder]:
-    """Yields the folders of the nearest later steps, and then those of the nearest earlier ones."""
+    """Yields the checkpoint folders nearest in step to `folder`: two later, then two earlier.
+
+    It yields fewer where there are fewer, or they cannot be opened.
+    """
     above, _, name = real_path(folder).rpartition("/")
     try:
         run = locate(above or "/").folder
@@ -249,7 +267,10 @@ def _model_parts(folder: Folder) -> list[str]:
 
 
 def _describe_partial_tokenizer(folder: Folder) -> str | None:
-    """Says which half of a tokenizer a folder lacks, config or vocabulary. None if neither."""
+    """Returns a phrase for an error if a folder has only part of a tokenizer, and otherwise None.
+
+    An example is "has tokenizer_config.json, but no vocabulary".
+    """
     if _TOKENIZER_CONFIG not in folder.files:
         # transformers saves each of these only together with the config.
         need_config = {
@@ -270,11 +291,11 @@ def _describe_partial_tokenizer(folder: Folder) -> str | None:
 
 
 def _describe_partial_trainer_state(folder: Folder) -> str | None:
-    """Says so if a folder has a Trainer's random state but no trainer_state.json. Otherwise None.
+    """Returns a phrase for an error if a folder has rng_state.pth but no trainer_state.json.
 
     That marks an interrupted deletion: a person who slims a checkpoint deletes the random state,
-    and not trainer_state.json alone. A folder that still has its vocabulary and chat template
-    passes.
+    and not trainer_state.json alone. Returns None for any other folder, and for one that still has
+    its vocabulary and chat template.
     """
     if TRAINER_STATE in folder.files or not any(map(RANDOM_STATE.fullmatch, folder.files)):
         return None
@@ -284,7 +305,7 @@ def _describe_partial_trainer_state(folder: Folder) -> str | None:
 
 
 def _shards_of_a_later_save(checkpoint: Checkpoint) -> list[File]:
-    """Returns the shards that a second, unfinished save replaced. Empty for a single save.
+    """Returns the shards that a second, unfinished save overwrote, or [] if there was none.
 
     The names, shapes and sizes of two saves agree, so only file times tell them apart. A save ends
     with its index, so no shard of a finished one is newer than that. But a copy may write the files
@@ -310,10 +331,11 @@ def _is_from_the_hub(checkpoint: Checkpoint) -> bool:
 def _shards_rewritten_after_config(
     index: File, shards: list[File], configs: list[File]
 ) -> list[File]:
-    """Returns the shards newer than the index, if their times fit an interrupted save.
+    """Returns the shards that are newer than `index`, if an interrupted save explains their times.
 
     `save_pretrained` rewrites the configs in place, then each shard in order, then the index. So an
     interrupted save leaves new configs, and the first shards but not all, newer than the old index.
+    Returns [] for any other pattern of times.
     """
     if not configs or _are_created_after(index, configs):
         return []
@@ -326,7 +348,10 @@ def _shards_rewritten_after_config(
 
 
 def _are_created_after(index: File, files: Sequence[File]) -> bool:
-    """Tells whether the files were all created after the index, and so overwrote no older ones."""
+    """Tells whether all `files` were created after `index` was written, and so overwrote nothing.
+
+    Returns False where creation times are unknown.
+    """
     return index.created_at is not None and all(
         file.created_at is not None and file.created_at >= index.written_at for file in files
     )

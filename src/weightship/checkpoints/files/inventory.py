@@ -80,14 +80,14 @@ class InventoryScope:
 
 
 def take_inventory(checkpoint: Checkpoint, scope: InventoryScope) -> Checkpoint:
-    """Sorts every file in a checkpoint's folder, and returns the checkpoint with the result.
+    """Classifies the files in a checkpoint's folder as copied, ignored or extra weights.
 
-    The recipe's `files.ignore` and `files.include` are applied to the auxiliary files. The ignored
-    files, the extra weights, the model card and the trainer's arguments are filled in.
+    Returns the checkpoint with the recipe's `files.ignore` and `files.include` applied to its
+    `files`, and with `ignored`, `extra_weights`, `card` and `arguments` filled in.
 
     Raises:
         InputError: If a link would publish a file from outside the folder, or a file looks like
-            weights but cannot be opened as extra weights.
+            weights but cannot be read.
     """
     folder = checkpoint.location.folder
     files = {n: f for n, f in checkpoint.files.items() if not matches_any(n, scope.files.ignore)}
@@ -139,7 +139,7 @@ def take_inventory(checkpoint: Checkpoint, scope: InventoryScope) -> Checkpoint:
 def extra_weights_error(
     checkpoint: Checkpoint, reasons: dict[str, str], hint: str = ""
 ) -> InputError:
-    """Builds the error that refuses extra weights which cannot be put into the model.
+    """Builds the error for extra weight files in a checkpoint's folder that the model cannot use.
 
     Args:
         reasons: For each path, a clause that follows the path and says what is wrong.
@@ -155,7 +155,10 @@ def extra_weights_error(
 
 
 def check_included(files: Files, inputs: Collection[Checkpoint]) -> None:
-    """Raises InputError unless each pattern of `files.include` matches a file of some input."""
+    """Raises InputError unless each pattern of `files.include` matches a file of some input.
+
+    Only the `files` of each input count, and those do not include the model's own weights.
+    """
     carried = [path for found in inputs for path in found.files]
     if missing := [p for p in files.include if not any(matches_any(n, [p]) for n in carried)]:
         raise InputError(
@@ -166,7 +169,10 @@ def check_included(files: Files, inputs: Collection[Checkpoint]) -> None:
 
 
 def matches_any(path: str, patterns: Collection[str]) -> bool:
-    """Tells whether a pattern names this path, or a folder above it. `*` stops at a slash."""
+    """Tells whether a glob in `patterns` matches `path`, or a folder above it.
+
+    A `*` does not match a slash.
+    """
     parts = path.rstrip("/").split("/")
     for pattern in patterns:
         wanted = pattern.removeprefix("./").rstrip("/").split("/")
@@ -179,9 +185,10 @@ def matches_any(path: str, patterns: Collection[str]) -> bool:
 
 
 def refuse_outside_links(folder: Folder, paths: Iterable[str], hint: str) -> None:
-    """Raises InputError, ending in `hint`, if a path links to a file outside under another name.
+    """Raises InputError if one of `paths` links to a file of another name outside `folder`.
 
-    A link that keeps its target's name is allowed, as in a model folder that is made of links.
+    A link that keeps its target's name is allowed, as in a model folder that is made of links. So
+    is one into the Hub's cache, DVC or git-annex. The message ends with `hint`.
     """
     targets = {path: _outside_target(folder, path) for path in paths}
     if strays := [f"{p} -> {to}" for p, to in targets.items() if to and to.name != Path(p).name]:
@@ -194,9 +201,9 @@ def refuse_outside_links(folder: Folder, paths: Iterable[str], hint: str) -> Non
 def _open_included_files(checkpoint: Checkpoint, files: Files) -> dict[str, File]:
     """Opens the files that the recipe's `files.include` names and `files.ignore` does not, by path.
 
-    The model's own weights, an adapter's config and a release's records are never included. A
-    hidden file, or a link that leads outside the folder, is included only where it is named in
-    full.
+    The model's own weights, adapter_config.json and a release's own files such as release.json are
+    never included. A hidden file, or a link that leads outside the checkpoint's folder, is included
+    only if `files.include` has its exact path.
     """
     folder = checkpoint.location.folder
     found = {name: Location(folder, name) for name in folder.files}
@@ -221,14 +228,15 @@ def _open_included_files(checkpoint: Checkpoint, files: Files) -> dict[str, File
 def _classify_contents(
     checkpoint: Checkpoint, folder: Folder, prefix: str, known: set[str], scope: InventoryScope
 ) -> Iterator[tuple[str, str | Location]]:
-    """Yields each path in and below a folder that is not yet accounted for, with its verdict.
+    """Yields a pair for each path in and below `folder` that is not in `known`, to classify it.
 
-    The verdict is either the reason to ignore the path, or the location of the weights that it
-    holds. A folder's path ends in a slash.
+    A pair is the path and either a reason to ignore it, such as "training state", or the `Location`
+    of a weight file or an adapter. A folder's path ends in a slash. Other inputs of the run are
+    skipped.
 
     Args:
         prefix: The path of `folder` inside the checkpoint's folder: empty, or ending in a slash.
-        known: The paths that are already in use, as weights or as auxiliary files.
+        known: The paths that are already in use: the model's weights, and the files to copy.
     """
     if prefix.count("/") > MAX_DEPTH:
         raise InputError(f"{folder.label} is more than {MAX_DEPTH} folders deep in an input.")
@@ -248,10 +256,15 @@ def _classify_subfolder(
     known: set[str],
     scope: InventoryScope,
 ) -> Iterable[tuple[str, str | Location]]:
-    """Returns the verdicts on the subfolder `name` of `parent`. See `_classify_contents`.
+    """Classifies the subfolder `name` of `parent`, as pairs of a path and a reason or a `Location`.
 
-    A folder that is ignored whole, or is an adapter, gets one verdict. Otherwise its contents are
+    A reason says why the release ignores the path, and a `Location` points to extra weights. A
+    folder that is ignored whole, or is an adapter, gives one pair. Otherwise its contents are
     classified one by one.
+
+    Args:
+        prefix: The path of `parent` inside the checkpoint's folder: empty, or ending in a slash.
+        known: The paths that are already in use, which give no pair.
     """
     path, root = f"{prefix}{name}/", checkpoint.location.folder
     why = checkpoint.weights.ignored.get(path) or ignored.reason_to_ignore_folder(name)
@@ -294,7 +307,10 @@ def _is_in_shared_folder(checkpoint: Checkpoint) -> bool:
 def _classify_file(
     checkpoint: Checkpoint, folder: Folder, prefix: str, name: str, scope: InventoryScope
 ) -> str | Location:
-    """Returns the reason to ignore a file, or its location if it may hold extra weights."""
+    """Returns why a release ignores the file `name`, or its location if it may hold extra weights.
+
+    `prefix` is the path of `folder` inside the checkpoint's folder.
+    """
     if matches_any(prefix + name, scope.files.ignore):
         return IGNORED_BY_RECIPE
     if why := checkpoint.weights.ignored.get(prefix + name) or ignored.reason_to_ignore_file(name):
@@ -355,12 +371,13 @@ def _relative_path(folder: Folder, file: File) -> str:
 
 
 def _is_extra_adapter(checkpoint: Checkpoint, folder: Folder) -> bool:
-    """Tells whether a subfolder holds an adapter that may be a part of what was trained.
+    """Tells whether a subfolder holds a further adapter that may belong to the trained model.
 
-    The alternative is that the adapter is just another checkpoint of the training. Beside a whole
-    model, only a step's folder counts as that, unless its adapter was trained on that model. Beside
-    an adapter, so does a finished save, and an adapter of the same rank and modules that is named
-    like a checkpoint.
+    It returns False for a release, and for an adapter that is only another checkpoint of the
+    training. If `checkpoint` is a whole model, that means an adapter in `checkpoint-N`, unless it
+    was trained on that model. If `checkpoint` is an adapter, it means one in `checkpoint-N` or
+    beside a trainer_state.json, or one of the same rank and modules with a name such as `best` or
+    `step_5`.
     """
     if not _has_only_an_adapter(folder) or MANIFEST in folder.files:
         return False
@@ -380,9 +397,10 @@ def _is_extra_adapter(checkpoint: Checkpoint, folder: Folder) -> bool:
 
 
 def _reason_to_ignore_model(folder: Folder, model_type: object) -> str | None:
-    """Returns `OTHER_CHECKPOINT` if a subfolder holds another checkpoint, and otherwise None.
+    """Returns the reason "another checkpoint" if a subfolder holds one, and otherwise None.
 
-    That is a release, a trainer's finished save, an adapter, or a model of the same `model_type`.
+    That is a release, a folder with trainer_state.json, an adapter, or a model whose config has
+    this `model_type`.
     """
     saved = {file.removesuffix(INDEX_SUFFIX) for file in folder.files}
     if MANIFEST in saved or _is_a_finished_save(folder) or _has_only_an_adapter(folder):
@@ -404,14 +422,15 @@ def _has_only_an_adapter(folder: Folder) -> bool:
 
 
 def _is_a_finished_save(folder: Folder) -> bool:
-    """Tells whether a folder has the file that some trainer writes last into a checkpoint."""
+    """Tells whether a folder has a file that a trainer writes last, such as trainer_state.json."""
     return any(each.last_file in folder.files for each in all_trainers())
 
 
 def _is_trained_on(model: Checkpoint, folder: Folder, config: dict[str, object]) -> bool:
-    """Tells whether the adapter in `folder` was trained on `model`, and not merged to make it.
+    """Tells whether the adapter in `folder` was trained on `model`, rather than merged into it.
 
-    That is so if the adapter's `config` names the model as its base, and the model was there first.
+    That is so if the adapter's `config` names `model` as its base, and is no older than the model's
+    weights.
     """
     named = str(config.get("base_model_name_or_path")).rstrip("/").rpartition("/")[2]
     is_later = folder.open(ADAPTER_CONFIG).written_at >= model.origin.written_at
@@ -424,7 +443,7 @@ def _unordered(value: object) -> object:
 
 
 def _outside_target(folder: Folder, path: str) -> Path | None:
-    """Returns the target of a path that links lead out of the folder, and otherwise None.
+    """Returns the real path of `path` if symbolic links lead it out of `folder`, or else None.
 
     A target that is named by a digest does not count, since the Hub's cache, DVC and git-annex link
     to their files in that way.

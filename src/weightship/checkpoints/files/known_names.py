@@ -67,7 +67,7 @@ def is_vocabulary(name: str) -> bool:
 
 
 def is_tokenizer_file(name: str) -> bool:
-    """Tells whether a file's name is that of a vocabulary, or of a tokenizer's other files."""
+    """Tells whether a file's name is a tokenizer's, such as tokenizer.json or merges.txt."""
     return is_vocabulary(name) or _TOKENIZER_SETTINGS.fullmatch(name) is not None
 
 
@@ -95,10 +95,11 @@ def find_licences(folder: Folder) -> dict[str, Location]:
 
 
 def open_auxiliary_files(folder: Folder) -> dict[str, File]:
-    """Opens a folder's auxiliary files, and returns them sorted by path.
+    """Opens the files beside a model's weights that a release needs, keyed and sorted by path.
 
-    They are the files that a loader reads, an adapter's or a trainer's config, the licences, and
-    the model's custom code with the data that it opens.
+    They are the tokenizer, chat templates, configs and other data that a loader reads,
+    adapter_config.json, training_config.json, the licences, and the model's custom code with the
+    data that it opens.
     """
     files = {
         name: folder.open(name)
@@ -112,7 +113,10 @@ def open_auxiliary_files(folder: Folder) -> dict[str, File]:
 
 
 def is_read_by_a_loader(path: str) -> bool:
-    """Tells whether a path is a tokenizer's file, a template, a config or known model data."""
+    """Tells whether a path is that of a file, other than the main weights, that loads with a model.
+
+    That is a tokenizer's file, a chat template, a config, or known data such as Bark's voices.
+    """
     patterns = (_CHAT_TEMPLATE, _MODEL_SETTINGS, _MODEL_DATA)
     is_listed = is_tokenizer_file(path) or any(pattern.fullmatch(path) for pattern in patterns)
     is_other_model = path.endswith(".model") and not _SENTENCEPIECE.fullmatch(path)
@@ -120,10 +124,11 @@ def is_read_by_a_loader(path: str) -> bool:
 
 
 def _find_in_subfolders(folder: Folder, files: dict[str, File]) -> Iterator[tuple[str, Location]]:
-    """Yields the path and location of each auxiliary file that lies in a subfolder.
+    """Yields the path and location of each file in a subfolder of `folder` that the model needs.
 
     Only known subfolders are searched: a sentence transformer's modules, whose weights count too, a
-    processor's further tokenizers, and `_LOADER_FOLDERS`. `files` holds the top-level files.
+    processor's further tokenizers, and a few such as `additional_chat_templates`. `files` holds the
+    top-level files, for modules.json.
     """
     modules = _sentence_transformer_modules(files)
     for name in folder.folders:
@@ -147,8 +152,9 @@ def _sentence_transformer_modules(files: dict[str, File]) -> list[object]:
 
 
 def _open_custom_code(folder: Folder, files: dict[str, File]) -> dict[str, File]:
-    """Opens a model's custom code: the modules that its configs name, and all that those need.
+    """Opens a model's custom code in `folder`, and returns the files by path.
 
+    It starts from the Python files in `files`, and the modules that the configs there name.
     Relative imports and quoted names of data files are followed. The code is searched as text, and
     never run.
     """

@@ -58,18 +58,21 @@ class _Part:
         return self.item_bytes * math.prod(shape[1:] if is_convolution else shape[-1:])
 
     def has_zeros(self, count: int, start: int, stop: int) -> bool:
-        """Tells whether the part has a run of `count // 2` zero bytes between two file offsets.
+        """Tells whether the tensor has `count // 2` zero bytes in a row between two file offsets.
 
-        The run must be at least one element long. Such a run shows that zeros are normal here.
+        The run must also be at least one element long. It shows that a suspect run of `count` zeros
+        nearby may be normal for this tensor.
         """
         start, stop = max(start, self.start), min(stop, self.stop)
         return bytes(max(count // 2, self.item_bytes)) in self.stored.file.read(start, stop - start)
 
 
 def describe_stalled_tail(file: File, tensors: Mapping[str, Tensor]) -> str | None:
-    """Describes the zeros at a file's end if they are not the model's own. Otherwise returns None.
+    """Describes the zeros that end a weight file, if a stalled download seems to have left them.
 
-    Most files cost one tiny read. The text follows the file's name: "ends in 4,096 bytes of ...".
+    Returns None if there are none, or if they may be real values of `tensors`, such as padding.
+    Most files cost one tiny read. The text follows the file's name in an error: "ends in 4,096
+    bytes of zeros, ...".
     """
     if any(file.read(max(file.size - _SHORTEST_TAIL_BYTES, 0))):
         return None
@@ -90,10 +93,11 @@ def describe_stalled_tail(file: File, tensors: Mapping[str, Tensor]) -> str | No
 def describe_stalled_hole(
     file: File, offsets: Iterable[int], tensors: Mapping[str, Tensor]
 ) -> str | None:
-    """Describes a run of zeros inside a file that is not the model's own, or returns None.
+    """Describes a run of zeros inside a weight file that a stalled download seems to have left.
 
-    Such a run begins or ends in the middle of a dense matrix's row. The text follows the file's
-    name.
+    Such a run begins or ends in the middle of a row of a dense matrix among `tensors`. Returns None
+    if there is none. The text follows the file's name in an error: "has 4,096 bytes of zeros from
+    byte ...".
 
     Args:
         offsets: A file offset within each run of zeros that is to be examined.
@@ -112,7 +116,7 @@ def describe_stalled_hole(
 
 
 def _weight_parts(tensors: Mapping[str, Tensor]) -> list[_Part]:
-    """Lists the stored parts of all tensors that hold weights, in whichever file they lie."""
+    """Lists the byte ranges, in any file, that store the float or quantised `tensors`."""
     names = {part: name for name, tensor in tensors.items() for part in stored_parts(tensor)}
     return [_Part(name, part) for part, name in names.items() if _is_weight(name, part)]
 
@@ -126,14 +130,14 @@ def _is_weight(name: str, stored: Stored) -> bool:
 
 
 def _parts_in_file(parts: list[_Part], file: File) -> list[_Part]:
-    """Returns the parts that lie in this file, in the order of their offsets."""
+    """Returns the tensors' byte ranges among `parts` that lie in `file`, sorted by offset."""
     return sorted((p for p in parts if p.stored.file.label == file.label), key=lambda p: p.start)
 
 
 def _is_cut_off(part: _Part, start: int) -> bool:
-    """Tells whether a tensor was cut off at the file offset `start`, where only zeros follow.
+    """Tells whether a tensor's zeros from the file offset `start` to its end look like lost data.
 
-    It was not if the zeros are rows of padding, or if similar zeros lie just before them.
+    They do not if they are rows of padding, or if a similar run of zeros lies just before them.
     """
     zeros = (part.stop - start) // part.item_bytes * part.item_bytes
     is_whole_rows = zeros % part.row_bytes == 0 or len(part.stored.shape) == 1
@@ -148,10 +152,10 @@ def _is_cut_off(part: _Part, start: int) -> bool:
 
 
 def _has_ragged_edge(part: _Part, start: int, stop: int) -> bool:
-    """Tells whether the zeros from `start` to `stop` begin or end in the middle of a dense row.
+    """Tells whether the zeros from file offset `start` to `stop` begin or end mid-row in a tensor.
 
-    Vectors and short runs do not count. Nor does an edge that has similar zeros just beyond it, as
-    in a sparse matrix.
+    That is a sign of lost data. Vectors and short runs do not count. Nor does an end of the run
+    that has similar zeros just beyond it, as in a sparse matrix.
     """
     if part.row_bytes == part.stored.nbytes or stop - start < max(
         _SHORTEST_HOLE_BYTES, 2 * part.row_bytes
@@ -173,10 +177,10 @@ def _has_ragged_edge(part: _Part, start: int, stop: int) -> bool:
 
 
 def _is_often_zero(part: _Part, others: list[_Part]) -> bool:
-    """Tells whether a tensor may well be all zeros.
+    """Tells whether it would be normal for the tensor `part` to be all zeros.
 
-    That is so for a bias and for LoRA's zero-initialised factor, and where a tensor of the same
-    kind among `others` also starts with zeros.
+    That is so for a bias and for LoRA's zero-initialised factor, and where a counterpart among
+    `others`, such as the same weight in another layer, also starts with zeros.
     """
     kind = _kind(part)
     return bool(_STARTS_AT_ZERO.search(part.name)) or any(
@@ -187,14 +191,14 @@ def _is_often_zero(part: _Part, others: list[_Part]) -> bool:
 
 
 def _kind(part: _Part) -> str:
-    """Returns a tensor's kind, the same in every layer: "norm", or its name without digits."""
+    """Returns a key that a tensor shares across layers: "norm", or its name without digits."""
     return "norm" if _NORM.search(part.name) else re.sub(r"\d+", "", part.name)
 
 
 def _is_never_zero(part: _Part) -> bool:
     """Tells whether a tensor is a norm's weight, a token embedding, an LM head or a LoRA factor.
 
-    Unless `_is_often_zero` excuses it, one such tensor of zeros is enough to refuse a file.
+    These are rarely all zeros, so a single one that is can show that a file was cut short.
     """
     return bool(
         _NORM.search(part.name) or _TOKEN_MATRIX.fullmatch(part.name) or ".lora_" in part.name

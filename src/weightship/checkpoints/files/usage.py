@@ -30,10 +30,10 @@ _NAMES_SHOWN = 40
 
 
 def drop_duplicate_weights(inputs: Inputs) -> Inputs:
-    """Returns the inputs with each second copy of a model's weights marked as ignored.
+    """Returns `inputs` with the weight files that only repeat a model's own marked as ignored.
 
-    Raises InputError if the base still has extra weights after that, since nothing could put them
-    into the model.
+    An example is a pytorch_model.bin beside model.safetensors. Raises InputError if the base's
+    folder has any other extra weights, since nothing could put them into the model.
     """
     checkpoint, base = (
         found and _drop_duplicates_of(found) for found in (inputs.checkpoint, inputs.base)
@@ -45,13 +45,14 @@ def drop_duplicate_weights(inputs: Inputs) -> Inputs:
 
 
 def describe_file_usage(inputs: Inputs, released: Mapping[str, File]) -> Iterator[Change]:
-    """Yields, for each input, changes that list the files taken and the files left, with reasons.
+    """Yields `Change`s that list which files the release took from each input, and which it left.
 
-    These go into the release's own record, so they name no file that may be private.
+    The files left come with reasons. These changes are published in the release, so they name no
+    unrecognised file, whose name may be private.
 
     Args:
-        released: The auxiliary files of the release. An input's file that is not among them is
-            reported as replaced.
+        released: The release's configs, tokenizer files and the like. An input's file that is not
+            among them is reported as replaced.
     """
     labels = {file.label for file in released.values()}
     for role, found in inputs.by_role().items():
@@ -72,10 +73,10 @@ def describe_file_usage(inputs: Inputs, released: Mapping[str, File]) -> Iterato
 
 
 def describe_unread_files(inputs: Inputs) -> Iterator[str]:
-    """Yields, for each input, a note that lists the ignored files whose names may be private.
+    """Yields a note for each input that has ignored files whose names may be private, listing them.
 
-    The notes are for the run's report alone, since a file's name can give away as much as its
-    content.
+    Those are files that no loader reads, or that `files.ignore` names. The notes go into the run's
+    report and not into the release, since a file's name can give away as much as its content.
     """
     for role, found in inputs.by_role().items():
         if paths := [path for path, why in found.ignored.items() if _may_be_private(path, why)]:
@@ -83,7 +84,10 @@ def describe_unread_files(inputs: Inputs) -> Iterator[str]:
 
 
 def _drop_duplicates_of(checkpoint: Checkpoint) -> Checkpoint:
-    """Returns the checkpoint with the extra weights that repeat its own marked as ignored."""
+    """Moves each of a checkpoint's `extra_weights` that repeats its main weights to `ignored`.
+
+    Returns the changed copy of the checkpoint.
+    """
     own = _by_plain_name(checkpoint) if checkpoint.extra_weights else {}
     copies = {
         p: COPY
@@ -114,7 +118,10 @@ def _is_duplicate(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> b
 
 
 def _by_plain_name(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Returns a checkpoint's tensors under names without the additions of wrappers or of PEFT."""
+    """Returns a checkpoint's tensors, renamed without parts such as `module.` and `base_layer.`.
+
+    That removes what DDP, FSDP, torch.compile and PEFT add, so two saves can be compared by name.
+    """
     tensors = keys.strip_wrappers(checkpoint.weights.tensors, checkpoint.label)
     return {
         keys.plain_name(n): t for n, t in keys.as_saved_by_peft(tensors, checkpoint.label).items()
@@ -124,7 +131,8 @@ def _by_plain_name(checkpoint: Checkpoint) -> dict[str, Tensor]:
 def _may_be_private(path: str, why: str) -> bool:
     """Tells whether an ignored path may be the user's own file, whose name must not be published.
 
-    That is any path that no loader reads, and any file but weights that `files.ignore` names.
+    `why` is the reason that it is ignored. True for a path that no loader reads, and for one that
+    `files.ignore` names, unless that is a folder or a weight file.
     """
     return why == UNREAD or (
         why == IGNORED_BY_RECIPE and not is_named_like_weights(path) and path[-1] != "/"
@@ -132,7 +140,7 @@ def _may_be_private(path: str, why: str) -> bool:
 
 
 def _format_paths(paths: Iterable[str]) -> str:
-    """Joins paths in backticks for a sentence, and counts those beyond the first `_NAMES_SHOWN`."""
+    """Joins paths in backticks with commas, cut short by "and N more" after `_NAMES_SHOWN`."""
     names = [f"`{path.encode(errors='replace').decode()}`" for path in paths]
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more

@@ -24,16 +24,19 @@ _FORMATS = (hugging_face.read, distributed.read, zero.read, hct.read, single_fil
 
 
 def find_weights(location: Location, hints: Hints) -> Weights | None:
-    """Returns the weights at a location, or None if no trainer's layout or format fits it.
+    """Opens the weights in a file or folder as lazy tensors, or returns None if no format fits.
 
-    A trainer's own layout is tried before the general formats.
+    Layouts particular to one trainer, such as verl's, are tried before the general formats.
     """
     layouts = (each.read_weights for each in all_trainers() if each.read_weights)
     return next(filter(None, (read(location, hints) for read in (*layouts, *_FORMATS))), None)
 
 
 def read_weights(location: Location, hints: Hints) -> Weights:
-    """Returns the weights at a location, or raises an InputError that lists what is there."""
+    """Opens the weights in a file or folder as lazy tensors, in any supported format.
+
+    If no format fits, it raises an InputError that lists the folder's contents.
+    """
     if weights := find_weights(location, hints):
         return weights
     folder = location.folder

@@ -37,10 +37,11 @@ TRAINER_FOLDER = "pytorch_model_fsdp_0"
 
 
 def read(location: Location, hints: Hints) -> Weights | None:
-    """Reads the distributed checkpoint at a location, or returns None if there is none.
+    """Reads the `torch.distributed.checkpoint` save at a location, or returns None if it has none.
 
-    Only the data files that hold the chosen set of weights are opened. Raises InputError if one of
-    them, or the metadata, is missing or damaged.
+    It takes the state dict that `hints.state_key` names, or the only one that can be the model, and
+    opens only the `.distcp` files that hold it. Raises InputError if one of those, or `.metadata`,
+    is missing or damaged.
     """
     folder = _find_folder(location)
     if folder is None:
@@ -122,14 +123,17 @@ def _reporting_bad_metadata(file: File) -> Iterator[None]:
 
 
 def _sets_of_tensors(entries: dict[str, Any], paths: dict[str, Any]) -> dict[str, dict[str, str]]:
-    """Undoes the flattening of the saved dict, and leaves out the entries that are no tensors.
+    """Groups the tensors of a distributed checkpoint by the nested dict that they were saved in.
+
+    Entries that are no tensors are left out.
 
     Args:
         entries: The metadata's `state_dict_metadata`.
         paths: The metadata's `planner_data`.
 
     Returns:
-        The flat name of each tensor, by the dotted key of its dict and then by its name there.
+        Each tensor's key in `entries`, by its dict's dotted key and then by its name there, as in
+        `{"model": {"fc.weight": "model.fc.weight"}}`.
     """
     sets: dict[str, dict[str, str]] = {}
     for flat, entry in entries.items():
@@ -145,12 +149,15 @@ def _sets_of_tensors(entries: dict[str, Any], paths: dict[str, Any]) -> dict[str
 def _read_chunk(
     flat: str, extents: dict[Any, Any], open_data: Callable[[str], File], corner: Shape
 ) -> tuple[File, Any]:
-    """Returns the data file that holds one chunk of a tensor, and what is saved there.
+    """Returns the `.distcp` file that holds one chunk of a tensor, and the chunk as a lazy tensor.
+
+    Raises InputError if the file is truncated, or has no `torch.save` data at that position.
 
     Args:
-        flat: The tensor's flat name.
-        extents: The `relative_path`, `offset` and `length` of each chunk, by flat name and corner.
+        flat: The tensor's key in the checkpoint's `.metadata`.
+        extents: The `relative_path`, `offset` and `length` of each chunk, by `(flat, corner)`.
         open_data: Opens a data file by its name.
+        corner: The index, in the whole tensor, of the chunk's first element.
     """
     extent = extents[flat, corner]
     file, start, size = open_data(extent["relative_path"]), extent["offset"], extent["length"]
@@ -171,10 +178,11 @@ def _read_chunk(
 
 
 def _join_chunks(label: str, entry: Any, chunk_at: Callable[[Shape], tuple[File, Any]]) -> Tensor:
-    """Returns the whole lazy tensor that an entry of the metadata describes.
+    """Joins the chunks that the ranks saved of one tensor into a lazy tensor.
 
-    `chunk_at` gives the file and the content of the chunk at a corner. Raises InputError unless the
-    chunks cover the tensor exactly, and each has the shape and dtype that the entry says.
+    `entry` is the tensor's record in `.metadata`. `chunk_at` returns a chunk's file and content,
+    given the index of its first element. Raises InputError unless the chunks cover the tensor
+    exactly, and each has the shape and dtype that `entry` says.
     """
     shape, properties = entry["size"], entry["properties"].state
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
@@ -204,7 +212,10 @@ def _join_chunks(label: str, entry: Any, chunk_at: Callable[[Shape], tuple[File,
 
 
 def _check_cover(label: str, shape: Shape, boxes: list[tuple[Shape, Shape]]) -> None:
-    """Raises InputError unless the boxes, each a corner and a size, cover the shape exactly."""
+    """Raises InputError unless a tensor's chunks cover its `shape` with no gap and no overlap.
+
+    Each of `boxes` is a chunk's offsets and its sizes. `label` names the tensor in the error.
+    """
     if boxes == [((0,) * len(shape), shape)] or _is_exact_cover(shape, boxes):
         return
     held, needed = sum(math.prod(size) for _, size in boxes), math.prod(shape)
@@ -217,10 +228,10 @@ def _check_cover(label: str, shape: Shape, boxes: list[tuple[Shape, Shape]]) -> 
 
 
 def _is_exact_cover(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
-    """Tells whether each element of a shape is in exactly one box, without comparing every pair.
+    """Tells whether `boxes`, each given as offsets and sizes, tile `shape` with no gap or overlap.
 
-    Give each vertex of a box a sign that alternates along every edge. Boxes tile a shape exactly
-    when their signed vertices cancel, leaving the shape's own.
+    To avoid comparing every pair, each vertex of a box gets a sign that alternates along every
+    edge. Boxes tile a shape exactly when their signed vertices cancel, leaving the shape's own.
     """
     cut = [axis for axis in range(len(shape)) if any(s[axis] != shape[axis] for _, s in boxes)]
     total: Counter[Shape] = Counter()

@@ -18,10 +18,10 @@ from weightship.tensors.views import Joined, Mosaic
 
 
 def gather_state_dict(files: Sequence[File]) -> dict[str, Tensor]:
-    """Returns the whole tensors that the ranks' files make up. `files` is in order of rank.
+    """Joins the DTensor shards that each FSDP rank saved with `torch.save` into whole lazy tensors.
 
-    Raises InputError if the files are damaged, are not of one save, or are sharded by anything but
-    FSDP.
+    `files` is in order of rank. Raises InputError if the files are damaged, are not of one save, or
+    are sharded by anything but FSDP.
     """
     ranks = [as_dict(read_torch_file(file)) for file in files]
     for file, saved in zip(files, ranks, strict=True):
@@ -44,9 +44,10 @@ def gather_state_dict(files: Sequence[File]) -> dict[str, Tensor]:
 
 
 def _join_shards(name: str, dtensors: list[Inert], files: Sequence[File]) -> Tensor:
-    """Returns the whole tensor for the DTensors that the ranks saved under one name.
+    """Joins each rank's DTensor shard of the tensor `name` into one lazy tensor.
 
-    Raises InputError if a file is another rank's, or if the shards do not add up to the shape.
+    `dtensors` and their `files` are in order of rank. Raises InputError if a file was written by
+    another rank than its position says, or if the shards do not add up to the tensor's shape.
     """
     shape: Shape = tuple(dtensors[0].arguments[2])
     axis = _sharded_axis(dtensors[0], f"{files[0].label}: {name}")
@@ -91,7 +92,7 @@ def _sharded_axis(dtensor: Inert, label: str) -> int | None:
 
 
 def _attributes(found: Inert) -> dict[str, Any]:
-    """Returns the attributes of a pickled object. A class with slots has two dicts of them."""
+    """Returns the attributes of a pickled object as one dict, including those in `__slots__`."""
     states = found.state if isinstance(found.state, tuple) else (found.state,)
     return {key: value for state in states for key, value in as_dict(state).items()}
 

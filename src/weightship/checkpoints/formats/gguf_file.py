@@ -79,6 +79,7 @@ class TensorInfo:
 
     @property
     def nbytes(self) -> int:
+        """The number of bytes that the whole tensor takes in the file."""
         return self.rows * self.row_bytes
 
 
@@ -99,7 +100,7 @@ class Header:
     alignment: int
 
     def read_rows(self, name: str, first: int, count: int) -> bytes:
-        """Returns the raw bytes of `count` rows from row `first` on; fewer if the tensor ends."""
+        """Returns the raw bytes of up to `count` rows of the tensor `name`, from row `first` on."""
         tensor = self.tensors[name]
         size = min(count, tensor.rows - first) * tensor.row_bytes
         return self.file.read(tensor.offset + first * tensor.row_bytes, size)
@@ -160,7 +161,10 @@ class _HeaderReader:
         return InputError(f"{self._file.label} is not a valid GGUF file: {why}.")
 
     def take(self, size: int) -> bytes:
-        """Returns the next `size` bytes, or raises InputError past the file's end or the limit."""
+        """Returns the header's next `size` bytes.
+
+        Raises InputError if they reach past the end of the file, or past `MAX_HEADER_BYTES`.
+        """
         self.position += size
         if self.position > self._file.size:
             raise self.damage_error("it ends inside its header")
@@ -191,7 +195,10 @@ class _HeaderReader:
         return Array(length)
 
     def read_tensor_info(self) -> TensorInfo:
-        """Reads the rest of a tensor's entry after its name. The offset is as the file gives it."""
+        """Reads the shape, type and offset that follow a tensor's name in the header.
+
+        The offset counts from the start of the tensors' data, and not from the start of the file.
+        """
         import gguf
 
         dimensions = self.read_number("I")

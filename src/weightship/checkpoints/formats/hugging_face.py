@@ -20,7 +20,7 @@ VALUE_HEAD = "v_head."  # The prefix of the tensors of a value head, which RL tr
 
 
 def read(location: Location, hints: Hints) -> Weights | None:
-    """Reads the model or the adapter in a folder, or returns None if there is neither.
+    """Reads the Hugging Face model or PEFT adapter in a folder, or returns None if it has neither.
 
     Where there are both, the model is taken if it has a config, holds no LoRA factors, and is more
     than a value head. Otherwise the adapter is.
@@ -38,9 +38,10 @@ def read(location: Location, hints: Hints) -> Weights | None:
 
 
 def _read_first(folder: Folder, names: tuple[str, ...]) -> Weights | None:
-    """Reads the first of `names` that the folder has, as a file or as an index with shards.
+    """Reads the weights in the first of the files `names` that the folder has, whole or sharded.
 
-    Returns None if it has none. Raises InputError if a name is there in both forms.
+    A sharded file is found by its `NAME.index.json`. Returns None if the folder has none of
+    `names`. Raises InputError if it has both a file and its index.
     """
     for name in names:
         index = name + INDEX_SUFFIX

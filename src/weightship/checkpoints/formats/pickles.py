@@ -61,11 +61,14 @@ def read_pickle(
     builders: Mapping[str, Any] | None = None,
     persistent: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """Returns the value of the next pickle in a stream, and leaves the stream just after it.
+    """Unpickles the next value in a stream, without importing or running anything that it names.
+
+    The stream is left just after that value.
 
     Args:
         label: Names the file in errors.
-        builders: What to use for some dotted names. Every other one becomes an `Inert`.
+        builders: What to use for a class or function, by its dotted name. Any other is replaced by
+            an `Inert`, which only records its arguments and state.
         persistent: Resolves persistent ids, by which a pickle refers to data outside itself.
 
     Raises:
@@ -89,18 +92,18 @@ class _BoundedStream:
         self._bytes_left = MAX_PICKLE_BYTES
 
     def read(self, size: int) -> bytes:
-        """Reads `size` bytes, after checking that the limit allows as many."""
+        """Reads `size` bytes, or raises InputError if the total would pass `MAX_PICKLE_BYTES`."""
         self._spend(size)
         return self._stream.read(size)
 
     def readline(self) -> bytes:
-        """Reads a line, but gives up just past the limit."""
+        """Reads a line, or raises InputError if the total would pass `MAX_PICKLE_BYTES`."""
         line = self._stream.readline(self._bytes_left + 1)
         self._spend(len(line))
         return line
 
     def _spend(self, size: int) -> None:
-        """Counts `size` bytes against the limit, and raises InputError if it is exceeded."""
+        """Adds `size` to the bytes read, and raises InputError if they pass `MAX_PICKLE_BYTES`."""
         self._bytes_left -= size
         if size < 0 or self._bytes_left < 0:
             raise InputError(
@@ -140,29 +143,41 @@ class _Unpickler(pickle._Unpickler):
         self._tuple_sizes: dict[int, tuple[int, int, tuple[Any, ...]]] = {}
 
     def find_class(self, module: str, name: str) -> Any:
-        """Returns the builder for a dotted name, or else a subclass of `Inert` that records it."""
+        """Returns a stand-in for a class or function that the pickle names, without importing it.
+
+        That is the builder given for `module.name`, or else a subclass of `Inert` that only records
+        its arguments and state.
+        """
         origin = f"{module}.{name}"
         if origin not in self._builders:
             self._builders[origin] = type("Inert", (Inert,), {"origin": origin})
         return self._builders[origin]
 
     def persistent_load(self, pid: Any) -> Any:
-        """Resolves a persistent id with the caller's function, and refuses it if there is none."""
+        """Resolves a pickle's reference to outside data, such as a torch storage.
+
+        It calls the `persistent` function given to the constructor, and raises UnpicklingError if
+        there is none.
+        """
         if self._persistent is None:
             raise pickle.UnpicklingError("unexpected persistent id")
         return self._persistent(pid)
 
     def _load_build(self) -> None:
-        """Handles the BUILD opcode: an `Inert` keeps the state, and any other object gets none.
+        """Handles pickle's BUILD opcode, keeping the state only for an `Inert` stand-in.
 
-        The stock handler would set attributes on anything, the builders included.
+        The stock handler would set attributes on anything, including the functions that build
+        tensors.
         """
         state = self.stack.pop()
         if isinstance(self.stack[-1], Inert):
             self.stack[-1].state = state
 
     def _load_bytearray(self) -> None:
-        """Handles the BYTEARRAY8 opcode as bytes, so that the size limit is checked first."""
+        """Handles pickle's BYTEARRAY8 opcode by reading plain bytes.
+
+        The stock handler would allocate the claimed size before `MAX_PICKLE_BYTES` is checked.
+        """
         self.stack.append(self.read(int.from_bytes(self.read(8), "little")))
 
     def _check_tuple(self) -> None:

@@ -25,7 +25,7 @@ _METADATA = "__metadata__"
 
 
 def is_shape(value: object) -> bool:
-    """Tells whether a value from a file is a short tuple of non-negative integers of sane size.
+    """Tells whether a value is a tuple of at most `MAX_RANK` integers, each from 0 to below 2**48.
 
     The readers use this to check strides and offsets as well as shapes.
     """

@@ -11,15 +11,15 @@ from weightship.storage.folders import Location
 
 
 def read(location: Location, hints: Hints) -> Weights | None:
-    """Reads the file that a location names, or returns None if the location is a folder."""
+    """Reads the weights in a safetensors or torch file, or returns None for a folder."""
     return None if location.file is None else read_file(location.open(), hints.state_key)
 
 
 def read_file(file: File, state_key: str | None = None) -> Weights:
     """Reads a safetensors or torch file, told apart by its first bytes and not by its name.
 
-    `state_key` chooses among the sets of weights in a torch file. Raises InputError for any other
-    kind of file.
+    `state_key` chooses among the state dicts in a torch file, such as "model" and "ema". Raises
+    InputError for any other kind of file.
     """
     refuse_lfs_pointer(file)
     if is_torch_file(file):

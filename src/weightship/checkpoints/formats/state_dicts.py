@@ -28,14 +28,17 @@ _TRAINING_STATE = re.compile(
 def choose_state_dict(
     saved: Any, state_key: str | None, label: str
 ) -> tuple[str | None, dict[str, Tensor]]:
-    """Picks the set of weights that `state_key` names, or the only one that can be the model.
+    """Finds the model's state dict among the nested dicts of a `torch.save` file.
+
+    It takes the one that `state_key` names, or the only one that can be the model. Raises
+    InputError if there is none, or there are several.
 
     Args:
         saved: What `read_torch_file` returned.
         label: Names the file in errors.
 
     Returns:
-        The set's dotted key, which is None for the top level, and its tensors.
+        The state dict's dotted key, which is None for the top level, and its tensors.
     """
     found = dict(_tensor_dicts(saved))
     shapes = {
@@ -62,17 +65,17 @@ def readable_tensors(state_dict: Mapping[Any, Any], label: str) -> dict[str, Ten
 
 
 def choose_key(sets: Mapping[str, Mapping[str, Shape]], state_key: str | None, label: str) -> str:
-    """Returns the key of the set that `state_key` names, or of the only one that can be the model.
+    """Returns the key of the state dict that `state_key` names, or of the only one like a model.
 
-    A `state_key` that names no set may be a prefix of the names within the only one. That set's key
-    is then returned, and the prefix is left to the caller that knows the base's names.
+    A `state_key` that is not in `sets` may be a prefix of the tensor names in that only state dict.
+    Its key is then returned, and the caller has to apply the prefix.
 
     Args:
-        sets: The shape of each tensor, by the key of its set and then by its name. The key of the
-            top level is the empty string.
+        sets: The shape of each tensor, by the dotted key of its state dict and then by its name.
+            The key of the top level is the empty string.
 
     Raises:
-        InputError: No set can be the model, several can, or `state_key` fits none.
+        InputError: No state dict can be the model, several can, or `state_key` fits none.
     """
     if state_key is not None and state_key in sets:
         return state_key
@@ -98,15 +101,18 @@ def choose_key(sets: Mapping[str, Mapping[str, Shape]], state_key: str | None, l
 
 
 def _is_training_state(key: str, shapes: Mapping[str, Shape]) -> bool:
-    """Tells whether a set belongs to an optimizer or the like, by its key or by Adam's moments."""
+    """Tells whether a saved dict of tensors is the state of an optimizer, a scheduler or the like.
+
+    That shows in its dotted `key`, or in Adam's `exp_avg` among the tensor names in `shapes`.
+    """
     return _TRAINING_STATE.search(key) is not None or "exp_avg" in shapes
 
 
 def _likely_models(sets: dict[str, Mapping[str, Shape]]) -> dict[str, Mapping[str, Shape]]:
-    """Returns the sets that look most like a model, leaving out a loss, a counter or a batch.
+    """Keeps the saved dicts of tensors that look most like a model, and not a loss or a batch.
 
-    Sets with a matrix under a parameter's name are preferred, then sets with any matrix. If none
-    has a matrix, all are returned.
+    Dicts with a matrix named like a parameter (`weight`, or a dotted name) are preferred, then
+    dicts with any matrix. If none has a matrix, all are returned.
     """
     matrices = {key: [name for name in sets[key] if len(sets[key][name]) > 1] for key in sets}
     return (
@@ -143,7 +149,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _named_tensors(state_dict: Mapping[Any, Any]) -> dict[str, Tensor | Unreadable]:
-    """Returns the entries of a dict that are tensors, readable or not, and have a name as key."""
+    """Returns the tensors in a dict whose keys are printable strings, `Unreadable` ones too."""
     tensors = ((name, as_tensor(value)) for name, value in state_dict.items())
     return {name: tensor for name, tensor in tensors if tensor is not None and _is_name(name)}
 

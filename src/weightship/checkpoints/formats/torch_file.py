@@ -92,7 +92,10 @@ class _Storage:
 
 
 def is_torch_file(file: File) -> bool:
-    """Tells whether a file starts as either layout of `torch.save` does. Any zip archive does."""
+    """Tells whether a file starts like one from `torch.save`, in its zip or its legacy format.
+
+    Any other zip archive passes too.
+    """
     start = file.read(0, 32)
     return start.startswith(_ZIP_MAGIC) or _LEGACY_MAGIC in start
 
@@ -109,7 +112,11 @@ def name_when_saved(file: File) -> str | None:
 
 
 def as_tensor(value: Any) -> Tensor | Unreadable | None:
-    """Returns a saved value as a lazy tensor or as `Unreadable`, or None if it is no tensor."""
+    """Returns an unpickled value if it is a lazy tensor, and None if it is no tensor at all.
+
+    For a kind of tensor that cannot be read, such as a sparse one, it returns an `Unreadable` with
+    the reason.
+    """
     if isinstance(value, Inert):
         reason = _UNREADABLE_TENSORS.get(value.origin.rpartition(".")[2])
         return Unreadable(reason) if reason else None
@@ -117,10 +124,11 @@ def as_tensor(value: Any) -> Tensor | Unreadable | None:
 
 
 def read_torch_file(file: File, start: int = 0, size: int | None = None) -> Any:
-    """Returns the saved object, with lazy tensors for tensors and `Inert` for unknown objects.
+    """Reads the object in a `torch.save` file, without torch and without running pickled code.
 
-    `start` and `size` give the byte range of one save, in a file that holds several end to end.
-    Raises InputError if the file is damaged, truncated or in a variant that is not supported.
+    Tensors become lazy tensors, and objects of unknown classes become `Inert` stand-ins. `start`
+    and `size` give the byte range of one save, in a file that holds several end to end. Raises
+    InputError if the file is damaged, truncated or in a variant that is not supported.
     """
     part = _FileRange(file, start, file.size if size is None else size)
     try:
@@ -149,7 +157,10 @@ class _FileRange(File):
 
 
 def _read_zip(file: _FileRange) -> Any:
-    """Returns the object in a file of the zip layout. The pickle's own CRC-32 is checked."""
+    """Returns the object in a zip-format `torch.save` file, with lazy tensors for its tensors.
+
+    The CRC-32 of the pickle is checked, but not those of the tensors' data.
+    """
     archive = zipfile.ZipFile(file.stream())
     members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if "data.pkl" not in members or "constants.pkl" in members:
@@ -186,7 +197,10 @@ def _read_zip(file: _FileRange) -> Any:
 
 
 def _read_legacy(file: _FileRange) -> Any:
-    """Returns the object in a file of the layout that came before zip, which has no checksums."""
+    """Returns the object in a `torch.save` file of the old, non-zip format, with lazy tensors.
+
+    That format has no checksums.
+    """
     stream = file.stream()
     for _ in ("magic number", "protocol version", "system information"):
         read_pickle(stream, file.label)
@@ -225,10 +239,11 @@ def _read_legacy(file: _FileRange) -> Any:
 
 
 def _load_persistent_id(pid: Any) -> Any:
-    """Returns the `_Storage` that a persistent id in the pickle refers to, or a module's class.
+    """Turns a persistent id in a `torch.save` pickle into the `_Storage` that it refers to.
 
-    A storage's id is `("storage", type, key, device, numel)`; the legacy layout adds a view, which
-    has to be None. Raises ValueError for a malformed id.
+    A storage's id is `("storage", type, key, device, numel)`; the legacy format adds a view, which
+    has to be None. That format also has `("module", class, ...)` ids, which give the class. Raises
+    ValueError for a malformed id.
     """
     if pid[0] == "module":  # The old layout records the source of each nn.Module class.
         return pid[1]
@@ -241,7 +256,7 @@ def _load_persistent_id(pid: Any) -> Any:
 
 
 def _unpickle(file: _FileRange, stream: IO[bytes], find: _StorageFinder) -> Any:
-    """Reads the saved object's pickle, building lazy tensors where torch would build real ones.
+    """Unpickles the object in a `torch.save` file, with lazy tensors in place of real ones.
 
     Args:
         stream: Stands at the start of the pickle.

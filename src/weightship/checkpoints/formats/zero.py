@@ -111,11 +111,14 @@ def _has_rank_files(folder: Folder) -> bool:
 
 
 def _open_ranks(folder: Folder) -> tuple[dict[int, File], dict[int, File], bool]:
-    """Opens the files of a save, and refuses any that show tensor, pipeline or expert parallelism.
+    """Opens the `*_model_states.pt` and `*_optim_states.pt` files of a DeepSpeed save.
+
+    Raises InputError if their names show tensor, pipeline or expert parallelism, if a rank has two
+    files of one kind, or if there is no model file.
 
     Returns:
-        The model files by rank, the optimizer files by rank, and whether the save is of stage 3,
-            whose model files have a rank in their names.
+        The model files by rank, the optimizer files by rank, and whether the save is of ZeRO stage
+        3, whose model files have a rank in their names.
     """
     names = [name for name in folder.files if _ANY_STATES.fullmatch(name)]
     matches = [match for match in map(_RANK_STATES.fullmatch, names) if match]
@@ -143,7 +146,10 @@ def _open_ranks(folder: Folder) -> tuple[dict[int, File], dict[int, File], bool]
 
 
 def _open_rank_file(folder: Folder, match: re.Match[str]) -> File:
-    """Opens a rank's file. Raises InputError if it is no torch file, or is another rank's."""
+    """Opens the DeepSpeed rank file in `folder` whose name is the text of `match`.
+
+    Raises InputError if it is no torch file, or is a renamed copy of another rank's.
+    """
     file = folder.open(match[0])
     refuse_lfs_pointer(file)
     if not is_torch_file(file):
@@ -159,7 +165,7 @@ def _open_rank_file(folder: Folder, match: re.Match[str]) -> File:
 
 
 def _rank_of(match: re.Match[str]) -> int:
-    """Returns the rank in a file name that `_RANK_STATES` matched, or 0 if it has none."""
+    """Returns N for a DeepSpeed file name matched as `zero_pp_rank_N_...`, or 0 if it has no N."""
     return int(match[1] or 0)
 
 
@@ -184,7 +190,7 @@ def _require_ranks(folder: Folder, kind: str, files: Mapping[int, File], ranks: 
 def _gather_tensors(
     models: list[Any], optimizers: list[Any], is_stage_3: bool, label: str
 ) -> dict[str, Tensor]:
-    """Returns the whole model's tensors by name, each in the dtype that training ran in.
+    """Joins the ranks' parts of a DeepSpeed save into whole tensors, in the dtype of training.
 
     Args:
         models: The contents of the model files, in the order of the ranks.
@@ -248,7 +254,11 @@ def _optimizer_step(saved: Any) -> object:
 
 
 def _parameter_groups(model: Any) -> list[dict[str, Shape]]:
-    """Returns the names and shapes in each of the optimizer's groups, in their flattened order."""
+    """Returns the parameters' shapes by name for each optimizer group, from a DeepSpeed model file.
+
+    `model` is the file's content. The names are in the order in which DeepSpeed flattened the
+    parameters.
+    """
     groups = model["param_shapes"]
     if not all(is_shape(shape) for group in groups for shape in group.values()):
         raise ValueError("a parameter's shape makes no sense")
@@ -303,7 +313,8 @@ def _trained_of_stage_3(
 def _frozen_of_stage_3(models: list[Any]) -> Iterator[tuple[str, Tensor]]:
     """Yields the name and the whole tensor of each frozen parameter, for ZeRO stage 3.
 
-    These are cut as the trained ones are, but each piece lies by name in its rank's model file.
+    `models` holds the content of each rank's model file. A parameter is padded and cut into equal
+    pieces, one for each rank, which keeps its piece in `frozen_param_fragments`.
     """
     for name, shape in (models[0].get("frozen_param_shapes") or {}).items():
         pieces = [rank["frozen_param_fragments"][name] for rank in models]
@@ -314,7 +325,10 @@ def _frozen_of_stage_3(models: list[Any]) -> Iterator[tuple[str, Tensor]]:
 
 
 def _slice_across(parts: list[Tensor], start: int, count: int) -> list[Tensor]:
-    """Returns the pieces that hold `count` elements from `start` on, of `parts` laid end to end."""
+    """Takes `count` elements from `start` on, out of `parts` flattened and laid end to end.
+
+    Returns a flat slice of each tensor that the range touches.
+    """
     pieces = []
     for part in parts:
         first, last = max(start, 0), min(start + count, part.numel)
@@ -334,10 +348,10 @@ def _slice_flat(part: Tensor, first: int, count: int) -> Tensor:
 
 
 def _join_pieces(pieces: list[Tensor], shape: Shape, like: Tensor) -> Tensor:
-    """Returns the pieces end to end as one tensor of this shape.
+    """Concatenates the flat `pieces` into one lazy tensor of `shape`.
 
-    `like` gives the dtype that every piece must have, and is the source of an empty tensor, which
-    has no pieces. Raises ValueError if a dtype differs.
+    Raises ValueError unless every piece has the dtype of `like`. With no pieces, the result is an
+    empty view of `like`.
     """
     if any(piece.dtype != like.dtype for piece in pieces):
         raise ValueError("its ranks hold different types")

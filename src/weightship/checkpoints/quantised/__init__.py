@@ -103,9 +103,10 @@ def dequantise(
 def _dequantise_packed(
     tensors: Mapping[str, Tensor], method: str, settings: Mapping[str, Any], dtype: str, label: str
 ) -> dict[str, Tensor]:
-    """Returns the tensors with each module that a method of `_PACKED_METHODS` quantised as floats.
+    """Returns `tensors` with the weights that `method`, such as "gptq", quantised as lazy floats.
 
-    Raises an InputError that names the module, if one of its tensors is missing or does not fit.
+    Their scales and zero points are dropped. `settings` is the `quantization_config`. Raises an
+    InputError that names the module, if one of its tensors is missing or does not fit.
     """
     (scheme, suffix, read), plain = _PACKED_METHODS[method], dict(tensors)
     for module in [name.removesuffix(suffix) for name in tensors if name.endswith(suffix)]:
@@ -124,7 +125,7 @@ def _dequantise_packed(
 
 def _quantization_config(config: Mapping[str, Any], label: str) -> dict[str, Any]:
     """Returns a config's `quantization_config`, or its older `compression_config`, or else {}."""
-    for holder in _with_text_config(config):
+    for holder in _config_and_text_config(config):
         for key in ("quantization_config", "compression_config"):
             if settings := holder.get(key):
                 if not isinstance(settings, dict):
@@ -133,7 +134,7 @@ def _quantization_config(config: Mapping[str, Any], label: str) -> dict[str, Any
     return {}
 
 
-def _with_text_config(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def _config_and_text_config(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """Returns a list of the config and, for a multimodal model, the `text_config` inside it."""
     inner = config.get("text_config")
     return [config, inner] if isinstance(inner, dict) else [config]
@@ -157,13 +158,18 @@ def _method_of(settings: Mapping[str, Any]) -> str | None:
 def _float_dtype(config: Mapping[str, Any]) -> str:
     """Returns the dtype to dequantise to: the float type that the config names, or bfloat16."""
     named = (
-        holder.get(key) for holder in _with_text_config(config) for key in ("dtype", "torch_dtype")
+        holder.get(key)
+        for holder in _config_and_text_config(config)
+        for key in ("dtype", "torch_dtype")
     )
     return next((dtype for dtype in named if dtype in PLAIN_FLOATS), "bfloat16")
 
 
 def _suspected_scheme(name: str, tensor: Tensor) -> str | None:
-    """Returns the scheme that a tensor's name or dtype suggests, or None if it looks plain."""
+    """Returns the quantisation scheme that a tensor's name or dtype suggests, or None if none.
+
+    For example, a `qweight` gives "GPTQ or AWQ".
+    """
     leaf = name.rpartition(".")[2]
     for pattern, scheme in _TELLTALE_NAMES.items():
         if re.fullmatch(pattern, leaf):

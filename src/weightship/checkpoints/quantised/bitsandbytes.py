@@ -52,7 +52,7 @@ class Decoded(Tensor):
     shift: float
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a reader that decodes only the indices and scales that each range needs."""
+        """Returns a function that dequantises a range of elements, reading only what it needs."""
         import torch
 
         read_packed, read_scales = self.packed.reader(observe), self.scales.reader(observe)
@@ -99,7 +99,10 @@ class Requantised(Tensor):
     mean_scale: float
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a reader that quantises and decodes the whole blocks around each range."""
+        """Returns a function that reads a range of elements after a round trip through 4 bits.
+
+        It quantises and dequantises the whole blocks that the range touches, as bitsandbytes does.
+        """
         source, loaded_as = self.source.reader(observe), torch_dtype(self.loaded_as)
         span = self.block * (self.scale_block or 1)
 
@@ -144,7 +147,7 @@ def dequantise(tensors: Mapping[str, Tensor], label: str) -> dict[str, Tensor]:
 
 
 def read_8_bit(module: str, tensors: dict[str, Tensor], _: Mapping[str, Any], dtype: str) -> Tensor:
-    """Returns a module's 8-bit weight as lazy floats: each code times its row's `SCB`, over 127.
+    """Returns a module's 8-bit weight as lazy floats: each int8 times its row's `SCB`, over 127.
 
     Removes `SCB` and `weight_format` from `tensors`. Raises ValueError unless the weight is plain
     rows of int8.
@@ -166,9 +169,10 @@ def _read_state(tensor: Tensor, where: str) -> dict[str, Any]:
 
 
 def _read_4_bit(name: str, tensors: dict[str, Tensor], state: dict[str, Any]) -> Tensor:
-    """Returns one 4-bit weight as lazy floats, and removes its scales and tables from `tensors`.
+    """Returns the 4-bit weight `name` as a lazy tensor of floats.
 
-    Raises KeyError if a part is missing, and ValueError if one does not fit.
+    Its scales and tables are removed from `tensors`. `state` is its parsed quant state. Raises
+    KeyError if one of its tensors or settings is missing, and ValueError if one does not fit.
     """
     shape, dtype, packed = state["shape"], state["dtype"], tensors[name]
     if not (isinstance(shape, list) and all(map(_is_size, shape)) and dtype in PLAIN_FLOATS):
@@ -179,7 +183,7 @@ def _read_4_bit(name: str, tensors: dict[str, Tensor], state: dict[str, Any]) ->
             raise ValueError("its nested_offset is not a number")
         table = tensors.pop(f"{name}.nested_quant_map")
         outer = tensors.pop(f"{name}.nested_absmax")
-        scales = _checked(
+        scales = _check_part_sizes(
             Decoded(
                 (scales.numel,),
                 "float32",
@@ -192,11 +196,17 @@ def _read_4_bit(name: str, tensors: dict[str, Tensor], state: dict[str, Any]) ->
             )
         )
     table = tensors.pop(f"{name}.quant_map")
-    return _checked(Decoded(tuple(shape), dtype, packed, 4, table, scales, state["blocksize"], 0))
+    return _check_part_sizes(
+        Decoded(tuple(shape), dtype, packed, 4, table, scales, state["blocksize"], 0)
+    )
 
 
-def _checked(tensor: Decoded) -> Decoded:
-    """Returns the tensor, or raises ValueError if its indices, scales or table do not fit it."""
+def _check_part_sizes(tensor: Decoded) -> Decoded:
+    """Checks that a quantised tensor has as many indices, scales and table entries as it needs.
+
+    Returns `tensor`. Raises ValueError for a wrong count, an unusable block size, or scales or a
+    table that are not floats.
+    """
     if not _is_size(tensor.block) or tensor.block > MAX_BLOCK:
         raise ValueError(f"its block size is {tensor.block!r}")
     for what, found, needed in (
@@ -231,7 +241,7 @@ def _quantise_blocks(
 
     Returns:
         The chosen entries as (blocks, block), with the last block padded, and each block's scale,
-            which is its largest magnitude.
+        which is its largest magnitude.
     """
     import torch
 

@@ -36,7 +36,10 @@ def weight_schemes(settings: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
 
 
 def unsupported_variant(settings: Mapping[str, Any]) -> str | None:
-    """Returns a phrase for a feature of the settings that cannot be read, or None if all can."""
+    """Names a feature of a compressed-tensors `quantization_config` that cannot be dequantised.
+
+    The phrase, such as "blocks of integers", goes into an error. Returns None if all is supported.
+    """
     if settings.get("transform_config"):
         return "rotations (transform_config)"
     match settings.get("sparsity_config"):
@@ -58,11 +61,11 @@ def unsupported_variant(settings: Mapping[str, Any]) -> str | None:
 def read_weight(
     module: str, tensors: dict[str, Tensor], settings: Mapping[str, Any], dtype: str
 ) -> Tensor | None:
-    """Returns a module's weight as lazy floats of (outputs, inputs), or None if it is not packed.
+    """Returns a module's compressed-tensors weight as lazy floats of (outputs, inputs).
 
-    None leaves a weight that is stored in floats, such as FP8, and its scale as they are. Otherwise
-    the packed codes, scales and zero points are removed from `tensors`. Raises KeyError if one is
-    missing, and ValueError if one does not fit.
+    Its packed values, scales and zero points are removed from `tensors`. Raises KeyError if one is
+    missing, and ValueError if one does not fit. Returns None, and changes nothing, for a weight
+    that is neither packed nor int8, such as FP8.
     """
     words, unpacked_weight = (
         tensors.pop(f"{module}.weight_packed", None),
@@ -98,10 +101,11 @@ def read_weight(
 def _packed_integer_values(
     words: Tensor, columns: int, settings: Mapping[str, Any]
 ) -> tuple[float, ...]:
-    """Returns the signed integer that each code in `words` stands for, by code.
+    """Returns the table from a packed bit pattern to its signed integer: -8 to 7 for 4 bits.
 
-    The config may have groups of several bit widths, so the one is taken that packs `columns` codes
-    into a row of `words`. Raises ValueError unless exactly one does.
+    The `quantization_config` in `settings` may have several bit widths. The one is taken with which
+    `columns` values fill a row of the int32 tensor `words`. Raises ValueError unless exactly one
+    does.
     """
     widths = {each["num_bits"] for each in weight_schemes(settings) if each["type"] == "int"}
     fitting = [bits for bits in widths if -(-columns * bits // 32) == words.shape[-1]]

@@ -47,7 +47,7 @@ class Scaled(Tensor):
     block: _Block
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a reader that multiplies whole rows by the scales of the blocks they cross."""
+        """Returns a function that reads a range of elements, each FP8 value times its scale."""
         import torch
 
         read, read_scales = self.source.reader(observe), self.scales.reader(observe)
@@ -117,10 +117,10 @@ def _is_run_time_scale(name: str, tensors: Mapping[str, Tensor]) -> bool:
 
 
 def _apply_scales(weight: Tensor, scales: Tensor, blocks: set[_Block], dtype: str) -> Tensor | None:
-    """Returns an FP8 weight times its scales, or None unless they fit exactly one layout.
+    """Returns an FP8 weight times its scales, as a lazy tensor of `dtype`.
 
-    The layouts that are tried are the config's `blocks`, and one scale for each matrix, for each
-    row or for each column.
+    The shape of `scales` must fit exactly one layout, or None is returned. The layouts are one
+    scale for each block of a size in `blocks`, for each matrix, for each row or for each column.
     """
     if len(weight.shape) not in (2, 3) or not weight.numel or scales.dtype not in _SCALE_DTYPES:
         return None
@@ -142,9 +142,10 @@ def _apply_scales(weight: Tensor, scales: Tensor, blocks: set[_Block], dtype: st
 
 
 def _block_sizes(settings: Mapping[str, Any], label: str) -> set[_Block]:
-    """Returns the block sizes that a `quantization_config` names, as (rows, columns).
+    """Returns the (rows, columns) of the blocks that share a scale, from a `quantization_config`.
 
-    A group of compressed-tensors is a block of one row. The other methods default to 128 by 128.
+    In compressed-tensors, a `group_size` of n gives (1, n). The other FP8 methods default to (128,
+    128).
     """
     if str(settings["quant_method"]).lower() == "compressed-tensors":
         sizes = [

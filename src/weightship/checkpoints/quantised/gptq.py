@@ -17,9 +17,10 @@ _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 def unsupported_variant(settings: Mapping[str, Any]) -> str | None:
-    """Returns a phrase for the settings' layout if that cannot be read, or else None.
+    """Names the layout in a GPTQ or AWQ `quantization_config`, if it cannot be dequantised.
 
-    Kernels such as Marlin and GEMV have layouts of their own.
+    Kernels such as Marlin and GEMV have layouts of their own. The phrase, such as "the layout
+    marlin", goes into an error. Returns None for a supported layout.
     """
     layouts = {str(settings.get(key)).lower() for key in ("checkpoint_format", "format", "version")}
     others = {name for name in layouts if name.replace("_", "").isalpha()}

@@ -33,7 +33,7 @@ class Unpacked(Tensor):
     order: tuple[int, ...]
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a reader that unpacks whole rows."""
+        """Returns a function that reads a range of elements, by unpacking the rows it touches."""
         import torch
 
         read, width, stored = self.words.reader(observe), self.shape[-1], self.words.shape[-1]
@@ -53,14 +53,16 @@ class Unpacked(Tensor):
 def unpack_codes(
     words: Tensor, width: int, values: tuple[float, ...], order: tuple[int, ...] = (0,)
 ) -> Tensor:
-    """Returns the lazy values, as (..., width), of the codes in integer `words` of (..., n).
+    """Unpacks the bit fields in each row of the integer tensor `words` into a lazy float tensor.
 
     Args:
-        values: What each code stands for. Its length decides the number of bits in a code.
-        order: Undoes an interleaving of the columns; see `Unpacked`.
+        width: The number of fields in a row, and so the size of the result's last axis.
+        values: The float that each bit pattern stands for. Its length decides the bits in a field.
+        order: Undoes an interleaving. In each run of `len(order)` columns, column i gets the field
+            at position `order[i]`.
 
     Raises:
-        ValueError: A row of `words` is not just long enough for `width` codes.
+        ValueError: A row of `words` is not just long enough for `width` fields.
     """
     bits, word = (len(values) - 1).bit_length(), 8 * DTYPES[words.dtype].size
     fits = "int" in words.dtype and words.shape[-1:] == (-(-width * bits // word),)
@@ -71,7 +73,7 @@ def unpack_codes(
 
 
 def integer_values(bits: int, first: int = 0) -> tuple[float, ...]:
-    """Returns the values of all the codes of `bits` bits, counting up from `first`.
+    """Returns the `2 ** bits` consecutive integers from `first` on, as a lookup table of floats.
 
     Raises ValueError unless `bits` is from 1 to 8.
     """
@@ -100,7 +102,7 @@ class Grouped(Tensor):
     divisor: float
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a reader that scales whole rows."""
+        """Returns a function that reads a range of values as `(code - zero) * scale / divisor`."""
         import torch
 
         width, height = self.shape[-1], math.prod(self.shape[:-1])

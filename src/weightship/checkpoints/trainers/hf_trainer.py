@@ -43,7 +43,7 @@ def checkpoint_name(step: int | None) -> str:
 
 
 def read_log(folder: str) -> TrainerLog | None:
-    """Reads the log in a checkpoint's folder. Returns None if no Trainer left one there."""
+    """Returns the `log_history` in a folder's trainer_state.json, or None if it cannot be read."""
     with contextlib.suppress(InputError):  # Damaged, or rotated away just now.
         state = file_at(f"{folder}/{TRAINER_STATE}")
         log = read_json_object(state).get("log_history") if state else None
@@ -76,7 +76,10 @@ def recorded_best(state: Json) -> str | None:
 
 
 def has_ended_on_its_best(checkpoint: str, state: Json) -> bool:
-    """Tells whether training is over, and the Trainer loaded its best checkpoint as the result."""
+    """Tells whether training is over, and `load_best_model_at_end` loaded a best checkpoint.
+
+    `state` is the parsed trainer_state.json, and `checkpoint` is the folder with training_args.bin.
+    """
     control = as_dict(as_dict(state.get("stateful_callbacks")).get("TrainerControl"))
     step, last = (as_number(state.get(key)) for key in ("global_step", "max_steps"))
     is_over = as_dict(control.get("args")).get("should_training_stop") or step >= last
@@ -88,9 +91,10 @@ def has_ended_on_its_best(checkpoint: str, state: Json) -> bool:
 
 
 def logged_metrics(state: Json) -> dict[str, dict[str, float]]:
-    """Returns each logged metric's finite values, by metric and then by checkpoint name.
+    """Returns the finite values of the metrics in a Trainer's log, by metric and then by step.
 
-    A step is given as the name that its checkpoint would have, whether or not one was saved.
+    An example is `{"eval_loss": {"checkpoint-5": 0.3}}`. A step is named so whether or not a
+    checkpoint was saved at it. Entries that are no score, such as `learning_rate`, are left out.
     """
     metrics: dict[str, dict[str, float]] = {}
     for entry in map(as_dict, log_of(state)):
@@ -104,11 +108,12 @@ def logged_metrics(state: Json) -> dict[str, dict[str, float]]:
 
 
 def _read_scores(newest: str, wanted: Metric | None) -> Scores | None:
-    """Reads a training's scores from its trainer_state.json. Returns None if there is no such file.
+    """Reads one metric's value at each step from the trainer_state.json in the folder `newest`.
 
-    With no `wanted` metric, the scores are those by which the Trainer chose its best checkpoint.
-    That metric's name comes from training_args.bin, or else is inferred from the best score. Raises
-    InputError if the wanted metric was not logged, or none is wanted and no best is recorded.
+    The metric is `wanted`, or else the one by which the Trainer chose its best checkpoint, whose
+    name comes from training_args.bin or is inferred from the best score. Returns None if there is
+    no trainer_state.json. Raises InputError if `wanted` was not logged, or if it is None and no
+    best is recorded.
     """
     if not file_at(f"{newest}/{TRAINER_STATE}"):
         return None

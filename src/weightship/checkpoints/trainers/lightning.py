@@ -15,13 +15,17 @@ from weightship.storage.paths import file_at
 
 
 def _read_scores(newest: str, wanted: Metric | None) -> Scores | None:
-    """Reads a training's scores from its newest `.ckpt`. Returns None if that records none."""
+    """Reads the checkpoints' scores that ModelCheckpoint recorded in the `.ckpt` file `newest`.
+
+    The metric is `wanted`, or else the only monitored one. Returns None if the file records no
+    scores.
+    """
     monitors = _read_monitors(newest)
     return _choose_monitor(monitors, newest, wanted) if monitors else None
 
 
 def _read_monitors(path: str) -> list[Scores]:
-    """Reads the scores of each ModelCheckpoint callback in a file that monitors a metric.
+    """Reads from a `.ckpt` file the scores of each ModelCheckpoint callback that has a `monitor`.
 
     Returns an empty list for anything but a Lightning checkpoint.
     """
@@ -43,9 +47,10 @@ def _read_monitors(path: str) -> list[Scores]:
 
 
 def _choose_monitor(monitors: list[Scores], newest: str, wanted: Metric | None) -> Scores:
-    """Returns the scores of the wanted metric or, if none is wanted, of the only monitored one.
+    """Returns the scores of the metric `wanted`, or of the only monitored metric if that is None.
 
-    Raises InputError if the wanted metric is not monitored, or none is wanted and several are.
+    `monitors` has the scores of each ModelCheckpoint callback in the file `newest`. Raises
+    InputError if `wanted` is not monitored, or if it is None and several metrics are.
     """
     found = [each for each in monitors if wanted is None or each.metric == wanted.metric]
     choices = listed(sorted({str(each.metric) for each in monitors}))

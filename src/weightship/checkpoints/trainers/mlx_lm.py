@@ -23,9 +23,10 @@ _EMBEDDINGS = ("embed_tokens", "wte", "tok_embeddings", "embed_in", "embeddings"
 
 
 def _read_weights(location: Location, hints: Hints) -> Weights | None:
-    """Opens an mlx-lm save as PEFT would have saved it. Returns None for any other checkpoint.
+    """Opens mlx-lm's adapters.safetensors, and converts its tensors and config to PEFT's form.
 
-    A full fine-tune saves only the trained tensors, so it is marked as partial.
+    Returns None for any other checkpoint. A full fine-tune keeps its tensors' names, and is marked
+    `is_partial`, since it holds only the trained tensors.
     """
     folder, name = location.folder, location.file or _FINAL
     if not _SAVE.fullmatch(name) or not {name, ADAPTER_CONFIG} <= {*folder.files}:
@@ -75,8 +76,8 @@ def _convert_to_peft(tensors: Mapping[str, Tensor], label: str) -> dict[str, Ten
 def _lora_settings(settings: Mapping[str, Any], tensors: Mapping[str, Tensor], label: str) -> dict:
     """Translates mlx-lm's `lora_parameters` into the keys of PEFT's adapter_config.json.
 
-    mlx-lm stores the scale itself, so alpha is scale times rank. Raises InputError if either is
-    missing. `tensors` already have PEFT's names.
+    mlx-lm stores a `rank` and a `scale`, so `lora_alpha` is their product. Raises InputError if
+    either is missing. `tensors` already have PEFT's names, and give the target modules.
     """
     match settings["lora_parameters"]:
         case {"rank": int(rank), "scale": int(scale) | float(scale)}:

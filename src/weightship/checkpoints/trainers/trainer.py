@@ -95,7 +95,7 @@ class Scores:
     best: str | None = None
 
     def cost(self, name: str) -> float:
-        """Returns a checkpoint's score such that lower is better, or infinity if it has none."""
+        """Returns a checkpoint's score, negated if higher is better, or infinity if it has none."""
         if name not in self.values:
             return math.inf
         return self.values[name] if self.direction == "min" else -self.values[name]
@@ -110,10 +110,11 @@ def all_trainers() -> tuple[Trainer, ...]:
 
 
 def read_scores(newest: str, wanted: Metric | None) -> Scores:
-    """Reads a training's scores from its newest checkpoint, whichever trainer saved that.
+    """Reads one metric's value for each checkpoint of a training, as `newest` records them.
 
-    With no `wanted` metric, they are those by which the trainer chose its own best checkpoint.
-    Raises InputError if the checkpoint records no scores.
+    `newest` is the path of the newest checkpoint, from any supported trainer. The metric is
+    `wanted`, or else the one by which the trainer chose its own best checkpoint. Raises InputError
+    if no scores are recorded.
     """
     for trainer in all_trainers():
         if trainer.read_scores and (scores := trainer.read_scores(newest, wanted)):
@@ -133,7 +134,7 @@ def recorded_basename(path: object) -> str | None:
 
 
 def as_number(value: object) -> float:
-    """Returns a recorded value as a float, or NaN if it is not one number."""
+    """Returns a number or a one-element tensor as a float, and anything else as NaN."""
     if isinstance(value, Tensor) and value.numel == 1:
         from weightship.tensors.arrays import convert_dtype
 

@@ -21,11 +21,11 @@ _RANK_FILE = re.compile(r"model_world_size_([1-9]\d{0,5})_rank_\d+\.pt")
 
 
 def _read_weights(location: Location, hints: Hints) -> Weights | None:
-    """Opens a verl actor, given the step's folder, its `actor/`, or one of its rank files.
+    """Opens the policy's weights in a verl checkpoint, or returns None for any other checkpoint.
 
-    The weights are gathered from the FSDP rank files, or else read from `huggingface/`. Returns
-    None for any other checkpoint. Raises InputError if the actor has neither, as a Megatron save
-    may.
+    `location` may be `global_step_N/`, its `actor/`, or one rank's file. The weights are gathered
+    from the FSDP rank files, or else read from `huggingface/`. Raises InputError if there are
+    neither, as may be the case in a Megatron save.
     """
     folder, prefix = location.folder, ""
     if location.file is not None and not _RANK_FILE.fullmatch(location.file):
@@ -54,16 +54,21 @@ def _read_weights(location: Location, hints: Hints) -> Weights | None:
 
 
 def _is_verl_save(folder: Folder) -> bool:
-    """Tells whether a folder has verl's rank files, or `huggingface/` and a sign of its backend."""
+    """Tells whether a folder is one in which verl saved a model.
+
+    It must have FSDP rank files, or else `huggingface/` beside fsdp_config.json or Megatron's
+    `dist_ckpt/`.
+    """
     is_without_ranks = "fsdp_config.json" in folder.files or _MEGATRON in folder.folders
     has_config = _SAVED_CONFIG in folder.folders
     return any(map(_RANK_FILE.fullmatch, folder.files)) or (is_without_ranks and has_config)
 
 
 def _open_rank_files(folder: Folder) -> tuple[File, ...]:
-    """Opens the FSDP rank files in the order of their ranks. Returns none if the folder has none.
+    """Opens verl's `model_world_size_N_rank_K.pt` files in a folder, in the order of their ranks.
 
-    Raises InputError if a rank is missing, or the files are of several world sizes.
+    Returns an empty tuple if there are none. Raises InputError if a rank is missing, or the files
+    are of several world sizes.
     """
     sizes = {int(match[1]) for match in map(_RANK_FILE.fullmatch, folder.files) if match}
     if len(sizes) > 1:
@@ -84,9 +89,10 @@ def _open_rank_files(folder: Folder) -> tuple[File, ...]:
 
 
 def _open_adapter_config(folder: Folder) -> File | None:
-    """Returns the adapter_config.json of a LoRA among the ranks' tensors, or None if there is none.
+    """Opens the adapter_config.json of a verl actor's folder, or returns None if it has no LoRA.
 
-    Newer versions of verl record only the rank and alpha, from which a config is made in memory.
+    Newer versions of verl record only the rank and alpha, in lora_train_meta.json, from which a
+    config is made in memory.
     """
     if saved := folder.find(f"{_SAVED_ADAPTER}/{ADAPTER_CONFIG}"):
         return saved.open()

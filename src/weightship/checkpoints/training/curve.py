@@ -27,10 +27,11 @@ Curve = dict[str, dict[int, float]]
 
 
 def read_training_curve(inputs: Inputs) -> Curve:
-    """Returns the logged losses as far as training has gone, which may be past this checkpoint.
+    """Returns the training and evaluation losses that the Trainer logged, by name and then step.
 
-    There are at most `MAX_SERIES` losses of `MAX_POINTS` points each. The curve is empty if no
-    Trainer's state can be read.
+    They go as far as training has, which may be past the checkpoint being released. At most
+    `MAX_SERIES` losses are kept, each averaged down to at most `MAX_POINTS` points. The result is
+    empty if no trainer_state.json can be read.
     """
     assert inputs.checkpoint and inputs.training
     with contextlib.suppress(InputError):  # Only a Trainer writes a state.
@@ -41,9 +42,9 @@ def read_training_curve(inputs: Inputs) -> Curve:
 
 
 def is_curve_of(curve: Curve, log: TrainerLog) -> bool | None:
-    """Tells whether a release's curve was made from this log, comparing as far as both go.
+    """Tells whether the loss curve stored in a release was computed from the Trainer's `log`.
 
-    Returns None if the two do not overlap.
+    Only the steps that both cover are compared. Returns None if there are none.
     """
     logged, verdicts = logged_metrics({"log_history": log}), []
     for name, points in curve.items():
@@ -56,7 +57,10 @@ def is_curve_of(curve: Curve, log: TrainerLog) -> bool | None:
 
 
 def _read_furthest_state(checkpoint: Checkpoint, training: TrainingRun) -> Json:
-    """Reads the Trainer's state of the training's furthest checkpoint, or else of this one."""
+    """Reads the trainer_state.json of the highest step of `training`, or else of `checkpoint`.
+
+    Returns {} if no highest step is known and the checkpoint has no such file.
+    """
     if training.furthest is None:
         found = checkpoint.location.folder.find(TRAINER_STATE)
         return read_json_object(found.open()) if found else {}
@@ -66,7 +70,10 @@ def _read_furthest_state(checkpoint: Checkpoint, training: TrainingRun) -> Json:
 
 
 def _downsample(by_checkpoint: dict[str, float]) -> dict[int, float]:
-    """Reduces a loss to at most `MAX_POINTS` means of adjacent values, each at its last step."""
+    """Reduces losses keyed by `checkpoint-N` to at most `MAX_POINTS` points, keyed by step.
+
+    Each point is the mean of a run of consecutive values, placed at the run's last step.
+    """
     points = _by_step(by_checkpoint)
     size = -(-len(points) // MAX_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))
@@ -74,10 +81,10 @@ def _downsample(by_checkpoint: dict[str, float]) -> dict[int, float]:
 
 
 def _by_step(by_checkpoint: dict[str, float]) -> list[tuple[int, float]]:
-    """Turns values by `checkpoint-N` into (step, value) pairs, sorted by step."""
+    """Turns `{"checkpoint-5": 0.3, ...}` into `[(5, 0.3), ...]`, sorted by step."""
     return sorted((int(name.partition("-")[2]), value) for name, value in by_checkpoint.items())
 
 
 def _rounded_mean(values: list[float]) -> float:
-    """Returns the mean to five significant digits, as a curve stores it."""
+    """Returns the mean of `values`, rounded to five significant digits."""
     return float(f"{statistics.mean(values):.5g}")

@@ -40,9 +40,11 @@ class Save:
 
 
 def sort_keys(saves: Sequence[Save], served: Sequence[Origin]) -> list[SortKey]:
-    """Returns a key for each save, greatest for the newest. Copies of a checkpoint share one key.
+    """Returns a sort key for each checkpoint in `saves`, such that the newest has the greatest.
 
-    A key depends on all the saves given, so only keys from one call can be compared.
+    The step decides within a training, and the time of writing between trainings. Copies of a
+    checkpoint share one key. A key depends on all of `saves`, so only keys from one call can be
+    compared.
 
     Args:
         served: The checkpoints that are or were live. They show where a person has accepted that a
@@ -70,10 +72,11 @@ def sort_keys(saves: Sequence[Save], served: Sequence[Origin]) -> list[SortKey]:
 
 
 def newest_first(origins: Sequence[Origin], served: Save | None) -> list[Origin]:
-    """Sorts the checkpoints that a run may pick from, newest first. `served` is the live one.
+    """Sorts checkpoints newest first: by step within a training, and otherwise by time.
 
-    Lower steps that were written after the highest one was released may be a new training's. They
-    come first, so that a person is asked, and the schedule does not pass them over for ever.
+    `served` is the live release's checkpoint. If it is the highest step, then a lower step written
+    after its release may start a new training. Such a step comes first, so that a person is asked
+    about it and a schedule does not skip it for ever.
     """
     keys = sort_keys([Save(origin) for origin in origins], [served.origin] if served else [])
     rank = {origin: (key, origin.location) for origin, key in zip(origins, keys, strict=True)}
@@ -91,9 +94,11 @@ def newest_first(origins: Sequence[Origin], served: Save | None) -> list[Origin]
 def compare_age(
     candidate: Save, current: Save, others: Sequence[Save] = (), *, are_times_reset: bool = False
 ) -> Age:
-    """Says whether a candidate's checkpoint is newer than the current release's, as an `Age`.
+    """Says whether the checkpoint `candidate` is newer than `current`, the current release's.
 
-    The answer is "unknown" where only file times could tell, and those cannot be trusted.
+    Returns "later step" for a higher step of the same training, "newer" if it is later by time
+    alone, "same" or "older". Returns "unknown" where only file times could tell, and those cannot
+    be trusted.
 
     Args:
         others: All other known saves: other releases, and checkpoints beside the candidate.
@@ -119,14 +124,19 @@ def compare_age(
 
 
 def is_same_training(one: Origin, other: Origin) -> bool:
-    """Tells whether two checkpoints are of one training, or at least may be."""
+    """Tells whether two checkpoints are, or may be, from the same training run.
+
+    Their Trainer's logs decide. Without logs, both need step numbers, and must share the Trainer's
+    arguments or their output folder.
+    """
     return _same_training_certainty(one, other) != "none"
 
 
 def is_out_of_order(one: Origin, other: Origin) -> bool:
-    """Tells whether the lower step was written later, and nothing explains why.
+    """Tells whether the lower of two steps was saved later, in what may or may not be one training.
 
-    A copy of a training's folder does this, and so does a new training in that folder.
+    Copying a training's folder causes this, and so does a new training in that folder. Returns
+    False if the checkpoints are known to be of one training, or of different ones.
     """
     return is_lower_step_later(one, other) and _same_training_certainty(one, other) == "possible"
 
@@ -142,9 +152,10 @@ def is_lower_step_later(one: Origin, other: Origin) -> bool:
 
 
 def training_id(origin: Origin) -> str:
-    """Returns the digest of the path of a checkpoint's training folder.
+    """Returns an id for a checkpoint's training: a digest of the path of its output folder.
 
-    For an origin that has none, as in a release of version 0.1, it is computed from the location.
+    That is `origin.training`. Where that is missing, as in a release of version 0.1, it is computed
+    from `origin.location`.
     """
     return origin.training or folder_digest(training_folder(origin.location))
 
@@ -155,17 +166,18 @@ def folder_digest(folder: str) -> str:
 
 
 def training_folder(location: str) -> str:
-    """Returns the folder that holds a checkpoint, with links resolved if it is on a disk."""
+    """Returns the parent folder of the checkpoint at `location`, with local links resolved."""
     folder = parent_of(location)
     # A trainer and a recipe may reach one folder through different links.
     return os.path.realpath(folder) if folder.startswith("/") else folder
 
 
 def _same_training_certainty(one: Origin, other: Origin) -> Literal["proven", "possible", "none"]:
-    """Says how sure it is that two checkpoints are of one training.
+    """Says how sure it is that two checkpoints are of one training: "proven", "possible" or "none".
 
-    Only logs that start alike prove it. Where logs cannot tell, it is "possible" for numbered
-    checkpoints that share their Trainer's arguments or their folder.
+    Trainer's logs that start alike prove it, unless the Trainer's arguments differ, which makes it
+    "possible". Where logs cannot tell, it is "possible" for numbered checkpoints that share those
+    arguments or their folder.
     """
     by_log = have_common_log(one, other)
     has_arguments = one.arguments is not None and other.arguments is not None
@@ -182,7 +194,10 @@ def _same_training_certainty(one: Origin, other: Origin) -> Literal["proven", "p
 
 
 def _group_copies(saves: Sequence[Save]) -> list[list[int]]:
-    """Groups the indices of saves that have the same weights. One with no digest stands alone."""
+    """Groups the indices of `saves` by their `weights` digest, so that copies fall in one group.
+
+    A save with no digest gets a group of its own.
+    """
     groups = defaultdict(list)
     for index, save in enumerate(saves):
         groups[save.weights or index].append(index)
@@ -192,12 +207,20 @@ def _group_copies(saves: Sequence[Save]) -> list[list[int]]:
 def _has_earlier_step(
     earlier: Sequence[Origin], later: Sequence[Origin], served: Sequence[Origin]
 ) -> bool:
-    """Tells whether any origin in `earlier` is an earlier step of one in `later`."""
+    """Tells whether a checkpoint in `earlier` precedes one in `later` within the same training.
+
+    `served` holds the checkpoints that are or were live, which can show that a new training began
+    in an old folder.
+    """
     return any(_is_earlier_step(one, other, served) for one in earlier for other in later)
 
 
 def _is_earlier_step(one: Origin, other: Origin, served: Sequence[Origin]) -> bool:
-    """Tells whether `one` is an earlier step of the training that `other` belongs to."""
+    """Tells whether `one` is an earlier step of the training that `other` belongs to.
+
+    Without proof from logs, it counts as one unless `served`, the checkpoints that are or were
+    live, shows that a new training began in the folder between the two saves.
+    """
     if one.step is None or other.step is None or one.step >= other.step:
         return False
     certainty = _same_training_certainty(one, other)

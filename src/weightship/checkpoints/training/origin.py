@@ -52,7 +52,7 @@ class Origin:
 
     @property
     def saved_at(self) -> float:
-        """The earliest time known for the save, by which checkpoints are ordered.
+        """The earlier of the checkpoint's file time and its witness's time, used for ordering.
 
         A copy can make `written_at` later, but not earlier, and leaves the witness's time alone.
         """
@@ -60,25 +60,30 @@ class Origin:
 
 
 def log_fingerprint(log: TrainerLog | None) -> str | None:
-    """Returns the fingerprint of a whole log, or None for no log.
+    """Returns `COUNT:DIGEST` for a Trainer's log of COUNT entries, or None if `log` is None.
 
-    Logs are compared by fingerprint and never directly, because a logged NaN differs from itself.
+    Logs are compared by this fingerprint and never directly, because a logged NaN differs from
+    itself.
     """
     return None if log is None else _fingerprint_prefixes(log, {len(log)})[0]
 
 
 def prefix_fingerprints(log: TrainerLog) -> tuple[str, ...]:
-    """Returns the fingerprints of a log's prefixes: the first 16, then 8 for each doubling.
+    """Returns `COUNT:DIGEST` fingerprints of the prefixes of a Trainer's log, at fixed lengths.
 
-    Every log uses the same lengths, so two logs can be compared on at least eight ninths of the
-    shorter one. A hundred thousand entries take 116 fingerprints.
+    The lengths are 1 to 16, and then 8 for each doubling: 18, 20, ..., 32, 36 and so on. Every log
+    uses the same lengths, so two logs can be compared on at least eight ninths of the shorter one.
+    A hundred thousand entries take 116 fingerprints.
     """
     lengths = {digits << shift for digits in range(1, 16) for shift in range(len(log).bit_length())}
     return _fingerprint_prefixes(log, lengths)
 
 
 def has_log_prefix(log: TrainerLog | None, fingerprint: str | None) -> bool | None:
-    """Tells whether a log starts with the fingerprinted one. Returns None if either is empty."""
+    """Tells whether a Trainer's `log` starts with the entries that `fingerprint` was made from.
+
+    Returns None if `log` is missing or empty, or if `fingerprint` covers no entries.
+    """
     length = fingerprinted_length(fingerprint)
     return log_fingerprint(log[:length]) == fingerprint if log and length else None
 
@@ -86,7 +91,8 @@ def has_log_prefix(log: TrainerLog | None, fingerprint: str | None) -> bool | No
 def have_common_log(one: Origin, other: Origin) -> bool | None:
     """Tells whether two checkpoints' logs start alike, which makes them of one training.
 
-    The longest prefix that both have a fingerprint of is compared. Returns None if there is none.
+    It compares the digests of the longest prefix of the Trainer's log that both origins record.
+    Returns None if they record no prefix of equal length, as when one has no log.
     """
     first, second = (_by_length(each.log, each.log_starts) for each in (one, other))
     longest = max(first.keys() & second.keys(), default=0)
@@ -94,19 +100,19 @@ def have_common_log(one: Origin, other: Origin) -> bool | None:
 
 
 def fingerprinted_length(fingerprint: str | None) -> int:
-    """Returns how many log entries a fingerprint covers: zero for None, or for a damaged one."""
+    """Returns the COUNT of log entries in a `COUNT:DIGEST` fingerprint, or 0 if None or damaged."""
     count = (fingerprint or "").partition(":")[0]
     return int(count) if count.isdecimal() and len(count) < 19 else 0
 
 
 @functools.lru_cache(maxsize=4096)  # Sorting compares each release with many others.
 def _by_length(fingerprint: str | None, prefixes: tuple[str, ...]) -> Mapping[int, str | None]:
-    """Returns an origin's fingerprints, of its log and its prefixes, by the length each covers."""
+    """Maps the COUNT of each `COUNT:DIGEST` log fingerprint given to the fingerprint itself."""
     return {fingerprinted_length(each): each for each in (*prefixes, fingerprint)}
 
 
 def _fingerprint_prefixes(log: TrainerLog, lengths: Collection[int]) -> tuple[str, ...]:
-    """Returns the fingerprints of the log's prefixes of these lengths, shortest first.
+    """Returns `COUNT:DIGEST` for each prefix of `log` whose length is in `lengths`, shortest first.
 
     Each digest is that of the prefix as a JSON list. All are computed in one pass over the log.
     """

@@ -113,9 +113,9 @@ class Ranking(Opaque):
     def compare(self, picked: Origin, live: Origin) -> ScoreComparison:
         """Says whether the picked checkpoint is "better" or "worse" than the live one.
 
-        Returns None where the scores do not decide: the live checkpoint is not one that this
-        training had saved, or the two are the same, or there are no scores and neither is the
-        Trainer's final result.
+        Returns None where scores do not decide: `live` was not saved by this training, or both are
+        the same checkpoint, or there are no scores and neither is the one that the Trainer loaded
+        as its best at the end.
         """
         is_live_ranked = self.training.has_reached(live, self.last_step)
         if self.scores is None and picked.step != self.final_step:
@@ -131,9 +131,10 @@ class Ranking(Opaque):
         return "worse" if self._cost(live) < self._cost(picked) else "better"
 
     def _cost(self, origin: Origin) -> float:
-        """Returns the mean cost of a checkpoint and those averaged with it. Lower is better.
+        """Returns the mean score of a checkpoint and of those averaged with it.
 
-        Without scores or a Trainer's log, every checkpoint costs zero.
+        A metric to maximise is negated, so that lower is always better. A checkpoint with no score
+        counts as infinity. Returns 0 if the training has no scores or no Trainer's log.
         """
         if self.scores is None or not self.training.log:
             return 0.0
@@ -162,7 +163,10 @@ class Pick:
 
 
 def pick(recipe: Loading, find_served: Callable[[], Save | None] = lambda: None) -> Pick:
-    """Finds the one checkpoint that is named, or the newest or best complete ones that match.
+    """Chooses the checkpoint to release, or several to average, as the recipe asks.
+
+    With one path and neither `pick` nor `average`, that path is taken. Otherwise the newest or
+    best-scoring matches of `checkpoint` are, skipping any that are not completely written.
 
     Args:
         find_served: Returns the checkpoint of the live release, if any. It is called only where
@@ -207,13 +211,13 @@ def pick(recipe: Loading, find_served: Callable[[], Save | None] = lambda: None)
 
 
 def list_step_folders(folder: str) -> list[str]:
-    """Lists the steps' folders in a trainer's output folder, newest first."""
+    """Lists the checkpoint folders, such as `checkpoint-500`, in an output folder, newest first."""
     found = list_folder(folder) if is_path_or_url(folder) else []
     return sorted_newest_first([each for each in found if trainer_of(Path(each).name)])
 
 
 def successor_of(reference: str) -> str | None:
-    """Returns the highest later step beside a checkpoint that its trainer has removed.
+    """Returns the path of the highest later step beside `reference`, a checkpoint that was deleted.
 
     Returns None if the checkpoint still exists, or no later step does.
     """
@@ -227,10 +231,10 @@ def successor_of(reference: str) -> str | None:
 def _pick_newest(
     references: list[str], recipe: Loading, served: Save | None, notes: list[str]
 ) -> Origin:
-    """Returns the newest complete checkpoint among the references.
+    """Returns the origin of the newest completely written checkpoint among the paths `references`.
 
-    Each output folder puts forward its newest complete one, and those are compared. Raises NotThere
-    if there are no references, and InputError if none is complete.
+    `served` is the live release's checkpoint. The reason for skipping a checkpoint is appended to
+    `notes`. Raises NotThere if `references` is empty, and InputError if none is complete.
     """
     ordered = (sorted_newest_first(series, served) for series in group_by_output_folder(references))
     firsts = (next(_iter_complete(series, recipe, notes), None) for series in ordered)
@@ -248,10 +252,12 @@ def _pick_newest(
 def _pick_best(
     references: list[str], recipe: Loading, served: Save | None, notes: list[str]
 ) -> tuple[list[str], Ranking | None]:
-    """Returns the `average` best-scoring complete checkpoints, by falling step, and the ranking.
+    """Picks the `recipe.average` best-scoring complete checkpoints among the paths `references`.
 
-    Only the newest training is considered, since another's scores may be on other data. Raises
-    InputError if the trainer's recorded best is not among them, or no checkpoint has a score.
+    Returns their paths, highest step first, and the training's scores as a `Ranking`. Only the
+    newest training is considered, since another's scores may be on other data. What was picked or
+    skipped is appended to `notes`. Raises InputError if the trainer's recorded best is missing or
+    incomplete, or no checkpoint has a score.
     """
     newest = _pick_newest(references, recipe, served, notes)
     wanted = recipe.pick if isinstance(recipe.pick, Metric) else None
@@ -288,11 +294,11 @@ def _pick_best(
 def _pick_newest_few(
     references: list[str], recipe: Loading, served: Save | None, notes: list[str]
 ) -> list[str]:
-    """Returns up to `average` of the newest complete checkpoints, newest first.
+    """Returns the paths of up to `recipe.average` of the newest complete checkpoints, newest first.
 
-    Checkpoints that the recipe lists one by one may be of any training. Otherwise all come from the
-    training of the newest match, or of the one named checkpoint, and none has a later step than
-    that.
+    Checkpoints that the recipe lists one by one may be of any training. Otherwise they are the
+    newest of `references`, or the one that the recipe names, and earlier steps of its training. The
+    reason for skipping a checkpoint is appended to `notes`.
     """
     entries = recipe.checkpoint
     if recipe.average == 1:
@@ -315,7 +321,12 @@ def _pick_newest_few(
 def _explain_pick(
     picked: str, others: list[str], recipe: Loading, served: Save | None
 ) -> PickReason:
-    """Says what put the picked checkpoint ahead of the other matches."""
+    """Says whether `picked` was ordered against `others` by step, or by file time.
+
+    It is by step if all are of one training. The result also says if file times look reset by
+    copying: one of `others` is the live checkpoint, `served`, with a later time than its release
+    recorded.
+    """
     by: Literal["step", "time"] = "step" if are_of_one_training(picked, others) else "time"
     if served is None:
         return PickReason(by)
@@ -334,7 +345,11 @@ def _explain_pick(
 
 
 def _first_complete(references: Iterable[str], recipe: Loading, notes: list[str]) -> list[str]:
-    """Returns the first `average` complete checkpoints among the references, or all if fewer."""
+    """Returns the first `recipe.average` of `references` that are completely written checkpoints.
+
+    It returns fewer if there are not enough. The reason for skipping a checkpoint is appended to
+    `notes`.
+    """
     found = itertools.islice(_iter_complete(references, recipe, notes), recipe.average)
     return [origin.location for origin in found]
 
@@ -345,9 +360,10 @@ def _highest_step_first(references: list[str]) -> list[str]:
 
 
 def _ranking_by_the_trainer(picked: str, recipe: Loading) -> Ranking | None:
-    """Returns the ranking of a Trainer that ended by loading its best checkpoint.
+    """Returns a `Ranking` with the best step, if the training of `picked` ended by loading it.
 
-    Returns None for any other training, and if the recipe has a `pick` of its own.
+    That is a finished run of transformers' Trainer with `load_best_model_at_end`. Returns None for
+    any other training, and if the recipe has a `pick` of its own.
     """
     if (
         recipe.pick
@@ -363,9 +379,9 @@ def _ranking_by_the_trainer(picked: str, recipe: Loading) -> Ranking | None:
 def _list_candidates(entries: Sequence[str]) -> list[str]:
     """Lists the checkpoints to rank or to average, given the entries of the recipe's `checkpoint`.
 
-    A single entry stands for its whole training, whether it names a checkpoint or the output
-    folder, so that a callback and a schedule choose alike. Raises InputError for a Hub id, and
-    NotThere for a single entry that does not exist.
+    A single entry without wildcards stands for its whole training, whether it names a checkpoint or
+    the output folder, so that a callback and a schedule choose alike. Raises InputError for a Hub
+    id, and NotThere if that single entry does not exist.
     """
     if remote := [entry for entry in entries if not is_path_or_url(entry)]:
         raise InputError(
@@ -392,9 +408,10 @@ def _list_candidates(entries: Sequence[str]) -> list[str]:
 def _iter_complete(
     references: Iterable[str], recipe: Loading, notes: list[str]
 ) -> Iterator[Origin]:
-    """Yields the origin of each complete checkpoint, and notes why any other is skipped.
+    """Yields the origin of each completely written checkpoint among the paths `references`.
 
-    The checkpoints are opened one at a time, so a caller that stops early opens no more.
+    The reason for skipping any other is appended to `notes`. The checkpoints are opened one at a
+    time, so a caller that stops early opens no more.
     """
     for reference in references:
         try:
@@ -410,12 +427,18 @@ def _iter_complete(
 
 
 def _all_matches(entries: Iterable[str]) -> list[str]:
-    """Returns the checkpoints that any of the entries match, sorted and without repeats."""
+    """Expands the paths and glob patterns in `entries` to a sorted list without repeats.
+
+    Paths that do not exist are left out.
+    """
     return sorted({match for entry in entries for match in _expand_entry(entry)})
 
 
 def _step_name(reference: str) -> str:
-    """Returns the name by which the trainer knows a checkpoint: its step's folder or file name."""
+    """Returns the name under which the trainer saved a checkpoint, such as `checkpoint-500`.
+
+    For a model inside its step's folder, as in `global_step_5/actor`, that is the folder's name.
+    """
     return Path(step_folder(reference)).name
 
 
@@ -430,7 +453,10 @@ def _is_pattern(entry: str) -> bool:
 
 
 def _expand_entry(entry: str) -> list[str]:
-    """Returns the checkpoints that one entry matches. A path that does not exist matches none."""
+    """Returns the paths that one entry of the recipe's `checkpoint` matches, expanding wildcards.
+
+    A path that does not exist matches none. A Hub id is returned as it is.
+    """
     if _is_pattern(entry):
         return glob_paths(entry)
     # In a list, `final_model.pt` need not exist yet.
@@ -460,9 +486,10 @@ def _open_complete(reference: str, recipe: Loading) -> Origin:
 
 
 def _check_has_last_file(reference: str) -> None:
-    """Raises InputError if a step's folder lacks the file that its trainer writes last.
+    """Raises InputError if a checkpoint's folder lacks the file that its trainer writes last.
 
-    Other tools give their folders the same names, so this counts only if a sibling has the file.
+    For `checkpoint-N`, that is trainer_state.json. Other tools give their folders the same names,
+    so this counts only if a sibling folder has the file.
     """
     name = Path(reference).name
     trainer = trainer_of(name)
@@ -473,10 +500,11 @@ def _check_has_last_file(reference: str) -> None:
 
 
 def _read_ranking(newest: Origin, scores: Scores | None) -> Ranking | None:
-    """Reads the ranking of the training whose newest checkpoint is given.
+    """Builds the `Ranking` by which checkpoints of the training of `newest` are compared.
 
-    With no `scores`, only a Trainer that ended on its best checkpoint has one, and None is returned
-    for any other training.
+    It holds `scores`, and the log and last step from trainer_state.json. If `scores` is None, it
+    holds the step that the Trainer loaded as its best at the end of training, and None is returned
+    if the Trainer did not do that.
     """
     folder = step_folder(newest.location)
     state: Json = {}

@@ -76,9 +76,10 @@ class TrainingRun(Opaque):
         return have_common_log(self.origin, other)
 
     def has_saved(self, reference: str) -> bool:
-        """Tells whether the checkpoint at a path is of this training, and not left by another.
+        """Tells whether this training saved the checkpoint at the path `reference`.
 
-        It must lie in the same output folder, and have no log that contradicts this training's.
+        The checkpoint must lie in this training's output folder, and have no log that contradicts
+        this training's.
         """
         if output_folder(reference) != output_folder(self.origin.location):
             return False
@@ -86,9 +87,10 @@ class TrainingRun(Opaque):
         return has_log_prefix(self.log, log_fingerprint(theirs)) is not False
 
     def has_reached(self, other: Origin, last_step: int) -> bool:
-        """Tells whether this training had saved `other` by `last_step`, at which its log ends.
+        """Tells whether `other` is a checkpoint that this training saved at or before `last_step`.
 
-        Without logs, `other` must lie in the same folder and be no newer than `origin`.
+        `last_step` is the step at which `self.log` ends. Without logs, `other` must lie in this
+        training's folder and be no newer than `self.origin`.
         """
         is_in_log = has_log_prefix(self.log, other.log)  # This still works if the folder has moved.
         if is_in_log is not None:
@@ -97,16 +99,17 @@ class TrainingRun(Opaque):
         return is_beside and other.written_at <= self.origin.written_at
 
     def is_at(self, other: Origin) -> bool:
-        """Tells whether `other` is the same save as `origin`, by folder, step and file time."""
+        """Tells whether `other` has the same output folder, step and file time as `self.origin`."""
         own = self.origin
         is_same_position = training_id(other) == training_id(own) and other.step == own.step
         return is_same_position and other.written_at == own.written_at
 
     def follows(self, earlier: Origin) -> bool | None:
-        """Tells whether `origin` is a later save of the training that saved `earlier`.
+        """Tells whether `self.origin` is a later checkpoint of the training that saved `earlier`.
 
-        The logs decide where they can. Otherwise the answer rests on whether `earlier` still lies
-        unchanged in this training's folder. Returns None if nothing tells.
+        The Trainer's logs decide where they can. Otherwise the answer rests on whether `earlier`
+        still lies unchanged in this training's folder. Returns None if there is no evidence either
+        way.
         """
         location, step = step_folder(self.origin.location), self.origin.step
         if earlier.step is None or (step is not None and step <= earlier.step):
@@ -147,9 +150,10 @@ class TrainingRun(Opaque):
 
 
 def read_training(origin: Origin) -> TrainingRun:
-    """Reads what a checkpoint's folder and its siblings show of its training.
+    """Reads the Trainer's log, steps and file times of a checkpoint and of those beside it.
 
-    For a model on the Hub, the result has only the origin.
+    The resulting `TrainingRun` tells which checkpoints share its training, and whether its file
+    times look reset by copying. For a model on the Hub, it holds only `origin`.
     """
     if not is_path_or_url(origin.location):
         return TrainingRun(origin=origin)
@@ -173,16 +177,16 @@ def read_training(origin: Origin) -> TrainingRun:
 
 
 def read_training_up_to(newest: Origin) -> TrainingRun:
-    """Reads a training only as far as one checkpoint's own log goes, and looks at no other."""
+    """Returns a `TrainingRun` with the Trainer's log of `newest`, reading no other checkpoint."""
     return TrainingRun(origin=newest, log=read_log(step_folder(newest.location)))
 
 
 def with_training_evidence(origin: Origin) -> Origin:
-    """Returns the origin with what its own folder shows of its training added.
+    """Returns `origin` with the facts added that identify its training, read from its folder.
 
-    That is the log's fingerprints, the digest of the arguments and the witness's time. A model
-    below its step's folder also gets that folder's step and training. A Hub model's origin is
-    unchanged.
+    These are digests of the Trainer's log and of training_args.bin, and the witness's time. A model
+    inside its step's folder, as in `global_step_5/actor`, also gets its step and output folder from
+    that path. A Hub model's origin is unchanged.
     """
     if not is_path_or_url(origin.location):
         return origin
@@ -217,7 +221,7 @@ def origin_at(location: str) -> Origin:
 
 
 def list_sibling_steps(folder: str) -> list[str]:
-    """Lists the other numbered checkpoints of this one's series and folder, lowest step first."""
+    """Lists the checkpoints beside `folder` with its name but other numbers, lowest step first."""
     series = series_of(Path(folder).name)
     found = [
         each for each in list_folder(parent_of(folder)) if series_of(Path(each).name) == series
@@ -227,17 +231,23 @@ def list_sibling_steps(folder: str) -> list[str]:
 
 
 def step_at(reference: str) -> int | None:
-    """Returns the step of the checkpoint at a path or URL, as the name of its folder gives it."""
+    """Returns the step number in a checkpoint's path or URL, or None if it shows none.
+
+    Both `run/checkpoint-5` and `run/global_step_5/actor` give 5.
+    """
     return step_of(Path(step_folder(reference)).name)
 
 
 def output_folder(reference: str) -> str:
-    """Returns the folder into which a checkpoint's training saves its steps."""
+    """Returns the output folder of a checkpoint's training: `/run` for `/run/checkpoint-5`."""
     return training_folder(step_folder(reference))
 
 
 def group_by_output_folder(references: Iterable[str]) -> list[list[str]]:
-    """Groups checkpoints by the folder of their training. One with no step stands alone."""
+    """Groups checkpoints' paths by their training's output folder.
+
+    A checkpoint with no step number gets a group of its own.
+    """
     groups = defaultdict(list)
     for reference in references:
         has_step = step_at(reference) is not None
@@ -246,7 +256,11 @@ def group_by_output_folder(references: Iterable[str]) -> list[list[str]]:
 
 
 def sorted_newest_first(references: Iterable[str], served: Save | None = None) -> list[str]:
-    """Sorts checkpoints without opening them. A log is read only where step and time disagree."""
+    """Sorts checkpoints' paths newest first, by step and file time, without opening their weights.
+
+    The Trainer's log is read only where a lower step has a later time. `served` is the live
+    release's checkpoint, which helps to recognise a new training in an old folder.
+    """
     unread = [origin_at(each) for each in references]
     disordered = set(_out_of_step_order(unread))
     origins = [with_training_evidence(each) if each in disordered else each for each in unread]
@@ -254,10 +268,10 @@ def sorted_newest_first(references: Iterable[str], served: Save | None = None) -
 
 
 def are_of_one_training(picked: str, others: Sequence[str]) -> bool:
-    """Tells whether the other checkpoints are known to be of the picked one's training.
+    """Tells whether the checkpoints `others` are known to be from the same training as `picked`.
 
-    All must be numbered steps in one output folder. The log of the highest other step then decides.
-    Without logs, the steps must agree with the file times.
+    All must be numbered steps in one output folder. The Trainer's log of the highest of `others`
+    then decides. Without logs, the steps must agree with the file times. True if `others` is empty.
     """
     if not others or len(group_by_output_folder([picked, *others])) > 1:
         return not others
@@ -269,7 +283,7 @@ def are_of_one_training(picked: str, others: Sequence[str]) -> bool:
 
 
 def find_later_copy(served: Save, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
-    """Returns the one of `checkpoints` that is a copy of the served one, with a later file time.
+    """Finds among `checkpoints` a copy of `served`, the live checkpoint, with a later file time.
 
     A copy is recognised by its log, or else by reading all its tensors. Returns None if there is no
     copy, or if one of the checkpoints still has the time that the release recorded.
@@ -285,7 +299,10 @@ def find_later_copy(served: Save, checkpoints: Sequence[Checkpoint]) -> Checkpoi
 
 
 def is_of_another_training(folder: Folder, sibling: Folder) -> bool:
-    """Tells whether two steps in one output folder were saved with different Trainer arguments."""
+    """Tells whether two checkpoint folders have different training_args.bin files.
+
+    Returns False if either lacks that file, or if `folder` has no trainer_state.json.
+    """
     if TRAINER_STATE in folder.files:
         with contextlib.suppress(InputError):  # One of them has none.
             own, other = (found.open(TRAINING_ARGUMENTS).sha256() for found in (folder, sibling))
@@ -294,9 +311,10 @@ def is_of_another_training(folder: Folder, sibling: Folder) -> bool:
 
 
 def was_added_later(name: str, sibling: Folder, folder: Folder) -> bool:
-    """Tells whether the file `name` was put into `sibling` after both steps had been saved.
+    """Tells whether the file `name` in `sibling` is newer than both folders' trainer_state.json.
 
-    A person added such a file, so `folder` has lost nothing by lacking it.
+    If so, a person added it after `sibling` and `folder` were saved, and `folder` has lost nothing
+    by lacking it. Returns False if one of those files is missing.
     """
     with contextlib.suppress(InputError):  # A folder, or no Trainer's checkpoint.
         saved = max(each.open(TRAINER_STATE).written_at for each in (sibling, folder))
@@ -305,18 +323,20 @@ def was_added_later(name: str, sibling: Folder, folder: Folder) -> bool:
 
 
 def _out_of_step_order(origins: Sequence[Origin]) -> list[Origin]:
-    """Returns the origins whose step and time disagree with another's.
+    """Returns the checkpoints that belong to a pair in which the lower step was saved later.
 
-    Only their logs need to be read to sort the checkpoints.
+    Only these need their logs read in order to be sorted.
     """
     return [one for one in origins if any(is_lower_step_later(one, each) for each in origins)]
 
 
 def _signs_of_a_copy(origin: Origin, disordered: Sequence[Origin]) -> Iterator[str]:
-    """Yields, in words, each order of file times that no trainer would have left.
+    """Yields phrases that show a checkpoint's file times to come from copying, not from training.
+
+    An example is "`checkpoint-10` was written after `checkpoint-20`".
 
     Args:
-        disordered: The checkpoints in the folder whose steps and times disagree.
+        disordered: The checkpoints in the output folder of `origin` whose steps and times disagree.
     """
     folder = step_folder(origin.location)
     if state := file_at(f"{folder}/{TRAINER_STATE}"):

@@ -44,25 +44,26 @@ def trainer_of(name: str) -> Trainer | None:
 
 
 def is_step_name(name: str) -> bool:
-    """Tells whether a folder's whole name is that of a step, by custom or by a trainer's rule."""
+    """Tells whether a folder is named after a training step, like `checkpoint-500` or `epoch=3`."""
     is_common = re.fullmatch(rf"(global_(?=step))?{COMMON_STEP_NAME}", name)
     return bool(is_common or trainer_of(name))
 
 
 def series_of(name: str) -> str:
-    """Returns a name without its numbers, which is the same for all steps of a training."""
+    """Returns a name without its digits, such as `checkpoint-`, which a training's steps share."""
     return re.sub(r"\d+", "", name)
 
 
 def glob_for_series(name: str) -> str:
-    """Returns a pattern that matches all steps of a training, given the name of one."""
+    """Returns a glob for all steps of a training: `checkpoint-500` gives `checkpoint-*`."""
     return re.sub(r"\d+", "*", glob.escape(name))
 
 
 def step_folder(location: str) -> str:
-    """Returns the folder of a step, for a model that its trainer saved into a folder below that.
+    """Returns the training step's folder for a model that was saved in a subfolder of it.
 
-    Any other location is returned as it is.
+    For example, `run/global_step_5/actor` gives `run/global_step_5`. Any other location is returned
+    as it is.
     """
     above = parent_of(location)
     if trainer_of(above.rpartition("/")[2]) and exists(f"{location}/{ADAPTER_CONFIG}"):
@@ -72,9 +73,10 @@ def step_folder(location: str) -> str:
 
 
 def open_step_folder(folder: Folder) -> Folder | None:
-    """Opens the step's folder that this folder is, or lies directly in, after following links.
+    """Returns the parent of `folder`, or else `folder`, if it is named like `checkpoint-500`.
 
-    Returns None if neither is named like a step, and for a folder on the Hub.
+    Links are followed first. Returns None if neither is named after a training step, and for a
+    folder on the Hub.
     """
     if folder.commit:
         return None

@@ -48,9 +48,11 @@ class _Entry:
 
 
 def read(location: Location, hints: Hints) -> Weights | None:
-    """Reads the `.hct` files of a folder, or the one file named; returns None if there are none.
+    """Reads a folder of `.hct` files, or one such file, each of which holds a compressed tensor.
 
-    A file whose tensor's name cannot be found is listed under its stem, with a naming fault.
+    Returns None if there are none. The tensors' names come from manifest.json or from
+    `hints.known_names`. A tensor that neither names gets its file's stem as its name, and is
+    reported in `naming_faults`.
     """
     folder = location.folder
     candidates = folder.files if location.file is None else (location.file,)
@@ -118,9 +120,11 @@ def _read_manifest(file: File) -> dict[str, _Entry]:
 
 
 def _match_names(files: Iterable[str], known: Collection[str], folder: str) -> dict[str, _Entry]:
-    """Returns an entry, by file name, for each file that a `known` tensor would be saved in.
+    """Matches each `.hct` file name in `files` to the tensor name in `known` that it stands for.
 
-    Raises InputError if a file fits several names. `folder` names the folder in that error.
+    For example, `lm_head.weight` is saved as `lm_head_weight.hct`. The result is keyed by file
+    name, and omits files that fit no name. Raises InputError, naming `folder`, if a file fits
+    several.
     """
     candidates = defaultdict(list)
     for name in sorted(set(known)):

@@ -77,7 +77,7 @@ class Cursor:
 
 
 def whole_file(file: File) -> Stored:
-    """Returns a file's bytes as a stored tensor, so that they are digested like any other."""
+    """Returns a file's bytes as a lazy uint8 tensor, so that reading them hashes them as usual."""
     return Stored((file.size,), "uint8", file, 0)
 
 
@@ -88,7 +88,7 @@ def byte_reader(content: Stored, observe: Observer | None) -> ByteReader:
 
 
 def check_size(shape: Shape, file: File) -> None:
-    """Raises Undecodable if a file claims more elements than one of its size may expand to."""
+    """Raises Undecodable if `shape` has more elements than `file` could plausibly expand to."""
     limit = min(MAX_ELEMENTS, max(ANY_FILE_ELEMENTS, file.size * MAX_ELEMENTS_PER_BYTE))
     if math.prod(size or 1 for size in shape) > limit:
         raise Undecodable(
@@ -105,7 +105,10 @@ def check_length(file: File, expected: int) -> None:
 
 
 def check_hash(content: bytes | memoryview, expected: int, what: str) -> None:
-    """Raises Undecodable unless the 64-bit XXH3 hash of the content is `expected`."""
+    """Raises Undecodable unless the 64-bit XXH3 hash of the content is `expected`.
+
+    `what` names the content in the error, as in "block 3".
+    """
     import xxhash
 
     if xxhash.xxh3_64_intdigest(content) != expected:

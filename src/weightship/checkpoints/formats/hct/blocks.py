@@ -86,7 +86,7 @@ class HctBlocks(Tensor):
     is_quantised: bool
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a reader that decompresses only the blocks that each range needs."""
+        """Returns a function that reads a range of elements, decompressing only their blocks."""
         import torch
 
         file, read_bytes = self.content.file, byte_reader(self.content, observe)
@@ -106,7 +106,10 @@ class HctBlocks(Tensor):
 
 
 def open_blocks(file: File) -> Tensor:
-    """Returns the lazy tensor in an HCTN file, or raises Undecodable for a malformed header."""
+    """Returns the lazy tensor in an `.hct` file of compressed blocks (magic number `HCTN`).
+
+    Raises Undecodable for a malformed header.
+    """
     header = _parse_header(file.read(0, _HEADER_BYTES), file)
     if header.codec == _ZSTD:
         # These are often unreadable, and one block is enough to say so before any work starts.
@@ -116,11 +119,11 @@ def open_blocks(file: File) -> Tensor:
 
 
 def _parse_header(content: bytes | memoryview, file: File) -> _Header:
-    """Parses the first 64 bytes of an HCTN file, and checks them against the file's size.
+    """Parses the 64-byte header of an `.hct` file of blocks, and checks it against the file's size.
 
-    In order, they hold the magic number, the version, the codec, the dtype's code, flags, the sizes
-    of the payload and of the stored blocks, the size and the count of blocks, the rank, and three
-    dimensions. Version 2 has a hash in the last 8 bytes. Raises Undecodable for any fault.
+    In order, it holds the magic number `HCTN`, the version, the codec, the dtype's code, flags, the
+    decompressed and the stored size of all blocks, the size and the count of blocks, the rank, and
+    three dimensions. Version 2 has a hash in the last 8 bytes. Raises Undecodable for any fault.
     """
     fields = Cursor(Cursor(content, "its header").take(_HEADER_BYTES), "its header")
     version, codec, code, flags, payload, stored, block, count, rank = fields.unpack("4xIBBHQQIIB")
@@ -159,9 +162,10 @@ def _parse_header(content: bytes | memoryview, file: File) -> _Header:
 
 
 def _payload_reader(header: _Header, read_bytes: ByteReader, file: File) -> ByteReader:
-    """Returns a function that reads any range of the payload, checking the blocks' hashes if any.
+    """Returns a function that reads a byte range of an `.hct` file's decompressed blocks.
 
-    `read_bytes` reads from the file as it is stored.
+    It checks each block's hash, if the file has hashes. `read_bytes` reads from the file as it is
+    stored.
     """
     index = read_bytes(_HEADER_BYTES, header.data_start)[header.index_start - _HEADER_BYTES :]
     step = header.block_bytes
@@ -213,14 +217,16 @@ def _decompress_block(stored: memoryview, codec: int, size: int, what: str) -> b
 
 
 def _scale_bytes(numel: int) -> int:
-    """Returns the size of the float16 scales that start a quantised payload of `numel` elements."""
+    """Returns the size in bytes of the scales of `numel` quantised elements: a float16 per 32."""
     return 2 * -(-numel // _GROUP)
 
 
 def _dequantising_reader(payload: ByteReader, numel: int, bits: int) -> Reader:
-    """Returns a reader of float32 values from a quantised payload: each integer times its scale.
+    """Returns a function that reads a range of quantised elements as float32, each times its scale.
 
-    8-bit integers are signed. 4-bit ones are stored plus 8, two to a byte, the low half first.
+    `payload` reads the decompressed bytes: a float16 scale for each 32 elements, and then the
+    integers. 8-bit integers are signed. 4-bit ones are stored plus 8, two to a byte, the low half
+    first.
     """
     import numpy as np
     import torch

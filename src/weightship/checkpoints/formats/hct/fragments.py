@@ -52,9 +52,9 @@ class HctFragments(Tensor):
     content: Stored
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Decodes the whole tensor, and returns a reader that holds it in memory.
+        """Decodes the whole tensor into memory, and returns a function that reads a range of it.
 
-        It cannot be decoded in tiles, because every element depends on every fragment.
+        It cannot be decoded piecewise, because every element depends on all of the file's data.
         """
         import torch
 
@@ -67,21 +67,29 @@ class HctFragments(Tensor):
 
 
 def open_htns(file: File) -> Tensor:
-    """Returns the lazy tensor in an HTNS file, after checking the header and the index."""
+    """Returns the lazy float32 tensor in an `.hct` file whose magic number is `HTNS`.
+
+    Such a file holds DCT coefficients or low-rank terms. Its header and index are checked now, and
+    Undecodable is raised for a fault.
+    """
     _, _, count, shape = _parse_header(file.read(0, _HEADER_BYTES), file)
     _parse_index(file.read(_HEADER_BYTES, count * _ENTRY_BYTES), count, file)
     return HctFragments(shape, "float32", whole_file(file))
 
 
 def open_bundle(file: File) -> Tensor:
-    """Returns the lazy matrix in a zstd bundle. Only the bundle's start is decompressed."""
+    """Returns the lazy matrix in an `.hct` file that is one zstd stream of DCT coefficients.
+
+    Only the start is decompressed now, to read the shape.
+    """
     return HctFragments(_bundle_shape(file), "float32", whole_file(file))
 
 
 def _parse_header(content: bytes | memoryview, file: File) -> tuple[int, int, int, Shape]:
-    """Returns the encoding, the flags, the count of fragments and the shape in an HTNS header.
+    """Parses the header of an `HTNS` file into its encoding, flags, count of fragments and shape.
 
-    Raises Undecodable if the header is damaged, or names an encoding that is not supported.
+    Fragments are the numbered pieces in which this kind of `.hct` file stores a tensor. Raises
+    Undecodable if the header is damaged, or the encoding is neither spectral (DCT) nor low-rank.
     """
     fields = Cursor(content, "its header").unpack("4xIBxHH19xB4Q22xQ")
     version, encoding, flags, count, rank, *sizes, digest = fields
@@ -99,10 +107,11 @@ def _parse_header(content: bytes | memoryview, file: File) -> tuple[int, int, in
 
 
 def _parse_index(content: bytes | memoryview, count: int, file: File) -> list[tuple[int, ...]]:
-    """Returns the number, flags, offset, size and hash of each fragment in an HTNS index.
+    """Parses an `HTNS` file's index into (number, flags, offset, size, hash) for `count` fragments.
 
-    The offsets count from the end of the index. Raises Undecodable unless the fragments end where
-    the file does, and have room to lie side by side.
+    Fragments are the numbered pieces of the tensor's data, and their offsets count from the end of
+    the index. Raises Undecodable unless the last one ends where the file does, and their sizes add
+    up to no more than that space.
     """
     index = Cursor(content, "its index")
     entries = [index.unpack(_ENTRY) for _ in range(count)]
@@ -114,7 +123,10 @@ def _parse_index(content: bytes | memoryview, count: int, file: File) -> list[tu
 
 
 def _decode_htns(content: memoryview, file: File) -> "np.ndarray":
-    """Decodes a whole HTNS file into a float32 matrix, of the shape that `_as_matrix` gives."""
+    """Decodes all the bytes of an `.hct` file with the magic number `HTNS` into a float32 matrix.
+
+    The tensor's first axis gives the rows, and its other axes the columns. A vector is one row.
+    """
     from weightship.checkpoints.formats.hct import matrices
 
     encoding, flags, count, shape = _parse_header(content, file)
@@ -135,7 +147,11 @@ def _decode_htns(content: memoryview, file: File) -> "np.ndarray":
 
 
 def _bundle_shape(file: File) -> Shape:
-    """Returns the rows and columns of a bundle's matrix, which its first fragment states."""
+    """Reads the (rows, columns) of the matrix in an `.hct` file that is one zstd stream.
+
+    Only the start is decompressed. Raises Undecodable if that is not in the `3TCH` layout of DCT
+    coefficients, or the shape is implausible.
+    """
     head = decompress_zstd(file.stream(), _BUNDLE_HEAD_BYTES, "it")
     magic, width, height = Cursor(head, "it").unpack(_BUNDLE_HEAD)
     if magic != b"3TCH":
@@ -145,7 +161,10 @@ def _bundle_shape(file: File) -> Shape:
 
 
 def _decode_bundle(content: memoryview, file: File) -> "np.ndarray":
-    """Decodes all the bytes of a bundle into a float32 matrix, checking each fragment's hash."""
+    """Decodes an `.hct` file that is one zstd stream of DCT coefficients into a float32 matrix.
+
+    `content` is all the file's bytes. The hash of each piece in the stream is checked.
+    """
     from weightship.checkpoints.formats.hct import matrices
 
     shape = _bundle_shape(file)
@@ -183,15 +202,16 @@ def _as_matrix(shape: Shape) -> tuple[int, int]:
 
 
 def _decompression_limit(shape: Shape) -> int:
-    """Returns how many bytes all the fragments of a tensor may decompress to.
+    """Returns the most bytes that the data of an HCT tensor of this shape may decompress to.
 
-    That is more than any layout needs for its values and for the heads of 65,535 fragments.
+    That is more than any layout needs for its values and for the headers of 65,535 fragments, the
+    pieces in which they are stored.
     """
     return 16 * math.prod(shape) + (4 << 20)
 
 
 def _in_order(fragments: list[Fragment]) -> list[Cursor]:
-    """Returns a cursor over each fragment's body, in the order of the fragments' numbers.
+    """Sorts the (number, bytes) pieces of an HCT tensor, and returns a `Cursor` over each.
 
     Raises Undecodable unless they are numbered from 0, with none missing or repeated.
     """

@@ -14,11 +14,11 @@ _RAW_MARKER = 0xFFFFFFFF  # Stands for the count of terms in a fragment that hol
 
 
 def decode_low_rank(fragments: list[Cursor], rows: int, columns: int) -> np.ndarray:
-    """Returns the (rows, columns) matrix that is the sum of all that the fragments hold.
+    """Decodes a low-rank HCT tensor into a (rows, columns) matrix, by adding up its rank-one terms.
 
-    A fragment starts with the rows, the columns and a count of rank-one terms. Each term is a
-    scale, a left vector of `rows` and a right vector of `columns`, all float32. A fragment may hold
-    a whole matrix instead.
+    Each of `fragments`, the pieces of the file's data, starts with the rows, the columns and a
+    count of terms. Each term is a scale, a left vector of `rows` and a right vector of `columns`,
+    all float32. A fragment may hold a whole matrix to add instead.
     """
     raw, terms = [], [np.empty((0, 1 + rows + columns), np.float32)]
     for fragment in fragments:
@@ -48,9 +48,10 @@ def decode_low_rank(fragments: list[Cursor], rows: int, columns: int) -> np.ndar
 
 
 def decode_spectral(fragments: list[Cursor], rows: int, columns: int) -> np.ndarray:
-    """Returns the (rows, columns) matrix whose orthonormal DCT-II the fragments hold.
+    """Decodes an HCT tensor that is stored as DCT coefficients into a (rows, columns) matrix.
 
-    The first four bytes of the first fragment tell the layout of the coefficients.
+    `fragments` are the pieces of the file's data, whose first four bytes tell the layout of the
+    coefficients. The transform that is inverted is the orthonormal DCT-II.
     """
     from scipy.fft import idctn
 
@@ -69,7 +70,7 @@ def decode_spectral(fragments: list[Cursor], rows: int, columns: int) -> np.ndar
 
 
 def _read_largest(fragments: list[Cursor], rows: int, columns: int) -> np.ndarray:
-    """Returns the flat coefficients of the `3TCH` layout, which keeps only the largest ones.
+    """Reads a matrix's DCT coefficients, flat, from HCT's `3TCH` layout, which keeps the largest.
 
     Fragment 0 has the shape, counts, and a bitmap of the coefficients that are kept. Their float16
     values follow in the bitmap's order, through all the fragments. The others are zero.
@@ -95,7 +96,7 @@ def _read_largest(fragments: list[Cursor], rows: int, columns: int) -> np.ndarra
 
 
 def _read_interleaved(fragments: list[Cursor], numel: int) -> np.ndarray:
-    """Returns the flat coefficients of the `SV03` layout.
+    """Reads `numel` DCT coefficients into a flat array, from fragments in HCT's `SV03` layout.
 
     Of n fragments, fragment k holds every nth coefficient from the kth on, in float32.
     """
@@ -109,7 +110,7 @@ def _read_interleaved(fragments: list[Cursor], numel: int) -> np.ndarray:
 
 
 def _read_permuted(fragments: list[Cursor], numel: int) -> np.ndarray:
-    """Returns the flat coefficients of the `SV02` layout.
+    """Reads `numel` DCT coefficients into a flat array, from fragments in HCT's `SV02` layout.
 
     Fragment 0 lists all the positions in some order. Of n fragments, fragment k holds the float32
     values for every nth position in that list, from the kth on.
@@ -130,7 +131,7 @@ def _read_permuted(fragments: list[Cursor], numel: int) -> np.ndarray:
 
 
 def _read_pairs(fragments: list[Cursor], numel: int) -> np.ndarray:
-    """Returns the flat coefficients of the layout that has no magic number.
+    """Reads `numel` DCT coefficients into a flat array, from the HCT layout with no magic number.
 
     After 8 bytes, each fragment holds pairs of a uint32 position and a float32 value. The first
     value for a position wins, and a position that is not listed is zero.
