@@ -53,10 +53,10 @@ class Conversation:
     is_plain: bool
 
     def sequences(self, per_turn: list[T]) -> list[list[T]]:
-        """Groups a list with one value for each message into the sequences that are trained on.
+        """Splits `per_turn`, one value for each message, into the sequences that are trained on.
 
-        A pair gives two: the prompt with the chosen answer, and the prompt with the rejected one.
-        Any other record gives one.
+        A preference pair gives two: the prompt with the chosen answer, and the prompt with the
+        rejected one. Any other record gives one.
         """
         if self.answers_at is None:
             return [per_turn]
@@ -82,8 +82,8 @@ class BadRecord:
 def read_conversations(file: File) -> Iterator[Conversation | BadRecord]:
     """Returns an iterator over all the records of a file, each as a conversation or a bad record.
 
-    The file is read up to its first usable record at once. So a file with none raises InputError
-    here, before anything is yielded.
+    This call already reads the file up to its first usable record. So it raises InputError itself,
+    before anything is yielded, if there is none among the first `MAX_BAD_RECORDS_FIRST`.
     """
     records = itertools.starmap(to_conversation, read_records(file))
     bad: list[BadRecord] = []
@@ -146,7 +146,10 @@ def to_conversation(number: int, record: Any) -> Conversation | BadRecord:
 
 
 def _order_oddities(roles: list[str]) -> Iterator[str]:
-    """Yields a description of each way in which a sequence's roles are in an unusual order."""
+    """Yields a phrase for each way in which a chat's `roles` are in an unusual order.
+
+    Examples are "starts with a response" and "same role twice in a row".
+    """
     spoken = [role for role in roles if role in PROMPT_ROLES or role == ASSISTANT]
     if SYSTEM in roles[1:]:
         yield "system turn after the start"

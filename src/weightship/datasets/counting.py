@@ -65,10 +65,15 @@ class TokenCounter:
         return self._count_in_stretches(texts, self._count, self._count)
 
     def count_overlapping(self, texts: list[tuple[str, Sequence[str]]]) -> list[int]:
-        """Returns the number of tokens in each text, and counts only once what the texts share.
+        """Returns the number of tokens in each text, faster where the texts share long passages.
 
         Each text comes with parts that it may hold, as a templated chat holds its turns. The parts
         only save time, and do not change the result.
+
+        Args:
+            texts: Pairs of a text and the passages that it may contain, such as a templated chat
+                and its turns. A passage that several texts share is tokenized once, if the
+                tokenizer allows. The passages do not change the result.
         """
         if not self._by_word:
             return self.count([text for text, _ in texts])
@@ -78,7 +83,7 @@ class TokenCounter:
         return [sum(counts[piece] for piece in own) for own in pieces]
 
     def count_with_uses(self, texts: list[str]) -> list[int]:
-        """Returns the number of tokens in each text, and adds their ids to `uses`."""
+        """Returns the number of tokens in each text, and tallies each token id in `uses`."""
         add, take_back = (functools.partial(self._count_uses, sign) for sign in (1, -1))
         return self._count_in_stretches(texts, add, take_back)
 
@@ -104,13 +109,20 @@ class TokenCounter:
         return totals
 
     def _count(self, texts: list[str]) -> list[int]:
-        """Returns each text's token count: by word where that is exact, and else by encoding."""
+        """Returns the number of tokens in each text.
+
+        It adds up remembered counts of words if that is exact for this tokenizer and these texts,
+        and otherwise encodes the texts.
+        """
         if self._by_word and not any(_KEPT_SPACE in text or _START in text for text in texts):
             return self._count_by_word(texts)
         return [len(encoding) for encoding in self._encode(texts)]
 
     def _count_uses(self, sign: int, texts: list[str]) -> list[int]:
-        """Returns each text's token count, and adds its ids to `uses`, times `sign` (1 or -1)."""
+        """Returns each text's token count, and tallies each token id in `uses`.
+
+        With a `sign` of -1 the ids are subtracted from the tally, and with 1 they are added.
+        """
         ids = [getattr(encoding, "ids", encoding) for encoding in self._encode(texts)]
         with self._uses_lock:
             change = self.uses.update if sign > 0 else self.uses.subtract
@@ -118,7 +130,10 @@ class TokenCounter:
         return [len(row) for row in ids]
 
     def _encode(self, texts: list[str]) -> Sequence[Any]:
-        """Returns an `Encoding` for each text, or a list of ids if the tokenizer has no backend."""
+        """Tokenizes each text, with no special tokens added.
+
+        Each result is a `tokenizers.Encoding`, or a list of ids for a slow, Python tokenizer.
+        """
         if self._backend is not None:
             return self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [self._tokenizer.encode(t, add_special_tokens=False, verbose=False) for t in texts]
@@ -148,10 +163,11 @@ class TokenCounter:
 
 
 def can_count_by_word(backend: Any) -> bool:
-    """Tells whether a tokenizer gives the same tokens when a text is split at its cuts.
+    """Tells whether a text's tokens are the same if each of its words is tokenized by itself.
 
-    A cut is before each space that follows a visible character. The answer is True only for the
-    byte-level pipelines that are known to allow it. `backend` is a `tokenizers.Tokenizer`.
+    The text is split before each space that follows a visible character: "a b" gives "a" and " b".
+    The answer is True only for the byte-level pipelines that are known to allow it. `backend` is a
+    `tokenizers.Tokenizer`.
     """
     if getattr(backend.model, "dropout", None):
         return False
@@ -173,10 +189,12 @@ def can_count_by_word(backend: Any) -> bool:
 
 
 def _split_out_parts(text: str, parts: Sequence[str]) -> list[str]:
-    """Splits a text, only at cuts, into pieces whose token counts add up to the text's own.
+    """Splits `text` between words, so that each of `parts` in it gives a piece of its own.
 
-    For each of `parts` that the text holds, one piece is that part from its first cut to its last,
-    and so is the same in every text that holds the part. The last piece is all the rest.
+    Such a piece is the part without its first and last word: "a b c d" gives " b c". So it is the
+    same in every text that holds the part, and needs counting only once. The last piece is all the
+    rest of `text`, joined. For a tokenizer that can count by word, the pieces' token counts add up
+    to the text's own.
     """
     inner, rest, position = [], [], 0
     for part in parts:
@@ -191,7 +209,8 @@ def _split_out_parts(text: str, parts: Sequence[str]) -> list[str]:
 def _component_steps(component: Any, key: str) -> list[dict[str, Any]]:
     """Returns the settings of each step of a normalizer or pre-tokenizer, as JSON objects.
 
-    `key` is the name under which a sequence of that kind lists its steps.
+    If `component` is a `Sequence`, `key` is the name under which it lists its steps, such as
+    "normalizers". Any other component is one step, and None has none.
     """
     if component is None:
         return []

@@ -66,10 +66,11 @@ class Turns:
 
 
 def read_turns(record: dict[str, Any], notes: RecordNotes) -> Turns:
-    """Returns the messages of a record, in whichever layout it is.
+    """Returns the messages of a dataset record in ShareGPT's, OpenAI's, Alpaca's or TRL's layout.
 
-    Each field is removed from `record` as it is used, so what is left there was not counted. Raises
-    UnusableRecord if the record fits no layout, or if a turn is malformed.
+    Each field is removed from `record` as it is used, so the caller can report those that are left.
+    Anything suspect is added to `notes`. Raises UnusableRecord if the record fits no layout, or if
+    a turn is malformed.
     """
     if not any(key in record for key in RECORD_KEYS):
         raise UnusableRecord(
@@ -108,10 +109,11 @@ def common_length(one: Sequence[object], other: Sequence[object]) -> int:
 
 
 def _take_prompt(record: dict[str, Any], notes: RecordNotes) -> list[Message]:
-    """Removes the fields that come before the answer from a record, and returns their messages.
+    """Removes the prompt's fields from a dataset record, and returns them as messages.
 
-    A list of turns is returned whole, with any answer that ends it. Otherwise the messages are the
-    `history`, and then the instruction with its input, or the prompt.
+    A list of turns, such as `messages`, is returned whole, with any answer that ends it. Otherwise
+    the messages are those of `history`, and then `instruction` with its `input`, or a field such as
+    `prompt`.
     """
     for key in TURN_LIST_KEYS:
         if record.get(key) is not None:
@@ -144,12 +146,15 @@ def _take_prompt(record: dict[str, Any], notes: RecordNotes) -> list[Message]:
 
 
 def _take_answers(record: dict[str, Any], *, has_turn_list: bool) -> list[Any]:
-    """Removes the answers from a record, and returns them as they are written.
+    """Removes the answer's fields, such as `output` or `chosen`, from a record, and returns them.
+
+    Args:
+        has_turn_list: Whether the record has a list of turns, such as `messages`.
 
     Returns:
-        The chosen and the rejected answer of a pair, or one answer, or none if the record's list of
-            turns includes its answer. The chosen one is None if it has no field of its own, and so
-            is a single answer that is missing.
+        `[chosen, rejected]` for a preference pair, `[answer]` for another record, or `[]` if the
+        list of turns includes the answer. The values are unconverted. `chosen` is None if it has no
+        field of its own, and `answer` is None if it is missing.
     """
     chosen, rejected = _take_first(record, _CHOSEN_KEYS), _take_first(record, _REJECTED_KEYS)
     if rejected or (chosen and rejected is not None):
@@ -170,9 +175,10 @@ def _take_answers(record: dict[str, Any], *, has_turn_list: bool) -> list[Any]:
 
 
 def _take_first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    """Removes and returns the first of these fields that may hold text, or returns None.
+    """Removes and returns the first field among `keys` whose value is a string, list or dict.
 
-    A flag or a score, as a field called `rejected` may be, is left alone.
+    Returns None if there is none. A flag or a score, as a field called `rejected` may be, is left
+    alone.
     """
     return next((record.pop(k) for k in keys if isinstance(record.get(k), str | list | dict)), None)
 
@@ -180,10 +186,11 @@ def _take_first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
 def _split_pair(
     prompt: list[Message], chosen_answer: Any, rejected_answer: Any, notes: RecordNotes
 ) -> tuple[list[Message], list[Message], list[Message]]:
-    """Returns the messages that a pair's two sequences start with, then the rest of each.
+    """Splits a preference pair into its shared messages, its chosen ones and its rejected ones.
 
-    The rest of the chosen sequence comes before that of the rejected one, and each has at least one
-    message. The answers are as the record has them: text, one turn or a list of turns.
+    The shared messages are the prompt and any further turns that both answers start with. The other
+    two lists each have at least one message. Each answer is given as the record has it: text, one
+    turn or a list of turns.
     """
     rejected = _to_messages(ASSISTANT, rejected_answer, notes)
     # Without a field of its own, as in ms-swift, the chosen answer ends the list of turns.
@@ -219,7 +226,10 @@ def _split_common_start(chosen: str, rejected: str) -> tuple[str, str, str]:
 
 
 def _to_messages(role: str, value: Any, notes: RecordNotes) -> list[Message]:
-    """Converts a field into messages. It may be one turn, a list of turns, or a text by `role`."""
+    """Converts a record's field, which holds one turn, a list of turns or a text, into messages.
+
+    A plain text becomes one message from `role`. Anything suspect is added to `notes`.
+    """
     turns = _as_turns(value)
     return (
         [to_message(turn, notes) for turn in turns]
@@ -229,12 +239,15 @@ def _to_messages(role: str, value: Any, notes: RecordNotes) -> list[Message]:
 
 
 def _as_turns(value: Any) -> list[Any]:
-    """Returns a value as a list of turns, or [] if it is a text or the parts of a text."""
+    """Returns `value` as a list of turns if it is, or lists, a dict with a `role` or `from`.
+
+    Anything else, such as a text or a list of content parts, gives `[]`.
+    """
     turns = value if isinstance(value, list) else [value]
     has_roles = any(isinstance(t, dict) and (t.get("role") or t.get("from")) for t in turns)
     return turns if has_roles else []
 
 
 def _text_message(role: str, content: Any, notes: RecordNotes) -> Message:
-    """Returns a message in which `role` says the text of `content`."""
+    """Returns `{"role": role, "content": ...}`, with `content` converted to one string."""
     return {"role": role, "content": to_text(content, notes)}

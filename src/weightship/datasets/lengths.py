@@ -59,7 +59,9 @@ def measure_records(
     *,
     with_uses: bool,
 ) -> Iterator[Lengths | BadRecord]:
-    """Yields the lengths of each conversation, and each bad record as it is, in their order.
+    """Yields the token counts of each conversation in `records`, in order.
+
+    A `BadRecord` is yielded unchanged in its place.
 
     Args:
         templating: The tokenizer whose chat template to apply, or None to apply none.
@@ -128,7 +130,10 @@ def _measure_batch(
 def _batches(
     records: Iterable[Conversation | BadRecord],
 ) -> Iterator[list[Conversation | BadRecord]]:
-    """Yields the records in batches that end on reaching BATCH_RECORDS or BATCH_CHARACTERS."""
+    """Yields the records in lists of up to `BATCH_RECORDS`.
+
+    A list ends early once its texts reach `BATCH_CHARACTERS`. The last one may be empty.
+    """
     batch, characters = [], 0
     for record in records:
         batch.append(record)
@@ -141,10 +146,14 @@ def _batches(
 
 
 def _render(tokenizer: Any | None, record: Conversation) -> Rendered:
-    """Renders each sequence of a conversation with the chat template, and notes what was odd.
+    """Renders a conversation with the tokenizer's chat template.
 
-    The texts hold their own special tokens. There are none if `tokenizer` is None, the record is
-    plain text, or the template refuses it. Raises TemplateOverLimit with the record's number.
+    Raises TemplateOverLimit with the record's number if the template exceeds its limits.
+
+    Returns:
+        The texts, with their special tokens, and a dict of problems, such as that the template left
+        a message out. A preference pair gives two texts, and another record one. There are none if
+        `tokenizer` is None, the record is plain text, or the template refuses it.
     """
     if tokenizer is None or not record.messages or record.is_plain:
         return [], {}

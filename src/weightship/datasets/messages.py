@@ -51,9 +51,10 @@ class RecordNotes:
     def note_uncounted(
         self, fields: dict[str, Any], used: Collection[str], label: str = "{}"
     ) -> None:
-        """Notes each field that holds text and is not among the `used` ones as uncounted.
+        """Records which of `fields` hold text that the token counts leave out.
 
-        `label` is a format string that turns the field's key into its name in the report.
+        Those are the fields with any text whose keys are not in `used`. `label` is a format string
+        that turns a field's key into its name in the report.
         """
         for key, value in fields.items():
             if key not in used and _has_text(value):
@@ -61,9 +62,10 @@ class RecordNotes:
 
 
 def to_message(turn: Any, notes: RecordNotes) -> Message:
-    """Converts a turn into a message with a standard role, plain text and parsed tool calls.
+    """Converts one turn of a dataset, such as `{"from": "gpt", "value": ...}`, into a chat message.
 
-    An unknown role is kept as it is written, and noted. Raises UnusableRecord if the turn has no
+    The message has a standard role, its content as one string, and parsed tool calls. An unknown
+    role is kept as it is written, and added to `notes`. Raises UnusableRecord if the turn has no
     role or no usable content.
     """
     if not isinstance(turn, dict):
@@ -104,7 +106,7 @@ def to_text(content: Any, notes: RecordNotes) -> str:
 
 
 def counted_text(message: Message) -> str:
-    """Returns the text that is counted for a message: its reasoning, content and tool calls."""
+    """Returns a message's reasoning, content and tool calls as one text, to count its tokens."""
     if len(message) == 2:
         return message["content"]
     reasoning = dict.fromkeys(map(message.get, _REASONING))  # Servers repeat it under two names.
@@ -124,12 +126,19 @@ def parse_if_json(value: Any) -> Any:
 
 
 def excerpt(value: object) -> str:
-    """Returns the start of a value's repr for a report, unless the dataset's text is withheld."""
+    """Returns the first 80 characters of a value's repr, for a report about a dataset.
+
+    Datasets may be private, so this gives "(withheld)" unless `allow_quoting` is in force.
+    """
     return quote_or_withhold(repr(value)[:80])
 
 
 def _text_of_part(part: dict[str, Any], notes: RecordNotes) -> str:
-    """Returns the text in one part of a turn. An image or the like gives "", and is noted."""
+    """Returns the text of one part of a turn's content, such as `{"type": "text", "text": ...}`.
+
+    A `tool_use` part gives its call as JSON. A part with no text, such as an image, gives "" and is
+    added to `notes`.
+    """
     kind = str(part.get("type"))
     if kind == "tool_use":
         return _as_json({"name": part.get("name"), "arguments": part.get("input")})
@@ -155,7 +164,7 @@ def _to_tool_call(call: Any) -> dict[str, Any]:
 
 
 def _as_json(call: dict[str, Any]) -> str:
-    """Returns a tool call's name and arguments as the JSON text that is counted."""
+    """Returns a tool call's name and arguments as JSON text, for counting its tokens."""
     return json.dumps(call, ensure_ascii=False, default=str)
 
 

@@ -19,12 +19,14 @@ HELD_OUT_SPLITS = ("validation", "test", "eval", "dev")
 
 
 def open_dataset(path: str, splits: Sequence[str] = TRAIN_SPLITS) -> File:
-    """Opens a dataset as one file. The shards of a saved folder appear end to end in it.
+    """Opens a dataset file, or a folder that `save_to_disk` wrote, as one file.
+
+    A folder's Arrow shards appear end to end in it.
 
     Args:
         path: A path or URL, and never a Hub id.
-        splits: The splits to take, in order of preference. A dataset's only split is taken whatever
-            its name.
+        splits: The names of splits, in order of preference. The first that the folder has is
+            opened. A dataset's only split is opened whatever its name.
 
     Raises:
         InputError: A folder is no saved dataset, lacks a shard, or has no split to take.
@@ -45,7 +47,10 @@ def open_dataset(path: str, splits: Sequence[str] = TRAIN_SPLITS) -> File:
 
 
 def _shard_names(folder: Folder) -> list[str]:
-    """Returns the shards that `state.json` lists. Raises InputError if one is missing."""
+    """Returns the names of a saved dataset's shards, which its `state.json` lists.
+
+    Raises InputError if that file or a shard is missing.
+    """
     if "state.json" not in folder.files:
         raise InputError(
             f"{folder.label} is a folder, but none that `save_to_disk` wrote.\n"

@@ -24,8 +24,9 @@ def allow_quoting(is_allowed: bool) -> Iterator[None]:
 
 
 def quote_or_withhold(text: str) -> str:
-    """Returns the text if quoting is allowed here, and else "(withheld)". Empty text stays empty.
+    """Returns `text` inside an `allow_quoting(True)` block, and otherwise "(withheld)".
 
-    Use this for any text that comes from a dataset, or may hold some, such as a library's error.
+    Datasets may be private, while reports are shared. So use this for any text that comes from a
+    dataset, or may hold some, such as a library's error. Empty text stays empty.
     """
     return text if _may_quote.get() or not text else WITHHELD

@@ -52,14 +52,16 @@ class UnparsedRecord:
 
 
 def read_records(file: File, extra_columns: Collection[str] = ()) -> Iterator[tuple[int, Any]]:
-    """Yields the number, from 1, and the value of each record, whatever the file's format.
+    """Yields the number, from 1, and the value of each record in a dataset file.
 
-    In JSON Lines the number is the line's, and in CSV the row's. CSV and TSV are known by the
-    file's name, and all else by its content. Text may be compressed with gzip.
+    The file may be JSON Lines, JSON, CSV, TSV, Parquet or Arrow. In JSON Lines the number is the
+    line's, and in CSV the row's; a bad line or row gives an `UnparsedRecord`. CSV and TSV are known
+    by the file's name, and all else by its content. Text may be compressed with gzip.
 
     Args:
-        extra_columns: Columns that the caller needs besides those of a chat. Of a Parquet or Arrow
-            file no others are read, and any table must have one or the other kind.
+        extra_columns: Columns that the caller needs besides a chat's own (`messages` and the like).
+            Of a Parquet or Arrow file no other columns are read. A table must have at least one
+            column of a chat, or one of these.
 
     Raises:
         InputError: The file is damaged, or is a table with none of those columns.
@@ -135,7 +137,10 @@ def _json_lines(text: IO[str]) -> Iterator[tuple[int, Any]]:
 
 
 def _describe_json_error(error: Exception) -> str:
-    """Says why the JSON decoder failed, with the text around the fault if that may be shown."""
+    """Returns a phrase that says why the JSON decoder failed.
+
+    For a syntax error it quotes the text around the fault, if `allow_quoting` permits.
+    """
     if isinstance(error, json.JSONDecodeError):
         near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
         return f"{error.msg}: {quote_or_withhold(repr(near))}"
@@ -157,7 +162,10 @@ class _JsonStream:
         self._decode = json.JSONDecoder().raw_decode
 
     def records(self) -> Iterator[Any]:
-        """Yields each item or object in turn. Raises InputError at the first syntax error."""
+        """Yields each item of a JSON array, or each of a series of JSON objects.
+
+        Raises InputError at the first syntax error.
+        """
         in_array = False
         while start := self._next_character():
             if start == "]" or (start == "[" and not in_array):
@@ -169,9 +177,10 @@ class _JsonStream:
             raise self._syntax_error(self._at, "the file ends before its array does")
 
     def _read_more(self) -> bool:
-        """Drops the text that is consumed, and reads more. Returns False at the end of the file.
+        """Drops the text that is already parsed from the buffer, and appends more of the file.
 
-        Raises InputError if the record at hand is already over the limit.
+        Returns False at the end of the file. Raises InputError if the unparsed text, which is one
+        record, is already longer than `MAX_RECORD_CHARACTERS`.
         """
         rest = self._window[self._at :]
         if len(rest) > MAX_RECORD_CHARACTERS:
@@ -185,14 +194,20 @@ class _JsonStream:
         return bool(more)
 
     def _next_character(self) -> str:
-        """Skips whitespace and commas, and returns the next character, or "" at the file's end."""
+        """Skips whitespace and commas, and returns the next character without consuming it.
+
+        Returns "" at the end of the file.
+        """
         while True:
             self._at = _JSON_SEPARATORS.match(self._window, self._at).end()  # type: ignore[union-attr]
             if self._at < len(self._window) or not self._read_more():
                 return self._window[self._at : self._at + 1]
 
     def _take_value(self) -> Any:
-        """Decodes and consumes the next value, reading more while the window may cut it short."""
+        """Decodes and consumes the next JSON value, reading more of the file until it is complete.
+
+        Raises InputError if it is not valid JSON.
+        """
         while True:
             try:
                 value, end = self._decode(self._window, self._at)
@@ -207,19 +222,19 @@ class _JsonStream:
                     return value
 
     def _may_be_cut_off(self, at: int) -> bool:
-        """Tells whether the decoder may have failed here only because the window ends too soon."""
+        """Tells whether a JSON error at index `at` may only mean that the buffer ends too soon."""
         is_open_string = self._window.startswith('"', at) and not _STRING.match(self._window, at)
         return is_open_string or at >= len(self._window) - _LONGEST_LITERAL
 
     def _line_and_column(self, at: int) -> tuple[int, int]:
-        """Returns the line and the column in the file, from 1, of a position in the window."""
+        """Returns the line and the column in the file, from 1, of index `at` in the buffer."""
         line, column = self._window_start
         if breaks := self._window.count("\n", 0, at):
             return line + breaks, at - self._window.rindex("\n", 0, at)
         return line, column + at
 
     def _syntax_error(self, at: int, reason: str) -> InputError:
-        """Returns the error for invalid JSON at a position in the window."""
+        """Returns the error for invalid JSON at index `at` in the buffer, with line and column."""
         line, column = self._line_and_column(at)
         return InputError(
             f"{self._label} is not valid JSON at line {line:,}, column {column:,}: {reason}.\n"
@@ -253,10 +268,15 @@ def _columnar_rows(file: File, extra_columns: Collection[str]) -> Iterator[Any]:
 def _choose_columns(
     schema: Any, extra_columns: Collection[str], label: str
 ) -> tuple[list[str], dict[str, str]]:
-    """Returns the columns to read, and a placeholder value for each text column that is not read.
+    """Chooses the columns of a Parquet or Arrow table to read: a chat's, and `extra_columns`.
 
-    The placeholders are added to every row, so that their columns are reported as uncounted text.
-    Raises InputError if no column marks the rows as records.
+    Raises InputError if the table has neither a column such as `messages` or `instruction`, nor one
+    of `extra_columns`.
+
+    Returns:
+        The names of the columns to read, and a placeholder value for each text column that is not
+        read. The caller adds the placeholders to every row, so that the report lists those columns
+        as text that was not counted.
     """
     wanted = dict.fromkeys((*RECORD_KEYS, *extra_columns))
     if not any(key in schema.names for key in wanted):
@@ -320,11 +340,11 @@ def _delimited_rows(
 
 
 def _find_header(text: IO[str], label: str, wanted: Collection[str]) -> tuple[int, str, list[str]]:
-    """Reads a table up to its header, which is the first line that names a `wanted` column.
+    """Reads a CSV or TSV file up to its header: the first line that names a `wanted` column.
 
     Returns:
-        The header's line number, the separator that shows the most known columns in it, and the
-            names of the columns.
+        The header's line number, the separator, and the names of the columns. The separator is the
+        comma, tab, semicolon or bar that splits the line into the most known column names.
 
     Raises:
         InputError: None of the first lines is a header, or a known column is there twice.

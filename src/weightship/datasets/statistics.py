@@ -50,13 +50,17 @@ def measure(
     added_tokens: Collection[str] = (),
     add_row: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
-    """Reads a whole dataset, and returns its figures as plain data that can be written as JSON.
+    """Counts the tokens in a whole dataset, and returns its statistics as a dict fit for JSON.
+
+    They include totals, percentiles and histograms of the lengths, and the records that are
+    unusable or suspect.
 
     Args:
         max_length: The length at which training truncates, to report how much would be cut off.
         chat_template: Whether to measure under the tokenizer's chat template too, if it has one.
         added_tokens: Tokens whose uses in the records' text are counted.
-        add_row: Is called for each record, with a dict of those COLUMNS that apply to it.
+        add_row: Is called for each record, with a dict of its number and its token counts, or of
+            why it is unusable. The keys are among `COLUMNS`.
 
     Raises:
         InputError: The file has no usable record, or no tokens in any.
@@ -82,7 +86,11 @@ def measure(
 
 
 def _no_tokens_error(file: File, figures: dict[str, Any]) -> InputError:
-    """Returns the error for a dataset with no tokens, which lists the findings that may say why."""
+    """Returns the error for a dataset with no tokens at all.
+
+    As likely causes, it lists the unusable records, the suspect ones and the unread fields that
+    `figures` records.
+    """
     findings = (*figures["bad_records"], *figures["oddities"])
     seen = [f"{found['kind']}: {found['example']}".rstrip(": ") for found in findings]
     seen += [f"text in a field that is not counted: {name}" for name in figures["uncounted_fields"]]
@@ -108,7 +116,7 @@ class _Tally:
         self._odd: dict[str, dict[str, Any]] = {}
 
     def add(self, record: Lengths | BadRecord) -> None:
-        """Adds one record to the totals."""
+        """Adds one record's lengths and warnings to the totals, or counts it as unusable."""
         if isinstance(record, BadRecord):
             _add_finding(self._bad, record.kind, record.detail, record.number)
             return
@@ -128,7 +136,11 @@ class _Tally:
             _add_finding(self._odd, kind, detail, record.number)
 
     def figures(self, max_length: int | None) -> dict[str, Any]:
-        """Returns the figures of the records so far, of which at least one must be usable."""
+        """Returns the statistics of the records added so far, as a dict fit for JSON.
+
+        They include totals, histograms, percentiles, the problems found, and how much truncating at
+        `max_length` would cut off. At least one record must have been usable.
+        """
         sequences, prompts, responses, templated, chosen, _ = self._lengths.values()
         edges = _bin_edges(sequences + templated)
         return {
@@ -154,7 +166,11 @@ class _Tally:
 
 
 def _add_finding(findings: dict[str, dict[str, Any]], kind: str, detail: str, number: int) -> None:
-    """Counts a record under a kind of finding, which keeps its first example and record numbers."""
+    """Counts in `findings` that record `number` has a problem of this `kind`.
+
+    Each kind keeps the first `detail` as its example, and the numbers of its first
+    `MAX_LISTED_RECORDS` records.
+    """
     if kind not in findings:
         findings[kind] = {"kind": kind, "count": 0, "records": [], "example": _printable(detail)}
     findings[kind]["count"] += 1
@@ -168,7 +184,10 @@ def _printable(text: str) -> str:
 
 
 def _table_row(record: Lengths | BadRecord) -> dict[str, Any]:
-    """Returns a record's row for the table of records, with only those COLUMNS that apply."""
+    """Returns one record's number and token counts as a dict, whose keys are among `COLUMNS`.
+
+    A bad record has only its number and the kind of its fault.
+    """
     if isinstance(record, BadRecord):
         return {"record": record.number, "bad": record.kind}
     chosen, rejected = record.answers or (None, None)
@@ -226,9 +245,10 @@ def _bin_edges(lengths: Counter[int]) -> range:
 
 
 def _histogram(lengths: Counter[int], edges: range) -> list[dict[str, int | None]]:
-    """Returns the bounds and the count of each bin, and of an open bin for all that is longer.
+    """Counts `lengths` into the bins between `edges`, and one more bin for all that is longer.
 
-    As in NumPy, a bin holds its lower edge, and the last closed bin its upper edge too.
+    Each bin is a dict of `from`, `to` and `count`; the last has a `to` of None. As in NumPy, a bin
+    holds its lower edge, and the last closed bin its upper edge too.
     """
     counts = [0] * len(edges)
     for length, count in lengths.items():
@@ -238,7 +258,11 @@ def _histogram(lengths: Counter[int], edges: range) -> list[dict[str, int | None
 
 
 def _cut_off(lengths: Counter[int], max_length: int) -> dict[str, float]:
-    """Returns how many sequences exceed `max_length` and by how many tokens, also as shares."""
+    """Returns how many sequences and tokens truncating at `max_length` would cut, and their shares.
+
+    Args:
+        lengths: How many sequences there are of each length.
+    """
     lost = Counter({n - max_length: count for n, count in lengths.items() if n > max_length})
     return {
         "sequences": lost.total(),

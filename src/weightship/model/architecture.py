@@ -67,7 +67,11 @@ class Architecture:
         return name.endswith("masked_spec_embed") or any(re.search(p, name) for p in patterns)
 
     def may_be_surplus(self, name: str) -> bool:
-        """Tells whether a stored tensor that the model does not load can safely be ignored."""
+        """Tells whether a stored tensor that the model does not load can safely be ignored.
+
+        That holds for the names that the model's class lists as ignorable, and for old buffers such
+        as `inv_freq`.
+        """
         patterns = self.skeleton._keys_to_ignore_on_load_unexpected or ()
         return any(re.search(pattern, name) for pattern in (*patterns, *_OLD_BUFFERS))
 
@@ -130,22 +134,25 @@ def is_text_generator(model: Model) -> bool:
 
 
 def text_config_key(model: Model) -> str | None:
-    """Returns the key of the nested config that describes the language model, or None."""
+    """Returns the key, such as `text_config`, under which the language model's config is nested.
+
+    Returns None if the model's config has no such nested config.
+    """
     config = architecture_of(model).config
     return next((key for key in _TEXT_CONFIG_KEYS if key in config.sub_configs), None)
 
 
 def text_config(model: Model) -> Any:
-    """Returns the language model's config object: the nested one, or else the model's own."""
+    """Returns the language model's config object: a nested `text_config`, or else the top one."""
     config, section = architecture_of(model).config, text_config_key(model)
     return (section and getattr(config, section)) or config
 
 
 def text_config_json(model: Model, config: Json) -> Json:
-    """Returns the part of a config's JSON that describes the language model, not a copy of it.
+    """Returns the dict within `config` that describes the language model, such as `text_config`.
 
-    That is the whole JSON if nothing is nested. Older multimodal configs are flat too: they hold
-    the language model's keys at the top.
+    It is no copy, so editing it edits `config`. If nothing is nested, `config` itself is returned.
+    That includes older multimodal configs, which hold the language model's keys at the top.
     """
     nested = config.get(text_config_key(model) or "")
     return nested if isinstance(nested, dict) else config
@@ -155,6 +162,9 @@ def without_fsdp_prefix(model: Model) -> tuple[Model, list[Change]]:
     """Removes the `FSDP` prefix from the class name in the config's `architectures`.
 
     FSDP2 gives a model a subclass of its own, whose name `save_pretrained` then records.
+
+    Returns:
+        The model, and a change to report if the name had that prefix.
     """
     match model.json().get("architectures"):
         case [str(name)] if name.startswith("FSDP"):
@@ -215,7 +225,8 @@ def _model_class(model: Model, config: Any) -> Any:
     """Returns the class to build: `model.class_name`, or else the first in `architectures`.
 
     Trusted custom code takes precedence over transformers' class of the same name. If no class is
-    named, the family's causal language model is used, or else its bare model.
+    named, the family's causal language model is used, or else its class with no head, such as
+    `BertModel`.
 
     Raises:
         InputError: transformers has no class of that name.

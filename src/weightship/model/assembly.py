@@ -27,7 +27,15 @@ from weightship.tensors.views import cast
 
 
 def base_model(skeleton: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
-    """Returns the base's weights in plain floats, with the files of `skeleton`, and the changes."""
+    """Returns `skeleton` with the base model's weights, dequantised if they are quantised.
+
+    Args:
+        skeleton: A model that has its config and other files, but no tensors yet.
+
+    Returns:
+        The model, and the changes to report: that it was dequantised, or that training saw the base
+        with another quantisation.
+    """
     assert inputs.base is not None
     tensors = keys.strip_wrappers(inputs.base.weights.tensors, inputs.base.label)
     model, config_changes = replace(skeleton, label=inputs.base.label, tensors=tensors), []
@@ -45,12 +53,16 @@ def base_model(skeleton: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
 def whole_model(skeleton: Model, inputs: Inputs) -> tuple[Model, dict[str, Tensor], list[Change]]:
     """Reads a checkpoint that holds a whole model's weights, and not only an adapter.
 
-    The weights are dequantised and lose the prefix of any trainer's wrapper. Those that
-    `save_pretrained` wrote keep their names. Any others, and those that are to be filled from the
-    base, are stored as the base stores them.
+    The weights are dequantised, and a prefix that a trainer added to their names, such as `net.`,
+    is removed. A checkpoint that `save_pretrained` wrote keeps its tensors' names. Any other is
+    converted to the base's names and layout, as is one whose gaps `fill_missing_from_base` fills.
+
+    Args:
+        skeleton: A model that has its config and other files, but no tensors yet.
 
     Returns:
-        The model, the LoRA tensors that were among its weights (often none), and the changes.
+        The model, the LoRA tensors that were among its weights (often none), and the changes to
+        report.
     """
     checkpoint = inputs.checkpoint
     assert checkpoint is not None
@@ -64,7 +76,7 @@ def whole_model(skeleton: Model, inputs: Inputs) -> tuple[Model, dict[str, Tenso
     lora = keys.under_prefix("" if prefix == keys.PEFT_PREFIX else prefix, lora)
     if is_saved_model and not inputs.settings.fill_missing_from_base:
         return model, lora, [*weight_changes, *prefix_changes]
-    model, base_changes = _stored_like_base(model, skeleton, inputs)
+    model, base_changes = _converted_to_base_layout(model, skeleton, inputs)
     return model, lora, [*weight_changes, *prefix_changes, *base_changes]
 
 
@@ -75,7 +87,7 @@ def stored_quantisation(inputs: Inputs) -> Json | None:
 
 
 def dequantised(model: Model) -> tuple[Model, str | None]:
-    """Returns the model in plain floats, and the name of the scheme that it was quantised by.
+    """Returns the model with its weights dequantised, and the name of their scheme, such as "GPTQ".
 
     The name is None if the model was not quantised. The config loses its quantisation settings.
     """
@@ -93,8 +105,9 @@ def dequantised(model: Model) -> tuple[Model, str | None]:
 def in_dtype(model: Model, dtype: str | None) -> Model:
     """Casts the model's float weights to `dtype`, and updates the dtype that its config states.
 
-    Buffers, attention masks and weights that the model's class needs in float32 are not cast. With
-    None, no weight is cast, and a dtype in the config is only corrected to the main one.
+    Buffers, attention masks and weights that the model's class needs in float32 are not cast. If
+    `dtype` is None, no weight is cast, and any dtype that the config states is set to the one that
+    most of the weights have.
     """
     if dtype is not None:
         architecture = architecture_of(model)
@@ -131,11 +144,12 @@ def main_dtype(tensors: Mapping[str, Tensor]) -> str:
 
 
 def serving_dtypes(fitted: Model, base: Model) -> dict[str, str]:
-    """Returns the dtype in which to release each stored tensor if no dtype is asked for.
+    """Returns, by name, the dtype in which to release each tensor of `fitted` if none is asked for.
 
-    A tensor of the base keeps its dtype. A 16- or 32-bit float tensor that replaced one of the
-    base's takes that one's dtype, since adapters often save wider ones. If the base has no tensor
-    of its name, it takes the base's main dtype.
+    A tensor that came from `base` keeps its dtype, and so does any that is not a 16- or 32-bit
+    float. Any other takes the dtype of the tensor of the same name in `base`, since adapters often
+    save wider ones. If `base` has no such tensor, it takes the dtype that most of `base`'s weights
+    have.
 
     Args:
         fitted: The trained model, which may hold tensors from an adapter or a checkpoint.
@@ -158,7 +172,7 @@ def is_mask_name(name: str) -> bool:
 
 
 def _in_plain_floats(model: Model) -> tuple[Model, list[Change]]:
-    """Dequantises the model, and returns it with a change that says so if it was quantised."""
+    """Returns the model dequantised, and a change that reports this if it was quantised."""
     model, scheme = dequantised(model)
     if not scheme:
         return model, []
@@ -183,9 +197,11 @@ def _without_added_biases(model: Model) -> Model:
 def _find_trainer_prefix(model: Model, *, is_saved_model: bool) -> str:
     """Returns the prefix, such as `net.`, that a trainer's wrapper put before the tensors' names.
 
+    Returns "" if there is none.
+
     Args:
-        is_saved_model: Whether `save_pretrained` wrote the checkpoint, so that it is no raw state
-            dict.
+        is_saved_model: Whether `save_pretrained` wrote the checkpoint. Otherwise it is a raw state
+            dict, in which an extra `model.` also counts as such a prefix.
     """
     architecture = architecture_of(model)
 
@@ -201,7 +217,8 @@ def _find_trainer_prefix(model: Model, *, is_saved_model: bool) -> str:
 def _with_prefix_removed(model: Model, prefix: str) -> tuple[Model, list[Change]]:
     """Keeps only the tensors whose names start with `prefix`, and removes it from their names.
 
-    Scalars and vectors outside the prefix are dropped, and reported as a change.
+    Scalars and vectors whose names lack the prefix are dropped. Returns the model, and a change
+    that reports any that were.
 
     Raises:
         InputError: A matrix lies outside the prefix, so that a layer would be lost.
@@ -221,10 +238,16 @@ def _with_prefix_removed(model: Model, prefix: str) -> tuple[Model, list[Change]
     return model, [action("Left", "leave", f"out {left}, such as `{outside[0]}`.")]
 
 
-def _stored_like_base(model: Model, skeleton: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
-    """Stores a checkpoint's tensors as the base does, and reports any that the base filled in.
+def _converted_to_base_layout(
+    model: Model, skeleton: Model, inputs: Inputs
+) -> tuple[Model, list[Change]]:
+    """Gives the checkpoint's tensors in `model` the names and the layout of the base's files.
 
-    Missing tensors are taken from the base only if the recipe sets `fill_missing_from_base`.
+    If the recipe sets `fill_missing_from_base`, tensors that the checkpoint lacks are taken from
+    the base. Returns the model and the changes to report.
+
+    Args:
+        skeleton: `model` without its tensors. Its config is used to read the base.
     """
     assert inputs.checkpoint is not None
     fill, changes = inputs.settings.fill_missing_from_base, list[Change]()
@@ -235,20 +258,21 @@ def _stored_like_base(model: Model, skeleton: Model, inputs: Inputs) -> tuple[Mo
     elif stored_quantisation(inputs):
         base = {}  # A quantised base's names and shapes do not apply to plain tensors.
     is_state_dict = inputs.checkpoint.weights.format not in ("safetensors", "hct")
-    model, filled = _in_base_layout(model, base, is_state_dict=is_state_dict, fill=fill)
+    model, filled = _convert_tensors_like(model, base, is_state_dict=is_state_dict, fill=fill)
     if filled:
         count = counted(len(filled), "tensor")
         changes.append(action("Took", "take", f"{count} that the checkpoint lacks from the base."))
     return model, changes
 
 
-def _in_base_layout(
+def _convert_tensors_like(
     model: Model, base: Mapping[str, Tensor], *, is_state_dict: bool, fill: bool
 ) -> tuple[Model, list[str]]:
-    """Converts a checkpoint's tensors to the names and the layout in which the base stores them.
+    """Converts the model's tensors to the names and the layout in which `base` stores them.
 
-    A tensor that the base lacks is stored as `save_pretrained` would store it. If a shape does not
-    fit the config, the tensors are left as they are, for `check_structure` to report.
+    A tensor that the base lacks is stored as `save_pretrained` would store it. The config's
+    vocabulary size is updated if training resized the embeddings. If a shape still does not fit the
+    config, the tensors are left as they are, for `check_structure` to report.
 
     Args:
         base: The base's stored tensors; empty if they are not available.
@@ -287,10 +311,11 @@ def _in_base_layout(
 
 
 def _check_no_unexpected_weights(model: Model, names: list[str]) -> None:
-    """Raises InputError if any of these tensors, which the architecture does not load, is a weight.
+    """Raises InputError if `names`, the tensors that the model does not load, include a weight.
 
-    The config need not have come with the weights, so such a weight means that they are another
-    model's. Masks, tensors that are not floats and those that transformers ignores are allowed.
+    The config may have come from another place than the weights, so such a weight shows that the
+    two belong to different models. Attention masks, tensors that are not floats and those that
+    transformers ignores are allowed.
     """
     architecture = architecture_of(model)
     unexpected = [

@@ -43,7 +43,7 @@ class Mean(ArrayTensor):
     parts: tuple[Tensor, ...]
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        """Returns a function that averages a range of elements, and gives them in this dtype."""
+        """Returns a function that computes a range of the mean's elements, rounded to `dtype`."""
         readers = [cast(part, "float32").array_reader(observe) for part in self.parts]
 
         def read(start: int, stop: int) -> np.ndarray:
@@ -120,7 +120,10 @@ def _names_that_may_differ(models: Sequence[Model]) -> list[str]:
 
 
 def _input_differences(plan: Plan, other: Plan) -> Iterator[str]:
-    """Yields a phrase for each difference in two plans' inputs: the base, or the adapted layers."""
+    """Yields a phrase if two plans' adapters have different bases, and one if their layers differ.
+
+    The phrases go into the error that says why two checkpoints cannot be averaged.
+    """
     bases = plan.inputs.base, other.inputs.base
     if (
         bases[0]
@@ -135,7 +138,10 @@ def _input_differences(plan: Plan, other: Plan) -> Iterator[str]:
 
 
 def _settings_differences(one: Model, other: Model) -> Iterator[str]:
-    """Yields a phrase for each difference in two models' configs or in their tokenizers' tokens."""
+    """Yields a phrase for each config key in which two models differ, and one if their tokens do.
+
+    Keys that do not affect what a model computes, such as `transformers_version`, are ignored.
+    """
     first, second = (architecture_of(model).config.to_dict() for model in (one, other))
     for key in sorted((first.keys() | second.keys()) - {*_MAY_DIFFER}):
         if repr(first.get(key)) != repr(second.get(key)):

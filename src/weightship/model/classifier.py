@@ -26,11 +26,11 @@ _LANGUAGE_HEADS = ("lm_head.", "embed_out.")
 def with_trained_labels(
     recipe: Loading, inputs: Inputs, model: Model, adapters: Sequence[Adapter]
 ) -> Model:
-    """Replaces the label names with `LABEL_0` and so on if they belong to an earlier head.
+    """Resets a classifier's label names to `LABEL_0` and so on if its head was retrained.
 
-    Names hold only for the head that they came with. A config that training saved has the right
-    ones. If the config is the base's and the head has been retrained since, its names would
-    mislead.
+    This applies where the config came from the base, or from another input than the last one: its
+    names describe that input's head, and would mislead for a new one. A config that was saved with
+    the trained head keeps its names.
 
     Raises:
         InputError: The recipe's `config.id2label` has another number of labels than the head.
@@ -66,7 +66,9 @@ def with_numbered_labels(model: Model, count: int) -> Model:
 
 
 def as_classifier(skeleton: Model, recipe: Loading) -> Model:
-    """Makes a reward model's config that of its family's sequence classifier, with one label.
+    """Edits a reward model's config so that it loads as a sequence classifier with one label.
+
+    For a Llama, `architectures` becomes `LlamaForSequenceClassification`.
 
     Raises:
         InputError: The adapter is to stay unmerged, or the family has no sequence classifier.
@@ -96,6 +98,9 @@ def with_reward_scoring(model: Model, bias: tuple[Tensor, ...]) -> tuple[Model, 
     Args:
         bias: The bias of the trained value head, if it had one. The classifier has none, so the
             value is recorded as `score_offset` in the config.
+
+    Returns:
+        The model and the changes to report.
     """
     tokens = read_tokens(model.files)
     pad = tokens.roles.get("pad_token")
@@ -148,10 +153,10 @@ def _is_head_retrained(
 
 
 def _head_tensors(model: Model) -> list[str]:
-    """Returns the names of the run-time tensors that have an entry for each label.
+    """Returns the names of the classification head's tensors, which have an entry for each label.
 
-    They are found by building the model with one more label. A config that names no labels has
-    none.
+    These are run-time names, found by building the model with one more label and seeing which
+    shapes change. The list is empty if the config has no `id2label`.
     """
     architecture = architecture_of(model)
     count = getattr(architecture.config, "num_labels", None)

@@ -50,11 +50,11 @@ def overlay(base: Mapping[str, File], trained: Mapping[str, File]) -> dict[str, 
 def files_of_further_adapter(
     adapter: Checkpoint, current: Mapping[str, File], *, is_trained: bool
 ) -> Mapping[str, File]:
-    """Returns the files of an entry in `lora.adapters`, less a tokenizer that must not be used.
+    """Returns the files of an adapter in `lora.adapters`, without its tokenizer if that is stale.
 
     A Trainer saves the stock tokenizer with every adapter, and that must not replace a trained one.
-    The adapter's tokenizer is kept if it adds tokens to the current one, or if it has the same
-    tokens and the current one is not the checkpoint's.
+    The adapter's tokenizer is kept if it has more tokens than the one in `current`, or if it has
+    the same tokens and `is_trained` is false. Otherwise it is left out, with its chat template.
 
     Args:
         current: The files that have been chosen so far.
@@ -109,9 +109,10 @@ def _template_in_config(files: Mapping[str, File]) -> object:
 
 
 def _validated(name: str, file: File) -> File:
-    """Checks a config, tokenizer file or chat template, and returns JSON and Jinja as plain UTF-8.
+    """Checks that a config, tokenizer file or chat template is readable, and returns the file.
 
-    Any other file is returned unchecked.
+    JSON and Jinja files among those are re-encoded as plain UTF-8. Any other kind of file is
+    returned unchecked.
 
     Raises:
         InputError: The file is a Git LFS pointer, or a config that is not valid JSON.

@@ -45,7 +45,9 @@ class Part:
 
 @dataclass(frozen=True)
 class Split:
-    """A tensor that is one on one side (stored or run-time) and is made of parts on the other.
+    """One tensor and the parts that it is cut into, such as a fused tensor and its experts.
+
+    Either the files store the parts and the loaded model has the whole, or the reverse.
 
     Attributes:
         whole: The name of the single tensor.
@@ -58,9 +60,9 @@ class Split:
     parts: tuple[Part, ...]
 
     def assemble(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        """Returns the whole as a lazy tensor, joined from the parts that `tensors` holds by name.
+        """Joins the parts, which are looked up by name in `tensors`, into one lazy tensor.
 
-        The whole has the dtype of its first part.
+        The result has the dtype of the first part.
         """
         dtype = tensors[self.parts[0].name].dtype
         pieces = [cast(tensors[part.name], dtype) for part in self.parts]
@@ -94,16 +96,20 @@ class Layout:
     chunked: tuple[Split, ...]
 
     def streamable_names(self) -> set[str]:
-        """Returns the run-time names that this layout can convert lazily.
+        """Returns the names of the loaded model's tensors that can be made lazily from stored ones.
 
-        These are all but the few tensors that a converter reorders in a way that strides cannot
-        express.
+        These are all but the few tensors that transformers reorders on loading in a way that
+        strides cannot express.
         """
         parts = (part.name for split in self.chunked for part in split.parts)
         return {*self.renamed, *(split.whole for split in self.fused), *parts}
 
     def to_runtime(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Returns the streamable run-time tensors, made lazily from the stored ones."""
+        """Lazily converts tensors from the form that the files store to that of the loaded model.
+
+        They are renamed, fused or split as transformers would. Only `streamable_names` are
+        returned.
+        """
         runtime = {name: stored[source] for name, source in self.renamed.items()}
         runtime |= {split.whole: split.assemble(stored) for split in self.fused}
         for split in self.chunked:
@@ -111,10 +117,13 @@ class Layout:
         return runtime
 
     def to_stored(self, runtime: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, Tensor]:
-        """Returns, by stored name, the lazy tensors that hold the run-time tensors in `names`.
+        """Converts the loaded model's tensors in `names` to the form that the files store, lazily.
 
-        A name that the layout cannot stream is skipped. `runtime` must also hold the other parts of
-        any stored tensor that is split at run time.
+        The result is keyed by stored name. A name that is not among `streamable_names` is skipped.
+
+        Args:
+            runtime: The loaded model's tensors. Where one stored tensor is split on loading, it
+                must hold all the parts, even those that are not in `names`.
         """
         wanted = set(names)
         stored = {disk: runtime[name] for name, disk in self.renamed.items() if name in wanted}
@@ -128,9 +137,10 @@ class Layout:
 
 
 def layout_of(architecture: Architecture, stored: Mapping[str, Tensor | torch.Tensor]) -> Layout:
-    """Works out how transformers would load these stored tensors. Only their shapes are read.
+    """Works out how transformers would rename, fuse and split the `stored` tensors on loading.
 
-    A stored tensor that the architecture does not load is left out of the layout.
+    Only their shapes are read. A stored tensor that the architecture does not load is left out of
+    the layout.
 
     Raises:
         InputError: Two stored tensors would be loaded as the same one, or the parts of a fused
@@ -178,20 +188,23 @@ def default_layout(architecture: Architecture) -> Layout:
 
 
 def runtime_name(architecture: Architecture, name: str) -> str | None:
-    """Returns the name of the run-time tensor that a stored one is loaded into, or None."""
+    """Returns the loaded model's name for the tensor that the files store as `name`.
+
+    Returns None if the model does not load that tensor.
+    """
     target = _apply_rules(architecture, name)[0]
     return target if target in architecture.shapes else None
 
 
 def renamed_to(architecture: Architecture, name: str) -> tuple[str, bool] | None:
-    """Translates a run-time name from an older transformers into today's.
+    """Translates a tensor's name in an older transformers into its name in the installed one.
 
-    Unlike `runtime_name`, this never adds or removes the body's prefix (such as `model.`), because
-    an adapter's names never gain or lose it.
+    Unlike `runtime_name`, this never adds or removes the `base_model_prefix` (such as `model.`),
+    because an adapter's names never gain or lose it.
 
     Returns:
-        Today's name, and whether a converter leads there and not just a renaming. None if the
-        architecture has no such tensor.
+        The current name, and whether the tensor is also converted on loading, as an expert that is
+        fused is. None if the architecture has no such tensor.
     """
     target, pattern = loading.rename_source_key(name, *_conversion_rules(architecture))
     return (target, pattern is not None) if target in architecture.shapes else None
@@ -199,7 +212,11 @@ def renamed_to(architecture: Architecture, name: str) -> tuple[str, bool] | None
 
 @functools.lru_cache(maxsize=8)
 def _conversion_rules(architecture: Architecture) -> tuple[list[Any], list[Any]]:
-    """Returns transformers' loading rules for the model: its renamings, then its converters."""
+    """Returns the rules by which transformers loads this architecture's weights, in two lists.
+
+    The first has those that only rename a tensor (`WeightRenaming`), and the second those that
+    fuse, split or transpose (`WeightConverter`).
+    """
     rules = conversion_mapping.get_model_conversion_mapping(architecture.skeleton)
     return (
         [rule for rule in rules if isinstance(rule, loading.WeightRenaming)],
@@ -208,7 +225,7 @@ def _conversion_rules(architecture: Architecture) -> tuple[list[Any], list[Any]]
 
 
 def _converters_by_pattern(architecture: Architecture) -> dict[str, Any]:
-    """Returns the architecture's converters, each under every source pattern that it accepts."""
+    """Maps each pattern of stored names to the transformers `WeightConverter` that handles it."""
     return {
         pattern: rule
         for rule in _conversion_rules(architecture)[1]
@@ -246,7 +263,9 @@ def _run_converter(
     members: list[tuple[str, str]],
     tensors: Mapping[str, torch.Tensor],
 ) -> dict[str, torch.Tensor]:
-    """Runs one of transformers' converters on meta tensors, and returns its results by name.
+    """Runs a transformers `WeightConverter` on meta tensors, and returns its results by name.
+
+    Copying is switched off, so that a result stays a view of its input wherever it can.
 
     Args:
         target: The name of the tensor that the converter is to produce.
@@ -263,10 +282,11 @@ def _run_converter(
 def _stored_views(
     architecture: Architecture, converter: Any, runtime: dict[str, torch.Tensor], stored: list[str]
 ) -> dict[str, torch.Tensor]:
-    """Runs a converter backwards, to get the stored tensors as views of the run-time tensor.
+    """Runs a `WeightConverter` backwards, to find where each stored tensor lies in a fused one.
 
-    Returns `{}` if the converter made several run-time tensors, cannot be reversed, or does not
-    give back the names in `stored`.
+    Returns a view of the one tensor in `runtime` for each name in `stored`. Returns `{}` if
+    `runtime` has several tensors, or if the converter cannot be reversed or does not give back
+    those names.
     """
     if len(runtime) != 1:
         return {}
@@ -285,7 +305,11 @@ def _stored_views(
 
 
 def _name_suffix(name: str) -> tuple[str, ...]:
-    """Returns the last two words of a dotted name, with any expert's number before them."""
+    """Returns the last two words of a dotted name, or the last three if those start with a number.
+
+    `mlp.experts.3.w1.weight` gives `("3", "w1", "weight")`, and `mlp.gate.weight` gives `("gate",
+    "weight")`.
+    """
     words = name.split(".")
     return tuple(words[-3:] if len(words) > 2 and words[-3].isdigit() else words[-2:])
 
@@ -293,10 +317,10 @@ def _name_suffix(name: str) -> tuple[str, ...]:
 def _as_split(
     wholes: Mapping[str, torch.Tensor], views: Mapping[str, torch.Tensor]
 ) -> Split | None:
-    """Describes `views` as the parts of the one tensor in `wholes`.
+    """Returns a `Split` that records where each of `views` lies in the one tensor in `wholes`.
 
-    Returns None unless there is just one whole, each view is a contiguous run or a box in that
-    tensor's storage, and the views together have as many elements as the whole.
+    Returns None unless `wholes` has just one tensor, each view is a contiguous run or a rectangular
+    block of that tensor's storage, and the views together have as many elements as it has.
     """
     if len(wholes) != 1:
         return None
@@ -330,7 +354,10 @@ class _Box:
 
 
 def _as_box(part: Part, whole: Shape) -> _Box | None:
-    """Describes a part as a box in a whole of this shape, or returns None if it is interleaved."""
+    """Returns the rectangular block that `part` covers in a tensor of the shape `whole`.
+
+    Returns None if its elements form no such block, as when it takes every second row.
+    """
     own = zip(part.strides, part.shape, contiguous_strides(part.shape), strict=True)
     axes = {stride: (size, step) for stride, size, step in own if size > 1}
     shape, strides, corner = [], [], []

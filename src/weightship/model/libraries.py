@@ -54,9 +54,10 @@ def quietly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def explained(what_failed: str, hint: str = "") -> Iterator[None]:
-    """Turns whatever a library raises within the block into an InputError, and keeps it quiet.
+    """Turns any exception that a library raises within the block into an InputError.
 
-    Use it around calls that read the user's files. weightship's own errors pass unchanged.
+    Warnings and transformers' log are silenced meanwhile. Use it around calls that read the user's
+    files. weightship's own errors pass unchanged.
 
     Args:
         what_failed: The start of the message. The first line of the library's error follows.

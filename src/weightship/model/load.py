@@ -63,17 +63,21 @@ def plan_as_trained(inputs: Inputs, serving_dtype: str) -> Plan:
 
 
 def _plan_checkpoint(inputs: Inputs, serving_dtype: str) -> Plan:
-    """Plans one checkpoint: its files, then its weights, then its settings, then its dtype."""
+    """Returns the first plan for one checkpoint: the model as trained, with adapters unmerged.
+
+    It chooses the config and tokenizer files, reads the weights lazily, applies the settings of
+    training and of the recipe, and casts the release to `serving_dtype`.
+    """
     inputs = _with_extra_weights_resolved(inputs)
 
     skeleton, file_changes = _skeleton(inputs)
-    configured, argument_changes = _with_given_config(skeleton, inputs)
+    configured, argument_changes = _with_config_overrides(skeleton, inputs)
 
-    loaded, weight_changes = _with_weights(configured, inputs)
+    loaded, weight_changes = _read_weights_and_adapters(configured, inputs)
     model, fitting_changes = _fitted_to_training(loaded, inputs)
 
     model, tokenizer_changes = with_trained_roles(model, inputs.base)
-    model, training_changes = _with_unsaved_settings(model, loaded.adapters, inputs)
+    model, training_changes = _with_inferred_settings(model, loaded.adapters, inputs)
     model, recipe_changes = _with_recipe_settings(model, inputs.settings)
 
     trained = replace(loaded, model=model)
@@ -96,28 +100,35 @@ def _plan_checkpoint(inputs: Inputs, serving_dtype: str) -> Plan:
     )
     # Gaps filled from the base mean a release in the base's dtypes.
     is_filled = inputs.settings.fill_missing_from_base
-    return _in_serving_dtype(plan, base_model(skeleton, inputs)[0] if is_filled else loaded.model)
+    return _cast_and_scrub_release(
+        plan, base_model(skeleton, inputs)[0] if is_filled else loaded.model
+    )
 
 
 def _with_extra_weights_resolved(inputs: Inputs) -> Inputs:
-    """Drops second copies of the weights, and decides on an adapter in a whole model's folder.
+    """Returns `inputs` with duplicate weight files ignored, and any stray adapter dealt with.
 
-    Such an adapter becomes a further adapter, unless the model has it merged already. Only the
-    weights tell which, so the model is assembled here just to decide. It is assembled again
-    afterwards, because a further adapter brings files and settings of its own.
+    A stray adapter is one that lies in the folder of a full model. It is ignored if the model has
+    it merged already, and otherwise treated as an entry of `lora.adapters`. Only the weights tell
+    which, so the model is assembled here just to decide. It is assembled again afterwards, because
+    such an adapter brings files and settings of its own.
     """
     inputs = drop_duplicate_weights(inputs)
     assert inputs.checkpoint is not None
     if inputs.checkpoint.is_adapter_alone or not inputs.checkpoint.extra_weights:
         return inputs
     skeleton, _ = _skeleton(inputs)
-    configured, _ = _with_given_config(skeleton, inputs)
-    loaded, _ = _with_weights(configured, inputs)
+    configured, _ = _with_config_overrides(skeleton, inputs)
+    loaded, _ = _read_weights_and_adapters(configured, inputs)
     return drop_duplicate_weights(with_adapters_in_folder_resolved(inputs, loaded.model))
 
 
 def _skeleton(inputs: Inputs) -> tuple[Model, list[Change]]:
-    """Returns a model that has its files, and a config that names its class, but no tensors yet."""
+    """Returns a model that has its config and other files but no tensors, and changes to report.
+
+    The class in the config is corrected: it loses any `FSDP` prefix, and a reward model becomes a
+    sequence classifier.
+    """
     assert inputs.checkpoint is not None
     skeleton, changes = without_fsdp_prefix(_files_alone(inputs))
     if inputs.checkpoint.reward_bias is not None:
@@ -146,19 +157,21 @@ def _files_alone(inputs: Inputs) -> Model:
     return model
 
 
-def _with_given_config(skeleton: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
-    """Applies the recipe's `config` and the trainers' arguments to the config.
+def _with_config_overrides(skeleton: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
+    """Applies the recipe's `config`, then the RoPE settings and `problem_type` that training saved.
 
-    This comes before the weights are read, because they must fit the resulting config.
+    Both are written into config.json. This comes before the weights are read, because they must fit
+    the resulting config. Returns the model and the changes to report.
     """
     recipe = inputs.settings
     return with_trainer_settings(with_config(skeleton, recipe.config), recipe, inputs)
 
 
-def _with_weights(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change]]:
-    """Returns the model with its stored weights in plain floats, and all its adapters, unmerged.
+def _read_weights_and_adapters(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change]]:
+    """Gives `skeleton`, a model with files only, its dequantised weights and unmerged adapters.
 
-    The checkpoint's own adapter comes first, then those of `lora.adapters` in their order.
+    The checkpoint's own adapter comes first, then those of `lora.adapters` in their order. The
+    changes to report are returned too.
     """
     recipe, checkpoint = inputs.settings, inputs.checkpoint
     assert checkpoint is not None
@@ -174,7 +187,13 @@ def _with_weights(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change
 
 
 def _adapter_on_base(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change]]:
-    """Reads a checkpoint that holds only an adapter, and puts it on the base's weights.
+    """Reads a checkpoint that holds only an adapter, and pairs it with the base's weights.
+
+    Args:
+        skeleton: A model that has its config and other files, but no tensors yet.
+
+    Returns:
+        The base with the adapter unmerged, and the changes to report.
 
     Raises:
         InputError: The adapter cannot be read, or the base has it merged already.
@@ -191,13 +210,21 @@ def _adapter_on_base(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Cha
 
 
 def _model_with_any_adapter(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change]]:
-    """Reads a checkpoint that holds a whole model. Any LoRA tensors in it become an adapter."""
+    """Reads a checkpoint that holds a full model's weights into `skeleton`, which has only files.
+
+    Any LoRA tensors among them become an unmerged adapter. Returns the model with that adapter, and
+    the changes to report.
+    """
     model, lora, changes = whole_model(skeleton, inputs)
     return Adapted(model, (own_adapter(inputs.settings, inputs, lora),) if lora else ()), changes
 
 
 def _fitted_to_training(loaded: Adapted, inputs: Inputs) -> tuple[Model, list[Change]]:
-    """Gives the model the class, sizes, ties and quantised values that it had during training.
+    """Makes `loaded.model` match the model that its adapters were trained on.
+
+    It gets the class, the number of labels and the vocabulary size of training, and for a QLoRA the
+    quantised values that the witness recorded. Tied weights that differ are untied. Returns the
+    model and the changes to report.
 
     Raises:
         InputError: A tensor is missing or has the wrong shape, or new rows have no tokens.
@@ -227,10 +254,15 @@ def _check_new_rows_have_tokenizer(stored: Model, fitted: Model, inputs: Inputs)
         )
 
 
-def _with_unsaved_settings(
+def _with_inferred_settings(
     model: Model, adapters: Sequence[Adapter], inputs: Inputs
 ) -> tuple[Model, list[Change]]:
-    """Sets what training saved in no config: labels, witnessed settings, how rewards are scored."""
+    """Fills in the settings that training used but did not write into a config file.
+
+    The label names of a retrained head are reset, settings such as stop tokens are taken from the
+    witness, and a reward model gets its padding id and score offset. Returns the model and the
+    changes to report.
+    """
     assert inputs.checkpoint is not None
     model = with_trained_labels(inputs.settings, inputs, model, adapters)
     model, changes = with_witnessed_settings(model, inputs)
@@ -241,7 +273,11 @@ def _with_unsaved_settings(
 
 
 def _with_recipe_settings(model: Model, recipe: Loading) -> tuple[Model, list[Change]]:
-    """Applies the recipe's `generation`, and its `config` again, over whatever was inferred."""
+    """Writes the recipe's `config` and `generation` sections into the model's config files.
+
+    This comes last, so that the recipe overrides whatever was inferred from training. Returns the
+    model, and a change that lists the keys of each section.
+    """
     model = with_generation(with_config(model, recipe.config), recipe.generation)
     check_generation_config(model)
     return model, [
@@ -252,13 +288,14 @@ def _with_recipe_settings(model: Model, recipe: Loading) -> tuple[Model, list[Ch
 
 
 def _config_changes(configured: Model, trained: Model) -> Iterator[Change]:
-    """Yields a change for each way in which the trained tensors made the config differ.
+    """Yields changes that report how config.json was adjusted to fit the trained weights.
 
-    The class, the labels, the tie and the vocabulary size are compared, whichever stage set them.
+    The top-level keys `architectures`, `id2label`, `tie_word_embeddings` and `vocab_size` are
+    compared. Labels are reported only if they were reset to `LABEL_0` and so on.
 
     Args:
         configured: The model before it had any weights.
-        trained: The model after all stages.
+        trained: The same model once its weights and all settings are in.
     """
     before, after = configured.json(), trained.json()
     if before.get("architectures") != after.get("architectures"):
@@ -281,11 +318,19 @@ def _config_changes(configured: Model, trained: Model) -> Iterator[Change]:
         yield action("Set", "set", f"vocab_size to the trained {after['vocab_size']}.")
 
 
-def _in_serving_dtype(plan: Plan, stored: Model) -> Plan:
-    """Plans the release as the trained model in its serving dtype, without private settings.
+def _cast_and_scrub_release(plan: Plan, stored: Model) -> Plan:
+    """Sets the plan's release to the trained model, cast to its serving dtype.
 
-    That dtype is the recipe's, or else the precision that the trainer's config records. If neither
-    gives one, each tensor takes the dtype that it has in `stored`.
+    Credentials and local paths are also removed from the release's config files.
+
+    The dtype is the recipe's `serving.dtype`, or for "keep" the precision that the trainer's config
+    records. If neither gives one, each 16- or 32-bit float tensor takes the dtype of the tensor of
+    the same name in `stored`. One that `stored` lacks, such as a new head, takes the dtype that
+    most of `stored`'s weights have.
+
+    Args:
+        stored: The model whose dtypes to follow: as it was read from the weight files, or the base
+            if the recipe sets `fill_missing_from_base`.
     """
     assert plan.inputs.checkpoint is not None
     model, adapters = plan.source.model, plan.source.adapters

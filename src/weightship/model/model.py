@@ -59,7 +59,9 @@ class Model:
 
     @contextlib.contextmanager
     def unpacked(self, wanted: Callable[[str], bool]) -> Iterator[Path]:
-        """Writes some files into a temporary folder for transformers to read, and yields it.
+        """Writes the files that `wanted` selects into a temporary folder, and yields the folder.
+
+        This is for transformers, which reads configs and tokenizers only from disk.
 
         Args:
             wanted: Chooses the files by name. The model's custom code is added if it is trusted.
@@ -81,7 +83,10 @@ def as_list(setting: Any) -> list[Any]:
 
 
 def config_sections(config: Json) -> Iterator[Json]:
-    """Yields a config's JSON and each config nested in it, such as `text_config`, uncopied."""
+    """Yields a config's JSON and each config nested in it, such as `text_config`.
+
+    They are not copies, so editing one edits `config`.
+    """
     yield config
     for key, value in config.items():
         if isinstance(value, dict) and (key.endswith("_config") or "model_type" in value):

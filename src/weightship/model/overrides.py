@@ -115,10 +115,13 @@ def with_generation(model: Model, settings: Mapping[str, Any]) -> Model:
 def with_trainer_settings(
     model: Model, recipe: Loading, inputs: Inputs
 ) -> tuple[Model, list[Change]]:
-    """Writes the RoPE settings and `problem_type` from the trainers' saved arguments to the config.
+    """Writes into config.json the RoPE settings and `problem_type` that training was run with.
 
-    The arguments of the checkpoint and of each further adapter count. Their RoPE settings are
-    ignored if the recipe's `config` gives any.
+    They are read from the argument files that a trainer saved with the checkpoint, and with each
+    adapter in `lora.adapters`. The RoPE settings are ignored if the recipe's `config` gives any.
+
+    Returns:
+        The model, and a change to report if its RoPE was altered.
 
     Raises:
         InputError: Training changed RoPE but the adapter is to stay unmerged, or two inputs were
@@ -203,10 +206,10 @@ def _label_maps(given: object) -> Json:
 
 
 def _with_rope(model: Model, settings: Mapping[str, Any], source: str) -> Model:
-    """Applies RoPE settings, and writes the result as the language model's `rope_parameters` alone.
+    """Applies RoPE settings to config.json, and stores the result under `rope_parameters`.
 
-    The older keys are removed, because transformers drops the base frequency where a config mixes
-    the two forms.
+    `rope_scaling` and `rope_theta` are removed, because transformers drops the base frequency where
+    a config mixes the two forms.
 
     Args:
         settings: Any of `rope_scaling`, `rope_parameters` and `rope_theta`.
@@ -239,7 +242,10 @@ def _with_rope(model: Model, settings: Mapping[str, Any], source: str) -> Model:
 
 
 def _rope_scaling(given: object, source: str) -> Json:
-    """Returns a RoPE scaling, given as a mapping or as a type's name, in transformers 5's form.
+    """Converts a RoPE scaling to transformers 5's form, which names its type under `rope_type`.
+
+    `given` is a mapping, such as `{"type": "yarn", "factor": 4}`, or just a type's name. `source`
+    says where it came from, for the error.
 
     Raises:
         InputError: The type needs a factor, and none is given.

@@ -61,7 +61,7 @@ class Plan(Opaque):
     def after(
         self, release: Adapted, changes: Iterable[Change], causes: Iterable[tuple[str, str]] = ()
     ) -> "Plan":
-        """Returns the plan as it stands after one more step.
+        """Returns a copy of the plan with a new `release`, and `changes` and `causes` added.
 
         Args:
             release: What will be written now.

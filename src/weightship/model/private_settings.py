@@ -20,8 +20,8 @@ _TOKENIZER_CREDENTIALS = ("token", "use_auth_token", "proxies")
 def without_private_settings(model: Model) -> Model:
     """Returns the model with credentials and local paths removed from its config files.
 
-    The trainer's own config also loses whatever might be a secret. The tokenizer's files are left
-    to `without_private_tokenizer_settings`.
+    The trainer's own config, which is free-form, also loses each setting that may hold a secret,
+    such as a URL. The tokenizer's files are left to `without_private_tokenizer_settings`.
     """
     for name in model.files:
         is_config = name.endswith(("config.json", "config_sentence_transformers.json"))
@@ -54,7 +54,7 @@ def without_private_tokenizer_settings(model: Model) -> Model:
 
 
 def scrub(settings: Any) -> None:
-    """Deletes the credentials in parsed JSON, and cuts each absolute path to its last name.
+    """Deletes the credentials in parsed JSON, and shortens paths: `/home/me/base` becomes `base`.
 
     The JSON is edited in place, at every depth. Labels and stop strings are left alone, whatever
     they look like.

@@ -19,10 +19,10 @@ TIE_FLAG = "tie_word_embeddings"
 
 
 def runtime_tensors(model: Model) -> dict[str, Tensor]:
-    """Returns the model's lazy tensors by run-time name.
+    """Returns the model's lazy tensors as the loaded model's state dict would name and shape them.
 
-    A tied name that is not stored gets the very same object as the name that is. A tensor that the
-    layout cannot stream is left out.
+    A tied name that is not stored gets the very same object as the name that is. A tensor that
+    transformers reorders on loading, in a way that cannot be done lazily, is left out.
     """
     architecture = architecture_of(model)
     runtime = layout_of(architecture, model.tensors).to_runtime(model.tensors)
@@ -30,10 +30,13 @@ def runtime_tensors(model: Model) -> dict[str, Tensor]:
 
 
 def with_runtime_tensors(model: Model, changed: Mapping[str, Tensor]) -> Model:
-    """Returns the model with some run-time tensors replaced or added, under their stored names.
+    """Returns the model with the tensors in `changed` replaced or added.
+
+    `changed` has the names and shapes of the loaded model's state dict, and is converted to the
+    form that the files store.
 
     Tied tensors that are equal are stored once. If tied tensors differ, the config is untied and
-    each is stored. With an empty `changed`, only this is done.
+    each is stored. That is done even if `changed` is empty.
 
     Raises:
         InputError: Untying would change other settings too, or a new tensor cannot be streamed.
@@ -62,7 +65,7 @@ def with_runtime_tensors(model: Model, changed: Mapping[str, Tensor]) -> Model:
     tensors = {name: tensor for name, tensor in model.tensors.items() if name not in dropped}
     tensors |= layout.to_stored(runtime, wanted)
     if new := wanted - layout.shapes.keys():
-        tensors = _with_body_prefix(architecture, layout, tensors, new)
+        tensors = _with_base_model_prefix(architecture, layout, tensors, new)
         tensors |= under_default_names(architecture, runtime, new)
     return replace(model, tensors=tensors)
 
@@ -70,7 +73,7 @@ def with_runtime_tensors(model: Model, changed: Mapping[str, Tensor]) -> Model:
 def check_structure(model: Model) -> None:
     """Raises InputError unless the model has every tensor that its config needs, in its shape.
 
-    One stored member of a tied group stands for all. Tensors that the model does not load are not
+    Of tied tensors, only one needs to be stored. Tensors that the model does not load are not
     looked at.
     """
     architecture = architecture_of(model)
@@ -100,7 +103,10 @@ def check_structure(model: Model) -> None:
 
 
 def with_tied_names(architecture: Architecture, runtime: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the run-time tensors, with each missing tied name set to its group's tensor."""
+    """Returns `runtime` with each missing tied name added, sharing the tensor that it is tied to.
+
+    For example, a missing `lm_head.weight` gets the input embedding's tensor.
+    """
     filled = dict(runtime)
     for group in architecture.ties:
         if present := [name for name in group if name in runtime]:
@@ -162,15 +168,18 @@ def _with_untied_config(model: Model, diverged: list[str]) -> Model:
     return untied
 
 
-def _with_body_prefix(
+def _with_base_model_prefix(
     architecture: Architecture, layout: Layout, tensors: dict[str, Tensor], new: set[str]
 ) -> dict[str, Tensor]:
-    """Adds the body's prefix (such as `model.`) to stored names that lack it, if a head is added.
+    """Adds the `base_model_prefix`, such as `model.`, to stored names if a head is being added.
 
-    Older transformers ignore a head that is stored beside a body without its prefix.
+    A model that was saved with no head has names like `layers.0...`, without that prefix. Older
+    transformers ignore a head that is stored beside such names.
 
     Args:
-        new: The run-time names about to be stored. Those outside the body are a head.
+        tensors: The tensors by stored name. Names that have the prefix already are kept.
+        new: The state-dict names of the tensors about to be added. One without the prefix is a
+            head.
     """
     prefix = f"{architecture.skeleton.base_model_prefix}."
     if all(name.startswith(prefix) for name in new):

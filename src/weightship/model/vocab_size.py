@@ -30,9 +30,10 @@ def with_vocab_size(model: Model, size: int) -> Model:
 
 
 def vocabulary_axes(model: Model) -> dict[str, int]:
-    """Returns each run-time tensor that has an entry per token, with the axis of those entries.
+    """Maps the name of each tensor that has an entry per token to the axis of those entries.
 
-    They are found by building the model with one more token, and seeing which shapes change.
+    For example, `lm_head.weight` maps to 0. The tensors are found by building the model with one
+    more token, and seeing which shapes change.
     """
     size = vocab_size(model)
     if size is None:
@@ -47,9 +48,12 @@ def vocabulary_axes(model: Model) -> dict[str, int]:
 
 
 def with_trained_vocab_size(model: Model, shapes: Mapping[str, Shape]) -> Model:
-    """Sets the config's vocabulary size to fit run-time tensors that training resized.
+    """Sets the config's `vocab_size` to fit embeddings that training resized.
 
     The model is returned unchanged if `shapes` fit already, or do not agree on one new size.
+
+    Args:
+        shapes: The shapes of the trained tensors, by their names in the loaded model.
     """
     expected = architecture_of(model).shapes
     if all(expected.get(name, shape) == shape for name, shape in shapes.items()):

@@ -67,11 +67,14 @@ _INT8_TABLE = tuple(code / 127 for code in range(-127, 128))
 
 
 def with_witnessed_settings(model: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
-    """Writes into the configs those witnessed settings that training saved in no file.
+    """Copies settings from the witness into the model's configs, where training saved no config.
 
     If training saved no config.json, the labels, `problem_type` and a classifier's padding id are
     taken. If it saved no generation_config.json, the start and stop settings are taken. The caller
     applies the recipe's settings afterwards, so those take precedence.
+
+    Returns:
+        The model, and a change that lists any keys that were taken.
     """
     if inputs.witness is None or is_saved_by_training(inputs, CONFIG, GENERATION_CONFIG):
         return model, []
@@ -109,6 +112,9 @@ def with_trained_quantisation(model: Model, inputs: Inputs) -> tuple[Model, list
     This is done for `lora.merge_into: quantised`, and for `auto` if the recipe names no base. The
     model is unchanged if the adapter stays unmerged, or if its files already hold what training
     saw.
+
+    Returns:
+        The model, and a change to report if its weights were rounded.
 
     Raises:
         InputError: The recipe asks for `quantised`, but there is no witness, or the witness shows
@@ -169,10 +175,11 @@ def as_quantised(model: Model, witness: Witness) -> Model:
 
 
 def witness_layout(architecture: Architecture, witness: Witness) -> Layout:
-    """Returns the layout that maps a witness's tensors, as if stored, to today's run-time tensors.
+    """Returns the `Layout` that maps the tensors in a witness to those of the loaded model.
 
-    transformers 4 runs a model in the form in which 5 stores it: with older names, and each expert
-    apart. A witness from transformers 5 has run-time names already.
+    The witness's tensors take the place of the stored ones. A witness from transformers 4 has older
+    names, and each expert apart, just as transformers 5 stores a model on disk. One from
+    transformers 5 has the loaded model's names already.
     """
     is_older = witness.libraries.get("transformers", "").startswith("4.")
     shapes = {weight.name: weight.shape for weight in witness.weights}
@@ -187,7 +194,7 @@ def witness_layout(architecture: Architecture, witness: Witness) -> Layout:
 
 
 def is_saved_by_training(inputs: Inputs, *names: str) -> bool:
-    """Tells whether each of these files came with the checkpoint or with a further adapter."""
+    """Tells whether each file in `names` came with the checkpoint or one of `lora.adapters`."""
     trained = list(filter(None, (inputs.checkpoint, *inputs.adapters)))
     return all(any(name in found.files for found in trained) for name in names)
 
@@ -211,7 +218,10 @@ def generation_settings(model: Model) -> Json:
 
 
 def settings_affecting_text(generation: Mapping[str, Any]) -> Json:
-    """Returns the generation settings that make `generate` write other text than by default."""
+    """Returns the entries of `generation` that affect the generated text and are not at default.
+
+    Keys that only decide how `generate` runs, such as `use_cache`, are left out.
+    """
     defaults = transformers.GenerationConfig._get_default_generation_params()
     return {
         key: value
@@ -255,11 +265,11 @@ def _witnessed_head_settings(model: Model, witness: Witness) -> Json:
 
 
 def _witnessed_generation_settings(model: Model, witness: Witness) -> Json:
-    """Returns the witness's start and stop settings, where they differ from the model's.
+    """Returns the witness's settings for how generation starts and stops, where the model's differ.
 
-    A value of None means that the setting is to be removed. The stop ids are the witnessed ones,
-    the tokenizer's EOS if generation stops there already, and any that training added to its
-    config.
+    Examples are `decoder_start_token_id` and `stop_strings`. A value of None means that the setting
+    is to be removed. `eos_token_id` lists the witness's stop ids, the tokenizer's EOS if generation
+    stops there already, and any ids that training added to its model config.
     """
     present = generation_settings(model)
     trained = present if witness.generation is None else witness.generation
@@ -280,7 +290,10 @@ def _witnessed_generation_settings(model: Model, witness: Witness) -> Json:
 
 
 def _with_generation_settings(model: Model, changed: Json) -> Model:
-    """Writes settings into generation_config.json, which is created if needed. None removes one."""
+    """Writes `changed` into the model's generation_config.json, which is created if needed.
+
+    A value of None removes that key.
+    """
 
     def apply(generation: Json) -> None:
         generation |= generation_settings(model) | changed

@@ -76,7 +76,10 @@ class MeanRows(ArrayTensor):
     source: Tensor
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        """Reads the whole source for its mean, and returns a reader that repeats that row."""
+        """Returns a function that reads a range of elements. Each row is the source's mean row.
+
+        The whole source is read once, in this call, to find that mean row.
+        """
         mean = column_sums(self.source) / self.source.shape[0]
         if self.dtype != "float64":
             mean = convert_dtype(mean.astype(np.float32), "float32", self.dtype)

@@ -24,7 +24,7 @@ _BLOCK_BYTES = 8 * _BLOCK_WORDS
 def find_non_finite(content: memoryview, dtype: str) -> str | None:
     """Returns NAN if the bytes hold a NaN, else INFINITY if they hold an infinity, else None.
 
-    Only the plain float types are searched; any other `dtype` gives None.
+    Only bfloat16, float16, float32 and float64 are searched; any other `dtype` gives None.
     """
     if dtype not in _INFINITY_BITS or not content.nbytes:
         return None
@@ -53,8 +53,9 @@ def longest_zero_run(content: memoryview) -> tuple[int, int] | None:
 def _largest_magnitude(content: memoryview, size: int) -> int:
     """Returns the largest bit pattern, without its sign bit, among floats of `size` bytes.
 
-    Read as signed integers, the floats have their largest positive one as the maximum. Read as
-    unsigned, they have the negative one of the largest magnitude. So no masked copy is needed.
+    The floats are viewed as integers, so no masked copy is needed. The maximum of the signed view
+    is the largest positive float, and that of the unsigned view is the negative float of the
+    largest magnitude.
     """
     largest_positive = int(np.frombuffer(content, f"<i{size}").max())
     largest_negative = int(np.frombuffer(content, f"<u{size}").max()) - (1 << 8 * size - 1)

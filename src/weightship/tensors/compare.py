@@ -22,9 +22,10 @@ _REMOTE_TENSORS = 32  # Each slice of a remote tensor costs a request.
 
 
 def same_bytes(first: Tensor, second: Tensor) -> bool:
-    """Tells whether two tensors have the same shape, dtype and bytes. Stored ones need no torch.
+    """Tells whether two tensors have the same shape, dtype and bytes.
 
-    So a NaN equals a NaN with the same bits, and 0.0 differs from -0.0.
+    So a NaN equals a NaN with the same bits, and 0.0 differs from -0.0. Comparing tensors that come
+    straight from files does not import torch.
     """
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
@@ -71,9 +72,10 @@ def same_samples(first: Tensor, second: Tensor) -> bool:
 
 
 def differing_samples(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> Iterator[str]:
-    """Yields the names of the tensors that both models have, and whose samples differ.
+    """Yields the names of the tensors that differ between `first` and `second`, by a few slices.
 
-    If a model is remote, only a few of the tensors are compared; see `names_to_sample`.
+    Names that only one of them has are skipped. If any file is remote, only a few of the tensors
+    are compared; see `names_to_sample`.
     """
     for name in names_to_sample({n: (first[n], second[n]) for n in first if n in second}):
         if not same_samples(first[name], second[name]):
@@ -81,7 +83,9 @@ def differing_samples(first: Mapping[str, Tensor], second: Mapping[str, Tensor])
 
 
 def names_to_sample(tensors: Mapping[str, tuple[Tensor, ...]]) -> list[str]:
-    """Returns the names of the tensors to sample: all, or a seeded few if any file is remote.
+    """Returns all the names in `tensors` if their files are local, and else at most 32 of them.
+
+    Each read of a remote file costs a request. The choice is random, but the same on every call.
 
     Args:
         tensors: For each name, the tensors that sampling it would read.
@@ -101,9 +105,10 @@ def sample(tensor: Tensor, slice_elements: int = _SLICE_ELEMENTS) -> "torch.Tens
 
 
 def slice_bounds(count: int, slice_elements: int) -> list[tuple[int, int]]:
-    """Returns the start and stop of evenly spaced slices, from the first element to the last.
+    """Returns the start and stop of four evenly spaced slices of `slice_elements` elements each.
 
-    Where the slices would cover all `count` elements, one range holds them all.
+    The first starts at 0 and the last ends at `count`. If they would cover all `count` elements,
+    the one range `(0, count)` is returned instead.
     """
     if count <= SLICES * slice_elements:
         return [(0, count)]

@@ -62,9 +62,10 @@ class SourceDigests:
         self._running: dict[Extent, _RunningDigest] = {}
 
     def observe(self, stored: Stored, offset: int, content: memoryview) -> None:
-        """Hashes the part of a read that continues what is hashed so far. This is an `Observer`.
+        """Feeds `content`, just read from `offset` within a stored tensor, into that tensor's hash.
 
-        Bytes that were seen before are skipped, and so is a read that would leave a gap.
+        Pass this method as `observe` to a tensor's reader. Bytes that were hashed before are
+        skipped. So is a read that would leave a gap, whose bytes `finish` reads again.
         """
         running = self._running_digest(stored)
         if offset <= running.bytes_seen < offset + content.nbytes:
@@ -73,9 +74,14 @@ class SourceDigests:
     def finish(
         self, parts: Iterable[Stored]
     ) -> tuple[dict[Extent, str], dict[Extent, IntegrityEvidence]]:
-        """Returns the hex digest and the integrity evidence of each stored tensor, by extent.
+        """Completes the hash of each stored tensor in `parts`, reading any bytes not yet observed.
 
         Any bytes that the save skipped, or read out of order, are read now.
+
+        Returns:
+            Two dicts, keyed by each tensor's file, offset and size. The first has its BLAKE3 digest
+            in hex. The second has its CRC-32 or the place of its longest run of zeros, which help
+            to tell whether the file is damaged.
         """
         digests, evidence = {}, {}
         for stored in parts:
@@ -88,7 +94,7 @@ class SourceDigests:
         return digests, evidence
 
     def _running_digest(self, stored: Stored) -> "_RunningDigest":
-        """Returns the running digest of a stored tensor's extent, which is started on first use."""
+        """Returns the hash in progress for a stored tensor, and starts one if there is none yet."""
         if (extent := extent_of(stored)) not in self._running:
             self._running[extent] = _RunningDigest(stored)
         return self._running[extent]
@@ -97,14 +103,15 @@ class SourceDigests:
 def derivation_digests(
     tensors: Mapping[str, Tensor], sources: Mapping[Extent, str]
 ) -> dict[str, str]:
-    """Returns a digest for each tensor of the bytes that it starts from and all done to them.
+    """Returns, for each lazy tensor, a digest of its input bytes and of the operations on them.
 
-    No element is read or computed. A stored tensor is described by its shape, its dtype and its
-    entry in `sources`; any other by its tag and its fields.
+    Two tensors with the same digest are computed in the same way from the same bytes. No element is
+    read or computed. A stored tensor is described by its shape, its dtype and its entry in
+    `sources`; any other by its class's `tag` and its dataclass fields.
 
     Args:
-        sources: For the extent of each stored tensor, a text that stands for its bytes, such as a
-            digest from `SourceDigests`.
+        sources: For each stored tensor's file, offset and size, a text that stands for its bytes,
+            such as a digest from `SourceDigests`.
     """
     known: dict[int, str] = {}
 
@@ -125,13 +132,14 @@ def derivation_digests(
 
 
 def find_crc_failures(parts: Iterable[Stored], crcs: Mapping[Extent, int]) -> Iterator[Stored]:
-    """Yields one stored tensor from each archive member whose CRC-32 does not match.
+    """Checks the CRC-32s of zip members, and yields one tensor from each member that is damaged.
 
-    A member's CRC is combined from those of the tensors in it, so only the bytes between them are
-    read. Tensors that lie in no member are skipped.
+    Such members hold the tensors of a `torch.save` file. A member's CRC is combined from those of
+    the tensors in it, so only the bytes between them are read. Tensors that lie in no member are
+    skipped.
 
     Args:
-        crcs: The CRC-32 of each part's own bytes, by extent.
+        crcs: The CRC-32 of each part's own bytes, by its file, offset and size.
     """
     members: dict[tuple[str, ArchiveMember], list[Stored]] = defaultdict(list)
     for part in parts:
@@ -162,7 +170,11 @@ class _RunningDigest:
         self._longest, self._zeros_at = 0, 0
 
     def update(self, content: memoryview) -> None:
-        """Adds the tensor's next bytes to the hash, and to the CRC or the search for zeros."""
+        """Adds the tensor's next bytes to its hash, and to its CRC-32 if it has one.
+
+        With no CRC, the bytes are searched for the longest run of zeros, a sign of an unfinished
+        file.
+        """
         from weightship.tensors.byte_scans import longest_zero_run
 
         self.hasher.update(content)
@@ -173,7 +185,7 @@ class _RunningDigest:
         self.bytes_seen += content.nbytes
 
     def evidence(self) -> IntegrityEvidence:
-        """Returns the integrity evidence of the bytes seen so far."""
+        """Returns the CRC-32 of the bytes so far, or else where their longest run of zeros lies."""
         return IntegrityEvidence(self._crc, self._zeros_at if self._longest else None)
 
 

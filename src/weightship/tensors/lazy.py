@@ -61,11 +61,15 @@ class Tensor(ABC):
         Whatever that function loads or caches is freed with it.
 
         Args:
-            observe: Is shown all the bytes that are read from files on the way.
+            observe: Is called after each read from a file, with the stored tensor, the byte offset
+                within it and the bytes.
         """
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        """Returns a reader like `reader`'s that gives NumPy arrays. By default it uses torch."""
+        """Returns a function that gives elements `start` to `stop` as a flat NumPy array.
+
+        By default it converts the torch tensors that `reader` gives.
+        """
         from weightship.tensors.arrays import as_array
 
         read = self.reader(observe)
@@ -73,10 +77,12 @@ class Tensor(ABC):
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The size of all the elements together, in bytes."""
         return self.numel * DTYPES[self.dtype].size
 
     def load(self, observe: Observer | None = None) -> "torch.Tensor":
@@ -84,7 +90,10 @@ class Tensor(ABC):
         return self.reader(observe)(0, self.numel).reshape(self.shape)
 
     def tiles(self, observe: Observer | None = None) -> Iterator["torch.Tensor"]:
-        """Yields all the elements in order, in flat tiles whose bounds depend only on the shape."""
+        """Yields all the elements in row-major order, as a series of small, flat torch tensors.
+
+        Where these tiles start and stop depends only on the shape.
+        """
         if self.numel:
             read = self.reader(observe)
             for start, stop in tile_bounds(self.shape):
@@ -100,7 +109,10 @@ class ArrayTensor(Tensor):
         """Returns a function that gives elements `start` to `stop` as a flat NumPy array."""
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a reader that wraps `array_reader`'s arrays as torch tensors, with no copy."""
+        """Returns a function that gives elements `start` to `stop` as a flat torch tensor.
+
+        That tensor shares the memory of the NumPy array that `array_reader` computes.
+        """
         from weightship.tensors.arrays import as_torch
 
         read = self.array_reader(observe)
@@ -130,7 +142,10 @@ class Stored(ArrayTensor):
     member: ArchiveMember | None = None
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        """Returns a reader that reads each range from the file, and shows it to `observe`."""
+        """Returns a function that reads elements `start` to `stop` from the file, as a flat array.
+
+        `observe`, if given, is called with the bytes of each read.
+        """
         import numpy as np
 
         from weightship.tensors.arrays import array_dtype
@@ -155,7 +170,7 @@ def bytes_of(values: "torch.Tensor") -> memoryview:
 
 
 def tile_bounds(shape: Shape) -> Iterator[tuple[int, int]]:
-    """Yields the flat start and stop of each tile of a tensor with this shape.
+    """Yields the flat start and stop of each tile, a cache-sized piece of a tensor of `shape`.
 
     A tile has at most twice TILE_ELEMENTS, and consists of whole rows. A row here spans as many of
     the last axes as fit into TILE_ELEMENTS; if even the last axis is longer, it is cut too.
@@ -169,7 +184,7 @@ def tile_bounds(shape: Shape) -> Iterator[tuple[int, int]]:
 
 
 def by_rows(width: int, read_rows: Callable[[int, int], "torch.Tensor"]) -> Reader:
-    """Makes a reader of any range of elements from a function that computes only whole rows.
+    """Returns a function that reads any flat range of elements, given one that computes whole rows.
 
     Args:
         width: The number of elements in a row.
@@ -189,9 +204,10 @@ def by_rows(width: int, read_rows: Callable[[int, int], "torch.Tensor"]) -> Read
 
 
 def arrays_by_rows(width: int, read_rows: Callable[[int, int], "np.ndarray"]) -> ArrayReader:
-    """Makes an array reader from a function that computes whole rows, as `by_rows` does.
+    """Returns a function that reads any flat range of elements, given one that computes whole rows.
 
-    `read_rows` must return contiguous arrays.
+    This is `by_rows` for NumPy. `read_rows(first, last)` must return a contiguous array of those
+    rows, each of `width` elements.
     """
 
     def read(start: int, stop: int) -> "np.ndarray":
@@ -202,7 +218,10 @@ def arrays_by_rows(width: int, read_rows: Callable[[int, int], "np.ndarray"]) ->
 
 
 def stored_parts(*tensors: Tensor) -> list[Stored]:
-    """Returns the stored tensors that `tensors` are computed from, each once, in order of use."""
+    """Returns the tensors in files that the lazy `tensors` are computed from, each once.
+
+    They come in the order in which a depth-first walk of the tensors' fields meets them.
+    """
     found: dict[Stored, None] = {}
     seen: set[int] = set()
 
@@ -222,5 +241,5 @@ def stored_parts(*tensors: Tensor) -> list[Stored]:
 
 
 def source_file_label(tensor: Tensor) -> str:
-    """Returns the label of the file that a tensor mainly comes from: that of its first part."""
+    """Returns the label of the file that `tensor` comes from, or of the first if there are more."""
     return stored_parts(tensor)[0].file.label

@@ -37,14 +37,18 @@ class CachePolicy:
 
     @classmethod
     def for_model(cls, nbytes: int) -> "CachePolicy":
-        """Returns the policy that keeps as many copies of `nbytes` as fit into free memory now."""
+        """Chooses what stays in the page cache for a model of `nbytes`, by the memory now free.
+
+        The input stays if one copy of the model fits, and the output too if two do.
+        """
         available = psutil.virtual_memory().available
         return cls(keeps_input=nbytes < available, keeps_output=2 * nbytes < available)
 
     def after_read(self, stored: Stored, offset: int, content: memoryview) -> None:
-        """Drops from the cache each block whose end was just read, unless the input is to stay.
+        """Drops the bytes that were just read from the page cache, unless `keeps_input` is set.
 
-        This is an `Observer`, to be given to a tensor's reader.
+        They are dropped in blocks of 4 MiB, each once its end has been read. Pass this method as
+        `observe` to a tensor's reader.
         """
         start = stored.offset + offset
         first, last = start // _BLOCK_BYTES, (start + content.nbytes) // _BLOCK_BYTES
@@ -69,7 +73,11 @@ class TrailingEvictor:
         self._furthest: dict[int, int] = {}
 
     def advance_to(self, step: int) -> None:
-        """Notes that the calling thread is at `step`, and drops those well behind the slowest."""
+        """Records that the calling thread is at `step`, and uncaches tensors that all have passed.
+
+        A step's tensors are dropped from the page cache once the slowest thread is more than
+        `_STEPS_KEPT` steps beyond it.
+        """
         thread = threading.get_ident()
         with self._lock:
             self._furthest[thread] = max(step, self._furthest.get(thread, 0))

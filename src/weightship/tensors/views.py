@@ -34,7 +34,7 @@ class Cast(ArrayTensor):
     source: Tensor
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        """Returns a reader that converts each range of the source as it is read."""
+        """Returns a function that reads a range of the source's elements, converted to `dtype`."""
         from weightship.tensors.arrays import convert_dtype
 
         read = self.source.array_reader(observe)
@@ -61,17 +61,21 @@ class Window(Tensor):
     strides: Shape
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        """Returns an array reader. Only a view that is not contiguous goes through torch."""
+        """Returns a function that gives a range of the view's elements as a flat NumPy array.
+
+        It needs torch itself only if the view is not contiguous.
+        """
         if not is_contiguous(self.shape, self.strides):
             return super().array_reader(observe)
         read = self.source.array_reader(observe)
         return lambda start, stop: read(self.offset + start, self.offset + stop)
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a reader that takes from the source only the rows that are asked for.
+        """Returns a function that gives a range of the view's elements as a flat torch tensor.
 
-        The exception is a view whose rows interleave, such as a transpose: its reader holds all the
-        source's elements that the view spans.
+        It reads from the source only the rows that cover the range. The exception is a view whose
+        rows interleave, such as a transpose: all the source's elements that it spans are read once,
+        and kept in memory.
         """
         read = self.source.reader(observe)
         if is_contiguous(self.shape, self.strides):
@@ -124,7 +128,10 @@ class Joined(ArrayTensor):
     parts: tuple[Tensor, ...]
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        """Returns a reader that opens each part when it is reached, and keeps two open at most."""
+        """Returns a function that gives a range of the joined elements as a flat NumPy array.
+
+        A part's own reader is made only when the part is reached, and at most two are kept.
+        """
         import numpy as np
 
         starts = [0, *itertools.accumulate(part.numel for part in self.parts)]
@@ -165,7 +172,7 @@ class Mosaic(Tensor):
     corners: tuple[Shape, ...]
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a reader that fills the rows asked for from each box that overlaps them."""
+        """Returns a function that assembles a range of elements from the boxes that overlap it."""
         import torch
 
         opened = functools.cache(lambda index: self.boxes[index].reader(observe))

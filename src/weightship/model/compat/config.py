@@ -44,11 +44,14 @@ _REJECTED_SCALING_KEYS = dict.fromkeys(
 
 
 def with_older_keys(model: Model) -> tuple[Model, list[Change]]:
-    """Returns the model with the older keys added to config.json, and the changes that say so.
+    """Adds to config.json the keys that transformers 4 and other runtimes read, like `rope_theta`.
 
     Nothing is added if transformers 5 would then read other RoPE parameters. In that case, and
     wherever the older keys cannot express the model's RoPE, a remark says that only transformers 5
     can serve the model.
+
+    Returns:
+        The model and the changes to report.
     """
     resolved, before = architecture_of(model).config, model.json()
     written: dict[str, None] = {}
@@ -84,9 +87,13 @@ def with_older_keys(model: Model) -> tuple[Model, list[Change]]:
 
 
 def _older_keys(section: Json, resolved: Any) -> Json:
-    """Returns the keys and values that older readers need in one section of config.json.
+    """Returns the keys and values that transformers 4 needs in one config, such as `rope_theta`.
 
     They cover RoPE, `torch_dtype`, keys that were renamed, and the layer types.
+
+    Args:
+        section: The JSON of config.json, or of a config nested in it.
+        resolved: The config object that transformers 5 makes of `section`.
     """
     keys: Json = {}
     if section.get(_ROPE) and (holder := _rope_holder(resolved)):
@@ -110,12 +117,15 @@ def _older_keys(section: Json, resolved: Any) -> Json:
 
 
 def _has_rope_parameters(section: Json) -> bool:
-    """Tells whether a section, or one nested in it, has transformers 5's `rope_parameters`."""
+    """Tells whether a config's JSON, or a config nested in it, sets `rope_parameters`."""
     return any(each.get(_ROPE) for each in config_sections(section))
 
 
 def _resolved_sections(section: Json, resolved: Any) -> Iterator[tuple[Json, Any]]:
-    """Yields a config's JSON and each nested one, paired with transformers' object for it."""
+    """Yields a pair of JSON and transformers config object for a config and each one nested in it.
+
+    The first pair is (`section`, `resolved`) itself. A later one may be that of `text_config`.
+    """
     yield section, resolved
     for key in resolved.sub_configs:
         inner = getattr(resolved, key, None)
@@ -124,24 +134,33 @@ def _resolved_sections(section: Json, resolved: Any) -> Iterator[tuple[Json, Any
 
 
 def _rope_holder(resolved: Any) -> Any:
-    """Returns the config object that has the RoPE parameters: this one, its `text_config`, or None.
+    """Returns the config object `resolved` or its `text_config`, whichever has `rope_parameters`.
 
-    Older multimodal configs hold the language model's keys at the top, and transformers moves them
-    into `text_config` on loading.
+    Returns None if neither has. Older multimodal configs hold the language model's keys at the top,
+    and transformers moves them into `text_config` on loading.
     """
     candidates = (resolved, getattr(resolved, "text_config", None))
     return next((each for each in candidates if getattr(each, _ROPE, None)), None)
 
 
 def _configs_with_rope(config: Json, resolved: Any) -> Iterator[Any]:
-    """Yields the config object with the RoPE parameters for each section that states any."""
+    """Yields the transformers config object for each part of config.json with `rope_parameters`.
+
+    Args:
+        config: The JSON of config.json. Its top level and its nested configs are searched.
+        resolved: The config object that transformers makes of it.
+    """
     for section, section_config in _resolved_sections(config, resolved):
         if section.get(_ROPE) and (holder := _rope_holder(section_config)):
             yield holder
 
 
 def _comparable_ropes(config: Json, resolved: Any) -> list[object]:
-    """Returns the resolved RoPE parameters of each section, without the redundant key `type`."""
+    """Returns the `rope_parameters` in the config object `resolved`, in a form fit for comparing.
+
+    There is one entry for each part of the JSON `config` that sets them. The key `type` is left
+    out, since it only repeats `rope_type`.
+    """
 
     def untyped(rope: object) -> object:
         if isinstance(rope, dict):
@@ -152,9 +171,10 @@ def _comparable_ropes(config: Json, resolved: Any) -> list[object]:
 
 
 def _older_rope_keys(resolved: Any) -> Json:
-    """Returns one config object's `rope_parameters` as `rope_theta`, `rope_scaling` and the like.
+    """Translates a config object's `rope_parameters` into transformers 4's keys, like `rope_theta`.
 
-    Returns `{}` for a family that has no older form, since it came with transformers 5.
+    Returns `{}` for a family that sets RoPE for each layer type and came with transformers 5, since
+    it has no older keys.
     """
     rope = resolved.rope_parameters
     if resolved.model_type in _BASES_BY_LAYER_TYPE:
@@ -169,7 +189,7 @@ def _older_rope_keys(resolved: Any) -> Json:
 
 
 def _has_older_form(resolved: Any) -> bool:
-    """Tells whether the older keys can express a config object's RoPE parameters.
+    """Tells whether transformers 4's keys can express a config object's `rope_parameters`.
 
     They cannot where full and sliding attention differ in a way that the family had no key for.
     """
@@ -186,7 +206,12 @@ def _has_older_form(resolved: Any) -> bool:
 
 
 def _older_scaling(resolved: Any, rope: Json) -> Json:
-    """Returns a dict with the `rope_scaling` for these RoPE parameters, or `{}` if unscaled."""
+    """Returns `{"rope_scaling": ...}` as transformers 4 reads it, or `{}` if `rope` is unscaled.
+
+    Args:
+        resolved: The config object, whose model type decides which keys are accepted.
+        rope: RoPE parameters in transformers 5's form.
+    """
     scaling = {key: value for key, value in rope.items() if key not in (_THETA, _PARTIAL)}
     kind = scaling.get("rope_type", "default")
     if kind in ("default", resolved.default_rope_type) and scaling.keys() <= {"rope_type", "type"}:

@@ -45,9 +45,11 @@ _TOWER, _LEVEL = "vision_tower.", "vision_model."
 
 
 def plan_compatible_model(plan: Plan) -> Plan:
-    """Returns the plan with the model's head, vision tower and config made fit for older readers.
+    """Edits the planned model so that transformers 4, vLLM and llama.cpp load it as 5 does.
 
-    The release of an unmerged adapter is left as it is, since its readers take the base's config.
+    The edits cover the tie between the head and the embeddings, the names of a vision tower's
+    tensors, and older config keys. The release of an unmerged adapter is left as it is, since it is
+    loaded with the base's config.
 
     Raises:
         TemplateOverLimit: A chat template would hang a server. This is checked for adapters too.
@@ -65,11 +67,14 @@ def plan_compatible_model(plan: Plan) -> Plan:
 
 
 def _with_compatible_head(model: Model) -> tuple[Model, list[Change]]:
-    """Makes all readers agree on whether the head is tied to the embeddings, where possible.
+    """Sets `tie_word_embeddings` so that all runtimes load the same output head, where possible.
 
     Some runtimes have no separate head for families such as Gemma. There, an untied head that
     equals the embeddings is tied again, and one that differs gets a remark. T5 and multimodal
-    models have the flag set as older readers expect it.
+    models have the flag set as transformers 4 expects it.
+
+    Returns:
+        The model and the changes to report.
     """
     names = _head_and_embedding(architecture_of(model))
     if names is None:
@@ -95,7 +100,10 @@ def _with_compatible_head(model: Model) -> tuple[Model, list[Change]]:
 
 
 def _head_and_embedding(architecture: Architecture) -> tuple[str, str] | None:
-    """Returns the run-time names of the head's and the input embedding's weights, or None."""
+    """Returns the state-dict names of the output head's weight and the input embedding's weight.
+
+    Returns None if the model lacks either.
+    """
     skeleton = architecture.skeleton
     try:
         layers = skeleton.get_output_embeddings(), skeleton.get_input_embeddings()
@@ -120,7 +128,7 @@ def _set_tied(config: Json) -> None:
 
 
 def _with_tie_flag_in_text_config(model: Model, is_tied: bool) -> Model:
-    """Repeats a multimodal model's `tie_word_embeddings` in its `text_config`.
+    """Writes `is_tied` as `tie_word_embeddings` into a multimodal model's `text_config`.
 
     transformers 5 reads the flag at the top, and 4 in `text_config`. A config that transformers 5
     did not save, and that has no flag there, is left alone.
@@ -134,11 +142,18 @@ def _with_tie_flag_in_text_config(model: Model, is_tied: bool) -> Model:
 
 
 def _with_t5_tie_flag(model: Model, head: str, embedding: str) -> tuple[Model, list[Change]]:
-    """Sets a T5's `tie_word_embeddings` so that older readers scale the head's input as 5 does.
+    """Sets a T5's `tie_word_embeddings` so that transformers 4 scales the head's input as 5 does.
 
     Before transformers 5, that one flag both tied the head and scaled the head's input. An unscaled
     model is therefore untied, and stores its head. A scaled model whose head differs from its
     embeddings cannot be expressed, and gets a remark.
+
+    Args:
+        head: The name of the output head's weight.
+        embedding: The name of the input embedding's weight.
+
+    Returns:
+        The model and the changes to report.
     """
     is_scaled = getattr(text_config(model), "scale_decoder_outputs", False)
     is_untied = model.json().get(TIE_FLAG) is False
@@ -166,13 +181,16 @@ def _with_t5_tie_flag(model: Model, head: str, embedding: str) -> tuple[Model, l
 def _with_older_tower_names(model: Model, *, has_base_names: bool) -> tuple[Model, list[Change]]:
     """Adds `vision_model.` to the stored names of a CLIP or SigLIP tower, where they lack it.
 
-    Older readers find the tower only under that name, and otherwise leave it untrained.
-    transformers 5 reads both names, and saves the shorter one unless it loaded the longer. If the
-    tensors cannot be renamed, a remark is returned.
+    Loaders older than transformers 5 find the vision tower only under that name, and otherwise
+    leave it untrained. transformers 5 reads both names, and saves the shorter one unless it loaded
+    the longer.
 
     Args:
         has_base_names: Whether the tensors are named as the base's. Then they keep their names, so
             that tools can compare the release with its base.
+
+    Returns:
+        The model, and a change that reports the renaming, or warns that it could not be done.
     """
     architecture = architecture_of(model)
     towers = [layer for name, layer in architecture.modules.items() if f"{name}.".endswith(_TOWER)]

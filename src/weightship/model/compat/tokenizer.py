@@ -63,10 +63,11 @@ _NEVER_COMPARED = _BOOKKEEPING | set(
 
 
 def plan_compatible_tokenizer(plan: Plan) -> Plan:
-    """Returns the plan with its tokenizer's files made fit for all readers, if it has a tokenizer.
+    """Edits the planned tokenizer files so that transformers 4 and 5 and Ollama tokenize alike.
 
-    Private settings and training's truncation and padding are removed, the base's files are
-    restored where possible, and the chat template is copied into tokenizer_config.json.
+    Credentials, local paths and training's truncation and padding are removed, the base's files are
+    restored where possible, and the chat template is copied into tokenizer_config.json. A plan with
+    no tokenizer is returned unchanged.
     """
     model, base = plan.release.model, plan.inputs.base
     if not has_tokenizer(model):
@@ -84,7 +85,7 @@ def plan_compatible_tokenizer(plan: Plan) -> Plan:
                 action("Dropped", "drop", "the truncation and padding left in tokenizer.json.")
             )
     if is_from_5:
-        model = _for_both_versions(model)
+        model = _readable_by_transformers_4(model)
         changes.append(
             action(
                 "Restated",
@@ -93,7 +94,7 @@ def plan_compatible_tokenizer(plan: Plan) -> Plan:
             )
         )
     elif plan.release.adapters:
-        model = _with_class_named(model)
+        model = _with_tokenizer_class_recorded(model)
     return plan.after(replace(plan.release, model=_with_template_in_config(model)), changes)
 
 
@@ -108,10 +109,11 @@ def is_saved_by_5(model: Model) -> bool:
 
 
 def with_appended_eos_kept(model: Model) -> Model:
-    """Keeps a tokenizer appending the token that it did in training, after `eos_token` has changed.
+    """Stops a change of `eos_token` from changing the token that the tokenizer appends to a text.
 
-    With `add_eos_token`, some classes of transformers 4 would append the new EOS instead. Such a
-    tokenizer is switched to the generic class, which follows tokenizer.json.
+    With `add_eos_token`, some classes of transformers 4 would append the new EOS, and not the one
+    that training saw. Such a tokenizer is switched to `PreTrainedTokenizerFast`, which follows
+    tokenizer.json.
     """
     settings = model.json(TOKENIZER_CONFIG)
     if not settings.get("add_eos_token") or TOKENIZER_JSON not in model.files:
@@ -133,11 +135,14 @@ def with_appended_eos_kept(model: Model) -> Model:
 
 
 def _with_base_files(model: Model, base: Checkpoint) -> tuple[Model, list[Change]]:
-    """Restores the base's tokenizer files, which more readers know than those that training saves.
+    """Restores the base's tokenizer files, which more runtimes can read than those of training.
 
     If transformers 5 re-saved a tokenizer that training did not change, the base's files replace it
     entirely. Otherwise only the files that training did not save, and that are still valid, are
     added, such as a SentencePiece model.
+
+    Returns:
+        The model, and a change that reports any files that were restored.
     """
     base_files = {name: f for name, f in overlay({}, base.files).items() if is_tokenizer_file(name)}
     if TOKENIZER_JSON not in model.files or not any(map(is_vocabulary, base_files)):
@@ -188,12 +193,12 @@ def _is_valid_with_added_tokens(name: str) -> bool:
 
 
 def _behaviour_summary(tokenizer: Any, keys: list[str]) -> Json:
-    """Returns a small summary of all that decides how a tokenizer treats text, for comparing two.
+    """Returns a tokenizer's class, vocabulary hash, pipeline and settings, to compare with another.
 
     A tokenizer with no `tokenizers` backend gets a summary that equals no other.
 
     Args:
-        keys: The settings to include.
+        keys: The names of the settings to include, such as `padding_side`.
     """
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
@@ -209,10 +214,15 @@ def _behaviour_summary(tokenizer: Any, keys: list[str]) -> Json:
 
 
 def _has_same_bos_and_eos(trained: Model, restored: Model) -> bool:
-    """Tells whether the restored settings add a BOS and an EOS just as the trained tokenizer does.
+    """Tells whether `restored`'s `add_bos_token` and `add_eos_token` match what `trained` does.
 
     Loading both would not show a difference: transformers 5 ignores `add_bos_token` beside a
     tokenizer.json, while 4 obeys it.
+
+    Args:
+        trained: The model with the tokenizer that training saved, whose tokenizer.json decides.
+        restored: The same model with the base's tokenizer files. A flag that it does not set
+            matches.
     """
     stated = restored.json(TOKENIZER_CONFIG)
     flags = _bos_and_eos_flags(_read_tokenizer_json(trained), trained.json(TOKENIZER_CONFIG))
@@ -222,8 +232,8 @@ def _has_same_bos_and_eos(trained: Model, restored: Model) -> bool:
 def _without_training_limits(model: Model) -> Model:
     """Removes from tokenizer.json the truncation and padding that training's last batch left there.
 
-    Readers of that file would apply them to every text. Their sides and the padding token are kept,
-    as defaults in tokenizer_config.json.
+    Runtimes that read that file would apply them to every text. The padding side, the truncation
+    side and the padding token are kept, as defaults in tokenizer_config.json.
     """
     file, limits = without_limits(model.files[TOKENIZER_JSON])
 
@@ -258,8 +268,8 @@ def _with_template_in_config(model: Model) -> Model:
     return model.patched(TOKENIZER_CONFIG, set_template)
 
 
-def _with_class_named(model: Model) -> Model:
-    """Writes the class that the tokenizer really loads as into tokenizer_config.json.
+def _with_tokenizer_class_recorded(model: Model) -> Model:
+    """Sets `tokenizer_class` in tokenizer_config.json to the class that `AutoTokenizer` chooses.
 
     transformers also consults config.json to choose the class, and an adapter's folder has none. A
     tokenizer with custom code is left alone.
@@ -273,10 +283,11 @@ def _with_class_named(model: Model) -> Model:
     return model.patched(TOKENIZER_CONFIG, lambda settings: settings.update(tokenizer_class=name))
 
 
-def _for_both_versions(model: Model) -> Model:
-    """Rewrites the settings of a tokenizer that transformers 5 saved, so that 4 reads them too.
+def _readable_by_transformers_4(model: Model) -> Model:
+    """Rewrites a tokenizer_config.json that transformers 5 saved, so that 4 reads it alike.
 
-    The tokens beyond the vocabulary proper are also listed in added_tokens.json.
+    Added tokens whose ids lie past the end of tokenizer.json's own vocabulary are also listed in
+    added_tokens.json.
     """
     tokenizer_json = _read_tokenizer_json(model)
     records = dict(_added_tokens(tokenizer_json))
@@ -292,11 +303,14 @@ def _for_both_versions(model: Model) -> Model:
 
 
 def _rewrite_settings(tokenizer_json: Json, records: dict[int, Json], settings: Json) -> None:
-    """Edits the tokenizer's settings in place, so that transformers 4 reads them as 5 does.
+    """Edits `settings`, the content of tokenizer_config.json, so that transformers 4 reads it too.
+
+    The edit is in place. For example, a list under `extra_special_tokens` moves to
+    `additional_special_tokens`, and `add_bos_token` is set to what tokenizer.json does.
 
     Args:
-        tokenizer_json: Empty if there is no such file. Then only the keys' names are changed, and
-            transformers 5's notes removed.
+        tokenizer_json: The content of tokenizer.json. If it is empty, only that list is moved, and
+            keys that just transformers 5 writes, such as `backend`, are removed.
         records: The added tokens, by id.
     """
     for key in _BOOKKEEPING:
@@ -327,9 +341,10 @@ def _rewrite_settings(tokenizer_json: Json, records: dict[int, Json], settings: 
 
 
 def _set_generic_class(tokenizer_json: Json, settings: Json) -> None:
-    """Edits the settings in place to name the generic class, which follows tokenizer.json.
+    """Sets `tokenizer_class` in `settings` to `PreTrainedTokenizerFast`, in place.
 
-    It also overrides two defaults by which that class would behave otherwise in transformers 4.
+    That class follows tokenizer.json as it stands. `model_input_names` and `add_prefix_space` are
+    set too, since their defaults in transformers 4 would change its output.
     """
     settings["tokenizer_class"] = _GENERIC_CLASS
     # By default, transformers 4 adds token_type_ids, which most models refuse.
@@ -355,10 +370,10 @@ def _added_tokens(tokenizer_json: Json) -> Iterator[tuple[int, Json]]:
 
 
 def _bos_and_eos_flags(tokenizer_json: Json, settings: Json) -> dict[str, bool]:
-    """Returns `add_bos_token` and `add_eos_token` as tokenizer.json's post-processor has them.
+    """Returns the `add_bos_token` and `add_eos_token` that match tokenizer.json's post-processor.
 
-    Each is true if the post-processor puts the token that has this role in `settings` at that end
-    of a text.
+    The first is true if the post-processor starts a text with the `bos_token` of `settings`, and
+    the second if it ends one with the `eos_token`.
     """
     pieces = _post_processor_pieces(tokenizer_json.get("post_processor"))
 
@@ -372,7 +387,11 @@ def _bos_and_eos_flags(tokenizer_json: Json, settings: Json) -> dict[str, bool]:
 
 
 def _post_processor_pieces(processor: object) -> list[Any]:
-    """Returns the pieces of a post-processor's template for one text, or `[]` if it has none."""
+    """Returns the entries of the `single` template of a post-processor in tokenizer.json.
+
+    Each is a special token or the place of the text, as in `<s> $A </s>`. The list is empty if the
+    post-processor has no template.
+    """
     match processor:
         case {"type": "TemplateProcessing", "single": list(pieces)}:
             return pieces

@@ -39,12 +39,15 @@ class Adapter:
     weight: float = 1.0
 
     def modules(self, *suffixes: str) -> list[str]:
-        """Returns the modules for which the adapter has a tensor with one of these suffixes."""
+        """Returns the names of the modules that have a tensor whose key ends in one of `suffixes`.
+
+        With `.lora_A.weight`, the key `layers.0.q_proj.lora_A.weight` gives `layers.0.q_proj`.
+        """
         found = (k.removesuffix(s) for k in self.tensors for s in suffixes if k.endswith(s))
         return list(dict.fromkeys(found))
 
     def saved(self) -> dict[str, Tensor]:
-        """Returns the whole tensors, which replace the base's instead of updating them.
+        """Returns the tensors that the adapter saved in full, which replace the base's tensors.
 
         These are `modules_to_save`, trained biases and resized embeddings.
         """
@@ -65,16 +68,24 @@ class Adapter:
         return self.weight * alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
 
     def matches(self, field: str, module: str) -> dict[str, Any]:
-        """Returns the entries of `rank_pattern` or `alpha_pattern` for a module, in order."""
+        """Returns the patterns that match `module`, with their values, in the config's order.
+
+        Args:
+            field: "rank_pattern" or "alpha_pattern".
+        """
         return {key: self.config[field][key] for key in self._indices[field].matching(module)}
 
     @functools.cached_property
     def _indices(self) -> dict[str, "PatternIndex"]:
-        """The index of each of the two pattern fields, built on first use."""
+        """A `PatternIndex` each for `rank_pattern` and `alpha_pattern`, built on first use."""
         return {field: PatternIndex(self.config.get(field) or ()) for field in PATTERN_FIELDS}
 
     def _setting(self, field: str, module: str, default: Any) -> Any:
-        """Returns the value of the first pattern in `field` that matches a module, or `default`."""
+        """Returns the value of the first pattern that matches `module`, or else `default`.
+
+        Args:
+            field: "rank_pattern" or "alpha_pattern".
+        """
         # As in PEFT, the first pattern that matches wins, not the most specific.
         return next(iter(self.matches(field, module).values()), default)
 
@@ -114,11 +125,12 @@ class PatternIndex:
 
 
 def joined_by_value(patterns: Mapping[str, Any], modules: Iterable[str]) -> dict[str, Any]:
-    """Returns equivalent patterns for these modules, joined with `|` into one for each value.
+    """Shortens a `rank_pattern` or `alpha_pattern` by joining keys that have the same value.
 
-    This is for speed in PEFT, which compiles each pattern anew for each module once there are more
-    than Python's cache holds. The patterns are returned as they are if any is more than a plain
-    name, or if their order matters for a module.
+    `{"q_proj": 8, "v_proj": 8}` becomes `{"q_proj|v_proj": 8}`. This is for speed in PEFT, which
+    compiles each pattern anew for each module once there are more than Python's cache holds. The
+    patterns are returned as they are if any is more than a plain name, or if one of `modules`
+    matches patterns with different values.
     """
     index, by_value = PatternIndex(patterns), defaultdict(list)
     are_plain = all(map(_PLAIN_NAME.fullmatch, patterns))

@@ -46,10 +46,10 @@ _SLICE_WITH_BASE = 1 << 12
 
 
 def with_adapters_in_folder_resolved(inputs: Inputs, model: Model) -> Inputs:
-    """Decides what becomes of the adapters that lie in a whole model's folder.
+    """Returns `inputs` with each adapter in a full model's folder either ignored or set to merge.
 
-    One that the model has merged already is left behind. One that is not merged becomes a further
-    adapter in the returned inputs, as if the recipe listed it under `lora.adapters`.
+    One that the model has merged already is ignored. One that is not merged is treated as if the
+    recipe listed it under `lora.adapters`.
 
     Args:
         model: The whole model, with its weights.
@@ -129,11 +129,12 @@ def check_not_merged(recipe: Loading, inputs: Inputs, adapter: Adapter, base: Mo
 
 
 def _is_unmerged(inputs: Inputs, path: str, model: Model) -> bool:
-    """Tells whether the adapter at `path`, in a whole model's folder, has yet to be merged into it.
+    """Tells whether the adapter at `path`, in the folder of `model`, has yet to be merged into it.
 
-    A separate base decides, if one can be opened: the model equals it, or differs from it by the
-    update. Next comes a trainer's marker file. Last, if the model is said to be the adapter's base,
-    its weights alone are sampled to confirm that.
+    If the adapter's base can be opened and is another model, the weights are compared: equal ones
+    mean unmerged, and a difference of just the adapter's update means merged. Next, a file that a
+    trainer such as torchtune leaves beside a merged model decides. Last, if `model` is said to be
+    the adapter's base, its weights are sampled to confirm that they lack the update.
 
     Raises:
         InputError: None of these tells.
@@ -173,7 +174,10 @@ def _is_unmerged(inputs: Inputs, path: str, model: Model) -> bool:
 
 
 def _is_marked_as_merged(folder: Folder) -> bool:
-    """Tells whether the folder is from a trainer that always saves its model merged."""
+    """Tells whether `folder` has a file which shows that its model has the adapter merged.
+
+    A trainer that always saves its model merged, such as torchtune, leaves such a file.
+    """
     return any(each.merged_marker in folder.files for each in all_trainers())
 
 
@@ -199,7 +203,7 @@ class _MergeEstimate:
     error: float
 
     def is_about(self, times: int) -> bool:
-        """Tells whether the estimate is close to `times`, and precise enough to rely on."""
+        """Tells whether the adapter was merged about `times` times, with a small enough error."""
         is_precise = _STANDARD_ERRORS * self.error < 1
         return (
             is_precise and -max(_MARGIN_BELOW, 2 * self.error) < self.times - times < _MARGIN_ABOVE
@@ -207,11 +211,11 @@ class _MergeEstimate:
 
 
 def _estimate_merges(adapter: Adapter, model: Model, base: Model | None = None) -> _MergeEstimate:
-    """Estimates from samples how many times the model's weights hold the adapter's low-rank update.
+    """Estimates how many times `adapter` has been merged into `model`: about 0 or about 1.
 
-    With `base`, the update is looked for in the model's difference from that base, which is far
-    more precise than looking in the weights alone. If there is no update to sample, the error is
-    infinite.
+    Samples of the weights are fitted to the adapter's update by least squares. With `base`, the
+    update is looked for in the model's difference from that base, which is far more precise than
+    looking in the weights alone. If there is no update to sample, the standard error is infinite.
     """
     weights = runtime_tensors(model)
     before = runtime_tensors(base) if base else weights

@@ -51,9 +51,10 @@ class LowRankSum(ArrayTensor):
     scale: float
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        """Returns a function that computes a range of elements, from the rows that cover it.
+        """Returns a function that computes a range of `base + scale * left @ right`, in float32.
 
-        The factors of one matrix at a time are kept in memory.
+        It computes the whole rows that cover the range. The factors of one matrix at a time are
+        kept in memory.
         """
         (_, height, rank), width = self.left.shape, self.right.shape[2]
         parts = (self.base, self.left, self.right)
@@ -63,7 +64,7 @@ class LowRankSum(ArrayTensor):
         def factors(matrix: int) -> tuple[np.ndarray, np.ndarray]:
             tall = left(matrix * height * rank, (matrix + 1) * height * rank)
             wide = right(matrix * rank * width, (matrix + 1) * rank * width)
-            strips = np.ascontiguousarray(_in_strips(wide.reshape(rank, width)))
+            strips = np.ascontiguousarray(_as_column_strips(wide.reshape(rank, width)))
             return tall.reshape(height, rank) * np.float32(self.scale), strips
 
         def read_rows(first: int, last: int) -> np.ndarray:
@@ -72,7 +73,7 @@ class LowRankSum(ArrayTensor):
                 tall, wide = factors(matrix)
                 top, bottom = max(first, matrix * height), min(last, (matrix + 1) * height)
                 own = tall[top - matrix * height : bottom - matrix * height]
-                np.matmul(own, wide, out=_in_strips(rows[top - first : bottom - first]))
+                np.matmul(own, wide, out=_as_column_strips(rows[top - first : bottom - first]))
             rows += base(first * width, last * width).reshape(rows.shape)
             return rows
 
@@ -89,7 +90,7 @@ class ScaledSum(Tensor):
     scale: float
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a function that computes a range of elements in float32."""
+        """Returns a function that computes a range of `base + scale * addend`, in float32."""
         base, addend = self.base.reader(observe), self.addend.reader(observe)
         return lambda a, b: base(a, b).float() + self.scale * addend(a, b).float()
 
@@ -108,9 +109,9 @@ class Renormalised(Tensor):
     by_column: bool
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a function that computes a range of elements in float32.
+        """Returns a function that computes a range of the rescaled source, in float32.
 
-        For columns, the whole source is read once beforehand, to find their norms.
+        With `by_column`, the whole source is read once beforehand, to find the columns' norms.
         """
         import torch
 
@@ -129,10 +130,12 @@ class Renormalised(Tensor):
         return by_rows(width, read_rows)
 
 
-def _in_strips(matrix: np.ndarray) -> np.ndarray:
-    """Returns a view of a matrix as a stack of narrow ones, or of one if its width does not divide.
+def _as_column_strips(matrix: np.ndarray) -> np.ndarray:
+    """Returns a view of a matrix as a stack of strips of 256 columns each.
 
-    With AVX-512, OpenBLAS multiplies small matrices without copying them, in half the time.
+    A (rows, 512) matrix gives the shape (2, rows, 256). If the width is no multiple of 256, the
+    whole matrix is one strip. With AVX-512, OpenBLAS multiplies small matrices without copying
+    them, in half the time.
     """
     height, width = matrix.shape
     count = 1 if width % _STRIP_COLUMNS else width // _STRIP_COLUMNS

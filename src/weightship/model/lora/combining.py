@@ -32,7 +32,9 @@ _Blocks = Callable[[int], np.ndarray]
 def combined_edits(
     adapters: Sequence[Adapter], edits: Sequence[Sequence[Edit]], layers: Layers, how: Combine
 ) -> list[Edit]:
-    """Returns the adapters' edits, with the low-rank ones replaced by one combined edit per layer.
+    """Returns the adapters' edits, with each layer's LoRA updates combined by TIES or DARE.
+
+    Edits of other kinds, such as to a bias, are kept as they are and come first.
 
     Args:
         edits: For each adapter, the edits that it would make by itself.
@@ -61,7 +63,7 @@ def combined_edits(
 
 
 def layer_seed(seed: int, target: str) -> int:
-    """Returns the seed for one layer's random drops, derived from the recipe's seed and its name.
+    """Returns the seed for DARE's random drops in one layer, from `seed` and the name `target`.
 
     Each layer has its own, so that its draws depend neither on other layers nor on their order.
     """
@@ -92,7 +94,7 @@ class Combined(ArrayTensor):
     election: str | None
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        """Returns a function that computes a range of elements, from the blocks that cover it."""
+        """Returns a function that computes a range of the base plus the combined update."""
         base, pruned = cast(self.base, "float32").array_reader(observe), self._pruned(observe)
         size = self._block_size
 
@@ -109,7 +111,7 @@ class Combined(ArrayTensor):
 
     @property
     def _block_size(self) -> int:
-        """The number of elements in a block, which is a whole number of rows.
+        """The number of elements of an update that are computed at once, in whole rows.
 
         It does not depend on the range that is read, since a product's last bits depend on how many
         rows it is computed with.
@@ -118,14 +120,20 @@ class Combined(ArrayTensor):
         return max(TILE_ELEMENTS // width, 1) * width
 
     def _products(self, observe: Observer | None) -> Iterator[_Blocks]:
-        """Yields, for each adapter, a function that computes a block of its unpruned update."""
+        """Yields, for each adapter, a function from a block's number to those rows of its update.
+
+        The update is `scale * left @ right`, before any entry is dropped.
+        """
         rows = self._block_size // math.prod(self.shape[1:])
         for left, right, scale in self.updates:
             tall, wide = (factor.load(observe)[0].float() for factor in (left, right))
             yield functools.partial(_rows_of_product, tall, wide, scale, rows)
 
     def _pruned(self, observe: Observer | None) -> list[_Blocks]:
-        """Returns, for each adapter, a function that computes a block of its pruned update."""
+        """Returns, for each adapter, a function from a block's number to those rows of its update.
+
+        Only the share `density` of the entries is kept: the largest or, with a seed, random ones.
+        """
         products = list(self._products(observe))
         if self.density == 1:
             return products
@@ -140,14 +148,15 @@ class Combined(ArrayTensor):
 
     @functools.cached_property
     def _thresholds(self) -> list[np.float32]:
-        """For each adapter, the smallest magnitude in its update that is kept."""
+        """For each adapter, the magnitude below which its update's entries are dropped."""
         count, blocks = int(self.density * self.numel), -(-self.numel // self._block_size)
         return [_nth_largest(product, blocks, count) for product in self._products(None)]
 
     def _draw_mask(self, generator: torch.Generator) -> list[np.ndarray]:
-        """Draws which entries of one update are kept, and returns packed bits for each block.
+        """Draws at random which entries of one adapter's update are kept, as DARE does.
 
-        The generator runs on from block to block, as if the whole mask were drawn at once.
+        Returns the mask as packed bits, in one array for each block of rows. The generator runs on
+        from block to block, as if the whole mask were drawn at once.
         """
         starts = range(0, self.numel, self._block_size)
         probabilities = torch.full((self._block_size,), self.density, dtype=torch.float32)
@@ -158,10 +167,10 @@ class Combined(ArrayTensor):
         return [np.packbits(each.numpy() != 0) for each in draws]
 
     def _sum(self, updates: list[np.ndarray]) -> np.ndarray:
-        """Returns one block of the combined update, from that block of each adapter's update.
+        """Combines `updates`, the same block of rows from each adapter's update, into one.
 
-        With no election, that is the weighted sum. Otherwise each entry is the mean of the weighted
-        values that have the elected sign.
+        If `election` is None, that is the weighted sum. Otherwise, as in TIES, a sign is elected
+        for each entry, and the entry is the mean of the weighted values that have this sign.
         """
         weighted = [each * np.float32(w) for each, w in zip(updates, self.weights, strict=True)]
         if self.election is None:
@@ -179,9 +188,10 @@ class Combined(ArrayTensor):
 def _combined_tensor(
     target: str, edits: list[tuple[Edit, float]], how: Combine, base: Tensor
 ) -> Tensor:
-    """Returns the base tensor plus the combination of the adapters' low-rank edits to it.
+    """Returns `base` plus several adapters' LoRA updates, combined by TIES or DARE, lazily.
 
     Args:
+        target: The name of `base`, from which DARE's seed is derived.
         edits: Each adapter's edit of `target` at a weight of 1, with that adapter's weight.
     """
     sums = [each for edit, _ in edits if isinstance(each := edit.apply(base), LowRankSum)]
@@ -202,14 +212,18 @@ def _rows_of_product(
 ) -> np.ndarray:
     """Returns block `number` of `scale * tall @ wide` as a flat array, with `rows` rows to a block.
 
-    The product is taken in torch and scaled last, exactly as in PEFT, because near the threshold
-    the last bit decides whether an entry is kept.
+    The product is taken in torch and scaled last, exactly as in PEFT, because for an entry near the
+    pruning threshold the last bit decides whether it is kept.
     """
     return (tall[number * rows : (number + 1) * rows] @ wide).mul_(scale).numpy().reshape(-1)
 
 
 def _pruned_by_magnitude(product: _Blocks, threshold: np.float32, number: int) -> np.ndarray:
-    """Returns one block of an update, with the entries of a magnitude below `threshold` zeroed."""
+    """Returns block `number` of an update, with entries of a magnitude below `threshold` zeroed.
+
+    Args:
+        product: Computes a block of rows of one adapter's update, given the block's number.
+    """
     values = product(number)
     return values * (np.abs(values) >= threshold)
 
@@ -217,9 +231,10 @@ def _pruned_by_magnitude(product: _Blocks, threshold: np.float32, number: int) -
 def _pruned_at_random(
     product: _Blocks, kept: list[np.ndarray], density: float, number: int
 ) -> np.ndarray:
-    """Returns one block of an update, with the dropped entries zeroed and the rest scaled up.
+    """Returns block `number` of an update, masked by `kept` and divided by `density`, as in DARE.
 
     Args:
+        product: Computes a block of rows of one adapter's update, given the block's number.
         kept: For each block, the mask as packed bits.
     """
     values = product(number)
@@ -231,6 +246,10 @@ def _nth_largest(product: _Blocks, blocks: int, rank: int) -> np.float32:
 
     Magnitudes sort as their bits do. So one pass over the blocks counts the high bits and a second
     the low bits, and memory does not grow with the update.
+
+    Args:
+        product: Computes a block of rows of one adapter's update, given the block's number.
+        blocks: The number of blocks in the update.
     """
     if rank == 0:
         return np.float32(np.inf)
@@ -238,17 +257,18 @@ def _nth_largest(product: _Blocks, blocks: int, rank: int) -> np.float32:
     def magnitudes() -> Iterator[np.ndarray]:
         return (np.abs(product(number)).view(np.int32) for number in range(blocks))
 
-    high, rank = _digit_at((bits >> _LOW_BITS for bits in magnitudes()), rank)
+    high, rank = _nth_largest_digit((bits >> _LOW_BITS for bits in magnitudes()), rank)
     alike = (bits[bits >> _LOW_BITS == high] - (high << _LOW_BITS) for bits in magnitudes())
-    low, _ = _digit_at(alike, rank)
+    low, _ = _nth_largest_digit(alike, rank)
     return np.int32(high << _LOW_BITS | low).view(np.float32)
 
 
-def _digit_at(digits: Iterator[np.ndarray], rank: int) -> tuple[int, int]:
-    """Finds the `rank`-th largest of the digits in some arrays, by counting them.
+def _nth_largest_digit(digits: Iterator[np.ndarray], rank: int) -> tuple[int, int]:
+    """Finds the `rank`-th largest value in arrays of 16-bit integers, by counting each value.
 
     Returns:
-        That digit, and the rank that remains among the entries that are equal to it.
+        That value, and the rank that remains among the entries that are equal to it. For `[9, 5, 5,
+        2]` and a rank of 3, that is `(5, 2)`.
     """
     counts = np.zeros(1 << _LOW_BITS, np.int64)
     for each in digits:

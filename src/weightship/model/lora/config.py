@@ -88,7 +88,8 @@ def check_mergeable(adapter: Adapter, *, base_is_residual: bool) -> None:
     PiSSA that rewrote the base before training.
 
     Args:
-        base_is_residual: Whether the recipe says that the base is that rewritten one.
+        base_is_residual: Whether the recipe says that its base is the one that such an
+            initialisation rewrote. The initialisation is then accepted.
     """
     config, label = adapter.config, adapter.label
     for field, (variant, hint) in _UNMERGEABLE_FIELDS.items():
@@ -119,7 +120,8 @@ def infer_adapter_config(
 
     Args:
         copies: The `modules_to_save`, or None if the tensors' names could not show them.
-        given: The settings that are known. Unless empty, they override what is inferred.
+        given: The config keys that are known already, such as `lora_alpha`. Each overrides what is
+            inferred, unless its value is None or empty.
 
     Raises:
         InputError: There are trainable tokens or whole weights that only a config can explain.
@@ -158,7 +160,9 @@ def infer_adapter_config(
 
 
 def scale_settings_from_recipe(lora: Lora, label: str) -> dict[str, Any]:
-    """Returns the recipe's settings for the scale of an adapter that has no config.
+    """Returns `lora_alpha`, `alpha_pattern` and `use_rslora` from the recipe's `lora` section.
+
+    They are for an adapter that has no config. `label` names it in the error.
 
     Raises:
         InputError: `lora.alpha` is not set. The tensors cannot tell it.
@@ -207,7 +211,8 @@ def with_patterns_in_trained_order(adapter: Adapter, lora: Lora) -> Adapter:
 def peft_config(adapter: Adapter) -> Any:
     """Returns the adapter's config as PEFT's `LoraConfig`, set for inference.
 
-    The initialisation is reset to the default, so that applying the config cannot rewrite the base.
+    `init_lora_weights` is reset to its default, since one such as PiSSA would rewrite the base's
+    weights when the config is applied.
     """
     from peft import LoraConfig
 
@@ -219,7 +224,11 @@ def peft_config(adapter: Adapter) -> Any:
 
 
 def _is_order_in_doubt(adapter: Adapter, field: str) -> bool:
-    """Tells whether a field's patterns are sorted, and an older PEFT may have done that."""
+    """Tells whether PEFT may have reordered `rank_pattern` or `alpha_pattern` on saving.
+
+    That is so if the patterns in `field` are in sorted order, and the adapter's `peft_version` is
+    missing or before 0.22.
+    """
     version = re.match(r"(\d{1,9})\.(\d{1,9})", str(adapter.config.get("peft_version")))
     patterns = list(adapter.config.get(field) or ())
     is_old = not version or (int(version[1]), int(version[2])) < _FIRST_PEFT_TO_KEEP_ORDER
@@ -227,7 +236,11 @@ def _is_order_in_doubt(adapter: Adapter, field: str) -> bool:
 
 
 def _ambiguous_modules(adapter: Adapter, field: str) -> Iterator[str]:
-    """Yields a line for each adapted module whose rank or alpha depends on the patterns' order."""
+    """Yields a line for an error for each module that matches patterns with different values.
+
+    Its rank or alpha then depends on the order of the patterns in `field`, which is "rank_pattern"
+    or "alpha_pattern". A module is skipped if its factors' shapes confirm its rank.
+    """
     for module in adapter.modules(*FACTORS):
         matches = adapter.matches(field, module)
         factor = adapter.tensors.get(module + LORA_A) or adapter.tensors.get(module + EMBEDDING_A)

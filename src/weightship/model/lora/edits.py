@@ -49,11 +49,12 @@ class Layers:
     stored: Mapping[str, Tensor]
 
     def find(self, name: str) -> str | None:
-        """Returns the `Edit.target` for a tensor's name in an adapter, or None if there is none.
+        """Returns the name under which to edit the base's tensor that an adapter calls `name`.
 
-        The name may be today's run-time name or an older one. Older adapters name experts one by
-        one, although they are fused at run time now. Those are edited as stored, under their stored
-        names.
+        Usually that is its name in the loaded model, also if `name` is from an older transformers.
+        Older adapters name experts one by one, although they are fused on loading now. Those are
+        edited as the files store them, so their stored name is returned. Returns None if the base
+        has no such tensor.
         """
         if name in self.architecture.shapes:
             return name
@@ -70,12 +71,15 @@ class Layers:
         return layer in self.architecture.modules or self.find(f"{layer}.weight") is not None
 
     def shape(self, target: str) -> Shape:
-        """Returns the shape of a tensor that `find` has named."""
+        """Returns the shape of the base's tensor `target`, a name that `find` returned."""
         shapes = self.architecture.shapes
         return shapes[target] if target in shapes else self.stored[target].shape
 
     def layer(self, target: str) -> torch.nn.Module | None:
-        """Returns the module that owns a tensor, or None for an expert that is edited as stored."""
+        """Returns the torch module that owns the tensor `target`.
+
+        Returns None for a single expert, which has no module once the experts are fused.
+        """
         return self.architecture.modules.get(target.rpartition(".")[0])
 
     def is_transposed(self, target: str) -> bool:

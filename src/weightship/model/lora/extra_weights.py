@@ -31,7 +31,9 @@ from weightship.tensors.views import cast
 def with_extra_weights(
     recipe: Loading, checkpoint: Checkpoint, adapter: Adapter, base: Model
 ) -> Adapter:
-    """Returns the adapter with the fully trained layers from the extra weight files in its folder.
+    """Adds to the adapter the fully trained layers that are saved in other files in its folder.
+
+    A multimodal model's projector is often saved in that way.
 
     Raises:
         InputError: Such a file is a second adapter, is incomplete, or does not fit the model.
@@ -52,7 +54,7 @@ def with_extra_weights(
 
 
 def with_trained_tensors(adapter: Adapter, trained: Model, base: Model) -> Adapter:
-    """Returns the adapter with what a whole PeftModel trained among its base weights.
+    """Adds to the adapter the base weights that were trained with it, from a whole PeftModel.
 
     These are the biases that the config's `bias` trains, and resized embeddings. An unmerged
     release needs them, because its users load the original base.
@@ -88,7 +90,9 @@ def with_trained_tensors(adapter: Adapter, trained: Model, base: Model) -> Adapt
 
 
 def with_saved_tensors(adapter: Adapter, runtime: Mapping[str, Tensor]) -> Adapter:
-    """Returns the adapter with more whole tensors, under the keys at which PEFT looks for them.
+    """Adds full tensors to the adapter, under the keys at which PEFT looks for them on loading.
+
+    For example, the weight of an adapted layer goes under `base_layer.weight`.
 
     Args:
         runtime: The tensors, by run-time name. Those that the adapter has already are skipped.
@@ -113,10 +117,10 @@ class _DoesNotFit(Exception):
 
 
 def _changed_tensors(found: Checkpoint, adapter: Adapter, base: Model) -> dict[str, Tensor]:
-    """Returns, by run-time name, the tensors in an extra weight file that would change the model.
+    """Returns the tensors in `found`, a weight file beside the adapter, that change the model.
 
-    Tensors that the base or the adapter has already are skipped, and so are PEFT's frozen
-    originals.
+    They are keyed by their names in the loaded model. Tensors that equal the base's or the
+    adapter's are skipped, and so are the frozen copies that PEFT keeps under `original_module`.
 
     Raises:
         _DoesNotFit: A tensor is a LoRA factor, is unknown to the model, has the wrong shape,

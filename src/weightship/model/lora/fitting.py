@@ -41,10 +41,10 @@ _OTHER_TASKS = {
 
 
 def fitted_to_adapter(model: Model, adapter: Adapter) -> Model:
-    """Returns the base with the class, labels and vocabulary size of the adapter's training.
+    """Gives `model` the class, label count and vocabulary size that the adapter was trained with.
 
-    Where the base lacks a tensor that the adapter saved whole, or has it in another size, it gets
-    the adapter's. That is a new head or a resized embedding. All other updates are left to the
+    If the adapter saved a tensor in full that the model lacks or has in another size, such as a new
+    head or a resized embedding, the model gets that tensor. All other updates are left to the
     merge.
     """
     model = _as_trained_class(model, adapter)
@@ -76,6 +76,9 @@ def with_current_modules(adapter: Adapter, base: Model, lora: Lora) -> tuple[Ada
 
     Nothing is renamed if the adapter is to stay unmerged. Nothing at all is changed if the base
     lacks every module or a trained one, for then the adapter is for another class or model.
+
+    Returns:
+        The adapter and the changes to report.
     """
     layers = Layers(architecture_of(base), base.tensors)
     names, adapted = _current_names(adapter, layers), adapter.modules(*FACTORS)
@@ -98,11 +101,12 @@ def with_current_modules(adapter: Adapter, base: Model, lora: Lora) -> tuple[Ada
 
 
 def _as_trained_class(model: Model, adapter: Adapter) -> Model:
-    """Returns the model as the first candidate class that has every layer that the adapter targets.
+    """Switches the model to the transformers class that the adapter was trained on.
 
-    The candidates are the class that PEFT recorded, the one with the head for the adapter's task,
-    the model's own, and the generic one for the task. If none fits, the model is returned
-    unchanged.
+    That is the first of these to have every layer that the adapter targets: the class that PEFT
+    recorded, the one with a new head for the adapter's `task_type` (such as
+    `LlamaForSequenceClassification`), the model's own, and the usual one for another task, such as
+    `CAUSAL_LM`. If none fits, the model is returned unchanged.
     """
     own = architecture_of(model)
     task, recorded = str(adapter.config.get("task_type")), adapter.config.get("auto_mapping")
@@ -120,14 +124,16 @@ def _as_trained_class(model: Model, adapter: Adapter) -> Model:
         candidate = model if name == own.name else replace(model, class_name=name)
         layers = Layers(architecture_of(candidate), model.tensors)
         if all(map(layers.has_layer, adapter.modules(*FACTORS))):
-            return candidate if candidate is model else _with_class(model, candidate)
+            return candidate if candidate is model else _switched_to_class(model, candidate)
     return model
 
 
-def _with_class(before: Model, after: Model) -> Model:
-    """Completes a change of class: drops the old head, and names the new class in the config.
+def _switched_to_class(before: Model, after: Model) -> Model:
+    """Returns `after` with its new class in `architectures`, and without the old class's head.
 
-    If the new class is a bare body, the head and the config are kept.
+    The tensors dropped are those that the old class loads and the new one does not, such as
+    `lm_head.weight`. If the new class has no head at all, as `LlamaModel` has none, `after` is
+    returned unchanged.
 
     Args:
         before: The model as its old class.
@@ -152,8 +158,10 @@ def _with_class(before: Model, after: Model) -> Model:
 def _with_trained_label_count(model: Model, saved: dict[str, Tensor]) -> Model:
     """Sets the number of labels to the size of the head that the adapter saved, if that differs.
 
+    The labels are then named `LABEL_0`, `LABEL_1` and so on.
+
     Args:
-        saved: The adapter's whole tensors, by run-time name.
+        saved: The tensors that the adapter saved in full, by their names in the loaded model.
     """
     architecture = architecture_of(model)
     labels = getattr(architecture.config, "num_labels", None)
@@ -168,13 +176,16 @@ def _with_trained_label_count(model: Model, saved: dict[str, Tensor]) -> Model:
 
 
 def _is_untrained(adapter: Adapter, module: str) -> bool:
-    """Tells whether a module's B is still all zero, because no gradient ever reached it."""
+    """Tells whether a module's `lora_B` is still all zero, as it is before any training."""
     factor = adapter.tensors.get(module + LORA_B)
     return factor is not None and not factor.load().any()
 
 
 def _module_of(key: str) -> str:
-    """Returns the base's module to which an adapter's factor or whole tensor belongs."""
+    """Returns the name of the base's module to which a key of an adapter's tensors belongs.
+
+    `layers.0.q_proj.lora_A.weight` gives `layers.0.q_proj`, and `score.weight` gives `score`.
+    """
     for marker in (".lora_", ".token_adapter."):
         if marker in key:
             return plain_name(f"{key.partition(marker)[0]}.")[:-1]
@@ -182,9 +193,11 @@ def _module_of(key: str) -> str:
 
 
 def _current_names(adapter: Adapter, layers: Layers) -> dict[str, str]:
-    """Returns today's name for each of the adapter's modules that the base has under another name.
+    """Maps the adapter's module names to the base's, for the modules whose names differ.
 
-    Returns `{}` for an adapter that names experts one by one, which PEFT converts itself.
+    They differ if transformers has renamed a module since training, or if only the text model of a
+    multimodal one was trained. Returns `{}` for an adapter that names experts one by one, which
+    PEFT converts itself.
     """
     architecture, names = layers.architecture, {}
     for module in dict.fromkeys(map(_module_of, adapter.tensors)):
@@ -219,8 +232,9 @@ def _with_renamed_modules(
 ) -> Adapter:
     """Returns the adapter with its modules renamed, in its tensors' keys and in its config.
 
-    The config's patterns would no longer match, so its targets, ranks and alphas are listed module
-    by module, and the fields that narrow the targets are cleared.
+    The config's patterns would no longer match, so `target_modules`, `rank_pattern` and
+    `alpha_pattern` are rewritten to list each module. `exclude_modules`, `layers_to_transform`,
+    `layers_pattern` and `auto_mapping` are cleared.
 
     Args:
         names: The new name for each old one.
@@ -262,10 +276,13 @@ def _with_renamed_modules(
 def _renamed_targets(
     adapter: Adapter, names: Mapping[str, str], architecture: Architecture
 ) -> set[str]:
-    """Returns, by today's names, the layers that the adapter's config targets by their old names.
+    """Returns the new names of the layers that `target_modules` matches under their old names.
 
     They are found from the config and not from the tensors, so that the merge still notices a layer
     whose factors are missing from the file.
+
+    Args:
+        names: The new name for each of the adapter's old module names.
     """
     from peft.tuners.tuners_utils import check_target_module_exists
 

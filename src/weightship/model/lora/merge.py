@@ -63,8 +63,8 @@ def merge(
 ) -> MergeResult:
     """Merges the adapters into the model, lazily, so that each changed tensor is rounded only once.
 
-    The whole tensors that the adapters saved are put in first, and their updates are applied on
-    top.
+    Tensors that an adapter saved in full, such as `modules_to_save`, replace the model's first. The
+    low-rank updates are applied on top.
 
     Args:
         source: The model as it was trained. The sums start from its weights.
@@ -107,7 +107,7 @@ def merge(
 
 
 def _replacement_edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
-    """Yields an edit for each whole tensor in the adapter, which replaces the base's tensor.
+    """Yields an edit for each tensor that the adapter saved in full, to replace the base's with it.
 
     These are `modules_to_save`, trained biases and resized embeddings.
     """
@@ -121,7 +121,7 @@ def _replacement_edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
 
 
 def _use_saved(saved: Tensor, _base: Tensor) -> Tensor:
-    """Returns the adapter's saved tensor in place of the base's, as an edit's `apply`."""
+    """Returns `saved` and ignores `_base`, for an `Edit` that replaces a tensor outright."""
     return saved
 
 
@@ -135,8 +135,9 @@ def _apply_edits(
 ) -> list[tuple[str, str]]:
     """Applies the edits to `weights` in place, and returns a (name, cause) pair for each change.
 
-    An edit with `through_ties` also changes the tied names that still hold the same tensor, except
-    those that have an edit of the same cause themselves.
+    A cause is the edit's kind, such as "lora". An edit with `through_ties` also changes the names
+    that are tied to its target and still hold the same tensor, except those that have an edit of
+    the same cause themselves.
     """
     causes, own = [], {(edit.target, edit.cause) for edit in edits}
     for edit in edits:
@@ -251,10 +252,10 @@ def _check_stackable(
 def _check_editable(
     edited: set[str], runtime: Mapping[str, Tensor], layers: Layers, model: Model
 ) -> None:
-    """Raises InputError unless every edited tensor can be read and written back lazily.
+    """Raises InputError unless every tensor named in `edited` can be read and written back lazily.
 
-    It cannot if the model lacks it or transformers reorders it beyond strides, or if experts are
-    edited both as one fused tensor and one by one.
+    It cannot if the model lacks it, or if transformers reorders it on loading in a way that strides
+    cannot express. Nor can experts be edited both as one fused tensor and one by one.
     """
     if reordered := sorted(edited & layers.architecture.shapes.keys() - runtime.keys()):
         raise InputError(

@@ -53,7 +53,8 @@ _SLICE_ELEMENTS = 1 << 13
 def plan_merge(plan: Plan) -> Plan:
     """Returns the plan with its adapters merged, or kept as an adapter if `lora.merge` is false.
 
-    A plan with no adapter keeps its model. In every case the bases are checked too.
+    A plan with no adapter keeps its model. Afterwards it checks that each adapter's base is the one
+    that it was trained on.
 
     Raises:
         InputError: An adapter is damaged, cannot be merged, changes nothing, or was trained on
@@ -65,7 +66,10 @@ def plan_merge(plan: Plan) -> Plan:
 
 
 def check_retained_share(plan: Plan, updates: Collection[WeightUpdate]) -> list[Change]:
-    """Returns a remark on the share of the update that is retained in the serving dtype.
+    """Checks that most of the adapters' update survives rounding to the serving dtype.
+
+    Returns:
+        A remark that states the surviving share, or nothing if `updates` is empty.
 
     Raises:
         InputError: Rounding erases more than half, and `lora.allow_erased_update` is not set.
@@ -83,7 +87,10 @@ def check_retained_share(plan: Plan, updates: Collection[WeightUpdate]) -> list[
 
 
 def _merge_or_keep(recipe: Loading, plan: Plan) -> Plan:
-    """Checks the adapters' values, and then plans their merge or their release unmerged.
+    """Plans the adapters' merge, or if `lora.merge` is false their release as an adapter.
+
+    An adapter that holds a NaN or an infinity is refused first, as is one whose update is zero
+    unless the recipe allows that. A plan with no adapter is returned unchanged.
 
     Raises:
         InputError: `lora.merge` is true and there is no adapter, or an adapter is refused.
@@ -106,7 +113,7 @@ def _merge_or_keep(recipe: Loading, plan: Plan) -> Plan:
 
 
 def _plan_merged_model(recipe: Loading, plan: Plan) -> Plan:
-    """Plans the release as the model with all its adapters merged, and describes that as changes.
+    """Returns the plan with all its adapters merged into the release, and the merge reported.
 
     Raises:
         InputError: An adapter cannot be merged, the merge changes no weight, or rounding erases
@@ -247,7 +254,10 @@ def _check_factors_fit(adapter: Adapter, layers: Layers, base: str) -> None:
 
 
 def _describe_merge(adapter: Adapter) -> Change:
-    """Returns the change that tells the user of one adapter's merge: its kind, rank and extent."""
+    """Returns the change that reports one adapter's merge: its kind, rank, alpha and modules.
+
+    It reads like "Merged a LoRA (r=8, alpha=16) into 14 modules."
+    """
     config = adapter.config
     kind = "DoRA" if config.get("use_dora") else "rsLoRA" if config.get("use_rslora") else "LoRA"
     weight = f", weight {adapter.weight:g}" if adapter.weight != 1 else ""
@@ -271,8 +281,8 @@ def _has_any_effect(updates: Iterable[WeightUpdate]) -> bool:
 def _retained_share(updates: Iterable[WeightUpdate]) -> float:
     """Estimates the share of the updates, from 0 to 1, that is retained after rounding.
 
-    The share is one minus the rounding error's sum of squares over the update's, taken on a few
-    slices of each tensor. It is 1 if the slices show no update.
+    The share is `1 - sum(rounding error ** 2) / sum(update ** 2)`, taken on a few slices of each
+    tensor. It is 1 if the slices show no update.
     """
     update_energy = error_energy = 0.0
     for update in updates:

@@ -89,9 +89,9 @@ def read_further_adapter(recipe: Loading, found: Checkpoint, weight: float, base
 
 
 def read_adapter_tensors(checkpoint: Checkpoint, base: Model) -> dict[str, Tensor]:
-    """Returns an adapter checkpoint's tensors under the names that `Adapter.tensors` uses.
+    """Returns an adapter's tensors under the names that PEFT saves, without `base_model.model.`.
 
-    The prefix of any wrapper is found by matching the names against the base's modules, and
+    Any prefix that a trainer added is found by matching the names against the base's modules, and
     removed.
     """
     tensors = keys.strip_wrappers(checkpoint.weights.tensors, checkpoint.label)

@@ -45,7 +45,11 @@ _OPTIONS: tuple[dict[str, Any], ...] = (
 
 
 def with_chat_template(model: Model, template: File) -> Model:
-    """Returns the model with `template` as its chat template, in every file where readers look."""
+    """Returns the model with `template` as its chat template.
+
+    The text goes into chat_template.jinja and tokenizer_config.json, and replaces any in
+    chat_template.json.
+    """
     text = read_text(template).replace("\r\n", "\n")
     files = {**model.files, CHAT_TEMPLATE: MemoryFile(template.label, text.encode())}
     model = replace(model, files=files)
@@ -55,9 +59,11 @@ def with_chat_template(model: Model, template: File) -> Model:
 
 
 def with_one_chat_template(model: Model) -> Model:
-    """Overwrites each copy of the chat template in a JSON file with chat_template.jinja's text.
+    """Makes the chat templates in the model's JSON files equal to chat_template.jinja.
 
-    Readers differ on where they look for the template, so all copies must agree. No copy is added.
+    Runtimes differ on where they look for the template, so the copies in tokenizer_config.json and
+    chat_template.json must agree with it. No copy is added, and a list of named templates is left
+    alone.
     """
     if CHAT_TEMPLATE not in model.files:
         return model
@@ -69,10 +75,10 @@ def with_one_chat_template(model: Model) -> Model:
 
 
 def check_templates_terminate(model: Model) -> None:
-    """Raises TemplateOverLimit if a chat template exceeds its limits on an ordinary request.
+    """Raises TemplateOverLimit if a chat template would hang a server on an ordinary request.
 
-    Each of the model's templates is rendered on a few chats, with and without tools and thinking. A
-    template is free to reject a request.
+    Each of the model's templates is rendered within `render_chat`'s limits on a few chats, with and
+    without tools and thinking. A template is free to reject a request.
     """
     if not (templates := _all_templates(model)):
         return
@@ -95,7 +101,11 @@ def check_templates_terminate(model: Model) -> None:
 
 
 def _all_templates(model: Model) -> list[str]:
-    """Returns the distinct texts of the tokenizer's and processor's templates, named ones too."""
+    """Returns the text of each of the model's chat templates, without duplicates.
+
+    They come from its .jinja files, tokenizer_config.json and chat_template.json, and include named
+    ones such as `tool_use`.
+    """
     files = [n for n in model.files if is_chat_template(n) and n.endswith(".jinja")]
     found: list[Any] = [read_text(model.files[name]) for name in files]
     for name in (TOKENIZER_CONFIG, "chat_template.json"):

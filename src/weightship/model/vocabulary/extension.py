@@ -61,7 +61,10 @@ def plan_vocabulary(vocab: Vocab, plan: Plan) -> Plan:
 
 
 def _apply_vocab(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
-    """Adds the tokens and their rows, and then sets the stop tokens, the padding and the template.
+    """Applies the recipe's `vocab` section to the plan's release.
+
+    It adds the new tokens and their embedding rows, and then sets the stop tokens, the padding
+    token and the chat template.
 
     Returns:
         The edited plan, and the id that every token should now have.
@@ -114,15 +117,17 @@ def _apply_vocab(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
 
 
 def _new_tokens(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> tuple[list[NewToken], int]:
-    """Chooses the ids of the tokens that the tokenizer lacks.
+    """Chooses an id for each token in `vocab` that the tokenizer lacks.
 
-    Placeholder tokens fill the ids that the config reserves, and those up to `pad_to_multiple`.
+    Placeholders such as `<|pad_token_7|>` are added too. They fill the ids that the config uses but
+    the tokenizer lacks, and pad the vocabulary to `pad_to_multiple`.
 
     Args:
         ids: The tokenizer's present vocabulary.
 
     Returns:
-        The tokens to add, and the first id whose rows are to be initialised.
+        The tokens to add, and the first id whose embedding row is to be initialised. That id comes
+        after any that the config uses.
     """
     size = max(ids.values()) + 1
     wanted = dict.fromkeys((*vocab.add_tokens, *vocab.add_special_tokens))
@@ -143,7 +148,10 @@ def _new_tokens(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> tuple[lis
 
 
 def _ids_in_config(model: Model) -> Iterator[int]:
-    """Yields each single token id that the config or its text config sets, like `pad_token_id`."""
+    """Yields the value of each integer config key like `pad_token_id` or `image_token_index`.
+
+    Both the model's config and its language model's are read, so an id may come twice.
+    """
     for config in (architecture_of(model).config, text_config(model)):
         for key, value in config.to_dict().items():
             if key.endswith(("_token_id", "_token_index")) and isinstance(value, int):
@@ -153,10 +161,12 @@ def _ids_in_config(model: Model) -> Iterator[int]:
 def _description_ids(
     vocab: Vocab, new: list[NewToken], tokenizer: Any, rows: int
 ) -> dict[int, list[int]]:
-    """Returns, for each new id that `vocab.describe` covers, the token ids of its description.
+    """Tokenizes the recipe's `vocab.describe` texts, and returns the ids by the new token's id.
+
+    A described token's embedding starts as the mean of the embeddings of those ids.
 
     Args:
-        rows: The number of rows in the model. A token that has no row is left out.
+        rows: The model's vocabulary size. An id that has no embedding row is left out.
 
     Raises:
         InputError: A described token is not among those to add, or its description has no tokens.
@@ -191,9 +201,10 @@ class _NewRows:
     described: Mapping[int, Sequence[int]]
 
     def added_to(self, tensor: Tensor, axis: int = 0) -> Tensor:
-        """Returns a lazy tensor with the new rows set along `axis`, grown if it is too short.
+        """Returns `tensor`, such as an embedding, with rows for the new tokens along `axis`.
 
-        Spare rows that the tensor has at those ids are overwritten, and any beyond are kept.
+        Each new row is a mean of existing ones. The result is lazy, and grows if `tensor` is too
+        short. Spare rows that it has at the new ids are overwritten, and any beyond are kept.
         """
         if axis:
             return transposed(self.added_to(transposed(tensor)))
@@ -212,7 +223,10 @@ class _NewRows:
 
 
 def _grown_model(model: Model, new: _NewRows) -> tuple[Model, list[str]]:
-    """Returns the model with the new rows, and the run-time names of the tensors that got them.
+    """Adds rows for the new tokens to the embeddings, the head and any other per-token tensor.
+
+    Returns:
+        The model, with `vocab_size` updated, and the names of the tensors that got the rows.
 
     Raises:
         InputError: The model's tensors do not have exactly one row for each token.
@@ -230,11 +244,14 @@ def _grown_model(model: Model, new: _NewRows) -> tuple[Model, list[str]]:
 
 
 def _grown_adapter(adapter: Adapter, grown: Model, names: list[str], new: _NewRows) -> Adapter:
-    """Returns an unmerged adapter that carries the grown tensors, with its factors grown to match.
+    """Gives an unmerged adapter the rows for new tokens, since its base will not have them.
+
+    The adapter gets the grown embeddings and head in full, and its own factors for those layers are
+    grown to match.
 
     Args:
         grown: The model, which has the new rows already.
-        names: The run-time names of the tensors that got them.
+        names: The names of the tensors of `grown` that got new rows.
 
     Raises:
         InputError: The adapter is a DoRA on one of those tensors.
@@ -257,7 +274,10 @@ def _grown_adapter(adapter: Adapter, grown: Model, names: list[str], new: _NewRo
 
 
 def _id_of(token: str, key: str, ids: Mapping[str, int]) -> int:
-    """Returns a token's id, or raises InputError with the recipe's `key` and a close match."""
+    """Returns the id of `token` in `ids`, or raises InputError if it is not there.
+
+    The error names `key`, the recipe's key that gave the token, and suggests a similar token.
+    """
     if token not in ids:
         similar = [known for known in ids if known[:1] == token[:1]]
         close = difflib.get_close_matches(token, similar, n=1, cutoff=0.8)
@@ -272,10 +292,11 @@ def _id_of(token: str, key: str, ids: Mapping[str, int]) -> int:
 def _stops_to_keep(
     vocab: Vocab, model: Model, tokenizer: Any, ids: Mapping[str, int], trained: int
 ) -> list[int]:
-    """Returns the present stop ids at which generation must go on stopping.
+    """Returns those of the model's current stop ids that remain after `vocab` is applied.
 
-    All are kept if the recipe sets no EOS, and none if it sets one that the model was trained with.
-    A model has never produced a new token, so with a new EOS they are kept as well.
+    All remain if the recipe sets no `eos_token`, and none if it sets one that the model was trained
+    with. If it sets a newly added token, all remain along with the tokenizer's old EOS, because the
+    model has not learnt to produce the new one.
 
     Args:
         trained: The number of leading ids that the model was trained with.
@@ -288,7 +309,11 @@ def _stops_to_keep(
 
 
 def _with_stops(vocab: Vocab, model: Model, ids: Mapping[str, int], kept: list[int]) -> Model:
-    """Sets the tokenizer's EOS and the configs' stop ids: the new EOS, `kept` and any extra."""
+    """Applies the recipe's `eos_token` and `extra_stop_tokens` to the tokenizer and the configs.
+
+    `eos_token_id` becomes the new EOS if there is one, then the earlier stop ids in `kept`, then
+    the extra ones.
+    """
     extra = [_id_of(token, "vocab.extra_stop_tokens", ids) for token in vocab.extra_stop_tokens]
     stops = [*kept, *extra]
     if vocab.eos_token:
@@ -317,9 +342,10 @@ def _with_padding(token: str, model: Model, ids: Mapping[str, int]) -> Model:
 
 
 def _check_tokenizer(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> None:
-    """Raises InputError unless the edited tokenizer gives just `ids`, and a new template renders.
+    """Raises InputError unless the model's edited tokenizer has exactly the vocabulary `ids`.
 
-    The edited files are really loaded, because each tokenizer class reads them in its own way.
+    The edited files are really loaded, because each tokenizer class reads them in its own way. If
+    the recipe sets a chat template, that must also render a simple chat.
     """
     tokenizer = load_for_ids(model)
     found = tokenizer.get_vocab()

@@ -19,10 +19,14 @@ PAD_ID = "pad_token_id"
 
 
 def with_trained_roles(model: Model, base: Checkpoint | None) -> tuple[Model, list[Change]]:
-    """Copies into the configs the EOS and the padding token of a tokenizer that training saved.
+    """Copies the EOS and padding ids of a tokenizer that training saved into the model's configs.
 
     An EOS that differs from the base's is added to the stop ids. The padding id is set only for a
-    classifier that still has the base's. Nothing changes if the tokenizer is the base's own.
+    sequence classifier whose config still has the base's. Nothing changes if the tokenizer is the
+    base's own.
+
+    Returns:
+        The model and the changes to report.
     """
     if base is None or all(
         base.files.get(n) is f for n, f in model.files.items() if is_tokenizer_file(n)
@@ -37,7 +41,7 @@ def with_trained_roles(model: Model, base: Checkpoint | None) -> tuple[Model, li
         changes.append(remark(f"Generation also stops at `{eos}`, the trained tokenizer's EOS."))
     index = tokens.ids.get(pad)
     has_row = index is not None and index < (vocab_size(model) or 0)
-    if has_row and index != pad_id(model) and _is_padding_left_to_tokenizer(model, base):
+    if has_row and index != pad_id(model) and _should_take_pad_id_from_tokenizer(model, base):
         model = with_token_id(model, PAD_ID, [tokens.ids[pad]])
         changes.append(
             action("Set", "set", f"the config's padding token to the trained tokenizer's `{pad}`.")
@@ -77,8 +81,8 @@ def pad_id(model: Model) -> int | None:
 def with_token_id(model: Model, key: str, ids: list[int]) -> Model:
     """Sets a key such as `eos_token_id` in the config, and in any generation config.
 
-    A single id is written as a number, and several as a list. If the key's `forced_` counterpart is
-    set, it becomes the first id.
+    A single id is written as a number, and several as a list. If a config also sets the key with
+    `forced_` in front, such as `forced_eos_token_id`, that is set to `ids[0]`.
     """
 
     def set_id(config: Json) -> None:
@@ -112,12 +116,13 @@ def has_padding_based_positions(model: Model) -> bool:
     )
 
 
-def _is_padding_left_to_tokenizer(model: Model, base: Checkpoint) -> bool:
-    """Tells whether the model is a classifier whose config does not record training's padding id.
+def _should_take_pad_id_from_tokenizer(model: Model, base: Checkpoint) -> bool:
+    """Tells whether a classifier's `pad_token_id` should be taken from its trained tokenizer.
 
     A decoder's head scores the last token that is not padding, so trainers give the model their
-    tokenizer's id. A config that training saved holds that id already, and the recipe may have set
-    it. An encoder-decoder, or a model that counts positions from the id, keeps an id that it has.
+    tokenizer's id, but an adapter saves no config to record it. So the answer is True for a
+    sequence classifier that still has the base's config and padding id. An encoder-decoder, or a
+    model that counts positions from the id, keeps an id that it has.
     """
     architecture = architecture_of(model)
     if not architecture.name.endswith("ForSequenceClassification") or CONFIG not in base.files:
@@ -131,5 +136,8 @@ def _is_padding_left_to_tokenizer(model: Model, base: Checkpoint) -> bool:
 
 
 def _stated_pad_id(model: Model, config: Json) -> object:
-    """Returns the padding id that a config's JSON states, or None. `pad_id` may give a default."""
+    """Returns the language model's `pad_token_id` as written in the JSON `config`, or None.
+
+    Unlike `pad_id`, this never gives the default of the model's config class.
+    """
     return text_config_json(model, config).get(PAD_ID)

@@ -74,7 +74,10 @@ def load_for_ids(model: Model) -> Any:
 
 
 def with_tokens(model: Model, tokenizer: Any, new: Sequence[NewToken]) -> Model:
-    """Returns the model with new tokens recorded in every tokenizer file that lists added ones.
+    """Returns the model with the `new` tokens added to its tokenizer's files.
+
+    These are added_tokens.json, and tokenizer.json or tokenizer_config.json or both. No tensor is
+    resized.
 
     Args:
         tokenizer: The model's own tokenizer, as loaded before this edit.

@@ -11,7 +11,9 @@ from weightship.tensors.lazy import Tensor
 
 
 def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
-    """Yields an edit that rescales each adapted weight to its magnitudes, if the adapter is a DoRA.
+    """Yields, for each weight that a DoRA adapts, an edit that rescales it to its learnt norms.
+
+    Yields nothing unless the adapter sets `use_dora`.
 
     Raises:
         InputError: A magnitude vector is missing or has the wrong shape, or `lora_bias` is set too.

@@ -10,7 +10,9 @@ from weightship.model.lora.edits import Edit, Layers, required_tensor
 
 
 def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
-    """Yields an edit that adds B's scaled bias to each adapted layer's, if `lora_bias` is set.
+    """Yields, for each adapted layer, an edit that adds the scaled `lora_B.bias` to its bias.
+
+    Yields nothing unless the adapter sets `lora_bias`.
 
     Raises:
         InputError: B's bias is missing or has the wrong shape, or the layer has no bias.

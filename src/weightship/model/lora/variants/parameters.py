@@ -43,11 +43,12 @@ def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
 
 
 def adapted_parameter(adapter: Adapter, layers: Layers, module: str) -> str | None:
-    """Returns the name of the parameter that a module's factors update, or None if there is none.
+    """Returns the parameter in `target_parameters` that the LoRA factors of `module` update.
 
-    The factors' keys do not name the parameter. PEFT wraps the module once for each targeted
-    parameter, in the module's own order, so the number of `base_layer` levels in the key counts
-    back from the last one.
+    The result is its full name, such as `layers.0.mlp.experts.down_proj`, or None if `module`
+    adapts no such parameter. The factors' keys do not name it. PEFT wraps the module once for each
+    targeted parameter, in the module's own order. So a `module` with no `.base_layer` means the
+    last one, and each `.base_layer` goes one further back.
     """
     owner, depth = re.subn(r"\.base_layer(?=\.|$)", "", module)
     layer = layers.architecture.modules.get(owner)
@@ -65,8 +66,8 @@ def adapted_parameter(adapter: Adapter, layers: Layers, module: str) -> str | No
 def _has_inputs_first(adapter: Adapter, layers: Layers, target: str, down_key: str) -> bool:
     """Tells whether PEFT read a stack of experts as (experts, in, out), and not (experts, out, in).
 
-    That changed between PEFT's versions. The shape of A tells, unless the matrices are square; then
-    the layer's own flag or the adapter's `peft_version` must.
+    That changed between PEFT's versions. The shape of `lora_A`, whose key is `down_key`, tells. If
+    the matrices are square, the layer's `is_transposed` or the adapter's `peft_version` decides.
 
     Raises:
         InputError: The matrices are square, and the version does not tell.

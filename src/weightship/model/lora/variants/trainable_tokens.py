@@ -16,7 +16,10 @@ _SUFFIX = ".token_adapter.trainable_tokens_delta"
 
 
 def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
-    """Yields an edit that puts the trained rows into each embedding, and into any tied head.
+    """Yields, for each embedding with trainable tokens, an edit that puts in their trained rows.
+
+    The tokens are those of `trainable_token_indices`. A head that is tied to the embedding gets the
+    rows too.
 
     Raises:
         InputError: The rows are missing or have the wrong shape, or the ids are repeated or out of
