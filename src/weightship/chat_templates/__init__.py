@@ -31,9 +31,10 @@ class ChatRejected(InputError):
 
 
 def render_chat(tokenizer: Any, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
-    """Returns the text that `tokenizer.apply_chat_template(messages, **options)` would tokenize.
+    """Renders `messages` as `apply_chat_template` does, within limits on time and size.
 
-    Works in any thread, and for a processor as for a tokenizer.
+    `options` are passed on to that method. It works in any thread, and for a processor as for a
+    tokenizer.
 
     Raises:
         ChatRejected: The template does not take this conversation. It may take others.
@@ -55,10 +56,11 @@ def render_chat(tokenizer: Any, messages: Sequence[Mapping[str, Any]], **options
 
 @functools.cache
 def _hook_into_transformers() -> None:
-    """Makes transformers compile metered templates during `render_chat`, and only then.
+    """Patches transformers, so that chat templates get time and size limits inside `render_chat`.
 
-    transformers has no option for this. Rendering without transformers would lose what it and
-    each tokenizer class do to a conversation first, and so give other text than a server gets.
+    Other callers of transformers are not affected. transformers has no option for this. Rendering
+    without it would lose what it and each tokenizer class do to a conversation first, and so give
+    other text than a server gets.
     """
     from transformers.utils import chat_template_utils
 

@@ -86,7 +86,10 @@ class Budget:
             raise TemplateOverLimit.because(f"computes a number of over {MAX_NUMBER_BITS:,} bits")
 
     def check_value(self, value: Any) -> Any:
-        """Checks the time and a computed value's size, and returns the value."""
+        """Returns a value that a template computed, after checking the limits on size and time.
+
+        Raises TemplateOverLimit if `value` is too large, or if the rendering has taken too long.
+        """
         self.check_time()
         if isinstance(value, str):
             self.check_size(len(value))
@@ -97,7 +100,10 @@ class Budget:
         return value
 
     def check_items(self, items: Iterator[Any]) -> Iterator[Any]:
-        """Yields the items of a lazy filter such as `map`, checking their size and the time."""
+        """Yields the items of a lazy Jinja filter such as `map`, within the template's limits.
+
+        Raises TemplateOverLimit once they are too large in total, or the time is used up.
+        """
         size = 0
         for item in items:
             size += 1 + self.size_of(item)
@@ -106,13 +112,19 @@ class Budget:
             yield item
 
     def count_output(self, value: Any) -> Any:
-        """Adds a value to the size of the output, checks that total, and returns the value."""
+        """Returns `value`, after adding its size to the total that the template has printed.
+
+        Raises TemplateOverLimit if the total is over the limit.
+        """
         self._written += self.size_of(value)
         self.check_size(self._written)
         return value
 
     def size_of(self, value: Any) -> int:
-        """Estimates a value's length when printed. An item counts as often as it occurs."""
+        """Estimates how many characters `value` would take if it were printed.
+
+        An item that a container holds several times is counted each time.
+        """
         if isinstance(value, (str, bytes)):
             return len(value)
         if known := self._given_sizes.get(id(value)):
@@ -123,7 +135,10 @@ class Budget:
         return len(items) + sum(map(self.size_of, items))
 
     def _measure_given(self, value: Any) -> int:
-        """Returns the size of a value that the template was given, and caches each container's."""
+        """Returns the rough size in characters of a variable that was passed to the template.
+
+        The size of each list or dict inside it is cached, for `size_of`.
+        """
         if isinstance(value, str):
             return len(value)
         if not (items := _items(value)):
@@ -133,11 +148,12 @@ class Budget:
 
 
 def predicted_size(name: str, operands: Sequence[Any], size_of: Callable[[Any], int]) -> int:
-    """Estimates the size of a result in characters or items, before it is computed.
+    """Estimates how large a Jinja operation's result will be, in characters or items, in advance.
 
     Args:
-        name: An operator, filter or method in GROWING.
-        operands: Its subject, and then its arguments.
+        name: An operator, filter or method whose result can far outgrow its operands, such as `*`,
+            `center` or `join`. GROWING lists them.
+        operands: The value that it applies to, and then its arguments.
         size_of: Measures an operand.
     """
     subject, *arguments = operands
@@ -169,7 +185,10 @@ def _items(value: Any) -> list[Any] | tuple[Any, ...]:
 
 
 def _joined_size(separator: Any, items: Any, size_of: Callable[[Any], int]) -> int:
-    """Returns the size that the separators add to a join, or 0 if the operands form no join."""
+    """Estimates how many characters `separator` adds when it joins `items`.
+
+    Returns 0 unless `separator` is a string or bytes, and `items` has a length.
+    """
     is_join = isinstance(separator, (str, bytes)) and isinstance(items, Sized)
     return size_of(separator) * len(items) if is_join else 0
 

@@ -21,7 +21,11 @@ _budget: ContextVar[Budget] = ContextVar("budget")
 
 @functools.lru_cache(maxsize=32)
 def compile_metered(source: str, plain: SandboxedEnvironment) -> Template:
-    """Compiles `source` with the settings, filters and tags of the `plain` environment."""
+    """Compiles the chat template `source`, with limits on its time and on the size of its values.
+
+    Past a limit, it raises TemplateOverLimit. It has the settings, filters and tags of the Jinja
+    environment `plain`.
+    """
     if len(source) > MAX_SOURCE_CHARACTERS:
         raise TemplateOverLimit.because(f"is longer than {MAX_SOURCE_CHARACTERS:,} characters")
     environment = _metered_environment(plain)
@@ -34,14 +38,17 @@ class _MeteredTemplate(Template):
     """A template that gets a new Budget for each rendering."""
 
     def render(self, *args: Any, **kwargs: Any) -> str:
-        """Renders the template under a Budget that is sized by the variables."""
+        """Renders the template within limits on time and size, which grow with its variables."""
         with _metered(dict(*args, **kwargs)):
             return super().render(*args, **kwargs)
 
 
 @contextmanager
 def _metered(variables: dict[str, Any]) -> Iterator[None]:
-    """Makes a new Budget current for this block, and turns overflows into TemplateOverLimit."""
+    """Starts fresh time and size limits for a block that renders a template with `variables`.
+
+    A RecursionError, OverflowError or MemoryError in the block becomes TemplateOverLimit.
+    """
     token = _budget.set(Budget(variables))
     try:
         yield
@@ -57,7 +64,7 @@ class _Instrumenter(NodeTransformer):
     """Adds checks where the sandbox has no hook: to loops, output, literals and `~`."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
-        """Makes a loop check the time in each iteration."""
+        """Rewrites a template's `for` loop so that each iteration checks the time limit."""
         self.generic_visit(node)
         node.body.insert(0, nodes.ExprStmt(_filter_node("_check_time", nodes.Const(None))))
         if node.test:  # It runs also for the items that the body never sees.
@@ -65,13 +72,13 @@ class _Instrumenter(NodeTransformer):
         return node
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
-        """Makes each piece of output count towards the size limit."""
+        """Rewrites a template's output node so that all it prints counts towards the size limit."""
         self.generic_visit(node)
         node.nodes = [_filter_node("_count_output", child) for child in node.nodes]
         return node
 
     def visit_Tuple(self, node: nodes.Tuple) -> nodes.Node:
-        """Makes a tuple's size be checked, unless the tuple is the target of an assignment."""
+        """Wraps a template's tuple in a size check, unless it is the target of an assignment."""
         return self._with_size_check(node) if node.ctx == "load" else node
 
     def _with_size_check(self, node: nodes.Expr) -> nodes.Node:
@@ -88,7 +95,10 @@ def _filter_node(filter_name: str, value: nodes.Node) -> nodes.Filter:
 
 
 def _metered_environment(plain: SandboxedEnvironment) -> SandboxedEnvironment:
-    """Returns a copy of `plain` whose filters, calls and growing operators check the Budget."""
+    """Returns a copy of the Jinja environment `plain` that enforces limits on time and size.
+
+    It checks every filter and call, and the operators `+`, `*`, `**` and `%`. `lipsum` is removed.
+    """
     environment = plain.overlay()
     environment.filters = {name: _metered_filter(name, f) for name, f in plain.filters.items()}
     environment.filters |= {
@@ -121,7 +131,7 @@ def _metered_environment(plain: SandboxedEnvironment) -> SandboxedEnvironment:
 
 
 def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a Jinja filter so that each call of it is checked against the Budget."""
+    """Wraps a Jinja filter so that each call checks the rendering's limits on time and size."""
     # Jinja passes some filters its context or environment before their subject.
     passed = int(hasattr(function, "jinja_pass_arg"))
 
@@ -141,10 +151,11 @@ def _call_metered(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """Calls a filter, method or macro, and checks the Budget before and after.
+    """Calls a template's filter, method or macro within the limits on time and size.
 
-    `name` decides whether the result's size is predicted first. `bound_to` holds a method's
-    subject, which is not among `args`.
+    If `name` is one that can build a huge result, such as `join`, the size is estimated and checked
+    before the call. `bound_to` holds the object whose method `function` is, if any. Returns the
+    call's result, or raises TemplateOverLimit.
     """
     budget = _budget.get()
     budget.check_time()
@@ -162,18 +173,27 @@ def _call_metered(
 # `pass_context` keeps Jinja from running these three once, while it compiles.
 @pass_context
 def _check_time(_: Context, value: Any) -> Any:
-    """Checks the time and returns `value`. It is the filter that is added to each loop."""
+    """Returns `value`, or raises TemplateOverLimit if the template has run for too long.
+
+    This Jinja filter is inserted into each loop of a chat template.
+    """
     _budget.get().check_time()
     return value
 
 
 @pass_context
 def _check_value(_: Context, value: Any) -> Any:
-    """Checks the size of `value` and returns it. It is the filter on literals and on `~`."""
+    """Returns `value`, or raises TemplateOverLimit if it is too large or the time is used up.
+
+    This Jinja filter is put on a chat template's list, dict and tuple literals, and on `~`.
+    """
     return _budget.get().check_value(value)
 
 
 @pass_context
 def _count_output(_: Context, value: Any) -> Any:
-    """Counts `value` as output and returns it. It is the filter on all that a template prints."""
+    """Returns `value`, after counting it towards the limit on the size of the template's output.
+
+    This Jinja filter is put on all that a chat template prints.
+    """
     return _budget.get().count_output(value)

@@ -49,10 +49,13 @@ _log = logging.getLogger(__name__)
 def check_behaviour(
     plan: Plan, folder: Path, verify: Verify, *, with_answers: bool
 ) -> BehaviourResult:
-    """Checks the finished release in `folder` against its source, and its witness if it has one.
+    """Checks that the release in `folder` tokenizes and answers like the plan's source model.
+
+    If the checkpoint has a witness, the release is compared with that too.
 
     Args:
-        with_answers: Whether to record the answers for `verify --server` too.
+        with_answers: Whether to also record the release's answers to a few built-in questions,
+            which `verify --server` later expects from a server.
 
     Raises:
         CheckFailed: The release differs.
@@ -106,12 +109,20 @@ class BehaviourCheck:
         self.passes = passes_of(self._streamed, self._answers)
 
     def result(self) -> BehaviourResult:
-        """Finishes the check, and returns the checks' results with the recorded answers."""
+        """Compares the release's model with its source, and returns the results of all the checks.
+
+        The result also has the witness file that was used, and any answers recorded for
+        `verify --server`. Raises CheckFailed if the models differ.
+        """
         checks = (self._tokenization, *self._compare_models())
         return BehaviourResult(checks, self._witness, self._answers.result())
 
     def _compare_models(self) -> list[Check]:
-        """Compares the streamed models, or loads them whole if their code fails when streamed."""
+        """Compares the release's model with its source's, and returns the results of the checks.
+
+        It first tries with the weights left on disk. If the model's code cannot run that way, both
+        models are loaded into memory.
+        """
         if self._streamed:
             try:
                 with _running_model_code():
@@ -121,9 +132,10 @@ class BehaviourCheck:
         return self._compare_models_in_memory()
 
     def _compare_models_in_memory(self) -> list[Check]:
-        """Loads the models whole, in float32, and compares them.
+        """Loads the source and the release into memory in float32, and compares them.
 
-        Raises InputError if they would not fit into the free memory, or if their code fails again.
+        This is the fallback for a model that cannot run with its weights on disk. Raises InputError
+        if the models would not fit into the free memory, or if their code fails here too.
         """
         plan, reason = self._plan, self._streaming_failure
         models = 2 + 2 * len(plan.averaged)
@@ -142,7 +154,7 @@ class BehaviourCheck:
 class ModelComparison:
     """The comparison of the release's model with the source's and the witness, as `PreparedWork`.
 
-    Making one loads the models, and `result` runs the checks that the module's docstring lists.
+    Making one loads the models, and `result` compares their settings, weights and outputs.
 
     Args:
         release: The release as it was read back from its files.
@@ -191,7 +203,11 @@ class ModelComparison:
         self.passes = [*main_passes, *passes_of(self._witness, self._float16)]
 
     def result(self) -> list[Check]:
-        """Runs the checks and returns their results. Raises CheckFailed if any fails."""
+        """Compares the release with its source and any witness, and returns the checks' results.
+
+        The checks cover the settings, the weights and the outputs, and overflow in a float16
+        release. Raises CheckFailed if any fails.
+        """
         how = "streamed" if self._streamed else "loaded whole"
         checks = [passed("loads in transformers", f"no tensor is missing or misshapen ({how})")]
         checks += _run_all(
@@ -209,7 +225,10 @@ class ModelComparison:
         return checks
 
     def _check_load_parity(self) -> list[Check]:
-        """Runs the load parity check, or reports it as not run if there is no reference load."""
+        """Compares settings and unmerged tensors with the checkpoint as transformers loads it.
+
+        If transformers and PEFT could not load the checkpoint, the check is reported as not run.
+        """
         loaded = self._reference.loaded
         if isinstance(loaded, ReferenceLoad):
             return load_parity.check(loaded, self._pair)
@@ -217,18 +236,26 @@ class ModelComparison:
         return [*with_kind([not_run(load_parity.NAME, why)], "reference load")]
 
     def _check_end_to_end(self) -> list[Check]:
-        """Runs the end-to-end check, unless the witness's logits stand in for the source's."""
+        """Checks that a whole forward pass gives alike outputs in the source and the release.
+
+        Returns an empty list if the source is not run, because the witness already holds its
+        logits.
+        """
         return self._end_to_end.result() if self._end_to_end else []
 
     def _check_average(self) -> list[Check]:
-        """Runs the check of an average, if the release is the mean of several checkpoints."""
+        """Checks that a release made by averaging checkpoints holds the mean of their tensors.
+
+        Returns an empty list for a release of a single checkpoint.
+        """
         count = len(self._reference.models)
         return load_parity.check_average(count, self._pair) if count > 1 else []
 
     def _check_end_to_end_after_all(self) -> list[Check]:
-        """Runs the end-to-end check that was left out in favour of the witness's logits.
+        """Runs a whole forward pass in the source and the release, and compares the outputs.
 
-        It is needed after all when the release is not close enough to those logits.
+        This check is skipped at first if the witness holds the source's logits. It runs here when
+        the release turns out not to be close enough to those logits.
         """
         # A fresh model: the witness check has given the first one the attention of training.
         release = instantiate(self._pair.written, streamed=self._streamed)
@@ -251,9 +278,11 @@ class _Reference:
 
 
 def _prepare_reference(plan: Plan, streamed: bool) -> _Reference:
-    """Loads the source that the release is compared with, and sets up any average, TIES or DARE.
+    """Loads the plan's source as a running model, for the release to be compared with.
 
-    transformers and PEFT load it from the input files. If they cannot, it is built from the plan.
+    transformers and PEFT load it from the input files. If they cannot, it is built from the plan's
+    tensors. If the recipe averages checkpoints, or combines adapters by TIES or DARE, the loaded
+    model is made to do so too.
     """
     plans = (plan, *plan.averaged)
     subject = "the mean of the checkpoints, each" if plan.averaged else "the checkpoint"
@@ -296,9 +325,10 @@ class _ModelCodeFailed(Exception):
 
 @contextlib.contextmanager
 def _running_model_code() -> Iterator[None]:
-    """Runs a block of model code quietly, in isolation and without gradients.
+    """Wraps a block that loads or runs a model, turning its failures into `_ModelCodeFailed`.
 
-    Any exception that is not one of weightship's own becomes `_ModelCodeFailed`.
+    weightship's own errors pass through. Within the block, warnings are silenced, gradients are
+    off, and torch defaults to float32 on the CPU. The random states are restored afterwards.
     """
     try:
         with quietly(), isolated(), torch.no_grad():

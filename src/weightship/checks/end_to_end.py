@@ -34,9 +34,11 @@ _WITNESS_SHARE = 0.2
 
 
 def is_settled_by(distance: Distance | None) -> bool:
-    """Tells whether the release is so close to a witness's logits that this check adds nothing.
+    """Tells whether the release matches its witness so well that the source need not be run.
 
-    `distance` is that of the release from the witness, or None if it was not measured.
+    That takes a KL divergence and a relative error within a fifth of the end-to-end check's bounds.
+    `distance` is how far the release's logits are from the witness's, or None if that was not
+    measured.
     """
     return (
         distance is not None
@@ -67,7 +69,11 @@ class EndToEndCheck:
         self.passes = [ForwardPass(model, **self._inputs) for model in (source, pair.release)]
 
     def result(self) -> list[Check]:
-        """Returns the check as passed, or raises CheckFailed if the outputs differ."""
+        """Compares the source's and the release's outputs on a test input, and returns the checks.
+
+        Adapted layers that the input never reached are reported as not checked. Raises CheckFailed
+        if the outputs differ, or if the release's are not finite.
+        """
         expected, found = (each.result() for each in self.passes)
         if not is_finite(found):
             raise _not_finite_error(
@@ -82,10 +88,11 @@ class EndToEndCheck:
 def _compare_outputs(
     pair: SourceAndRelease, expected: Any, found: Any, unreached: set[str]
 ) -> list[Check]:
-    """Compares the two models' outputs, and their towers' if the probe missed an adapted layer.
+    """Compares the source's output, `expected`, with the release's, and returns the checks.
 
-    `unreached` names the adapted layers that have not run yet. Hooks shrink it as the towers run,
-    and what remains is reported as not checked. Raises CheckFailed if the outputs differ.
+    `unreached` names the adapted layers that the forward pass did not run. If there are any, the
+    image and audio encoders are run and compared too. Hooks remove from `unreached` the layers that
+    run then, and the rest are reported as not checked. Raises CheckFailed if the outputs differ.
     """
     source, release, source_vocab_size = pair.source, pair.release, pair.source_vocab_size
     if getattr(expected, "logits", None) is not None:
@@ -116,10 +123,10 @@ def _compare_outputs(
 def _compare_logits(
     expected: torch.Tensor, found: torch.Tensor, source_vocab_size: int | None
 ) -> str:
-    """Returns the figures for the report, or raises CheckFailed if the logits are too far apart.
+    """Compares two sets of logits, and returns their KL divergence and relative error as text.
 
-    Only the first `source_vocab_size` columns are compared. It is None if the columns are not
-    tokens, as for a classifier.
+    Raises CheckFailed if either is above its bound. Only the first `source_vocab_size` columns are
+    compared. It is None if the columns are not tokens, as for a classifier.
     """
     width = source_vocab_size or expected.shape[-1]
     everything = found.reshape(-1, found.shape[-1])
@@ -176,5 +183,8 @@ def _not_finite_error(module: str | None) -> CheckFailed:
 
 
 def _mismatch_error(detail: str) -> CheckFailed:
-    """Returns the error for a release whose outputs are out of bounds, with the figures."""
+    """Returns the error for a release whose outputs are too far from its source's.
+
+    `detail` gives the measured differences and their bounds.
+    """
     return CheckFailed(f"The release does not answer like its source: {detail}.")

@@ -25,7 +25,8 @@ def loads_in_float16(model: Model) -> bool:
 def overflow_error(subject: str, module: str, hint: str = USE_BFLOAT16) -> CheckFailed:
     """Returns the error for a model whose output is not finite in float16.
 
-    `subject` starts the sentence, and `module` is where the values first overflow.
+    `subject` names the model at the start of the message, as in "The release". `module` is where
+    the values first overflow, and `hint` tells the user what to do.
     """
     return CheckFailed(
         f"{subject} gives NaN or infinity in float16, whose largest number is {LARGEST:,}. "
@@ -34,15 +35,16 @@ def overflow_error(subject: str, module: str, hint: str = USE_BFLOAT16) -> Check
 
 
 def check_name(target: str) -> str:
-    """Returns the name of the check that a target's folder is finite in float16."""
+    """Returns the name of an export's float16 check, such as "mlx finite in float16" for "mlx"."""
     return f"{target} {NAME}"
 
 
 def check_export(target: str, runtime: str, overflow: str | None, tokens: int) -> Check:
-    """Returns the passed check that a target's folder is finite in float16, or raises CheckFailed.
+    """Turns the outcome of running an export in float16 into a passed check, or raises CheckFailed.
 
     Args:
-        runtime: The name of the library that ran the folder.
+        target: The export's name, such as "mlx".
+        runtime: The name of the library that ran the export.
         overflow: The module in which that run first overflowed, or None if its output was finite.
         tokens: The length of the input, for the report.
     """

@@ -33,9 +33,11 @@ _MERGE_HINT = (
 
 
 def opening_ids(tokenizer: Any) -> list[int]:
-    """Returns the ids that a request starts with: a chat's first turn, or a text with its BOS.
+    """Returns the token ids of a short greeting, with the special tokens that start a request.
 
-    The other probes have no special tokens, and it is at those that activations are largest.
+    The greeting goes through the chat template if there is one, and otherwise gets the tokenizer's
+    BOS. The float16 check needs those tokens, because activations are largest at them. Without a
+    tokenizer, the list is empty.
     """
     if tokenizer is None:
         return []
@@ -54,7 +56,10 @@ class Float16Check:
         self.passes = [ForwardPass(_run_model_and_towers, model, inputs)]
 
     def result(self) -> list[Check]:
-        """Returns the check as passed, or raises CheckFailed with the module that overflows."""
+        """Returns a passed check if the model's outputs are finite in float16.
+
+        Otherwise it raises CheckFailed, which names the module that overflows first.
+        """
         found = self.passes[0].result()
         if module := next((each.overflow for each in found.values() if each.overflow), None):
             raise overflow_error("The release", module, self._hint)
@@ -69,9 +74,10 @@ class Float16Check:
 def prepare(
     plan: Plan, pair: SourceAndRelease, opening: Sequence[int], *, streamed: bool
 ) -> Float16Check | None:
-    """Loads the release in float16, and returns the check that will run it.
+    """Loads the release in float16, and returns a check that its outputs stay finite there.
 
-    Returns None if it is served in bfloat16 or float32. `opening` is the result of `opening_ids`.
+    Returns None if the release is served in bfloat16 or float32. `opening` has the token ids to put
+    before the test input, from `opening_ids`.
     """
     is_base_float16 = bool(pair.written.adapters) and loads_in_float16(plan.source.model)
     if not (is_base_float16 or loads_in_float16(pair.written.model)):
@@ -83,17 +89,18 @@ def prepare(
         else None
     )
     inputs = main_inputs(
-        model, None if ids is None else _with_opening(model, pair.written, opening, ids)
+        model, None if ids is None else _prepend_opening(model, pair.written, opening, ids)
     )
     return Float16Check(model, inputs, _MERGE_HINT if is_base_float16 else USE_BFLOAT16)
 
 
-def _with_opening(
+def _prepend_opening(
     model: Any, release: Adapted, opening: Sequence[int], ids: torch.Tensor
 ) -> torch.Tensor:
-    """Returns the probe's ids, after as much of the opening as the model has positions for.
+    """Puts the token ids of `opening` in front of `ids`, and returns a batch of one sequence.
 
-    Ids for which the release has no embedding are dropped from the opening.
+    `opening` is cut short to fit the model's context, and loses any id for which `release` has no
+    embedding row.
     """
     known = [index for index in opening if index < (vocab_size(release.model) or 0)]
     config = model.config.get_text_config(decoder=True)
@@ -104,9 +111,10 @@ def _with_opening(
 
 
 def _run_model_and_towers(model: Any, inputs: Mapping[str, Any]) -> dict[str, OverflowReport]:
-    """Runs the model on `inputs`, and then each image or audio tower that takes its probe.
+    """Runs the model on `inputs`, and its image and audio encoders on noise, watching for overflow.
 
-    Returns a report on each run, by the name of the method.
+    Returns a report on each run, by the method's name, such as "forward" or "get_image_features".
+    An encoder that rejects its input is left out.
     """
     reports = {"forward": run_watching_overflow(model, "forward", inputs)}
     for method, arguments in tower_inputs(model):

@@ -25,10 +25,10 @@ from weightship.tensors.lazy import Stored, Tensor
 
 
 def read_stored_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Returns a checkpoint's tensors exactly as its weight files name them.
+    """Returns a checkpoint's lazy tensors, under exactly the names that its weight files use.
 
-    The headers are read again, since `checkpoint.weights.tensors` has been through the code under
-    test.
+    It parses the files' headers afresh. `checkpoint.weights.tensors` comes from weightship's own
+    loader, which is what the checks are testing.
     """
     tensors: dict[str, Tensor] = {}
     for file in checkpoint.weights.files:
@@ -56,17 +56,18 @@ def read_release(plan: Plan, folder: Path) -> Adapted:
 
 
 def read_growing_release(plan: Plan, folder: Path, shards: Iterable[File]) -> Adapted:
-    """Returns a whole model's release whose shards have yet to be written.
+    """Returns a release as lazy tensors over shards that have not been written yet.
 
-    `shards` stand for the future files, and already give their headers. The other files must be in
-    `folder`.
+    `shards` stand in for the future safetensors files, and can already give their headers. The
+    config and the other files must be in `folder`. The release must be a whole model, not an
+    adapter.
     """
     tensors = {name: each for shard in shards for name, each in _parse_safetensors(shard).items()}
     return _as_release(plan, tensors, open_auxiliary_files(LocalFolder(folder)))
 
 
 def _as_release(plan: Plan, tensors: Mapping[str, Tensor], files: Mapping[str, File]) -> Adapted:
-    """Returns the planned model with these tensors and files in place of the planned ones."""
+    """Returns the plan's release model, with `tensors` and `files` in place of its own."""
     return Adapted(replace(plan.release.model, label="the release", tensors=tensors, files=files))
 
 

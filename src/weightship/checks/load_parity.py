@@ -35,9 +35,11 @@ _NOT_COMPARED = ("_name_or_path", TIE_FLAG)
 
 
 def check(loaded: ReferenceLoad, pair: SourceAndRelease) -> list[Check]:
-    """Compares the plan's settings and the release's unmerged tensors with the reference load.
+    """Checks that weightship read the checkpoint just as transformers and PEFT read it.
 
-    Returns the passed check, or raises CheckFailed with the settings and tensors that differ.
+    `loaded` is what those libraries read. It is compared with the plan's config and adapter
+    configs, and with slices of the release's tensors that no merge changes. Returns the passed
+    check, or raises CheckFailed with the settings and tensors that differ.
     """
     expected, found = _flat_settings(loaded.given), _flat_settings(pair.planned)
     faults = [
@@ -88,7 +90,10 @@ def _flat_settings(adapted: Adapted) -> dict[str, Any]:
 
 
 def _flatten(prefix: str, settings: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
-    """Yields each nested setting with its dotted key, leaving out those that are not compared."""
+    """Yields nested settings as pairs of a dotted key and a value, such as `("config.a.b", 1)`.
+
+    `_name_or_path` and `tie_word_embeddings` are left out, and a set becomes a sorted list.
+    """
     for key, value in settings.items():
         if isinstance(value, dict):
             yield from _flatten(f"{prefix}.{key}", value)
@@ -97,10 +102,11 @@ def _flatten(prefix: str, settings: Mapping[Any, Any]) -> Iterator[tuple[str, An
 
 
 def _compare_unmerged_tensors(pair: SourceAndRelease) -> Iterator[tuple[str, bool]]:
-    """Yields the name of each sampled tensor, and whether the source and the release agree on it.
+    """Compares the tensors that no LoRA merge changes, and yields each name with True if it agrees.
 
-    Only names that both running models have are compared. That leaves out what a merge changes,
-    because PEFT renames the tensors of the layers that it wraps.
+    Only names that the loaded source and release both have are compared. That leaves out the merged
+    layers, because PEFT renames the tensors of the layers that it wraps. If any file is remote,
+    only a few tensors are sampled.
     """
     expected, found = pair.source.state_dict(), pair.release.state_dict()
     architecture, axes = architecture_of(pair.planned.model), vocabulary_axes(pair.planned.model)
@@ -125,10 +131,10 @@ def _agree_within_rounding(
     source_rows: tuple[int, int] | None,
     rounding: torch.finfo,
 ) -> bool:
-    """Tells whether the reference's tensor and the release's agree within one rounding.
+    """Tells whether two tensors are equal, apart from the error of rounding once.
 
-    Tensors on disk are compared by slices where possible. The verdicts of tensors/compare.py are
-    not used here, since the plan under test relies on them.
+    Tensors on disk are compared on a few slices where possible. The comparisons in
+    tensors/compare.py are not used, since the plan that is being checked relies on them.
 
     Args:
         source_rows: For a tensor with an entry for each token: that axis, and how many of the

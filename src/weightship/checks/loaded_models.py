@@ -63,18 +63,20 @@ def probe_token_ids(model: Any, text_ids: Sequence[int], vocab_size: int) -> tor
 
 
 def main_inputs(model: Any, ids: torch.Tensor | None) -> Arguments:
-    """Returns the arguments for the model's `forward`: these ids, or noise for images and sound.
+    """Returns test arguments for the model's `forward`: `ids` for text, or seeded noise otherwise.
 
-    `ids` is a batch of one sequence, or None for a model that has no vocabulary.
+    Image and audio models get the noise. `ids` is a batch of one sequence, or None for a model that
+    has no vocabulary.
     """
     inputs = probes.main_inputs(model, [] if ids is None else ids[0].tolist())
     return probes.build_arguments(model, "forward", inputs)
 
 
 def tower_inputs(model: Any) -> Iterator[tuple[str, Arguments]]:
-    """Yields the method and the probe arguments for each image or audio tower of the model.
+    """Yields a method name and test arguments for each image or audio encoder of the model.
 
-    Text alone does not reach those towers.
+    An example is "get_image_features" with an image of noise. Text alone does not run those
+    encoders.
     """
     for method, inputs in probes.tower_inputs(model):
         yield method, probes.build_arguments(model, method, inputs)

@@ -61,10 +61,10 @@ class Quality:
 def check_logits(
     criterion: Match | Quality, expected: Iterable["np.ndarray"], found: Iterable["np.ndarray"]
 ) -> Check:
-    """Compares two models' logits by a criterion, and returns the passed check.
+    """Checks that the logits `found` are within `criterion`'s bounds of the `expected` ones.
 
-    `expected` and `found` have a row for each position. Raises CheckFailed if they are too far
-    apart.
+    Both have a row for each position. A `Quality` bounds the KL divergence, and a `Match` the
+    relative error too. Returns the passed check, or raises CheckFailed.
     """
     from weightship.checks.measures import logit_distance
 
@@ -91,18 +91,19 @@ def check_logits(
 
 
 def kl_limit_requirement(label: str, max_kl: float | None) -> tuple[str, ...]:
-    """Returns the entry of a target's `required_checks` for a KL limit that the recipe sets.
+    """Returns the name of the check that a recipe's KL limit requires, or () if it sets none.
 
-    A release that was not checked against this limit is then not up to date. Without a limit there
-    is no entry.
+    For example: `("mlx KL at most 0.05",)`. A target lists this in its `required_checks`, so that a
+    release that was not checked against this limit does not count as up to date.
     """
     return (f"{label} KL at most {max_kl:g}",) if max_kl else ()
 
 
 def not_run_if_too_large(model: Model, *names: str) -> tuple[Check, ...]:
-    """Returns the named checks as not run, if the model in float32 would not fit into free memory.
+    """Returns a "not run" result for each check in `names`, if `model` is too large to load.
 
-    The result is empty if it fits, and the caller should then run the checks.
+    Loading it in float32 is taken to need 6 bytes of free memory per parameter. The result is empty
+    if it fits, and the caller should then run the checks.
     """
     needed = _BYTES_PER_PARAMETER * sum(tensor.numel for tensor in model.tensors.values())
     if needed < (free := psutil.virtual_memory().available):

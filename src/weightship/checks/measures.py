@@ -48,7 +48,7 @@ class Distance:
 
 
 def as_array(values: "torch.Tensor") -> np.ndarray:
-    """Returns a tensor of any float type as an array for these measures."""
+    """Converts a torch tensor of any float type to a float64 NumPy array."""
     return values.double().numpy(force=True)
 
 
@@ -88,27 +88,29 @@ def relative_error(
 
 @np.errstate(all="ignore")
 def pattern_error(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
-    """Returns the relative error of one row of logits, whatever constant was added to either.
+    """Returns the relative error between two rows of logits, after subtracting each row's mean.
 
-    Near-uniform logits hide any fault from the KL divergence, but not from their own pattern.
+    This catches faults in near-uniform logits, where the KL divergence stays small.
     """
     expected, found = (row - row.mean(dtype=np.float64) for row in (expected, found))
     return relative_error(expected, found)
 
 
 def has_few_classes(width: int) -> bool:
-    """Tells whether a row of this many outputs is too short to have a scale of its own.
+    """Tells whether a model with `width` outputs has too few (under 16) for a relative error.
 
-    A lone score, as a reward model gives, may be near zero by chance.
+    A lone score, as a reward model gives, may be near zero by chance, so its size is a poor
+    divisor.
     """
     return width < _MANY_CLASSES
 
 
 @np.errstate(all="ignore")
 def logit_distance(expected: Iterable[np.ndarray], found: Iterable[np.ndarray]) -> Distance:
-    """Returns the distance between two decoders' logits, over the positions that both have.
+    """Returns the KL divergence, relative error and top-token agreement of two sets of logits.
 
-    Each side gives a row for each position. The rows are compared one at a time, to save memory.
+    Each side gives a row for each position, and only the positions that both have count. The rows
+    are compared one at a time, to save memory.
     """
     kl, errors, agreed = [], [], []
     for rows in zip(expected, found, strict=False):

@@ -35,9 +35,10 @@ _ProbedValues = tuple[str, torch.Tensor, torch.Tensor, torch.Tensor | float]
 
 
 def prepare(pair: SourceAndRelease) -> None:
-    """Makes the next forward passes keep the weight columns that `check` will probe.
+    """Makes the adapted linear layers keep a few weight columns in memory when they next run.
 
-    That saves reading the adapted layers of both models a second time.
+    `check` compares just those columns of the source and the release, so it need not read the
+    layers from disk a second time.
     """
     for name, layer in adapted_layers(pair.source).items():
         for module in (*layer.modules(), *pair.release.get_submodule(name).modules()):
@@ -46,10 +47,11 @@ def prepare(pair: SourceAndRelease) -> None:
 
 
 def check(pair: SourceAndRelease) -> list[Check]:
-    """Checks that each adapted layer of the release equals PEFT's own, but for one rounding.
+    """Checks that each adapted layer of the release computes what PEFT's layer does in the source.
 
-    Returns the passed check, or no check if the source has no adapted layer. Raises CheckFailed
-    with the tensors that differ.
+    The layers are compared on a few weight columns, which may differ by one rounding. Returns the
+    passed check, or an empty list if the source has no adapted layer. Raises CheckFailed with the
+    tensors that differ.
     """
     count = len(adapted_layers(pair.source))
     if not count:
@@ -69,7 +71,9 @@ def check(pair: SourceAndRelease) -> list[Check]:
 def _find_faults(
     pair: SourceAndRelease, dtypes: Mapping[str, str], source_rows: Mapping[str, int]
 ) -> Iterator[str]:
-    """Yields a line for each tensor that is further from PEFT's result than one rounding explains.
+    """Yields an error line for each released tensor of an adapted layer that differs from PEFT's.
+
+    A difference that one rounding explains is allowed.
 
     Args:
         dtypes: The dtype in which the release stores each tensor, by its run-time name.
@@ -89,18 +93,20 @@ def _find_faults(
 
 
 def _allowed_outliers(pair: SourceAndRelease, probed: torch.Tensor) -> int:
-    """Returns how many of the probed entries may be out of bounds: none, except under TIES.
+    """Returns how many elements of `probed` may exceed the error bound without failing the check.
 
-    Where TIES elects a sign, the last bit of a sum can decide whether an entry is kept.
+    That is 0, unless adapters are combined by TIES: then it is 1, plus 1 for every 10,000 elements.
+    Where TIES elects a sign, the last bit of a sum can decide whether an element is kept.
     """
     combine = pair.planned.combine
     return 1 + probed.numel() // _ENTRIES_PER_OUTLIER if combine and combine.elects_signs else 0
 
 
 def _unmerged_slack(pair: SourceAndRelease) -> float:
-    """Returns the further relative error that is allowed if the release is an unmerged adapter.
+    """Returns the extra relative error to allow for a release that is an unmerged adapter, else 0.
 
-    There the factors and the base may each have been rounded, and not only their sum.
+    In such a release the LoRA factors and the base may each have been rounded, and not only their
+    sum.
     """
     if not pair.written.adapters:
         return 0.0
@@ -112,10 +118,13 @@ def _unmerged_slack(pair: SourceAndRelease) -> float:
 def _probe_layer(
     name: str, layer: Any, released_layer: Any, source_rows: Mapping[str, int]
 ) -> Iterator[_ProbedValues]:
-    """Yields the values of each tensor of one layer, as PEFT computes them and as released.
+    """Yields sample values of each tensor of one adapted layer, from PEFT and from the release.
 
-    An embedding is probed with token ids, and a linear or convolutional layer with one-hot inputs.
-    The tensors of any other module that was trained whole are compared directly.
+    Each item has the tensor's name, the values from `layer`, those from `released_layer`, and the
+    size of any bias that was subtracted from both. An embedding is sampled with token ids, and a
+    linear or convolutional layer with one-hot inputs. The tensors of any other module that was
+    trained whole are read directly. `source_rows` limits a tensor with a row per token to the rows
+    that the source knows.
     """
     rows = source_rows.get(f"{name}.weight")
     base_layer = layer.get_base_layer() if isinstance(layer, LoraLayer) else layer.original_module
@@ -146,7 +155,7 @@ def _probe_layer(
 
 
 def _probed_indices(name: str, size: int, count: int) -> torch.Tensor:
-    """Returns `count` indices below `size` at which to probe the layer of this name.
+    """Returns `count` random indices below `size`, seeded by a layer's `name`.
 
     They differ from layer to layer, and are the same in every run.
     """
@@ -155,7 +164,11 @@ def _probed_indices(name: str, size: int, count: int) -> torch.Tensor:
 
 
 def _one_hot_inputs(name: str, layer: Any) -> torch.Tensor:
-    """Returns a batch for the layer: an input of zeros, which reads the bias, and then one-hots."""
+    """Returns a batch of inputs that read out a linear or convolutional layer's bias and weight.
+
+    The first is all zeros, and gives the bias. The others are one-hot, at positions seeded by
+    `name`, and each gives one column of the weight on top of the bias.
+    """
     if isinstance(layer, _CONVOLUTIONS):
         reach = (
             dilation * size
@@ -171,10 +184,11 @@ def _one_hot_inputs(name: str, layer: Any) -> torch.Tensor:
 
 
 def _probe_parameters(name: str, layer: Any, released_layer: Any) -> Iterator[_ProbedValues]:
-    """Yields the source's and the release's values of adapted raw parameters, expert by expert.
+    """Yields the source's and the release's values of parameters that LoRA adapts directly.
 
-    Raw parameters have no forward pass of their own, so PEFT's sums of weight and update are
-    compared.
+    These are PEFT's `target_parameters`, such as stacked experts, which come one expert at a time.
+    They have no forward pass of their own, so the update is added to the weight here. Each item has
+    the name, the values from `layer`, those from `released_layer`, and 0 for the bias.
     """
     released = _parameters_with_updates(released_layer)
     for parameter, expected in _parameters_with_updates(layer).items():
@@ -184,7 +198,7 @@ def _probe_parameters(name: str, layer: Any, released_layer: Any) -> Iterator[_P
 
 
 def _parameters_with_updates(layer: Any) -> dict[str, torch.Tensor]:
-    """Returns each raw parameter that PEFT adapts in a layer, with its updates added, by name.
+    """Returns weight plus LoRA updates for each of PEFT's `target_parameters` in a layer, by name.
 
     The result is empty for a layer that PEFT has not wrapped.
     """

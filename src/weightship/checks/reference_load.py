@@ -85,9 +85,11 @@ def load_reference(plan: Plan, *, streamed: bool) -> ReferenceLoad:
 
 
 def _read_model(plan: Plan, additions: list[str]) -> Model:
-    """Returns the full checkpoint, or an adapter's base, as its files describe it.
+    """Reads the model's config and tensors afresh from the checkpoint, or from an adapter's base.
 
-    Appends to `additions` a phrase for what is applied on top of the files.
+    It then applies what the files alone do not give, such as dequantisation and the recipe's
+    `config`, and appends a phrase for each such step to `additions`. Raises CannotLoadReference if
+    transformers could not load these files.
     """
     inputs, planned = plan.inputs, plan.source.model
     holder = _checkpoint_with_weights(inputs)
@@ -140,15 +142,16 @@ def _checkpoint_with_weights(inputs: Inputs) -> Checkpoint:
 
 
 def _is_saved_as(found: Checkpoint, names: tuple[str, ...]) -> bool:
-    """Tells whether a checkpoint has a safetensors or torch file under one of these usual names."""
+    """Tells whether a checkpoint has a safetensors or torch file named like one of `names`."""
     is_known = found.weights.format in ("safetensors", "torch")
     return is_known and any(file.name.startswith(names) for file in found.weights.files)
 
 
 def _with_inferred_settings(model: Model, planned: Model, additions: list[str]) -> Model:
-    """Returns the model with the plan's values for the config keys that an adapter does not save.
+    """Returns `model` with the config values that were inferred for an adapter, from `planned`.
 
-    Those are `_INFERRED_KEYS`, at any depth. Each key that changes is noted in `additions`.
+    Those are keys such as `vocab_size`, `num_labels` and `pad_token_id`, at any depth: training
+    changes them, but an adapter does not save them. Each key that changes is noted in `additions`.
     """
 
     def adopt(config: Json, inferred: Json) -> None:
@@ -165,9 +168,10 @@ def _with_inferred_settings(model: Model, planned: Model, additions: list[str]) 
 
 
 def _with_recipe_settings(model: Model, inputs: Inputs, additions: list[str]) -> Model:
-    """Returns the model with the trainer's arguments and the recipe's `config` in its config.
+    """Returns `model` with the recipe's `config` and training's saved settings in its config.
 
-    The recipe has the last word. What was applied is noted in `additions`.
+    Training's are the RoPE settings and `problem_type`. Where both set a key, the recipe wins. A
+    phrase for each of the two that applied is appended to `additions`.
     """
     recipe = inputs.settings
     configured = with_config(model, recipe.config)
@@ -180,11 +184,12 @@ def _with_recipe_settings(model: Model, inputs: Inputs, additions: list[str]) ->
 
 
 def _with_placeholders(model: Model, planned: Model, holder: Checkpoint) -> Model:
-    """Fills in, from the plan, each head or embedding that only an adapter has in the trained size.
+    """Returns `model` with any missing or resized head or embedding filled in from `planned`.
 
-    PEFT then loads the adapter's tensor over the placeholder. Without one, transformers would
-    initialise the tensor whole and in memory, as it does every tensor that it does not find. For
-    that reason a model that lacks any other tensor is not tried, but raises CannotLoadReference.
+    Only an adapter has such a tensor in its trained size, and PEFT later loads it over this
+    placeholder. Without one, transformers would initialise the tensor whole and in memory, as it
+    does every tensor that it does not find. For that reason, any other missing tensor raises
+    CannotLoadReference. `holder` is the input that `model` was read from.
     """
     architecture = architecture_of(model)
     layout = layout_of(architecture, model.tensors)
@@ -204,10 +209,11 @@ def _with_placeholders(model: Model, planned: Model, holder: Checkpoint) -> Mode
 
 
 def _read_adapters(plan: Plan, model: Model, additions: list[str]) -> Iterator[Adapter]:
-    """Yields the checkpoint's adapter, if it is one, and then the recipe's further adapters.
+    """Yields the checkpoint if it is an adapter, and then the adapters in `lora.adapters`.
 
-    Each is read again from its files, and what is applied on top of them is noted in `additions`.
-    Raises CannotLoadReference for an adapter that PEFT did not save.
+    Each is read afresh from its files. For each adjustment, such as a weight from the recipe, a
+    phrase is appended to `additions`. Raises CannotLoadReference for an adapter that PEFT did not
+    save.
     """
     inputs, recipe = plan.inputs, plan.inputs.settings
     assert inputs.checkpoint is not None
@@ -236,10 +242,10 @@ def _read_adapters(plan: Plan, model: Model, additions: list[str]) -> Iterator[A
 
 
 def _read_adapter_settings(file: File, lora: Lora, additions: list[str]) -> Json:
-    """Returns adapter_config.json as PEFT reads it, with what the recipe says about training.
+    """Returns the content of an adapter_config.json, completed from the recipe's `lora` section.
 
-    The recipe may give a missing `lora_alpha`, or the order of the patterns. Either is noted in
-    `additions`.
+    The recipe may give a missing `lora_alpha`, or the order of the entries of `alpha_pattern` and
+    `rank_pattern`. For each of those, a phrase is appended to `additions`.
     """
     from peft import PeftConfig
 

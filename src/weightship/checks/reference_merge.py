@@ -40,10 +40,10 @@ _PIECE_ELEMENTS = 1 << 17
 
 
 def average_into_first(models: Sequence[Any]) -> None:
-    """Changes the first of these running models, so that it computes as their average would.
+    """Changes `models[0]` in place, so that it computes as the average of all `models` would.
 
-    Its LoRA layers return the mean of all the models' layers, and its other weights become means.
-    The other models must stay loaded.
+    Its LoRA layers return the mean of the outputs of all the models' layers, and its other weights
+    become means. The other models must stay loaded.
     """
     first, session = models[0], WeightSession(is_loading=False)
     hooked = []
@@ -68,7 +68,9 @@ def average_into_first(models: Sequence[Any]) -> None:
 
 
 def combine_adapters(model: Any, weights: Sequence[float], combine: Combine) -> None:
-    """Makes each LoRA layer run on its TIES or DARE weight, in place of the sum of its adapters.
+    """Merges the adapters of each LoRA layer in a loaded `model` by TIES or DARE, in place.
+
+    The layer's base weight is replaced by the merged one, and its adapters are switched off.
 
     Args:
         weights: The factor of each adapter, in the order in which the adapters were attached.
@@ -98,25 +100,28 @@ def combine_adapters(model: Any, weights: Sequence[float], combine: Combine) -> 
 
 
 def _mean_output(others: list[Any], _: Any, args: Any, kwargs: Any, own: torch.Tensor) -> Any:
-    """Returns the mean of a layer's own output and those of the `others`, as a forward hook."""
+    """Runs the layers in `others` on a layer's inputs, and averages their outputs with `own`.
+
+    It is a forward hook, and `own` is the output of the hooked layer.
+    """
     return torch.stack([own, *(other(*args, **kwargs) for other in others)]).mean(0)
 
 
 def _add_updates_to_parameters(layer: Any, session: WeightSession) -> None:
-    """Moves the LoRA updates of raw parameters, such as stacked experts, into those parameters.
+    """Merges a layer's LoRA updates into the parameters that they target, such as stacked experts.
 
     The adapters are switched off, so that the parameters can be averaged like any other weight.
     """
     while isinstance(layer, ParamWrapper):
         weight = layer.get_param()
-        total = functools.partial(_with_updates, weight, _switch_off_lora(layer))
+        total = functools.partial(_weight_plus_updates, weight, _switch_off_lora(layer))
         computed = _ComputedTensor(tuple(weight.shape), "float32", total)
         _set_weight(layer.get_base_layer(), layer.parameter_name, computed, session)
         layer = layer.base_layer
 
 
-def _with_updates(weight: torch.Tensor, layer: Any) -> torch.Tensor:
-    """Returns the weight plus the updates that PEFT computes for all adapters of its layer."""
+def _weight_plus_updates(weight: torch.Tensor, layer: Any) -> torch.Tensor:
+    """Returns `weight` plus the LoRA updates that PEFT computes for all adapters of `layer`."""
     return sum(map(layer.get_delta_weight, layer.lora_A), read_values(weight))
 
 
@@ -150,7 +155,7 @@ def _mean_in_float64(values: list[torch.Tensor]) -> torch.Tensor:
 def _combined_weight(
     base: torch.Tensor, layer: Any, weighted: dict[str, float], combine: Combine, seed: int
 ) -> torch.Tensor:
-    """Returns the base weight plus the adapters' updates, pruned and merged by PEFT's functions.
+    """Returns `base` plus the LoRA updates of `layer`, pruned and merged by TIES or DARE.
 
     The result is flat. `weighted` has the factor of each adapter, by name, and `seed` fixes the
     elements that DARE drops.
@@ -171,9 +176,10 @@ def _combined_weight(
 
 
 def _prune(update: torch.Tensor, combine: Combine) -> torch.Tensor:
-    """Zeroes all but a share `combine.density` of a flat update, in place, and returns it.
+    """Keeps the fraction `combine.density` of a flat LoRA update, and zeroes the rest in place.
 
-    DARE drops elements at random and rescales the rest. Otherwise the largest magnitudes stay.
+    DARE drops elements at random and rescales the others. Otherwise the largest magnitudes stay.
+    Returns `update`.
     """
     if combine.density == 1:
         return update
@@ -218,7 +224,7 @@ def _set_weight(module: Any, name: str, tensor: Tensor, session: WeightSession) 
 
 
 def _switch_off_lora(layer: Any) -> Any:
-    """Sets a LoRA layer's scales to zero, and returns a copy that still gives the updates."""
+    """Sets a LoRA layer's scales to zero, and returns a shallow copy that keeps the old scales."""
     original = copy.copy(layer)
     layer.scaling = dict.fromkeys(layer.scaling, 0.0)
     return original

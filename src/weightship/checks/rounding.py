@@ -21,12 +21,12 @@ def float_dtypes(*state_dicts: Mapping[str, Tensor]) -> set[str]:
 
 
 def coarsest(dtypes: Iterable[str]) -> torch.dtype:
-    """Returns the float type that rounds the most, of those named."""
+    """Returns the least precise of the named float types, such as bfloat16 rather than float16."""
     return max(map(torch_dtype, dtypes), key=lambda dtype: torch.finfo(dtype).eps)
 
 
 def precision_of(values: torch.Tensor) -> torch.dtype:
-    """Returns the coarsest float type that holds all the finite values exactly.
+    """Returns the first of bfloat16, float16 and float32 that holds all finite `values` exactly.
 
     A float32 tensor often holds values that were rounded to 16 bits before.
     """

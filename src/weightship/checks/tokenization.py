@@ -49,7 +49,10 @@ class TokenizationResult:
 
 
 def check(plan: Plan, written: Model, folder: Path, prompts: Sequence[str]) -> TokenizationResult:
-    """Loads the source's and the release's tokenizer, and raises CheckFailed if they differ.
+    """Checks that the release's tokenizer encodes and decodes like the source's.
+
+    Changes that the recipe asks for, such as new tokens, are allowed; any other raises CheckFailed.
+    The result also has both tokenizers and the ids of the test texts, for later checks.
 
     Args:
         written: The release's model, with the files that lie in `folder`.
@@ -98,7 +101,10 @@ def load_released_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def _tokenizer_identity(model: Model) -> object:
-    """Returns all that decides which tokenizer is loaded, so that equal ones are loaded once."""
+    """Returns a value that is equal for two models if they would load the same tokenizer.
+
+    It holds the tokenizer's files, and the config's `model_type` and `tokenizer_class`.
+    """
     return tokenizer_files(model), [model.json().get(k) for k in ("model_type", "tokenizer_class")]
 
 
@@ -141,9 +147,11 @@ def _compare_tokenizers(
 
 
 def _setting_faults(source: Any, release: Any, replaced: dict[str, str]) -> Iterator[str]:
-    """Yields a line for each special token, padding side or truncation side that is wrong.
+    """Yields an error line for each special token or side setting that the release has changed.
 
-    The release should have the source's, except in the roles that `replaced` gives other tokens.
+    The side settings are `padding_side` and `truncation_side`. `replaced` has the tokens that the
+    recipe changes on purpose, by role such as `eos_token`; those are expected in place of the
+    source's.
     """
     expected = source.special_tokens_map | {side: getattr(source, side) for side in _SIDES}
     found = release.special_tokens_map | {side: getattr(release, side) for side in _SIDES}
@@ -153,7 +161,7 @@ def _setting_faults(source: Any, release: Any, replaced: dict[str, str]) -> Iter
 
 
 def _id_faults(source: Any, release: Any) -> Iterator[str]:
-    """Yields one line if any of the source's tokens has another id in the release, or none."""
+    """Yields one error line if any token of `source` is missing in `release`, or has another id."""
     if source is not release:
         ids = release.get_vocab()
         if moved := [token for token, i in source.get_vocab().items() if ids.get(token) != i]:
@@ -161,7 +169,11 @@ def _id_faults(source: Any, release: Any) -> Iterator[str]:
 
 
 def _text_faults(source: Any, release: Any, text: str) -> Iterator[str]:
-    """Yields a line for the first way of encoding or decoding `text` in which the two differ."""
+    """Yields an error line if the tokenizers `source` and `release` treat `text` differently.
+
+    It tries encoding and decoding, with and without special tokens, and encoding as a pair. Only
+    the first difference is reported.
+    """
     ids = source.encode(text, add_special_tokens=False)
     uses: dict[str, Callable[[Any], object]] = {
         "": lambda each: each.encode(text, add_special_tokens=False),
@@ -172,27 +184,27 @@ def _text_faults(source: Any, release: Any, text: str) -> Iterator[str]:
     }
     for how, use in uses.items():
         before, after = (_result_or_error(use, each) for each in (source, release))
-        if before != after and _with_released_eos(before, source, release) != after:
+        if before != after and _replace_eos_id(before, source, release) != after:
             yield f"{text[:40]!r}{how} was {_abbreviated(before)}, and is now {_abbreviated(after)}"
             return
 
 
 def _result_or_error(use: Callable[[Any], object], tokenizer: Any) -> object:
-    """Returns what `use` makes of the tokenizer, or the name of the exception that it raises."""
+    """Returns `use(tokenizer)`, or the class name of the exception if that call raises."""
     try:
         return use(tokenizer)
     except Exception as error:  # Not every tokenizer takes pairs.
         return type(error).__name__
 
 
-def _with_released_eos(outcome: object, source: Any, release: Any) -> object:
-    """Returns the source's encoding with the release's EOS id in place of the source's.
+def _replace_eos_id(outcome: object, source: Any, release: Any) -> object:
+    """Returns the ids in `outcome` with the EOS id of `source` replaced by that of `release`.
 
     Some tokenizer classes end a text with whichever token is the EOS, which the recipe may replace.
-    An outcome that holds no ids is returned as it is.
+    `outcome` is a list of ids or a dict with `input_ids`; anything else is returned as it is.
     """
     if isinstance(outcome, dict):
-        return outcome | {"input_ids": _with_released_eos(outcome["input_ids"], source, release)}
+        return outcome | {"input_ids": _replace_eos_id(outcome["input_ids"], source, release)}
     if isinstance(outcome, list):
         old, new = source.eos_token_id, release.eos_token_id
         return [new if index == old else index for index in outcome]

@@ -32,18 +32,20 @@ _log = logging.getLogger(__name__)
 
 
 def can_check_while_writing(plan: Plan) -> bool:
-    """Tells whether the behaviour check can run beside the writer.
+    """Tells whether the behaviour check can run while the release's shards are being written.
 
-    It can for a whole model, not an adapter, whose forward passes may run side by side.
+    The release must be a whole model, not an adapter, and its forward passes must be able to run on
+    several threads at once.
     """
     return not plan.release.adapters and can_run_side_by_side(plan)
 
 
 def save_and_check(plan: Plan, staged: Staged, max_shard_size: int, verify: Verify) -> Staged:
-    """Writes the same files as `writer.saving.save`, and runs the behaviour check meanwhile.
+    """Writes the plan into the staging folder, and runs the behaviour check at the same time.
 
-    The result has `checked_while_writing` set only if the check passed. A check that fails raises
-    nothing here: verify-behaviour repeats it on the finished files.
+    Returns `staged` with the files recorded, and with `checked_while_writing` set only if the check
+    passed. A check that fails raises nothing here: the verify-behaviour task repeats it on the
+    finished files.
     """
     folder, contents = staged.folder, contents_of(plan, max_shard_size)
     auxiliary = write_auxiliary_files(folder, contents)
@@ -83,7 +85,11 @@ def save_and_check(plan: Plan, staged: Staged, max_shard_size: int, verify: Veri
 
 @contextlib.contextmanager
 def _failure_left_to_verify_behaviour() -> Iterator[None]:
-    """Suppresses a failure of the early check, which verify-behaviour will then run again."""
+    """Suppresses weightship's errors in the behaviour check that runs during writing.
+
+    It only logs that the check will run again, as the verify-behaviour task does on the finished
+    files.
+    """
     try:
         yield
     except (Error, Cancelled):

@@ -38,12 +38,15 @@ class Access:
 
 
 def find_server() -> str | None:
-    """Returns the configured API URL, else that of a running `weightship serve`, else None."""
+    """Returns Prefect's configured API URL, or that of a running `weightship serve`, or None."""
     return setting("api.url") or _served_url()
 
 
 def require_server() -> str:
-    """Returns what `find_server` does, but raises InputError if there is no server."""
+    """Returns Prefect's configured API URL, or else that of a running `weightship serve`.
+
+    Raises InputError if there is neither.
+    """
     if url := find_server():
         return url
     raise InputError(
@@ -53,10 +56,10 @@ def require_server() -> str:
 
 
 def access_to(url: str) -> Access:
-    """Returns the address and the login with which to reach the server at `url`.
+    """Returns the address and the `user:password` with which to reach the Prefect server at `url`.
 
-    The login is the configured one, or else the one in the URL. The generated password is used only
-    if `url` names the socket of a `weightship serve` that is running.
+    The login is PREFECT_API_AUTH_STRING, or else the one in the URL. With neither, the login of a
+    running `weightship serve` is used, but only if `url` is that server's address.
     """
     address, in_url = split_login(url)
     login = setting("api.auth_string") or in_url or None
@@ -119,26 +122,30 @@ def password_file() -> Path:
 
 
 def configured_login() -> str | None:
-    """Returns the login that the user has set for servers, or None."""
+    """Returns the `user:password` that PREFECT_SERVER_API_AUTH_STRING sets, or None."""
     return setting("server.api.auth_string")
 
 
 def new_login() -> str:
-    """Generates a login with a random password."""
+    """Returns a new `user:password` for a Prefect server: "weightship", with a random password."""
     return f"weightship:{secrets.token_hex(16)}"
 
 
 def stored_login() -> str | None:
-    """Returns the login in the password file, or None if the file is empty or cannot be read."""
+    """Returns the `user:password` that `weightship serve` generated and stored in Prefect's home.
+
+    Returns None if the file is empty or cannot be read.
+    """
     with contextlib.suppress(OSError, UnicodeError):
         return password_file().read_text().strip() or None
     return None
 
 
 def ensure_stored_login() -> str:
-    """Returns the login in the password file, and first generates and stores one if there is none.
+    """Returns the stored `user:password` of `weightship serve`, and first makes one if need be.
 
-    Raises InputError if other users have access to the file, or if it cannot be used.
+    It lies in a file in Prefect's home. Raises InputError if other users have access to that file,
+    or if it cannot be used.
     """
     path = password_file()
     hint = "Delete it, and a new one is made; or set PREFECT_SERVER_API_AUTH_STRING."
@@ -160,7 +167,8 @@ def ensure_stored_login() -> str:
 def _served_url() -> str | None:
     """Returns the API URL of a running `weightship serve`, or None.
 
-    A file that is not locked is ignored. It is left from a server whose port anyone may have taken.
+    The server writes its URL to a file in Prefect's home, and keeps that locked. An unlocked file
+    is ignored: its server has stopped, and anyone may have taken the port.
     """
     with contextlib.suppress(OSError), (prefect_home() / _ADDRESS_FILE).open() as file:
         try:

@@ -63,11 +63,11 @@ class Api:
         return f"{self.ui_url}/runs/flow-run/{run_id}"
 
     def get(self, path: str) -> Any:
-        """Sends a GET request and returns the parsed answer, as `request` does."""
+        """Sends a GET request to Prefect's API, with retries, and returns the parsed JSON."""
         return self.request("GET", path)
 
     def post(self, path: str, body: object) -> Any:
-        """Sends `body` as JSON by POST and returns the parsed answer, as `request` does."""
+        """Posts `body` as JSON to Prefect's API, with retries, and returns the parsed answer."""
         return self.request("POST", path, body)
 
     def request(self, method: str, path: str, body: object = None) -> Any:

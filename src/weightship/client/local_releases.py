@@ -62,7 +62,11 @@ class LocalReleases:
         self._queue.submit(self._release, checkpoint, self._queue)
 
     def wait(self, give_up: Callable[[], bool]) -> None:
-        """Waits until the queue is empty. Once `give_up()` is true, the rest are stopped."""
+        """Waits until all queued checkpoints have been released.
+
+        If `give_up()` becomes true meanwhile, the running release is stopped and the others are
+        skipped.
+        """
         queue, self._queue = self._queue, None
         if not queue:
             return
@@ -75,13 +79,17 @@ class LocalReleases:
         self._is_given_up = False
 
     def command(self, checkpoint: Path) -> list[str]:
-        """Returns the command line that releases a checkpoint by the recipe."""
+        """Returns the `weightship run` command line that releases `checkpoint` with this recipe."""
         # Escaped, since a recipe would read `${NAME}` in the path as a variable.
         assignment = f"checkpoint={str(checkpoint).replace('${', '$${')}"
         return [*self._program, "run", str(self.recipe), "--set", assignment, "--direct"]
 
     def _release(self, checkpoint: Path, queue: ThreadPoolExecutor) -> None:
-        """Releases one checkpoint and prints the result. A failure is logged, and never raised."""
+        """Releases `checkpoint` in a subprocess, then prints the release's path and records it.
+
+        A failure is logged, and never raised. If the subprocess is interrupted, as by Ctrl-C, the
+        releases that wait in `queue` are cancelled too.
+        """
         command = self.command(checkpoint)
         try:
             result = self._run_command([*command, "--json"])
@@ -89,7 +97,7 @@ class LocalReleases:
                 queue.shutdown(wait=False, cancel_futures=True)
             is_held = result.returncode == Held.exit_status and result.stdout
             if result.returncode and not is_held:
-                raise InputError(_stderr_tail(result))
+                raise InputError(_failure_message(result))
             path = json.loads(result.stdout)["path"]
         except Exception as error:  # Nobody else would see it, in this thread.
             _log.warning(
@@ -104,7 +112,11 @@ class LocalReleases:
             print(f"Released {checkpoint}{held}: {path}", flush=True)
 
     def _run_command(self, command: list[str]) -> subprocess.CompletedProcess[str]:
-        """Runs the command to its end, or stops it and raises once the releases are given up."""
+        """Runs `command` in a subprocess, and returns its exit status and output.
+
+        If `wait` gives up, as it does after a SIGTERM, this stops the process and raises
+        InputError.
+        """
         if not self._is_given_up:
             with subprocess.Popen(
                 command,
@@ -127,9 +139,10 @@ class LocalReleases:
         raise InputError("The job has received SIGTERM.")
 
     def _environment(self) -> dict[str, str]:
-        """Returns the command's environment: the trainer's, with the GPUs hidden.
+        """Returns the variables for the weightship subprocess: this process's, with no GPU visible.
 
-        A weightship in another Python environment does not get this Python's paths either.
+        If weightship is installed in another Python environment, PYTHONPATH and PYTHONHOME are
+        removed too.
         """
         is_elsewhere = self._program[0] != sys.executable
         unset = ("PYTHONPATH", "PYTHONHOME") if is_elsewhere else ()
@@ -155,7 +168,7 @@ def _program() -> list[str]:
     )
 
 
-def _stderr_tail(result: subprocess.CompletedProcess[str]) -> str:
+def _failure_message(result: subprocess.CompletedProcess[str]) -> str:
     """Returns a failed command's error message, or else its exit status and last lines."""
     _, found, message = f"\n{result.stderr}".partition("\nError: ")
     if found:

@@ -35,7 +35,10 @@ FAILED = "weightship.release.failed"
 
 
 def recipe_resource(name: str) -> dict[str, str]:
-    """Returns the Prefect resource that a recipe's events are about, which automations match."""
+    """Returns the Prefect resource labels that mark an event as being about the recipe `name`.
+
+    Automations match on them. The resource's id is `weightship.recipe.NAME`.
+    """
     return {"prefect.resource.id": f"weightship.recipe.{name}", "prefect.resource.name": name}
 
 

@@ -40,9 +40,10 @@ def _variable_name(key: str) -> str:
 
 
 def _setting_outside_profiles(key: str) -> Any:
-    """Returns a setting from the environment or the working folder's files, or None.
+    """Returns a Prefect setting from the environment, .env, prefect.toml or pyproject.toml.
 
-    Profiles are left out, so that this can also say where the profiles are.
+    It is None if none of those has it. Prefect's profiles are not read, so that this can look up
+    the settings that say where they are.
     """
     sources = (
         lambda: os.environ.get(_variable_name(key)),
@@ -54,7 +55,7 @@ def _setting_outside_profiles(key: str) -> Any:
 
 
 def _active_profile() -> dict[str, Any]:
-    """Returns the settings of the active Prefect profile, by their variables' names."""
+    """Returns the settings of the active Prefect profile, by names such as PREFECT_API_URL."""
     content = _read_toml(
         Path(_setting_outside_profiles("profiles_path") or prefect_home() / "profiles.toml")
     )

@@ -68,20 +68,29 @@ class ReleaseCallback(TrainerCallback):
         self._sigterm = SigtermWatch()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Renews the SIGTERM watch at each step, since a job may set its handler at any time."""
+        """Hooks into the job's SIGTERM handler at each step, since the job may set one at any time.
+
+        No checkpoint is released after that signal.
+        """
         self._sigterm.start()
 
     on_init_end = on_step_begin
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Starts watching for SIGTERM, and warns that the trials of a search are not released."""
+        """Starts watching for SIGTERM, and warns if this training is a hyperparameter search trial.
+
+        Such trials are not released.
+        """
         self._saved_step = None
         self._sigterm.start()
         if state.is_hyper_param_search and state.is_world_process_zero:
             _log.warning("The trials of a search are not released. Train with the best settings.")
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        """Records a witness in the new checkpoint, and sends it under `when="save"`."""
+        """Records a witness in the new checkpoint and, with `when="save"`, sends it for release.
+
+        The witness can be turned off. In a hyperparameter search, this does nothing.
+        """
         if state.is_hyper_param_search:
             return
         self._saved_step = state.global_step
@@ -91,7 +100,11 @@ class ReleaseCallback(TrainerCallback):
             self._send(checkpoint_folder(args, state))
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Asks the Trainer to save the last step, if `when="final"` needs that checkpoint."""
+        """Asks the Trainer to save a checkpoint as training ends, if `when="final"` needs one.
+
+        It needs none if the last step is already saved, or if the best checkpoint is to be
+        released.
+        """
         # The user's own save_model() comes after the last hook, so a checkpoint is asked for.
         # Every rank asks, because sharded models are saved by all of them.
         is_over = control.should_training_stop or state.global_step >= state.max_steps
@@ -103,7 +116,11 @@ class ReleaseCallback(TrainerCallback):
     on_evaluate = on_epoch_end
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Sends the final checkpoint under `when="final"`, and waits for any local releases."""
+        """Sends the final checkpoint for release if `when="final"`, and waits for local releases.
+
+        If SIGTERM cut the training short, it warns that there is no final model. It also stops
+        watching for that signal.
+        """
         try:
             if self._wants_final(state) and state.is_world_process_zero:
                 self._send_final(args, state)
@@ -121,7 +138,11 @@ class ReleaseCallback(TrainerCallback):
             self._sigterm.stop()
 
     def _wants_final(self, state: Any) -> bool:
-        """Tells whether a final checkpoint is to be sent. A trial or a preempted job has none."""
+        """Tells whether a checkpoint is to be released when training ends.
+
+        That takes `when="final"`, and a training that is neither a hyperparameter search trial nor
+        cut short by SIGTERM.
+        """
         is_result = not (state.is_hyper_param_search or self._is_cut_short(state))
         return self.when == "final" and is_result
 
@@ -130,7 +151,10 @@ class ReleaseCallback(TrainerCallback):
         return self._sigterm.was_received and state.global_step < state.max_steps
 
     def _send_final(self, args: Any, state: Any) -> None:
-        """Sends the best checkpoint if the Trainer loads it, else the last, or else warns."""
+        """Sends the last checkpoint for release, or the best one under `load_best_model_at_end`.
+
+        If the Trainer kept neither, it logs the command that releases the model by hand.
+        """
         last = checkpoint_folder(args, state)
         if best := _best_checkpoint(args, state):
             self._send(best)
@@ -143,7 +167,10 @@ class ReleaseCallback(TrainerCallback):
             )
 
     def _send(self, checkpoint: Path) -> None:
-        """Queues a checkpoint locally, or triggers its run on the server. A failure only warns."""
+        """Starts the release of `checkpoint`, on this machine or on the Prefect server.
+
+        A failure only logs a warning. After a SIGTERM, it warns and starts nothing.
+        """
         if self._sigterm.was_received:  # The time that is left is for the job's own checkpoint.
             self._warn_unsent(checkpoint, "The job has received SIGTERM.")
             return
@@ -159,7 +186,7 @@ class ReleaseCallback(TrainerCallback):
             print(f"Sent {checkpoint} for release: {run.url}", flush=True)
 
     def _warn_unsent(self, checkpoint: Path, why: str) -> None:
-        """Logs why a checkpoint was not sent, with the command that sends it later."""
+        """Logs why a checkpoint was not sent for release, with the command that sends it later."""
         _log.warning(
             "%s was not sent for release. %s\nTo send it later:\n  %s",
             checkpoint,
@@ -196,7 +223,11 @@ class SigtermWatch:
         self._job_handler: Any = None
 
     def start(self) -> None:
-        """Puts the watch in front of the job's handler. Call it again if that may change."""
+        """Wraps the process's SIGTERM handler, so that the signal also sets `was_received`.
+
+        It does nothing if no handler is set, or outside the main thread. Call it again whenever the
+        handler may have been replaced.
+        """
         job_handler = signal.getsignal(signal.SIGTERM)
         if not callable(job_handler) or job_handler is self._our_handler or not _is_main_thread():
             return
@@ -209,7 +240,7 @@ class SigtermWatch:
         signal.signal(signal.SIGTERM, our_handler)
 
     def stop(self) -> None:
-        """Restores the job's handler, and forgets the signal."""
+        """Puts back the SIGTERM handler that `start` wrapped, and resets `was_received`."""
         if (
             self._our_handler
             and signal.getsignal(signal.SIGTERM) is self._our_handler

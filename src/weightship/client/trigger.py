@@ -93,10 +93,10 @@ def trigger(
 
 
 def _checkpoint_reference(text: str) -> str:
-    """Returns the checkpoint as a worker can find it: an absolute path, a Hub id or a URL.
+    """Turns a checkpoint's location into an absolute path, a Hub id or a URL, for a Prefect worker.
 
-    A relative path must exist. An absolute one that does not is only warned of, since the worker
-    may see other disks.
+    A relative path that does not exist raises InputError. An absolute one only logs a warning,
+    since the worker may see other disks.
     """
     if not text.strip() or "\0" in text:
         raise InputError("The checkpoint is empty. Name a path, a Hub id or a URL.")
@@ -112,7 +112,10 @@ def _checkpoint_reference(text: str) -> str:
 
 
 def _find_deployment(api: Api, name: str) -> dict[str, Any]:
-    """Returns the release deployment of a recipe, or raises InputError that lists the recipes."""
+    """Returns the Prefect deployment that makes releases with the recipe `name`.
+
+    If the server has none, it raises an InputError that lists the recipes that it does have.
+    """
     try:
         return api.get(f"/deployments/name/{names.RELEASE_FLOW}/{name}")
     except NotFound:
@@ -128,10 +131,11 @@ def _find_deployment(api: Api, name: str) -> dict[str, Any]:
 
 
 def _create_run(api: Api, deployment: dict[str, Any], reference: str) -> dict[str, Any]:
-    """Creates a run for the checkpoint, or returns the one that the same request created before.
+    """Creates a flow run of `deployment` for the checkpoint at `reference`, and returns its record.
 
-    The idempotency key covers the deployment, its parameters and the checkpoint's files. If the
-    key's earlier run did not succeed, a new run is created.
+    If the same deployment, parameters and checkpoint files were sent before, that earlier run is
+    returned, unless it failed, crashed or was cancelled. For files that this machine cannot see,
+    only an unfinished run is reused.
     """
     files = _fingerprint(reference)
     # Files that cannot be seen from here may have changed, so no finished run counts for them.

@@ -25,9 +25,9 @@ def instantiate(
     read_settings: Callable[[Adapter], Any] = peft_config,
     in_float16: bool = False,
 ) -> Any:
-    """Loads a model with its adapters unmerged, and returns it ready for inference.
+    """Builds a transformers model from lazy tensors, with its adapters unmerged, for inference.
 
-    Raises CheckFailed if a tensor is missing or misshapen, or if PEFT leaves one of an adapter's
+    Raises CheckFailed if a tensor is missing or misshapen, or if PEFT leaves an adapter's tensor
     unused.
 
     Args:
@@ -71,10 +71,10 @@ def _attach_adapters(
     weight: Callable[[Tensor], torch.Tensor],
     read_settings: Callable[[Adapter], Any],
 ) -> None:
-    """Has PEFT load the adapters into a running model, and activates them all at their weights.
+    """Has PEFT load `adapters` into `module`, and activates them all, each scaled by its `weight`.
 
-    Where several adapters have trained a module whole, the last one's copy runs. Raises CheckFailed
-    if PEFT misses a LoRA tensor or leaves a tensor unused.
+    If several adapters have a module in `modules_to_save`, the last one's copy runs. Raises
+    CheckFailed if a LoRA tensor is missing, or if PEFT leaves a tensor unused.
 
     Args:
         weight: Turns a lazy tensor into one that torch can use.
@@ -85,7 +85,7 @@ def _attach_adapters(
     from peft.utils.other import AuxiliaryTrainingWrapper
 
     names = [f"adapter{number}" for number in range(len(adapters))]
-    configs = [_with_joined_patterns(read_settings(adapter), adapter) for adapter in adapters]
+    configs = [_shorten_patterns(read_settings(adapter), adapter) for adapter in adapters]
     wrapped = PeftModel(module, configs[0], names[0])
     for name, config in zip(names[1:], configs[1:], strict=True):
         wrapped.add_adapter(name, config)
@@ -115,11 +115,11 @@ def _attach_adapters(
             layer.set_adapter([name for name in names if name in layer._adapters][-1:])
 
 
-def _with_joined_patterns(config: Any, adapter: Adapter) -> Any:
-    """Joins the entries of equal value in a long `rank_pattern` or `alpha_pattern`, in place.
+def _shorten_patterns(config: Any, adapter: Adapter) -> Any:
+    """Shortens a long `rank_pattern` or `alpha_pattern` in a PEFT `config`, and returns the config.
 
-    PEFT compiles each pattern anew for each module, once there are more than Python's cache holds.
-    Returns the config.
+    Entries with equal values are joined into one regular expression, in place. That is for speed:
+    once there are more patterns than Python's cache holds, PEFT compiles each anew for each module.
     """
     for field in PATTERN_FIELDS:
         if len(patterns := getattr(config, field) or {}) > _MANY_PATTERNS:

@@ -61,7 +61,11 @@ def encode(tokenizer: Any, text: str) -> list[int]:
 
 
 def stop_ids(model: Model, tokenizer: Any) -> list[int]:
-    """Returns the tokenizer's EOS id, and then every other id at which `generate` stops."""
+    """Returns the tokenizer's EOS id, and then every other id at which `generate` stops.
+
+    The others are the `eos_token_id` of the generation config, or else of the config. Ids that the
+    tokenizer lacks are left out.
+    """
     config = model.json()
     sources = (model.json(GENERATION_CONFIG), config, config.get("text_config") or {})
     named: Any = next(
@@ -72,10 +76,10 @@ def stop_ids(model: Model, tokenizer: Any) -> list[int]:
 
 
 def probe_ids(model: Model, tokenizer: Any) -> tuple[list[int], int]:
-    """Returns the token ids on which an export is compared with the saved model.
+    """Returns test token ids for comparing an export with its model, and how many are natural text.
 
-    They are a built-in chat, then the last added tokens, then seeded random ids, cut to the model's
-    context. The second value is the length of the chat, which is the part that is natural text.
+    The ids are a built-in chat, which is the natural text, then the last added tokens, then seeded
+    random ids. They are cut to the model's context.
     """
     config = model.json().get("text_config") or model.json()
     positions = config.get("max_position_embeddings") or config.get("n_positions")

@@ -51,9 +51,10 @@ class Replies:
 def decoder_logits(
     adapted: Adapted, sequences: Sequence[Sequence[int]], positions: Sequence[int]
 ) -> "np.ndarray":
-    """Returns a decoder's logits, indexed by sequence, by entry of `positions`, and by token.
+    """Runs a decoder on `sequences` of token ids, and returns its logits at `positions`.
 
-    The model is streamed in float32, and all sequences share one pass over its weights.
+    The shape is (sequences, positions, vocabulary). The model runs in float32 with its weights on
+    disk, and all sequences share one forward pass.
     """
     return DecoderLogits(adapted, sequences, positions).result()
 
@@ -80,7 +81,10 @@ class DecoderLogits:
         self.passes = [ForwardPass(_logits_at, kept, model, inputs)]
 
     def result(self) -> "np.ndarray":
-        """Returns the logits, indexed by sequence, position and token."""
+        """Returns the decoder's logits, in the shape (sequences, positions, vocabulary).
+
+        It runs the forward pass first, if no thread has done so.
+        """
         import torch
 
         from weightship.model.libraries import isolated
@@ -90,7 +94,10 @@ class DecoderLogits:
 
 
 def _logits_at(positions: "torch.Tensor", model: Any, inputs: Mapping[str, Any]) -> "torch.Tensor":
-    """Runs the model and returns its logits at these positions, computing only those if it can."""
+    """Runs `model` on `inputs`, and returns its logits at `positions`.
+
+    If the model takes `logits_to_keep`, no other logits are computed.
+    """
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         return model(**inputs, logits_to_keep=positions).logits
     return model(**inputs).logits[:, positions]

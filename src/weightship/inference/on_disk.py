@@ -106,9 +106,10 @@ class OnDisk(torch.Tensor):
         return copy
 
     def read(self) -> torch.Tensor:
-        """Returns all the values as an ordinary tensor.
+        """Reads this weight from disk, and returns all its values as an ordinary tensor.
 
-        Up to two stacks of experts stay in the session, so that they are not read again.
+        Up to two 3-D weights of the model, such as stacked experts, are cached, since a layer
+        indexes them many times.
         """
         if wait_for_weight := before_reading.get(None):
             for part in self._parts:
@@ -193,19 +194,27 @@ def read_values(weight: torch.Tensor) -> torch.Tensor:
 
 
 def source_of(weight: object) -> Tensor | None:
-    """Returns the lazy tensor behind a weight, or None if it is in memory or was rearranged."""
+    """Returns the lazy tensor from which an on-disk weight reads its values.
+
+    Returns None for a weight in memory, or one that transformers fused, split or transposed while
+    loading.
+    """
     return weight._source if isinstance(weight, OnDisk) else None
 
 
 def parts_of(weight: object) -> tuple[Tensor, ...]:
-    """Returns the lazy tensors that a weight is made of, in order, or none if it is in memory."""
+    """Returns the lazy tensors from which an on-disk weight is computed, or () for one in memory.
+
+    There are several if transformers fused them while loading, as it does with experts.
+    """
     return weight._parts if isinstance(weight, OnDisk) else ()
 
 
 def keep_columns(weight: torch.Tensor, columns: torch.Tensor) -> None:
-    """Makes a streamed matrix keep these columns in memory when it is next multiplied.
+    """Makes an on-disk `weight` keep its `columns` in memory when it is next multiplied.
 
-    After that, a product with inputs that are zero in all other columns does not read the disk.
+    After that, a product with inputs that are zero in all other columns does not read the disk. For
+    a weight in memory, this does nothing.
     """
     if isinstance(weight, OnDisk) and (source := weight._source):
         # Allocated now: amid the tiles of a product, it would keep their memory from being freed.
@@ -220,15 +229,15 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _nth(compute: Callable[[], list[torch.Tensor]], index: int) -> torch.Tensor:
-    """Runs an operation that gives several tensors, such as a split, and returns one of them."""
+    """Returns `compute()[index]`: one of the results of an operation such as a split."""
     return compute()[index]
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
     """Tells whether two lazy tensors have the same shape and values, reading a tile at a time.
 
-    It does not use `compare.same_values`: planning drops a tied head by that, and is under test
-    here.
+    It avoids `compare.same_values` on purpose. The planner uses that to drop a tied head, and the
+    checks must not rely on the code that they test.
     """
     pairs = zip(first.tiles(), second.tiles(), strict=True)
     return first == second or (
@@ -237,7 +246,10 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
 
 
 def _overwrite_values(target: OnDisk, values: torch.Tensor) -> OnDisk:
-    """Makes `target` stand for other values, as `copy_` would, without reading any from disk."""
+    """Points the on-disk `target` at `values`, as `copy_` would, and returns `target`.
+
+    Nothing is read from disk.
+    """
     target._kept, target._parts = None, parts_of(values)
     if isinstance(values, OnDisk):
         target._compute, target._source = values._compute, values._source
@@ -249,7 +261,8 @@ def _overwrite_values(target: OnDisk, values: torch.Tensor) -> OnDisk:
 def _linear(inputs: torch.Tensor, weight: OnDisk, bias: torch.Tensor | None = None) -> torch.Tensor:
     """Computes `functional.linear` for a weight on disk, without holding the whole weight.
 
-    If the inputs are zero outside the weight's kept columns, those columns alone are used.
+    If `inputs` are zero outside the columns that `keep_columns` chose for the weight, only those
+    cached columns are multiplied.
     """
     assert weight._source
     # A product of float16 values is summed in float32 too, and rounded once.
@@ -272,9 +285,10 @@ def _linear(inputs: torch.Tensor, weight: OnDisk, bias: torch.Tensor | None = No
 def _product(
     flat: torch.Tensor, weight: Tensor, kept: _KeptColumns | None, observe: Observer | None
 ) -> torch.Tensor:
-    """Returns `flat @ weight.T`, reading the weight a tile of rows at a time.
+    """Returns `flat @ weight.T`, reading the weight a few rows at a time.
 
-    It fills `kept` on the way. `observe` is shown the bytes that are read.
+    On the way it copies the columns that `kept` asks for into `kept.values`. `observe` is called
+    with the bytes that are read.
     """
     (height, width), read = weight.shape, weight.reader(observe)
     step = max(_LINEAR_TILE_ELEMENTS // width, 1)
@@ -296,7 +310,7 @@ def _product(
 
 
 def _times_transposed(right: torch.Tensor, height: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Returns a function that multiplies a tile of about `height` rows by `right.T`.
+    """Returns a function that computes `left @ right.T`, for a `left` of about `height` rows.
 
     It uses oneDNN where torch has it: on AMD processors, torch's usual BLAS takes twice as long.
     """

@@ -32,7 +32,10 @@ class OverflowReport:
 
 
 def is_finite(output: Any) -> bool:
-    """Tells whether a model's output is usable. A logit of minus infinity only bans its token."""
+    """Tells whether a model's output is free of NaN and infinity.
+
+    If it has logits, only those count, and minus infinity is allowed, since that just bans a token.
+    """
     if (logits := getattr(output, "logits", None)) is not None:
         return bool(logits.amax(-1).isfinite().all())
     return all(values.isfinite().all() for values in float_tensors_in(output))
@@ -66,14 +69,23 @@ class _OverflowTracker:
     largest: float = 0.0
 
     def enter(self, name: str, _: Any, arguments: Any) -> None:
-        """Notes that a module starts, and blames the enclosing one if its input is not finite."""
+        """Notes that the module `name` starts to run, as a forward pre-hook.
+
+        If its input is the first value that is not finite, the module that called it is recorded as
+        the place of the overflow.
+        """
         # What reaches a module was computed by the one around it, as an MLP's gate times up is.
         if self.overflow is None and not math.isfinite(_largest_magnitude(arguments)):
             self.overflow = self.running[-1]
         self.running.append(name)
 
     def leave(self, name: str, _: Any, __: Any, output: Any) -> None:
-        """Notes that a module has returned, and blames it if it is the first with a bad output."""
+        """Notes that the module `name` has returned, as a forward hook.
+
+        If its output is the first that is not finite, it is recorded as the place of the overflow.
+        A finite output clears an overflow inside this module, and updates the largest float16 value
+        seen.
+        """
         self.running.pop()
         magnitude = _largest_magnitude(output)
         if not math.isfinite(magnitude):
@@ -95,7 +107,7 @@ def _hidden_states(values: Any) -> list[torch.Tensor]:
 
 
 def _largest_magnitude(values: Any) -> float:
-    """Returns the largest absolute value of the hidden states, or 0 if there are none."""
+    """Returns the largest absolute value in the first float tensor among `values`, or 0 if none."""
     return next((float(each.abs().max()) for each in _hidden_states(values)), 0.0)
 
 

@@ -40,7 +40,7 @@ class ForwardPass(Generic[Result]):
         self._call = functools.cache(functools.partial(function, *args, **kwargs))
 
     def result(self) -> Result:
-        """Returns what the call returned, and makes the call first if none has succeeded yet."""
+        """Runs the forward pass and returns its result, which is cached once it has succeeded."""
         return self._call()
 
 
@@ -49,22 +49,26 @@ class PreparedWork(Protocol[Result]):
 
     @property
     def passes(self) -> Sequence[ForwardPass[object]]:
-        """Lists the passes that may run side by side. No two use the same loaded model."""
+        """Lists the forward passes that may run on threads at once. No two share a loaded model."""
 
     def result(self) -> Result:
-        """Finishes the work on the calling thread, with any pass that has not run yet."""
+        """Runs any forward pass that has not run yet, and returns the outcome, such as a check's.
+
+        All of that happens on the calling thread.
+        """
 
 
 def passes_of(*work: PreparedWork[object] | None) -> list[ForwardPass[object]]:
-    """Collects the passes of several pieces of work. None stands for work that is not needed."""
+    """Returns the forward passes of all items of `work` as one list, skipping any that is None."""
     return [forward_pass for each in work if each for forward_pass in each.passes]
 
 
 def can_run_side_by_side(plan: Plan) -> bool:
-    """Tells whether several passes over this model may run at once.
+    """Tells whether several forward passes of the plan's model may run on threads at once.
 
-    They may not if each would hold a large stack of experts or a combined layer in memory, or if
-    they would share the random generator, which DARE and a few architectures seed.
+    They may not if each would hold a large stack of experts, or a layer merged by TIES or DARE, in
+    memory. Nor may they if they would seed the shared random generator, as DARE, BigBird and
+    Reformer do.
     """
     architecture = architecture_of(plan.source.model)
     if plan.source.combine or architecture.config.model_type in _SEEDING_FAMILIES:
@@ -78,9 +82,10 @@ def pass_threads(
     passes: Sequence[ForwardPass[object]],
     wait_for_weight: Callable[[Tensor], None] = lambda weight: None,
 ) -> Iterator[Callable[[], None]]:
-    """Gives each pass a thread, and yields the function that starts them all.
+    """Yields a function that starts each of the forward `passes` on a thread of its own.
 
-    The block ends when the last pass has. If the block raises, each pass stops at its next weight.
+    Leaving the `with` block waits for them all. If the block raises, each pass stops at its next
+    weight. A pass's own error is not raised here, but by its `result`.
 
     Args:
         wait_for_weight: Is called on a pass's thread before the pass reads a weight, and may hold

@@ -45,7 +45,7 @@ class Contents:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """Returns the tensors of all shards, by name."""
+        """Returns the tensors of all the release's shards, by name."""
         return {name: tensor for shard in self.shards.values() for name, tensor in shard.items()}
 
     @property
@@ -56,9 +56,11 @@ class Contents:
 
 
 def contents_of(plan: Plan, max_shard_size: int) -> Contents:
-    """Lays a plan out as files: a whole model in shards, or an unmerged adapter in one file.
+    """Decides which files the plan's release will have, and which tensors go into each shard.
 
-    Raises if the tensors do not fit the architecture, or if training added tokens without rows.
+    A whole model is split into shards, and an unmerged adapter gets one file. Nothing is written.
+    Raises if the tensors do not fit the architecture, or if training added tokens without resizing
+    the embedding.
     """
     if plan.release.adapters:
         return _adapter_contents(plan)
@@ -115,16 +117,17 @@ def split_into_shards(tensors: Mapping[str, Tensor], limit: int) -> Shards:
 
 
 def in_aligned_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the tensors with the widest dtypes first, and otherwise in natural order.
+    """Sorts tensors by element size, largest first, and then by name, with layer 2 before layer 10.
 
-    Each tensor is then aligned in the file, which readers that map the file need.
+    Written in this order, each tensor starts at a multiple of its element size, which readers that
+    memory-map the file need.
     """
     order = sorted(tensors, key=lambda n: (-DTYPES[tensors[n].dtype].size, natural_order(n)))
     return {name: tensors[name] for name in order}
 
 
 def index_file(shards: Shards) -> dict[str, File]:
-    """Returns model.safetensors.index.json under its name, or no file if there is one shard."""
+    """Builds model.safetensors.index.json, and returns it as {name: file}, or {} for one shard."""
     if len(shards) == 1:
         return {}
     total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
@@ -135,7 +138,7 @@ def index_file(shards: Shards) -> dict[str, File]:
 
 
 def _adapter_contents(plan: Plan) -> Contents:
-    """Lays out a release that is an unmerged adapter, as PEFT would save it."""
+    """Returns the files of a release that is an unmerged adapter, as PEFT would save them."""
     (adapter,) = plan.release.adapters
     tensors = {
         PEFT_PREFIX + key: cast(tensor, plan.dtype)

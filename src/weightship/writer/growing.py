@@ -43,7 +43,10 @@ class GrowingFile(File):
         self._change, self._written, self._may_grow = threading.Condition(), 0, False
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        """Fills the buffer with precomputed bytes, or else from the file once they are written."""
+        """Fills `buffer` with the shard's bytes at `offset`, waiting until they are written.
+
+        The header and the 1-D tensors were computed in advance, so reading those never waits.
+        """
         if buffer.nbytes <= len(precomputed := self._precomputed.get(offset, b"")):
             buffer[:] = precomputed[: buffer.nbytes]
         else:
@@ -51,33 +54,45 @@ class GrowingFile(File):
             self._file.read_into(offset, buffer)
 
     def check_unchanged(self) -> None:
-        """Does nothing: the file is meant to change, and the writer's read-back vouches for it."""
+        """Does nothing, though other files raise here if they have changed since they were opened.
+
+        This file is still being written, and the writer verifies its bytes by reading them back.
+        """
 
     def uncache(self, start: int, stop: int) -> None:
         """Drops a range of the written file from the page cache."""
         self._file.uncache(start, stop)
 
     def wait_for(self, size: int) -> None:
-        """Waits until `size` bytes are written. Raises Cancelled if no writer is at work."""
+        """Waits until the shard's first `size` bytes are written.
+
+        Raises Cancelled if they are missing and nothing is writing the shard.
+        """
         with self._change:
             self._change.wait_for(lambda: self._written >= size or not self._may_grow)
             if self._written < size:
                 raise Cancelled
 
     def mark_written(self, size: int) -> None:
-        """Lets readers have the first `size` bytes, which the writer has written and read back."""
+        """Notes that the shard's first `size` bytes are written, and wakes the waiting readers."""
         with self._change:
             self._written = size
             self._change.notify_all()
 
     def set_growing(self, may_grow: bool) -> None:
-        """Sets whether a writer is at work, and so whether missing bytes are worth waiting for."""
+        """Sets whether the shard is being written, and wakes the waiting readers.
+
+        With `may_grow`, a read of missing bytes waits for them. Without, it raises Cancelled.
+        """
         with self._change:
             self._may_grow = may_grow
             self._change.notify_all()
 
     def has_precomputed_bytes(self) -> bool:
-        """Tells whether the finished file has the header and vectors that readers were given."""
+        """Tells whether the finished shard holds the bytes that readers were given in advance.
+
+        Those are the header and the 1-D tensors, which were computed before anything was written.
+        """
         finished = LocalFile(Path(self.label))
         return all(finished.read(at, len(each)) == each for at, each in self._precomputed.items())
 
@@ -117,7 +132,10 @@ class GrowingShards:
 
     @contextlib.contextmanager
     def being_written(self) -> Iterator[None]:
-        """Makes reads of missing bytes wait during the block. Outside it they raise Cancelled."""
+        """Marks the shards as being written, so that reads of missing bytes wait within the block.
+
+        Outside it, such reads raise Cancelled.
+        """
         try:
             for file in self.files:
                 file.set_growing(True)
@@ -131,10 +149,10 @@ class GrowingShards:
         self._files[shard].mark_written(size)
 
     def wait_for_weight(self, weight: Tensor) -> None:
-        """Waits until the writer is through with a weight, of the release or of its source.
+        """Waits until `weight` has been written, or for an input weight, the tensor made from it.
 
-        If the model is too large for the page cache, this also drops what all readers have left
-        behind. Raises Cancelled if the writer stops before it gets there.
+        If the model is too large for the page cache, this also evicts the weights that all readers
+        have passed. Raises Cancelled if the writer stops before it gets there.
         """
         for part in stored_parts(weight):
             if (step := self._first_step.get(extent_of(part))) is not None:
@@ -144,5 +162,8 @@ class GrowingShards:
                 file.wait_for(end)
 
     def have_precomputed_bytes(self) -> bool:
-        """Tells whether every finished shard has the bytes that readers were given in advance."""
+        """Tells whether every finished shard holds the bytes that readers were given in advance.
+
+        Those are the header and the 1-D tensors, which were computed before anything was written.
+        """
         return all(file.has_precomputed_bytes() for file in self.files)

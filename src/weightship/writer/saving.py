@@ -31,10 +31,10 @@ _SPARE_BYTES = 16 << 20
 
 
 def describe_serving(plan: Plan, max_shard_size: int) -> tuple[Change, ...]:
-    """Returns all the ways in which the release will differ from its source, writing nothing.
+    """Lists how the release will differ from its source, which files it takes, and its size.
 
-    Laying out the files also makes the plan's last checks, so this raises where `save` would refuse
-    the plan.
+    It writes nothing, but raises where `save` would refuse the plan, as for tensors that do not fit
+    the architecture.
     """
     return _all_changes(plan, contents_of(plan, max_shard_size))
 
@@ -55,9 +55,10 @@ def save(plan: Plan, staged: Staged, max_shard_size: int, cluster_map: ClusterMa
 
 
 def write_auxiliary_files(folder: Path, contents: Contents) -> dict[str, FileRecord]:
-    """Writes all files but the shards, and returns their records by name.
+    """Writes the release's config, tokenizer and other files that are not shards into `folder`.
 
-    It first makes sure that the whole model will fit on the disk.
+    Returns each file's size and hash, by name. It first raises InputError if the whole release,
+    with its shards, would not fit on the disk.
     """
     check_free_space(folder, contents.nbytes)
     return {name: write_file(folder / name, file) for name, file in contents.files.items()}
@@ -81,10 +82,11 @@ def record_saved(
     auxiliary: Mapping[str, FileRecord],
     shards: Mapping[str, WrittenShard],
 ) -> Staged:
-    """Ends a save: writes the tensor table, and enters the files and inputs in the manifest.
+    """Writes tensors.parquet, and returns `staged` with the saved files entered in its manifest.
 
-    It also adds the digest from which the release's id is made. It refuses the release if what the
-    writer read shows an input file to be damaged.
+    `auxiliary` and `shards` describe the files that were just written. The manifest also gets the
+    inputs, the list of changes, and the digest from which the release's id is made. Raises
+    HalfWritten if an input tensor that was read failed a checksum, or had a hole of zeros.
     """
     evidence = {
         extent: seen for shard in shards.values() for extent, seen in shard.evidence.items()
@@ -117,8 +119,9 @@ def write_shard_on_worker(
 ) -> WrittenShard:
     """Writes one shard on a cluster's worker, under a temporary name, and then renames it.
 
-    The name is its own, because a worker that is taken for dead may still be writing the same
-    shard. Raises InputError if the worker cannot see the staging folder.
+    The temporary name is unique, because a worker that is taken for dead may still be writing the
+    same shard. `masks` names the tensors that may hold infinities. Raises InputError if the worker
+    cannot see the staging folder.
     """
     if not path.parent.is_dir():
         raise InputError(
@@ -133,7 +136,7 @@ def write_shard_on_worker(
 
 
 def _all_changes(plan: Plan, contents: Contents) -> tuple[Change, ...]:
-    """Returns the plan's changes, then the input files taken and left, then the release's size."""
+    """Returns the plan's changes, then notes on the input files copied or left out, and on size."""
     return (
         *plan.changes,
         *describe_file_usage(plan.inputs, contents.files),
@@ -170,9 +173,9 @@ def _table_rows(
 
 
 def _input_records(inputs: Inputs, sources: Mapping[Extent, str]) -> Iterator[InputRecord]:
-    """Yields the manifest's record of each input, with a digest of what was read from it.
+    """Yields the manifest's record of each input, such as the checkpoint or the base, with digests.
 
-    `sources` has the digest of each stored tensor that the writer read, by its extent in its file.
+    `sources` has the digest of each input tensor that was read, keyed by its file and byte range.
     """
     for role, found in inputs.by_role().items():
         labels = {file.label for file in found.weight_files}

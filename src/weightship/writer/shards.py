@@ -95,9 +95,10 @@ def write_shard(
     cache: CachePolicy = KEEP_ALL,
     growing: GrowingShards | None = None,
 ) -> WrittenShard:
-    """Writes one safetensors file, and digests its tensors and their sources on the way.
+    """Writes `tensors` as one safetensors file, and returns its size and digests.
 
-    Raises InputError for a NaN, or for an infinity in a tensor that is not among the `masks`.
+    The digests cover the file, each tensor, and each input tensor that was read. Raises InputError
+    for a NaN, or for an infinity in a tensor that `masks` does not name.
 
     Args:
         progress: Is called with the size of each tile that is written.
@@ -149,9 +150,9 @@ def write_shard(
 def _tiles(
     name: str, tensor: Tensor, masks: Collection[str], observe: Observer
 ) -> Iterator[memoryview]:
-    """Yields a tensor's bytes a tile at a time, and shows `observe` the input bytes that are read.
+    """Yields a tensor's bytes a piece at a time, and calls `observe` with the input bytes it reads.
 
-    Raises InputError for a NaN, or for an infinity unless the tensor is among the `masks`.
+    Raises InputError for a NaN, or for an infinity unless `name` is in `masks`.
     """
     if not tensor.numel:
         return
@@ -254,7 +255,10 @@ class FileWriter:
         return WrittenFile(self._size, self._digest.hexdigest(), is_read_back)
 
     def _sync_and_uncache(self) -> None:
-        """Writes the file's pages to the disk, and uncaches those that need not stay."""
+        """Flushes the file to disk, and drops the part already read back from the page cache.
+
+        If the writer was made with `keep_cached`, nothing is dropped.
+        """
         compared = self._compared
         write_back(self._file.fileno())
         # The next batches reuse these pages, which costs far less than fresh ones.
@@ -282,7 +286,10 @@ class FileWriter:
             self._digest.update(content)
 
     def _write_and_compare(self, batch: _Batch) -> None:
-        """Writes a batch and reads it back, and reports the growth unless any byte has differed."""
+        """Writes a batch of buffers to the file, reads it back, and notes any difference.
+
+        If all bytes so far have matched, it calls `on_growth` with their number.
+        """
         self._write(batch)
         # Comparing the bytes proves as much as hashing them again, at a fraction of the cost.
         for content in batch:

@@ -55,7 +55,10 @@ _NO_LOG_PROBABILITIES = (
 def check_server(
     release: str, manifest: Manifest, url: str, model: str | None
 ) -> list[ServerFinding]:
-    """Puts a release's recorded questions to a server, and returns the findings on its replies.
+    """Checks whether the server at `url` runs a release, and returns a finding for each test.
+
+    It asks the questions that are recorded in `manifest`. The replies are compared with the
+    release's recorded answers, and with those of its base and of other releases.
 
     Args:
         release: The location of the release that `manifest` describes.
@@ -98,17 +101,20 @@ class _OtherModel:
 
 
 def _base_model(manifest: Manifest, answers: Answers) -> Iterator[_OtherModel]:
-    """Yields the release's base model, if it has one, with any answers recorded for the base."""
+    """Yields the release's base model, if it has one, as a model that a server may run by mistake.
+
+    It comes with the base's next-token probabilities, if `answers` records them.
+    """
     base = _recorded_predictions(answers).get(BASE)
     if base or manifest.base:
         yield _OtherModel(BASE, {SAVED: base} if base else {})
 
 
 def _other_releases(release: str, manifest: Manifest) -> Iterator[_OtherModel]:
-    """Yields the other releases of the same name that lie beside this one.
+    """Yields the other releases of the same name in the folder that holds `release`.
 
-    The release that was live before this one comes first, and is the only one that must be ruled
-    out.
+    A server may be running one of them by mistake. The release that was live before this one comes
+    first, and is the only one with `must_be_ruled_out` set.
     """
     folder = locate(release).label
     if not is_path_or_url(folder):  # A Hub repository holds one release.
@@ -142,7 +148,7 @@ def _release_before(folder: str, manifest: Manifest, others: Sequence[Manifest])
 
 @dataclass(frozen=True)
 class _ServerPredictions:
-    """What the server predicted in each context.
+    """What the server predicted after each context: a conversation and the reply's tokens so far.
 
     Attributes:
         chosen: The token that it chose.
@@ -157,7 +163,11 @@ class _ServerPredictions:
     def distance(
         self, one: Predictions, other: Predictions, contexts: Collection[Context]
     ) -> float:
-        """Returns the mean distance between two models' predictions, over these contexts."""
+        """Returns how far apart two models' next-token probabilities are, averaged over `contexts`.
+
+        A context is a conversation with the reply's tokens so far. The measure is close to a KL
+        divergence.
+        """
         distances = [
             _token_distance(one[context], other[context], self.ignored) for context in contexts
         ]
@@ -166,14 +176,21 @@ class _ServerPredictions:
     def nearest(
         self, models: Mapping[str, Predictions], contexts: Collection[Context]
     ) -> tuple[float, str]:
-        """Returns the distance and the label of the model that is nearest to the server."""
+        """Finds which of `models` predicts most like the server, and returns (distance, label).
+
+        Their next-token probabilities are compared after each of the prompts in `contexts`.
+        """
         return min(
             (self.distance(self.probabilities, m, contexts), label) for label, m in models.items()
         )
 
 
 def _server_predictions(answers: Answers, replies: Sequence[Reply]) -> _ServerPredictions:
-    """Indexes the server's replies by context, so that they line up with the recorded answers."""
+    """Indexes the server's tokens and probabilities by the conversation and the tokens before them.
+
+    They can then be looked up like the recorded ones. `replies` has one reply for each question in
+    `answers`.
+    """
     chosen: dict[Context, str] = {}
     probabilities: dict[Context, Mapping[str, float]] = {}
     for question, reply in zip(answers.questions, replies, strict=True):
@@ -185,7 +202,11 @@ def _server_predictions(answers: Answers, replies: Sequence[Reply]) -> _ServerPr
 
 
 def _recorded_predictions(answers: Answers) -> dict[str, Predictions]:
-    """Returns the predictions of every model in a release's record, by the model's label."""
+    """Returns the next-token probabilities that `answers` records, by model and then by context.
+
+    The models are the saved one, its base and any exported files. A context is a conversation with
+    the reply's tokens so far.
+    """
     found: dict[str, dict[Context, Mapping[str, float]]] = {}
     for question in answers.questions:
         turns = answers.conversation[: question.turns]
@@ -196,7 +217,11 @@ def _recorded_predictions(answers: Answers) -> dict[str, Predictions]:
 
 
 def _release_predictions(answers: Answers) -> dict[str, Predictions]:
-    """Returns the recorded predictions of a release's saved model and files, without its base's."""
+    """Returns the next-token probabilities that `answers` records for the release's own models.
+
+    Those are the saved model and any exported files, each under its label. The base model is left
+    out.
+    """
     return {
         label: model for label, model in _recorded_predictions(answers).items() if label != BASE
     }
@@ -208,8 +233,9 @@ def _token_distance(
     """Returns the distance between two distributions, of which only the top tokens are known.
 
     It is twice the sum of the squared differences of the square roots, relative to the listed
-    probability. That is about the KL divergence where it is small, and at most 4. A token that one
-    side does not list is taken to be as near to the other's as it can be.
+    probability. That is about the KL divergence where it is small, and at most 4. The tokens in
+    `ignored` do not count. A token that one side does not list gets the other side's probability,
+    but no more than the lowest that its own side lists.
     """
     total = 0.0
     for token in (one.keys() | other.keys()).difference(ignored):
@@ -222,7 +248,12 @@ def _token_distance(
 def _judge(
     answers: Answers, replies: Sequence[Reply], other_models: Sequence[_OtherModel]
 ) -> Iterator[ServerFinding]:
-    """Yields findings on the server's prompts, its answers, its stops, and each other model."""
+    """Compares a server's `replies` with the recorded `answers`, and yields a finding per test.
+
+    The tests are whether the prompts have the same lengths, whether the probabilities match,
+    whether replies stop where they should, and whether the server runs one of `other_models`.
+    Without log-probabilities, only the prompts are judged, and the rest is "cannot tell".
+    """
     served, own = _server_predictions(answers, replies), _release_predictions(answers)
     yield _check_prompts(answers, replies)
     contexts = served.probabilities.keys() & own[SAVED].keys()  # Where both have log-probabilities.
@@ -260,9 +291,11 @@ def _check_prompts(answers: Answers, replies: Sequence[Reply]) -> ServerFinding:
 def _check_probabilities(
     served: _ServerPredictions, own: Mapping[str, Predictions], contexts: set[Context]
 ) -> ServerFinding:
-    """Judges the server by its distance from the nearest of the release's own models.
+    """Checks that the server's next-token probabilities match those of one of the release's models.
 
-    A small distance passes and a large one fails. In between, the finding is "cannot tell".
+    `own` has the recorded probabilities of the saved model and of each exported file, and the
+    nearest counts. A small distance passes and a large one fails. In between, the finding is
+    "cannot tell".
     """
     distance, label = served.nearest(own, contexts)
     model = own[label]
@@ -282,9 +315,10 @@ def _check_probabilities(
 
 
 def _check_stops(answers: Answers, replies: Sequence[Reply]) -> Iterator[ServerFinding]:
-    """Yields a finding on whether the server stops where the release does.
+    """Yields findings on whether the server ends its replies where the release ends them.
 
-    Only those replies count that the release is sure to end, and that the server has repeated.
+    A question gets a finding only if the release is sure to stop after its recorded reply, and the
+    server gave the same tokens up to there.
     """
     for question, reply in zip(answers.questions, replies, strict=True):
         length = len(question.reply)
@@ -304,10 +338,11 @@ def _rule_out(
     contexts: set[Context],
     other_model: _OtherModel,
 ) -> tuple[Status, str]:
-    """Judges whether the server is clearly nearer to the release than to another model.
+    """Checks that the server's probabilities are clearly nearer the release's than `other_model`'s.
 
-    Returns the status and the detail of the finding. It is "cannot tell" if the two models are too
-    alike, or if the other has no record and the server does not match the release almost exactly.
+    `own` has the release's recorded probabilities. Returns the status and the text of the finding.
+    The status is "cannot tell" if the two models are too alike, or if `other_model` has no recorded
+    answers and the server does not match the release almost exactly.
     """
     shared = (
         contexts.intersection(*other_model.models.values())
@@ -335,7 +370,10 @@ def _rule_out(
 
 
 def _ends_in_stop(question: Question) -> bool:
-    """Tells whether every model of the release is sure to stop after the recorded reply."""
+    """Tells whether the release is over 90% likely to stop after the question's recorded reply.
+
+    That must hold for the saved model and for each exported file.
+    """
     own = [
         probabilities[-1]
         for label, probabilities in question.probabilities.items()

@@ -123,9 +123,10 @@ class Server:
         return (named or served)[0]
 
     def ask(self, model: str, turns: Sequence[str], length: int) -> Reply:
-        """Returns the greedy answer of up to `length` tokens, with log-probabilities if given.
+        """Asks the server's `model` for a greedy chat reply of up to `length` tokens.
 
-        `turns` are the messages of the user and the assistant in turn, starting with the user's.
+        `turns` are the messages of the user and the assistant in turn, starting with the user's. It
+        asks for log-probabilities too, and asks again without them if the server refuses.
         """
         roles = ("user", "assistant") * len(turns)
         messages = [{"role": r, "content": turn} for r, turn in zip(roles, turns, strict=False)]

@@ -62,9 +62,11 @@ class AnswerRecording:
         self.passes = passes_of(*self._by_model.values())
 
     def _prepare(self, plan: Plan, saved: Adapted, ask_files: AskFiles | None) -> None:
-        """Encodes the questions, asks the target's files, and loads the models to be recorded.
+        """Tokenizes the built-in chat questions, and loads the models whose answers are recorded.
 
-        No model is loaded unless the release is a text generator with a chat template.
+        Those are `saved` and, for a LoRA, its base. `ask_files`, if given, is called now to get the
+        replies of an export's files. No model is loaded unless the release is a text generator with
+        a chat template.
         """
         model, tokenizer = plan.release.model, self._tokenizer
         if tokenizer is None or not is_text_generator(model):
@@ -83,7 +85,10 @@ class AnswerRecording:
         }
 
     def result(self) -> Answers | None:
-        """Returns the answers, or None for a model that does not chat or cannot be streamed."""
+        """Returns the models' next-token probabilities on built-in questions, for release.json.
+
+        Returns None for a model that does not chat, or cannot run with its weights on disk.
+        """
         if self._by_model:
             with _skipped_on_failure():
                 top_k = {label: each.result() for label, each in self._by_model.items()}
@@ -94,7 +99,10 @@ class AnswerRecording:
 
 @contextlib.contextmanager
 def _skipped_on_failure() -> Iterator[None]:
-    """Logs and suppresses a failure to run the models, so that the release just has no record."""
+    """Logs and suppresses a failure to run a model within the block.
+
+    The release then just has no recorded answers for `verify --server`.
+    """
     try:
         with explained("The questions cannot be put to this model"):
             yield
@@ -103,10 +111,11 @@ def _skipped_on_failure() -> Iterator[None]:
 
 
 def _build_answers(tokenizer: Any, stops: Ids, prompts: dict[int, Ids], files: Replies) -> Answers:
-    """Returns the record for release.json, with token keys in place of the ids.
+    """Builds the record of questions and answers that release.json keeps for `verify --server`.
 
-    `prompts` has each prompt's ids by its number of turns. `files` holds the replies, and the
-    likeliest tokens of every model.
+    Each token is stored as a short digest of its text, not as an id. `stops` has the ids that end a
+    reply, and `prompts` each prompt's ids by its number of turns. `files` holds the replies, and
+    the likeliest tokens of every model.
     """
     keys, top_k = _TokenKeys(tokenizer, stops), files.top_k
     questions = tuple(
@@ -173,7 +182,10 @@ class _NextTokens:
         self.passes = passes_of(self._logits)
 
     def result(self) -> list[list[TopK]]:
-        """Returns the likeliest tokens, by prompt and position."""
+        """Returns the model's likeliest next tokens after each prompt and each token of its reply.
+
+        The outer list has an entry for each prompt, and the inner one for each position.
+        """
         if self._logits is None:
             return [[] for _ in self._sequences]
         logits, found = self._logits.result(), []
@@ -188,7 +200,7 @@ class _NextTokens:
 
 
 class _TokenKeys:
-    """Turns token ids into the keys that the record stores.
+    """Turns token ids into the keys that release.json stores: short digests of the tokens' texts.
 
     Attributes:
         special: The text keys of the special and stop tokens that `probabilities` has met.
@@ -200,19 +212,27 @@ class _TokenKeys:
         self.special: set[str] = set()
 
     def text_key(self, index: int) -> str:
-        """Returns the key of a token's text, or BLANK for an id that the tokenizer lacks."""
+        """Returns a short digest of the text of the token with id `index`, for release.json.
+
+        It is BLANK for an id that the tokenizer lacks, or a token with no text of its own.
+        """
         is_token = index < len(self._tokenizer)
         return token_key(self._tokenizer.decode([index])) if is_token else BLANK
 
     def probabilities(self, top_k: TopK) -> dict[str, float]:
-        """Returns the probabilities of the likeliest tokens by key, rounded to five digits."""
+        """Returns the probabilities in `top_k`, rounded to five digits, as release.json has them.
+
+        A token's key is a short digest of its text, or STOP or BLANK for a special token. Tokens
+        with the same key are added up.
+        """
         pairs = zip(map(self._key, top_k.ids), top_k.probabilities, strict=True)
         return {key: float(f"{probability:.5g}") for key, probability in sum_by_key(pairs).items()}
 
     def _key(self, index: int) -> str:
-        """Returns STOP for a stop token, BLANK for another special token, or else the text's key.
+        """Returns the key under which release.json stores the probability of the token id `index`.
 
-        The text keys of the first two kinds are added to `special`.
+        That is STOP for a stop token, BLANK for another special token, and otherwise a short digest
+        of the token's text. For the first two kinds, that digest is added to `self.special`.
         """
         if index not in self._stops and index not in self._special:
             return self.text_key(index)

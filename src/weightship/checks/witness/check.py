@@ -86,10 +86,10 @@ class WitnessCheck:
 
     @property
     def has_source_logits(self) -> bool:
-        """Tells whether the witness holds the logits that a pass through the source would give.
+        """Tells whether the witness's logits can stand in for a forward pass through the source.
 
-        It does not if the recipe changes the model or gives its own prompts, or if training saw a
-        quantised base.
+        They cannot if the recipe changes the model or gives its own prompts, if training saw a
+        quantised base, or if the witness holds anything but successful forward passes over text.
         """
         witness, plan, recipe = self._witness, self._plan, self._plan.inputs.settings
         kinds = {(each.method, each.is_over_tokens) for each in witness.passes}
@@ -98,9 +98,11 @@ class WitnessCheck:
         return is_whole and not (is_changed or witness.quantisations or self._verify.prompts)
 
     def prepare(self, pair: SourceAndRelease, streamed: bool) -> "PreparedWitnessCheck":
-        """Loads a copy of the release for each forward pass, so that they can run side by side.
+        """Sets up the comparison of the release's weights and outputs with the witness.
 
-        Nothing runs ahead if the release is meant to differ from the witness in its weights.
+        With `streamed`, it loads a copy of the release for each recorded forward pass, so that they
+        can run at once. Nothing is set up if the release's weights are meant to differ from
+        training's, as with an average or further adapters; `judge` then loads what it needs.
         """
         witness, plan = self._witness, self._plan
         is_side_by_side = streamed and can_run_side_by_side(plan)
@@ -118,10 +120,11 @@ class WitnessCheck:
         )
 
     def judge(self, prepared: "PreparedWitnessCheck") -> WitnessResult:
-        """Compares weights, outputs, settings and processor with the witness, for the verdict.
+        """Compares the release with the witness, and returns the checks' results for the report.
 
-        If the base's weights differ and the recipe sets `allow_other_base`, the check is reported
-        as not run, unless the recipe requires a witness.
+        It covers the weights, outputs, configs, tokenizer and processor. If the base's weights
+        differ and the recipe sets `allow_other_base`, the check is reported as not run, unless the
+        recipe requires a witness.
 
         Raises:
             CheckFailed: The release is not the witnessed model, apart from what the recipe changes.
@@ -168,7 +171,10 @@ class WitnessCheck:
         return WitnessResult([*with_kind([proven, *rest], "witness")], findings.distance)
 
     def _describe_figures(self, findings: ModelFindings, processor: ProcessorComparison) -> str:
-        """Returns the verdict's sentence on what was compared, and how near it was."""
+        """Returns the report's sentence on what matched the witness, and how closely.
+
+        It starts like "291 of 291 tensors within rounding, in every row".
+        """
         witness = self._witness
         tensors = f"{len(findings.weights)} of {len(witness.weights)} tensors within rounding"
         figures = [f"{tensors}, {'in every row' if witness.has_sketches else 'where sampled'}"]
@@ -192,7 +198,11 @@ class WitnessCheck:
         faults: list[WitnessFinding],
         settings_faults: list[WitnessFinding],
     ) -> Error:
-        """Returns the error that lists the faults, or blames a witness of another save."""
+        """Returns the error for a release that differs from its witness, with the differences.
+
+        That is CheckFailed, or InputError if the weights differ and the witness seems to have been
+        recorded for another checkpoint.
+        """
         details = listed(faults, _FAULTS_SHOWN) + listed(settings_faults, _FAULTS_SHOWN)
         why = _evidence_of_other_save(self._witness, self._plan)
         if why and any(finding.is_fault for finding in findings.weights):
@@ -226,12 +236,19 @@ class PreparedWitnessCheck:
 
     @property
     def passes(self) -> list[ForwardPass[object]]:
-        """Lists a pass for each probe, and one that reads the weights for their sketches."""
+        """Lists the work that can run ahead on threads, before the witness check is judged.
+
+        That is a forward pass for each input that the witness recorded, and one pass that sketches
+        the weights.
+        """
         sketches = [ForwardPass(self.comparison.read_sketches)] if self.comparison else []
         return [*self.probe_passes, *sketches]
 
     def result(self) -> WitnessResult:
-        """Returns the witness's checks, or raises if the release is another model."""
+        """Compares the release with its witness, and returns the checks' results.
+
+        Raises CheckFailed if they differ, or InputError if the witness is of another checkpoint.
+        """
         return self.check.judge(self)
 
 
@@ -242,10 +259,12 @@ def _pair_of_trained_model(
     is_base_unlike_training: bool,
     streamed: bool,
 ) -> SourceAndRelease:
-    """Returns a pair whose source and release are both the model that training had.
+    """Loads the model as training had it, and returns `pair` with that as source and release.
 
-    That is the checkpoint without further adapters or averaging, on the base as training saw it.
-    The rest of the behaviour check has proven the release to be made from that checkpoint.
+    That model is the checkpoint without the recipe's further adapters or averaging. With
+    `is_base_unlike_training`, its base is quantised as in training. The witness is compared with it
+    in place of the release, which the rest of the behaviour check has proven to be made from the
+    same checkpoint.
     """
     model = (
         as_quantised(plan.source.model, witness) if is_base_unlike_training else plan.source.model
@@ -280,7 +299,11 @@ def _compare_model(
 
 
 def _recipe_changes(plan: Plan) -> Iterator[str]:
-    """Yields a phrase for each way in which the recipe makes the release differ from training."""
+    """Yields phrases for the deliberate differences between the release and the trained model.
+
+    They cover the dtype, added tokens, the chat template, further adapters and averaging, as in
+    "the added tokens". The recipe's `config` is not covered.
+    """
     causes = {cause for each in plan.causes.values() for cause in each}
     if CONVERTED in causes and not plan.release.adapters:
         yield "its dtype"
@@ -295,7 +318,11 @@ def _recipe_changes(plan: Plan) -> Iterator[str]:
 
 
 def _recipe_statements(plan: Plan) -> Iterator[str]:
-    """Yields the verdict's sentences on what the recipe sets, and on an adapter left unmerged."""
+    """Yields up to two sentences for the witness check's report, about the recipe's choices.
+
+    One lists which of `lora.alpha` and the `config` keys the recipe sets. The other says that the
+    adapter ran unmerged.
+    """
     recipe = plan.inputs.settings
     given = [*["lora.alpha"] * bool(recipe.lora.alpha), *(f"config.{key}" for key in recipe.config)]
     if given:
@@ -305,9 +332,10 @@ def _recipe_statements(plan: Plan) -> Iterator[str]:
 
 
 def _quantisation_statements(witness: Witness, plan: Plan, pair: SourceAndRelease) -> Iterator[str]:
-    """Yields the verdict's sentences for a release whose base training saw only quantised.
+    """Yields report sentences for a release whose base was quantised in training, but is not now.
 
-    They say how far the release is from the witness, and how to get the trained model exactly.
+    They say how far the release's output is from the witness's, which takes a forward pass, and how
+    to get the trained model exactly.
     """
     if distance := distance_of_release(witness, plan, pair):
         yield f"With its own base, the release has {distance}"
@@ -318,10 +346,11 @@ def _quantisation_statements(witness: Witness, plan: Plan, pair: SourceAndReleas
 
 
 def _evidence_of_other_save(witness: Witness, plan: Plan) -> str | None:
-    """Returns why the witness seems to belong to another save than this checkpoint, or None.
+    """Returns a reason to think that the witness was recorded for another checkpoint, or None.
 
-    The fingerprints of the weight files decide. If the witness knows none of the files, its step or
-    the files that it did see may tell.
+    An example is "it was recorded at step 400, not 500". The witness holds fingerprints of the
+    weight files that lay beside it, and those decide. If it names none of this checkpoint's files,
+    the training step or the names of the files that it did see may tell.
     """
     checkpoint = plan.inputs.checkpoint
     assert checkpoint is not None

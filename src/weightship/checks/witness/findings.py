@@ -23,7 +23,7 @@ class WitnessFinding:
 
     @property
     def is_fault(self) -> bool:
-        """Tells whether the difference is beyond its bound, or is NaN."""
+        """Tells whether the measured difference from the witness is above its bound, or is NaN."""
         return not self.share <= 1
 
     def __str__(self) -> str:

@@ -33,9 +33,10 @@ class UnexpectedProbeInputs(Exception):
 
 
 def small_module_findings(witness: Witness, model: Any) -> Iterator[WitnessFinding]:
-    """Yields a finding for each RoPE table and activation function that the witness recorded.
+    """Compares the model's RoPE frequencies and activation functions with the witness's record.
 
-    A recorded module that has no counterpart in the model gives no finding.
+    It yields a finding for each recorded one, whether it agrees or not, unless the model has no
+    counterpart to it.
     """
     known = list(passes.sample_small_modules(model))
     for sample in (each for each in witness.small_modules if len(each.values)):
@@ -60,7 +61,11 @@ def small_module_findings(witness: Witness, model: Any) -> Iterator[WitnessFindi
 
 
 def _small_module_share(sample: SmallModule, module: dict[str, Any]) -> float:
-    """Returns how far a small module's values are from the record, as a share of the bound."""
+    """Returns the error of a RoPE table or activation function, divided by the allowed error.
+
+    `sample` has the values that the witness recorded, and `module` those of the model. A result
+    above 1 is a mismatch.
+    """
     expected, found = torch.as_tensor(sample.values), module["values"]
     if found.shape != expected.shape:
         return torch.inf
@@ -72,10 +77,10 @@ def _small_module_share(sample: SmallModule, module: dict[str, Any]) -> float:
 
 
 def run_probe(model: Any, probe: Pass) -> tuple[torch.Tensor, list[dict[str, Any]]]:
-    """Runs the model on a recorded probe, and returns its output and the samples of its blocks.
+    """Runs `model` on the test input that a witness recorded, and returns (output, block samples).
 
-    Only an isolating probe samples the blocks. Raises UnexpectedProbeInputs if the recorded inputs
-    do not suit the model.
+    The second value has samples of each transformer block's input and output, and is empty unless
+    `probe.is_isolating`. Raises UnexpectedProbeInputs if the recorded inputs do not suit the model.
     """
     inputs = {
         name: given.model_dump(mode="json", exclude_defaults=True)
@@ -88,9 +93,10 @@ def run_probe(model: Any, probe: Pass) -> tuple[torch.Tensor, list[dict[str, Any
 
 
 def _are_recorder_inputs(model: Any, method: str, inputs: probes.Inputs) -> bool:
-    """Tells whether the inputs are those that the recorder would make for this model's method.
+    """Tells whether a witness's `inputs` are what `record_witness` would make for `model`'s method.
 
-    The model thus decides the shapes, so a witness cannot make a pass larger than a usual one.
+    Only such inputs are run. The model thus decides their shapes, so a crafted witness cannot ask
+    for a huge forward pass.
     """
     (ids,) = (inputs.get("input_ids") or inputs.get("decoder_input_ids") or {}).get("ids", [[]])
     with contextlib.suppress(Exception):  # No probe can be made for this model.
@@ -107,7 +113,11 @@ def _are_recorder_inputs(model: Any, method: str, inputs: probes.Inputs) -> bool
 
 
 def has_the_same_blocks(probe: Pass, blocks: list[dict[str, Any]]) -> bool:
-    """Tells whether a run sampled the blocks in the same order and sizes as the recorded one."""
+    """Tells whether the hidden-state samples in `blocks` line up with those recorded in `probe`.
+
+    They do if the transformer blocks' inputs and outputs come in the same order and sizes. The
+    values are not compared.
+    """
     recorded = [(sample.side, len(sample.values)) for sample in probe.blocks]
     return recorded == [(sample["side"], sample["values"].numel()) for sample in blocks]
 
@@ -115,9 +125,10 @@ def has_the_same_blocks(probe: Pass, blocks: list[dict[str, Any]]) -> bool:
 def block_findings(
     probe: Pass, blocks: list[dict[str, Any]], eps: float
 ) -> Iterator[WitnessFinding]:
-    """Yields a finding for each sampled input and output of a block, in an isolating probe.
+    """Compares samples of each transformer block's input and output with those recorded in `probe`.
 
-    `eps` is the epsilon of the coarsest float type involved, from which the bound follows.
+    It yields a finding for each sample in `blocks`, whether it agrees or not. `eps` is the epsilon
+    of the least precise float type involved, and sets the allowed error.
     """
     bound = _BLOCK_STEPS * max(eps, _FINEST_STEP)
     for sample, found in zip(probe.blocks, (each["values"] for each in blocks), strict=True):
@@ -129,9 +140,10 @@ def block_findings(
 
 
 def output_finding(probe: Pass, distance: Distance, eps: float) -> WitnessFinding:
-    """Returns the finding on a probe's final output, which is `distance` from the recorded one.
+    """Returns a finding on whether a model's final output is within rounding of the witness's.
 
-    `eps` is the epsilon of the coarsest float type involved, from which the bound follows.
+    `distance` is how far it is from the output recorded in `probe`. `eps` is the epsilon of the
+    least precise float type involved, and sets the allowed error.
     """
     bound = (_BLOCK_STEPS if probe.is_isolating else _OUTPUT_STEPS) * max(eps, _FINEST_STEP)
     subject = "the output" if probe.method == "forward" else f"the output of {probe.method}"
@@ -141,10 +153,10 @@ def output_finding(probe: Pass, distance: Distance, eps: float) -> WitnessFindin
 
 
 def output_distance(probe: Pass, output: torch.Tensor, first_new_id: int | None) -> Distance:
-    """Measures how far an output is from the recorded one, over the columns that were recorded.
+    """Measures how far a model's `output` is from the sample of it that a witness's `probe` holds.
 
-    Only the logits of a plain probe are compared as distributions. An output of another shape has
-    an infinite error.
+    It gives the relative error, which is infinite for an output of another shape. For the token
+    logits of an ordinary forward pass, it also gives the KL divergence and the top-token agreement.
 
     Args:
         first_new_id: The first token id whose rows the recipe has set. It and later ids are not
@@ -172,9 +184,10 @@ def output_distance(probe: Pass, output: torch.Tensor, first_new_id: int | None)
 
 
 def _median_row_error(expected: torch.Tensor, found: torch.Tensor, floor: float = 1e-30) -> float:
-    """Returns the median of the rows' relative errors, over the rows that were recorded finite.
+    """Returns the median relative error of the rows of `found`, where `expected` is finite.
 
-    It is the median because rounding may send a few rows to other experts.
+    It takes the median because rounding may route a few tokens to other experts. `floor` is the
+    smallest divisor. With no finite row, the result is 0.
     """
     wanted, got = (as_array(each).clip(min=_LOWEST_OUTPUT) for each in (expected, found))
     usable = np.isfinite(wanted).all(axis=1)  # Noise may overflow float16 where text does not.

@@ -47,11 +47,12 @@ _CLASS_KEYS = ("processor_class", "auto_map", *(f"{part}_type" for part in _PROC
 
 
 def compare_tokenizer(text: Text, source: Any, plan: Plan, folder: Path) -> list[WitnessFinding]:
-    """Returns the ways in which neither the source's tokenizer nor the release's acts as recorded.
+    """Compares the tokenizer and chat templates with the witness, and returns the differences.
 
-    One of the two is enough, because a recipe may change the source's tokenizer on purpose, or put
-    back what the checkpoint did not save. The release's template files are compared too, unless the
-    recipe gives a chat template of its own.
+    A difference counts only if both the source's tokenizer and the release's show it. A recipe may
+    change the source's tokenizer on purpose, or put back what the checkpoint did not save. The
+    release's template files are compared too. If the recipe gives a chat template of its own, no
+    template is compared.
 
     Args:
         text: What the witness recorded of training's tokenizer.
@@ -83,7 +84,7 @@ class ProcessorComparison:
 
 
 def compare_processor(trained: Json, written: Model, folder: Path) -> ProcessorComparison:
-    """Compares the settings of training's processor, and of its parts, with the release's.
+    """Compares the image, video and audio processor settings in the witness with the release's.
 
     The saved files are compared first. Only if they differ is the processor loaded.
 
@@ -102,7 +103,7 @@ def compare_processor(trained: Json, written: Model, folder: Path) -> ProcessorC
         part: trained[part] for part in _PROCESSOR_PARTS if isinstance(trained.get(part), dict)
     }
     for part, settings in {"processor": own, **parts}.items():
-        expected = _comparable(settings)
+        expected = _comparable_settings(settings)
         scrub(expected)  # As the release's files were.
         found = whole if part == "processor" else _saved_settings(part, written)
         if any(found.get(key) != value for key, value in expected.items()):
@@ -115,16 +116,17 @@ def compare_processor(trained: Json, written: Model, folder: Path) -> ProcessorC
         faults += [
             WitnessFinding(f"{part}.{key}", describe_change(value, found[key]))
             for key, value in expected.items()
-            if key in found and _comparable(found[key]) != value
+            if key in found and _comparable_settings(found[key]) != value
         ]
     why = f"the processor cannot be loaded here, to compare {', '.join(unknown[:3])} and the like"
     return ProcessorComparison(faults, [why] if unknown else [])
 
 
 def _template_file_faults(text: Text, folder: Path) -> Iterator[WitnessFinding]:
-    """Yields a fault for each chat template that a processor would load otherwise than recorded.
+    """Yields a finding for each chat template in `folder` that differs from the witness's `text`.
 
-    A processor reads its templates from files, which it shares with the tokenizer.
+    The templates are read as a transformers processor reads them, from the files that it shares
+    with the tokenizer.
     """
     trained = text.processor_templates or (
         text.templates if (folder / CHAT_TEMPLATE).exists() else {}
@@ -139,7 +141,10 @@ def _template_file_faults(text: Text, folder: Path) -> Iterator[WitnessFinding]:
 def _template_faults(
     trained: Mapping[str, str], released: Mapping[str, str]
 ) -> Iterator[WitnessFinding]:
-    """Yields a fault for each named chat template whose text differs, or that one side lacks."""
+    """Yields a finding for each chat template whose text differs in `trained` and `released`.
+
+    Both map a template's name to its text. A template that only one of them has counts too.
+    """
     for name in sorted({*trained, *released}):
         was, now = trained.get(name, ""), released.get(name, "")
         if was != now:
@@ -149,9 +154,9 @@ def _template_faults(
 
 
 def _tokenizer_faults(text: Text, tokenizer: Any) -> Iterator[WitnessFinding]:
-    """Yields a fault for each way in which one tokenizer departs from the witness's record.
+    """Yields a finding for each way in which `tokenizer` differs from the witness's record, `text`.
 
-    That covers the vocabulary, the EOS token, the chat template and the ids of the probe texts.
+    That covers the vocabulary, the EOS token, the chat template and the ids of the test texts.
     """
     if vocabulary_digest(tokenizer, text.size) != text.vocabulary:
         yield WitnessFinding(
@@ -180,7 +185,7 @@ def _tokenizer_faults(text: Text, tokenizer: Any) -> Iterator[WitnessFinding]:
 
 
 def _around_difference(shown: Any, other: Any) -> str:
-    """Quotes the part of a text or of a list of ids around its first difference from `other`."""
+    """Quotes `shown`, a text or list of ids, around its first difference from `other`."""
     pairs = enumerate(zip(shown, other, strict=False))
     first = next((n for n, (one, two) in pairs if one != two), min(len(shown), len(other)))
     reach = 30 if isinstance(shown, str) else 4
@@ -188,31 +193,36 @@ def _around_difference(shown: Any, other: Any) -> str:
     return "..." * (first > reach) + repr(part if isinstance(part, str) else list(part))
 
 
-def _comparable(settings: Any) -> Any:
-    """Returns a processor's settings without unset values, private keys and class names."""
+def _comparable_settings(settings: Any) -> Any:
+    """Returns a processor's settings without the entries that should not be compared, at any depth.
+
+    Those are None values, keys that start with `_`, and class names such as `processor_class`.
+    """
     if not isinstance(settings, dict):
         return settings
     return {
-        key: _comparable(value)
+        key: _comparable_settings(value)
         for key, value in settings.items()
         if value is not None and key not in _CLASS_KEYS and not key.startswith("_")
     }
 
 
 def _has_same_form(one: Any, other: Any) -> bool:
-    """Tells whether two values are spelt alike: of one type, both numbers, or with the same keys.
+    """Tells whether two settings have one type, are both numbers, or are dicts with the same keys.
 
-    Without transformers to load them, only such values can be compared.
+    If transformers cannot load a processor to normalise its settings, only such pairs can be
+    compared. `224` and `{"height": 224, "width": 224}` cannot.
     """
     if isinstance(one, dict) and isinstance(other, dict):
-        return _comparable(one).keys() == other.keys()
+        return _comparable_settings(one).keys() == other.keys()
     return type(one) is type(other) or {type(one), type(other)} == {int, float}
 
 
 def _saved_settings(part: str, written: Model) -> Json:
-    """Returns the settings of one part of the processor, from the first file that holds them.
+    """Returns the settings of a processor's `part`, such as "image_processor", from the JSON files.
 
-    The result is empty if no file does.
+    It looks in the processor_config.json of `written`, and then in the part's own files. The result
+    is empty if none holds them.
     """
     candidates = (
         written.json(_PROCESSOR_CONFIG).get(part),
@@ -222,9 +232,10 @@ def _saved_settings(part: str, written: Model) -> Json:
 
 
 def _loaded_settings(part: str, folder: Path, trust_remote_code: bool) -> Json | None:
-    """Returns the settings of the processor, or of one of its parts, as transformers loads them.
+    """Loads a processor's `part` from `folder` with transformers, and returns its settings.
 
-    Returns None where transformers cannot load it, as with a video processor without torchvision.
+    `part` is a name such as "image_processor", or "processor" for the whole. Returns None if
+    transformers cannot load it, as with a video processor without torchvision.
     """
     loader = _PROCESSOR_PARTS[part][0] if part in _PROCESSOR_PARTS else "AutoProcessor"
     with contextlib.suppress(Exception), quietly():

@@ -86,7 +86,10 @@ class SettingsComparison:
 def compare_settings(
     witness: Witness, plan: Plan, written: Model, first_new_id: int
 ) -> SettingsComparison:
-    """Compares the release's settings with the witness's, and sorts out which are faults.
+    """Compares the release's config and generation config with those that the witness recorded.
+
+    The result separates the unexplained differences from the allowed ones, such as those that the
+    recipe asks for.
 
     Args:
         written: The release's model, as it was read back.
@@ -126,10 +129,10 @@ def compare_settings(
 
 
 def without_recipe_changes(model: Model, plan: Plan, witness: Witness) -> tuple[Model, list[str]]:
-    """Takes back those keys of the recipe's `config` that training had as the input files say.
+    """Undoes the recipe's `config` overrides that make `model` differ from the witness on purpose.
 
-    Such a key is a deliberate change. A key that training had otherwise than the files stays, since
-    the recipe then claims to know its value in training.
+    An override is undone if the value in the input's config.json matches the witness better. Any
+    other stays, since the recipe then claims to know the value that training had.
 
     Returns the model with those keys restored, and their names.
     """
@@ -156,10 +159,10 @@ def quoted(keys: list[str]) -> str:
 
 
 def _unexplained_differences(witness: Witness, plan: Plan, model: Model) -> Differences:
-    """Returns the keys of the config and the generation config that differ from training's.
+    """Returns the settings in which `model` differs from the witness, as {key: (trained, current)}.
 
-    Each key starts with `config.` or `generation.`. Differences that any training may cause in
-    memory, mostly in the ids of special tokens, are left out.
+    Each key starts with `config.` or `generation.`. Routine differences are left out, such as the
+    special token ids that a Trainer sets in memory.
     """
     found = {f"config.{key}": pair for key, pair in _config_differences(witness, model).items()}
     released = (
@@ -199,7 +202,10 @@ def _unexplained_differences(witness: Witness, plan: Plan, model: Model) -> Diff
 
 
 def _generation_differences(trained: Json, released: Json) -> Iterator[tuple[str, tuple]]:
-    """Yields each generation setting in effect that differs, with both of its values."""
+    """Yields each differing generation setting as `("generation.KEY", (trained, released))`.
+
+    Only settings that affect the generated text are compared.
+    """
     before, after = (settings_affecting_text(copy.deepcopy(each)) for each in (trained, released))
     scrub(before)
     scrub(after)
@@ -209,10 +215,10 @@ def _generation_differences(trained: Json, released: Json) -> Iterator[tuple[str
 
 
 def _is_set_by_recipe(plan: Plan, file: str, path: list[str]) -> bool:
-    """Tells whether the recipe sets this key, and has the last word on it.
+    """Tells whether the recipe sets the key at `path`, and may make it differ from training's.
 
-    It has that on labels, special tokens and generation. `file` is "config" or "generation", and
-    `path` is the key with the sections that lead to it.
+    The recipe may do so for labels, `problem_type`, special token ids and generation settings.
+    `file` is "config" or "generation", and `path` is like `["text_config", "pad_token_id"]`.
     """
     recipe, key = plan.inputs.settings, path[-1]
     if file == "generation" and recipe.generation and key in (*recipe.generation, *_IMPLIED_KEYS):
@@ -225,12 +231,19 @@ def _is_set_by_recipe(plan: Plan, file: str, path: list[str]) -> bool:
 
 
 def _is_from_base(plan: Plan, file: str) -> bool:
-    """Tells whether the "config" or "generation" file is the base's, as training saved none."""
+    """Tells whether a config file comes from the base model, because training did not save one.
+
+    `file` is "config" for config.json, or "generation" for generation_config.json.
+    """
     return not is_saved_by_training(plan.inputs, CONFIG if file == "config" else GENERATION_CONFIG)
 
 
 def _restore_keys(keys: Json, original: Json, config: Json) -> None:
-    """Sets these keys of `config` back to their values in `original`, or removes them, in place."""
+    """Resets the `keys` of `config` to their values in `original`, in place.
+
+    A key that `original` lacks is removed. In a section such as `text_config`, only the keys that
+    `keys` names there are reset.
+    """
     for key, value in keys.items():
         if key.endswith("_config") and isinstance(value, dict) and key in config:
             _restore_keys(value, original.get(key) or {}, config[key])
@@ -241,10 +254,11 @@ def _restore_keys(keys: Json, original: Json, config: Json) -> None:
 
 
 def _config_differences(witness: Witness, model: Model) -> Differences:
-    """Returns the keys in which a model's config differs from the witness's.
+    """Returns where `model`'s config differs from the witness's, as {key: (trained, current)}.
 
     The keys that both have are compared. If training ran this version of transformers, so are all
-    other keys that the model's code reads.
+    other keys that the model's code reads. Keys that do not affect serving, such as dropout, are
+    ignored.
     """
     config, trained = load_config(model), copy.deepcopy(witness.config)
     released = _as_json(config)
@@ -262,11 +276,13 @@ def _config_differences(witness: Witness, model: Model) -> Differences:
 def _differing_keys(
     trained: Json, respelt: Json, released: Json, code: str
 ) -> Iterator[tuple[str, tuple[Any, Any]]]:
-    """Yields each dotted key that differs between two configs, with both values.
+    """Yields `(dotted key, (trained value, released value))` where two model configs differ.
+
+    Keys that do not affect serving, such as dropout, are ignored.
 
     Args:
-        respelt: Training's config as this version of transformers spells it. A value that is not a
-            count may match in either spelling.
+        respelt: `trained` as the installed transformers would write it. A value that holds no
+            number may match in either form.
         code: The model's source code. A key that only one config has counts only if this reads it.
     """
     if _ROPE_PARAMETERS in respelt:
@@ -291,10 +307,11 @@ def _differing_keys(
 
 
 def _config_to_respell(trained: Json, released: Json) -> Json:
-    """Returns a config from which transformers gives today's spelling of training's names and RoPE.
+    """Returns `released` with the RoPE settings and the non-numeric values of `trained`.
 
-    It has the release's counts: a config class builds lists as long as those, so it must never be
-    given a witness's.
+    Loading the result in transformers converts those values to the installed version's form. The
+    other numbers stay the release's: a config class builds lists as long as a count such as
+    `num_hidden_layers`, so it must never be given one from a witness.
     """
     mixed = {key: value for key, value in released.items() if not _ROPE.search(key)}
     for key, value in trained.items():
@@ -306,9 +323,10 @@ def _config_to_respell(trained: Json, released: Json) -> Json:
 
 
 def _is_free_of_counts(trained: Any, released: Any) -> bool:
-    """Tells whether training's value of a setting is safe to give to a config class.
+    """Tells whether a witness's value for a config key, `trained`, is safe to give to transformers.
 
-    It is if neither value holds a number, or if it is None, for which the class may work one out.
+    A number is not, since a config class may build a list that long. So it is safe if neither
+    `trained` nor `released` holds a number, or if `trained` is None.
     """
     return trained is None or not _has_a_number([trained, released])
 
@@ -331,7 +349,11 @@ def _has_a_number(value: Any) -> bool:
 
 
 def _canonical(key: str, value: Any) -> Any:
-    """Returns a setting's value in one spelling, so that values that mean the same are equal."""
+    """Normalises a config value, so that two ways of writing the same setting compare equal.
+
+    It drops `type` beside `rope_type`, writes NaN and infinity as transformers 5 does, and gives an
+    unset `problem_type` its default.
+    """
     if isinstance(value, dict):  # `type` is the older name of `rope_type`, and may stand beside it.
         skipped = "type" if "rope_type" in value else None
         return {name: _canonical(name, each) for name, each in value.items() if name != skipped}

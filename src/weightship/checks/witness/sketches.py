@@ -80,9 +80,10 @@ class Sketcher:
         self._recent: dict[str, RowSums] = {}
 
     def sketch(self, sample: WeightSample, name: str) -> Sketch | None:
-        """Returns the sketch of the model's weight `name`, to compare with that of `sample`.
+        """Sketches the model's weight `name` in the same groups of rows as the witness's `sample`.
 
-        Returns None if the witness has no sketch, or the weight's rows cannot be found.
+        The result is cached. Returns None if `sample` has no sketch, or if its rows cannot be found
+        in the weight.
         """
         if sample.sketch and sample.name not in self._sketches:
             rows = self._sample_row_sums(sample, name)
@@ -90,20 +91,26 @@ class Sketcher:
         return self._sketches.get(sample.name)
 
     def unsketched(self) -> set[str]:
-        """Returns the witness's names of the tensors whose rows `sketch` could not find."""
+        """Returns the witness's names for the tensors that `sketch` has failed to sketch so far.
+
+        It fails if it cannot find a tensor's rows in the model's weight, as in some fused ones.
+        """
         return {name for name, sketch in self._sketches.items() if sketch is None}
 
     def row_length(self, sample: WeightSample, name: str) -> int:
-        """Returns how many elements a row has in the witness's sketch of this tensor."""
+        """Returns the length of a row in the witness's sketch of `sample`.
+
+        `name` is the model's weight that holds that tensor.
+        """
         if sample.name in self._parts or self._new_rows.get(name, (0,))[0]:
             return sample.shape[-1] if len(sample.shape) > 1 else 1
         return self._weights[name].row_length
 
     def _sample_row_sums(self, sample: WeightSample, name: str) -> RowSums | None:
-        """Returns the sums of those rows of the weight `name` that make up the witness's tensor.
+        """Returns the per-row sums for a sketch, over the part of weight `name` that is `sample`.
 
-        The tensor may be one part of a fused weight, or have had fewer tokens. Returns None if its
-        rows cannot be told apart in the weight.
+        That may be less than the whole weight, if transformers has fused several tensors into it or
+        the recipe has added tokens. Returns None if those rows cannot be picked out.
         """
         weight, width = self._weights[name], self.row_length(sample, name)
         height = math.prod(sample.shape) // width
@@ -126,9 +133,10 @@ class Sketcher:
         )[:height]
 
     def _cached_row_sums(self, name: str) -> RowSums:
-        """Returns the row sums of a whole weight, and keeps those of the last two weights.
+        """Returns the per-row sums for a sketch of the weight `name`, caching the last two results.
 
-        It keeps two because, where the witness has each expert apart, two stacks take turns.
+        It keeps two because a witness may list each expert on its own, which alternates between two
+        stacked weights.
         """
         if name not in self._recent:
             kept = list(self._recent.items())[-1:]
@@ -137,9 +145,10 @@ class Sketcher:
 
 
 def _streamed_row_sums(weight: Weight) -> RowSums:
-    """Returns the row sums of a weight with its LoRA update.
+    """Returns the per-row sums from which a weight's sketch is made, including any LoRA update.
 
-    A weight that lies on disk is read tile by tile, unless transformers has rearranged it.
+    A weight on disk is read a few rows at a time, unless it is transposed or transformers has
+    rearranged it.
     """
     source = None if weight.is_input_first else source_of(weight.values())
     width = weight.row_length
@@ -148,7 +157,10 @@ def _streamed_row_sums(weight: Weight) -> RowSums:
 
 
 def _tiles_on_disk(source: Tensor, width: int) -> Iterator[torch.Tensor]:
-    """Yields a lazy tensor in tiles of whole rows, after waiting for the writer if need be."""
+    """Yields a lazy tensor a few rows at a time, as matrices with `width` columns.
+
+    If the tensor's shard is still being written, it first waits for those bytes.
+    """
     if wait_for_weight := before_reading.get(None):
         wait_for_weight(source)
     read, step = source.reader(), rows_per_tile(width) * width
@@ -159,7 +171,9 @@ def _tiles_on_disk(source: Tensor, width: int) -> Iterator[torch.Tensor]:
 def worst_mismatch(
     sample: WeightSample, found: Sketch, width: int, *, rounding: float, is_quantised: bool
 ) -> Mismatch:
-    """Compares a model's sketch with the witness's, and returns the group that differs most.
+    """Compares a weight's sketch with the witness's, and returns the group of rows furthest off.
+
+    There is a result even if all groups agree; only a `share` above 1 is a mismatch.
 
     Args:
         sample: The witness's record of the weight, which must have a sketch.
@@ -199,7 +213,11 @@ def worst_mismatch(
 
 
 def _rows_in_words(shape: tuple[int, ...], height: int, first: int, last: int) -> str:
-    """Names a range of a sketch's `height` rows as rows, elements or matrices of the tensor."""
+    """Describes the rows `first` to `last` of a sketched tensor, as in "row 8 to row 15".
+
+    It says "element" for a vector, and "matrix" for a stack such as a layer's experts. `shape` is
+    the tensor's, and `height` is its number of rows when flattened to a matrix.
+    """
     noun = "row" if len(shape) > 1 else "element"
     if len(shape) > 2 and height != shape[0]:  # A stack of matrices, such as a layer's experts.
         noun, first, last = "matrix", first * shape[0] // height, last * shape[0] // height

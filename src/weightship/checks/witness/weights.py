@@ -113,9 +113,10 @@ class WeightComparison:
         self._source_sketcher = Sketcher(self._source, parts, new_rows, allowances.first_new_id)
 
     def read_sketches(self) -> None:
-        """Sketches the subject's weights ahead of `findings`, as a pass beside the others.
+        """Computes and caches the sketches of the model's weights, for `findings` to use later.
 
-        The weights are read in the model's order, as a forward pass would read them.
+        It can run on a thread beside the forward passes, since it reads the weights in the same
+        order as they do.
         """
         for sample in self._witness.weights:
             positions = self._locate(sample)
@@ -127,9 +128,10 @@ class WeightComparison:
 
     @functools.cached_property
     def findings(self) -> list[WitnessFinding]:
-        """Lists a finding for each of the witness's tensors, whether it agrees or not.
+        """Compares each tensor that the witness recorded with the model's, and lists the results.
 
-        A tensor has none if it cannot be located (see `uncompared`), or is of no use to the model.
+        A tensor gets a finding whether it agrees or not. It gets none if the model does not need
+        it, or if transformers has rearranged it too much to locate it (see `uncompared`).
         """
         findings = []
         for sample in self._witness.weights:
@@ -144,15 +146,16 @@ class WeightComparison:
         return findings
 
     def uncompared(self) -> list[str]:
-        """Returns the tensors that transformers has rearranged too much for `findings` to cover.
+        """Returns the names of the witness's tensors that could not be compared in full.
 
-        The list is complete only once `findings` has been computed.
+        transformers rearranged them too much when it loaded the model. The list is complete only
+        once `findings` has been computed.
         """
         located = {*self._renamed, *self._parts}
         return sorted((self._converted - located) | self._sketcher.unsketched())
 
     def has_the_base_as_quantised(self) -> bool:
-        """Tells whether the source has the values that training decoded from its quantised base.
+        """Tells whether the source's base weights equal the dequantised ones that training used.
 
         That holds for a base that is stored in 4 bits, and whenever training quantised nothing.
         """
@@ -168,10 +171,10 @@ class WeightComparison:
         return True
 
     def _locate(self, sample: WeightSample) -> _SamplePositions | WitnessFinding | None:
-        """Finds where the witness's samples of one tensor lie in the subject.
+        """Finds the elements that the witness sampled from one tensor, in the model being checked.
 
-        Returns a fault if the subject lacks the tensor or has it in another shape, and None if
-        there is nothing to compare.
+        transformers may have renamed or fused the tensor. Returns a failing finding if the model
+        lacks it or has it in another shape, and None if there is nothing to compare.
         """
         grid = torch.cartesian_prod(torch.tensor(sample.rows), torch.tensor(sample.columns))
         flat = grid[:, 0] * math.prod(sample.shape[1:]) + grid[:, 1]
@@ -202,9 +205,10 @@ class WeightComparison:
         return _SamplePositions(name, index[0][kept], columns[kept], kept)
 
     def _compare_samples(self, sample: WeightSample, positions: _SamplePositions) -> WitnessFinding:
-        """Compares a weight's sampled elements with the recorded base plus the recorded update.
+        """Compares a weight's sampled elements with the witness's base values plus LoRA update.
 
-        The bound is what rounding explains. A fault says whether the base or the update differs.
+        They may differ only by rounding. Otherwise the finding says whether the base or the update
+        is off, and the likely cause.
         """
         if not len(positions.rows):  # They all lie in rows that the recipe gave to new tokens.
             return WitnessFinding(sample.name, "agrees", 0.0)
@@ -249,10 +253,11 @@ class WeightComparison:
     def _compare_rows(
         self, sample: WeightSample, positions: _SamplePositions, of_samples: WitnessFinding
     ) -> WitnessFinding:
-        """Compares every row of a weight whose samples agree, by means of the witness's sketch.
+        """Compares every row of a weight with the witness's sketch, and returns the finding.
 
-        Returns `of_samples` with the larger of the two shares if the rows agree too, and otherwise
-        a fault that names the rows and the likely cause.
+        `of_samples` is the passing finding on the weight's sampled elements. If the rows agree too,
+        it is returned with the larger of the two errors. Otherwise the result is a failing finding
+        that names the rows and the likely cause.
         """
         worst = self._sketch_mismatch(self._sketcher, sample, positions)
         if worst is None or worst.share <= 1:
@@ -277,8 +282,8 @@ class WeightComparison:
     ) -> Mismatch | None:
         """Returns the group of a weight's rows that is furthest from the witness's sketch.
 
-        `sketcher` decides whose weight that is, the subject's or the source's. Returns None if no
-        sketch can be compared.
+        `sketcher` supplies the weight, from the model being checked or from its unmerged source.
+        Returns None if no sketch can be compared.
         """
         if (sketch := sketcher.sketch(sample, positions.name)) is None:
             return None
@@ -299,9 +304,10 @@ class WeightComparison:
         )
 
     def _is_same_base(self, sample: WeightSample, base: torch.Tensor, stored: torch.Tensor) -> bool:
-        """Tells whether the stored base values are the recorded ones, within their precision.
+        """Tells whether a base weight's `stored` values equal `base`, which the witness recorded.
 
-        That allows for training's quantisation, or for rounding if the two have different types.
+        They may differ by the error of training's quantisation, or by rounding if the two have
+        different float types.
         """
         scheme = self._witness.quantisation_of(sample)
         if isinstance(scheme, FourBits):
@@ -317,9 +323,10 @@ class WeightComparison:
     def _explain_base_fault(
         self, sample: WeightSample, name: str, error: float
     ) -> tuple[str, bool]:
-        """Words the likely cause of a base weight that is off by this relative error.
+        """Explains a base weight that differs from the witness by the relative `error`.
 
-        Returns the text, and whether another base model would explain the fault.
+        Returns a text such as "differs by 1.20%: another base", and whether a wrong base model
+        would explain the difference.
         """
         text = "is unrelated" if error > _UNRELATED_ERROR else f"differs by {error:.2%}"
         is_saved = self._allowances.in_checkpoint.get(name, False)
@@ -336,9 +343,10 @@ class WeightComparison:
     def _explain_update_fault(
         self, sample: WeightSample, source: Weight | None, update: torch.Tensor, found: torch.Tensor
     ) -> str:
-        """Words the likely cause of a weight whose base agrees, but whose LoRA update does not.
+        """Returns the likely reason why a weight's LoRA update differs from the witness's.
 
-        `update` is the recorded update at the sampled elements, and `found` is the subject's.
+        An example is a changed `lora_alpha`. `update` is the recorded update at the sampled
+        elements, and `found` is that of the model being checked. `source` is the unmerged weight.
         """
         if sample.update is None:
             return "has an update that training's had not"
@@ -355,7 +363,10 @@ class WeightComparison:
 
 
 def _is_decoded_alike(base: torch.Tensor, stored: torch.Tensor) -> bool:
-    """Tells whether two sets of values could be the same 4-bit weights, decoded by two kernels."""
+    """Tells whether `base` and `stored` could be one 4-bit weight, dequantised by two kernels.
+
+    They could if all but 1/64 of the elements agree to within about 3%.
+    """
     outliers = (base - stored).abs() > _SCALE_SLACK * base.abs()
     return int(outliers.sum()) <= math.ceil(_TIED_SHARE * len(base))
 

@@ -54,7 +54,7 @@ class ModelFindings:
 
     @property
     def faults(self) -> list[WitnessFinding]:
-        """Lists the findings on weights and outputs that are beyond their bounds."""
+        """Lists the weights and outputs that differ from the witness by more than is allowed."""
         return [finding for finding in (*self.weights, *self.outputs) if finding.is_fault]
 
 
@@ -80,11 +80,11 @@ def compare_weights_and_outputs(
 ) -> ModelFindings:
     """Compares `pair.release` with the witness: its weights and, if those agree, its outputs.
 
-    The model may be left with the attention that training had.
+    As a side effect, the model may be switched to SDPA attention, if training used that.
 
     Args:
         comparison: The comparison of its weights, from `weight_comparison`.
-        passes: Its runs on each of the witness's probes, if they have been set up already.
+        passes: A forward pass for each test input in the witness, if they have been set up already.
     """
     model = pair.release
     weights = comparison.findings
@@ -131,10 +131,10 @@ def compare_weights_and_outputs(
 
 
 def distance_of_release(witness: Witness, plan: Plan, pair: SourceAndRelease) -> Distance | None:
-    """Returns how far the release's output is from the witness's, on the first plain probe.
+    """Runs the release on the witness's test input, and returns how far the two outputs are apart.
 
-    A plain probe is one that does not isolate the blocks. Returns None if the witness has none, or
-    if its inputs do not suit the model.
+    It uses the first ordinary forward pass that the witness recorded. Returns None if there is
+    none, or if its inputs do not suit the model.
     """
     plain: list[Pass] = [probe for probe in witness.passes if not probe.is_isolating]
     with contextlib.suppress(outputs.UnexpectedProbeInputs):
@@ -145,10 +145,10 @@ def distance_of_release(witness: Witness, plan: Plan, pair: SourceAndRelease) ->
 
 
 def set_training_attention(model: Any, witness: Witness) -> Any:
-    """Switches a running model to SDPA if training used it, and returns the model.
+    """Switches a loaded model to SDPA attention if training used that, and returns the model.
 
-    SDPA leaves out what other kernels apply, such as Gemma 2's cap on attention scores, so the
-    recorded outputs lack it too.
+    It then also turns off attention soft-capping, as in Gemma 2. SDPA does not apply the cap, so
+    the witness's outputs were computed without it.
     """
     if witness.attention == "sdpa":
         with contextlib.suppress(ValueError):  # For that very reason, only older versions allow it.
@@ -191,7 +191,10 @@ def _first_new_id(plan: Plan, pair: SourceAndRelease) -> int | None:
 
 
 def _tensors_in_checkpoint(plan: Plan) -> dict[str, bool]:
-    """Returns, for each run-time tensor, whether the checkpoint holds it, and not just the base."""
+    """Maps each of the model's tensor names to True if the checkpoint saved that tensor.
+
+    False means that the tensor is loaded from the base model alone.
+    """
     source, checkpoint = plan.source.model, plan.inputs.checkpoint
     assert checkpoint is not None
     layers = Layers(architecture_of(source), source.tensors)

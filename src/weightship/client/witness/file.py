@@ -30,10 +30,10 @@ _WINDOW_BYTES = 1024
 
 
 def write(record: Mapping[str, Any], folder: Path) -> Path:
-    """Writes a record into `folder` as witness.safetensors, and returns the file's path.
+    """Writes a witness's `record` into `folder` as witness.safetensors, and returns the path.
 
-    Each tensor in the record goes into the vector of values, as float32. The file is renamed into
-    place, so it is whole or absent. Raises ValueError if it would be too large.
+    The record is stored as compressed JSON, and its tensors in one float32 vector. The file is
+    renamed into place, so it is whole or absent. Raises ValueError if it would be too large.
     """
     import torch
     from safetensors.torch import save
@@ -68,7 +68,10 @@ def write(record: Mapping[str, Any], folder: Path) -> Path:
 
 
 def digest(record: bytes, values: bytes) -> str:
-    """Returns the SHA-256 that a witness's header holds for its record and its values."""
+    """Returns the checksum in a witness file's header: the SHA-256 of its record and its values.
+
+    `record` is the compressed JSON, and `values` are the bytes of the float32 vector.
+    """
     return hashlib.sha256(record + values).hexdigest()
 
 
@@ -84,14 +87,17 @@ def fingerprint(size: int, read: Callable[[int, int], bytes]) -> str:
 
 
 def fingerprints_in(folder: Path) -> dict[str, str]:
-    """Returns the fingerprint of each weight file in the folder, by name and oldest first."""
+    """Returns a short digest of each weight file in `folder`, by file name and oldest first.
+
+    A witness stores these, to show which saved files it was recorded beside.
+    """
     paths = [p for p in folder.glob("*") if p.suffix in _WEIGHT_SUFFIXES and p.name != WITNESS]
     paths = sorted(filter(Path.is_file, paths), key=lambda path: path.stat().st_mtime_ns)
     return {path.name: _fingerprint_of(path) for path in paths}
 
 
 def _fingerprint_of(path: Path) -> str:
-    """Returns the `fingerprint` of a local file."""
+    """Returns a short digest of a local file's size and of 64 KiB spread over it."""
     with path.open("rb") as file:
 
         def read(offset: int, size: int) -> bytes:

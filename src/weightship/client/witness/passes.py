@@ -27,17 +27,18 @@ _ACTIVATION_MODULES = ("transformers.activations", "torch.nn.modules.activation"
 def run_probe(
     call: Callable[..., Any], model: Any, method: str, inputs: Inputs, *, is_isolating: bool
 ) -> tuple[torch.Tensor, list[dict[str, Any]]]:
-    """Runs one method of a model on a probe's inputs.
+    """Runs a model on a test input, and returns its output and any samples of its hidden states.
 
     Args:
         call: What to call: the method itself, or a wrapper that leads to it.
         model: The transformers model.
-        method: "forward", or a tower's method such as "get_image_features".
-        inputs: The description of the inputs.
-        is_isolating: Replace each block's input with seeded noise, and sample the blocks.
+        method: "forward", or an encoder's method such as "get_image_features".
+        inputs: Token ids or a shape of noise, for each argument's name.
+        is_isolating: Feed each transformer block seeded noise in place of its input, so that
+            rounding does not add up, and sample what enters and leaves the block.
 
     Returns:
-        The main output as a matrix, and the blocks' samples, which only an isolating pass has.
+        The main output as a matrix, and the blocks' samples, which are empty unless `is_isolating`.
     """
     with contextlib.ExitStack() as stack:
         blocks = stack.enter_context(_isolate_blocks(model)) if is_isolating else []
@@ -46,10 +47,11 @@ def run_probe(
 
 @contextlib.contextmanager
 def _isolate_blocks(model: nn.Module) -> Iterator[list[dict[str, Any]]]:
-    """Replaces each block's input with seeded noise, and samples what reaches and leaves the block.
+    """Replaces each transformer block's input with seeded noise, and samples its hidden states.
 
-    Yields the list that the samples are added to, in the order of the calls. That order, unlike the
-    blocks' names, is the same in every version of transformers.
+    Each block is thus measured without the rounding errors of those before it. Yields the list that
+    collects samples of each block's original input and of its output, in the order of the calls.
+    That order, unlike the blocks' names, is the same in every version of transformers.
     """
     samples: list[dict[str, Any]] = []
 
@@ -86,7 +88,7 @@ def _isolate_blocks(model: nn.Module) -> Iterator[list[dict[str, Any]]]:
 
 
 def _named_blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    """Yields the name and module of each block, that is, each outermost member of a ModuleList."""
+    """Yields (name, module) for each transformer block: each outermost member of a ModuleList."""
     for key, child in module.named_children():
         name = prefix + key
         if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList):
@@ -98,15 +100,16 @@ def _named_blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Modu
 
 
 def _is_hidden_state(value: Any) -> bool:
-    """Tells whether a value is a float tensor with rows, which is neither empty nor distributed."""
+    """Tells whether a value is a non-empty float tensor of two or more axes, and no DTensor."""
     is_plain = isinstance(value, torch.Tensor) and not hasattr(value, "full_tensor")
     return is_plain and value.is_floating_point() and value.ndim > 1 and value.numel() > 0
 
 
 def _sample_hidden_state(hidden: torch.Tensor, number: int) -> torch.Tensor:
-    """Returns a grid of a hidden state's elements as float32, chosen with `number` as the seed.
+    """Returns up to 16 rows and 32 columns of a hidden state as float32, seeded by `number`.
 
-    Rows are taken in pairs, so that those of large and of small inputs alternate.
+    Rows are taken in adjacent pairs, because the noise that blocks are fed is scaled down in every
+    other row, and both kinds must be sampled.
     """
     matrix = hidden.reshape(-1, hidden.shape[-1])
     pairs = sample_indices(f"rows {number}", max(len(matrix) // 2, 1), _ROWS // 2)
@@ -125,7 +128,11 @@ def float_tensors_in(output: Any) -> Iterator[torch.Tensor]:
 
 
 def _main_output(output: Any, method: str) -> torch.Tensor:
-    """Returns a model's logits, a tower's features, or else its first float output, as a matrix."""
+    """Picks the main tensor from a model's `output`, and flattens it to a matrix.
+
+    That is `logits` if `method` is "forward", and `pooler_output` for an image or audio encoder.
+    Without that key, it is the first float tensor.
+    """
     key = "logits" if method == "forward" else "pooler_output"
     wanted = output.get(key) if isinstance(output, Mapping) else None
     answer = next(float_tensors_in([wanted, output]))
@@ -133,9 +140,10 @@ def _main_output(output: Any, method: str) -> torch.Tensor:
 
 
 def sample_small_modules(model: nn.Module) -> Iterator[dict[str, Any]]:
-    """Yields a record of each RoPE module's frequencies, and of each activation function's curve.
+    """Yields the model's RoPE frequencies, and its activation functions' values from -4 to 4.
 
-    They are measured alone because in 16 bits a block's output may hide a change to them.
+    Each comes as a dict of `name`, `kind` and `values`. They are measured on their own because, in
+    16 bits, a transformer block's output may hide a change to them.
     """
     points = torch.linspace(-4, 4, 17, dtype=torch.float32, device="cpu")
     for path, module in model.named_modules():

@@ -29,7 +29,7 @@ Inputs = dict[str, dict[str, Any]]
 
 
 def max_tokens(model: Any) -> int:
-    """Returns the most tokens that a probe of this model may have."""
+    """Returns the most tokens that a test input may have: 256, or fewer if the context is short."""
     config = model.config.get_text_config(decoder=True)
     positions = getattr(config, "max_position_embeddings", None) or MAX_PROBE_TOKENS
     # RoBERTa and its kin spend their first two positions on padding.
@@ -37,10 +37,11 @@ def max_tokens(model: Any) -> int:
 
 
 def token_ids(model: Any, from_texts: Sequence[int], vocabulary: int) -> list[int]:
-    """Returns the probe's one sequence of ids: those of the texts, and then seeded ones.
+    """Returns a sequence of token ids to test a model on: `from_texts`, then seeded random ids.
 
-    The seeded ids are spread over all ids below `vocabulary`. Ids that the config names, such as an
-    image's placeholder, are left out.
+    The random ids are spread over all ids below `vocabulary`. Special ids that the config names,
+    such as an image's placeholder, are left out. The sequence is cut to fit the model's context,
+    and for an encoder-decoder it ends in EOS.
     """
     config, length = model.config.get_text_config(decoder=True), max_tokens(model)
     placeholders = {
@@ -61,7 +62,11 @@ def token_ids(model: Any, from_texts: Sequence[int], vocabulary: int) -> list[in
 
 
 def main_inputs(model: Any, ids: Sequence[int]) -> Inputs:
-    """Describes the inputs of a forward pass: `ids` for text, noise for sound or images."""
+    """Describes a test input for the model's `forward`: `ids` for text, noise for sound or images.
+
+    An example is `{"pixel_values": {"noise": [1, 3, 224, 224]}}`. `build_arguments` makes the
+    tensors.
+    """
     takes, main = inspect.signature(type(model).forward).parameters, model.main_input_name
     inputs: Inputs = {}
     if main == "input_values":
@@ -80,7 +85,11 @@ def main_inputs(model: Any, ids: Sequence[int]) -> Inputs:
 
 
 def tower_inputs(model: Any) -> Iterator[tuple[str, Inputs]]:
-    """Yields the method and the inputs for each image or audio tower, which text does not reach."""
+    """Yields a method name and a test input for each image or audio encoder of a multimodal model.
+
+    An example is "get_image_features" with the shape of an image of noise. Text alone does not run
+    those encoders.
+    """
     vision = getattr(model.config, "vision_config", None)
     if vision and hasattr(model, "get_image_features"):
         takes = inspect.signature(model.get_image_features).parameters
@@ -104,8 +113,9 @@ def tower_inputs(model: Any) -> Iterator[tuple[str, Inputs]]:
 def build_arguments(
     model: Any, method: str, inputs: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Any]:
-    """Turns described inputs into the keyword arguments of the model's `method`.
+    """Builds the keyword arguments for the model's `method`, from a description of test inputs.
 
+    Each entry of `inputs` is `{"ids": rows}` for integers, or `{"noise": shape}` for seeded noise.
     The tensors are on the model's device. Noise has the dtype of the model's convolutions, or else
     of its first float weight.
     """
@@ -129,14 +139,14 @@ def _sub_config(config: Any, *names: str) -> Any:
 
 
 def _image_input(config: Any) -> dict[str, Any]:
-    """Describes one image of noise, in the size that the config expects."""
+    """Returns `{"noise": shape}` for one test image, in the size that the config expects."""
     size = getattr(config, "image_size", None) or 224
     height, width = (size, size) if isinstance(size, int) else size
     return {"noise": [1, getattr(config, "num_channels", 3), height, width]}
 
 
 def _audio_features_input(config: Any) -> dict[str, Any]:
-    """Describes one clip of noise as audio features, in the layout that the config expects."""
+    """Returns `{"noise": shape}` for one test clip of audio features, laid out for `config`."""
     if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         # Whisper's encoder takes exactly one full window, channels first.
         return {"noise": [1, config.num_mel_bins, 2 * config.max_source_positions]}

@@ -74,9 +74,10 @@ def record_witness(
 
 
 def _build_record(model: nn.Module, processor: Any, prompts: Sequence[str]) -> dict[str, Any]:
-    """Measures the model, and returns its witness's record, but for the step and the saved files.
+    """Measures a model's weights, outputs, configs and tokenizer, and returns a witness's content.
 
-    Raises ValueError if the model cannot be recorded, or if there are too many prompts.
+    The caller adds the training step and the fingerprints of the saved files. Raises ValueError if
+    the model cannot be recorded, or if there are too many prompts.
     """
     entry, core = _entry_and_core(model)
     refuse_split_model(core)
@@ -144,9 +145,10 @@ def _is_peft_model(module: nn.Module) -> bool:
 
 
 def _probe_ids(core: Any, tokenizer: Any, prompts: Sequence[str]) -> tuple[list[int], int]:
-    """Returns the token ids to probe with, and how many of the vocabulary's ids have a meaning.
+    """Returns the token ids to test the model `core` on, and the number of real tokens that it has.
 
-    A model with no vocabulary gives no ids and 0.
+    The ids encode `prompts` or built-in texts, followed by seeded random ids. The number leaves out
+    embedding rows past the tokenizer's last id. A model with no vocabulary gives `([], 0)`.
     """
     rows = getattr(core.config.get_text_config(decoder=True), "vocab_size", None)
     if not isinstance(rows, int):
@@ -183,11 +185,12 @@ def _collect_dtypes(core: nn.Module) -> Iterator[set[torch.dtype]]:
 def _record_passes(
     entry: Any, core: Any, ids: list[int], token_count: int
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """Runs the model on its probes, and returns the passes' records and the reason for any failure.
+    """Runs a model on a witness's test inputs, and returns a record of each run and any error text.
 
-    There is a plain forward pass, an isolating one, and one for each tower. A failure ends the
-    passes but is not raised, because a model that takes none of our probes is still known by its
-    weights.
+    There is an ordinary forward pass, one that feeds each transformer block noise, and one for each
+    image or audio encoder. `core` is the transformers model, and `entry` the wrapper to call it
+    through. A failure ends the runs but is not raised, because the weights still identify the
+    model.
     """
 
     def forward(**arguments: Any) -> Any:
@@ -223,10 +226,11 @@ def _record_pass(
     *,
     is_isolating: bool,
 ) -> dict[str, Any]:
-    """Runs one probe, and returns its record, with a sample of the output.
+    """Runs the model `core` on one test input, and returns a witness's record of that run.
 
-    A plain pass over tokens keeps the largest logits of each sampled row, among the first
-    `token_count`. Any other pass keeps seeded columns.
+    The record has the inputs and a sample of the output. An ordinary pass over text keeps the
+    largest logits of each sampled position, among the first `token_count` ids. Any other pass keeps
+    seeded columns. With `is_isolating`, each transformer block is fed noise and is sampled too.
     """
     answer, blocks = run_probe(call, core, method, inputs, is_isolating=is_isolating)
     rows = sample_indices("answer", len(answer), _ANSWER_ROWS)
@@ -254,9 +258,11 @@ def _record_pass(
 def _record_weights(
     model: nn.Module, core: Any
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Returns a record of each weight with its sketch, and the quantisation schemes that they use.
+    """Samples and sketches each weight of `core`, the transformers model inside `model`.
 
-    Raises ValueError, after every weight has been visited, if one could not be read.
+    Returns a witness's record of each weight, and the list of quantisation schemes that those
+    records refer to. Raises ValueError, after every weight has been visited, if one could not be
+    read.
     """
     count = sum(len(module._parameters) for module in core.modules())
     side = max(2, min(_MAX_SIDE, math.isqrt(_WEIGHT_SAMPLES // max(count, 1))))
@@ -294,7 +300,11 @@ class _Sketches:
         self._group, self._count = 1, 0
 
     def add(self, weight: Weight) -> None:
-        """Sketches a weight with its update, and coarsens all sketches if they grow too large."""
+        """Sketches `weight` with any LoRA update, and appends the sketch to `self.all`.
+
+        If the sketches together grow too large, they are all shrunk by doubling the number of rows
+        that are summed as one group.
+        """
         sums = row_sums(weight.matrix())
         self.all.append(sketch_of(weight.with_update(sums), self._group))
         self._count += len(self.all[-1].sums)
@@ -306,10 +316,11 @@ class _Sketches:
 
 
 def _weight_record(weight: Weight, side: int, schemes: list[dict[str, Any]]) -> dict[str, Any]:
-    """Returns a weight's record: its shape, and its base and update on a seeded grid of elements.
+    """Returns a witness's record of one weight: its name, shape and a seeded grid of its values.
 
-    The grid has about `side` rows and columns. If the weight is quantised in a new way, the scheme
-    is appended to `schemes`; the record holds its index there.
+    The base values and any LoRA update are stored separately. The grid has about `side` rows and
+    columns. If the weight is quantised in a new way, the scheme is appended to `schemes`; the
+    record holds its index there.
     """
     height = weight.shape[0] if weight.shape else 1
     columns = sample_indices(f"columns of {weight.name}", weight.width, side)
@@ -343,7 +354,10 @@ def _weight_record(weight: Weight, side: int, schemes: list[dict[str, Any]]) -> 
 
 
 def _small_module_key(small_module: dict[str, Any]) -> object:
-    """Returns a small module's kind and values, so that of equal modules only one is recorded."""
+    """Returns a hashable key for a sampled RoPE table or activation function, to drop duplicates.
+
+    The key is its kind and its values, without its name.
+    """
     return small_module["kind"], *small_module["values"].tolist()
 
 

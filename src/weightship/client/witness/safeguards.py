@@ -25,9 +25,11 @@ _COLLECTIVES = ("c10d", "symm_mem", "deepspeed")
 
 
 def refuse_split_model(core: nn.Module) -> None:
-    """Raises ValueError if the model is split over ranks in a way that cannot be recorded.
+    """Raises ValueError if the model is split over ranks so that no witness can be recorded.
 
-    FSDP is accepted, since every rank takes part in the recording there.
+    That is so under DeepSpeed's ZeRO-3, and under tensor, sequence or expert parallelism, which may
+    take a trial forward pass to detect. FSDP is accepted, since every rank takes part in the
+    recording there.
     """
     if any(hasattr(parameter, "ds_id") for parameter in core.parameters()):
         raise ValueError("the weights of DeepSpeed's ZeRO-3 cannot be read")
@@ -92,7 +94,11 @@ def preserve_tokenizer_limits(tokenizer: Any) -> Iterator[None]:
 
 
 def _first_collective(core: Any) -> str | None:
-    """Runs the witness's probes, and returns the first collective that the model tried, or None."""
+    """Runs the model on test inputs, and returns the name of the first collective op it tries.
+
+    The op, such as an all-reduce, is blocked before it sends anything. Returns None if the model
+    tries none.
+    """
     rows = getattr(core.config.get_text_config(decoder=True), "vocab_size", None)
     texts = range(probes.BUILT_IN_TEXT_TOKENS)
     ids = probes.token_ids(core, texts, rows // 2) if isinstance(rows, int) else []

@@ -22,7 +22,7 @@ _WITHOUT_DATE = "{% macro strftime_now(pattern) %}{{ pattern }}{% endmacro %}"
 
 
 def config_text(config: Any) -> str:
-    """Returns a model's config as JSON, with its defaults and without its private keys."""
+    """Returns a model's config as JSON, with its defaults and without keys that start with `_`."""
     settings = json.loads(config.to_json_string(use_diff=False))
     return json.dumps({key: settings[key] for key in settings if not key.startswith("_")})
 
@@ -34,7 +34,11 @@ def generation_settings(model: Any) -> dict[str, Any] | None:
 
 
 def processor_settings(processor: Any) -> dict[str, Any] | None:
-    """Returns the settings for images, video and sound by part, or None for a mere tokenizer."""
+    """Returns a processor's settings as a dict, or None if `processor` is only a tokenizer.
+
+    The settings of its parts lie under `image_processor`, `video_processor` and
+    `feature_extractor`.
+    """
     if not hasattr(processor, "to_json_string"):
         return None
     settings = json.loads(processor.to_json_string())
@@ -47,7 +51,11 @@ def processor_settings(processor: Any) -> dict[str, Any] | None:
 
 
 def chat_templates(templates: Any) -> dict[str, str]:
-    """Returns a `chat_template` attribute's texts by name, with line ends as after a load."""
+    """Turns a tokenizer's or processor's `chat_template` attribute into a dict of texts by name.
+
+    A single template is named "default". Line ends become LF, as they do when a saved template is
+    loaded.
+    """
     named = templates if isinstance(templates, dict) else {"default": templates}
     return {
         name: text.replace("\r\n", "\n").replace("\r", "\n")

@@ -36,7 +36,10 @@ class RowSums:
         return replace(self, products=self.products[rows], squares=self.squares[rows])
 
     def followed_by(self, other: "RowSums", start: int) -> "RowSums":
-        """Returns these sums for the rows before `start`, and those of `other` from there on."""
+        """Joins two matrices' per-row sums: this one's before row `start`, then those of `other`.
+
+        The rows of `other` are taken from `start` on.
+        """
         return RowSums(
             torch.cat([self.products[:start], other.products[start:]]),
             torch.cat([self.squares[:start], other.squares[start:]]),
@@ -70,26 +73,32 @@ class Sketch:
 
 
 def sketch_of(rows: RowSums, group: int) -> Sketch:
-    """Weighs each row's sums by seeded factors, and adds them up in groups of `group` rows."""
+    """Builds a matrix's sketch from its per-row sums, by adding them up in groups of `group` rows.
+
+    Each row is first multiplied by seeded random factors.
+    """
     sums = rows.products * _factors("rows", len(rows.products))
     return Sketch(sums, rows.squares, rows.precision, 1).in_groups_of(group)
 
 
 def column_factors(width: int) -> torch.Tensor:
-    """Returns the seeded factors of a matrix's columns, in the shape (width, SUMS_PER_GROUP)."""
+    """Returns the seeded random factors by which a sketch weights each of a matrix's columns.
+
+    The shape is (width, SUMS_PER_GROUP).
+    """
     return _factors("columns", width)
 
 
 def rows_per_tile(width: int) -> int:
-    """Returns how many rows of this width are multiplied at a time."""
+    """Returns how many rows of `width` elements to process at a time when sketching a matrix."""
     return max(_TILE_ELEMENTS // width, 1)
 
 
 def row_sums(matrix: torch.Tensor) -> RowSums:
-    """Returns the row sums of a matrix that is in memory, computed on the matrix's device.
+    """Returns randomly weighted sums and the sum of squares of each row of `matrix`, to sketch it.
 
-    A trainer may let float32 products round their inputs, which only bfloat16 values survive. So
-    any other matrix is multiplied in float64, where the device has that.
+    They are computed on the matrix's device. A trainer may have turned on TF32, which rounds all
+    but bfloat16 values. So any other matrix is multiplied in float64, where the device has that.
     """
     needs_float64 = matrix.dtype != torch.bfloat16 and matrix.device.type != "mps"
     # A tile fits a processor's cache, or is worth a call to an accelerator.
@@ -104,7 +113,11 @@ def row_sums_by_tile(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
 ) -> RowSums:
-    """Returns the row sums of a matrix that comes in tiles of whole rows, multiplied in `dtype`."""
+    """Returns randomly weighted sums and the sum of squares of each row of a matrix, to sketch it.
+
+    The matrix has `shape`, and comes in `tiles` of consecutive whole rows. The sums are computed in
+    `dtype` on `device`.
+    """
     (height, width), fitting, first = shape, list(_FLOATS), 0
     factors = column_factors(width).T.contiguous().to(device, dtype)
     # Allocated now: made among the tiles, they would keep those tiles' memory from being freed.
@@ -119,16 +132,20 @@ def row_sums_by_tile(
 
 
 def _fits(tile: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Tells whether `dtype` holds a tile's elements exactly. float32 is taken to hold any."""
+    """Tells whether `dtype` can hold the elements of `tile` without rounding.
+
+    As a shortcut, it is always True for float32, and for a tile that is in bfloat16.
+    """
     # float16 counts only if bfloat16 does not fit, so a bfloat16 tile need not be looked at.
     is_plain = dtype == torch.float32 or tile.dtype in (dtype, torch.bfloat16)
     return is_plain or torch.equal(tile.to(dtype).to(tile.dtype), tile)
 
 
 def _factors(seed: str, count: int) -> torch.Tensor:
-    """Makes factors of either sign, from 1/2 to 1 in size: none is so small as to hide a change.
+    """Returns seeded random factors for a sketch, in the shape (count, SUMS_PER_GROUP).
 
-    bfloat16 holds them exactly, and those of a smaller count are the start of a larger one's.
+    They have either sign and a size from 1/2 to 1, so that none is small enough to hide a change.
+    bfloat16 holds them exactly. A larger `count` only adds rows at the end.
     """
     draws = noise(f"sketch {seed}", (count, SUMS_PER_GROUP)) / 4
     return draws + torch.full_like(draws, 0.5).copysign(draws)

@@ -82,23 +82,37 @@ class Weight:
 
     @property
     def row_length(self) -> int:
-        """Returns the length of a row of `matrix`."""
+        """Returns the length of a row when the weight is laid out for a sketch, by `matrix`.
+
+        That is the number of inputs to one output, or 1 for a vector.
+        """
         if self.is_input_first:
             return self.shape[0]
         is_stack = len(self.shape) > 2 and not isinstance(self.module, _CONVOLUTIONS)
         return self.shape[-1] if is_stack else self.width
 
     def base(self, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-        """Returns the elements at these rows and columns, without the update, as float32."""
+        """Returns the weight's elements at each (row, column) pair, as float32.
+
+        An adapter's update is not included.
+        """
         return _elements(self.values(), rows, columns)
 
     def matrix(self) -> torch.Tensor:
-        """Returns the values laid out for a sketch: a row for each output, of every expert."""
+        """Returns the weight as a matrix with a row for each output, as a sketch needs it.
+
+        GPT-2's Conv1D is transposed, and stacked experts come one below the other. An adapter's
+        update is not included.
+        """
         values = self.values()
         return values.T if self.is_input_first else values.reshape(-1, self.row_length)
 
     def with_update(self, sums: RowSums) -> RowSums:
-        """Returns the row sums of `matrix` with the update's part added to their products."""
+        """Adds an adapter's update to `sums`, the per-row sums for this weight's sketch.
+
+        Returns the new sums, or `sums` itself if the weight has no update. The sums of squares stay
+        those of the base weight.
+        """
         if self.update is None:
             return sums
         added = self.update.times(column_factors(self.row_length))
@@ -108,8 +122,8 @@ class Weight:
 def weights_of(module: Any, prefix: str = "") -> Iterator[Weight]:
     """Yields each float or quantised weight in a module, with any adapter's update beside it.
 
-    Under FSDP, every rank must go through all of them, and each is readable only until the next one
-    is yielded.
+    Under FSDP, every rank must iterate to the end, and each weight is readable only until the next
+    one is yielded.
     """
     with unwrapped(module) as inner:
         children = inner._modules
@@ -215,9 +229,10 @@ def _parameter_update(wrappers: list[Any]) -> Update:
 
 
 def _weight_update(layer: Any, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    """Measures a PEFT layer's update to its weight, at pairs of a row and a column.
+    """Returns what a PEFT layer's adapter adds to its weight, at each (row, column) pair.
 
-    A one-hot input reads a column of the update. For an embedding, an id reads a row.
+    It measures this by running the layer. A one-hot input gives a column of the update, and for an
+    embedding, a token id gives a row.
     """
     module = layer.get_base_layer()
     if isinstance(module, nn.Embedding):
@@ -233,9 +248,10 @@ def _weight_update(layer: Any, rows: torch.Tensor, columns: torch.Tensor) -> tor
 
 
 def _update_times(layer: Any, columns: torch.Tensor) -> torch.Tensor:
-    """Measures the product of a PEFT layer's update and a few columns, with a row for each output.
+    """Returns `update @ columns`, where `update` is what a PEFT layer's adapter adds to its weight.
 
-    For an embedding, there is a row for each token.
+    It runs the layer, and never builds the whole update. The result has a row for each output, or
+    for an embedding, for each token.
     """
     twin = _float32_twin(layer)
     module = twin.get_base_layer()
@@ -263,14 +279,17 @@ def trained_tokens(layer: Any) -> list[int]:
 
 
 def _added_rows(twin: Any, ids: torch.Tensor) -> torch.Tensor:
-    """Measures what the adapter adds to these rows of an embedding."""
+    """Returns what the adapter adds to the rows `ids` of `twin`, a copy of a PEFT embedding."""
     module = twin.get_base_layer()
     ids = ids[None].to(module.weight.device)
     return (twin(ids) - module(ids))[0] / getattr(module, "embed_scale", 1.0)
 
 
 def _added_outputs(twin: Any, flat_inputs: torch.Tensor) -> torch.Tensor:
-    """Measures what the adapter adds to the outputs: for an input of zeros, then for each one."""
+    """Returns what the adapter adds to the outputs of `twin`, a float32 copy of a PEFT layer.
+
+    The first row is for an input of zeros, and then comes one for each row of `flat_inputs`.
+    """
     module = twin.get_base_layer()
     inputs = functional.pad(flat_inputs, (0, 0, 1, 0)).reshape(-1, *_input_shape(twin))
     if isinstance(module, _CONVOLUTIONS):
@@ -280,16 +299,19 @@ def _added_outputs(twin: Any, flat_inputs: torch.Tensor) -> torch.Tensor:
 
 
 def _input_shape(twin: Any) -> torch.Size:
-    """Returns the shape of one input that meets each column of the layer's weight exactly once."""
+    """Returns the shape of an input that has one element per column of a PEFT layer's weight.
+
+    That is `(in_features,)` for a linear layer, and the channels and kernel size for a convolution.
+    """
     module = twin.get_base_layer()
     return module.weight.shape[:1] if is_transposed(module) else module.weight.shape[1:]
 
 
 def _float32_twin(layer: Any, only: torch.Tensor | None = None) -> Any:
-    """Returns a float32 copy of a PEFT layer, dequantised, to measure the layer's update on.
+    """Returns a dequantised float32 copy of a PEFT layer, on which to measure its adapter's update.
 
-    With `only`, the base module's tensors are empty placeholders, and only the adapter's are
-    copied.
+    If `only` is not None, just the adapter's tensors are copied, and the base module's are left
+    empty.
     """
     module = layer.get_base_layer()
     largest = max(parameter.numel() for parameter in module.parameters())

@@ -20,14 +20,17 @@ def is_fsdp1(module: nn.Module) -> bool:
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """Tells whether reading or running the model takes every rank, as under FSDP."""
+    """Tells whether the model's weights are spread over ranks, by FSDP or as DTensors.
+
+    Reading or running such a model takes every rank.
+    """
     return any(map(_is_fsdp_unit, model.modules())) or any(
         hasattr(parameter, "full_tensor") for parameter in model.parameters()
     )
 
 
 def reshard(model: nn.Module) -> None:
-    """Frees the weights that FSDP2 keeps gathered after a forward pass, until a backward pass."""
+    """Frees the full weights that FSDP2 has gathered and would keep until a backward pass."""
     for module in model.modules():
         if hasattr(type(module), "reshard"):
             module.reshard()  # type: ignore[operator]
@@ -93,9 +96,10 @@ def gather_tensor(tensor: Any) -> torch.Tensor:
 
 
 def copy_module(module: Any, convert: Callable[[Any, torch.Tensor], torch.Tensor]) -> Any:
-    """Returns a twin of a module: a copy in evaluation mode, with no hooks and no wrappers.
+    """Returns a copy of a module in evaluation mode, without hooks or wrappers such as FSDP's.
 
-    `convert` is given each submodule and each of its tensors, and returns the tensor for the twin.
+    `convert(submodule, tensor)` is called for each parameter and buffer, and returns the tensor for
+    the copy.
     """
     is_freed_soon = is_fsdp1(module)
     with unwrapped(module) as inner:
@@ -132,7 +136,10 @@ def four_bit_state(module: nn.Module) -> Any:
 
 
 def int8_scales(module: Any) -> torch.Tensor:
-    """Returns each row's scale, which bitsandbytes moves to the module in its first pass."""
+    """Returns the per-row scales of a bitsandbytes 8-bit layer's weight.
+
+    They start on the weight, and bitsandbytes moves them to the module in its first forward pass.
+    """
     return module.weight.SCB if module.state.SCB is None else module.state.SCB
 
 
