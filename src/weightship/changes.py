@@ -27,7 +27,7 @@ class Change:
 
 
 def action(past: str, infinitive: str, rest: str, kind: ChangeKind = "edit") -> Change:
-    """Returns a change for something that a step does, worded in both tenses.
+    """Returns a `Change`, a sentence about what a step does to a release, in two tenses.
 
     `action("Took", "take", "3 tensors.")` reads "Took 3 tensors." in release.json, and "Would take
     3 tensors." in a dry run.
@@ -36,5 +36,8 @@ def action(past: str, infinitive: str, rest: str, kind: ChangeKind = "edit") -> 
 
 
 def remark(sentence: str) -> Change:
-    """Describes a fact about the release, which reads the same before and after the run."""
+    """Returns a `Change` that states a fact about the release, for its list of changes.
+
+    Unlike an `action`, it reads alike in a dry run and in release.json.
+    """
     return Change("remark", sentence, sentence)

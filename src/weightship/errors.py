@@ -57,9 +57,10 @@ class Held(Error):
 
 
 def listed(items: Iterable[object], limit: int = 12) -> str:
-    """Formats items one to an indented line, for the end of a message.
+    """Puts each item on its own indented line, for the end of an error message.
 
-    The result starts with a line break. Items beyond `limit` are only counted.
+    The result starts with a line break. Items beyond `limit` become a line such as "... and 3
+    more".
     """
     lines = [f"\n  {item}" for item in items]
     if len(lines) > limit:

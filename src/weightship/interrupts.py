@@ -38,17 +38,17 @@ def interruptible(
     *,
     drop_late: bool = False,
 ) -> Iterator[Handler]:
-    """Makes sure that a signal which arrives in the block is raised, even if some code drops it.
+    """Makes the signal `number` end the `with` block, even if some code swallows its exception.
 
-    Once the signal has arrived, the block ends with what `handler` raises, and in no other way. A
-    first signal waits for the import in progress; a second does not. Nothing changes off the main
-    thread, or unless `handler` is the signal's present one, so a caller's own handler is left
-    alone.
+    Once the signal has arrived, the block ends with what `handler` raises, and in no other way. If
+    a module is being imported, a first signal is delayed until that import ends; a second one is
+    not. This does nothing off the main thread, or if `handler` is not the signal's current handler,
+    so a caller's own handler is left alone.
 
     Args:
-        handler: The signal's present handler, which raises the exception that stops the run.
-        drop_late: Whether to forget a signal that arrived after the commit point. Otherwise that
-            signal is raised when the block ends.
+        handler: The signal's current handler, which raises the exception that stops the run.
+        drop_late: Whether to forget a signal that arrived after `pass_commit_point`, when the
+            release was already going live. Otherwise that signal is raised when the block ends.
 
     Yields:
         The handler that wraps `handler` during the block, or `handler` itself if none does.
@@ -73,9 +73,10 @@ def interruptible(
 
 
 def stop_if_interrupted() -> None:
-    """Raises the exception of a signal that has arrived in an `interruptible` block, if any has.
+    """Raises the exception of a Ctrl-C or SIGTERM that arrived earlier in an `interruptible` block.
 
-    The signal may have been dropped by other code, or be waiting for an import to end.
+    Other code may have swallowed that exception, or it may have been delayed because a module was
+    being imported. Does nothing if no signal has arrived that must stop the run.
     """
     for number in (signal.SIGINT, signal.SIGTERM):
         if isinstance(handler := signal.getsignal(number), _SignalGuard):
@@ -83,12 +84,12 @@ def stop_if_interrupted() -> None:
 
 
 def pass_commit_point() -> None:
-    """Stops the run if a signal has arrived, and otherwise commits the run to finishing.
+    """Stops the run if Ctrl-C or SIGTERM has arrived, and otherwise commits it to finishing.
 
-    Call it just before a release is put in place, or `latest` is moved. From then on the first of
-    each signal stops nothing, so that what goes live is also promoted, announced and reported. A
-    second one still stops the run. Signals reach only the main thread, so a run in another thread
-    commits to nothing.
+    Call it just before a release is put in place, or `latest` is moved. From then on a first Ctrl-C
+    or SIGTERM does not stop the run, so that what goes live is also promoted, announced and
+    reported. Sending that signal again still stops it. Signals reach only the main thread, so a run
+    in another thread is not marked as committed.
     """
     stop_if_interrupted()
     if not _is_main_thread() or is_past_commit_point():
@@ -102,9 +103,10 @@ def pass_commit_point() -> None:
 
 @contextlib.contextmanager
 def before_commit_point(callback: Callable[[], None]) -> Iterator[None]:
-    """Has `pass_commit_point` call `callback` during the block, just before the run commits.
+    """Registers `callback`, during the `with` block, to run just before a release goes live.
 
-    That is the last moment at which a signal still stops the run.
+    `pass_commit_point` calls it, at the last moment at which a single Ctrl-C or SIGTERM still stops
+    the run.
     """
     token = _commit_callback.set(callback)
     try:
@@ -114,12 +116,19 @@ def before_commit_point(callback: Callable[[], None]) -> Iterator[None]:
 
 
 def is_past_commit_point() -> bool:
-    """Tells whether the run is past its commit point, and no second signal has stopped it."""
+    """Tells whether the run has begun to put a release live, so that one Ctrl-C cannot stop it.
+
+    It is True from `pass_commit_point` on, until a repeated signal stops the run after all. Off the
+    main thread it is False.
+    """
     return _is_main_thread() and any(guard.is_past_commit_point for guard in _guards)
 
 
 def has_late_signal() -> bool:
-    """Tells whether a signal arrived after the commit point, so that the run goes on despite it."""
+    """Tells whether Ctrl-C or SIGTERM came too late to stop the run, which is therefore finishing.
+
+    Too late means after `pass_commit_point`, when the run had begun to put a release live.
+    """
     return is_past_commit_point() and any(guard.has_arrived_late for guard in _guards)
 
 
@@ -163,17 +172,25 @@ class _SignalGuard:
             self.raise_if_arrived()
 
     def must_raise(self, drop_late: bool) -> bool:
-        """Tells whether the `interruptible` block must end by raising the signal."""
+        """Tells whether a signal has arrived whose exception must end the `interruptible` block.
+
+        With `drop_late`, one that came after `pass_commit_point`, too late to stop the run, does
+        not count.
+        """
         return self.has_arrived or (self.has_arrived_late and not drop_late)
 
     def raise_if_arrived(self) -> None:
-        """Calls the wrapped handler, which raises, if the signal has arrived."""
+        """Calls the original handler, which raises, if a signal has come that stops the run."""
         if self.has_arrived:
             self.is_delayed = False
             self._handler(self.number, None)
 
     def _resend(self, main_thread: int) -> None:
-        """Sends a delayed signal to the main thread again, in case the import has ended by now."""
+        """Sends the signal to the main thread again, if its exception has still not been raised.
+
+        A signal that arrives while Python is importing a module is delayed, because an import may
+        swallow the exception. A timer then calls this, so that the handler can try again.
+        """
         if self.is_delayed:
             self._is_resent = True
             signal.pthread_kill(main_thread, self.number)  # This ends a wait in the kernel too.

@@ -27,7 +27,7 @@ def code(value: object) -> str:
 
 
 def prose(sentence: str) -> str:
-    """Escapes a sentence in which backticks mark tokens and names, and nothing else is markup."""
+    """Converts a sentence to Markdown, keeping its `code spans` and escaping all other text."""
     return "".join(
         code(part) if is_code else part.replace(part.strip(), text(part), 1)
         for part, is_code in split_code_spans(sentence)

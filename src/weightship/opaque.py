@@ -36,5 +36,8 @@ class Opaque:
         raise AttributeError(f"A {type(self).__name__} cannot be changed.")
 
     def replace(self, **fields: Any) -> Self:
-        """Returns a copy with other values in these fields, and with no cached property."""
+        """Returns a copy with `fields` changed, like `dataclasses.replace`.
+
+        Cached properties are not copied.
+        """
         return type(self)(**{name: getattr(self, name) for name in self._fields} | fields)

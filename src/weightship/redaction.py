@@ -14,13 +14,16 @@ def redacted(text: str) -> str:
 
 
 def redact_logs_of(*loggers: str) -> None:
-    """Makes the named loggers redact their messages, for a library that logs its URLs."""
+    """Makes the named loggers hide the user, password and query of the URLs in their messages."""
     for name in loggers:
         logging.getLogger(name).addFilter(_redact)
 
 
 def _redact(record: logging.LogRecord) -> bool:
-    """Redacts a log record in place. As a logging filter, it returns True to keep the record."""
+    """Hides the user, password and query of the URLs in a log record's message, in place.
+
+    It is a logging filter, and always returns True to keep the record.
+    """
     message = record.getMessage()
     if (safe := redacted(message)) != message:
         record.msg, record.args = safe, None

@@ -40,14 +40,15 @@ def hub_id_in_cache(path: str) -> str | None:
 
 
 def absolute(text: str, folder: Path) -> str:
-    """Returns a path as an absolute path, and a store's URL in its normal form.
+    """Makes a local path absolute, or normalises an object store's URL such as `S3://bucket/key/`.
 
     A relative path starts at `folder`, `~` is expanded, and a `file:///` URL becomes a path.
-    Symbolic links are not resolved.
+    Symbolic links are not resolved. A store's URL gets a lower-case scheme and loses its final
+    slash.
 
     Raises:
-        InputError: The text is a URL that may hold credentials, or that names nothing in an object
-            store.
+        InputError: The text is a URL that may hold credentials, has an unknown scheme, or has an
+            empty, `.` or `..` part.
     """
     if _CREDENTIALS.search(text):
         # Every reference passes through here before it is logged, sent or recorded.
@@ -64,9 +65,10 @@ def absolute(text: str, folder: Path) -> str:
 
 
 def path_or_hub_id(text: str, folder: Path) -> str:
-    """Returns a Hub id as it is, and any other reference as `absolute` does.
+    """Returns a Hub id unchanged, and otherwise an absolute path or a normalised URL.
 
-    A text with the form of a Hub id counts as a path if its first part exists in `folder`.
+    A relative path starts at `folder`. A text such as `runs/chat` could be either, and counts as a
+    path if `runs` exists in `folder`.
     """
     if is_hub_id(text):
         owner = folder / text.split("/")[0]
@@ -92,5 +94,5 @@ def _normalise_store_url(text: str) -> str:
 
 
 def parent_of(location: str) -> str:
-    """Returns a path or a URL without its last part. Directly below the root, that is ""."""
+    """Returns a path or a URL without its last part: "/a/b" gives "/a", and "/a" gives ""."""
     return location.rpartition("/")[0]

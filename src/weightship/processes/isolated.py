@@ -64,7 +64,11 @@ def run_isolated(
 
 
 def _await_outcome(child: Child, answers: IO[bytes]) -> Any:
-    """Logs the worker's progress until it answers, then returns its result or raises its error."""
+    """Waits for the worker process `child`, and returns its result or raises its error.
+
+    Reads pickled messages from the pipe `answers`, and logs those that report progress. Raises
+    Error if the worker ends without an answer.
+    """
     try:
         while (message := pickle.load(answers))[0] == "progress":
             _log.info("%s", message[1])
@@ -99,7 +103,11 @@ def _send(channel: IO[bytes], kind: str, content: object) -> None:
 
 
 def _run_worker() -> None:
-    """Runs in the worker: reads one job from standard input, and sends back its outcome."""
+    """Calls the pickled function and arguments on standard input, as a worker process's main.
+
+    The result, or an `Error` or `OSError`, goes to the parent through the file descriptor in
+    `sys.argv[1]`, as do log messages. The further arguments name libraries that cannot be imported.
+    """
     channel = os.fdopen(int(sys.argv[1]), "wb")
     os.set_inheritable(channel.fileno(), False)
     sys.modules.update(dict.fromkeys(sys.argv[2:]))  # type: ignore[arg-type]

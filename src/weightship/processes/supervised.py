@@ -66,7 +66,7 @@ class Child:
             return None
 
     def wait_until(self, is_ready: Callable[[], bool], timeout: float) -> bool:
-        """Returns whether `is_ready` became true before the child ended or the time ran out."""
+        """Polls `is_ready` until it is true. Returns False if the child ends or time runs out."""
         deadline = time.monotonic() + timeout
         while self.is_running and time.monotonic() < deadline:
             if is_ready():
@@ -79,7 +79,11 @@ class Child:
         return redacted(self._read_log(0))
 
     def tail(self, lines: int, redact: Callable[[str], str] = redacted) -> list[str]:
-        """Returns the last lines of the log, for an error to quote. `redact` hides its secrets."""
+        """Returns up to `lines` lines from the end of the child's log, to quote in an error.
+
+        They hold at most 2,000 characters. `redact` hides secrets, by default the credentials in
+        URLs.
+        """
         start = max(self._log_size - _TAIL_BYTES_READ, 0)
         text = redact(self._read_log(start))
         if start:  # The first word was cut, and may be too little of a secret to be known as one.
@@ -91,14 +95,15 @@ class Child:
         return os.fstat(self.log.fileno()).st_size
 
     def _read_log(self, start: int) -> str:
-        """Returns the log's text from byte `start` to its end, not yet redacted."""
+        """Returns the child's log from byte `start` to its end, with any secrets still in it."""
         # Without a seek, which would also move the position at which the child writes.
         return os.pread(self.log.fileno(), self._log_size - start, start).decode(errors="replace")
 
     def _kill(self) -> None:
-        """Kills the child, its process group if it leads one, and descendants that left the group.
+        """Kills the child, any process group that it leads, and its descendants, then reaps it.
 
-        The workers of torchrun leave it, and would otherwise keep a GPU after the run.
+        Descendants are killed one by one, because torchrun's workers leave the process group and
+        would otherwise keep a GPU after the run.
         """
         descendants = []
         if self.is_running:
@@ -138,12 +143,12 @@ def start_module(
     pass_fds: Sequence[int] = (),
     grace_seconds: float = 0,
 ) -> Child:
-    """Starts a module of weightship in a new Python. The module must call `exit_with_parent`.
+    """Starts `python -m module` as a child process. The module must call `exit_with_parent`.
 
     Args:
-        grace_seconds: How long the module may take to shut down. Without it, Ctrl-C and Ctrl-Z
-            reach the module as they reach this process. With it they do not, since this process
-            may need the module while it cleans up.
+        grace_seconds: How long the child may take to shut down before it is killed. At 0, Ctrl-C
+            and Ctrl-Z reach the child as they reach this process. Above 0 they do not, since this
+            process may need the child while it cleans up.
     """
     # -P: the working folder may be a model's, and its Python files must not be imported.
     command = [sys.executable, "-P", "-m", module, *arguments]
@@ -152,10 +157,12 @@ def start_module(
 
 
 def exit_with_parent(grace_seconds: float = 0) -> threading.Event:
-    """Makes a process from `start_module` exit once its parent has ended or has told it to stop.
+    """Makes this process exit when its parent ends, or closes this process's standard input.
+
+    Call it in a child that `start_module` started. A background thread does the watching.
 
     Returns:
-        An event that is set at that moment, which is `grace_seconds` before the exit is forced.
+        An event that is set when the input closes. The exit is forced `grace_seconds` later.
     """
     should_stop = threading.Event()
 

@@ -31,7 +31,7 @@ class Settings(Frozen):
     @model_validator(mode="before")
     @classmethod
     def _drop_empty_keys(cls, data: Any) -> Any:
-        """Drops known keys that were left empty, so that their defaults apply."""
+        """Drops known keys set to None, such as a bare `vocab:`, so that their defaults apply."""
         if not isinstance(data, dict):
             return data
         return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
@@ -55,18 +55,20 @@ class CommandLineText(str):
 
 
 def is_pattern(reference: str) -> bool:
-    """Tells whether a resolved `checkpoint` entry is a glob pattern rather than one checkpoint.
+    """Tells whether an entry of the recipe's `checkpoint` is a glob, such as `/runs/checkpoint-*`.
 
-    A path that exists is no pattern, even if its name holds brackets or a star.
+    `reference` has been made absolute already. A path that exists is no pattern, even if its name
+    holds brackets or a star.
     """
     return glob.has_magic(reference) and not os.path.lexists(reference)
 
 
-def _text_and_start(value: object, info: ValidationInfo) -> tuple[str, Path]:
-    """Returns a path field's text, and the folder at which it starts if it is relative.
+def _path_and_base_folder(value: object, info: ValidationInfo) -> tuple[str, Path]:
+    """Returns a recipe's path as text, and the folder against which it is resolved if relative.
 
-    That is the recipe's folder, from the validation's context. For text from the command line, and
-    where there is no context, it is the working folder. Raises ValueError if the value is no path.
+    That is the recipe's folder, which `info.context` holds. It is the working folder for a path
+    from the command line, or if there is no context. Raises ValueError if `value` is not text, is
+    blank, or holds a NUL.
     """
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise ValueError("should be a path")
@@ -79,18 +81,21 @@ def _text_and_start(value: object, info: ValidationInfo) -> tuple[str, Path]:
 
 
 def _resolve_path(value: object, info: ValidationInfo) -> str:
-    """Validates a `PathText`, and returns it as an absolute path or a URL."""
-    return absolute(*_text_and_start(value, info))
+    """Validates a path or a store's URL in a recipe, and returns it absolute and normalised."""
+    return absolute(*_path_and_base_folder(value, info))
 
 
 def _resolve_model(value: object, info: ValidationInfo) -> str:
-    """Validates a `ModelText`, and returns it as an absolute path, a URL or a Hub id."""
-    return path_or_hub_id(*_text_and_start(value, info))
+    """Validates a model's location in a recipe, and returns an absolute path, a URL or a Hub id."""
+    return path_or_hub_id(*_path_and_base_folder(value, info))
 
 
 def _resolve_model_or_pattern(value: object, info: ValidationInfo) -> str:
-    """Validates a `PatternText`, and returns an absolute glob pattern or else a `ModelText`."""
-    text, folder = _text_and_start(value, info)
+    """Validates a checkpoint's location in a recipe, which may be a glob such as `checkpoint-*`.
+
+    Returns an absolute glob pattern, an absolute path, a URL or a Hub id.
+    """
+    text, folder = _path_and_base_folder(value, info)
     if glob.has_magic(text) and is_pattern(absolute(text, folder)):
         # Brackets in the name of the recipe's own folder are not part of the pattern.
         return absolute(text, Path(glob.escape(str(folder))))
@@ -103,7 +108,10 @@ def _one_or_many(value: object) -> object:
 
 
 def allow_boolean(section: type[Settings]) -> BeforeValidator:
-    """Returns a validator that lets a section be `true`, for its defaults, or `false`, for none."""
+    """Returns a validator that lets a recipe's section be written as a boolean, as in `gguf: true`.
+
+    `true` gives the section's defaults, and `false` gives None.
+    """
     return BeforeValidator(
         lambda value: {"true": {}, "false": None}.get(str(value).lower(), value),
         json_schema_input_type=section | bool | None,
@@ -111,10 +119,11 @@ def allow_boolean(section: type[Settings]) -> BeforeValidator:
 
 
 def infer_types(value: object, key: str = "") -> object:
-    """Converts the strings in plain data to the numbers, booleans and nulls that they spell.
+    """Converts strings such as "0.7", "true" and "null" in nested dicts and lists to their values.
 
-    It serves free-form settings, where no field says what type a value has. `no` stays a word, and
-    so does everything under a key that always holds text, such as `id2label`.
+    It serves free-form settings such as the recipe's `config`, where no field says what type a
+    value has. `no` stays a word, and so does everything under a key that always holds text, such as
+    `id2label`.
 
     Args:
         key: The key under which `value` stands.

@@ -28,8 +28,8 @@ RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """Reads and validates a recipe from a YAML file or a mapping.
 
-    A file's relative paths start at its folder, and its stem is the default name. A mapping's start
-    at the working folder.
+    For a file, relative paths start at the file's folder, and the default name is the file's stem.
+    For a mapping, they start at the working folder, and the default name is "release".
 
     Args:
         overrides: Values that replace the recipe's, by dotted key, such as `serving.dtype`.
@@ -42,12 +42,15 @@ def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None
 
 
 def is_recipe(reference: str) -> bool:
-    """Tells whether an argument names a recipe's file, rather than a checkpoint or a release."""
+    """Tells whether a command's argument names a recipe: a .yaml or .yml path that is no folder."""
     return reference.lower().endswith((".yaml", ".yml")) and not Path(reference).is_dir()
 
 
 def read_yaml_file(path: Path) -> Any:
-    """Reads a YAML file of limited size into plain data, in which scalars stay text."""
+    """Reads a YAML file of up to 1 MiB into dicts, lists, strings and None.
+
+    Numbers and booleans stay strings. Raises InputError if the file is invalid or too large.
+    """
     return parse_yaml(read_text(LocalFile(path), MAX_YAML_BYTES), str(path))
 
 
@@ -59,7 +62,7 @@ def parse_recipe(
     *,
     label: str,
 ) -> Recipe:
-    """Applies overrides to a recipe's plain data, and validates the result.
+    """Applies a run's overrides to a parsed recipe, and validates the result as a `Recipe`.
 
     The returned recipe also records which top-level keys the overrides really changed, in
     `overridden`, and which of those weaken a check, in `weakened`. To find that out, the recipe is
@@ -115,11 +118,14 @@ def parse_recipe(
 
 
 def _is_weakened(section: str, original: Recipe | None, run: Recipe) -> bool:
-    """Tells whether overriding a top-level key may let through what the recipe would stop.
+    """Tells whether a run's overrides of one top-level key may loosen the recipe's safeguards.
+
+    They do if `verify` checks less, if `latest` is removed while releases are pushed, or if an
+    `evaluate`, `sign` or `require_approval` that the recipe sets is changed or removed.
 
     Args:
-        section: The key.
-        original: The recipe without that key's overrides, or None if it is not valid so.
+        section: The top-level key, whose value the overrides have changed.
+        original: The recipe without that key's overrides, or None if it is invalid without them.
         run: The recipe with all overrides.
     """
     if section == "verify":
@@ -132,7 +138,11 @@ def _is_weakened(section: str, original: Recipe | None, run: Recipe) -> bool:
 
 
 def _verifies_as_much(run: Verify, original: Verify) -> bool:
-    """Tells whether a run's `verify` section checks at least all that the recipe's own does."""
+    """Tells whether the overridden `verify` section, `run`, checks all that `original` does.
+
+    It must keep the behaviour check and the original's prompts, and be as strict about the witness.
+    If `original` has the behaviour check off, any `run` will do.
+    """
     if not original.behaviour:
         return True
     # Prompts replace the built-in ones. So a run may add to the recipe's prompts, but if the recipe
@@ -143,9 +153,10 @@ def _verifies_as_much(run: Verify, original: Verify) -> bool:
 
 
 def validate(model: type[Model], written: Mapping[str, Any], folder: Path, label: str) -> Model:
-    """Validates written settings as `model`, expanding `${NAME}` and anchoring paths at `folder`.
+    """Validates settings from a YAML file or a mapping as the pydantic class `model`.
 
-    Raises InputError, naming `label` and listing every faulty key at once.
+    `${NAME}` is expanded from the environment, and relative paths start at `folder`. Raises
+    InputError, which calls the settings `label` and lists the invalid keys.
     """
     return _validated(
         model, _map_text(written, lambda text: _expand_variables(text, label)), folder, label
@@ -153,10 +164,10 @@ def validate(model: type[Model], written: Mapping[str, Any], folder: Path, label
 
 
 def from_arguments(model: type[Model], given: Model | Mapping[str, Any], label: str) -> Model:
-    """Validates the settings that a program passes to a task, unless they are a `model` already.
+    """Validates the settings that Python code passes to a task, as the pydantic class `model`.
 
-    Relative paths start at the working folder, and `${NAME}` is not expanded. Raises InputError,
-    naming `label`.
+    An instance of `model` is returned as it is. In a mapping, relative paths start at the working
+    folder, and `${NAME}` is not expanded. Raises InputError, which calls the settings `label`.
     """
     if isinstance(given, model):
         return given
@@ -164,11 +175,14 @@ def from_arguments(model: type[Model], given: Model | Mapping[str, Any], label: 
 
 
 def _validated(model: type[Model], content: Any, folder: Path, label: str) -> Model:
-    """Runs pydantic's validation, and raises its faults as one InputError that lists them all."""
+    """Validates `content` as the pydantic class `model`, with relative paths starting at `folder`.
+
+    Raises one InputError, which calls the settings `label` and lists pydantic's errors by key.
+    """
     try:
         return model.model_validate(content, context={"folder": folder})
     except ValidationError as error:
-        faults = dict.fromkeys(_describe_fault(model, fault) for fault in error.errors())
+        faults = dict.fromkeys(_format_validation_error(model, fault) for fault in error.errors())
         raise InputError(f"{label} is not valid:{listed(faults)}") from None
 
 
@@ -200,7 +214,10 @@ def _sets_the_command(override: tuple[str, Any]) -> bool:
 
 
 def _set_dotted_key(written: dict[str, Any], dotted: str, value: Any) -> None:
-    """Sets a dotted key in a recipe's plain data, in place, creating the sections on its way."""
+    """Sets a key such as `serving.dtype` in the nested dicts `written`, in place.
+
+    A section on the way that is missing, or is not a dict, becomes an empty dict first.
+    """
     *sections, key = dotted.split(".")
     for section in sections:
         if not isinstance(written.get(section), dict):
@@ -210,10 +227,10 @@ def _set_dotted_key(written: dict[str, Any], dotted: str, value: Any) -> None:
 
 
 def _map_text(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
-    """Returns a deep copy of plain data, with `change` applied to every string but the keys.
+    """Returns a deep copy of nested dicts and lists, with `change` applied to each string value.
 
-    Path objects count as strings, and tuples become lists. Raises InputError if the data is nested
-    too deeply.
+    Keys are left alone. Path objects count as strings, and tuples become lists. Raises InputError
+    if the data is nested too deeply.
     """
     if depth > MAX_NESTING:
         raise InputError(f"The recipe is nested more than {MAX_NESTING} levels deep.")
@@ -231,8 +248,8 @@ def _map_text(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
 def _expand_variables(text: str, label: str) -> str:
     """Replaces each `${NAME}` by its value in the environment, and `$${NAME}` by `${NAME}`.
 
-    The text keeps its class, which may mark it as coming from the command line. Raises InputError
-    if a variable is unset or empty.
+    The result has the class of `text`, so a `CommandLineText` stays one. If a variable is unset or
+    empty, raises InputError, which calls the recipe `label`.
     """
 
     def value_of(match: re.Match[str]) -> str:
@@ -246,8 +263,11 @@ def _expand_variables(text: str, label: str) -> str:
     return type(text)(VARIABLE.sub(value_of, text))
 
 
-def _describe_fault(model: type[BaseModel], fault: Any) -> str:
-    """Words one of pydantic's faults as `key: problem`. An unknown key gets a suggestion."""
+def _format_validation_error(model: type[BaseModel], fault: Any) -> str:
+    """Formats one entry of a pydantic ValidationError for the user, as `dotted.key: problem`.
+
+    For an unknown key, it suggests a similar key of `model` if there is one.
+    """
     known = list(_dotted_keys(model))
     parts = [str(part) for part in fault["loc"] if not isinstance(part, int)]
     if parts[:2] == ["pick", "mapping"]:  # The tag of a member of its union.
@@ -273,7 +293,10 @@ def _describe_fault(model: type[BaseModel], fault: Any) -> str:
 
 
 def _dotted_keys(annotation: Any) -> Iterable[str]:
-    """Yields every key that a user may write in a settings class or annotation, dotted."""
+    """Yields the dotted keys that a user may write in a settings class, such as `serving.dtype`.
+
+    `annotation` is the class, or a type that holds some, such as `Gguf | None`.
+    """
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
             if not field.exclude:

@@ -19,7 +19,11 @@ from weightship.storage.text import digest_of
 
 
 def _path_keys(annotation: Any, key: str = "") -> Iterator[str]:
-    """Yields the dotted keys that hold paths, searching a settings class or annotation at `key`."""
+    """Yields the dotted recipe keys whose values are paths, such as `vocab.chat_template`.
+
+    It searches the type `annotation` recursively. `key` is the dotted key that has this type, or ""
+    for the whole recipe.
+    """
     if annotation in (PathText, ModelText, PatternText):
         yield key
     elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
@@ -38,9 +42,9 @@ _PRIVATE_KEYS = ("verify.prompts", "evaluate.prompts", "evaluate.command")
 def public_location(location: str, recipe: TopLevel) -> str:
     """Returns a path, Hub id or URL in a form that does not reveal this machine's folders.
 
-    The value of each variable in the recipe's paths turns back into `${NAME}`. A path that is still
-    absolute becomes relative to the recipe's folder if it lies there, and is otherwise cut to its
-    last name.
+    If the recipe's paths use an environment variable, its value in `location` turns back into
+    `${NAME}`. A path that is still absolute is made relative to the recipe's folder, if it lies
+    there and that folder is deeper than `/home`. Otherwise only its last part is kept.
     """
     for variable, value in _variable_values(recipe):
         location = re.sub(rf"(?<![^\W_]){re.escape(value)}(?![^\W_])", variable, location)
@@ -55,11 +59,13 @@ def public_location(location: str, recipe: TopLevel) -> str:
 
 
 def public_settings(value: Any, key: str, recipe: TopLevel) -> Any:
-    """Returns a copy of a recipe's plain data that is fit to publish.
+    """Returns a copy of a recipe's settings without private text or local folders, for publishing.
 
-    Prompts and commands are replaced by a digest, and absolute paths go through `public_location`.
+    Prompts and `evaluate.command` are replaced by a digest. Absolute paths are shortened by
+    `public_location`.
 
     Args:
+        value: The recipe as nested dicts and lists, or a part of it.
         key: The dotted key at which `value` stands, or "" for the whole recipe.
     """
     if key in _PRIVATE_KEYS and value:
@@ -73,10 +79,11 @@ def public_settings(value: Any, key: str, recipe: TopLevel) -> Any:
 
 
 def _variable_values(recipe: TopLevel) -> list[tuple[str, str]]:
-    """Returns pairs of `${NAME}` and its value, for the variables in the recipe's paths.
+    """Returns `("${NAME}", value)` pairs for the environment variables in the recipe's paths.
 
-    A variable has a pair for each form that its value may have taken. The longest value comes
-    first, so that a value which contains another is replaced whole.
+    A variable has up to three pairs: its value as it is, as a normalised path, and without an
+    `@revision`. The longest value comes first, so that a caller which replaces them in order
+    replaces a value that contains another one whole.
     """
     values = {name: os.environ.get(name, "") for name in _variable_names(recipe.written, "")}
     # Since its expansion, a path may have been normalised, and a Hub id may have lost its revision.
@@ -89,7 +96,11 @@ def _variable_values(recipe: TopLevel) -> list[tuple[str, str]]:
 
 
 def _variable_names(value: Any, key: str) -> Iterator[str]:
-    """Yields the names of the variables in the paths of a written recipe's part at dotted `key`."""
+    """Yields the NAME of each `${NAME}` in the paths of an unexpanded recipe.
+
+    `value` is the part of the recipe at the dotted `key`, or all of it if `key` is "". Settings
+    that are not paths are skipped.
+    """
     if isinstance(value, dict):
         for name, inner in value.items():
             yield from _variable_names(inner, f"{key}.{name}".lstrip("."))
@@ -101,9 +112,10 @@ def _variable_names(value: Any, key: str) -> Iterator[str]:
 
 
 def reveals_a_variable(link: str | None, recipe: TopLevel) -> bool:
-    """Tells whether recording `link` would reveal the value of a variable in `latest`.
+    """Tells whether `link` gives away the value of a `${NAME}` that the recipe's `latest` uses.
 
-    `link` is the relative path from the release to its `latest` link, or None if there is no link.
+    `link` is the relative path from the release to its `latest` link, which the release would
+    record, or None if there is no link.
     """
     parts = set((link or "").split("/")) - {"", "..", "latest"}
     values = [

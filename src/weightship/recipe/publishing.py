@@ -113,7 +113,10 @@ class Evaluate(Settings):
 
     @model_validator(mode="after")
     def _require_scorer(self) -> Self:
-        """Requires a dataset or a command. A command needs `metrics`, and must hold `{model}`."""
+        """Requires `dataset` or `command`, so that there is something to score a release with.
+
+        `command` and `metrics` must be given together, and `command` must contain `{model}`.
+        """
         if not (self.dataset or self.command):
             raise ValueError("needs a dataset or a command")
         if bool(self.command) != bool(self.metrics):
@@ -160,7 +163,11 @@ class Publishing(TopLevel):
 
     @property
     def tried_keys(self) -> tuple[str, ...]:
-        """The overridden keys that change what is built or where it goes, or weaken a check."""
+        """The top-level keys whose overrides keep this run's release from going live by itself.
+
+        They are the overridden keys that change what is built, such as `vocab`, or that weaken a
+        check. `output` counts too, if the recipe has `latest` or `push`.
+        """
         harmless = KEYS_THAT_CHANGE_NO_BYTES - set(self.weakened)
         if self.latest or self.push:  # A trial in a scratch folder must not go live.
             harmless -= {"output"}
@@ -168,9 +175,10 @@ class Publishing(TopLevel):
 
     @property
     def is_trial(self) -> bool:
-        """Whether this run is a trial: it has `tried_keys`, and was not asked to promote.
+        """Whether this run is a trial, whose release is built and checked but does not go live.
 
-        A trial's release is built and checked, but does not go live by itself.
+        It is one if overrides such as `--set` change what is built or weaken a check
+        (`tried_keys`), unless the run was asked to promote or was given a `latest` of its own.
         """
         # Whoever names a link for the run has asked for that link to move.
         is_asked = self.promote or (self.latest and "latest" in self.overridden)
@@ -179,7 +187,7 @@ class Publishing(TopLevel):
     @field_validator("output", "latest", mode="before")
     @classmethod
     def _check_placeholders(cls, value: object) -> object:
-        """Refuses a `{placeholder}` that is not one of `PLACEHOLDERS`."""
+        """Allows only {name}, {id}, {checkpoint} and {step} as placeholders in a path."""
         for found in re.findall(r"\{(\w*)\}", str(value)):
             if found not in PLACEHOLDERS:
                 known = ", ".join(f"{{{name}}}" for name in PLACEHOLDERS)
@@ -189,7 +197,11 @@ class Publishing(TopLevel):
     @field_validator("output", "latest", mode="before")
     @classmethod
     def _require_folder(cls, value: object) -> object:
-        """Refuses a registry's name, a URL with one slash, and a name that ends like a file's."""
+        """Refuses an `output` or `latest` that does not look like a folder.
+
+        Examples are a registry's name (`hf://org/name`), a mistyped URL (`s3:/bucket`), and a
+        file's name (`model.gguf`).
+        """
         if re.match(r"(?i)(hf|models|runs):/|[a-z][a-z0-9+]+:/(?!/)", str(value)):
             raise ValueError("should be a folder, or a URL such as s3://BUCKET/PREFIX; see push")
         if str(value).lower().rstrip("/").endswith(_FILE_SUFFIXES):
@@ -199,14 +211,17 @@ class Publishing(TopLevel):
     @field_validator("latest")
     @classmethod
     def _refuse_release_placeholders(cls, link: str | None) -> str | None:
-        """Refuses placeholders in `latest` whose value differs from release to release."""
+        """Refuses {id}, {checkpoint} and {step} in `latest`, which is one link for all releases."""
         if found := re.search(r"\{(id|checkpoint|step)\}", link or ""):
             raise ValueError(f"is one link for all releases, so it cannot hold {found[0]}")
         return link
 
     @model_validator(mode="after")
     def _require_latest_for_gated_push(self) -> Self:
-        """Requires `latest` if releases are pushed, and the gate or a person may hold one."""
+        """Requires `latest` if the recipe combines `push` with `evaluate` or `require_approval`.
+
+        Either may hold a release back, and `latest` then records which one the registries serve.
+        """
         if self.push and (self.evaluate or self.require_approval) and not self.latest:
             gate = "evaluate" if self.evaluate else "require_approval"
             raise ValueError(
@@ -219,9 +234,9 @@ class Publishing(TopLevel):
     def _check_locations(self) -> Self:
         """Refuses an `output`, `staging` and `latest` that cannot be used together.
 
-        The output must be on a disk or in a store that can be written to. `staging` is a local
-        folder, for an output in a store. `latest` lies outside the output, and shares its bucket or
-        is on a disk as the output is.
+        `output` must be on a disk, or in an object store that can be written to. `staging` must be
+        a local folder, and is allowed only if `output` is in a store. `latest` must lie outside
+        `output`, and both must be in one bucket or both on a disk.
         """
         root = output_root(self.output)
         if self.staging and (output_root(self.staging) != "/" or root == "/"):

@@ -7,7 +7,7 @@ from weightship.recipe.settings import Recipe
 
 
 def recipe_schema() -> dict[str, Any]:
-    """Returns the JSON Schema of a recipe as it is written, in which `name` is optional."""
+    """Returns the JSON Schema of a recipe's YAML file, in which `name` is optional."""
     schema = Recipe.model_json_schema()
     schema["required"].remove("name")  # The loader takes it from the file's name.
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -54,8 +54,8 @@ def _accept_quantized(value: object) -> object:
 def _witness_mode(value: object) -> object:
     """Normalises `verify.witness` to auto, required or off, and passes a path through.
 
-    Booleans are accepted, because most YAML readers turn `off` into false. Any other word with no
-    slash or dot is refused, as a misspelt mode.
+    `false` and `no` mean off, because most YAML readers turn `off` into false. `true` and `yes`
+    mean required. Any other word with no slash or dot raises ValueError, as a misspelt mode.
     """
     word = str(value).lower()
     word = {"false": "off", "no": "off", "true": "required", "yes": "required"}.get(word, word)
@@ -97,7 +97,11 @@ class Metric(Settings):
 
 
 def _pick_form(value: object) -> str | None:
-    """Returns the tag of the form that `pick` is written in, or None if it has neither form."""
+    """Tells pydantic how the recipe's `pick` is written, as a "word" or as a "mapping".
+
+    The words are `newest` and `best`, and the mapping names a metric. Anything else gives None,
+    which pydantic reports as an error.
+    """
     if isinstance(value, dict | Metric):
         return "mapping"
     return "word" if value in ("newest", "best") else None
@@ -134,12 +138,12 @@ class Combine(Settings):
 
     @property
     def drops_at_random(self) -> bool:
-        """Whether entries are pruned at random, as in DARE, rather than by magnitude."""
+        """Whether the adapters' updates are pruned at random, as in DARE, not by magnitude."""
         return self.method.startswith("dare")
 
     @property
     def elects_signs(self) -> bool:
-        """Whether only the entries that agree with the majority's sign count, as in TIES."""
+        """Whether only the adapters' entries with the majority's sign are merged, as in TIES."""
         return self.method.endswith("ties")
 
 
@@ -222,10 +226,10 @@ class Verify(Settings):
         return self.witness not in ("auto", "off")
 
     def required_checks(self) -> tuple[str, ...]:
-        """Returns the names of the checks that these settings demand of a release.
+        """Returns the checks that a release must have passed to satisfy this `verify` section.
 
-        They are "behaviour" and one name for each prompt, made from the prompt's digest. With the
-        behaviour check off, there are none.
+        They are "behaviour", and "prompt DIGEST" for each of `prompts`. With the behaviour check
+        off, there are none.
         """
         prompts = (f"prompt {digest_of(prompt)[:12]}" for prompt in self.prompts)
         return ("behaviour", *prompts) if self.behaviour else ()
@@ -255,7 +259,7 @@ class Schedule(Settings):
     @model_validator(mode="before")
     @classmethod
     def _accept_bare_cron(cls, data: Any) -> Any:
-        """Lets the section be written as just its cron expression."""
+        """Expands the short form `schedule: "0 3 * * *"` to `{"cron": "0 3 * * *"}`."""
         return {"cron": data} if isinstance(data, str) else data
 
     @classmethod
@@ -268,7 +272,7 @@ class Schedule(Settings):
     @field_validator("cron")
     @classmethod
     def _check_cron(cls, cron: str) -> str:
-        """Requires a name such as @daily, or five valid cron fields, and evens their spacing."""
+        """Requires a name such as @daily, or five valid cron fields, returned single-spaced."""
         fields = cron.split()
         if cron in _CRON_NICKNAMES:
             return cron
@@ -320,7 +324,11 @@ class Loading(TopLevel):
 
     @model_validator(mode="after")
     def _check_lora_keys(self) -> Self:
-        """Refuses keys that contradict `lora.merge: false`, and `combine` with no adapters."""
+        """Refuses LoRA settings that contradict each other.
+
+        `lora.combine` needs `lora.adapters`. `lora.merge: false` rules out `lora.adapters`, an
+        `average` above 1, `lora.merge_into: quantised` and `config`.
+        """
         if self.lora.merge is False and self.lora.adapters:
             raise ValueError("lora.adapters can only be merged; remove lora.merge: false")
         if self.lora.combine and not self.lora.adapters:
@@ -360,7 +368,10 @@ class Recipe(Publishing, Loading):
 
     @model_validator(mode="after")
     def _require_input(self) -> Self:
-        """Requires a checkpoint or a Core ML source, and a merged model for `coreml.convert`."""
+        """Requires `checkpoint` or `coreml.source`, and refuses `coreml.convert` without a merge.
+
+        That is, `coreml.convert` cannot go with `lora.merge: false`.
+        """
         if not self.checkpoint and not (self.coreml and self.coreml.source):
             raise ValueError("checkpoint is required, unless coreml.source is given")
         if self.lora.merge is False and self.coreml and self.coreml.convert:

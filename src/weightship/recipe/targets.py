@@ -28,7 +28,10 @@ class Gguf(Settings):
 
     @model_validator(mode="after")
     def _check_types(self) -> Self:
-        """Refuses a repeated type, and a `max_kl` for a type other than F16 that is not listed."""
+        """Refuses a type that `types` repeats, and a `max_kl` for a type that `types` lacks.
+
+        F16 may always have a `max_kl`, since its file is always written and checked.
+        """
         if len(set(self.types)) < len(self.types):
             raise ValueError("types names one type twice")
         if unwritten := sorted(self.max_kl.keys() - {*self.types, "F16"}):
@@ -50,7 +53,7 @@ class Compressed(Settings):
 
     @model_validator(mode="after")
     def _check_schemes(self) -> Self:
-        """Refuses a repeated scheme, and a `max_kl` for a scheme that is not listed."""
+        """Refuses a scheme that `schemes` repeats, and a `max_kl` for one that `schemes` lacks."""
         if len(set(self.schemes)) < len(self.schemes):
             raise ValueError("schemes names one scheme twice")
         if unwritten := sorted(self.max_kl.keys() - {*self.schemes}):
@@ -62,7 +65,7 @@ CompressedSection = Annotated[Compressed | None, allow_boolean(Compressed)]
 
 
 def _parse_bits(value: object) -> object:
-    """Converts `mlx.bits` from text to a number, and any other value to a lower-case word."""
+    """Converts `mlx.bits` to the number 4, 6 or 8, or else to lower-case text, such as "none"."""
     word = str(value).lower()
     return int(word) if word in ("4", "6", "8") else word
 
@@ -85,7 +88,11 @@ _RESERVED_NAMES = ("derivation.json", "release.json")
 
 
 def _file_name_validator(suffix: str) -> BeforeValidator:
-    """Returns a validator that requires a plain, unreserved file name that ends in `suffix`."""
+    """Returns a validator that requires a file name which ends in `suffix`.
+
+    The name must be printable, have no slash or leading dot, and be neither release.json nor
+    derivation.json, which weightship writes itself.
+    """
 
     def check(value: object) -> object:
         name = str(value)
@@ -122,7 +129,7 @@ class BundleFiles(Settings):
 
     @model_validator(mode="after")
     def _refuse_equal_names(self) -> Self:
-        """Refuses two files of one name, ignoring case as macOS does."""
+        """Refuses two entries of `coreml.files` with the same name, ignoring case as macOS does."""
         names = self.model_dump().values()
         if len({name.casefold() for name in names}) < len(names):
             raise ValueError("two files have the same name")
@@ -163,9 +170,11 @@ class CoreML(Settings):
 
     @model_validator(mode="after")
     def _check_source_or_convert(self) -> Self:
-        """Requires either `source` or `convert`, and refuses keys that belong to the other.
+        """Requires exactly one of `coreml.source` and `coreml.convert`, and only keys that suit it.
 
-        Several windows also need a system that can run multifunction packages.
+        For example, `precision` needs `convert`, and `drop_outputs` needs `source`. Several
+        `windows` need a `minimum_target` of iOS18, macOS15 or later, which can run multifunction
+        packages.
         """
         if self.convert == (self.source is not None):
             raise ValueError("should have either source or convert: true")

@@ -16,9 +16,10 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 
 
 def parse_yaml(text: str, label: str) -> Any:
-    """Parses YAML into dicts, lists, strings and None.
+    """Parses YAML into dicts, lists, strings and None, leaving numbers and booleans as strings.
 
-    An unquoted null is None, except in a list, where it may be a token. `<<` merges a mapping.
+    An unquoted null becomes None. In a list it stays text, since it may be a token to add to the
+    vocabulary. The merge key `<<` is supported.
 
     Raises:
         InputError: The YAML is invalid, gives a key twice, or is too deep or too large. The message

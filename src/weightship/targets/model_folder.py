@@ -21,9 +21,10 @@ from weightship.targets.target import Command, SavedModel, Written
 
 
 def require_merged(plan: Plan | None, key: str) -> Plan:
-    """Returns the plan, or raises InputError if it is None or keeps an adapter unmerged.
+    """Returns `plan`, or raises InputError if it has no merged model for an export to convert.
 
-    `key` is the target's key in the recipe, which the error names.
+    That is so if an adapter stays unmerged, or if `plan` is None because the recipe has no
+    checkpoint. `key` is the export's key in the recipe, such as "mlx", which the error names.
     """
     if plan is None:
         raise InputError(f"{key} needs a checkpoint.")
@@ -42,10 +43,10 @@ def finish_folder(
     usage: str = "",
     hashed: Mapping[str, FileRecord] | None = None,
 ) -> Written:
-    """Completes a target's folder with auxiliary files and a card, and records every file.
+    """Adds the tokenizer, other small files and a model card to an export, and hashes its files.
 
-    The saved model's auxiliary files, such as its tokenizer, are copied unless the target has
-    written a file of the same name.
+    The saved model's auxiliary files, such as its configs and licences, are copied unless the
+    export already has a file of the same name.
 
     Args:
         model: The saved model that the folder was made from.

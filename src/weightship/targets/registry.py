@@ -26,21 +26,24 @@ TARGETS = {
 
 
 def target_class(key: str) -> type[Target]:
-    """Imports and returns the class of the target that has this recipe key."""
+    """Imports and returns the `Target` class for a recipe key: "gguf" gives `GgufTarget`."""
     return pkgutil.resolve_name(TARGETS[key])
 
 
 def targets_of(recipe: Settings) -> tuple[Target, ...]:
-    """Returns the targets that a recipe asks for, in the order in which a release records them."""
+    """Returns a `Target` for each export that the recipe asks for, such as GGUF or MLX.
+
+    They come in the order of `TARGETS`, which is part of a release's id.
+    """
     sections = {key: section for key in TARGETS if (section := getattr(recipe, key))}
     made = (target_class(key).from_settings(section) for key, section in sections.items())
     return tuple(target for targets in made for target in targets)
 
 
 def is_need_met(need: Need) -> bool:
-    """Tells whether this machine now has the runtime and the free memory that a check lacked.
+    """Tells whether this machine now has the runtime and free memory that a skipped check lacked.
 
-    It imports nothing heavy, so that an up-to-date run can ask.
+    It imports nothing heavy, so that a run which finds its release up to date stays quick.
     """
     if any(need.runtime in target_class(key).missing_runtimes() for key in TARGETS):
         return False
@@ -48,7 +51,7 @@ def is_need_met(need: Need) -> bool:
 
 
 def serving_notes(release: Release, targets: Sequence[Target], latest: str | None) -> Iterator[str]:
-    """Yields a note for the user for each command line that serves one of the release's targets.
+    """Yields a note, "To serve it: `COMMAND`", for each command that serves a release's export.
 
     The paths go through the link `latest` if that leads to this release. For a release in a remote
     store, they are relative to a downloaded copy.

@@ -83,18 +83,22 @@ class Reference:
 
     @property
     def model(self) -> Model:
-        """Reads the saved model back from its files, without an adapter that is unmerged."""
+        """Reads the saved model back from its files, without the adapter if that is unmerged."""
         return self.saved().model
 
     @torch_lock()
     def saved(self) -> Adapted:
-        """Reads the model back from its files, with its adapter if it was released unmerged."""
+        """Reads the saved model back from `self.folder`, as lazy tensors over its files.
+
+        If the release is an unmerged adapter, the result is the base model with that adapter on
+        top.
+        """
         from weightship.checks.independent_reader import read_release
 
         return read_release(self.plan, self.folder)
 
     def probe_ids(self) -> tuple[list[int], int]:
-        """Returns token ids on which to compare a text decoder, and how many are real text.
+        """Returns token ids on which to compare an export's logits, and how many are real text.
 
         The real text comes first. Added tokens and seeded random ids follow it.
         """
@@ -105,7 +109,7 @@ class Reference:
 
     @torch_lock()
     def logits_at(self, ids: Sequence[int]) -> "np.ndarray":
-        """Runs a text decoder on the token ids, and returns a row of logits for each position."""
+        """Runs the saved text decoder on `ids` in float32, and returns a row of logits for each."""
         return decoder_logits(self.saved(), [ids], range(len(ids)))[0]
 
 
@@ -124,14 +128,14 @@ class Target(Protocol):
 
     @classmethod
     def from_settings(cls, settings: Any) -> Sequence["Target"]:
-        """Returns the targets that this class's section of a recipe asks for: by default, one."""
+        """Builds the targets for this format's recipe section, `settings`: by default, one."""
         return [cls(settings)]  # type: ignore[call-arg]
 
     @classmethod
     def missing_runtimes(cls) -> Collection[str]:
-        """Returns the runtimes that the target's checks may need and this machine lacks.
+        """Returns the runtimes, such as "Ollama", that the checks use and this machine lacks.
 
-        The names are those that a check which could not run gives in its `Need`.
+        A check that is skipped for lack of one records the same name, in its `Need`.
         """
         return ()
 
@@ -150,29 +154,33 @@ class Target(Protocol):
         """
 
     def required_checks(self) -> tuple[str, ...]:
-        """Returns the names of the optional checks that the target's settings ask for.
+        """Returns the names of the optional checks that this export's settings ask for.
 
-        An existing release that lacks one of them is not up to date.
+        An example is "mlx KL at most 0.1". An existing release that lacks one of them is not up to
+        date.
         """
         return ()
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
-        """Returns the changes that `write` will make, or raises InputError if it cannot.
+        """Returns sentences on what this export will write, before anything is written.
 
-        `plan` is None in a release that has no checkpoint. The caller holds the torch lock.
+        Raises InputError if the planned model cannot be exported. `plan` is None if the recipe has
+        no checkpoint. The caller holds `torch_lock`.
         """
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
-        """Writes the target's files into `folder`, and returns their records.
+        """Exports the saved `model` into `folder`, and returns the files' hashes for the manifest.
 
-        `model` is None in a release that has no checkpoint.
+        `model` is None if the recipe has no checkpoint, as when it has only `coreml.source`.
         """
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
-        """Runs the written folder in the target's own runtime, and compares it with `reference`.
+        """Runs the export in `folder` in its own runtime, and compares it with the saved model.
 
-        The runtime gets a process of its own. A difference raises CheckFailed. A check that this
-        machine cannot run is returned as "not run", and holds the release if it has a `Need`.
+        `reference` is that model, or None if the recipe has no checkpoint. The runtime gets a
+        process of its own. A difference raises CheckFailed. A check that this machine cannot run is
+        returned as "not run", and holds the release back if it names missing memory or a missing
+        runtime (a `Need`).
         """
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
@@ -188,15 +196,16 @@ class Served(Protocol):
     """
 
     def replies(self, folder: Path, prompts: Sequence[list[int]], stops: list[int]) -> Replies:
-        """Runs each file in `folder` on the prompts' token ids, and returns how it continues.
+        """Returns the likeliest next tokens after `prompts`, for each model file in `folder`.
 
-        A reply ends at any of the token ids in `stops`.
+        The prompts are token ids. The result also holds the start of a greedy reply, which ends at
+        any of the ids in `stops`.
         """
 
 
 @torch_lock()
 def tokenizer_of(model: Model) -> Any:
-    """Loads the model's tokenizer. Using it afterwards needs no lock."""
+    """Loads the model's tokenizer under `torch_lock`. Using it afterwards needs no lock."""
     from weightship.model.vocabulary.tokenizer import load_tokenizer
 
     return load_tokenizer(model)
@@ -204,7 +213,7 @@ def tokenizer_of(model: Model) -> Any:
 
 @torch_lock()
 def worker_threads() -> int:
-    """Returns how many threads a worker process should use: as many as torch does here.
+    """Returns how many threads a worker process should use: torch's thread count in this process.
 
     It takes the torch lock, because another thread may have lowered the count for a moment.
     """

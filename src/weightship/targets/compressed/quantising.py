@@ -108,7 +108,10 @@ def select_weights(model: Model) -> Selection:
 def quantise_tensors(
     tensors: Mapping[str, Tensor], selection: Selection, scheme: Scheme
 ) -> dict[str, Tensor]:
-    """Returns the tensors with each selected weight replaced by lazy codes and scales."""
+    """Returns `tensors` with the weights in `selection` quantised lazily to FP8 or int8.
+
+    Each such weight keeps its name, and gains a `NAME_scale` tensor with one scale for each row.
+    """
     result = dict(tensors)
     for name in selection.weights:
         weight = tensors[name]
@@ -119,7 +122,7 @@ def quantise_tensors(
 
 
 def quantization_config(selection: Selection, scheme: Scheme) -> dict[str, Any]:
-    """Returns the `quantization_config` entry of the folder's config.json.
+    """Returns the `quantization_config` entry for the config.json of an FP8 or int8 export.
 
     It declares weights with a fixed scale for each row, and activations that the runtime quantises
     token by token.
@@ -144,14 +147,14 @@ def quantization_config(selection: Selection, scheme: Scheme) -> dict[str, Any]:
 def check_matches_source(
     label: str, saved: Mapping[str, Tensor], found: Mapping[str, Tensor], scheme: Scheme
 ) -> Check:
-    """Checks that each tensor of a quantised folder is the saved model's, within one rounding.
+    """Checks that an FP8 or int8 export's tensors, `found`, are the `saved` ones rounded to 8 bits.
 
-    A lost adapter moves the weights less than rounding does, but it pushes some of them over the
-    midpoint between two codes. So the bound is half a step, with no slack. A tensor that is not
-    quantised must be equal.
+    A quantised value must be within half a quantisation step of the saved one. The bound has no
+    slack, so that it catches weights that lack a LoRA update: the update is smaller than a step,
+    but it makes some values round the other way. A tensor that is not quantised must be equal.
 
-    `label` is the folder's name, and `found` holds its tensors. Raises CheckFailed with the names
-    of those that differ.
+    `label` is the export's folder name. Raises CheckFailed with the names of the tensors that
+    differ.
     """
     scaled = {name for name in saved if name + SCALE_SUFFIX in found}
     expected = {*saved, *(name + SCALE_SUFFIX for name in scaled)}
@@ -171,7 +174,10 @@ def check_matches_source(
 
 
 def _row_scales(rows: torch.Tensor, divisor: float, dtype: str) -> torch.Tensor:
-    """Returns the scale of each row, as a column in `dtype`. A scale of zero becomes 1."""
+    """Returns each row's quantisation scale, its largest magnitude over `divisor`, as a column.
+
+    The column is in `dtype`. A scale of zero becomes 1.
+    """
     scales = (rows.abs().amax(1, keepdim=True) / divisor).to(torch_dtype(dtype))
     return scales.where(scales > 0, 1.0)
 
@@ -185,7 +191,10 @@ class _Scales(Tensor):
     divisor: float
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Computes all the scales in one pass over the matrix, and returns a reader of them."""
+        """Computes the quantisation scale of every row of `source`, in one pass over that matrix.
+
+        Returns a function that gives the scales from index `start` to `stop`.
+        """
         width, read = self.source.shape[1], self.source.reader(observe)
         rows = (read(*bounds).float().view(-1, width) for bounds in tile_bounds(self.source.shape))
         scales = torch.cat([_row_scales(each, self.divisor, self.dtype) for each in rows]).view(-1)
@@ -202,9 +211,10 @@ class _Codes(Tensor):
     scale_dtype: str
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a reader that quantises rows as they are asked for.
+        """Returns a function that reads a range of `source`'s elements, quantised to 8 bits.
 
-        Rows are divided by their scales as those are stored, after rounding to `scale_dtype`.
+        Each row is divided by its scale as the file will store it, that is, rounded to
+        `scale_dtype`.
         """
         width, read, scheme = self.shape[1], self.source.reader(observe), self.scheme
 
@@ -218,7 +228,11 @@ class _Codes(Tensor):
 
 
 def _has_nearest_codes(weight: Tensor, codes: Tensor, scale: Tensor, scheme: Scheme) -> bool:
-    """Tells whether each row of a weight has the right scale, and each value the nearest code."""
+    """Tells whether the 8-bit values `codes` and row scales `scale` quantise `weight` correctly.
+
+    A row's scale must be its largest magnitude over `scheme.divisor`, within bfloat16's rounding.
+    Each code must be the 8-bit value nearest to the weight divided by that scale.
+    """
     height, width = weight.shape
     if codes.dtype != scheme.dtype or scale.shape != (height, 1):
         return False

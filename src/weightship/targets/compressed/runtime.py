@@ -16,10 +16,10 @@ from weightship.errors import CheckFailed, first_line, listed
 def compute_logits(
     folder: Path, class_name: str, ids: list[int], threads: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Runs the folder in float32 on the token ids, and returns two arrays of logits.
+    """Runs an FP8 or int8 export on `ids` in float32, and returns two arrays of logits.
 
-    In the first pass the activations are left alone. In the second they are quantised, as a server
-    does.
+    The first array is with only the weights quantised. The second is with the activations quantised
+    too, as a server runs the model.
     """
     import torch
     from compressed_tensors.quantization import disable_quantization, enable_quantization
@@ -38,7 +38,10 @@ def compute_logits(
 def find_float16_overflow(
     folder: Path, class_name: str, ids: list[int], threads: int
 ) -> str | None:
-    """Runs the folder in float16, and returns the first module that overflows, or None."""
+    """Runs an FP8 or int8 export on the token `ids` in transformers, with float16 arithmetic.
+
+    Returns the name of the first module that overflows, or None if none does.
+    """
     import torch
 
     from weightship.inference.overflow import run_watching_overflow

@@ -56,12 +56,12 @@ class CompressedTarget(Target):
 
     @classmethod
     def from_settings(cls, settings: Compressed) -> list[Target]:
-        """Returns one target for each scheme that the recipe lists."""
+        """Returns one target for each of the recipe's `compressed.schemes`: "fp8" or "int8"."""
         return [cls(scheme, settings.max_kl.get(scheme)) for scheme in settings.schemes]
 
     @property
     def name(self) -> str:
-        """The name of the target's folder, which is that of its scheme."""
+        """The name of the export's folder in a release: "fp8" or "int8"."""
         return self.scheme
 
     @property
@@ -70,16 +70,26 @@ class CompressedTarget(Target):
         return f"export-{self.name}"
 
     def inputs(self) -> list[File]:
-        """Raises InputError unless compressed-tensors is installed. There are no input files."""
+        """Raises InputError unless compressed-tensors is installed, and returns an empty list.
+
+        The export depends on no files other than the model's.
+        """
         require_extra("compressed", "compressed_tensors", "The recipe's compressed section")
         return []
 
     def required_checks(self) -> tuple[str, ...]:
-        """Returns the name of the recipe's limit on KL, if it sets one."""
+        """Returns a requirement such as "fp8 KL at most 0.1" if the recipe sets `max_kl`, else ().
+
+        An existing release that was not checked against that limit is not up to date.
+        """
         return kl_limit_requirement(self.name, self.max_kl)
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
-        """Describes the folder, or raises InputError if the model cannot be quantised."""
+        """Returns a sentence on what the FP8 or int8 folder will hold, before anything is written.
+
+        Raises InputError if the planned model cannot be quantised, has an unmerged adapter, or is
+        missing because the recipe has no checkpoint and `plan` is None.
+        """
         from weightship.targets.compressed.quantising import select_weights
 
         select_weights(require_merged(plan, "compressed").release.model)
@@ -87,7 +97,11 @@ class CompressedTarget(Target):
 
     @torch_lock()  # torch quantises in this process.
     def write(self, model: SavedModel | None, folder: Path) -> Written:
-        """Streams the quantised tensors into shards, and adds the config, other files and card."""
+        """Quantises the saved `model` into safetensors shards in `folder`, a few rows at a time.
+
+        Adds config.json, a model card and files such as the tokenizer's, and returns the hashes of
+        all files. `model` must not be None.
+        """
         from weightship.targets.compressed.quantising import (
             SCHEMES,
             quantise_tensors,
@@ -123,11 +137,13 @@ class CompressedTarget(Target):
         )
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
-        """Checks the folder's tensors against the saved model, and then runs it in transformers.
+        """Checks the FP8 or int8 export in `folder` against the saved model, `reference`.
 
-        The folder must answer as its own dequantised weights do, stay within the limit on KL once
-        its activations are quantised too, and, if it loads in float16, not overflow. Those three
-        checks are "not run" if the model does not fit in memory.
+        Its tensors must be the saved ones, correctly rounded. It is then run in transformers. Its
+        logits must match those of its own dequantised weights, and stay within `max_kl` of the
+        saved model's once activations are quantised too. If it loads in float16, it must not
+        overflow. Those three checks are "not run" if the model does not fit in memory. A failure
+        raises CheckFailed.
         """
         from weightship.checkpoints.quantised import dequantise
         from weightship.checks import float16
@@ -172,7 +188,11 @@ class CompressedTarget(Target):
         return [["vllm", "serve", folder, "--served-model-name", serving_name(name)]]
 
     def _criteria(self) -> tuple[Match, Quality]:
-        """Returns the bounds on logits: against the folder's own weights, and the saved ones."""
+        """Returns the two bounds that the FP8 or int8 export's logits must meet.
+
+        The first demands a close match with the export's own dequantised weights. The second limits
+        the mean KL from the unquantised model.
+        """
         fault = f"In transformers, {self.name}/ does not answer like its own weights"
         hint = "Raise compressed.max_kl, or serve the 16-bit model."
         max_kl = self.max_kl or _DEFAULT_MAX_KL[self.name]
@@ -183,7 +203,7 @@ class CompressedTarget(Target):
 
     @property
     def _description(self) -> Change:
-        """A sentence on what the folder holds, for its card and the release's list of changes."""
+        """A sentence on what `fp8/` or `int8/` holds, for its card and the release's changes."""
         return remark(
             f"`{self.name}/` has the model in {_TITLES[self.name]}, as compressed-tensors."
         )

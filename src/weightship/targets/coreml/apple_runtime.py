@@ -20,10 +20,10 @@ _MACOS_BY_SPECIFICATION = {6: 12, 7: 13, 8: 14, 9: 15, 10: 26}
 
 
 def check_on_apple_runtime(packages: Sequence[Package]) -> Check:
-    """Compiles each package, and checks that each of its functions predicts finite values.
+    """Compiles each .mlpackage with Core ML, and checks that its functions predict finite values.
 
     The check is "not run" without Apple's runtime, on a macOS that is too old for a package, or if
-    no input can be made for one. Any other failure raises CheckFailed.
+    no test input can be made for one. Any other failure raises CheckFailed.
     """
     macos = _macos_with_runtime()
     if macos is None:
@@ -54,7 +54,7 @@ def _macos_with_runtime() -> int | None:
 
 
 def _compile_and_predict(package: Package) -> None:
-    """Compiles a package, and runs each of its functions on the probe inputs.
+    """Compiles an .mlpackage with Core ML, and runs each of its functions on seeded test inputs.
 
     Raises CheckFailed for an output that is not finite, and CannotEvaluate for an input that cannot
     be made.

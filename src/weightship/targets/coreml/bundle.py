@@ -18,14 +18,18 @@ VALUES_CHECK = "coreml-values"
 
 
 def compiled_name(package_name: str) -> str:
-    """Returns the name of the .mlmodelc that a package compiles to, as a config has it."""
+    """Returns a package's name once compiled: `Encoder.mlpackage` gives `Encoder.mlmodelc`.
+
+    A Core ML bundle's config.json lists its models under these names.
+    """
     return package_name.removesuffix(".mlpackage") + ".mlmodelc"
 
 
 def licence_files(folder: Folder) -> dict[str, File]:
     """Opens the licence files in a folder, and returns them by path.
 
-    Raises InputError for one that is a link which would publish a file from outside the folder.
+    Raises InputError if one is a link that leads out of the folder, since its target would be
+    published.
     """
     found = find_licences(folder)
     refuse_outside_links(folder, found, "Put the file itself there, or remove the link.")
@@ -38,5 +42,5 @@ def under_folder(folder_name: str, files: Mapping[str, File]) -> dict[str, File]
 
 
 def write_files(folder: Path, files: Mapping[str, File]) -> dict[str, FileRecord]:
-    """Writes each file at its path under `folder`, and returns their records by that path."""
+    """Writes each file at its path under `folder`, and returns its size and hash by that path."""
     return {path: write_file(folder / path, file) for path, file in sorted(files.items())}

@@ -36,9 +36,10 @@ class Head:
 
 
 def check_vocabulary(spec: Message, label: str, vocabulary: File, blank_id: int | None) -> Check:
-    """Checks that every function of the graph has a CTC output that the vocabulary fits.
+    """Checks that each function of the Core ML model `spec` has a CTC output to fit `vocabulary`.
 
-    Raises InputError if one has none. `label` names the package, for that error.
+    It fits if it has one class for each token; only the blank may lack a token. A `blank_id` of
+    None means the last class. Otherwise raises InputError, which names the model by `label`.
     """
     head = _find_ctc_head(spec, label, vocabulary, blank_id)
     detail = f"The vocabulary fits the {head.width} classes of {head.output}."
@@ -46,9 +47,10 @@ def check_vocabulary(spec: Message, label: str, vocabulary: File, blank_id: int 
 
 
 def vocabulary_mismatch(ids: Collection[int], width: int, blank_id: int | None) -> str | None:
-    """Says why the token ids do not fit a head of `width` classes, or returns None if they do.
+    """Says why a vocabulary's `ids` do not fit a CTC head of `width` classes, or returns None.
 
-    Only the blank may go without a token. If `blank_id` is None, the blank is the last class.
+    They fit if each class has exactly one id, though the blank may have none. If `blank_id` is
+    None, the blank is the last class.
     """
     blank = width - 1 if blank_id is None else blank_id
     if not 0 <= blank < width:
@@ -86,10 +88,11 @@ def _read_token_ids(file: File) -> set[int]:
 
 
 def _find_ctc_head(spec: Message, label: str, vocabulary: File, blank_id: int | None) -> Head:
-    """Returns the output that has one class for each token, in the first function by name.
+    """Finds the output of the Core ML model `spec` that scores each token of `vocabulary`.
 
-    Raises InputError unless every function has such an output. Where a function has outputs that
-    are surely heads, only those count.
+    Every function must have one, or InputError is raised, naming the model by `label`. The one
+    returned is that of the alphabetically first function. If a function has outputs that follow a
+    softmax or have a name such as `ctc_logits`, only those are considered.
     """
     ids = _read_token_ids(vocabulary)
     found = []
@@ -118,7 +121,11 @@ def _find_ctc_head(spec: Message, label: str, vocabulary: File, blank_id: int | 
 
 
 def _possible_heads(block: Message) -> Iterator[Head]:
-    """Yields a block's outputs that follow a projection or a softmax, or are named as scores."""
+    """Yields the outputs of a Core ML block that may hold CTC scores, with their number of classes.
+
+    They have two or more dimensions, and come from a linear, matmul, conv or softmax op, or have
+    "ctc", "logit" or "prob" in their name.
+    """
     producers = graph.producers(block)
     for output in block.outputs:
         shape = _result_shape(output, producers)
@@ -133,10 +140,11 @@ def _possible_heads(block: Message) -> Iterator[Head]:
 
 
 def _projection_behind(name: str, producers: Mapping[str, Message]) -> tuple[int | None, bool]:
-    """Follows a result back through the ops of `_BETWEEN` to the projection that it comes from.
+    """Traces the Core ML tensor `name` back to the linear, matmul or conv op that it comes from.
 
-    Returns the projection's width, and whether a softmax lies on the way. If there is no such
-    projection, the width is None.
+    Only ops such as reshape, add and softmax may lie between. `producers` gives the op that makes
+    each tensor. Returns that projection's number of output features, or None if there is no
+    projection, and whether a softmax was passed on the way.
     """
     normalised = False
     for _ in producers:  # Bounded, for a graph that defines a name twice.
@@ -160,6 +168,9 @@ def _projection_behind(name: str, producers: Mapping[str, Message]) -> tuple[int
 
 
 def _result_shape(name: str, producers: Mapping[str, Message]) -> tuple[int | None, ...]:
-    """Returns the declared shape of the named result, or () if no op produces it."""
+    """Returns the declared shape of the Core ML tensor `name`, or () if no op makes it.
+
+    `producers` gives the op that makes each tensor, by the tensor's name.
+    """
     results = producers[name].outputs if name in producers else ()
     return next((shape_of(result.type) for result in results if result.name == name), ())

@@ -30,10 +30,11 @@ _log = logging.getLogger(__name__)
 
 
 def derive(plan: DerivationPlan, folder: Path) -> Written:
-    """Writes the CTC-only bundle into `folder`, and checks the encoder as read back from disk.
+    """Writes into `folder` a copy of an existing Core ML model without the outputs `plan.dropped`.
 
-    Its weights, its ops and its outputs are each compared with the source's. A derivation.json
-    records what was removed.
+    That leaves a CTC-only encoder, with the other files that `plan` lists, and a derivation.json
+    that records what was removed. The encoder is read back, and its weights, ops and outputs are
+    compared with the original's. Returns the files' hashes and the checks, or raises CheckFailed.
     """
     source = plan.source
     _log.info("Writing %s without %s", plan.encoder_name, ", ".join(plan.dropped))
@@ -76,10 +77,10 @@ def derive(plan: DerivationPlan, folder: Path) -> Written:
 
 
 def check_weights(read: dict[str, FileRecord], derived: Package) -> Check:
-    """Checks that the derived package's weight files on disk are the source's.
+    """Checks that the weight files of the Core ML copy `derived` have the original's SHA-256.
 
-    `read` holds the digests of the source's files, taken as they were copied, by path in the
-    package. Raises CheckFailed if one differs.
+    `read` holds the hashes of the original's weight files, taken as they were copied, by path in
+    the package. Raises CheckFailed if one differs.
     """
     for path, record in read.items():
         if derived.files[path].sha256() != record.sha256:
@@ -89,9 +90,10 @@ def check_weights(read: dict[str, FileRecord], derived: Package) -> Check:
 
 
 def check_structure(source: Package, derived: Package, dropped: tuple[str, ...]) -> Check:
-    """Checks that each kept output and state depends on the same ops and weights as in the source.
+    """Checks that `derived` is the Core ML graph `source` with only the outputs `dropped` removed.
 
-    Raises CheckFailed if one has changed, or if the outputs are not the source's without `dropped`.
+    Each remaining output, and each state that is written, must depend on the same ops and weights
+    as in `source`. Raises CheckFailed if one has changed, is missing or is new.
     """
     before = {key: d for key, d in _subgraph_digests(source).items() if key[2] not in dropped}
     after = _subgraph_digests(derived)
@@ -103,10 +105,11 @@ def check_structure(source: Package, derived: Package, dropped: tuple[str, ...])
 
 
 def check_values(source: Package, derived: Package) -> Check:
-    """Evaluates both packages with NumPy, and checks that every output is finite and exactly equal.
+    """Checks that the pruned Core ML package `derived` computes exactly what `source` does.
 
-    Every function is run on the probe inputs. The check is "not run" if one cannot be evaluated,
-    and a difference raises CheckFailed.
+    Each function of both is run with NumPy on seeded test inputs, and the outputs that `derived`
+    keeps must be finite and equal, or CheckFailed is raised. The check is "not run" if NumPy cannot
+    evaluate a function.
     """
     functions = sorted(derived.spec.mlProgram.functions)
 
@@ -135,10 +138,10 @@ def check_values(source: Package, derived: Package) -> Check:
 def _require_same_outputs(
     label: str, function: str, before: dict[str, Tensors], after: dict[str, Tensors]
 ) -> None:
-    """Raises CheckFailed unless a function's outputs are finite in the source, and equal after.
+    """Raises CheckFailed unless a Core ML function's outputs are finite, and unchanged by pruning.
 
-    `before` and `after` hold the source's and the derived outputs, by the probe's length. `label`
-    names the source.
+    `before` holds the original package's outputs and `after` the pruned one's, by test input
+    ("full", "padded" or "shortest") and then by name. `label` names the original in the message.
     """
     for length, outputs in after.items():
         for name, values in outputs.items():
@@ -153,10 +156,10 @@ def _require_same_outputs(
 
 
 def _subgraph_digests(package: Package) -> dict[tuple[str, str, str], bytes]:
-    """Returns a digest of all that each output depends on: ops, their wiring and weights' bytes.
+    """Returns a digest for each output of a Core ML package, of the ops and weights behind it.
 
-    The key is the function, its specialization, and the name of an output or of a state that is
-    written.
+    It covers the ops, their wiring and the weights' bytes. The key is (function, opset, name),
+    where the name is that of an output or of a state that is written.
     """
     known_blobs: dict[tuple[str, int], bytes] = {}  # Functions share their weights.
 
@@ -188,5 +191,8 @@ def _subgraph_digests(package: Package) -> dict[tuple[str, str, str], bytes]:
 
 
 def _message_digest(message: Message) -> bytes:
-    """Returns the digest of a protobuf message alone, without what it refers to."""
+    """Returns the BLAKE3 digest of a serialised protobuf message, such as one Core ML op.
+
+    Weights and other ops that the message only refers to are not covered.
+    """
     return blake3(message.SerializeToString(deterministic=True)).digest()

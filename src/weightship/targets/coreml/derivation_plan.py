@@ -72,11 +72,12 @@ class DerivationPlan:
 
 
 def plan_derivation(settings: CoreML) -> DerivationPlan:
-    """Reads the source that the recipe names, and returns the plan of the CTC-only bundle.
+    """Plans a CTC-only copy of the Core ML model at `coreml.source`, without writing anything.
 
-    A bundle keeps its preprocessor, vocabulary, licences and config. A single package gets only the
-    vocabulary that the recipe names, if it names one. Raises InputError if the source is malformed,
-    lacks an output to drop, or does not fit the vocabulary.
+    The copy's encoder lacks the outputs in `coreml.drop_outputs`. If the source is a bundle, which
+    is a folder of packages, the copy keeps its preprocessor, vocabulary, licences and config. If it
+    is one .mlpackage, the only other file is `coreml.vocabulary`, if that is set. Raises InputError
+    if the source is malformed, lacks an output to drop, or does not fit the vocabulary.
     """
     folder, names = _source_folder(settings), settings.files
     is_single = folder.label.endswith(".mlpackage") or (
@@ -128,10 +129,11 @@ def plan_derivation(settings: CoreML) -> DerivationPlan:
 
 
 def drop_outputs(package: Package, names: Sequence[str]) -> PrunedGraph:
-    """Returns a copy of a package's graph without the named outputs and the ops only they need.
+    """Returns a copy of a Core ML graph without the outputs `names`, and the ops no longer needed.
 
-    Weights keep their offsets, so weight.bin needs no change. Raises InputError if the outputs
-    cannot be dropped.
+    The result also counts those ops, and lists the inputs that are now unused. Weights keep their
+    offsets, so weight.bin needs no change. Raises InputError if an output does not exist, or the
+    model would be invalid without it.
     """
     _require_droppable(package, names)
     spec = Model()
@@ -157,7 +159,8 @@ def drop_outputs(package: Package, names: Sequence[str]) -> PrunedGraph:
 def _source_folder(settings: CoreML) -> Folder:
     """Returns the folder that `coreml.source` names.
 
-    Raises InputError if it is a file, a compiled model, or a bundle that is already derived.
+    Raises InputError if it is a file or a compiled model (.mlmodelc), or if it holds a
+    derivation.json, which shows that weightship has already removed outputs from it.
     """
     assert settings.source is not None
     location = locate(settings.source)
@@ -178,10 +181,10 @@ def _source_folder(settings: CoreML) -> Folder:
 
 
 def _single_package_name(folder: Folder, names: BundleFiles) -> str:
-    """Returns the name in the release of a source that is one package.
+    """Returns the folder name that a lone source .mlpackage, `folder`, gets in the release.
 
-    It keeps its own name, unless the recipe sets another, or its own is hidden or does not end in
-    .mlpackage.
+    It keeps its own name. It gets `names.encoder` instead if the recipe changed that from the
+    default, or if its own name starts with a dot or does not end in .mlpackage.
     """
     own = folder.label.rpartition("/")[2]
     keeps_name = own.endswith(".mlpackage") and names.encoder == BundleFiles().encoder
@@ -189,9 +192,10 @@ def _single_package_name(folder: Folder, names: BundleFiles) -> str:
 
 
 def _open_package_in(folder: Folder, name: str, setting: str) -> Package:
-    """Opens the bundle's package `name`, or raises InputError if it is missing or only compiled.
+    """Opens the .mlpackage called `name` inside `folder`.
 
-    `setting` is the key under `coreml.files` that the error suggests.
+    Raises InputError if it is missing, or is there only as a compiled .mlmodelc. For a missing one,
+    the message suggests the recipe key `coreml.files.<setting>`.
     """
     if name not in folder.folders:
         if compiled_name(name) in folder.folders:
@@ -201,14 +205,20 @@ def _open_package_in(folder: Folder, name: str, setting: str) -> Package:
 
 
 def _open_file_in(folder: Folder, name: str, setting: str) -> File:
-    """Opens the bundle's file `name`, or raises InputError naming `coreml.files.<setting>`."""
+    """Opens the file `name` in the source Core ML `folder`.
+
+    If it is missing, raises an InputError that suggests the recipe key `coreml.files.<setting>`.
+    """
     if name not in folder.files:
         raise _missing_error(folder, name, setting)
     return folder.open(name)
 
 
 def _missing_error(folder: Folder, name: str, setting: str) -> InputError:
-    """Returns the error for a bundle that lacks `name`, with a list of what it does hold."""
+    """Returns the InputError for a source Core ML `folder` that lacks the file or package `name`.
+
+    The message lists what the folder holds, and suggests the recipe key `coreml.files.<setting>`.
+    """
     return InputError(
         f"{folder.label} has no {name}.\nIf the bundle has another name for it, set "
         f"coreml.files.{setting}. It holds:{listed([*folder.folders, *folder.files])}"
@@ -216,10 +226,11 @@ def _missing_error(folder: Folder, name: str, setting: str) -> InputError:
 
 
 def _preprocessor_files(folder: Folder, names: BundleFiles, config: Any) -> dict[str, File]:
-    """Returns the files of the bundle's preprocessor, by their path in the release.
+    """Returns the files of the preprocessor .mlpackage in `folder`, by their path in the release.
 
-    There are none if the encoder takes audio itself: the bundle has no preprocessor, and neither
-    its config nor the recipe names one.
+    The result is empty if the encoder takes audio itself: `folder` has no preprocessor, and neither
+    its `config` nor the recipe's `names` asks for one. If one is asked for but missing, raises
+    InputError.
     """
     name = names.preprocessor
     is_named = compiled_name(name) in config["models"] or name != BundleFiles().preprocessor
@@ -229,7 +240,11 @@ def _preprocessor_files(folder: Folder, names: BundleFiles, config: Any) -> dict
 
 
 def _read_config(folder: Folder, names: BundleFiles) -> dict[str, Any]:
-    """Reads the bundle's config. Raises InputError unless it describes the encoder's outputs."""
+    """Reads the JSON config, `names.config`, in a folder of Core ML packages.
+
+    Raises InputError if it is missing, if its `models` entry does not list the encoder's outputs,
+    or if its `blank_id` is not a whole number.
+    """
     file = _open_file_in(folder, names.config, "config")
     config, key = read_json_object(file), compiled_name(names.encoder)
     models = config.get("models")
@@ -248,9 +263,11 @@ def _read_config(folder: Folder, names: BundleFiles) -> dict[str, Any]:
 
 
 def _ctc_config(config: dict[str, Any], settings: CoreML) -> dict[str, Any]:
-    """Returns the config without the TDT decoder, the dropped outputs and unreleased models.
+    """Returns a hybrid TDT and CTC model's `config`, rewritten for its CTC-only Core ML copy.
 
-    The recipe's model name and version replace the config's, if it sets them.
+    It loses the key `tdt_decoder`, the encoder outputs in `settings.drop_outputs`, and all `models`
+    but the encoder and the preprocessor. `settings.model_name` and `settings.version` replace its
+    own, if they are set.
     """
     encoder = compiled_name(settings.files.encoder)
     shipped = (encoder, compiled_name(settings.files.preprocessor))
@@ -267,7 +284,10 @@ def _ctc_config(config: dict[str, Any], settings: CoreML) -> dict[str, Any]:
 
 
 def _names_behind_outputs(block: Message) -> set[str]:
-    """Returns every name that a block's outputs depend on, directly or through a state."""
+    """Returns the names of a Core ML block's outputs, and of the tensors that they depend on.
+
+    That includes inputs, and tensors that reach an output only by being written to a state.
+    """
     needed = set(block.outputs)
     for operation in reversed(block.operations):
         feeds_output = any(result.name in needed for result in operation.outputs)
@@ -277,9 +297,10 @@ def _names_behind_outputs(block: Message) -> set[str]:
 
 
 def _require_droppable(package: Package, names: Collection[str]) -> None:
-    """Raises InputError unless the named outputs exist, and the model stays valid without them.
+    """Raises InputError unless the outputs `names` exist in `package`, and can be removed from it.
 
-    Every function must keep an output, and a classifier must keep those that its description names.
+    Each function must keep at least one output, and a classifier must keep the outputs that hold
+    its predicted label and its probabilities.
     """
     described = graph.interfaces(package.spec)
     present = dict.fromkeys(o.name for function in described.values() for o in function.output)

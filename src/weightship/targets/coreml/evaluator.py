@@ -39,10 +39,11 @@ class CannotEvaluate(Exception):
 def evaluate(
     package: Package, function_name: str, feeds: Sequence[Tensors], outputs: Sequence[str] = ()
 ) -> list[Tensors]:
-    """Runs one function of a package on each set of inputs in `feeds`, and returns their outputs.
+    """Runs one function of a Core ML package with NumPy, on each set of named inputs in `feeds`.
 
-    `outputs` names those to compute; by default, all. The sets advance together, so that each
-    weight is read once. Raises CannotEvaluate for an op or a type that is not covered.
+    Returns a dict of outputs for each set. `outputs` names those to compute; by default, all. Each
+    op is applied to all sets before the next, so that its weights are read once for all. Raises
+    CannotEvaluate for an op or a type that is not supported.
     """
     function = package.spec.mlProgram.functions[function_name]
     block = graph.main_block(function)
@@ -61,7 +62,8 @@ def evaluate(
 
     with np.errstate(all="ignore"):  # An overflow shows in the results.
         cases = [
-            {v.name: _as_declared(feed[v.name], v.type) for v in function.inputs} for feed in feeds
+            {v.name: _cast_to_declared_type(feed[v.name], v.type) for v in function.inputs}
+            for feed in feeds
         ]
         for step, operation in enumerate(steps):
             read = graph.names_read(operation)
@@ -76,11 +78,12 @@ def evaluate(
 
 
 def probe_inputs(spec: Message, function_name: str) -> dict[str, Tensors]:
-    """Returns seeded inputs for a function of which only the interface is known.
+    """Returns seeded random test inputs for a function of a Core ML speech model.
 
-    There are three sets, under the lengths "full", "padded" and "shortest". The first float input
-    of several dimensions is taken for the signal, and the first single number named like a length
-    for its length. Masks cover that length; states start at zero.
+    There are three sets: in "full" the audio or features fill the input, in "padded" about three
+    fifths of it, and in "shortest" very little. The inputs' roles are guessed. The audio or
+    features are the first float input of several dimensions, and their length goes into the first
+    one-element input with "len" in its name. Masks cover that length, and states start at zero.
 
     Raises CannotEvaluate if an input cannot be made.
     """
@@ -128,7 +131,7 @@ def round_to_float16(values: np.ndarray) -> np.ndarray:
 def widen_float16(values: np.ndarray) -> np.ndarray:
     """Returns a float16 array as float32, and any other array as it is.
 
-    Like `round_to_float16`, it works on whole blocks, because NumPy's own conversion is slow.
+    It converts by bit arithmetic on many elements at once, because NumPy's `astype` is slow here.
     """
     if values.dtype != np.float16:
         return values
@@ -148,10 +151,10 @@ def widen_float16(values: np.ndarray) -> np.ndarray:
 
 
 def _run_operation(operation: Message, known: Tensors, package: Package, opset: str) -> Tensors:
-    """Computes one op from the values in `known`, and returns its results by name.
+    """Computes one Core ML op from the NumPy arrays in `known`, and returns its results by name.
 
-    A write to a state returns the state's new value. Raises CannotEvaluate for a branch, a loop, a
-    result that is too large, or an op that is not covered.
+    A `write_state` op returns the state's new value under the state's name. Raises CannotEvaluate
+    for a branch, a loop, a result that is too large, or an op that is not supported.
     """
     try:
         if operation.blocks:
@@ -170,7 +173,9 @@ def _run_operation(operation: Message, known: Tensors, package: Package, opset: 
         )
         pairs = zip(operation.outputs, values, strict=True)
         is_rounded = operation.type in _ONLY_MOVE_VALUES
-        return {result.name: _as_declared(x, result.type, is_rounded) for result, x in pairs}
+        return {
+            result.name: _cast_to_declared_type(x, result.type, is_rounded) for result, x in pairs
+        }
     except Error:
         raise
     except Exception as error:  # coremltools raises every kind for what it does not cover.
@@ -182,7 +187,11 @@ def _run_operation(operation: Message, known: Tensors, package: Package, opset: 
 def _operation_arguments(
     operation: Message, known: Tensors, package: Package, opset: str
 ) -> dict[str, Any]:
-    """Returns an op's arguments by parameter name: earlier results, and its own constants."""
+    """Returns a Core ML op's arguments as arrays, by parameter name.
+
+    Results of earlier ops come from `known`. Constants that the op holds itself are read from the
+    graph, or from the weight files of `package`.
+    """
 
     def load(value: Message) -> np.ndarray:
         return widen_float16(read_value(value, package.weight_files))
@@ -197,11 +206,12 @@ def _operation_arguments(
     return arguments
 
 
-def _as_declared(value: Any, value_type: Message, is_rounded: bool = False) -> np.ndarray:
-    """Returns a value in the dtype that the graph declares, with float16 held as float32.
+def _cast_to_declared_type(value: Any, value_type: Message, is_rounded: bool = False) -> np.ndarray:
+    """Casts `value` to an array of the Core ML type `value_type`, and checks its shape.
 
-    With `is_rounded`, the values are known to fit float16 already. Raises CannotEvaluate if NumPy
-    lacks the type, or the shape is not the declared one.
+    For float16, the values are rounded to float16 but returned as float32. `is_rounded` skips that
+    rounding, for values that already fit. Raises CannotEvaluate if NumPy lacks the type, or the
+    shape is not the declared one.
     """
     dtype, shape = dtype_of(value_type), shape_of(value_type)
     if dtype is None:
@@ -219,10 +229,12 @@ def _as_declared(value: Any, value_type: Message, is_rounded: bool = False) -> n
 
 
 def _shorten_signal(signal: np.ndarray, case: str, fed: Tensors) -> None:
-    """Zeroes the signal past the length for `case`, and sets the length and masks in `fed` to fit.
+    """Zeroes the end of a test input of audio or features, `signal`, to imitate a padded clip.
 
-    All is changed in place. Time is taken to be the longest axis, preferring one whose size is not
-    a usual number of mel bins.
+    `case` says how much is kept: all for "full", three fifths for "padded", and one frame or 1,600
+    samples for "shortest". The length and mask inputs in `fed` are set to match, also in place.
+    Time is taken to be the longest axis, preferring one whose size is not a usual number of mel
+    bins.
     """
     long_axes = [axis for axis, size in enumerate(signal.shape) if size > 1]
     time = max(
@@ -241,10 +253,11 @@ def _shorten_signal(signal: np.ndarray, case: str, fed: Tensors) -> None:
 
 
 def _zero_input(variable: Message, described: Message | None, smallest: bool) -> np.ndarray:
-    """Returns zeros with the type and shape of an input or a state.
+    """Returns zeros with the type and shape of a Core ML function's input or state, `variable`.
 
-    A flexible shape becomes the largest that the description enumerates, or the `smallest`, or else
-    its default. Raises CannotEvaluate if the shape or the type is unknown, or too large.
+    A flexible shape is settled by `described`, the input's type in the model's description. It
+    becomes the largest shape enumerated there (the smallest, with `smallest`), or the default if
+    none is. Raises CannotEvaluate if the shape or the type is unknown, or the shape is too large.
     """
     declared, dtype = shape_of(variable.type), dtype_of(variable.type)
     shape = tuple(size for size in declared if size is not None)

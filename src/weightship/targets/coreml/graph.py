@@ -78,20 +78,26 @@ class Blob:
 
 
 def interfaces(spec: Message) -> dict[str, Message]:
-    """Returns the description of each function's inputs, outputs and states, by its name."""
+    """Maps each function of a Core ML model to the description of its inputs, outputs and states.
+
+    A model that is not multifunction has one, under "main".
+    """
     described = {function.name: function for function in spec.description.functions}
     return described or {"main": spec.description}
 
 
 def blocks(spec: Message) -> Iterator[tuple[str, str, Message]]:
-    """Yields the function's name, the opset and the block of every specialization, sorted."""
+    """Yields (function name, opset, block of ops) for a Core ML model, sorted by name and opset.
+
+    A function has one block for each opset that it is specialized for.
+    """
     for name, function in sorted(spec.mlProgram.functions.items()):
         for opset, block in sorted(function.block_specializations.items()):
             yield name, opset, block
 
 
 def main_block(function: Message) -> Message:
-    """Returns the block that a function has for its own opset."""
+    """Returns the ops that a Core ML function runs: its block for the opset `function.opset`."""
     return function.block_specializations[function.opset]
 
 
@@ -104,7 +110,10 @@ def nested_operations(operations: Iterable[Message]) -> Iterator[Message]:
 
 
 def constants(operation: Message) -> Iterator[Message]:
-    """Yields the values that an op holds itself, as attributes or arguments, in a fixed order."""
+    """Yields the constants inside a Core ML op: its attributes, then its literal arguments.
+
+    Each group is sorted by name.
+    """
     for _, value in sorted(operation.attributes.items()):
         yield value
     for _, argument in sorted(operation.inputs.items()):
@@ -112,7 +121,10 @@ def constants(operation: Message) -> Iterator[Message]:
 
 
 def names_read(operation: Message) -> set[str]:
-    """Returns the names that an op needs from outside itself, its nested blocks included."""
+    """Returns the names of the tensors that a Core ML op reads from outside itself.
+
+    That includes those which the ops in its branches and loops read from outside.
+    """
     names = {
         binding.name
         for argument in operation.inputs.values()
@@ -125,7 +137,7 @@ def names_read(operation: Message) -> set[str]:
 
 
 def free_names(block: Message) -> set[str]:
-    """Returns the names that a block uses or returns before it has defined them."""
+    """Returns the tensor names that a Core ML block reads or returns before defining them."""
     defined = {variable.name for variable in block.inputs}
     free: set[str] = set()
     for operation in block.operations:
@@ -135,7 +147,10 @@ def free_names(block: Message) -> set[str]:
 
 
 def states_written(operation: Message) -> set[str]:
-    """Returns the names of the states that an op writes, its nested blocks included."""
+    """Returns the names of the Core ML states (buffers kept between calls) that an op writes.
+
+    Writes inside its branches and loops count too.
+    """
     return {
         binding.name
         for inner in nested_operations([operation])
@@ -145,7 +160,10 @@ def states_written(operation: Message) -> set[str]:
 
 
 def live_positions(block: Message, outputs: Iterable[str]) -> set[int]:
-    """Returns the indices of the ops that these outputs, or the block's writes to state, need."""
+    """Returns the indices of the ops in a Core ML block that are needed to compute `outputs`.
+
+    Ops that write a state, and those that they depend on, always count as needed.
+    """
     needed = set(outputs)
     live = set()
     for position, operation in reversed(list(enumerate(block.operations))):
@@ -156,17 +174,20 @@ def live_positions(block: Message, outputs: Iterable[str]) -> set[int]:
 
 
 def producers(block: Message) -> dict[str, Message]:
-    """Returns the op that produces each result of a block, by the result's name."""
+    """Maps the name of each tensor that a Core ML block computes to the op that computes it."""
     return {result.name: op for op in block.operations for result in op.outputs}
 
 
 def dtype_of(value_type: Message) -> np.dtype | None:
-    """Returns a type's NumPy dtype, or None for lists, dictionaries and floats that NumPy lacks."""
+    """Returns the NumPy dtype of a Core ML type.
+
+    Returns None for lists, dictionaries and floats that NumPy lacks, such as bfloat16.
+    """
     return _DTYPES.get(_tensor_type(value_type).dataType)
 
 
 def shape_of(value_type: Message) -> tuple[int | None, ...]:
-    """Returns a type's shape, with None for a size that is only known at run time."""
+    """Returns the shape of a Core ML type, with None for a size that is only known at run time."""
     return tuple(
         dimension.constant.size if dimension.HasField("constant") else None
         for dimension in _tensor_type(value_type).dimensions
@@ -174,7 +195,7 @@ def shape_of(value_type: Message) -> tuple[int | None, ...]:
 
 
 def find_blob(value: Message, weight_files: Mapping[str, File]) -> Blob:
-    """Returns where the data of a constant lies in its weight file.
+    """Returns the weight file, offset and size of the bytes of the Core ML constant `value`.
 
     Raises InputError unless the file holds, in full, a tensor of the size that the graph expects.
     """
@@ -202,9 +223,9 @@ def find_blob(value: Message, weight_files: Mapping[str, File]) -> Blob:
 
 
 def read_value(value: Message, weight_files: Mapping[str, File]) -> np.ndarray:
-    """Reads a constant, from the graph or from its weight file, as an array.
+    """Reads a Core ML constant as a NumPy array, from the graph itself or from its weight file.
 
-    Raises ValueError for one that is not a tensor that NumPy can hold.
+    Raises ValueError if NumPy has no dtype for it.
     """
     dtype, shape = dtype_of(value.type), _fixed_shape(value)
     if dtype is None:
@@ -226,7 +247,7 @@ def read_value(value: Message, weight_files: Mapping[str, File]) -> np.ndarray:
 
 
 def _tensor_type(value_type: Message) -> Message:
-    """Returns the tensor type of a value, or the one that a state wraps."""
+    """Returns the `tensorType` of a Core ML type, or of the type inside it if it is a state's."""
     is_state = value_type.HasField("stateType")
     return (value_type.stateType.wrappedType if is_state else value_type).tensorType
 

@@ -22,9 +22,10 @@ Array = np.ndarray
 
 
 def apply_op(op_type: str, opset: str, arguments: Mapping[str, Any]) -> Sequence[Any]:
-    """Computes an op from its arguments, and returns the list of its results.
+    """Computes one Core ML op, such as "conv", on NumPy arrays, and returns a list of its results.
 
-    Raises NotImplementedError if neither `KERNELS` nor coremltools gives a value for it.
+    It uses our own implementation in `KERNELS` if there is one, and else coremltools' constant
+    folding. Raises NotImplementedError if neither gives a value.
     """
     if op_type in KERNELS:
         results = KERNELS[op_type](**arguments)
@@ -73,12 +74,19 @@ def conv(
 
 
 def max_pool(x: Array, **settings: Any) -> Array:
-    """Returns the largest value of each window. Padding never counts."""
+    """Computes Core ML's `max_pool`, the largest value of each sliding window, ignoring padding.
+
+    `settings` are the op's other parameters, such as `kernel_sizes` and `strides`.
+    """
     return _pool(np.max, x, fill=-np.inf, **settings)
 
 
 def avg_pool(x: Array, exclude_padding_from_average: Any = False, **settings: Any) -> Array:
-    """Returns the mean of each window. Padding counts as zeros, unless it is excluded."""
+    """Computes Core ML's `avg_pool`, the mean of each sliding window.
+
+    Padding counts as zeros, unless `exclude_padding_from_average`. `settings` are the op's other
+    parameters, such as `kernel_sizes` and `strides`.
+    """
     counted = _pool(np.sum, np.ones_like(x), fill=not exclude_padding_from_average, **settings)
     return _pool(np.sum, x, fill=0, **settings) / counted
 
@@ -139,12 +147,12 @@ class _Operand:
 
     @property
     def dtype(self) -> Any:
-        """coremltools' type for one element of the value."""
+        """coremltools' type for one element of this operand's array, such as `types.fp32`."""
         return _mil().types.numpy_type_to_builtin_type(self._numpy_dtype.type)
 
     @property
     def sym_type(self) -> Any:
-        """coremltools' type for the whole value: a tensor or a scalar."""
+        """coremltools' type for this operand: a tensor type with its shape, or a scalar's type."""
         return _mil().types.tensor(self.dtype, self.shape) if self.rank else self.dtype
 
 
@@ -159,14 +167,15 @@ def _op_class(op_type: str, opset: str) -> Any:
 
 
 def _mil() -> Any:
-    """Returns coremltools' package of MIL types and ops, which it imports on first use."""
+    """Imports coremltools if needed, and returns its `mil` package, which defines Core ML's ops."""
     return load_coremltools().converters.mil.mil
 
 
 def _infer_value(op_class: Any, arguments: Mapping[str, Any]) -> Any:
-    """Computes an op with its class's value inference, without building a graph around it.
+    """Computes a Core ML op on NumPy `arguments`, by coremltools' constant folding for `op_class`.
 
-    Returns None if coremltools computes no value for these arguments.
+    No graph is built around the op. Returns None if coremltools cannot compute it for these
+    arguments.
     """
     op = object.__new__(op_class)
     op.name = op_class.__name__
@@ -187,7 +196,7 @@ def _infer_value(op_class: Any, arguments: Mapping[str, Any]) -> Any:
 
 
 def _per_channel(values: Any, x: Array) -> Array:
-    """Reshapes a value for each channel, or one for all, to broadcast over the positions of `x`."""
+    """Reshapes a scalar or per-channel `values` to broadcast over `x`, (batch, channel, ...)."""
     return np.asarray(values, x.dtype).reshape(-1, *[1] * (x.ndim - 2))
 
 
@@ -201,7 +210,10 @@ def _pool(
     pad: Any = 0,
     ceil_mode: Any = False,
 ) -> Array:
-    """Applies `reduce` to each window of `x`, which is padded with `fill`."""
+    """Pools `x` by applying `reduce`, such as `np.max`, to each sliding window of `kernel_sizes`.
+
+    Padding has the value `fill`. `ceil_mode` raises NotImplementedError.
+    """
     if ceil_mode:
         raise NotImplementedError("ceil_mode is not covered")
     windows = _sliding_windows(x, tuple(kernel_sizes), strides, 1, pad_type, pad, fill)
@@ -217,7 +229,10 @@ def _sliding_windows(
     pad: Any,
     fill: float,
 ) -> Array:
-    """Pads `x` with `fill`, and returns a view with axes (batch, channel, *position, *kernel)."""
+    """Pads `x` with `fill`, and returns its sliding windows for a convolution or a pooling.
+
+    The result is a view with the axes (batch, channel, *output position, *kernel).
+    """
     rank = len(kernel)
     strides, dilations = np.broadcast_to(strides, rank), np.broadcast_to(dilations, rank)
     spans = (np.array(kernel) - 1) * dilations + 1

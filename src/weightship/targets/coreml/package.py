@@ -47,7 +47,10 @@ class Package:
     weight_files: Mapping[str, File]
 
     def files_with(self, spec: Message) -> dict[str, File]:
-        """Returns the package's files with `spec` as the graph, in bytes that never vary."""
+        """Returns the package's files by path, with its graph file replaced by `spec`.
+
+        `spec` is serialised deterministically, in memory. Nothing is written.
+        """
         content = MemoryFile(self.graph_path, spec.SerializeToString(deterministic=True))
         return {**self.files, self.graph_path: content}
 
@@ -59,14 +62,15 @@ class Package:
 
 
 def read_package(path: Path) -> Package:
-    """Opens the .mlpackage at a local path, as `open_package` does."""
+    """Opens and parses the .mlpackage at a local path, or raises InputError if it is invalid."""
     return open_package(LocalFolder(path))
 
 
 def open_package(folder: Folder) -> Package:
-    """Opens the .mlpackage in a folder, keeping only the files that belong to a package.
+    """Opens the .mlpackage `folder` and parses its graph, leaving out stray files in it.
 
-    Raises InputError unless the folder is a whole, consistent ML Program package.
+    It keeps the manifest, the graph, the weights and Xcode's metadata. Raises InputError unless the
+    folder is a complete, consistent ML Program package with no link that leads out of it.
     """
     refuse_compiled(folder)
     if PACKAGE_MANIFEST not in folder.files:
@@ -93,9 +97,9 @@ def refuse_compiled(folder: Folder) -> None:
 
 
 def with_fixed_identifiers(manifest_file: File) -> File:
-    """Returns a package's Manifest.json with identifiers made from its paths.
+    """Returns an .mlpackage's Manifest.json with each entry's UUID derived from the entry's path.
 
-    coremltools gives random ones, which would make the bytes differ from run to run.
+    coremltools writes random UUIDs, which would make the bytes differ from run to run.
     """
     manifest = read_json_object(manifest_file)
     entries = manifest["itemInfoEntries"]
@@ -108,22 +112,26 @@ def with_fixed_identifiers(manifest_file: File) -> File:
 
 
 def classifier_fields(description: Message) -> dict[str, str]:
-    """Returns the outputs that a classifier's description singles out, by the naming field."""
+    """Returns the names of a Core ML classifier's label and probability outputs.
+
+    The keys are the fields of `description` that name them, `predictedFeatureName` and
+    `predictedProbabilitiesName`. Unset fields are left out, so other models give {}.
+    """
     fields = ("predictedFeatureName", "predictedProbabilitiesName")
     return {field: getattr(description, field) for field in fields if getattr(description, field)}
 
 
 def _parse_package(label: str, files: Mapping[str, File]) -> Package:
-    """Reads the graph among a package's files, and finds every weight that it refers to.
+    """Builds a `Package` from an .mlpackage's `files`, parsing its graph and locating its weights.
 
-    Raises InputError for a Git LFS pointer, an inconsistent graph, or a weight that is missing or
-    damaged.
+    `label` is the package's path or URL. Raises InputError for a Git LFS pointer, an inconsistent
+    graph, or a weight that is missing or damaged.
     """
     for file in files.values():
         refuse_lfs_pointer(file)
     graph_path = _graph_path(files)
     spec = _read_graph(files[graph_path])
-    if faults := list(dict.fromkeys(_graph_faults(spec))):
+    if faults := list(dict.fromkeys(_graph_inconsistencies(spec))):
         raise InputError(f"{label} is not a consistent model. Export it again.{listed(faults)}")
     weight_files: dict[str, File] = {}
     for value in _stored_values(spec):
@@ -139,7 +147,10 @@ def _parse_package(label: str, files: Mapping[str, File]) -> Package:
 
 
 def _graph_path(files: Mapping[str, File]) -> str:
-    """Returns the path of the root model that Manifest.json names, or raises InputError."""
+    """Returns the path of the graph file among an .mlpackage's `files`, as Manifest.json gives it.
+
+    Raises InputError if the manifest names no root model, or one that is not in `files`.
+    """
     file = files[PACKAGE_MANIFEST]
     manifest = read_json_object(file)
     try:
@@ -153,7 +164,10 @@ def _graph_path(files: Mapping[str, File]) -> str:
 
 
 def _read_graph(file: File) -> Message:
-    """Parses a graph's file. Raises InputError if it is too large, damaged, or no ML Program."""
+    """Parses the graph file of an .mlpackage into Core ML's `Model` protobuf message.
+
+    Raises InputError if it is too large, damaged, or not an ML Program.
+    """
     if file.size > MAX_GRAPH_BYTES:
         raise InputError(f"{file.label} has {file.size:,} bytes; the limit is {MAX_GRAPH_BYTES:,}.")
     try:
@@ -173,14 +187,18 @@ def _read_graph(file: File) -> Message:
 
 
 def _stored_values(spec: Message) -> Iterator[Message]:
-    """Yields every constant of the graph whose data lies in a weight file."""
+    """Yields the constants of a Core ML model whose data lies in a weight file."""
     for _, _, block in graph.blocks(spec):
         for operation in graph.nested_operations(block.operations):
             yield from (v for v in graph.constants(operation) if v.HasField("blobFileValue"))
 
 
-def _graph_faults(spec: Message) -> Iterator[str]:
-    """Yields a phrase for each way in which a graph contradicts itself or its description."""
+def _graph_inconsistencies(spec: Message) -> Iterator[str]:
+    """Yields an error phrase for each inconsistency that it finds in the Core ML model `spec`.
+
+    Examples are a tensor that is used before it is defined, and a function whose outputs differ
+    from those that the model's description lists.
+    """
     functions, described = spec.mlProgram.functions, graph.interfaces(spec)
     default = spec.description.defaultFunctionName
     if (default or spec.description.functions) and default not in described:

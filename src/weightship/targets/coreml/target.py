@@ -37,21 +37,29 @@ class CoreMLTarget(Target):
 
     @classmethod
     def missing_runtimes(cls) -> list[str]:
-        """Returns Core ML's name, unless this machine is a Mac."""
+        """Returns `["Core ML"]` as a runtime that the checks lack here, or [] on a Mac."""
         return [] if sys.platform == "darwin" else [_RUNTIME]
 
     def inputs(self) -> list[File]:
-        """Opens the source bundle, the vocabulary and the sound files that the recipe names."""
+        """Opens the files named by `coreml.source`, `coreml.vocabulary` and `coreml.audio`."""
         paths = (self.settings.source, self.settings.vocabulary, *self.settings.audio)
         return [file for path in paths if path for file in files_at(path)]
 
     def required_checks(self) -> tuple[str, ...]:
-        """Returns a name for the transcript of each sound file that the recipe lists."""
+        """Returns a requirement, "coreml-transcript:NAME", for each sound file in `coreml.audio`.
+
+        An existing release that was not checked on those files is not up to date.
+        """
         names = {PurePosixPath(path).name for path in self.settings.audio}
         return tuple(f"coreml-transcript:{name}" for name in sorted(names))
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
-        """Plans the conversion or the derivation, and returns its changes, or raises InputError."""
+        """Returns sentences on what the Core ML export will do, before anything is written.
+
+        With `coreml.convert` it will convert the model in `plan`. With `coreml.source` it will copy
+        an existing Core ML model without some of its outputs; `plan` is then unused, and is None if
+        the recipe has no checkpoint. Raises InputError if the model or the source is unsuitable.
+        """
         if self.settings.convert:
             from weightship.targets.coreml.conversion.convert import plan_conversion
 
@@ -61,7 +69,12 @@ class CoreMLTarget(Target):
         return plan_derivation(self.settings).changes
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
-        """Writes the bundle, and checks it with the NumPy evaluator and with Apple's runtime."""
+        """Writes and checks the Core ML packages in `folder`, and returns file hashes and checks.
+
+        It converts the saved `model`, or else prunes `coreml.source`, for which `model` may be
+        None. The graphs are run with NumPy, and on a Mac with Core ML too. If neither could run
+        them, the returned checks hold the release back.
+        """
 
         def with_need(check: Check) -> Check:
             # A graph that neither of the two has run holds the release.
@@ -74,11 +87,19 @@ class CoreMLTarget(Target):
         return replace(written, checks=(*map(with_need, written.checks), on_apple))
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
-        """Returns no further checks: `write` runs them all, since one depends on another."""
+        """Returns an empty tuple, because `write` has already run all the Core ML checks.
+
+        It runs them together, since Apple's runtime decides whether a skipped NumPy check holds the
+        release.
+        """
         return ()
 
     def _write_bundle(self, model: SavedModel | None, folder: Path) -> Written:
-        """Converts or derives the bundle, with every check but that on Apple's runtime."""
+        """Writes the Core ML packages into `folder`, and checks them without Apple's runtime.
+
+        With `coreml.convert` it converts the saved `model`. Otherwise it copies `coreml.source`
+        without the outputs in `coreml.drop_outputs`. Returns the files' hashes and the checks.
+        """
         if model and self.settings.convert:
             from weightship.targets.coreml.conversion.convert import convert_saved_model
 
@@ -89,9 +110,10 @@ class CoreMLTarget(Target):
         return derive(plan_derivation(self.settings), folder)
 
     def _check_on_apple_runtime(self, folder: Path) -> Check:
-        """Runs the written packages in Core ML, in a worker process, if this is a Mac.
+        """Checks that Core ML compiles and runs the .mlpackages in `folder`, in a worker process.
 
-        A preprocessor that was only copied from the source is left out.
+        The check is "not run" unless this is a Mac. A preprocessor that was only copied from
+        `coreml.source` is left out.
         """
         from weightship.targets.coreml.apple_runtime import check_on_apple_runtime
         from weightship.targets.coreml.package import read_package
@@ -105,7 +127,10 @@ class CoreMLTarget(Target):
 
 
 def bundle_inputs(settings: CoreML) -> Inputs:
-    """Returns the inputs of a release that has no checkpoint, only a bundle to derive from."""
+    """Opens the inputs of a release that has no checkpoint, only the Core ML model `coreml.source`.
+
+    The source stands in for the checkpoint as the release's origin: its location, name and time.
+    """
     assert settings.source is not None
     files = tuple(CoreMLTarget(settings).inputs())
     origin = Origin(

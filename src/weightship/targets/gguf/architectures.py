@@ -53,7 +53,11 @@ def require_supported(plan: Plan, converter: Path, llama_cpp: LlamaCpp) -> None:
 
 
 def _converter_modules(converter: Path) -> dict[str, str]:
-    """Returns the name of the converter's module for each transformers class it knows."""
+    """Maps each transformers class that llama.cpp's converter knows to the module that handles it.
+
+    The table is read from the source code in the folder `converter`, which is not imported. Raises
+    InputError if it is not there.
+    """
     for statement in ast.parse((converter / "conversion/__init__.py").read_bytes()).body:
         match statement:
             case ast.AnnAssign(target=ast.Name("TEXT_MODEL_MAP"), value=ast.Dict() as mapping):
@@ -62,10 +66,11 @@ def _converter_modules(converter: Path) -> dict[str, str]:
 
 
 def _name_in_gguf(converter: Path, module: str, architecture: str) -> str | None:
-    """Returns GGUF's name for a transformers class, such as "llama" for LlamaForCausalLM.
+    """Returns GGUF's name for the transformers class `architecture`: "llama" for LlamaForCausalLM.
 
-    Returns None where the converter's class does not state the name plainly. Whether llama.cpp can
-    run the model then shows when the written file is checked.
+    It searches the source of `module`, in the folder of llama.cpp's `converter`. Returns None if
+    that has no plain `model_arch = ...` line for the class. Whether llama.cpp can run the model
+    then shows only when the written file is checked.
     """
     source = (converter / f"conversion/{module}.py").read_text("utf-8")
     registered = rf'register\([^)]*"{re.escape(architecture)}"'
@@ -76,9 +81,9 @@ def _name_in_gguf(converter: Path, module: str, architecture: str) -> str | None
 
 
 def _can_load_architecture(llama_cpp: LlamaCpp, name: str) -> bool:
-    """Tells whether llama.cpp knows the architecture that GGUF calls `name`.
+    """Tells whether llama.cpp knows the architecture that GGUF calls `name`, such as "llama".
 
-    llama-quantize is shown a file that has nothing but that name.
+    It runs llama-quantize on a temporary GGUF file that holds nothing but that name.
     """
     import gguf
 

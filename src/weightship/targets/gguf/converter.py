@@ -61,10 +61,11 @@ class ConversionJob:
 
 
 def convert(job: ConversionJob) -> None:
-    """Writes each of the job's GGUF files, or raises InputError if the converter fails.
+    """Runs llama.cpp's converter on the folder `job.model`, to write the GGUF files `job.outputs`.
 
-    This changes the environment and `sys.path` for good. An error of the operating system, such as
-    a full disk, is raised as it is.
+    This changes the environment and `sys.path` for good, so call it in a worker process. Raises
+    InputError if the converter fails. An error of the operating system, such as a full disk, is
+    raised as it is.
     """
     # For some tokenizers the converter trusts remote code unasked. It is left none to find.
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(job.scratch / "hub"))
@@ -89,15 +90,16 @@ def convert(job: ConversionJob) -> None:
 
 
 def pre_tokenizer_name(tokenizer: Any, folder: Path, by_fingerprint: Callable[[Any], str]) -> str:
-    """Returns llama.cpp's name for the rule by which a BPE tokenizer splits text.
+    """Returns llama.cpp's name, such as "qwen2", for the rule by which a BPE tokenizer splits text.
 
-    The converter's own method, `by_fingerprint`, knows a tokenizer by the ids that it gives one
-    probe text. That fails for a tokenizer that was trained anew, or that got a token which the text
-    holds, such as `333`. So the rules in `folder`'s tokenizer.json are looked up first. Failing
-    that, the fingerprint is tried, with such added tokens taken out one at a time.
+    The rules in `folder`'s tokenizer.json are looked up first. Failing that, it calls
+    `by_fingerprint`, the method of llama.cpp's converter that recognises a tokenizer by the ids
+    that it gives one fixed test text. That method fails for a tokenizer that was trained anew, or
+    that has an added token which occurs in the test text, such as `333`. So it is retried with such
+    added tokens removed, one at a time.
 
-    Raises InputError if no name is found. The check of token ids shows afterwards whether a name is
-    right.
+    Raises InputError if no name is found. A wrong name is caught later, when llama.cpp's token ids
+    are compared with transformers'.
     """
     file = folder / "tokenizer.json"
     content = json.loads(file.read_bytes()) if file.exists() else {}
@@ -120,7 +122,11 @@ def pre_tokenizer_name(tokenizer: Any, folder: Path, by_fingerprint: Callable[[A
 
 
 def _convert_file(folder: Path, file_type: str, path: Path, metadata: Mapping[str, Value]) -> None:
-    """Converts the model in `folder` to one GGUF file at `path`, with the converter patched."""
+    """Converts the model in `folder` to one GGUF file at `path`, with llama.cpp's converter.
+
+    `file_type` is F16 or BF16. The converter is patched to write the entries in `metadata`, to
+    recognise more tokenizers, and to stream the tensors that it does not change.
+    """
     import gguf
     import torch
 
@@ -149,9 +155,11 @@ def _convert_file(folder: Path, file_type: str, path: Path, metadata: Mapping[st
 
 
 def _override_metadata(writer: Any, metadata: Mapping[str, Value]) -> None:
-    """Puts our metadata into the converter's GGUF writer, in place of its sampling defaults.
+    """Writes the GGUF entries in `metadata` into `writer`, and removes its own sampling defaults.
 
-    Stop tokens that no entry names yet take the unused keys of `STOP_KEYS`, as far as those last.
+    llama.cpp stops only at tokens that a key such as `tokenizer.ggml.eot_token_id` names. So stop
+    tokens in `metadata` that have no such key get the unused ones of `STOP_KEYS`, until those run
+    out. A BPE tokenizer with no merges also gets a dummy merge, since llama.cpp demands one.
     """
     import gguf
 
@@ -172,10 +180,11 @@ def _override_metadata(writer: Any, metadata: Mapping[str, Value]) -> None:
 
 
 def _stream_unchanged_tensors(model: Any) -> None:
-    """Patches the converter to copy, tile by tile, the tensors that it only renames.
+    """Patches llama.cpp's converter object, `model`, to stream the tensors that it only renames.
 
-    Left alone, it holds each tensor whole in float32: 2 GB for the embedding of an 8B Llama. The
-    bytes written are the same. GPT-2's stored causal masks are dropped on the way.
+    Unpatched, it holds each tensor whole in float32: 2 GB for the embedding of an 8B Llama. The
+    bytes written do not change. The patch also drops GPT-2's stored causal masks, on which the
+    converter fails.
     """
     modify, add = model.modify_tensors, model.gguf_writer.add_tensor
     unchanged = {}
@@ -184,7 +193,7 @@ def _stream_unchanged_tensors(model: Any) -> None:
         if arguments[1].endswith(_GPT2_MASKS):
             return
         for name, tensor in modify(*arguments):
-            unchanged[name] = _as_stored(tensor, tuple(tensor.shape))
+            unchanged[name] = _find_stored_tensor(tensor, tuple(tensor.shape))
             yield name, tensor
 
     def add_tensor(name: str, tensor: Any, *arguments: Any, **options: Any) -> None:
@@ -197,10 +206,11 @@ def _stream_unchanged_tensors(model: Any) -> None:
     model.modify_tensors, model.gguf_writer.add_tensor = modify_tensors, add_tensor
 
 
-def _as_stored(lazy: Any, shape: tuple[int, ...]) -> Stored | None:
-    """Returns the tensor on disk behind one of the converter's lazy tensors.
+def _find_stored_tensor(lazy: Any, shape: tuple[int, ...]) -> Stored | None:
+    """Returns the safetensors tensor on disk behind `lazy`, a lazy tensor of llama.cpp's converter.
 
-    Returns None unless the lazy tensor is only a stored one, or its first rows, cast to float32.
+    The result has the given `shape`. Returns None if the converter has done more to the tensor than
+    cast it to float32 or keep only its first rows.
     """
     import gguf
     import torch
@@ -210,7 +220,7 @@ def _as_stored(lazy: Any, shape: tuple[int, ...]) -> Stored | None:
             extent = local.data_range
             return Stored(shape, BY_CODE[local.dtype], LocalFile(extent.filename), extent.offset)
         case (inner, torch.float32) | (inner, slice(start=None, step=None)):
-            return _as_stored(inner, shape)
+            return _find_stored_tensor(inner, shape)
     return None
 
 
@@ -230,14 +240,17 @@ class _StreamedArray:
     nbytes: int
 
     def tofile(self, file: IO[bytes]) -> None:
-        """Writes the tensor to the file a tile at a time, cast to `written_as`."""
+        """Streams the saved tensor into `file` in small pieces, cast to the dtype `written_as`."""
         read = cast(self.stored, self.written_as).array_reader()
         for start, stop in tile_bounds(self.stored.shape):
             file.write(read(start, stop).data)
 
 
 def _splitting_rules(step: dict[str, Any]) -> tuple[str, ...]:
-    """Flattens the `pre_tokenizer` entry of tokenizer.json into the rules that split text."""
+    """Flattens `step`, the `pre_tokenizer` entry of tokenizer.json, into its rules for splitting.
+
+    A rule is "ByteLevel", "Digits", the regex of a `Split`, or "unknown" for any other step.
+    """
     match step:
         case {"type": "Sequence", "pretokenizers": steps}:
             return tuple(rule for each in steps for rule in _splitting_rules(each))
@@ -251,9 +264,10 @@ def _splitting_rules(step: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _drop_last_added_token(content: dict[str, Any], text: str) -> Any:
-    """Removes from `content` the last added token that `text` holds, and returns a new encoder.
+    """Removes one added token from the parsed tokenizer.json `content`, and rebuilds the tokenizer.
 
-    `content` is the parsed tokenizer.json. Raises InputError if no such token is left.
+    Of the added tokens that occur in `text`, it removes the one listed last, in place. Returns an
+    object whose `encode` gives token ids. Raises InputError if no added token occurs in `text`.
     """
     from tokenizers import Tokenizer
 

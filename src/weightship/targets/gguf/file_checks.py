@@ -75,10 +75,12 @@ class OverflowsWithoutBlas(CheckFailed):
 
 
 def check_files(job: CheckJob) -> list[Check]:
-    """Runs every check that needs llama.cpp's library. Call it in a worker process.
+    """Checks the job's GGUF files in libllama: their logits, stop tokens, weights and overflows.
 
-    Raises CheckFailed at the first that fails. After OverflowsWithoutBlas, try again in a new
-    process with `needs_blas` set.
+    The F16 file must answer like the saved model, and each other file must be made from the F16
+    file and stay within its KL limit. Call this in a worker process. Raises CheckFailed at the
+    first failure. If that is OverflowsWithoutBlas, try again in a new process with `job.needs_blas`
+    set.
     """
     matched, stops = _check_file_logits(job, "F16", job.ids)
     checks = [matched, _check_stops(job, stops)]
@@ -112,9 +114,10 @@ def require_finite_weights(f16: Path) -> None:
 
 
 def _check_stops(job: CheckJob, found: set[int]) -> Check:
-    """Checks that the ids at which llama.cpp stops, `found`, include all of transformers'.
+    """Checks that the token ids at which llama.cpp stops, `found`, include all of `job.stops`.
 
-    llama.cpp also guesses stop tokens from their names. Those are reported, and are no fault.
+    Those are the ids at which transformers stops, and a missing one raises CheckFailed. llama.cpp
+    also guesses further stop tokens from their names, which the passed check only lists.
     """
     if lost := [repr(text) for index, text in job.stops.items() if index not in found]:
         raise CheckFailed(f"llama.cpp would not stop where transformers does, at:{listed(lost)}")
@@ -125,9 +128,10 @@ def _check_stops(job: CheckJob, found: set[int]) -> Check:
 
 
 def _check_file_logits(job: CheckJob, file_type: str, ids: Sequence[int]) -> tuple[Check, set[int]]:
-    """Runs one file on the token ids, and compares its logits with the saved model's.
+    """Runs the job's GGUF file of `file_type` on `ids`, and compares logits with the saved model's.
 
-    Returns the passed check, and the token ids at which llama.cpp stops.
+    Returns the passed check, and the token ids at which llama.cpp ends generation. Raises
+    CheckFailed if the logits are outside the job's bound for that type.
     """
     _log.info("Running the %s file in llama.cpp", file_type)
     expected, path = np.load(job.logits, mmap_mode="r"), job.files[file_type]
@@ -142,7 +146,7 @@ def _check_file_logits(job: CheckJob, file_type: str, ids: Sequence[int]) -> tup
 
 
 def _require_finite_rows(rows: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """Yields the rows of logits, and raises OverflowsWithoutBlas at one that has overflowed."""
+    """Yields each row of logits, but raises OverflowsWithoutBlas if its maximum is not finite."""
     for row in rows:
         if not np.isfinite(row.max()):
             raise OverflowsWithoutBlas
@@ -152,7 +156,11 @@ def _require_finite_rows(rows: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
 def _check_no_overflow(
     llama_cpp: LlamaCpp, path: Path, file_type: str, ids: Sequence[int], threads: int
 ) -> Check:
-    """Runs a file with llama.cpp's default arithmetic, and raises CheckFailed on an overflow."""
+    """Checks that a GGUF file gives no NaN or infinity with llama.cpp's default float16 cache.
+
+    It runs the first 32 of `ids` as a server would, and raises CheckFailed with the name of the
+    first matrix product that overflows.
+    """
     ids = ids[:_OVERFLOW_TOKENS]
     with load_model(llama_cpp, path, length=len(ids), threads=threads, as_served=True) as model:
         list(model.feed(ids, skip=len(ids) - 1))

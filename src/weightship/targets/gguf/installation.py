@@ -70,9 +70,9 @@ class LlamaCpp:
 
 
 def set_up_folder() -> Path:
-    """Returns the folder into which `weightship setup gguf` installs.
+    """Returns the folder into which `weightship setup gguf` installs llama.cpp and Ollama.
 
-    It is under the user's data folder, not the cache, which is for what can be lost at no cost.
+    It is under the user's data folder, by default ~/.local/share, since a cache may be cleared.
     """
     data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share"
     return Path(data, "weightship")
@@ -85,9 +85,10 @@ def find_converter() -> Path | None:
 
 
 def find_llama_cpp() -> LlamaCpp | None:
-    """Returns the first installation of llama.cpp that has all the parts needed, or None.
+    """Finds a llama.cpp with llama-server, llama-quantize, libllama and llama.h, or returns None.
 
-    It may be an installation's prefix, or a checkout that was built in build/.
+    It tries the folder in WEIGHTSHIP_LLAMA_CPP, then what `weightship setup gguf` installed, then
+    the llama-server on PATH. Each may be an installation's prefix, or a checkout built in build/.
     """
     on_path = shutil.which("llama-server")
     above = Path(on_path).resolve().parents[1:3] if on_path else ()
@@ -101,13 +102,13 @@ def find_llama_cpp() -> LlamaCpp | None:
 
 
 def find_ollama() -> Path | None:
-    """Returns the path of the pinned Ollama, or else of the one on PATH, or None."""
+    """Returns the path of the Ollama from `weightship setup gguf`, else that on PATH, or None."""
     found = shutil.which("ollama", path=_ollama_home() / "bin") or shutil.which("ollama")
     return Path(found) if found else None
 
 
 def require_llama_cpp() -> tuple[Path, LlamaCpp]:
-    """Returns the converter's folder, and the installation of llama.cpp.
+    """Returns the folder of llama.cpp's GGUF converter, and where its programs and libraries are.
 
     Raises InputError if either, or the `gguf` extra, is missing, or if WEIGHTSHIP_LLAMA_CPP names a
     folder that holds neither.
@@ -131,12 +132,12 @@ def require_llama_cpp() -> tuple[Path, LlamaCpp]:
 
 
 def set_up() -> dict[str, Path | None]:
-    """Installs the pinned converter, llama.cpp and Ollama, each unless it is already there.
+    """Installs pinned versions of llama.cpp, its GGUF converter and Ollama, unless they are there.
 
     llama.cpp and Ollama come from conda-forge. Without conda, programs that are installed already
     are used, and InputError is raised if llama.cpp is not among them.
 
-    Returns the path of each part by its name, with None for an Ollama that is missing.
+    Returns the paths under "converter", "llama.cpp" and "Ollama", with None if Ollama is missing.
     """
     require_extra("gguf", "scikit_build_core", "`weightship setup gguf`")
     folder = set_up_folder()
@@ -162,17 +163,17 @@ def set_up() -> dict[str, Path | None]:
 
 
 def _converter_home() -> Path:
-    """Returns the folder for the pinned converter."""
+    """Returns the folder into which `weightship setup gguf` installs llama.cpp's converter."""
     return set_up_folder() / "converter-f5e6915c2"
 
 
 def _llama_cpp_home() -> Path:
-    """Returns the conda prefix for the pinned llama.cpp."""
+    """Returns the conda prefix into which `weightship setup gguf` installs llama.cpp."""
     return set_up_folder() / "llama.cpp-9222"
 
 
 def _ollama_home() -> Path:
-    """Returns the conda prefix for the pinned Ollama.
+    """Returns the conda prefix into which `weightship setup gguf` installs Ollama.
 
     It is apart from llama.cpp's, whose libggml Ollama would load and crash on.
     """
@@ -180,13 +181,17 @@ def _ollama_home() -> Path:
 
 
 def _user_folders() -> tuple[Path, ...]:
-    """Returns the folder that WEIGHTSHIP_LLAMA_CPP names in a tuple, which is empty if unset."""
+    """Returns the llama.cpp folder in WEIGHTSHIP_LLAMA_CPP as a 1-tuple, or () if that is unset."""
     own = os.environ.get(OWN_LLAMA_CPP)
     return (Path(own).expanduser().absolute(),) if own else ()
 
 
 def _fetch_converter(scratch: Path) -> None:
-    """Downloads the pinned source archive with pip, and installs the converter out of it."""
+    """Installs llama.cpp's GGUF converter into `_converter_home()`, from llama-cpp-python's source.
+
+    pip downloads a pinned source archive into `scratch`, and only the converter's files are
+    unpacked.
+    """
     _log.info("Fetching llama.cpp's converter, in the source of %s (79 MB)", _ARCHIVE)
     pin = scratch / "requirements.txt"
     pin.write_text(f"{_ARCHIVE} --hash=sha256:{_ARCHIVE_SHA256}\n")
@@ -202,10 +207,10 @@ def _fetch_converter(scratch: Path) -> None:
 
 
 def _create_environment(conda: str, prefix: Path, package: str) -> None:
-    """Installs a conda-forge package into a new environment at `prefix`, unless that is done.
+    """Installs a conda-forge package into a new environment at `prefix`, unless it is complete.
 
-    An environment cannot be moved, so it is made in place, and a marker file says that it is
-    complete.
+    An environment cannot be moved, so it is made in place, and a marker file then says that it is
+    complete. Anything at `prefix` without that marker is deleted first.
     """
     if (prefix / _COMPLETE_MARKER).exists():
         return

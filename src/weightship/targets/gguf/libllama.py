@@ -59,9 +59,10 @@ class LoadedModel:
         self._library.llama_memory_clear(self._library.llama_get_memory(self._context), True)
 
     def feed(self, ids: Sequence[int], *, skip: int = 0) -> Iterator[np.ndarray]:
-        """Appends token ids to the sequence, and yields the logits after each but the first `skip`.
+        """Runs the model on `ids`, after the tokens fed so far, and yields the logits of each.
 
-        Nothing is computed until the result is iterated. Raises CheckFailed if llama.cpp fails.
+        No rows are yielded for the first `skip` ids. Nothing is computed until the result is
+        iterated. Raises CheckFailed if llama.cpp fails.
         """
         for start in range(0, len(ids), _BATCH):
             part = np.array(ids[start : start + _BATCH], np.int32)
@@ -87,7 +88,7 @@ def load_model(
     with_blas: bool = False,
     as_served: bool = False,
 ) -> Iterator[LoadedModel]:
-    """Loads a GGUF file for the length of the block, or raises CheckFailed.
+    """Loads a GGUF file in libllama for the `with` block, or raises CheckFailed.
 
     Args:
         llama_cpp: The installation whose library runs the file.
@@ -149,11 +150,11 @@ def record_replies(
     stops: Collection[int],
     threads: int,
 ) -> Replies:
-    """Records how each file continues the prompts, so that a server running it can be recognised.
+    """Records each GGUF file's likeliest next tokens, by which to recognise a server that runs it.
 
-    The first file gives a greedy reply to the first prompt, and the other prompts get none. Every
-    file is then fed those same tokens, and its likeliest next tokens are kept at each step. `files`
-    is keyed by file type.
+    `files` is keyed by file type. The first file generates a short greedy reply to the first
+    prompt, ending at any of `stops`. Each file's likeliest next tokens are then recorded after each
+    prompt, and after each token of that one reply.
     """
     replies: list[list[int]] = [[] for _ in prompts]
     top_k: dict[str, list[list[TopK]]] = {}
@@ -170,9 +171,9 @@ def record_replies(
 
 
 def _load_library(llama_cpp: LlamaCpp, with_blas: bool) -> Any:
-    """Loads libllama, declares the functions that are called, and starts its backends.
+    """Loads libllama with ctypes, declares the C signatures that weightship calls, and returns it.
 
-    All backends are unloaded but the CPU's and, if `with_blas`, BLAS.
+    It also starts ggml's backends, keeping only the CPU's and, if `with_blas`, BLAS.
     """
     header = re.sub(r"//.*", "", llama_cpp.header.read_text("utf-8"))
     model, context, batch = (
@@ -248,7 +249,10 @@ def _greedy_reply(model: LoadedModel, prompt: list[int], stops: Collection[int])
 
 
 def _top_k_along(model: LoadedModel, prompt: list[int], reply: list[int]) -> list[TopK]:
-    """Returns the likeliest next tokens after the prompt, and after each token of the reply."""
+    """Returns the likeliest next tokens after `prompt`, and after each token of `reply`.
+
+    The model's key-value cache is cleared first.
+    """
     model.clear_cache()
     rows = model.feed([*prompt, *reply], skip=len(prompt) - 1)
     return [TopK.of(logits, TOP_TOKENS) for logits in rows]

@@ -19,7 +19,10 @@ _SAMPLING_KEYS = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
 
 
 def gguf_metadata(model: Model, tokenizer: Any, name: str) -> dict[str, Value]:
-    """Returns the GGUF entries that replace the converter's, for the release called `name`."""
+    """Returns GGUF metadata that makes llama.cpp tokenize, sample and stop as transformers does.
+
+    These entries replace those that llama.cpp's converter writes. `name` is the release's name.
+    """
     metadata: dict[str, Value] = {
         "general.name": _general_name(model, tokenizer, name),
         "tokenizer.ggml.add_bos_token": should_add_bos(tokenizer),
@@ -73,18 +76,19 @@ def should_add_bos(tokenizer: Any) -> bool:
 def has_space_only_at_start(tokenizer: Any) -> bool:
     """Tells whether the tokenizer puts a space before a text, but not after a special token.
 
-    Mistral's does. llama.cpp does both or neither, so a chat model is made right for chats, and any
-    other for plain text.
+    Mistral's does. llama.cpp can only add the space in both places or in neither, so the caller has
+    to choose between matching chat prompts and matching plain text.
     """
     special = tokenizer.eos_token
     return bool(special) and encode(tokenizer, f"{special}a")[1:] != encode(tokenizer, "a")
 
 
 def _general_name(model: Model, tokenizer: Any, name: str) -> str:
-    """Returns the value of `general.name`: the release's name, with "phi3" only where needed.
+    """Returns the GGUF `general.name` for the release called `name`.
 
-    llama.cpp goes by this name to give special tokens the `rstrip` that Phi-3's have. So the word
-    is broken up in the release's name, and added for a Phi-3 whose tokens do strip.
+    If that entry contains "phi3" or "phi-3", llama.cpp strips the white space after special tokens.
+    So those spellings in `name` become "phi 3", and " (phi3)" is appended only for a Phi-3 model
+    whose added tokens do have `rstrip`.
     """
     added = tokenizer.added_tokens_decoder.values()
     is_phi3 = model.json().get("model_type") == "phi3" and "<unk>" in map(str, added)

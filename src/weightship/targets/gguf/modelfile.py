@@ -81,7 +81,11 @@ class ChatFormat:
     after_reasoning: str | None = None
 
     def render(self, messages: Sequence[Message]) -> str | None:
-        """Returns the prompt for the messages, or None if two of their roles have no separator."""
+        """Joins chat messages into a prompt, with this format's separator between each two roles.
+
+        Messages are trimmed, and replies lose their reasoning, if the format says so. Returns None
+        if it has no separator for two neighbouring roles, or for the first or last one.
+        """
         text, last = "", START
         for role, content in (*((m["role"], m["content"]) for m in messages), (END, "")):
             if (last, role) not in self.separators:
@@ -96,16 +100,19 @@ class ChatFormat:
         return text
 
     def conversations(self, contents: Sequence[str]) -> list[list[dict[str, str]]]:
-        """Returns the probe conversations that this format can render, filled with `contents`."""
+        """Returns test chats, such as system, user, assistant, user, that this format can render.
+
+        Their messages take their texts from `contents`, in turn.
+        """
         chats = [conversation(roles, [*contents] * len(roles)) for roles in (*_USUAL, *_RARE)]
         return [chat for chat in chats if self.render(chat) is not None]
 
 
 def render_modelfile(model: Model, tokenizer: Any, file_name: str) -> str:
-    """Returns the text of the Modelfile for the GGUF file `file_name`, which lies beside it.
+    """Returns the text of an Ollama Modelfile for the GGUF file `file_name`, which lies beside it.
 
-    Raises NoEqualTemplate if the chat template cannot be written in Go. The TEMPLATE is never left
-    out, because Ollama would then pick one that is only similar.
+    Raises NoEqualTemplate if the chat template cannot be rewritten in Go's template language. The
+    TEMPLATE is never left out, because Ollama would then pick one that is only similar.
     """
     template = "{{ .Prompt }}"
     if has_chat_template(tokenizer):
@@ -124,7 +131,11 @@ def runtime_prefix(tokenizer: Any) -> str:
 
 
 def modelfile_parameters(model: Model, tokenizer: Any) -> list[Parameter]:
-    """Returns the Modelfile's PARAMETER lines as pairs: stops, sampling and a reply's length."""
+    """Returns the PARAMETER lines of the model's Ollama Modelfile, as (name, value) pairs.
+
+    They are a `stop` for each stop token and stop string, the sampling settings, and `num_predict`
+    if generation_config.json sets `max_new_tokens`.
+    """
     generation = model.json(GENERATION_CONFIG)
     strings = generation.get("stop_strings") or []
     stops = [tokenizer.decode([index]) for index in stop_ids(model, tokenizer)]
@@ -137,9 +148,11 @@ def modelfile_parameters(model: Model, tokenizer: Any) -> list[Parameter]:
 
 
 def infer_chat_format(tokenizer: Any) -> ChatFormat:
-    """Works out the format of the tokenizer's chat template, by running it on marked messages.
+    """Works out how the tokenizer's Jinja chat template joins messages, by rendering test chats.
 
-    Raises NoEqualTemplate if the template does more than join the messages of a usual conversation.
+    The result holds the text between each two roles, the roles whose messages are trimmed, and
+    whether reasoning is dropped from replies. If system prompts do not fit that pattern, it leaves
+    them out. Raises NoEqualTemplate if user and assistant turns do not fit it either.
     """
     probes = (*_USUAL, *_RARE)
     try:
@@ -166,10 +179,10 @@ def infer_chat_format(tokenizer: Any) -> ChatFormat:
 
 
 def render_undated(tokenizer: Any, messages: Sequence[Message]) -> str | None:
-    """Renders the messages with the chat template, with a mark in place of today's date.
+    """Renders `messages` with the chat template, with a placeholder wherever it prints the date.
 
-    The mark holds the strftime format that the template asked for. Returns None if the template
-    refuses the messages.
+    The placeholder holds the strftime format that the template asked for. Returns None if the
+    template refuses the messages, or if the tokenizer has no default template.
     """
     try:
         template = tokenizer.get_chat_template()
@@ -191,10 +204,11 @@ def _format_value(value: str | int | float) -> str:
 def _find_separators(
     tokenizer: Any, probes: Sequence[tuple[str, ...]]
 ) -> dict[tuple[str, str], str]:
-    """Returns the text that the chat template puts between each two roles of the `probes`.
+    """Returns the text that the chat template puts between messages, keyed by their two roles.
 
-    A probe that the template refuses is skipped, and so is a rare one that separators do not
-    reproduce. A usual one that they do not reproduce raises NoEqualTemplate.
+    It renders a chat for each sequence of roles in `probes`, and skips one that the template
+    refuses. If joining messages with fixed separators does not reproduce a chat, it raises
+    NoEqualTemplate for an ordinary order of roles (`_USUAL`), and skips any other.
     """
     separators: dict[tuple[str, str], str] = {}
     for roles in probes:
@@ -216,7 +230,7 @@ def _find_separators(
 
 
 def _go_template(form: ChatFormat, runtime_added: str) -> str:
-    """Returns the Go template that renders chats in this format.
+    """Returns the Go template, for a Modelfile's TEMPLATE, that renders chats as `form` describes.
 
     `runtime_added` is the BOS token, if llama.cpp puts that before every prompt. The template then
     leaves it out.
@@ -263,7 +277,10 @@ def _go_template(form: ChatFormat, runtime_added: str) -> str:
 
 
 def _go_text(text: str) -> str:
-    """Returns Go template actions that print a separator, with today's date at its date marks."""
+    """Returns Go template code that prints `text`, with today's date at each date placeholder.
+
+    A placeholder is a strftime format between two `_DATE` characters.
+    """
     parts = enumerate(text.split(_DATE))
     return "".join("".join(_go_date(part)) if n % 2 else _go_string(part) for n, part in parts)
 

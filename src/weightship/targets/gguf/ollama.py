@@ -50,9 +50,9 @@ _CONTEXT = 32768
 def check_modelfile(path: Path, model: Model, tokenizer: Any) -> Iterator[Check]:
     """Checks that Ollama reads the Modelfile's parameters, and renders chats as transformers does.
 
-    Yields a "not run" check for each thing that cannot be compared, such as a system prompt that
-    the Go template refuses, and last the check itself. That is "not run" too if no Modelfile was
-    written or Ollama is not installed. Raises CheckFailed on a difference.
+    First yields a "not run" check for each case that cannot be compared, such as a system prompt
+    that the Go template refuses. The last check is the overall result, which is "not run" if no
+    Modelfile was written or Ollama is not installed. Raises CheckFailed on a difference.
     """
     try:
         modelfile.render_modelfile(model, tokenizer, "")
@@ -95,7 +95,7 @@ def check_modelfile(path: Path, model: Model, tokenizer: Any) -> Iterator[Check]
 
 
 def _is_rendered_alike(form: ChatFormat, tokenizer: Any, chat: Sequence[Message]) -> bool:
-    """Tells whether the inferred format gives the same prompt for a chat as the chat template."""
+    """Tells whether Ollama's simplified template, `form`, renders `chat` as the tokenizer does."""
     return form.render(chat) == render_undated(tokenizer, chat)
 
 
@@ -120,7 +120,7 @@ def _require_same_prompt(found: str, expected: str) -> None:
 
 
 def _require_parameters(server: httpx.Client, expected: Sequence[modelfile.Parameter]) -> None:
-    """Raises CheckFailed unless Ollama shows each expected parameter for the model."""
+    """Raises CheckFailed unless the Ollama `server` reports the `expected` Modelfile parameters."""
     shown = server.post("/api/show", json={"model": "release"}).json().get("parameters", "")
     lines = (line.split(maxsplit=1) for line in shown.split("\n") if line)
     found = [(key, ast.literal_eval(value)) for key, value in lines]
@@ -135,10 +135,10 @@ def _require_parameters(server: httpx.Client, expected: Sequence[modelfile.Param
 
 @contextlib.contextmanager
 def _ollama_server(program: Path, content: str) -> Iterator[httpx.Client]:
-    """Starts a private Ollama on loopback, and yields a client of it.
+    """Starts a temporary Ollama server on 127.0.0.1, and yields an HTTP client for it.
 
-    Its one model, `release`, is made from the Modelfile text `content` and stand-in weights. Raises
-    CheckFailed if Ollama does not start, or refuses the Modelfile.
+    Its one model, `release`, is made from the Modelfile text `content` and tiny dummy weights.
+    Raises CheckFailed if Ollama does not start, or refuses the Modelfile.
     """
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -64,10 +64,10 @@ def first_difference(one: Sequence[object], other: Sequence[object]) -> int:
 def running_server(
     command: Sequence[str | Path], environment: Mapping[str, str], client: httpx.Client, ready: str
 ) -> Iterator[None]:
-    """Runs llama-server or Ollama for the length of the block.
+    """Runs `command`, which starts llama-server or Ollama, until the `with` block ends.
 
-    The block starts once `client` gets a successful answer for the URL path `ready`. Raises
-    CheckFailed, with the server's errors, if it ends or takes too long before that.
+    The block starts once `client` gets a successful answer for the URL path `ready`. If the server
+    exits or times out first, raises CheckFailed with the errors in its log.
     """
     with start_program(command, env=environment) as server:
         if not server.wait_until(lambda: _is_answering(client, ready), START_SECONDS):
@@ -79,10 +79,11 @@ def running_server(
 
 
 def _check_token_ids(server: httpx.Client, model: Model, tokenizer: Any) -> Iterator[Check]:
-    """Checks the server's ids for the probe texts, for every added token, and for the BOS token.
+    """Checks that llama-server tokenizes sample texts and added tokens as transformers does.
 
-    If llama.cpp cannot place leading spaces as the tokenizer does, the texts that would show it are
-    avoided, and a "not run" check that says so comes first.
+    It must also add the BOS token only where it should. A difference raises CheckFailed. If
+    llama.cpp cannot place leading spaces as the tokenizer does, the texts that would show it are
+    avoided, and a "not run" check that says so is yielded before the passed one.
     """
     rows = server.get("/v1/models").json()["data"][0]["meta"]["n_vocab"]
     # The source may have had special tokens past its last embedding row. All others must be there.
@@ -123,10 +124,11 @@ def _check_token_ids(server: httpx.Client, model: Model, tokenizer: Any) -> Iter
 
 
 def _check_chats(server: httpx.Client, model: Model, tokenizer: Any) -> Check:
-    """Checks that the server renders and tokenizes the probe chats as transformers does.
+    """Checks that llama-server turns sample chats into the token ids that transformers gives.
 
-    The check also passes if they agree once transformers is given a variable that llama-server
-    always sets. It is "not run" if the model has no chat template that renders.
+    They may also agree only once transformers is given `date_string` or `enable_thinking`, which
+    llama-server sets. Otherwise it raises CheckFailed. The check is "not run" if the model has no
+    chat template that renders.
     """
     if not has_chat_template(tokenizer):
         return not_run(_CHAT_CHECK, "the model has none")
@@ -164,9 +166,9 @@ def _check_chats(server: httpx.Client, model: Model, tokenizer: Any) -> Check:
 
 
 def _describe_difference(model: Model, tokenizer: Any, text: str, found: list[int]) -> str | None:
-    """Says where llama.cpp's ids for a text, `found`, first differ from transformers'.
+    """Says where llama.cpp's token ids for `text`, `found`, first differ from transformers'.
 
-    Returns None if they are the ids that either transformers or tokenizer.json gives.
+    Returns None if they equal transformers' ids, or those that tokenizer.json alone gives.
     """
     expected = encode(tokenizer, text)
     if found == expected or found == _ids_from_tokenizer_json(model, text):

@@ -56,16 +56,16 @@ class Ggml:
         self._library.ggml_quantize_chunk.argtypes = arguments
 
     def dequantise(self, content: bytes, tensor: TensorInfo) -> np.ndarray:
-        """Decodes the bytes of some whole rows of the tensor into a float32 matrix."""
+        """Decodes `content`, the bytes of whole rows of a GGUF `tensor`, to a float32 matrix."""
         values = np.empty((len(content) // tensor.row_bytes, tensor.width), np.float32)
         traits = self._library.ggml_get_type_traits(_type_number(tensor.type)).contents
         traits.to_float(content, values.ctypes.data, values.size)
         return values
 
     def quantise(self, values: np.ndarray, tensor_type: str) -> bytes:
-        """Encodes the rows of a matrix as blocks of `tensor_type`.
+        """Quantises a matrix to the bytes of the GGUF type `tensor_type`, such as Q4_K.
 
-        A row's bytes depend on no other row, so a tensor can be quantised in slabs.
+        A row's bytes depend on no other row, so a tensor can be quantised a few rows at a time.
         """
         block, size = block_sizes(tensor_type)
         values = np.ascontiguousarray(values, np.float32)
@@ -82,7 +82,7 @@ class Ggml:
 
 
 def quantise(llama_cpp: LlamaCpp, f16: Path, outputs: Mapping[str, Path]) -> dict[str, FileRecord]:
-    """Writes a quantised copy of the F16 file for each of `outputs`, and returns their records.
+    """Quantises the GGUF file `f16` to each path in `outputs`, and returns their sizes and hashes.
 
     Both `outputs` and the result are keyed by file type, such as Q4_K_M.
     """
@@ -102,11 +102,12 @@ def quantise(llama_cpp: LlamaCpp, f16: Path, outputs: Mapping[str, Path]) -> dic
 
 
 def check_matches_f16(llama_cpp: LlamaCpp, f16: Path, path: Path, file_type: str) -> Check:
-    """Checks that the file at `path` has the F16 file's metadata, and tensors made from its own.
+    """Checks that the GGUF file at `path` holds the metadata and weights of `f16`, in `file_type`.
 
-    Quantisation moves the logits more than a lost adapter does, and the weights too. So beside
-    being near their source, some rows of every tensor must be exactly what quantising the source
-    gives. Raises CheckFailed with the entries and tensors that differ.
+    Being near the F16 weights is not enough, since a missing LoRA update changes weights and logits
+    less than quantising does. So sampled rows of each quantised tensor must also be exactly what
+    quantising the F16 rows gives. BF16 values must be within rounding. Raises CheckFailed with the
+    entries and tensors that differ.
     """
     source, found = read_header(LocalFile(f16)), read_header(LocalFile(path))
     keys = (source.entries.keys() | found.entries.keys()) - {FILE_TYPE}
@@ -139,15 +140,18 @@ def check_matches_f16(llama_cpp: LlamaCpp, f16: Path, path: Path, file_type: str
 
 
 def slab_starts(tensor: TensorInfo) -> range:
-    """Returns the first row of each slab of the tensor. The range's step is a slab's height."""
+    """Splits a GGUF tensor's rows into slabs of about 2**18 elements, and returns their first rows.
+
+    The range's step is the number of rows in a slab.
+    """
     return range(0, tensor.rows, max(_SLAB_ELEMENTS // tensor.width, 1))
 
 
 def _plan_tensors(llama_cpp: LlamaCpp, source: Header, file_type: str) -> dict[str, TensorInfo]:
-    """Asks llama-quantize, in a dry run, which type each tensor gets in a file of `file_type`.
+    """Asks llama-quantize, in a dry run, which type each tensor of `source` gets in `file_type`.
 
-    Returns the tensors in the order of the file, with offsets from the start of its data. Raises
-    InputError if llama-quantize refuses the model.
+    Returns each tensor's shape, type and offset from the start of the new file's data, in the order
+    in which to write them. Raises InputError if llama-quantize refuses the model.
     """
     command = (str(llama_cpp.quantize), "--dry-run", source.file.label, file_type)
     with start_program(command, stdout=subprocess.DEVNULL) as child:
@@ -168,7 +172,11 @@ def _plan_tensors(llama_cpp: LlamaCpp, source: Header, file_type: str) -> dict[s
 def _file_contents(
     ggml: Ggml, source: Header, file_type: str, tensors: Mapping[str, TensorInfo]
 ) -> Iterator[bytes]:
-    """Yields the bytes of the quantised file in order, quantising its slabs on several threads."""
+    """Yields, piece by piece, the bytes of the F16 GGUF file `source` quantised to `file_type`.
+
+    `tensors` gives each tensor's new type. They are quantised a few rows at a time, on several
+    threads.
+    """
 
     def slab(name: str, height: int, first: int) -> bytes:
         content, before = source.read_rows(name, first, height), source.tensors[name]
@@ -188,9 +196,10 @@ def _file_contents(
 def _header_contents(
     source: Header, file_type: str, tensors: Mapping[str, TensorInfo]
 ) -> Iterator[bytes]:
-    """Yields the bytes of the quantised file's header: its metadata, then its list of tensors.
+    """Yields the header bytes for a copy of the GGUF file `source`, quantised to `file_type`.
 
-    The quantisation version and the file type move to the end, where llama-quantize puts them.
+    The header holds `source`'s metadata, and then the shapes, types and offsets in `tensors`. The
+    quantisation version and the file type end the metadata, as they do from llama-quantize.
     """
     import gguf
 
@@ -219,11 +228,11 @@ def _encode_string(text: str) -> bytes:
 def _is_slab_from_source(
     ggml: Ggml, source: Header, found: Header, name: str, height: int, first: int
 ) -> bool:
-    """Tells whether `height` rows of a tensor, from row `first`, were made from the F16 file's.
+    """Tells whether some rows of tensor `name` in the GGUF file `found` were made from `source`'s.
 
-    Rows that were not converted must be equal, and BF16 rows within rounding. A quantised row must
-    equal the source's row quantised again if it is unusually far from it, and so must one row in
-    `_EXACT_EVERY`.
+    `source` is the F16 file, and `height` rows from row `first` are compared. Rows that kept their
+    type must be equal, and BF16 rows within rounding. Of quantised rows, every 64th and any with an
+    unusually large error must be exactly what quantising the F16 row gives.
     """
     before, after = source.tensors[name], found.tensors[name]
     original, content = source.read_rows(name, first, height), found.read_rows(name, first, height)

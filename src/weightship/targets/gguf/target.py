@@ -81,20 +81,24 @@ class GgufTarget(Target):
 
     @classmethod
     def missing_runtimes(cls) -> list[str]:
-        """Returns Ollama's name if it is not installed, since the Modelfile's check needs it."""
+        """Returns `["Ollama"]` if Ollama, which checks the Modelfile, is not installed, else []."""
         return [] if find_ollama() else ["Ollama"]
 
     def inputs(self) -> list[File]:
-        """Opens the converter's main module and libllama, since others may give other bytes.
+        """Opens two files of the installed llama.cpp: its converter's base.py, and libllama.
 
-        Raises InputError if llama.cpp is not installed.
+        They count as inputs of the release, because another version may write other bytes. Raises
+        InputError if llama.cpp is not installed.
         """
         converter, llama_cpp = require_llama_cpp()
         paths = (converter / "conversion/base.py", llama_cpp.library("llama"))
         return [LocalFile(path) for path in paths]
 
     def required_checks(self) -> tuple[str, ...]:
-        """Returns a name for each limit on KL that the recipe sets."""
+        """Returns a requirement such as "gguf Q8_0 KL at most 0.1" for each entry of `gguf.max_kl`.
+
+        An existing release that was not checked against those limits is not up to date.
+        """
         limits = sorted(self.settings.max_kl.items())
         return tuple(
             name
@@ -103,7 +107,11 @@ class GgufTarget(Target):
         )
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
-        """Describes the files, or raises InputError if llama.cpp cannot take the model."""
+        """Returns a sentence on which GGUF files will be written, before anything is.
+
+        Raises InputError if llama.cpp is missing or cannot convert and run the planned model, or if
+        `plan` is None because the recipe has no checkpoint.
+        """
         from weightship.targets.gguf.architectures import require_supported
 
         if plan is None:
@@ -112,10 +120,12 @@ class GgufTarget(Target):
         return (self._description(plan.release.model),)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
-        """Converts the saved model, quantises the F16 file, and writes the Modelfile.
+        """Writes a GGUF file of each type in `gguf.types` into `folder`, and an Ollama Modelfile.
 
-        The F16 file is written even if the recipe does not list it. It is then removed after the
-        check. The Modelfile names the first type that the recipe lists.
+        The saved `model` is converted to F16, from which the quantised types are made. An F16 file
+        that the recipe does not list is marked for removal after the check. The Modelfile names the
+        first listed type, and is left out if Ollama cannot match the chat template. Returns the
+        files' hashes.
         """
         from weightship.targets.gguf.converter import ConversionJob, convert
         from weightship.targets.gguf.file_checks import require_finite_weights
@@ -154,7 +164,11 @@ class GgufTarget(Target):
         )
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
-        """Checks the prompts in llama-server and Ollama, and then each file in llama.cpp."""
+        """Checks the GGUF files in `folder` against the saved model, or raises CheckFailed.
+
+        llama-server and Ollama must build the same prompts as transformers. Then llama.cpp runs the
+        files, to check their logits and stop tokens, and that they do not overflow.
+        """
         import numpy as np
 
         from weightship.inference.chat import probe_ids, stop_ids
@@ -192,14 +206,18 @@ class GgufTarget(Target):
         return (*file_checks, *prompts)
 
     def replies(self, folder: Path, prompts: Sequence[list[int]], stops: list[int]) -> Replies:
-        """Records how each released file continues the prompts in llama.cpp."""
+        """Returns each released GGUF file's likeliest next tokens after the tokenized `prompts`.
+
+        The result also holds a short greedy reply to the first prompt, which ends at any of
+        `stops`. `verify --server` uses them to recognise a server that runs one of the files.
+        """
         from weightship.targets.gguf.libllama import record_replies
 
         llama_cpp, files = require_llama_cpp()[1], _find_files(folder, self.settings.types)
         return run_isolated(record_replies, llama_cpp, files, prompts, stops, worker_threads())
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
-        """Returns a llama-server command for each file, and `ollama create` for a Modelfile."""
+        """Returns a llama-server command per GGUF file, and `ollama create` for a Modelfile."""
         llama_cpp, alias = find_llama_cpp(), serving_name(name)
         server = _command_name("llama-server", llama_cpp.server if llama_cpp else None)
         models = (file for file in files if file.endswith(".gguf"))
@@ -211,11 +229,15 @@ class GgufTarget(Target):
 
     @property
     def _types(self) -> tuple[str, ...]:
-        """The file types to write: F16, and then the recipe's others."""
+        """The GGUF types to write: F16, which the checks need, then the rest of `gguf.types`."""
         return tuple(dict.fromkeys(("F16", *self.settings.types)))
 
     def _criterion(self, file_type: str) -> Match | Quality:
-        """Returns the bound on a file's logits: a close match for F16, else a limit on KL."""
+        """Returns how close a GGUF file's logits must be to the saved model's.
+
+        The F16 file must match closely. Any other type only has a limit on the mean KL, from
+        `gguf.max_kl` or the default for that type.
+        """
         limits = DEFAULT_MAX_KL | self.settings.max_kl
         if file_type == "F16":
             fault = "In llama.cpp, the F16 file does not answer like the saved model"
@@ -227,12 +249,12 @@ class GgufTarget(Target):
         )
 
     def _description(self, model: "Model") -> Change:
-        """Says what the folder holds, for the release's list of changes."""
+        """Returns a sentence on which GGUF files `gguf/` holds, for the release's changes."""
         part = " of the text model alone" if "text_config" in model.json() else ""
         return remark(f"`gguf/` has GGUF files{part}: {', '.join(self.settings.types)}.")
 
     def _require_free_space(self, model: SavedModel, folder: Path) -> None:
-        """Raises InputError unless the disk of `folder` has room for the files, F16 included."""
+        """Raises InputError unless `folder`'s disk has room for the GGUF files, F16 included."""
         bits = sum(
             next(n for k, n in _BITS_PER_WEIGHT.items() if t.startswith(k)) for t in self._types
         )
@@ -247,7 +269,10 @@ class GgufTarget(Target):
 
 
 def _command_name(name: str, installed: Path | None) -> str:
-    """Returns the program's name if the shell finds it, and else the path of the installed one."""
+    """Returns how to call the program `name`: by its `installed` path only if it is not on PATH.
+
+    If `installed` is None, `name` is returned either way.
+    """
     return str(installed) if installed and not shutil.which(name) else name
 
 
@@ -257,9 +282,10 @@ def _find_files(folder: Path, types: tuple[str, ...]) -> dict[str, Path]:
 
 
 def _write_modelfile(model: "Model", tokenizer: Any, gguf_file: Path) -> Mapping[str, FileRecord]:
-    """Writes the Modelfile beside the GGUF file that it names, and returns its record by name.
+    """Writes an Ollama Modelfile for `gguf_file` beside it, and returns its size and hash by name.
 
-    Nothing is written if Ollama cannot be given an equal template. The check then says why.
+    If the chat template cannot be rewritten for Ollama, it writes nothing and returns {}. The
+    Modelfile's check later reports why.
     """
     from weightship.targets.gguf.modelfile import MODELFILE, NoEqualTemplate, render_modelfile
 

@@ -18,10 +18,10 @@ _SHARD_BYTES = 512 << 20  # A shard is held whole while it is saved.
 
 
 def convert(source: Path, folder: Path, bits: int | None) -> None:
-    """Writes the model in `source` to the new `folder`, with the weights named as mlx-lm wants.
+    """Converts the Hugging Face model in `source` to mlx-lm's format, in the new `folder`.
 
-    They are quantised to `bits`, unless that is None. Only the shards, their index and config.json
-    are written. Raises InputError if mlx-lm cannot convert the model.
+    The weights are quantised to `bits`, unless that is None. Only the shards, their index and
+    config.json are written. Raises InputError if mlx-lm cannot convert the model.
     """
     import mlx.core as mx
     from mlx.utils import tree_flatten
@@ -57,11 +57,11 @@ def convert(source: Path, folder: Path, bits: int | None) -> None:
 
 
 def compare_with_source(source: Path, folder: Path) -> int:
-    """Raises CheckFailed unless every tensor in `folder` was made from the model in `source`.
+    """Raises CheckFailed unless the MLX export in `folder` has the weights of the `source` model.
 
-    mlx-lm loads both sides, so that their names agree. MLX rounds scales after it has chosen the
-    codes, which hides a light adapter. So beside being near its source, each quantised tensor must
-    be exactly what quantising the source gives. Any other must be equal.
+    mlx-lm loads both, so that their tensor names agree. A quantised tensor must be near the
+    original, and also exactly what quantising the original gives, because MLX's rounding of scales
+    is coarse enough to hide a missing LoRA update. Any other tensor must be equal.
 
     Returns the number of tensors compared.
     """
@@ -89,11 +89,11 @@ def compare_with_source(source: Path, folder: Path) -> int:
 
 
 def compute_logits(source: Path, folder: Path, ids: list[int]) -> list[np.ndarray]:
-    """Runs the saved weights and the folder in mlx-lm, in float32, and returns their logits.
+    """Runs the MLX export in `folder` on `ids` in float32, and returns 2 or 3 arrays of logits.
 
-    The first array is of the saved weights under the folder's config, and the second is of the
-    folder. A quantised folder adds a third, of its dequantised weights. For any other, the first
-    two are the same array.
+    For a quantised export they are those of the original weights in `source` under the export's
+    config, of the export, and of the export dequantised. For an unquantised one, the export's
+    logits are returned twice.
     """
     from mlx_lm.utils import dequantize_model
 
@@ -112,7 +112,7 @@ def compute_logits(source: Path, folder: Path, ids: list[int]) -> list[np.ndarra
 
 
 def find_overflow(folder: Path, ids: list[int]) -> str | None:
-    """Runs the folder in its own dtype, and returns the first module that overflows.
+    """Runs the MLX export on `ids` in its stored dtype, and names the first module that overflows.
 
     Returns None if the largest logit at every position is finite.
     """
@@ -127,7 +127,11 @@ def find_overflow(folder: Path, ids: list[int]) -> str | None:
 
 
 def _split_into_shards(weights: dict[str, Any]) -> list[dict[str, Any]]:
-    """Groups the weights, in order, into shards of about `_SHARD_BYTES`."""
+    """Groups the weights, in order, into safetensors shards of about 512 MiB.
+
+    A new shard starts only at a `.weight`, which keeps it with the scales and biases that follow
+    it.
+    """
     shards: list[dict[str, Any]] = [{}]
     for name, weight in weights.items():
         # A shard ends only before a weight, whose scales and biases are computed with it.
@@ -139,9 +143,9 @@ def _split_into_shards(weights: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _is_near_source(weight: Any, parts: list[Any], group_size: int, bits: int) -> bool:
-    """Tells whether a dequantised weight is within about one step of the original `weight`.
+    """Tells whether an MLX-quantised tensor is within about one quantisation step of `weight`.
 
-    `parts` holds the codes, the scales and the biases.
+    `parts` is the quantised tensor: its packed integers, its scales and its biases.
     """
     import mlx.core as mx
 
@@ -158,10 +162,11 @@ def _is_near_source(weight: Any, parts: list[Any], group_size: int, bits: int) -
 
 
 def _watch_for_overflow(module: Any, name: str, running: list[str], overflows: list[str]) -> None:
-    """Makes a module record where a value that it takes or returns is not finite.
+    """Patches the MLX `module`, called `name`, to report NaN or infinity in its input or output.
 
-    MLX has no hooks, so the module is given a subclass. `running` is the stack of the names of the
-    modules being called, and the name at fault is appended to `overflows`.
+    `running` is the shared stack of the names of the modules being called. A bad output appends
+    `name` to `overflows`, and a bad input appends the calling module's name. MLX has no hooks, so
+    the module's class is replaced by a subclass.
     """
     import mlx.core as mx
 

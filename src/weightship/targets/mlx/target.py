@@ -45,17 +45,27 @@ class MlxTarget(Target):
     libraries: ClassVar[tuple[str, ...]] = ("mlx", "mlx-lm")
 
     def inputs(self) -> list[File]:
-        """Raises InputError unless MLX and mlx-lm are installed. There are no input files."""
+        """Raises InputError unless MLX and mlx-lm are installed, and returns an empty list.
+
+        The export depends on no files other than the model's.
+        """
         for module in ("mlx", "mlx_lm"):
             require_extra("mlx", module, "The recipe's mlx section")
         return []
 
     def required_checks(self) -> tuple[str, ...]:
-        """Returns the name of the recipe's limit on KL, if it sets one."""
+        """Returns a requirement such as "mlx KL at most 0.1" if `mlx.max_kl` is set, else ().
+
+        An existing release that was not checked against that limit is not up to date.
+        """
         return kl_limit_requirement(self.name, self.settings.max_kl)
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
-        """Describes the folder, or raises InputError unless mlx-lm has this text decoder."""
+        """Returns a sentence on what `mlx/` will hold, before anything is written.
+
+        Raises InputError unless the planned model is a merged text decoder that mlx-lm implements,
+        or if `plan` is None because the recipe has no checkpoint.
+        """
         from weightship.model.architecture import is_text_generator
 
         model = (plan := require_merged(plan, "mlx")).release.model
@@ -64,7 +74,11 @@ class MlxTarget(Target):
         return (self._description(model.json()),)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
-        """Converts the saved model in a worker process, and adds the other files and the card."""
+        """Converts the saved `model` for mlx-lm into `folder`, quantised as `mlx.bits` says.
+
+        Adds a model card and files such as the tokenizer's, and returns the hashes of all files.
+        `model` must not be None.
+        """
         from weightship.targets.mlx.runtime import convert
         from weightship.writer.saving import check_free_space
 
@@ -80,11 +94,13 @@ class MlxTarget(Target):
         return finish_folder(model, folder, description, library="mlx", commands=commands)
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
-        """Checks the folder's tensors against the saved model, and then runs it in mlx-lm.
+        """Checks the MLX export in `folder` against the saved model, or raises CheckFailed.
 
-        The saved weights must answer in mlx-lm as they do in transformers. A quantised folder must
-        also answer as its own dequantised weights do, and stay within the limit on KL. A float16
-        folder must not overflow. Those checks are "not run" if the model does not fit in memory.
+        Its tensors must be the saved ones, or exactly their quantisation. Then mlx-lm runs it. The
+        saved weights must answer there as they do in transformers. A quantised export must also
+        answer as its own dequantised weights do, and stay within `mlx.max_kl` of the saved model. A
+        float16 export must not overflow. The checks that run the model are "not run" if it does not
+        fit in memory.
         """
         from weightship.checks import float16
         from weightship.targets.mlx.runtime import (
@@ -123,21 +139,24 @@ class MlxTarget(Target):
         return [["mlx_lm.server", "--model", folder]]
 
     def _quality(self) -> Quality | None:
-        """Returns the limit on what quantising may lose, or None if nothing is quantised."""
+        """Returns the export's limit on mean KL from the saved model, or None if unquantised."""
         if self.settings.bits == "none":
             return None
         max_kl = self.settings.max_kl or _DEFAULT_MAX_KL[self.settings.bits]
         return Quality("mlx quality", "mlx/", "Raise mlx.bits, or mlx.max_kl.", max_kl)
 
     def _description(self, config: Mapping[str, Any]) -> Change:
-        """Says what the folder holds, for its card and the release's list of changes."""
+        """Returns a sentence on what `mlx/` holds, for its model card and the release's changes."""
         part = "text model alone" if "text_config" in config else "model"
         bits = "" if self.settings.bits == "none" else f" in {self.settings.bits} bits"
         return remark(f"`mlx/` has the {part}{bits}, for mlx-lm.")
 
 
 def _has_float16(model: Model) -> bool:
-    """Tells whether mlx-lm computes in float16. It goes by the tensors, not by the config."""
+    """Tells whether any tensor of `model` is float16, in which case mlx-lm computes in float16.
+
+    mlx-lm ignores the dtype in config.json.
+    """
     return any(tensor.dtype == "float16" for tensor in model.tensors.values())
 
 

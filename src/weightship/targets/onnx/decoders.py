@@ -22,15 +22,15 @@ SETTINGS = "genai_config.json"
 def is_supported(class_name: str) -> bool:
     """Tells whether onnxruntime-genai can build this transformers class as a single graph.
 
-    The builder has no list of its architectures, so its source is searched. Classes other than a
-    causal LM need a second graph.
+    Its builder script has no list of architectures, so the script's text is searched for the name.
+    A class that does not end in `ForCausalLM` is refused, since it would need a second graph.
     """
     is_named = f'architectures[0] == "{class_name}"' in _builder_path().read_text("utf-8")
     return is_named and class_name.endswith("ForCausalLM")
 
 
 def build(source: Path, folder: Path, stops: list[int]) -> None:
-    """Runs onnxruntime-genai's builder on the model in `source`, for float32 on a CPU.
+    """Exports the text decoder in `source` to float32 ONNX in `folder`, with onnxruntime-genai.
 
     Only the graph, its weights and genai_config.json are left in `folder`. Generation ends at the
     token ids in `stops`, if there are any. This replaces `sys.argv`, since the builder is a script.

@@ -41,10 +41,10 @@ class Source:
 
 
 def export(source: Source, folder: Path) -> list[str]:
-    """Traces the model into a graph in the new `folder`, and returns the names of its inputs.
+    """Traces the model `source` to model.onnx in the new `folder`, and returns its input names.
 
-    The batch size stays variable, and so does the length of all but images. Raises InputError if
-    the model cannot be traced.
+    The batch size stays variable, and so does the sequence length of text or audio. Raises
+    InputError if the model cannot be traced.
     """
     try:
         graph = _ExportableModel(source)
@@ -70,9 +70,10 @@ def export(source: Source, folder: Path) -> list[str]:
 
 
 def check(source: Source, folder: Path, threads: int) -> Check:
-    """Checks that onnxruntime gives the saved model's outputs, on shapes that the export never saw.
+    """Checks in onnxruntime that `folder`'s graph gives the outputs of the saved model `source`.
 
-    Raises CheckFailed if the graph does not run, or is off by more than `MAX_ERROR`.
+    The inputs are random, in shapes other than the one that was traced. Raises CheckFailed if the
+    graph does not run, or is off by more than `MAX_ERROR` of an output's largest magnitude.
     """
     torch.set_num_threads(threads)
     graph = _ExportableModel(source)
@@ -139,10 +140,10 @@ class _ExportableModel(torch.nn.Module):
         self.eval().requires_grad_(False)
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Runs the model, and returns the outputs that the graph should have.
+        """Runs the wrapped model, and returns the outputs that the ONNX graph should have, by name.
 
-        Those are the token and sentence embeddings of a pooled model. For any other they are its
-        logits, or its last hidden state if it has none.
+        A sentence-transformers model gives its token and sentence embeddings. Any other gives its
+        logits, or its last hidden state if it has no logits.
         """
         if self.is_pooled:
             found = self.model(dict(inputs))
@@ -181,7 +182,7 @@ class _ExportableModel(torch.nn.Module):
 
 
 def _strip_node_metadata(model: Any) -> None:
-    """Removes the exporter's notes on where each node came from, which hold local paths."""
+    """Removes an ONNX graph's metadata and docstrings in place, since they hold local paths."""
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     ClearMetadataAndDocStringPass()(model)

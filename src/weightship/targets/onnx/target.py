@@ -56,13 +56,20 @@ class OnnxTarget(Target):
     libraries: ClassVar[tuple[str, ...]] = ("onnxscript", "onnxruntime", "onnxruntime-genai")
 
     def inputs(self) -> list[File]:
-        """Raises InputError unless the `onnx` extra is installed. There are no input files."""
+        """Raises InputError unless the `onnx` extra is installed, and returns an empty list.
+
+        The export depends on no files other than the model's.
+        """
         for module in ("onnxscript", "onnxruntime", "onnxruntime_genai", "sentence_transformers"):
             require_extra("onnx", module, "onnx: true")
         return []
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
-        """Describes the graph, or raises InputError if the model is unsupported or too large."""
+        """Returns a sentence on what `onnx/` will hold, before anything is written.
+
+        Raises InputError if the planned model is unsupported, does not fit in memory or has an
+        unmerged adapter, or if `plan` is None because the recipe has no checkpoint.
+        """
         from weightship.model.architecture import architecture_of
         from weightship.targets.onnx import decoders
 
@@ -82,7 +89,11 @@ class OnnxTarget(Target):
         return (_description(model),)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
-        """Exports the graph in a worker process, and adds the other files and the card."""
+        """Exports the saved `model` to a float32 ONNX graph in `folder`, in a worker process.
+
+        Adds a model card and files such as the tokenizer's, and returns the hashes of all files.
+        `model` must not be None.
+        """
         from weightship.inference.chat import stop_ids
         from weightship.targets.onnx import decoders, encoders
         from weightship.writer.saving import check_free_space
@@ -99,7 +110,10 @@ class OnnxTarget(Target):
         return finish_folder(model, folder, _description(planned), library="onnx", usage=usage)
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
-        """Runs the graph in a worker process, and compares its outputs with the saved model's."""
+        """Runs the ONNX graph in `folder`, and compares its outputs with the saved model's.
+
+        The graph runs in a worker process. A difference raises CheckFailed.
+        """
         from weightship.targets.onnx import decoders, encoders
 
         assert reference is not None
@@ -121,7 +135,7 @@ def _is_decoder(model: Model) -> bool:
 
 @torch_lock()
 def _encoder_source(model: Model, folder: Path) -> "Source":
-    """Returns what a worker process needs in order to load the model that is saved in `folder`."""
+    """Returns the folder, class name and `trust_remote_code` with which a worker loads `model`."""
     from weightship.model.architecture import architecture_of
     from weightship.targets.onnx.encoders import Source
 
@@ -129,7 +143,7 @@ def _encoder_source(model: Model, folder: Path) -> "Source":
 
 
 def _description(model: Model) -> Change:
-    """Says what the folder holds, for its card and the release's list of changes."""
+    """Returns a sentence on what `onnx/` holds, for its model card and the release's changes."""
     runtime = "onnxruntime-genai" if _is_decoder(model) else "onnxruntime"
     pooled = ", with its pooling" if "modules.json" in model.files else ""
     return remark(f"`onnx/{GRAPH}` has the model in float32{pooled}, for {runtime}.")

@@ -42,7 +42,11 @@ class ConvertedBundle:
     windows: Mapping[str, int]
 
     def features(self, function: str, sounds: Sequence[np.ndarray]) -> list[Tensors]:
-        """Pads each sound to a function's window, and returns the preprocessor's outputs for it."""
+        """Runs the Core ML preprocessor on `sounds` with NumPy, and returns its outputs for each.
+
+        `function` names the package's function to run. Each sound is padded to the fixed number of
+        samples that this function takes.
+        """
         # The padding is not silent: nothing past the length may reach a valid frame.
         feeds = [
             {
@@ -55,10 +59,12 @@ class ConvertedBundle:
 
 
 def check_agreement(converted: ConvertedBundle, speech: SpeechModel, precision: str) -> list[Check]:
-    """Checks the packages' features and logits against transformers', on synthetic sound.
+    """Checks a Core ML conversion's features and logits against transformers', on synthetic sound.
 
-    Every function is run at full, padded and shortest length. Returns the preprocessor's check and
-    the encoder's, each "not run" if it cannot be evaluated. A difference raises CheckFailed.
+    Each function of the packages is run with NumPy on three sounds: one that fills its fixed-length
+    input, one that needs padding, and the shortest possible. `precision` sets the logits'
+    tolerance. Returns the preprocessor's check and the encoder's, each "not run" if NumPy cannot
+    evaluate the graph. A difference raises CheckFailed.
     """
     feature_errors: list[float] = []
     logit_errors: list[float] = []
@@ -101,10 +107,10 @@ def check_agreement(converted: ConvertedBundle, speech: SpeechModel, precision: 
 def check_transcripts(
     converted: ConvertedBundle, speech: SpeechModel, clips: Sequence[Clip]
 ) -> Check:
-    """Checks that the bundle and transformers give the same greedy transcript for each clip.
+    """Checks that the Core ML packages and transformers give each clip the same greedy transcript.
 
-    A clip longer than every window goes in pieces. The check is "not run" if there are no clips or
-    the graph cannot be evaluated, and a difference raises CheckFailed.
+    A clip that is longer than the packages' longest input is split into pieces. The check is "not
+    run" if there are no clips or NumPy cannot evaluate the graph. A difference raises CheckFailed.
     """
     if not clips:
         return not_run("coreml-transcripts", "The recipe names no sound files in coreml.audio.")
@@ -137,9 +143,10 @@ def voiced_sound(count: int, rate: int) -> np.ndarray:
 def _transcribe(
     converted: ConvertedBundle, speech: SpeechModel, sound: np.ndarray, label: str
 ) -> str:
-    """Returns the bundle's greedy transcript of a sound, from the shortest window that holds it.
+    """Returns the Core ML conversion's greedy transcript of `sound`, evaluated with NumPy.
 
-    Raises CheckFailed if transformers decodes other tokens.
+    It uses the function with the shortest fixed-length input that holds the sound. Raises
+    CheckFailed, naming the sound by `label`, if transformers decodes other tokens.
     """
     sound = np.pad(sound, (0, max(speech.min_samples - len(sound), 0)))
     function = next(name for name, count in converted.windows.items() if count >= len(sound))
@@ -157,10 +164,11 @@ def _transcribe(
 
 
 def _compare_features(found: Tensors, wanted: np.ndarray, case: str) -> float:
-    """Returns the relative error of the preprocessor's features, over the valid steps.
+    """Returns the relative error of the Core ML preprocessor's features against transformers'.
 
-    Raises CheckFailed if it is over the tolerance, the lengths differ, or a value is not finite.
-    `case` names the function and the length, for the error.
+    `found` holds the preprocessor's outputs by name, and `wanted` transformers' features. Padding
+    is left out of the error. Raises CheckFailed if the error is over `FEATURE_TOLERANCE`, the
+    lengths differ, or a value is not finite. `case` names the test input in that message.
     """
     features, length = found["features"][0], found["features_length"].item()
     if length != len(wanted):
@@ -175,10 +183,10 @@ def _compare_features(found: Tensors, wanted: np.ndarray, case: str) -> float:
 
 
 def _valid_logits(found: Tensors, wanted: np.ndarray, case: str) -> np.ndarray:
-    """Returns the encoder's logits without the frames that are padding.
+    """Returns the logits in the Core ML encoder's outputs, `found`, without the padding frames.
 
     Raises CheckFailed if their shape differs from that of transformers' logits, `wanted`, or if
-    either side is not finite.
+    either side is not finite. `case` names the test input in that message.
     """
     logits, length = found["ctc_logits"][0], found["encoder_length"].item()
     if not np.isfinite(wanted).all():
@@ -194,10 +202,11 @@ def _valid_logits(found: Tensors, wanted: np.ndarray, case: str) -> np.ndarray:
 
 
 def _compare_logits(logits: np.ndarray, wanted: np.ndarray, tolerance: float, case: str) -> float:
-    """Returns the error of the encoder's logits, relative to the spread of transformers' logits.
+    """Returns the relative error of the Core ML encoder's `logits` against transformers', `wanted`.
 
-    Raises CheckFailed if that error or the worst frame's is too large, or if too few frames agree
-    on the best class.
+    The error is relative to the spread of `wanted` around each frame's mean. Raises CheckFailed if
+    it is over `tolerance`, if the worst frame's is over five times that, or if fewer than 95% of
+    the frames agree on the best class. `case` names the test input in that message.
     """
     spread = wanted - wanted.mean(1, keepdims=True)
     error = float(relative_error(wanted, logits, scale=spread))

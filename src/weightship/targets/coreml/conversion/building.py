@@ -50,10 +50,11 @@ _log = logging.getLogger(__name__)
 def build_bundle(
     settings: CoreML, model_folder: Path, folder: Path, clips: Sequence[Clip]
 ) -> tuple[dict[str, FileRecord], tuple[Check, ...]]:
-    """Converts the model in `model_folder`, writes the bundle into `folder`, and checks it.
+    """Converts the CTC speech model in `model_folder` to Core ML in `folder`, and checks it.
 
-    Returns the records of the files by path, and the checks. `clips` are sounds whose transcripts
-    must be the same as in transformers.
+    It writes a preprocessor package, an encoder package, a vocabulary, a config and the licences.
+    Returns each file's size and hash by path, and the checks. `clips` are sounds that Core ML's
+    graphs and transformers must transcribe alike.
     """
     speech, names = load_speech_model(model_folder), settings.files
     windows = _window_sizes(settings.windows, speech)
@@ -78,9 +79,10 @@ def build_bundle(
 
 
 def _window_sizes(seconds: Sequence[float], speech: SpeechModel) -> dict[str, int]:
-    """Returns the number of samples in each window, by its function's name, shortest first.
+    """Converts the fixed audio lengths `seconds` to numbers of samples, shortest first.
 
-    Raises InputError if a window is too short to fill one frame.
+    Each is keyed by the name of the Core ML function that will take it, such as `window_7_5s`, or
+    `main` if there is only one. Raises InputError if one is too short to give a frame of logits.
     """
     counts = sorted({round(length * speech.sample_rate) for length in seconds})
     if counts[0] < speech.min_samples:
@@ -94,9 +96,11 @@ def _window_sizes(seconds: Sequence[float], speech: SpeechModel) -> dict[str, in
 def _write_packages(
     speech: SpeechModel, windows: Mapping[str, int], settings: CoreML, folder: Path
 ) -> dict[str, FileRecord]:
-    """Converts and writes the preprocessor and the encoder, and returns their files' records.
+    """Converts a speech model's preprocessor and encoder to two .mlpackages in `folder`.
 
-    The preprocessor is always in float32, and the encoder in the recipe's precision.
+    Each gets a function for each entry of `windows`, which maps its name to a number of audio
+    samples. The preprocessor is always in float32, and the encoder in `settings.precision`. Returns
+    the size and hash of each file by path.
     """
     audio = {
         function: (torch.zeros(1, count), torch.tensor([count], dtype=torch.int32))
@@ -121,7 +125,11 @@ def _write_packages(
 def _bundle_config(
     speech: SpeechModel, windows: Mapping[str, int], settings: CoreML, packages: dict[str, Package]
 ) -> dict[str, Any]:
-    """Returns the bundle's config, with the shapes of its default function, the longest window."""
+    """Returns the config.json that tells an app how to run the converted Core ML `packages`.
+
+    It holds the sample rate, the CTC blank's id, the audio samples that each function takes
+    (`windows`), and each package's input and output shapes for the default function, the longest.
+    """
     default = list(windows)[-1]
 
     def shapes(package: Package) -> dict[str, Any]:
@@ -154,10 +162,10 @@ def _convert_module(
     target: str,
     scratch: Path,
 ) -> dict[str, File]:
-    """Converts a torch module, and returns the files of its package by path.
+    """Converts a torch module to a Core ML .mlpackage, and returns the package's files by path.
 
-    The package has one function for each example, and the last is the default. The date and the
-    random identifiers that coremltools writes are taken out.
+    The package has one function for each example, and the last is the default. The date that
+    coremltools writes is removed and its random identifiers are replaced, so that the bytes repeat.
 
     Args:
         module: Maps a signal and its length to another signal and its length.
@@ -197,7 +205,11 @@ def _trace_and_convert(
     precision: str,
     target: str,
 ) -> Any:
-    """Traces a module on one example, and returns a coremltools model with those fixed shapes."""
+    """Traces a torch module on `example`, and converts it to a Core ML model of fixed shapes.
+
+    `example` is a signal and its length. `names` names those two inputs and then the two outputs.
+    `target` is the oldest system that must run the model, such as iOS18.
+    """
     coremltools = load_coremltools()
     signal, length, output, output_length = names
     with torch.no_grad(), warnings.catch_warnings(), _allow_one_element_casts():
@@ -221,10 +233,10 @@ def _trace_and_convert(
 
 
 def _float16_after(signal: str) -> Any:
-    """Returns a precision setting that uses float16 only downstream of the input named `signal`.
+    """Returns a coremltools `compute_precision` with float16 only downstream of the input `signal`.
 
-    The arithmetic on lengths is left alone, because float16 cannot count past 2,048 exactly. So is
-    a module that is held in an attribute called `float32_norm`.
+    Ops that compute only on lengths keep their precision, because float16 cannot count past 2,048
+    exactly. So do the ops of a module that is held in an attribute called `float32_norm`.
     """
     on_signal_path: set[Any] = set()
 

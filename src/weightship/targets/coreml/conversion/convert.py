@@ -18,9 +18,11 @@ _SETTINGS_THAT_CHANGE_BYTES = {"files", "model_name", "version", "precision", "m
 
 
 def plan_conversion(settings: CoreML, architecture: str | None) -> tuple[Change, ...]:
-    """Returns the change that converting will make.
+    """Checks that `coreml.convert` can run, and returns a sentence on what it will do.
 
-    Raises InputError if the architecture cannot be converted, or a sound file cannot be read.
+    Raises InputError unless `architecture` is a transformers class that can be converted, such as
+    `Wav2Vec2ForCTC`, and the sound files in `settings.audio` can be read. `architecture` is None if
+    the recipe has no checkpoint.
     """
     if architecture not in ARCHITECTURES:
         raise InputError(
@@ -33,7 +35,11 @@ def plan_conversion(settings: CoreML, architecture: str | None) -> tuple[Change,
 
 
 def convert_saved_model(settings: CoreML, model_folder: Path, folder: Path) -> Written:
-    """Converts the model in `model_folder` into a checked bundle in `folder`, in a worker."""
+    """Converts the CTC speech model in `model_folder` to Core ML in `folder`, and checks it.
+
+    The work is done in a process of its own. Returns the files' hashes and the checks, for the
+    release's manifest.
+    """
     clips = [read_clip(path) for path in settings.audio]
     # In a process of its own, because coremltools numbers ops with global counters.
     # Its scratch folder is in staging, where there is room, and where a crashed run's is cleared.
@@ -58,14 +64,18 @@ def convert_saved_model(settings: CoreML, model_folder: Path, folder: Path) -> W
 def _build_in_worker(
     settings: CoreML, model_folder: Path, folder: Path, clips: list[Clip]
 ) -> tuple[dict[str, FileRecord], tuple[Check, ...]]:
-    """Calls `build_bundle`, which it imports only here, so that the parent need not load torch."""
+    """Converts the model in `model_folder` to Core ML in `folder`, inside a worker process.
+
+    Returns what `build_bundle` does: each file's size and hash by path, and the checks. That
+    function is imported only here, so that the parent process need not load torch.
+    """
     from weightship.targets.coreml.conversion.building import build_bundle
 
     return build_bundle(settings, model_folder, folder, clips)
 
 
 def _description(settings: CoreML) -> Change:
-    """Says what converting does, for the release's list of changes."""
+    """Returns the sentence "Converted to Core ML in ...", for the release's list of changes."""
     windows = ", ".join(f"{seconds:g} s" for seconds in sorted(set(settings.windows)))
     return action(
         "Converted",

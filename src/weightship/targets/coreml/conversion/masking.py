@@ -13,16 +13,17 @@ def valid_steps(length: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def strided_length(length: torch.Tensor, kernel: int, stride: int) -> torch.Tensor:
-    """Returns the number of steps that an unpadded convolution makes of `length` steps."""
+    """Returns the output length of an unpadded convolution over an input of `length` steps."""
     return torch.div(length - kernel, stride, rounding_mode="floor").int() + 1
 
 
 def subtract_valid_mean(
     x: torch.Tensor, valid: torch.Tensor, axis: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Subtracts the mean of the valid steps along `axis`, and sets the padding to zero.
+    """Centres `x` along `axis` on the mean of the steps where the mask `valid` is True.
 
-    Returns the result, and the number of valid steps, which is at least 1.
+    The other steps are padding, and become zero. Returns the result, and the number of valid steps,
+    which is raised to 1 if there are none.
     """
     weights = valid.float()
     count = weights.sum(axis, keepdim=True).clamp(min=1)

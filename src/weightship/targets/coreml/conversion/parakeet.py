@@ -37,7 +37,10 @@ class Preprocessor(nn.Module):
         self.mel_filters = nn.Buffer(extractor.mel_filters.float())
 
     def forward(self, audio: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the features for `length` valid samples, and how many frames are valid."""
+        """Returns normalised log-mel features of padded `audio`, and how many frames are real.
+
+        Only the first `length` samples are real audio.
+        """
         if self.preemphasis is not None:
             audio = audio - self.preemphasis * nn.functional.pad(audio[:, :-1], (1, 0))
         audio = audio * valid_steps(length, audio.shape[1]).float()
@@ -60,7 +63,10 @@ class Encoder(nn.Module):
         self.model = model
 
     def forward(self, features: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the CTC logits for `length` valid frames of features, and how many are valid."""
+        """Returns the CTC logits of padded `features`, and how many of their frames are real.
+
+        Only the first `length` frames of `features` are real.
+        """
         with _FiniteMasks():
             mask = valid_steps(length, features.shape[1]).int()
             logits = self.model(input_features=features, attention_mask=mask).logits
@@ -68,7 +74,10 @@ class Encoder(nn.Module):
 
 
 def min_samples(config: Any, extractor: Any) -> int:
-    """Returns the fewest audio samples that give one frame of logits, and two of features."""
+    """Returns the number of audio samples in the shortest input that Parakeet is given.
+
+    That is enough for one frame of logits, and for two frames of features to normalise over.
+    """
     return extractor.hop_length * max(config.encoder_config.subsampling_factor, 2)
 
 

@@ -43,11 +43,14 @@ class SpeechModel:
 
     @property
     def blank_id(self) -> int:
-        """The class of the CTC blank, which transformers calls the padding token."""
+        """The id of the CTC blank, which transformers stores as `pad_token_id`."""
         return self.model.config.pad_token_id
 
     def reference(self, audio: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Runs transformers on unpadded audio, and returns its valid features and logits."""
+        """Runs unpadded `audio` in transformers, and returns its features and its logits.
+
+        For Parakeet, the last frame, which its feature extractor masks, is cut off.
+        """
         inputs = self.feature_extractor(audio, sampling_rate=self.sample_rate, return_tensors="pt")
         with torch.no_grad():
             logits = self.model(**inputs).logits[0]
@@ -62,8 +65,8 @@ class SpeechModel:
 def load_speech_model(folder: Path) -> SpeechModel:
     """Loads the CTC model, feature extractor and tokenizer that are saved in a folder.
 
-    Raises InputError if one of them cannot be loaded, a weight is missing, or they do not fit each
-    other.
+    The result also holds the two torch modules that are traced for Core ML. Raises InputError if a
+    part cannot be loaded, a weight is missing, or the parts do not fit each other.
     """
     extractor = _load_part(
         "feature extractor", transformers.AutoFeatureExtractor.from_pretrained, folder
@@ -99,9 +102,10 @@ def load_speech_model(folder: Path) -> SpeechModel:
 
 
 def _load_part(what: str, loader: Callable[..., Any], folder: Path, **options: Any) -> Any:
-    """Calls a `from_pretrained` on local files only, and turns a failure into InputError.
+    """Calls `loader`, a `from_pretrained`, on the local `folder`, and returns what it loads.
 
-    `what` names the part for the error. The model's own code is never run.
+    A failure becomes an InputError that names the part by `what`, such as "tokenizer". Custom code
+    that comes with the model is never run.
     """
     try:
         return loader(folder, local_files_only=True, trust_remote_code=False, **options)
@@ -113,9 +117,10 @@ def _load_part(what: str, loader: Callable[..., Any], folder: Path, **options: A
 
 
 def _class_tokens(tokenizer: Any, config: Any) -> dict[int, str]:
-    """Returns the token of each CTC class, by id.
+    """Returns the token for each output class of a CTC model, by id.
 
-    Raises InputError if the config names no blank, or the vocabulary does not fit the head.
+    Raises InputError if `config` has no `pad_token_id`, which is the blank's id, or if the
+    tokenizer's ids do not match the `config.vocab_size` classes.
     """
     if not isinstance(config.pad_token_id, int):
         raise InputError("config.json has no pad_token_id.\nSet it to the id of the CTC blank.")

@@ -29,7 +29,10 @@ class Preprocessor(nn.Module):
         self.normalise = extractor.do_normalize
 
     def forward(self, audio: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the prepared audio, and its length, which is at most the window's."""
+        """Zeroes `audio` past `length`, and normalises the rest if the feature extractor does.
+
+        Returns that audio, and `length` capped at the number of samples in `audio`.
+        """
         valid = valid_steps(length, audio.shape[1])
         length = valid.int().sum(1).int()
         if not self.normalise:
@@ -50,7 +53,10 @@ class Float32Norm(nn.Module):
         self.norm = norm
 
     def forward(self, hidden: Tensor, length: Tensor) -> Tensor:
-        """Normalises each channel of (batch, channel, time) over its first `length` steps."""
+        """Group-normalises each channel of `hidden`, (batch, channel, time), over `length` steps.
+
+        The later steps are padding, and do not count towards the mean and variance.
+        """
         hidden, count = subtract_valid_mean(
             hidden, valid_steps(length, hidden.shape[2])[:, None], axis=2
         )
@@ -72,7 +78,10 @@ class Encoder(nn.Module):
         self.float32_norm = Float32Norm(first_norm) if is_group_norm else None
 
     def forward(self, features: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the CTC logits for `length` valid samples, and how many frames are valid."""
+        """Returns the CTC logits of padded audio, and how many frames of logits are not padding.
+
+        `features` is the normalised waveform, of which only the first `length` samples are real.
+        """
         hidden = features[:, None]
         for position, layer in enumerate(self.base.feature_extractor.conv_layers):
             length = strided_length(length, layer.conv.kernel_size[0], layer.conv.stride[0])
@@ -88,7 +97,10 @@ class Encoder(nn.Module):
         return self.head(hidden), length
 
     def _transformer(self, hidden: Tensor, valid: Tensor) -> Tensor:
-        """Adds the positional convolution, and runs the transformer's layers on the valid steps."""
+        """Runs wav2vec2's positional convolution and transformer layers on `hidden`.
+
+        Steps where the mask `valid` is False are padding, and do not affect the other steps.
+        """
         encoder = self.base.encoder
         embedding = encoder.pos_conv_embed
         channels = hidden.transpose(1, 2)
@@ -112,7 +124,10 @@ class Encoder(nn.Module):
         return encoder.layer_norm(hidden)
 
     def _adapter(self, hidden: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
-        """Runs the convolutional adapter, and returns the shortened sequence and its length."""
+        """Runs wav2vec2's downsampling adapter on `hidden`, of which `length` steps are real.
+
+        Returns the shortened sequence, and how many of its steps are not padding.
+        """
         adapter = self.base.adapter
         if adapter.proj is not None:
             hidden = adapter.proj_layer_norm(adapter.proj(hidden))
@@ -133,11 +148,11 @@ def min_samples(config: Any, extractor: Any) -> int:
 
 
 def _attend(attention: Any, hidden: Tensor, valid: Tensor) -> Tensor:
-    """Computes a layer's self-attention over the valid steps, with scores that fit float16.
+    """Computes wav2vec2's self-attention so that its scores fit float16, ignoring padded keys.
 
-    In the last layer of wav2vec2-base-960h, the usual scores pass 65,504. Softmax ignores what all
-    keys share, so keys are taken relative to the first. That one then scores zero, far above any
-    masked key.
+    `valid` is False at the padding. In the last layer of wav2vec2-base-960h, the usual scores pass
+    65,504. So the first key is subtracted from all keys, which does not change the softmax. The
+    first key then scores zero, far above any masked key.
     """
 
     def by_head(x: Tensor) -> Tensor:
