@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import fsspec
 import peft
 import pytest
 import tiny
@@ -118,6 +119,21 @@ def test_a_witness_that_will_not_be_checked_confirms_no_base(latest, tmp_path):
     ]:
         recipe |= {"checkpoint": last, "output": tmp_path / "out"}
         assert weightship.run(recipe, dry_run=True).manifest.origin.step == 4
+
+
+def test_steps_in_a_store_with_no_log_keep_their_base(latest, tmp_path):
+    first = latest.resolve()
+
+    def upload(step):
+        tiny.save_adapter(tmp_path / f"checkpoint-{step}", first, seed=step)
+        name_base(tmp_path / f"checkpoint-{step}", latest)
+        url = f"memory://{tmp_path.name}/run/checkpoint-{step}"
+        fsspec.filesystem("memory").put(f"{tmp_path}/checkpoint-{step}/", url, recursive=True)
+        return url
+
+    earlier, later = upload(1), upload(2)
+    weightship.promote(release(earlier, tmp_path))
+    assert release(later, tmp_path).manifest.base.release == first.name
 
 
 @pytest.mark.parametrize("how", ["named adapter", "copied elsewhere"])

@@ -46,7 +46,13 @@ from weightship.opaque import Opaque
 from weightship.references import is_url, parent_of
 from weightship.storage.files import birth_time
 from weightship.storage.folders import Folder
-from weightship.storage.paths import file_at, is_path_or_url, last_write_time, list_folder
+from weightship.storage.paths import (
+    file_at,
+    is_path_or_url,
+    last_write_time,
+    list_folder,
+    local_path,
+)
 
 
 class TrainingRun(Opaque):
@@ -122,6 +128,8 @@ class TrainingRun(Opaque):
         if folder is None:
             # A Trainer's final save may lie anywhere, and has no log.
             return None if earlier.log and (step is None or self.log is not None) else False
+        if local_path(folder) is None:
+            return None  # An object's time is that of its upload, which says nothing of the save.
         saves = [path for path in Path(folder).iterdir() if step_of(path.name) == earlier.step]
         writes = [file.stat().st_mtime for save in saves for file in (save, *save.rglob("*"))]
         if writes and earlier.written_at not in writes:
