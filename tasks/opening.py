@@ -30,7 +30,7 @@ from weightship.release.promotion.ordering import save_of
 from weightship.release.proof import unproven_checks
 from weightship.release.publish import cache_key, check_signing_key, find_up_to_date_release
 from weightship.release.registries.registry import open_registry
-from weightship.release.staged import Staged
+from weightship.release.staged import RunningExports, Staged
 from weightship.storage.locate import locate
 from weightship.targets.coreml.target import bundle_inputs
 from weightship.targets.registry import is_need_met
@@ -125,9 +125,14 @@ def staging(output: str | Path, *, name: str = "release") -> Iterator[Staged]:
     check_output(recipe, template)
     if store.needs_probe:
         check_store(template)
-    with store.open_destination(template, None) as destination:
+    with (
+        store.open_destination(template, None) as destination,
+        contextlib.closing(RunningExports()) as exports,
+    ):
         destination.existing("{id}")  # Refuses a foreign folder before the work, not after.
-        yield Staged(recipe=recipe, destination=destination, manifest=draft)
+        yield Staged(
+            recipe=recipe, destination=destination, manifest=draft, running_exports=exports
+        )
 
 
 @contextlib.contextmanager
@@ -140,9 +145,17 @@ def staging_for(recipe: Recipe, inputs: Inputs, targets: Sequence[Target]) -> It
     key = cache_key(recipe, inputs, [name for target in targets for name in target.libraries])
     draft = Manifest(name=recipe.name, origin=inputs.origin, recipe=recipe.written)
     template = output_template(recipe, inputs.origin)
-    with store_for(template).open_destination(template, recipe.staging) as destination:
+    with (
+        store_for(template).open_destination(template, recipe.staging) as destination,
+        contextlib.closing(RunningExports()) as exports,
+    ):
         yield Staged(
-            recipe=recipe, destination=destination, manifest=draft, inputs=inputs, cache_key=key
+            recipe=recipe,
+            destination=destination,
+            manifest=draft,
+            running_exports=exports,
+            inputs=inputs,
+            cache_key=key,
         )
 
 

@@ -11,7 +11,7 @@ from weightship.recipe.loading import from_arguments
 from weightship.recipe.publishing import Sign
 from weightship.references import absolute
 from weightship.release.destinations.lookup import live_at
-from weightship.release.manifest import Release, not_run
+from weightship.release.manifest import Release, not_run, with_kind
 from weightship.release.promotion import promote
 from weightship.release.promotion.catalogue import find_entry
 from weightship.release.publish import check_signing_key, publish_staged
@@ -46,9 +46,9 @@ def publish(
     key = None if sign is None else from_arguments(Sign, sign, "publish's sign")
     recipe = staged.recipe.model_copy(update={"sign": key, "overwrite": overwrite})
     check_signing_key(recipe, staged.inputs)
-    is_skipped = any(check.name == "behaviour" for check in staged.manifest.checks)
-    if staged.plan and not is_skipped and "behaviour" not in staged.manifest.assurances:
-        staged = staged.with_added(checks=[not_run("behaviour", "verify_behaviour was not called")])
+    if staged.plan and not any(check.kind == "behaviour" for check in staged.manifest.checks):
+        skipped = not_run("behaviour", "verify_behaviour was not called")
+        staged = staged.with_added(checks=with_kind([skipped], "behaviour"))
     release = publish_staged(staged.replace(recipe=recipe))
     return release.model_copy(update={"checkpoint": staged.manifest.origin.location})
 

@@ -130,6 +130,12 @@ def write_export(staged: Staged, target: Target) -> Export:
     `staged` is left as it is, so several exports can run at once. Pass the results to
     `add_exports`.
     """
+    with staged.running_exports.counting_one():
+        return _write_and_check(staged, target)
+
+
+def _write_and_check(staged: Staged, target: Target) -> Export:
+    """Has `target` write its folder inside `staged` and check it, and returns the results."""
     _require_inputs(staged, target)
     prefix, plan, opened = _unused_prefix(staged, target), staged.plan, target.inputs()
     with torch_lock():
@@ -143,7 +149,7 @@ def write_export(staged: Staged, target: Target) -> Export:
         reference = Reference(plan, staged.folder)
     written = target.write(model, folder)
     checks = target.check(folder, reference)
-    for name in written.temporary_files:
+    for name in written.scaffolding:
         (folder / name).unlink()
     answers = None
     if reference and isinstance(target, Served):

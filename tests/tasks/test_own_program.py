@@ -6,9 +6,11 @@ import shutil
 import pytest
 import tiny
 import torch
+from click.testing import CliRunner
 
 import weightship
 from weightship import tasks
+from weightship.cli import commands
 
 LAUGH = {"add_tokens": ["<laugh>"]}
 
@@ -143,3 +145,11 @@ def test_diff_and_stats_give_tables(adapter, base, out, tmp_path):
     lengths = weightship.stats(tmp_path / "chats.json", out)
     expected = [sum(len(tiny.tokenizer().tokenize(text)) for _, text in chat) for chat in turns]
     assert (list(lengths.tokens), lengths.attrs["tokens"]) == (expected, sum(expected))
+
+
+def test_a_check_that_was_left_out_is_shown(base, tmp_path):
+    with tasks.staging(tmp_path / "out") as staged:
+        staged = tasks.save_serving(tasks.load_checkpoint(base), staged)
+        release = tasks.publish(tasks.verify_hashes(staged))
+    shown = CliRunner().invoke(commands, ["show", str(release.path)]).output
+    assert "verify_behaviour was not called" in shown

@@ -3,6 +3,8 @@
 import re
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -100,3 +102,28 @@ def test_an_export_is_published_only_if_it_was_added_once(model, tmp_path, monke
         with pytest.raises(weightship.InputError, match="has files where export-fp8 would write"):
             tasks.add_exports(staged, [export, export])
         weightship.verify(tasks.publish(tasks.verify_hashes(tasks.add_exports(staged, [export]))))
+
+
+def test_an_interrupted_block_keeps_its_folder_until_its_exports_end(model, tmp_path, monkeypatch):
+    (target,) = tasks.targets_for(compressed=True)
+    has_begun, has_ended = threading.Event(), threading.Event()
+    write = compressed.CompressedTarget.write
+
+    def write_late(*arguments):
+        has_begun.set()
+        has_ended.wait(1)  # Were the block to end now, the files would be written after it.
+        return write(*arguments)
+
+    monkeypatch.setattr(compressed.CompressedTarget, "write", write_late)
+    monkeypatch.setattr(compressed.CompressedTarget, "check", lambda *_: ())
+    with ThreadPoolExecutor() as pool:
+        with pytest.raises(KeyboardInterrupt), tasks.staging(tmp_path / "out") as staged:
+            staged = tasks.save_serving(tasks.load_checkpoint(model), staged)
+            export = pool.submit(tasks.write_export, staged, target)
+            has_begun.wait()
+            raise KeyboardInterrupt
+        has_ended.set()
+        assert export.result().written.files
+    with pytest.raises(weightship.InputError, match="staging folder is gone"):
+        tasks.write_export(staged, target)
+    assert list(tmp_path.iterdir()) == []

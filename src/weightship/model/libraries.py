@@ -26,7 +26,9 @@ def torch_lock() -> Iterator[None]:
     The lock is re-entrant.
     """
     if not _lock.acquire(blocking=False):
-        _log.info("Waiting for another run in this process")
+        _log.info(
+            "Waiting for another run in this process, or another export, to finish with torch"
+        )
         _lock.acquire()
     try:
         yield

@@ -44,7 +44,12 @@ def without_private_paths(manifest: Manifest, recipe: Publishing, inputs: Inputs
             ),
             "changes": tuple(map(prose, manifest.changes)),
             "checks": tuple(
-                check.model_copy(update={"detail": prose(check.detail)})
+                check.model_copy(
+                    update={
+                        "detail": prose(check.detail),
+                        "claim": check.claim and prose(check.claim),
+                    }
+                )
                 for check in manifest.checks
             ),
             "dataset": dataset

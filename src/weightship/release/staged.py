@@ -1,6 +1,8 @@
 """`Staged`, the release while it is being built, which each task takes and returns."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from weightship.release.verify import ReadBack
 
 ID_LENGTH = 16
+_FOLDER_IS_GONE = "The staging folder is gone: it was published, or its `with` block has ended."
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,40 @@ class CheckedWhileWriting:
         return verify == self.verify and self.files.items() <= files.items()
 
 
+class RunningExports:
+    """Counts the exports that are writing into one staging folder, each on a thread of its own.
+
+    Ctrl-C reaches only the main thread. If the folder's lock were given up while an export went on,
+    that export would write into the next run's folder, which has the same path.
+    """
+
+    def __init__(self) -> None:
+        self._count, self._is_closed, self._changed = 0, False, threading.Condition()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()  # A copy in another process has none of this one's threads.
+
+    @contextlib.contextmanager
+    def counting_one(self) -> Iterator[None]:
+        """Counts the block as a running export. Raises InputError once `close` has been called."""
+        with self._changed:
+            if self._is_closed:
+                raise InputError(_FOLDER_IS_GONE)
+            self._count += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._count -= 1
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        """Lets no further export start, and waits until the running ones have ended."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.wait_for(lambda: self._count == 0)
+
+
 class Staged(Opaque):
     """A release under construction: its staging folder, and what is known of it so far.
 
@@ -74,6 +111,7 @@ class Staged(Opaque):
 
     Attributes:
         destination: The opened output, which owns the staging folder.
+        running_exports: The exports under way. Whoever made the folder waits for them to end.
         manifest: The manifest as far as it is filled in.
         inputs: The run's inputs. In a flow that has no recipe, None until the first task writes.
         plan: The plan that was saved, or None before save-serving.
@@ -90,6 +128,7 @@ class Staged(Opaque):
     recipe: Publishing
     destination: Destination
     manifest: Manifest
+    running_exports: RunningExports
     inputs: Inputs | None = None
     plan: Plan | None = None
     changes: tuple[Change, ...] = ()
@@ -128,6 +167,8 @@ class Staged(Opaque):
             required_checks: Names to add to the manifest's `assurances`.
             identity: Digests to add to those from which the release's id is made.
         """
+        checks = tuple(checks)
+        assert all(check.kind for check in checks), "reports find a check by its kind"
         known, changes = self.manifest, (*self.changes, *changes)
         return self.replace(
             identity=(*self.identity, *identity), changes=changes
@@ -156,9 +197,7 @@ class Staged(Opaque):
     def open_files(self) -> dict[str, File]:
         """Opens every staged file, by relative path. Raises InputError if the folder is gone."""
         if not self.folder.is_dir():
-            raise InputError(
-                "The staging folder is gone: it was published, or its `with` block has ended."
-            )
+            raise InputError(_FOLDER_IS_GONE)
         return {name: found.open() for name, found in LocalFolder(self.folder).walk().items()}
 
     def require_verified(self, by: str) -> None:

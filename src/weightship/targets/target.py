@@ -56,7 +56,7 @@ class Written:
         inputs: The files that the target read beside the saved model.
         changes: What the target did, in words for the user.
         checks: The checks that can only be made while writing.
-        temporary_files: The names of temporary files in the target's folder, which only its check
+        scaffolding: The names of temporary files in the target's folder, which only its check
             needs. They are removed after the check.
     """
 
@@ -65,7 +65,7 @@ class Written:
     inputs: tuple[InputRecord, ...] = ()
     changes: tuple[Change, ...] = ()
     checks: tuple[Check, ...] = ()
-    temporary_files: tuple[str, ...] = ()
+    scaffolding: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,13 @@ class Reference:
         return probe_ids(model, tokenizer_of(model))
 
     @torch_lock()
+    def logits(self, sequences: Sequence[Sequence[int]], positions: Sequence[int]) -> "np.ndarray":
+        """Runs the saved text decoder, and returns its logits by sequence, position and token."""
+        return decoder_logits(self.saved(), sequences, positions)
+
     def logits_at(self, ids: Sequence[int]) -> "np.ndarray":
-        """Runs the saved text decoder on `ids` in float32, and returns a row of logits for each."""
-        return decoder_logits(self.saved(), [ids], range(len(ids)))[0]
+        """Runs the saved text decoder on one sequence, and returns a row of logits for each id."""
+        return self.logits([ids], range(len(ids)))[0]
 
 
 class Target(Protocol):

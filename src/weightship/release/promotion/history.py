@@ -187,7 +187,7 @@ def _rollback_stack(history: History) -> list[str]:
     """
     stack: list[str] = []
     for move in history:
-        if move.id in stack and move.kind == "rollback":
+        if move.kind == "rollback" and move.id in stack:
             del stack[len(stack) - stack[::-1].index(move.id) :]
         elif stack[-1:] != [move.id]:
             stack.append(move.id)

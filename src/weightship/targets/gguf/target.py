@@ -160,7 +160,7 @@ class GgufTarget(Target):
             files,
             identity=digest_of({name: record.sha256 for name, record in files.items()}),
             changes=(self._description(model.planned),),
-            temporary_files=() if "F16" in self.settings.types else (paths["F16"].name,),
+            scaffolding=() if "F16" in self.settings.types else (paths["F16"].name,),
         )
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
