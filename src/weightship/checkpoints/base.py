@@ -285,8 +285,9 @@ def _open_former_revision(reference: str, adapter: Checkpoint, inputs: Inputs) -
 def _is_overwritten_since(base: Checkpoint, adapter: Checkpoint) -> bool:
     """Tells whether the base was saved again, in place, after the adapter was written.
 
-    A copied base has new file times too, but its files were also created later. `save_pretrained`
-    writes into the existing config.json, which keeps its creation time.
+    It was if its config.json was created before the adapter was written, and both that file and the
+    weights were modified afterwards. A mere copy would have been created afterwards too. Returns
+    False if the creation time is unknown.
     """
     config, trained = base.files.get(CONFIG), adapter.origin.written_at
     if config is None or config.created_at is None or config.created_at > trained:

@@ -19,8 +19,8 @@ def tensor_distances(before: Checkpoint, after: Checkpoint) -> dict[str, float]:
     """Estimates each tensor's relative distance, |after - before| / |before|, from a sample.
 
     The result is keyed by tensor name. Only the rows that both models have are sampled, so a
-    resized embedding still compares. A tensor is omitted unless both models hold it as finite
-    unquantised floats, with rows of one shape.
+    resized embedding still compares. If a sample was all zeros, the divisor is |after|. A tensor is
+    omitted unless both models hold it as finite unquantised floats, with rows of one shape.
     """
     old, new = before.weights.tensors, after.weights.tensors
     distances = {}

@@ -146,9 +146,10 @@ def _open_base(
 ) -> Checkpoint | None:
     """Opens the base model that the recipe or the checkpoint names, or returns None if not needed.
 
-    An adapter, or a checkpoint with only some of the tensors, needs the base's weights. Any other
-    checkpoint needs at most its config and tokenizer, so no weights are downloaded from the Hub for
-    it. Raises InputError if a base is needed and none is named, or it cannot be opened.
+    The base's weights are needed for an adapter, under `fill_missing_from_base`, and for LoRA
+    tensors under `lora.merge: false`. Otherwise only its config and tokenizer are used, and no
+    weights are downloaded from the Hub. Raises InputError if a base is needed and none is named, or
+    it cannot be opened.
     """
     needs_weights = (
         checkpoint.is_adapter_alone

@@ -100,10 +100,12 @@ def have_same_merges(first: File, second: File) -> bool:
     """
 
     def text_of(file: File) -> bytes:
+        """Returns a tokenizer.json's list of merges as unparsed JSON, or `[]` if it has none."""
         found = _MERGES.search(read_utf8(file))
         return b"[%s]" % (found[1] if found else b"")
 
     def as_strings(text: bytes) -> str:
+        """Joins a JSON list of merges into one string, spelling each pair as "left right"."""
         merges = parse_json(text, first.label)
         return "\0".join(each if isinstance(each, str) else " ".join(each) for each in merges)
 
@@ -134,6 +136,7 @@ def with_added_tokens(file: File, records: Mapping[int, dict[str, Any]]) -> File
     """
 
     def extended(listed: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Returns the added tokens `listed`, followed by each new record whose id they lack."""
         known = {token["id"] for token in listed}
         return listed + [{"id": i} | record for i, record in records.items() if i not in known]
 
@@ -161,6 +164,7 @@ def _parse_tokens(source: _CacheKey) -> Tokens:
         files[TOKENIZER_JSON] = without_merges(files[TOKENIZER_JSON])
 
     def content(name: str) -> dict[str, Any]:
+        """Parses the tokenizer's JSON file of this name, or returns {} if there is none."""
         return read_json_object(files[name]) if name in files else {}
 
     fast, settings = content(TOKENIZER_JSON), content("tokenizer_config.json")
@@ -191,7 +195,8 @@ def _read_vocabulary(files: Mapping[str, File], fast: Mapping[str, Any]) -> Any:
 
     `fast` is the parsed tokenizer.json, which is tried before vocab.json, vocab.txt and a
     SentencePiece model. The result maps each token to its id, or lists `[token, ...]` entries in
-    the order of their ids. It is None if no vocabulary can be read.
+    the order of their ids. It is None if no file has a vocabulary. Raises InputError if the `model`
+    in tokenizer.json has no `vocab`.
     """
     match fast:
         case {"model": {"vocab": dict(vocabulary) | list(vocabulary)}}:

@@ -67,7 +67,7 @@ def _head_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _open_head_file(checkpoint: Checkpoint) -> tuple[File, dict[str, Tensor]] | None:
-    """Opens a file in the checkpoint's folder that holds only a value head, if there is one.
+    """Opens the file beside a checkpoint that holds only a value head, such as value_head.bin.
 
     Returns the file and its tensors. Returns None if there is no such file, or if the checkpoint
     was given as one file and not as a folder.
@@ -134,7 +134,10 @@ def _resolve_openrlhf_head(
 def _with_score_head(
     checkpoint: Checkpoint, weight: Tensor, bias: tuple[Tensor, ...]
 ) -> Checkpoint:
-    """Returns the checkpoint with `weight` added as `score.weight`, and `bias` as `reward_bias`."""
+    """Returns a reward model's checkpoint with its value head's `weight` added as `score.weight`.
+
+    The head's `bias`, which may be empty, is kept apart from the tensors, in `reward_bias`.
+    """
     name = PEFT_PREFIX * checkpoint.is_adapter_alone + SCORE
     weights = replace(checkpoint.weights, tensors={**checkpoint.weights.tensors, name: weight})
     return replace(checkpoint, weights=weights, reward_bias=bias)

@@ -75,6 +75,7 @@ def _at_most(limit: int) -> BeforeValidator:
     """
 
     def count(entries: Any) -> Any:
+        """Returns `entries` unchanged, or raises ValueError if there are more than the limit."""
         if isinstance(entries, list | dict) and len(entries) > limit:
             raise ValueError(f"has more than {limit:,} entries")
         return entries
@@ -128,7 +129,7 @@ class WeightSketch(_Record):
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
-        """Raises ValueError unless `sums` has `SUMS_PER_GROUP` values for each of `squares`."""
+        """Raises ValueError unless each group of a weight's rows has `SUMS_PER_GROUP` sums."""
         if len(self.sums) != witness_file.SUMS_PER_GROUP * len(self.squares):
             raise ValueError("its sums do not fit its groups")
         return self
@@ -168,9 +169,10 @@ class WeightSample(_Record):
 
     @model_validator(mode="after")
     def _check_grid(self) -> Self:
-        """Raises ValueError unless the sampled `rows` and `columns` lie inside `shape`.
+        """Raises ValueError unless the sampled rows and columns lie inside the tensor's shape.
 
-        `base`, and `update` if there is one, must also hold one value for each row and column.
+        The sampled values, `base`, and any adapter's `update` must also each have one value for
+        every pair of a sampled row and column.
         """
         height, width = math.prod(self.shape[:1]), math.prod(self.shape[1:])
         counts = {len(each) for each in (self.base, self.update) if each is not None}
@@ -249,7 +251,7 @@ class Input(_Record):
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
-        """Raises ValueError if the shape `noise` has more than `_MAX_NOISE_ELEMENTS` elements."""
+        """Raises ValueError if the noise tensor to feed the model exceeds `_MAX_NOISE_ELEMENTS`."""
         if math.prod(self.noise) > _MAX_NOISE_ELEMENTS:
             raise ValueError(f"has more than {_MAX_NOISE_ELEMENTS:,} elements")
         return self
@@ -328,7 +330,7 @@ class Text(_Record):
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
-        """Raises ValueError if `texts` have more than `MAX_TEXT_CHARACTERS` characters in all."""
+        """Raises ValueError if the tokenizer's sample texts total over `MAX_TEXT_CHARACTERS`."""
         if sum(len(each.text) for each in self.texts) > witness_file.MAX_TEXT_CHARACTERS:
             raise ValueError(f"has more than {witness_file.MAX_TEXT_CHARACTERS:,} characters")
         return self

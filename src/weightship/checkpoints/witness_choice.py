@@ -40,7 +40,7 @@ def will_be_checked(beside: File, checkpoint: Checkpoint, recipe: Loading) -> bo
 
 
 def choose_witness(inputs: Inputs, verify: Verify) -> File | None:
-    """Returns the witness that `verify.witness` asks for, or None if the run goes without one.
+    """Returns the witness file that `verify.witness` selects, or None if the run uses no witness.
 
     Raises InputError if the witness is damaged, or is required and missing.
     """
@@ -69,8 +69,9 @@ def witness_checks(witness: File | None, *, is_proven: bool) -> tuple[str, ...]:
 def _choose(beside: File | None, checkpoint: Checkpoint, verify: Verify) -> File | None:
     """Returns the witness that `verify.witness` names, or else `beside`, the checkpoint's own.
 
-    Returns None if the setting is "off", or if `beside` is absent or belongs to a later save. The
-    witness is parsed here, so a damaged one raises InputError.
+    Returns None if the setting is "off". With "auto" or "required", it also does if `beside` is
+    None or was recorded for a later checkpoint in the same folder. The witness is parsed here, so a
+    damaged one raises InputError.
     """
     # verify.behaviour is not consulted: without that check, a witness still tells what was trained.
     if verify.witness == "off":

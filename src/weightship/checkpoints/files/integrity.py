@@ -199,6 +199,7 @@ def _files_to_check(checkpoint: Checkpoint, files: Files) -> list[File]:
     """
 
     def is_named(label: str) -> bool:
+        """Tells whether a pattern of the recipe's `files.known_whole` matches the end of a path."""
         ends = (pattern.removeprefix("./").strip("/") for pattern in files.known_whole)
         return any(fnmatch.fnmatchcase(f"/{label}", f"*/{end}") for end in ends)
 
@@ -305,11 +306,11 @@ def _describe_partial_trainer_state(folder: Folder) -> str | None:
 
 
 def _shards_of_a_later_save(checkpoint: Checkpoint) -> list[File]:
-    """Returns the shards that a second, unfinished save overwrote, or [] if there was none.
+    """Returns the shards that an unfinished second save overwrote, as far as file times show.
 
-    The names, shapes and sizes of two saves agree, so only file times tell them apart. A save ends
-    with its index, so no shard of a finished one is newer than that. But a copy may write the files
-    in any order, and must not be mistaken for a second save.
+    A save ends with its index file, so no shard of a finished save is newer than that. Returns []
+    if the times do not fit an interrupted save, and for a checkpoint that has no index or comes
+    from the Hub.
     """
     files = checkpoint.weights.files
     index = next((f for f in files if f.name.endswith(INDEX_SUFFIX)), None)
@@ -348,9 +349,9 @@ def _shards_rewritten_after_config(
 
 
 def _are_created_after(index: File, files: Sequence[File]) -> bool:
-    """Tells whether all `files` were created after `index` was written, and so overwrote nothing.
+    """Tells whether all `files` were created after the shards' `index` file was last written.
 
-    Returns False where creation times are unknown.
+    Such files overwrote nothing of that save. Returns False where creation times are unknown.
     """
     return index.created_at is not None and all(
         file.created_at is not None and file.created_at >= index.written_at for file in files

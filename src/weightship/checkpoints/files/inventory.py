@@ -215,6 +215,7 @@ def _open_included_files(checkpoint: Checkpoint, files: Files) -> dict[str, File
     used = {_relative_path(folder, file) for file in checkpoint.weights.files}
 
     def is_wanted(path: str) -> bool:
+        """Tells whether the recipe's `files.include` brings this path into the release."""
         if path in (*used, *RECORDS, ADAPTER_CONFIG) or _MAIN_WEIGHTS.fullmatch(path):
             return False
         # Naming a pattern or a folder is no consent to publish hidden files or links' targets.
@@ -228,11 +229,11 @@ def _open_included_files(checkpoint: Checkpoint, files: Files) -> dict[str, File
 def _classify_contents(
     checkpoint: Checkpoint, folder: Folder, prefix: str, known: set[str], scope: InventoryScope
 ) -> Iterator[tuple[str, str | Location]]:
-    """Yields a pair for each path in and below `folder` that is not in `known`, to classify it.
+    """Classifies the files in and below `folder` as ignored or as possible extra weights.
 
-    A pair is the path and either a reason to ignore it, such as "training state", or the `Location`
-    of a weight file or an adapter. A folder's path ends in a slash. Other inputs of the run are
-    skipped.
+    It yields pairs of a path and either a reason to ignore it, such as "training state", or the
+    `Location` of a weight file or an adapter. A subfolder may be classified whole, and its path
+    then ends in a slash. Paths in `known` and other inputs of the run are skipped.
 
     Args:
         prefix: The path of `folder` inside the checkpoint's folder: empty, or ending in a slash.

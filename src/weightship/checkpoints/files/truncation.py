@@ -137,7 +137,8 @@ def _parts_in_file(parts: list[_Part], file: File) -> list[_Part]:
 def _is_cut_off(part: _Part, start: int) -> bool:
     """Tells whether a tensor's zeros from the file offset `start` to its end look like lost data.
 
-    They do not if they are rows of padding, or if a similar run of zeros lies just before them.
+    They do not if they seem to be an embedding's rows of padding. Nor do they if a similar run of
+    zeros lies just before them, unless they are longer than `CHUNK_BYTES`.
     """
     zeros = (part.stop - start) // part.item_bytes * part.item_bytes
     is_whole_rows = zeros % part.row_bytes == 0 or len(part.stored.shape) == 1

@@ -75,8 +75,9 @@ def describe_file_usage(inputs: Inputs, released: Mapping[str, File]) -> Iterato
 def describe_unread_files(inputs: Inputs) -> Iterator[str]:
     """Yields a note for each input that has ignored files whose names may be private, listing them.
 
-    Those are files that no loader reads, or that `files.ignore` names. The notes go into the run's
-    report and not into the release, since a file's name can give away as much as its content.
+    Those are files that no loader reads, and files other than weights that `files.ignore` names.
+    The notes go into the run's report and not into the release, since a file's name can give away
+    as much as its content.
     """
     for role, found in inputs.by_role().items():
         if paths := [path for path, why in found.ignored.items() if _may_be_private(path, why)]:
@@ -99,7 +100,7 @@ def _drop_duplicates_of(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _is_duplicate(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> bool:
-    """Tells whether `tensors` are a second copy of `own`, judging by samples of their values.
+    """Tells whether `tensors` are a second copy of a model's `own` tensors, by sampled values.
 
     The copy may have further names: a `.bin` stores tied tensors twice, and also buffers, where
     safetensors leave both out.
@@ -131,8 +132,8 @@ def _by_plain_name(checkpoint: Checkpoint) -> dict[str, Tensor]:
 def _may_be_private(path: str, why: str) -> bool:
     """Tells whether an ignored path may be the user's own file, whose name must not be published.
 
-    `why` is the reason that it is ignored. True for a path that no loader reads, and for one that
-    `files.ignore` names, unless that is a folder or a weight file.
+    `why` is the reason that it is ignored. True for any path that no loader reads. Also true for a
+    file that `files.ignore` names, unless it is named like a weight file.
     """
     return why == UNREAD or (
         why == IGNORED_BY_RECIPE and not is_named_like_weights(path) and path[-1] != "/"

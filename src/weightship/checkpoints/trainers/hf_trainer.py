@@ -93,8 +93,8 @@ def has_ended_on_its_best(checkpoint: str, state: Json) -> bool:
 def logged_metrics(state: Json) -> dict[str, dict[str, float]]:
     """Returns the finite values of the metrics in a Trainer's log, by metric and then by step.
 
-    An example is `{"eval_loss": {"checkpoint-5": 0.3}}`. A step is named so whether or not a
-    checkpoint was saved at it. Entries that are no score, such as `learning_rate`, are left out.
+    An example is `{"eval_loss": {"checkpoint-5": 0.3}}`. Step N has the key `checkpoint-N` even if
+    no checkpoint was saved at it. Entries that are no score, such as `learning_rate`, are left out.
     """
     metrics: dict[str, dict[str, float]] = {}
     for entry in map(as_dict, log_of(state)):

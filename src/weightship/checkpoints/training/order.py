@@ -47,8 +47,8 @@ def sort_keys(saves: Sequence[Save], served: Sequence[Origin]) -> list[SortKey]:
     compared.
 
     Args:
-        served: The checkpoints that are or were live. They show where a person has accepted that a
-            new training began in an old folder.
+        served: The checkpoints that are or were live. If one has a lower step but a later time than
+            another save in its folder, it can mark the start of a new training there.
     """
     groups = _group_copies(saves)
     origins = [[saves[index].origin for index in group] for group in groups]
@@ -83,6 +83,10 @@ def newest_first(origins: Sequence[Origin], served: Save | None) -> list[Origin]
     top = max(origins, key=rank.__getitem__, default=None)
 
     def may_start_anew(origin: Origin) -> bool:
+        """Tells whether a checkpoint may be the start of a new training in the live one's folder.
+
+        It must have a lower step than the live checkpoint, and be saved after that was released.
+        """
         if not (top and served and served.released_at is not None):
             return False
         is_later = top.saved_at <= served.released_at < origin.saved_at
@@ -97,8 +101,8 @@ def compare_age(
     """Says whether the checkpoint `candidate` is newer than `current`, the current release's.
 
     Returns "later step" for a higher step of the same training, "newer" if it is later by time
-    alone, "same" or "older". Returns "unknown" where only file times could tell, and those cannot
-    be trusted.
+    alone, "same" or "older". Returns "unknown" if the lower step was saved later and the two may or
+    may not be of one training, or if only a copy's file times make `candidate` the newer.
 
     Args:
         others: All other known saves: other releases, and checkpoints beside the candidate.
@@ -126,8 +130,8 @@ def compare_age(
 def is_same_training(one: Origin, other: Origin) -> bool:
     """Tells whether two checkpoints are, or may be, from the same training run.
 
-    Their Trainer's logs decide. Without logs, both need step numbers, and must share the Trainer's
-    arguments or their output folder.
+    If both have entries in their Trainer's logs, those decide. Otherwise it goes by step numbers,
+    the Trainer's arguments and the output folder.
     """
     return _same_training_certainty(one, other) != "none"
 
@@ -175,9 +179,11 @@ def training_folder(location: str) -> str:
 def _same_training_certainty(one: Origin, other: Origin) -> Literal["proven", "possible", "none"]:
     """Says how sure it is that two checkpoints are of one training: "proven", "possible" or "none".
 
-    Trainer's logs that start alike prove it, unless the Trainer's arguments differ, which makes it
-    "possible". Where logs cannot tell, it is "possible" for numbered checkpoints that share those
-    arguments or their folder.
+    If both Trainer logs have entries, it is "none" unless they begin with the same ones. It is then
+    "proven", or "possible" if the Trainer's arguments differ.
+
+    Otherwise it is "possible" if both have step numbers and share their arguments or their output
+    folder, and else "none". Different arguments also give "none" if neither log has an entry.
     """
     by_log = have_common_log(one, other)
     has_arguments = one.arguments is not None and other.arguments is not None
@@ -216,10 +222,11 @@ def _has_earlier_step(
 
 
 def _is_earlier_step(one: Origin, other: Origin, served: Sequence[Origin]) -> bool:
-    """Tells whether `one` is an earlier step of the training that `other` belongs to.
+    """Tells whether the checkpoint `one` is an earlier step of the training that saved `other`.
 
-    Without proof from logs, it counts as one unless `served`, the checkpoints that are or were
-    live, shows that a new training began in the folder between the two saves.
+    It must have the lower step, and the two must be known or likely to share a training. Where the
+    Trainer's logs do not prove that, it is False if one of `served`, the checkpoints that are or
+    were live, marks a new training that began between the two saves.
     """
     if one.step is None or other.step is None or one.step >= other.step:
         return False

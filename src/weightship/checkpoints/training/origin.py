@@ -89,7 +89,7 @@ def has_log_prefix(log: TrainerLog | None, fingerprint: str | None) -> bool | No
 
 
 def have_common_log(one: Origin, other: Origin) -> bool | None:
-    """Tells whether two checkpoints' logs start alike, which makes them of one training.
+    """Tells whether two checkpoints' Trainer logs begin with the same entries, as in one training.
 
     It compares the digests of the longest prefix of the Trainer's log that both origins record.
     Returns None if they record no prefix of equal length, as when one has no log.

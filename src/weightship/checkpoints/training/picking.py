@@ -113,9 +113,9 @@ class Ranking(Opaque):
     def compare(self, picked: Origin, live: Origin) -> ScoreComparison:
         """Says whether the picked checkpoint is "better" or "worse" than the live one.
 
-        Returns None where scores do not decide: `live` was not saved by this training, or both are
-        the same checkpoint, or there are no scores and neither is the one that the Trainer loaded
-        as its best at the end.
+        Returns None if `live` was not saved by this training, if both are the same checkpoint, or
+        if there are no scores and neither is the one that the Trainer loaded as its best at the
+        end. A tie counts as "better", and so does a change in how many checkpoints are averaged.
         """
         is_live_ranked = self.training.has_reached(live, self.last_step)
         if self.scores is None and picked.step != self.final_step:
@@ -252,7 +252,7 @@ def _pick_newest(
 def _pick_best(
     references: list[str], recipe: Loading, served: Save | None, notes: list[str]
 ) -> tuple[list[str], Ranking | None]:
-    """Picks the `recipe.average` best-scoring complete checkpoints among the paths `references`.
+    """Picks up to `recipe.average` best-scoring complete checkpoints among the paths `references`.
 
     Returns their paths, highest step first, and the training's scores as a `Ranking`. Only the
     newest training is considered, since another's scores may be on other data. What was picked or
@@ -321,11 +321,11 @@ def _pick_newest_few(
 def _explain_pick(
     picked: str, others: list[str], recipe: Loading, served: Save | None
 ) -> PickReason:
-    """Says whether `picked` was ordered against `others` by step, or by file time.
+    """Says whether step or file time put the checkpoint `picked` ahead of the `others` that match.
 
-    It is by step if all are of one training. The result also says if file times look reset by
-    copying: one of `others` is the live checkpoint, `served`, with a later time than its release
-    recorded.
+    It is by step if all are known to be of one training. The result also says if file times look
+    reset by copying: one of `others` is the live checkpoint, `served`, with a later time than its
+    release recorded.
     """
     by: Literal["step", "time"] = "step" if are_of_one_training(picked, others) else "time"
     if served is None:
@@ -360,10 +360,11 @@ def _highest_step_first(references: list[str]) -> list[str]:
 
 
 def _ranking_by_the_trainer(picked: str, recipe: Loading) -> Ranking | None:
-    """Returns a `Ranking` with the best step, if the training of `picked` ended by loading it.
+    """Returns a `Ranking` that names the best step, if training ended by loading that checkpoint.
 
-    That is a finished run of transformers' Trainer with `load_best_model_at_end`. Returns None for
-    any other training, and if the recipe has a `pick` of its own.
+    The training is the one that saved the checkpoint at the path `picked`. Returns None unless it
+    is a finished run of transformers' Trainer with `load_best_model_at_end`, and the recipe has no
+    `pick` of its own.
     """
     if (
         recipe.pick
@@ -500,11 +501,11 @@ def _check_has_last_file(reference: str) -> None:
 
 
 def _read_ranking(newest: Origin, scores: Scores | None) -> Ranking | None:
-    """Builds the `Ranking` by which checkpoints of the training of `newest` are compared.
+    """Builds the `Ranking` that compares a training's checkpoints, given its `newest` checkpoint.
 
     It holds `scores`, and the log and last step from trainer_state.json. If `scores` is None, it
-    holds the step that the Trainer loaded as its best at the end of training, and None is returned
-    if the Trainer did not do that.
+    holds the step that the Trainer loaded as its best when training ended, or the result is None if
+    the Trainer loaded no best checkpoint.
     """
     folder = step_folder(newest.location)
     state: Json = {}

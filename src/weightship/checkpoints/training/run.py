@@ -76,7 +76,10 @@ class TrainingRun(Opaque):
     reset_times: str | None = None
 
     def contains(self, other: Origin) -> bool | None:
-        """Tells whether a checkpoint is of this training. Returns None if no log can tell."""
+        """Tells whether the checkpoint `other` is of this training, going by the Trainer's logs.
+
+        Returns None if the logs cannot be compared, as when one is missing or empty.
+        """
         if self.log and fingerprinted_length(other.log) <= len(self.log):
             return has_log_prefix(self.log, other.log)
         return have_common_log(self.origin, other)
@@ -95,8 +98,9 @@ class TrainingRun(Opaque):
     def has_reached(self, other: Origin, last_step: int) -> bool:
         """Tells whether `other` is a checkpoint that this training saved at or before `last_step`.
 
-        `last_step` is the step at which `self.log` ends. Without logs, `other` must lie in this
-        training's folder and be no newer than `self.origin`.
+        The Trainer's logs decide, and `last_step` is the step at which `self.log` ends. If either
+        log is missing or empty, `other` need only lie in this training's folder and be no newer
+        than this training's checkpoint, `self.origin`.
         """
         is_in_log = has_log_prefix(self.log, other.log)  # This still works if the folder has moved.
         if is_in_log is not None:
@@ -105,17 +109,17 @@ class TrainingRun(Opaque):
         return is_beside and other.written_at <= self.origin.written_at
 
     def is_at(self, other: Origin) -> bool:
-        """Tells whether `other` has the same output folder, step and file time as `self.origin`."""
+        """Tells whether `other` is this training's checkpoint, by folder, step and file time."""
         own = self.origin
         is_same_position = training_id(other) == training_id(own) and other.step == own.step
         return is_same_position and other.written_at == own.written_at
 
     def follows(self, earlier: Origin) -> bool | None:
-        """Tells whether `self.origin` is a later checkpoint of the training that saved `earlier`.
+        """Tells whether the checkpoint `self.origin` is a later save of `earlier`'s training.
 
-        The Trainer's logs decide where they can. Otherwise the answer rests on whether `earlier`
-        still lies unchanged in this training's folder. Returns None if there is no evidence either
-        way.
+        It is False if `earlier` has no step, or one at least as high. Otherwise the Trainer's logs
+        decide if both have entries. Failing that, it goes by whether `earlier` still lies unchanged
+        in this training's folder, and returns None if that is inconclusive.
         """
         location, step = step_folder(self.origin.location), self.origin.step
         if earlier.step is None or (step is not None and step <= earlier.step):

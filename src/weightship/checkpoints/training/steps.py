@@ -62,8 +62,9 @@ def glob_for_series(name: str) -> str:
 def step_folder(location: str) -> str:
     """Returns the training step's folder for a model that was saved in a subfolder of it.
 
-    For example, `run/global_step_5/actor` gives `run/global_step_5`. Any other location is returned
-    as it is.
+    For example, `run/global_step_5/actor` gives `run/global_step_5`. Only an adapter's subfolder
+    and those of known trainers, such as verl, are recognised. Any other location is returned as it
+    is.
     """
     above = parent_of(location)
     if trainer_of(above.rpartition("/")[2]) and exists(f"{location}/{ADAPTER_CONFIG}"):
@@ -73,7 +74,7 @@ def step_folder(location: str) -> str:
 
 
 def open_step_folder(folder: Folder) -> Folder | None:
-    """Returns the parent of `folder`, or else `folder`, if it is named like `checkpoint-500`.
+    """Returns the step's folder, such as `checkpoint-500`: the parent of `folder`, or else itself.
 
     Links are followed first. Returns None if neither is named after a training step, and for a
     folder on the Hub.
