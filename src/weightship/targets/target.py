@@ -83,7 +83,7 @@ class Reference:
 
     @property
     def model(self) -> Model:
-        """Reads the saved model back from its files, without the adapter if that is unmerged."""
+        """Reads the saved model back from its files; for an unmerged adapter, returns its base."""
         return self.saved().model
 
     @torch_lock()
@@ -109,7 +109,10 @@ class Reference:
 
     @torch_lock()
     def logits(self, sequences: Sequence[Sequence[int]], positions: Sequence[int]) -> "np.ndarray":
-        """Runs the saved text decoder, and returns its logits by sequence, position and token."""
+        """Runs the saved text decoder on `sequences` of ids, and returns logits at `positions`.
+
+        The array's axes are sequence, position and vocabulary.
+        """
         return decoder_logits(self.saved(), sequences, positions)
 
     def logits_at(self, ids: Sequence[int]) -> "np.ndarray":
@@ -139,17 +142,17 @@ class Target(Protocol):
     def missing_runtimes(cls) -> Collection[str]:
         """Returns the runtimes, such as "Ollama", that the checks use and this machine lacks.
 
-        A check that is skipped for lack of one records the same name, in its `Need`.
+        Each name is spelled as a skipped check records it. By default there are none.
         """
         return ()
 
     @property
     def name(self) -> str:
-        """The name of the target's folder in a release."""
+        """The name of the export's folder in a release, such as "gguf"."""
 
     @property
     def title(self) -> str:
-        """The name of the target's task run in the Prefect UI."""
+        """The name of the export's task run in the Prefect UI, such as "export-GGUF"."""
 
     def inputs(self) -> Sequence[File]:
         """Opens the files, other than the model's, on which the export depends.
@@ -169,7 +172,7 @@ class Target(Protocol):
         """Returns sentences on what this export will write, before anything is written.
 
         Raises InputError if the planned model cannot be exported. `plan` is None if the recipe has
-        no checkpoint. The caller holds `torch_lock`.
+        no checkpoint. The caller holds the lock that lets one thread at a time use torch.
         """
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
@@ -183,12 +186,12 @@ class Target(Protocol):
 
         `reference` is that model, or None if the recipe has no checkpoint. The runtime gets a
         process of its own. A difference raises CheckFailed. A check that this machine cannot run is
-        returned as "not run", and holds the release back if it names missing memory or a missing
-        runtime (a `Need`).
+        returned as "not run", and holds the release back if the reason is too little memory or a
+        missing runtime.
         """
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
-        """Returns the command lines that serve the `files` in `folder` as the model `name`."""
+        """Returns the commands, if any, that serve the `files` in `folder` as the model `name`."""
         return []
 
 
@@ -209,7 +212,10 @@ class Served(Protocol):
 
 @torch_lock()
 def tokenizer_of(model: Model) -> Any:
-    """Loads the model's tokenizer under `torch_lock`. Using it afterwards needs no lock."""
+    """Loads the model's tokenizer, holding the lock that lets one thread at a time use torch.
+
+    Using the tokenizer afterwards needs no lock.
+    """
     from weightship.model.vocabulary.tokenizer import load_tokenizer
 
     return load_tokenizer(model)

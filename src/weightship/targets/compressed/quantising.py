@@ -149,8 +149,8 @@ def check_matches_source(
 ) -> Check:
     """Checks that an FP8 or int8 export's tensors, `found`, are the `saved` ones rounded to 8 bits.
 
-    A quantised value must be within half a quantisation step of the saved one. The bound has no
-    slack, so that it catches weights that lack a LoRA update: the update is smaller than a step,
+    A quantised value must be within half a quantisation step of the saved one. The bound has almost
+    no slack, so that it catches weights that lack a LoRA update: the update is smaller than a step,
     but it makes some values round the other way. A tensor that is not quantised must be equal.
 
     `label` is the export's folder name. Raises CheckFailed with the names of the tensors that
@@ -230,8 +230,9 @@ class _Codes(Tensor):
 def _has_nearest_codes(weight: Tensor, codes: Tensor, scale: Tensor, scheme: Scheme) -> bool:
     """Tells whether the 8-bit values `codes` and row scales `scale` quantise `weight` correctly.
 
-    A row's scale must be its largest magnitude over `scheme.divisor`, within bfloat16's rounding.
-    Each code must be the 8-bit value nearest to the weight divided by that scale.
+    Unless a row is all zeros, its scale must be its largest magnitude over 448 (FP8) or 127.5
+    (int8), within bfloat16's rounding. Each code must be the 8-bit value nearest to the weight
+    divided by that scale.
     """
     height, width = weight.shape
     if codes.dtype != scheme.dtype or scale.shape != (height, 1):

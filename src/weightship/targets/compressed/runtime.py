@@ -40,7 +40,7 @@ def find_float16_overflow(
 ) -> str | None:
     """Runs an FP8 or int8 export on the token `ids` in transformers, with float16 arithmetic.
 
-    Returns the name of the first module that overflows, or None if none does.
+    Returns None if the final output is finite, or else the name of the first module that overflows.
     """
     import torch
 

@@ -66,7 +66,7 @@ class CompressedTarget(Target):
 
     @property
     def title(self) -> str:
-        """The name of the target's task run in the Prefect UI."""
+        """The name of the export's task run in the Prefect UI: "export-fp8" or "export-int8"."""
         return f"export-{self.name}"
 
     def inputs(self) -> list[File]:
@@ -140,7 +140,7 @@ class CompressedTarget(Target):
         """Checks the FP8 or int8 export in `folder` against the saved model, `reference`.
 
         Its tensors must be the saved ones, correctly rounded. It is then run in transformers. Its
-        logits must match those of its own dequantised weights, and stay within `max_kl` of the
+        logits must match those of its own dequantised weights, and stay within a KL limit of the
         saved model's once activations are quantised too. If it loads in float16, it must not
         overflow. Those three checks are "not run" if the model does not fit in memory. A failure
         raises CheckFailed.

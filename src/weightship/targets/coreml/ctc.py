@@ -39,7 +39,8 @@ def check_vocabulary(spec: Message, label: str, vocabulary: File, blank_id: int 
     """Checks that each function of the Core ML model `spec` has a CTC output to fit `vocabulary`.
 
     It fits if it has one class for each token; only the blank may lack a token. A `blank_id` of
-    None means the last class. Otherwise raises InputError, which names the model by `label`.
+    None means the last class. If no output fits, raises InputError, which names the model by
+    `label`.
     """
     head = _find_ctc_head(spec, label, vocabulary, blank_id)
     detail = f"The vocabulary fits the {head.width} classes of {head.output}."
@@ -66,7 +67,7 @@ def _read_token_ids(file: File) -> set[int]:
     """Returns the token ids in a vocabulary file.
 
     The JSON may be a list of tokens, or a mapping from id to token or from token to id. Raises
-    InputError for anything else, and for an id that several tokens have.
+    InputError for anything else, for an empty vocabulary, and for an id that several tokens have.
     """
     content = read_json(file)
     if isinstance(content, list):

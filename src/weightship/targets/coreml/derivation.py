@@ -114,6 +114,7 @@ def check_values(source: Package, derived: Package) -> Check:
     functions = sorted(derived.spec.mlProgram.functions)
 
     def outputs(package: Package, function: str) -> dict[str, Tensors]:
+        """Runs `function` of `package`, and returns its remaining outputs by test input."""
         probes = probe_inputs(source.spec, function)
         kept = graph.main_block(derived.spec.mlProgram.functions[function]).outputs
         return dict(zip(probes, evaluate(package, function, [*probes.values()], kept), strict=True))
@@ -164,6 +165,7 @@ def _subgraph_digests(package: Package) -> dict[tuple[str, str, str], bytes]:
     known_blobs: dict[tuple[str, int], bytes] = {}  # Functions share their weights.
 
     def blob_digest(value: Message) -> bytes:
+        """Returns the cached digest of a Core ML constant's bytes in its weight file."""
         key = value.blobFileValue.fileName, value.blobFileValue.offset
         if key not in known_blobs:
             blob = find_blob(value, package.weight_files)

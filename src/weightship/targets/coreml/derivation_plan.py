@@ -77,7 +77,7 @@ def plan_derivation(settings: CoreML) -> DerivationPlan:
     The copy's encoder lacks the outputs in `coreml.drop_outputs`. If the source is a bundle, which
     is a folder of packages, the copy keeps its preprocessor, vocabulary, licences and config. If it
     is one .mlpackage, the only other file is `coreml.vocabulary`, if that is set. Raises InputError
-    if the source is malformed, lacks an output to drop, or does not fit the vocabulary.
+    if the source is unsuitable, as when it lacks an output to drop or does not fit the vocabulary.
     """
     folder, names = _source_folder(settings), settings.files
     is_single = folder.label.endswith(".mlpackage") or (
@@ -129,7 +129,7 @@ def plan_derivation(settings: CoreML) -> DerivationPlan:
 
 
 def drop_outputs(package: Package, names: Sequence[str]) -> PrunedGraph:
-    """Returns a copy of a Core ML graph without the outputs `names`, and the ops no longer needed.
+    """Returns a copy of a Core ML graph that lacks the outputs `names` and all unneeded ops.
 
     The result also counts those ops, and lists the inputs that are now unused. Weights keep their
     offsets, so weight.bin needs no change. Raises InputError if an output does not exist, or the
@@ -157,7 +157,7 @@ def drop_outputs(package: Package, names: Sequence[str]) -> PrunedGraph:
 
 
 def _source_folder(settings: CoreML) -> Folder:
-    """Returns the folder that `coreml.source` names.
+    """Returns the folder of the existing Core ML model that the recipe's `coreml.source` names.
 
     Raises InputError if it is a file or a compiled model (.mlmodelc), or if it holds a
     derivation.json, which shows that weightship has already removed outputs from it.
@@ -183,7 +183,7 @@ def _source_folder(settings: CoreML) -> Folder:
 def _single_package_name(folder: Folder, names: BundleFiles) -> str:
     """Returns the folder name that a lone source .mlpackage, `folder`, gets in the release.
 
-    It keeps its own name. It gets `names.encoder` instead if the recipe changed that from the
+    It keeps its own name. It gets the recipe's `coreml.files.encoder` instead if that is not the
     default, or if its own name starts with a dot or does not end in .mlpackage.
     """
     own = folder.label.rpartition("/")[2]
@@ -194,8 +194,8 @@ def _single_package_name(folder: Folder, names: BundleFiles) -> str:
 def _open_package_in(folder: Folder, name: str, setting: str) -> Package:
     """Opens the .mlpackage called `name` inside `folder`.
 
-    Raises InputError if it is missing, or is there only as a compiled .mlmodelc. For a missing one,
-    the message suggests the recipe key `coreml.files.<setting>`.
+    Raises InputError if it is missing or invalid, or is there only as a compiled .mlmodelc. For a
+    missing one, the message suggests the recipe key `coreml.files.<setting>`.
     """
     if name not in folder.folders:
         if compiled_name(name) in folder.folders:
@@ -229,8 +229,8 @@ def _preprocessor_files(folder: Folder, names: BundleFiles, config: Any) -> dict
     """Returns the files of the preprocessor .mlpackage in `folder`, by their path in the release.
 
     The result is empty if the encoder takes audio itself: `folder` has no preprocessor, and neither
-    its `config` nor the recipe's `names` asks for one. If one is asked for but missing, raises
-    InputError.
+    its JSON `config` nor the recipe's `coreml.files` (`names`) names one. If one is named but
+    missing, raises InputError.
     """
     name = names.preprocessor
     is_named = compiled_name(name) in config["models"] or name != BundleFiles().preprocessor
@@ -240,7 +240,7 @@ def _preprocessor_files(folder: Folder, names: BundleFiles, config: Any) -> dict
 
 
 def _read_config(folder: Folder, names: BundleFiles) -> dict[str, Any]:
-    """Reads the JSON config, `names.config`, in a folder of Core ML packages.
+    """Reads the JSON config that the recipe's `coreml.files` names, in a Core ML model's folder.
 
     Raises InputError if it is missing, if its `models` entry does not list the encoder's outputs,
     or if its `blank_id` is not a whole number.

@@ -43,7 +43,7 @@ def evaluate(
 
     Returns a dict of outputs for each set. `outputs` names those to compute; by default, all. Each
     op is applied to all sets before the next, so that its weights are read once for all. Raises
-    CannotEvaluate for an op or a type that is not supported.
+    CannotEvaluate if the graph cannot be computed here, as with an unsupported op or type.
     """
     function = package.spec.mlProgram.functions[function_name]
     block = graph.main_block(function)
@@ -54,6 +54,7 @@ def evaluate(
     last_use = {name: step for step, op in enumerate(steps) for name in graph.names_read(op)}
 
     def load_constants(names: set[str]) -> Tensors:
+        """Loads those tensors in `names` that are constants of the Core ML graph."""
         loaded: Tensors = {}
         for name in names & stored.keys():
             known = load_constants(graph.names_read(stored[name]))
@@ -154,7 +155,7 @@ def _run_operation(operation: Message, known: Tensors, package: Package, opset: 
     """Computes one Core ML op from the NumPy arrays in `known`, and returns its results by name.
 
     A `write_state` op returns the state's new value under the state's name. Raises CannotEvaluate
-    for a branch, a loop, a result that is too large, or an op that is not supported.
+    if the op cannot be computed here, as with a branch, a loop or a result that is too large.
     """
     try:
         if operation.blocks:
@@ -194,6 +195,7 @@ def _operation_arguments(
     """
 
     def load(value: Message) -> np.ndarray:
+        """Reads a Core ML constant as an array, with float16 widened to float32."""
         return widen_float16(read_value(value, package.weight_files))
 
     # Before iOS 18, compressed weights are attributes of their op.
@@ -232,9 +234,9 @@ def _shorten_signal(signal: np.ndarray, case: str, fed: Tensors) -> None:
     """Zeroes the end of a test input of audio or features, `signal`, to imitate a padded clip.
 
     `case` says how much is kept: all for "full", three fifths for "padded", and one frame or 1,600
-    samples for "shortest". The length and mask inputs in `fed` are set to match, also in place.
-    Time is taken to be the longest axis, preferring one whose size is not a usual number of mel
-    bins.
+    samples for "shortest". `fed` holds the model's inputs by name. Its length and masks are set to
+    match, also in place. Time is taken to be the longest axis, preferring one whose size is not a
+    usual number of mel bins.
     """
     long_axes = [axis for axis, size in enumerate(signal.shape) if size > 1]
     time = max(

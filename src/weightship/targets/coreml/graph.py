@@ -181,7 +181,8 @@ def producers(block: Message) -> dict[str, Message]:
 def dtype_of(value_type: Message) -> np.dtype | None:
     """Returns the NumPy dtype of a Core ML type.
 
-    Returns None for lists, dictionaries and floats that NumPy lacks, such as bfloat16.
+    Integers of under 8 bits give int8 or uint8. Returns None for lists, dictionaries and floats
+    that NumPy lacks, such as bfloat16.
     """
     return _DTYPES.get(_tensor_type(value_type).dataType)
 
@@ -202,6 +203,7 @@ def find_blob(value: Message, weight_files: Mapping[str, File]) -> Blob:
     file, offset = weight_files[value.blobFileValue.fileName], value.blobFileValue.offset
 
     def damaged(fault: str) -> InputError:
+        """Returns the error for a damaged weight file, with `fault` as the reason."""
         return InputError(
             f"{file.label} is truncated or damaged: {fault}.\nCopy or download it again."
         )

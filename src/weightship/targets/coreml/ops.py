@@ -38,7 +38,7 @@ def apply_op(op_type: str, opset: str, arguments: Mapping[str, Any]) -> Sequence
 
 @functools.cache
 def is_variadic(op_type: str, opset: str, parameter: str) -> bool:
-    """Tells whether an op's parameter takes a list of tensors, even when it is given only one."""
+    """Tells whether a Core ML op's parameter takes a list of tensors, even if given only one."""
     if op_type == "write_state":  # Only saved graphs have this op: it has no class.
         return False
     kind = _op_class(op_type, opset).input_spec.input_types.get(parameter)
@@ -158,7 +158,7 @@ class _Operand:
 
 @functools.cache
 def _op_class(op_type: str, opset: str) -> Any:
-    """Returns coremltools' class for an op in an opset, or raises NotImplementedError."""
+    """Returns coremltools' class for a Core ML op in an opset, or raises NotImplementedError."""
     versions = {name: version for version, name in load_coremltools()._OPSET.items()}
     variants = _mil().ops.registry.SSAOpRegistry.core_ops.get(op_type)
     if opset not in versions or versions[opset] not in (variants or ()):
@@ -183,6 +183,7 @@ def _infer_value(op_class: Any, arguments: Mapping[str, Any]) -> Any:
     op._input_vars = dict.fromkeys(op._input_types)
 
     def bind(values: Mapping[str, Any]) -> None:
+        """Sets those inputs of the op that are still unset to the given `values`, skipping None."""
         for name, value in values.items():
             if value is not None and op._input_vars[name] is None:
                 many = name in arguments and isinstance(value, list)

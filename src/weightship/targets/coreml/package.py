@@ -124,8 +124,8 @@ def classifier_fields(description: Message) -> dict[str, str]:
 def _parse_package(label: str, files: Mapping[str, File]) -> Package:
     """Builds a `Package` from an .mlpackage's `files`, parsing its graph and locating its weights.
 
-    `label` is the package's path or URL. Raises InputError for a Git LFS pointer, an inconsistent
-    graph, or a weight that is missing or damaged.
+    `label` is the package's path or URL. Raises InputError if it is invalid, as with a Git LFS
+    pointer, an inconsistent graph or a damaged weight.
     """
     for file in files.values():
         refuse_lfs_pointer(file)

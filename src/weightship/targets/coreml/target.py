@@ -71,12 +71,13 @@ class CoreMLTarget(Target):
     def write(self, model: SavedModel | None, folder: Path) -> Written:
         """Writes and checks the Core ML packages in `folder`, and returns file hashes and checks.
 
-        It converts the saved `model`, or else prunes `coreml.source`, for which `model` may be
-        None. The graphs are run with NumPy, and on a Mac with Core ML too. If neither could run
-        them, the returned checks hold the release back.
+        It converts the saved `model`, or else copies the recipe's `coreml.source` without some
+        outputs, in which case `model` may be None. The graphs are run with NumPy, and on a Mac with
+        Core ML too. If neither could run them, the returned checks hold the release back.
         """
 
         def with_need(check: Check) -> Check:
+            """Makes a skipped NumPy check hold the release, unless Core ML ran the graph."""
             # A graph that neither of the two has run holds the release.
             if check.name == VALUES_CHECK and "passed" not in (check.status, on_apple.status):
                 return not_run(check.name, check.detail, Need(runtime=_RUNTIME))
@@ -87,11 +88,7 @@ class CoreMLTarget(Target):
         return replace(written, checks=(*map(with_need, written.checks), on_apple))
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
-        """Returns an empty tuple, because `write` has already run all the Core ML checks.
-
-        It runs them together, since Apple's runtime decides whether a skipped NumPy check holds the
-        release.
-        """
+        """Returns an empty tuple, because `write` has already run all the Core ML checks."""
         return ()
 
     def _write_bundle(self, model: SavedModel | None, folder: Path) -> Written:

@@ -68,9 +68,9 @@ def _converter_modules(converter: Path) -> dict[str, str]:
 def _name_in_gguf(converter: Path, module: str, architecture: str) -> str | None:
     """Returns GGUF's name for the transformers class `architecture`: "llama" for LlamaForCausalLM.
 
-    It searches the source of `module`, in the folder of llama.cpp's `converter`. Returns None if
-    that has no plain `model_arch = ...` line for the class. Whether llama.cpp can run the model
-    then shows only when the written file is checked.
+    It searches the source of `module`, in the folder of llama.cpp's `converter`. The name comes
+    from the first plain `model_arch = ...` line after the class is registered. Returns None if no
+    name is found.
     """
     source = (converter / f"conversion/{module}.py").read_text("utf-8")
     registered = rf'register\([^)]*"{re.escape(architecture)}"'

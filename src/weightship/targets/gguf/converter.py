@@ -92,11 +92,11 @@ def convert(job: ConversionJob) -> None:
 def pre_tokenizer_name(tokenizer: Any, folder: Path, by_fingerprint: Callable[[Any], str]) -> str:
     """Returns llama.cpp's name, such as "qwen2", for the rule by which a BPE tokenizer splits text.
 
-    The rules in `folder`'s tokenizer.json are looked up first. Failing that, it calls
-    `by_fingerprint`, the method of llama.cpp's converter that recognises a tokenizer by the ids
-    that it gives one fixed test text. That method fails for a tokenizer that was trained anew, or
-    that has an added token which occurs in the test text, such as `333`. So it is retried with such
-    added tokens removed, one at a time.
+    The rules in `folder`'s tokenizer.json are first looked up in a table of known ones. Failing
+    that, it calls `by_fingerprint`, the method of llama.cpp's converter that recognises a tokenizer
+    by the ids that it gives one fixed test text. That method fails for a tokenizer that was trained
+    anew, or that has an added token which occurs in the test text, such as `333`. So it is retried
+    with such added tokens removed, one at a time.
 
     Raises InputError if no name is found. A wrong name is caught later, when llama.cpp's token ids
     are compared with transformers'.
@@ -111,6 +111,7 @@ def pre_tokenizer_name(tokenizer: Any, folder: Path, by_fingerprint: Callable[[A
     asked: list[str] = []
 
     def encode(text: str) -> list[int]:
+        """Returns the token ids of the converter's test text, and remembers that text."""
         asked.append(text)
         return tokenizer.encode(text)
 
@@ -144,6 +145,7 @@ def _convert_file(folder: Path, file_type: str, path: Path, metadata: Mapping[st
         by_fingerprint, prepare_metadata = model.get_vocab_base_pre, model.prepare_metadata
 
         def prepare_with_our_metadata(vocab_only: bool) -> None:
+            """Lets llama.cpp's converter prepare its GGUF metadata, and then adds ours."""
             prepare_metadata(vocab_only=vocab_only)
             _override_metadata(model.gguf_writer, metadata)
 
@@ -155,11 +157,12 @@ def _convert_file(folder: Path, file_type: str, path: Path, metadata: Mapping[st
 
 
 def _override_metadata(writer: Any, metadata: Mapping[str, Value]) -> None:
-    """Writes the GGUF entries in `metadata` into `writer`, and removes its own sampling defaults.
+    """Adds the GGUF entries in `metadata` to `writer`, and drops the converter's sampling defaults.
 
     llama.cpp stops only at tokens that a key such as `tokenizer.ggml.eot_token_id` names. So stop
-    tokens in `metadata` that have no such key get the unused ones of `STOP_KEYS`, until those run
-    out. A BPE tokenizer with no merges also gets a dummy merge, since llama.cpp demands one.
+    tokens in `metadata` that have no such key are given unused keys of that kind, of which there
+    are at most six. A BPE tokenizer with no merges also gets a dummy merge, since llama.cpp demands
+    one.
     """
     import gguf
 
@@ -190,6 +193,10 @@ def _stream_unchanged_tensors(model: Any) -> None:
     unchanged = {}
 
     def modify_tensors(*arguments: Any) -> Iterator[tuple[str, Any]]:
+        """Yields the converter's output tensors, and notes which can be read straight from disk.
+
+        Nothing is yielded for GPT-2's stored causal masks.
+        """
         if arguments[1].endswith(_GPT2_MASKS):
             return
         for name, tensor in modify(*arguments):
@@ -197,6 +204,7 @@ def _stream_unchanged_tensors(model: Any) -> None:
             yield name, tensor
 
     def add_tensor(name: str, tensor: Any, *arguments: Any, **options: Any) -> None:
+        """Adds a tensor to the GGUF writer, to be streamed from disk where that is possible."""
         stored = unchanged.pop(name, None)
         dtype = _DTYPES.get(getattr(options.get("raw_dtype"), "name", ""))
         if stored and dtype:
@@ -209,8 +217,9 @@ def _stream_unchanged_tensors(model: Any) -> None:
 def _find_stored_tensor(lazy: Any, shape: tuple[int, ...]) -> Stored | None:
     """Returns the safetensors tensor on disk behind `lazy`, a lazy tensor of llama.cpp's converter.
 
-    The result has the given `shape`. Returns None if the converter has done more to the tensor than
-    cast it to float32 or keep only its first rows.
+    The result has the given `shape`. Returns None if the stored tensor is not float32, float16 or
+    bfloat16, or if the converter has done more to it than cast it to float32 or keep only its first
+    rows.
     """
     import gguf
     import torch
@@ -249,7 +258,8 @@ class _StreamedArray:
 def _splitting_rules(step: dict[str, Any]) -> tuple[str, ...]:
     """Flattens `step`, the `pre_tokenizer` entry of tokenizer.json, into its rules for splitting.
 
-    A rule is "ByteLevel", "Digits", the regex of a `Split`, or "unknown" for any other step.
+    A rule is "ByteLevel", "Digits", the regex of a `Split`, or "unknown" for a step whose type or
+    options are not recognised. A `ByteLevel` step that does not split adds no rule.
     """
     match step:
         case {"type": "Sequence", "pretokenizers": steps}:

@@ -79,8 +79,8 @@ def check_files(job: CheckJob) -> list[Check]:
 
     The F16 file must answer like the saved model, and each other file must be made from the F16
     file and stay within its KL limit. Call this in a worker process. Raises CheckFailed at the
-    first failure. If that is OverflowsWithoutBlas, try again in a new process with `job.needs_blas`
-    set.
+    first failure. Its subclass OverflowsWithoutBlas means that the F16 file overflowed in ggml's
+    own matrix products: try again in a new process with `job.needs_blas` set.
     """
     matched, stops = _check_file_logits(job, "F16", job.ids)
     checks = [matched, _check_stops(job, stops)]
@@ -100,6 +100,7 @@ def require_finite_weights(f16: Path) -> None:
     header = read_header(LocalFile(f16))
 
     def is_too_large(name: str) -> bool:
+        """Tells whether the F16 file's tensor `name` holds an infinity or NaN."""
         starts = slab_starts(header.tensors[name])
         parts = (header.read_rows(name, first, starts.step) for first in starts)
         return any(find_non_finite(memoryview(part), "float16") for part in parts)
@@ -146,7 +147,10 @@ def _check_file_logits(job: CheckJob, file_type: str, ids: Sequence[int]) -> tup
 
 
 def _require_finite_rows(rows: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """Yields each row of logits, but raises OverflowsWithoutBlas if its maximum is not finite."""
+    """Yields each row of logits, but raises OverflowsWithoutBlas if its maximum is not finite.
+
+    That error tells the caller to run the GGUF file again, with BLAS for its matrix products.
+    """
     for row in rows:
         if not np.isfinite(row.max()):
             raise OverflowsWithoutBlas

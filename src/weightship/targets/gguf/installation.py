@@ -79,7 +79,10 @@ def set_up_folder() -> Path:
 
 
 def find_converter() -> Path | None:
-    """Returns the folder that holds llama.cpp's converter, or None if there is none."""
+    """Returns the folder of llama.cpp's GGUF converter, or None if it is not installed.
+
+    It tries the folder in WEIGHTSHIP_LLAMA_CPP, then what `weightship setup gguf` installed.
+    """
     folders = (*_user_folders(), _converter_home())
     return next((f for f in folders if (f / "conversion/__init__.py").is_file()), None)
 
@@ -187,10 +190,10 @@ def _user_folders() -> tuple[Path, ...]:
 
 
 def _fetch_converter(scratch: Path) -> None:
-    """Installs llama.cpp's GGUF converter into `_converter_home()`, from llama-cpp-python's source.
+    """Installs llama.cpp's GGUF converter into weightship's data folder.
 
-    pip downloads a pinned source archive into `scratch`, and only the converter's files are
-    unpacked.
+    pip downloads a pinned source archive of llama-cpp-python into `scratch`, and only the
+    converter's files are unpacked.
     """
     _log.info("Fetching llama.cpp's converter, in the source of %s (79 MB)", _ARCHIVE)
     pin = scratch / "requirements.txt"

@@ -105,7 +105,11 @@ def load_model(
 
     @_Observer
     def observe(tensor: int, is_asking: bool, _: object) -> bool:
-        """Tells llama.cpp whether to show a tensor, and once it is computed, whether to go on."""
+        """Records matrix products that are not finite, as llama.cpp's callback for each tensor.
+
+        With `is_asking`, returns whether `tensor` is a non-empty product, which llama.cpp then
+        passes again once it is computed. That second call returns False to stop after an overflow.
+        """
         if is_asking:
             return library.ggml_op_desc(tensor) in _PRODUCTS and library.ggml_nelements(tensor) > 0
         shape = (library.ggml_nelements(tensor),)
@@ -115,10 +119,12 @@ def load_model(
 
     @_Logger
     def log(level: int, text: bytes, _: object) -> None:
+        """Keeps llama.cpp's error messages, and drops the rest of its log."""
         if level == _LOG_ERROR:
             errors.append(text.decode(errors="replace").strip())
 
     def require_loaded(pointer: int | None) -> int:
+        """Returns `pointer`, or raises CheckFailed with llama.cpp's first error if it is null."""
         if not pointer:
             raise CheckFailed(f"llama.cpp cannot load {path.name}: {next(iter(errors), '')}")
         return pointer
@@ -239,7 +245,7 @@ def _parse_struct(header: str, name: str) -> type[ctypes.Structure]:
 
 
 def _greedy_reply(model: LoadedModel, prompt: list[int], stops: Collection[int]) -> list[int]:
-    """Returns the token ids of the greedy reply, up to a stop token or `_REPLY_TOKENS` of them."""
+    """Returns the token ids of the greedy reply to `prompt`: at most 20, without the stop token."""
     reply: list[int] = []
     (logits,) = model.feed(prompt, skip=len(prompt) - 1)
     while len(reply) < _REPLY_TOKENS and (best := int(logits.argmax())) not in stops:

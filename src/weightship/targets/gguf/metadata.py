@@ -41,7 +41,7 @@ def sampling_defaults(model: Model) -> dict[str, int | float]:
     """Returns the sampling settings of generation_config.json, under Ollama's names.
 
     A setting that the file lacks gets transformers' default, so that the runtime's own does not
-    apply. A model that does not sample gets a temperature of zero.
+    apply. Without `do_sample`, the result is only a temperature of zero and the repeat penalty.
     """
     given = {k: v for k, v in model.json(GENERATION_CONFIG).items() if v is not None}
     penalty = {"repeat_penalty": float(given.get("repetition_penalty", 1))}

@@ -84,7 +84,8 @@ class ChatFormat:
         """Joins chat messages into a prompt, with this format's separator between each two roles.
 
         Messages are trimmed, and replies lose their reasoning, if the format says so. Returns None
-        if it has no separator for two neighbouring roles, or for the first or last one.
+        if it has no separator for two neighbouring roles, or for the role that starts or ends the
+        chat.
         """
         text, last = "", START
         for role, content in (*((m["role"], m["content"]) for m in messages), (END, "")):
@@ -151,8 +152,8 @@ def infer_chat_format(tokenizer: Any) -> ChatFormat:
     """Works out how the tokenizer's Jinja chat template joins messages, by rendering test chats.
 
     The result holds the text between each two roles, the roles whose messages are trimmed, and
-    whether reasoning is dropped from replies. If system prompts do not fit that pattern, it leaves
-    them out. Raises NoEqualTemplate if user and assistant turns do not fit it either.
+    whether reasoning is dropped from replies. If system prompts do not fit that pattern, the result
+    does not support them. Raises NoEqualTemplate if user and assistant turns do not fit it either.
     """
     probes = (*_USUAL, *_RARE)
     try:
@@ -192,7 +193,7 @@ def render_undated(tokenizer: Any, messages: Sequence[Message]) -> str | None:
 
 
 def _format_value(value: str | int | float) -> str:
-    """Formats the value of a PARAMETER line.
+    """Formats the value of a PARAMETER line in an Ollama Modelfile.
 
     A Modelfile has no escapes, so text that holds a quote goes in triple quotes.
     """
@@ -208,7 +209,8 @@ def _find_separators(
 
     It renders a chat for each sequence of roles in `probes`, and skips one that the template
     refuses. If joining messages with fixed separators does not reproduce a chat, it raises
-    NoEqualTemplate for an ordinary order of roles (`_USUAL`), and skips any other.
+    NoEqualTemplate, unless the order of roles is a rare one, such as a reply first. That chat is
+    then skipped.
     """
     separators: dict[tuple[str, str], str] = {}
     for roles in probes:
@@ -232,8 +234,8 @@ def _find_separators(
 def _go_template(form: ChatFormat, runtime_added: str) -> str:
     """Returns the Go template, for a Modelfile's TEMPLATE, that renders chats as `form` describes.
 
-    `runtime_added` is the BOS token, if llama.cpp puts that before every prompt. The template then
-    leaves it out.
+    `form` gives the text between messages, by their roles. `runtime_added` is the text that
+    llama.cpp puts before every prompt, the BOS token or nothing, which the template leaves out.
     """
     separators = dict(form.separators)
     # Ollama drops the oldest turns of a long chat, which may leave a reply first.
@@ -279,7 +281,7 @@ def _go_template(form: ChatFormat, runtime_added: str) -> str:
 def _go_text(text: str) -> str:
     """Returns Go template code that prints `text`, with today's date at each date placeholder.
 
-    A placeholder is a strftime format between two `_DATE` characters.
+    A placeholder is a strftime format between two U+E001 characters.
     """
     parts = enumerate(text.split(_DATE))
     return "".join("".join(_go_date(part)) if n % 2 else _go_string(part) for n, part in parts)

@@ -126,6 +126,7 @@ def _require_parameters(server: httpx.Client, expected: Sequence[modelfile.Param
     found = [(key, ast.literal_eval(value)) for key, value in lines]
 
     def is_same(one: Any, other: Any) -> bool:
+        """Tells whether two strings are equal, or two numbers agree to a relative 1e-6."""
         return one == other if isinstance(one, str) else math.isclose(one, other, rel_tol=1e-6)
 
     for key, value in expected:

@@ -81,9 +81,10 @@ def running_server(
 def _check_token_ids(server: httpx.Client, model: Model, tokenizer: Any) -> Iterator[Check]:
     """Checks that llama-server tokenizes sample texts and added tokens as transformers does.
 
-    It must also add the BOS token only where it should. A difference raises CheckFailed. If
-    llama.cpp cannot place leading spaces as the tokenizer does, the texts that would show it are
-    avoided, and a "not run" check that says so is yielded before the passed one.
+    It must also add the BOS token exactly when the tokenizer and any chat template both start with
+    it. A difference raises CheckFailed. If llama.cpp cannot place leading spaces as the tokenizer
+    does, the texts that would show it are avoided, and a "not run" check that says so is yielded
+    before the passed one.
     """
     rows = server.get("/v1/models").json()["data"][0]["meta"]["n_vocab"]
     # The source may have had special tokens past its last embedding row. All others must be there.
@@ -126,9 +127,9 @@ def _check_token_ids(server: httpx.Client, model: Model, tokenizer: Any) -> Iter
 def _check_chats(server: httpx.Client, model: Model, tokenizer: Any) -> Check:
     """Checks that llama-server turns sample chats into the token ids that transformers gives.
 
-    They may also agree only once transformers is given `date_string` or `enable_thinking`, which
-    llama-server sets. Otherwise it raises CheckFailed. The check is "not run" if the model has no
-    chat template that renders.
+    If the ids differ, transformers is tried again with the template variable `date_string` or
+    `enable_thinking`, which llama-server sets. If they still differ, it raises CheckFailed. The
+    check is "not run" if the model has no chat template that renders.
     """
     if not has_chat_template(tokenizer):
         return not_run(_CHAT_CHECK, "the model has none")

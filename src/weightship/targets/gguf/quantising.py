@@ -150,8 +150,9 @@ def slab_starts(tensor: TensorInfo) -> range:
 def _plan_tensors(llama_cpp: LlamaCpp, source: Header, file_type: str) -> dict[str, TensorInfo]:
     """Asks llama-quantize, in a dry run, which type each tensor of `source` gets in `file_type`.
 
-    Returns each tensor's shape, type and offset from the start of the new file's data, in the order
-    in which to write them. Raises InputError if llama-quantize refuses the model.
+    `source` is the F16 GGUF file. Returns each tensor's shape, type and offset from the start of
+    the new file's data, in the order in which to write them. Raises InputError if llama-quantize
+    refuses the model.
     """
     command = (str(llama_cpp.quantize), "--dry-run", source.file.label, file_type)
     with start_program(command, stdout=subprocess.DEVNULL) as child:
@@ -179,6 +180,7 @@ def _file_contents(
     """
 
     def slab(name: str, height: int, first: int) -> bytes:
+        """Returns `height` rows of tensor `name`, from row `first`, as bytes of its new type."""
         content, before = source.read_rows(name, first, height), source.tensors[name]
         if tensors[name].type == before.type:
             return content
@@ -277,5 +279,5 @@ def _type_number(tensor_type: str) -> int:
 
 
 def _thread_pool() -> ThreadPoolExecutor:
-    """Returns a pool with a thread for each CPU, up to `_MAX_THREADS`."""
+    """Returns a pool with a thread for each CPU, up to 32."""
     return ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))

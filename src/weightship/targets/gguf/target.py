@@ -269,10 +269,7 @@ class GgufTarget(Target):
 
 
 def _command_name(name: str, installed: Path | None) -> str:
-    """Returns how to call the program `name`: by its `installed` path only if it is not on PATH.
-
-    If `installed` is None, `name` is returned either way.
-    """
+    """Returns the program's `installed` path if it has one and is not on PATH, or else `name`."""
     return str(installed) if installed and not shutil.which(name) else name
 
 

@@ -114,7 +114,8 @@ def compute_logits(source: Path, folder: Path, ids: list[int]) -> list[np.ndarra
 def find_overflow(folder: Path, ids: list[int]) -> str | None:
     """Runs the MLX export on `ids` in its stored dtype, and names the first module that overflows.
 
-    Returns None if the largest logit at every position is finite.
+    Returns None if the largest logit at every position is finite, and "the model" if one is not but
+    no module was seen to overflow.
     """
     model, running = _load_model(folder), ["the model"]
     overflows: list[str] = []
@@ -143,9 +144,10 @@ def _split_into_shards(weights: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _is_near_source(weight: Any, parts: list[Any], group_size: int, bits: int) -> bool:
-    """Tells whether an MLX-quantised tensor is within about one quantisation step of `weight`.
+    """Tells whether an MLX-quantised tensor is as near to the original, `weight`, as it should be.
 
-    `parts` is the quantised tensor: its packed integers, its scales and its biases.
+    `parts` is the quantised tensor: its packed integers, its scales and its biases. A value may be
+    off by one quantisation step, plus 1% of its group's range.
     """
     import mlx.core as mx
 
@@ -173,10 +175,12 @@ def _watch_for_overflow(module: Any, name: str, running: list[str], overflows: l
     plain = type(module)
 
     def note(values: Any) -> None:
+        """Records the name of the running module if `values` is an array with NaN or infinity."""
         if isinstance(values, mx.array) and not mx.isfinite(values).all():
             overflows.append(running[-1])
 
     def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        """Calls the MLX module, and records NaN or infinity in its first argument or its output."""
         note(next(iter(arguments), None))  # The module around this one computed its input.
         running.append(name)
         note(output := plain.__call__(self, *arguments, **options))

@@ -63,8 +63,8 @@ class MlxTarget(Target):
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
         """Returns a sentence on what `mlx/` will hold, before anything is written.
 
-        Raises InputError unless the planned model is a merged text decoder that mlx-lm implements,
-        or if `plan` is None because the recipe has no checkpoint.
+        Raises InputError if the recipe has no checkpoint (`plan` is None), or if the planned model
+        is not a merged text decoder that mlx-lm implements.
         """
         from weightship.model.architecture import is_text_generator
 
@@ -98,7 +98,7 @@ class MlxTarget(Target):
 
         Its tensors must be the saved ones, or exactly their quantisation. Then mlx-lm runs it. The
         saved weights must answer there as they do in transformers. A quantised export must also
-        answer as its own dequantised weights do, and stay within `mlx.max_kl` of the saved model. A
+        answer as its own dequantised weights do, and stay within a KL limit of the saved model. A
         float16 export must not overflow. The checks that run the model are "not run" if it does not
         fit in memory.
         """

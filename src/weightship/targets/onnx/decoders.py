@@ -23,7 +23,7 @@ def is_supported(class_name: str) -> bool:
     """Tells whether onnxruntime-genai can build this transformers class as a single graph.
 
     Its builder script has no list of architectures, so the script's text is searched for the name.
-    A class that does not end in `ForCausalLM` is refused, since it would need a second graph.
+    A class that does not end in `ForCausalLM` gives False, since it would need a second graph.
     """
     is_named = f'architectures[0] == "{class_name}"' in _builder_path().read_text("utf-8")
     return is_named and class_name.endswith("ForCausalLM")

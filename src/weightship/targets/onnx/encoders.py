@@ -73,7 +73,7 @@ def check(source: Source, folder: Path, threads: int) -> Check:
     """Checks in onnxruntime that `folder`'s graph gives the outputs of the saved model `source`.
 
     The inputs are random, in shapes other than the one that was traced. Raises CheckFailed if the
-    graph does not run, or is off by more than `MAX_ERROR` of an output's largest magnitude.
+    graph does not run, or is off by more than 1e-4 of an output's largest magnitude.
     """
     torch.set_num_threads(threads)
     graph = _ExportableModel(source)
@@ -156,7 +156,8 @@ class _ExportableModel(torch.nn.Module):
     def example_inputs(self, batch: int, length: int) -> dict[str, torch.Tensor]:
         """Returns a batch of seeded random inputs, with more padding in each later row.
 
-        `length` counts tokens, or frames of sound. Images take their size from the config.
+        `length` counts tokens, or frames of sound. Images take their size from the config, and have
+        no padding.
         """
         generator, config = torch.Generator().manual_seed(length), self.config
         if self.main_input == "pixel_values":

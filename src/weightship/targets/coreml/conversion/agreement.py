@@ -167,8 +167,8 @@ def _compare_features(found: Tensors, wanted: np.ndarray, case: str) -> float:
     """Returns the relative error of the Core ML preprocessor's features against transformers'.
 
     `found` holds the preprocessor's outputs by name, and `wanted` transformers' features. Padding
-    is left out of the error. Raises CheckFailed if the error is over `FEATURE_TOLERANCE`, the
-    lengths differ, or a value is not finite. `case` names the test input in that message.
+    is left out of the error. Raises CheckFailed if the error is over 1e-3, the lengths differ, or a
+    value is not finite. `case` names the test input in that message.
     """
     features, length = found["features"][0], found["features_length"].item()
     if length != len(wanted):
@@ -206,7 +206,8 @@ def _compare_logits(logits: np.ndarray, wanted: np.ndarray, tolerance: float, ca
 
     The error is relative to the spread of `wanted` around each frame's mean. Raises CheckFailed if
     it is over `tolerance`, if the worst frame's is over five times that, or if fewer than 95% of
-    the frames agree on the best class. `case` names the test input in that message.
+    the frames agree on the best class, where a near tie counts as agreeing. `case` names the test
+    input in that message.
     """
     spread = wanted - wanted.mean(1, keepdims=True)
     error = float(relative_error(wanted, logits, scale=spread))

@@ -127,12 +127,14 @@ def _bundle_config(
 ) -> dict[str, Any]:
     """Returns the config.json that tells an app how to run the converted Core ML `packages`.
 
-    It holds the sample rate, the CTC blank's id, the audio samples that each function takes
-    (`windows`), and each package's input and output shapes for the default function, the longest.
+    It holds entries such as the sample rate, the CTC blank's id, the audio samples that each
+    function takes (`windows`), and each package's input and output shapes for the default function,
+    the longest.
     """
     default = list(windows)[-1]
 
     def shapes(package: Package) -> dict[str, Any]:
+        """Returns the input and output shapes of the package's default function, by name."""
         interface = graph.interfaces(package.spec)[default]
         return {
             side: {feature.name: list(feature.type.multiArrayType.shape) for feature in features}
@@ -241,6 +243,7 @@ def _float16_after(signal: str) -> Any:
     on_signal_path: set[Any] = set()
 
     def is_float16(op: Any) -> bool:
+        """Tells whether `op` depends on the signal input, and is in no `float32_norm` module."""
         if op not in on_signal_path:
             # The pass inserts casts as it goes, so follow the graph as it is now.
             block = op.enclosing_block
@@ -268,6 +271,7 @@ def _allow_one_element_casts() -> Iterator[None]:
     original = ops._cast
 
     def cast(context: Any, node: Any, dtype: type, dtype_name: str) -> None:
+        """Casts a one-element constant array to a scalar, and leaves other casts to coremltools."""
         value = context[node.inputs[0]]
         if value.can_be_folded_to_const() and np.shape(value.val) and np.size(value.val) == 1:
             context.add(Builder.const(val=dtype(value.val.item()), name=node.name), node.name)

@@ -66,8 +66,8 @@ def _build_in_worker(
 ) -> tuple[dict[str, FileRecord], tuple[Check, ...]]:
     """Converts the model in `model_folder` to Core ML in `folder`, inside a worker process.
 
-    Returns what `build_bundle` does: each file's size and hash by path, and the checks. That
-    function is imported only here, so that the parent process need not load torch.
+    Returns each file's size and hash by path, and the checks. The converting code is imported only
+    here, so that the parent process need not load torch.
     """
     from weightship.targets.coreml.conversion.building import build_bundle
 

@@ -87,6 +87,7 @@ class _FiniteMasks(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        """Runs a torch function, but clamps a `masked_fill` value at -1e4, which fits float16."""
         if func in (Tensor.masked_fill, Tensor.masked_fill_) and len(args) == 3:
             return Tensor.masked_fill(args[0], args[1], max(args[2], MASKED_SCORE))
         return func(*args, **(kwargs or {}))

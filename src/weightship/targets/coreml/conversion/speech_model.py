@@ -117,7 +117,7 @@ def _load_part(what: str, loader: Callable[..., Any], folder: Path, **options: A
 
 
 def _class_tokens(tokenizer: Any, config: Any) -> dict[int, str]:
-    """Returns the token for each output class of a CTC model, by id.
+    """Returns the token for each output class of a CTC model, by id; the blank may have none.
 
     Raises InputError if `config` has no `pad_token_id`, which is the blank's id, or if the
     tokenizer's ids do not match the `config.vocab_size` classes.

@@ -156,6 +156,7 @@ def _attend(attention: Any, hidden: Tensor, valid: Tensor) -> Tensor:
     """
 
     def by_head(x: Tensor) -> Tensor:
+        """Reshapes (1, time, features) to (1, head, time, features per head)."""
         return x.reshape(1, -1, attention.num_heads, attention.head_dim).transpose(1, 2)
 
     queries = by_head(attention.q_proj(hidden) * attention.scaling)
