@@ -91,10 +91,10 @@ def promote(
     """Verifies a release and points `latest` at it, as `weightship promote` does.
 
     Args:
-        release: The release, its folder or URL, its id or the start of that, or its checkpoint's
+        release: The release, its folder or URL, its id or a prefix of the id, or its checkpoint's
             name.
         recipe: The recipe's file, or the folder, in whose releases to look for an id or a name.
-        latest: The link. By default it is that of the release's recipe.
+        latest: The link to move. By default it is the `latest` of the release's recipe.
         reason: Goes into the link's history.
 
     Returns:

@@ -24,10 +24,10 @@ _log = logging.getLogger(__name__)
 def release_event(
     name: str, path: Path | str, manifest: Manifest, checkpoint: str | None = None
 ) -> dict[str, Any]:
-    """Returns the `emit_event` arguments that say that a release was published or promoted.
+    """Returns the arguments of Prefect's `emit_event` for a release's publishing or promotion.
 
     Args:
-        name: The event's name, one of those in `client.names`.
+        name: The event's name, such as "weightship.release.published".
         path: The release's folder or URL.
         manifest: The release's manifest.
         checkpoint: The checkpoint's real location, which only a run knows. By default it is the one
@@ -69,7 +69,7 @@ def failure_event(recipe_name: str, message: str) -> dict[str, Any]:
 
 
 def announce_promotion(path: Path | str, manifest: Manifest) -> None:
-    """Tells the Prefect server, if there is one, that `latest` now points at this release.
+    """Tells the Prefect server, if there is one, that `latest` points at the release in `path`.
 
     It is for use outside any flow. A failure is only logged, since the link has moved already.
     """

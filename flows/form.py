@@ -86,8 +86,8 @@ def deployed_recipe(
         config_folder: Where the recipe's relative paths start. Here too, a deployment's value wins.
         overrides: The form's values by recipe key. An empty one leaves the key alone.
         more_tokens: The form's text of tokens to add after the recipe's own.
-        prefix: What the deployment's name has before the recipe's name. A recipe with no `name` is
-            called by the rest.
+        prefix: What the deployment's name has before the recipe's name. A recipe with no `name`
+            takes the deployment's, without this prefix.
     """
     written, folder, label = runs.read_config(config_text, config_folder)
     name = runs.deployment_name(prefix)
@@ -132,7 +132,8 @@ def read_with_fields(
 def _parse_tokens(text: str) -> list[str]:
     """Parses the run form's "More tokens" field: a JSON list, or tokens separated by spaces.
 
-    Raises InputError for commas or quotes outside a list, since they might belong to a token.
+    Raises InputError if text that is no list has commas, semicolons or quoted tokens, since those
+    marks might belong to a token.
     """
     if re.match(r'\s*\[\s*"', text):
         tokens = parse_json(text, "More tokens")

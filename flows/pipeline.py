@@ -94,11 +94,12 @@ def make_release(
 
 
 def _promote(recipe: Recipe, inputs: Inputs, eval_set: EvalSet | None, release: Release) -> Release:
-    """Points `latest` at a published release if the rules allow, and returns the updated release.
+    """Points `latest` at a published release if it may go live, and returns the updated release.
 
-    With an `eval_set`, the release is scored first if it has no evaluation, and again if another
-    run moves `latest` meanwhile. Old releases beyond the recipe's `keep` are removed too. A recipe
-    with neither `latest` nor `keep` gets only the scoring.
+    A release that scores worse than the live one, for example, may be held. With an `eval_set`,
+    the release is scored first if it has no evaluation, and again if another run moves `latest`
+    meanwhile. Old releases beyond the recipe's `keep` are removed too. A recipe with neither
+    `latest` nor `keep` gets only the scoring.
     """
     if eval_set and not release.evaluation:
         release = evaluate_published(recipe, eval_set, inputs, release)

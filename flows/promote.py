@@ -101,7 +101,8 @@ def candidate_sections(recipe: Recipe) -> list[Section]:
 def promotion_form_link(recipe: Recipe) -> Callable[[str], str] | None:
     """Returns a function from a release's id to the URL of the form that promotes the release.
 
-    Returns None if the recipe has no promote deployment on the server.
+    Returns None unless the Prefect server has a promote deployment with the recipe's name and
+    folder.
     """
     name = f"{names.PROMOTE_FLOW}/{names.PROMOTE_PREFIX}{recipe.name}"
     with get_client(sync_client=True) as client, contextlib.suppress(ObjectNotFound):

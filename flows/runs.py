@@ -108,11 +108,12 @@ def failed(error: Error, title: str, subject: str, *extra_markdown: str) -> Stat
     """Logs and reports an expected error, and returns the state for the flow to end in.
 
     The flow returns this state, because raising would wrap the message and log a traceback. It is
-    Failed, except for a Held error: there the gate has done its work, and the run completes.
+    Failed, except for a Held error, which means that a release was rightly held back, so the run
+    completes.
 
     Args:
         error: What went wrong.
-        title: The report's title, as for `attach_report`.
+        title: The report's title, such as "Release".
         subject: The name of the recipe or config that the report is about.
         extra_markdown: Further parts of the report.
     """

@@ -61,7 +61,7 @@ def stoppable(run_id: UUID) -> Iterator[None]:
 
 
 def _is_started_for(run_id: UUID) -> bool:
-    """Tells whether a runner or worker started this process for that flow run."""
+    """Tells whether a Prefect runner or worker started this process for the flow run `run_id`."""
     started_for = os.environ.get("PREFECT__FLOW_RUN_ID")
     return bool(started_for) and UUID(started_for) == run_id
 

@@ -99,8 +99,8 @@ def usable_specs(
 ) -> tuple[list[DeploymentSpec], dict[Path, str]]:
     """Reads YAML configs, and returns their deployments and the error of each broken file.
 
-    It is `read_specs`, but raises InputError if no config at all can be used. Without `runs_here`,
-    a `${NAME}` that is unset on this machine is no error.
+    Raises InputError if no config at all can be used. If `runs_here` is False, the runs are for
+    workers elsewhere, so a `${NAME}` that is unset on this machine is no error.
     """
     specs, broken = read_specs(files, runs_here=runs_here)
     if not specs:
@@ -122,8 +122,8 @@ def register(
         api: The server.
         specs: The deployments to register. One that the server refuses counts as broken.
         broken: For each config that could not be read, what is wrong with it.
-        on_pool: The fields that put a deployment on a work pool. None is for the runner of
-            `weightship serve`.
+        on_pool: The fields that put a deployment on a work pool. With None, `weightship serve`
+            executes its runs.
     """
     _ensure_crash_automations(api)
     deployments, faults = [], {str(path): fault for path, fault in broken.items()}
@@ -155,8 +155,8 @@ def _ensure_crash_automations(api: Api) -> None:
 def _ensure_checkpoint_automation(api: Api, recipe_name: str, deployment_id: str) -> None:
     """Adds the automation that runs a recipe's deployment whenever a checkpoint is saved for it.
 
-    The checkpoint-saved event names the checkpoint to release. If the automation exists already, it
-    is kept.
+    The checkpoint-saved event names the checkpoint to release. An existing automation of that name
+    is kept, unless it runs another deployment.
     """
     resource = names.recipe_resource(recipe_name)["prefect.resource.id"]
     action = {

@@ -56,6 +56,7 @@ class OwnServer:
 
     @property
     def url(self) -> str:
+        """Returns the address of the Prefect server's API."""
         return self.access.url
 
     def _is_ready(self) -> bool:
@@ -230,8 +231,8 @@ def _api_url(listener: socket.socket) -> str:
 def _server_environment(access: Access) -> dict[str, str]:
     """Returns the environment variables for the Prefect server's child process.
 
-    They are weightship's defaults, then the user's variables, which override those, and then the
-    server's URL, password and allowed CORS origins.
+    The user's variables override weightship's defaults. A few override the user's in turn, such as
+    the server's URL and password.
     """
     assert access.login
     return {
@@ -248,8 +249,8 @@ def _server_environment(access: Access) -> dict[str, str]:
 def _allowed_origins(url: str) -> str:
     """Returns the CORS origins whose pages may call the Prefect server, separated by commas.
 
-    They are those that the user has set, or else the origins of `url` and of PREFECT_UI_URL, the
-    server's address behind a proxy. Prefect's own default is any origin.
+    They are those that the user has set, or else the origins of the server's `url` and of
+    PREFECT_UI_URL, its address behind a proxy. Prefect's own default is any origin.
     """
     chosen = setting("server.api.cors_allowed_origins") or setting("server.cors_allowed_origins")
     own = map(urllib.parse.urlsplit, filter(None, (url, configured_ui_url())))

@@ -67,6 +67,10 @@ class OwnOriginOnly:
         self._allowed = allowed
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        """Passes an ASGI request on to the app, without its password if its origin is not allowed.
+
+        A websocket from such an origin is closed instead.
+        """
         if scope["type"] == "lifespan" or self._is_allowed(dict(scope["headers"])):
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
@@ -99,6 +103,7 @@ class RetryWhenBusy:
         self._app = app
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        """Passes an ASGI request on to the app, and retries up to 20 times while it answers 503."""
         received: list[Any] = []
         for attempt in range(_BUSY_RETRIES if scope["type"] == "http" else 0):
             if await self._try_request(dict(scope), _replaying_receive(received, receive), send):

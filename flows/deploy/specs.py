@@ -48,8 +48,8 @@ def read_specs(
 ) -> tuple[list[DeploymentSpec], dict[Path, str]]:
     """Reads YAML configs, and returns their deployments and the error of each broken file.
 
-    Without `runs_here`, the runs are for workers elsewhere, so a `${NAME}` that is unset on this
-    machine is no error.
+    If `runs_here` is False, the runs are for workers elsewhere, so a `${NAME}` that is unset on
+    this machine is no error.
     """
     specs: dict[tuple[str, str], DeploymentSpec] = {}
     broken = {}
@@ -105,7 +105,8 @@ def _with_placeholders(value: Any, key: str = "") -> Any:
     """Returns a parsed config with a placeholder for each `${NAME}` that is unset on this machine.
 
     This lets a config be checked although some of its variables are set on the workers alone. `key`
-    is the key under which `value` stands.
+    is the key under which `value` stands. Values under `name`, `schedule` and `flow` are left as
+    they are.
     """
     if key in ("name", "schedule", "flow"):  # Registering needs their real values.
         return value

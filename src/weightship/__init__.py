@@ -62,7 +62,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Imports a public name from its module in `_HOMES`, when the name is first used."""
+    """Imports and returns a public name of the package, such as `run`, when it is first used."""
     if name not in _HOMES:
         raise AttributeError(f"module 'weightship' has no attribute {name!r}")
     return getattr(importlib.import_module(f"weightship.{_HOMES[name]}"), name)

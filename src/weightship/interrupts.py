@@ -40,15 +40,16 @@ def interruptible(
 ) -> Iterator[Handler]:
     """Makes the signal `number` end the `with` block, even if some code swallows its exception.
 
-    Once the signal has arrived, the block ends with what `handler` raises, and in no other way. If
-    a module is being imported, a first signal is delayed until that import ends; a second one is
-    not. This does nothing off the main thread, or if `handler` is not the signal's current handler,
-    so a caller's own handler is left alone.
+    Once the signal has arrived, the block ends with what `handler` raises; for a late signal, see
+    `drop_late`. If a module is being imported, a first signal is delayed until that import ends; a
+    second one is not. This does nothing off the main thread, or if `handler` is not the signal's
+    current handler, so a caller's own handler is left alone.
 
     Args:
         handler: The signal's current handler, which raises the exception that stops the run.
         drop_late: Whether to forget a signal that arrived after `pass_commit_point`, when the
-            release was already going live. Otherwise that signal is raised when the block ends.
+            release was already going live. Otherwise that signal is raised once the block has
+            finished.
 
     Yields:
         The handler that wraps `handler` during the block, or `handler` itself if none does.
@@ -154,7 +155,11 @@ class _SignalGuard:
         self._callers_imports = _import_depth(inspect.currentframe())
 
     def __call__(self, _: int, frame: FrameType | None) -> None:
-        """Handles the signal: only notes it, delays it until an import ends, or raises it now."""
+        """Handles Ctrl-C or SIGTERM: calls the original handler, which raises, or defers that.
+
+        A first signal is only noted if the release is already going live. If a module is being
+        imported, a first signal is delayed until that import ends.
+        """
         if self.is_past_commit_point and not self.has_arrived_late:
             for guard in _guards:
                 guard.has_arrived_late |= guard.number == self.number

@@ -18,10 +18,12 @@ class Opaque:
     _fields: ClassVar[frozenset[str]] = frozenset()
 
     def __init_subclass__(cls) -> None:
+        """Adds the subclass's annotated names, except for ClassVars, to its inherited fields."""
         declared = inspect.get_annotations(cls).items()
         cls._fields |= {name for name, kind in declared if get_origin(kind) is not ClassVar}
 
     def __init__(self, **fields: Any) -> None:
+        """Sets the fields. An unknown one, or a missing one with no default, is a TypeError."""
         kind = type(self)
         if unknown := sorted(fields.keys() - kind._fields):
             raise TypeError(f"A {kind.__name__} has no field {', '.join(unknown)}.")
@@ -30,9 +32,11 @@ class Opaque:
         vars(self).update(fields)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Raises AttributeError, since the object is immutable."""
         raise AttributeError(f"A {type(self).__name__} cannot be changed.")
 
     def __delattr__(self, name: str) -> None:
+        """Raises AttributeError, since the object is immutable."""
         raise AttributeError(f"A {type(self).__name__} cannot be changed.")
 
     def replace(self, **fields: Any) -> Self:

@@ -39,6 +39,7 @@ class Progress:
         _log.info("%s %s", doing, format_size(total))
 
     def __call__(self, size: int) -> None:
+        """Counts `size` more bytes as done, and logs the percentage at most every three seconds."""
         with self._lock:
             self._done += size
             now = time.monotonic()

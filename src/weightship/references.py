@@ -28,7 +28,8 @@ def is_url(text: str) -> bool:
 def is_hub_id(text: str) -> bool:
     """Tells whether the text has the form of a Hub id, with or without `@revision`.
 
-    Such a text may be a relative path as well; `path_or_hub_id` decides between the two.
+    One that ends in a suffix such as `.safetensors` or `.json` does not count. A text that does may
+    be a relative path as well; `path_or_hub_id` decides between the two.
     """
     return _HUB_ID.fullmatch(text) is not None and not text.endswith(_FILE_SUFFIXES)
 

@@ -37,7 +37,7 @@ def render_chat(tokenizer: Any, messages: Sequence[Mapping[str, Any]], **options
     tokenizer.
 
     Raises:
-        ChatRejected: The template does not take this conversation. It may take others.
+        ChatRejected: There is no template, or it raised an error on this conversation.
         TemplateOverLimit: The template loops or builds too much. A server would hang on it, so
             callers let this error end the run.
     """

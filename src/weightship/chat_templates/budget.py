@@ -48,6 +48,7 @@ class Budget:
     """Counts what one rendering uses, and raises TemplateOverLimit at a limit."""
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
+        """Sets one rendering's time and size limits, which grow with the template's `variables`."""
         # Sizes by id(), so that a message is measured once however often a template gathers it in
         # lists. The variables outlive the rendering, so no id is used again.
         self._given_sizes: dict[int, int] = {}
@@ -81,7 +82,7 @@ class Budget:
             )
 
     def check_bits(self, bits: int) -> None:
-        """Raises TemplateOverLimit if an integer of this many bits is too large."""
+        """Raises TemplateOverLimit if `bits`, the size of a template's integer, is over 4,096."""
         if bits > MAX_NUMBER_BITS:
             raise TemplateOverLimit.because(f"computes a number of over {MAX_NUMBER_BITS:,} bits")
 
@@ -176,7 +177,10 @@ def predicted_size(name: str, operands: Sequence[Any], size_of: Callable[[Any], 
 
 
 def _items(value: Any) -> list[Any] | tuple[Any, ...]:
-    """Returns what a container holds, a dict's keys included, or nothing for any other value."""
+    """Returns the items of a list, tuple, set or dict view, or a dict's keys and values.
+
+    Any other value gives an empty tuple.
+    """
     if isinstance(value, (list, tuple)):
         return value
     if isinstance(value, dict):
@@ -194,7 +198,7 @@ def _joined_size(separator: Any, items: Any, size_of: Callable[[Any], int]) -> i
 
 
 def _formatted_size(pattern: str, arguments: list[Any], size_of: Callable[[Any], int]) -> int:
-    """Estimates a formatted text's size from the pattern's field widths and the arguments."""
+    """Estimates how many characters `%` or `str.format` will put into the fields of `pattern`."""
     fields = _FIELD.findall(pattern)
     widths = sum(int(digits[:20]) for field in fields for digits in re.findall(r"[1-9]\d*", field))
     if any(field.endswith((":", "*", ">", "<", "^", ".")) for field in fields):

@@ -179,7 +179,10 @@ def _served_url() -> str | None:
 
 
 def _is_same_server(address: str, served: str) -> bool:
-    """Tells whether `address` is the `served` URL. `localhost` and 0.0.0.0 stand for loopback."""
+    """Tells whether the URL `address` equals `served`, the URL of a running `weightship serve`.
+
+    In `address`, `localhost` and 0.0.0.0 also match 127.0.0.1 and ::1.
+    """
     named, own = httpx.URL(address), httpx.URL(served)
     is_alias = named.host in ("localhost", "0.0.0.0") and own.host in ("127.0.0.1", "::1")
     return (named.copy_with(host=own.host) if is_alias else named) == own

@@ -34,6 +34,7 @@ class Api:
     """
 
     def __init__(self, server: Access | str, *, timeout: float = 30) -> None:
+        """Makes a client for a Prefect server, which retries requests for `timeout` seconds."""
         self.access = access_to(server) if isinstance(server, str) else server
         self.url = self.access.url
         self.timeout = timeout
@@ -114,7 +115,10 @@ class Api:
         return response
 
     def _parse_response(self, response: httpx.Response) -> Any:
-        """Returns a response's parsed JSON, or raises an InputError that explains its failure."""
+        """Returns a response's parsed JSON, or None if its body is empty.
+
+        Raises an InputError that explains a failed response, or one that is not JSON.
+        """
         if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
             advice = (
                 "Set PREFECT_API_AUTH_STRING to its user:password (for Cloud, PREFECT_API_KEY)."
@@ -144,7 +148,10 @@ class Api:
 
 
 def _authorization(login: str | None) -> dict[str, str]:
-    """Returns the Authorization header for a login, else for PREFECT_API_KEY, else no header."""
+    """Returns the Authorization header for `login`, a `user:password`, or else for PREFECT_API_KEY.
+
+    The dict is empty if neither is set.
+    """
     if login:
         return {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}
     key = setting("api.key")

@@ -47,7 +47,10 @@ class LocalReleases:
     """
 
     def __init__(self, recipe: str | os.PathLike[str]) -> None:
-        """Raises InputError now, before any training is spent, if no release could be made."""
+        """Makes an empty queue of checkpoints to release with the recipe at the path `recipe`.
+
+        Raises InputError if that file is missing, or if weightship is not installed.
+        """
         self.recipe = Path(recipe).expanduser().absolute()
         if not self.recipe.is_file():
             raise InputError(f"The recipe {self.recipe} does not exist.")
@@ -62,7 +65,7 @@ class LocalReleases:
         self._queue.submit(self._release, checkpoint, self._queue)
 
     def wait(self, give_up: Callable[[], bool]) -> None:
-        """Waits until all queued checkpoints have been released.
+        """Waits until the release of each queued checkpoint has finished or failed.
 
         If `give_up()` becomes true meanwhile, the running release is stopped and the others are
         skipped.
@@ -85,10 +88,10 @@ class LocalReleases:
         return [*self._program, "run", str(self.recipe), "--set", assignment, "--direct"]
 
     def _release(self, checkpoint: Path, queue: ThreadPoolExecutor) -> None:
-        """Releases `checkpoint` in a subprocess, then prints the release's path and records it.
+        """Releases `checkpoint` in a subprocess, and adds the release's path to `self.paths`.
 
-        A failure is logged, and never raised. If the subprocess is interrupted, as by Ctrl-C, the
-        releases that wait in `queue` are cancelled too.
+        The path is printed too. A failure is logged, and never raised. If the subprocess is
+        interrupted, as by Ctrl-C, the releases that wait in `queue` are cancelled too.
         """
         command = self.command(checkpoint)
         try:
@@ -114,8 +117,8 @@ class LocalReleases:
     def _run_command(self, command: list[str]) -> subprocess.CompletedProcess[str]:
         """Runs `command` in a subprocess, and returns its exit status and output.
 
-        If `wait` gives up, as it does after a SIGTERM, this stops the process and raises
-        InputError.
+        If the trainer gives up waiting for releases, as it does after a SIGTERM, this stops the
+        process and raises InputError.
         """
         if not self._is_given_up:
             with subprocess.Popen(

@@ -66,7 +66,7 @@ def trigger(
 ) -> Run:
     """Asks the Prefect server to release a checkpoint with the recipe `name`, and returns the run.
 
-    Sending the same files twice gives one run, unless that run failed.
+    Sending the same local files twice gives one run, unless it failed, crashed or was cancelled.
 
     Args:
         name: The recipe's name, as `weightship serve` or `weightship deploy` registered it.
@@ -95,8 +95,8 @@ def trigger(
 def _checkpoint_reference(text: str) -> str:
     """Turns a checkpoint's location into an absolute path, a Hub id or a URL, for a Prefect worker.
 
-    A relative path that does not exist raises InputError. An absolute one only logs a warning,
-    since the worker may see other disks.
+    A relative path that does not exist raises InputError, unless it is taken for a Hub id. A
+    missing absolute path only logs a warning, since the worker may see other disks.
     """
     if not text.strip() or "\0" in text:
         raise InputError("The checkpoint is empty. Name a path, a Hub id or a URL.")
@@ -158,9 +158,9 @@ def _create_run(api: Api, deployment: dict[str, Any], reference: str) -> dict[st
 
 
 def _fingerprint(reference: str) -> list[tuple[str, int, int, int]]:
-    """Returns the path, inode, size and time of each file in a checkpoint, to notice a rewrite.
+    """Returns the path, inode, size and mtime of each file in a checkpoint, to notice a rewrite.
 
-    The list is empty for a URL, a Hub id, or a path that this machine does not have.
+    The list is empty unless `reference` is an existing absolute local path.
     """
     if is_url(reference) or not reference.startswith("/"):
         return []

@@ -106,7 +106,7 @@ def _run_worker() -> None:
     """Calls the pickled function and arguments on standard input, as a worker process's main.
 
     The result, or an `Error` or `OSError`, goes to the parent through the file descriptor in
-    `sys.argv[1]`, as do log messages. The further arguments name libraries that cannot be imported.
+    `sys.argv[1]`, as do log messages. The further arguments name libraries whose import is blocked.
     """
     channel = os.fdopen(int(sys.argv[1]), "wb")
     os.set_inheritable(channel.fileno(), False)

@@ -48,6 +48,7 @@ class Child:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Gives the child `grace_seconds` to end by itself, then kills it and closes its log."""
         with self.log:
             if self.grace_seconds:
                 with contextlib.suppress(subprocess.TimeoutExpired):

@@ -112,6 +112,7 @@ class LocalFile(File):
     is_local = True
 
     def __init__(self, path: Path) -> None:
+        """Opens the file at `path`. Raises InputError unless it is a readable, regular file."""
         self.label = str(path)
         try:
             self._descriptor = open_descriptor(path)
@@ -171,9 +172,11 @@ class LocalFile(File):
         return hash(self.fingerprint)
 
     def __getstate__(self) -> tuple[str, str]:
+        """Returns what is pickled: the file's path, and its inode, size and mtime as one text."""
         return self.label, self.version
 
     def __setstate__(self, state: tuple[str, str]) -> None:
+        """Reopens an unpickled file by its path. Raises InputError if it is gone or rewritten."""
         label, version = state
         LocalFile.__init__(self, Path(label))
         if self.version != version:
@@ -227,8 +230,8 @@ def open_descriptor(path: Path) -> int:
 def birth_time(descriptor: int) -> float | None:
     """Returns when an open file was created, in seconds since the epoch.
 
-    `os.stat` does not report that time on Linux, so this calls `statx`. None means that the file
-    system keeps no such time.
+    `os.stat` does not report that time on Linux, so this calls `statx`. Returns None if the time is
+    not available, as on a file system that does not keep it.
     """
     if _statx is None:
         return getattr(os.fstat(descriptor), "st_birthtime", None)

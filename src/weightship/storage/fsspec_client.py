@@ -105,7 +105,7 @@ def translating_errors(url: str) -> Iterator[None]:
 
 
 def _translate_error(url: str, error: Exception) -> Error:
-    """Returns weightship's error for a client's exception, by its HTTP status and error code.
+    """Converts the exception of a failed object store request for `url` to one of weightship's.
 
     Whatever is not known to be permanent becomes a TransientError, so that it is retried.
     """

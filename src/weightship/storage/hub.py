@@ -64,7 +64,11 @@ class HubFolder(Folder):
         self.folders = tuple(sorted({path.split("/")[0] for path in inside if "/" in path}))
 
     def open(self, name: str) -> File:
-        """Opens a file from the Hub's cache, or else downloads it or reads it by range requests."""
+        """Opens the file `name`, from the Hub's cache if it is there.
+
+        An uncached file is downloaded if the folder was opened with `download`, and is otherwise
+        read by range requests.
+        """
         repository, path = self._listing.repository, self._prefix + name
         label = f"{self.label}/{name}"
         cached = huggingface_hub.try_to_load_from_cache(repository, path, revision=self.commit)
@@ -135,7 +139,7 @@ class HubFile(File):
 def open_repository(reference: str, *, download: bool = True) -> HubFolder:
     """Lists the repository `id` or `id@revision`, and returns its top folder.
 
-    If the Hub does not answer, the last saved listing is used. Without one, this raises
+    If the Hub does not answer, the last saved listing is used. If none was saved, this raises
     TransientError.
 
     Args:
@@ -212,8 +216,8 @@ def _request(what: str, request: Callable[[], T]) -> T:
 def _translate_error(what: str, error: Exception) -> Error:
     """Converts the exception of a failed Hub request for `what` to the error that the user sees.
 
-    A gated or missing repository, revision or file gives an InputError, and anything else a
-    TransientError.
+    A malformed id or a refusal, such as for a gated, private or missing repository, gives an
+    InputError. Other failures give a TransientError.
     """
     if isinstance(error, errors.GatedRepoError):
         return InputError(

@@ -48,7 +48,10 @@ def files_at(text: str) -> list[File]:
 
 
 def folder_above(folder: Folder) -> Folder | None:
-    """Returns a folder's parent, or None if the folder is on the Hub or none can be listed."""
+    """Returns a folder's parent, or None for a Hub folder or a parent that cannot be listed.
+
+    A folder directly under "/", and a bucket, give None too.
+    """
     above = parent_of(folder.label)
     try:
         return None if folder.commit or not above else locate(above).folder

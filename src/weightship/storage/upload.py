@@ -81,8 +81,9 @@ def new_writer_id() -> str:
 
 
 def put_as(writer: str, url: str, content: bytes, *, replacing: str | None = None) -> bool:
-    """Writes a small object conditionally, as `put` does, with the id `writer` in its metadata.
+    """Writes a small S3 object conditionally, with `writer`, the caller's own id, in its metadata.
 
+    `replacing` is the ETag that the present object must have, or None if there must be no object.
     Returns whether the object now carries that id, even if an earlier call wrote it. The id is
     needed because a write whose reply is lost is sent again, and then fails its condition. The
     content alone cannot tell that from another run's write of the same bytes.
@@ -98,7 +99,10 @@ def put_as(writer: str, url: str, content: bytes, *, replacing: str | None = Non
 
 
 def writer_of(url: str) -> str | None:
-    """Returns the id that `put_as` left in an object's metadata, or None if either is missing."""
+    """Returns the writer's id from an S3 object's metadata, or None if the id or object is missing.
+
+    A run stores that id with what it writes, to tell its own writes from other runs'.
+    """
     with contextlib.suppress(Absent):
         metadata = s3_request("head_object", url).get("Metadata", {})
         # These are HTTP headers, whose case a store or a proxy may change.
@@ -175,8 +179,8 @@ def _put_if(url: str, replacing: str | None, **arguments: Any) -> dict[str, Any]
     """Sends a conditional PutObject, and returns S3's response.
 
     `replacing` is the ETag that the present object must have, or None if there must be no object.
-    Otherwise this raises Conflict. A request that collides with another for the same object is
-    retried after a random delay.
+    If that condition fails, this raises Conflict. A request that collides with another for the same
+    object is retried after a random delay.
     """
     for delay in _COLLISION_DELAYS:
         with contextlib.suppress(Collision):

@@ -49,7 +49,7 @@ _log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def workspace(root: Path, purpose: str) -> Iterator[Path]:
-    """Yields an empty, locked folder in `root`, after waiting for any run with the same purpose.
+    """Yields a fresh, locked folder in `root`, after waiting for any run with the same `purpose`.
 
     What dead runs left in `root` is cleaned up first. Afterwards nothing of the workspace is left,
     not even the parent folders that had to be made.
@@ -78,7 +78,8 @@ def workspace(root: Path, purpose: str) -> Iterator[Path]:
 def restore_replaced(root: Path) -> None:
     """Restores any release in `root` that a run had moved aside to overwrite it, before crashing.
 
-    If there is one, the work folders of dead runs in `root` are cleaned up too.
+    It is put back only if its path is still free. If such a release is found, the work folders of
+    dead runs in `root` are cleaned up too.
     """
     if any(root.glob(f"{PREFIX}*/{_REPLACED}")):
         _sweep_dead_runs(root, besides=())
@@ -128,11 +129,11 @@ def _locked_folder(folder: Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _host_folder(shared: Path) -> Iterator[Path]:
-    """Locks and yields this host's work folder, `SHARED@HOST`, once no other host is using one.
+    """Locks and yields this host's work folder, whose path is `shared` plus `@` and the host's id.
 
-    File locks may not hold between hosts, so this looks for other hosts' folders and waits while
-    their runs are alive. Each run creates its own folder first and only then looks for others, so
-    two runs cannot miss each other.
+    File locks may not hold between hosts, so this waits while another host's folder for the same
+    `shared` has a live run. Each run creates its own folder first and only then looks for others,
+    so two runs cannot miss each other.
     """
     folder = shared.with_name(f"{shared.name}@{_host_id()}")
     for attempt in itertools.count():
@@ -148,7 +149,7 @@ def _host_folder(shared: Path) -> Iterator[Path]:
 
 
 def _is_in_use(folder: Path) -> bool:
-    """Tells whether a work folder's run is alive: it touched its lock within `SILENT_SECONDS`."""
+    """Tells whether a work folder's run is alive: it touched its lock in the last two minutes."""
     try:
         return _is_alive(folder / _LOCK)
     except FileNotFoundError:
@@ -286,7 +287,7 @@ def _heartbeat(lock: int) -> Iterator[None]:
 
 
 def _is_alive(lock: Path) -> bool:
-    """Tells whether the run that owns a lock file has touched it within `SILENT_SECONDS`."""
+    """Tells whether the run that owns a lock file has touched it in the last two minutes."""
     return _last_heartbeat(lock)[1] < SILENT_SECONDS
 
 

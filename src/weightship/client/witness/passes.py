@@ -130,8 +130,8 @@ def float_tensors_in(output: Any) -> Iterator[torch.Tensor]:
 def _main_output(output: Any, method: str) -> torch.Tensor:
     """Picks the main tensor from a model's `output`, and flattens it to a matrix.
 
-    That is `logits` if `method` is "forward", and `pooler_output` for an image or audio encoder.
-    Without that key, it is the first float tensor.
+    That is `logits` if `method` is "forward", and `pooler_output` for an image or audio encoder. If
+    `output` has no such key, its first float tensor is taken.
     """
     key = "logits" if method == "forward" else "pooler_output"
     wanted = output.get(key) if isinstance(output, Mapping) else None

@@ -39,9 +39,9 @@ def max_tokens(model: Any) -> int:
 def token_ids(model: Any, from_texts: Sequence[int], vocabulary: int) -> list[int]:
     """Returns a sequence of token ids to test a model on: `from_texts`, then seeded random ids.
 
-    The random ids are spread over all ids below `vocabulary`. Special ids that the config names,
-    such as an image's placeholder, are left out. The sequence is cut to fit the model's context,
-    and for an encoder-decoder it ends in EOS.
+    `from_texts` are the ids of encoded texts. Only ids below `vocabulary` are used. Special ids
+    that the config names, such as an image's placeholder, are left out. The sequence is cut to fit
+    the model's context, and for an encoder-decoder it ends in the config's EOS id, if there is one.
     """
     config, length = model.config.get_text_config(decoder=True), max_tokens(model)
     placeholders = {

@@ -147,8 +147,9 @@ def _is_peft_model(module: nn.Module) -> bool:
 def _probe_ids(core: Any, tokenizer: Any, prompts: Sequence[str]) -> tuple[list[int], int]:
     """Returns the token ids to test the model `core` on, and the number of real tokens that it has.
 
-    The ids encode `prompts` or built-in texts, followed by seeded random ids. The number leaves out
-    embedding rows past the tokenizer's last id. A model with no vocabulary gives `([], 0)`.
+    The ids encode `prompts` or built-in texts, if there is a tokenizer, followed by seeded random
+    ids. The number leaves out embedding rows past the tokenizer's last id. A model with no
+    vocabulary gives `([], 0)`.
     """
     rows = getattr(core.config.get_text_config(decoder=True), "vocab_size", None)
     if not isinstance(rows, int):
@@ -165,7 +166,10 @@ def _probe_ids(core: Any, tokenizer: Any, prompts: Sequence[str]) -> tuple[list[
 
 @contextlib.contextmanager
 def _collect_dtypes(core: nn.Module) -> Iterator[set[torch.dtype]]:
-    """Yields a set that collects the float types in which the model computes during the block."""
+    """Yields a set that collects the float types in which the model computes during the block.
+
+    It starts with float32, and on CUDA with float16 too, which is as precise as TF32.
+    """
     dtypes = {torch.float32}
     if any(parameter.is_cuda for parameter in core.parameters()):
         dtypes.add(torch.float16)  # TF32 has as many digits, and is on for convolutions.
@@ -228,9 +232,9 @@ def _record_pass(
 ) -> dict[str, Any]:
     """Runs the model `core` on one test input, and returns a witness's record of that run.
 
-    The record has the inputs and a sample of the output. An ordinary pass over text keeps the
-    largest logits of each sampled position, among the first `token_count` ids. Any other pass keeps
-    seeded columns. With `is_isolating`, each transformer block is fed noise and is sampled too.
+    The record has the inputs and a sample of the output. With `is_isolating`, each transformer
+    block is fed noise and is sampled too. If that is off and the output is logits over tokens, the
+    sample has the largest ones among the first `token_count` ids; otherwise its columns are seeded.
     """
     answer, blocks = run_probe(call, core, method, inputs, is_isolating=is_isolating)
     rows = sample_indices("answer", len(answer), _ANSWER_ROWS)
@@ -316,11 +320,11 @@ class _Sketches:
 
 
 def _weight_record(weight: Weight, side: int, schemes: list[dict[str, Any]]) -> dict[str, Any]:
-    """Returns a witness's record of one weight: its name, shape and a seeded grid of its values.
+    """Returns a witness's record of one weight, with fields such as its shape and a grid of values.
 
-    The base values and any LoRA update are stored separately. The grid has about `side` rows and
-    columns. If the weight is quantised in a new way, the scheme is appended to `schemes`; the
-    record holds its index there.
+    The base values and any LoRA update are stored separately. The grid's rows and columns are
+    seeded, and `side` sets their number. A quantised weight's record holds the index of its
+    quantisation scheme in `schemes`, to which a new scheme is appended.
     """
     height = weight.shape[0] if weight.shape else 1
     columns = sample_indices(f"columns of {weight.name}", weight.width, side)

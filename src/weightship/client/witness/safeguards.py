@@ -51,9 +51,11 @@ def refuse_split_model(core: nn.Module) -> None:
 
 @contextlib.contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Runs the block with the model in evaluation mode and no gradients, and leaves no trace.
+    """Prepares a model that is being trained for test passes in the block, and restores it after.
 
-    The modules' modes, the random states and RoPE's caches are put back afterwards.
+    Gradients are off, and modules are in evaluation mode. 4-bit modules are put in training mode
+    instead, since bitsandbytes may repack them for good once evaluated. The modes, the random
+    states and RoPE's caches are put back afterwards.
     """
     devices = {p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")}
     with contextlib.ExitStack() as stack:
@@ -97,7 +99,7 @@ def _first_collective(core: Any) -> str | None:
     """Runs the model on test inputs, and returns the name of the first collective op it tries.
 
     The op, such as an all-reduce, is blocked before it sends anything. Returns None if the model
-    tries none.
+    finishes, or fails, without trying one.
     """
     rows = getattr(core.config.get_text_config(decoder=True), "vocab_size", None)
     texts = range(probes.BUILT_IN_TEXT_TOKENS)
@@ -122,6 +124,10 @@ class _NoCollectives(TorchDispatchMode):
     refused: str | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Runs the torch op `func`, or raises RuntimeError if it is a collective, as all-reduce is.
+
+        The first such op's name is kept in `self.refused`.
+        """
         if any(part in func.namespace for part in _COLLECTIVES):
             self.refused = self.refused or func.name()
             raise RuntimeError(f"{func.name()} would wait for the other ranks")

@@ -21,7 +21,7 @@ def noise(seed: str, shape: Sequence[int]) -> torch.Tensor:
 
 
 def sample_indices(seed: str, size: int, count: int) -> list[int]:
-    """Splits `range(size)` into `count` equal stretches, and returns a seeded index from each.
+    """Splits `range(size)` into `count` near-equal stretches, and returns a seeded index from each.
 
     If `size` is at most `count`, it returns all indices.
     """

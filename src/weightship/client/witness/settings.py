@@ -34,7 +34,7 @@ def generation_settings(model: Any) -> dict[str, Any] | None:
 
 
 def processor_settings(processor: Any) -> dict[str, Any] | None:
-    """Returns a processor's settings as a dict, or None if `processor` is only a tokenizer.
+    """Returns a processor's settings as a dict, or None if `processor` is a tokenizer or None.
 
     The settings of its parts lie under `image_processor`, `video_processor` and
     `feature_extractor`.
@@ -65,7 +65,7 @@ def chat_templates(templates: Any) -> dict[str, str]:
 
 
 def text_record(tokenizer: Any, processor: Any, texts: Sequence[str]) -> dict[str, Any]:
-    """Returns a witness's record of the tokenizer: vocabulary, templates, and encoded texts.
+    """Returns a witness's record of the tokenizer, such as its templates and its ids for `texts`.
 
     `processor` holds the tokenizer, or is the tokenizer. A processor's chat templates may be saved
     in place of the tokenizer's, so both are recorded.

@@ -33,6 +33,7 @@ class RowSums:
     precision: torch.dtype
 
     def __getitem__(self, rows: slice) -> "RowSums":
+        """Returns the per-row sums of just the matrix's rows in the slice `rows`."""
         return replace(self, products=self.products[rows], squares=self.squares[rows])
 
     def followed_by(self, other: "RowSums", start: int) -> "RowSums":
@@ -98,7 +99,8 @@ def row_sums(matrix: torch.Tensor) -> RowSums:
     """Returns randomly weighted sums and the sum of squares of each row of `matrix`, to sketch it.
 
     They are computed on the matrix's device. A trainer may have turned on TF32, which rounds all
-    but bfloat16 values. So any other matrix is multiplied in float64, where the device has that.
+    but bfloat16 values. So a matrix that is not bfloat16 is multiplied in float64, where the device
+    has that.
     """
     needs_float64 = matrix.dtype != torch.bfloat16 and matrix.device.type != "mps"
     # A tile fits a processor's cache, or is worth a call to an accelerator.

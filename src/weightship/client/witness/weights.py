@@ -168,7 +168,10 @@ def _plain_weights(module: Any, prefix: str) -> Iterator[Weight]:
 
 
 def _elements(tensor: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    """Returns a tensor's elements at pairs of a row and a column, as float32 on the CPU."""
+    """Returns a tensor's elements at pairs of a row and a column, as float32 on the CPU.
+
+    The tensor's first axis gives the rows, and its other axes, flattened, give the columns.
+    """
     matrix = tensor if tensor.ndim == 2 else tensor.reshape(len(tensor) if tensor.ndim else 1, -1)
     distinct, order = rows.to(tensor.device).unique(return_inverse=True)
     # Not by indexing: a weight that stays on disk can give rows without being read whole.
@@ -345,10 +348,7 @@ def _as_plain_linear(module: Any, bias: torch.Tensor | None, device: str | None)
 
 
 def lora_scale_of(weight: Weight) -> float:
-    """Returns the sum of the active adapters' LoRA scales, or 0 for a weight that has none.
-
-    The scale helps to name the cause of a difference, and proves nothing itself.
-    """
+    """Returns the sum of the LoRA scales of the active adapters on `weight`, or 0 for none."""
     scaling = getattr(weight.layer, "scaling", {})
     return sum(float(scaling[name]) for name in scaling if name in weight.layer.active_adapters)
 
