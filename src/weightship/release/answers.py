@@ -61,7 +61,7 @@ def token_key(text: str) -> str:
     """Returns the key by which a token is recorded and compared: a short digest of its text.
 
     Servers differ on the space before a token, so that is stripped. They also differ on bytes that
-    are half a character, so such a token is BLANK, as is one with no text.
+    are half a character, so such a token has the key "blank", as does one with no text.
     """
     text = text.strip()
     if not text or "\ufffd" in text:
@@ -70,7 +70,7 @@ def token_key(text: str) -> str:
 
 
 def sum_by_key(probabilities: Iterable[tuple[str, float]]) -> dict[str, float]:
-    """Sums (token key, probability) pairs by key, since several tokens may share a `token_key`."""
+    """Sums (key, probability) pairs by key, since tokens of the same text share a key."""
     sums: dict[str, float] = {}
     for key, probability in probabilities:
         sums[key] = sums.get(key, 0.0) + probability

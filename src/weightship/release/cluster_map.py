@@ -15,4 +15,5 @@ class ClusterMap(Protocol):
 
     def __call__(
         self, unit: Callable[..., Result], jobs: Mapping[str, tuple[Any, ...]], /
-    ) -> dict[str, Result]: ...
+    ) -> dict[str, Result]:
+        """Calls `unit` on a cluster with each job's arguments, and returns results by job name."""

@@ -106,9 +106,9 @@ class ScoreComparison(Frozen):
 
     @property
     def best_so_far(self) -> float:
-        """The score that `max_regression` is measured from.
+        """The score from which the release's allowed regression is measured.
 
-        It is that of the best earlier release (`best`), or else the baseline's, or else zero.
+        It is the best earlier release's if one is recorded, or else the baseline's, or else zero.
         """
         return self.best.value if self.best else self.baseline or 0.0
 
@@ -124,9 +124,9 @@ class ScoreComparison(Frozen):
     def allowance(self, max_regression: float) -> float:
         """Returns how much worse than the baseline the release may score, in the score's unit.
 
-        `max_regression` is a share of the best score of any release that has been live. Whatever
-        the baseline has already fallen behind that score is subtracted, so the result may be
-        negative.
+        `max_regression` is a share of the best score so far: the baseline's, or that of a better
+        release that was live before. Whatever the baseline has already fallen behind that score is
+        subtracted, so the result may be negative.
         """
         used = self._how_much_worse(self.baseline or 0.0, self.best_so_far)
         return abs(self.best_so_far) * (max_regression + _ROUNDING) - used
@@ -134,16 +134,18 @@ class ScoreComparison(Frozen):
     def fails(self, max_regression: float) -> bool:
         """Tells whether this score makes the gate hold the release back.
 
-        It does if it is worse than `max_regression` allows, or if the release cannot process
-        held-out records that the baseline can. A score that is only shown never fails.
+        It does if it is worse than the best score so far by more than the share `max_regression`,
+        or if the release cannot process held-out records that the baseline can. A score that is
+        only shown never fails.
         """
         return self.decides and (self.lost > 0 or self.regression > self.allowance(max_regression))
 
     def is_unclear(self, max_regression: float) -> bool:
         """Tells whether another sample of held-out data might well reverse this score's verdict.
 
-        That is so if there are fewer than `MIN_RECORDS` records, or if the 95% interval of the
-        regression includes the limit between passing and failing.
+        That is so if there are fewer than 10 records, or if the 95% interval of the regression
+        includes the limit between passing and failing. It is always false for a score that has no
+        baseline, or is only shown.
         """
         if self.baseline is None or not self.decides:
             return False
@@ -177,7 +179,7 @@ class ScoreComparison(Frozen):
         )
 
     def describe_against_best(self) -> str:
-        """Returns a sentence that names the `best` release, and compares this release with it."""
+        """Returns a sentence that compares this score with that of the best earlier release."""
         assert self.best is not None
         change = self.model_copy(update={"baseline": self.best.value}).describe_change()
         return (
@@ -210,8 +212,9 @@ class StoppingComparison(ScoreComparison):
     def allowance(self, max_regression: float) -> float:
         """Returns how far the chance of ending a response may fall below the baseline's and pass.
 
-        `max_regression` is ignored. The release may lose a third of the best chance that a live
-        release has had, or more if that is within the noise, but not nearly all of it.
+        `max_regression` is ignored. The release may lose a third of the best chance that the
+        baseline or an earlier live release had, or more if that is within the noise, but not nearly
+        all of it.
         """
         allowed = max(
             self.best_so_far * MAX_LOSS_OF_STOPPING, NEGLIGIBLE_CHANCE, self.margin or 0.0
@@ -276,7 +279,7 @@ class Evaluation(Frozen):
 
     @property
     def scores(self) -> tuple[ScoreComparison, ...]:
-        """The comparison of each metric, then any of the chance that the model ends a response."""
+        """Each metric's comparison, then that of the chance of ending a response, if measured."""
         return (*self.comparisons, self.stopping) if self.stopping else self.comparisons
 
     @property
@@ -341,10 +344,10 @@ class Evaluation(Frozen):
         return f"the base `{self.baseline_name}`"
 
     def sentences(self) -> list[str]:
-        """Returns the verdict in sentences, with names in backticks.
+        """Returns the gate's verdict in sentences, with names in backticks.
 
-        The first sentence has the outcome and the figures, and can stand alone. The others give
-        advice, the best earlier release, any doubt about the verdict, and the notes.
+        The first sentence has the outcome and the figures, and can stand alone. Any others add
+        details, such as advice or a warning that the held-out set is too small.
         """
         deciding = [each for each in self.comparisons if each.decides]
         figures = "; ".join(map(str, deciding))

@@ -12,7 +12,10 @@ from weightship.storage.disk_writes import draft_of
 
 
 def recall(key: str) -> str | None:
-    """Returns the release id that the user's cache folder has under `key`, or None."""
+    """Returns the release id that is cached on disk under `key`, or None if none can be read.
+
+    `key` is a digest that identifies a set of files, such as a run's inputs.
+    """
     try:
         return (_folder() / key).read_text(encoding="ascii") or None
     except (OSError, ValueError):
@@ -20,7 +23,10 @@ def recall(key: str) -> str | None:
 
 
 def remember(key: str, release_id: str) -> None:
-    """Stores a release id under `key` in the user's cache folder, ignoring write errors."""
+    """Caches a release id on disk under `key`, ignoring write errors.
+
+    `key` is a digest that identifies a set of files, such as a run's inputs.
+    """
     with contextlib.suppress(OSError), draft_of(_folder() / key) as draft:
         draft.write_text(release_id, encoding="ascii")
 

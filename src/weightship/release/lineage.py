@@ -116,9 +116,9 @@ def _recorded_bases(
 ) -> Iterator[str]:
     """Yields the ids of the releases that `adapter` was likely trained on, best evidence first.
 
-    Each is the base of one of `releases` that came from the same `training` and has been live in
-    `history`. Releases of this very adapter are used first. Then come those of earlier steps,
-    starting with the one that went live last.
+    Each is the base model of one of `releases` that came from the adapter's `training`, and that
+    `latest` has pointed at in its `history`. Releases of this very adapter are used first. Then
+    come those of earlier steps, starting with the one that went live last.
     """
     digest = adapter_digest(adapter)
     served = [releases[each] for each in dict.fromkeys(ids_in(history)) if each in releases]
@@ -160,7 +160,10 @@ def _live_id_at_training_start(
 
 
 def _live_id_at(time: float, releases: Mapping[str, Manifest], history: History) -> str:
-    """Returns the id of the release that was live at a time, or else of the first that ever was."""
+    """Returns the id of the release that was live at `time`, in seconds since the epoch.
+
+    For a time before any move in `latest`'s `history`, it is the first release that went live.
+    """
     made = (move for move in reversed(history[1:]) if _time_of(move, releases) <= time)
     return next(made, history[0]).id
 

@@ -93,7 +93,11 @@ def not_run(name: str, why: str, needs: Need | None = None) -> Check:
 def with_kind(
     checks: Iterable[Check], kind: CheckKind, output: str | None = None
 ) -> tuple[Check, ...]:
-    """Returns the checks, with `kind` and `output` set on each one that has no kind yet."""
+    """Returns the checks, with `kind` and `output` set on each one that has no kind yet.
+
+    `kind` is what a check proves, such as "files". `output` names the export checked, such as
+    "gguf".
+    """
     update = {"kind": kind, "output": output}
     return tuple(check if check.kind else check.model_copy(update=update) for check in checks)
 
@@ -195,7 +199,7 @@ class Manifest(Record):
     def created_at(self) -> float:
         """The time of publishing, in seconds since the epoch.
 
-        It is infinite for a release that is not published yet, which so sorts after all others.
+        It is infinite for a release that is not published yet, so that it sorts as the newest.
         """
         return datetime.fromisoformat(self.created).timestamp() if self.created else math.inf
 

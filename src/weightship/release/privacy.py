@@ -14,17 +14,19 @@ _FOLDERS_IN_PROSE = re.compile(r"(`[^`]*`)|(?<![\w.}:/-])/(?:[^\s/]+/)+")
 
 
 def without_private_paths(manifest: Manifest, recipe: Publishing, inputs: Inputs) -> Manifest:
-    """Returns a copy of `manifest` without this machine's paths or the values of `${NAME}`.
+    """Returns a copy of `manifest` without this machine's paths or environment variables' values.
 
-    The locations of inputs are rewritten by `public_location`, both in the fields and in the
-    sentences of `changes` and `checks`. Any other absolute path in a sentence is cut to its last
-    part. The recipe's settings are cleaned too, and `latest` is dropped if it reveals a variable.
+    The variables are those that the recipe uses as `${NAME}`. The locations of inputs are rewritten
+    for publication, also within the descriptions of changes and checks. Any other absolute path in
+    a description is cut to its last part, unless it is in backticks. The recorded settings are
+    cleaned too, and the path of `latest` is dropped if it reveals a variable.
     """
     locations = {record.location for record in manifest.inputs}
     locations |= {file.label for file in inputs.files()} | {manifest.origin.location}
     known = re.compile("|".join(map(re.escape, sorted(locations, key=len, reverse=True))))
 
     def prose(sentence: str) -> str:
+        """Returns `sentence` with input locations and absolute paths shortened for publication."""
         sentence = known.sub(lambda found: public_location(found[0], recipe), sentence)
         return _FOLDERS_IN_PROSE.sub(lambda found: found[1] or "", sentence)
 

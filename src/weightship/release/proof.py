@@ -18,7 +18,7 @@ _LATER_CHECKS = "checks"
 
 
 def describe_proof(manifest: Manifest) -> str:
-    """Says in a sentence whether the model was proven by a witness, by its checkpoint or not.
+    """Says in a sentence how the model was proven: by a witness, by its checkpoint, or not at all.
 
     Returns "" for a release with no transformers model.
     """
@@ -97,9 +97,9 @@ def with_later_checks(location: Path | str, manifest: Manifest) -> Manifest:
 
 
 def record_later_checks(location: Path | str, rebuilt: Manifest) -> None:
-    """Stores the checks of `rebuilt` beside the identical release published at `location`.
+    """Stores a later run's checks beside the identical release that is published at `location`.
 
-    They then stand in for the checks that the first run had to skip.
+    `rebuilt` is that run's manifest. Its checks then stand in for those that the first run skipped.
     """
     later = LaterChecks(files=_files_digest(rebuilt), checks=rebuilt.checks)
     ScoreFolder(location, rebuilt.id).write(_LATER_CHECKS, later)

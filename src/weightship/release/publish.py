@@ -49,10 +49,10 @@ _LIBRARIES = ("torch", "transformers", "peft", "tokenizers")
 
 
 def find_up_to_date_release(staged: Staged, required_checks: Iterable[str]) -> Release | None:
-    """Returns the release that these very inputs gave before, or None if one has to be built.
+    """Returns the published release that this run's inputs gave before, or None to build one.
 
-    The release must be intact, and must have had the `required_checks`. If its output holds another
-    release that may not be replaced, or anything else, this raises now, before the work is done.
+    The release must be intact, and must have had the `required_checks`. This may raise, before any
+    work is done, if the output holds something that may not be replaced.
     """
     known_id = id_cache.recall(staged.cache_key) if staged.cache_key else None
     existing = staged.destination.existing(known_id or ID_PLACEHOLDER)
@@ -137,12 +137,12 @@ def _as_candidate(staged: Staged, release_id: str) -> Staged:
 
 
 def _try_to_publish(staged: Staged, inputs: Inputs, candidate: Manifest) -> Release | None:
-    """Makes one attempt to publish `staged`, whose manifest for the public is `candidate`.
+    """Makes one attempt to publish the staged release, and returns the release at the output.
 
-    If the output holds an equal release already, that is returned as up to date. If an export of it
-    was never run, this run's checks are stored beside it. Any other release there is replaced if
-    `overwrite` allows, and raises otherwise. Returns None if another run got there first, as it may
-    in a store that has no locks.
+    `candidate` is the staged manifest without private paths. An equal release at the output is
+    returned as up to date, and export checks that it skipped are taken from this run if the files
+    are the same. Any other release is replaced if the `overwrite` policy allows, or else an error
+    is raised. Returns None if another run published first, as it may in a store that has no locks.
     """
     recipe, destination = staged.recipe, staged.destination
     path = destination.path(candidate.id)
@@ -161,7 +161,7 @@ def _try_to_publish(staged: Staged, inputs: Inputs, candidate: Manifest) -> Rele
 
 
 def _write_records(recipe: Publishing, inputs: Inputs, staged: Staged, path: str) -> Manifest:
-    """Writes the model card, release.json, SHA256SUMS and any signature into the staging folder.
+    """Writes release.json, SHA256SUMS, and any model card and signature into the staging folder.
 
     Returns the manifest as it was written. `path` is where the release is going to lie.
     """
@@ -198,10 +198,10 @@ def _write_records(recipe: Publishing, inputs: Inputs, staged: Staged, path: str
 def _why_not_up_to_date(
     recipe: Publishing, path: Path | str, existing: Manifest, candidate: Manifest
 ) -> str | None:
-    """Says why the `existing` release at `path` cannot stand in for `candidate`, or returns None.
+    """Says why the release at `path` cannot stand in for the new `candidate`, or returns None.
 
-    It may have another id, lack checks or a signature, be damaged, or differ in an export that was
-    never run. The text completes the sentence "The output holds ...".
+    That release, `existing`, may have another id, lack checks or a signature, be damaged, or differ
+    in an export that was never run. The text completes the sentence "The output holds ...".
     """
     if existing.id != candidate.id:
         return f"another release ({existing.id}, where this one is {candidate.id})"
@@ -260,7 +260,7 @@ def _verification_cache_key(recipe: Publishing, path: str) -> str:
 
 
 def _signature_assurances(recipe: Publishing) -> list[str]:
-    """Returns ["signed with KEY_DIGEST"] for `Manifest.assurances`, or [] if `sign` is not set."""
+    """Returns ["signed with KEY_DIGEST"] for the manifest, or [] if the recipe does not sign."""
     if not recipe.sign:
         return []
     from weightship.release.signature import key_hint
@@ -280,8 +280,8 @@ def _check_replaceable(
         obstacle: What the output holds in place of the candidate, in words for the message.
 
     Raises:
-        Held: If the candidate is worse than the existing release, or has an export that was never
-            run.
+        Held: If it is refused because the gate found it worse than the existing release, or because
+            it has an export that was never run.
         InputError: For any other refusal.
     """
     recipe, path = staged.recipe, staged.destination.path(candidate.id)

@@ -179,13 +179,13 @@ class ScoreFolder:
         return None
 
     def write(self, name: str, record: Record) -> None:
-        """Stores a record as JSON with a checksum, replacing any earlier record of this name."""
+        """Writes or replaces `NAME.json` in the release's scores folder, adding a checksum."""
         content = record.model_dump(mode="json")
         content[_CHECKSUM] = digest_of(content)
         store_for(self.location).put(self._path(name), json.dumps(content).encode())
 
     def _path(self, name: str) -> str:
-        """Returns the path or URL of the file that holds the record of this name."""
+        """Returns the path or URL of `NAME.json` in the release's scores folder."""
         return f"{self.folder}/{name}.json"
 
 

@@ -80,11 +80,15 @@ class RunningExports:
         self._count, self._is_closed, self._changed = 0, False, threading.Condition()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Makes a pickled copy start afresh, with no running exports."""
         return type(self), ()  # A copy in another process has none of this one's threads.
 
     @contextlib.contextmanager
     def counting_one(self) -> Iterator[None]:
-        """Counts the block as a running export. Raises InputError once `close` has been called."""
+        """Counts the block as an export that is writing into the staging folder.
+
+        Raises InputError if the folder has been closed to further exports.
+        """
         with self._changed:
             if self._is_closed:
                 raise InputError(_FOLDER_IS_GONE)
@@ -164,7 +168,7 @@ class Staged(Opaque):
         """Returns a copy with these files, inputs, changes and checks added to those recorded.
 
         Args:
-            required_checks: Names to add to the manifest's `assurances`.
+            required_checks: Names of optional checks, to record in the manifest as asked for.
             identity: Digests to add to those from which the release's id is made.
         """
         checks = tuple(checks)
@@ -185,9 +189,10 @@ class Staged(Opaque):
         return self.replace(manifest=self.manifest.model_copy(update=fields))
 
     def with_inputs(self, inputs: Inputs) -> "Staged":
-        """Returns a copy with `inputs` and their checkpoint recorded, or itself if it has inputs.
+        """Returns a copy with `inputs` and their checkpoint recorded, unless it already has inputs.
 
-        Raises InputError if `inputs` overlap the output, or have names that are not UTF-8.
+        In that case it returns itself. Otherwise it raises InputError if `inputs` overlap the
+        output, or have names that are not UTF-8.
         """
         if self.inputs:
             return self

@@ -57,10 +57,9 @@ def base_id_from_path(
 ) -> str | None:
     """Works out which release was the base model of a version 0.1 release, and returns its id.
 
-    That version recorded only `base_path`. If it names the `latest` link, the base is the release
-    that was live before `release_id`. If it ends in one of `served_ids`, it is that release.
-    Otherwise the result is None. This needs the link's history, so it cannot be done as the
-    manifest is read.
+    That version recorded only the base's path, `base_path`. If it names the `latest` link, the base
+    is the release that was live before `release_id`, if there was one. If it ends in one of
+    `served_ids`, it is that release. Otherwise the result is None.
 
     Args:
         link: The `latest` that the release records.
@@ -73,11 +72,11 @@ def base_id_from_path(
 
 
 def upgraded_checks(manifest: Json) -> list[Json]:
-    """Returns an old release.json's checks with `kind`, `output`, `claim` and `needs` filled in.
+    """Returns the checks of a valid old release.json, with the fields that it lacks inferred.
 
-    `manifest` must be valid. The kind and output are inferred from how a check's name starts: "file
-    set" gives the kind "files". Each task's checks were stored together, so a check with an unknown
-    name takes both from the check before it.
+    They are `kind` (what a check proves), `output` (which export), `claim` (what a witness proved)
+    and `needs` (what the machine lacked). The first two go by how the name starts: "file set" gives
+    the kind "files". A check with an unknown name takes both from the check before it.
     """
     targets = _targets_in(manifest)
     starts: dict[str, tuple[str, str | None]] = {

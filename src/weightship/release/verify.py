@@ -75,6 +75,7 @@ class Damaged(CheckFailed):
         self.faults = faults
 
     def __reduce__(self) -> tuple[type, tuple[str, list[str]]]:
+        """Lets pickle rebuild this error from its label and faults."""
         return type(self), (self.label, self.faults)
 
 
@@ -343,10 +344,10 @@ def _notice_of_unchecked_behaviour(manifest: Manifest) -> Iterator[Check]:
 
 
 def _changed_tensor_faults(files: Mapping[str, File], changed: list[str]) -> Iterator[str]:
-    """Yields "changed tensor: NAME" for each altered tensor in the shards among `changed`.
+    """Yields "changed tensor: NAME" for each altered tensor in a release's damaged shards.
 
-    The tensors are compared with their digests in tensors.parquet, so nothing is yielded if that
-    file is missing or has changed too.
+    `changed` names those of `files` whose SHA-256 is wrong. The tensors are compared with their
+    digests in tensors.parquet, so nothing is yielded if that file is missing or has changed too.
     """
     shards = [name for name in changed if name.endswith(".safetensors") and "/" not in name]
     if shards and TENSOR_TABLE in files and TENSOR_TABLE not in changed:
@@ -362,7 +363,7 @@ def _changed_tensor_faults(files: Mapping[str, File], changed: list[str]) -> Ite
 
 
 def _changed_tensors_in(file: File, digests: Mapping[str, str]) -> list[str]:
-    """Returns the names of the tensors in a shard whose BLAKE3 digest differs from `digests`."""
+    """Names the tensors in a shard whose BLAKE3 digest is not the one that `digests` records."""
     return [
         name
         for name, tensor in read_header(file)[0].items()
@@ -395,7 +396,7 @@ def _config_faults(
 ) -> Iterator[str]:
     """Yields a message for each disagreement between a model's config, tokenizer and tensors.
 
-    It compares the dtype, the vocabulary's size, and the ids of the tokens and of the stop tokens.
+    Examples are a wrong dtype or `vocab_size`, and a token whose id has no embedding row.
     """
     config = read_json_object(files[CONFIG]) if CONFIG in files else {}
     if record.kind == "model" and not config:

@@ -69,18 +69,19 @@ class DiskDestination:
     staging: Path
 
     def path(self, release_id: str) -> Path:
-        """Returns the folder that the release with this id has at this output."""
+        """Returns the release's folder: the path template with `{id}` replaced by `release_id`."""
         return Path(self.template.replace(ID_PLACEHOLDER, release_id))
 
     def existing(self, release_id: str) -> Manifest | None:
-        """Returns the manifest of the release at `path(release_id)`, or None if that path is free.
+        """Returns the manifest in the folder where `release_id` would be published, or None.
 
-        An empty folder counts as free. Raises InputError if anything but a release is there.
+        None means that the folder is missing or empty. Raises InputError if anything but a release
+        is there.
         """
         return _existing_at(self.path(release_id))
 
     def lock_existing(self, release_id: str) -> AbstractContextManager[object]:
-        """Returns a context that locks the folder `path(release_id)`, if it exists.
+        """Returns a context that locks the output folder for `release_id`, if that folder exists.
 
         Meanwhile no other run can replace it, remove it or point a link at it.
         """
@@ -152,8 +153,8 @@ class DiskStore:
     def check_output(self, template: str) -> None:
         """Raises InputError if no release can be published at the output path `template`.
 
-        That is so if the path is a mount point or holds something other than a release, or if its
-        disk is read-only or has no file locks.
+        Examples are a mount point, a folder that holds something other than a release, and a disk
+        that is read-only or has no file locks.
         """
         if ID_PLACEHOLDER not in template:
             if _is_mount_point(template):
@@ -165,7 +166,7 @@ class DiskStore:
         check_disk(folder_above_id(template), "output", needs_links=False)
 
     def probe(self, template: str) -> None:
-        """Does nothing, since `check_output` has already tested that the disk can be written to."""
+        """Does nothing: a disk needs no test write here, since the output's check has made one."""
 
     def recover(self, recipe: Publishing) -> None:
         """Restores any release that a run had moved aside to overwrite it, before being killed."""
@@ -232,7 +233,7 @@ class DiskStore:
         return self.release_at(link)
 
     def read_latest(self, link: str) -> tuple[History, Manifest | None]:
-        """Returns the history of a `latest` symlink and the live release's manifest, or None.
+        """Returns the history of a `latest` symlink and the live release's manifest, if any.
 
         It does not take the link's lock. The history may lack the move to the live release.
         """
@@ -241,8 +242,8 @@ class DiskStore:
     def recorded_link(self, location: str, relative: str) -> str:
         """Returns the path of a release's `latest`, which its manifest stores as `relative`.
 
-        `relative` may start from `location` as written or from its real path. A reading that gives
-        an existing symlink is preferred.
+        `relative` is joined to the release's folder, `location`. The folder's real path is used
+        instead if only that gives an existing symlink.
         """
         readings = recorded_links(Path(location), relative)
         return str(next((link for link in readings if link.is_symlink()), readings[0]))
@@ -320,6 +321,7 @@ def _added_by_a_person(path: Path, manifest: Manifest) -> list[str]:
     """
 
     def refuse(error: OSError) -> None:
+        """Raises InputError for a folder that `os.walk` cannot list."""
         raise InputError(f"Cannot list {error.filename}: {error.strerror}.") from error
 
     inside = (
@@ -351,8 +353,7 @@ def _existing_at(path: Path) -> Manifest | None:
 def _refuse_unreadable(location: str) -> None:
     """Raises InputError if opening release.json in `location` fails, other than by its absence.
 
-    The recipe's `keep` must then delete nothing, since an old release may be the base model of the
-    unreadable one.
+    No old release may then be deleted, since it may be the base model of the unreadable one.
     """
     try:
         os.close(open_descriptor(Path(location, MANIFEST)))
@@ -368,8 +369,8 @@ def _refuse_unreadable(location: str) -> None:
 def _every_link_around(recipe: Publishing, releases: Mapping[Path, Manifest]) -> set[Path]:
     """Returns the symlinks that may lead to `releases`, making sure to miss none beside them.
 
-    Unlike `links_around`, it raises InputError if a release's parent folder cannot be listed. A
-    link that lies beside its release is recorded nowhere, so only that listing shows it.
+    It raises InputError if a release's parent folder cannot be listed. A link that lies beside its
+    release is recorded nowhere, so only that listing shows it.
     """
     folders = {path.parent for path in releases}
     return links_around(recipe, releases).union(*map(links_in, folders))

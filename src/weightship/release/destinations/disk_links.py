@@ -105,7 +105,7 @@ def history_of(link: Path) -> History:
 
 
 def read_history(link: Path) -> History:
-    """Reads the moves of a `latest` symlink from its history file, or returns () without one.
+    """Reads the moves of a `latest` symlink from its history file, or () if the file is missing.
 
     The move to the live release may be missing, as when the link was set with `ln`.
     """
@@ -173,7 +173,7 @@ def links_note_path(release: Path) -> Path:
 
 
 def _note_link(release: Path, manifest: Manifest, link: Path) -> None:
-    """Adds `link` to the `.NAME.links` file beside `release`, so that `keep` can find the link.
+    """Adds `link` to the `.NAME.links` file beside `release`, so that clean-up finds the link.
 
     Nothing is written if the link is listed already, lies beside the release, or is the `latest`
     that `manifest` records.

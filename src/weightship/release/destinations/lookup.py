@@ -18,15 +18,18 @@ _KEPT_BY_TOOLS = re.compile(r"(^|/)\.(git|ipynb_checkpoints)(/|$)")
 
 
 def release_at(location: Path | str) -> Manifest | None:
-    """Returns the manifest of the release at a path or URL, or None if none is there."""
+    """Returns the manifest of the release at a path or URL, or None if none is there.
+
+    An unreadable release.json gives None on a disk, and raises in an object store.
+    """
     return store_for(location).release_at(str(location))
 
 
 def releases_around(output: str, *, is_strict: bool = False) -> dict[str, Manifest]:
     """Returns the manifest of every release that matches a recipe's output, by location.
 
-    The placeholders match anything, so other recipes' releases are included. With `is_strict`, a
-    release that cannot be read is an error.
+    The placeholders match anything, so other recipes' releases are included. A release.json that
+    cannot be opened raises an error with `is_strict`, and always in an object store.
     """
     return store_for(output).releases(output, is_strict=is_strict)
 

@@ -117,7 +117,7 @@ class ObjectDestination:
     staging: Path
 
     def path(self, release_id: str) -> str:
-        """Returns the URL that the release with this id has at this output."""
+        """Returns the release's URL: the URL template with `{id}` replaced by `release_id`."""
         return self.template.replace(ID_PLACEHOLDER, release_id)
 
     def lock_existing(self, release_id: str) -> AbstractContextManager[object]:
@@ -178,7 +178,7 @@ class ObjectStore:
     def probe(self, template: str) -> None:
         """Does nothing, unless a subclass overrides it to test the store with a write.
 
-        Such a subclass also sets `needs_probe`.
+        Such a subclass also sets `needs_probe`, so that a run calls this before it builds.
         """
 
     def recover(self, recipe: Publishing) -> None:
@@ -247,7 +247,7 @@ def local_staging(template: str, root: str | None) -> Iterator[Path]:
 
     Args:
         template: The output URL. Runs with the same one take turns.
-        root: The recipe's `staging`. By default the folder lies in weightship's cache.
+        root: Where to make the folder. With None, it lies in weightship's cache.
     """
     # Not the temporary folder, which is often held in memory.
     with workspace(Path(root or cache_folder() / "staging"), template) as folder:

@@ -47,7 +47,7 @@ class S3Store(ObjectStore):
         check_conditional_writes(claim_url(f"{prefix_above_id(template)}/probe-{new_writer_id()}"))
 
     def recover(self, recipe: Publishing) -> None:
-        """Finishes deleting any release that a killed run left half deleted, if `keep` is set."""
+        """Finishes deleting the releases that killed runs half deleted, if `recipe.keep` is set."""
         if recipe.keep:
             s3_promotion.finish_removals(recipe.output)
 

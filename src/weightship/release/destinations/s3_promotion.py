@@ -40,7 +40,7 @@ class S3Pointer(Pointer):
         """Points this `latest` at the URL `release`, with `history` plus `move` as its history.
 
         Returns True once it has moved, and False if another run has rewritten it since it was read.
-        Raises InputError if the release is being removed.
+        Raises InputError if the release is being removed, or has gone.
         """
         is_hidden = self.link.rpartition("/")[2].startswith(".")
         if is_hidden or parent_of(self.link) != parent_of(release):  # No listing finds the link.
@@ -62,7 +62,8 @@ class S3Pointer(Pointer):
         """Rewrites this `latest` with the same target, only to change its ETag.
 
         Another run that is about to move it then fails its conditional write, and reads it again.
-        Returns False if the object was itself rewritten since this version was read.
+        Returns False if another run has rewritten it since it was read, and otherwise True. A
+        `latest` that does not exist yet is not written.
         """
         return self.target is None or self._write(
             self.target, self.history, renewed=new_writer_id()
@@ -112,9 +113,9 @@ def pointers_around(releases: Iterable[str]) -> set[str]:
 def _finish_removal(release: str) -> str | None:
     """Deletes a release that has a `.NAME.removal.json` marker, with its scores and that marker.
 
-    The release is kept if a `latest` leads to it, which cancels the removal, or if a new one is
-    about to. Returns a sentence for the user that says whether it was removed or kept, or None if
-    the marker has gone.
+    The release is kept if a `latest` leads to it, which cancels the removal, or if another run is
+    creating a `latest` to it. Returns a sentence for the user that says whether it was removed or
+    kept, or None if the marker has gone.
     """
     marker = find_object(_removal_marker_url(release))
     if marker is None:
@@ -167,7 +168,8 @@ def _noted_pointers(release: str) -> dict[str, str]:
     """Returns the `latest` URLs that are recorded under `.NAME.links/` beside `release`.
 
     Each is keyed by the URL of the object that records it. A `latest` is recorded there when it is
-    set to the release, if it is new, has a hidden name or lies under another prefix.
+    set to the release, if it has a hidden name or lies under another prefix, and briefly while it
+    is being created.
     """
     return read_objects(_notes_prefix(release), lambda note: read_text(note, 4096))
 

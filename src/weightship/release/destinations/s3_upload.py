@@ -60,11 +60,10 @@ class S3Destination(ObjectDestination):
     writer: str = field(default_factory=new_writer_id)
 
     def existing(self, release_id: str) -> Manifest | None:
-        """Returns the manifest of the release at `path(release_id)`, or None if that is free.
+        """Returns the manifest at the URL where `release_id` would be published, or None.
 
-        It is None for an empty prefix, for an unfinished upload by weightship, and for the release
-        that this run wrote itself, which `commit` then returns. Raises InputError if anything else
-        is there.
+        It is None for an empty prefix, for an unfinished upload by weightship, and for a release
+        that this very run wrote. Raises InputError if anything else that is not a release is there.
         """
         url = self.path(release_id)
         if ObjectFolder(url).is_empty and not find_object(url):
@@ -121,7 +120,8 @@ class S3Destination(ObjectDestination):
 
         That object holds release.json, SHA256SUMS, and any model card and signature. Returns those
         files by name: this run's, or those of another run that reserved the prefix first. Returns
-        None if the release is there already, or the other run's object has just gone.
+        None if the release is there already, or if the other run's object was just removed or
+        rewritten.
         """
         ours: dict[str, File] = {
             name: LocalFile(self.staging / name)
@@ -221,6 +221,7 @@ def _verify_upload(url: str, digests: Mapping[str, str]) -> None:
     progress = Progress("Reading the upload back", sum(file.size for file in found.values()))
 
     def is_right(name: str) -> bool:
+        """Tells whether the object `name` is expected, exists and has the expected SHA-256."""
         if name not in found or name not in digests:
             return False
         digest = found[name].sha256()

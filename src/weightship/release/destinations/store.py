@@ -41,16 +41,20 @@ class Destination(Protocol):
         """An empty folder on a disk, in which to build the release."""
 
     def path(self, release_id: str) -> Path | str:
-        """Returns the location that the release with this id has at this output."""
+        """Returns the release's path or URL: the output template with `release_id` for `{id}`."""
 
     def existing(self, release_id: str) -> Manifest | None:
-        """Returns the manifest of the release at `path(release_id)`, or None if that is free.
+        """Returns the manifest at the location where `release_id` would be published, or None.
 
-        Raises InputError if anything but a release is there.
+        None means that the location is free. Raises InputError if anything but a release is there.
         """
 
     def lock_existing(self, release_id: str) -> AbstractContextManager[object]:
-        """Returns a context in which no other run can link to or remove `path(release_id)`."""
+        """Returns a context that locks any release lying where `release_id` would be published.
+
+        No other run can then link to it or remove it. A store that never replaces a release locks
+        nothing.
+        """
 
     def dependents(
         self, release_id: str, existing: Manifest, recipe: Publishing
@@ -115,7 +119,7 @@ class Store(Protocol):
         """Returns the manifest of each release that matches a recipe's `output`, by location.
 
         Placeholders such as `{id}` match anything, and links such as `latest` are skipped. With
-        `is_strict`, a release that cannot be read must raise an error, and not be skipped.
+        `is_strict`, a release.json that cannot be opened must raise an error, and not be skipped.
         """
 
     def check_output(self, template: str) -> None:
@@ -184,7 +188,8 @@ class Store(Protocol):
 def store_for(location: Path | str) -> Store:
     """Returns the store that holds a path or URL.
 
-    A URL whose scheme is only for inputs gets a store that reads, and refuses to write.
+    A URL at which weightship cannot publish, such as https://, gets a store that reads, and refuses
+    to write.
     """
     text, module = str(location), "disk"
     if is_url(text):

@@ -55,12 +55,12 @@ class Entry:
 
     @functools.cached_property
     def verdict(self) -> Verdict | None:
-        """The gate's latest verdict on the release, or None if it was never evaluated."""
+        """The gate's latest verdict on the release, or None if no readable one is stored."""
         return verdict_of(self.location, self.manifest)
 
     @property
     def evaluation(self) -> Evaluation | None:
-        """The gate's latest scores for the release, or None if it was never evaluated."""
+        """The gate's latest scores for the release, or None if no readable ones are stored."""
         return self.verdict.evaluation if self.verdict else None
 
     @property
@@ -82,10 +82,10 @@ def entries_of_recipe(recipe: Publishing) -> list[Entry]:
 
 
 def entries_beside(entry: Entry) -> list[Entry]:
-    """Lists the releases in the same folder as `entry`, including itself, newest first.
+    """Lists the releases in the folder that holds the release `entry`, newest first.
 
-    If the entry's `latest` lies in a folder further up, that folder is searched instead. The
-    releases are likely to be of one recipe, so all are given the entry's `latest`.
+    If the `latest` link of `entry` lies in a folder further up, that folder is searched instead.
+    Each release's state is judged by that link. A folder that cannot be listed gives just `entry`.
     """
     root = parent_of(entry.location)
     if entry.link and entry.location.startswith(f"{parent_of(entry.link)}/"):
@@ -217,10 +217,12 @@ def _entries_in_working_folder() -> list[Entry]:
 
 
 def _make_entries(releases: Mapping[str, Manifest], link: str | None) -> list[Entry]:
-    """Builds an `Entry` for each of `releases`, manifests by location, and sorts them newest first.
+    """Pairs each release with a `latest` link and that link's history, and lists them newest first.
 
-    Each gets `link` as its `latest`, with that link's history. If `link` is None, each release's
-    own `latest` is looked up.
+    Args:
+        releases: The releases' manifests, by folder or URL.
+        link: The path or URL of the `latest` link to use for all of them. With None, each release's
+            own link is looked up, if it has one.
     """
     history, links = functools.cache(history_at), functools.cache(_visible_links)
     entries = []

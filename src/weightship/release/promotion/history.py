@@ -128,7 +128,7 @@ def ids_in(history: History) -> tuple[str, ...]:
 
 
 def history_ending_with(history: History, release: Manifest | None) -> History:
-    """Appends a move to the live `release` to `latest`'s history, unless it ends with one.
+    """Returns `latest`'s history, with a move to the live `release` added unless that came last.
 
     A move goes unrecorded when the link is set with `ln`, or when a run crashes just after setting
     it. The added move counts as a person's. If `release` is None, `history` comes back unchanged.

@@ -57,13 +57,14 @@ def compare_checkpoints(
 ) -> CheckpointComparison:
     """Compares the checkpoints of two releases: which is newer, and which training ranks higher.
 
-    If it cannot be told whether the checkpoint of `candidate` is the newer, the result says why.
+    Where file times and logs leave their order in doubt, the result says why.
 
     Args:
         current: The release that the candidate would replace, if there is one.
         inputs: The run's inputs, which show the training's folder and how the checkpoint was
             picked. With None, only the releases' own records count.
-        releases: Other releases, which record when their checkpoints were written before any copy.
+        releases: Other releases. They record their checkpoints' original file times, which copying
+            may since have reset.
     """
     training = inputs.training if inputs else None
     reason = inputs.pick_reason if inputs else PickReason()
@@ -126,10 +127,10 @@ def _doubt_from_higher_step(inputs: Inputs | None, served: Origin | None) -> str
     may be a new training or a copy. The result is a clause for a message, or None if there is no
     doubt.
 
-    Only a checkpoint that the recipe names is doubted. A pattern has passed over the higher step
-    for a reason, as when it is half-written. Nor is there a doubt if `served`, the live release's
-    checkpoint, is out of order with that step too: a person has then shown that the step is an
-    earlier training's.
+    Only a checkpoint that the recipe names exactly is doubted, not one picked by a pattern or a
+    score. Nor is there a doubt if `served`, the live release's checkpoint, is also a lower step
+    that was saved after that higher one: a person has then shown that the step is an earlier
+    training's.
     """
     if not (inputs and inputs.training) or inputs.ranking or inputs.pick_reason.by != "name":
         return None
@@ -151,12 +152,11 @@ def _out_of_order_clause(one: Origin, other: Origin) -> str:
 
 
 def _save_within_training(release: Manifest, training: TrainingRun | None) -> Save:
-    """Returns a release's checkpoint as a sortable `Save`, marked as part of `training` or not.
+    """Returns a release's checkpoint as a `Save`, the record by which checkpoints are sorted.
 
-    Only releases of version 0.2.0 need the mark. They record a digest of their whole trainer log,
-    but not the digests of its prefixes by which checkpoints of one training are matched. Their log
-    digest, or else their loss curve, is compared with the log of `training`. Any other release
-    gives plain `save_of(release)`.
+    Version 0.2.0 recorded too little to match the checkpoints of one training. For such a release,
+    its log's digest or its loss curve is compared with the trainer log of `training`. If that shows
+    whether the checkpoint belongs to `training`, the result is marked accordingly.
     """
     save, origin = save_of(release), release.origin
     if origin.log_starts or not (training and training.log and fingerprinted_length(origin.log)):

@@ -133,7 +133,7 @@ def promote_by_hand(
     """Verifies a release and points `latest` at it, whether it is older or newer than the live one.
 
     Args:
-        reference: The release's folder or URL, or else a name that `find_entry` looks up.
+        reference: The release's folder or URL, or else a name such as its id or its checkpoint's.
         link: The link to move. By default it is that of the release's recipe.
         reason: The person's words, for the history.
         by: Who promotes, for the history. By default it is this process's user.

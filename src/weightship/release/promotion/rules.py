@@ -21,13 +21,14 @@ from weightship.release.upgrades import base_id_from_path
 def reason_not_to_promote(
     recipe: Publishing, comparison: CheckpointComparison, history: History
 ) -> str | None:
-    """Returns why a run may not move `latest` to `comparison.candidate`, or None if it may.
+    """Returns why a run may not move `latest` to its new release, or None if it may.
 
-    The reason is a clause for a message, such as "the recipe requires approval". Others are an
+    The reason is a clause for a message, such as "the recipe requires approval". Others include an
     older or worse checkpoint, an export that was never run, and an earlier move away from this
     release. The gate's verdict is left to the caller.
 
     Args:
+        comparison: The new release, the live one, and how their checkpoints compare.
         history: The moves of `latest`, ending with the one to the live release.
     """
     candidate, current = comparison.candidate, comparison.current
@@ -107,11 +108,12 @@ def is_evaluated_against(evaluation: Evaluation | None, served: Manifest | None)
 def reason_not_to_overwrite(
     recipe: Publishing, comparison: CheckpointComparison, *, is_linked: bool
 ) -> str | None:
-    """Returns why `comparison.candidate` may not overwrite the release at its output, or None.
+    """Returns why a new release may not overwrite the one at its output, or None if it may.
 
     The reason is a clause for a message, such as "another recipe has it in service".
 
     Args:
+        comparison: The two releases, and how their checkpoints compare.
         is_linked: Whether a link leads to the existing release. To replace that release is then to
             promote, so the rules of promotion apply too.
     """
@@ -143,8 +145,9 @@ def is_made_by_recipe(recipe: Publishing, release: Manifest, sample: Manifest) -
     """Tells whether `release` was made by `recipe`, given a `sample` release that it did make.
 
     The names must be equal. That is enough only if the recipe sets `name`, since the default comes
-    from the file's name and many recipes are called `release.yaml`. Otherwise the recipe's folder
-    or the training folder must match too.
+    from the file's name and many recipes are called `release.yaml`. Otherwise `release` must also
+    share the recipe's folder or the training folder with `sample`, or record a checkpoint inside
+    the recipe's folder.
     """
     if release.name != recipe.name:
         return False
@@ -170,8 +173,8 @@ def expired_releases(
     Args:
         histories: The history of every link that may lead to one of the releases.
         others: Releases that stay in any case, and so do their bases.
-        unjudged: The ids of releases whose verdict is lost. They may be held, so like trials they
-            do not count towards `keep`.
+        unjudged: The ids of releases whose gate verdict is lost. They may have failed, so like
+            trials they do not count towards `keep`.
     """
     served = {move.id for history in histories for move in history}
     latest_first = newest_first(releases, served)
@@ -225,9 +228,10 @@ def _blocking_moves(history: History, comparison: CheckpointComparison) -> Histo
     """Returns the moves in `history` whose releases a run may not make live again.
 
     That is normally the whole history, since only a person may send `latest` back. There is an
-    exception if `comparison` shows a better checkpoint or a later step, or if a run has promoted a
-    "best" checkpoint since a person last moved `latest`. Then only the moves before that person's
-    move are returned, or none if no person has made one.
+    exception if `comparison` shows that the new release has a better checkpoint or a later step
+    than the live one, or if a run has promoted a "best" checkpoint since a person last moved
+    `latest`. Then only the moves before that person's move are returned, or none if no person has
+    made one.
 
     The move to the live release is always included, as the last item.
     """

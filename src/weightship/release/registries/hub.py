@@ -60,7 +60,7 @@ class HubRepository:
     api: huggingface_hub.HfApi
 
     def is_public(self) -> bool:
-        """Tells whether the repository is public. A missing one is not: `add` makes it private."""
+        """Tells whether the Hub repository exists and is public."""
         try:
             return not self.api.model_info(self.name).private
         except huggingface_hub.errors.RepositoryNotFoundError:

@@ -123,7 +123,10 @@ class RegisteredModel:
             return read_manifest(LocalFile(Path(copy)))
 
     def serve(self, release_id: str) -> str:
-        """Gives the alias `live` to the release's version, and returns models:/NAME@live."""
+        """Gives the alias `live` to the release's version, and returns models:/NAME@live.
+
+        The alias is left alone if no model version holds the release.
+        """
         version = self._find_version(release_id)
         if (
             version
@@ -172,6 +175,7 @@ class RegisteredModel:
         folder, file = posixpath.dirname(name), LocalFile(path)
 
         def is_there() -> bool:
+            """Tells whether the MLflow run has this artifact, with the local file's SHA-256."""
             listing = self.client.list_artifacts(run_id, folder)
             sizes = {each.path: each.file_size or 0 for each in listing}  # None, if it is empty.
             if sizes.get(name) != file.size:
@@ -203,9 +207,8 @@ def open_registered_model(name: str) -> RegisteredModel:
 def model_files(folder: Path, manifest: Manifest, scratch: Path) -> dict[str, Path]:
     """Lays out the release in `folder` as an MLflow model, mapping artifact paths to local files.
 
-    It writes MLmodel, python_env.yaml and requirements.txt into `scratch`. A release for which
-    transformers has no pipeline gets no flavor, so that the artifact has only the release and
-    MLmodel.
+    It writes MLmodel into `scratch`. A model with a supported transformers pipeline also gets
+    MLflow's transformers flavor, python_env.yaml and requirements.txt.
     """
     from mlflow import pyfunc
     from mlflow.models import Model

@@ -77,8 +77,9 @@ def serve_unless_older(location: str, destination: str, inputs: Inputs) -> list[
     """Pushes a release as the registry's default, unless its checkpoint is older or worse.
 
     This is for a recipe with no `latest`. Runs may finish in any order, so the checkpoint is
-    compared, as in a promotion, with that of the registry's present default. A release that loses
-    is not pushed to a public registry. Returns sentences for the user on the outcome.
+    compared, as in a promotion, with that of the registry's present default. If it is older, worse
+    or of unknown age, the default stays, and only a private registry gets a copy. Returns sentences
+    for the user on the outcome.
     """
     manifest = release_at(location) or verify_release(location)[0]
     folder = path.parent if (path := local_path(location)) else cache_folder() / "staging"

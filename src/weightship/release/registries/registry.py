@@ -36,7 +36,7 @@ class Registry(Protocol):
     def add(self, folder: Path, manifest: Manifest, evaluation: Evaluation | None) -> None:
         """Uploads the verified release in `folder`, without making it the default.
 
-        `find` reports it only once the uploaded files' digests have been checked.
+        The registry counts as having it only once the uploaded files' digests have been checked.
         """
 
     def served(self) -> Manifest | None:
@@ -75,8 +75,8 @@ def open_registry(destination: str) -> Registry:
 def registry_errors() -> Iterator[None]:
     """Re-raises a Hub or MLflow client's error from the block as InputError or TransientError.
 
-    Signed URLs are removed from the message. Use it inside a `workspace` block too, which would
-    otherwise report an HTTP error as a failure of its disk.
+    Signed URLs are removed from the message. Use it inside `with workspace(...)` too, since that
+    scratch folder's context would report an HTTP error as a failure of its disk.
     """
     try:
         yield
