@@ -105,8 +105,8 @@ def load_config(model: Model) -> Any:
     """Returns the model's config.json as transformers' config object, without building the model.
 
     Raises:
-        InputError: The model type is unknown, a count is absurdly large, or transformers cannot
-            read the file.
+        InputError: The model type is unknown, the number of layers, experts or labels is absurd, or
+            transformers cannot read the file.
     """
     label = model.files[CONFIG].label
     _check_counts(model.json(), label)
@@ -149,7 +149,7 @@ def text_config(model: Model) -> Any:
 
 
 def text_config_json(model: Model, config: Json) -> Json:
-    """Returns the dict within `config` that describes the language model, such as `text_config`.
+    """Returns the language model's part of `config`, a parsed config.json: often `text_config`.
 
     It is no copy, so editing it edits `config`. If nothing is nested, `config` itself is returned.
     That includes older multimodal configs, which hold the language model's keys at the top.
@@ -191,8 +191,7 @@ def check_generation_config(model: Model) -> None:
 def _cache_slot(key: tuple[object, ...]) -> list[Architecture]:
     """Returns the list that caches the architecture for a key; it is empty until one is built.
 
-    The cache holds only the key. If it held the `Model`, that model's files would stay open after
-    the run.
+    The key is not the `Model` itself, whose files would then stay open after the run.
     """
     return []
 

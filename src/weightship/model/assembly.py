@@ -54,8 +54,9 @@ def whole_model(skeleton: Model, inputs: Inputs) -> tuple[Model, dict[str, Tenso
     """Reads a checkpoint that holds a whole model's weights, and not only an adapter.
 
     The weights are dequantised, and a prefix that a trainer added to their names, such as `net.`,
-    is removed. A checkpoint that `save_pretrained` wrote keeps its tensors' names. Any other is
-    converted to the base's names and layout, as is one whose gaps `fill_missing_from_base` fills.
+    is removed. A checkpoint that `save_pretrained` wrote keeps its tensors' names. Any other, and
+    any under the recipe's `fill_missing_from_base`, is converted to the names and layout of the
+    base's files, or failing that of `save_pretrained`.
 
     Args:
         skeleton: A model that has its config and other files, but no tensors yet.
@@ -106,7 +107,7 @@ def in_dtype(model: Model, dtype: str | None) -> Model:
     """Casts the model's float weights to `dtype`, and updates the dtype that its config states.
 
     Buffers, attention masks and weights that the model's class needs in float32 are not cast. If
-    `dtype` is None, no weight is cast, and any dtype that the config states is set to the one that
+    `dtype` is None, no weight is cast, and a dtype at the config's top level is set to the one that
     most of the weights have.
     """
     if dtype is not None:
@@ -144,12 +145,12 @@ def main_dtype(tensors: Mapping[str, Tensor]) -> str:
 
 
 def serving_dtypes(fitted: Model, base: Model) -> dict[str, str]:
-    """Returns, by name, the dtype in which to release each tensor of `fitted` if none is asked for.
+    """Returns, by name, the dtype of each of `fitted`'s tensors in a release that sets no dtype.
 
     A tensor that came from `base` keeps its dtype, and so does any that is not a 16- or 32-bit
-    float. Any other takes the dtype of the tensor of the same name in `base`, since adapters often
-    save wider ones. If `base` has no such tensor, it takes the dtype that most of `base`'s weights
-    have.
+    float. Any other takes the dtype of the tensor of the same name in `base`, since adapters are
+    often saved in float32. If `base` has no such tensor, it takes the dtype that most of `base`'s
+    weights have.
 
     Args:
         fitted: The trained model, which may hold tensors from an adapter or a checkpoint.
@@ -243,8 +244,9 @@ def _converted_to_base_layout(
 ) -> tuple[Model, list[Change]]:
     """Gives the checkpoint's tensors in `model` the names and the layout of the base's files.
 
-    If the recipe sets `fill_missing_from_base`, tensors that the checkpoint lacks are taken from
-    the base. Returns the model and the changes to report.
+    A tensor with no counterpart there is stored as `save_pretrained` would store it. If the recipe
+    sets `fill_missing_from_base`, tensors that the checkpoint lacks are taken from the base.
+    Returns the model and the changes to report.
 
     Args:
         skeleton: `model` without its tensors. Its config is used to read the base.
@@ -272,12 +274,12 @@ def _convert_tensors_like(
 
     A tensor that the base lacks is stored as `save_pretrained` would store it. The config's
     vocabulary size is updated if training resized the embeddings. If a shape still does not fit the
-    config, the tensors are left as they are, for `check_structure` to report.
+    config, the tensors are left as they are, for a later check to report.
 
     Args:
         base: The base's stored tensors; empty if they are not available.
-        is_state_dict: Whether the tensors come from a live model, so that those with run-time names
-            need no converting.
+        is_state_dict: Whether the tensors come from a live model, so that a name that the loaded
+            model has is taken to be in that model's layout.
         fill: Whether to take from the base the tensors that the checkpoint lacks.
 
     Returns:

@@ -120,7 +120,7 @@ def _names_that_may_differ(models: Sequence[Model]) -> list[str]:
 
 
 def _input_differences(plan: Plan, other: Plan) -> Iterator[str]:
-    """Yields a phrase if two plans' adapters have different bases, and one if their layers differ.
+    """Yields a phrase for each way in which two plans' adapters differ: base, or adapted layers.
 
     The phrases go into the error that says why two checkpoints cannot be averaged.
     """

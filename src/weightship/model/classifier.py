@@ -28,9 +28,8 @@ def with_trained_labels(
 ) -> Model:
     """Resets a classifier's label names to `LABEL_0` and so on if its head was retrained.
 
-    This applies where the config came from the base, or from another input than the last one: its
-    names describe that input's head, and would mislead for a new one. A config that was saved with
-    the trained head keeps its names.
+    This applies where config.json came with an earlier model, such as the base, whose label names
+    would mislead for a new head. A config that was saved with the trained head keeps its names.
 
     Raises:
         InputError: The recipe's `config.id2label` has another number of labels than the head.
@@ -138,10 +137,10 @@ def _is_head_retrained(
     """Tells whether an adapter targets the classification head, or its weights differ from `base`.
 
     Args:
-        base: By stored name, the tensors of the input that named the labels. If they lack the head,
-            it counts as retrained.
-        trained: The trained tensors, by run-time name.
-        adapted: The run-time names of the weights that adapters update.
+        base: By stored name, the tensors of the model, usually the base, whose config.json gave the
+            label names. If they lack the head, it counts as retrained.
+        trained: The trained tensors, by their names in the loaded model.
+        adapted: The loaded model's names for the weights that adapters update.
     """
     head = _head_tensors(model)
     before = runtime_tensors(replace(model, tensors=base)) if head else {}
@@ -155,8 +154,8 @@ def _is_head_retrained(
 def _head_tensors(model: Model) -> list[str]:
     """Returns the names of the classification head's tensors, which have an entry for each label.
 
-    These are run-time names, found by building the model with one more label and seeing which
-    shapes change. The list is empty if the config has no `id2label`.
+    These are the loaded model's names, found by building the model with one more label and seeing
+    which shapes change. The list is empty if the config has no `id2label`.
     """
     architecture = architecture_of(model)
     count = getattr(architecture.config, "num_labels", None)

@@ -53,8 +53,8 @@ def files_of_further_adapter(
     """Returns the files of an adapter in `lora.adapters`, without its tokenizer if that is stale.
 
     A Trainer saves the stock tokenizer with every adapter, and that must not replace a trained one.
-    The adapter's tokenizer is kept if it has more tokens than the one in `current`, or if it has
-    the same tokens and `is_trained` is false. Otherwise it is left out, with its chat template.
+    The adapter's tokenizer is kept if it extends the one in `current`, or equals it while
+    `is_trained` is false. Any other that adds no token is left out, with its chat template.
 
     Args:
         current: The files that have been chosen so far.
@@ -84,7 +84,7 @@ def files_of_further_adapter(
 def check_custom_code(model: Model) -> None:
     """Raises InputError if an `auto_map` names a Python file that the model lacks.
 
-    None of the model's code is imported.
+    A reference to another Hub repository is not checked, and no code is imported.
     """
     missing = []
     for name in (CONFIG, TOKENIZER_CONFIG, "preprocessor_config.json", "processor_config.json"):

@@ -39,7 +39,7 @@ class Part:
     strides: Shape
 
     def cut_from(self, whole: Tensor) -> Tensor:
-        """Returns this part as a lazy view of the whole tensor."""
+        """Returns this part, such as one expert, as a lazy view of the fused tensor `whole`."""
         return window(whole, self.shape, self.offset, self.strides)
 
 
@@ -60,9 +60,9 @@ class Split:
     parts: tuple[Part, ...]
 
     def assemble(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        """Joins the parts, which are looked up by name in `tensors`, into one lazy tensor.
+        """Joins a split tensor's parts, such as its experts, into one lazy tensor.
 
-        The result has the dtype of the first part.
+        The parts are looked up by name in `tensors`. The result has the dtype of the first.
         """
         dtype = tensors[self.parts[0].name].dtype
         pieces = [cast(tensors[part.name], dtype) for part in self.parts]
@@ -98,8 +98,8 @@ class Layout:
     def streamable_names(self) -> set[str]:
         """Returns the names of the loaded model's tensors that can be made lazily from stored ones.
 
-        These are all but the few tensors that transformers reorders on loading in a way that
-        strides cannot express.
+        A tensor is left out if it is not stored, or if transformers reorders it on loading in a way
+        that strides cannot express.
         """
         parts = (part.name for split in self.chunked for part in split.parts)
         return {*self.renamed, *(split.whole for split in self.fused), *parts}
@@ -107,8 +107,8 @@ class Layout:
     def to_runtime(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Lazily converts tensors from the form that the files store to that of the loaded model.
 
-        They are renamed, fused or split as transformers would. Only `streamable_names` are
-        returned.
+        They are renamed, fused or split as transformers would. One that it reorders in a way that
+        strides cannot express is left out.
         """
         runtime = {name: stored[source] for name, source in self.renamed.items()}
         runtime |= {split.whole: split.assemble(stored) for split in self.fused}
@@ -119,7 +119,8 @@ class Layout:
     def to_stored(self, runtime: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, Tensor]:
         """Converts the loaded model's tensors in `names` to the form that the files store, lazily.
 
-        The result is keyed by stored name. A name that is not among `streamable_names` is skipped.
+        The result is keyed by stored name. A tensor is skipped if this layout has no stored form
+        for it, or one that strides cannot express.
 
         Args:
             runtime: The loaded model's tensors. Where one stored tensor is split on loading, it
@@ -284,9 +285,9 @@ def _stored_views(
 ) -> dict[str, torch.Tensor]:
     """Runs a `WeightConverter` backwards, to find where each stored tensor lies in a fused one.
 
-    Returns a view of the one tensor in `runtime` for each name in `stored`. Returns `{}` if
-    `runtime` has several tensors, or if the converter cannot be reversed or does not give back
-    those names.
+    `runtime` holds the fused meta tensor, and a view of it is returned for each name in `stored`.
+    Returns `{}` if `runtime` has several tensors, or if the converter cannot be reversed or does
+    not give back those names.
     """
     if len(runtime) != 1:
         return {}
@@ -356,7 +357,8 @@ class _Box:
 def _as_box(part: Part, whole: Shape) -> _Box | None:
     """Returns the rectangular block that `part` covers in a tensor of the shape `whole`.
 
-    Returns None if its elements form no such block, as when it takes every second row.
+    `part` is a strided view of that tensor. Returns None if its elements form no such block, as
+    when it takes every second row.
     """
     own = zip(part.strides, part.shape, contiguous_strides(part.shape), strict=True)
     axes = {stride: (size, step) for stride, size, step in own if size > 1}

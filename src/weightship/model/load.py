@@ -106,12 +106,11 @@ def _plan_checkpoint(inputs: Inputs, serving_dtype: str) -> Plan:
 
 
 def _with_extra_weights_resolved(inputs: Inputs) -> Inputs:
-    """Returns `inputs` with duplicate weight files ignored, and any stray adapter dealt with.
+    """Returns `inputs` with duplicate weight files ignored, and any stray adapter ignored or used.
 
     A stray adapter is one that lies in the folder of a full model. It is ignored if the model has
-    it merged already, and otherwise treated as an entry of `lora.adapters`. Only the weights tell
-    which, so the model is assembled here just to decide. It is assembled again afterwards, because
-    such an adapter brings files and settings of its own.
+    it merged already, and treated as an entry of `lora.adapters` if not. The model is assembled
+    here only so that its weights can show which. InputError is raised if that stays unclear.
     """
     inputs = drop_duplicate_weights(inputs)
     assert inputs.checkpoint is not None
@@ -227,7 +226,8 @@ def _fitted_to_training(loaded: Adapted, inputs: Inputs) -> tuple[Model, list[Ch
     model and the changes to report.
 
     Raises:
-        InputError: A tensor is missing or has the wrong shape, or new rows have no tokens.
+        InputError: A tensor is missing or has the wrong shape, or an adapter grew the vocabulary
+            and saved no tokenizer.
     """
     model = functools.reduce(fitted_to_adapter, loaded.adapters, loaded.model)
     check_structure(model)

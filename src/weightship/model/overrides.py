@@ -71,9 +71,9 @@ def with_config(model: Model, settings: Mapping[str, Any]) -> Model:
 def with_generation(model: Model, settings: Mapping[str, Any]) -> Model:
     """Returns the model with the recipe's `generation` written into generation_config.json.
 
-    A model that lacks the file gets one that starts from what its config.json implies. A sampling
-    setting switches `do_sample` on, unless the recipe sets that itself or the temperature is 0. A
-    language or a task replaces Whisper's `forced_decoder_ids`.
+    Unless `settings` is empty, a model that lacks the file gets one that starts from what its
+    config.json implies. A sampling setting switches `do_sample` on, unless the recipe sets that
+    itself or the temperature is 0. A language or a task replaces Whisper's `forced_decoder_ids`.
 
     Raises:
         InputError: The model does not generate, or a key or a value is invalid.
@@ -118,7 +118,8 @@ def with_trainer_settings(
     """Writes into config.json the RoPE settings and `problem_type` that training was run with.
 
     They are read from the argument files that a trainer saved with the checkpoint, and with each
-    adapter in `lora.adapters`. The RoPE settings are ignored if the recipe's `config` gives any.
+    adapter in `lora.adapters`. The RoPE settings are ignored if the recipe's `config` gives any, or
+    the model has no RoPE.
 
     Returns:
         The model, and a change to report if its RoPE was altered.
@@ -157,7 +158,7 @@ def with_trainer_settings(
 
 
 def _check_keys(where: str, settings: Mapping[str, Any], config: Any, also_known: Any) -> None:
-    """Raises InputError that lists the keys of `settings` that are unknown, with likely spellings.
+    """Raises InputError if `settings` has keys that `config` lacks, and suggests spellings.
 
     A misspelt key would otherwise be written, and then read by nothing.
 
@@ -179,7 +180,10 @@ def _check_keys(where: str, settings: Mapping[str, Any], config: Any, also_known
 
 
 def _check_language(generation: Json) -> None:
-    """Raises InputError if `language` is set to one that the Whisper model has no token for."""
+    """Raises InputError if Whisper's generation config sets a `language` not in its `lang_to_id`.
+
+    A config with no `lang_to_id` passes.
+    """
     from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
     language, known = generation.get("language"), generation.get("lang_to_id")

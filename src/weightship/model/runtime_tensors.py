@@ -35,11 +35,13 @@ def with_runtime_tensors(model: Model, changed: Mapping[str, Tensor]) -> Model:
     `changed` has the names and shapes of the loaded model's state dict, and is converted to the
     form that the files store.
 
-    Tied tensors that are equal are stored once. If tied tensors differ, the config is untied and
-    each is stored. That is done even if `changed` is empty.
+    Tied tensors that are equal are stored once, unless the config sets `tie_word_embeddings` to
+    false. If tied tensors differ, the config is untied and each is stored. That is done even if
+    `changed` is empty.
 
     Raises:
-        InputError: Untying would change other settings too, or a new tensor cannot be streamed.
+        InputError: Untying would change other settings too, or a new tensor cannot be converted
+            lazily.
     """
     runtime = runtime_tensors(model) | dict(changed)
     architecture = architecture_of(model)
@@ -103,7 +105,7 @@ def check_structure(model: Model) -> None:
 
 
 def with_tied_names(architecture: Architecture, runtime: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns `runtime` with each missing tied name added, sharing the tensor that it is tied to.
+    """Returns the state dict `runtime` with each missing tied name set to its partner's tensor.
 
     For example, a missing `lm_head.weight` gets the input embedding's tensor.
     """
@@ -117,10 +119,13 @@ def with_tied_names(architecture: Architecture, runtime: Mapping[str, Tensor]) -
 def under_default_names(
     architecture: Architecture, runtime: Mapping[str, Tensor], names: set[str]
 ) -> dict[str, Tensor]:
-    """Returns the run-time tensors in `names` as `save_pretrained` would name and store them.
+    """Returns the tensors `names` of the state dict `runtime` as `save_pretrained` stores them.
+
+    A tensor for which transformers has no stored name keeps its own.
 
     Raises:
-        InputError: transformers reorders one of them on saving, in a way that cannot be streamed.
+        InputError: transformers reorders one of them on saving, in a way that cannot be done
+            lazily.
     """
     layout = default_layout(architecture)
     # Those without such a name keep their own, which transformers accepts too.

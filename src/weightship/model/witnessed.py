@@ -69,9 +69,10 @@ _INT8_TABLE = tuple(code / 127 for code in range(-127, 128))
 def with_witnessed_settings(model: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
     """Copies settings from the witness into the model's configs, where training saved no config.
 
-    If training saved no config.json, the labels, `problem_type` and a classifier's padding id are
-    taken. If it saved no generation_config.json, the start and stop settings are taken. The caller
-    applies the recipe's settings afterwards, so those take precedence.
+    If training saved no config.json, a decoder classifier's padding id is taken, and so are the
+    labels and `problem_type` unless the adapter stays unmerged or the recipe sets them. If it saved
+    no generation_config.json, settings such as the stop tokens are taken, unless the recipe sets
+    `allow_other_base`.
 
     Returns:
         The model, and a change that lists any keys that were taken.
@@ -110,8 +111,8 @@ def with_trained_quantisation(model: Model, inputs: Inputs) -> tuple[Model, list
     """Gives a QLoRA's base the quantised values that it had in training, as the witness recorded.
 
     This is done for `lora.merge_into: quantised`, and for `auto` if the recipe names no base. The
-    model is unchanged if the adapter stays unmerged, or if its files already hold what training
-    saw.
+    model is unchanged if the adapter stays unmerged, if the checkpoint is a full model, or if the
+    base is stored quantised.
 
     Returns:
         The model, and a change to report if its weights were rounded.
@@ -147,7 +148,7 @@ def with_trained_quantisation(model: Model, inputs: Inputs) -> tuple[Model, list
 
 
 def as_quantised(model: Model, witness: Witness) -> Model:
-    """Returns the model with each weight that training held in 4 or 8 bits rounded in the same way.
+    """Returns the model with each matrix that the witness shows in 4 or 8 bits rounded likewise.
 
     The weights remain floats: each is lazily quantised and dequantised.
     """
@@ -268,8 +269,8 @@ def _witnessed_generation_settings(model: Model, witness: Witness) -> Json:
     """Returns the witness's settings for how generation starts and stops, where the model's differ.
 
     Examples are `decoder_start_token_id` and `stop_strings`. A value of None means that the setting
-    is to be removed. `eos_token_id` lists the witness's stop ids, the tokenizer's EOS if generation
-    stops there already, and any ids that training added to its model config.
+    is to be removed. `eos_token_id` lists the witness's stop ids, the tokenizer's EOS if that is
+    among the model's stop ids, and any ids that training added to its model config.
     """
     present = generation_settings(model)
     trained = present if witness.generation is None else witness.generation

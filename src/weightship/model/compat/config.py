@@ -124,7 +124,8 @@ def _has_rope_parameters(section: Json) -> bool:
 def _resolved_sections(section: Json, resolved: Any) -> Iterator[tuple[Json, Any]]:
     """Yields a pair of JSON and transformers config object for a config and each one nested in it.
 
-    The first pair is (`section`, `resolved`) itself. A later one may be that of `text_config`.
+    The first pair is the arguments: a config's JSON, and the object that transformers made of it. A
+    later pair may be that of `text_config`.
     """
     yield section, resolved
     for key in resolved.sub_configs:
@@ -189,9 +190,10 @@ def _older_rope_keys(resolved: Any) -> Json:
 
 
 def _has_older_form(resolved: Any) -> bool:
-    """Tells whether transformers 4's keys can express a config object's `rope_parameters`.
+    """Tells whether a config object's `rope_parameters` lose nothing in transformers 4's keys.
 
-    They cannot where full and sliding attention differ in a way that the family had no key for.
+    The answer is False only for Gemma 3, ModernBERT and a few similar families, where full and
+    sliding attention differ in a way that transformers 4 had no key for.
     """
     if resolved.model_type not in _BASES_BY_LAYER_TYPE:
         return True

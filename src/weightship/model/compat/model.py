@@ -45,10 +45,11 @@ _TOWER, _LEVEL = "vision_tower.", "vision_model."
 
 
 def plan_compatible_model(plan: Plan) -> Plan:
-    """Edits the planned model so that transformers 4, vLLM and llama.cpp load it as 5 does.
+    """Edits the planned model so that other runtimes load the same model as transformers 5 does.
 
-    The edits cover the tie between the head and the embeddings, the names of a vision tower's
-    tensors, and older config keys. The release of an unmerged adapter is left as it is, since it is
+    The edits, for transformers 4, vLLM and llama.cpp, cover the tie between the head and the
+    embeddings, the names of a vision tower's tensors, and older config keys. Where no edit can
+    help, the plan gets a warning. The release of an unmerged adapter is left as it is, since it is
     loaded with the base's config.
 
     Raises:
@@ -130,8 +131,8 @@ def _set_tied(config: Json) -> None:
 def _with_tie_flag_in_text_config(model: Model, is_tied: bool) -> Model:
     """Writes `is_tied` as `tie_word_embeddings` into a multimodal model's `text_config`.
 
-    transformers 5 reads the flag at the top, and 4 in `text_config`. A config that transformers 5
-    did not save, and that has no flag there, is left alone.
+    transformers 5 reads the flag at the top, and 4 in `text_config`. The flag is added where
+    `text_config` lacks it only if transformers 5 saved the config.
     """
     config = model.json()
     text = config.get("text_config") if text_config_key(model) == "text_config" else None

@@ -284,7 +284,7 @@ def _with_tokenizer_class_recorded(model: Model) -> Model:
 
 
 def _readable_by_transformers_4(model: Model) -> Model:
-    """Rewrites a tokenizer_config.json that transformers 5 saved, so that 4 reads it alike.
+    """Rewrites transformers 5's tokenizer_config.json so that transformers 4 tokenizes the same.
 
     Added tokens whose ids lie past the end of tokenizer.json's own vocabulary are also listed in
     added_tokens.json.
@@ -341,10 +341,11 @@ def _rewrite_settings(tokenizer_json: Json, records: dict[int, Json], settings: 
 
 
 def _set_generic_class(tokenizer_json: Json, settings: Json) -> None:
-    """Sets `tokenizer_class` in `settings` to `PreTrainedTokenizerFast`, in place.
+    """Switches `settings`, a parsed tokenizer_config.json, to `PreTrainedTokenizerFast` in place.
 
-    That class follows tokenizer.json as it stands. `model_input_names` and `add_prefix_space` are
-    set too, since their defaults in transformers 4 would change its output.
+    That class follows tokenizer.json as it stands. `model_input_names` gets a default and any
+    `add_prefix_space` is copied from tokenizer.json, since transformers 4's defaults would change
+    the output.
     """
     settings["tokenizer_class"] = _GENERIC_CLASS
     # By default, transformers 4 adds token_type_ids, which most models refuse.
@@ -372,8 +373,8 @@ def _added_tokens(tokenizer_json: Json) -> Iterator[tuple[int, Json]]:
 def _bos_and_eos_flags(tokenizer_json: Json, settings: Json) -> dict[str, bool]:
     """Returns the `add_bos_token` and `add_eos_token` that match tokenizer.json's post-processor.
 
-    The first is true if the post-processor starts a text with the `bos_token` of `settings`, and
-    the second if it ends one with the `eos_token`.
+    The first is true if the post-processor starts a text with the `bos_token` of `settings` (a
+    parsed tokenizer_config.json), and the second if it ends one with the `eos_token`.
     """
     pieces = _post_processor_pieces(tokenizer_json.get("post_processor"))
 

@@ -49,7 +49,7 @@ class Adapter:
     def saved(self) -> dict[str, Tensor]:
         """Returns the tensors that the adapter saved in full, which replace the base's tensors.
 
-        These are `modules_to_save`, trained biases and resized embeddings.
+        Examples are `modules_to_save`, trained biases and resized embeddings.
         """
         own = re.compile(r"\.(lora_|trainable_tokens_)")
         return {key: tensor for key, tensor in self.tensors.items() if not own.search(key)}
@@ -77,7 +77,7 @@ class Adapter:
 
     @functools.cached_property
     def _indices(self) -> dict[str, "PatternIndex"]:
-        """A `PatternIndex` each for `rank_pattern` and `alpha_pattern`, built on first use."""
+        """For `rank_pattern` and `alpha_pattern`, an index to find the keys matching a module."""
         return {field: PatternIndex(self.config.get(field) or ()) for field in PATTERN_FIELDS}
 
     def _setting(self, field: str, module: str, default: Any) -> Any:
@@ -111,7 +111,10 @@ class PatternIndex:
                 self._others[pattern] = re.compile(rf"(.*\.)?({pattern})$")
 
     def matching(self, module: str) -> list[str]:
-        """Returns the patterns that match the module, in the order in which they were given."""
+        """Returns the rank or alpha patterns that match the end of a module's name.
+
+        They are in the order of the adapter's config.
+        """
         found = {pattern for pattern, regex in self._others.items() if regex.match(module)}
         for start in (0, *(dot.end() for dot in re.finditer(r"\.", module))):
             for dots in self._dots.get(len(module) - start, ()):

@@ -55,7 +55,7 @@ def with_adapters_in_folder_resolved(inputs: Inputs, model: Model) -> Inputs:
         model: The whole model, with its weights.
 
     Raises:
-        InputError: The folder has extra weights that are no adapter, or nothing tells whether an
+        InputError: The folder has extra weights that are no adapter, or it is unclear whether an
             adapter is merged. Or an unmerged one is not the only adapter, or `lora.merge` is false.
     """
     recipe, checkpoint = inputs.settings, inputs.checkpoint
@@ -94,7 +94,7 @@ def with_adapters_in_folder_resolved(inputs: Inputs, model: Model) -> Inputs:
 
 
 def check_not_merged(recipe: Loading, inputs: Inputs, adapter: Adapter, base: Model) -> None:
-    """Raises InputError if the base has the checkpoint's adapter merged in already.
+    """Raises InputError if the base is found to have the checkpoint's adapter merged already.
 
     A merged model may be named as the base, or may have been saved around the adapter or over the
     true base. The weights are sampled only where there is reason for doubt: the recipe's base
@@ -132,12 +132,13 @@ def _is_unmerged(inputs: Inputs, path: str, model: Model) -> bool:
     """Tells whether the adapter at `path`, in the folder of `model`, has yet to be merged into it.
 
     If the adapter's base can be opened and is another model, the weights are compared: equal ones
-    mean unmerged, and a difference of just the adapter's update means merged. Next, a file that a
-    trainer such as torchtune leaves beside a merged model decides. Last, if `model` is said to be
-    the adapter's base, its weights are sampled to confirm that they lack the update.
+    mean unmerged, and a difference of just the adapter's update means merged. Failing that, a
+    marker file such as torchtune's means merged. Last, if `model` is said to be the adapter's base,
+    its weights are sampled for the update.
 
     Raises:
-        InputError: None of these tells.
+        InputError: The model is neither the adapter's base nor its merge, or the evidence does not
+            settle whether the adapter is merged.
     """
     recipe, checkpoint = inputs.settings, inputs.checkpoint
     assert checkpoint is not None
@@ -203,7 +204,10 @@ class _MergeEstimate:
     error: float
 
     def is_about(self, times: int) -> bool:
-        """Tells whether the adapter was merged about `times` times, with a small enough error."""
+        """Tells whether this estimate of how often an adapter was merged is close to `times`.
+
+        The answer is False whenever the estimate's standard error is 0.25 or more.
+        """
         is_precise = _STANDARD_ERRORS * self.error < 1
         return (
             is_precise and -max(_MARGIN_BELOW, 2 * self.error) < self.times - times < _MARGIN_ABOVE

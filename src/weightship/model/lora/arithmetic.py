@@ -109,9 +109,10 @@ class Renormalised(Tensor):
     by_column: bool
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a function that computes a range of the rescaled source, in float32.
+        """Returns a function that computes a range of a weight rescaled as in DoRA, in float32.
 
-        With `by_column`, the whole source is read once beforehand, to find the columns' norms.
+        Each row, or each column, is scaled to its learnt norm. For columns, the whole weight is
+        read once beforehand, to find their present norms.
         """
         import torch
 

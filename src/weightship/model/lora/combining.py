@@ -94,7 +94,7 @@ class Combined(ArrayTensor):
     election: str | None
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        """Returns a function that computes a range of the base plus the combined update."""
+        """Returns a function that computes a range of the base plus the TIES or DARE update."""
         base, pruned = cast(self.base, "float32").array_reader(observe), self._pruned(observe)
         size = self._block_size
 
@@ -120,9 +120,9 @@ class Combined(ArrayTensor):
         return max(TILE_ELEMENTS // width, 1) * width
 
     def _products(self, observe: Observer | None) -> Iterator[_Blocks]:
-        """Yields, for each adapter, a function from a block's number to those rows of its update.
+        """Yields, for each adapter, a function that computes the n-th block of its update's rows.
 
-        The update is `scale * left @ right`, before any entry is dropped.
+        The update is the scaled product of the LoRA factors, before any entry is dropped.
         """
         rows = self._block_size // math.prod(self.shape[1:])
         for left, right, scale in self.updates:
@@ -130,9 +130,10 @@ class Combined(ArrayTensor):
             yield functools.partial(_rows_of_product, tall, wide, scale, rows)
 
     def _pruned(self, observe: Observer | None) -> list[_Blocks]:
-        """Returns, for each adapter, a function from a block's number to those rows of its update.
+        """Returns, per adapter, a function that gives the n-th row block of its pruned update.
 
-        Only the share `density` of the entries is kept: the largest or, with a seed, random ones.
+        Only a share of the entries, the density, is kept: the largest, or for DARE random ones,
+        which are scaled up.
         """
         products = list(self._products(observe))
         if self.density == 1:
@@ -169,8 +170,8 @@ class Combined(ArrayTensor):
     def _sum(self, updates: list[np.ndarray]) -> np.ndarray:
         """Combines `updates`, the same block of rows from each adapter's update, into one.
 
-        If `election` is None, that is the weighted sum. Otherwise, as in TIES, a sign is elected
-        for each entry, and the entry is the mean of the weighted values that have this sign.
+        For TIES, a sign is elected for each entry, and the entry is the weighted values' mean over
+        the updates that have this sign. Otherwise the result is the weighted sum.
         """
         weighted = [each * np.float32(w) for each, w in zip(updates, self.weights, strict=True)]
         if self.election is None:

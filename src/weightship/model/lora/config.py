@@ -54,7 +54,10 @@ _FIRST_PEFT_TO_KEEP_ORDER = (0, 22)
 
 
 def check_adapter_config(config: Mapping[str, Any], label: str) -> None:
-    """Raises InputError unless the config describes a LoRA with valid ranks and alphas."""
+    """Raises InputError unless the config describes a LoRA with valid ranks and alphas.
+
+    `modules_to_save` and `target_parameters`, if set, must also be lists of names.
+    """
     kind = config.get("peft_type", "LORA")
     if kind != "LORA":
         is_prompt = config.get("num_virtual_tokens") is not None or "PROMPT" in str(kind)
@@ -119,7 +122,7 @@ def infer_adapter_config(
     """Returns a config for LoRA tensors that have no PEFT config, from their names and shapes.
 
     Args:
-        copies: The `modules_to_save`, or None if the tensors' names could not show them.
+        copies: The `modules_to_save`, or None if they are unknown.
         given: The config keys that are known already, such as `lora_alpha`. Each overrides what is
             inferred, unless its value is None or empty.
 

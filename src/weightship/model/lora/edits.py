@@ -71,7 +71,7 @@ class Layers:
         return layer in self.architecture.modules or self.find(f"{layer}.weight") is not None
 
     def shape(self, target: str) -> Shape:
-        """Returns the shape of the base's tensor `target`, a name that `find` returned."""
+        """Returns the shape of the base's tensor `target`, as loaded or else as stored."""
         shapes = self.architecture.shapes
         return shapes[target] if target in shapes else self.stored[target].shape
 

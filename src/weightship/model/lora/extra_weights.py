@@ -54,7 +54,7 @@ def with_extra_weights(
 
 
 def with_trained_tensors(adapter: Adapter, trained: Model, base: Model) -> Adapter:
-    """Adds to the adapter the base weights that were trained with it, from a whole PeftModel.
+    """Adds to the adapter the base weights that were trained along with it.
 
     These are the biases that the config's `bias` trains, and resized embeddings. An unmerged
     release needs them, because its users load the original base.
@@ -95,7 +95,8 @@ def with_saved_tensors(adapter: Adapter, runtime: Mapping[str, Tensor]) -> Adapt
     For example, the weight of an adapted layer goes under `base_layer.weight`.
 
     Args:
-        runtime: The tensors, by run-time name. Those that the adapter has already are skipped.
+        runtime: The tensors, by their names in the loaded model. Those that the adapter has already
+            are skipped, as is a head tied to an embedding with trainable tokens.
     """
     own = set(map(plain_name, adapter.saved()))
     wrapped = dict.fromkeys(adapter.modules(*FACTORS), "base_layer.")

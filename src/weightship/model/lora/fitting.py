@@ -214,10 +214,11 @@ def _current_names(adapter: Adapter, layers: Layers) -> dict[str, str]:
 
 
 def _name_in_multimodal_model(module: str, architecture: Architecture) -> str | None:
-    """Returns the name that a text model's module has in the whole multimodal model, or None.
+    """Returns the name that a text model's module has in the whole multimodal model.
 
     AutoModelForCausalLM loads the text model alone, with its decoder under `model`, so an adapter
-    that was trained that way has shorter names.
+    that was trained that way has shorter names. Returns None if the model is not multimodal, or has
+    no such module.
     """
     if not hasattr(architecture.config, "text_config") or not module.startswith("model."):
         return None

@@ -109,7 +109,8 @@ def merge(
 def _replacement_edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
     """Yields an edit for each tensor that the adapter saved in full, to replace the base's with it.
 
-    These are `modules_to_save`, trained biases and resized embeddings.
+    Examples are `modules_to_save`, trained biases and resized embeddings. A tensor that the base
+    lacks is skipped.
     """
     for key in adapter.saved():
         if target := layers.find(plain_name(key)):
@@ -135,9 +136,9 @@ def _apply_edits(
 ) -> list[tuple[str, str]]:
     """Applies the edits to `weights` in place, and returns a (name, cause) pair for each change.
 
-    A cause is the edit's kind, such as "lora". An edit with `through_ties` also changes the names
-    that are tied to its target and still hold the same tensor, except those that have an edit of
-    the same cause themselves.
+    A cause is the edit's kind, such as "lora". An edit that is marked as changing shared storage
+    also changes the names that are tied to its target and still hold the same tensor, except those
+    that have an edit of the same cause themselves.
     """
     causes, own = [], {(edit.target, edit.cause) for edit in edits}
     for edit in edits:
@@ -186,8 +187,9 @@ def _check_all_used(adapter: Adapter, edits: Sequence[Edit], layers: Layers, bas
 def _check_as_configured(adapter: Adapter, edits: Sequence[Edit], layers: Layers) -> None:
     """Raises InputError unless the adapter's tensors cover just the layers that its config names.
 
-    Every targeted layer must have factors, no other layer may, and every parameter in
-    `modules_to_save` must have been saved.
+    Every targeted layer must have factors, and every parameter in `modules_to_save` must have been
+    saved. Another layer may have factors only if it is tied, or the config sets
+    `target_parameters`.
     """
     from peft.tuners.tuners_utils import check_target_module_exists
 

@@ -53,12 +53,12 @@ _SLICE_ELEMENTS = 1 << 13
 def plan_merge(plan: Plan) -> Plan:
     """Returns the plan with its adapters merged, or kept as an adapter if `lora.merge` is false.
 
-    A plan with no adapter keeps its model. Afterwards it checks that each adapter's base is the one
-    that it was trained on.
+    It also checks that each adapter's base is the one that it was trained on. A plan with no
+    adapter keeps its model.
 
     Raises:
         InputError: An adapter is damaged, cannot be merged, changes nothing, or was trained on
-            another base.
+            another base. Or `lora.merge` is true and there is no adapter.
     """
     plan = _merge_or_keep(plan.inputs.settings, plan)
     # Bases come last, since their hint, allow_other_base, cannot help a base of the wrong shape.
@@ -67,6 +67,9 @@ def plan_merge(plan: Plan) -> Plan:
 
 def check_retained_share(plan: Plan, updates: Collection[WeightUpdate]) -> list[Change]:
     """Checks that most of the adapters' update survives rounding to the serving dtype.
+
+    Args:
+        updates: Each changed tensor before the merge and after it, not yet rounded.
 
     Returns:
         A remark that states the surviving share, or nothing if `updates` is empty.
@@ -90,7 +93,8 @@ def _merge_or_keep(recipe: Loading, plan: Plan) -> Plan:
     """Plans the adapters' merge, or if `lora.merge` is false their release as an adapter.
 
     An adapter that holds a NaN or an infinity is refused first, as is one whose update is zero
-    unless the recipe allows that. A plan with no adapter is returned unchanged.
+    unless the recipe allows that. Under `lora.merge: auto` or false, a plan with no adapter is
+    returned unchanged.
 
     Raises:
         InputError: `lora.merge` is true and there is no adapter, or an adapter is refused.
@@ -116,8 +120,8 @@ def _plan_merged_model(recipe: Loading, plan: Plan) -> Plan:
     """Returns the plan with all its adapters merged into the release, and the merge reported.
 
     Raises:
-        InputError: An adapter cannot be merged, the merge changes no weight, or rounding erases
-            most of it.
+        InputError: An adapter cannot be merged. Or, without `lora.allow_erased_update`, the merge
+            changes no weight or rounding erases most of the update.
     """
     adapters = plan.source.adapters
     for adapter in adapters:
@@ -156,8 +160,9 @@ def _plan_merged_model(recipe: Loading, plan: Plan) -> Plan:
 def _plan_unmerged_adapter(recipe: Loading, plan: Plan) -> Plan:
     """Plans the release as the adapter itself, with its base named so that others can find it.
 
-    An adapter from a whole PeftModel also takes along the base weights that training changed.
-    Credentials and local paths are removed from the config.
+    If the checkpoint holds base weights too, its trained biases and resized embeddings join the
+    adapter, and any other changed weight raises InputError. Credentials and local paths are removed
+    from the config.
     """
     (adapter,), model, inputs = plan.source.adapters, plan.source.model, plan.inputs
     assert inputs.checkpoint and inputs.base
@@ -183,7 +188,8 @@ def _base_for_loaders(
     """Returns the adapter config's `base_model_name_or_path` and `revision` for the release.
 
     They name the base by Hub id and revision wherever that is known, so that another machine can
-    find it. Otherwise they give the base's location in a form that may be published.
+    find it. Otherwise they give the base's location in a form that does not reveal this machine's
+    folders.
 
     Args:
         trained: The adapter's config as training saved it.
@@ -206,7 +212,8 @@ def _base_for_loaders(
 def _check_values(adapter: Adapter, *, allow_zero: bool) -> None:
     """Raises InputError if an adapter holds a NaN or an infinity, or if its update is zero.
 
-    The update is zero if `lora_alpha` is, or if the factors that start at zero are still zero.
+    The update is zero if `lora_alpha` is, or if all its tensors are zero apart from those that
+    start out non-zero, such as `lora_A`.
 
     Args:
         allow_zero: Whether to accept an update of zero.

@@ -77,8 +77,8 @@ def with_one_chat_template(model: Model) -> Model:
 def check_templates_terminate(model: Model) -> None:
     """Raises TemplateOverLimit if a chat template would hang a server on an ordinary request.
 
-    Each of the model's templates is rendered within `render_chat`'s limits on a few chats, with and
-    without tools and thinking. A template is free to reject a request.
+    Each of the model's templates is rendered within limits of time and size on a few chats, with
+    and without tools and thinking. A template is free to reject a request.
     """
     if not (templates := _all_templates(model)):
         return

@@ -117,17 +117,17 @@ def _apply_vocab(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
 
 
 def _new_tokens(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> tuple[list[NewToken], int]:
-    """Chooses an id for each token in `vocab` that the tokenizer lacks.
+    """Chooses an id for each token in the recipe's `vocab` section that the tokenizer lacks.
 
-    Placeholders such as `<|pad_token_7|>` are added too. They fill the ids that the config uses but
-    the tokenizer lacks, and pad the vocabulary to `pad_to_multiple`.
+    Placeholders such as `<|pad_token_7|>` are added too. They fill the gap up to any higher id that
+    the config uses, such as a CTC blank, and pad the vocabulary to `pad_to_multiple`.
 
     Args:
         ids: The tokenizer's present vocabulary.
 
     Returns:
-        The tokens to add, and the first id whose embedding row is to be initialised. That id comes
-        after any that the config uses.
+        The tokens to add, and the first id whose embedding row is to be initialised. If there are
+        tokens to add, that id comes after the gap.
     """
     size = max(ids.values()) + 1
     wanted = dict.fromkeys((*vocab.add_tokens, *vocab.add_special_tokens))
@@ -161,7 +161,7 @@ def _ids_in_config(model: Model) -> Iterator[int]:
 def _description_ids(
     vocab: Vocab, new: list[NewToken], tokenizer: Any, rows: int
 ) -> dict[int, list[int]]:
-    """Tokenizes the recipe's `vocab.describe` texts, and returns the ids by the new token's id.
+    """Maps the id of each new token in the recipe's `vocab.describe` to its description's ids.
 
     A described token's embedding starts as the mean of the embeddings of those ids.
 
@@ -292,7 +292,7 @@ def _id_of(token: str, key: str, ids: Mapping[str, int]) -> int:
 def _stops_to_keep(
     vocab: Vocab, model: Model, tokenizer: Any, ids: Mapping[str, int], trained: int
 ) -> list[int]:
-    """Returns those of the model's current stop ids that remain after `vocab` is applied.
+    """Returns those of the model's current stop ids that remain under the recipe's `vocab`.
 
     All remain if the recipe sets no `eos_token`, and none if it sets one that the model was trained
     with. If it sets a newly added token, all remain along with the tokenizer's old EOS, because the
@@ -384,7 +384,7 @@ def _describe_tokens(vocab: Vocab, new: list[NewToken]) -> Iterator[Change]:
 
 
 def _describe_stops(vocab: Vocab, tokenizer: Any, kept: list[int]) -> Iterator[Change]:
-    """Yields the changes that tell the user where generation stops now.
+    """Yields the changes that tell the user of the stop tokens that the recipe's `vocab` sets.
 
     One warns if the old EOS no longer stops generation although the chat template still uses it.
 

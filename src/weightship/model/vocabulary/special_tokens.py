@@ -121,8 +121,8 @@ def _should_take_pad_id_from_tokenizer(model: Model, base: Checkpoint) -> bool:
 
     A decoder's head scores the last token that is not padding, so trainers give the model their
     tokenizer's id, but an adapter saves no config to record it. So the answer is True for a
-    sequence classifier that still has the base's config and padding id. An encoder-decoder, or a
-    model that counts positions from the id, keeps an id that it has.
+    sequence classifier that still has the base's config and padding id. The exception is one that
+    has a padding id and is an encoder-decoder or counts positions from that id.
     """
     architecture = architecture_of(model)
     if not architecture.name.endswith("ForSequenceClassification") or CONFIG not in base.files:

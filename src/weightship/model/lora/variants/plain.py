@@ -15,7 +15,8 @@ from weightship.tensors.views import transposed, window
 def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
     """Yields an edit that adds `scale * B @ A` to the weight of each layer that the adapter adapts.
 
-    Factors whose layer the base lacks are skipped, for the merge to report.
+    Factors are skipped if they belong to `target_parameters`, or if the base has no weight of two
+    or more dimensions for their layer.
 
     Raises:
         InputError: A factor is missing or has the wrong shape, or the layer is a grouped
