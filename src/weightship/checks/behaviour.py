@@ -236,7 +236,7 @@ class ModelComparison:
         return [*with_kind([not_run(load_parity.NAME, why)], "reference load")]
 
     def _check_end_to_end(self) -> list[Check]:
-        """Checks that a whole forward pass gives alike outputs in the source and the release.
+        """Checks that a whole forward pass gives close outputs in the source and the release.
 
         Returns an empty list if the source is not run, because the witness already holds its
         logits.
@@ -278,11 +278,11 @@ class _Reference:
 
 
 def _prepare_reference(plan: Plan, streamed: bool) -> _Reference:
-    """Loads the plan's source as a running model, for the release to be compared with.
+    """Loads the checkpoint as a running model, for the release to be compared with.
 
-    transformers and PEFT load it from the input files. If they cannot, it is built from the plan's
-    tensors. If the recipe averages checkpoints, or combines adapters by TIES or DARE, the loaded
-    model is made to do so too.
+    transformers and PEFT load it from the input files. If they cannot, it is built from the tensors
+    that weightship read. If the recipe averages checkpoints, or combines adapters by TIES or DARE,
+    the loaded model is made to do so too. With `streamed`, the weights stay on disk.
     """
     plans = (plan, *plan.averaged)
     subject = "the mean of the checkpoints, each" if plan.averaged else "the checkpoint"

@@ -126,7 +126,7 @@ def _compare_logits(
     """Compares two sets of logits, and returns their KL divergence and relative error as text.
 
     Raises CheckFailed if either is above its bound. Only the first `source_vocab_size` columns are
-    compared. It is None if the columns are not tokens, as for a classifier.
+    compared. With None, as for a classifier, all columns are compared.
     """
     width = source_vocab_size or expected.shape[-1]
     everything = found.reshape(-1, found.shape[-1])
@@ -160,7 +160,8 @@ def _compare_logits(
 def _compare_values(what: str, expected: Any, found: Any) -> str:
     """Compares two outputs that are not logits, by the worst relative error of their tensors.
 
-    Returns the figure for the report, under the name `what`, or raises CheckFailed.
+    Returns that error as text for the report, under the name `what`. Raises CheckFailed if it is
+    above the bound.
     """
     pairs = zip(
         map(as_array, float_tensors_in(expected)),
@@ -175,7 +176,7 @@ def _compare_values(what: str, expected: Any, found: Any) -> str:
 
 
 def _not_finite_error(module: str | None) -> CheckFailed:
-    """Returns the error for a release whose float32 output stops being finite in this module."""
+    """Returns the error for a release whose float32 output stops being finite in `module`."""
     return CheckFailed(
         f"The release gives NaN or infinity even in float32, first in {module}.\n"
         "Training may have diverged; use an earlier checkpoint, or correct the config."

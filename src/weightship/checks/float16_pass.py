@@ -35,9 +35,9 @@ _MERGE_HINT = (
 def opening_ids(tokenizer: Any) -> list[int]:
     """Returns the token ids of a short greeting, with the special tokens that start a request.
 
-    The greeting goes through the chat template if there is one, and otherwise gets the tokenizer's
-    BOS. The float16 check needs those tokens, because activations are largest at them. Without a
-    tokenizer, the list is empty.
+    The greeting goes through the chat template if that renders it, and otherwise gets the
+    tokenizer's own special tokens, such as BOS. The float16 check needs those tokens, because
+    activations are largest at them. Without a tokenizer, the list is empty.
     """
     if tokenizer is None:
         return []
@@ -76,8 +76,9 @@ def prepare(
 ) -> Float16Check | None:
     """Loads the release in float16, and returns a check that its outputs stay finite there.
 
-    Returns None if the release is served in bfloat16 or float32. `opening` has the token ids to put
-    before the test input, from `opening_ids`.
+    Returns None unless the release, or the base of an unmerged adapter, is served in float16.
+    `opening` has the token ids to put before the test input. With `streamed`, the weights stay on
+    disk.
     """
     is_base_float16 = bool(pair.written.adapters) and loads_in_float16(plan.source.model)
     if not (is_base_float16 or loads_in_float16(pair.written.model)):

@@ -27,8 +27,8 @@ from weightship.tensors.lazy import Stored, Tensor
 def read_stored_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Returns a checkpoint's lazy tensors, under exactly the names that its weight files use.
 
-    It parses the files' headers afresh. `checkpoint.weights.tensors` comes from weightship's own
-    loader, which is what the checks are testing.
+    It reads the files' headers afresh, and safetensors headers with huggingface_hub's parser,
+    because weightship's own loader is what the checks are testing.
     """
     tensors: dict[str, Tensor] = {}
     for file in checkpoint.weights.files:
@@ -67,7 +67,7 @@ def read_growing_release(plan: Plan, folder: Path, shards: Iterable[File]) -> Ad
 
 
 def _as_release(plan: Plan, tensors: Mapping[str, Tensor], files: Mapping[str, File]) -> Adapted:
-    """Returns the plan's release model, with `tensors` and `files` in place of its own."""
+    """Returns the model that `plan` releases, with `tensors` and `files` in place of its own."""
     return Adapted(replace(plan.release.model, label="the release", tensors=tensors, files=files))
 
 

@@ -37,9 +37,9 @@ _NOT_COMPARED = ("_name_or_path", TIE_FLAG)
 def check(loaded: ReferenceLoad, pair: SourceAndRelease) -> list[Check]:
     """Checks that weightship read the checkpoint just as transformers and PEFT read it.
 
-    `loaded` is what those libraries read. It is compared with the plan's config and adapter
-    configs, and with slices of the release's tensors that no merge changes. Returns the passed
-    check, or raises CheckFailed with the settings and tensors that differ.
+    `loaded` is what those libraries read. It is compared with weightship's own reading of the
+    config and adapter configs, and with slices of the release's tensors that no merge changes.
+    Returns the passed check, or raises CheckFailed with the settings and tensors that differ.
     """
     expected, found = _flat_settings(loaded.given), _flat_settings(pair.planned)
     faults = [
@@ -65,8 +65,8 @@ def check(loaded: ReferenceLoad, pair: SourceAndRelease) -> list[Check]:
 def check_average(count: int, pair: SourceAndRelease) -> list[Check]:
     """Checks that the tensors which no adapter changes are the mean of the checkpoints' tensors.
 
-    `pair.source` must already be the mean of all `count` checkpoints. The per-module check covers
-    the adapted layers. Returns the passed check, or raises CheckFailed.
+    Slices of the release's tensors are compared with `pair.source`, which must already be the mean
+    of all `count` checkpoints. Returns the passed check, or raises CheckFailed.
     """
     verdicts = dict(_compare_unmerged_tensors(pair))
     if faults := [name for name, is_same in verdicts.items() if not is_same]:
@@ -134,7 +134,7 @@ def _agree_within_rounding(
     """Tells whether two tensors are equal, apart from the error of rounding once.
 
     Tensors on disk are compared on a few slices where possible. The comparisons in
-    tensors/compare.py are not used, since the plan that is being checked relies on them.
+    tensors/compare.py are not used, since the code under test relies on them.
 
     Args:
         source_rows: For a tensor with an entry for each token: that axis, and how many of the
@@ -143,12 +143,14 @@ def _agree_within_rounding(
     """
 
     def is_close(one: torch.Tensor, other: torch.Tensor) -> bool:
+        """Tells whether two tensors have the same shape, and values within one rounding."""
         # The absolute part is for values too small for float16.
         return one.shape == other.shape and torch.allclose(
             other, one, rtol=rounding.eps, atol=2.0**-24, equal_nan=True
         )
 
     def is_alike(one: Tensor, other: Tensor) -> bool:
+        """Tells whether two lazy tensors have the same shape, and close values in a few slices."""
         slices = (sample(each, _SLICE_ELEMENTS) for each in (one, other))
         return one.shape == other.shape and is_close(*slices)
 
@@ -165,7 +167,7 @@ def _agree_within_rounding(
 
 
 def _without_new_rows(tensor: Tensor, source_rows: tuple[int, int] | None) -> Tensor:
-    """Returns a view of the tensor without the entries of tokens that the source does not know.
+    """Returns a view of the tensor without the entries of tokens that the release adds.
 
     `source_rows` is the axis and the count to keep. With None, the tensor is returned as it is.
     """

@@ -93,8 +93,8 @@ def check_logits(
 def kl_limit_requirement(label: str, max_kl: float | None) -> tuple[str, ...]:
     """Returns the name of the check that a recipe's KL limit requires, or () if it sets none.
 
-    For example: `("mlx KL at most 0.05",)`. A target lists this in its `required_checks`, so that a
-    release that was not checked against this limit does not count as up to date.
+    For example: `("mlx KL at most 0.05",)`. `label` names the export. A release that lacks this
+    check does not count as up to date.
     """
     return (f"{label} KL at most {max_kl:g}",) if max_kl else ()
 

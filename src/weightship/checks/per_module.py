@@ -122,9 +122,9 @@ def _probe_layer(
 
     Each item has the tensor's name, the values from `layer`, those from `released_layer`, and the
     size of any bias that was subtracted from both. An embedding is sampled with token ids, and a
-    linear or convolutional layer with one-hot inputs. The tensors of any other module that was
-    trained whole are read directly. `source_rows` limits a tensor with a row per token to the rows
-    that the source knows.
+    linear or convolutional layer with one-hot inputs. Other tensors, such as stacked experts or a
+    norm that was trained whole, are read directly. `source_rows` limits a tensor with a row per
+    token to the rows that the source knows.
     """
     rows = source_rows.get(f"{name}.weight")
     base_layer = layer.get_base_layer() if isinstance(layer, LoraLayer) else layer.original_module

@@ -88,8 +88,8 @@ def _read_model(plan: Plan, additions: list[str]) -> Model:
     """Reads the model's config and tensors afresh from the checkpoint, or from an adapter's base.
 
     It then applies what the files alone do not give, such as dequantisation and the recipe's
-    `config`, and appends a phrase for each such step to `additions`. Raises CannotLoadReference if
-    transformers could not load these files.
+    `config`, and appends a phrase for each such step to `additions`, for the report. Raises
+    CannotLoadReference if transformers could not load these files.
     """
     inputs, planned = plan.inputs, plan.source.model
     holder = _checkpoint_with_weights(inputs)
@@ -142,19 +142,21 @@ def _checkpoint_with_weights(inputs: Inputs) -> Checkpoint:
 
 
 def _is_saved_as(found: Checkpoint, names: tuple[str, ...]) -> bool:
-    """Tells whether a checkpoint has a safetensors or torch file named like one of `names`."""
+    """Tells whether `found` has a safetensors or torch file with a name prefix in `names`."""
     is_known = found.weights.format in ("safetensors", "torch")
     return is_known and any(file.name.startswith(names) for file in found.weights.files)
 
 
 def _with_inferred_settings(model: Model, planned: Model, additions: list[str]) -> Model:
-    """Returns `model` with the config values that were inferred for an adapter, from `planned`.
+    """Returns `model` with the config values that training changed but an adapter does not save.
 
-    Those are keys such as `vocab_size`, `num_labels` and `pad_token_id`, at any depth: training
-    changes them, but an adapter does not save them. Each key that changes is noted in `additions`.
+    Those are keys such as `vocab_size`, `num_labels` and `pad_token_id`, at any depth. They are
+    copied from `planned`, the same model as weightship loaded it. A phrase for each key that
+    changes is appended to `additions`, for the report.
     """
 
     def adopt(config: Json, inferred: Json) -> None:
+        """Copies keys such as `vocab_size` from `inferred` into `config`, at any depth."""
         for key in _INFERRED_KEYS:
             if config.get(key) != inferred.get(key):
                 additions.append(f"the trained `{key}`")
@@ -170,8 +172,8 @@ def _with_inferred_settings(model: Model, planned: Model, additions: list[str]) 
 def _with_recipe_settings(model: Model, inputs: Inputs, additions: list[str]) -> Model:
     """Returns `model` with the recipe's `config` and training's saved settings in its config.
 
-    Training's are the RoPE settings and `problem_type`. Where both set a key, the recipe wins. A
-    phrase for each of the two that applied is appended to `additions`.
+    Training's are the RoPE settings and `problem_type`. Where both set a key, the recipe wins.
+    Phrases that say which of them applied are appended to `additions`, for the report.
     """
     recipe = inputs.settings
     configured = with_config(model, recipe.config)
@@ -184,12 +186,17 @@ def _with_recipe_settings(model: Model, inputs: Inputs, additions: list[str]) ->
 
 
 def _with_placeholders(model: Model, planned: Model, holder: Checkpoint) -> Model:
-    """Returns `model` with any missing or resized head or embedding filled in from `planned`.
+    """Returns `model` with stand-ins for its missing or wrongly shaped tensors.
 
-    Only an adapter has such a tensor in its trained size, and PEFT later loads it over this
-    placeholder. Without one, transformers would initialise the tensor whole and in memory, as it
-    does every tensor that it does not find. For that reason, any other missing tensor raises
-    CannotLoadReference. `holder` is the input that `model` was read from.
+    Typically that is a head or embedding that only an adapter has in its trained size. transformers
+    would otherwise initialise it in memory, before PEFT loads the adapter's over it.
+
+    Args:
+        planned: The same model as weightship loaded it, from which the stand-ins are taken.
+        holder: The checkpoint or base whose files `model` was read from.
+
+    Raises:
+        CannotLoadReference: `planned` lacks such a tensor too, or found it in `holder`'s files.
     """
     architecture = architecture_of(model)
     layout = layout_of(architecture, model.tensors)
@@ -209,11 +216,11 @@ def _with_placeholders(model: Model, planned: Model, holder: Checkpoint) -> Mode
 
 
 def _read_adapters(plan: Plan, model: Model, additions: list[str]) -> Iterator[Adapter]:
-    """Yields the checkpoint if it is an adapter, and then the adapters in `lora.adapters`.
+    """Yields the checkpoint if it is an adapter, and then those in the recipe's `lora.adapters`.
 
     Each is read afresh from its files. For each adjustment, such as a weight from the recipe, a
-    phrase is appended to `additions`. Raises CannotLoadReference for an adapter that PEFT did not
-    save.
+    phrase for the report is appended to `additions`. Raises CannotLoadReference for an adapter that
+    PEFT did not save.
     """
     inputs, recipe = plan.inputs, plan.inputs.settings
     assert inputs.checkpoint is not None
@@ -245,7 +252,7 @@ def _read_adapter_settings(file: File, lora: Lora, additions: list[str]) -> Json
     """Returns the content of an adapter_config.json, completed from the recipe's `lora` section.
 
     The recipe may give a missing `lora_alpha`, or the order of the entries of `alpha_pattern` and
-    `rank_pattern`. For each of those, a phrase is appended to `additions`.
+    `rank_pattern`. For each of those, a phrase for the report is appended to `additions`.
     """
     from peft import PeftConfig
 

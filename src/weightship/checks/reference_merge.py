@@ -142,7 +142,7 @@ class _StreamedMean(Tensor):
     sources: tuple[Tensor, ...]
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a function that reads one range of every source, and averages them."""
+        """Returns a function that gives the mean of the source tensors over a range of elements."""
         readers = [source.reader(observe) for source in self.sources]
         return lambda start, stop: _mean_in_float64([read(start, stop) for read in readers])
 
@@ -212,9 +212,10 @@ class _ComputedTensor(Tensor):
 
 
 def _set_weight(module: Any, name: str, tensor: Tensor, session: WeightSession) -> None:
-    """Replaces a module's parameter or buffer with a lazy tensor, streamed if the old one was.
+    """Replaces a module's parameter or buffer `name` with `tensor`.
 
-    Only this module changes: a weight that was tied to the old one stays as it is.
+    The new weight stays on disk if the old one did, and is otherwise loaded. Only this module
+    changes: a weight that was tied to the old one stays as it is.
     """
     is_streamed = isinstance(getattr(module, name), OnDisk)
     weight = on_disk(tensor, session) if is_streamed else tensor.load()

@@ -52,7 +52,8 @@ def check(plan: Plan, written: Model, folder: Path, prompts: Sequence[str]) -> T
     """Checks that the release's tokenizer encodes and decodes like the source's.
 
     Changes that the recipe asks for, such as new tokens, are allowed; any other raises CheckFailed.
-    The result also has both tokenizers and the ids of the test texts, for later checks.
+    The result also has both tokenizers and the ids of the test texts, for later checks. For a model
+    without a tokenizer, the check is reported as not run.
 
     Args:
         written: The release's model, with the files that lie in `folder`.
@@ -130,6 +131,7 @@ def _compare_tokenizers(
     new |= {token for role, token in replaced.items() if token != getattr(source, role)}
 
     def without_new(texts: Sequence[str]) -> list[str]:
+        """Returns the texts that hold none of the tokens that the recipe adds or replaces."""
         return [text for text in texts if not any(token in text for token in new)]
 
     kept = without_new(texts)

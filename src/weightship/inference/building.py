@@ -71,7 +71,7 @@ def _attach_adapters(
     weight: Callable[[Tensor], torch.Tensor],
     read_settings: Callable[[Adapter], Any],
 ) -> None:
-    """Has PEFT load `adapters` into `module`, and activates them all, each scaled by its `weight`.
+    """Has PEFT load `adapters` into `module`, and activates them all, each with its own scale.
 
     If several adapters have a module in `modules_to_save`, the last one's copy runs. Raises
     CheckFailed if a LoRA tensor is missing, or if PEFT leaves a tensor unused.
@@ -130,7 +130,8 @@ def _shorten_patterns(config: Any, adapter: Adapter) -> Any:
 def _is_duplicate_key(key: str, keys: Container[str]) -> bool:
     """Tells whether a key that PEFT left unused is only a second copy of a tensor that it loaded.
 
-    PEFT saves a tied head's trainable tokens, and a resized module, twice, but loads one.
+    `keys` has the names of all the adapter's tensors. PEFT saves a tied head's trainable tokens,
+    and a resized module, twice, but loads one.
     """
     plain = key.replace(".modules_to_save.", ".")
     return ".token_adapter." in key or (plain != key and plain in keys)

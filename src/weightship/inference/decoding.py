@@ -83,7 +83,7 @@ class DecoderLogits:
     def result(self) -> "np.ndarray":
         """Returns the decoder's logits, in the shape (sequences, positions, vocabulary).
 
-        It runs the forward pass first, if no thread has done so.
+        It runs the forward pass first, unless that has already run.
         """
         import torch
 

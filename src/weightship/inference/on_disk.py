@@ -137,7 +137,7 @@ class OnDisk(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Runs any other operation on the whole values, unless it can be answered without them.
+        """Runs a torch operation on a weight that is on disk, reading it whole if necessary.
 
         Copies and casts stay on disk, and so do rearrangements while the model loads. Raises
         NotImplementedError for a change in place, other than overwriting the whole weight.
@@ -196,8 +196,8 @@ def read_values(weight: torch.Tensor) -> torch.Tensor:
 def source_of(weight: object) -> Tensor | None:
     """Returns the lazy tensor from which an on-disk weight reads its values.
 
-    Returns None for a weight in memory, or one that transformers fused, split or transposed while
-    loading.
+    Returns None if there is no such tensor, as for a weight in memory, or one that transformers
+    fused, split or transposed while loading.
     """
     return weight._source if isinstance(weight, OnDisk) else None
 
@@ -213,8 +213,8 @@ def parts_of(weight: object) -> tuple[Tensor, ...]:
 def keep_columns(weight: torch.Tensor, columns: torch.Tensor) -> None:
     """Makes an on-disk `weight` keep its `columns` in memory when it is next multiplied.
 
-    After that, a product with inputs that are zero in all other columns does not read the disk. For
-    a weight in memory, this does nothing.
+    After that, a product with inputs that are zero in all other columns does not read the disk.
+    This does nothing for a weight in memory, or one that transformers rearranged while loading.
     """
     if isinstance(weight, OnDisk) and (source := weight._source):
         # Allocated now: amid the tiles of a product, it would keep their memory from being freed.
@@ -261,8 +261,8 @@ def _overwrite_values(target: OnDisk, values: torch.Tensor) -> OnDisk:
 def _linear(inputs: torch.Tensor, weight: OnDisk, bias: torch.Tensor | None = None) -> torch.Tensor:
     """Computes `functional.linear` for a weight on disk, without holding the whole weight.
 
-    If `inputs` are zero outside the columns that `keep_columns` chose for the weight, only those
-    cached columns are multiplied.
+    If the weight keeps a few columns in memory, and `inputs` are zero outside those, only those
+    columns are multiplied.
     """
     assert weight._source
     # A product of float16 values is summed in float32 too, and rounded once.
@@ -298,6 +298,7 @@ def _product(
         return read(first * width, min(first + step, height) * width).view(-1, width)
 
     def multiply(first: int, rows: torch.Tensor) -> None:
+        """Multiplies the weight's `rows`, from row `first` on, and stores any kept columns."""
         if len(flat):
             outputs[first : first + step] = times_inputs(rows.to(flat.dtype))
         if kept:

@@ -34,7 +34,8 @@ class OverflowReport:
 def is_finite(output: Any) -> bool:
     """Tells whether a model's output is free of NaN and infinity.
 
-    If it has logits, only those count, and minus infinity is allowed, since that just bans a token.
+    If it has logits, only those count, and minus infinity is allowed beside finite logits, since it
+    just bans a token.
     """
     if (logits := getattr(output, "logits", None)) is not None:
         return bool(logits.amax(-1).isfinite().all())
@@ -107,7 +108,10 @@ def _hidden_states(values: Any) -> list[torch.Tensor]:
 
 
 def _largest_magnitude(values: Any) -> float:
-    """Returns the largest absolute value in the first float tensor among `values`, or 0 if none."""
+    """Returns the largest absolute value in the first float tensor among `values`.
+
+    It is 0 if there is no such tensor, or if that tensor is empty or a weight on disk.
+    """
     return next((float(each.abs().max()) for each in _hidden_states(values)), 0.0)
 
 

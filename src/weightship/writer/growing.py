@@ -45,7 +45,8 @@ class GrowingFile(File):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fills `buffer` with the shard's bytes at `offset`, waiting until they are written.
 
-        The header and the 1-D tensors were computed in advance, so reading those never waits.
+        The header and the 1-D tensors were computed in advance, so reading one from its start never
+        waits. Raises Cancelled if the bytes are missing and nothing is writing the shard.
         """
         if buffer.nbytes <= len(precomputed := self._precomputed.get(offset, b"")):
             buffer[:] = precomputed[: buffer.nbytes]
@@ -151,8 +152,9 @@ class GrowingShards:
     def wait_for_weight(self, weight: Tensor) -> None:
         """Waits until `weight` has been written, or for an input weight, the tensor made from it.
 
-        If the model is too large for the page cache, this also evicts the weights that all readers
-        have passed. Raises Cancelled if the writer stops before it gets there.
+        It returns at once for a weight that the writer neither reads nor writes. If the model is
+        too large for the page cache, this also evicts the weights that all readers have passed.
+        Raises Cancelled if the writer stops before it gets there.
         """
         for part in stored_parts(weight):
             if (step := self._first_step.get(extent_of(part))) is not None:

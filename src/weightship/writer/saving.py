@@ -33,8 +33,8 @@ _SPARE_BYTES = 16 << 20
 def describe_serving(plan: Plan, max_shard_size: int) -> tuple[Change, ...]:
     """Lists how the release will differ from its source, which files it takes, and its size.
 
-    It writes nothing, but raises where `save` would refuse the plan, as for tensors that do not fit
-    the architecture.
+    It writes nothing, but raises for faults that show without reading the weights, such as tensors
+    that do not fit the architecture.
     """
     return _all_changes(plan, contents_of(plan, max_shard_size))
 
@@ -155,7 +155,11 @@ def _size_remark(contents: Contents) -> Change:
 def _table_rows(
     inputs: Inputs, contents: Contents, shards: Mapping[str, WrittenShard]
 ) -> Iterator[dict[str, Any]]:
-    """Yields a row of tensors.parquet for each written tensor, with its digest and its origin."""
+    """Yields a row of tensors.parquet for each written tensor.
+
+    A row has the tensor's name, shape, dtype, shard and digest, what changed it, and the input and
+    file that it came from.
+    """
     roles = {f.label: role for role, found in inputs.by_role().items() for f in found.weight_files}
     for shard, tensors in contents.shards.items():
         for name, tensor in tensors.items():

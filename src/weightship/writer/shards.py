@@ -288,7 +288,8 @@ class FileWriter:
     def _write_and_compare(self, batch: _Batch) -> None:
         """Writes a batch of buffers to the file, reads it back, and notes any difference.
 
-        If all bytes so far have matched, it calls `on_growth` with their number.
+        If all bytes so far have matched, it reports their number to the writer's `on_growth`
+        callback.
         """
         self._write(batch)
         # Comparing the bytes proves as much as hashing them again, at a fraction of the cost.

@@ -58,7 +58,8 @@ def check_server(
     """Checks whether the server at `url` runs a release, and returns a finding for each test.
 
     It asks the questions that are recorded in `manifest`. The replies are compared with the
-    release's recorded answers, and with those of its base and of other releases.
+    release's recorded answers, and with those of its base and of other releases. If `manifest`
+    records no answers, the only finding is inconclusive.
 
     Args:
         release: The location of the release that `manifest` describes.
@@ -111,10 +112,11 @@ def _base_model(manifest: Manifest, answers: Answers) -> Iterator[_OtherModel]:
 
 
 def _other_releases(release: str, manifest: Manifest) -> Iterator[_OtherModel]:
-    """Yields the other releases of the same name in the folder that holds `release`.
+    """Yields the releases that lie beside `release` and share its name, with their answers.
 
-    A server may be running one of them by mistake. The release that was live before this one comes
-    first, and is the only one with `must_be_ruled_out` set.
+    A server may be running one of them by mistake. The release that was live before `release` comes
+    first, and only that one is marked as needing to be ruled out. Nothing is yielded for a Hub
+    repository.
     """
     folder = locate(release).label
     if not is_path_or_url(folder):  # A Hub repository holds one release.
@@ -132,10 +134,10 @@ def _other_releases(release: str, manifest: Manifest) -> Iterator[_OtherModel]:
 
 
 def _release_before(folder: str, manifest: Manifest, others: Sequence[Manifest]) -> str | None:
-    """Returns the id of the release that a server most likely ran before this one, or None.
+    """Returns the id of the release that a server most likely ran before `manifest`'s, or None.
 
-    That is the last other release that the `latest` link pointed to. Without such a link on a local
-    disk, it is the newest release that is older than this one.
+    If the release in `folder` has a `latest` link on a local disk, that is the last other release
+    that the link pointed to. Otherwise it is the newest of `others` that is older than `manifest`.
     """
     if manifest.latest and (path := local_path(folder)):
         link = Path(os.path.normpath(path / manifest.latest))
@@ -252,7 +254,8 @@ def _judge(
 
     The tests are whether the prompts have the same lengths, whether the probabilities match,
     whether replies stop where they should, and whether the server runs one of `other_models`.
-    Without log-probabilities, only the prompts are judged, and the rest is "cannot tell".
+    Without log-probabilities, only the prompts are judged, and one inconclusive finding replaces
+    the rest.
     """
     served, own = _server_predictions(answers, replies), _release_predictions(answers)
     yield _check_prompts(answers, replies)
@@ -272,7 +275,8 @@ def _check_prompts(answers: Answers, replies: Sequence[Reply]) -> ServerFinding:
     """Checks that the server counts as many tokens in each prompt as transformers did.
 
     Another count means another chat template, system prompt or tokenizer. A prompt that holds the
-    date may be off by a few tokens.
+    date may be off by a few tokens. If the server gives no counts, the check is reported as not
+    run.
     """
     name = "server prompts"
     expected = [question.prompt_tokens for question in answers.questions]
@@ -295,7 +299,7 @@ def _check_probabilities(
 
     `own` has the recorded probabilities of the saved model and of each exported file, and the
     nearest counts. A small distance passes and a large one fails. In between, the finding is
-    "cannot tell".
+    inconclusive.
     """
     distance, label = served.nearest(own, contexts)
     model = own[label]
@@ -317,8 +321,8 @@ def _check_probabilities(
 def _check_stops(answers: Answers, replies: Sequence[Reply]) -> Iterator[ServerFinding]:
     """Yields findings on whether the server ends its replies where the release ends them.
 
-    A question gets a finding only if the release is sure to stop after its recorded reply, and the
-    server gave the same tokens up to there.
+    A question gets a finding only if the release is over 90% likely to stop after its recorded
+    reply, and the server gave the same tokens up to there.
     """
     for question, reply in zip(answers.questions, replies, strict=True):
         length = len(question.reply)
@@ -340,9 +344,10 @@ def _rule_out(
 ) -> tuple[Status, str]:
     """Checks that the server's probabilities are clearly nearer the release's than `other_model`'s.
 
-    `own` has the release's recorded probabilities. Returns the status and the text of the finding.
-    The status is "cannot tell" if the two models are too alike, or if `other_model` has no recorded
-    answers and the server does not match the release almost exactly.
+    `served` has the server's next-token probabilities, and `own` the release's. Returns the status
+    and the text of the finding, which fails if `other_model` is clearly nearer, and is inconclusive
+    if neither is. If `other_model` has no answers to compare, only an almost exact match with the
+    release passes.
     """
     shared = (
         contexts.intersection(*other_model.models.values())

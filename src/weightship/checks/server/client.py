@@ -184,8 +184,8 @@ class Server:
 def open_server(url: str) -> Iterator[Server]:
     """Yields a client for the server at `url`, which may be given with or without /v1.
 
-    The API key comes from the environment. No redirect is followed, so the key goes nowhere else.
-    Raises InputError for a malformed URL or key.
+    The API key comes from the variable WEIGHTSHIP_SERVER_API_KEY. No redirect is followed, so the
+    key goes nowhere else. Raises InputError for a malformed URL or key.
     """
     key = os.environ.get(API_KEY, "").strip()
     if not re.fullmatch(r"[!-~]*", key):

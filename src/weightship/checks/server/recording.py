@@ -64,9 +64,9 @@ class AnswerRecording:
     def _prepare(self, plan: Plan, saved: Adapted, ask_files: AskFiles | None) -> None:
         """Tokenizes the built-in chat questions, and loads the models whose answers are recorded.
 
-        Those are `saved` and, for a LoRA, its base. `ask_files`, if given, is called now to get the
-        replies of an export's files. No model is loaded unless the release is a text generator with
-        a chat template.
+        Those are `saved`, the release as read back from its files, and, for a LoRA, its base.
+        `ask_files`, if given, is called now to get the replies of an export's files. No model is
+        loaded unless the release is a text generator with a chat template.
         """
         model, tokenizer = plan.release.model, self._tokenizer
         if tokenizer is None or not is_text_generator(model):
@@ -85,9 +85,10 @@ class AnswerRecording:
         }
 
     def result(self) -> Answers | None:
-        """Returns the models' next-token probabilities on built-in questions, for release.json.
+        """Returns the release's and its base's next-token probabilities on built-in chat questions.
 
-        Returns None for a model that does not chat, or cannot run with its weights on disk.
+        They go into release.json. Returns None if nothing could be recorded, as for a model that
+        does not chat, or cannot run with its weights on disk.
         """
         if self._by_model:
             with _skipped_on_failure():
@@ -113,9 +114,9 @@ def _skipped_on_failure() -> Iterator[None]:
 def _build_answers(tokenizer: Any, stops: Ids, prompts: dict[int, Ids], files: Replies) -> Answers:
     """Builds the record of questions and answers that release.json keeps for `verify --server`.
 
-    Each token is stored as a short digest of its text, not as an id. `stops` has the ids that end a
-    reply, and `prompts` each prompt's ids by its number of turns. `files` holds the replies, and
-    the likeliest tokens of every model.
+    Ordinary tokens are stored as short digests of their texts, not as ids. `stops` has the ids that
+    end a reply, and `prompts` each prompt's ids by its number of turns. `files` holds the replies,
+    and the likeliest tokens of every model.
     """
     keys, top_k = _TokenKeys(tokenizer, stops), files.top_k
     questions = tuple(
@@ -142,8 +143,8 @@ def _build_answers(tokenizer: Any, stops: Ids, prompts: dict[int, Ids], files: R
 def _prompts(tokenizer: Any, positions: int | None) -> dict[int, Ids]:
     """Returns the token ids of each built-in question's prompt, by its number of turns.
 
-    A question is left out if the chat template rejects it, or if it is too long for the model's
-    `positions`.
+    A question is left out if the chat template rejects it, or if it is too long for `positions`,
+    the model's context length.
     """
     prompts = {}
     for turns in range(1, len(CONVERSATION) + 1, 2):
@@ -195,7 +196,7 @@ class _NextTokens:
         return found
 
     def _row_of(self, ids: Ids) -> int | None:
-        """Returns the row of the batch that starts with these ids, or None if there is none."""
+        """Returns the index of the input batch's first sequence that starts with `ids`, or None."""
         return next((row for row, each in enumerate(self._batch) if each[: len(ids)] == ids), None)
 
 
@@ -214,7 +215,8 @@ class _TokenKeys:
     def text_key(self, index: int) -> str:
         """Returns a short digest of the text of the token with id `index`, for release.json.
 
-        It is BLANK for an id that the tokenizer lacks, or a token with no text of its own.
+        It returns the marker BLANK instead for an id that the tokenizer lacks, and for a token
+        whose text is empty, whitespace or part of a character.
         """
         is_token = index < len(self._tokenizer)
         return token_key(self._tokenizer.decode([index])) if is_token else BLANK
@@ -222,8 +224,8 @@ class _TokenKeys:
     def probabilities(self, top_k: TopK) -> dict[str, float]:
         """Returns the probabilities in `top_k`, rounded to five digits, as release.json has them.
 
-        A token's key is a short digest of its text, or STOP or BLANK for a special token. Tokens
-        with the same key are added up.
+        A token's key is a short digest of its text, or a shared marker for a stop, special or blank
+        token. Tokens with the same key are added up.
         """
         pairs = zip(map(self._key, top_k.ids), top_k.probabilities, strict=True)
         return {key: float(f"{probability:.5g}") for key, probability in sum_by_key(pairs).items()}
@@ -231,8 +233,9 @@ class _TokenKeys:
     def _key(self, index: int) -> str:
         """Returns the key under which release.json stores the probability of the token id `index`.
 
-        That is STOP for a stop token, BLANK for another special token, and otherwise a short digest
-        of the token's text. For the first two kinds, that digest is added to `self.special`.
+        A stop token gets the marker STOP. Another special token, an unknown id, or a token without
+        readable text gets BLANK. The rest get a short digest of their text. Stop and special tokens
+        are also noted in `self.special`.
         """
         if index not in self._stops and index not in self._special:
             return self.text_key(index)

@@ -88,8 +88,9 @@ class WitnessCheck:
     def has_source_logits(self) -> bool:
         """Tells whether the witness's logits can stand in for a forward pass through the source.
 
-        They cannot if the recipe changes the model or gives its own prompts, if training saw a
-        quantised base, or if the witness holds anything but successful forward passes over text.
+        They cannot if the recipe changes the model, allows another base or gives its own prompts,
+        if training saw a quantised base, or if the witness holds anything but successful forward
+        passes over text.
         """
         witness, plan, recipe = self._witness, self._plan, self._plan.inputs.settings
         kinds = {(each.method, each.is_over_tokens) for each in witness.passes}
@@ -100,9 +101,10 @@ class WitnessCheck:
     def prepare(self, pair: SourceAndRelease, streamed: bool) -> "PreparedWitnessCheck":
         """Sets up the comparison of the release's weights and outputs with the witness.
 
-        With `streamed`, it loads a copy of the release for each recorded forward pass, so that they
-        can run at once. Nothing is set up if the release's weights are meant to differ from
-        training's, as with an average or further adapters; `judge` then loads what it needs.
+        `streamed` leaves the weights on disk. A copy of the release is then loaded for each
+        recorded forward pass, so that they can run at once, unless training used 8-bit layers. If
+        the release's weights are meant to differ from training's, as with an average, the set-up is
+        put off until the result is asked for.
         """
         witness, plan = self._witness, self._plan
         is_side_by_side = streamed and can_run_side_by_side(plan)
@@ -238,8 +240,9 @@ class PreparedWitnessCheck:
     def passes(self) -> list[ForwardPass[object]]:
         """Lists the work that can run ahead on threads, before the witness check is judged.
 
-        That is a forward pass for each input that the witness recorded, and one pass that sketches
-        the weights.
+        That is at most a forward pass for each input that the witness recorded, and one pass that
+        sketches the weights. The list is empty if the release's weights are meant to differ from
+        training's.
         """
         sketches = [ForwardPass(self.comparison.read_sketches)] if self.comparison else []
         return [*self.probe_passes, *sketches]
@@ -284,8 +287,9 @@ def _compare_model(
 ) -> ModelFindings:
     """Compares the weights and outputs of `pair.release` with the witness.
 
-    If the outputs differ, the recipe's `config` may have changed them on purpose. The model is then
-    loaded without those changes, and compared again.
+    If the outputs differ, the recipe's `config` may have changed them on purpose. If undoing such
+    overrides brings the config closer to the witness's, the model is loaded without them and
+    compared again.
     """
     findings = compare_weights_and_outputs(witness, plan, pair, comparison, passes)
     if any(finding.is_fault for finding in findings.outputs):
@@ -348,9 +352,9 @@ def _quantisation_statements(witness: Witness, plan: Plan, pair: SourceAndReleas
 def _evidence_of_other_save(witness: Witness, plan: Plan) -> str | None:
     """Returns a reason to think that the witness was recorded for another checkpoint, or None.
 
-    An example is "it was recorded at step 400, not 500". The witness holds fingerprints of the
-    weight files that lay beside it, and those decide. If it names none of this checkpoint's files,
-    the training step or the names of the files that it did see may tell.
+    An example is "it was recorded at step 400, not 500". The reason may be a weight file whose
+    fingerprint differs from the one in the witness. If the witness lists none of this checkpoint's
+    weight files, it may be another training step or another file name.
     """
     checkpoint = plan.inputs.checkpoint
     assert checkpoint is not None

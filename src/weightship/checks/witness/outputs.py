@@ -80,7 +80,8 @@ def run_probe(model: Any, probe: Pass) -> tuple[torch.Tensor, list[dict[str, Any
     """Runs `model` on the test input that a witness recorded, and returns (output, block samples).
 
     The second value has samples of each transformer block's input and output, and is empty unless
-    `probe.is_isolating`. Raises UnexpectedProbeInputs if the recorded inputs do not suit the model.
+    `probe` is of the kind that feeds each block noise. Raises UnexpectedProbeInputs if the recorded
+    inputs do not suit the model.
     """
     inputs = {
         name: given.model_dump(mode="json", exclude_defaults=True)
@@ -113,10 +114,10 @@ def _are_recorder_inputs(model: Any, method: str, inputs: probes.Inputs) -> bool
 
 
 def has_the_same_blocks(probe: Pass, blocks: list[dict[str, Any]]) -> bool:
-    """Tells whether the hidden-state samples in `blocks` line up with those recorded in `probe`.
+    """Tells whether a model's hidden-state samples, `blocks`, line up with those in a witness.
 
-    They do if the transformer blocks' inputs and outputs come in the same order and sizes. The
-    values are not compared.
+    `probe` is the witness's record of one forward pass. They line up if the transformer blocks'
+    inputs and outputs come in the same order and sizes. The values are not compared.
     """
     recorded = [(sample.side, len(sample.values)) for sample in probe.blocks]
     return recorded == [(sample["side"], sample["values"].numel()) for sample in blocks]
@@ -125,10 +126,11 @@ def has_the_same_blocks(probe: Pass, blocks: list[dict[str, Any]]) -> bool:
 def block_findings(
     probe: Pass, blocks: list[dict[str, Any]], eps: float
 ) -> Iterator[WitnessFinding]:
-    """Compares samples of each transformer block's input and output with those recorded in `probe`.
+    """Compares samples of each transformer block's input and output with those in a witness.
 
-    It yields a finding for each sample in `blocks`, whether it agrees or not. `eps` is the epsilon
-    of the least precise float type involved, and sets the allowed error.
+    `probe` is the witness's record of one forward pass, and `blocks` has the model's samples. Each
+    gets a finding, whether it agrees or not. `eps` is the epsilon of the least precise float type
+    involved, and sets the allowed error.
     """
     bound = _BLOCK_STEPS * max(eps, _FINEST_STEP)
     for sample, found in zip(probe.blocks, (each["values"] for each in blocks), strict=True):
@@ -142,8 +144,8 @@ def block_findings(
 def output_finding(probe: Pass, distance: Distance, eps: float) -> WitnessFinding:
     """Returns a finding on whether a model's final output is within rounding of the witness's.
 
-    `distance` is how far it is from the output recorded in `probe`. `eps` is the epsilon of the
-    least precise float type involved, and sets the allowed error.
+    `distance` is how far it is from the output in `probe`, the witness's record of one forward
+    pass. `eps` is the epsilon of the least precise float type involved, and sets the allowed error.
     """
     bound = (_BLOCK_STEPS if probe.is_isolating else _OUTPUT_STEPS) * max(eps, _FINEST_STEP)
     subject = "the output" if probe.method == "forward" else f"the output of {probe.method}"
@@ -155,8 +157,9 @@ def output_finding(probe: Pass, distance: Distance, eps: float) -> WitnessFindin
 def output_distance(probe: Pass, output: torch.Tensor, first_new_id: int | None) -> Distance:
     """Measures how far a model's `output` is from the sample of it that a witness's `probe` holds.
 
-    It gives the relative error, which is infinite for an output of another shape. For the token
-    logits of an ordinary forward pass, it also gives the KL divergence and the top-token agreement.
+    It gives the relative error, which is infinite if `output` has another number of rows, or too
+    few columns. For the token logits of an ordinary forward pass, it also gives the KL divergence
+    and the top-token agreement.
 
     Args:
         first_new_id: The first token id whose rows the recipe has set. It and later ids are not

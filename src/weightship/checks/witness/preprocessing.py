@@ -123,10 +123,10 @@ def compare_processor(trained: Json, written: Model, folder: Path) -> ProcessorC
 
 
 def _template_file_faults(text: Text, folder: Path) -> Iterator[WitnessFinding]:
-    """Yields a finding for each chat template in `folder` that differs from the witness's `text`.
+    """Yields a finding for each chat template in `folder` that differs from training's.
 
-    The templates are read as a transformers processor reads them, from the files that it shares
-    with the tokenizer.
+    `text` is the witness's record of the tokenizer and its templates. The files are read as a
+    transformers processor reads them. Nothing is yielded unless both sides have templates.
     """
     trained = text.processor_templates or (
         text.templates if (folder / CHAT_TEMPLATE).exists() else {}
@@ -208,10 +208,10 @@ def _comparable_settings(settings: Any) -> Any:
 
 
 def _has_same_form(one: Any, other: Any) -> bool:
-    """Tells whether two settings have one type, are both numbers, or are dicts with the same keys.
+    """Tells whether two processor settings have the same form, so that they can be compared.
 
-    If transformers cannot load a processor to normalise its settings, only such pairs can be
-    compared. `224` and `{"height": 224, "width": 224}` cannot.
+    Two dicts must have the same keys. Other values must have one type, or both be numbers. `224`
+    and `{"height": 224, "width": 224}` differ in form.
     """
     if isinstance(one, dict) and isinstance(other, dict):
         return _comparable_settings(one).keys() == other.keys()

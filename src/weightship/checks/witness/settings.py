@@ -131,8 +131,8 @@ def compare_settings(
 def without_recipe_changes(model: Model, plan: Plan, witness: Witness) -> tuple[Model, list[str]]:
     """Undoes the recipe's `config` overrides that make `model` differ from the witness on purpose.
 
-    An override is undone if the value in the input's config.json matches the witness better. Any
-    other stays, since the recipe then claims to know the value that training had.
+    An override is undone only if the value in the input's config.json matches the witness better.
+    Overrides of the labels and `problem_type` always stay, since no output depends on them.
 
     Returns the model with those keys restored, and their names.
     """
@@ -183,6 +183,11 @@ def _unexplained_differences(witness: Witness, plan: Plan, model: Model) -> Diff
     in_config = token_ids(getattr(text_config(model), EOS_ID, None))
 
     def is_routine(subject: str, before: object, after: object) -> bool:
+        """Tells whether a setting's change from training's value, `before`, is to be expected.
+
+        That applies only to special token ids and `label2id`. `subject` is a dotted key, such as
+        "config.pad_token_id".
+        """
         file, key = subject.partition(".")[0], subject.rpartition(".")[2]
         is_from_base = _is_from_base(plan, file)
         if key == EOS_ID and file == "generation":
@@ -256,9 +261,8 @@ def _restore_keys(keys: Json, original: Json, config: Json) -> None:
 def _config_differences(witness: Witness, model: Model) -> Differences:
     """Returns where `model`'s config differs from the witness's, as {key: (trained, current)}.
 
-    The keys that both have are compared. If training ran this version of transformers, so are all
-    other keys that the model's code reads. Keys that do not affect serving, such as dropout, are
-    ignored.
+    A key that only one of them has can count only if training ran this version of transformers, and
+    the model's code reads that key. Keys that do not affect serving, such as dropout, are ignored.
     """
     config, trained = load_config(model), copy.deepcopy(witness.config)
     released = _as_json(config)
@@ -307,11 +311,12 @@ def _differing_keys(
 
 
 def _config_to_respell(trained: Json, released: Json) -> Json:
-    """Returns `released` with the RoPE settings and the non-numeric values of `trained`.
+    """Returns the config `released` with the RoPE settings and non-numeric values of `trained`.
 
-    Loading the result in transformers converts those values to the installed version's form. The
-    other numbers stay the release's: a config class builds lists as long as a count such as
-    `num_hidden_layers`, so it must never be given one from a witness.
+    `trained` is the witness's config; apart from RoPE, only keys that both have are taken from it.
+    Loading the result in transformers converts those values to the installed version's form. Other
+    numbers are never taken from a witness, since a config class builds lists as long as a count
+    such as `num_hidden_layers`.
     """
     mixed = {key: value for key, value in released.items() if not _ROPE.search(key)}
     for key, value in trained.items():

@@ -98,19 +98,21 @@ class Sketcher:
         return {name for name, sketch in self._sketches.items() if sketch is None}
 
     def row_length(self, sample: WeightSample, name: str) -> int:
-        """Returns the length of a row in the witness's sketch of `sample`.
+        """Returns the length of a row in the witness's sketch of one tensor.
 
-        `name` is the model's weight that holds that tensor.
+        `sample` is the witness's record of that tensor, and `name` is the model's weight that holds
+        it.
         """
         if sample.name in self._parts or self._new_rows.get(name, (0,))[0]:
             return sample.shape[-1] if len(sample.shape) > 1 else 1
         return self._weights[name].row_length
 
     def _sample_row_sums(self, sample: WeightSample, name: str) -> RowSums | None:
-        """Returns the per-row sums for a sketch, over the part of weight `name` that is `sample`.
+        """Returns the per-row sums for a sketch of the tensor that a witness's `sample` records.
 
-        That may be less than the whole weight, if transformers has fused several tensors into it or
-        the recipe has added tokens. Returns None if those rows cannot be picked out.
+        They are taken from the model's weight `name`, or from a part of it, if transformers has
+        fused several tensors into it or the recipe has added tokens. Returns None if the tensor's
+        rows cannot be picked out.
         """
         weight, width = self._weights[name], self.row_length(sample, name)
         height = math.prod(sample.shape) // width
@@ -173,7 +175,8 @@ def worst_mismatch(
 ) -> Mismatch:
     """Compares a weight's sketch with the witness's, and returns the group of rows furthest off.
 
-    There is a result even if all groups agree; only a `share` above 1 is a mismatch.
+    There is a result even if all groups agree; it is a mismatch only if its `share`, the error
+    divided by its bound, is above 1.
 
     Args:
         sample: The witness's record of the weight, which must have a sketch.

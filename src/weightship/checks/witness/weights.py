@@ -113,10 +113,11 @@ class WeightComparison:
         self._source_sketcher = Sketcher(self._source, parts, new_rows, allowances.first_new_id)
 
     def read_sketches(self) -> None:
-        """Computes and caches the sketches of the model's weights, for `findings` to use later.
+        """Computes and caches sketches of the model's weights, to compare with the witness's later.
 
-        It can run on a thread beside the forward passes, since it reads the weights in the same
-        order as they do.
+        A sketch is a few weighted sums for each group of rows. Weights with rows for new tokens are
+        left for later. It can run on a thread beside the forward passes, since it reads the weights
+        in the same order as they do.
         """
         for sample in self._witness.weights:
             positions = self._locate(sample)
@@ -155,9 +156,10 @@ class WeightComparison:
         return sorted((self._converted - located) | self._sketcher.unsketched())
 
     def has_the_base_as_quantised(self) -> bool:
-        """Tells whether the source's base weights equal the dequantised ones that training used.
+        """Tells whether the source's base weights match the dequantised ones that training used.
 
-        That holds for a base that is stored in 4 bits, and whenever training quantised nothing.
+        The elements that the witness sampled are compared, to within about 3%. The result is True
+        if training quantised nothing.
         """
         samples = (each for each in self._witness.weights if self._witness.quantisation_of(each))
         for sample in samples:
@@ -173,8 +175,9 @@ class WeightComparison:
     def _locate(self, sample: WeightSample) -> _SamplePositions | WitnessFinding | None:
         """Finds the elements that the witness sampled from one tensor, in the model being checked.
 
-        transformers may have renamed or fused the tensor. Returns a failing finding if the model
-        lacks it or has it in another shape, and None if there is nothing to compare.
+        transformers may have renamed or fused the tensor. Returns None if the model does not need
+        it, or has rearranged it too much. Otherwise a tensor that is missing, or has another shape
+        than added tokens explain, gives a failing finding.
         """
         grid = torch.cartesian_prod(torch.tensor(sample.rows), torch.tensor(sample.columns))
         flat = grid[:, 0] * math.prod(sample.shape[1:]) + grid[:, 1]
@@ -255,9 +258,9 @@ class WeightComparison:
     ) -> WitnessFinding:
         """Compares every row of a weight with the witness's sketch, and returns the finding.
 
-        `of_samples` is the passing finding on the weight's sampled elements. If the rows agree too,
-        it is returned with the larger of the two errors. Otherwise the result is a failing finding
-        that names the rows and the likely cause.
+        `of_samples` is the passing finding on the weight's sampled elements. If rows differ, the
+        result is a failing finding that names them and the likely cause. Otherwise, even with no
+        sketch to compare, it is `of_samples` with the larger of the two errors.
         """
         worst = self._sketch_mismatch(self._sketcher, sample, positions)
         if worst is None or worst.share <= 1:

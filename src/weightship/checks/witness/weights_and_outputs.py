@@ -80,7 +80,8 @@ def compare_weights_and_outputs(
 ) -> ModelFindings:
     """Compares `pair.release` with the witness: its weights and, if those agree, its outputs.
 
-    As a side effect, the model may be switched to SDPA attention, if training used that.
+    The result also says what could not be compared, such as the outputs of 8-bit layers. As a side
+    effect, the model may be switched to SDPA attention, if training used that.
 
     Args:
         comparison: The comparison of its weights, from `weight_comparison`.
@@ -170,7 +171,10 @@ def own_adapters(plan: Plan) -> tuple[Adapter, ...]:
 
 
 def _coarsest_eps(witness: Witness, pair: SourceAndRelease) -> float:
-    """Returns the epsilon of the coarsest float type in training, the source or the release."""
+    """Returns the epsilon of the coarsest float type in training, the source or the release.
+
+    If training was quantised, it is at least float16's.
+    """
     dtypes = {
         witness.precision,
         *(main_dtype(m.model.tensors) for m in (pair.planned, pair.written)),
@@ -186,7 +190,10 @@ def _has_new_rows(plan: Plan) -> bool:
 
 
 def _first_new_id(plan: Plan, pair: SourceAndRelease) -> int | None:
-    """Returns the first token id that training did not know, or None if no rows were added."""
+    """Returns the first token id that training did not know, or None if the recipe adds no rows.
+
+    A recipe with further adapters is assumed to add rows.
+    """
     return pair.source_vocab_size if _has_new_rows(plan) else None
 
 
