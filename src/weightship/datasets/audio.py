@@ -37,7 +37,7 @@ class Clip:
 
 
 def read_clip(path: str) -> Clip:
-    """Opens the sound file at a path or URL, and decodes it with `decode_clip`."""
+    """Decodes the WAV, FLAC, Ogg or MP3 file at a path or URL into one channel."""
     return decode_clip(locate(path).open())
 
 

@@ -100,10 +100,10 @@ def read_conversations(file: File) -> Iterator[Conversation | BadRecord]:
 
 
 def to_conversation(number: int, record: Any) -> Conversation | BadRecord:
-    """Converts one record into a conversation, or into a `BadRecord` that says what is wrong.
+    """Converts one dataset record into a conversation, or a `BadRecord` that says what is wrong.
 
-    A record that is a list is taken as a list of turns. A dict loses the fields that are used, so
-    pass a copy if it is needed again.
+    `number` is its position in its file. A record that is a list is taken as a list of turns. A
+    dict loses the fields that are used, so pass a copy if it is needed again.
     """
     notes = RecordNotes()
     try:

@@ -67,9 +67,6 @@ class TokenCounter:
     def count_overlapping(self, texts: list[tuple[str, Sequence[str]]]) -> list[int]:
         """Returns the number of tokens in each text, faster where the texts share long passages.
 
-        Each text comes with parts that it may hold, as a templated chat holds its turns. The parts
-        only save time, and do not change the result.
-
         Args:
             texts: Pairs of a text and the passages that it may contain, such as a templated chat
                 and its turns. A passage that several texts share is tokenized once, if the
@@ -90,15 +87,14 @@ class TokenCounter:
     def _count_in_stretches(
         self, texts: list[str], count: _Count, count_overlap: _Count
     ) -> list[int]:
-        """Returns the number of tokens in each text, counting a long text in several stretches.
+        """Returns the number of tokens in each text, counting a long text in pieces to save memory.
 
-        A tokenizer takes hundreds of bytes for each character that it is given at once. So each
-        stretch is counted together with the end of the one before, and the count of that overlap
-        alone is subtracted, which leaves just the tokens that the stretch adds.
+        Each piece is counted together with the end of the one before, and the count of that overlap
+        alone is subtracted.
 
         Args:
-            count: Counts the stretches.
-            count_overlap: Counts the overlaps, and undoes any side effect that `count` had.
+            count: Returns the token counts of a list of pieces.
+            count_overlap: Does the same for overlaps, and undoes any side effect that `count` had.
         """
         totals = count([text[:STRETCH_CHARACTERS] for text in texts]) if texts else []
         for index, text in enumerate(texts):
@@ -189,12 +185,12 @@ def can_count_by_word(backend: Any) -> bool:
 
 
 def _split_out_parts(text: str, parts: Sequence[str]) -> list[str]:
-    """Splits `text` between words, so that each of `parts` in it gives a piece of its own.
+    """Splits `text` between words, so that the passages `parts` in it can be counted separately.
 
-    Such a piece is the part without its first and last word: "a b c d" gives " b c". So it is the
-    same in every text that holds the part, and needs counting only once. The last piece is all the
-    rest of `text`, joined. For a tokenizer that can count by word, the pieces' token counts add up
-    to the text's own.
+    Each part that is found, in order, gives a piece without its first and last word: "a b c d"
+    gives " b c". A part with too few spaces gives none. The last piece is all the rest of `text`,
+    joined. For a tokenizer that never merges across words, the pieces' token counts add up to the
+    text's own.
     """
     inner, rest, position = [], [], 0
     for part in parts:

@@ -113,7 +113,7 @@ def _take_prompt(record: dict[str, Any], notes: RecordNotes) -> list[Message]:
 
     A list of turns, such as `messages`, is returned whole, with any answer that ends it. Otherwise
     the messages are those of `history`, and then `instruction` with its `input`, or a field such as
-    `prompt`.
+    `prompt`. Raises UnusableRecord if one of them is malformed.
     """
     for key in TURN_LIST_KEYS:
         if record.get(key) is not None:
@@ -148,13 +148,14 @@ def _take_prompt(record: dict[str, Any], notes: RecordNotes) -> list[Message]:
 def _take_answers(record: dict[str, Any], *, has_turn_list: bool) -> list[Any]:
     """Removes the answer's fields, such as `output` or `chosen`, from a record, and returns them.
 
+    Raises UnusableRecord if the record has a chosen answer but no rejected one.
+
     Args:
         has_turn_list: Whether the record has a list of turns, such as `messages`.
 
     Returns:
-        `[chosen, rejected]` for a preference pair, `[answer]` for another record, or `[]` if the
-        list of turns includes the answer. The values are unconverted. `chosen` is None if it has no
-        field of its own, and `answer` is None if it is missing.
+        The unconverted values, with None for one that is not found: `[chosen, rejected]` for a
+        preference pair, else `[]` if the record has a list of turns, else `[answer]`.
     """
     chosen, rejected = _take_first(record, _CHOSEN_KEYS), _take_first(record, _REJECTED_KEYS)
     if rejected or (chosen and rejected is not None):
@@ -210,15 +211,15 @@ def _split_pair(
 
 
 def _whole_sequence(prompt: list[Message], answer: list[Message]) -> list[Message]:
-    """Returns the prompt followed by the answer, or the answer alone if it repeats the prompt."""
+    """Returns `prompt + answer`, or just `answer` if it already holds all the prompt's messages."""
     is_repeated = all(message in answer[:-1] for message in prompt)
     return answer if is_repeated else prompt + answer
 
 
 def _split_common_start(chosen: str, rejected: str) -> tuple[str, str, str]:
-    """Splits two plain texts into the prompt that both start with, and the rest of each.
+    """Splits a preference pair's two texts into their common prefix, and the rest of each.
 
-    The prompt ends before a space, so that no word is cut.
+    The prefix ends before a space, so that no word is cut.
     """
     common = chosen[: common_length(chosen, rejected)]
     prompt = common[: max(common.rfind(" "), 0)].rstrip()
@@ -228,7 +229,7 @@ def _split_common_start(chosen: str, rejected: str) -> tuple[str, str, str]:
 def _to_messages(role: str, value: Any, notes: RecordNotes) -> list[Message]:
     """Converts a record's field, which holds one turn, a list of turns or a text, into messages.
 
-    A plain text becomes one message from `role`. Anything suspect is added to `notes`.
+    A text becomes one message from `role`. Warnings, such as an unknown role, are added to `notes`.
     """
     turns = _as_turns(value)
     return (
@@ -239,9 +240,10 @@ def _to_messages(role: str, value: Any, notes: RecordNotes) -> list[Message]:
 
 
 def _as_turns(value: Any) -> list[Any]:
-    """Returns `value` as a list of turns if it is, or lists, a dict with a `role` or `from`.
+    """Returns `value` as a list of chat turns, or `[]` if it holds none, as a plain text does.
 
-    Anything else, such as a text or a list of content parts, gives `[]`.
+    A turn is a dict with a `role` or `from`. A single turn is wrapped in a list, and a list with
+    any turn in it is returned whole.
     """
     turns = value if isinstance(value, list) else [value]
     has_roles = any(isinstance(t, dict) and (t.get("role") or t.get("from")) for t in turns)

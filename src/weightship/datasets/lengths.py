@@ -88,9 +88,12 @@ def _measure_batch(
     counter: TokenCounter,
     with_uses: bool,
 ) -> list[Lengths | BadRecord]:
-    """Returns a batch with each conversation replaced by its lengths, counting all texts at once.
+    """Returns `batch` with each conversation replaced by its token counts, and bad records kept.
 
-    `rendered` holds each conversation's templated texts, by the record's number.
+    Args:
+        rendered: By record number, a conversation's texts under the chat template, and the warnings
+            from rendering them.
+        with_uses: Whether to tally in `counter.uses` how often each token occurs.
     """
     usable = [record for record in batch if isinstance(record, Conversation)]
     texts = [text for record in usable for text in record.texts]
@@ -104,6 +107,7 @@ def _measure_batch(
     of_texts, of_templated = iter(counts[: len(texts)]), iter(counts[len(texts) :])
 
     def lengths(record: Conversation) -> Lengths:
+        """Returns a conversation's lengths, consuming its share of the batch's token counts."""
         sizes = [next(of_texts) for _ in record.texts]
         turns = list(zip((message["role"] for message in record.messages), sizes, strict=True))
         templated, oddities = rendered[record.number]
@@ -132,7 +136,7 @@ def _batches(
 ) -> Iterator[list[Conversation | BadRecord]]:
     """Yields the records in lists of up to `BATCH_RECORDS`.
 
-    A list ends early once its texts reach `BATCH_CHARACTERS`. The last one may be empty.
+    A list ends early once its texts reach `BATCH_CHARACTERS` in all. The last list may be empty.
     """
     batch, characters = [], 0
     for record in records:
@@ -148,12 +152,12 @@ def _batches(
 def _render(tokenizer: Any | None, record: Conversation) -> Rendered:
     """Renders a conversation with the tokenizer's chat template.
 
-    Raises TemplateOverLimit with the record's number if the template exceeds its limits.
+    Raises TemplateOverLimit with the record's number if the template exceeds a resource limit.
 
     Returns:
         The texts, with their special tokens, and a dict of problems, such as that the template left
         a message out. A preference pair gives two texts, and another record one. There are none if
-        `tokenizer` is None, the record is plain text, or the template refuses it.
+        `tokenizer` is None, the record is empty or plain text, or the template refuses it.
     """
     if tokenizer is None or not record.messages or record.is_plain:
         return [], {}
@@ -173,7 +177,10 @@ def _render(tokenizer: Any | None, record: Conversation) -> Rendered:
 
 
 def _first_role_left_out(messages: list[Message], text: str) -> str | None:
-    """Returns the role of the first message whose content a rendered text lacks, or None."""
+    """Returns the role of the first message that `text`, the rendered chat, lacks, or else None.
+
+    Each message's content is searched for in order, without the whitespace around it.
+    """
     position = 0
     for message in messages:
         position = text.find(message["content"].strip(), position)

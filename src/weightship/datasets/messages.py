@@ -91,9 +91,10 @@ def to_message(turn: Any, notes: RecordNotes) -> Message:
 
 
 def to_text(content: Any, notes: RecordNotes) -> str:
-    """Returns a turn's content as one string, joining its parts if it has several.
+    """Returns a chat turn's content as one string, joining its parts if it is a list of them.
 
-    Raises UnusableRecord if the content is missing, or is neither text nor parts.
+    A part with no text, such as an image, adds a warning to `notes`. Raises UnusableRecord if the
+    content is None, or is neither text nor parts.
     """
     if isinstance(content, str):
         return content
@@ -128,7 +129,7 @@ def parse_if_json(value: Any) -> Any:
 def excerpt(value: object) -> str:
     """Returns the first 80 characters of a value's repr, for a report about a dataset.
 
-    Datasets may be private, so this gives "(withheld)" unless `allow_quoting` is in force.
+    Datasets may be private, so this gives "(withheld)" outside an `allow_quoting(True)` block.
     """
     return quote_or_withhold(repr(value)[:80])
 
@@ -136,8 +137,8 @@ def excerpt(value: object) -> str:
 def _text_of_part(part: dict[str, Any], notes: RecordNotes) -> str:
     """Returns the text of one part of a turn's content, such as `{"type": "text", "text": ...}`.
 
-    A `tool_use` part gives its call as JSON. A part with no text, such as an image, gives "" and is
-    added to `notes`.
+    A `tool_use` part gives its call as JSON. A part with no text, such as an image, gives "" and
+    adds a warning to `notes`.
     """
     kind = str(part.get("type"))
     if kind == "tool_use":

@@ -76,7 +76,7 @@ class _JoinedShards(File):
         self.written_at = max((file.written_at for file in files), default=0.0)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        """Fills the buffer from `offset` on, out of as many of the files as that range crosses."""
+        """Fills the buffer from `offset` on, reading the dataset's shards as one joined file."""
         for file in self._files:
             part = buffer[: max(file.size - offset, 0)]
             if part.nbytes:
@@ -84,6 +84,6 @@ class _JoinedShards(File):
             buffer, offset = buffer[part.nbytes :], max(offset - file.size, 0)
 
     def check_unchanged(self) -> None:
-        """Raises if any of the files has changed since it was opened."""
+        """Raises if any of the dataset's shards has changed since it was opened."""
         for file in self._files:
             file.check_unchanged()

@@ -15,7 +15,7 @@ _may_quote: ContextVar[bool] = ContextVar("may_quote", default=False)
 
 @contextlib.contextmanager
 def allow_quoting(is_allowed: bool) -> Iterator[None]:
-    """Sets whether `quote_or_withhold` shows a dataset's text within the block."""
+    """Sets whether reports and errors may quote a dataset's text, within the block."""
     token = _may_quote.set(is_allowed)
     try:
         yield

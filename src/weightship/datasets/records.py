@@ -95,7 +95,11 @@ def read_records(file: File, extra_columns: Collection[str] = ()) -> Iterator[tu
 
 
 def _damage_error(file: File, error: Exception) -> InputError:
-    """Returns the error for a damaged file. Raise it `from None`: the cause may quote the file."""
+    """Returns an InputError that says a dataset file is truncated or damaged.
+
+    `error` may quote private data, so its text is withheld outside an `allow_quoting(True)` block.
+    For the same reason, raise the result `from None`.
+    """
     why = quote_or_withhold(first_line(error))
     return InputError(f"{file.label} is truncated or damaged: {why}.\nCopy or export it again.")
 
@@ -139,7 +143,8 @@ def _json_lines(text: IO[str]) -> Iterator[tuple[int, Any]]:
 def _describe_json_error(error: Exception) -> str:
     """Returns a phrase that says why the JSON decoder failed.
 
-    For a syntax error it quotes the text around the fault, if `allow_quoting` permits.
+    For a syntax error it quotes the text around the fault, but only inside an `allow_quoting(True)`
+    block, since datasets may be private.
     """
     if isinstance(error, json.JSONDecodeError):
         near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
@@ -243,7 +248,11 @@ class _JsonStream:
 
 
 def _columnar_rows(file: File, extra_columns: Collection[str]) -> Iterator[Any]:
-    """Yields each row of a Parquet file or an Arrow stream as a dict, reading a batch at a time."""
+    """Yields each row of a Parquet file or an Arrow stream as a dict, reading a batch at a time.
+
+    Only a chat's columns, such as `messages`, and `extra_columns` are read. Any other text column
+    gets the value "unread".
+    """
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -287,7 +296,7 @@ def _choose_columns(
 
 
 def _no_column_error(label: str, wanted: Collection[str], found: str) -> InputError:
-    """Returns the error for a table that has none of the `wanted` columns."""
+    """Returns the error for the table `label`, whose header `found` has no `wanted` column."""
     return InputError(
         f"{label} has none of the columns {', '.join(wanted)}. It has: {quote_or_withhold(found)}."
     )
@@ -310,10 +319,11 @@ def _encoding_of_table(binary: IO[bytes]) -> str:
 def _delimited_rows(
     text: IO[str], label: str, extra_columns: Collection[str]
 ) -> Iterator[tuple[int, Any]]:
-    """Yields each row of a CSV or TSV file as a dict, with the number that a spreadsheet gives it.
+    """Yields the number, as in a spreadsheet, and a dict of each row of a CSV or TSV file.
 
-    Empty rows and repeated headers are skipped. A row with bad quoting, or with more cells than the
-    header, gives an `UnparsedRecord`.
+    The header must name a chat's column, such as `messages`, or one of `extra_columns`. Empty rows
+    and repeated headers are skipped. A row with bad quoting, or with text beyond the header's last
+    column, gives an `UnparsedRecord` in place of the dict.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     above, separator, header = _find_header(text, label, (*RECORD_KEYS, *extra_columns))
@@ -343,11 +353,12 @@ def _find_header(text: IO[str], label: str, wanted: Collection[str]) -> tuple[in
     """Reads a CSV or TSV file up to its header: the first line that names a `wanted` column.
 
     Returns:
-        The header's line number, the separator, and the names of the columns. The separator is the
-        comma, tab, semicolon or bar that splits the line into the most known column names.
+        The header's line number, the separator, and the names of the columns in lower case. The
+        separator is the comma, tab, semicolon or bar that gives the most known names: those in
+        `wanted`, and a chat's, such as `messages`.
 
     Raises:
-        InputError: None of the first lines is a header, or a known column is there twice.
+        InputError: None of the first 20 lines is a header, or it has a known name twice.
     """
     known, lines = {*wanted, *READ_KEYS}, []
     for number in range(1, _LINES_ABOVE_HEADER + 1):

@@ -59,11 +59,11 @@ def measure(
         max_length: The length at which training truncates, to report how much would be cut off.
         chat_template: Whether to measure under the tokenizer's chat template too, if it has one.
         added_tokens: Tokens whose uses in the records' text are counted.
-        add_row: Is called for each record, with a dict of its number and its token counts, or of
-            why it is unusable. The keys are among `COLUMNS`.
+        add_row: Is called for each record, with a dict of its figures, such as its token counts, or
+            of why it is unusable.
 
     Raises:
-        InputError: The file has no usable record, or no tokens in any.
+        InputError: The file is damaged, has no usable record, or has no tokens in any.
     """
     counter, tally = TokenCounter(tokenizer), _Tally()
     templating = tokenizer if chat_template and tokenizer.chat_template else None
@@ -88,8 +88,8 @@ def measure(
 def _no_tokens_error(file: File, figures: dict[str, Any]) -> InputError:
     """Returns the error for a dataset with no tokens at all.
 
-    As likely causes, it lists the unusable records, the suspect ones and the unread fields that
-    `figures` records.
+    As likely causes, it lists the kinds of unusable and suspect records, and the uncounted fields,
+    from `figures`, the dataset's statistics.
     """
     findings = (*figures["bad_records"], *figures["oddities"])
     seen = [f"{found['kind']}: {found['example']}".rstrip(": ") for found in findings]
@@ -184,9 +184,10 @@ def _printable(text: str) -> str:
 
 
 def _table_row(record: Lengths | BadRecord) -> dict[str, Any]:
-    """Returns one record's number and token counts as a dict, whose keys are among `COLUMNS`.
+    """Returns one dataset record's row for the table of per-record statistics.
 
-    A bad record has only its number and the kind of its fault.
+    It has the record's number, its count of assistant turns, its token counts, and its oddities
+    (warnings such as "empty turn"). An unusable record has only its number and its kind of fault.
     """
     if isinstance(record, BadRecord):
         return {"record": record.number, "bad": record.kind}
@@ -205,19 +206,19 @@ def _table_row(record: Lengths | BadRecord) -> dict[str, Any]:
 
 
 def _total_tokens(lengths: Counter[int]) -> int:
-    """Returns the sum of all the lengths, each taken as often as it occurs."""
+    """Returns the sum of each length times its count, given a count for each length in tokens."""
     return sum(length * count for length, count in lengths.items())
 
 
 def _mean(lengths: Counter[int]) -> float:
-    """Returns the mean of the lengths, or 0 if there are none."""
+    """Returns the mean length, given how often each length occurs, or 0 if there are none."""
     return _total_tokens(lengths) / max(lengths.total(), 1)
 
 
 def _summarise(lengths: Counter[int]) -> dict[str, Any]:
-    """Returns the count, sum, mean, extremes and percentiles of the lengths, which are not empty.
+    """Returns the count, sum, mean, extremes and percentiles of some lengths in tokens.
 
-    Percentiles are by nearest rank, so each is a length that occurs.
+    `lengths` says how often each occurs, and must not be empty. Percentiles are by nearest rank.
     """
     ordered = sorted(lengths)
     ranks = list(itertools.accumulate(lengths[length] for length in ordered))
@@ -232,9 +233,10 @@ def _summarise(lengths: Counter[int]) -> dict[str, Any]:
 
 
 def _bin_edges(lengths: Counter[int]) -> range:
-    """Returns the edges of at most MAX_BINS bins, whose width is 1, 2 or 5 times a power of ten.
+    """Returns the edges of at most `MAX_BINS` equal bins, for a histogram of `lengths`.
 
-    They reach only past the 99th percentile, so that one huge record does not squeeze the bars.
+    Their width is 1, 2 or 5 times a power of ten. They end just past the 99th percentile, so that
+    one huge record does not squeeze the bars.
     """
     spread = _summarise(lengths)
     for step in (unit * 10**power for power in itertools.count() for unit in (1, 2, 5)):

@@ -110,7 +110,7 @@ def _one_or_many(value: object) -> object:
 def allow_boolean(section: type[Settings]) -> BeforeValidator:
     """Returns a validator that lets a recipe's section be written as a boolean, as in `gguf: true`.
 
-    `true` gives the section's defaults, and `false` gives None.
+    `true` gives the defaults of the settings class `section`, and `false` gives None.
     """
     return BeforeValidator(
         lambda value: {"true": {}, "false": None}.get(str(value).lower(), value),

@@ -96,7 +96,7 @@ def parse_recipe(
         return validate(Recipe, named, folder, label).model_copy(update=source)
 
     def without(section: str) -> Recipe | None:
-        """Returns the recipe without one top-level key's overrides, or None if it is invalid so."""
+        """Returns the recipe without the overrides under `section`, or None if that is invalid."""
         try:
             return with_overrides(k for k in overrides if k.partition(".")[0] != section)
         except InputError:  # The recipe cannot do without this override.
@@ -140,8 +140,9 @@ def _is_weakened(section: str, original: Recipe | None, run: Recipe) -> bool:
 def _verifies_as_much(run: Verify, original: Verify) -> bool:
     """Tells whether the overridden `verify` section, `run`, checks all that `original` does.
 
-    It must keep the behaviour check and the original's prompts, and be as strict about the witness.
-    If `original` has the behaviour check off, any `run` will do.
+    It must keep the behaviour check and the original's prompts. It must also require a witness or
+    have the original's `witness` setting, unless that is "off". If `original` has the behaviour
+    check off, any `run` will do.
     """
     if not original.behaviour:
         return True
@@ -187,10 +188,11 @@ def _validated(model: type[Model], content: Any, folder: Path, label: str) -> Mo
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """Parses the `KEY=VALUE` pairs of `--set` into overrides, by dotted key.
+    """Parses the `KEY=VALUE` pairs of `--set` into overrides of a recipe, by dotted key.
 
-    A value in [], {} or quotes is read as YAML. An empty value or `null` restores the default. Any
-    other value stays text.
+    A list, a mapping or a quoted value is read as YAML, except for a token as in `pad_token=[PAD]`.
+    An empty value or `null` gives None, which restores the default. Any other value stays text.
+    Raises InputError for a malformed pair.
     """
     overrides = {}
     for assignment in assignments:
@@ -253,6 +255,7 @@ def _expand_variables(text: str, label: str) -> str:
     """
 
     def value_of(match: re.Match[str]) -> str:
+        """Returns the environment's value for a matched `${NAME}`, or `${NAME}` for `$${NAME}`."""
         escaped, name = match.groups()
         if escaped:
             return f"${{{name}}}"
@@ -264,9 +267,10 @@ def _expand_variables(text: str, label: str) -> str:
 
 
 def _format_validation_error(model: type[BaseModel], fault: Any) -> str:
-    """Formats one entry of a pydantic ValidationError for the user, as `dotted.key: problem`.
+    """Formats `fault`, one entry of a pydantic ValidationError, as `dotted.key: problem`.
 
-    For an unknown key, it suggests a similar key of `model` if there is one.
+    For an unknown key, it suggests a similar key of the settings class `model` if there is one. An
+    error about the whole of `model` has no key.
     """
     known = list(_dotted_keys(model))
     parts = [str(part) for part in fault["loc"] if not isinstance(part, int)]

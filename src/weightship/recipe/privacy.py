@@ -44,7 +44,7 @@ def public_location(location: str, recipe: TopLevel) -> str:
 
     If the recipe's paths use an environment variable, its value in `location` turns back into
     `${NAME}`. A path that is still absolute is made relative to the recipe's folder, if it lies
-    there and that folder is deeper than `/home`. Otherwise only its last part is kept.
+    there and that folder is deeper than `/home`. Any other absolute path keeps only its last part.
     """
     for variable, value in _variable_values(recipe):
         location = re.sub(rf"(?<![^\W_]){re.escape(value)}(?![^\W_])", variable, location)
@@ -61,8 +61,8 @@ def public_location(location: str, recipe: TopLevel) -> str:
 def public_settings(value: Any, key: str, recipe: TopLevel) -> Any:
     """Returns a copy of a recipe's settings without private text or local folders, for publishing.
 
-    Prompts and `evaluate.command` are replaced by a digest. Absolute paths are shortened by
-    `public_location`.
+    Prompts and `evaluate.command` are replaced by a digest. Absolute paths are shortened, for
+    example to a path from the folder of `recipe`, or to their last part.
 
     Args:
         value: The recipe as nested dicts and lists, or a part of it.
@@ -82,8 +82,7 @@ def _variable_values(recipe: TopLevel) -> list[tuple[str, str]]:
     """Returns `("${NAME}", value)` pairs for the environment variables in the recipe's paths.
 
     A variable has up to three pairs: its value as it is, as a normalised path, and without an
-    `@revision`. The longest value comes first, so that a caller which replaces them in order
-    replaces a value that contains another one whole.
+    `@revision`. The longest value comes first, so that it is replaced before any value inside it.
     """
     values = {name: os.environ.get(name, "") for name in _variable_names(recipe.written, "")}
     # Since its expansion, a path may have been normalised, and a Hub id may have lost its revision.

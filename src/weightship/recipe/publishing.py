@@ -35,7 +35,10 @@ _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600}
 
 
 def check_registry_name(text: str) -> str:
-    """Returns the text if it is hf://ORG/NAME or models:/NAME, and raises ValueError if not."""
+    """Returns `text` if it names a Hub repository (hf://ORG/NAME) or MLflow model (models:/NAME).
+
+    Raises ValueError otherwise.
+    """
     if not re.fullmatch(r"(hf://\w[\w.-]*/|models:/)\w[\w.-]*", text, re.ASCII):
         raise ValueError("should be hf://ORG/NAME or models:/NAME, of letters, digits and ._-")
     return text
@@ -187,7 +190,10 @@ class Publishing(TopLevel):
     @field_validator("output", "latest", mode="before")
     @classmethod
     def _check_placeholders(cls, value: object) -> object:
-        """Allows only {name}, {id}, {checkpoint} and {step} as placeholders in a path."""
+        """Refuses an unknown placeholder in the recipe's `output` or `latest`.
+
+        The known ones are {name}, {id}, {checkpoint} and {step}.
+        """
         for found in re.findall(r"\{(\w*)\}", str(value)):
             if found not in PLACEHOLDERS:
                 known = ", ".join(f"{{{name}}}" for name in PLACEHOLDERS)

@@ -85,12 +85,12 @@ class Metric(Settings):
 
     @property
     def best_is(self) -> str:
-        """Which end of the metric is best, "min" or "max", with the default filled in."""
+        """Which end of the metric is best, "min" or "max": `direction`, or by default "min"."""
         return self.direction or "min"
 
     @model_validator(mode="after")
     def _require_direction(self) -> Self:
-        """Requires `direction`, unless the metric's name ends in `loss`."""
+        """Requires `direction` (min or max) in `pick`, unless the metric's name ends in `loss`."""
         if self.direction is None and not self.metric.endswith("loss"):
             raise ValueError(f"say whether {self.metric} is best at direction: min, or max")
         return self
@@ -226,10 +226,10 @@ class Verify(Settings):
         return self.witness not in ("auto", "off")
 
     def required_checks(self) -> tuple[str, ...]:
-        """Returns the checks that a release must have passed to satisfy this `verify` section.
+        """Names the checks that a release must have passed to satisfy this `verify` section.
 
-        They are "behaviour", and "prompt DIGEST" for each of `prompts`. With the behaviour check
-        off, there are none.
+        They are "behaviour", and "prompt DIGEST" with a short hash of each of `prompts`. With the
+        behaviour check off, there are none. The witness is not included.
         """
         prompts = (f"prompt {digest_of(prompt)[:12]}" for prompt in self.prompts)
         return ("behaviour", *prompts) if self.behaviour else ()
@@ -243,7 +243,7 @@ class Cluster(Settings):
     @field_validator("address")
     @classmethod
     def _check_address(cls, address: str) -> str:
-        """Requires HOST:PORT, with or without `tcp://` or `tls://` before it."""
+        """Requires the Dask scheduler's address to be HOST:PORT, perhaps after tcp:// or tls://."""
         if not re.fullmatch(r"((tcp|tls)://)?([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", address):
             raise ValueError("should be tcp://HOST:PORT or tls://HOST:PORT")
         return address
@@ -264,7 +264,7 @@ class Schedule(Settings):
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> dict[str, Any]:
-        """Makes the JSON Schema accept that short form too."""
+        """Returns the JSON Schema of `schedule`, widened to accept a bare cron string too."""
         schema = handler.resolve_ref_schema(handler(core_schema))
         schema["type"] = ["string", "object"]
         return schema
@@ -368,9 +368,9 @@ class Recipe(Publishing, Loading):
 
     @model_validator(mode="after")
     def _require_input(self) -> Self:
-        """Requires `checkpoint` or `coreml.source`, and refuses `coreml.convert` without a merge.
+        """Requires the recipe to have `checkpoint` or `coreml.source`.
 
-        That is, `coreml.convert` cannot go with `lora.merge: false`.
+        It also refuses `coreml.convert` together with `lora.merge: false`.
         """
         if not self.checkpoint and not (self.coreml and self.coreml.source):
             raise ValueError("checkpoint is required, unless coreml.source is given")

@@ -54,7 +54,7 @@ def one_torch_thread() -> Iterator[None]:
 
 
 def column_sums(tensor: Tensor, *, squared: bool = False) -> np.ndarray:
-    """Returns the sum of a tensor's rows in float64, reading a tile at a time.
+    """Returns the sum of a tensor's rows in float64, reading a few rows at a time.
 
     A tensor of shape (rows, ...) gives a flat array with as many elements as one row has. With
     `squared`, the squares of the elements are summed.
@@ -76,9 +76,9 @@ class MeanRows(ArrayTensor):
     source: Tensor
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        """Returns a function that reads a range of elements. Each row is the source's mean row.
+        """Returns a function that reads a range of this tensor, whose rows are all one mean row.
 
-        The whole source is read once, in this call, to find that mean row.
+        That is the mean of the rows of `self.source`, which this call reads whole.
         """
         mean = column_sums(self.source) / self.source.shape[0]
         if self.dtype != "float64":
@@ -107,7 +107,10 @@ def _one_blas_thread() -> Iterator[None]:
 
 
 def _tile_sums(rows: np.ndarray, dtype: str, squared: bool) -> np.ndarray:
-    """Returns the column sums in float64 of a (rows, width) array that holds `dtype`."""
+    """Returns the float64 column sums of a 2-D array, or those of its squares if `squared` is set.
+
+    `dtype` is the elements' real type, since NumPy holds bfloat16 and float8 as raw integers.
+    """
     if dtype != "float64":
         rows = convert_dtype(rows.reshape(-1), dtype, "float32").reshape(rows.shape)
     return (np.square(rows, dtype=float) if squared else rows).sum(axis=0, dtype=float)

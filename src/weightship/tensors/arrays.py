@@ -21,7 +21,10 @@ def array_dtype(dtype: str) -> np.dtype:
 
 
 def as_array(values: "torch.Tensor", dtype: str) -> np.ndarray:
-    """Converts a torch tensor to `dtype`, and returns it as a contiguous array."""
+    """Converts a torch tensor to `dtype`, and returns it as a contiguous NumPy array.
+
+    NumPy lacks bfloat16 and float8, so those come as unsigned integers with the same bits.
+    """
     return (
         values.to(torch_dtype(dtype))
         .contiguous()
@@ -31,16 +34,16 @@ def as_array(values: "torch.Tensor", dtype: str) -> np.ndarray:
 
 
 def as_torch(values: np.ndarray, dtype: str) -> "torch.Tensor":
-    """Returns a torch tensor of `dtype` that shares the array's memory. No value is converted."""
+    """Returns a torch tensor over the array's own memory, with its bits read as `dtype`."""
     import torch
 
     return torch.from_numpy(values).view(torch_dtype(dtype))
 
 
 def convert_dtype(values: np.ndarray, source: str, target: str) -> np.ndarray:
-    """Converts an array that holds elements of dtype `source` to dtype `target`.
+    """Converts an array's elements from dtype `source` to dtype `target`, rounding as torch does.
 
-    torch does the conversion, so values round as they do there.
+    NumPy lacks bfloat16 and float8, so arrays hold those as unsigned integers with the same bits.
     """
     if source == target:
         return values

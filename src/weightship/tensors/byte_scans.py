@@ -34,10 +34,9 @@ def find_non_finite(content: memoryview, dtype: str) -> str | None:
 
 
 def longest_zero_run(content: memoryview) -> tuple[int, int] | None:
-    """Returns the length and the offset, in bytes, of the longest run of zeros, or None.
+    """Returns the length and the offset, in bytes, of the longest run of zeros in `content`.
 
-    Only whole blocks of 256 zero bytes count. Where no block starts with a zero word, as is usual,
-    one word of each block is all that is looked at.
+    Only aligned blocks of 256 zero bytes count. Returns None if there is no such block.
     """
     count = content.nbytes // _BLOCK_BYTES
     blocks = np.frombuffer(content, np.uint64, count * _BLOCK_WORDS).reshape(count, _BLOCK_WORDS)

@@ -44,6 +44,7 @@ def same_values(first: Tensor, second: Tensor, *, equal_nan: bool = False) -> bo
     import torch
 
     def same_tile(one: torch.Tensor, other: torch.Tensor) -> bool:
+        """Tells whether two slices hold the same numbers; NaNs match only with `equal_nan`."""
         if one.dtype != other.dtype:  # Only then, as float64 cannot tell all int64s apart.
             one, other = one.double(), other.double()
         if equal_nan:
@@ -72,10 +73,10 @@ def same_samples(first: Tensor, second: Tensor) -> bool:
 
 
 def differing_samples(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> Iterator[str]:
-    """Yields the names of the tensors that differ between `first` and `second`, by a few slices.
+    """Yields the names of the tensors that differ between two models, judged by a few slices.
 
-    Names that only one of them has are skipped. If any file is remote, only a few of the tensors
-    are compared; see `names_to_sample`.
+    Names that only one model has are skipped, and a copy rounded to 16 bits counts as equal. If any
+    file is remote, at most 32 tensors are compared.
     """
     for name in names_to_sample({n: (first[n], second[n]) for n in first if n in second}):
         if not same_samples(first[name], second[name]):
@@ -97,7 +98,10 @@ def names_to_sample(tensors: Mapping[str, tuple[Tensor, ...]]) -> list[str]:
 
 
 def sample(tensor: Tensor, slice_elements: int = _SLICE_ELEMENTS) -> "torch.Tensor":
-    """Returns a few evenly spaced slices of a tensor, end to end in one flat float64 tensor."""
+    """Returns four evenly spaced slices of a tensor, end to end in one flat float64 tensor.
+
+    Each has `slice_elements` elements. A tensor no larger than the four together is returned whole.
+    """
     import torch
 
     read = tensor.reader()

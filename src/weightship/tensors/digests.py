@@ -65,7 +65,7 @@ class SourceDigests:
         """Feeds `content`, just read from `offset` within a stored tensor, into that tensor's hash.
 
         Pass this method as `observe` to a tensor's reader. Bytes that were hashed before are
-        skipped. So is a read that would leave a gap, whose bytes `finish` reads again.
+        skipped. So is a read that starts beyond the bytes hashed so far; `finish` makes up for it.
         """
         running = self._running_digest(stored)
         if offset <= running.bytes_seen < offset + content.nbytes:
@@ -74,14 +74,12 @@ class SourceDigests:
     def finish(
         self, parts: Iterable[Stored]
     ) -> tuple[dict[Extent, str], dict[Extent, IntegrityEvidence]]:
-        """Completes the hash of each stored tensor in `parts`, reading any bytes not yet observed.
-
-        Any bytes that the save skipped, or read out of order, are read now.
+        """Completes the hash of each stored tensor in `parts`, reading any bytes not yet hashed.
 
         Returns:
             Two dicts, keyed by each tensor's file, offset and size. The first has its BLAKE3 digest
-            in hex. The second has its CRC-32 or the place of its longest run of zeros, which help
-            to tell whether the file is damaged.
+            in hex. The second has its CRC-32 or the place of its longest run of zeros, if any,
+            which help to tell whether the file is damaged.
         """
         digests, evidence = {}, {}
         for stored in parts:
@@ -116,6 +114,7 @@ def derivation_digests(
     known: dict[int, str] = {}
 
     def digest(value: object) -> str:
+        """Describes a value as text: a tensor by a hash, a tuple by its items, the rest by repr."""
         if isinstance(value, tuple):
             return f"({','.join(map(digest, value))})"
         if not isinstance(value, Tensor):
@@ -134,11 +133,11 @@ def derivation_digests(
 def find_crc_failures(parts: Iterable[Stored], crcs: Mapping[Extent, int]) -> Iterator[Stored]:
     """Checks the CRC-32s of zip members, and yields one tensor from each member that is damaged.
 
-    Such members hold the tensors of a `torch.save` file. A member's CRC is combined from those of
-    the tensors in it, so only the bytes between them are read. Tensors that lie in no member are
-    skipped.
+    A member's CRC is combined from those of the tensors in it, so only its other bytes are read.
 
     Args:
+        parts: The tensors whose members to check, as in a `torch.save` file. Those that lie in no
+            member with a CRC are skipped.
         crcs: The CRC-32 of each part's own bytes, by its file, offset and size.
     """
     members: dict[tuple[str, ArchiveMember], list[Stored]] = defaultdict(list)
@@ -170,10 +169,9 @@ class _RunningDigest:
         self._longest, self._zeros_at = 0, 0
 
     def update(self, content: memoryview) -> None:
-        """Adds the tensor's next bytes to its hash, and to its CRC-32 if it has one.
+        """Adds a tensor's next bytes to its hash, and to its CRC-32 if its zip archive records one.
 
-        With no CRC, the bytes are searched for the longest run of zeros, a sign of an unfinished
-        file.
+        Otherwise it tracks the longest run of zeros in the bytes, a sign of an unfinished file.
         """
         from weightship.tensors.byte_scans import longest_zero_run
 
@@ -185,14 +183,18 @@ class _RunningDigest:
         self.bytes_seen += content.nbytes
 
     def evidence(self) -> IntegrityEvidence:
-        """Returns the CRC-32 of the bytes so far, or else where their longest run of zeros lies."""
+        """Returns what may show damage in the bytes hashed so far of one tensor.
+
+        That is their CRC-32, if the tensor's zip archive records one to compare. Otherwise it is
+        the file offset of their longest run of zeros, if one was found.
+        """
         return IntegrityEvidence(self._crc, self._zeros_at if self._longest else None)
 
 
 def _combine_crcs(first: int, second: int, second_size: int) -> int:
-    """Returns the CRC-32 of two runs of bytes end to end, from the CRC of each.
+    """Returns the CRC-32 of two runs of bytes end to end, from their CRCs `first` and `second`.
 
-    This is zlib's crc32_combine, which Python lacks.
+    `second_size` is the second run's length. This is zlib's crc32_combine, which Python lacks.
     """
     return _multiply_polynomials(first, _x_to_the(8 * second_size)) ^ second
 
@@ -206,14 +208,14 @@ def _continue_crc(crc: int, file: File, start: int, stop: int) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def _x_to_the(power: int) -> int:
-    """Returns the polynomial x ** power, modulo the CRC-32 polynomial."""
+    """Returns the polynomial x ** power, modulo the CRC-32 polynomial, with bit 31 as x ** 0."""
     if power < 32:
         return _CRC_ONE >> power
     return _multiply_polynomials(_x_to_the(power // 2), _x_to_the(power - power // 2))
 
 
 def _multiply_polynomials(a: int, b: int) -> int:
-    """Multiplies two polynomials over GF(2), modulo the CRC-32 polynomial."""
+    """Multiplies two polynomials over GF(2), modulo the CRC-32 polynomial. Bit 31 is x ** 0."""
     product = 0
     while a:
         if a & _CRC_ONE:

@@ -46,7 +46,7 @@ PLAIN_FLOATS = ("float64", "float32", "float16", "bfloat16")
 
 
 def torch_dtype(name: str) -> "torch.dtype":
-    """Returns torch's dtype for a key of `DTYPES`. Calling this imports torch."""
+    """Returns torch's dtype for a name such as "bfloat16". Calling this imports torch."""
     import torch
 
     return getattr(torch, name)

@@ -172,8 +172,8 @@ def bytes_of(values: "torch.Tensor") -> memoryview:
 def tile_bounds(shape: Shape) -> Iterator[tuple[int, int]]:
     """Yields the flat start and stop of each tile, a cache-sized piece of a tensor of `shape`.
 
-    A tile has at most twice TILE_ELEMENTS, and consists of whole rows. A row here spans as many of
-    the last axes as fit into TILE_ELEMENTS; if even the last axis is longer, it is cut too.
+    A tile has at most twice `TILE_ELEMENTS` elements. It ends on a whole row, unless the tensor is
+    a vector or its last axis is longer than `TILE_ELEMENTS`.
     """
     total = math.prod(shape)
     rows = (math.prod(shape[axis:]) for axis in range(1, len(shape)))
@@ -206,8 +206,8 @@ def by_rows(width: int, read_rows: Callable[[int, int], "torch.Tensor"]) -> Read
 def arrays_by_rows(width: int, read_rows: Callable[[int, int], "np.ndarray"]) -> ArrayReader:
     """Returns a function that reads any flat range of elements, given one that computes whole rows.
 
-    This is `by_rows` for NumPy. `read_rows(first, last)` must return a contiguous array of those
-    rows, each of `width` elements.
+    `read_rows(first, last)` must return a contiguous NumPy array of the rows from `first` up to but
+    not including `last`, each of `width` elements.
     """
 
     def read(start: int, stop: int) -> "np.ndarray":
@@ -226,6 +226,7 @@ def stored_parts(*tensors: Tensor) -> list[Stored]:
     seen: set[int] = set()
 
     def visit(value: object) -> None:
+        """Adds to `found` each file-backed tensor in `value`, searching tuples and fields."""
         if isinstance(value, Stored):
             found[value] = None
         elif isinstance(value, tuple):
@@ -241,5 +242,5 @@ def stored_parts(*tensors: Tensor) -> list[Stored]:
 
 
 def source_file_label(tensor: Tensor) -> str:
-    """Returns the label of the file that `tensor` comes from, or of the first if there are more."""
+    """Returns the name, for messages, of the first file that a lazy tensor is computed from."""
     return stored_parts(tensor)[0].file.label

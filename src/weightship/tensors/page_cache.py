@@ -39,7 +39,8 @@ class CachePolicy:
     def for_model(cls, nbytes: int) -> "CachePolicy":
         """Chooses what stays in the page cache for a model of `nbytes`, by the memory now free.
 
-        The input stays if one copy of the model fits, and the output too if two do.
+        The weights that are read stay if the model fits once. The written copy stays too if it fits
+        twice.
         """
         available = psutil.virtual_memory().available
         return cls(keeps_input=nbytes < available, keeps_output=2 * nbytes < available)
@@ -47,8 +48,9 @@ class CachePolicy:
     def after_read(self, stored: Stored, offset: int, content: memoryview) -> None:
         """Drops the bytes that were just read from the page cache, unless `keeps_input` is set.
 
-        They are dropped in blocks of 4 MiB, each once its end has been read. Pass this method as
-        `observe` to a tensor's reader.
+        `content` was read at `offset` within the tensor `stored`. Whole blocks of 4 MiB are
+        dropped, each once its end has been read. Pass this method as `observe` to a tensor's
+        reader.
         """
         start = stored.offset + offset
         first, last = start // _BLOCK_BYTES, (start + content.nbytes) // _BLOCK_BYTES
@@ -73,10 +75,10 @@ class TrailingEvictor:
         self._furthest: dict[int, int] = {}
 
     def advance_to(self, step: int) -> None:
-        """Records that the calling thread is at `step`, and uncaches tensors that all have passed.
+        """Records the calling thread's progress, and drops old tensors from the page cache.
 
-        A step's tensors are dropped from the page cache once the slowest thread is more than
-        `_STEPS_KEPT` steps beyond it.
+        `step` is an index into the groups of tensors that all the threads read in order. A visited
+        group is dropped once the slowest thread is more than `_STEPS_KEPT` steps beyond it.
         """
         thread = threading.get_ident()
         with self._lock:

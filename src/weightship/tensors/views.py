@@ -34,7 +34,7 @@ class Cast(ArrayTensor):
     source: Tensor
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        """Returns a function that reads a range of the source's elements, converted to `dtype`."""
+        """Returns a function that reads a range of the wrapped tensor, cast to `self.dtype`."""
         from weightship.tensors.arrays import convert_dtype
 
         read = self.source.array_reader(observe)
@@ -97,7 +97,7 @@ class Window(Tensor):
 
 
 def window(source: Tensor, shape: Shape, offset: int = 0, strides: Shape | None = None) -> Tensor:
-    """Returns a lazy view of `source`, or `source` itself if the view would change nothing.
+    """Returns a lazy view of `source` like `torch.as_strided`, or `source` if nothing would change.
 
     `offset` and `strides` count elements. With no strides, the view is the run of consecutive
     elements from `offset` on, under the new shape.
@@ -128,7 +128,7 @@ class Joined(ArrayTensor):
     parts: tuple[Tensor, ...]
 
     def array_reader(self, observe: Observer | None = None) -> ArrayReader:
-        """Returns a function that gives a range of the joined elements as a flat NumPy array.
+        """Returns a function that reads a range of `self.parts`, laid end to end, as a flat array.
 
         A part's own reader is made only when the part is reached, and at most two are kept.
         """
@@ -172,7 +172,10 @@ class Mosaic(Tensor):
     corners: tuple[Shape, ...]
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a function that assembles a range of elements from the boxes that overlap it."""
+        """Returns a function that assembles a range of elements from this tensor's shards.
+
+        The shards, `self.boxes`, are rectangular. Only those with rows in the range are read.
+        """
         import torch
 
         opened = functools.cache(lambda index: self.boxes[index].reader(observe))

@@ -57,6 +57,7 @@ def read(location: Location, hints: Hints) -> Weights | None:
     opened: dict[str, File] = {}
 
     def open_data(name: str) -> File:
+        """Opens a `.distcp` file by name, only once, or raises InputError if it is missing."""
         if name not in opened:
             if name not in folder.files:
                 raise InputError(
@@ -93,9 +94,10 @@ def read(location: Location, hints: Hints) -> Weights | None:
 
 
 def _find_folder(location: Location) -> Folder | None:
-    """Returns the folder of a distributed checkpoint, or None if the location has none.
+    """Returns the folder of a `torch.distributed.checkpoint` save, or None if none is found.
 
-    The location may be that folder, one of its files, or the Trainer's checkpoint above it.
+    `location` may be that folder, its `.metadata`, one of its `.distcp` files, or the Hugging Face
+    Trainer's checkpoint above it.
     """
     folder = location.folder
     if location.file is not None:
@@ -125,14 +127,13 @@ def _reporting_bad_metadata(file: File) -> Iterator[None]:
 def _sets_of_tensors(entries: dict[str, Any], paths: dict[str, Any]) -> dict[str, dict[str, str]]:
     """Groups the tensors of a distributed checkpoint by the nested dict that they were saved in.
 
-    Entries that are no tensors are left out.
-
     Args:
-        entries: The metadata's `state_dict_metadata`.
-        paths: The metadata's `planner_data`.
+        entries: The record in `.metadata` of each saved value, by its flattened key. Values that
+            are no tensors are left out.
+        paths: For each flattened key, the nested keys that it was joined from.
 
     Returns:
-        Each tensor's key in `entries`, by its dict's dotted key and then by its name there, as in
+        Each tensor's flattened key, by its dict's dotted key and then by its name there, as in
         `{"model": {"fc.weight": "model.fc.weight"}}`.
     """
     sets: dict[str, dict[str, str]] = {}

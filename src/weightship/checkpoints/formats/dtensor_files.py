@@ -46,8 +46,9 @@ def gather_state_dict(files: Sequence[File]) -> dict[str, Tensor]:
 def _join_shards(name: str, dtensors: list[Inert], files: Sequence[File]) -> Tensor:
     """Joins each rank's DTensor shard of the tensor `name` into one lazy tensor.
 
-    `dtensors` and their `files` are in order of rank. Raises InputError if a file was written by
-    another rank than its position says, or if the shards do not add up to the tensor's shape.
+    `dtensors` and their `files` are in order of rank. Ranks that only replicate earlier ones are
+    ignored. Raises InputError if a shard was written by another rank than its position says, or if
+    the shards do not add up to the tensor's shape.
     """
     shape: Shape = tuple(dtensors[0].arguments[2])
     axis = _sharded_axis(dtensors[0], f"{files[0].label}: {name}")
@@ -79,7 +80,8 @@ def _join_shards(name: str, dtensors: list[Inert], files: Sequence[File]) -> Ten
 def _sharded_axis(dtensor: Inert, label: str) -> int | None:
     """Returns the axis along which a DTensor is sharded, or None if every rank has all of it.
 
-    Raises InputError unless the placements are FSDP's: only the mesh's last axis may shard.
+    Raises InputError unless the placements are FSDP's: `Shard` or `Replicate` on the device mesh's
+    last axis, and `Replicate` on the others.
     """
     placements = _attributes(_attributes(dtensor)["_spec"])["placements"]
     *outer, inner = kinds = [each.origin.rpartition(".")[2] for each in placements]
@@ -103,5 +105,5 @@ def _shape_without(shape: Shape, axis: int) -> Shape:
 
 
 def _mixed_saves_error(problem: str) -> InputError:
-    """Returns the error for rank files that do not belong together."""
+    """Returns an InputError that states `problem`, and asks for the rank files of a single save."""
     return InputError(f"{problem}.\nGather the files of one save, under their own names.")

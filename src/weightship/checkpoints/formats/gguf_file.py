@@ -157,7 +157,7 @@ class _HeaderReader:
         self.position = 0
 
     def damage_error(self, why: str) -> InputError:
-        """Returns the error for a malformed header."""
+        """Returns an InputError that says the file is not valid GGUF, with `why` as the reason."""
         return InputError(f"{self._file.label} is not a valid GGUF file: {why}.")
 
     def take(self, size: int) -> bytes:
@@ -181,7 +181,10 @@ class _HeaderReader:
         return self.take(self.read_number("Q")).decode(errors="replace")
 
     def read_value(self, kind: int) -> Any:
-        """Reads a metadata value of GGUF's type number `kind`. A list keeps only its length."""
+        """Reads the next metadata value, whose type has the number `kind` in GGUF.
+
+        A list is skipped over, and comes back as an `Array` that holds only its length.
+        """
         if kind == _STRING:
             return self.read_text()
         if kind != _ARRAY:
@@ -214,7 +217,10 @@ class _HeaderReader:
         return tensor
 
     def _struct_code(self, kind: int) -> str:
-        """Returns the `struct` code for a scalar type's number, or raises InputError."""
+        """Returns the `struct` code for GGUF's type number `kind`: "f" for 6, which is float32.
+
+        Raises InputError unless the type is a number or a boolean.
+        """
         if kind not in _SCALARS:
             raise self.damage_error(f"it holds a value of type {kind}")
         return _SCALARS[kind]

@@ -20,10 +20,11 @@ VALUE_HEAD = "v_head."  # The prefix of the tensors of a value head, which RL tr
 
 
 def read(location: Location, hints: Hints) -> Weights | None:
-    """Reads the Hugging Face model or PEFT adapter in a folder, or returns None if it has neither.
+    """Reads the Hugging Face model or PEFT adapter in a folder, as lazy tensors.
 
-    Where there are both, the model is taken if it has a config, holds no LoRA factors, and is more
-    than a value head. Otherwise the adapter is.
+    Returns None if `location` is a file, or a folder with neither. Where there are both, the model
+    is taken if it has a config, holds no LoRA factors, and is more than a value head. Otherwise the
+    adapter is.
     """
     if location.file is not None:
         return None
@@ -58,10 +59,11 @@ def _read_first(folder: Folder, names: tuple[str, ...]) -> Weights | None:
 
 
 def _read_shards(folder: Folder, index_name: str) -> Weights:
-    """Reads all the shards that an index names, as one set of weights.
+    """Reads the shards that an index such as `model.safetensors.index.json` names, as one model.
 
-    A missing shard, or a tensor that is not where the index says, is recorded in `faults` and not
-    raised, so that `inspect` can still list the rest. A malformed index raises InputError.
+    A missing shard, or a tensor that is not where the index says, is recorded in the result's
+    `faults`, so that `weightship inspect` can still list the rest. A malformed index raises
+    InputError.
     """
     index = folder.open(index_name)
     weight_map = read_json_object(index).get("weight_map")

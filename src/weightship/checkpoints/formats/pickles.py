@@ -31,12 +31,14 @@ class Inert:
     entries: dict[Any, Any]
 
     def __new__(cls, *arguments: Any, **_keywords: Any) -> "Inert":
+        """Makes a stand-in for a pickled object, which keeps only the positional arguments."""
         self = super().__new__(cls)
         self.arguments = arguments
         self.entries = {}
         return self
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        """Records in `entries` an item that the pickle adds to a subclass of dict."""
         self.entries[key] = value
 
     def _discard(self, *_items: Any) -> None:
@@ -45,6 +47,7 @@ class Inert:
     append = extend = add = _discard
 
     def __call__(self, *arguments: Any) -> "Inert":
+        """Returns a new stand-in with these arguments, for a pickle that calls this object."""
         return type(self)(*arguments)
 
 
@@ -113,7 +116,7 @@ class _BoundedStream:
 
 
 def _in_turn(first: Callable[[Any], None], second: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Returns an opcode handler that runs the handler `first` and then `second`."""
+    """Returns a pickle opcode handler that runs the handler `first` and then `second`."""
 
     def both(unpickler: Any) -> None:
         first(unpickler)
@@ -145,8 +148,9 @@ class _Unpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         """Returns a stand-in for a class or function that the pickle names, without importing it.
 
-        That is the builder given for `module.name`, or else a subclass of `Inert` that only records
-        its arguments and state.
+        That is the replacement registered for `module.name`, such as `dict` for
+        `collections.OrderedDict`, or else a subclass of `Inert`, which only records its arguments
+        and state.
         """
         origin = f"{module}.{name}"
         if origin not in self._builders:
@@ -164,10 +168,10 @@ class _Unpickler(pickle._Unpickler):
         return self._persistent(pid)
 
     def _load_build(self) -> None:
-        """Handles pickle's BUILD opcode, keeping the state only for an `Inert` stand-in.
+        """Handles pickle's BUILD opcode, which gives an object its state, without running its code.
 
-        The stock handler would set attributes on anything, including the functions that build
-        tensors.
+        A stand-in for an unknown class (`Inert`) stores the state, and for any other object it is
+        dropped. The stock handler would set attributes even on the functions that build tensors.
         """
         state = self.stack.pop()
         if isinstance(self.stack[-1], Inert):

@@ -42,7 +42,7 @@ def is_safetensors(file: File) -> bool:
 
 
 def read_header(file: File) -> tuple[dict[str, Stored], Any]:
-    """Returns a file's lazy tensors in file order, and its `__metadata__` or None.
+    """Returns a safetensors file's lazy tensors in file order, and its `__metadata__` or None.
 
     Raises InputError unless the header is sound and its tensors fill the rest of the file exactly.
     """
@@ -111,7 +111,7 @@ def _parse_entry(file: File, data_start: int, name: str, entry: Any) -> Stored:
 
 
 def _wrong_size_error(file: File, expected: int) -> InputError:
-    """Returns the error for a file that is shorter or longer than its header says."""
+    """Returns the error for a file whose size is not the `expected` bytes that its header needs."""
     problem = "is truncated" if file.size < expected else "has surplus bytes"
     return InputError(
         f"{file.label} {problem}: it has {file.size:,} bytes, and its header needs {expected:,}.\n"

@@ -16,10 +16,10 @@ def read(location: Location, hints: Hints) -> Weights | None:
 
 
 def read_file(file: File, state_key: str | None = None) -> Weights:
-    """Reads a safetensors or torch file, told apart by its first bytes and not by its name.
+    """Reads a safetensors or torch file as lazy tensors, telling its format by its first bytes.
 
-    `state_key` chooses among the state dicts in a torch file, such as "model" and "ema". Raises
-    InputError for any other kind of file.
+    Raises InputError for any other format. `state_key` chooses among the state dicts in a torch
+    file, such as "model" and "ema".
     """
     refuse_lfs_pointer(file)
     if is_torch_file(file):

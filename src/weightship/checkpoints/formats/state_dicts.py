@@ -30,11 +30,11 @@ def choose_state_dict(
 ) -> tuple[str | None, dict[str, Tensor]]:
     """Finds the model's state dict among the nested dicts of a `torch.save` file.
 
-    It takes the one that `state_key` names, or the only one that can be the model. Raises
-    InputError if there is none, or there are several.
+    Raises InputError if none can be the model, or if several can and `state_key` names none.
 
     Args:
-        saved: What `read_torch_file` returned.
+        saved: The unpickled content of the file.
+        state_key: The dotted key of the state dict that the user wants, such as "ema", if any.
         label: Names the file in errors.
 
     Returns:
@@ -51,9 +51,10 @@ def choose_state_dict(
 
 
 def readable_tensors(state_dict: Mapping[Any, Any], label: str) -> dict[str, Tensor]:
-    """Returns the tensors in a dict from a torch file, and ignores its other values.
+    """Returns the lazy tensors that a dict from a torch file holds by name, and nothing else.
 
-    Raises InputError if a tensor is unreadable, since leaving it out would silently lose a weight.
+    Raises InputError if one is of a kind that cannot be read, such as sparse, since leaving it out
+    would silently lose a weight. `label` names the file in that error.
     """
     found = _named_tensors(state_dict)
     if faults := [f"{k} is {v.reason}" for k, v in found.items() if isinstance(v, Unreadable)]:
@@ -65,17 +66,20 @@ def readable_tensors(state_dict: Mapping[Any, Any], label: str) -> dict[str, Ten
 
 
 def choose_key(sets: Mapping[str, Mapping[str, Shape]], state_key: str | None, label: str) -> str:
-    """Returns the key of the state dict that `state_key` names, or of the only one like a model.
+    """Chooses which of a checkpoint's state dicts is the model, and returns its key in `sets`.
 
-    A `state_key` that is not in `sets` may be a prefix of the tensor names in that only state dict.
-    Its key is then returned, and the caller has to apply the prefix.
+    That is `state_key` if `sets` has it. Otherwise it is the only dict that looks like a model, and
+    not like an optimizer's state or a batch. The caller then has to apply any `state_key` as a
+    prefix of the tensor names.
 
     Args:
         sets: The shape of each tensor, by the dotted key of its state dict and then by its name.
             The key of the top level is the empty string.
+        state_key: The user's choice, such as "ema", if any.
 
     Raises:
-        InputError: No state dict can be the model, several can, or `state_key` fits none.
+        InputError: No dict looks like a model, several do, or the only one is nested and has no
+            name with the prefix `state_key`.
     """
     if state_key is not None and state_key in sets:
         return state_key
@@ -111,8 +115,9 @@ def _is_training_state(key: str, shapes: Mapping[str, Shape]) -> bool:
 def _likely_models(sets: dict[str, Mapping[str, Shape]]) -> dict[str, Mapping[str, Shape]]:
     """Keeps the saved dicts of tensors that look most like a model, and not a loss or a batch.
 
-    Dicts with a matrix named like a parameter (`weight`, or a dotted name) are preferred, then
-    dicts with any matrix. If none has a matrix, all are returned.
+    `sets` has each dict's tensor shapes by name. Dicts with a matrix (two or more axes) named
+    `weight` or with a dot in its name are preferred, then dicts with any matrix. If none has a
+    matrix, all are returned.
     """
     matrices = {key: [name for name in sets[key] if len(sets[key][name]) > 1] for key in sets}
     return (
@@ -123,7 +128,11 @@ def _likely_models(sets: dict[str, Mapping[str, Shape]]) -> dict[str, Mapping[st
 
 
 def _tensor_dicts(saved: Any) -> Iterator[tuple[str, dict[str, Tensor | Unreadable]]]:
-    """Yields the dotted key and the tensors of each nested dict that holds any, breadth first."""
+    """Yields the dotted key and the tensors of each dict in `saved` that holds tensors by name.
+
+    `saved` is the content of a torch file, and itself has the key "". It is searched breadth first,
+    down to `MAX_DEPTH` levels.
+    """
     level: list[tuple[str, Any]] = [("", saved)]
     # One dict may be saved under two keys, or inside itself.
     seen = {id(saved)}
@@ -140,7 +149,10 @@ def _tensor_dicts(saved: Any) -> Iterator[tuple[str, dict[str, Tensor | Unreadab
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
-    """Yields the dicts, lists and tuples directly inside a value, each with its key or index."""
+    """Yields the dicts, lists and tuples directly inside a value, each with its key or index.
+
+    Empty dicts are skipped, and so is anything whose key is not printable text.
+    """
     if isinstance(value, list | tuple):
         value = {str(index): inner for index, inner in enumerate(value)}
     for name, inner in as_dict(value).items():
@@ -149,7 +161,10 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _named_tensors(state_dict: Mapping[Any, Any]) -> dict[str, Tensor | Unreadable]:
-    """Returns the tensors in a dict whose keys are printable strings, `Unreadable` ones too."""
+    """Returns the items of a dict that are tensors under a printable string key.
+
+    A tensor of a kind that cannot be read, such as a sparse one, is included as an `Unreadable`.
+    """
     tensors = ((name, as_tensor(value)) for name, value in state_dict.items())
     return {name: tensor for name, tensor in tensors if tensor is not None and _is_name(name)}
 

@@ -101,9 +101,9 @@ def is_torch_file(file: File) -> bool:
 
 
 def name_when_saved(file: File) -> str | None:
-    """Returns the stem of the path that `torch.save` was given, or None for the legacy layout.
+    """Returns the stem of the file name under which `torch.save` wrote a file, even if renamed.
 
-    The zip layout records it as the folder of its members, so it survives a renaming of the file.
+    The zip format records it as the folder of its members. The legacy format gives None.
     """
     start = file.read(0, 300)
     if not start.startswith(_ZIP_MAGIC):
@@ -148,11 +148,11 @@ class _FileRange(File):
         self.label, self.size = whole.label, size
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        """Fills the buffer from `offset`, counted from the start of the range."""
+        """Fills the buffer from the underlying file, counting `offset` from the range's start."""
         self.whole.read_into(self.start + offset, buffer)
 
     def check_unchanged(self) -> None:
-        """Raises if the whole file has changed since it was opened."""
+        """Raises if the underlying file has changed since it was opened."""
         self.whole.check_unchanged()
 
 
@@ -171,7 +171,7 @@ def _read_zip(file: _FileRange) -> Any:
 
     @functools.cache
     def find(name: str) -> tuple[int, int, int]:
-        """Returns the offset, size and CRC-32 of a member's data, after its local header."""
+        """Returns the offset in the file, the size and the CRC-32 of a zip member's data."""
         info = members[name]
         if info.compress_type != zipfile.ZIP_STORED:
             raise InputError(f"{file.label} was recompressed. Save it again with torch.save.")
@@ -210,6 +210,7 @@ def _read_legacy(file: _FileRange) -> Any:
     storages: dict[str, _Storage] = {}
 
     def note_storage(pid: Any) -> Any:
+        """Resolves a pickle's persistent id and, if it is a storage, records it in `storages`."""
         if isinstance(found := _load_persistent_id(pid), _Storage):
             storages[found.key] = found
         return found
@@ -239,11 +240,11 @@ def _read_legacy(file: _FileRange) -> Any:
 
 
 def _load_persistent_id(pid: Any) -> Any:
-    """Turns a persistent id in a `torch.save` pickle into the `_Storage` that it refers to.
+    """Resolves a persistent id, by which a `torch.save` pickle refers to data outside itself.
 
-    A storage's id is `("storage", type, key, device, numel)`; the legacy format adds a view, which
-    has to be None. That format also has `("module", class, ...)` ids, which give the class. Raises
-    ValueError for a malformed id.
+    `("storage", type, key, device, numel)` gives a `_Storage` with that key, type and count. The
+    legacy format's `("module", class, ...)` gives the class. Raises ValueError for a malformed id,
+    or a legacy view of another storage.
     """
     if pid[0] == "module":  # The old layout records the source of each nn.Module class.
         return pid[1]
@@ -266,7 +267,11 @@ def _unpickle(file: _FileRange, stream: IO[bytes], find: _StorageFinder) -> Any:
     def tensor(
         storage: _Storage, offset: int, shape: Any, strides: Any, dtype: Any, flags: Any = None
     ) -> Tensor | Unreadable:
-        """Returns a lazy view of a storage, after checking that it lies within that storage."""
+        """Returns a lazy strided view of a torch storage, whose `offset` counts elements.
+
+        A view that is not supported, such as one of an unknown dtype, gives an `Unreadable`. Raises
+        ValueError if the view is malformed or reaches outside the storage.
+        """
         if dtype not in DTYPES:
             return Unreadable(f"of the unsupported type {dtype.origin}")
         if flags and any(flags.values()):
@@ -288,6 +293,7 @@ def _unpickle(file: _FileRange, stream: IO[bytes], find: _StorageFinder) -> Any:
 
     # Each takes a storage, an offset, a shape and strides, then two arguments for autograd.
     def typed_by_storage(*given: Any) -> Tensor | Unreadable:
+        """Stands in for torch's `_rebuild_tensor_v2`, with a lazy view in the storage's dtype."""
         return tensor(*given[:4], given[0].dtype, *given[6:])  # type: ignore[call-arg]
 
     builders: dict[str, Any] = {
@@ -304,10 +310,10 @@ def _unpickle(file: _FileRange, stream: IO[bytes], find: _StorageFinder) -> Any:
 
 
 def _rebuild_with_state(build: Callable[..., Any], _type: Any, arguments: Any, state: Any) -> Any:
-    """Stands in for torch's `_rebuild_from_type_v2`, which builds a tensor that has attributes.
+    """Returns `build(*arguments)`, standing in for torch's `_rebuild_from_type_v2` in a pickle.
 
-    If the result is an `Inert`, it keeps those attributes as its state: a DTensor has the rank's
-    own shard among them.
+    `state` holds the tensor's Python attributes. It is kept only if the result is a stand-in for an
+    unknown class (`Inert`), such as a DTensor, which has the rank's shard among them.
     """
     built = build(*arguments)
     if isinstance(built, Inert):

@@ -47,7 +47,7 @@ _RANK_STATES = re.compile(
 
 
 def read(location: Location, hints: Hints) -> Weights | None:
-    """Reads the DeepSpeed save at a location, or returns None if there is none.
+    """Reads the DeepSpeed ZeRO save at a location as whole lazy tensors, or returns None if none.
 
     Raises InputError if a rank's file is missing, or if the files do not fit together.
     """
@@ -76,10 +76,11 @@ def read(location: Location, hints: Hints) -> Weights | None:
 
 
 def _find_tag_folder(location: Location) -> Folder | None:
-    """Returns the folder of one save, given that folder, a file in it, or the folder above it.
+    """Returns the folder of one DeepSpeed save, such as `global_step100`, or None if none is found.
 
-    Returns None if there is no DeepSpeed save. Raises InputError if `latest` names a folder that is
-    missing, or if there are several saves and no `latest`.
+    `location` may be that folder, a `*_states.pt` file in it, or the folder above it, where the
+    file `latest` names the save to take. Raises InputError if `latest` names a missing folder, or
+    if there are several saves and no `latest`.
     """
     folder = location.folder
     if location.file is not None:
@@ -106,7 +107,10 @@ def _find_tag_folder(location: Location) -> Folder | None:
 
 
 def _has_rank_files(folder: Folder) -> bool:
-    """Tells whether any file in a folder has the name of a DeepSpeed state file."""
+    """Tells whether a folder has a file named like DeepSpeed's `mp_rank_00_model_states.pt`.
+
+    The optimizer's files and those of pipeline layers count too.
+    """
     return any(map(_ANY_STATES.fullmatch, folder.files))
 
 
@@ -170,9 +174,9 @@ def _rank_of(match: re.Match[str]) -> int:
 
 
 def _require_ranks(folder: Folder, kind: str, files: Mapping[int, File], ranks: int) -> None:
-    """Raises InputError unless `files` has a file for each of `ranks` ranks, and for no other.
+    """Raises InputError unless `files` has a DeepSpeed file for exactly the ranks 0 to `ranks - 1`.
 
-    `kind` is "model_states" or "optim_states", for the names of the missing files.
+    `folder` and `kind`, which is "model_states" or "optim_states", only serve the message.
     """
     missing = itertools.islice((rank for rank in range(max(ranks, 1)) if rank not in files), 1000)
     if names := [f"zero_pp_rank_{rank}_mp_rank_00_{kind}.pt" for rank in missing]:
@@ -190,12 +194,14 @@ def _require_ranks(folder: Folder, kind: str, files: Mapping[int, File], ranks: 
 def _gather_tensors(
     models: list[Any], optimizers: list[Any], is_stage_3: bool, label: str
 ) -> dict[str, Tensor]:
-    """Joins the ranks' parts of a DeepSpeed save into whole tensors, in the dtype of training.
+    """Joins the ranks' parts of a DeepSpeed save into whole lazy tensors, in the dtype of training.
+
+    Raises InputError if the files are of different steps, or show expert parallelism.
 
     Args:
-        models: The contents of the model files, in the order of the ranks.
-        optimizers: Each rank's `optimizer_state_dict`. Stages 1 and 2 can do without, since their
-            model file holds whole tensors too.
+        models: The contents of the `*_model_states.pt` files, in order of rank.
+        optimizers: Each rank's `optimizer_state_dict`, with its float32 master weights. It may be
+            empty for ZeRO stages 1 and 2, whose model file holds whole tensors too.
         label: Names the folder in errors.
     """
     model = models[0]
@@ -241,7 +247,7 @@ def _gather_tensors(
 
 
 def _optimizer_step(saved: Any) -> object:
-    """Returns the count of updates in a rank's optimizer state, or None if it keeps none.
+    """Returns the step count in one rank's DeepSpeed optimizer state, or None if none is found.
 
     A count that is a tensor comes back as its bytes, which is enough to compare the ranks.
     """
@@ -270,8 +276,9 @@ def _trained_of_stages_1_and_2(
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields the name and the whole tensor of each trained parameter, for ZeRO stages 1 and 2.
 
-    The parameters of a group lie end to end, each perhaps padded, and that whole run is cut into
-    one part for each rank. Raises ValueError if the parts do not add up to the group.
+    `groups` has the parameters' shapes for each optimizer group, and `optimizers` each rank's saved
+    state. A group's parameters lie end to end, each perhaps padded, and each rank holds one part of
+    that run. Raises ValueError if the parts do not add up to the group.
     """
     ranks = [rank["single_partition_of_fp32_groups"] for rank in optimizers]
     paddings = optimizers[0].get("param_alignment_paddings") or [[0] * len(g) for g in groups]
@@ -294,8 +301,9 @@ def _trained_of_stage_3(
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields the name and the whole tensor of each trained parameter, for ZeRO stage 3.
 
-    Each parameter is padded and cut into equal pieces, one for each rank, and a rank's pieces of
-    all the parameters lie end to end. Raises ValueError if a rank holds too much or too little.
+    `groups` has the parameters' shapes for each optimizer group, and `optimizers` each rank's saved
+    state. Each parameter is padded and cut into equal pieces, one for each rank, which holds its
+    pieces end to end. Raises ValueError if a rank holds too much or too little.
     """
     ranks = [rank["fp32_flat_groups"] for rank in optimizers]
     shapes = {name: shape for group in groups for name, shape in group.items()}

@@ -124,7 +124,11 @@ def _dequantise_packed(
 
 
 def _quantization_config(config: Mapping[str, Any], label: str) -> dict[str, Any]:
-    """Returns a config's `quantization_config`, or its older `compression_config`, or else {}."""
+    """Returns a config's `quantization_config`, or its older `compression_config`, or else {}.
+
+    A multimodal model's `text_config` is searched too. Raises InputError, which calls the model
+    `label`, if the value is no dict.
+    """
     for holder in _config_and_text_config(config):
         for key in ("quantization_config", "compression_config"):
             if settings := holder.get(key):
@@ -143,7 +147,8 @@ def _config_and_text_config(config: Mapping[str, Any]) -> list[Mapping[str, Any]
 def _method_of(settings: Mapping[str, Any]) -> str | None:
     """Returns the method that a `quantization_config` names, or None if the settings are empty.
 
-    That is `quant_method` in lower case, except that bitsandbytes is split into 8-bit and 4-bit.
+    That is `quant_method` in lower case, or a phrase for an error if it is missing. bitsandbytes
+    gives "8-bit" or "bitsandbytes 4-bit".
     """
     if not settings:
         return None

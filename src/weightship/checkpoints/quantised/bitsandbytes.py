@@ -122,7 +122,10 @@ class Requantised(Tensor):
 
 
 def is_quant_state(name: str) -> bool:
-    """Tells whether a tensor's name is that of a 4-bit weight's quant state."""
+    """Tells whether a tensor's name ends in `.quant_state.bitsandbytes__nf4` or `__fp4`.
+
+    Such a tensor holds a 4-bit weight's shape, dtype and block size, as JSON.
+    """
     return _QUANT_STATE.fullmatch(name) is not None
 
 
@@ -169,10 +172,11 @@ def _read_state(tensor: Tensor, where: str) -> dict[str, Any]:
 
 
 def _read_4_bit(name: str, tensors: dict[str, Tensor], state: dict[str, Any]) -> Tensor:
-    """Returns the 4-bit weight `name` as a lazy tensor of floats.
+    """Returns the bitsandbytes 4-bit weight `name` as a lazy tensor of floats.
 
-    Its scales and tables are removed from `tensors`. `state` is its parsed quant state. Raises
-    KeyError if one of its tensors or settings is missing, and ValueError if one does not fit.
+    Its scales and lookup tables are removed from `tensors`. `state` is its parsed quant state, with
+    its shape, dtype and block size. Raises KeyError if one of its tensors or settings is missing,
+    and ValueError if one does not fit.
     """
     shape, dtype, packed = state["shape"], state["dtype"], tensors[name]
     if not (isinstance(shape, list) and all(map(_is_size, shape)) and dtype in PLAIN_FLOATS):
@@ -222,12 +226,12 @@ def _check_part_sizes(tensor: Decoded) -> Decoded:
 
 
 def _is_size(value: object) -> bool:
-    """Tells whether a value from a quant state is a positive integer of sane size."""
+    """Tells whether a value is an int above 0 and below 2**48, and no bool."""
     return type(value) is int and 0 < value < 2**48
 
 
 def _damage_error(where: str, problem: str) -> InputError:
-    """Returns the error for a 4-bit weight whose parts are missing or do not fit."""
+    """Returns an InputError that says the 4-bit weight named by `where` has this `problem`."""
     return InputError(
         f"{where} is a bitsandbytes 4-bit weight, but {problem}.\n"
         "Save the whole model again, gathered from every rank, or use its 16-bit original."
@@ -238,6 +242,8 @@ def _quantise_blocks(
     values: "torch.Tensor", block: int, table: tuple[float, ...]
 ) -> tuple["torch.Tensor", "torch.Tensor"]:
     """Rounds flat values to the nearest entries of `table`, after scaling each block to [-1, 1].
+
+    A block is `block` consecutive values.
 
     Returns:
         The chosen entries as (blocks, block), with the last block padded, and each block's scale,

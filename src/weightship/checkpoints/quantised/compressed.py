@@ -65,7 +65,7 @@ def read_weight(
 
     Its packed values, scales and zero points are removed from `tensors`. Raises KeyError if one is
     missing, and ValueError if one does not fit. Returns None, and changes nothing, for a weight
-    that is neither packed nor int8, such as FP8.
+    that is neither packed nor int8, such as FP8. `settings` is the `quantization_config`.
     """
     words, unpacked_weight = (
         tensors.pop(f"{module}.weight_packed", None),
@@ -103,9 +103,9 @@ def _packed_integer_values(
 ) -> tuple[float, ...]:
     """Returns the table from a packed bit pattern to its signed integer: -8 to 7 for 4 bits.
 
-    The `quantization_config` in `settings` may have several bit widths. The one is taken with which
-    `columns` values fill a row of the int32 tensor `words`. Raises ValueError unless exactly one
-    does.
+    `settings`, the `quantization_config`, may name several bit widths. This takes the width at
+    which `columns` packed values need just one row of the int32 tensor `words`, and raises
+    ValueError unless exactly one fits.
     """
     widths = {each["num_bits"] for each in weight_schemes(settings) if each["type"] == "int"}
     fitting = [bits for bits in widths if -(-columns * bits // 32) == words.shape[-1]]

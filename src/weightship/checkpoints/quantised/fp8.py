@@ -55,6 +55,7 @@ class Scaled(Tensor):
         matrices, down, across = self.grid
 
         def read_rows(first: int, last: int) -> torch.Tensor:
+            """Returns the rows from `first` up to `last`, each FP8 value times its scale."""
             rows = torch.arange(first, last)
             in_grid = rows // height % matrices * down + rows % height // self.block[0]
             top, bottom = int(in_grid.min()), int(in_grid.max()) + 1
@@ -109,7 +110,10 @@ def dequantise(
 
 
 def _is_run_time_scale(name: str, tensors: Mapping[str, Tensor]) -> bool:
-    """Tells whether a tensor only serves to quantise activations or the key-value cache."""
+    """Tells whether a tensor is a scale or zero point for activations or the key-value cache.
+
+    It judges by `name`. For the cache, the tensor in `tensors` must also have just one element.
+    """
     leaf = name.rpartition(".")[2]
     # Some models have a parameter of the same name with a value for each channel.
     is_cache_scale = _CACHE_SCALE.fullmatch(leaf) and tensors[name].numel == 1
@@ -144,8 +148,8 @@ def _apply_scales(weight: Tensor, scales: Tensor, blocks: set[_Block], dtype: st
 def _block_sizes(settings: Mapping[str, Any], label: str) -> set[_Block]:
     """Returns the (rows, columns) of the blocks that share a scale, from a `quantization_config`.
 
-    In compressed-tensors, a `group_size` of n gives (1, n). The other FP8 methods default to (128,
-    128).
+    In compressed-tensors, that is each `block_structure`, or (1, n) for a `group_size` of n. Other
+    methods have `weight_block_size`, by default 128 by 128. A malformed size raises InputError.
     """
     if str(settings["quant_method"]).lower() == "compressed-tensors":
         sizes = [

@@ -83,6 +83,6 @@ def read_awq(
 
 
 def _group_size(settings: Mapping[str, Any]) -> int | None:
-    """Returns the settings' `group_size`, or None if that is missing or not positive, as -1 is."""
+    """Returns a `quantization_config`'s `group_size`, or None unless it is a positive integer."""
     size = settings.get("group_size")
     return size if isinstance(size, int) and size > 0 else None

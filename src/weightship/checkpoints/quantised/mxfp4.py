@@ -11,10 +11,10 @@ SUFFIX = "_blocks"
 
 
 def read_experts(name: str, tensors: dict[str, Tensor], _: Mapping[str, Any], dtype: str) -> Tensor:
-    """Returns a layer's stacked expert weights as lazy floats of (experts, inputs, outputs).
+    """Dequantises a layer's stacked MXFP4 experts into lazy floats of (experts, inputs, outputs).
 
-    Two tensors of uint8 are removed from `tensors`. `NAME_blocks` is (experts, outputs, groups,
-    16), with two FP4 codes in each byte. `NAME_scales` is (experts, outputs, groups), and holds
+    Two tensors of uint8 are removed from `tensors`. `{name}_blocks` is (experts, outputs, groups,
+    16), with two FP4 codes in each byte. `{name}_scales` is (experts, outputs, groups), and holds
     exponents plus 127.
     """
     blocks, scales = tensors.pop(name + SUFFIX), tensors.pop(f"{name}_scales")

@@ -33,7 +33,7 @@ class Unpacked(Tensor):
     order: tuple[int, ...]
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a function that reads a range of elements, by unpacking the rows it touches."""
+        """Returns a function that reads a range of elements, unpacked from their bit fields."""
         import torch
 
         read, width, stored = self.words.reader(observe), self.shape[-1], self.words.shape[-1]
@@ -102,7 +102,11 @@ class Grouped(Tensor):
     divisor: float
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a function that reads a range of values as `(code - zero) * scale / divisor`."""
+        """Returns a function that dequantises a range of elements of this tensor.
+
+        Each is `(code - zero) * scale / divisor`: its stored value, with the zero point and the
+        scale of its group of columns, and one divisor for the whole tensor.
+        """
         import torch
 
         width, height = self.shape[-1], math.prod(self.shape[:-1])
@@ -115,6 +119,7 @@ class Grouped(Tensor):
         across = max(self.scales.numel // height, 1)
 
         def by_column(read: Reader, first: int, last: int) -> torch.Tensor:
+            """Reads the scales or zero points of rows `first` up to `last`, one for each column."""
             first, last = (first, last) if self.scales.numel > 1 else (0, 1)
             return read(first * across, last * across).float().view(-1, across)[:, group]
 
@@ -139,14 +144,15 @@ def scale_by_group(
     groups: Tensor | int | None = None,
     divisor: float = 1.0,
 ) -> Tensor:
-    """Returns the lazy tensor `(codes - zeros) * scales / divisor`, in `dtype`.
+    """Dequantises `codes` as the lazy tensor `(codes - zeros) * scales / divisor`, in `dtype`.
 
     Args:
-        codes: (..., rows, columns), which is also the shape of the result.
-        scales: (..., rows, groups), or (..., rows), or a single scale.
+        codes: The unpacked quantised values, as (..., rows, columns).
+        scales: (..., rows, groups), or (..., rows), or a single scale. A uint8 scale s means `2 **
+            (s - 127)`.
         zeros: As many zero points as there are scales.
-        groups: The number of columns in a group, or a tensor of (columns,) with each one's group.
-            By default the columns are divided equally among a row's scales.
+        groups: The number of columns that share a scale, or a tensor with each column's group. By
+            default the columns are divided equally among a row's scales.
 
     Raises:
         ValueError: The shapes disagree, or the divisor is not positive.

@@ -50,9 +50,9 @@ class _Entry:
 def read(location: Location, hints: Hints) -> Weights | None:
     """Reads a folder of `.hct` files, or one such file, each of which holds a compressed tensor.
 
-    Returns None if there are none. The tensors' names come from manifest.json or from
-    `hints.known_names`. A tensor that neither names gets its file's stem as its name, and is
-    reported in `naming_faults`.
+    Returns None if there are none. The tensors' names come from manifest.json, or from matching the
+    file names to `hints.known_names`, such as the base model's. Any other tensor is named after its
+    file, and is reported in the result's `naming_faults`.
     """
     folder = location.folder
     candidates = folder.files if location.file is None else (location.file,)

@@ -77,12 +77,15 @@ class Cursor:
 
 
 def whole_file(file: File) -> Stored:
-    """Returns a file's bytes as a lazy uint8 tensor, so that reading them hashes them as usual."""
+    """Returns all of a file's bytes as a flat, lazy uint8 tensor."""
     return Stored((file.size,), "uint8", file, 0)
 
 
 def byte_reader(content: Stored, observe: Observer | None) -> ByteReader:
-    """Returns a function that reads a range of bytes from a stored tensor of uint8."""
+    """Returns a function that reads the bytes `start` to `stop` of `content`, a uint8 tensor.
+
+    `observe`, if given, is called with the bytes of each read.
+    """
     read = content.reader(observe)
     return lambda start, stop: read(start, stop).numpy().data
 
@@ -118,7 +121,8 @@ def check_hash(content: bytes | memoryview, expected: int, what: str) -> None:
 def decompress_zstd(source: IO[bytes] | bytes | memoryview, limit: int, what: str) -> bytearray:
     """Decompresses zstd data, and stops without an error after `limit` bytes.
 
-    The limit is needed because a frame may not state its size, or may lie about it.
+    The limit is needed because a frame may not state its size, or may lie about it. Invalid data
+    raises Undecodable, with `what` as its name.
     """
     import zstandard
 

@@ -86,7 +86,7 @@ class HctBlocks(Tensor):
     is_quantised: bool
 
     def reader(self, observe: Observer | None = None) -> Reader:
-        """Returns a function that reads a range of elements, decompressing only their blocks."""
+        """Returns a function that reads a range of elements, decompressing blocks on demand."""
         import torch
 
         file, read_bytes = self.content.file, byte_reader(self.content, observe)
@@ -164,14 +164,15 @@ def _parse_header(content: bytes | memoryview, file: File) -> _Header:
 def _payload_reader(header: _Header, read_bytes: ByteReader, file: File) -> ByteReader:
     """Returns a function that reads a byte range of an `.hct` file's decompressed blocks.
 
-    It checks each block's hash, if the file has hashes. `read_bytes` reads from the file as it is
-    stored.
+    It checks each block's hash, if the file has hashes. `read_bytes` gives a range of the file's
+    raw bytes.
     """
     index = read_bytes(_HEADER_BYTES, header.data_start)[header.index_start - _HEADER_BYTES :]
     step = header.block_bytes
 
     @functools.lru_cache(maxsize=1)  # Neighbouring tiles share a block.
     def block(number: int) -> bytes | bytearray:
+        """Reads and decompresses the block `number`, checking its hash if the file has hashes."""
         what = f"block {number}"
         offset, size, *digest = header.entry.unpack_from(index, number * header.entry.size)
         start = header.data_start + offset
@@ -196,7 +197,10 @@ def _payload_reader(header: _Header, read_bytes: ByteReader, file: File) -> Byte
 
 
 def _decompress_block(stored: memoryview, codec: int, size: int, what: str) -> bytes | bytearray:
-    """Decompresses one block, and raises Undecodable unless that gives exactly `size` bytes."""
+    """Decompresses one zstd or LZ4 block, and raises Undecodable unless that gives `size` bytes.
+
+    `what` names the block in the error, as in "block 3".
+    """
     if codec == _ZSTD:
         try:
             content = decompress_zstd(stored, size + 1, what)

@@ -180,7 +180,7 @@ def _decode_bundle(content: memoryview, file: File) -> "np.ndarray":
 
 
 def _check_shape(shape: Shape, file: File) -> None:
-    """Raises Undecodable if a shape is empty, or too large to decode from a file of this size."""
+    """Raises Undecodable if `shape` has no elements, or is too large for the file's size."""
     if 0 in shape:
         raise Undecodable(f"it claims the empty shape {list(shape)}")
     check_size(shape, file)
@@ -193,7 +193,7 @@ def _check_shape(shape: Shape, file: File) -> None:
 
 
 def _as_matrix(shape: Shape) -> tuple[int, int]:
-    """Returns the rows and columns as which a tensor is encoded: its first axis, and all the rest.
+    """Returns (rows, columns) for a tensor flattened to a matrix that keeps its first axis.
 
     A vector is one row.
     """

@@ -72,8 +72,9 @@ def decode_spectral(fragments: list[Cursor], rows: int, columns: int) -> np.ndar
 def _read_largest(fragments: list[Cursor], rows: int, columns: int) -> np.ndarray:
     """Reads a matrix's DCT coefficients, flat, from HCT's `3TCH` layout, which keeps the largest.
 
-    Fragment 0 has the shape, counts, and a bitmap of the coefficients that are kept. Their float16
-    values follow in the bitmap's order, through all the fragments. The others are zero.
+    `fragments` are the pieces of the file's data. The first has the shape, counts, and a bitmap of
+    the coefficients that are kept. Their float16 values follow in the bitmap's order, through all
+    the fragments. Coefficients that are not kept are zero.
     """
     first, numel = fragments[0], rows * columns
     width, height, kept, essential, stride = first.unpack("4x5I")
@@ -96,9 +97,10 @@ def _read_largest(fragments: list[Cursor], rows: int, columns: int) -> np.ndarra
 
 
 def _read_interleaved(fragments: list[Cursor], numel: int) -> np.ndarray:
-    """Reads `numel` DCT coefficients into a flat array, from fragments in HCT's `SV03` layout.
+    """Reads `numel` DCT coefficients into a flat array, from HCT's `SV03` layout.
 
-    Of n fragments, fragment k holds every nth coefficient from the kth on, in float32.
+    `fragments` are the n pieces of the file's data. Piece k holds coefficients `[k::n]`, in
+    float32.
     """
     grid, step = np.zeros(numel, np.float32), len(fragments)
     for number, fragment in enumerate(fragments):
@@ -110,10 +112,10 @@ def _read_interleaved(fragments: list[Cursor], numel: int) -> np.ndarray:
 
 
 def _read_permuted(fragments: list[Cursor], numel: int) -> np.ndarray:
-    """Reads `numel` DCT coefficients into a flat array, from fragments in HCT's `SV02` layout.
+    """Reads `numel` DCT coefficients into a flat array, from HCT's `SV02` layout.
 
-    Fragment 0 lists all the positions in some order. Of n fragments, fragment k holds the float32
-    values for every nth position in that list, from the kth on.
+    `fragments` are the n pieces of the file's data. Piece 0 lists all the positions in some order,
+    and piece k holds the float32 values for `positions[k::n]`.
     """
     step = len(fragments)
     _expect("head of fragment 0", fragments[0].unpack("4xII"), (numel, step))
@@ -133,8 +135,9 @@ def _read_permuted(fragments: list[Cursor], numel: int) -> np.ndarray:
 def _read_pairs(fragments: list[Cursor], numel: int) -> np.ndarray:
     """Reads `numel` DCT coefficients into a flat array, from the HCT layout with no magic number.
 
-    After 8 bytes, each fragment holds pairs of a uint32 position and a float32 value. The first
-    value for a position wins, and a position that is not listed is zero.
+    `fragments` are the pieces of the file's data. After 8 bytes, each holds pairs of a uint32
+    position and a float32 value. The first value for a position wins, and a position that is not
+    listed is zero.
     """
     for fragment in fragments:
         fragment.take(8)
@@ -148,6 +151,6 @@ def _read_pairs(fragments: list[Cursor], numel: int) -> np.ndarray:
 
 
 def _expect(what: str, found: object, expected: object) -> None:
-    """Raises Undecodable unless the field that `what` names has the expected value."""
+    """Raises Undecodable unless `found` equals `expected`. `what` names the value in the error."""
     if found != expected:
         raise Undecodable(f"the {what} is {found}, where {expected} is expected")
