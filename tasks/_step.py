@@ -38,10 +38,11 @@ class Step(Generic[Arguments, Result]):
 
     @functools.cached_property
     def task(self) -> "Task[..., Result]":
-        """Returns the Prefect task, for `submit` and `with_options`."""
+        """Returns this step as a Prefect task, on which to call `submit` or `with_options`."""
         return as_task(self.fn, self.name, self._run_name)
 
     def __call__(self, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        """Calls the function: as a Prefect task inside a flow, and directly outside one."""
         stop_if_interrupted()
         if not is_in_a_flow():
             return self.fn(*arguments, **keywords)

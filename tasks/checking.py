@@ -138,8 +138,8 @@ def dataset_check_name(dataset: str) -> str:
 def _reuse_or_run_check(saved: Plan, staged: Staged, verify: Verify) -> BehaviourResult:
     """Checks that the staged model answers like its checkpoint, unless that was done already.
 
-    `save_serving` may have run the check while it wrote `saved`. That result is returned if the
-    files and the `verify` settings are still the same.
+    `save_serving` may have run the check while it wrote the model that `saved` plans. That result
+    is returned if the files and the `verify` settings are still the same.
     """
     # verify-hashes has shown that the files are what the manifest says.
     early = staged.checked_while_writing

@@ -165,8 +165,8 @@ def find_up_to_date(
 ) -> Release | None:
     """Returns the release that the same files and settings gave before, or None to build one.
 
-    An earlier release counts only if it has passed every check that the recipe now requires. No
-    weights are read.
+    An earlier release counts only if it has had every check that the recipe now requires, and
+    skipped no export's check that this machine has the means to run. No weights are read.
     """
     required = [name for target in targets for name in target.required_checks()]
     if inputs.checkpoint:
@@ -184,7 +184,8 @@ def find_up_to_date(
 def _live_checkpoint(recipe: Recipe) -> Save | None:
     """Returns the checkpoint of the live release, or None if there is no such release.
 
-    For a recipe with no `latest`, the last release that was made and is no trial counts as live.
+    For a recipe with no `latest`, the last release that was made and is no trial counts as live. A
+    trial is a release whose run overrode what the recipe builds.
     """
     if link := latest_link(recipe):
         release = live_at(link)

@@ -42,13 +42,13 @@ def load_checkpoint(
     fill_missing_from_base: bool = False,
     trust_remote_code: bool = False,
 ) -> Plan:
-    """Reads a checkpoint's tensor names, shapes and settings, and returns a `Plan` with no edits.
+    """Reads a checkpoint's tensor names, shapes and settings, and plans its model as trained.
 
     Every shape is checked, but no weight moves until the plan is saved.
 
     Each keyword is the recipe's key of that name, and `dtype` is its `serving.dtype`. In a recipe's
-    run, `checkpoint` is the `Inputs` that were opened with the recipe's settings, and only `dtype`
-    is used.
+    run, `checkpoint` is the `Inputs` that were opened with the recipe's settings, and every keyword
+    but `dtype` is ignored.
     """
     label = "The call of load_checkpoint"
     serving = from_arguments(Serving, {"dtype": dtype}, label)
@@ -84,7 +84,7 @@ def merge_lora(plan: Plan, lora: Lora | Mapping[str, Any] | None = None) -> Plan
     Args:
         plan: What `load_checkpoint` returned.
         lora: The recipe's `lora` section. By default it is the one that `load_checkpoint` was
-            given; with another, the checkpoint is loaded again.
+            given; if it differs from that, the checkpoint is loaded again.
 
     Raises:
         InputError: The plan has been merged or extended already.

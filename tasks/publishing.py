@@ -68,8 +68,9 @@ def push(
 ) -> list[str]:
     """Verifies a release and copies it to a registry, as `weightship push` does.
 
-    The registry serves the release if it is live, or if it has no `latest` and is neither held nor
-    a trial.
+    The release becomes the registry's default if it is live or, where its recipe has no `latest`,
+    if it is neither held nor a trial. A trial is a release whose run overrode what the recipe
+    builds.
 
     Args:
         release: The release, its folder or URL, its id or the start of that, or its checkpoint's
@@ -99,12 +100,12 @@ def push(
 def push_and_follow(
     location: str, destination: str, link: str | None, inputs: Inputs | None
 ) -> list[str]:
-    """Pushes the release at `location` to one registry, and updates which release that serves.
+    """Pushes the release at `location` to one registry, and updates the default release there.
 
-    With `link`, a `latest`, the registry serves the live release. With only `inputs`, the run's, it
-    serves this release unless it already serves one of a newer checkpoint. With neither, what it
-    serves stays. A public registry does not get a release that it is not to serve. Returns notes on
-    what was done.
+    If `link`, the path of `latest`, is given, the live release becomes the default. Otherwise, if
+    the run's `inputs` are given, this release does, unless its checkpoint is older or worse than
+    the default's. If both are None, the default stays. A public registry gets only a release that
+    is to be its default. Returns notes on what was done.
     """
     if link:
         return [
@@ -121,13 +122,15 @@ def push_everywhere(
 ) -> tuple[str, ...]:
     """Pushes a release to each registry, and returns notes on what was done.
 
-    A registry that fails does not hold up the others: all errors are raised together at the end.
+    A registry that fails does not hold up the others: weightship's errors are raised together at
+    the end.
 
     Args:
         location: The release's folder or URL.
         destinations: The registries' addresses.
-        link: The `latest` link, whose release the registries are to serve.
-        inputs: The run's inputs, if its release may be served. They count only with no `link`.
+        link: The `latest` link, whose release becomes each registry's default.
+        inputs: The run's inputs, given if this release may become the default where there is no
+            `link`.
     """
     notes, errors = [], []
     for destination in destinations:

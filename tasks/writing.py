@@ -110,9 +110,9 @@ class Export(Opaque):
 def targets_for(**sections: Any) -> tuple[Target, ...]:
     """Builds the export targets that the given recipe sections ask for, to pass to `write_export`.
 
-    Each keyword is a recipe's key: `targets_for(compressed=True, mlx={"bits": 4})`. Whatever the
-    keywords' order, the targets come in that of `TARGETS`: coreml, gguf, compressed, mlx, onnx.
-    `compressed` gives one target for each of its `schemes`.
+    Each keyword is a recipe's key: `targets_for(compressed=True, mlx={"bits": 4})`. The targets
+    always come in this order: coreml, gguf, compressed, mlx, onnx. `compressed` gives one target
+    for each of its `schemes`.
     """
     fields: dict[str, Any] = {
         key: (field.annotation, field)
@@ -125,7 +125,7 @@ def targets_for(**sections: Any) -> tuple[Target, ...]:
 
 @step("export", run_name="{target.title}")
 def write_export(staged: Staged, target: Target) -> Export:
-    """Writes one target's files into the staging folder, and checks them in the target's runtime.
+    """Writes one export, such as GGUF, into the staging folder, and checks it in its runtime.
 
     `staged` is left as it is, so several exports can run at once. Pass the results to
     `add_exports`.
@@ -135,7 +135,7 @@ def write_export(staged: Staged, target: Target) -> Export:
 
 
 def _write_and_check(staged: Staged, target: Target) -> Export:
-    """Has `target` write its folder inside `staged` and check it, and returns the results."""
+    """Writes and checks one export, such as GGUF, in the staging folder, and returns the result."""
     _require_inputs(staged, target)
     prefix, plan, opened = _unused_prefix(staged, target), staged.plan, target.inputs()
     with torch_lock():
@@ -169,7 +169,7 @@ def add_exports(staged: Staged, exports: Sequence[Export]) -> Staged:
 @step("export", run_name="{target.title}")
 @torch_lock()  # A caller's own target may use torch anywhere.
 def export(staged: Staged, target: Target) -> Staged:
-    """Writes one target's files, checks them, and records them in the manifest."""
+    """Writes one export, such as GGUF, checks it, and records it in the staged manifest."""
     return _with_export(staged, write_export.fn(staged, target))
 
 
@@ -177,7 +177,8 @@ def export(staged: Staged, target: Target) -> Staged:
 def derive_coreml_ctc(staged: Staged, coreml: CoreML | Mapping[str, Any]) -> Staged:
     """Writes a CTC-only Core ML bundle, from the saved model or from a hybrid bundle.
 
-    With `coreml.source`, which names the hybrid bundle, `save_serving` need not have run.
+    A hybrid bundle has a transducer beside its CTC head. If `coreml.source` names one,
+    `save_serving` need not have run.
     """
     coreml = from_arguments(CoreML, coreml, "derive_coreml_ctc's coreml")
     if coreml.source and not staged.inputs:
@@ -254,7 +255,10 @@ def _with_export(staged: Staged, result: Export) -> Staged:
 
 
 def _require_inputs(staged: Staged, target: Target) -> Inputs:
-    """Returns `staged.inputs`. If unset, raises InputError that `target` needs `save_serving`."""
+    """Returns the input files that the staged release is made from, for the export `target`.
+
+    Raises InputError if there are none yet, as before `save_serving` has run.
+    """
     if staged.inputs is None:
         raise InputError(f"{target.title} needs what save_serving returned.")
     return staged.inputs

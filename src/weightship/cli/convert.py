@@ -22,7 +22,7 @@ class _AbslFlags(click.Command):
     """A command that also takes absl's spellings of a flag: `--switch=false`, and a single dash."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Rewrites absl's spellings into click's, and then parses the arguments."""
+        """Rewrites absl-style flags, such as `--merge_lora=false`, for click, and parses them."""
         spelled = []
         for argument in args:
             argument = re.sub(

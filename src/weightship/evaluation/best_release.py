@@ -45,9 +45,9 @@ def with_best_release(
 ) -> Evaluation:
     """Returns `evaluation` with each score's `best` set to the best release that has been live.
 
-    The allowed regression is measured from that release, so that small regressions do not add up.
-    `served` is the release in service, and must be the evaluation's baseline. A score's `best`
-    becomes None if no earlier release did better than `served`.
+    The recipe's `max_regression` is measured from that release, so that small regressions do not
+    add up. `served` is the release in service, and must be the evaluation's baseline. A score's
+    `best` becomes None if no earlier release did better than `served`.
     """
     # Each score is searched for from the latest promotion back. The stored verdicts are still
     # read only once, and only as far back as needed.
@@ -55,6 +55,7 @@ def with_best_release(
     dataset_scores = {s.metric: s for s in evaluation.scores if s.data == eval_set.dataset_digest}
 
     def with_best(score: ComparisonT) -> ComparisonT:
+        """Returns `score` with `best` set to the earlier release that led on it, or to None."""
         is_built_in = score.data == eval_set.dataset_digest
         # Loss does not compare across vocabularies, so its best follows from bits per byte.
         guide = dataset_scores[BITS_PER_BYTE] if is_built_in and score.metric == LOSS else score
@@ -151,10 +152,11 @@ def _rescale(best: BestRelease, then: float | None, now: float | None) -> BestRe
 
 
 def _past_promotions(recipe: Recipe, served: Candidate) -> Iterator[_PastPromotion]:
-    """Yields how `served` went live, and then how each release before it did, newest first.
+    """Yields how the release in service, `served`, went live, and then how earlier ones did.
 
-    It reads the history of the recipe's `latest`. It ends after a promotion that the gate did not
-    decide, or where a release or its evaluation is gone.
+    It reads the history of the recipe's `latest`, newest first. If `latest` does not point at
+    `served`, no earlier release is yielded. It ends after a promotion that the gate did not decide,
+    or where a release or its evaluation is gone.
     """
     link = latest_link(recipe)
     history = history_at(link) if link else ()
@@ -168,6 +170,7 @@ def _past_promotions(recipe: Recipe, served: Candidate) -> Iterator[_PastPromoti
 
     @functools.cache
     def others() -> dict[str, Candidate]:
+        """Returns the releases that are published at the recipe's output, by id."""
         found = releases_around(recipe.output).items()
         return {
             manifest.id: published_candidate(location, manifest) for location, manifest in found
@@ -187,7 +190,8 @@ def _past_promotions(recipe: Recipe, served: Candidate) -> Iterator[_PastPromoti
 def _read_promotion(release: Candidate, predecessor_id: str | None) -> _PastPromotion | None:
     """Finds the stored evaluation with which `release` went live, and whether the gate chose it.
 
-    Returns None if the release has no undamaged evaluation.
+    If the gate did not choose it, any evaluation of it may be returned. Returns None if the release
+    has no undamaged evaluation.
 
     Args:
         predecessor_id: The release that it replaced. None if it was the first, or if a person

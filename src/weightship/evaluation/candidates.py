@@ -49,11 +49,11 @@ class Candidate:
         return self.score_folder.id if self.score_folder else None
 
     def open(self) -> Checkpoint:
-        """Opens the model's files as a checkpoint, unless the run has them open already."""
+        """Returns the model's files as a checkpoint, opening them if the run has not done so."""
         return self.opened or open_checkpoint(self.location)
 
     def check_not_replaced(self) -> None:
-        """Raises TransientError if a published release is no longer at its location.
+        """Raises TransientError if this candidate is a published release that has left its path.
 
         Scores are filed under a release's id, so they must not be those of another release that
         `overwrite` put there in the meantime.

@@ -39,9 +39,9 @@ def check_program(settings: Evaluate, folder: str) -> None:
 def named_files(settings: Evaluate, folder: str) -> Iterator[File]:
     """Yields the files that `evaluate.command` names, such as its script and its data.
 
-    A name may be a whole argument, or a part of one between `=` and `,`. A folder stands for all
-    the files in it. Names are relative to `folder`, the recipe's. Raises InputError if a folder has
-    too many files to watch for changes.
+    A name may be a whole argument, or a part of one between `=` and `,`. A folder stands for the
+    files in it. Names are relative to `folder`, the recipe's, which is itself skipped, as are its
+    parents. Raises InputError if a folder has too many files to watch for changes.
     """
     names = dict.fromkeys(part for word in settings.command for part in re.split("[=,]", word))
     for name in names:
@@ -72,7 +72,7 @@ def score_by_command(
 
     Args:
         folder: The recipe's folder, in which the command runs.
-        model: The local folder that `{model}` stands for.
+        model: The model's local folder, which `{model}` in the command stands for.
         label: Names the model in errors.
         variables: The recipe's `${NAME}` variables, whose values no error may quote.
 
@@ -201,5 +201,5 @@ def _extract_score(
 
 
 def _is_finite(value: object) -> bool:
-    """Tells whether `value` is a number, not NaN, whose magnitude is below `MAX_FIGURE`."""
+    """Tells whether `value` is a number, not NaN, whose magnitude is below 1e100."""
     return isinstance(value, int | float) and abs(value) < MAX_FIGURE  # False for NaN too.

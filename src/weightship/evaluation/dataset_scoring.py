@@ -84,11 +84,11 @@ def score_on_dataset(
 def _choose_metric(
     model: Model, dataset: File, *, is_baseline: bool
 ) -> tuple[Metric[Any], tuple[str, ...]]:
-    """Returns the metric that suits `model`, and a note if it cannot use some of the records.
+    """Returns the metric that suits `model`, and a note if some held-out records are unusable.
 
     Raises UnfitError if the model has no tokenizer, or if no metric suits both the model and
-    `dataset`. Unless `is_baseline`, a classifier must also have a class for each of the dataset's
-    labels.
+    `dataset`. A classifier that is not the gate's baseline must also have a class for each of the
+    dataset's labels.
     """
     skeleton = architecture_of(model).skeleton
     if not has_tokenizer(model):
@@ -117,11 +117,11 @@ def _fits_in_memory(nbytes: int) -> bool:
 
 
 def _build_and_score(adapted: Adapted, score: Callable[[Any], Scorecard]) -> Scorecard:
-    """Builds the model in float32, and returns the scorecard that `score(module)` gives.
+    """Builds the model as a float32 transformers module, and returns what `score` gives for it.
 
     If that fails on the GPU or with weights streamed from the disk, it is tried again with the
     whole model on the CPU, provided that the model fits in memory. Raises InputError if no attempt
-    succeeds.
+    succeeds. weightship's own errors are raised at once.
     """
     nbytes = 4 * sum(tensor.numel for tensor in adapted.model.tensors.values())
     devices = [device_for(nbytes)]
@@ -155,7 +155,7 @@ def _build_module(adapted: Adapted, device: str | None) -> Any:
 
 
 def _open_model(recipe: Recipe, inputs: Inputs, candidate: Candidate) -> Adapted:
-    """Opens a candidate's weights for scoring, as lazy tensors.
+    """Opens the weights of `candidate`, a release or base model to score, as lazy tensors.
 
     A whole model is dequantised if it is quantised. An adapter is returned unmerged, together with
     its base model.
@@ -178,10 +178,11 @@ def _open_model(recipe: Recipe, inputs: Inputs, candidate: Candidate) -> Adapted
 
 
 def _open_adapter_base(adapter: Candidate, recipe: Recipe, inputs: Inputs) -> Checkpoint:
-    """Opens the base model that an adapter's release records. Raises InputError if it has none.
+    """Opens the base model that an adapter's release records.
 
-    A release records only part of a local base's path. So the run's own base is used if it has that
-    name and commit. Otherwise the base is opened from the Hub, or relative to the recipe's folder.
+    A release records only part of a local base's path. So the run's own base is used if it has the
+    recorded name and commit. Otherwise the base is opened from the Hub, or relative to the recipe's
+    folder. Raises InputError if no base is recorded.
     """
     recorded, own = adapter.manifest.base if adapter.manifest else None, inputs.base
     if recorded is None:

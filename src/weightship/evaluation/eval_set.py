@@ -45,7 +45,7 @@ class EvalSet(Opaque):
 
     @property
     def digest(self) -> str:
-        """The eval set's id in stored records: a hash of `dataset_key` and `command_key`."""
+        """The eval set's id in stored records: a hash of its dataset, command and settings."""
         return digest_of([self.dataset_key, self.command_key])[:16]
 
 

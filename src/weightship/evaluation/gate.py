@@ -38,9 +38,9 @@ def judge(
 ) -> Evaluation:
     """Returns the release's evaluation against its baseline, and stores it beside the release.
 
-    The baseline is the release in service, or the base model if there is none. A stored verdict on
-    the same eval set is reused if it had the same baseline, or if the release is already in
-    service. In either case the recipe's present `max_regression` applies.
+    The baseline is the release in service, or else the base model, if that can be scored. A stored
+    verdict on the same eval set is reused if it had the same baseline and scoring method, or if the
+    release is already in service. The recipe's present `max_regression` always applies.
 
     Args:
         release: The release to judge, staged or published.
@@ -146,9 +146,9 @@ def _compare_scorecards(
 ) -> tuple[tuple[ScoreComparison, ...], StoppingComparison | None]:
     """Compares the release's scorecards, `own`, with the baseline's, `theirs`, if there are any.
 
-    Returns a comparison for each score, and one of the models' chances of stopping at the end of a
-    response, or None if that was not measured. Each records the digest of the data that it is on.
-    In both lists of scorecards, that of `evaluate.dataset` comes first and that of
+    Returns a comparison for each score, and separately the comparison of the chance of stopping at
+    the end of a response, or None if that was not measured. Each records the digest of the data
+    that it is on. In both lists of scorecards, that of `evaluate.dataset` comes first and that of
     `evaluate.command` last.
     """
     comparisons: list[ScoreComparison] = []
@@ -170,7 +170,7 @@ def _score_baseline(
     """Scores `baseline`, and returns its scorecards with any notes to add to the evaluation.
 
     If the baseline is a base model that does not suit the data, the scorecards are None and a note
-    says so. Any other failure is raised, with a hint on how to skip the gate.
+    says so. Any other InputError or CheckFailed is raised with a hint on how to skip the gate.
     """
     try:
         cards = _score_candidate(recipe, inputs, eval_set, baseline, is_baseline=True)
@@ -192,8 +192,7 @@ def _score_candidate(
     """Scores one model, and returns a scorecard for `evaluate.dataset`, then one for its command.
 
     Either is left out if the recipe lacks it. A stored scorecard of the dataset is reused, but the
-    command always runs. If the model is a release, the scores' values are also stored beside it, as
-    its `Summary`.
+    command always runs. If the model is a release, the scores' values are also stored beside it.
     """
     cards = []
     if eval_set.dataset_key:
@@ -224,8 +223,9 @@ def _dataset_scorecard(
 ) -> Scorecard:
     """Returns a model's scorecard on the held-out dataset: the stored one, or else a new one.
 
-    In a new one's sample prompts and answers, `${NAME}` replaces the value of each of the recipe's
-    variables. If the model is a release, the new scorecard is then stored for later runs.
+    In a new scorecard's sample prompts and answers, `${NAME}` replaces the value of each
+    environment variable that the recipe's `evaluate` uses. If the model is a release, the new
+    scorecard is then stored for later runs.
     """
     assert eval_set.dataset_key is not None
     stored = candidate.score_folder and candidate.score_folder.read(eval_set.dataset_key, Scorecard)

@@ -71,9 +71,9 @@ def compare_score(name: str, own: Score, baseline: Score | None) -> ScoreCompari
 def linearise(score: Score, records: list[int]) -> tuple[float, list[float]]:
     """Returns the value of `score` over the indices `records`, and each record's influence on it.
 
-    The value is a ratio, `sum(totals) / sum(counts)`. The influences are its first-order terms (the
-    delta method), and their spread gives a confidence interval. There is one for each record, and
-    not for each token, since the tokens of one record vary together.
+    The value is a ratio of two sums over the records, such as loss over tokens. The influences are
+    its first-order terms (the delta method), and their spread gives a confidence interval. There is
+    one for each record, and not for each token, since the tokens of one record vary together.
     """
     count = math.fsum(score.counts[n] for n in records)
     ratio = math.fsum(score.totals[n] for n in records) / count

@@ -34,8 +34,9 @@ def variables_in(written: Any) -> Variables:
 def hide_values(text: str, variables: Variables) -> str:
     """Returns `text` with `${NAME}` in place of each whole occurrence of a variable's value.
 
-    It is meant for weightship's own messages. For another program's output, which may cut or wrap a
-    value, use `make_quotable`.
+    A value of fewer than four characters is replaced only where it stands alone. This is meant for
+    weightship's own messages. For another program's output, which may cut or wrap a value, use
+    `make_quotable`.
     """
     return _replace_occurrences(text, variables, _whole_occurrences)
 
@@ -43,8 +44,8 @@ def hide_values(text: str, variables: Variables) -> str:
 def make_quotable(text: str, variables: Variables) -> str:
     """Removes secrets from another program's output, so that an error message may quote it.
 
-    The value of each of `variables` becomes `${NAME}`, even if only a part of it appears, and the
-    passwords of URLs are hidden.
+    The value of each of `variables` becomes `${NAME}`, as does any word or six consecutive
+    characters of it. The passwords of URLs are hidden.
     """
     return redacted(_replace_occurrences(text, variables, _partial_occurrences))
 
@@ -70,9 +71,10 @@ def hiding_values_in_errors(variables: Variables) -> Iterator[None]:
 def _replace_occurrences(
     text: str, variables: Variables, occurrences: Callable[[str, str], Spans]
 ) -> str:
-    """Returns `text` with `${NAME}` in each span that `occurrences(value, text)` yields.
+    """Returns `text` with `${NAME}` in place of the value of each of `variables`.
 
-    Where two variables' spans overlap, the variable with the longer value wins.
+    `occurrences(value, text)` yields the spans to replace. Where two variables' spans overlap, the
+    variable with the longer value wins.
     """
     owners: list[str | None] = [None] * len(text)
     for name, value in sorted(variables.items(), key=lambda item: len(item[1])):

@@ -32,10 +32,11 @@ _ADDED_TOKENS, _TEMPLATE_KEY = "added_tokens_decoder", "chat_template"
 
 
 def diff_settings(a: Checkpoint, b: Checkpoint) -> list[dict[str, Any]]:
-    """Returns a row for each key that differs in the config files that both checkpoints have.
+    """Returns a row for each setting that differs in the config files that both checkpoints have.
 
     A row has the `file`, the dotted `key`, and the values `a` and `b`. An absent key counts as
-    null. The chat template is compared as one key, whichever file holds it.
+    null. The chat template is compared as one key, whichever file holds it. Added tokens, and keys
+    such as `transformers_version`, are skipped.
     """
     changes = []
     for file in _SETTINGS:
@@ -54,11 +55,12 @@ def diff_settings(a: Checkpoint, b: Checkpoint) -> list[dict[str, Any]]:
 
 
 def diff_files(a: Checkpoint, b: Checkpoint) -> dict[str, Any]:
-    """Compares two checkpoints' files other than the main weights, and returns `diff`'s keys.
+    """Compares two checkpoints' files other than the main weights, and lists those that differ.
 
     The lists are `files_changed`, `files_only_in_a` and `files_only_in_b`. A changed config key or
-    chat template is left out, since `diff_settings` shows it. `files_compared` is False if one
-    checkpoint is weights alone and the other is not; the lists then count as no difference.
+    chat template is left out, since `diff_settings` shows it, and so are model cards.
+    `files_compared` is False if one checkpoint is weights alone and the other is not; the lists
+    then count as no difference.
     """
     in_a, in_b = (_auxiliary_files(side) | _extra_weight_files(side) for side in (a, b))
     if (of_a := recorded_files(a)) is not None and (of_b := recorded_files(b)) is not None:
@@ -131,7 +133,11 @@ def _has_changed(name: str, a: File, b: File) -> bool:
 
 
 def _read_settings(model: Checkpoint, file: str) -> dict[str, Any]:
-    """Reads a config file as dotted keys, without a tokenizer's added tokens and chat template."""
+    """Reads a checkpoint's config `file` as a flat dictionary with dotted keys, for a diff.
+
+    A tokenizer's added tokens and chat template are left out, as are keys such as
+    `transformers_version`.
+    """
     compared_elsewhere = (_ADDED_TOKENS, _TEMPLATE_KEY) if file == _TOKENIZER_CONFIG else ()
     content = model.json(file) or {}
     return dict(_flatten({key: content[key] for key in content if key not in compared_elsewhere}))
@@ -140,7 +146,8 @@ def _read_settings(model: Checkpoint, file: str) -> dict[str, Any]:
 def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yields a config's values under dotted keys, leaving out what depends on how it was saved.
 
-    Library versions are skipped, `torch_dtype` is called `dtype`, and `target_modules` is sorted.
+    Keys such as `transformers_version` are skipped, `torch_dtype` is called `dtype`, and
+    `target_modules` is sorted.
     """
     for key, item in value.items():
         if key in _SKIPPED_KEYS:

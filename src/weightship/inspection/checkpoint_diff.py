@@ -177,8 +177,8 @@ def _find_unequal_values(
             nothing is read, unless both are releases.
 
     Returns:
-        How the values were compared (`BY_ELEMENTS`, `BY_DIGESTS`, or None if they were not), and
-            the names of the tensors that were found to differ.
+        How values were compared ("elements" if all were read, "digests" if some were not, or None
+            if none was compared), and the names of the tensors that were found to differ.
     """
     of_a = recorded_digests(a)
     of_b = None if of_a is None else recorded_digests(b)
@@ -233,10 +233,11 @@ def _preview_hybrid_load(
 ) -> dict[str, Any] | None:
     """Predicts whether an HCT checkpoint could load with its missing tensors taken from a base.
 
-    That is what the recipe's `fill_missing_from_base` does. One of `a` and `b` must be a folder in
-    the HCT format, and the other serves as the base; otherwise the result is None. It counts the
-    tensors that each would supply, and lists the `obstacles`: tensors that the base lacks or has in
-    another shape, according to the diff's `rows`, and the damaged files in `faults`.
+    That is what the recipe's `fill_missing_from_base` does. Exactly one of `a` and `b` must be a
+    folder in the HCT format, and the other serves as the base; otherwise the result is None. It
+    counts the tensors that each would supply, and lists the `obstacles`: tensors that the base
+    lacks or has in another shape, according to the diff's `rows`, and the damaged files in
+    `faults`.
     """
     if (a.weights.format == hct.FORMAT) == (b.weights.format == hct.FORMAT):
         return None

@@ -48,6 +48,7 @@ def draft_recipe(reference: str, folder: Path) -> tuple[str, list[str]]:
     origin, weights, questions = checkpoint.origin, checkpoint.weights, []
 
     def path(text: str) -> str:
+        """Writes a location as a YAML value, relative to the recipe's folder if it is near."""
         relative = os.path.relpath(text, folder) if text.startswith("/") else text
         return _as_yaml_value(text if relative.startswith("../../") else relative)
 
@@ -82,11 +83,11 @@ def draft_recipe(reference: str, folder: Path) -> tuple[str, list[str]]:
 
 
 def _pick_lines(newest: str) -> list[str]:
-    """Returns the lines of a drafted recipe that set `pick`, from a Trainer's trainer_state.json.
+    """Returns the lines of a drafted recipe that choose which of a run's checkpoints to release.
 
-    That file is read from the checkpoint `newest`. If it records a best checkpoint, the line is
-    `pick: best`. If it only has an `eval_loss`, the lines are a comment that suggests picking by
-    it. Otherwise there are none.
+    They follow from the trainer_state.json in the checkpoint `newest`. If that records a best
+    checkpoint, the line is `pick: best`. If it only has an `eval_loss`, the lines are a comment
+    that suggests picking by it. Otherwise there are none.
     """
     state = read_trainer_state(newest)
     if recorded_best(state):

@@ -137,9 +137,10 @@ def comparison_sections(found: dict[str, Any], *, fold: bool) -> Iterator[Sectio
 
 
 def release_diff_sections(found: dict[str, Any]) -> Iterator[Section]:
-    """Yields the sections on two releases' recipes, inputs and scores, from `diff_releases`."""
+    """Yields the sections of `diff` that compare two releases' recipes, inputs and any scores."""
 
     def rows(kind: str, shown: Any) -> list[tuple[str, ...]]:
+        """Returns the table rows of `found[kind]`, with each value formatted by `shown`."""
         return [
             (row["key"], *("-" if row[side] is None else shown(row[side]) for side in "ab"))
             for row in found[kind]
@@ -186,6 +187,7 @@ def _structure_section(title: str, rows: list[dict[str, Any]], fold: bool) -> Se
     """
 
     def described(row: dict[str, Any], side: str) -> str:
+        """Writes a tensor's shape and dtype in `side`, "a" or "b", or "-" if it is absent."""
         return f"{row[f'shape_{side}']} {row[f'dtype_{side}']}" if row[f"dtype_{side}"] else "-"
 
     cells: list[Row] = [(row["name"], described(row, "a"), described(row, "b")) for row in rows]

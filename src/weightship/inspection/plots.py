@@ -28,8 +28,8 @@ MAX_LAYERS = 400
 def saving_figure(target: str, inputs: Iterable[File]) -> Iterator[Figure]:
     """Yields an empty figure, and saves it to `target` when the block ends.
 
-    Raises InputError at once if the suffix is not one of `FORMATS`, or if `target` is one of
-    `inputs`.
+    Raises InputError at once if the suffix is not .png, .svg or .pdf, or if `target` is one of
+    `inputs`, the files that the command reads.
     """
     kind = Path(target).suffix.lower().removeprefix(".")
     if kind not in FORMATS:
@@ -46,8 +46,8 @@ def change_grid(rows: list[dict[str, Any]]) -> tuple[list[str], list[int | None]
 
     Returns the modules, the layers (None for tensors in no layer), and a grid with a row for each
     module and a column for each layer. A cell has the worst error among its tensors: infinity if
-    that has no finite value, and NaN if there is no such tensor. Only the `MAX_MODULES` modules
-    that changed most, and the first `MAX_LAYERS` layers, are kept.
+    that error has no finite value, and NaN if the cell has no tensor. Only the `MAX_MODULES`
+    modules that changed most, and the first `MAX_LAYERS` layers, are kept.
     """
     cells: dict[str, dict[int | None, float]] = defaultdict(dict)
     for row in rows:

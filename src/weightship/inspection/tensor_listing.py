@@ -284,6 +284,7 @@ class _DequantisedGgufTensor(ArrayTensor):
         kind = self.header.tensors[self.name].type
 
         def read_rows(first: int, last: int) -> np.ndarray:
+            """Reads the rows from `first` up to but not including `last`, as float64."""
             content = np.frombuffer(self.header.read_rows(self.name, first, last - first), np.uint8)
             if kind in _PLAIN_TYPES:
                 return content.view(_PLAIN_TYPES[kind]).astype(np.float64)

@@ -42,7 +42,7 @@ def compare_values(a: Tensor, b: Tensor) -> dict[str, Any]:
     The result has the largest error of an element, the norm of the error relative to that of `a`,
     and the cosine similarity. `non_finite` counts the elements that differ and are NaN or infinite
     on one side; the other figures leave those out. If the tensors differ, the relative error is
-    None where `a` is all zeros, and the cosine where either is.
+    None if `a` is all zeros, and the cosine is None if either tensor is.
     """
     shape = min(a.shape, b.shape)
     largest = errors = a_squares = b_squares = product = 0.0

@@ -78,7 +78,7 @@ def bin_label(length_bin: dict[str, Any]) -> str:
 
 
 def _format_length(value: float) -> str:
-    """Writes a length in tokens: an integer as it is, and any other number with two decimals."""
+    """Writes a length in tokens with commas, and with two decimals unless it is an int."""
     return format_number(value) if isinstance(value, int) else f"{value:,.2f}"
 
 
@@ -99,6 +99,6 @@ def _histogram_section(figures: dict[str, Any]) -> Section:
 
 
 def _record_numbers(finding: dict[str, Any]) -> str:
-    """Lists the first dataset records that have the problem `finding`, such as "3, 17, 40, ..."."""
+    """Lists the numbers of the first records with the problem `finding`, such as "3, 17, ..."."""
     shown = finding["records"][:_RECORDS_SHOWN]
     return ", ".join(map(str, shown)) + (", ..." if finding["count"] > len(shown) else "")

@@ -76,9 +76,10 @@ def headline(state: State, manifest: Manifest, evaluation: Evaluation | None) ->
 
 
 def verdict_sentences(state: State, manifest: Manifest, evaluation: Evaluation | None) -> list[str]:
-    """Returns the sentences that open a release's report: how it scored, and what `state` means.
+    """Returns the sentences that open a release's report: how it scored, and where it stands.
 
-    For a held release, they also name any export that could not be checked in its runtime.
+    A `state` such as "live" or "waiting" is explained. For a held release, they also name any
+    export that could not be checked in its runtime.
     """
     scores = evaluation.sentences() if evaluation else ["It was not scored on held-out data."]
     unproven = describe_hold(manifest) if state == "held" else ""
@@ -125,7 +126,7 @@ def export_names(manifest: Manifest) -> list[str]:
 
 
 def output_names(manifest: Manifest) -> list[str]:
-    """Names the formats that a release holds: transformers or peft, and then its exports."""
+    """Names a release's formats: transformers or peft if it has such a model, then its exports."""
     kinds = {"model": "transformers", "adapter": "peft"}
     return [*([kinds[manifest.model.kind]] if manifest.model else []), *export_names(manifest)]
 
@@ -170,6 +171,7 @@ def chain_of_proof(manifest: Manifest, evaluation: Evaluation | None) -> list[Pr
     """
 
     def of_kinds(*kinds: CheckKind) -> tuple[Check, ...]:
+        """Returns the release's recorded checks that are of any of these kinds."""
         return tuple(check for check in manifest.checks if check.kind in kinds)
 
     witnessed, of_files, targets = of_kinds("witness"), of_kinds("files"), []
@@ -215,8 +217,8 @@ def _proof_status(checks: Sequence[Check]) -> ProofStatus:
 def _gate_link(evaluation: Evaluation | None) -> ProofLink:
     """Returns a report's claim that the release is no worse than its baseline, with its status.
 
-    The status is "proven", "failed", "too close to tell", or "not checked" if there was no
-    evaluation or no baseline.
+    The status is "proven", "failed", "too close to tell" or "not checked". With no baseline it is
+    "not checked", unless the release failed the gate all the same, as by never ending a response.
     """
     claim = "It is no worse than what was live"
     if evaluation is None:

@@ -49,8 +49,8 @@ def open_table(
 ) -> Iterator[_AddRow]:
     """Yields a function that adds one row to the table at `target`. With no target it does nothing.
 
-    The suffix decides the format: .csv, .tsv, or by default Parquet. A suffix that promises another
-    format, such as .json, raises InputError.
+    The suffix decides the format: .csv, .tsv, or by default Parquet. The suffixes .json, .jsonl,
+    .txt, .xls and .xlsx raise InputError.
 
     Args:
         columns: Each column's name and Arrow type, such as "int64" or "list<int64>".
@@ -76,6 +76,7 @@ def _write_delimited(
     """Writes the header of a CSV or TSV file, and yields a function that writes one row."""
 
     def cell(value: Any) -> Any:
+        """Returns a value for a cell: a list as JSON, and text like a formula after a `'`."""
         if isinstance(value, list | tuple):
             return json.dumps(value, ensure_ascii=False)
         # A spreadsheet would run such a name as a formula.
@@ -100,6 +101,7 @@ def _write_parquet(
     import pyarrow.parquet as pq
 
     def arrow_type(name: str) -> Any:
+        """Returns the Arrow type for a name such as "int64" or "list<int64>"."""
         inner = name.removeprefix("list<").removesuffix(">")
         return pa.type_for_alias(name) if inner == name else pa.list_(arrow_type(inner))
 
@@ -107,10 +109,12 @@ def _write_parquet(
     rows: list[dict[str, Any]] = []
 
     def flush() -> None:
+        """Writes the buffered rows to the Parquet file, and empties the buffer."""
         writer.write_table(pa.Table.from_pylist(rows, schema))
         rows.clear()
 
     def add(row: dict[str, Any]) -> None:
+        """Buffers one row, and writes the buffer out once it is full."""
         rows.append(row)
         if len(rows) == _ROWS_PER_GROUP:
             flush()

@@ -195,6 +195,7 @@ def curve_chart(curve: Mapping[str, Mapping[int, float]], step: int | None) -> C
     last = max(*steps, step or 0, 1)
 
     def height(loss: float) -> float:
+        """Returns where `loss` lies on the chart, in percent from the top."""
         return round(100 - 100 * (loss - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 2)
 
     held_out = next((series for name, series in curve.items() if name != "loss"), {})
@@ -235,6 +236,7 @@ def layer_chart(changes: Mapping[str, float], labels: Mapping[str, str]) -> Laye
     largest = max(changes.values(), default=0.0)
 
     def cell(name: str | None) -> Cell:
+        """Returns the heat map's cell for the tensor `name`, or an empty cell for None."""
         if name is None:
             return Cell(None, "")
         change = changes[name]
@@ -294,7 +296,7 @@ def _find_distances(entry: Entry) -> tuple[dict[str, float], str | None]:
 
     The distances are relative. Those that the gate stored, from its baseline, are used if there are
     any. Otherwise they are measured from the release that was live before this one, or that is live
-    now if this one never was. With neither, the result is ({}, None).
+    now if this one never was. If no such release can be read, the result is ({}, None).
     """
     if entry.verdict and entry.verdict.changes:
         return entry.verdict.changes, entry.verdict.evaluation.baseline_in_words

@@ -151,10 +151,10 @@ def list_report(reference: str, entries: list[Entry]) -> Report:
 
 
 def summary_of(entry: Entry, tensors: facts.TensorRows) -> dict[str, Any]:
-    """Returns a release's id, checkpoint, state, dtype, formats and scores, for `list --json`.
+    """Returns a release's record in `list --json`, with keys such as its id, state and scores.
 
-    `show --json` includes the same keys. `exam` is the digest of the eval set that the scores are
-    from.
+    `show --json` includes the same keys. The key `exam` is the digest of the held-out data that the
+    scores are from.
     """
     manifest, scores = entry.manifest, facts.latest_scores(entry)
     return {
@@ -244,6 +244,9 @@ def _candidate_row(entry: Entry, form_url: Callable[[str], str] | None) -> Row:
 
 
 def _state_in_words(entry: Entry) -> str:
-    """Returns a release's state, with "(trial)" after it for a trial that is not live."""
+    """Returns a release's state, with "(trial)" after it for a trial that is not live.
+
+    A trial is a release whose run overrode what the recipe builds.
+    """
     is_trial = entry.manifest.trial and entry.state != "live"
     return f"{entry.state} (trial)" if is_trial else entry.state

@@ -110,7 +110,7 @@ def _run_summary(release: Release) -> Iterator[str]:
 def _verdict_paragraph(release: Release) -> Iterator[str]:
     """Yields one paragraph for a run's report, on the release's state and how it scored.
 
-    It yields nothing for a release that is merely published and was not scored.
+    It yields nothing for a release that was not scored and whose state is "published".
     """
     state, manifest, evaluation = release.state, release.manifest, release.evaluation
     if state != "published" or evaluation:
@@ -129,7 +129,7 @@ def _location_sentence(release: Release) -> MarkedText:
 
 
 def link_sentence(promotion: Promotion) -> MarkedText:
-    """Says where `latest` points after a promotion, and whether it did so before."""
+    """Says where `latest` points after a promotion, and whether it already pointed there."""
     when = "now" if promotion.moved else "already"
     return sentence("{} {} points at {}", code(promotion.link), when, code(promotion.path))
 

@@ -92,7 +92,7 @@ class Report:
     failure: str | None = None
 
     def as_output(self, *, as_json: bool) -> str:
-        """Returns what the command prints: `data` as strict JSON, or else the sections as text."""
+        """Returns what the command prints: the report's data as JSON, or its sections as text."""
         if not as_json:
             return as_text(self.sections)
         # A config may hold Infinity, which strict JSON has no number for.

@@ -114,8 +114,8 @@ def _read_dataset_labels(
     """Collects the labels in `examples`, and maps them to the classes in the model's `id2label`.
 
     Each model gets a mapping of its own, since two models may number their classes differently.
-    Raises UnfitError if no one mapping fits. `may_lack_classes` allows labels for which the model
-    has no class.
+    Raises UnfitError unless exactly one mapping fits. `may_lack_classes` allows labels for which
+    the model has no class.
     """
     first_records: dict[str, int] = {}
     for number, record in examples.numbered():
@@ -127,7 +127,7 @@ def _read_dataset_labels(
 def _score(
     module: Any, model: Model, examples: Examples[LabelledText], settings: Evaluate
 ) -> Scorecard:
-    """Scores a classifier by its accuracy on `examples`, and classifies the sample prompts too.
+    """Scores a classifier by its accuracy on `examples`, and classifies `settings.prompts` too.
 
     Records with the label -1 are not counted, unless that is one of the model's classes.
     """
@@ -242,9 +242,10 @@ def _match_labels(
 ) -> LabelReading:
     """Maps each of `labels` to the class ids that it stands for in `names`, a model's `id2label`.
 
-    With `is_by_number`, a label that is a number is a class id, and otherwise a class's name. Case
-    and surrounding space do not matter. "true" and "false" count as 1 and 0 unless they are names.
-    Unless it matches a class, -1 is listed as `withheld`: its records are not scored.
+    A label is a class's name, except that with `is_by_number` a number is a class id. Case and
+    surrounding space matter only between names that differ in nothing else. "true" and "false"
+    count as 1 and 0 unless they are names. Unless it matches a class, -1 is listed as `withheld`:
+    its records are not scored.
     """
     exact: dict[str, set[int]] = {}
     by_normal_form: dict[str | Decimal, set[str]] = {}

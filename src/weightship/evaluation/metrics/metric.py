@@ -67,7 +67,7 @@ class Examples(Generic[Example]):
         return (example for _, example in self.numbered())
 
     def numbered(self) -> Iterator[tuple[int, Example]]:
-        """Yields each example with the number of its record in the file."""
+        """Yields (record number, parsed example) for each usable record of the held-out file."""
         return ((number, example) for number, example in self._read() if example is not None)
 
     def check_usable(self) -> tuple[str, ...]:
@@ -88,8 +88,9 @@ class Examples(Generic[Example]):
     def _read(self) -> Iterator[tuple[int, Example | None]]:
         """Reads the held-out file, and yields each record's number with its parsed example.
 
-        The example is None if the metric cannot use the record. Records that `format.is_ignored`
-        picks out are skipped. Raises InputError if there are more than `MAX_RECORDS`.
+        The example is None if the metric cannot use the record. Records that the metric ignores on
+        purpose, such as KTO's undesirable answers, are skipped. Raises InputError if the file has
+        more than `MAX_RECORDS` records.
         """
         records = read_records(self.file, self.columns)
         for number, record in itertools.islice(records, MAX_RECORDS):
@@ -102,10 +103,9 @@ class Examples(Generic[Example]):
 
 
 def compare_each_score(own: Scorecard, baseline: Scorecard | None) -> Comparisons:
-    """Compares each score in `own` with the baseline's score of the same name.
+    """Compares each of a release's scores, `own`, with the baseline's score of the same name.
 
-    It is the default of `Metric.compare`. The second result, which for a language model compares
-    the chances of stopping, is always None.
+    The second result, which for a language model compares the chances of stopping, is always None.
     """
     return compare_scores(own.scores, baseline.scores if baseline else None), None
 

@@ -55,9 +55,9 @@ def linked_files(dataset: File) -> Iterator[File]:
 def compare_on_dataset(own: Scorecard, baseline: Scorecard | None) -> Comparisons:
     """Compares a release's scores on the held-out dataset, `own`, with the baseline's.
 
-    The metric that made the scores does the comparing. Returns a comparison for each score, and one
-    of the chances of stopping, which only a language model has. Raises CheckFailed if the two
-    models were scored by different metrics.
+    The metric that made the scores does the comparing. Returns a comparison for each score, and
+    separately the comparison of a language model's chance of ending a response, or None. Raises
+    CheckFailed if the two models were scored by different metrics.
     """
     if baseline and own.scores.keys() != baseline.scores.keys():
         raise CheckFailed(
@@ -68,10 +68,10 @@ def compare_on_dataset(own: Scorecard, baseline: Scorecard | None) -> Comparison
 
 
 def check_most_records_scored(card: Scorecard, label: str) -> None:
-    """Raises UnfitError if `card` covers less than half of the held-out records.
+    """Raises UnfitError if a model's scorecard covers less than half of the held-out records.
 
-    A few records would otherwise decide the gate. `label` names the model in the error. A metric
-    with no `why_unscored`, such as word error rate, is not checked.
+    A few records would otherwise decide the gate. `label` names the model in the error. Only
+    scorecards of loss and of accuracy are checked.
     """
     metric = _metric_of(card)
     if metric and metric.why_unscored:
@@ -84,5 +84,5 @@ def check_most_records_scored(card: Scorecard, label: str) -> None:
 
 
 def _metric_of(card: Scorecard) -> Metric[Any] | None:
-    """Returns the metric whose score is in `card`, or None if this version has no such metric."""
+    """Returns the built-in metric whose score is in `card`, or None if there is no such metric."""
     return next((metric for metric in METRICS if metric.name in card.scores), None)

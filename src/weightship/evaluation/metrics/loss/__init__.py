@@ -25,7 +25,7 @@ def _can_write_text(module: Any) -> bool:
 
 
 def _read_example(record: Any) -> Conversation | str | None:
-    """Reads a held-out record as a conversation, or as plain text if it has only a `text`.
+    """Reads a held-out record as a conversation, or its `text` field if it has no chat's keys.
 
     Returns None if it is neither, or if the conversation has no turn by the assistant.
     """
@@ -38,7 +38,7 @@ def _read_example(record: Any) -> Conversation | str | None:
 
 
 def _is_unwanted(record: Any) -> bool:
-    """Tells whether a record is a bad example of KTO data: its `label` or `kto_tag` is false."""
+    """Tells whether a record is undesirable in KTO data: its `label` or `kto_tag` is false."""
     return isinstance(record, dict) and any(
         str(record.get(key)).strip().lower() == "false" for key in _UNWANTED_IF_FALSE
     )

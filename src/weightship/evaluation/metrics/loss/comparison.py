@@ -23,9 +23,9 @@ def compare_losses(own: Scorecard, baseline: Scorecard | None) -> Comparisons:
     """Compares a release's loss, `own`, with the baseline's, on text that both were scored on.
 
     Returns the comparisons of loss and of bits per byte, and that of the chance of stopping at the
-    end of a response, or None if it was not measured. Only one of the first two is marked as
-    deciding the gate: loss if the two models cut the text into the same numbers of tokens, and
-    otherwise bits per byte.
+    end of a response, or None if it was not measured. Loss is marked as deciding the gate, unless
+    the two tokenizers differ in a record's number of tokens or of bytes that they drop. Then bits
+    per byte decides.
     """
     ours = _figures_on_same_text(own, baseline)
     theirs = _figures_on_same_text(baseline, own) if baseline else None
@@ -53,11 +53,11 @@ def total_bits(nats: float, lost_bytes: float, bits_per_lost_byte: float = 8.0) 
 
 
 def _figures_on_same_text(card: Scorecard, other: Scorecard | None) -> Figures:
-    """Returns the `scores` and `details` of `card`, taken on the same text as those of `other`.
+    """Returns a model's figures from `card`, on the same text as the `other` model was scored on.
 
     A chat template may leave out part of a response, such as its reasoning. Where the two models'
-    templates leave out different text of a record, that record's figures come from `card.restored`,
-    which was scored with the text put back.
+    templates leave out different text of a record, that record's figures are those that were scored
+    with the text put back.
     """
     shown = card.scores | card.details
     if other is None or not card.hidden:
@@ -66,6 +66,7 @@ def _figures_on_same_text(card: Scorecard, other: Scorecard | None) -> Figures:
     is_alike = [ours == theirs for ours, theirs in pairs]
 
     def mixed(one: Sequence[float], restored: Sequence[float]) -> tuple[float, ...]:
+        """Takes each record's figure from `restored` if the templates differ on it, else `one`."""
         return tuple(a if alike else b for a, b, alike in zip(one, restored, is_alike, strict=True))
 
     return {
@@ -79,7 +80,7 @@ def _figures_on_same_text(card: Scorecard, other: Scorecard | None) -> Figures:
 
 
 def _bits_with_lost_bytes(figures: Figures, other: Figures) -> Score:
-    """Returns the bits per byte in `figures`, with a charge for losing more bytes than `other`.
+    """Returns a model's bits per byte, with a charge for losing more bytes than the `other` model.
 
     A lost byte is one that a tokenizer does not give back, such as a capital that it lowercases.
     Each one beyond the other model's number costs 8 bits, or what a byte of that record costs the
@@ -110,7 +111,7 @@ def _compare_stopping(ours: Figures, theirs: Figures | None) -> StoppingComparis
 
 
 def _count_unstopped(ours: Figures, theirs: Figures) -> int:
-    """Counts the records where the release's template has lost a stop token of the baseline's.
+    """Counts the records where only the baseline's chat template ends some response with a stop.
 
     `ours` are the release's figures, and `theirs` the baseline's. The count is zero if the release
     is still about as likely to stop in those records, by another token. The mean chance of stopping

@@ -224,6 +224,7 @@ def _render_with_template(example: Conversation, tokenizer: Any) -> Rendering:
     messages = example.sequences(example.messages)[0]
 
     def render(conversation: list[Message], **options: bool) -> str:
+        """Returns `conversation` as text under the chat template, with the example's tools."""
         return render_chat(tokenizer, conversation, tools=example.tools, **options)
 
     shown, restored, omissions = [], [], []
@@ -258,11 +259,12 @@ def _render_with_template(example: Conversation, tokenizer: Any) -> Rendering:
 def _text_around_response(
     render: Callable[[list[Message]], str], before: list[Message], prompt: str, eos: str
 ) -> tuple[str, str]:
-    """Returns the text that a chat template puts before and after a response to `before`.
+    """Returns the text that a chat template puts before and after the assistant's next response.
 
-    The first part includes the conversation so far. Both are found by calling `render` with a
-    placeholder as the response. If that does not show them, the result is (`prompt`, `eos`), where
-    `prompt` is the rendered generation prompt.
+    `before` is the conversation so far, and the first part includes it. Both parts are found by
+    calling `render` with a placeholder as the response. If the template drops both that and `eos`,
+    or rejects the chat, the result is (`prompt`, `eos`), where `prompt` is the rendered generation
+    prompt.
     """
     # A template may drop the placeholder. The text then belongs before an empty response's EOS.
     for content, mark in ((_PLACEHOLDER, _PLACEHOLDER), ("", eos)):
@@ -274,9 +276,10 @@ def _text_around_response(
 
 
 def _verbatim_turn(opening: str, said: str, closing: str, start: int) -> _Turn:
-    """Builds the turn `opening + said + closing`, so that the response `said` appears unchanged.
+    """Builds a chat's text as `opening + said + closing`, with the response `said` unchanged.
 
-    The text to score runs from character `start` to the end.
+    `opening` is all that comes before the response, and `closing` ends its turn. The text to score
+    runs from character `start` to the end.
     """
     text = opening + said + closing
     return _Turn(text, ResponseSpan(said, start, len(text) - len(closing), len(text)))
@@ -313,6 +316,7 @@ def _build_passage(turns: list[_Turn], tokenizer: Any, bos: Sequence[int]) -> Pa
     text = turns[-1].conversation
 
     def encoded(end: int) -> list[int]:
+        """Returns the token ids of the conversation's first `end` characters, after `bos`."""
         return [*bos, *tokenizer(text[:end], add_special_tokens=False)["input_ids"]]
 
     ids = encoded(len(text))
@@ -365,7 +369,8 @@ def _keys_and_values(value: Any) -> Iterator[Any]:
 def _spellings(value: Any) -> tuple[str, ...]:
     """Returns the ways in which a chat template may write one key or value of a tool call.
 
-    Those are as it stands, and as JSON and Python escape it. Blank text gives an empty tuple.
+    They are the plain text, and its escaped forms in JSON and in Python. Blank text gives an empty
+    tuple.
     """
     if not isinstance(value, str):
         return str(value), json.dumps(value, default=str)

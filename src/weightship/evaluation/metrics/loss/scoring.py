@@ -79,7 +79,7 @@ class Tally:
     def add(self, ending: ResponseEnding) -> None:
         """Adds one response to this record's sums, with the model's chance of stopping at its end.
 
-        `ending` must have been given all its logits.
+        `ending` works that chance out, and must already have the logits that it needs.
         """
         self.responses += 1
         self.stops += ending.chance
@@ -166,6 +166,7 @@ def _scores_from_tallies(tallies: list[Tally]) -> dict[str, Score]:
     """
 
     def ratio(better: Direction, totals: Iterable[float], counts: Iterable[int]) -> Score:
+        """Returns a score whose value is the sum of the records' totals over that of counts."""
         return Score(better=better, totals=tuple(totals), counts=tuple(counts))
 
     tallies = [tally if tally.tokens else Tally() for tally in tallies]
@@ -243,6 +244,7 @@ def _score_batch(module: Any, windows: list[_Window]) -> None:
     """
 
     def padded(rows: list[list[Any]]) -> torch.Tensor:
+        """Pads `rows` with zeros to one length, as a tensor on the model's device."""
         return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(module.device)
 
     ids = padded([window.wanted.ids for window in windows])
@@ -277,6 +279,7 @@ def _logits_at(
     is_narrowed = False
 
     def narrow(_: Any, arguments: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        """Cuts the head's input down to the wanted positions, if it has one row for each token."""
         nonlocal is_narrowed
         is_narrowed = arguments[0].shape[:-1] == ids.shape
         return (arguments[0][rows, columns][None], *arguments[1:]) if is_narrowed else arguments
@@ -291,7 +294,8 @@ def _logits_at(
 def _caching_hidden_states(module: Any) -> Iterator[None]:
     """Makes the layers below the head run only once within the block, and then repeat that result.
 
-    So a forward pass can be repeated on the same batch for other positions at little cost.
+    So a forward pass can be repeated on the same batch for other positions at little cost. It does
+    nothing for a model with no separate `base_model`.
     """
     body = module.base_model
     if body is module:
@@ -302,6 +306,7 @@ def _caching_hidden_states(module: Any) -> Iterator[None]:
 
     @functools.wraps(forward)
     def first_result(*arguments: Any, **options: Any) -> Any:
+        """Runs the layers below the head on the first call, and returns that result every time."""
         if not results:
             results.append(forward(*arguments, **options))
         return results[0]
@@ -360,8 +365,8 @@ def _score_encoder_decoder(
 def _generate_answer(module: Any, tokenizer: Any, prompt: str) -> str:
     """Returns the model's greedy answer to a sample prompt, ending in "…" if it was cut off.
 
-    If generating fails, it returns "[No answer: ...]" with the reason. The only error that it
-    raises is TemplateOverLimit, for a chat template that exceeds weightship's limits on rendering.
+    If generating fails, it returns "[No answer: ...]" with the reason. But a chat template that
+    exceeds weightship's limits on rendering raises TemplateOverLimit.
     """
     try:
         if tokenizer.chat_template:

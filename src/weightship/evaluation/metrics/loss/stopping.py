@@ -47,11 +47,11 @@ class ResponseEnding:
 
     @property
     def positions(self) -> range:
-        """The positions in `ids` at which the model may end the response. Each needs logits.
+        """The token positions at which the model may end the response. Each needs logits.
 
         They cover the tokens with which the chat template closes the turn, up to the first stop
-        token. If there is none, the position after the turn is included. Of a long closing, only
-        the last few count.
+        token. If no stop token is among them, the position after the turn is included. Of a long
+        closing, only the last few count.
         """
         closing, end = max(self.response.closing, 1), self.response.end
         stop = next(
@@ -65,10 +65,11 @@ class ResponseEnding:
         return self.response.end not in self.positions
 
     def add_logits(self, position: int, logits: torch.Tensor) -> None:
-        """Records the chance of a stop token at `position`, and that of the template's own token.
+        """Records the chance that the model stops at the token `position`, and that it goes on.
 
-        `logits` are those that predict the token at that position. The generation config's rules,
-        such as suppressed tokens, are applied to them first.
+        Going on means giving the token that the chat template has there. `logits` are those that
+        predict the token at that position. The generation config's rules, such as suppressed
+        tokens, are applied to them first.
         """
         if self._processors is None:
             prompt = self.source or self.ids[: max(self.response.start, 1)]
@@ -151,6 +152,7 @@ def _logits_processors(module: Any, prompt: Sequence[int]) -> Any:
     """
 
     def rules_alone(_model: Any, _ids: Any, logits_processor: Any, **_further: Any) -> Any:
+        """Stands in for the decoding loop of `generate`, and returns its logits processors."""
         return logits_processor
 
     ids = torch.tensor([prompt], device=module.device)
