@@ -3,7 +3,7 @@ BIN := .venv/bin
 export DO_NOT_TRACK := 1
 export PREFECT_SERVER_ANALYTICS_ENABLED := false
 
-.PHONY: install demo test quick oldest lint bench schema
+.PHONY: install demo test quick smoke oldest lint bench schema
 
 install: .venv/installed
 
@@ -49,6 +49,10 @@ test: install .venv/transformers-4/installed .venv/servers/installed .venv/deeps
 
 quick: install
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow" $(PYTEST_ARGS)
+
+# A few files of each package, listed in tests/smoke.txt.
+smoke: install
+	$(BIN)/pytest -n 2 --dist loadgroup @tests/smoke.txt $(PYTEST_ARGS)
 
 # The quick tests, with every library that pyproject.toml names at its lower bound.
 oldest:

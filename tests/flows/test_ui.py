@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import tiny
-from browser import overlapping_texts
+from browser import OVERLAPS
 from prefect_server import eventually
 
 from tests.flows.service_kit import Served, released_steps, save_checkpoint, serving, step_in
@@ -27,10 +27,13 @@ verify: {behaviour: false}
 """
 YEARLY = 'schedule: "0 3 1 1 *"\n'
 # The page draws its Markdown last, over a blank placeholder, and may draw it anew. So one call
-# both looks and reads.
-TEXT_ONCE_THE_REPORT_SHOWS = """() =>
-    document.querySelector('[data-testid=markdown-display]')?.innerText.trim()
-    && [...document.querySelectorAll('main')].at(-1).innerText"""
+# looks, reads and measures. `heading` replaces the text of the first column's heading.
+ONCE_THE_REPORT_SHOWS = f"""heading => {{
+    const report = document.querySelector('[data-testid=markdown-display]');
+    if (!report?.innerText.trim()) return null;
+    if (heading) report.querySelector('th').textContent = heading;
+    return [[...document.querySelectorAll('main')].at(-1).innerText, ({OVERLAPS})()];
+}}"""
 
 
 class Person:
@@ -68,8 +71,8 @@ class Person:
         (report,) = self.served.server.of_run("artifacts", run["id"])
         self.page.goto(f"{self.api.ui_url}/artifacts/artifact/{report['id']}")
         self.page.get_by_text("Created", exact=True).first.wait_for()
-        text = self.page.wait_for_function(TEXT_ONCE_THE_REPORT_SHOWS).json_value()
-        assert overlapping_texts(self.page) == []
+        text, overlaps = self.page.wait_for_function(ONCE_THE_REPORT_SHOWS).json_value()
+        assert overlaps == []
         return text
 
     def _text(self):
@@ -186,8 +189,7 @@ class TestServed:
         assert "cosine" in person.report_of(run)
         assert "Histogram" in person.report_of(person.run("lengths"))
         # The judge itself sees a table that is too wide.
-        person.page.evaluate("document.querySelector('th').textContent = 'W'.repeat(140)")
-        assert overlapping_texts(person.page)
+        assert person.page.wait_for_function(ONCE_THE_REPORT_SHOWS, arg="W" * 140).json_value()[1]
 
     def test_a_fault_in_a_field_is_the_forms(self, person):
         run = person.run("changes", {"Tolerance": "tiny"})

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 # Pairs of texts that are drawn over each other.
-_OVERLAPS = """() => {
+OVERLAPS = """() => {
     const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), drawn = [];
     while (walker.nextNode()) {
         const node = walker.currentNode, range = document.createRange();
@@ -20,10 +20,6 @@ _OVERLAPS = """() => {
             && shared(a, b, 'left', 'right') > 2 && shared(a, b, 'top', 'bottom') > 6)
         .map(([other]) => [one.data, other.data]));
 }"""
-
-
-def overlapping_texts(page):
-    return page.evaluate(_OVERLAPS)
 
 
 @pytest.fixture

@@ -141,9 +141,9 @@ class _StreamedMean(Tensor):
 
     sources: tuple[Tensor, ...]
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Returns a function that gives the mean of the source tensors over a range of elements."""
-        readers = [source.reader(observe) for source in self.sources]
+        readers = [source.reader(on_read) for source in self.sources]
         return lambda start, stop: _mean_in_float64([read(start, stop) for read in readers])
 
 
@@ -204,7 +204,7 @@ class _ComputedTensor(Tensor):
 
     compute: Callable[[], torch.Tensor]
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Computes the whole tensor, and returns a reader that holds it in memory."""
         with torch.no_grad():
             values = self.compute().reshape(-1)

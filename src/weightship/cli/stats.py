@@ -63,7 +63,9 @@ def command(
 def _hide_torch() -> None:
     """Makes torch look uninstalled to this process, which saves the time of importing it.
 
-    transformers imports torch wherever it finds it, and no tokenizer needs it.
+    transformers imports torch wherever it finds it, and no tokenizer needs it. A torch that is
+    already imported stays. transformers' advisory warnings, such as of a missing torch, are
+    switched off.
     """
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

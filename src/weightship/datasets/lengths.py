@@ -179,7 +179,8 @@ def _render(tokenizer: Any | None, record: Conversation) -> Rendered:
 def _first_role_left_out(messages: list[Message], text: str) -> str | None:
     """Returns the role of the first message that `text`, the rendered chat, lacks, or else None.
 
-    Each message's content is searched for in order, without the whitespace around it.
+    Each message's content, without the whitespace around it, is searched for from where the
+    previous message starts. So a message that an earlier one quotes may be missed.
     """
     position = 0
     for message in messages:

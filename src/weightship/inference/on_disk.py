@@ -268,29 +268,29 @@ def _linear(inputs: torch.Tensor, weight: OnDisk, bias: torch.Tensor | None = No
     # A product of float16 values is summed in float32 too, and rounded once.
     flat, kept = inputs.reshape(-1, weight.shape[1]), weight._kept
     flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-    observe: Observer | None = weight._session.cache.after_read
+    on_read: Observer | None = weight._session.cache.after_read
     if wait_for_weight := before_reading.get(None):
         wait_for_weight(weight._source)
-        observe = None  # The other passes have yet to read these pages.
+        on_read = None  # The other passes have yet to read these pages.
     if kept and not flat.index_fill(1, kept.columns, 0).any():
         if not kept.is_filled:
-            _product(flat[:0], weight._source, kept, observe)
+            _product(flat[:0], weight._source, kept, on_read)
         outputs = flat[:, kept.columns] @ kept.values.to(flat.dtype).T
     else:
-        outputs = _product(flat, weight._source, kept, observe)
+        outputs = _product(flat, weight._source, kept, on_read)
     result = outputs.view(*inputs.shape[:-1], weight.shape[0])
     return (result if bias is None else result.add_(bias)).to(inputs.dtype)
 
 
 def _product(
-    flat: torch.Tensor, weight: Tensor, kept: _KeptColumns | None, observe: Observer | None
+    flat: torch.Tensor, weight: Tensor, kept: _KeptColumns | None, on_read: Observer | None
 ) -> torch.Tensor:
     """Returns `flat @ weight.T`, reading the weight a few rows at a time.
 
-    On the way it copies the columns that `kept` asks for into `kept.values`. `observe` is called
+    On the way it copies the columns that `kept` asks for into `kept.values`. `on_read` is called
     with the bytes that are read.
     """
-    (height, width), read = weight.shape, weight.reader(observe)
+    (height, width), read = weight.shape, weight.reader(on_read)
     step = max(_LINEAR_TILE_ELEMENTS // width, 1)
     outputs, times_inputs = flat.new_empty((height, len(flat))), _times_transposed(flat, step)
 

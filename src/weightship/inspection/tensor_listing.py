@@ -273,7 +273,7 @@ class _DequantisedGgufTensor(ArrayTensor):
     header: Header
     name: str
 
-    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+    def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
         """Returns a function that reads a range of the elements as float64.
 
         That function raises InputError if the gguf library cannot dequantise the tensor's type.

@@ -42,9 +42,9 @@ class Mean(ArrayTensor):
     tag = "Mean"
     parts: tuple[Tensor, ...]
 
-    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+    def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
         """Returns a function that computes a range of the mean's elements, rounded to `dtype`."""
-        readers = [cast(part, "float32").array_reader(observe) for part in self.parts]
+        readers = [cast(part, "float32").array_reader(on_read) for part in self.parts]
 
         def read(start: int, stop: int) -> np.ndarray:
             total = readers[0](start, stop).astype(np.float64)

@@ -111,7 +111,10 @@ def _variable_names(value: Any, key: str) -> Iterator[str]:
 
 
 def reveals_a_variable(link: str | None, recipe: TopLevel) -> bool:
-    """Tells whether `link` gives away the value of a `${NAME}` that the recipe's `latest` uses.
+    """Tells whether `link` may give away the value of a `${NAME}` in the recipe's `latest`.
+
+    It may if it contains that value, or shares a path component with it other than `..` and
+    `latest`. A link that is made of only those two reveals nothing.
 
     `link` is the relative path from the release to its `latest` link, which the release would
     record, or None if there is no link.

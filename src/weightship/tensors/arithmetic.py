@@ -75,7 +75,7 @@ class MeanRows(ArrayTensor):
     tag = "MeanRows"
     source: Tensor
 
-    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+    def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
         """Returns a function that reads a range of this tensor, whose rows are all one mean row.
 
         That is the mean of the rows of `self.source`, which this call reads whole.

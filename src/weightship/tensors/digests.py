@@ -55,16 +55,16 @@ class IntegrityEvidence:
 class SourceDigests:
     """Hashes stored tensors as a save reads them, so that they need no pass of their own.
 
-    Give `observe` to the tensors' readers, and call `finish` afterwards.
+    Give `on_read` to the tensors' readers, and call `finish` afterwards.
     """
 
     def __init__(self) -> None:
         self._running: dict[Extent, _RunningDigest] = {}
 
-    def observe(self, stored: Stored, offset: int, content: memoryview) -> None:
+    def on_read(self, stored: Stored, offset: int, content: memoryview) -> None:
         """Feeds `content`, just read from `offset` within a stored tensor, into that tensor's hash.
 
-        Pass this method as `observe` to a tensor's reader. Bytes that were hashed before are
+        Pass this method as `on_read` to a tensor's reader. Bytes that were hashed before are
         skipped. So is a read that starts beyond the bytes hashed so far; `finish` makes up for it.
         """
         running = self._running_digest(stored)

@@ -55,24 +55,25 @@ class Tensor(ABC):
     dtype: str
 
     @abstractmethod
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Returns a function that gives elements `start` to `stop` as a flat torch tensor.
 
         Whatever that function loads or caches is freed with it.
 
         Args:
-            observe: Is called after each read from a file, with the stored tensor, the byte offset
+            on_read: Is called after each read from a file, with the stored tensor, the byte offset
                 within it and the bytes.
         """
 
-    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+    def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
         """Returns a function that gives elements `start` to `stop` as a flat NumPy array.
 
-        By default it converts the torch tensors that `reader` gives.
+        `on_read` is called after each read from a file, as in `reader`. Unless a subclass overrides
+        this method, the arrays are converted from the torch tensors that `reader` gives.
         """
         from weightship.tensors.arrays import as_array
 
-        read = self.reader(observe)
+        read = self.reader(on_read)
         return lambda start, stop: as_array(read(start, stop), self.dtype)
 
     @property
@@ -85,17 +86,17 @@ class Tensor(ABC):
         """The size of all the elements together, in bytes."""
         return self.numel * DTYPES[self.dtype].size
 
-    def load(self, observe: Observer | None = None) -> "torch.Tensor":
+    def load(self, on_read: Observer | None = None) -> "torch.Tensor":
         """Computes the whole tensor in memory, and returns it in its own shape."""
-        return self.reader(observe)(0, self.numel).reshape(self.shape)
+        return self.reader(on_read)(0, self.numel).reshape(self.shape)
 
-    def tiles(self, observe: Observer | None = None) -> Iterator["torch.Tensor"]:
+    def tiles(self, on_read: Observer | None = None) -> Iterator["torch.Tensor"]:
         """Yields all the elements in row-major order, as a series of small, flat torch tensors.
 
         Where these tiles start and stop depends only on the shape.
         """
         if self.numel:
-            read = self.reader(observe)
+            read = self.reader(on_read)
             for start, stop in tile_bounds(self.shape):
                 yield read(start, stop)
 
@@ -105,17 +106,17 @@ class ArrayTensor(Tensor):
     """A lazy tensor that is computed in NumPy, so that `array_reader` itself needs no torch."""
 
     @abstractmethod
-    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+    def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
         """Returns a function that gives elements `start` to `stop` as a flat NumPy array."""
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Returns a function that gives elements `start` to `stop` as a flat torch tensor.
 
         That tensor shares the memory of the NumPy array that `array_reader` computes.
         """
         from weightship.tensors.arrays import as_torch
 
-        read = self.array_reader(observe)
+        read = self.array_reader(on_read)
         return lambda start, stop: as_torch(read(start, stop), self.dtype)
 
 
@@ -141,10 +142,10 @@ class Stored(ArrayTensor):
     offset: int
     member: ArchiveMember | None = None
 
-    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+    def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
         """Returns a function that reads elements `start` to `stop` from the file, as a flat array.
 
-        `observe`, if given, is called with the bytes of each read.
+        `on_read`, if given, is called with the bytes of each read.
         """
         import numpy as np
 
@@ -157,8 +158,8 @@ class Stored(ArrayTensor):
             if stop > start:
                 content = values.view(np.uint8).data
                 self.file.read_into(self.offset + start * dtype.itemsize, content)
-                if observe is not None:
-                    observe(self, start * dtype.itemsize, content)
+                if on_read is not None:
+                    on_read(self, start * dtype.itemsize, content)
             return values
 
         return read

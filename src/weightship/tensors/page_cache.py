@@ -49,7 +49,7 @@ class CachePolicy:
         """Drops the bytes that were just read from the page cache, unless `keeps_input` is set.
 
         `content` was read at `offset` within the tensor `stored`. Whole blocks of 4 MiB are
-        dropped, each once its end has been read. Pass this method as `observe` to a tensor's
+        dropped, each once its end has been read. Pass this method as `on_read` to a tensor's
         reader.
         """
         start = stored.offset + offset

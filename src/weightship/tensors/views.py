@@ -33,11 +33,11 @@ class Cast(ArrayTensor):
     tag = "Cast"
     source: Tensor
 
-    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+    def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
         """Returns a function that reads a range of the wrapped tensor, cast to `self.dtype`."""
         from weightship.tensors.arrays import convert_dtype
 
-        read = self.source.array_reader(observe)
+        read = self.source.array_reader(on_read)
         return lambda start, stop: convert_dtype(read(start, stop), self.source.dtype, self.dtype)
 
 
@@ -60,24 +60,24 @@ class Window(Tensor):
     offset: int
     strides: Shape
 
-    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+    def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
         """Returns a function that gives a range of the view's elements as a flat NumPy array.
 
         It needs torch itself only if the view is not contiguous.
         """
         if not is_contiguous(self.shape, self.strides):
-            return super().array_reader(observe)
-        read = self.source.array_reader(observe)
+            return super().array_reader(on_read)
+        read = self.source.array_reader(on_read)
         return lambda start, stop: read(self.offset + start, self.offset + stop)
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Returns a function that gives a range of the view's elements as a flat torch tensor.
 
         It reads from the source only the rows that cover the range. The exception is a view whose
         rows interleave, such as a transpose: all the source's elements that it spans are read once,
         and kept in memory.
         """
-        read = self.source.reader(observe)
+        read = self.source.reader(on_read)
         if is_contiguous(self.shape, self.strides):
             return lambda start, stop: read(self.offset + start, self.offset + stop)
 
@@ -127,7 +127,7 @@ class Joined(ArrayTensor):
     tag = "Joined"
     parts: tuple[Tensor, ...]
 
-    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+    def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
         """Returns a function that reads a range of `self.parts`, laid end to end, as a flat array.
 
         A part's own reader is made only when the part is reached, and at most two are kept.
@@ -136,7 +136,7 @@ class Joined(ArrayTensor):
 
         starts = [0, *itertools.accumulate(part.numel for part in self.parts)]
         parts = [cast(part, self.dtype) for part in self.parts]
-        opened = functools.lru_cache(maxsize=2)(lambda index: parts[index].array_reader(observe))
+        opened = functools.lru_cache(maxsize=2)(lambda index: parts[index].array_reader(on_read))
 
         def read(start: int, stop: int) -> np.ndarray:
             pieces = []
@@ -171,14 +171,14 @@ class Mosaic(Tensor):
     boxes: tuple[Tensor, ...]
     corners: tuple[Shape, ...]
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Returns a function that assembles a range of elements from this tensor's shards.
 
         The shards, `self.boxes`, are rectangular. Only those with rows in the range are read.
         """
         import torch
 
-        opened = functools.cache(lambda index: self.boxes[index].reader(observe))
+        opened = functools.cache(lambda index: self.boxes[index].reader(on_read))
 
         @functools.lru_cache(maxsize=1)  # Many tiles may lie in one wide row.
         def read_rows(first: int, last: int) -> torch.Tensor:

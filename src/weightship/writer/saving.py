@@ -48,7 +48,7 @@ def save(plan: Plan, staged: Staged, max_shard_size: int, cluster_map: ClusterMa
     auxiliary, masks = write_auxiliary_files(folder, contents), contents.record.masks
     if cluster_map:
         jobs = {name: (folder / name, tensors, masks) for name, tensors in contents.shards.items()}
-        shards = cluster_map(write_shard_on_worker, jobs)
+        shards = cluster_map(write_whole_shard, jobs)
     else:
         shards = write_shards(folder, contents.shards, masks)
     return record_saved(plan, staged, contents, auxiliary, shards)
@@ -114,7 +114,7 @@ def record_saved(
     )
 
 
-def write_shard_on_worker(
+def write_whole_shard(
     path: Path, tensors: Mapping[str, Tensor], masks: Collection[str]
 ) -> WrittenShard:
     """Writes one shard on a cluster's worker, under a temporary name, and then renames it.

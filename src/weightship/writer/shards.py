@@ -109,8 +109,8 @@ def write_shard(
     # An unchanged tensor has its source's digest.
     hashers = {name: blake3() for name, t in tensors.items() if not isinstance(t, Stored)}
 
-    def observe(stored: Stored, offset: int, content: memoryview) -> None:
-        sources.observe(stored, offset, content)
+    def on_read(stored: Stored, offset: int, content: memoryview) -> None:
+        sources.on_read(stored, offset, content)
         cache.after_read(stored, offset, content)
 
     def on_growth(size: int) -> None:
@@ -124,7 +124,7 @@ def write_shard(
     ):
         writer.write(memoryview(header))
         for name, tensor in tensors.items():
-            for content in _tiles(name, tensor, masks, observe):
+            for content in _tiles(name, tensor, masks, on_read):
                 if name in hashers:  # Here, where the tile is still in the core's cache.
                     hashers[name].update(content)
                 writer.write(content)
@@ -148,15 +148,15 @@ def write_shard(
 
 
 def _tiles(
-    name: str, tensor: Tensor, masks: Collection[str], observe: Observer
+    name: str, tensor: Tensor, masks: Collection[str], on_read: Observer
 ) -> Iterator[memoryview]:
-    """Yields a tensor's bytes a piece at a time, and calls `observe` with the input bytes it reads.
+    """Yields a tensor's bytes a piece at a time, and calls `on_read` with the input bytes it reads.
 
     Raises InputError for a NaN, or for an infinity unless `name` is in `masks`.
     """
     if not tensor.numel:
         return
-    read = tensor.array_reader(observe)
+    read = tensor.array_reader(on_read)
     for start, stop in tile_bounds(tensor.shape):
         content = read(start, stop).view("uint8").data
         fault = find_non_finite(content, tensor.dtype)

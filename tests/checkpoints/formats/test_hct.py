@@ -55,12 +55,12 @@ def test_an_observer_sees_the_file_once_and_in_order(tmp_path, layout):
     content = LAYOUTS[layout][0]
     tensor, seen = open_one(tmp_path, content), bytearray()
 
-    def observe(stored, offset, chunk):
+    def on_read(stored, offset, chunk):
         assert [stored] == stored_parts(tensor)
         assert offset == len(seen)
         seen.extend(chunk)
 
-    list(tensor.tiles(observe))
+    list(tensor.tiles(on_read))
     assert seen == content
 
 

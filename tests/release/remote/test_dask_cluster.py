@@ -203,9 +203,9 @@ def test_a_cluster_with_no_worker_or_a_lost_scheduler_ends_the_wait(monkeypatch)
 
 def test_a_worker_with_other_versions_or_disks_refuses(tmp_path):
     from weightship.tasks._cluster import run_shard_job
-    from weightship.writer.saving import write_shard_on_worker
+    from weightship.writer.saving import write_whole_shard
 
     with pytest.raises(weightship.InputError, match="same versions"):
         run_shard_job(b"", "weightship 0.0 and torch 1.0")
     with pytest.raises(weightship.InputError, match="A worker cannot see"):
-        write_shard_on_worker(tmp_path / "elsewhere/model.safetensors", {}, ())
+        write_whole_shard(tmp_path / "elsewhere/model.safetensors", {}, ())

@@ -51,12 +51,12 @@ class Decoded(Tensor):
     block: int
     shift: float
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Returns a function that dequantises a range of elements, reading only what it needs."""
         import torch
 
-        read_packed, read_scales = self.packed.reader(observe), self.scales.reader(observe)
-        table = self.table.load(observe).float().reshape(-1)
+        read_packed, read_scales = self.packed.reader(on_read), self.scales.reader(on_read)
+        table = self.table.load(on_read).float().reshape(-1)
         # What each possible byte stands for; the high half comes first.
         by_byte = torch.cartesian_prod(table, table) if self.bits == 4 else table[:, None]
         # FSDP makes bitsandbytes store the same bytes as 16-bit or 32-bit floats.
@@ -98,12 +98,12 @@ class Requantised(Tensor):
     scale_table: tuple[float, ...]
     mean_scale: float
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Returns a function that reads a range of elements after a round trip through 4 bits.
 
         It quantises and dequantises the whole blocks that the range touches, as bitsandbytes does.
         """
-        source, loaded_as = self.source.reader(observe), torch_dtype(self.loaded_as)
+        source, loaded_as = self.source.reader(on_read), torch_dtype(self.loaded_as)
         span = self.block * (self.scale_block or 1)
 
         def read(start: int, stop: int) -> "torch.Tensor":

@@ -46,11 +46,11 @@ class Scaled(Tensor):
     grid: Shape
     block: _Block
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Returns a function that reads a range of elements, each FP8 value times its scale."""
         import torch
 
-        read, read_scales = self.source.reader(observe), self.scales.reader(observe)
+        read, read_scales = self.source.reader(on_read), self.scales.reader(on_read)
         height, width = self.shape[-2:]
         matrices, down, across = self.grid
 

@@ -32,11 +32,11 @@ class Unpacked(Tensor):
     values: tuple[float, ...]
     order: tuple[int, ...]
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Returns a function that reads a range of elements, unpacked from their bit fields."""
         import torch
 
-        read, width, stored = self.words.reader(observe), self.shape[-1], self.words.shape[-1]
+        read, width, stored = self.words.reader(on_read), self.shape[-1], self.words.shape[-1]
         columns, run = torch.arange(width), len(self.order)
         starts = (columns // run * run + torch.tensor(self.order)[columns % run]) * self.bits
         values = torch.tensor(self.values, dtype=torch_dtype(self.dtype))
@@ -101,7 +101,7 @@ class Grouped(Tensor):
     groups: Tensor | int
     divisor: float
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Returns a function that dequantises a range of elements of this tensor.
 
         Each is `(code - zero) * scale / divisor`: its stored value, with the zero point and the
@@ -113,9 +113,9 @@ class Grouped(Tensor):
         if isinstance(self.groups, int):
             group = torch.arange(width) // self.groups
         else:
-            group = self.groups.load(observe).long()
-        read_codes, read_scales = self.codes.reader(observe), self.scales.reader(observe)
-        read_zeros = self.zeros.reader(observe) if self.zeros else None
+            group = self.groups.load(on_read).long()
+        read_codes, read_scales = self.codes.reader(on_read), self.scales.reader(on_read)
+        read_zeros = self.zeros.reader(on_read) if self.zeros else None
         across = max(self.scales.numel // height, 1)
 
         def by_column(read: Reader, first: int, last: int) -> torch.Tensor:

@@ -79,8 +79,8 @@ def _build_record(model: nn.Module, processor: Any, prompts: Sequence[str]) -> d
     The caller adds the training step and the fingerprints of the saved files. Raises ValueError if
     the model cannot be recorded, or if there are too many prompts.
     """
-    entry, core = _entry_and_core(model)
-    refuse_split_model(core)
+    entry, hf_model = _entry_and_hf_model(model)
+    refuse_split_model(hf_model)
     tokenizer = getattr(processor, "tokenizer", processor)
     tokenizer = tokenizer if hasattr(tokenizer, "get_vocab") else None
     if len(prompts) > file.MAX_PROMPTS or sum(map(len, prompts)) > file.MAX_TEXT_CHARACTERS // 2:
@@ -90,27 +90,27 @@ def _build_record(model: nn.Module, processor: Any, prompts: Sequence[str]) -> d
         )
     with preserve_tokenizer_limits(tokenizer):
         text = text_record(tokenizer, processor, prompts or probes.TEXTS) if tokenizer else None
-        ids, tokens = _probe_ids(core, tokenizer, prompts)
+        ids, tokens = _probe_ids(hf_model, tokenizer, prompts)
     with undisturbed(model):
         # Before the weights: FSDP finds out which module is its root in a forward pass.
-        with _collect_dtypes(core) as dtypes:
-            passes, failures = _record_passes(entry, core, ids, tokens)
+        with _collect_dtypes(hf_model) as dtypes:
+            passes, failures = _record_passes(entry, hf_model, ids, tokens)
         small = list(
-            {_small_module_key(each): each for each in sample_small_modules(core)}.values()
+            {_small_module_key(each): each for each in sample_small_modules(hf_model)}.values()
         )
         reshard(model)
-        weights, schemes = _record_weights(model, core)
+        weights, schemes = _record_weights(model, hf_model)
     return {
-        "architecture": type(core).__name__,
+        "architecture": type(hf_model).__name__,
         "libraries": {
             name: sys.modules[name].__version__
             for name in ("torch", "transformers", "peft")
             if name in sys.modules
         },
-        "config": config_text(core.config),
-        "generation": generation_settings(core),
+        "config": config_text(hf_model.config),
+        "generation": generation_settings(hf_model),
         "processor": processor_settings(processor),
-        "attention": str(core.config._attn_implementation),
+        "attention": str(hf_model.config._attn_implementation),
         "precision": _dtype_name(max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)),
         "weights": weights,
         "quantisations": schemes,
@@ -121,7 +121,7 @@ def _build_record(model: nn.Module, processor: Any, prompts: Sequence[str]) -> d
     }
 
 
-def _entry_and_core(model: nn.Module) -> tuple[Any, Any]:
+def _entry_and_hf_model(model: nn.Module) -> tuple[Any, Any]:
     """Returns the module to call for a forward pass, and the transformers model inside `model`.
 
     The module to call is the outermost FSDP1 or PEFT wrapper, or else the transformers model
@@ -144,34 +144,34 @@ def _is_peft_model(module: nn.Module) -> bool:
     return "peft" in sys.modules and isinstance(module, sys.modules["peft"].PeftModel)
 
 
-def _probe_ids(core: Any, tokenizer: Any, prompts: Sequence[str]) -> tuple[list[int], int]:
-    """Returns the token ids to test the model `core` on, and the number of real tokens that it has.
+def _probe_ids(hf_model: Any, tokenizer: Any, prompts: Sequence[str]) -> tuple[list[int], int]:
+    """Returns the token ids to test `hf_model` on, and the number of real tokens that it has.
 
     The ids encode `prompts` or built-in texts, if there is a tokenizer, followed by seeded random
     ids. The number leaves out embedding rows past the tokenizer's last id. A model with no
     vocabulary gives `([], 0)`.
     """
-    rows = getattr(core.config.get_text_config(decoder=True), "vocab_size", None)
+    rows = getattr(hf_model.config.get_text_config(decoder=True), "vocab_size", None)
     if not isinstance(rows, int):
         return [], 0
     if not tokenizer:
         # The last rows may be spare ones, which a recipe is free to give to new tokens.
-        return probes.token_ids(core, [], rows // 2), rows
+        return probes.token_ids(hf_model, [], rows // 2), rows
     texts = prompts or probes.TEXTS
     ids = [index for text in texts for index in tokenizer.encode(text, add_special_tokens=False)]
     token_count = min(rows, len(tokenizer))
     ids = ids if prompts else ids[: probes.BUILT_IN_TEXT_TOKENS]
-    return probes.token_ids(core, ids, token_count), token_count
+    return probes.token_ids(hf_model, ids, token_count), token_count
 
 
 @contextlib.contextmanager
-def _collect_dtypes(core: nn.Module) -> Iterator[set[torch.dtype]]:
+def _collect_dtypes(hf_model: nn.Module) -> Iterator[set[torch.dtype]]:
     """Yields a set that collects the float types in which the model computes during the block.
 
     It starts with float32, and on CUDA with float16 too, which is as precise as TF32.
     """
     dtypes = {torch.float32}
-    if any(parameter.is_cuda for parameter in core.parameters()):
+    if any(parameter.is_cuda for parameter in hf_model.parameters()):
         dtypes.add(torch.float16)  # TF32 has as many digits, and is on for convolutions.
 
     def note(module: nn.Module, _: Any, output: Any) -> None:
@@ -180,19 +180,19 @@ def _collect_dtypes(core: nn.Module) -> Iterator[set[torch.dtype]]:
                 dtypes.add(dtype)
 
     with contextlib.ExitStack() as stack:
-        for module in core.modules():
+        for module in hf_model.modules():
             if not module._modules:
                 stack.callback(module.register_forward_hook(note).remove)
         yield dtypes
 
 
 def _record_passes(
-    entry: Any, core: Any, ids: list[int], token_count: int
+    entry: Any, hf_model: Any, ids: list[int], token_count: int
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """Runs a model on a witness's test inputs, and returns a record of each run and any error text.
 
     There is an ordinary forward pass, one that feeds each transformer block noise, and one for each
-    image or audio encoder. `core` is the transformers model, and `entry` the wrapper to call it
+    image or audio encoder. `hf_model` is the transformers model, and `entry` the wrapper to call it
     through. A failure ends the runs but is not raised, because the weights still identify the
     model.
     """
@@ -203,18 +203,20 @@ def _record_passes(
 
     passes, failures = [], []
     try:
-        inputs = probes.main_inputs(core, ids)
+        inputs = probes.main_inputs(hf_model, ids)
         for is_isolating in (False, True):
             passes.append(
                 _record_pass(
-                    forward, core, "forward", inputs, token_count, is_isolating=is_isolating
+                    forward, hf_model, "forward", inputs, token_count, is_isolating=is_isolating
                 )
             )
-        for method, inputs in probes.tower_inputs(core):
+        for method, inputs in probes.tower_inputs(hf_model):
             if is_sharded(entry):  # FSDP gathers the weights only for a call of the whole model.
                 raise ValueError(f"{method} cannot be called under FSDP")
             passes.append(
-                _record_pass(getattr(core, method), core, method, inputs, 0, is_isolating=True)
+                _record_pass(
+                    getattr(hf_model, method), hf_model, method, inputs, 0, is_isolating=True
+                )
             )
     except Exception as error:
         failures.append(_reason(error))
@@ -223,22 +225,24 @@ def _record_passes(
 
 def _record_pass(
     call: Any,
-    core: Any,
+    hf_model: Any,
     method: str,
     inputs: probes.Inputs,
     token_count: int,
     *,
     is_isolating: bool,
 ) -> dict[str, Any]:
-    """Runs the model `core` on one test input, and returns a witness's record of that run.
+    """Runs `hf_model` on one test input, and returns a witness's record of that run.
 
     The record has the inputs and a sample of the output. With `is_isolating`, each transformer
     block is fed noise and is sampled too. If that is off and the output is logits over tokens, the
     sample has the largest ones among the first `token_count` ids; otherwise its columns are seeded.
     """
-    answer, blocks = run_probe(call, core, method, inputs, is_isolating=is_isolating)
+    answer, blocks = run_probe(call, hf_model, method, inputs, is_isolating=is_isolating)
     rows = sample_indices("answer", len(answer), _ANSWER_ROWS)
-    is_over_tokens = core.get_output_embeddings() is not None and answer.shape[1] >= token_count > 0
+    is_over_tokens = (
+        hf_model.get_output_embeddings() is not None and answer.shape[1] >= token_count > 0
+    )
     picked = answer[rows, : token_count if is_over_tokens else None].to("cpu", torch.float32)
     if is_over_tokens and not is_isolating:
         columns = picked.topk(min(_ANSWER_COLUMNS, token_count)).indices
@@ -260,25 +264,27 @@ def _record_pass(
 
 
 def _record_weights(
-    model: nn.Module, core: Any
+    model: nn.Module, hf_model: Any
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Samples and sketches each weight of `core`, the transformers model inside `model`.
+    """Samples and sketches each weight of `hf_model`, the transformers model inside `model`.
 
     Returns a witness's record of each weight, and the list of quantisation schemes that those
     records refer to. Raises ValueError, after every weight has been visited, if one could not be
     read.
     """
-    count = sum(len(module._parameters) for module in core.modules())
+    count = sum(len(module._parameters) for module in hf_model.modules())
     side = max(2, min(_MAX_SIDE, math.isqrt(_WEIGHT_SAMPLES // max(count, 1))))
     schemes: list[dict[str, Any]] = []
     records, sketches, failure = [], _Sketches(), None
     with contextlib.ExitStack() as stack:
         for module in model.modules():
-            if is_fsdp1(module) and any(each is core for each in module.modules()):
+            if is_fsdp1(module) and any(each is hf_model for each in module.modules()):
                 stack.enter_context(unwrapped(module))
-        for kind in {"cpu", *(parameter.device.type for parameter in core.parameters())} - {"meta"}:
+        for kind in {"cpu", *(parameter.device.type for parameter in hf_model.parameters())} - {
+            "meta"
+        }:
             stack.enter_context(torch.autocast(kind, enabled=False))
-        for weight in weights_of(core):
+        for weight in weights_of(hf_model):
             try:
                 if failure is None and 0 not in weight.shape:
                     records.append(_weight_record(weight, side, schemes))

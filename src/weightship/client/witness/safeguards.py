@@ -24,25 +24,27 @@ from .wrappers import four_bit_state, is_sharded, reshard
 _COLLECTIVES = ("c10d", "symm_mem", "deepspeed")
 
 
-def refuse_split_model(core: nn.Module) -> None:
+def refuse_split_model(hf_model: nn.Module) -> None:
     """Raises ValueError if the model is split over ranks so that no witness can be recorded.
 
     That is so under DeepSpeed's ZeRO-3, and under tensor, sequence or expert parallelism, which may
     take a trial forward pass to detect. FSDP is accepted, since every rank takes part in the
     recording there.
     """
-    if any(hasattr(parameter, "ds_id") for parameter in core.parameters()):
+    if any(hasattr(parameter, "ds_id") for parameter in hf_model.parameters()):
         raise ValueError("the weights of DeepSpeed's ZeRO-3 cannot be read")
     has_peers = distributed.is_available() and distributed.is_initialized()
     if not has_peers or distributed.get_world_size() == 1:
         return
     # DeepSpeed and Megatron mark each weight of which a rank holds only a part.
-    if any(getattr(parameter, "tensor_model_parallel", False) for parameter in core.parameters()):
+    if any(
+        getattr(parameter, "tensor_model_parallel", False) for parameter in hf_model.parameters()
+    ):
         raise ValueError("under tensor parallelism, each rank holds only a part of the weights")
-    # FSDP marks the modules inside its wrapper, which may be above `core`.
-    if is_sharded(core) or hasattr(core, "_is_fsdp_managed_module"):
+    # FSDP marks the modules inside its wrapper, which may be above `hf_model`.
+    if is_sharded(hf_model) or hasattr(hf_model, "_is_fsdp_managed_module"):
         return  # Every rank runs the model, so its collectives are matched.
-    if name := _first_collective(core):
+    if name := _first_collective(hf_model):
         raise ValueError(
             f"the model's forward pass needs the other ranks ({name}), as under tensor, sequence "
             "or expert parallelism"
@@ -95,21 +97,21 @@ def preserve_tokenizer_limits(tokenizer: Any) -> Iterator[None]:
         yield
 
 
-def _first_collective(core: Any) -> str | None:
+def _first_collective(hf_model: Any) -> str | None:
     """Runs the model on test inputs, and returns the name of the first collective op it tries.
 
     The op, such as an all-reduce, is blocked before it sends anything. Returns None if the model
     finishes, or fails, without trying one.
     """
-    rows = getattr(core.config.get_text_config(decoder=True), "vocab_size", None)
+    rows = getattr(hf_model.config.get_text_config(decoder=True), "vocab_size", None)
     texts = range(probes.BUILT_IN_TEXT_TOKENS)
-    ids = probes.token_ids(core, texts, rows // 2) if isinstance(rows, int) else []
+    ids = probes.token_ids(hf_model, texts, rows // 2) if isinstance(rows, int) else []
     guard = _NoCollectives()
     # A model that fails for another reason fails in the same way when it is recorded.
-    with undisturbed(core), contextlib.suppress(Exception), guard:
-        core(**probes.build_arguments(core, "forward", probes.main_inputs(core, ids)))
-        for method, inputs in probes.tower_inputs(core):
-            getattr(core, method)(**probes.build_arguments(core, method, inputs))
+    with undisturbed(hf_model), contextlib.suppress(Exception), guard:
+        hf_model(**probes.build_arguments(hf_model, "forward", probes.main_inputs(hf_model, ids)))
+        for method, inputs in probes.tower_inputs(hf_model):
+            getattr(hf_model, method)(**probes.build_arguments(hf_model, method, inputs))
     return guard.refused
 
 

@@ -301,12 +301,12 @@ def _added_outputs(twin: Any, flat_inputs: torch.Tensor) -> torch.Tensor:
     return (twin(inputs) - module(inputs)).flatten(1).cpu()
 
 
-def _input_shape(twin: Any) -> torch.Size:
+def _input_shape(layer: Any) -> torch.Size:
     """Returns the shape of an input that has one element per column of a PEFT layer's weight.
 
     That is `(in_features,)` for a linear layer, and the channels and kernel size for a convolution.
     """
-    module = twin.get_base_layer()
+    module = layer.get_base_layer()
     return module.weight.shape[:1] if is_transposed(module) else module.weight.shape[1:]
 
 

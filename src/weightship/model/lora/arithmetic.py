@@ -50,7 +50,7 @@ class LowRankSum(ArrayTensor):
     right: Tensor
     scale: float
 
-    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+    def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
         """Returns a function that computes a range of `base + scale * left @ right`, in float32.
 
         It computes the whole rows that cover the range. The factors of one matrix at a time are
@@ -58,7 +58,7 @@ class LowRankSum(ArrayTensor):
         """
         (_, height, rank), width = self.left.shape, self.right.shape[2]
         parts = (self.base, self.left, self.right)
-        base, left, right = (cast(part, "float32").array_reader(observe) for part in parts)
+        base, left, right = (cast(part, "float32").array_reader(on_read) for part in parts)
 
         @functools.lru_cache(maxsize=1)
         def factors(matrix: int) -> tuple[np.ndarray, np.ndarray]:
@@ -89,9 +89,9 @@ class ScaledSum(Tensor):
     addend: Tensor
     scale: float
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Returns a function that computes a range of `base + scale * addend`, in float32."""
-        base, addend = self.base.reader(observe), self.addend.reader(observe)
+        base, addend = self.base.reader(on_read), self.addend.reader(on_read)
         return lambda a, b: base(a, b).float() + self.scale * addend(a, b).float()
 
 
@@ -108,7 +108,7 @@ class Renormalised(Tensor):
     lengths: Tensor
     by_column: bool
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Returns a function that computes a range of a weight rescaled as in DoRA, in float32.
 
         Each row, or each column, is scaled to its learnt norm. For columns, the whole weight is
@@ -117,7 +117,7 @@ class Renormalised(Tensor):
         import torch
 
         width = math.prod(self.shape[1:])
-        source, lengths = self.source.reader(observe), self.lengths.load(observe).float().flatten()
+        source, lengths = self.source.reader(on_read), self.lengths.load(on_read).float().flatten()
         if self.by_column:
             squares = torch.from_numpy(column_sums(self.source, squared=True))
             lengths = lengths / squares.sqrt().float()

@@ -93,9 +93,9 @@ class Combined(ArrayTensor):
     seed: int | None
     election: str | None
 
-    def array_reader(self, observe: Observer | None = None) -> ArrayReader:
+    def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
         """Returns a function that computes a range of the base plus the TIES or DARE update."""
-        base, pruned = cast(self.base, "float32").array_reader(observe), self._pruned(observe)
+        base, pruned = cast(self.base, "float32").array_reader(on_read), self._pruned(on_read)
         size = self._block_size
 
         @functools.lru_cache(maxsize=1)
@@ -119,23 +119,23 @@ class Combined(ArrayTensor):
         width = math.prod(self.shape[1:])
         return max(TILE_ELEMENTS // width, 1) * width
 
-    def _products(self, observe: Observer | None) -> Iterator[_Blocks]:
+    def _products(self, on_read: Observer | None) -> Iterator[_Blocks]:
         """Yields, for each adapter, a function that computes the n-th block of its update's rows.
 
         The update is the scaled product of the LoRA factors, before any entry is dropped.
         """
         rows = self._block_size // math.prod(self.shape[1:])
         for left, right, scale in self.updates:
-            tall, wide = (factor.load(observe)[0].float() for factor in (left, right))
+            tall, wide = (factor.load(on_read)[0].float() for factor in (left, right))
             yield functools.partial(_rows_of_product, tall, wide, scale, rows)
 
-    def _pruned(self, observe: Observer | None) -> list[_Blocks]:
+    def _pruned(self, on_read: Observer | None) -> list[_Blocks]:
         """Returns, per adapter, a function that gives the n-th row block of its pruned update.
 
         Only a share of the entries, the density, is kept: the largest, or for DARE random ones,
         which are scaled up.
         """
-        products = list(self._products(observe))
+        products = list(self._products(on_read))
         if self.density == 1:
             return products
         if self.seed is None:

@@ -190,12 +190,12 @@ class _Scales(Tensor):
     source: Tensor
     divisor: float
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Computes the quantisation scale of every row of `source`, in one pass over that matrix.
 
         Returns a function that gives the scales from index `start` to `stop`.
         """
-        width, read = self.source.shape[1], self.source.reader(observe)
+        width, read = self.source.shape[1], self.source.reader(on_read)
         rows = (read(*bounds).float().view(-1, width) for bounds in tile_bounds(self.source.shape))
         scales = torch.cat([_row_scales(each, self.divisor, self.dtype) for each in rows]).view(-1)
         return lambda start, stop: scales[start:stop]
@@ -210,13 +210,13 @@ class _Codes(Tensor):
     scheme: Scheme
     scale_dtype: str
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Returns a function that reads a range of `source`'s elements, quantised to 8 bits.
 
         Each row is divided by its scale as the file will store it, that is, rounded to
         `scale_dtype`.
         """
-        width, read, scheme = self.shape[1], self.source.reader(observe), self.scheme
+        width, read, scheme = self.shape[1], self.source.reader(on_read), self.scheme
 
         def read_rows(first: int, last: int) -> torch.Tensor:
             rows = read(first * width, last * width).float().view(-1, width)

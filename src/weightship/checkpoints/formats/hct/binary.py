@@ -81,12 +81,12 @@ def whole_file(file: File) -> Stored:
     return Stored((file.size,), "uint8", file, 0)
 
 
-def byte_reader(content: Stored, observe: Observer | None) -> ByteReader:
+def byte_reader(content: Stored, on_read: Observer | None) -> ByteReader:
     """Returns a function that reads the bytes `start` to `stop` of `content`, a uint8 tensor.
 
-    `observe`, if given, is called with the bytes of each read.
+    `on_read`, if given, is called with the bytes of each read.
     """
-    read = content.reader(observe)
+    read = content.reader(on_read)
     return lambda start, stop: read(start, stop).numpy().data
 
 

@@ -85,11 +85,11 @@ class HctBlocks(Tensor):
     content: Stored
     is_quantised: bool
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Returns a function that reads a range of elements, decompressing blocks on demand."""
         import torch
 
-        file, read_bytes = self.content.file, byte_reader(self.content, observe)
+        file, read_bytes = self.content.file, byte_reader(self.content, on_read)
         with reporting_undecodable(file):
             header = _parse_header(read_bytes(0, _HEADER_BYTES), file)
         payload = _payload_reader(header, read_bytes, file)

@@ -51,7 +51,7 @@ class HctFragments(Tensor):
     tag = "HctFragments"
     content: Stored
 
-    def reader(self, observe: Observer | None = None) -> Reader:
+    def reader(self, on_read: Observer | None = None) -> Reader:
         """Decodes the whole tensor into memory, and returns a function that reads a range of it.
 
         It cannot be decoded piecewise, because every element depends on all of the file's data.
@@ -59,7 +59,7 @@ class HctFragments(Tensor):
         import torch
 
         file = self.content.file
-        content = byte_reader(self.content, observe)(0, file.size)
+        content = byte_reader(self.content, on_read)(0, file.size)
         decode = _decode_htns if content[:4] == MAGIC else _decode_bundle
         with reporting_undecodable(file):
             values = torch.from_numpy(decode(content, file).reshape(-1))
