@@ -156,10 +156,11 @@ def open_with_base_names(reference: str, state_key: str | None, base: str | None
     return open_with_state_key(reference, Hints(state_key, names))
 
 
-def without_wrapper_prefixes(checkpoint: Checkpoint) -> Checkpoint:
-    """Removes wrapper prefixes, such as DDP's `module.`, from a checkpoint's tensor names.
+def without_wrapper_names(checkpoint: Checkpoint) -> Checkpoint:
+    """Returns the checkpoint without what torch's wrappers add to names, such as DDP's `module.`.
 
-    Returns the changed copy. Raises InputError if two tensors would then have one name.
+    It also drops `AveragedModel`'s counter, `n_averaged`. Raises InputError if two tensors would
+    then have one name.
     """
     return _with_tensors(checkpoint, strip_wrappers(checkpoint.weights.tensors, checkpoint.label))
 
@@ -171,7 +172,7 @@ def _select_prefix(checkpoint: Checkpoint, key: str) -> Checkpoint:
     both select `ema.*`. The result's origin records `key`. Raises InputError, listing the prefixes
     that exist, if no tensor matches.
     """
-    tensors = without_wrapper_prefixes(checkpoint).weights.tensors
+    tensors = without_wrapper_names(checkpoint).weights.tensors
     chosen = under_prefix(f"{key}.".removeprefix(f"{checkpoint.weights.state_key}."), tensors)
     if not chosen:
         starts = sorted({name.partition(".")[0] for name in tensors})

@@ -16,7 +16,7 @@ from weightship.checkpoints.checkpoint import (
     build_checkpoint,
     open_checkpoint,
     open_with_base_names,
-    without_wrapper_prefixes,
+    without_wrapper_names,
 )
 from weightship.checkpoints.files.ignored import IGNORED_BY_RECIPE
 from weightship.checkpoints.files.integrity import check_integrity
@@ -89,7 +89,7 @@ def _open_one(
     Args:
         newest: If `reference` is an earlier checkpoint of an average, the inputs of the newest one.
     """
-    checkpoint = without_wrapper_prefixes(
+    checkpoint = without_wrapper_names(
         open_with_base_names(reference, recipe.state_key, recipe.base)
     )
     check_integrity(checkpoint, recipe.files)

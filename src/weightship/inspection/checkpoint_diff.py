@@ -6,7 +6,7 @@ from typing import Any
 from weightship.checkpoints.checkpoint import (
     Checkpoint,
     open_with_state_key,
-    without_wrapper_prefixes,
+    without_wrapper_names,
 )
 from weightship.checkpoints.formats import hct
 from weightship.checkpoints.formats.weights import Hints
@@ -48,12 +48,12 @@ def open_pair(
     no error: the diff reports it. Each `state_key` chooses the weights in a file that holds several
     sets.
     """
-    first = without_wrapper_prefixes(open_with_state_key(a, Hints(state_key_a)))
-    second = without_wrapper_prefixes(
+    first = without_wrapper_names(open_with_state_key(a, Hints(state_key_a)))
+    second = without_wrapper_names(
         open_with_state_key(b, Hints(state_key_b, lambda: first.weights.tensors))
     )
     if first.weights.format == hct.FORMAT:
-        return without_wrapper_prefixes(
+        return without_wrapper_names(
             open_with_state_key(a, Hints(state_key_a, lambda: second.weights.tensors))
         ), second
     return first, second

@@ -77,7 +77,7 @@ class File(ABC):
         return bytes(buffer)
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
-        """Yields a range of the file, by default all of it, in chunks of at most `CHUNK_BYTES`.
+        """Yields a byte range of the file, by default all, in chunks of at most `CHUNK_BYTES`.
 
         The chunks share one buffer, so use each before taking the next.
         """

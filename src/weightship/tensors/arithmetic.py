@@ -76,7 +76,7 @@ class MeanRows(ArrayTensor):
     source: Tensor
 
     def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
-        """Returns a function that reads a range of this tensor, whose rows are all one mean row.
+        """Returns a function that reads elements of this tensor, whose rows are all one mean row.
 
         That is the mean of the rows of `self.source`, which this call reads whole.
         """

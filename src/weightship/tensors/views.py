@@ -34,7 +34,7 @@ class Cast(ArrayTensor):
     source: Tensor
 
     def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
-        """Returns a function that reads a range of the wrapped tensor, cast to `self.dtype`."""
+        """Returns a function that reads elements of the wrapped tensor, cast to `self.dtype`."""
         from weightship.tensors.arrays import convert_dtype
 
         read = self.source.array_reader(on_read)
@@ -128,7 +128,7 @@ class Joined(ArrayTensor):
     parts: tuple[Tensor, ...]
 
     def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
-        """Returns a function that reads a range of `self.parts`, laid end to end, as a flat array.
+        """Returns a function that reads elements of `self.parts`, laid end to end, as one array.
 
         A part's own reader is made only when the part is reached, and at most two are kept.
         """

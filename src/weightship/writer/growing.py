@@ -61,7 +61,7 @@ class GrowingFile(File):
         """
 
     def uncache(self, start: int, stop: int) -> None:
-        """Drops a range of the written file from the page cache."""
+        """Drops a byte range of the written file from the page cache."""
         self._file.uncache(start, stop)
 
     def wait_for(self, size: int) -> None:

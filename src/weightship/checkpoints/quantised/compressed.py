@@ -104,7 +104,7 @@ def _packed_integer_values(
     """Returns the table from a packed bit pattern to its signed integer: -8 to 7 for 4 bits.
 
     `settings`, the `quantization_config`, may name several bit widths. This takes the width at
-    which `columns` packed values need just one row of the int32 tensor `words`, and raises
+    which `columns` packed values fill just one row of the int32 tensor `words`, and raises
     ValueError unless exactly one fits.
     """
     widths = {each["num_bits"] for each in weight_schemes(settings) if each["type"] == "int"}

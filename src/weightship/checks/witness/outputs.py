@@ -32,11 +32,11 @@ class UnexpectedProbeInputs(Exception):
     """A probe's recorded inputs are not those that the recorder makes for this model."""
 
 
-def small_module_findings(witness: Witness, model: Any) -> Iterator[WitnessFinding]:
+def rope_and_activation_findings(witness: Witness, model: Any) -> Iterator[WitnessFinding]:
     """Compares the model's RoPE frequencies and activation functions with the witness's record.
 
-    It yields a finding for each recorded one, whether it agrees or not, unless the model has no
-    counterpart to it.
+    A record whose module has the same name in `model` yields a finding, whether they agree or not.
+    Any other record yields one only if it disagrees with all of the model's modules of its kind.
     """
     known = list(passes.sample_small_modules(model))
     for sample in (each for each in witness.small_modules if len(each.values)):

@@ -92,7 +92,7 @@ def compare_weights_and_outputs(
     if any(finding.is_fault for finding in weights):
         return ModelFindings(weights, [], None, [])
 
-    findings = list(outputs.small_module_findings(witness, model))
+    findings = list(outputs.rope_and_activation_findings(witness, model))
     skipped = [f"training could not run a probe: {reason}" for reason in witness.failures]
     if names := comparison.uncompared():
         skipped.append(

@@ -51,7 +51,7 @@ class LowRankSum(ArrayTensor):
     scale: float
 
     def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
-        """Returns a function that computes a range of `base + scale * left @ right`, in float32.
+        """Returns a function that computes elements of `base + scale * left @ right`, in float32.
 
         It computes the whole rows that cover the range. The factors of one matrix at a time are
         kept in memory.
@@ -90,7 +90,7 @@ class ScaledSum(Tensor):
     scale: float
 
     def reader(self, on_read: Observer | None = None) -> Reader:
-        """Returns a function that computes a range of `base + scale * addend`, in float32."""
+        """Returns a function that computes elements of `base + scale * addend`, in float32."""
         base, addend = self.base.reader(on_read), self.addend.reader(on_read)
         return lambda a, b: base(a, b).float() + self.scale * addend(a, b).float()
 
@@ -109,7 +109,7 @@ class Renormalised(Tensor):
     by_column: bool
 
     def reader(self, on_read: Observer | None = None) -> Reader:
-        """Returns a function that computes a range of a weight rescaled as in DoRA, in float32.
+        """Returns a function that computes elements of a weight rescaled as in DoRA, in float32.
 
         Each row, or each column, is scaled to its learnt norm. For columns, the whole weight is
         read once beforehand, to find their present norms.

@@ -94,7 +94,7 @@ class Combined(ArrayTensor):
     election: str | None
 
     def array_reader(self, on_read: Observer | None = None) -> ArrayReader:
-        """Returns a function that computes a range of the base plus the TIES or DARE update."""
+        """Returns a function that computes elements of `self.base` plus the TIES or DARE update."""
         base, pruned = cast(self.base, "float32").array_reader(on_read), self._pruned(on_read)
         size = self._block_size
 

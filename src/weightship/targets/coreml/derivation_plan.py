@@ -75,9 +75,10 @@ def plan_derivation(settings: CoreML) -> DerivationPlan:
     """Plans a CTC-only copy of the Core ML model at `coreml.source`, without writing anything.
 
     The copy's encoder lacks the outputs in `coreml.drop_outputs`. If the source is a bundle, which
-    is a folder of packages, the copy keeps its preprocessor, vocabulary, licences and config. If it
-    is one .mlpackage, the only other file is `coreml.vocabulary`, if that is set. Raises InputError
-    if the source is unsuitable, as when it lacks an output to drop or does not fit the vocabulary.
+    is a folder of packages, the copy keeps its preprocessor, licences and vocabulary, and its
+    config is rewritten for CTC alone. `coreml.vocabulary` replaces the vocabulary, or adds one to a
+    single .mlpackage. Raises InputError if the source is unsuitable, as when it lacks an output to
+    drop or does not fit the vocabulary.
     """
     folder, names = _source_folder(settings), settings.files
     is_single = folder.label.endswith(".mlpackage") or (

@@ -52,7 +52,7 @@ class HctFragments(Tensor):
     content: Stored
 
     def reader(self, on_read: Observer | None = None) -> Reader:
-        """Decodes the whole tensor into memory, and returns a function that reads a range of it.
+        """Decodes the whole tensor into memory, and returns a function that reads its elements.
 
         It cannot be decoded piecewise, because every element depends on all of the file's data.
         """
