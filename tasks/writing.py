@@ -25,7 +25,7 @@ from weightship.recipe.loading import from_arguments
 from weightship.recipe.settings import Cluster, Recipe, Serving, Verify
 from weightship.recipe.targets import Compressed, CoreML, Gguf, Mlx
 from weightship.release.answers import Answers
-from weightship.release.manifest import Check, with_kind
+from weightship.release.manifest import Check, Need, not_run, with_kind
 from weightship.release.publish import library_versions
 from weightship.release.staged import Staged
 from weightship.storage.files import File
@@ -149,6 +149,8 @@ def _write_and_check(staged: Staged, target: Target) -> Export:
         reference = Reference(plan, staged.folder)
     written = target.write(model, folder)
     checks = target.check(folder, reference)
+    if not (checks or written.checks):
+        checks = (not_run(target.name, "the target has no check", Need()),)
     for name in written.scaffolding:
         (folder / name).unlink()
     answers = None

@@ -13,7 +13,10 @@ import tiny
 import weightship
 from tests.targets.gguf import kit
 from weightship import tasks
+from weightship.release.writing import write_file
+from weightship.storage.files import MemoryFile
 from weightship.targets.compressed import target as compressed
+from weightship.targets.target import Target, Written
 
 MANUAL = Path(__file__).parents[2] / "docs/tasks.md"
 # Each export waits, at its first worker process, until the other has come to its own. Then the
@@ -127,3 +130,28 @@ def test_an_interrupted_block_keeps_its_folder_until_its_exports_end(model, tmp_
     with pytest.raises(weightship.InputError, match="staging folder is gone"):
         tasks.write_export(staged, target)
     assert list(tmp_path.iterdir()) == []
+
+
+class Unchecked(Target):
+    """A caller's own format, whose files no general rule knows for an export."""
+
+    name, title, libraries = "npz", "export-npz", ()
+
+    def describe(self, plan):
+        return ()
+
+    def write(self, model, folder):
+        weights = MemoryFile("weights", b"not a model that transformers loads")
+        return Written({"model.npz": write_file(folder / "model.npz", weights)}, identity="npz")
+
+    def check(self, folder, reference):
+        return ()
+
+
+def test_an_export_with_no_check_is_held_and_is_no_part_of_a_later_release(model, tmp_path):
+    with tasks.staging(tmp_path / "out") as staged:
+        staged = tasks.save_serving(tasks.load_checkpoint(model), staged)
+        release = tasks.publish(tasks.verify_hashes(tasks.export(staged, Unchecked())))
+    assert release.state == "held"
+    again = tiny.release(release.path, tmp_path / "again")
+    assert "npz/model.npz" not in again.manifest.files

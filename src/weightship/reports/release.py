@@ -64,7 +64,7 @@ def key_facts(manifest: Manifest, tensors: facts.TensorRows) -> dict[str, str]:
     size = format_size(manifest_size(manifest))
     if dtype := facts.main_dtype(tensors):
         parameters = facts.parameters_by_dtype(tensors).total()
-        size = f"{_format_parameter_count(parameters)} in {dtype}, {size}"
+        size = f"{_format_parameter_count(parameters)} parameters in {dtype}, {size}"
     return {
         "checkpoint": manifest.origin.name,
         **({"model": manifest.model.architecture} if manifest.model else {}),

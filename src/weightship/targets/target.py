@@ -8,6 +8,7 @@ a process of its own (`run_isolated`), and holds the torch lock (`torch_lock`) w
 torch or transformers in this process. The functions here take that lock themselves.
 """
 
+from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -121,7 +122,10 @@ class Reference:
 
 
 class Target(Protocol):
-    """An output that is derived from the saved model. Subclass it for the default methods.
+    """An output that is derived from the saved model.
+
+    A subclass gives `name`, `title`, `libraries`, `describe`, `write` and `check`. The other
+    methods have defaults.
 
     A run that is up to date imports every target and calls `inputs` and `required_checks`, so a
     target imports torch and other heavy libraries only in `describe`, `write` and `check`.
@@ -159,6 +163,7 @@ class Target(Protocol):
 
         Raises InputError if a library or a program that the target needs is not installed.
         """
+        return ()
 
     def required_checks(self) -> tuple[str, ...]:
         """Returns the names of the optional checks that this export's settings ask for.
@@ -168,6 +173,7 @@ class Target(Protocol):
         """
         return ()
 
+    @abstractmethod
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
         """Returns sentences on what this export will write, before anything is written.
 
@@ -175,19 +181,22 @@ class Target(Protocol):
         no checkpoint. The caller holds the lock that lets one thread at a time use torch.
         """
 
+    @abstractmethod
     def write(self, model: SavedModel | None, folder: Path) -> Written:
         """Exports the saved `model` into `folder`, and returns the files' hashes for the manifest.
 
-        `model` is None if the recipe has no checkpoint, as when it has only `coreml.source`.
+        The target creates `folder`. `model` is None if the recipe has no checkpoint, as when it has
+        only `coreml.source`; `folder` is then the staging folder itself.
         """
 
+    @abstractmethod
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
         """Runs the export in `folder` in its own runtime, and compares it with the saved model.
 
         `reference` is that model, or None if the recipe has no checkpoint. The runtime gets a
         process of its own. A difference raises CheckFailed. A check that this machine cannot run is
         returned as "not run", and holds the release back if the reason is too little memory or a
-        missing runtime.
+        missing runtime. An export with no check at all is held too.
         """
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:

@@ -31,6 +31,7 @@ class ToyTarget(Target):
     def write(self, model, folder):
         import torch
 
+        folder.mkdir()
         write_file(folder / "note.txt", self.inputs()[0])
         with torch_lock():
             tensors = {name: t.load() * self.settings.scale for name, t in model.tensors.items()}

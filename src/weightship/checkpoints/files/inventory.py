@@ -11,6 +11,7 @@ Each file ends up as one of these:
 Symbolic links are checked too, since one can pull any file of the machine into a release.
 """
 
+import contextlib
 import fnmatch
 import glob
 import os
@@ -290,7 +291,8 @@ def _classify_subfolder(
     except InputError:
         if not why:  # With a reason, it is another checkpoint, being written or rotated away.
             raise
-    if why := why or _reason_to_ignore_model(folder, scope.model_type):
+    why = why or _reason_to_ignore_model(folder, scope.model_type)
+    if why := why or (ignored.EXPORT if path in _export_folders(root) else None):
         return [(path, why)]
     inside = dict(_classify_contents(checkpoint, folder, path, known, scope))
     return [(path, UNREAD)] if all(why == UNREAD for why in inside.values()) else inside.items()
@@ -410,6 +412,19 @@ def _reason_to_ignore_model(folder: Folder, model_type: object) -> str | None:
         is_alike = read_json_object(folder.open(CONFIG)).get("model_type") == model_type
         return OTHER_CHECKPOINT if is_alike else None
     return None
+
+
+def _export_folders(folder: Folder) -> set[str]:
+    """Returns the subfolders, such as `gguf/`, that a release's checks name as its exports.
+
+    The set is empty unless `folder` has a readable release.json.
+    """
+    # Another tool may write a file of that name, in any shape.
+    with contextlib.suppress(InputError, KeyError, TypeError, AttributeError):
+        if MANIFEST in folder.files:
+            checks = read_json_object(folder.open(MANIFEST))["checks"]
+            return {f"{check['output']}/" for check in checks if check.get("output")}
+    return set()
 
 
 def _has_only_an_adapter(folder: Folder) -> bool:

@@ -44,8 +44,9 @@ class Trainer:
         suffix: The file suffix of its checkpoints, where their names have nothing else in common.
         model_path: A pattern for the path of a model that lies below its step's folder, with the
             path of that folder as its first group.
-        last_file: The file that it writes last into a step's folder. A folder without this file is
-            unfinished.
+        last_file: The file that it writes last into a step's folder. A pattern passes over a folder
+            without this file if a sibling has it. Without such a sibling, the folder may be another
+            tool's, so only the integrity of its files decides.
         read_weights: Opens its weights, config and adapter, where no general format finds them.
             Returns None for another trainer's checkpoint.
         read_scores: Reads the scores of a training, given its newest checkpoint and the metric that

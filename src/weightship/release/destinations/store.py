@@ -67,7 +67,8 @@ class Destination(Protocol):
     def commit(self, manifest: Manifest) -> Manifest | None:
         """Publishes the staged files in one step, and returns the manifest that is now there.
 
-        Returns None if another run got there first.
+        Returns None if another run got there first. The files are `manifest.every_file`. A store
+        that cannot rename a folder writes release.json last, since that makes it a release.
         """
 
 

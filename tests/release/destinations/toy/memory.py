@@ -37,7 +37,7 @@ class MemoryDestination(ObjectDestination):
         with lock:
             if self.existing(manifest.id):
                 return None
-            for name in manifest.every_file:
+            for name in sorted(manifest.every_file, key=lambda name: name == "release.json"):
                 STORE.put(f"{self.path(manifest.id)}/{name}", (self.staging / name).read_bytes())
         return manifest
 
