@@ -74,10 +74,11 @@ def resolve_named_base(checkpoint: Checkpoint, adapter_config: File | None) -> s
 
 
 def check_bases(inputs: Inputs) -> Iterator[str]:
-    """Checks that each adapter of a run is merged into the base that it was trained on.
+    """Checks that a run's adapters are merged into the base models that they were trained on.
 
-    Yields notes for the run's report, such as that the named base is not at hand to compare.
-    Nothing is checked under `lora.base_is_residual`, where the base is meant to differ.
+    Yields notes for the run's report, such as that the named base is not at hand to compare. An
+    adapter that names no base is not compared. Nothing is checked under `lora.base_is_residual`,
+    where the base is meant to differ.
 
     Raises:
         InputError: If a base is known to be another model and `allow_other_base` is not set, or if
@@ -122,7 +123,10 @@ def open_named_base(reference: str, adapter: Checkpoint, inputs: Inputs) -> Chec
 
 
 def has_same_weight_files(one: Checkpoint, other: Checkpoint) -> bool:
-    """Tells whether two checkpoints were opened from the very same weight files."""
+    """Tells whether two checkpoints were opened from the very same weight files.
+
+    It compares the files' fingerprints, such as inode, size and times, so a copy does not count.
+    """
     files = ([file.fingerprint for file in each.weights.files] for each in (one, other))
     return next(files) == next(files)
 
@@ -131,8 +135,9 @@ def find_difference(one: Checkpoint, other: Checkpoint) -> str | None:
     """Compares samples of two models' tensors, and returns the name of one that differs.
 
     Returns None if all samples agree, and the words "its number of layers" for models of different
-    depths. If either model is quantised, depths are not compared, and only the matrices that both
-    store unquantised are, such as the embeddings.
+    depths. Only float tensors that both models have are compared, and at most 32 if a file is
+    remote. If either model is quantised, only the matrices that both store unquantised are
+    compared, such as the embeddings, and depths are not.
     """
     first, second = _comparable_tensors(one), _comparable_tensors(other)
     if _is_quantised(one) or _is_quantised(other):
@@ -216,7 +221,8 @@ def _check_base(
     to be another model and `allow_other_base` is not set.
 
     Args:
-        config: The adapter's adapter_config.json, which names the model that it was trained on.
+        config: The adapter's adapter_config.json, which names the model that it was trained on. If
+            no model is named, there is no comparison.
         base: The weights that the adapter is about to be merged into.
         own: The run's checkpoint. It is `adapter` itself, unless that comes from `lora.adapters`.
             Such a further adapter may also have been trained on a release of `own`.

@@ -70,7 +70,7 @@ class Checkpoint:
 
     @property
     def weight_files(self) -> tuple[File, ...]:
-        """Every file that holds weights: the model's own, then those of the extra weights."""
+        """The files that hold the model's weights, then those of other weights found beside it."""
         extra = (file for found in self.extra_weights.values() for file in found.weights.files)
         return (*self.weights.files, *extra)
 
@@ -82,7 +82,7 @@ class Checkpoint:
         return has_lora(self.weights.tensors) and not is_whole_peft_model(self.weights.tensors)
 
     def json(self, name: str) -> dict[str, Any] | None:
-        """Parses the auxiliary file of this name as a JSON object, or returns None if absent."""
+        """Parses the checkpoint's file `name`, such as config.json, or returns None if absent."""
         return read_json_object(self.files[name]) if name in self.files else None
 
 
@@ -93,10 +93,10 @@ def open_checkpoint(reference: str, hints: Hints = Hints()) -> Checkpoint:  # no
 
 
 def build_checkpoint(location: Location, weights: Weights) -> Checkpoint:
-    """Builds a `Checkpoint` around weights that are already open, and opens its auxiliary files.
+    """Builds a `Checkpoint` from opened weights, and opens the configs and tokenizer beside them.
 
-    Its `origin` gets the step that the location's name shows, and the time of the weight files. The
-    trainer's log is not read: `training.run.read_training` does that.
+    Its `origin` gets the training step that the location's name shows, and the time of the newest
+    weight file. The trainer's log is not read: `training.run.read_training` does that.
     """
     name = location.label.rpartition("/")[2]
     if location.file is not None:
@@ -118,7 +118,10 @@ def build_checkpoint(location: Location, weights: Weights) -> Checkpoint:
 
 
 def tensors_digest(checkpoint: Checkpoint) -> str:
-    """Reads every tensor, and returns a digest that any copy of the checkpoint shares."""
+    """Reads a checkpoint's tensors from their files, and returns one digest of their bytes.
+
+    Their names and order do not count, and any copy of the checkpoint has the same digest.
+    """
     parts = stored_parts(*checkpoint.weights.tensors.values())
     return digest_of(sorted(range_digest(p.file, p.offset, p.nbytes).hex() for p in parts))
 
@@ -148,9 +151,10 @@ def open_with_state_key(reference: str, hints: Hints) -> Checkpoint:
 def open_with_base_names(reference: str, state_key: str | None, base: str | None) -> Checkpoint:
     """Opens the checkpoint at `reference`, naming its tensors after `base` if it stores no names.
 
-    Only HCT files lack names, and `base` is opened only for them. `state_key` chooses one state
-    dict, or a prefix of the tensor names, where the checkpoint holds several models. Wrapper
-    prefixes such as `module.` are kept, unless `state_key` selects a prefix.
+    `base` is the base model, and is opened only for HCT files, the one format without names.
+    `state_key` chooses one state dict, or a prefix of the tensor names, where the checkpoint holds
+    several models. Wrapper prefixes such as `module.` are kept, unless `state_key` selects a
+    prefix.
     """
     names = functools.cache(lambda: open_checkpoint(base).weights.tensors if base else ())
     return open_with_state_key(reference, Hints(state_key, names))

@@ -18,9 +18,10 @@ SAMPLE_ELEMENTS = SLICES * _SLICE_ELEMENTS
 def tensor_distances(before: Checkpoint, after: Checkpoint) -> dict[str, float]:
     """Estimates each tensor's relative distance, |after - before| / |before|, from a sample.
 
-    The result is keyed by tensor name. Only the rows that both models have are sampled, so a
-    resized embedding still compares. If a sample was all zeros, the divisor is |after|. A tensor is
-    omitted unless both models hold it as finite unquantised floats, with rows of one shape.
+    The result is keyed by tensor name, and has three significant digits. Only the rows that both
+    models have are sampled, so a resized embedding still compares. If the sample of `before` is all
+    zeros, the divisor is |after|. A tensor is omitted unless both models hold it as finite
+    unquantised floats, with rows of one shape.
     """
     old, new = before.weights.tensors, after.weights.tensors
     distances = {}

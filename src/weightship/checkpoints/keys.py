@@ -43,12 +43,15 @@ def strip_wrappers(tensors: Mapping[str, Tensor], label: str) -> dict[str, Tenso
 
 
 def has_lora(tensors: Mapping[str, Tensor]) -> bool:
-    """Tells whether any tensor has a PEFT name, such as `lora_A` or `modules_to_save`."""
+    """Tells whether any tensor's name marks it as a LoRA adapter's, as `lora_A` does.
+
+    PEFT's `modules_to_save` and `trainable_tokens_delta` count too.
+    """
     return any(_PEFT_PART.search(name) for name in tensors)
 
 
 def is_whole_peft_model(tensors: Mapping[str, Tensor]) -> bool:
-    """Tells whether the tensors hold an adapter and also the base weights of its layers."""
+    """Tells whether the tensors hold an adapter and the base weights of all layers it adapts."""
     adapted = {name.partition(".lora_")[0] for name in tensors if ".lora_" in name}
     wrapped = {name.partition(".base_layer.")[0] for name in tensors if ".lora_" not in name}
     return {plain_name(f"{module}.")[:-1] for module in adapted} <= wrapped and has_lora(tensors)
@@ -99,7 +102,12 @@ def copied_modules(tensors: Mapping[str, Tensor]) -> list[str] | None:
 def split_peft_model(
     tensors: Mapping[str, Tensor], label: str
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Splits a whole PeftModel's state dict into the base's tensors and the adapter's."""
+    """Splits a whole PeftModel's state dict into the base's tensors and the adapter's.
+
+    The base's lose wrapper parts such as `base_layer.` from their names. The adapter's are renamed
+    as PEFT does on saving, and lose `base_model.model.`. Raises InputError, naming the checkpoint
+    by `label`, if there are several adapters.
+    """
     adapter = {
         name: t for name, t in tensors.items() if _PEFT_PART.search(name) or ".lora_" in name
     }
@@ -111,7 +119,8 @@ def find_prefix(names: list[str], recognise: Callable[[str], float], label: str)
     """Finds the prefix, such as `net.`, that a training module adds to the model's tensor names.
 
     A prefix that ends in PEFT's `base_model.model.` wins outright. Otherwise the winner is the
-    prefix whose removal gives `names` the highest total score. Returns "" if there is no prefix.
+    prefix, of up to four dotted parts, whose removal gives `names` the highest total score. Returns
+    "" if the names fit best as they are, or no total reaches 0.5.
 
     Args:
         recognise: Scores from 0 to 1 how well a name, without the prefix, fits the model.

@@ -84,7 +84,9 @@ def _open_one(
     """Opens the checkpoint at `reference` with its base, adapters and witness, as `Inputs`.
 
     Each model is checked for signs of being half-written, and the other files in its folder are
-    classified as copied, ignored or extra weights.
+    classified as copied, ignored or further weights. The checkpoint loses name prefixes such as
+    DDP's `module.`, and a value head is renamed or dropped. If it has no tokenizer, it gets any
+    that training saved nearby.
 
     Args:
         newest: If `reference` is an earlier checkpoint of an average, the inputs of the newest one.
@@ -147,9 +149,9 @@ def _open_base(
     """Opens the base model that the recipe or the checkpoint names, or returns None if not needed.
 
     The base's weights are needed for an adapter, under `fill_missing_from_base`, and for LoRA
-    tensors under `lora.merge: false`. Otherwise only its config and tokenizer are used, and no
-    weights are downloaded from the Hub. Raises InputError if a base is needed and none is named, or
-    it cannot be opened.
+    tensors under `lora.merge: false`. Otherwise a base is opened only if the recipe names one or
+    the checkpoint has no config.json, and no weights are downloaded from the Hub. Raises InputError
+    if a base is needed and none is named, or it cannot be opened.
     """
     needs_weights = (
         checkpoint.is_adapter_alone
@@ -190,9 +192,9 @@ def _with_nearby_tokenizer(
     """Gives a checkpoint that has no tokenizer the one that training saved in a folder nearby.
 
     It looks in a `processor/` or `tokenizer/` subfolder. For an adapter it also looks in the folder
-    above, because PEFT saves a named adapter into a subfolder, and the Trainer saves the rest
-    beside that. The chat template, configs and extra weights of that folder come too. If there is
-    no such folder, the checkpoint is returned unchanged.
+    above, unless a whole model lies there: PEFT saves a named adapter into a subfolder, and the
+    Trainer saves the rest beside that. The chat template, configs and further weight files of the
+    folder come too. If there is no such folder, the checkpoint is returned unchanged.
 
     Args:
         base: The model whose tokenizer the release would otherwise have.
@@ -230,10 +232,10 @@ def _with_nearby_tokenizer(
 def _with_files_from(
     checkpoint: Checkpoint, folder: Folder, prefix: str, scope: InventoryScope
 ) -> Checkpoint:
-    """Returns the checkpoint with the tokenizer, configs and extra weights of `folder` added.
+    """Returns the checkpoint with the tokenizer, configs and further weights of `folder` added.
 
     The checkpoint's own files and chat template take precedence. Raises InputError if `folder`
-    holds extra weights and the checkpoint has a step number, since those weights may be from
+    holds weights besides an adapter's and the checkpoint has a step number, since those may be from
     another step.
 
     Args:

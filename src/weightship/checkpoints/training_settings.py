@@ -80,9 +80,10 @@ def release_dtype(serving_dtype: str, checkpoint: Checkpoint) -> str | None:
 def open_trainer_arguments(checkpoint: Checkpoint) -> tuple[File, ...]:
     """Opens the trainer's saved arguments, such as training_args.bin, that may set config keys.
 
-    Only files that mention a RoPE setting or `problem_type` are returned. It looks in the
-    checkpoint's folder, its step's folder and the output folder, in that order. A checkpoint with a
-    config.json already has those keys, so none are returned for it.
+    Each file name is taken from the first folder that has it: the checkpoint's, the enclosing one
+    such as `checkpoint-500`, or the one above that. Only files that mention a RoPE setting or
+    `problem_type` are returned. A checkpoint with a config.json already has those keys, so none are
+    returned for it.
     """
     if CONFIG in checkpoint.files:  # A saved config already has these keys.
         return ()
@@ -101,8 +102,8 @@ def open_trainer_arguments(checkpoint: Checkpoint) -> tuple[File, ...]:
 def read_config_overrides(checkpoint: Checkpoint) -> tuple[dict[str, Any], File | None]:
     """Returns the RoPE settings and `problem_type` in the trainer's arguments, and their file.
 
-    The first file of `checkpoint.arguments` that has any of those keys decides, even if it leaves
-    them all unset. Returns `({}, None)` if no file has any.
+    The first file of `checkpoint.arguments` that has any of those keys decides. Keys that it leaves
+    empty or "none" are omitted. Returns `({}, None)` if no file has any.
     """
     for file in checkpoint.arguments:
         arguments = _parse_arguments(file)
@@ -114,7 +115,7 @@ def read_config_overrides(checkpoint: Checkpoint) -> tuple[dict[str, Any], File 
 
 
 def _has_a_config_key(file: File) -> bool:
-    """Tells whether a file's bytes mention a RoPE setting or `problem_type`, without parsing it."""
+    """Tells whether a file's first 16 MiB mention a RoPE setting or `problem_type`."""
     content = file.read(0, _MAX_SEARCHED_BYTES).replace(b"\0", b"")  # So that UTF-16 matches too.
     return any(key.encode() in content for key in _CONFIG_KEYS)
 

@@ -33,7 +33,8 @@ _TRL_HEAD_FILE, _TRL_PREFIX = "pytorch_model.bin", "pretrained_model."
 def resolve_value_head(checkpoint: Checkpoint, declared: str | None) -> Checkpoint:
     """Renames a reward model's value head to `score.weight`, or drops a PPO policy's value head.
 
-    Returns the changed checkpoint, or the same one if it has no value head.
+    Returns the changed checkpoint, or the same one if it has no value head. A reward head's bias
+    moves to `reward_bias`, and TRL's prefix `pretrained_model.` is removed from the other names.
 
     Args:
         declared: The recipe's `value_head`, "reward" or "critic". None infers the role.
@@ -85,8 +86,9 @@ def _infer_role(checkpoint: Checkpoint, file: File | None) -> str:
     """Infers from the training log whether a value head is a "reward" model's or a PPO "critic".
 
     The tensors of the two kinds are alike, but only PPO logs the rewards that it was given. A TRL
-    head with no log counts as a critic. `file` is the head's own file, or None if the head lay
-    among the model's tensors. Raises InputError if the role cannot be inferred.
+    head with no log counts as a critic, and only LLaMA-Factory's is ever taken for a reward
+    model's. `file` is the head's own file, or None if the head lay among the model's tensors.
+    Raises InputError if the role cannot be inferred.
     """
     state = checkpoint.location.folder.find(TRAINER_STATE)
     log = log_of(read_json_object(state.open())) if state else []
@@ -136,7 +138,8 @@ def _with_score_head(
 ) -> Checkpoint:
     """Returns a reward model's checkpoint with its value head's `weight` added as `score.weight`.
 
-    The head's `bias`, which may be empty, is kept apart from the tensors, in `reward_bias`.
+    In an adapter the name gets PEFT's prefix, `base_model.model.`. The head's `bias`, which may be
+    empty, is kept apart from the tensors, in `reward_bias`.
     """
     name = PEFT_PREFIX * checkpoint.is_adapter_alone + SCORE
     weights = replace(checkpoint.weights, tensors={**checkpoint.weights.tensors, name: weight})

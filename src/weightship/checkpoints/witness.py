@@ -171,8 +171,8 @@ class WeightSample(_Record):
     def _check_grid(self) -> Self:
         """Raises ValueError unless the sampled rows and columns lie inside the tensor's shape.
 
-        The sampled values, `base`, and any adapter's `update` must also each have one value for
-        every pair of a sampled row and column.
+        The tensor must also have under about 2**62 elements. The sampled values, `base`, and any
+        adapter's `update` must each have one value for every pair of a sampled row and column.
         """
         height, width = math.prod(self.shape[:1]), math.prod(self.shape[1:])
         counts = {len(each) for each in (self.base, self.update) if each is not None}
@@ -478,6 +478,7 @@ def _decompress(record: bytes, file_size: int) -> bytes:
 def _check_value_count(text: bytes) -> bytes:
     """Returns JSON text as it is, or raises InputError if it has too many values to parse.
 
+    The limit is `_MAX_JSON_VALUES`, and the count is estimated from commas and opening brackets.
     Each value would take some 70 bytes of memory once parsed.
     """
     if sum(map(text.count, (b",", b"[", b"{"))) > _MAX_JSON_VALUES:

@@ -15,9 +15,10 @@ from weightship.storage.locate import locate
 
 
 def open_witness_beside(checkpoint: Checkpoint, files: Files) -> File | None:
-    """Opens the witness in a checkpoint's folder, or else in the step's folder that contains it.
+    """Opens the witness in a checkpoint's folder, or else in that of its training step.
 
-    Returns None if there is none, or if `files.ignore` names the one in the checkpoint's folder.
+    The latter is an enclosing folder such as `checkpoint-500`. Returns None if there is no witness,
+    or if `files.ignore` names the one in the checkpoint's folder.
     """
     folder = checkpoint.location.folder
     if WITNESS in folder.files:
@@ -57,10 +58,10 @@ def choose_witness(inputs: Inputs, verify: Verify) -> File | None:
 
 
 def witness_checks(witness: File | None, *, is_proven: bool) -> tuple[str, ...]:
-    """Returns the entries for a manifest's `assurances` that say how the witness was used.
+    """Returns the entries that say how the witness was used, for the checks that a release lists.
 
-    They are "witness DIGEST" if there is a `witness`, and also "witness" if it proved the release
-    (`is_proven`).
+    They are "witness DIGEST" if there is a `witness`, with 12 hex digits of its SHA-256, and also
+    "witness" if it proved the release (`is_proven`). They go into `assurances` in release.json.
     """
     tried = (f"witness {witness.sha256()[:12]}",) if witness else ()
     return (*tried, "witness") if is_proven else tried
@@ -96,7 +97,8 @@ def _is_witness_of_later_save(checkpoint: Checkpoint, saved: list[str]) -> bool:
     """Tells whether the witness in a checkpoint's folder was recorded for a later checkpoint.
 
     Single-file checkpoints such as `model_40.pt` share a folder, whose one witness belongs to the
-    last of them. `saved` lists the weight files that the witness saw there, oldest first.
+    last of them. `saved` lists the weight files that the witness saw there, oldest first. It is
+    True if the checkpoint's file is followed there by one of its series, such as `model_50.pt`.
     """
     name = checkpoint.location.file
     later = saved[saved.index(name) + 1 :] if name in saved else []

@@ -44,8 +44,8 @@ def read_clip(path: str) -> Clip:
 def decode_clip(file: File) -> Clip:
     """Decodes a WAV, FLAC, Ogg or MP3 file into one channel.
 
-    Raises InputError if the file is no sound, is too long, is under 0.1 s long, or holds a sample
-    that is not finite.
+    Raises InputError if the file is no sound, lasts under 0.1 s or over 10 minutes, has over 2**28
+    samples in all its channels, or holds one that is not finite.
     """
     path = file.label
     refuse_lfs_pointer(file)

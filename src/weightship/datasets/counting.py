@@ -49,6 +49,7 @@ class TokenCounter:
     """
 
     def __init__(self, tokenizer: Any) -> None:
+        """Wraps a transformers tokenizer, and switches off its truncation and padding."""
         self.uses: Counter[int] = Counter()
         self._uses_lock = threading.Lock()
         self._tokenizer = tokenizer
@@ -61,7 +62,7 @@ class TokenCounter:
             self._by_word = can_count_by_word(self._backend)
 
     def count(self, texts: list[str]) -> list[int]:
-        """Returns the number of tokens in each text."""
+        """Returns the number of tokens in each text, with no special tokens added."""
         return self._count_in_stretches(texts, self._count, self._count)
 
     def count_overlapping(self, texts: list[tuple[str, Sequence[str]]]) -> list[int]:
@@ -137,7 +138,8 @@ class TokenCounter:
     def _count_by_word(self, texts: list[str]) -> list[int]:
         """Returns each text's token count as the sum of its words' counts, encoding only new words.
 
-        Most words recur, and looking one up costs a fraction of encoding it.
+        A word runs up to a space that follows a visible character: "a b" has "a" and " b". The
+        counts of short words are remembered between calls, since most recur.
         """
         words: list[str] = []
         starts = []
@@ -159,10 +161,10 @@ class TokenCounter:
 
 
 def can_count_by_word(backend: Any) -> bool:
-    """Tells whether a text's tokens are the same if each of its words is tokenized by itself.
+    """Tells whether a tokenizer is known to give the same tokens if it is fed word by word.
 
-    The text is split before each space that follows a visible character: "a b" gives "a" and " b".
-    The answer is True only for the byte-level pipelines that are known to allow it. `backend` is a
+    A text is split before each space that follows a visible character: "a b" gives "a" and " b".
+    Only certain byte-level pipelines are known to allow that. `backend` is a
     `tokenizers.Tokenizer`.
     """
     if getattr(backend.model, "dropout", None):

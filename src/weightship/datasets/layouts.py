@@ -191,7 +191,8 @@ def _split_pair(
 
     The shared messages are the prompt and any further turns that both answers start with. The other
     two lists each have at least one message. Each answer is given as the record has it: text, one
-    turn or a list of turns.
+    turn or a list of turns. If `prompt` itself ends with an answer, that is taken off it, and
+    stands in for a `chosen_answer` of None. Anything suspect is added to `notes`.
     """
     rejected = _to_messages(ASSISTANT, rejected_answer, notes)
     # Without a field of its own, as in ms-swift, the chosen answer ends the list of turns.
@@ -211,7 +212,10 @@ def _split_pair(
 
 
 def _whole_sequence(prompt: list[Message], answer: list[Message]) -> list[Message]:
-    """Returns `prompt + answer`, or just `answer` if it already holds all the prompt's messages."""
+    """Returns `prompt + answer`, or just `answer` if that repeats the prompt.
+
+    It does if each message of the prompt is among its own, not counting its last.
+    """
     is_repeated = all(message in answer[:-1] for message in prompt)
     return answer if is_repeated else prompt + answer
 

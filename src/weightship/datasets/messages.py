@@ -65,8 +65,8 @@ def to_message(turn: Any, notes: RecordNotes) -> Message:
     """Converts one turn of a dataset, such as `{"from": "gpt", "value": ...}`, into a chat message.
 
     The message has a standard role, its content as one string, and parsed tool calls. An unknown
-    role is kept as it is written, and added to `notes`. Raises UnusableRecord if the turn has no
-    role or no usable content.
+    role is kept as it is written. Such a role, and any unknown field that holds text, is recorded
+    in `notes`. Raises UnusableRecord if the turn has no role or no usable content.
     """
     if not isinstance(turn, dict):
         raise UnusableRecord("turn that is not an object", excerpt(turn))

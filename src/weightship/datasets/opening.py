@@ -68,6 +68,7 @@ class _JoinedShards(File):
     """Several files, presented end to end as one."""
 
     def __init__(self, label: str, files: Sequence[File]) -> None:
+        """Presents `files` as one. Raises InputError if any of them is a Git LFS pointer."""
         for file in files:
             refuse_lfs_pointer(file)
         self.label, self._files = label, files

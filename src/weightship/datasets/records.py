@@ -319,11 +319,12 @@ def _encoding_of_table(binary: IO[bytes]) -> str:
 def _delimited_rows(
     text: IO[str], label: str, extra_columns: Collection[str]
 ) -> Iterator[tuple[int, Any]]:
-    """Yields the number, as in a spreadsheet, and a dict of each row of a CSV or TSV file.
+    """Yields the number, as in a spreadsheet, and a dict of each data row of a CSV or TSV file.
 
-    The header must name a chat's column, such as `messages`, or one of `extra_columns`. Empty rows
-    and repeated headers are skipped. A row with bad quoting, or with text beyond the header's last
-    column, gives an `UnparsedRecord` in place of the dict.
+    The header must name a chat's column, such as `messages`, or one of `extra_columns`; its names,
+    in lower case, are the keys. Empty rows, repeated headers and an empty cell for a list of turns
+    are skipped. A row with bad quoting, or with text beyond the header's last column, gives an
+    `UnparsedRecord` in place of the dict.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     above, separator, header = _find_header(text, label, (*RECORD_KEYS, *extra_columns))

@@ -52,8 +52,8 @@ def measure(
 ) -> dict[str, Any]:
     """Counts the tokens in a whole dataset, and returns its statistics as a dict fit for JSON.
 
-    They include totals, percentiles and histograms of the lengths, and the records that are
-    unusable or suspect.
+    They include totals, percentiles and histograms of the lengths. For each way in which records
+    are unusable or suspect, they give a count and the first 100 record numbers.
 
     Args:
         max_length: The length at which training truncates, to report how much would be cut off.
@@ -116,7 +116,11 @@ class _Tally:
         self._odd: dict[str, dict[str, Any]] = {}
 
     def add(self, record: Lengths | BadRecord) -> None:
-        """Adds one record's lengths and warnings to the totals, or counts it as unusable."""
+        """Adds one record's lengths and warnings to the totals, or counts it as unusable.
+
+        Of the fields whose text is not counted, only the first `MAX_LISTED_FIELDS` names are
+        tracked.
+        """
         if isinstance(record, BadRecord):
             _add_finding(self._bad, record.kind, record.detail, record.number)
             return

@@ -20,8 +20,9 @@ def draft_of(
 ) -> Iterator[Path]:
     """Yields an unused path to write to, and renames that draft to `path` when the block ends.
 
-    A reader of `path` thus sees the old file or the new one, and never a part. If the block raises,
-    the draft is removed. A process that is killed leaves it behind.
+    A reader of `path` thus sees the old file or the new one, and never a part. Missing parents of
+    `path` are created. If the block raises, the draft is removed. A process that is killed leaves
+    it behind.
 
     Args:
         folder: Where the draft lies, on the same disk as `path`. By default it lies beside `path`.

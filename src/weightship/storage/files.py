@@ -61,7 +61,7 @@ class File(ABC):
         """Raises InputError if the file was rewritten since it was opened, but not if deleted."""
 
     def uncache(self, start: int, stop: int) -> None:  # noqa: B027
-        """Asks the system to drop this range from the page cache, if it lies on a disk."""
+        """Asks the system to drop a byte range from the page cache; does nothing by default."""
 
     @property
     def name(self) -> str:
@@ -157,13 +157,13 @@ class LocalFile(File):
         self._advise("POSIX_FADV_DONTNEED", start, stop)
 
     def _advise(self, advice: str, start: int, stop: int) -> None:
-        """Gives `posix_fadvise` the named advice for a range, where the system supports that."""
+        """Gives `posix_fadvise` the named advice for a byte range, if the system supports that."""
         if stop > start and hasattr(os, advice):
             with contextlib.suppress(OSError):
                 os.posix_fadvise(self._descriptor, start, stop - start, getattr(os, advice))
 
     def __eq__(self, other: object) -> bool:
-        """Tells whether both are the same file, untouched between the two times it was opened."""
+        """Tells whether both were opened by one path, on a file that was untouched in between."""
         if not isinstance(other, LocalFile):
             return NotImplemented
         return (self.label, self.fingerprint) == (other.label, other.fingerprint)

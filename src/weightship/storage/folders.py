@@ -92,6 +92,7 @@ class LocalFolder(Folder):
     """A folder on a disk. A symbolic link in it counts as the file or folder that it points to."""
 
     def __init__(self, path: Path) -> None:
+        """Lists the folder at `path`. Raises InputError if it cannot be listed."""
         self.label = str(path)
         self.path = path
         try:

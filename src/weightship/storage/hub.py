@@ -54,6 +54,10 @@ class HubFolder(Folder):
     commit: str
 
     def __init__(self, listing: CommitListing, *, download: bool, prefix: str = "") -> None:
+        """Picks the entries of the folder `prefix`, "" or like "onnx/", from a commit's listing.
+
+        `download` says whether opening a file downloads it, or reads it by range requests.
+        """
         self.label = f"{listing.repository}/{prefix}".rstrip("/")
         self.commit = listing.commit
         self._listing = listing
@@ -114,7 +118,7 @@ class HubFile(File):
         """Does nothing, since a commit's files never change."""
 
     def _fetch(self, start: int, stop: int) -> bytes:
-        """Downloads a range of bytes.
+        """Downloads the file's bytes from `start` up to `stop`, with one request to the Hub.
 
         Raises:
             TransientError: The server would send the whole file instead of the range.
@@ -137,10 +141,10 @@ class HubFile(File):
 
 
 def open_repository(reference: str, *, download: bool = True) -> HubFolder:
-    """Lists the repository `id` or `id@revision`, and returns its top folder.
+    """Lists the Hub repository `id` or `id@revision`, and returns its top folder.
 
-    If the Hub does not answer, the last saved listing is used. If none was saved, this raises
-    TransientError.
+    The list of files is saved in weightship's cache. If the Hub does not answer, the last saved
+    list is used, and if there is none, this raises TransientError.
 
     Args:
         download: Whether opening a file downloads it into the Hub's cache. If not, a file that is
@@ -194,9 +198,10 @@ def _no_ranges_error(label: str) -> TransientError:
 
 
 def _request(what: str, request: Callable[[], T]) -> T:
-    """Calls `request`, which talks to the Hub, and returns its result, retrying transient failures.
+    """Calls `request`, which talks to the Hub, and returns its result.
 
-    A library's exception is raised as one of weightship's errors, whose message names `what`, the
+    A transient failure is retried up to three times, unless the Hub's offline mode is on. A
+    library's exception is raised as one of weightship's errors, whose message names `what`, the
     repository or file.
     """
     pauses = [] if huggingface_hub.is_offline_mode() else list(_RETRY_PAUSES_SECONDS)

@@ -41,7 +41,10 @@ def locate(text: str) -> Location:
 
 
 def files_at(text: str) -> list[File]:
-    """Opens the file that a path, URL or Hub id names, or every file below it if it is a folder."""
+    """Opens the file that a path, URL or Hub id names, or every file below it if it is a folder.
+
+    Raises InputError if subfolders are nested more than eight deep.
+    """
     location = locate(text)
     inside = [location] if location.file is not None else location.folder.walk().values()
     return [each.open() for each in inside]
@@ -60,7 +63,7 @@ def folder_above(folder: Folder) -> Folder | None:
 
 
 def suggest_paths(reference: str) -> str:
-    """Suggests existing paths for a misspelt path or pattern, as lines to end a message with.
+    """Suggests up to three existing paths for a misspelt path or glob, as lines to end a message.
 
     Returns "" if no name is similar, or if the reference is not an absolute path.
     """

@@ -87,7 +87,7 @@ class ObjectFile(File):
                 raise self._rewritten_error()
 
     def _fetch(self, start: int, stop: int) -> bytes:
-        """Downloads a range of bytes.
+        """Downloads the object's bytes from `start` up to `stop`.
 
         Raises:
             Outdated: The object has been replaced or removed.
@@ -111,7 +111,7 @@ class ObjectFile(File):
     def _fetch_this_version(self, start: int, stop: int) -> bytes:
         """Downloads a byte range from S3, on condition that the object's ETag is still `self.etag`.
 
-        A response that breaks off is requested again. Returns b"" if that happens in every attempt.
+        A response that breaks off is requested again. Returns b"" if all three attempts break off.
         """
         from fsspec.asyn import sync
 
@@ -134,6 +134,7 @@ class ObjectFolder(Folder):
     """The objects and prefixes directly under a prefix. A prefix with none is an empty folder."""
 
     def __init__(self, url: str) -> None:
+        """Lists the objects and prefixes directly under `url`, by asking the store."""
         self.label = url
         entries = []
         with contextlib.suppress(Absent), translating_errors(url):
@@ -170,9 +171,10 @@ class ObjectFolder(Folder):
 
 
 def locate_in_store(url: str) -> Location:
-    """Returns the location of a prefix or an object. Raises Absent if the URL names neither.
+    """Returns the location of a bucket, prefix or object. Raises Absent if nothing is at `url`.
 
-    A `latest` pointer gives the folder of its release, as a symbolic link would.
+    A `latest` pointer, the JSON object that stands in for a symbolic link in a store, gives the
+    folder of the release that it names.
     """
     folder = ObjectFolder(url)
     if not folder.is_empty or not bucket_and_key(url)[1]:
@@ -234,10 +236,12 @@ def read_objects(url: str, read: Callable[[File], Content]) -> dict[str, Content
     """Calls `read` on each object directly under the prefix `url`, and returns the results by URL.
 
     Objects named `.*.json`, such as those that mark an upload or a deletion, are left out. If an
-    object is rewritten or removed before it is read, the prefix is listed and read again.
+    object is rewritten or removed before it is read, the prefix is listed and read again. After ten
+    attempts, Outdated is raised.
     """
 
     def attempt() -> dict[str, Content]:
+        """Lists the prefix once, and returns `read` of each object but `.*.json`, by URL."""
         folder = ObjectFolder(url)
         names = (name for name in folder.files if not fnmatch.fnmatchcase(name, ".*.json"))
         return {f"{url}/{name}": read(folder.open(name)) for name in names}

@@ -88,7 +88,7 @@ def read_json_object(file: File) -> dict[str, Any]:
 
 
 def json_file(label: str, value: object) -> MemoryFile:
-    """Returns `value` as an in-memory JSON file, indented as transformers does, but unsorted."""
+    """Returns `value` as an in-memory JSON file, indented by two, with its keys in their order."""
     text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
     return MemoryFile(label, text.encode(errors="backslashreplace"))
 

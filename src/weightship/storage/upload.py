@@ -125,6 +125,11 @@ def check_conditional_writes(url: str) -> None:
     versions: list[str | None] = []
 
     def is_written(replacing: str | None) -> bool:
+        """Tries a conditional write of the scratch object, and tells whether the store took it.
+
+        `replacing` is the ETag to require, or None to require no object. The version that is
+        written is added to `versions`, to be deleted later.
+        """
         with contextlib.suppress(Conflict):
             versions.append(_put_if(url, replacing, Body=b"{}").get("VersionId"))
             return True
@@ -223,9 +228,10 @@ def _no_conditions_error(url: str, evidence: str) -> InputError:
 
 
 def _erase_versions(url: str, versions: list[str]) -> None:
-    """Deletes the given versions of an object, and then the object if it is still there.
+    """Deletes the given versions of an S3 object, and then the object if it is still there.
 
-    In a bucket with versioning, a plain deletion would keep the versions and add a marker.
+    In a bucket with versioning, a plain deletion would keep the versions and add a marker. If the
+    store refuses to delete versions, which takes a permission of its own, they stay.
     """
     with contextlib.suppress(InputError):  # Removing a version takes a permission of its own.
         for version in versions:
@@ -238,7 +244,7 @@ def _upload_in_parts(url: str, file: File, progress: Callable[[int], None]) -> N
     """Uploads a file as a multipart upload, resuming an open one for the same URL if there is one.
 
     An upload that cannot be completed is aborted. A new one is then started, unless the object has
-    appeared meanwhile. Raises TransientError once the attempts are used up.
+    appeared meanwhile. Raises TransientError after three attempts.
     """
     open_upload = next((each for each in open_uploads(url) if each.url == url), None)
     for _ in range(_UPLOAD_ATTEMPTS):
@@ -266,6 +272,10 @@ def _finish_upload(open_upload: OpenUpload, file: File, progress: Callable[[int]
     size = max(PART_BYTES, -(-file.size // _MAX_PARTS))
 
     def send(number: int) -> dict[str, Any]:
+        """Uploads the part `number`, from 1, unless S3 has it, and returns its number and ETag.
+
+        Either way, its size is reported to `progress`.
+        """
         content = file.read((number - 1) * size, size)
         etag = stored.get(number)
         if not etag or etag.strip('"') != hashlib.md5(content, usedforsecurity=False).hexdigest():

@@ -110,9 +110,10 @@ def move_into_place(built: Path, target: Path, *, replacing: bool) -> None:
 
 @contextlib.contextmanager
 def _locked_folder(folder: Path) -> Iterator[int]:
-    """Locks and empties a folder, waiting if need be, and removes the folder afterwards.
+    """Creates, locks and empties a folder, waiting if need be, and removes it afterwards.
 
-    Yields the descriptor of the open lock file.
+    Yields the descriptor of the open lock file. A release that was set aside in the folder to be
+    overwritten is moved back before either deletion, if its path is free.
     """
     lock = _lock(folder, wait=False)
     if lock is None:
@@ -133,7 +134,8 @@ def _host_folder(shared: Path) -> Iterator[Path]:
 
     File locks may not hold between hosts, so this waits while another host's folder for the same
     `shared` has a live run. Each run creates its own folder first and only then looks for others,
-    so two runs cannot miss each other.
+    so two runs cannot miss each other. During the block a thread touches the lock file, to show
+    that the run is alive. Afterwards the folder is deleted.
     """
     folder = shared.with_name(f"{shared.name}@{_host_id()}")
     for attempt in itertools.count():
@@ -187,8 +189,9 @@ def _sweep_dead_runs(root: Path, besides: tuple[Path, ...]) -> None:
     """Deletes the work folders that dead runs left in `root`, except for those in `besides`.
 
     A folder of this host is deleted if its lock is free. Another host's is deleted only once its
-    run is gone for good, as after a day without a heartbeat. After a shorter silence, only a
-    release that the run had moved aside to overwrite is put back.
+    run is gone for good, as when its lock file has not been touched for a day. A release that a run
+    had moved aside to overwrite is first put back, if its path is free; for another host, two
+    minutes without a touch are enough for that.
     """
     for folder in set(root.glob(PREFIX + "*")).difference(besides):
         # Another user's leftovers may not be ours to remove, and are not in our way.
@@ -228,7 +231,10 @@ def _clear(folder: Path) -> None:
 
 
 def _unlock_and_remove(folder: Path, lock: int) -> None:
-    """Empties a locked workspace, releases its lock, and removes its folder."""
+    """Empties a locked work folder, releases its lock, and removes the folder.
+
+    A release that was set aside there to be overwritten is first moved back, if its path is free.
+    """
     try:
         # Where locks are local, another host may have removed the shared folder, which is empty.
         with contextlib.suppress(FileNotFoundError):
@@ -273,6 +279,7 @@ def _heartbeat(lock: int) -> Iterator[None]:
     done = threading.Event()
 
     def beat() -> None:
+        """Touches the lock file every `HEARTBEAT_SECONDS`, until `done` is set."""
         while not done.wait(HEARTBEAT_SECONDS):
             with contextlib.suppress(OSError):  # The next beat may get through.
                 os.utime(lock)
@@ -294,7 +301,8 @@ def _is_alive(lock: Path) -> bool:
 def _is_abandoned(lock: Path) -> bool:
     """Tells whether a lock file's run is gone for good, so that its files may be deleted.
 
-    That is so if the run has been silent for a day, or ran here before this host restarted.
+    That is so if the run has not touched the file for a day. Two minutes are enough if it ran on
+    this host, and last touched the file before the host restarted.
     """
     name, silence = _last_heartbeat(lock)
     if name == socket.gethostname() and silence > max(SILENT_SECONDS, _uptime()):

@@ -57,9 +57,9 @@ def same_values(first: Tensor, second: Tensor, *, equal_nan: bool = False) -> bo
 
 
 def same_samples(first: Tensor, second: Tensor) -> bool:
-    """Tells whether two tensors hold the same weights, judged by a few slices of each.
+    """Tells whether two tensors have one shape, and equal values in a few sampled slices.
 
-    A copy that was rounded to 16 bits counts as the same.
+    A copy that was rounded to 16 bits counts as equal. A NaN equals nothing.
     """
     import torch
 

@@ -26,7 +26,7 @@ _CRC_ONE = 1 << 31  # The polynomial 1, since a CRC's bits are in reverse order.
 
 
 def extent_of(stored: Stored) -> Extent:
-    """Returns the file label, offset and size that identify a stored tensor's bytes."""
+    """Returns the file's path or URL, the byte offset and the size of a tensor in a file."""
     return stored.file.label, stored.offset, stored.nbytes
 
 
@@ -62,7 +62,7 @@ class SourceDigests:
         self._running: dict[Extent, _RunningDigest] = {}
 
     def on_read(self, stored: Stored, offset: int, content: memoryview) -> None:
-        """Feeds `content`, just read from `offset` within a stored tensor, into that tensor's hash.
+        """Feeds `content`, just read from byte `offset` of a tensor in a file, into its hash.
 
         Pass this method as `on_read` to a tensor's reader. Bytes that were hashed before are
         skipped. So is a read that starts beyond the bytes hashed so far; `finish` makes up for it.
@@ -92,7 +92,7 @@ class SourceDigests:
         return digests, evidence
 
     def _running_digest(self, stored: Stored) -> "_RunningDigest":
-        """Returns the hash in progress for a stored tensor, and starts one if there is none yet."""
+        """Returns the hash in progress for a tensor in a file, and starts one if there is none."""
         if (extent := extent_of(stored)) not in self._running:
             self._running[extent] = _RunningDigest(stored)
         return self._running[extent]
@@ -104,8 +104,8 @@ def derivation_digests(
     """Returns, for each lazy tensor, a digest of its input bytes and of the operations on them.
 
     Two tensors with the same digest are computed in the same way from the same bytes. No element is
-    read or computed. A stored tensor is described by its shape, its dtype and its entry in
-    `sources`; any other by its class's `tag` and its dataclass fields.
+    read or computed. A stored tensor, one that lies in a file, is described by its shape, its dtype
+    and its entry in `sources`; any other by its class's `tag` and its dataclass fields.
 
     Args:
         sources: For each stored tensor's file, offset and size, a text that stands for its bytes,
@@ -194,7 +194,8 @@ class _RunningDigest:
 def _combine_crcs(first: int, second: int, second_size: int) -> int:
     """Returns the CRC-32 of two runs of bytes end to end, from their CRCs `first` and `second`.
 
-    `second_size` is the second run's length. This is zlib's crc32_combine, which Python lacks.
+    `second_size` is the second run's length in bytes. This is zlib's crc32_combine, which Python
+    lacks.
     """
     return _multiply_polynomials(first, _x_to_the(8 * second_size)) ^ second
 

@@ -154,6 +154,7 @@ class Stored(ArrayTensor):
         dtype = array_dtype(self.dtype)
 
         def read(start: int, stop: int) -> np.ndarray:
+            """Reads elements `start` to `stop` from the file, and shows `on_read` their bytes."""
             values = np.empty(stop - start, dtype)
             if stop > start:
                 content = values.view(np.uint8).data
@@ -171,10 +172,10 @@ def bytes_of(values: "torch.Tensor") -> memoryview:
 
 
 def tile_bounds(shape: Shape) -> Iterator[tuple[int, int]]:
-    """Yields the flat start and stop of each tile, a cache-sized piece of a tensor of `shape`.
+    """Yields the start and stop, in elements, of each cache-sized piece of a tensor of `shape`.
 
-    A tile has at most twice `TILE_ELEMENTS` elements. It ends on a whole row, unless the tensor is
-    a vector or its last axis is longer than `TILE_ELEMENTS`.
+    Such a piece, a tile, has at most twice `TILE_ELEMENTS` elements. It ends on a whole row, unless
+    the tensor is a vector or its last axis is longer than `TILE_ELEMENTS`.
     """
     total = math.prod(shape)
     rows = (math.prod(shape[axis:]) for axis in range(1, len(shape)))
@@ -193,6 +194,7 @@ def by_rows(width: int, read_rows: Callable[[int, int], "torch.Tensor"]) -> Read
     """
 
     def read(start: int, stop: int) -> "torch.Tensor":
+        """Returns the flat elements `start` to `stop`, cut from the whole rows that cover them."""
         first, last = start // width, -(-stop // width)
         values = read_rows(first, last).reshape(-1)
         if values.stride(0) != 1:  # One row of a transpose is flat already, but still strided.
@@ -212,6 +214,7 @@ def arrays_by_rows(width: int, read_rows: Callable[[int, int], "np.ndarray"]) ->
     """
 
     def read(start: int, stop: int) -> "np.ndarray":
+        """Returns the flat elements `start` to `stop`, cut from the whole rows that cover them."""
         first, last = start // width, -(-stop // width)
         return read_rows(first, last).reshape(-1)[start - first * width : stop - first * width]
 

@@ -48,8 +48,8 @@ class CachePolicy:
     def after_read(self, stored: Stored, offset: int, content: memoryview) -> None:
         """Drops the bytes that were just read from the page cache, unless `keeps_input` is set.
 
-        `content` was read at `offset` within the tensor `stored`. Whole blocks of 4 MiB are
-        dropped, each once its end has been read. Pass this method as `on_read` to a tensor's
+        `content` was read at byte `offset` of the tensor `stored`. Whole 4 MiB blocks of the file
+        are dropped, each once its end has been read. Pass this method as `on_read` to a tensor's
         reader.
         """
         start = stored.offset + offset

@@ -90,6 +90,7 @@ class Window(Tensor):
 
         @functools.lru_cache(maxsize=1)  # Many tiles may lie in one wide row.
         def read_rows(first: int, last: int) -> "torch.Tensor":
+            """Returns the view's rows from `first` up to `last`, as a contiguous tensor."""
             values = read(self.offset + first * step, self.offset + (last - 1) * step + row_span)
             return values.as_strided((last - first, *self.shape[1:]), self.strides).contiguous()
 
@@ -139,6 +140,7 @@ class Joined(ArrayTensor):
         opened = functools.lru_cache(maxsize=2)(lambda index: parts[index].array_reader(on_read))
 
         def read(start: int, stop: int) -> np.ndarray:
+            """Returns elements `start` to `stop` of the joined tensors, as one flat array."""
             pieces = []
             while start < stop:
                 index = bisect.bisect_right(starts, start) - 1
@@ -182,6 +184,7 @@ class Mosaic(Tensor):
 
         @functools.lru_cache(maxsize=1)  # Many tiles may lie in one wide row.
         def read_rows(first: int, last: int) -> torch.Tensor:
+            """Assembles the rows from `first` up to `last` out of the shards that overlap them."""
             rows = torch.empty((last - first, *self.shape[1:]), dtype=torch_dtype(self.dtype))
             for index, (box, corner) in enumerate(zip(self.boxes, self.corners, strict=True)):
                 top, bottom = max(first, corner[0]), min(last, corner[0] + box.shape[0])
