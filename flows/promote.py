@@ -87,7 +87,7 @@ def promote(
 
 
 def candidate_sections(recipe: Recipe) -> list[Section]:
-    """Returns one report section that lists the recipe's releases, for choosing one to promote.
+    """Returns one report section of the recipe's recent releases, for choosing one to promote.
 
     The list of sections is empty if the releases cannot be read.
     """

@@ -148,8 +148,8 @@ def release_and_report(recipe: Recipe, *, dry_run: bool) -> Release:
 def completed_state(recipe: Recipe, result: Release) -> State[Any]:
     """Logs a release run's outcome, and returns its final Prefect state, such as UpToDate.
 
-    The state's message sums up the result, such as its path and scores. Its data is `result`, which
-    a parent flow receives.
+    The state's message sums up the outcome. The state's data is `result`, which a parent flow
+    receives.
     """
     is_planned = result.status == "planned"
     lines = [

@@ -163,7 +163,7 @@ def recipe_of(run: FlowRun) -> str:
 
 
 def name_run(name: str) -> None:
-    """Renames this run, unless a calling flow has chosen its name with `flow_run_name`.
+    """Renames the current Prefect flow run, unless its flow has a `flow_run_name`.
 
     A name from the UI's form is replaced. The form always sends one, made up or typed, and
     nothing tells the two apart.

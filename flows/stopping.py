@@ -38,8 +38,8 @@ _TOO_LATE = "The cancel came too late to stop this run."
 def stoppable(run_id: UUID) -> Iterator[None]:
     """Lets a cancel stop the flow's work in this block, unless a release is already going live.
 
-    From that moment, the commit point, the run finishes, and the signal handlers stay in place
-    until Prefect has recorded its final state. It is for use inside a flow, where Prefect handles
+    From that moment on, the run ignores a cancel, and the signal handlers stay in place until
+    Prefect has recorded its final state. It is for use inside a flow, where Prefect handles
     SIGTERM.
     """
     until_last_state = contextlib.ExitStack()

@@ -40,7 +40,8 @@ def verify_hashes(staged: Staged, *, cluster: Cluster | Mapping[str, Any] | None
         cluster: The recipe's `cluster` section, to read the shards on Dask workers.
 
     Raises:
-        CheckFailed: A file is changed, missing or extra.
+        CheckFailed: A file is changed, missing or extra, a weight is not finite, or the model's
+            index, config and tokenizer disagree.
     """
     from weightship.release.verify import check_files, scan_files
 

@@ -49,6 +49,7 @@ def evaluate_staged(recipe: Recipe, eval_set: EvalSet, staged: Staged) -> Staged
 
     The baseline is the live release, or the base model if none is live. Under `overwrite`, it is
     the release that would be replaced, unless that has the same id and the recipe has a `latest`.
+    The scores are also stored in `.scores` beside the output.
     """
     assert staged.inputs is not None
     location = staged.destination.path(staged.id)
@@ -72,7 +73,8 @@ def evaluate_published(
 ) -> Release:
     """Scores a published release against what is live now, on the data as it is now.
 
-    Returns the release with that evaluation, and with the state that follows from it.
+    Returns the release with that evaluation, and with the state that follows from it. The
+    evaluation is also stored beside the release.
     """
     candidate = published_candidate(release.path, release.manifest)
     evaluation = judge(recipe, inputs, eval_set, candidate, live_release(recipe))

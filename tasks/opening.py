@@ -166,7 +166,8 @@ def find_up_to_date(
     """Returns the release that the same files and settings gave before, or None to build one.
 
     An earlier release counts only if it has had every check that the recipe now requires, and
-    skipped no export's check that this machine has the means to run. No weights are read.
+    skipped no export's check that this machine has the means to run. No input weights are read.
+    Raises if the output holds something that may not be replaced.
     """
     required = [name for target in targets for name in target.required_checks()]
     if inputs.checkpoint:

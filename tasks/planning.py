@@ -44,7 +44,7 @@ def load_checkpoint(
 ) -> Plan:
     """Reads a checkpoint's tensor names, shapes and settings, and plans its model as trained.
 
-    Every shape is checked, but no weight moves until the plan is saved.
+    Every shape is checked, but the weights are not copied until the plan is saved.
 
     Each keyword is the recipe's key of that name, and `dtype` is its `serving.dtype`. In a recipe's
     run, `checkpoint` is the `Inputs` that were opened with the recipe's settings, and every keyword

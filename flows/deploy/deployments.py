@@ -264,7 +264,7 @@ def _describe_schedule(schedule: dict[str, Any]) -> str:
 
 
 def _make_unusable(api: Api, faults: dict[str, str], served: list[Deployment]) -> list[Deployment]:
-    """Makes the deployments of broken config files fail when they run, and returns them.
+    """Makes the Prefect deployments of broken config files fail when run, and returns them.
 
     `faults` has each broken file's error, by path. That error replaces the deployment's
     `config_text`, so that a run reports it. The deployments in `served`, which were just
@@ -343,7 +343,7 @@ def _crash_automation(name: str, after: list[str], seconds: int) -> dict[str, An
 
 
 def _ensure_automation(api: Api, automation: dict[str, Any]) -> None:
-    """Creates an automation, unless the server has one of that name.
+    """Creates a Prefect automation, unless the server has one of that name.
 
     One that exists is left as people have tuned or paused it. It is replaced only if it runs
     another deployment than the wanted one, as after a deployment was deleted and registered again.

@@ -34,7 +34,7 @@ class _ExistingDeployment(RunnerDeployment):
 
 
 def run_until_stopped(deployments: list[Deployment], own_server: OwnServer | None) -> None:
-    """Executes the runs of `deployments` until a signal stops the process.
+    """Executes the flow runs of the Prefect `deployments` until a signal stops the process.
 
     If the Prefect server stops answering, it waits and tries again. `own_server` is the server that
     this process started, if any; if that one has stopped, an error is raised instead.

@@ -81,9 +81,9 @@ class OwnServer:
 
 
 def check_exposure(host: str) -> None:
-    """Raises InputError if a Prefect server on `host` would face other machines with no password.
+    """Raises InputError if `host` is not loopback, and the user has set no Prefect password.
 
-    The password must be one that the user has set, in PREFECT_SERVER_API_AUTH_STRING.
+    A server there faces other machines. The password is set in PREFECT_SERVER_API_AUTH_STRING.
     """
     if not is_loopback(host) and not configured_login():
         raise InputError(

@@ -102,7 +102,7 @@ def _check_name(spec: DeploymentSpec, namesake: DeploymentSpec | None) -> None:
 
 
 def _with_placeholders(value: Any, key: str = "") -> Any:
-    """Returns a parsed config with a placeholder for each `${NAME}` that is unset on this machine.
+    """Returns a parsed config with a placeholder for each `${NAME}` that is unset or empty here.
 
     This lets a config be checked although some of its variables are set on the workers alone. `key`
     is the key under which `value` stands. Values under `name`, `schedule` and `flow` are left as

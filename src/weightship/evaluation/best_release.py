@@ -156,7 +156,7 @@ def _past_promotions(recipe: Recipe, served: Candidate) -> Iterator[_PastPromoti
 
     It reads the history of the recipe's `latest`, newest first. If `latest` does not point at
     `served`, no earlier release is yielded. It ends after a promotion that the gate did not decide,
-    or where a release or its evaluation is gone.
+    such as a person's, or where a release or its evaluation is gone.
     """
     link = latest_link(recipe)
     history = history_at(link) if link else ()

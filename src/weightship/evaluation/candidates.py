@@ -49,11 +49,11 @@ class Candidate:
         return self.score_folder.id if self.score_folder else None
 
     def open(self) -> Checkpoint:
-        """Returns the model's files as a checkpoint, opening them if the run has not done so."""
+        """Returns the model's files as a checkpoint: the one in `opened`, or else a new one."""
         return self.opened or open_checkpoint(self.location)
 
     def check_not_replaced(self) -> None:
-        """Raises TransientError if this candidate is a published release that has left its path.
+        """Raises TransientError if this is a published release that was since removed or replaced.
 
         Scores are filed under a release's id, so they must not be those of another release that
         `overwrite` put there in the meantime.

@@ -40,8 +40,9 @@ def named_files(settings: Evaluate, folder: str) -> Iterator[File]:
     """Yields the files that `evaluate.command` names, such as its script and its data.
 
     A name may be a whole argument, or a part of one between `=` and `,`. A folder stands for the
-    files in it. Names are relative to `folder`, the recipe's, which is itself skipped, as are its
-    parents. Raises InputError if a folder has too many files to watch for changes.
+    files below it, except those in `__pycache__`. Names are relative to `folder`, the recipe's,
+    which is itself skipped, as are its parents. Raises InputError if a folder has more than
+    `MAX_NAMED_FILES` files.
     """
     names = dict.fromkeys(part for word in settings.command for part in re.split("[=,]", word))
     for name in names:

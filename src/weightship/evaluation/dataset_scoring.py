@@ -102,7 +102,7 @@ def _choose_metric(
 
 
 def device_for(nbytes: int) -> str | None:
-    """Returns the device on which to load a model of this size whole, or None to stream it.
+    """Returns the device on which to load `nbytes` of weights whole, or None to stream them.
 
     A streamed model runs on the CPU, and reads its weights from the disk as it needs them.
     """
@@ -112,7 +112,7 @@ def device_for(nbytes: int) -> str | None:
 
 
 def _fits_in_memory(nbytes: int) -> bool:
-    """Tells whether weights of this size fit in free memory, with room for activations."""
+    """Tells whether `nbytes` of weights take under 70% of free RAM. Activations need the rest."""
     return nbytes < _USABLE_MEMORY * psutil.virtual_memory().available
 
 
@@ -142,7 +142,7 @@ def _build_and_score(adapted: Adapted, score: Callable[[Any], Scorecard]) -> Sco
 def _build_module(adapted: Adapted, device: str | None) -> Any:
     """Builds the transformers module, with the model's own generation config.
 
-    The module is placed on `device`, or is streamed from the disk if that is None.
+    It is placed on `device`. With None, it reads its weights from the disk as it needs them.
     """
     module = instantiate(adapted, streamed=device is None)
     # Servers use SDPA too. Eager attention takes memory by the square of the length.

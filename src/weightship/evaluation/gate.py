@@ -95,7 +95,7 @@ def _make_verdict(
     """Scores `release` and `baseline` on the eval set, and returns how they compare.
 
     The verdict also has both models' answers to the sample prompts, and how far each tensor is from
-    the baseline's.
+    the baseline's. Each release's scores are also stored beside it.
 
     Args:
         baseline: None if there is nothing to compare with. A base model that cannot be scored on
@@ -170,7 +170,8 @@ def _score_baseline(
     """Scores `baseline`, and returns its scorecards with any notes to add to the evaluation.
 
     If the baseline is a base model that does not suit the data, the scorecards are None and a note
-    says so. Any other InputError or CheckFailed is raised with a hint on how to skip the gate.
+    says so. Any other InputError or CheckFailed is raised with a hint on how to skip the gate. A
+    release's scores are also stored beside it.
     """
     try:
         cards = _score_candidate(recipe, inputs, eval_set, baseline, is_baseline=True)

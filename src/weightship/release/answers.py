@@ -70,7 +70,7 @@ def token_key(text: str) -> str:
 
 
 def sum_by_key(probabilities: Iterable[tuple[str, float]]) -> dict[str, float]:
-    """Sums (key, probability) pairs by key, since tokens of the same text share a key."""
+    """Sums (token key, probability) pairs by key, since tokens of the same text share a key."""
     sums: dict[str, float] = {}
     for key, probability in probabilities:
         sums[key] = sums.get(key, 0.0) + probability

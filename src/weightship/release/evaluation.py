@@ -114,7 +114,10 @@ class ScoreComparison(Frozen):
 
     @property
     def is_level(self) -> bool:
-        """Tells whether the release's and the baseline's scores differ by no more than rounding."""
+        """Tells whether the release's and the baseline's scores differ by no more than rounding.
+
+        With no baseline, it is true.
+        """
         return abs(self.regression) <= abs(self.baseline or 0.0) * _ROUNDING
 
     def is_baseline_behind(self, best: BestRelease) -> bool:
@@ -226,8 +229,8 @@ class StoppingComparison(ScoreComparison):
     def fails(self, max_regression: float) -> bool:
         """Tells whether the gate holds the release back because it fails to end its responses.
 
-        It does if the release never stops, if it ends responses with a token that is not among its
-        stop tokens, or if its chance of stopping is too far below the baseline's.
+        It does if the release never stops, if it closes with no stop token some responses that the
+        baseline closes with one, or if its chance of stopping is too far below the best so far.
         """
         is_lower = self.regression > self.allowance(max_regression)
         return self.never_stops or self.unstopped > 0 or is_lower
@@ -316,7 +319,11 @@ class Evaluation(Frozen):
 
     @property
     def is_unclear(self) -> bool:
-        """Tells whether the held-out set is too small for the verdict to be trusted."""
+        """Tells whether the held-out set is too small for the verdict to be trusted.
+
+        That is so if other records might well reverse every failing score or, if none fails, any
+        score. A failure to end responses, or to process some records, is always trusted.
+        """
         if self.fails_to_stop:
             return False
         failing = [each for each in self.comparisons if each.fails(self.max_regression)]
@@ -326,7 +333,7 @@ class Evaluation(Frozen):
 
     @property
     def blocking_best(self) -> BestRelease | None:
-        """The best earlier release, if this one fails the gate only by comparison with that one.
+        """The best earlier release, if the new release fails the gate only by comparison with it.
 
         It is None if no metric fails, or if one would also fail against the baseline alone.
         """
@@ -379,7 +386,7 @@ class Evaluation(Frozen):
 
 
 def format_score(value: float) -> str:
-    """Formats a score with four significant digits, or as a whole number from 1,000 up."""
+    """Formats a score with four significant digits, or as a whole number for 0 and from 1,000."""
     return f"{value:#.4g}" if 0 < abs(value) < 1000 else f"{value:,.0f}"
 
 

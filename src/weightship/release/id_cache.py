@@ -12,7 +12,7 @@ from weightship.storage.disk_writes import draft_of
 
 
 def recall(key: str) -> str | None:
-    """Returns the release id that is cached on disk under `key`, or None if none can be read.
+    """Returns the release id or file digest that is cached on disk under `key`, or None.
 
     `key` is a digest that identifies a set of files, such as a run's inputs.
     """
@@ -23,7 +23,7 @@ def recall(key: str) -> str | None:
 
 
 def remember(key: str, release_id: str) -> None:
-    """Caches a release id on disk under `key`, ignoring write errors.
+    """Caches a release id or a file's digest on disk under `key`, ignoring write errors.
 
     `key` is a digest that identifies a set of files, such as a run's inputs.
     """

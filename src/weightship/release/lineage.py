@@ -143,7 +143,7 @@ def _live_id_at_training_start(
     """Returns the id of the release that the `latest` `link` led to when `training` began.
 
     Only a range of time is known for that start, and the release that was live at the end of the
-    range is the likeliest. Raises InputError if the link moved within the range, unless
+    range is the likeliest. Raises InputError if the link's target changed within the range, unless
     `is_witnessed` says that a witness will expose a wrong guess.
     """
     earliest, latest = training.start_times()
@@ -162,17 +162,18 @@ def _live_id_at_training_start(
 def _live_id_at(time: float, releases: Mapping[str, Manifest], history: History) -> str:
     """Returns the id of the release that was live at `time`, in seconds since the epoch.
 
-    For a time before any move in `latest`'s `history`, it is the first release that went live.
+    `history` holds `latest`'s changes of target. For a time before all of them, the result is the
+    first release that went live.
     """
     made = (move for move in reversed(history[1:]) if _time_of(move, releases) <= time)
     return next(made, history[0]).id
 
 
 def _time_of(move: Move, releases: Mapping[str, Manifest]) -> float:
-    """Returns when `latest` made a move, in seconds since the epoch.
+    """Returns when `move`, a change of `latest`'s target, happened, in seconds since the epoch.
 
-    For a move with no recorded time, this is the earliest that it can have been: when its release
-    was made, or zero if that release is gone.
+    If it has no recorded time, as when the link was set with `ln`, this is the earliest that it can
+    have been: when its release was made, or zero if that release is gone.
     """
     if move.at:
         return datetime.fromisoformat(move.at).timestamp()

@@ -50,7 +50,7 @@ class Need(Record):
 
 
 def _is_unset(value: object) -> bool:
-    """Tells pydantic to leave a field out of the stored JSON, if the field is None."""
+    """Tells whether `value` is None, so that pydantic leaves its field out of the stored JSON."""
     return value is None
 
 

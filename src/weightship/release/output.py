@@ -58,13 +58,16 @@ def folder_above_placeholders(output: str) -> Path:
 
 
 def serving_name(name: str) -> str:
-    """Returns a release's name in a form that a file name, a Modelfile and Ollama all accept."""
+    """Returns a release's name in a form that a file name, a Modelfile and Ollama all accept.
+
+    It is cut to 64 characters, and is "model" if no usable character is left.
+    """
     return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:64] or "model"
 
 
 def _as_path_segment(text: str) -> str:
     """Returns a placeholder's value with `_` in place of each character that is unsafe in a path.
 
-    So a value cannot add a level to the path, leave one, or name another placeholder.
+    Those are slashes, braces, control characters and a leading dot. An empty value gives `_`.
     """
     return re.sub(r"^\.|[/\\{}\x00-\x1f]", "_", text) or "_"

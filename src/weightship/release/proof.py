@@ -79,9 +79,9 @@ class LaterChecks(Record):
 def with_later_checks(location: Path | str, manifest: Manifest) -> Manifest:
     """Returns `manifest` with its skipped checks replaced by the results of a later run.
 
-    A run that rebuilds the release at `location` stores its results beside it. The manifest comes
-    back unchanged if no export's check was skipped for lack of memory or a runtime, or if no later
-    run has checked the very same files.
+    A run that rebuilds the release at `location` stores its check results beside that release. The
+    manifest comes back unchanged if no export's check was skipped for lack of memory or a runtime,
+    or if no later run has checked the very same files.
     """
     if not unproven_checks(manifest):
         return manifest

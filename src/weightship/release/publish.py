@@ -71,7 +71,8 @@ def publish_staged(staged: Staged) -> Release:
 
     Raises:
         InputError: If the output holds something that may not be replaced.
-        Held: If `overwrite` would replace a release by one that is worse or unproven.
+        Held: If `overwrite` would replace a release by one that scored worse, or has an unchecked
+            export.
     """
     inputs = staged.inputs
     assert inputs is not None
@@ -200,8 +201,9 @@ def _why_not_up_to_date(
 ) -> str | None:
     """Says why the release at `path` cannot stand in for the new `candidate`, or returns None.
 
-    That release, `existing`, may have another id, lack checks or a signature, be damaged, or differ
-    in an export that was never run. The text completes the sentence "The output holds ...".
+    That release, `existing`, may have another id, lack checks or a signature, be damaged, or have
+    other bytes in an export whose check it skipped. The text completes the sentence "The output
+    holds ...".
     """
     if existing.id != candidate.id:
         return f"another release ({existing.id}, where this one is {candidate.id})"
@@ -233,7 +235,8 @@ def _is_unproven(path: Path | str, published: Manifest) -> bool:
 def _is_intact(recipe: Publishing, path: str, manifest: Manifest) -> bool:
     """Tells whether a published release passes `verify`, with the recipe's key if it has one.
 
-    The files are not read again if the cache shows that these very files passed before.
+    The files are not read again if the cache shows that these very files passed before. A new pass
+    is cached.
     """
     from weightship.release.verify import verify_release
 
@@ -281,7 +284,7 @@ def _check_replaceable(
 
     Raises:
         Held: If it is refused because the gate found it worse than the existing release, or because
-            it has an export that was never run.
+            it has an export that could not be checked in its runtime.
         InputError: For any other refusal.
     """
     recipe, path = staged.recipe, staged.destination.path(candidate.id)

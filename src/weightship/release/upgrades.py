@@ -72,7 +72,7 @@ def base_id_from_path(
 
 
 def upgraded_checks(manifest: Json) -> list[Json]:
-    """Returns the checks of a valid old release.json, with the fields that it lacks inferred.
+    """Returns the checks of a valid old release.json, with the fields that they lack inferred.
 
     They are `kind` (what a check proves), `output` (which export), `claim` (what a witness proved)
     and `needs` (what the machine lacked). The first two go by how the name starts: "file set" gives

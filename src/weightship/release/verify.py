@@ -192,8 +192,8 @@ def scan_files(
 ) -> dict[str, Scan]:
     """Hashes those of `files` that the manifest lists, and searches shards for NaN and infinity.
 
-    Returns a `Scan` of each, by name. The files are read in parallel, and with a `cluster_map` the
-    safetensors files are read on the cluster.
+    Returns each hashed file's SHA-256 and non-finite tensors, by name. The files are read in
+    parallel, and with a `cluster_map` the safetensors files are read on the cluster.
     """
     recorded = {name: file for name, file in files.items() if name in manifest.files}
     masks = manifest.model.masks if manifest.model else ()
@@ -324,7 +324,7 @@ def _is_listed(manifest: Manifest, name: str) -> bool:
 
 
 def _notice_of_tool_files(folder: Folder, manifest: Manifest) -> Iterator[Check]:
-    """Yields a "not run" check that names what tools such as git added to the folder, if any."""
+    """Yields a "not run" check naming any top-level files or folders that tools like git added."""
     names = [
         n
         for n in (*folder.files, *folder.folders)

@@ -14,7 +14,8 @@ _TOKENS_SHOWN = 50
 def dataset_sections(figures: dict[str, Any]) -> Iterator[Section]:
     """Yields the sections on a dataset: totals, lengths, a histogram, added tokens and problems.
 
-    `figures` is what `stats --json` prints, or the copy of it in a release's manifest.
+    `figures` is what `stats --json` prints, or the copy of it in a release's manifest. Only the 50
+    rarest added tokens are listed.
     """
     lines = [
         f"sequences: {figures['sequences']:,}",
@@ -99,6 +100,6 @@ def _histogram_section(figures: dict[str, Any]) -> Section:
 
 
 def _record_numbers(finding: dict[str, Any]) -> str:
-    """Lists the numbers of the first records with the problem `finding`, such as "3, 17, ..."."""
+    """Lists the numbers of up to eight records with the problem `finding`, such as "3, 17, ..."."""
     shown = finding["records"][:_RECORDS_SHOWN]
     return ", ".join(map(str, shown)) + (", ..." if finding["count"] > len(shown) else "")

@@ -145,7 +145,7 @@ def latest_scores(entry: Entry) -> Summary | None:
 
 
 def moves_to(entry: Entry) -> list[Move]:
-    """Returns the moves of `latest` that made this release live, the earliest first."""
+    """Returns the record of each time that `latest` was pointed at this release, earliest first."""
     return [move for move in entry.history or () if move.id == entry.manifest.id]
 
 
@@ -155,7 +155,7 @@ def scores_in_words(scores: Mapping[str, float]) -> str:
 
 
 def format_time(time: str | None) -> str:
-    """Writes an ISO time in UTC to the minute, or "-" if it is missing or cannot be read."""
+    """Formats an ISO time in UTC to the minute, or gives "-" if it is missing or unreadable."""
     try:
         return datetime.fromisoformat(time or "").astimezone(UTC).strftime("%Y-%m-%d %H:%M UTC")
     except (ValueError, OverflowError):  # A move by version 0.1 has no time.

@@ -47,10 +47,10 @@ def open_output(target: str, inputs: Iterable[File]) -> Iterator[IO[bytes]]:
 def open_table(
     target: str | None, columns: Mapping[str, str], inputs: Iterable[File]
 ) -> Iterator[_AddRow]:
-    """Yields a function that adds one row to the table at `target`. With no target it does nothing.
+    """Yields a function that adds one row to the table file `target`.
 
-    The suffix decides the format: .csv, .tsv, or by default Parquet. The suffixes .json, .jsonl,
-    .txt, .xls and .xlsx raise InputError.
+    With no `target`, that function does nothing. The suffix decides the format: .csv, .tsv, or by
+    default Parquet. The suffixes .json, .jsonl, .txt, .xls and .xlsx raise InputError.
 
     Args:
         columns: Each column's name and Arrow type, such as "int64" or "list<int64>".
@@ -76,7 +76,7 @@ def _write_delimited(
     """Writes the header of a CSV or TSV file, and yields a function that writes one row."""
 
     def cell(value: Any) -> Any:
-        """Returns a value for a cell: a list as JSON, and text like a formula after a `'`."""
+        """Returns `value` for a cell: a list as JSON, and `'` before text that starts a formula."""
         if isinstance(value, list | tuple):
             return json.dumps(value, ensure_ascii=False)
         # A spreadsheet would run such a name as a formula.

@@ -227,7 +227,8 @@ def interval_chart(comparison: ScoreComparison, max_regression: float) -> Interv
 def layer_chart(changes: Mapping[str, float], labels: Mapping[str, str]) -> LayerChart:
     """Arranges the tensors' changes as a heat map: a row for each module, a column for each layer.
 
-    Where a layer has several experts, the most changed one is shown.
+    Where a layer has several experts, the most changed one is shown. A stack of layers shows at
+    most its `MAX_MODULES` most changed modules and its first `MAX_LAYERS` layers.
 
     Args:
         changes: Each tensor's relative change, by name.

@@ -174,7 +174,7 @@ def summary_of(entry: Entry, tensors: facts.TensorRows) -> dict[str, Any]:
 
 
 def candidates_section(entries: list[Entry], form_url: Callable[[str], str] | None) -> Section:
-    """Tabulates the newest releases and the live one, for a person who chooses which to promote.
+    """Tabulates the first 20 `entries` and the live one, for a person choosing which to promote.
 
     Args:
         form_url: Gives, for a release's id, the address of the form that promotes that release.
@@ -191,7 +191,7 @@ def candidates_section(entries: list[Entry], form_url: Callable[[str], str] | No
 
 
 def _moves_section(entry: Entry) -> Section:
-    """Tabulates each time that `latest` moved to this release: when, by whom and why."""
+    """Tabulates each time that `latest` was pointed at this release: when, by whom and why."""
     rows = [(facts.format_time(m.at), m.by or "-", m.why or "-") for m in facts.moves_to(entry)]
     return Section("Promoted", columns=("at", "by", "why"), rows=rows)
 

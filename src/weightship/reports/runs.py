@@ -38,7 +38,8 @@ def outcome_of(release: Release) -> Outcome:
     """Returns how the run that gave `release` ended, in a word or two.
 
     A dry run is "planned". A release that was kept from going live is "held", "waiting" or "trial",
-    whether it is new or not. Any other is "published" or "up to date".
+    whether it is new or not; a trial's run overrode what the recipe builds. Any other is
+    "published" or "up to date".
     """
     if release.status == "planned":
         return "planned"
@@ -135,7 +136,7 @@ def link_sentence(promotion: Promotion) -> MarkedText:
 
 
 def promotion_as_text(promotion: Promotion) -> str:
-    """Returns what `promote` and `rollback` print: the move, and any checks that were not run."""
+    """Returns what `promote` and `rollback` print: skipped checks, and where `latest` points."""
     not_run = [check for check in promotion.checks if check.status != "passed"]
     return as_text([checks_section(not_run)] if not_run else [], _promotion_summary(promotion))
 

@@ -110,12 +110,18 @@ def as_text(sections: Iterable[Section], summary: Iterable[str] = ()) -> str:
 
 
 def as_markdown(sections: Iterable[Section]) -> str:
-    """Lays sections out in Markdown, each under a heading of its own."""
+    """Lays sections out in Markdown, each under a heading of its own.
+
+    A section shows at most `MAX_MARKDOWN_ROWS` lines, and as many rows.
+    """
     return markdown.document(*map(_markdown_section, sections))
 
 
 def as_markdown_page(title: str, summary: Iterable[str], sections: Iterable[Section]) -> str:
-    """Lays a whole report out in Markdown. Each line of `summary` is a paragraph."""
+    """Lays a whole report out in Markdown. Each line of `summary` is a paragraph.
+
+    A section shows at most `MAX_MARKDOWN_ROWS` lines, and as many rows.
+    """
     return markdown.document(
         f"# {_inline_markdown(title)}", *map(_inline_markdown, summary), as_markdown(sections)
     )
@@ -181,7 +187,7 @@ def _narrow_tables(columns: Row, rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _split_for_wrapping(cell: str) -> list[str]:
-    """Cuts a cell into pieces that fit a column: after a dot, a slash or a space if possible."""
+    """Cuts a cell into pieces of at most 36 characters, after a dot, slash or space if possible."""
     return re.findall(rf".{{1,{_CELL_LETTERS}}}(?:$|(?<=[./ ]))|.{{{_CELL_LETTERS}}}", cell)
 
 

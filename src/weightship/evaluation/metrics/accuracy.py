@@ -102,8 +102,8 @@ def _is_single_label_classifier(module: Any) -> bool:
 def _check_labels(module: Any, model: Model, examples: Examples[LabelledText]) -> None:
     """Raises UnfitError unless the dataset's labels all map to classes of `model`, a new release.
 
-    The label -1, which marks a record with no agreed label, is allowed if each class occurs in the
-    data.
+    The label -1, which marks a record with no agreed label, is allowed if the data has every one of
+    the model's classes.
     """
     _read_dataset_labels(module, model, examples, may_lack_classes=False)
 
@@ -156,7 +156,10 @@ def _score(
 def _classify(
     module: Any, tokenizer: Any, texts: Sequence[tuple[str, ...]], max_length: int
 ) -> list[tuple[int, float]]:
-    """Returns the likeliest class of each text or pair, and its probability."""
+    """Returns the likeliest class of each text or pair, and its probability.
+
+    Each is first cut to `max_length` tokens, or to the model's own limit if that is lower.
+    """
     length = min(context_length(module, max_length), tokenizer.model_max_length)
     encoded = [tokenizer(*each, truncation=True, max_length=length) for each in texts]
     # A decoder finds a text's last token by the config's pad id. If the tokenizer pads with

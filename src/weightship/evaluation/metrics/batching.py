@@ -35,7 +35,8 @@ def batch_by_length(lengths: Sequence[int], max_tokens: int = BATCH_TOKENS) -> I
 def with_progress(items: Iterable[Item], count: int) -> Iterator[Item]:
     """Yields `items`, and logs every ten seconds what share of their `count` is done.
 
-    Before each item, it raises any Ctrl-C or SIGTERM that is pending.
+    Before each item, it raises an exception if a Ctrl-C or SIGTERM has arrived that must stop the
+    run.
     """
     reported = time.monotonic()
     for done, item in enumerate(items):

@@ -73,7 +73,8 @@ class Examples(Generic[Example]):
     def check_usable(self) -> tuple[str, ...]:
         """Raises UnfitError unless the metric can read at least half of the file's records.
 
-        Returns a note on how many records are left out, or no note if all are usable.
+        Records that the metric ignores on purpose do not count. Returns a note on how many are
+        unusable, or no note if all are usable.
         """
         is_usable = [example is not None for _, example in self._read()]
         usable, total = sum(is_usable), len(is_usable)

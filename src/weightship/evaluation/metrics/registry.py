@@ -33,7 +33,7 @@ def metric_for(module: Any) -> Metric[Any]:
 
 
 def examples_for(metric: Metric[Example], dataset: File) -> Examples[Example]:
-    """Returns the records of the dataset that this metric can use."""
+    """Returns a lazy iterable over those records of `dataset` that `metric` can use."""
     # With every metric's columns, so that another metric's table reads as unusable, not as broken.
     columns = tuple(column for each in METRICS for column in each.records.columns)
     return Examples(dataset, metric.records, columns)

@@ -81,15 +81,16 @@ class DiskDestination:
         return _existing_at(self.path(release_id))
 
     def lock_existing(self, release_id: str) -> AbstractContextManager[object]:
-        """Returns a context that locks the output folder for `release_id`, if that folder exists.
+        """Returns a context that locks the folder where `release_id` would be published.
 
-        Meanwhile no other run can replace it, remove it or point a link at it.
+        Meanwhile no other run can replace that folder, remove it or point a link at it. If the
+        folder does not exist, nothing is locked.
         """
         path = self.path(release_id)
         return lock_release(path) if path.exists() else contextlib.nullcontext()
 
     def dependents(self, release_id: str, existing: Manifest, recipe: Publishing) -> Dependents:
-        """Returns the files that a person added to the `existing` release, and links to it."""
+        """Returns the symlinks to the `existing` release, and the files a person added to it."""
         path = self.path(release_id)
         added = _added_by_a_person(path, existing)
         return Dependents(added, links_leading_to(path, links_around(recipe, {path: existing})))
@@ -137,7 +138,7 @@ class DiskStore:
             return None
 
     def releases(self, output: str, *, is_strict: bool) -> dict[str, Manifest]:
-        """Returns the manifest of each release whose path matches a recipe's `output`, by folder.
+        """Returns the readable manifests of the releases that match a recipe's `output`, by folder.
 
         Placeholders such as `{id}` match anything, and symlinks such as `latest` are skipped. With
         `is_strict`, it raises InputError if a folder's manifest may exist but cannot be opened.
@@ -166,7 +167,7 @@ class DiskStore:
         check_disk(folder_above_id(template), "output", needs_links=False)
 
     def probe(self, template: str) -> None:
-        """Does nothing: a disk needs no test write here, since the output's check has made one."""
+        """Does nothing: a disk needs no test write here, since `check_output` has made one."""
 
     def recover(self, recipe: Publishing) -> None:
         """Restores any release that a run had moved aside to overwrite it, before being killed."""
@@ -188,8 +189,9 @@ class DiskStore:
     def remove_release(self, recipe: Publishing, location: str, manifest: Manifest) -> str | None:
         """Deletes a release and its gate scores, unless it is linked to or a person added a file.
 
-        Returns a sentence for the user that says whether it was removed or kept, or None if another
-        run has removed or replaced the release meanwhile.
+        Parent folders that the output's placeholders made go too, if empty. Returns a sentence for
+        the user that says whether it was removed or kept, or None if another run has removed or
+        replaced the release meanwhile.
         """
         path = Path(location)
         with lock_release(path) as scratch:
@@ -225,17 +227,18 @@ class DiskStore:
         check_disk(Path(link).parent, "latest", needs_links=True)
 
     def open_latest(self, link: str) -> AbstractContextManager[LockedLink]:
-        """Returns a context that locks a `latest` symlink for moving, waiting if need be."""
+        """Returns a context that locks a `latest` symlink for repointing, waiting if need be."""
         return open_link(Path(link))
 
     def live_at(self, link: str) -> Manifest | None:
-        """Returns the release that a link leads to, if any, without taking the link's lock."""
+        """Returns the manifest of the release that `link` leads to, or None. It takes no lock."""
         return self.release_at(link)
 
     def read_latest(self, link: str) -> tuple[History, Manifest | None]:
-        """Returns the history of a `latest` symlink and the live release's manifest, if any.
+        """Returns the recorded targets of a `latest` symlink, and its release's manifest or None.
 
-        It does not take the link's lock. The history may lack the move to the live release.
+        The targets come oldest first. The present one may be unrecorded, as when the link was set
+        with `ln`. No lock is taken.
         """
         return read_history(Path(link)), self.release_at(link)
 
@@ -253,10 +256,10 @@ class DiskStore:
         return [str(link) for link in links_in(Path(folder))]
 
     def histories(self, recipe: Publishing, releases: Mapping[str, Manifest]) -> list[History]:
-        """Returns the history of each symlink that may lead to one of `releases`.
+        """Returns the past and present targets of each symlink that may lead to `releases`.
 
-        These are the recipe's `latest`, the links that weightship has set to the releases, and any
-        symlink in the folders nearby.
+        The symlinks are the recipe's `latest`, the links that weightship has set to the releases,
+        and any symlink in the folders nearby.
         """
         paths = {Path(location): manifest for location, manifest in releases.items()}
         return [history_of(link) for link in _every_link_around(recipe, paths)]
@@ -298,7 +301,7 @@ def check_disk(folder: Path, key: str, *, needs_links: bool) -> None:
 
 
 def _remove_probes(folder: Path) -> None:
-    """Deletes the `.weightship-probe-*` files with which runs test a disk, even a killed run's.
+    """Deletes the `.weightship-probe-*` files in `folder`, with which any run tests a disk.
 
     That cannot disturb a concurrent run, which only has to succeed in creating its own.
     """

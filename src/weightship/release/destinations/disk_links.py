@@ -53,8 +53,10 @@ class LockedLink:
     def move_to(self, release: str, history: History, move: Move) -> bool:
         """Points the link at the folder `release`, and saves `history` plus `move` as its history.
 
-        Readers see the old release or the new one, never neither. It always returns True, since the
-        lock keeps other runs from moving the link. Raises InputError if the release has gone.
+        `move` is the record of this change of target. A link far from the release is also listed in
+        `.NAME.links` beside it. Readers see the old release or the new one, never neither. It
+        always returns True, since the lock keeps other runs from changing the link. Raises
+        InputError if the release has gone.
         """
         folder = Path(release).resolve()
         with lock_release(folder):
@@ -97,17 +99,17 @@ def check_link(link: Path) -> None:
 
 
 def history_of(link: Path) -> History:
-    """Returns the moves of a `latest` symlink, oldest first, without taking its lock.
+    """Returns a `latest` symlink's changes of target, oldest first, without taking its lock.
 
-    If the move to the live release was never recorded, it is added at the end.
+    If the last change went unrecorded, as when the link was set with `ln`, it is added.
     """
     return history_ending_with(read_history(link), release_at(link))
 
 
 def read_history(link: Path) -> History:
-    """Reads the moves of a `latest` symlink from its history file, or () if the file is missing.
+    """Reads a `latest` symlink's changes of target from its history file, or () if it has none.
 
-    The move to the live release may be missing, as when the link was set with `ln`.
+    The last change may be unrecorded, as when the link was set with `ln`.
     """
     record = _history_path(link)
     return parse_history(read_json(LocalFile(record)), str(record)) if record.exists() else ()
@@ -205,5 +207,5 @@ def _list_folder(folder: Path, *, links: bool) -> Iterator[Path]:
 
 
 def _history_path(link: Path) -> Path:
-    """Returns the path of the hidden file that holds a link's history."""
+    """Returns the path of `.NAME.history.json`, which records where `link` has pointed."""
     return link.with_name(f".{link.name}.history.json")

@@ -71,7 +71,7 @@ def files_added_to_release(names: Iterable[str], manifest: Manifest) -> list[str
 
 
 def open_latest(link: str) -> AbstractContextManager[Latest]:
-    """Returns a context in which a `latest` link can be read and moved.
+    """Returns a context in which a `latest` link can be read and repointed.
 
     On a disk, entering it waits for the link's lock.
     """
@@ -84,10 +84,10 @@ def live_at(link: str) -> Manifest | None:
 
 
 def history_at(link: str) -> History:
-    """Returns the moves of a `latest` link, oldest first, without taking its lock.
+    """Returns a `latest` link's changes of target, oldest first, without taking its lock.
 
-    The last move is to the live release, and is added if it was never recorded. If no release is
-    live, a move with an empty id is added instead.
+    The last entry is for the live release, and is added if it went unrecorded, as when the link was
+    set with `ln`. If no release is live, an entry with an empty id is added instead.
     """
     history, current = store_for(link).read_latest(link)
     if current is None:

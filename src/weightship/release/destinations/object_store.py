@@ -86,7 +86,7 @@ class Pointer:
         return release_at(self.target) if self.target else None
 
     def move_to(self, release: str, history: History, move: Move) -> bool:
-        """Raises InputError, since `latest` cannot be moved in a read-only store.
+        """Raises InputError, since `latest` cannot be repointed in a read-only store.
 
         The pointer of a store that can be written to overrides this.
         """
@@ -95,7 +95,8 @@ class Pointer:
     def encode(self, release: str, moves: History, **further: str) -> bytes:
         """Returns the JSON of this `latest` object as it would be when pointing at `release`.
 
-        It holds the release's relative path, `moves` as the history, and any `further` keys.
+        It holds the release's relative path, `moves` as its history of targets, and any `further`
+        keys.
         """
         start, end = (f"/{bucket_and_key(url)[1]}" for url in (parent_of(self.link), release))
         content = {
@@ -121,7 +122,7 @@ class ObjectDestination:
         return self.template.replace(ID_PLACEHOLDER, release_id)
 
     def lock_existing(self, release_id: str) -> AbstractContextManager[object]:
-        """Returns a context that locks nothing, since a release in a store is never replaced."""
+        """Returns a context that locks nothing, since an object store never replaces a release."""
         return contextlib.nullcontext()
 
     def dependents(self, release_id: str, existing: Manifest, recipe: Publishing) -> None:
@@ -203,9 +204,9 @@ class ObjectStore:
         self.pointer.read(link)
 
     def open_latest(self, link: str) -> AbstractContextManager[Pointer]:
-        """Reads the `latest` object at `link`, and returns a context that yields it for moving.
+        """Reads the `latest` object at `link`, and returns a context that yields it to repoint.
 
-        No lock is taken: a move succeeds only if the object is unchanged since this read.
+        No lock is taken: repointing succeeds only if the object is unchanged since this read.
         """
         return contextlib.nullcontext(self.pointer.read(link))
 
@@ -214,9 +215,9 @@ class ObjectStore:
         return self.pointer.read(link).current
 
     def read_latest(self, link: str) -> tuple[History, Manifest | None]:
-        """Returns the history of the `latest` at `link`, and the live release's manifest or None.
+        """Returns the recorded targets of the `latest` at `link`, and its release's manifest.
 
-        The `latest` object is read once, so the two agree.
+        The manifest is None if no release is live. Both come from one read of `latest`.
         """
         pointer = self.pointer.read(link)
         return pointer.history, pointer.current

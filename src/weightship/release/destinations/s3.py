@@ -71,7 +71,7 @@ class S3Store(ObjectStore):
         return s3_promotion.remove_release(location)
 
     def histories(self, recipe: Publishing, releases: Mapping[str, Manifest]) -> list[History]:
-        """Returns the history of each `latest` that is beside `releases` or was ever set to one."""
+        """Returns the recorded targets of each `latest` beside `releases`, or ever set to one."""
         return [S3Pointer.read(link).history for link in s3_promotion.pointers_around(releases)]
 
 

@@ -39,8 +39,10 @@ class S3Pointer(Pointer):
     def move_to(self, release: str, history: History, move: Move) -> bool:
         """Points this `latest` at the URL `release`, with `history` plus `move` as its history.
 
-        Returns True once it has moved, and False if another run has rewritten it since it was read.
-        Raises InputError if the release is being removed, or has gone.
+        `move` is the record of this change of target. A `latest` that is hidden or lies elsewhere
+        is also listed under `.NAME.links/` beside the release. Returns True on success, and False
+        if another run has rewritten it since it was read. Raises InputError if the release is being
+        removed, or has gone.
         """
         is_hidden = self.link.rpartition("/")[2].startswith(".")
         if is_hidden or parent_of(self.link) != parent_of(release):  # No listing finds the link.
@@ -61,9 +63,9 @@ class S3Pointer(Pointer):
     def invalidate(self) -> bool:
         """Rewrites this `latest` with the same target, only to change its ETag.
 
-        Another run that is about to move it then fails its conditional write, and reads it again.
-        Returns False if another run has rewritten it since it was read, and otherwise True. A
-        `latest` that does not exist yet is not written.
+        Another run that is about to repoint it then fails its conditional write, and reads it
+        again. Returns False if another run has rewritten it since it was read, and otherwise True.
+        A `latest` that does not exist yet is not written.
         """
         return self.target is None or self._write(
             self.target, self.history, renewed=new_writer_id()
@@ -72,8 +74,8 @@ class S3Pointer(Pointer):
     def _write(self, release: str, moves: History, **further: str) -> bool:
         """Writes this `latest` to point at `release`, on condition that its ETag is unchanged.
 
-        Returns whether it was written. `moves` is its new history, and `further` are extra JSON
-        keys.
+        Returns whether it was written. `moves` is its new history of targets, and `further` are
+        extra JSON keys.
         """
         return put(self.link, self.encode(release, moves, **further), replacing=self.etag)
 
@@ -182,6 +184,6 @@ def _notes_prefix(release: str) -> str:
 def _removal_marker_url(release: str) -> str:
     """Returns the URL of `.NAME.removal.json`, which marks `release` as being deleted.
 
-    While that object exists, no `latest` is moved to the release.
+    While that object exists, no `latest` can be pointed at the release.
     """
     return f"{parent_of(release)}/.{release.rpartition('/')[2]}{_REMOVAL_SUFFIX}"

@@ -256,9 +256,9 @@ def _uploads_by_output(template: str) -> dict[str, list[OpenUpload]] | None:
 def _sweep_output(url: str, uploads: list[OpenUpload] | None) -> None:
     """Aborts the multipart `uploads` of the release at `url`, if it is finished or abandoned.
 
-    Abandoned means that nothing was written for a day. The `.NAME.upload.json` that reserves the
-    prefix is deleted too, unless an unfinished release has objects from which a later run can
-    resume.
+    Abandoned means that nothing was written for a day. Only uploads of the release's own files are
+    aborted. The `.NAME.upload.json` that reserves the prefix is deleted too, unless an unfinished
+    release has objects from which a later run can resume.
 
     Args:
         uploads: None if they cannot be listed. An unfinished release may then still be under way,

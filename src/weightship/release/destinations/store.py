@@ -50,7 +50,7 @@ class Destination(Protocol):
         """
 
     def lock_existing(self, release_id: str) -> AbstractContextManager[object]:
-        """Returns a context that locks any release lying where `release_id` would be published.
+        """Returns a context that locks the folder where `release_id` would be published, if any.
 
         No other run can then link to it or remove it. A store that never replaces a release locks
         nothing.
@@ -89,13 +89,16 @@ class Latest(Protocol):
 
     @property
     def history(self) -> History:
-        """The link's recorded moves, oldest first. The move to the live release may be missing."""
+        """The link's recorded changes of target, oldest first.
+
+        The last change may be unrecorded, as when the link was set with `ln`.
+        """
 
     def move_to(self, release: str, history: History, move: Move) -> bool:
         """Points the link at the location `release`, with `history` plus `move` as its history.
 
-        Returns True once it has moved, and False if another run has moved the link meanwhile. The
-        caller then opens it anew.
+        `move` is the record of this change of target. Returns True on success, and False if another
+        run has changed the link meanwhile. The caller then opens it anew.
         """
 
 
@@ -159,15 +162,15 @@ class Store(Protocol):
         """Raises InputError if a `latest` cannot be kept at `link`, or something else is there."""
 
     def open_latest(self, link: str) -> AbstractContextManager[Latest]:
-        """Returns a context in which the `latest` at `link` can be read and moved."""
+        """Returns a context in which the `latest` at `link` can be read and repointed."""
 
     def live_at(self, link: str) -> Manifest | None:
         """Returns the manifest of the release that `link` leads to, or None. It takes no lock."""
 
     def read_latest(self, link: str) -> tuple[History, Manifest | None]:
-        """Returns the recorded moves of a `latest`, and the live release's manifest or None.
+        """Returns the recorded targets of a `latest`, and the live release's manifest or None.
 
-        It does not wait for any other run.
+        The targets come oldest first. No lock is taken.
         """
 
     def recorded_link(self, location: str, relative: str) -> str:
@@ -183,7 +186,7 @@ class Store(Protocol):
         """
 
     def histories(self, recipe: Publishing, releases: Mapping[str, Manifest]) -> list[History]:
-        """Returns the history of every link that may lead to one of these releases."""
+        """Returns the past and present targets of each link that may lead to `releases`."""
 
 
 def store_for(location: Path | str) -> Store:

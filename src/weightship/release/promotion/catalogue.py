@@ -70,7 +70,10 @@ class Entry:
 
 
 def entries_of(reference: str) -> list[Entry]:
-    """Lists the releases that belong to a recipe file, a folder or a URL prefix, newest first."""
+    """Lists the releases that belong to a recipe file, a folder or a URL prefix, newest first.
+
+    A folder is searched three levels deep.
+    """
     if is_recipe(reference) or Path(reference).is_file():
         return entries_of_recipe(load_recipe(reference))
     return _make_entries(dict(_releases_in(_open_folder(reference), _DEPTH)), None)
@@ -85,7 +88,8 @@ def entries_beside(entry: Entry) -> list[Entry]:
     """Lists the releases in the folder that holds the release `entry`, newest first.
 
     If the `latest` link of `entry` lies in a folder further up, that folder is searched instead.
-    Each release's state is judged by that link. A folder that cannot be listed gives just `entry`.
+    Each release's state is judged by that link. The search goes two levels deep. A folder that
+    cannot be listed gives just `entry`.
     """
     root = parent_of(entry.location)
     if entry.link and entry.location.startswith(f"{parent_of(entry.link)}/"):
@@ -147,7 +151,7 @@ def entry_to_show(wanted: str, within: str | None) -> Entry:
 
 
 def is_release(reference: str) -> bool:
-    """Tells whether the reference is the folder of a release, whole or damaged."""
+    """Tells whether `reference` is a folder with release.json or SHA256SUMS, even a damaged one."""
     try:
         located = locate(absolute(reference, Path.cwd()))
     except InputError:
@@ -158,8 +162,8 @@ def is_release(reference: str) -> bool:
 def _entry_named(entries: list[Entry], wanted: str, owner: str) -> Entry:
     """Returns the one entry that a name means. Raises InputError if none or several fit.
 
-    An id, a folder or a checkpoint's name is tried first, and then the start of an id or the end of
-    a checkpoint's path.
+    An id, a folder or a checkpoint's name is tried first, and then the start of an id (at least
+    four characters) or the end of a checkpoint's path.
 
     Args:
         owner: The recipe or folder that the entries are of, for the message.
@@ -201,7 +205,7 @@ def _has_same_ending(name: str, location: str) -> bool:
 def _entries_in_working_folder() -> list[Entry]:
     """Lists the releases of all the recipe files in the working folder.
 
-    If that finds none, it lists the releases that lie below the working folder.
+    If that finds none, it lists the releases that lie up to three levels below the working folder.
     """
     found: dict[str, Entry] = {}
     for path in sorted(Path.cwd().iterdir()):

@@ -72,11 +72,11 @@ History = tuple[Move, ...]
 def new_move(
     release: Manifest, kind: MoveKind, reason: str | None = None, by: str | None = None
 ) -> Move:
-    """Returns the history entry for moving `latest` to `release` at the present time.
+    """Returns the history entry for pointing `latest` at `release` at the present time.
 
     Args:
         reason: A person's own words, which are added to the standard wording for `kind`.
-        by: Who makes the move. By default it is this process's user.
+        by: Who makes the change. By default it is this process's user.
     """
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")
     why = f"{_REASONS[kind]}: {reason}" if reason else _REASONS[kind]
@@ -91,7 +91,7 @@ def new_move(
 
 
 def manual_move_kind(release_id: str, history: History) -> MoveKind:
-    """Tells whether a person's move of `latest` to `release_id` is a "rollback" or "by hand".
+    """Classes a person's pointing of `latest` at `release_id` as "rollback" or "by hand".
 
     It is "rollback" if one or more rollbacks from the end of `history` would reach that release.
     """
@@ -123,15 +123,16 @@ def fingerprints_of(release: Manifest) -> tuple[str, ...]:
 
 
 def ids_in(history: History) -> tuple[str, ...]:
-    """Returns the release id of each move, oldest first."""
+    """Returns the ids of the releases that `latest` has pointed at, oldest first, with repeats."""
     return tuple(move.id for move in history)
 
 
 def history_ending_with(history: History, release: Manifest | None) -> History:
-    """Returns `latest`'s history, with a move to the live `release` added unless that came last.
+    """Returns `latest`'s history of targets, with the live `release` added unless it came last.
 
-    A move goes unrecorded when the link is set with `ln`, or when a run crashes just after setting
-    it. The added move counts as a person's. If `release` is None, `history` comes back unchanged.
+    A change of target goes unrecorded when the link is set with `ln`, or when a run crashes just
+    after setting it. The added entry counts as a person's. If `release` is None, `history` comes
+    back unchanged.
     """
     if release is None or ids_in(history[-1:]) == (release.id,):
         return history
@@ -140,10 +141,10 @@ def history_ending_with(history: History, release: Manifest | None) -> History:
 
 
 def with_fingerprints(history: History, releases: Iterable[Manifest]) -> History:
-    """Fills in the checkpoint's name and identifying digests in each move that has no digests.
+    """Adds the checkpoint's name and digests to entries of `latest`'s history that lack digests.
 
-    They are taken from the manifests in `releases`, so a move to a release that is gone stays as it
-    is. Returns the new history.
+    They are taken from the manifests in `releases`, so the entry of a release that is gone stays as
+    it is. Returns the new history.
     """
     known = {release.id: release for release in releases}
     return tuple(
@@ -157,8 +158,8 @@ def with_fingerprints(history: History, releases: Iterable[Manifest]) -> History
 def parse_history(entries: object, label: str) -> History:
     """Parses `latest`'s history from the JSON list `entries`, in the current or an old format.
 
-    A move with no kind and no reason counts as a person's. Raises InputError, which names the file
-    by `label`, if the list is malformed.
+    An entry with no kind and no reason counts as a person's. Raises InputError, which names the
+    file by `label`, if the list is malformed.
     """
     damaged = InputError(
         f"{label} should hold a list of moves, each with an id. Mend or remove it."
@@ -176,7 +177,7 @@ def parse_history(entries: object, label: str) -> History:
 
 
 def history_as_json(history: History) -> list[dict[str, Any]]:
-    """Returns the history as the JSON list that is stored, leaving out fields that are unset."""
+    """Returns `latest`'s history of targets as the JSON list to store, without unset fields."""
     return [move.model_dump(mode="json", exclude_defaults=True) for move in history]
 
 
@@ -195,7 +196,7 @@ def _rollback_stack(history: History) -> list[str]:
 
 
 def _checkpoint_fields(release: Manifest) -> dict[str, Any]:
-    """Returns the `checkpoint` and `fingerprints` fields of a `Move` to `release`.
+    """Returns `checkpoint` and `fingerprints` for the entry of `release` in `latest`'s history.
 
     They are the name of the release's checkpoint, and digests that identify it.
     """

@@ -185,7 +185,7 @@ def roll_back(reference: str, reason: str | None = None) -> Promotion:
 
 
 def preview_release(recipe: Recipe, inputs: Inputs, changes: Iterable[Change]) -> Release:
-    """Returns a dry run's result: the planned release, and whether `latest` would move to it."""
+    """Returns a dry run's result: the planned release, and whether `latest` would point at it."""
     records = (
         InputRecord(role=role, location=found.label, digest=PENDING, commit=found.commit)
         for role, found in inputs.by_role().items()
@@ -216,7 +216,7 @@ def _is_evaluation_current(release: Release, latest: Latest) -> bool:
 def _try_to_promote(
     recipe: Publishing, release: Release, inputs: Inputs | None, link: str, latest: Latest
 ) -> tuple[bool, str] | None:
-    """Moves the opened `latest` to `release`, if the gate and the rules of promotion allow it.
+    """Points the opened `latest` at `release`, if the gate and the rules of promotion allow it.
 
     Returns whether this run has put the release in service, and a sentence for the user that says
     what happened. Returns None if another run moved the link meanwhile, so that the caller has to
@@ -275,7 +275,7 @@ def _verify_and_move(
         reason: The person's words, for the link's history.
         by: Who promotes, for the link's history. With None, it is this process's user.
         back_from: For a rollback, the id of the release to roll back. Raises InputError if that one
-            is no longer live, so that a move made meanwhile is not undone.
+            is no longer live, so that a promotion made meanwhile is not undone.
     """
     from weightship.release.verify import verify_release
 

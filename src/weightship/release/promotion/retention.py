@@ -19,7 +19,8 @@ def remove_expired(recipe: Publishing, made: Release) -> Iterator[str]:
     """Deletes the recipe's old releases beyond its `keep`, and yields a sentence on each.
 
     A sentence may also say why a release was kept after all. Nothing is deleted if `keep` is not
-    set, or if the run is a trial, which overrides what the recipe builds.
+    set, or if the run is a trial, which overrides what the recipe builds. The deleting happens as
+    the result is iterated.
 
     Args:
         made: This run's release, which always stays.
@@ -62,8 +63,9 @@ def _outcome_of_checks(
 ) -> Literal["held", "passed", "unjudged"]:
     """Classes a release that has never been live as "held", "passed" or "unjudged".
 
-    It is "held" if the gate found it worse, or if one of its exports was never run. It is
-    "unjudged" if the gate's verdict should be stored beside it, and none can be read.
+    It is "held" if the gate found it worse, or if one of its exports was never checked in its
+    runtime. It is "unjudged" if the gate's verdict should be stored beside it, and none can be
+    read.
     """
     if unproven_checks(with_later_checks(path, manifest)):
         return "held"

@@ -24,12 +24,12 @@ def reason_not_to_promote(
     """Returns why a run may not move `latest` to its new release, or None if it may.
 
     The reason is a clause for a message, such as "the recipe requires approval". Others include an
-    older or worse checkpoint, an export that was never run, and an earlier move away from this
-    release. The gate's verdict is left to the caller.
+    older or worse checkpoint, an export that was never checked in its runtime, and the release
+    having been live before. The gate's verdict is left to the caller.
 
     Args:
         comparison: The new release, the live one, and how their checkpoints compare.
-        history: The moves of `latest`, ending with the one to the live release.
+        history: The targets that `latest` has had, ending with the live release.
     """
     candidate, current = comparison.candidate, comparison.current
     if recipe.promote is False:
@@ -194,8 +194,8 @@ def expired_releases(
 def base_release_id(release: Manifest, history: History) -> str | None:
     """Returns the id of the release that was the base model of `release`, or None if none was.
 
-    `history`, the moves of `latest`, is needed only for releases of version 0.1, which record just
-    the base's path.
+    `history`, the past targets of `latest`, is needed only for releases of version 0.1, which
+    record just the base's path.
     """
     if release.base is None:
         return None
@@ -209,7 +209,8 @@ def state_of(release: Manifest, evaluation: Evaluation | None, history: History 
 
     Args:
         evaluation: The gate's latest result for the release, if there is one.
-        history: The moves of `latest`, ending with the live release. None if there is no `latest`.
+        history: The targets that `latest` has had, ending with the live release. None if there is
+            no `latest`.
     """
     is_worse, release_id = evaluation is not None and evaluation.is_worse, release.id
     if history is None:
@@ -225,15 +226,15 @@ def state_of(release: Manifest, evaluation: Evaluation | None, history: History 
 
 
 def _blocking_moves(history: History, comparison: CheckpointComparison) -> History:
-    """Returns the moves in `history` whose releases a run may not make live again.
+    """Returns the entries of `latest`'s `history` whose releases a run may not make live again.
 
     That is normally the whole history, since only a person may send `latest` back. There is an
     exception if `comparison` shows that the new release has a better checkpoint or a later step
-    than the live one, or if a run has promoted a "best" checkpoint since a person last moved
-    `latest`. Then only the moves before that person's move are returned, or none if no person has
-    made one.
+    than the live one, or if a run has promoted a "best" checkpoint since a person last set
+    `latest`. Then only the entries before that person's are returned, or none if no person has set
+    it.
 
-    The move to the live release is always included, as the last item.
+    The live release's entry is always included, as the last item.
     """
     since = max((n for n, move in enumerate(history) if move.is_by_a_person), default=0)
     is_ahead = comparison.merit == "better" or comparison.age == "later step"

@@ -123,8 +123,9 @@ class HubRepository:
     def serve(self, release_id: str) -> str:
         """Copies a tagged release to main in one commit, and returns the repository's hf:// name.
 
-        The commit fails if main has moved meanwhile. Raises CheckFailed if main then differs from
-        the tag.
+        It also deletes the files that only main's old release has, and does nothing if main holds
+        this release already. The commit fails if main has moved meanwhile. Raises CheckFailed if
+        main then differs from the tag.
         """
         before = self._read_commit(self._branches()[_MAIN])
         if before.release_id != release_id:

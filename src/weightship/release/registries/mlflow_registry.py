@@ -83,7 +83,10 @@ class RegisteredModel:
         return False
 
     def find(self, release_id: str) -> str | None:
-        """Returns models:/NAME/VERSION if a version holds the release, and None otherwise."""
+        """Returns models:/NAME/VERSION if a version holds the release, and None otherwise.
+
+        It also deletes duplicates of that version, which racing pushes may have made.
+        """
         version = self._find_version(release_id)
         return version and f"models:/{self.name}/{version}"
 
@@ -125,7 +128,8 @@ class RegisteredModel:
     def serve(self, release_id: str) -> str:
         """Gives the alias `live` to the release's version, and returns models:/NAME@live.
 
-        The alias is left alone if no model version holds the release.
+        The alias is left alone if no model version holds the release. Duplicates of the version are
+        deleted.
         """
         version = self._find_version(release_id)
         if (
@@ -274,7 +278,7 @@ def _components(manifest: Manifest, task: str) -> dict[str, str]:
 
 
 def _is_for_a_component(name: str) -> bool:
-    """Tells whether a tokenizer or a processor reads the release's file of this name."""
+    """Tells whether `name` is a tokenizer or processor file, a chat template or config.json."""
     return is_tokenizer_file(name) or is_chat_template(name) or name in (CONFIG, *_PROCESSOR_FILES)
 
 
@@ -292,7 +296,8 @@ def _requirements(manifest: Manifest, task: str) -> Iterator[str]:
 def _tags(manifest: Manifest, evaluation: Evaluation | None) -> Iterator[tuple[str, str]]:
     """Yields the MLflow tags of a release as (key, value) pairs.
 
-    They give its id, name, checkpoint, step, inputs, checks and gate scores.
+    They give its id, name, checkpoint, step, inputs, checks and gate scores. Values are cut to
+    5,000 characters.
     """
     facts = {
         "name": manifest.name,
@@ -309,12 +314,12 @@ def _tags(manifest: Manifest, evaluation: Evaluation | None) -> Iterator[tuple[s
 
 
 def _as_key(name: str) -> str:
-    """Returns a name in the form that MLflow accepts as the key of a tag or a metric."""
+    """Makes an MLflow tag or metric key of `name`: up to 250 characters, with `_` for bad ones."""
     return re.sub(r"[^\w. -]+", "_", name)[:250]
 
 
 def _checked_id(release_id: str) -> str:
-    """Returns the id, or raises InputError unless it is safe to put into a search filter."""
+    """Returns the id, or raises InputError unless it is alphanumeric, and so safe in a search."""
     if not release_id.isalnum():  # It goes into a search filter.
         raise InputError(f"{release_id!r} is no id that weightship wrote.")
     return release_id

@@ -106,9 +106,8 @@ def serve_unless_older(location: str, destination: str, inputs: Inputs) -> list[
 def follow_latest(link: str, destination: str) -> list[str]:
     """Makes the live release the default in the registry `destination`, pushing it if need be.
 
-    The `latest` at `link` is not locked meanwhile, so it is read again afterwards, and the work is
-    repeated if it has moved. Returns one sentence for the user, or an empty list if no release is
-    live.
+    The `latest` at `link` is not locked meanwhile, so the work is repeated if its target has
+    changed. Returns one sentence for the user, or an empty list if no release is live.
     """
     registry, served, notes = open_registry(destination), None, []
     while (live := _live_release(link)) and live[1].id != served:

@@ -25,7 +25,7 @@ def _can_write_text(module: Any) -> bool:
 
 
 def _read_example(record: Any) -> Conversation | str | None:
-    """Reads a held-out record as a conversation, or its `text` field if it has no chat's keys.
+    """Reads a held-out record as a conversation or, if it has no chat field, as its plain `text`.
 
     Returns None if it is neither, or if the conversation has no turn by the assistant.
     """

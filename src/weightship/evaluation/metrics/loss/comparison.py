@@ -53,7 +53,7 @@ def total_bits(nats: float, lost_bytes: float, bits_per_lost_byte: float = 8.0) 
 
 
 def _figures_on_same_text(card: Scorecard, other: Scorecard | None) -> Figures:
-    """Returns a model's figures from `card`, on the same text as the `other` model was scored on.
+    """Returns the per-record scores in `card`, on the same text as `other` was scored on.
 
     A chat template may leave out part of a response, such as its reasoning. Where the two models'
     templates leave out different text of a record, that record's figures are those that were scored
@@ -111,11 +111,12 @@ def _compare_stopping(ours: Figures, theirs: Figures | None) -> StoppingComparis
 
 
 def _count_unstopped(ours: Figures, theirs: Figures) -> int:
-    """Counts the records where only the baseline's chat template ends some response with a stop.
+    """Counts the records where the release ends fewer responses with a stop than the baseline.
 
-    `ours` are the release's figures, and `theirs` the baseline's. The count is zero if the release
-    is still about as likely to stop in those records, by another token. The mean chance of stopping
-    over all records would miss a token that closes few responses, such as one for tool calls.
+    `ours` are the release's figures, and `theirs` the baseline's, each under its own chat template.
+    The count is zero if the release is still about as likely to stop in those records, by another
+    token. The mean chance of stopping over all records would miss a token that closes few
+    responses, such as one for tool calls.
     """
     closed, counts = ours[CLOSED_BY_A_STOP].totals, ours[STOPPING].counts
     losses = [

@@ -64,9 +64,9 @@ class Passage:
     def windows(self, length: int) -> Iterator["Passage"]:
         """Cuts the passage into overlapping windows of at most `length` tokens.
 
-        Each token is scored in one window only, and after the first window it has at least half a
-        window before it. Windows with nothing to score are left out. Truncating the record instead
-        would score different text under each vocabulary.
+        No token is scored twice, and the very first never is. After the first window, a scored
+        token has at least half a window before it. Windows with nothing to score are left out.
+        Truncating the record instead would score different text under each vocabulary.
         """
         done = 1  # Nothing predicts the first token.
         while done < len(self.ids):
@@ -148,7 +148,8 @@ def count_lost_bytes(text: str, rendered: str, ids: list[int], tokenizer: Any) -
     """Counts the bytes of `text` that the tokenizer loses, such as capitals that it lowercases.
 
     `rendered` is the text as the chat template shows it, and `ids` are its tokens. A byte is lost
-    if it is in both `text` and `rendered`, but decoding `ids` does not give it back.
+    if it is in both `text` and `rendered`, but decoding `ids` does not give it back. Whitespace
+    around `text` does not count.
     """
     back = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     # Surrounding space does not count: templates and tokenizers trim it, at no loss of meaning.
@@ -157,7 +158,7 @@ def count_lost_bytes(text: str, rendered: str, ids: list[int], tokenizer: Any) -
 
 
 def roles_and_texts(example: Conversation) -> list[tuple[str, str]]:
-    """Returns each turn's role and text. A preference pair gives its chosen answer."""
+    """Returns each turn's role and text, with only the chosen answer of a preference pair."""
     turns = [
         (turn["role"], text) for turn, text in zip(example.messages, example.texts, strict=True)
     ]
@@ -288,9 +289,9 @@ def _verbatim_turn(opening: str, said: str, closing: str, start: int) -> _Turn:
 def _tokenize_turns(turns: list[_Turn], tokenizer: Any, bos: Sequence[int] = ()) -> Rendering:
     """Tokenizes a record's turns into sequences for the model, with the responses marked.
 
-    Turns share one sequence, a `Passage`, as long as each one's text continues that of the turn
-    before. `bos` goes before each sequence. The result also counts the responses' bytes, and those
-    of them that decoding does not give back.
+    Each of `turns` holds the conversation up to one response. They share one sequence as long as
+    each one's text continues that of the turn before. `bos` goes before each sequence. The result
+    also counts the responses' bytes, and those of them that decoding does not give back.
     """
     # Some templates rewrite earlier turns, for example to drop their reasoning.
     groups: list[list[_Turn]] = []

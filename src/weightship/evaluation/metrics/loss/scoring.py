@@ -91,8 +91,8 @@ def score_language_model(
 ) -> Scorecard:
     """Measures a language model's loss on `examples`, and its chance of ending each response.
 
-    Of a chat, only the responses are scored. The scorecard also has the model's answers to the
-    sample prompts.
+    Of a chat, only the responses are scored. Records that the model or its chat template cannot
+    take are left out. The scorecard also has the model's answers to the sample prompts.
 
     Raises:
         UnfitError: The model or its chat template takes none of the records.
@@ -161,8 +161,9 @@ def _is_mostly_chats(records: list[Any], tokenizer: Any) -> bool:
 def _scores_from_tallies(tallies: list[Tally]) -> dict[str, Score]:
     """Turns each record's sums into named scores: loss, bits per byte, lost bytes and stopping.
 
-    A record with no scored token gets a count of zero in every score. The two scores on stopping at
-    the end of a response are there only if some record has a response.
+    Lost bytes are those that the tokenizer does not give back. A record with no scored token gets a
+    count of zero in every score. The two scores on stopping at the end of a response are there only
+    if some record has a response.
     """
 
     def ratio(better: Direction, totals: Iterable[float], counts: Iterable[int]) -> Score:
@@ -325,8 +326,9 @@ def _score_encoder_decoder(
 
     A tally has the record's summed loss, and its chance of stopping where the response ends.
 
-    Only the last response is scored, with all that came before it as the encoder's input. A record
-    gets an all-zero `Tally` if it has no such response, or if that has more than `length` tokens.
+    Only the last response is scored, with what came before it, cut to `length` tokens, as the
+    encoder's input. A record gets an all-zero `Tally` if it has no such response, or if that has
+    more than `length` tokens.
     """
     tallies = []
     for record in with_progress(records, len(records)):
@@ -365,8 +367,9 @@ def _score_encoder_decoder(
 def _generate_answer(module: Any, tokenizer: Any, prompt: str) -> str:
     """Returns the model's greedy answer to a sample prompt, ending in "…" if it was cut off.
 
-    If generating fails, it returns "[No answer: ...]" with the reason. But a chat template that
-    exceeds weightship's limits on rendering raises TemplateOverLimit.
+    The answer is limited to `ANSWER_TOKENS` and `ANSWER_SECONDS`. If generating fails, it returns
+    "[No answer: ...]" with the reason. But a chat template that exceeds weightship's limits on
+    rendering raises TemplateOverLimit.
     """
     try:
         if tokenizer.chat_template:

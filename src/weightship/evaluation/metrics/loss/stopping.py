@@ -51,7 +51,7 @@ class ResponseEnding:
 
         They cover the tokens with which the chat template closes the turn, up to the first stop
         token. If no stop token is among them, the position after the turn is included. Of a long
-        closing, only the last few count.
+        closing, only the last `MAX_CLOSING_TOKENS` before the stop count.
         """
         closing, end = max(self.response.closing, 1), self.response.end
         stop = next(
@@ -102,7 +102,10 @@ class ResponseEnding:
         return min(total, 1.0)
 
     def _is_stop_at(self, position: int) -> bool:
-        """Tells whether the token at a position is a stop token, or completes a stop string."""
+        """Tells whether `ids[position]` is a stop token, or the text up to it has a stop string.
+
+        That text goes back at most `MAX_CLOSING_TOKENS` tokens, and stays within the response.
+        """
         if self.ids[position] in stop_ids(self.module):
             return True
         strings = _stop_strings(self.module)
