@@ -87,10 +87,11 @@ def stop_if_interrupted() -> None:
 def pass_commit_point() -> None:
     """Stops the run if Ctrl-C or SIGTERM has arrived, and otherwise commits it to finishing.
 
-    Call it just before a release is put in place, or `latest` is moved. From then on a first Ctrl-C
-    or SIGTERM does not stop the run, so that what goes live is also promoted, announced and
-    reported. Sending that signal again still stops it. Signals reach only the main thread, so a run
-    in another thread is not marked as committed.
+    Call it just before a release is put in place, or `latest` is repointed. It first runs any
+    callback from `before_commit_point`. From then on a first Ctrl-C or SIGTERM does not stop the
+    run, so that what goes live is also promoted, announced and reported. Sending that signal again
+    still stops it. Signals reach only the main thread, so a run in another thread is not marked as
+    committed.
     """
     stop_if_interrupted()
     if not _is_main_thread() or is_past_commit_point():

@@ -33,6 +33,7 @@ class Progress:
     """
 
     def __init__(self, doing: str, total: int) -> None:
+        """Starts the clock, and logs `doing` with the `total` bytes, as in "Writing 1.5 GB"."""
         self._doing, self._total, self._done = doing, total, 0
         self._start = self._reported = time.monotonic()
         self._lock = threading.Lock()

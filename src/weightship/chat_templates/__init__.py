@@ -71,6 +71,7 @@ def _hook_into_transformers() -> None:
 
     @functools.wraps(compile_plain)
     def compile_template(source: str) -> Any:
+        """Compiles a chat template, with time and size limits only inside `render_chat`."""
         return compile_metered(source, environment) if _is_limited.get() else compile_plain(source)
 
     chat_template_utils._compile_jinja_template = compile_template

@@ -124,7 +124,8 @@ class Budget:
     def size_of(self, value: Any) -> int:
         """Estimates how many characters `value` would take if it were printed.
 
-        An item that a container holds several times is counted each time.
+        An item that a container holds several times is counted each time. A number, or any other
+        value that is neither text nor a container, counts as 1.
         """
         if isinstance(value, (str, bytes)):
             return len(value)

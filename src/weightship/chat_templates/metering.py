@@ -23,7 +23,8 @@ _budget: ContextVar[Budget] = ContextVar("budget")
 def compile_metered(source: str, plain: SandboxedEnvironment) -> Template:
     """Compiles the chat template `source`, with limits on its time and on the size of its values.
 
-    Past a limit, it raises TemplateOverLimit. It has the settings, filters and tags of the Jinja
+    TemplateOverLimit is raised here if `source` has over 2**20 characters, and by the template if a
+    rendering passes a limit. The template has the settings, filters and tags of the Jinja
     environment `plain`.
     """
     if len(source) > MAX_SOURCE_CHARACTERS:
@@ -45,9 +46,10 @@ class _MeteredTemplate(Template):
 
 @contextmanager
 def _metered(variables: dict[str, Any]) -> Iterator[None]:
-    """Starts fresh time and size limits for a block that renders a template with `variables`.
+    """Starts fresh time and size limits for rendering a template with `variables`.
 
-    A RecursionError, OverflowError or MemoryError in the block becomes TemplateOverLimit.
+    They hold in the `with` block, where a RecursionError, OverflowError or MemoryError becomes
+    TemplateOverLimit.
     """
     token = _budget.set(Budget(variables))
     try:
@@ -111,6 +113,7 @@ def _metered_environment(plain: SandboxedEnvironment) -> SandboxedEnvironment:
     environment.intercepted_binops = frozenset(("+", "*", "**", "%"))
 
     def call_binop(_: Context, operator: str, left: Any, right: Any) -> Any:
+        """Applies a template's `+`, `*`, `**` or `%`, within the limits on time and size."""
         budget = _budget.get()
         if operator in GROWING:
             budget.check_size(predicted_size(operator, (left, right), budget.size_of))
@@ -119,6 +122,7 @@ def _metered_environment(plain: SandboxedEnvironment) -> SandboxedEnvironment:
         return budget.check_value(plain.binop_table[operator](left, right))
 
     def call(context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a function, method or macro for a template, within the limits on time and size."""
         # The sandbox hands out `str.format` in a wrapper.
         method = getattr(function, "__wrapped__", function)
         subject = getattr(method, "__self__", None)
@@ -137,6 +141,7 @@ def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
 
     @functools.wraps(function)
     def metered(*args: Any, **kwargs: Any) -> Any:
+        """Calls the wrapped Jinja filter within the rendering's limits on time and size."""
         return _call_metered(
             name, functools.partial(function, *args[:passed]), (), args[passed:], kwargs
         )

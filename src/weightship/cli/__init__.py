@@ -69,7 +69,8 @@ def _run_command() -> int | None:
     """Runs the command in `sys.argv`, and returns its exit status, or None for success.
 
     Ctrl-C and SIGTERM stop the command, unless a release is already going live. Such a late signal
-    lets the command finish, and a message says so.
+    lets the command finish, and a message says so. After a command that put a release live, the
+    process ignores both signals.
     """
     with (
         interruptible(signal.SIGINT, drop_late=True),

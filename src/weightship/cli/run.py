@@ -61,8 +61,8 @@ def command(
 def release_and_print(recipe: "Recipe", *, dry_run: bool, direct: bool, as_json: bool) -> None:
     """Makes the recipe's release and prints the result, for `run`, `convert` and `derive-ctc`.
 
-    With `direct`, no Prefect server records the run. If the release is held, the command exits with
-    status 3.
+    With `dry_run`, it only prints the plan. With `direct`, no Prefect server records the run. If
+    the release is held back from going live, the command exits with status 3.
     """
     from weightship.reports.runs import run_as_text
 

@@ -73,7 +73,7 @@ def access_to(url: str) -> Access:
 
 @contextlib.contextmanager
 def advertise_server(url: str) -> Iterator[None]:
-    """Lets the user's other commands find the server at `url`, within this block.
+    """Lets the user's other commands find the server at `url`, during the `with` block.
 
     The URL is written to a file that stays locked. Raises InputError if another server has the
     lock.

@@ -52,6 +52,7 @@ class Api:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Closes the HTTP connections to the server."""
         self._http.close()
 
     @property

@@ -172,7 +172,10 @@ def _program() -> list[str]:
 
 
 def _failure_message(result: subprocess.CompletedProcess[str]) -> str:
-    """Returns a failed command's error message, or else its exit status and last lines."""
+    """Returns the error message of a failed `weightship` command, from its standard error.
+
+    If no line starts with "Error: ", it gives the exit status and the last 20 lines instead.
+    """
     _, found, message = f"\n{result.stderr}".partition("\nError: ")
     if found:
         return message.strip()

@@ -147,7 +147,7 @@ class ReleaseCallback(TrainerCallback):
         return self.when == "final" and is_result
 
     def _is_cut_short(self, state: Any) -> bool:
-        """Tells whether a SIGTERM has come before the training's last step."""
+        """Tells whether a SIGTERM has come and the training is still short of its last step."""
         return self._sigterm.was_received and state.global_step < state.max_steps
 
     def _send_final(self, args: Any, state: Any) -> None:
@@ -233,6 +233,7 @@ class SigtermWatch:
             return
 
         def our_handler(number: int, frame: FrameType | None) -> None:
+            """Sets `was_received`, and then calls the SIGTERM handler that the job had set."""
             self.was_received = True
             job_handler(number, frame)
 
@@ -240,7 +241,10 @@ class SigtermWatch:
         signal.signal(signal.SIGTERM, our_handler)
 
     def stop(self) -> None:
-        """Puts back the SIGTERM handler that `start` wrapped, and resets `was_received`."""
+        """Puts back the SIGTERM handler that `start` wrapped, and resets `was_received`.
+
+        The handler is left alone if other code has replaced it since, or outside the main thread.
+        """
         if (
             self._our_handler
             and signal.getsignal(signal.SIGTERM) is self._our_handler

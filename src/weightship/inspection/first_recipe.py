@@ -48,7 +48,7 @@ def draft_recipe(reference: str, folder: Path) -> tuple[str, list[str]]:
     origin, weights, questions = checkpoint.origin, checkpoint.weights, []
 
     def path(text: str) -> str:
-        """Writes a location as a YAML value, relative to the recipe's folder if it is near."""
+        """Formats a location as a YAML value, relative to the recipe unless that needs `../../`."""
         relative = os.path.relpath(text, folder) if text.startswith("/") else text
         return _as_yaml_value(text if relative.startswith("../../") else relative)
 

@@ -94,7 +94,7 @@ def comparison_sections(found: dict[str, Any], *, fold: bool) -> Iterator[Sectio
     """Lays out `found`, the result of `diff`, as report sections. The last is always "Result".
 
     With `fold`, tensors that differ only in their layer or expert number share a row, and only the
-    worst errors are listed.
+    20 worst errors are listed.
     """
     rows = found["tensors"]
     mismatched = set(found["mismatched"])
@@ -226,7 +226,7 @@ def _errors_section(rows: list[dict[str, Any]], fold: bool) -> Section:
 
 
 def _format_setting(value: Any) -> str:
-    """Writes a config's value as JSON, cut short to fit in a table."""
+    """Formats a config's value as JSON, cut to 60 characters to fit in a table."""
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _SETTING_WIDTH else text[: _SETTING_WIDTH - 3] + "..."
 

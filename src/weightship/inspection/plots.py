@@ -46,8 +46,8 @@ def change_grid(rows: list[dict[str, Any]]) -> tuple[list[str], list[int | None]
 
     Returns the modules, the layers (None for tensors in no layer), and a grid with a row for each
     module and a column for each layer. A cell has the worst error among its tensors: infinity if
-    that error has no finite value, and NaN if the cell has no tensor. Only the `MAX_MODULES`
-    modules that changed most, and the first `MAX_LAYERS` layers, are kept.
+    that error has no finite value, and NaN if the cell has no tensor. Only the 60 modules that
+    changed most, and the first 400 layers, are kept.
     """
     cells: dict[str, dict[int | None, float]] = defaultdict(dict)
     for row in rows:
@@ -67,8 +67,8 @@ def change_grid(rows: list[dict[str, Any]]) -> tuple[list[str], list[int | None]
 def draw_changes(figure: Figure, comparison: dict[str, Any]) -> None:
     """Draws the relative errors in `comparison`, a diff, as a heat map by layer and module.
 
-    A cell is red if its error has no finite value, as for a tensor that was all zeros or now has a
-    NaN.
+    It shows the 60 modules that changed most, in the first 400 layers. A cell is red if its error
+    has no finite value, as for a tensor that was all zeros or now has a NaN.
     """
     modules, layers, grid = change_grid(comparison["tensors"])
     axes = figure.subplots()

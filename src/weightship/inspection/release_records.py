@@ -118,6 +118,6 @@ def _differing_rows(a: dict[str, Any], b: dict[str, Any]) -> list[dict[str, Any]
 
 
 def _is_weights(name: str, model: Checkpoint) -> bool:
-    """Tells whether a released file is one of those that the model's weights are read from."""
+    """Tells whether `name`, a path in a release, is the name of one of `model`'s weight files."""
     # A file from the Hub's cache keeps its name, but not its folder.
     return any(name == file.name for file in model.weights.files)

@@ -235,7 +235,9 @@ def _has_tied_embeddings(
 ) -> bool | None:
     """Tells whether the output head shares the input embedding's weights.
 
-    Returns None if neither the config nor the tensors show it.
+    A head stored under several names means yes. Otherwise `tie_word_embeddings` decides. Without
+    that key, a causal language model is tied if it has an embedding but no head. Returns None if
+    none of these applies.
 
     Args:
         names: The names of all the tensors.

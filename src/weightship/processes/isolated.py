@@ -31,9 +31,10 @@ def run_isolated(
 ) -> Result:
     """Calls a function in a new Python process, and returns its result.
 
-    The function's log messages are logged here as they come. An `Error` or `OSError` that it raises
-    is raised here. Any other exception, or a crash, becomes an `Error` that quotes the process's
-    last line of output.
+    That process starts with one OpenMP or BLAS thread and a fixed hash seed, so that results
+    repeat. The function's log messages are logged here as they come. An `Error` or `OSError` that
+    it raises is raised here. Any other exception, or a crash, becomes an `Error` that quotes the
+    process's last line of output.
 
     Args:
         function: A module-level function. It, its arguments and its result are pickled.

@@ -48,7 +48,7 @@ class Child:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Gives the child `grace_seconds` to end by itself, then kills it and closes its log."""
+        """Kills the child and its descendants, after up to `grace_seconds`, and closes its log."""
         with self.log:
             if self.grace_seconds:
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -93,6 +93,7 @@ class Child:
 
     @property
     def _log_size(self) -> int:
+        """The size of the child's log so far, in bytes."""
         return os.fstat(self.log.fileno()).st_size
 
     def _read_log(self, start: int) -> str:
@@ -158,7 +159,7 @@ def start_module(
 
 
 def exit_with_parent(grace_seconds: float = 0) -> threading.Event:
-    """Makes this process exit when its parent ends, or closes this process's standard input.
+    """Makes this process exit once its standard input closes, as it does when the parent ends.
 
     Call it in a child that `start_module` started. A background thread does the watching.
 
@@ -168,6 +169,7 @@ def exit_with_parent(grace_seconds: float = 0) -> threading.Event:
     should_stop = threading.Event()
 
     def watch() -> None:
+        """Waits until standard input closes, sets `should_stop`, and exits after the grace time."""
         os.read(sys.stdin.fileno(), 1)
         should_stop.set()
         if grace_seconds:

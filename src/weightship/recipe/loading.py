@@ -121,7 +121,8 @@ def _is_weakened(section: str, original: Recipe | None, run: Recipe) -> bool:
     """Tells whether a run's overrides of one top-level key may loosen the recipe's safeguards.
 
     They do if `verify` checks less, if `latest` is removed while releases are pushed, or if an
-    `evaluate`, `sign` or `require_approval` that the recipe sets is changed or removed.
+    `evaluate`, `sign` or `require_approval` that the recipe sets is changed or removed. With no
+    `original` to compare with, any change to `verify` or to those three counts.
 
     Args:
         section: The top-level key, whose value the overrides have changed.
@@ -157,7 +158,7 @@ def validate(model: type[Model], written: Mapping[str, Any], folder: Path, label
     """Validates settings from a YAML file or a mapping as the pydantic class `model`.
 
     `${NAME}` is expanded from the environment, and relative paths start at `folder`. Raises
-    InputError, which calls the settings `label` and lists the invalid keys.
+    InputError, which calls the settings `label` and lists up to 12 invalid keys.
     """
     return _validated(
         model, _map_text(written, lambda text: _expand_variables(text, label)), folder, label
@@ -178,7 +179,7 @@ def from_arguments(model: type[Model], given: Model | Mapping[str, Any], label: 
 def _validated(model: type[Model], content: Any, folder: Path, label: str) -> Model:
     """Validates `content` as the pydantic class `model`, with relative paths starting at `folder`.
 
-    Raises one InputError, which calls the settings `label` and lists pydantic's errors by key.
+    Raises one InputError, which calls the settings `label` and lists up to 12 errors by key.
     """
     try:
         return model.model_validate(content, context={"folder": folder})
@@ -208,7 +209,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def _sets_the_command(override: tuple[str, Any]) -> bool:
-    """Tells whether an override, as its dotted key and value, sets `evaluate.command`."""
+    """Tells whether an override, as (dotted key, value), gives a non-empty `evaluate.command`."""
     key, value = override
     if key == "evaluate":
         return isinstance(value, Mapping) and bool(value.get("command"))

@@ -95,6 +95,7 @@ def _file_name_validator(suffix: str) -> BeforeValidator:
     """
 
     def check(value: object) -> object:
+        """Returns `value`, or raises ValueError unless it is an allowed file name with `suffix`."""
         name = str(value)
         if name.startswith(".") or not name.isprintable() or set(name) & set("/\\"):
             raise ValueError("should be a file name: no slash, and no dot at the start")

@@ -194,9 +194,10 @@ class Target(Protocol):
         """Runs the export in `folder` in its own runtime, and compares it with the saved model.
 
         `reference` is that model, or None if the recipe has no checkpoint. The runtime gets a
-        process of its own. A difference raises CheckFailed. A check that this machine cannot run is
-        returned as "not run", and holds the release back if the reason is too little memory or a
-        missing runtime. An export with no check at all is held too.
+        process of its own. A difference beyond the check's tolerance raises CheckFailed. A check
+        that this machine cannot run is returned as "not run", and holds the release back if the
+        reason is too little memory or a missing runtime. An export with no check at all is held
+        too.
         """
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:

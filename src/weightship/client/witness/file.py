@@ -41,6 +41,7 @@ def write(record: Mapping[str, Any], folder: Path) -> Path:
     runs, length = [torch.empty(0, dtype=torch.float32, device="cpu")], 0
 
     def as_pair(values: torch.Tensor) -> tuple[int, int]:
+        """Appends `values` to the file's one vector, and returns their start and stop index."""
         nonlocal length
         runs.append(values.to("cpu", torch.float32).flatten())
         length += values.numel()
@@ -89,7 +90,8 @@ def fingerprint(size: int, read: Callable[[int, int], bytes]) -> str:
 def fingerprints_in(folder: Path) -> dict[str, str]:
     """Returns a short digest of each weight file in `folder`, by file name and oldest first.
 
-    A witness stores these, to show which saved files it was recorded beside.
+    Each covers the file's size and 64 KiB of its content. Subfolders are not searched. A witness
+    stores these, to show which saved files it was recorded beside.
     """
     paths = [p for p in folder.glob("*") if p.suffix in _WEIGHT_SUFFIXES and p.name != WITNESS]
     paths = sorted(filter(Path.is_file, paths), key=lambda path: path.stat().st_mtime_ns)

@@ -50,18 +50,20 @@ def _isolate_blocks(model: nn.Module) -> Iterator[list[dict[str, Any]]]:
     """Replaces each transformer block's input with seeded noise, and samples its hidden states.
 
     Each block is thus measured without the rounding errors of those before it. Yields the list that
-    collects samples of each block's original input and of its output, in the order of the calls.
-    That order, unlike the blocks' names, is the same in every version of transformers.
+    collects up to 1,024 samples of each block's original input and of its output, in the order of
+    the calls. That order, unlike the blocks' names, is the same in every version of transformers.
     """
     samples: list[dict[str, Any]] = []
 
     def keep(name: str, side: str, hidden: torch.Tensor) -> None:
+        """Stores a sample of a transformer block's "input" or "output", unless there are 1,024."""
         if len(samples) < _MAX_SAMPLES:
             samples.append(
                 {"name": name, "side": side, "values": _sample_hidden_state(hidden, len(samples))}
             )
 
     def before(name: str, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Samples the hidden state that enters a transformer block, and replaces it with noise."""
         hidden = args[0] if args else kwargs.get("hidden_states")
         if not _is_hidden_state(hidden):
             return None
@@ -74,6 +76,7 @@ def _isolate_blocks(model: nn.Module) -> Iterator[list[dict[str, Any]]]:
         return args, kwargs | {"hidden_states": forced}
 
     def after(name: str, _: nn.Module, __: Any, output: Any) -> None:
+        """Samples the hidden state that leaves a transformer block."""
         if _is_hidden_state(hidden := next(float_tensors_in(output), None)):
             keep(name, "output", hidden)  # type: ignore[arg-type]
 
@@ -142,8 +145,9 @@ def _main_output(output: Any, method: str) -> torch.Tensor:
 def sample_small_modules(model: nn.Module) -> Iterator[dict[str, Any]]:
     """Yields the model's RoPE frequencies, and its activation functions' values from -4 to 4.
 
-    Each comes as a dict of `name`, `kind` and `values`. They are measured on their own because, in
-    16 bits, a transformer block's output may hide a change to them.
+    Each comes as a dict of `name`, `kind` and `values`. An activation that has weights, or works
+    along an axis, is skipped. They are measured on their own because, in 16 bits, a transformer
+    block's output may hide a change to them.
     """
     points = torch.linspace(-4, 4, 17, dtype=torch.float32, device="cpu")
     for path, module in model.named_modules():

@@ -40,8 +40,9 @@ def token_ids(model: Any, from_texts: Sequence[int], vocabulary: int) -> list[in
     """Returns a sequence of token ids to test a model on: `from_texts`, then seeded random ids.
 
     `from_texts` are the ids of encoded texts. Only ids below `vocabulary` are used. Special ids
-    that the config names, such as an image's placeholder, are left out. The sequence is cut to fit
-    the model's context, and for an encoder-decoder it ends in the config's EOS id, if there is one.
+    that the config names, such as an image's placeholder, are left out. The sequence has at most
+    256 ids, or fewer if the model's context is shorter; `from_texts` is cut to leave room for
+    random ones. For an encoder-decoder it ends in the config's EOS id, if there is one.
     """
     config, length = model.config.get_text_config(decoder=True), max_tokens(model)
     placeholders = {
@@ -117,7 +118,7 @@ def build_arguments(
 
     Each entry of `inputs` is `{"ids": rows}` for integers, or `{"noise": shape}` for seeded noise.
     The tensors are on the model's device. Noise has the dtype of the model's convolutions, or else
-    of its first float weight.
+    of its first float weight. `use_cache=False` is added if the method takes it.
     """
     first = next(model.parameters())
     floats = [each for each in model.parameters() if each.is_floating_point()]

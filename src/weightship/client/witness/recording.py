@@ -96,7 +96,7 @@ def _build_record(model: nn.Module, processor: Any, prompts: Sequence[str]) -> d
         with _collect_dtypes(hf_model) as dtypes:
             passes, failures = _record_passes(entry, hf_model, ids, tokens)
         small = list(
-            {_small_module_key(each): each for each in sample_small_modules(hf_model)}.values()
+            {_kind_and_values(each): each for each in sample_small_modules(hf_model)}.values()
         )
         reshard(model)
         weights, schemes = _record_weights(model, hf_model)
@@ -145,11 +145,11 @@ def _is_peft_model(module: nn.Module) -> bool:
 
 
 def _probe_ids(hf_model: Any, tokenizer: Any, prompts: Sequence[str]) -> tuple[list[int], int]:
-    """Returns the token ids to test `hf_model` on, and the number of real tokens that it has.
+    """Returns the token ids to test `hf_model` on, at most 256, and the size of its vocabulary.
 
-    The ids encode `prompts` or built-in texts, if there is a tokenizer, followed by seeded random
-    ids. The number leaves out embedding rows past the tokenizer's last id. A model with no
-    vocabulary gives `([], 0)`.
+    The ids encode the start of `prompts` or of built-in texts, if there is a tokenizer, followed by
+    seeded random ids. The size leaves out embedding rows past the tokenizer's last id. A model with
+    no vocabulary gives `([], 0)`.
     """
     rows = getattr(hf_model.config.get_text_config(decoder=True), "vocab_size", None)
     if not isinstance(rows, int):
@@ -166,7 +166,7 @@ def _probe_ids(hf_model: Any, tokenizer: Any, prompts: Sequence[str]) -> tuple[l
 
 @contextlib.contextmanager
 def _collect_dtypes(hf_model: nn.Module) -> Iterator[set[torch.dtype]]:
-    """Yields a set that collects the float types in which the model computes during the block.
+    """Yields a set that collects the float types that the model computes in, in the `with` block.
 
     It starts with float32, and on CUDA with float16 too, which is as precise as TF32.
     """
@@ -175,6 +175,7 @@ def _collect_dtypes(hf_model: nn.Module) -> Iterator[set[torch.dtype]]:
         dtypes.add(torch.float16)  # TF32 has as many digits, and is on for convolutions.
 
     def note(module: nn.Module, _: Any, output: Any) -> None:
+        """Adds bfloat16 or float16 to `dtypes`, if the module returned it or computes in it."""
         for dtype in (getattr(output, "dtype", None), vars(module).get("compute_dtype")):
             if dtype in (torch.bfloat16, torch.float16):
                 dtypes.add(dtype)
@@ -198,6 +199,7 @@ def _record_passes(
     """
 
     def forward(**arguments: Any) -> Any:
+        """Runs the model's forward pass, and raises any error only once FSDP has cleaned up."""
         with defer_forward_errors(entry):
             return entry(**arguments)
 
@@ -234,9 +236,10 @@ def _record_pass(
 ) -> dict[str, Any]:
     """Runs `hf_model` on one test input, and returns a witness's record of that run.
 
-    The record has the inputs and a sample of the output. With `is_isolating`, each transformer
-    block is fed noise and is sampled too. If that is off and the output is logits over tokens, the
-    sample has the largest ones among the first `token_count` ids; otherwise its columns are seeded.
+    The record has the inputs, and up to 64 rows of the output with up to 32 values from each. With
+    `is_isolating`, each transformer block is fed noise and is sampled too. If that is off and the
+    output is logits over tokens, the values are the largest among the first `token_count` ids;
+    otherwise they are picked by a seed.
     """
     answer, blocks = run_probe(call, hf_model, method, inputs, is_isolating=is_isolating)
     rows = sample_indices("answer", len(answer), _ANSWER_ROWS)
@@ -266,11 +269,11 @@ def _record_pass(
 def _record_weights(
     model: nn.Module, hf_model: Any
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Samples and sketches each weight of `hf_model`, the transformers model inside `model`.
+    """Samples and sums up each non-empty weight of `hf_model`, the transformers model in `model`.
 
-    Returns a witness's record of each weight, and the list of quantisation schemes that those
-    records refer to. Raises ValueError, after every weight has been visited, if one could not be
-    read.
+    Returns a witness's record of each, and the list of quantisation schemes that those records
+    refer to. If a weight cannot be read, ValueError is raised only after the last one, so that
+    other ranks are not left waiting.
     """
     count = sum(len(module._parameters) for module in hf_model.modules())
     side = max(2, min(_MAX_SIDE, math.isqrt(_WEIGHT_SAMPLES // max(count, 1))))
@@ -310,10 +313,10 @@ class _Sketches:
         self._group, self._count = 1, 0
 
     def add(self, weight: Weight) -> None:
-        """Sketches `weight` with any LoRA update, and appends the sketch to `self.all`.
+        """Appends to `self.all` the sketch of `weight`: a few weighted sums for each group of rows.
 
-        If the sketches together grow too large, they are all shrunk by doubling the number of rows
-        that are summed as one group.
+        The sums include any LoRA update. If the sketches together grow too large, they are all
+        shrunk by doubling the number of rows in a group.
         """
         sums = row_sums(weight.matrix())
         self.all.append(sketch_of(weight.with_update(sums), self._group))
@@ -329,8 +332,9 @@ def _weight_record(weight: Weight, side: int, schemes: list[dict[str, Any]]) -> 
     """Returns a witness's record of one weight, with fields such as its shape and a grid of values.
 
     The base values and any LoRA update are stored separately. The grid's rows and columns are
-    seeded, and `side` sets their number. A quantised weight's record holds the index of its
-    quantisation scheme in `schemes`, to which a new scheme is appended.
+    seeded, and there are about `side` of each, with more rows for a narrow weight or an embedding.
+    A quantised weight's record holds the index of its quantisation scheme in `schemes`, to which a
+    new scheme is appended.
     """
     height = weight.shape[0] if weight.shape else 1
     columns = sample_indices(f"columns of {weight.name}", weight.width, side)
@@ -363,12 +367,12 @@ def _weight_record(weight: Weight, side: int, schemes: list[dict[str, Any]]) -> 
     return record
 
 
-def _small_module_key(small_module: dict[str, Any]) -> object:
+def _kind_and_values(sample: dict[str, Any]) -> object:
     """Returns a hashable key for a sampled RoPE table or activation function, to drop duplicates.
 
     The key is its kind and its values, without its name.
     """
-    return small_module["kind"], *small_module["values"].tolist()
+    return sample["kind"], *sample["values"].tolist()
 
 
 def _dtype_name(dtype: torch.dtype) -> str:
@@ -377,5 +381,5 @@ def _dtype_name(dtype: torch.dtype) -> str:
 
 
 def _reason(error: Exception) -> str:
-    """Returns the start of an error's message, or its type's name if the message is empty."""
+    """Returns an error's first line, cut at 300 characters, or its type's name if it has none."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

@@ -53,11 +53,12 @@ def refuse_split_model(hf_model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Prepares a model that is being trained for test passes in the block, and restores it after.
+    """Prepares a model in training for test passes in the `with` block, and restores it after.
 
-    Gradients are off, and modules are in evaluation mode. 4-bit modules are put in training mode
-    instead, since bitsandbytes may repack them for good once evaluated. The modes, the random
-    states and RoPE's caches are put back afterwards.
+    Gradients and torch.compile are off, and modules are in evaluation mode. 4-bit modules are put
+    in training mode instead, since bitsandbytes may repack them for good once evaluated. Afterwards
+    the modes, the random states and RoPE's caches are put back, and weights that FSDP2 gathered are
+    freed.
     """
     devices = {p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")}
     with contextlib.ExitStack() as stack:
@@ -84,7 +85,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def preserve_tokenizer_limits(tokenizer: Any) -> Iterator[None]:
-    """Restores a tokenizer's truncation and padding after the block.
+    """Restores a tokenizer's truncation and padding after the `with` block.
 
     Encoding a text resets both, and the tokenizer would then be saved without them.
     """

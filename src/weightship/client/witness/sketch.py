@@ -65,7 +65,10 @@ class Sketch:
     group: int
 
     def in_groups_of(self, group: int) -> "Sketch":
-        """Returns a coarser sketch whose groups have `group` rows, a multiple of `self.group`."""
+        """Adds up this matrix summary's sums into larger groups of rows, and returns the result.
+
+        Each new group has `group` rows, which must be a multiple of `self.group`.
+        """
         count = min(group // self.group, len(self.sums))
         spare = -len(self.sums) % count
         sums = functional.pad(self.sums, (0, 0, 0, spare)).view(-1, count, SUMS_PER_GROUP)
@@ -74,29 +77,30 @@ class Sketch:
 
 
 def sketch_of(rows: RowSums, group: int) -> Sketch:
-    """Builds a matrix's sketch from its per-row sums, by adding them up in groups of `group` rows.
+    """Returns the summary that a witness stores of a matrix: its sums for each `group` rows.
 
-    Each row is first multiplied by seeded random factors.
+    `rows` has the sums of each single row. Its weighted sums are multiplied by seeded random
+    factors before they are added up.
     """
     sums = rows.products * _factors("rows", len(rows.products))
     return Sketch(sums, rows.squares, rows.precision, 1).in_groups_of(group)
 
 
 def column_factors(width: int) -> torch.Tensor:
-    """Returns the seeded random factors by which a sketch weights each of a matrix's columns.
+    """Returns seeded random factors for a matrix's `width` columns, to weight each row's sums.
 
-    The shape is (width, SUMS_PER_GROUP).
+    The shape is (width, 4), since a witness takes four differently weighted sums of a row.
     """
     return _factors("columns", width)
 
 
 def rows_per_tile(width: int) -> int:
-    """Returns how many rows of `width` elements to process at a time when sketching a matrix."""
+    """Returns how many rows of `width` elements to sum at a time: about 2**19 elements' worth."""
     return max(_TILE_ELEMENTS // width, 1)
 
 
 def row_sums(matrix: torch.Tensor) -> RowSums:
-    """Returns randomly weighted sums and the sum of squares of each row of `matrix`, to sketch it.
+    """Returns randomly weighted sums and the sum of squares of each row of `matrix`.
 
     They are computed on the matrix's device. A trainer may have turned on TF32, which rounds all
     but bfloat16 values. So a matrix that is not bfloat16 is multiplied in float64, where the device
@@ -115,7 +119,7 @@ def row_sums_by_tile(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
 ) -> RowSums:
-    """Returns randomly weighted sums and the sum of squares of each row of a matrix, to sketch it.
+    """Returns randomly weighted sums and the sum of squares of each row of a matrix.
 
     The matrix has `shape`, and comes in `tiles` of consecutive whole rows. The sums are computed in
     `dtype` on `device`.
@@ -144,7 +148,7 @@ def _fits(tile: torch.Tensor, dtype: torch.dtype) -> bool:
 
 
 def _factors(seed: str, count: int) -> torch.Tensor:
-    """Returns seeded random factors for a sketch, in the shape (count, SUMS_PER_GROUP).
+    """Returns seeded random factors of shape (count, 4), to weight a matrix's rows or columns.
 
     They have either sign and a size from 1/2 to 1, so that none is small enough to hide a change.
     bfloat16 holds them exactly. A larger `count` only adds rows at the end.

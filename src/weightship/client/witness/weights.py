@@ -82,7 +82,7 @@ class Weight:
 
     @property
     def row_length(self) -> int:
-        """Returns the length of a row when the weight is laid out for a sketch, by `matrix`.
+        """Returns the length of a row when `matrix` lays the weight out with a row per output.
 
         That is the number of inputs to one output, or 1 for a vector.
         """
@@ -99,7 +99,7 @@ class Weight:
         return _elements(self.values(), rows, columns)
 
     def matrix(self) -> torch.Tensor:
-        """Returns the weight as a matrix with a row for each output, as a sketch needs it.
+        """Returns the weight as a matrix with a row for each output.
 
         GPT-2's Conv1D is transposed, and stacked experts come one below the other. An adapter's
         update is not included.
@@ -108,7 +108,7 @@ class Weight:
         return values.T if self.is_input_first else values.reshape(-1, self.row_length)
 
     def with_update(self, sums: RowSums) -> RowSums:
-        """Adds an adapter's update to `sums`, the per-row sums for this weight's sketch.
+        """Adds an adapter's update to `sums`, the randomly weighted sums of this weight's rows.
 
         Returns the new sums, or `sums` itself if the weight has no update. The sums of squares stay
         those of the base weight.
@@ -122,8 +122,8 @@ class Weight:
 def weights_of(module: Any, prefix: str = "") -> Iterator[Weight]:
     """Yields each float or quantised weight in a module, with any adapter's update beside it.
 
-    Under FSDP, every rank must iterate to the end, and each weight is readable only until the next
-    one is yielded.
+    Buffers count as weights, unless they are non-persistent. Under FSDP, every rank must iterate to
+    the end, and each weight is readable only until the next one is yielded.
     """
     with unwrapped(module) as inner:
         children = inner._modules
@@ -142,15 +142,18 @@ def weights_of(module: Any, prefix: str = "") -> Iterator[Weight]:
 
 
 def is_transposed(module: Any) -> bool:
-    """Tells whether a module stores its weight as (inputs, outputs).
+    """Tells whether a module is GPT-2's Conv1D, which stores its weight as (inputs, outputs).
 
-    GPT-2's Conv1D does, also where bitsandbytes has replaced it.
+    A bitsandbytes layer that has replaced a Conv1D counts too.
     """
     return getattr(module, "source_cls", type(module)).__name__ == "Conv1D"
 
 
 def _plain_weights(module: Any, prefix: str) -> Iterator[Weight]:
-    """Yields the weights of a module that is no PEFT layer, and then those of its children."""
+    """Yields the float or quantised weights of a non-PEFT module, and then those of its children.
+
+    Buffers count as weights, unless they are non-persistent.
+    """
     skipped = module._non_persistent_buffers_set
     for key, tensor in (*module._parameters.items(), *module._buffers.items()):
         if key == "weight" and is_quantised(module):
@@ -215,6 +218,7 @@ def _parameter_update(wrappers: list[Any]) -> Update:
     """
 
     def deltas() -> Iterator[torch.Tensor]:
+        """Yields the update of each active, unmerged LoRA on the parameter, in float32."""
         for layer in wrappers:
             twin = _float32_twin(layer, only=layer.get_param())
             for name in () if twin.merged or twin.disable_adapters else twin.active_adapters:
@@ -222,9 +226,11 @@ def _parameter_update(wrappers: list[Any]) -> Update:
                     yield twin.get_delta_weight(name)
 
     def at(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        """Returns the summed LoRA updates' elements at each (row, column) pair."""
         return sum((_elements(delta, rows, columns) for delta in deltas()), torch.zeros(len(rows)))
 
     def times(columns: torch.Tensor) -> torch.Tensor:
+        """Returns the summed LoRA updates times `columns`, with stacked experts' rows in turn."""
         products = ((delta @ columns.to(delta)).flatten(0, -2).cpu() for delta in deltas())
         return sum(products, columns.new_zeros(()))
 
@@ -313,8 +319,8 @@ def _input_shape(layer: Any) -> torch.Size:
 def _float32_twin(layer: Any, only: torch.Tensor | None = None) -> Any:
     """Returns a dequantised float32 copy of a PEFT layer, on which to measure its adapter's update.
 
-    If `only` is not None, just the adapter's tensors are copied, and the base module's are left
-    empty.
+    Its convolutions have no padding or dilation. If `only` is not None, just the adapter's tensors
+    are copied, and the base module's are left empty.
     """
     module = layer.get_base_layer()
     largest = max(parameter.numel() for parameter in module.parameters())
@@ -322,6 +328,11 @@ def _float32_twin(layer: Any, only: torch.Tensor | None = None) -> Any:
     of_base = {id(each) for each in module.modules()} if only is not None else ()
 
     def convert(holder: Any, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the copied layer's version of `tensor`, which the module `holder` owns.
+
+        That is in float32, unless it is quantised or not a float. With `only`, a tensor of the base
+        module becomes an empty one.
+        """
         if id(holder) in of_base:
             return torch.empty(0, dtype=torch.float32, device=device or tensor.device)
         is_packed = is_quantised(holder) and tensor is holder._parameters.get("weight")

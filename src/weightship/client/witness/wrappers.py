@@ -38,13 +38,18 @@ def reshard(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def defer_forward_errors(model: nn.Module) -> Iterator[None]:
-    """Holds back the first error inside an FSDP unit's forward pass, and raises it after the block.
+    """Holds back the first error in an FSDP-wrapped forward pass until the `with` block ends.
 
-    FSDP cleans up after a unit that returns, and is unusable after one that raises.
+    FSDP cleans up after a module that returns, and is unusable after one that raises. So the
+    failing module, and those called after it, return None instead.
     """
     errors: list[Exception] = []
 
     def guarded(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls `forward`, or returns None if it raises or an earlier call has raised.
+
+        The error is stored in `errors`.
+        """
         try:
             return None if errors else forward(*args, **kwargs)
         except Exception as error:
@@ -73,7 +78,7 @@ def _is_fsdp_unit(module: nn.Module) -> bool:
 def unwrapped(module: Any) -> Iterator[Any]:
     """Yields the module inside the wrappers of FSDP1, activation checkpointing and torch.compile.
 
-    Within the block, the parameters that those FSDP1 wrappers have flattened are whole.
+    Within the `with` block, the parameters that those FSDP1 wrappers have flattened are whole.
     """
     with contextlib.ExitStack() as stack:
         while inner := next((name for name in _INNER if name in module._modules), None):
@@ -111,6 +116,7 @@ def copy_module(module: Any, convert: Callable[[Any, torch.Tensor], torch.Tensor
                 vars(twin)[key] = value
 
         def own(holder: Any, tensor: torch.Tensor) -> torch.Tensor:
+            """Returns `convert(holder, tensor)`, on a copy of the tensor if FSDP1 will free it."""
             return convert(holder, copy.deepcopy(tensor) if is_freed_soon else tensor)
 
         for key in ("_parameters", "_buffers"):
@@ -144,7 +150,10 @@ def int8_scales(module: Any) -> torch.Tensor:
 
 
 def is_quantised(module: nn.Module) -> bool:
-    """Tells whether a module's weight is quantised, by bitsandbytes or another library."""
+    """Tells whether a module's weight is quantised, by bitsandbytes or another library.
+
+    The signs are a one-byte dtype, a torchao tensor, a 4-bit `quant_state`, or a `qweight` buffer.
+    """
     weight = module._parameters.get("weight")
     is_narrow = weight is not None and (
         weight.element_size() == 1 or "torchao" in str(type(weight))

@@ -219,6 +219,7 @@ class _Codes(Tensor):
         width, read, scheme = self.shape[1], self.source.reader(on_read), self.scheme
 
         def read_rows(first: int, last: int) -> torch.Tensor:
+            """Returns the rows from `first` up to but not including `last`, quantised to 8 bits."""
             rows = read(first * width, last * width).float().view(-1, width)
             codes = rows / _row_scales(rows, scheme.divisor, self.scale_dtype).float()
             codes = codes.clamp_(scheme.low, scheme.high)

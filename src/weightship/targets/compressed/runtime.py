@@ -58,7 +58,8 @@ def find_float16_overflow(
 def _loaded_model(folder: Path, class_name: str, threads: int, **options: Any) -> Iterator[Any]:
     """Loads the folder as transformers' class `class_name`, and yields the model.
 
-    A missing tensor, and any failure while loading or inside the block, raises CheckFailed.
+    Gradients are off in the `with` block, and torch is set to `threads` threads for good. A missing
+    tensor, and any failure while loading or in that block, raises CheckFailed.
     """
     import torch
     import transformers

@@ -188,7 +188,7 @@ class CompressedTarget(Target):
         return [["vllm", "serve", folder, "--served-model-name", serving_name(name)]]
 
     def _criteria(self) -> tuple[Match, Quality]:
-        """Returns the two bounds that the FP8 or int8 export's logits must meet.
+        """Returns the two criteria that the FP8 or int8 export's logits must meet.
 
         The first demands a close match with the export's own dequantised weights. The second limits
         the mean KL from the unquantised model.

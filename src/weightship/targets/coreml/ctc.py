@@ -143,9 +143,10 @@ def _possible_heads(block: Message) -> Iterator[Head]:
 def _projection_behind(name: str, producers: Mapping[str, Message]) -> tuple[int | None, bool]:
     """Traces the Core ML tensor `name` back to the linear, matmul or conv op that it comes from.
 
-    Only ops such as reshape, add and softmax may lie between. `producers` gives the op that makes
-    each tensor. Returns that projection's number of output features, or None if there is no
-    projection, and whether a softmax was passed on the way.
+    Only ops such as reshape, add and softmax may lie between, and only the first computed input of
+    each is followed. `producers` gives the op that makes each tensor. Returns that projection's
+    number of output features, or None if there is no projection, and whether a softmax was passed
+    on the way.
     """
     normalised = False
     for _ in producers:  # Bounded, for a graph that defines a name twice.

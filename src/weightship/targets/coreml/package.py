@@ -55,6 +55,7 @@ class Package:
         return {**self.files, self.graph_path: content}
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles only the package's label and files, so that unpickling parses the graph again."""
         return _parse_package, (
             self.label,
             self.files,

@@ -77,7 +77,11 @@ class CoreMLTarget(Target):
         """
 
         def with_need(check: Check) -> Check:
-            """Makes a skipped NumPy check hold the release, unless Core ML ran the graph."""
+            """Returns `check`, marked to hold the release back if nothing has run the graph.
+
+            Only the skipped NumPy check of the encoder's values is marked, and only if Core ML did
+            not run the graph either.
+            """
             # A graph that neither of the two has run holds the release.
             if check.name == VALUES_CHECK and "passed" not in (check.status, on_apple.status):
                 return not_run(check.name, check.detail, Need(runtime=_RUNTIME))

@@ -53,7 +53,7 @@ def require_supported(plan: Plan, converter: Path, llama_cpp: LlamaCpp) -> None:
 
 
 def _converter_modules(converter: Path) -> dict[str, str]:
-    """Maps each transformers class that llama.cpp's converter knows to the module that handles it.
+    """Maps each text model class that llama.cpp's converter knows to the module that handles it.
 
     The table is read from the source code in the folder `converter`, which is not imported. Raises
     InputError if it is not there.
@@ -83,7 +83,8 @@ def _name_in_gguf(converter: Path, module: str, architecture: str) -> str | None
 def _can_load_architecture(llama_cpp: LlamaCpp, name: str) -> bool:
     """Tells whether llama.cpp knows the architecture that GGUF calls `name`, such as "llama".
 
-    It runs llama-quantize on a temporary GGUF file that holds nothing but that name.
+    It runs llama-quantize on a temporary GGUF file that holds nothing but that name, and returns
+    True unless that reports an unknown or unsupported architecture.
     """
     import gguf
 

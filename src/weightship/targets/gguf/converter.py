@@ -183,11 +183,11 @@ def _override_metadata(writer: Any, metadata: Mapping[str, Value]) -> None:
 
 
 def _stream_unchanged_tensors(model: Any) -> None:
-    """Patches llama.cpp's converter object, `model`, to stream the tensors that it only renames.
+    """Patches llama.cpp's converter object, `model`, to stream tensors from disk where it can.
 
-    Unpatched, it holds each tensor whole in float32: 2 GB for the embedding of an 8B Llama. The
-    bytes written do not change. The patch also drops GPT-2's stored causal masks, on which the
-    converter fails.
+    Those are the tensors that it only renames, casts or cuts to their first rows. Unpatched, it
+    holds each tensor whole in float32: 2 GB for the embedding of an 8B Llama. The bytes written do
+    not change. The patch also drops GPT-2's stored causal masks, on which the converter fails.
     """
     modify, add = model.modify_tensors, model.gguf_writer.add_tensor
     unchanged = {}

@@ -158,9 +158,9 @@ def record_replies(
 ) -> Replies:
     """Records each GGUF file's likeliest next tokens, by which to recognise a server that runs it.
 
-    `files` is keyed by file type. The first file generates a short greedy reply to the first
-    prompt, ending at any of `stops`. Each file's likeliest next tokens are then recorded after each
-    prompt, and after each token of that one reply.
+    `files` is keyed by file type. The first file generates a greedy reply of up to 20 tokens to the
+    first prompt, ending at any of `stops`. Each file's likeliest next tokens are then recorded
+    after each prompt, and after each token of that one reply.
     """
     replies: list[list[int]] = [[] for _ in prompts]
     top_k: dict[str, list[list[TopK]]] = {}

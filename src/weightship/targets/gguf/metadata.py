@@ -76,8 +76,9 @@ def should_add_bos(tokenizer: Any) -> bool:
 def has_space_only_at_start(tokenizer: Any) -> bool:
     """Tells whether the tokenizer puts a space before a text, but not after a special token.
 
-    Mistral's does. llama.cpp can only add the space in both places or in neither, so the caller has
-    to choose between matching chat prompts and matching plain text.
+    The sign is that "a" gets other ids after the EOS token than alone. Mistral's tokenizer does
+    this. llama.cpp can only add the space in both places or in neither, so the caller has to choose
+    between matching chat prompts and matching plain text.
     """
     special = tokenizer.eos_token
     return bool(special) and encode(tokenizer, f"{special}a")[1:] != encode(tokenizer, "a")

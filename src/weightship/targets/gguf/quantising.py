@@ -49,6 +49,7 @@ class Ggml:
     """Calls ggml's own routines for turning rows of floats into quantised blocks and back."""
 
     def __init__(self, llama_cpp: LlamaCpp) -> None:
+        """Loads llama.cpp's libggml-base with ctypes, and declares the signatures that are used."""
         self._library = ctypes.CDLL(str(llama_cpp.library("ggml-base")))
         self._library.ggml_get_type_traits.restype = ctypes.POINTER(_TypeTraits)
         pointer, count = ctypes.c_void_p, ctypes.c_int64

@@ -208,8 +208,9 @@ class GgufTarget(Target):
     def replies(self, folder: Path, prompts: Sequence[list[int]], stops: list[int]) -> Replies:
         """Returns each released GGUF file's likeliest next tokens after the tokenized `prompts`.
 
-        The result also holds a short greedy reply to the first prompt, which ends at any of
-        `stops`. `verify --server` uses them to recognise a server that runs one of the files.
+        The result also holds a greedy reply of up to 20 tokens to the first prompt, which ends at
+        any of `stops`. `verify --server` uses them to recognise a server that runs one of the
+        files.
         """
         from weightship.targets.gguf.libllama import record_replies
 
@@ -233,7 +234,7 @@ class GgufTarget(Target):
         return tuple(dict.fromkeys(("F16", *self.settings.types)))
 
     def _criterion(self, file_type: str) -> Match | Quality:
-        """Returns how close a GGUF file's logits must be to the saved model's.
+        """Returns the criterion by which a GGUF file's logits are compared with the saved model's.
 
         The F16 file must match closely. Any other type only has a limit on the mean KL, from
         `gguf.max_kl` or the default for that type.
@@ -254,7 +255,10 @@ class GgufTarget(Target):
         return remark(f"`gguf/` has GGUF files{part}: {', '.join(self.settings.types)}.")
 
     def _require_free_space(self, model: SavedModel, folder: Path) -> None:
-        """Raises InputError unless `folder`'s disk has room for the GGUF files, F16 included."""
+        """Raises InputError if `folder`'s disk has less room than the GGUF files may need.
+
+        The need is an upper estimate, and includes the F16 file.
+        """
         bits = sum(
             next(n for k, n in _BITS_PER_WEIGHT.items() if t.startswith(k)) for t in self._types
         )
@@ -269,7 +273,10 @@ class GgufTarget(Target):
 
 
 def _command_name(name: str, installed: Path | None) -> str:
-    """Returns the program's `installed` path if it has one and is not on PATH, or else `name`."""
+    """Returns how to call a program: by `name` if that is on PATH, else by its `installed` path.
+
+    If `installed` is None, it returns `name` all the same.
+    """
     return str(installed) if installed and not shutil.which(name) else name
 
 

@@ -96,11 +96,11 @@ class MlxTarget(Target):
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
         """Checks the MLX export in `folder` against the saved model, or raises CheckFailed.
 
-        Its tensors must be the saved ones, or exactly their quantisation. Then mlx-lm runs it. The
-        saved weights must answer there as they do in transformers. A quantised export must also
-        answer as its own dequantised weights do, and stay within a KL limit of the saved model. A
-        float16 export must not overflow. The checks that run the model are "not run" if it does not
-        fit in memory.
+        Its tensors must be the saved ones, or exactly their quantisation. Then mlx-lm runs it on up
+        to 64 tokens. The saved weights must answer there as they do in transformers. A quantised
+        export must also answer as its own dequantised weights do, and stay within a KL limit of the
+        saved model. A float16 export must not overflow. The checks that run the model are "not run"
+        if it does not fit in memory.
         """
         from weightship.checks import float16
         from weightship.targets.mlx.runtime import (
@@ -110,7 +110,7 @@ class MlxTarget(Target):
         )
 
         assert reference is not None
-        model, quality = reference.model, self._quality()
+        model, quality = reference.model, self._quality_criterion()
         count = run_isolated(compare_with_source, folder.parent, folder, without=("torch",))
         detail = f"each of {count} tensors is the saved one, or what quantising that gives"
         checks = [passed("mlx tied to the saved model", detail)]
@@ -138,8 +138,11 @@ class MlxTarget(Target):
         """Returns the command that serves the folder with mlx-lm's server."""
         return [["mlx_lm.server", "--model", folder]]
 
-    def _quality(self) -> Quality | None:
-        """Returns the export's limit on mean KL from the saved model, or None if unquantised."""
+    def _quality_criterion(self) -> Quality | None:
+        """Returns the criterion that limits the export's mean KL from the saved model.
+
+        Its limit is `mlx.max_kl`, or the default for `mlx.bits`. An unquantised export gives None.
+        """
         if self.settings.bits == "none":
             return None
         max_kl = self.settings.max_kl or _DEFAULT_MAX_KL[self.settings.bits]

@@ -110,6 +110,7 @@ class _ExportableModel(torch.nn.Module):
     """
 
     def __init__(self, source: Source) -> None:
+        """Loads the saved model in float32 for inference, and chooses the ONNX graph's inputs."""
         super().__init__()
         self.is_pooled = (source.folder / "modules.json").exists()
         options = {"dtype": torch.float32, "attn_implementation": "eager"}

@@ -112,7 +112,7 @@ class OnnxTarget(Target):
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
         """Runs the ONNX graph in `folder`, and compares its outputs with the saved model's.
 
-        The graph runs in a worker process. A difference raises CheckFailed.
+        The graph runs in a worker process. A difference beyond the tolerance raises CheckFailed.
         """
         from weightship.targets.onnx import decoders, encoders
 
@@ -127,7 +127,10 @@ class OnnxTarget(Target):
 
 @torch_lock()
 def _is_decoder(model: Model) -> bool:
-    """Tells whether the model generates text, and is not a sentence-transformers embedder."""
+    """Tells whether the model is a decoder-only text generator, and not a sentence embedder.
+
+    An embedder is recognised by the modules.json of sentence-transformers.
+    """
     from weightship.model.architecture import is_text_generator
 
     return is_text_generator(model) and "modules.json" not in model.files

@@ -62,9 +62,9 @@ def check_agreement(converted: ConvertedBundle, speech: SpeechModel, precision: 
     """Checks a Core ML conversion's features and logits against transformers', on synthetic sound.
 
     Each function of the packages is run with NumPy on three sounds: one that fills its fixed-length
-    input, one that needs padding, and the shortest possible. `precision` sets the logits'
-    tolerance. Returns the preprocessor's check and the encoder's, each "not run" if NumPy cannot
-    evaluate the graph. A difference raises CheckFailed.
+    input, one that needs padding, and the shortest possible. Returns the preprocessor's check and
+    the encoder's, each "not run" if NumPy cannot evaluate the graph. An error beyond the tolerance,
+    which for logits depends on `precision`, raises CheckFailed.
     """
     feature_errors: list[float] = []
     logit_errors: list[float] = []

@@ -261,7 +261,7 @@ def _float16_after(signal: str) -> Any:
 
 @contextlib.contextmanager
 def _allow_one_element_casts() -> Iterator[None]:
-    """Patches coremltools, during the block, to cast a constant array of one element to a scalar.
+    """Patches coremltools, in the `with` block, to cast a one-element constant array to a scalar.
 
     coremltools 9.0 calls `int` on such arrays, which NumPy 2.4 refuses.
     """

@@ -25,6 +25,7 @@ class Preprocessor(nn.Module):
     """
 
     def __init__(self, extractor: Any) -> None:
+        """Takes `extractor`'s settings and mel filters, and builds the Fourier convolution."""
         super().__init__()
         size = extractor.n_fft
         self.hop, self.margin, self.size = extractor.hop_length, size // 2, size
