@@ -95,9 +95,10 @@ def check_integrity(checkpoint: Checkpoint, files: Files) -> None:
 def check_not_half_written(checkpoint: Checkpoint, files: Files) -> None:
     """Raises HalfWritten if a checkpoint has lost files, mixes two saves, or was cut short.
 
-    A file counts as cut short if it ends in zeros such as a stalled download leaves. Only the last
-    few bytes of each weight file are read, unless those are zeros. The first two checks are skipped
-    if the recipe's `files.known_whole` names any of the weight files.
+    A weight file counts as cut short if it ends in zeros such as a stalled download leaves; HCT
+    files are exempt. Only the last few bytes of each are read, unless those are zeros. A weight
+    file that the recipe's `files.known_whole` names is not read, and switches off the first two
+    checks.
     """
     in_doubt = _files_to_check(checkpoint, files)
     if len(in_doubt) == len(checkpoint.weights.files):
@@ -114,7 +115,8 @@ def check_read_evidence(
 ) -> None:
     """Raises HalfWritten if tensors failed their CRC-32, or held a stalled download's zeros.
 
-    It judges what was seen while the weights of `checkpoints` were read to write the release.
+    It judges what was seen while the weights of `checkpoints` were read to write the release. HCT
+    checkpoints are skipped.
 
     Args:
         files: The recipe's `files`, whose `known_whole` exempts a file.

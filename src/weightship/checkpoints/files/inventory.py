@@ -83,8 +83,9 @@ class InventoryScope:
 def take_inventory(checkpoint: Checkpoint, scope: InventoryScope) -> Checkpoint:
     """Classifies the files in a checkpoint's folder as copied, ignored or extra weights.
 
-    Returns the checkpoint with the recipe's `files.ignore` and `files.include` applied to its
-    `files`, and with `ignored`, `extra_weights`, `card` and `arguments` filled in.
+    Extra weights are weight files or adapters that lie beside the model's own. Returns the
+    checkpoint with the recipe's `files.ignore` and `files.include` applied to its `files`, and with
+    `ignored`, `extra_weights`, `card` (the README) and `arguments` (the trainer's) filled in.
 
     Raises:
         InputError: If a link would publish a file from outside the folder, or a file looks like
@@ -230,7 +231,7 @@ def _open_included_files(checkpoint: Checkpoint, files: Files) -> dict[str, File
 def _classify_contents(
     checkpoint: Checkpoint, folder: Folder, prefix: str, known: set[str], scope: InventoryScope
 ) -> Iterator[tuple[str, str | Location]]:
-    """Classifies the files in and below `folder` as ignored or as possible extra weights.
+    """Classifies the files in and below `folder` as ignored, or as weights beside the model's.
 
     It yields pairs of a path and either a reason to ignore it, such as "training state", or the
     `Location` of a weight file or an adapter. A subfolder may be classified whole, and its path
@@ -260,9 +261,9 @@ def _classify_subfolder(
 ) -> Iterable[tuple[str, str | Location]]:
     """Classifies the subfolder `name` of `parent`, as pairs of a path and a reason or a `Location`.
 
-    A reason says why the release ignores the path, and a `Location` points to extra weights. A
-    folder that is ignored whole, or is an adapter, gives one pair. Otherwise its contents are
-    classified one by one.
+    A reason says why the release ignores the path, and a `Location` points to weights other than
+    the model's own. A folder that is ignored whole, or is an adapter, gives one pair. Otherwise its
+    contents are classified one by one.
 
     Args:
         prefix: The path of `parent` inside the checkpoint's folder: empty, or ending in a slash.
@@ -299,9 +300,9 @@ def _classify_subfolder(
 
 
 def _is_in_shared_folder(checkpoint: Checkpoint) -> bool:
-    """Tells whether the checkpoint is a single file, whose folder may hold anything else.
+    """Tells whether the checkpoint was given as one file, other than a PEFT adapter's.
 
-    A PEFT adapter's file does not count, since the folder around it is that adapter's own.
+    The folder of such a file may hold anything else, whereas an adapter's folder is its own.
     """
     file = checkpoint.location.file
     return file is not None and file not in ADAPTER_FILES
@@ -310,7 +311,7 @@ def _is_in_shared_folder(checkpoint: Checkpoint) -> bool:
 def _classify_file(
     checkpoint: Checkpoint, folder: Folder, prefix: str, name: str, scope: InventoryScope
 ) -> str | Location:
-    """Returns why a release ignores the file `name`, or its location if it may hold extra weights.
+    """Returns why a release ignores the file `name`, or its location if it may hold more weights.
 
     `prefix` is the path of `folder` inside the checkpoint's folder.
     """
@@ -445,8 +446,8 @@ def _is_a_finished_save(folder: Folder) -> bool:
 def _is_trained_on(model: Checkpoint, folder: Folder, config: dict[str, object]) -> bool:
     """Tells whether the adapter in `folder` was trained on `model`, rather than merged into it.
 
-    That is so if the adapter's `config` names `model` as its base, and is no older than the model's
-    weights.
+    That is so if the base in the adapter's `config` is "." or has the same last path component as
+    `model`, and that config is no older than the model's weights.
     """
     named = str(config.get("base_model_name_or_path")).rstrip("/").rpartition("/")[2]
     is_later = folder.open(ADAPTER_CONFIG).written_at >= model.origin.written_at

@@ -62,7 +62,10 @@ _DATA_OF_CODE = (".pt", ".pth", ".bin", ".npy", ".npz", ".pkl", ".mvn", ".model"
 
 
 def is_vocabulary(name: str) -> bool:
-    """Tells whether a file's name is that of a tokenizer's vocabulary, such as tokenizer.json."""
+    """Tells whether a file's name is that of a tokenizer's vocabulary, such as tokenizer.json.
+
+    Any name that ends in `.model`, `.spm` or `.tiktoken` counts.
+    """
     return _VOCABULARY.fullmatch(name) is not None
 
 
@@ -176,6 +179,7 @@ def _modules_named_in(name: str, file: File) -> Iterator[str]:
     """Yields the path of the Python file for each `module.Class` string in a config file.
 
     Such strings occur in an `auto_map`, a custom pipeline, and a sentence transformer's modules.
+    Nothing is yielded unless the file's `name` is modules.json or ends in `config.json`.
     """
     if name.endswith("config.json") or name == "modules.json":
         text = read_text(file)

@@ -47,12 +47,12 @@ class _Part:
 
     @property
     def item_bytes(self) -> int:
-        """The size of one element."""
+        """The size of one element, in bytes."""
         return DTYPES[self.stored.dtype].size
 
     @property
     def row_bytes(self) -> int:
-        """The size of one row. For a convolution, a row is a whole filter."""
+        """The size of one row, in bytes. For a convolution, a row is a whole filter."""
         shape = self.stored.shape
         is_convolution = len(shape) > 2 and shape[-1] <= _WIDEST_KERNEL
         return self.item_bytes * math.prod(shape[1:] if is_convolution else shape[-1:])
@@ -122,9 +122,10 @@ def _weight_parts(tensors: Mapping[str, Tensor]) -> list[_Part]:
 
 
 def _is_weight(name: str, stored: Stored) -> bool:
-    """Tells whether stored bytes are weights, in which a long run of zeros would be suspect.
+    """Tells whether a tensor is not empty, and either holds floats or is named `*weight`.
 
-    Counters, ids and masks are zero as often as not. Integers named `weight` are quantised weights.
+    In those a long run of zeros is suspect, whereas counters, ids and masks are zero as often as
+    not. Integers named `weight` are quantised weights.
     """
     return stored.nbytes > 0 and ("float" in stored.dtype or name.endswith("weight"))
 
@@ -137,8 +138,9 @@ def _parts_in_file(parts: list[_Part], file: File) -> list[_Part]:
 def _is_cut_off(part: _Part, start: int) -> bool:
     """Tells whether a tensor's zeros from the file offset `start` to its end look like lost data.
 
-    They do not if they seem to be an embedding's rows of padding. Nor do they if a similar run of
-    zeros lies just before them, unless they are longer than `CHUNK_BYTES`.
+    They do not if they cover at most one element, or seem to be an embedding's rows of padding. Nor
+    do they if a similar run of zeros lies just before them, unless they are longer than
+    `CHUNK_BYTES`.
     """
     zeros = (part.stop - start) // part.item_bytes * part.item_bytes
     is_whole_rows = zeros % part.row_bytes == 0 or len(part.stored.shape) == 1
@@ -155,8 +157,9 @@ def _is_cut_off(part: _Part, start: int) -> bool:
 def _has_ragged_edge(part: _Part, start: int, stop: int) -> bool:
     """Tells whether the zeros from file offset `start` to `stop` begin or end mid-row in a tensor.
 
-    That is a sign of lost data. Vectors and short runs do not count. Nor does an end of the run
-    that has similar zeros just beyond it, as in a sparse matrix.
+    That is a sign of lost data. Vectors do not count, nor runs under 512 bytes or two rows. An end
+    of the run counts only if it zeroes at least four elements of its row, and has no similar zeros
+    just beyond it, as a sparse matrix would.
     """
     if part.row_bytes == part.stored.nbytes or stop - start < max(
         _SHORTEST_HOLE_BYTES, 2 * part.row_bytes
@@ -181,7 +184,7 @@ def _is_often_zero(part: _Part, others: list[_Part]) -> bool:
     """Tells whether it would be normal for the tensor `part` to be all zeros.
 
     That is so for a bias and for LoRA's zero-initialised factor, and where a counterpart among
-    `others`, such as the same weight in another layer, also starts with zeros.
+    `others`, such as the same weight in another layer, is zero too, judged by its first 4 KiB.
     """
     kind = _kind(part)
     return bool(_STARTS_AT_ZERO.search(part.name)) or any(

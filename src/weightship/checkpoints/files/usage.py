@@ -32,8 +32,9 @@ _NAMES_SHOWN = 40
 def drop_duplicate_weights(inputs: Inputs) -> Inputs:
     """Returns `inputs` with the weight files that only repeat a model's own marked as ignored.
 
-    An example is a pytorch_model.bin beside model.safetensors. Raises InputError if the base's
-    folder has any other extra weights, since nothing could put them into the model.
+    An example is a pytorch_model.bin beside model.safetensors; sampled values decide. Raises
+    InputError if the base's folder has any other further weights, since nothing could put them into
+    the model.
     """
     checkpoint, base = (
         found and _drop_duplicates_of(found) for found in (inputs.checkpoint, inputs.base)
@@ -45,10 +46,10 @@ def drop_duplicate_weights(inputs: Inputs) -> Inputs:
 
 
 def describe_file_usage(inputs: Inputs, released: Mapping[str, File]) -> Iterator[Change]:
-    """Yields `Change`s that list which files the release took from each input, and which it left.
+    """Yields report entries that say which files the release took from each input, and left.
 
-    The files left come with reasons. These changes are published in the release, so they name no
-    unrecognised file, whose name may be private.
+    The files left come with reasons, and each list is cut after 40 names. The entries are published
+    in the release, so they name no unrecognised file, whose name may be private.
 
     Args:
         released: The release's configs, tokenizer files and the like. An input's file that is not
@@ -75,9 +76,9 @@ def describe_file_usage(inputs: Inputs, released: Mapping[str, File]) -> Iterato
 def describe_unread_files(inputs: Inputs) -> Iterator[str]:
     """Yields a note for each input that has ignored files whose names may be private, listing them.
 
-    Those are files that no loader reads, and files other than weights that `files.ignore` names.
-    The notes go into the run's report and not into the release, since a file's name can give away
-    as much as its content.
+    Those are files that no loader reads, and files other than weights that `files.ignore` names. At
+    most 40 are named. The notes go into the run's report and not into the release, since a file's
+    name can give away as much as its content.
     """
     for role, found in inputs.by_role().items():
         if paths := [path for path, why in found.ignored.items() if _may_be_private(path, why)]:
@@ -85,9 +86,9 @@ def describe_unread_files(inputs: Inputs) -> Iterator[str]:
 
 
 def _drop_duplicates_of(checkpoint: Checkpoint) -> Checkpoint:
-    """Moves each of a checkpoint's `extra_weights` that repeats its main weights to `ignored`.
+    """Returns the checkpoint with the files that only repeat its main weights marked as ignored.
 
-    Returns the changed copy of the checkpoint.
+    They move from `extra_weights`, the other weights found in its folder, to `ignored`.
     """
     own = _by_plain_name(checkpoint) if checkpoint.extra_weights else {}
     copies = {
@@ -100,10 +101,10 @@ def _drop_duplicates_of(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _is_duplicate(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> bool:
-    """Tells whether `tensors` are a second copy of a model's `own` tensors, by sampled values.
+    """Tells whether `tensors` repeat some or all of a model's `own`, judged by sampled values.
 
-    The copy may have further names: a `.bin` stores tied tensors twice, and also buffers, where
-    safetensors leave both out.
+    A name that `own` lacks must be a known buffer, or hold the same values as a shared tensor: a
+    `.bin` stores buffers, and tied tensors twice, where safetensors leave both out.
     """
     shared = [tensors[name] for name in tensors if name in own]
     return (

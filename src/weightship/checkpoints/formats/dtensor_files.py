@@ -20,8 +20,9 @@ from weightship.tensors.views import Joined, Mosaic
 def gather_state_dict(files: Sequence[File]) -> dict[str, Tensor]:
     """Joins the DTensor shards that each FSDP rank saved with `torch.save` into whole lazy tensors.
 
-    `files` is in order of rank. Raises InputError if the files are damaged, are not of one save, or
-    are sharded by anything but FSDP.
+    `files` is in order of rank. A tensor that is no DTensor, such as a buffer, is taken from rank
+    0. Raises InputError if the files are damaged, are not of one save, or are sharded by anything
+    but FSDP.
     """
     ranks = [as_dict(read_torch_file(file)) for file in files]
     for file, saved in zip(files, ranks, strict=True):

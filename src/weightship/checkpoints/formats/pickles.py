@@ -119,6 +119,7 @@ def _in_turn(first: Callable[[Any], None], second: Callable[[Any], None]) -> Cal
     """Returns a pickle opcode handler that runs the handler `first` and then `second`."""
 
     def both(unpickler: Any) -> None:
+        """Calls the opcode handlers `first` and then `second` on the unpickler."""
         first(unpickler)
         second(unpickler)
 
@@ -185,10 +186,11 @@ class _Unpickler(pickle._Unpickler):
         self.stack.append(self.read(int.from_bytes(self.read(8), "little")))
 
     def _check_tuple(self) -> None:
-        """Raises UnpicklingError if the tuple just built nests too deeply or holds too many items.
+        """Raises UnpicklingError if the tuple just built holds tuples too deep or too large.
 
-        Python hashes tuples by unchecked recursion in C. A very deep key would crash it, and one
-        that holds the same tuple twice at each level would never finish.
+        The limits are `MAX_TUPLE_DEPTH`, and `MAX_NESTED_TUPLE_ITEMS` in all. Python hashes tuples
+        by unchecked recursion in C. A very deep key would crash it, and one that holds the same
+        tuple twice at each level would never finish.
         """
         made = self.stack[-1]
         inner = [self._tuple_sizes.get(id(t), (1, len(t))) for t in made if type(t) is tuple]

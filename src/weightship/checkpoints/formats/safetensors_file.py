@@ -75,7 +75,8 @@ def read_header(file: File) -> tuple[dict[str, Stored], Any]:
 def encode_header(tensors: Mapping[str, Tensor]) -> bytes:
     """Returns the bytes that start a safetensors file whose tensors follow in this order.
 
-    The header is padded with spaces, so that the data starts at a multiple of 8 bytes.
+    The header has the metadata `{"format": "pt"}`. It is padded with spaces, so that the data
+    starts at a multiple of 8 bytes.
     """
     header: dict[str, object] = {_METADATA: {"format": "pt"}}
     offset = 0

@@ -131,7 +131,7 @@ def _tensor_dicts(saved: Any) -> Iterator[tuple[str, dict[str, Tensor | Unreadab
     """Yields the dotted key and the tensors of each dict in `saved` that holds tensors by name.
 
     `saved` is the content of a torch file, and itself has the key "". It is searched breadth first,
-    down to `MAX_DEPTH` levels.
+    down to `MAX_DEPTH` levels. A dict that was saved under two keys comes only under the first.
     """
     level: list[tuple[str, Any]] = [("", saved)]
     # One dict may be saved under two keys, or inside itself.

@@ -57,6 +57,8 @@ def dequantise(
 ) -> tuple[dict[str, Tensor], str | None]:
     """Replaces a model's quantised weights by lazy floats, and drops their scales and tables.
 
+    In GPT-2 and its like, the restored weights are transposed back into Conv1D's layout.
+
     Args:
         config: The content of the model's config.json.
         label: Names the model in errors.

@@ -63,6 +63,7 @@ class Decoded(Tensor):
         per_element = DTYPES[self.packed.dtype].size * 8 // self.bits
 
         def read(start: int, stop: int) -> torch.Tensor:
+            """Dequantises elements `start` to `stop`: table entry times scale, plus shift."""
             first = start // per_element
             packed = read_packed(first, -(-stop // per_element)).contiguous().view(torch.uint8)
             values = by_byte.index_select(0, packed.int()).view(-1)
@@ -107,6 +108,7 @@ class Requantised(Tensor):
         span = self.block * (self.scale_block or 1)
 
         def read(start: int, stop: int) -> "torch.Tensor":
+            """Returns elements `start` to `stop` after quantising and dequantising their blocks."""
             first, last = start // span * span, min(-(-stop // span) * span, self.numel)
             weights = source(first, last).to(loaded_as).float()
             entries, scales = _quantise_blocks(weights, self.block, self.table)

@@ -28,7 +28,10 @@ _SUPPORTED_TYPES = {("int", 2), ("int", 4), ("int", 8), ("float", 4), ("float", 
 
 
 def weight_schemes(settings: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """Yields the `weights` settings of each of the `config_groups` in a `quantization_config`."""
+    """Yields the `weights` settings of those `config_groups` in `settings` that have any.
+
+    `settings` is a compressed-tensors `quantization_config`.
+    """
     groups = settings.get("config_groups")
     for group in groups.values() if isinstance(groups, dict) else ():
         if isinstance(group, dict) and isinstance(group.get("weights"), dict):

@@ -74,8 +74,8 @@ def dequantise(
     """Returns the tensors with each FP8 weight as lazy floats of `dtype`, and with no scales.
 
     The scales for activations and for the key-value cache are dropped too. `settings` is the
-    `quantization_config`. Raises an InputError that lists every weight whose scales are missing or
-    do not fit, and every scale that has no FP8 weight.
+    `quantization_config`. Raises InputError if a weight's scales are missing or do not fit, or a
+    scale has no FP8 weight.
     """
     blocks = _block_sizes(settings, label)
     plain = dict(tensors)

@@ -42,6 +42,7 @@ class Unpacked(Tensor):
         values = torch.tensor(self.values, dtype=torch_dtype(self.dtype))
 
         def read_rows(first: int, last: int) -> torch.Tensor:
+            """Unpacks the bit fields of rows `first` up to `last`, and looks up their values."""
             words = read(first * stored, last * stored).contiguous()
             row = words.view(torch.uint8).view(last - first, -1).int()
             row |= row.roll(-1, 1) << 8  # A code of 3 bits may reach into the next byte.
@@ -124,6 +125,7 @@ class Grouped(Tensor):
             return read(first * across, last * across).float().view(-1, across)[:, group]
 
         def read_rows(first: int, last: int) -> torch.Tensor:
+            """Dequantises rows `first` up to `last`, as `(code - zero) * scale / divisor`."""
             values = read_codes(first * width, last * width).float().view(-1, width)
             scales = by_column(read_scales, first, last)
             if self.scales.dtype == "uint8":

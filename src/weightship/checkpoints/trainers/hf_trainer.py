@@ -94,7 +94,8 @@ def logged_metrics(state: Json) -> dict[str, dict[str, float]]:
     """Returns the finite values of the metrics in a Trainer's log, by metric and then by step.
 
     An example is `{"eval_loss": {"checkpoint-5": 0.3}}`. Step N has the key `checkpoint-N` even if
-    no checkpoint was saved at it. Entries that are no score, such as `learning_rate`, are left out.
+    no checkpoint was saved at it, and only its first value counts. Entries that are no score, such
+    as `learning_rate`, are left out.
     """
     metrics: dict[str, dict[str, float]] = {}
     for entry in map(as_dict, log_of(state)):
@@ -110,10 +111,10 @@ def logged_metrics(state: Json) -> dict[str, dict[str, float]]:
 def _read_scores(newest: str, wanted: Metric | None) -> Scores | None:
     """Reads one metric's value at each step from the trainer_state.json in the folder `newest`.
 
-    The metric is `wanted`, or else the one by which the Trainer chose its best checkpoint, whose
-    name comes from training_args.bin or is inferred from the best score. Returns None if there is
-    no trainer_state.json. Raises InputError if `wanted` was not logged, or if it is None and no
-    best is recorded.
+    The metric is `wanted`, or else the one by which the Trainer chose its best checkpoint. Its name
+    comes from training_args.bin or is inferred from the best score; if both fail, the result names
+    the best checkpoint and has no values. Returns None if there is no trainer_state.json. Raises
+    InputError if `wanted` was not logged, or if it is None and no best is recorded.
     """
     if not file_at(f"{newest}/{TRAINER_STATE}"):
         return None

@@ -27,7 +27,8 @@ def _read_scores(newest: str, wanted: Metric | None) -> Scores | None:
 def _read_monitors(path: str) -> list[Scores]:
     """Reads from a `.ckpt` file the scores of each ModelCheckpoint callback that has a `monitor`.
 
-    Returns an empty list for anything but a Lightning checkpoint.
+    A callback records only the scores of the best checkpoints that it keeps, and is left out if
+    none is finite. Returns an empty list for anything but a Lightning checkpoint.
     """
     if not ((file := file_at(path)) and is_torch_file(file)):
         return []

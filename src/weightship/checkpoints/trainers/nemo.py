@@ -17,6 +17,7 @@ _SIGNS_OF_NEMO = {".hf_metadata", "automodel_peft_config.json", _CONSOLIDATED}
 def _read_weights(location: Location, hints: Hints) -> Weights | None:
     """Opens a NeMo Automodel save, given the step's folder or its `model/`.
 
+    The result has the weights, their config and tokenizer, and which files a release ignores.
     Returns None for any other checkpoint. Raises InputError if the save holds only each rank's
     shards.
     """

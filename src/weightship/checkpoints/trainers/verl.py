@@ -24,8 +24,9 @@ def _read_weights(location: Location, hints: Hints) -> Weights | None:
     """Opens the policy's weights in a verl checkpoint, or returns None for any other checkpoint.
 
     `location` may be `global_step_N/`, its `actor/`, or one rank's file. The weights are gathered
-    from the FSDP rank files, or else read from `huggingface/`. Raises InputError if there are
-    neither, as may be the case in a Megatron save.
+    from the FSDP rank files, or else read from `huggingface/`. The result also has the configs and
+    tokenizer, and which files a release ignores. Raises InputError if there are no weights, as may
+    be the case in a Megatron save.
     """
     folder, prefix = location.folder, ""
     if location.file is not None and not _RANK_FILE.fullmatch(location.file):

@@ -85,7 +85,9 @@ def newest_first(origins: Sequence[Origin], served: Save | None) -> list[Origin]
     def may_start_anew(origin: Origin) -> bool:
         """Tells whether a checkpoint may be the start of a new training in the live one's folder.
 
-        It must have a lower step than the live checkpoint, and be saved after that was released.
+        It must have a lower step than the live checkpoint, be saved after that was released, and be
+        neither proven nor ruled out to share its training. Always False unless the live checkpoint
+        would otherwise sort as the newest.
         """
         if not (top and served and served.released_at is not None):
             return False
@@ -225,8 +227,9 @@ def _is_earlier_step(one: Origin, other: Origin, served: Sequence[Origin]) -> bo
     """Tells whether the checkpoint `one` is an earlier step of the training that saved `other`.
 
     It must have the lower step, and the two must be known or likely to share a training. Where the
-    Trainer's logs do not prove that, it is False if one of `served`, the checkpoints that are or
-    were live, marks a new training that began between the two saves.
+    Trainer's logs prove that, its log must be no longer than the other's. Elsewhere it is False if
+    one of `served`, the checkpoints that are or were live, marks a new training that began between
+    the two saves.
     """
     if one.step is None or other.step is None or one.step >= other.step:
         return False

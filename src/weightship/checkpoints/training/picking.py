@@ -115,7 +115,8 @@ class Ranking(Opaque):
 
         Returns None if `live` was not saved by this training, if both are the same checkpoint, or
         if there are no scores and neither is the one that the Trainer loaded as its best at the
-        end. A tie counts as "better", and so does a change in how many checkpoints are averaged.
+        end. A tie counts as "better". So does a change in how many checkpoints are averaged, and
+        any comparison without a Trainer's log, as for Lightning.
         """
         is_live_ranked = self.training.has_reached(live, self.last_step)
         if self.scores is None and picked.step != self.final_step:
@@ -211,7 +212,10 @@ def pick(recipe: Loading, find_served: Callable[[], Save | None] = lambda: None)
 
 
 def list_step_folders(folder: str) -> list[str]:
-    """Lists the checkpoint folders, such as `checkpoint-500`, in an output folder, newest first."""
+    """Lists the Trainer's `checkpoint-N` folders in an output folder, newest first.
+
+    Folders with other step names, such as `epoch_3`, are left out.
+    """
     found = list_folder(folder) if is_path_or_url(folder) else []
     return sorted_newest_first([each for each in found if trainer_of(Path(each).name)])
 
@@ -231,7 +235,7 @@ def successor_of(reference: str) -> str | None:
 def _pick_newest(
     references: list[str], recipe: Loading, served: Save | None, notes: list[str]
 ) -> Origin:
-    """Returns the origin of the newest completely written checkpoint among the paths `references`.
+    """Returns the newest completely written checkpoint among the paths `references`.
 
     `served` is the live release's checkpoint. The reason for skipping a checkpoint is appended to
     `notes`. Raises NotThere if `references` is empty, and InputError if none is complete.
@@ -409,7 +413,7 @@ def _list_candidates(entries: Sequence[str]) -> list[str]:
 def _iter_complete(
     references: Iterable[str], recipe: Loading, notes: list[str]
 ) -> Iterator[Origin]:
-    """Yields the origin of each completely written checkpoint among the paths `references`.
+    """Yields the location, step and time of each completely written checkpoint in `references`.
 
     The reason for skipping any other is appended to `notes`. The checkpoints are opened one at a
     time, so a caller that stops early opens no more.
@@ -465,10 +469,11 @@ def _expand_entry(entry: str) -> list[str]:
 
 
 def _open_complete(reference: str, recipe: Loading) -> Origin:
-    """Opens a checkpoint and returns its origin. Raises InputError unless it is complete.
+    """Opens a checkpoint, and returns its location, step and time if it is completely written.
 
-    A checkpoint that was written to just now is watched for `_QUIET_SECONDS`, to see whether its
-    trainer is still writing.
+    Raises InputError if it is not, or has a name such as `tmp-*` or `*.part`. A checkpoint that was
+    written to just now is watched for `_QUIET_SECONDS`, to see whether its trainer is still
+    writing.
     """
     if _TEMPORARY.fullmatch(Path(reference).name):
         raise InputError("its name marks it as still being written.")

@@ -85,7 +85,7 @@ class TrainingRun(Opaque):
         return have_common_log(self.origin, other)
 
     def has_saved(self, reference: str) -> bool:
-        """Tells whether this training saved the checkpoint at the path `reference`.
+        """Tells whether this training can have saved the checkpoint at the path `reference`.
 
         The checkpoint must lie in this training's output folder, and have no log that contradicts
         this training's.
@@ -109,7 +109,7 @@ class TrainingRun(Opaque):
         return is_beside and other.written_at <= self.origin.written_at
 
     def is_at(self, other: Origin) -> bool:
-        """Tells whether `other` is this training's checkpoint, by folder, step and file time."""
+        """Tells whether `other` is the checkpoint `self.origin`, by folder, step and file time."""
         own = self.origin
         is_same_position = training_id(other) == training_id(own) and other.step == own.step
         return is_same_position and other.written_at == own.written_at

@@ -38,7 +38,11 @@ def step_of(name: str) -> int | None:
 
 
 def trainer_of(name: str) -> Trainer | None:
-    """Returns the trainer whose `step_folder` pattern matches a folder's name, or None."""
+    """Returns the trainer that is known by this name of a checkpoint's folder, or None.
+
+    For example, `checkpoint-500` gives transformers' Trainer. Generic names such as `step_5` give
+    None.
+    """
     declaring = (each for each in all_trainers() if each.step_folder)
     return next((t for t in declaring if re.fullmatch(str(t.step_folder), name, re.ASCII)), None)
 

@@ -91,7 +91,11 @@ def byte_reader(content: Stored, on_read: Observer | None) -> ByteReader:
 
 
 def check_size(shape: Shape, file: File) -> None:
-    """Raises Undecodable if `shape` has more elements than `file` could plausibly expand to."""
+    """Raises Undecodable if `shape` has more elements than `file` could plausibly expand to.
+
+    Any file may have 2**26 elements. Beyond that the limit is 4,096 for each byte, and 2**32 in
+    all.
+    """
     limit = min(MAX_ELEMENTS, max(ANY_FILE_ELEMENTS, file.size * MAX_ELEMENTS_PER_BYTE))
     if math.prod(size or 1 for size in shape) > limit:
         raise Undecodable(

@@ -98,6 +98,7 @@ class HctBlocks(Tensor):
         dtype, size = torch_dtype(self.dtype), DTYPES[self.dtype].size
 
         def read(start: int, stop: int) -> torch.Tensor:
+            """Returns the unquantised elements `start` to `stop`, from the decompressed blocks."""
             if start == stop:
                 return torch.empty(0, dtype=dtype)
             return torch.frombuffer(payload(start * size, stop * size), dtype=dtype)
@@ -108,7 +109,8 @@ class HctBlocks(Tensor):
 def open_blocks(file: File) -> Tensor:
     """Returns the lazy tensor in an `.hct` file of compressed blocks (magic number `HCTN`).
 
-    Raises Undecodable for a malformed header.
+    Raises Undecodable for a malformed header. With zstd, the first block is decompressed now, so
+    that an unreadable file raises InputError early.
     """
     header = _parse_header(file.read(0, _HEADER_BYTES), file)
     if header.codec == _ZSTD:
@@ -186,6 +188,7 @@ def _payload_reader(header: _Header, read_bytes: ByteReader, file: File) -> Byte
         )
 
     def read(start: int, stop: int) -> memoryview:
+        """Returns the decompressed bytes `start` to `stop`. Raises InputError for a bad block."""
         with reporting_undecodable(file):
             pieces = [
                 memoryview(block(number))[max(start - number * step, 0) : stop - number * step]
@@ -239,6 +242,7 @@ def _dequantising_reader(payload: ByteReader, numel: int, bits: int) -> Reader:
     scales = np.frombuffer(payload(0, first), "<f2")
 
     def read(start: int, stop: int) -> "torch.Tensor":
+        """Returns the quantised elements `start` to `stop` as float32, each times its scale."""
         if bits == 8:
             levels = np.frombuffer(payload(first + start, first + stop), np.int8)
         else:
