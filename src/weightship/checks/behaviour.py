@@ -225,9 +225,10 @@ class ModelComparison:
         return checks
 
     def _check_load_parity(self) -> list[Check]:
-        """Compares settings and unmerged tensors with the checkpoint as transformers loads it.
+        """Checks that weightship read the checkpoint's settings and weights as transformers does.
 
-        If transformers and PEFT could not load the checkpoint, the check is reported as not run.
+        Only the tensors that no merge changes are compared, in slices. If transformers and PEFT
+        could not load the checkpoint, the check is reported as not run.
         """
         loaded = self._reference.loaded
         if isinstance(loaded, ReferenceLoad):
@@ -246,7 +247,8 @@ class ModelComparison:
     def _check_average(self) -> list[Check]:
         """Checks that a release made by averaging checkpoints holds the mean of their tensors.
 
-        Returns an empty list for a release of a single checkpoint.
+        It compares slices of the tensors that no adapter changes. Returns an empty list for a
+        release of a single checkpoint.
         """
         count = len(self._reference.models)
         return load_parity.check_average(count, self._pair) if count > 1 else []

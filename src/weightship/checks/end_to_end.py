@@ -37,8 +37,8 @@ def is_settled_by(distance: Distance | None) -> bool:
     """Tells whether the release matches its witness so well that the source need not be run.
 
     That takes a KL divergence and a relative error within a fifth of the end-to-end check's bounds.
-    `distance` is how far the release's logits are from the witness's, or None if that was not
-    measured.
+    Probability gained by tokens that the witness does not list is added to the KL. `distance` is
+    how far the release's logits are from the witness's, or None if that was not measured.
     """
     return (
         distance is not None
@@ -125,8 +125,9 @@ def _compare_logits(
 ) -> str:
     """Compares two sets of logits, and returns their KL divergence and relative error as text.
 
-    Raises CheckFailed if either is above its bound. Only the first `source_vocab_size` columns are
-    compared. With None, as for a classifier, all columns are compared.
+    They are the mean KL and the median error over the positions. Raises CheckFailed if either is
+    above its bound. Only the first `source_vocab_size` columns are compared. With None, as for a
+    classifier, all columns are compared.
     """
     width = source_vocab_size or expected.shape[-1]
     everything = found.reshape(-1, found.shape[-1])

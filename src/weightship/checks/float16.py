@@ -16,7 +16,10 @@ USE_BFLOAT16 = "Set serving.dtype: bfloat16, which has the range of float32."
 
 
 def loads_in_float16(model: Model) -> bool:
-    """Tells whether a runtime that is given no dtype would compute this model in float16."""
+    """Tells whether a runtime that is given no dtype would compute this model in float16.
+
+    It would if the config states float16, or states no dtype and most weights are in float16.
+    """
     config = model.json()
     named = config.get("dtype") or config.get("torch_dtype")
     return (named or main_dtype(model.tensors)) == "float16"

@@ -33,11 +33,11 @@ _MERGE_HINT = (
 
 
 def opening_ids(tokenizer: Any) -> list[int]:
-    """Returns the token ids of a short greeting, with the special tokens that start a request.
+    """Returns at most the first 64 token ids of a chat request that says "Hello!".
 
-    The greeting goes through the chat template if that renders it, and otherwise gets the
-    tokenizer's own special tokens, such as BOS. The float16 check needs those tokens, because
-    activations are largest at them. Without a tokenizer, the list is empty.
+    If the tokenizer has no chat template that renders it, the greeting just gets the special
+    tokens, such as BOS. The float16 check needs a request's first tokens, because activations are
+    largest at them. Without a tokenizer, the list is empty.
     """
     if tokenizer is None:
         return []

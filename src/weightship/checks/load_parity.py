@@ -65,8 +65,9 @@ def check(loaded: ReferenceLoad, pair: SourceAndRelease) -> list[Check]:
 def check_average(count: int, pair: SourceAndRelease) -> list[Check]:
     """Checks that the tensors which no adapter changes are the mean of the checkpoints' tensors.
 
-    Slices of the release's tensors are compared with `pair.source`, which must already be the mean
-    of all `count` checkpoints. Returns the passed check, or raises CheckFailed.
+    Slices of the release's tensors (at most 32 tensors if any file is remote) are compared with
+    `pair.source`, which must already be the mean of all `count` checkpoints. Returns the passed
+    check, or raises CheckFailed.
     """
     verdicts = dict(_compare_unmerged_tensors(pair))
     if faults := [name for name, is_same in verdicts.items() if not is_same]:
@@ -81,7 +82,10 @@ def check_average(count: int, pair: SourceAndRelease) -> list[Check]:
 
 
 def _flat_settings(adapted: Adapted) -> dict[str, Any]:
-    """Returns the model's config and its adapters' configs as one mapping, by dotted key."""
+    """Returns the model's config and its adapters' configs as one mapping, by dotted key.
+
+    `_name_or_path` and `tie_word_embeddings` are left out.
+    """
     settings = dict(_flatten("config", architecture_of(adapted.model).config.to_dict()))
     for number, adapter in enumerate(adapted.adapters, 1):
         name = "adapter_config" if number == 1 else f"adapter_config {number}"
@@ -105,8 +109,9 @@ def _compare_unmerged_tensors(pair: SourceAndRelease) -> Iterator[tuple[str, boo
     """Compares the tensors that no LoRA merge changes, and yields each name with True if it agrees.
 
     Only names that the loaded source and release both have are compared. That leaves out the merged
-    layers, because PEFT renames the tensors of the layers that it wraps. If any file is remote,
-    only a few tensors are sampled.
+    layers, because PEFT renames the tensors of the layers that it wraps. Optional tensors and an
+    adapter's own per-token tensors are left out too. If any file is remote, at most 32 tensors are
+    compared.
     """
     expected, found = pair.source.state_dict(), pair.release.state_dict()
     architecture, axes = architecture_of(pair.planned.model), vocabulary_axes(pair.planned.model)
@@ -169,7 +174,8 @@ def _agree_within_rounding(
 def _without_new_rows(tensor: Tensor, source_rows: tuple[int, int] | None) -> Tensor:
     """Returns a view of the tensor without the entries of tokens that the release adds.
 
-    `source_rows` is the axis and the count to keep. With None, the tensor is returned as it is.
+    `source_rows` is the token axis, and how many entries to keep along it. With None, the tensor is
+    returned as it is.
     """
     if source_rows is None:
         return tensor

@@ -60,8 +60,8 @@ def adapted_layers(model: Any) -> dict[str, nn.Module]:
 def probe_token_ids(model: Any, text_ids: Sequence[int], vocab_size: int) -> torch.Tensor:
     """Returns a batch of one test sequence: `text_ids`, then seeded random ids below `vocab_size`.
 
-    Special ids, such as an image's placeholder, are filtered out, and the sequence is cut to fit
-    the model's context.
+    Special ids, such as an image's placeholder, are filtered out, and the sequence is cut to 256
+    ids, or fewer if the model's context is short.
     """
     return torch.tensor([probes.token_ids(model, text_ids, vocab_size)])
 

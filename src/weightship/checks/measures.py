@@ -97,10 +97,10 @@ def pattern_error(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
 
 
 def has_few_classes(width: int) -> bool:
-    """Tells whether a model with `width` outputs has too few (under 16) for a relative error.
+    """Tells whether `width`, a model's number of outputs, is under 16.
 
-    A lone score, as a reward model gives, may be near zero by chance, so its size is a poor
-    divisor.
+    So few outputs, such as a reward model's lone score, may be near zero by chance, and are then a
+    poor divisor for a relative error.
     """
     return width < _MANY_CLASSES
 
@@ -109,8 +109,9 @@ def has_few_classes(width: int) -> bool:
 def logit_distance(expected: Iterable[np.ndarray], found: Iterable[np.ndarray]) -> Distance:
     """Returns the KL divergence, relative error and top-token agreement of two sets of logits.
 
-    Each side gives a row for each position, and only the positions that both have count. The rows
-    are compared one at a time, to save memory.
+    Each side gives a row for each position, and only the positions and token ids that both have
+    count. The KL is the mean over the positions, and the error the median. The rows are compared
+    one at a time, to save memory.
     """
     kl, errors, agreed = [], [], []
     for rows in zip(expected, found, strict=False):

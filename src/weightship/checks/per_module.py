@@ -35,7 +35,7 @@ _ProbedValues = tuple[str, torch.Tensor, torch.Tensor, torch.Tensor | float]
 
 
 def prepare(pair: SourceAndRelease) -> None:
-    """Makes the adapted linear layers keep a few weight columns in memory when they next run.
+    """Makes each adapted linear layer on disk keep a few weight columns in memory when next run.
 
     `check` compares just those columns of the source and the release, so it need not read the
     layers from disk a second time.
@@ -73,7 +73,8 @@ def _find_faults(
 ) -> Iterator[str]:
     """Yields an error line for each released tensor of an adapted layer that differs from PEFT's.
 
-    A difference that one rounding explains is allowed.
+    Only a few columns or rows of a large tensor are compared, and a difference that one rounding
+    explains is allowed.
 
     Args:
         dtypes: The dtype in which the release stores each tensor, by its run-time name.
@@ -118,7 +119,7 @@ def _unmerged_slack(pair: SourceAndRelease) -> float:
 def _probe_layer(
     name: str, layer: Any, released_layer: Any, source_rows: Mapping[str, int]
 ) -> Iterator[_ProbedValues]:
-    """Yields sample values of each tensor of one adapted layer, from PEFT and from the release.
+    """Yields sample values of one adapted layer's float tensors, from PEFT and from the release.
 
     Each item has the tensor's name, the values from `layer`, those from `released_layer`, and the
     size of any bias that was subtracted from both. An embedding is sampled with token ids, and a
@@ -157,7 +158,7 @@ def _probe_layer(
 def _probed_indices(name: str, size: int, count: int) -> torch.Tensor:
     """Returns `count` random indices below `size`, seeded by a layer's `name`.
 
-    They differ from layer to layer, and are the same in every run.
+    They may repeat. They differ from layer to layer, and are the same in every run.
     """
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     return torch.randint(size, (count,), generator=generator)
@@ -166,7 +167,7 @@ def _probed_indices(name: str, size: int, count: int) -> torch.Tensor:
 def _one_hot_inputs(name: str, layer: Any) -> torch.Tensor:
     """Returns a batch of inputs that read out a linear or convolutional layer's bias and weight.
 
-    The first is all zeros, and gives the bias. The others are one-hot, at positions seeded by
+    The first is all zeros, and gives the bias. The other 8 are one-hot, at positions seeded by
     `name`, and each gives one column of the weight on top of the bias.
     """
     if isinstance(layer, _CONVOLUTIONS):

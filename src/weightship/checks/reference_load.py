@@ -142,7 +142,10 @@ def _checkpoint_with_weights(inputs: Inputs) -> Checkpoint:
 
 
 def _is_saved_as(found: Checkpoint, names: tuple[str, ...]) -> bool:
-    """Tells whether `found` has a safetensors or torch file with a name prefix in `names`."""
+    """Tells whether `found` has a weight file whose name starts with one of `names`.
+
+    The answer is False unless its weights are in the safetensors or torch format.
+    """
     is_known = found.weights.format in ("safetensors", "torch")
     return is_known and any(file.name.startswith(names) for file in found.weights.files)
 
@@ -156,7 +159,10 @@ def _with_inferred_settings(model: Model, planned: Model, additions: list[str]) 
     """
 
     def adopt(config: Json, inferred: Json) -> None:
-        """Copies keys such as `vocab_size` from `inferred` into `config`, at any depth."""
+        """Sets keys such as `vocab_size` in `config` as `inferred` has them, at any depth.
+
+        A key that `inferred` lacks is removed. Each change is noted in `additions`.
+        """
         for key in _INFERRED_KEYS:
             if config.get(key) != inferred.get(key):
                 additions.append(f"the trained `{key}`")

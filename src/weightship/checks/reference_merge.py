@@ -70,7 +70,8 @@ def average_into_first(models: Sequence[Any]) -> None:
 def combine_adapters(model: Any, weights: Sequence[float], combine: Combine) -> None:
     """Merges the adapters of each LoRA layer in a loaded `model` by TIES or DARE, in place.
 
-    The layer's base weight is replaced by the merged one, and its adapters are switched off.
+    The layer's base weight is replaced by the merged one, any `lora_bias` is added to its bias, and
+    its adapters are switched off.
 
     Args:
         weights: The factor of each adapter, in the order in which the adapters were attached.

@@ -16,7 +16,7 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def float_dtypes(*state_dicts: Mapping[str, Tensor]) -> set[str]:
-    """Returns the names of the unquantised float types that these tensors have."""
+    """Returns the names of the 16-, 32- and 64-bit float types that these tensors have."""
     return {tensor.dtype for each in state_dicts for tensor in each.values()} & {*PLAIN_FLOATS}
 
 

@@ -102,9 +102,10 @@ def load_released_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def _tokenizer_identity(model: Model) -> object:
-    """Returns a value that is equal for two models if they would load the same tokenizer.
+    """Returns a value that is equal for two models only if they would load the same tokenizer.
 
-    It holds the tokenizer's files, and the config's `model_type` and `tokenizer_class`.
+    It holds the hashes of the tokenizer's files, and the config's `model_type` and
+    `tokenizer_class`.
     """
     return tokenizer_files(model), [model.json().get(k) for k in ("model_type", "tokenizer_class")]
 
@@ -114,7 +115,9 @@ def _compare_tokenizers(
 ) -> Check:
     """Compares two tokenizers' settings, vocabularies and treatment of the texts.
 
-    Returns the passed check, or raises CheckFailed with the differences.
+    A rendered chat and the source's last 200 added tokens are tried too. A text that holds a token
+    which the recipe adds or replaces is skipped. Returns the passed check, or raises CheckFailed
+    with the differences.
 
     Args:
         replaced: The tokens that the recipe has put in a role such as `eos_token`, by role.
@@ -174,7 +177,7 @@ def _text_faults(source: Any, release: Any, text: str) -> Iterator[str]:
     """Yields an error line if the tokenizers `source` and `release` treat `text` differently.
 
     It tries encoding and decoding, with and without special tokens, and encoding as a pair. Only
-    the first difference is reported.
+    the first difference is reported, and another EOS id does not count as one.
     """
     ids = source.encode(text, add_special_tokens=False)
     uses: dict[str, Callable[[Any], object]] = {

@@ -118,8 +118,9 @@ def _attach_adapters(
 def _shorten_patterns(config: Any, adapter: Adapter) -> Any:
     """Shortens a long `rank_pattern` or `alpha_pattern` in a PEFT `config`, and returns the config.
 
-    Entries with equal values are joined into one regular expression, in place. That is for speed:
-    once there are more patterns than Python's cache holds, PEFT compiles each anew for each module.
+    Where one has over 100 entries, those with equal values are joined into one regular expression,
+    in place. That is for speed: once there are more patterns than Python's cache holds, PEFT
+    compiles each anew for each module.
     """
     for field in PATTERN_FIELDS:
         if len(patterns := getattr(config, field) or {}) > _MANY_PATTERNS:
@@ -130,8 +131,9 @@ def _shorten_patterns(config: Any, adapter: Adapter) -> Any:
 def _is_duplicate_key(key: str, keys: Container[str]) -> bool:
     """Tells whether a key that PEFT left unused is only a second copy of a tensor that it loaded.
 
-    `keys` has the names of all the adapter's tensors. PEFT saves a tied head's trainable tokens,
-    and a resized module, twice, but loads one.
+    PEFT saves a tied head's trainable tokens, and a resized module, twice, but loads one. So this
+    holds for any `token_adapter` key, and for a `modules_to_save` key whose plain form is in
+    `keys`, the names of all the adapter's tensors.
     """
     plain = key.replace(".modules_to_save.", ".")
     return ".token_adapter." in key or (plain != key and plain in keys)

@@ -78,8 +78,8 @@ def stop_ids(model: Model, tokenizer: Any) -> list[int]:
 def probe_ids(model: Model, tokenizer: Any) -> tuple[list[int], int]:
     """Returns test token ids for comparing an export with its model, and how many are natural text.
 
-    The ids are a built-in chat, which is the natural text, then the last added tokens, then seeded
-    random ids. They are cut to the model's context.
+    The ids are a built-in chat, which is the natural text, then the last 16 added tokens, then
+    seeded random ids. There are at most 320, and fewer if the model's context is shorter.
     """
     config = model.json().get("text_config") or model.json()
     positions = config.get("max_position_embeddings") or config.get("n_positions")

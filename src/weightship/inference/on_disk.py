@@ -234,7 +234,7 @@ def _nth(compute: Callable[[], list[torch.Tensor]], index: int) -> torch.Tensor:
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
-    """Tells whether two lazy tensors have the same shape and values, reading a tile at a time.
+    """Tells whether two lazy tensors have the same shape and values, reading a piece at a time.
 
     It avoids `compare.same_values` on purpose. The planner uses that to drop a tied head, and the
     checks must not rely on the code that they test.
@@ -295,6 +295,7 @@ def _product(
     outputs, times_inputs = flat.new_empty((height, len(flat))), _times_transposed(flat, step)
 
     def read_rows(first: int) -> torch.Tensor:
+        """Reads up to `step` rows of the weight, from row `first` on."""
         return read(first * width, min(first + step, height) * width).view(-1, width)
 
     def multiply(first: int, rows: torch.Tensor) -> None:
@@ -337,9 +338,10 @@ def for_each_tile(
 ) -> None:
     """Calls `work(start, read(start))` for each start, on several threads if there are many.
 
-    `read` is called in order, and never twice at once. Each thread works on whole tiles, so that
-    one reads while the others multiply. Left to torch, all threads would share each small product,
-    and all would wait while the next tile is read.
+    A tile is the block of a weight's rows that `read` returns. `read` is called in order, and never
+    twice at once. Each thread works on whole tiles, so that one reads while the others multiply.
+    Left to torch, all threads would share each small product, and all would wait while the next
+    tile is read.
     """
     threads = min(torch.get_num_threads(), len(starts) // _MIN_TILES_PER_THREAD, _MAX_THREADS)
     if threads < 2:
@@ -349,10 +351,12 @@ def for_each_tile(
     waiting, reading = deque(starts), threading.Lock()
 
     def next_tile() -> tuple[int, torch.Tensor] | None:
+        """Reads the next block of rows and returns it with its start, or None if none is left."""
         with reading:
             return (start := waiting.popleft(), read(start)) if waiting else None
 
     def work_through_tiles() -> None:
+        """Reads and works on blocks of rows, on one torch thread, until none is left."""
         try:
             torch.set_num_threads(1)  # Each thread has a count of its own.
             while tile := next_tile():

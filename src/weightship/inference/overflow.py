@@ -32,7 +32,7 @@ class OverflowReport:
 
 
 def is_finite(output: Any) -> bool:
-    """Tells whether a model's output is free of NaN and infinity.
+    """Tells whether a model's output shows no overflow, that is, no NaN or infinity.
 
     If it has logits, only those count, and minus infinity is allowed beside finite logits, since it
     just bans a token.
@@ -45,7 +45,8 @@ def is_finite(output: Any) -> bool:
 def run_watching_overflow(model: Any, method: str, arguments: Mapping[str, Any]) -> OverflowReport:
     """Calls one of the model's methods, and reports where its values first overflow, if they do.
 
-    An overflow counts only if the final output is not finite.
+    An overflow counts only if the final output is not finite. Products in float16 are summed in
+    float32, as on a GPU.
     """
     tracker = _OverflowTracker()
     with _tracking_modules(model, tracker), _Float32Sums():
@@ -136,6 +137,7 @@ class _Float32Sums(TorchDispatchMode):
     """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Runs a torch operation, computing a float16 product in float32 and rounding it back."""
         if not (func.overloadpacket in _PRODUCTS and args[0].dtype == torch.float16):
             return func(*args, **(kwargs or {}))
         wider = tree_map_only(torch.Tensor, torch.Tensor.float, args)

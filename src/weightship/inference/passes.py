@@ -66,9 +66,9 @@ def passes_of(*work: PreparedWork[object] | None) -> list[ForwardPass[object]]:
 def can_run_side_by_side(plan: Plan) -> bool:
     """Tells whether several forward passes of the plan's model may run on threads at once.
 
-    They may not if each would hold a large stack of experts, or a layer merged by TIES or DARE, in
-    memory. Nor may they if they would seed the shared random generator, as DARE, BigBird and
-    Reformer do.
+    They may not if each would hold in memory a layer merged by TIES or DARE, or a tensor with three
+    or more axes and over 2**25 elements, such as stacked experts. Nor may they if they would seed
+    the shared random generator, as DARE, BigBird and Reformer do.
     """
     architecture = architecture_of(plan.source.model)
     if plan.source.combine or architecture.config.model_type in _SEEDING_FAMILIES:
@@ -95,11 +95,13 @@ def pass_threads(
     started: list[Future[None]] = []
 
     def before_each_weight(weight: Tensor) -> None:
+        """Waits until a pass may read `weight`, then raises Cancelled if the passes are to stop."""
         wait_for_weight(weight)
         if cancelled.is_set():
             raise Cancelled
 
     def run(forward_pass: ForwardPass[object]) -> None:
+        """Runs one pass on this thread, without gradients, on half of torch's threads."""
         torch.set_num_threads(threads)  # Each thread has a count of its own.
         before_reading.set(before_each_weight)
         with torch.no_grad():

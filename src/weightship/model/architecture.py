@@ -61,13 +61,17 @@ class Architecture:
         return dict(self.skeleton.named_modules(remove_duplicate=False))
 
     def may_be_missing(self, name: str) -> bool:
-        """Tells whether a checkpoint may lack this tensor and still be complete."""
+        """Tells whether the tensor `name` is optional in this model's checkpoints.
+
+        That holds for the names that the model's class lists as safe to lack, and for
+        `masked_spec_embed`. Ties are not considered: callers excuse a tied copy themselves.
+        """
         patterns = self.skeleton._keys_to_ignore_on_load_missing or ()
         # A mask token's embedding is used in training only, and some public models lack it.
         return name.endswith("masked_spec_embed") or any(re.search(p, name) for p in patterns)
 
     def may_be_surplus(self, name: str) -> bool:
-        """Tells whether a stored tensor that the model does not load can safely be ignored.
+        """Tells whether `name` is known to be harmless as an extra tensor in a checkpoint.
 
         That holds for the names that the model's class lists as ignorable, and for old buffers such
         as `inv_freq`.
@@ -127,7 +131,7 @@ def load_config(model: Model) -> Any:
 
 
 def is_text_generator(model: Model) -> bool:
-    """Tells whether the model is a decoder-only language model, which continues a text."""
+    """Tells whether the model can generate, takes token ids, and is not an encoder-decoder."""
     skeleton = architecture_of(model).skeleton
     takes_text = skeleton.main_input_name == "input_ids"
     return skeleton.can_generate() and takes_text and not skeleton.config.is_encoder_decoder
@@ -228,7 +232,7 @@ def _model_class(model: Model, config: Any) -> Any:
     `BertModel`.
 
     Raises:
-        InputError: transformers has no class of that name.
+        InputError: Neither transformers nor trusted custom code has a class of that name.
     """
     name = model.class_name or next(iter(config.architectures or ()), None)
     for reference in getattr(config, "auto_map", {}).values() if model.trust_remote_code else ():
@@ -253,7 +257,7 @@ def _model_class(model: Model, config: Any) -> Any:
 
 
 def _check_counts(config: Json, label: str) -> None:
-    """Raises InputError if the config asks for an absurd number of layers, experts or labels.
+    """Raises InputError if the config asks for over 2,000 layers, or a million experts or labels.
 
     transformers makes a Python object for each, even on the meta device.
     """

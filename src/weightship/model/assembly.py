@@ -27,7 +27,7 @@ from weightship.tensors.views import cast
 
 
 def base_model(skeleton: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
-    """Returns `skeleton` with the base model's weights, dequantised if they are quantised.
+    """Returns the base model: its weights, dequantised if need be, with the files of `skeleton`.
 
     Args:
         skeleton: A model that has its config and other files, but no tensors yet.
@@ -95,6 +95,7 @@ def dequantised(model: Model) -> tuple[Model, str | None]:
     tensors, scheme = dequantise(model.tensors, model.json(), model.label)
 
     def forget_scheme(config: Json) -> None:
+        """Removes the quantisation settings from a config and from those nested in it, in place."""
         for section in list(config_sections(config)):
             section.pop("quantization_config", None)
             section.pop("compression_config", None)
@@ -129,6 +130,7 @@ def in_dtype(model: Model, dtype: str | None) -> Model:
     main = main_dtype(model.tensors)
 
     def name_dtype(config: Json) -> None:
+        """Sets the dtype that a config states to the one that most weights have, in place."""
         dtype_keys = ("dtype", "torch_dtype")
         if dtype is not None and not any(config.get(key) for key in dtype_keys):
             config["torch_dtype"] = main  # The spelling that old and new readers know.
@@ -140,7 +142,7 @@ def in_dtype(model: Model, dtype: str | None) -> Model:
 
 
 def main_dtype(tensors: Mapping[str, Tensor]) -> str:
-    """Returns the float dtype in which the largest number of the tensors' elements are held."""
+    """Returns the 16-, 32- or 64-bit float dtype that holds the most elements of `tensors`."""
     return max(PLAIN_FLOATS, key=lambda d: sum(t.numel for t in tensors.values() if t.dtype == d))
 
 
@@ -167,7 +169,10 @@ def serving_dtypes(fitted: Model, base: Model) -> dict[str, str]:
 
 
 def is_mask_name(name: str) -> bool:
-    """Tells whether a name is that of an attention mask, which older models stored as a tensor."""
+    """Tells whether a tensor's name ends in `mask`, or its last part is `masked_bias`.
+
+    Older models stored their attention masks under such names.
+    """
     last = name.rpartition(".")[2]
     return last.endswith("mask") or last == "masked_bias"
 
@@ -182,7 +187,7 @@ def _in_plain_floats(model: Model) -> tuple[Model, list[Change]]:
 
 
 def _without_added_biases(model: Model) -> Model:
-    """Drops the all-zero biases that the architecture does not have.
+    """Returns the model without those all-zero biases that its architecture has no place for.
 
     AutoGPTQ gives every layer a bias, of zeros where the layer had none, and servers refuse those.
     """
@@ -249,7 +254,8 @@ def _converted_to_base_layout(
     Returns the model and the changes to report.
 
     Args:
-        skeleton: `model` without its tensors. Its config is used to read the base.
+        skeleton: A model with the checkpoint's files and no tensors. The base is read with its
+            config.
     """
     assert inputs.checkpoint is not None
     fill, changes = inputs.settings.fill_missing_from_base, list[Change]()

@@ -102,7 +102,7 @@ def plan_average(plan: Plan) -> Plan:
 
 
 def _merged_in_float32(plan: Plan) -> Model:
-    """Returns the plan's trained model with its adapters merged, in float32 and so unrounded."""
+    """Returns the plan's trained model in float32, with any adapters merged without rounding."""
     unrounded = replace(plan.source, model=in_dtype(plan.source.model, "float32"))
     return plan_merge(plan.replace(release=unrounded)).release.model
 
@@ -120,7 +120,7 @@ def _names_that_may_differ(models: Sequence[Model]) -> list[str]:
 
 
 def _input_differences(plan: Plan, other: Plan) -> Iterator[str]:
-    """Yields a phrase for each way in which two plans' adapters differ: base, or adapted layers.
+    """Yields a phrase if two plans' adapters have different bases, and one if their layers differ.
 
     The phrases go into the error that says why two checkpoints cannot be averaged.
     """

@@ -67,7 +67,8 @@ def with_numbered_labels(model: Model, count: int) -> Model:
 def as_classifier(skeleton: Model, recipe: Loading) -> Model:
     """Edits a reward model's config so that it loads as a sequence classifier with one label.
 
-    For a Llama, `architectures` becomes `LlamaForSequenceClassification`.
+    `skeleton` is the model before it has any tensors. For a Llama, `architectures` becomes
+    `LlamaForSequenceClassification`.
 
     Raises:
         InputError: The adapter is to stay unmerged, or the family has no sequence classifier.
@@ -139,7 +140,8 @@ def _is_head_retrained(
     Args:
         base: By stored name, the tensors of the model, usually the base, whose config.json gave the
             label names. If they lack the head, it counts as retrained.
-        trained: The trained tensors, by their names in the loaded model.
+        trained: The trained tensors, by their names in the loaded model. Only a few slices of the
+            head are compared.
         adapted: The loaded model's names for the weights that adapters update.
     """
     head = _head_tensors(model)

@@ -82,7 +82,7 @@ def files_of_further_adapter(
 
 
 def check_custom_code(model: Model) -> None:
-    """Raises InputError if an `auto_map` names a Python file that the model lacks.
+    """Raises InputError if a config's `auto_map` names a Python file that the model lacks.
 
     A reference to another Hub repository is not checked, and no code is imported.
     """

@@ -252,6 +252,7 @@ class _NoCopies(TorchFunctionMode):
     """Makes `contiguous` and `clone` return their argument, so that results remain views."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Runs a torch call, except that `contiguous` and `clone` just return their argument."""
         if func in (torch.Tensor.contiguous, torch.Tensor.clone, torch.clone):
             return args[0]
         return func(*args, **(kwargs or {}))
@@ -306,7 +307,7 @@ def _stored_views(
 
 
 def _name_suffix(name: str) -> tuple[str, ...]:
-    """Returns the last two words of a dotted name, or the last three if those start with a number.
+    """Returns the last two parts of a dotted name, or three if the third from last is a number.
 
     `mlp.experts.3.w1.weight` gives `("3", "w1", "weight")`, and `mlp.gate.weight` gives `("gate",
     "weight")`.

@@ -123,10 +123,10 @@ def _with_extra_weights_resolved(inputs: Inputs) -> Inputs:
 
 
 def _skeleton(inputs: Inputs) -> tuple[Model, list[Change]]:
-    """Returns a model that has its config and other files but no tensors, and changes to report.
+    """Returns a `Model` with the checkpoint's files but no tensors yet, and changes to report.
 
-    The class in the config is corrected: it loses any `FSDP` prefix, and a reward model becomes a
-    sequence classifier.
+    The files are laid over the base's. The class in the config is corrected: it loses any `FSDP`
+    prefix, and a reward model becomes a sequence classifier.
     """
     assert inputs.checkpoint is not None
     skeleton, changes = without_fsdp_prefix(_files_alone(inputs))
@@ -159,22 +159,28 @@ def _files_alone(inputs: Inputs) -> Model:
 def _with_config_overrides(skeleton: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
     """Applies the recipe's `config`, then the RoPE settings and `problem_type` that training saved.
 
-    Both are written into config.json. This comes before the weights are read, because they must fit
-    the resulting config. Returns the model and the changes to report.
+    Both are written into the config.json of `skeleton`, a model with files but no tensors yet. This
+    comes before the weights are read, because they must fit the resulting config. Returns the model
+    and the changes to report.
     """
     recipe = inputs.settings
     return with_trainer_settings(with_config(skeleton, recipe.config), recipe, inputs)
 
 
 def _read_weights_and_adapters(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change]]:
-    """Gives `skeleton`, a model with files only, its dequantised weights and unmerged adapters.
+    """Reads the model's weights, dequantised, and its adapters, unmerged, as lazy tensors.
 
-    The checkpoint's own adapter comes first, then those of `lora.adapters` in their order. The
-    changes to report are returned too.
+    The checkpoint's own adapter comes first, then those of `lora.adapters` in their order.
+
+    Args:
+        skeleton: A model that has its config and other files, but no tensors yet.
+
+    Returns:
+        The model with its adapters, and the changes to report.
     """
     recipe, checkpoint = inputs.settings, inputs.checkpoint
     assert checkpoint is not None
-    read = _adapter_on_base if checkpoint.is_adapter_alone else _model_with_any_adapter
+    read = _read_adapter_checkpoint if checkpoint.is_adapter_alone else _read_full_checkpoint
     own, changes = read(skeleton, inputs)
     adapters = list(own.adapters)
     for entry, found in zip(recipe.lora.adapters, inputs.adapters, strict=True):
@@ -185,7 +191,7 @@ def _read_weights_and_adapters(skeleton: Model, inputs: Inputs) -> tuple[Adapted
     return Adapted(own.model, tuple(adapters), recipe.lora.combine), changes
 
 
-def _adapter_on_base(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change]]:
+def _read_adapter_checkpoint(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change]]:
     """Reads a checkpoint that holds only an adapter, and pairs it with the base's weights.
 
     Args:
@@ -208,11 +214,15 @@ def _adapter_on_base(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Cha
     return Adapted(base, (adapter,)), [*base_changes, *module_changes]
 
 
-def _model_with_any_adapter(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change]]:
-    """Reads a checkpoint that holds a full model's weights into `skeleton`, which has only files.
+def _read_full_checkpoint(skeleton: Model, inputs: Inputs) -> tuple[Adapted, list[Change]]:
+    """Reads a checkpoint that holds a whole model's weights, and splits off any LoRA among them.
 
-    Any LoRA tensors among them become an unmerged adapter. Returns the model with that adapter, and
-    the changes to report.
+    Args:
+        skeleton: A model that has its config and other files, but no tensors yet.
+
+    Returns:
+        The model with its weights, dequantised if need be, paired with the LoRA as an unmerged
+        adapter if there is one; and the changes to report.
     """
     model, lora, changes = whole_model(skeleton, inputs)
     return Adapted(model, (own_adapter(inputs.settings, inputs, lora),) if lora else ()), changes
@@ -242,7 +252,7 @@ def _check_new_rows_have_tokenizer(stored: Model, fitted: Model, inputs: Inputs)
 
     Args:
         stored: The model as its files hold it.
-        fitted: The same model after it has been fitted to its adapters.
+        fitted: The same model with the vocabulary size that its adapters were trained with.
     """
     before, after = vocab_size(stored) or 0, vocab_size(fitted) or 0
     trained = list(filter(None, (inputs.checkpoint, *inputs.adapters)))
@@ -276,7 +286,7 @@ def _with_recipe_settings(model: Model, recipe: Loading) -> tuple[Model, list[Ch
     """Writes the recipe's `config` and `generation` sections into the model's config files.
 
     This comes last, so that the recipe overrides whatever was inferred from training. Returns the
-    model, and a change that lists the keys of each section.
+    model, and for each section that is not empty a change that lists its keys.
     """
     model = with_generation(with_config(model, recipe.config), recipe.generation)
     check_generation_config(model)

@@ -64,7 +64,8 @@ class Model:
         This is for transformers, which reads configs and tokenizers only from disk.
 
         Args:
-            wanted: Chooses the files by name. The model's custom code is added if it is trusted.
+            wanted: Chooses the files by name. If custom code is trusted, the Python and vocabulary
+                files are added.
         """
         with tempfile.TemporaryDirectory(prefix="weightship-") as folder:
             for name, file in self.files.items():
@@ -94,8 +95,8 @@ def config_sections(config: Json) -> Iterator[Json]:
 
 
 def _is_needed_by_custom_code(name: str) -> bool:
-    """Tells whether a file is Python code, or a vocabulary that such code may open.
+    """Tells whether a file's name ends in `.py` or contains "vocab".
 
-    A custom tokenizer may give its vocabulary file any name, so every name with "vocab" counts.
+    Custom code needs those files: a custom tokenizer may give its vocabulary any such name.
     """
     return name.endswith(".py") or "vocab" in name

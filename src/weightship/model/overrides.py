@@ -37,8 +37,8 @@ _UNSCALED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "
 def with_config(model: Model, settings: Mapping[str, Any]) -> Model:
     """Returns the model with `settings`, such as the recipe's `config`, written into config.json.
 
-    A nested config is updated, not replaced. `id2label` also sets `label2id`. RoPE settings may be
-    given in the older or the newer form.
+    A mapping under a key that ends in `_config` is merged in; any other value replaces the old one.
+    `id2label` also sets `label2id`. RoPE settings may be given in the older or the newer form.
 
     Raises:
         InputError: A key is unknown to the model's config or sets the dtype, or the labels or the
@@ -58,6 +58,7 @@ def with_config(model: Model, settings: Mapping[str, Any]) -> Model:
         rest |= _label_maps(rest["id2label"])
 
     def apply(config: Json) -> None:
+        """Writes the settings other than RoPE's into a parsed config.json, in place."""
         if "id2label" in rest:
             config.pop("num_labels", None)
         for key, value in rest.items():
@@ -236,6 +237,7 @@ def _with_rope(model: Model, settings: Mapping[str, Any], source: str) -> Model:
     parameters = current | {"full_attention": rope} if "full_attention" in current else rope
 
     def apply(config: Json) -> None:
+        """Replaces a parsed config's RoPE keys with the new `rope_parameters`, in place."""
         text = text_config_json(model, config)
         for holder in (config, text):
             for key in ROPE_KEYS:

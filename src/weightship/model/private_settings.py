@@ -18,7 +18,7 @@ _TOKENIZER_CREDENTIALS = ("token", "use_auth_token", "proxies")
 
 
 def without_private_settings(model: Model) -> Model:
-    """Returns the model with credentials and local paths removed from its config files.
+    """Returns the model with its configs' credentials removed, and local paths cut to a name.
 
     The trainer's own config, which is free-form, also loses each setting that may hold a secret,
     such as a URL. The tokenizer's files are left to `without_private_tokenizer_settings`.
@@ -42,11 +42,13 @@ def without_private_tokenizer_settings(model: Model) -> Model:
     """
 
     def is_private(key: str, value: object) -> bool:
+        """Tells whether a setting is a credential, or a path to none of the model's files."""
         if key.endswith(("_file", "_path", "_dir")):
             return isinstance(value, str) and value not in model.files
         return key in _TOKENIZER_CREDENTIALS and isinstance(value, str | dict)
 
     def forget(settings: Json) -> None:
+        """Deletes the credentials and local paths from a parsed tokenizer config, in place."""
         for key in [key for key, value in settings.items() if is_private(key, value)]:
             del settings[key]
 

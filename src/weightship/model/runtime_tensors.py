@@ -75,8 +75,8 @@ def with_runtime_tensors(model: Model, changed: Mapping[str, Tensor]) -> Model:
 def check_structure(model: Model) -> None:
     """Raises InputError unless the model has every tensor that its config needs, in its shape.
 
-    Of tied tensors, only one needs to be stored. Tensors that the model does not load are not
-    looked at.
+    Of tied tensors, only one needs to be stored, and those that the model's class lists as optional
+    may be missing. Tensors that the model does not load are not looked at.
     """
     architecture = architecture_of(model)
     found = layout_of(architecture, model.tensors).shapes
@@ -105,7 +105,7 @@ def check_structure(model: Model) -> None:
 
 
 def with_tied_names(architecture: Architecture, runtime: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the state dict `runtime` with each missing tied name set to its partner's tensor.
+    """Returns a copy of the state dict `runtime`, completed with the names tied to those it has.
 
     For example, a missing `lm_head.weight` gets the input embedding's tensor.
     """
@@ -150,6 +150,7 @@ def _with_untied_config(model: Model, diverged: list[str]) -> Model:
     """
 
     def untie(config: Json) -> None:
+        """Sets `tie_word_embeddings` to false in a parsed config and its nested ones, in place."""
         config[TIE_FLAG] = False
         for section in config_sections(config):
             if TIE_FLAG in section or section is config.get("text_config"):

@@ -19,6 +19,7 @@ def with_vocab_size(model: Model, size: int) -> Model:
     old = vocab_size(model)
 
     def resize(config: Json) -> None:
+        """Writes the new vocabulary size into a parsed config.json, in place."""
         text = text_config_json(model, config)
         for holder in (config, text):
             holder |= {

@@ -150,7 +150,8 @@ def with_trained_quantisation(model: Model, inputs: Inputs) -> tuple[Model, list
 def as_quantised(model: Model, witness: Witness) -> Model:
     """Returns the model with each matrix that the witness shows in 4 or 8 bits rounded likewise.
 
-    The weights remain floats: each is lazily quantised and dequantised.
+    The weights remain floats: each is lazily quantised and dequantised. One whose shape is not the
+    witness's is left as it is.
     """
     layout, runtime = witness_layout(architecture_of(model), witness), runtime_tensors(model)
     tensors = layout.to_stored(runtime, runtime)
@@ -244,7 +245,7 @@ def eos_of_tokenizer(model: Model) -> list[int]:
 
 
 def _is_id(value: Any) -> TypeGuard[int]:
-    """Tells whether a value from JSON is a token id: an integer, and not a bool."""
+    """Tells whether a value from JSON is an integer, as a token id must be. A bool is not."""
     return type(value) is int
 
 
@@ -297,6 +298,7 @@ def _with_generation_settings(model: Model, changed: Json) -> Model:
     """
 
     def apply(generation: Json) -> None:
+        """Edits a parsed generation config in place, adding the settings in `changed`."""
         generation |= generation_settings(model) | changed
         # With this key, older readers rebuild the file from config.json.
         for key in ("_from_model_config", *(k for k, value in changed.items() if value is None)):

@@ -50,7 +50,7 @@ class Contents:
 
     @property
     def nbytes(self) -> int:
-        """Returns the size of all tensors and other files, without the shards' headers."""
+        """Returns the bytes of all tensors and other files, without the shards' headers."""
         weights = sum(tensor.nbytes for tensor in self.tensors.values())
         return weights + sum(file.size for file in self.files.values())
 
@@ -138,7 +138,10 @@ def index_file(shards: Shards) -> dict[str, File]:
 
 
 def _adapter_contents(plan: Plan) -> Contents:
-    """Returns the files of a release that is an unmerged adapter, as PEFT would save them."""
+    """Returns the files of a release that is an unmerged adapter, as PEFT would save them.
+
+    The float tensors are cast to the recipe's `serving.dtype`, unless that is "keep".
+    """
     (adapter,) = plan.release.adapters
     tensors = {
         PEFT_PREFIX + key: cast(tensor, plan.dtype)

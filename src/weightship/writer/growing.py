@@ -150,11 +150,12 @@ class GrowingShards:
         self._files[shard].mark_written(size)
 
     def wait_for_weight(self, weight: Tensor) -> None:
-        """Waits until `weight` has been written, or for an input weight, the tensor made from it.
+        """Waits until the writer has written `weight`, or the first tensor made from it.
 
-        It returns at once for a weight that the writer neither reads nor writes. If the model is
-        too large for the page cache, this also evicts the weights that all readers have passed.
-        Raises Cancelled if the writer stops before it gets there.
+        `weight` may be the release's or an input's. It returns at once for a weight that the writer
+        neither reads nor writes. If the model is too large for the page cache, this also evicts the
+        weights that all readers have passed. Raises Cancelled if the writer stops before it gets
+        there.
         """
         for part in stored_parts(weight):
             if (step := self._first_step.get(extent_of(part))) is not None:

@@ -65,7 +65,7 @@ def write_auxiliary_files(folder: Path, contents: Contents) -> dict[str, FileRec
 
 
 def check_free_space(folder: Path, needed: int) -> None:
-    """Raises InputError unless the folder's disk has `needed` bytes free, and a little to spare."""
+    """Raises InputError unless the folder's disk has `needed` bytes free, and 16 MiB to spare."""
     free = shutil.disk_usage(folder).free
     if free < needed + _SPARE_BYTES:
         raise InputError(
@@ -158,7 +158,7 @@ def _table_rows(
     """Yields a row of tensors.parquet for each written tensor.
 
     A row has the tensor's name, shape, dtype, shard and digest, what changed it, and the input and
-    file that it came from.
+    file that it came from: the first, if it is made from several.
     """
     roles = {f.label: role for role, found in inputs.by_role().items() for f in found.weight_files}
     for shard, tensors in contents.shards.items():

@@ -101,7 +101,7 @@ def write_shard(
     for a NaN, or for an infinity in a tensor that `masks` does not name.
 
     Args:
-        progress: Is called with the size of each tile that is written.
+        progress: Is called with the number of bytes in each piece that is written.
         cache: What stays in the page cache, of the input and of the output.
         growing: Is told how far the shard has got, for readers that follow the writer.
     """
@@ -110,10 +110,12 @@ def write_shard(
     hashers = {name: blake3() for name, t in tensors.items() if not isinstance(t, Stored)}
 
     def on_read(stored: Stored, offset: int, content: memoryview) -> None:
+        """Hashes input bytes that were just read, and applies the page-cache policy to them."""
         sources.on_read(stored, offset, content)
         cache.after_read(stored, offset, content)
 
     def on_growth(size: int) -> None:
+        """Tells any readers that follow the writer that the shard has reached `size` bytes."""
         if growing:
             growing.mark_written(path.name, size)
 
@@ -245,7 +247,10 @@ class FileWriter:
             self._sync = self._syncing.submit(self._sync_and_uncache)
 
     def finish(self) -> WrittenFile:
-        """Writes what is still queued, syncs the file, and returns its size and digest."""
+        """Writes what is still queued, syncs the file, and returns its size and SHA-256.
+
+        The result also says whether reading the file back gave exactly those bytes.
+        """
         self._submit_batch(self._size - self._submitted, 0)
         self._sync.result()
         os.fsync(self._file.fileno())
@@ -300,7 +305,7 @@ class FileWriter:
             self._on_growth(self._compared)
 
     def _is_in_file(self, content: memoryview, offset: int) -> bool:
-        """Tells whether the file holds exactly these bytes at `offset`."""
+        """Tells whether reading the file at `offset` succeeds, and gives exactly these bytes."""
         if len(self._read_buffer) < content.nbytes:
             self._read_buffer = bytearray(content.nbytes)
         try:

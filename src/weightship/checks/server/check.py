@@ -112,11 +112,11 @@ def _base_model(manifest: Manifest, answers: Answers) -> Iterator[_OtherModel]:
 
 
 def _other_releases(release: str, manifest: Manifest) -> Iterator[_OtherModel]:
-    """Yields the releases that lie beside `release` and share its name, with their answers.
+    """Yields the other releases in `release`'s parent folder that have the same recipe name.
 
-    A server may be running one of them by mistake. The release that was live before `release` comes
-    first, and only that one is marked as needing to be ruled out. Nothing is yielded for a Hub
-    repository.
+    A server may be running one of them by mistake. Each comes with its recorded answers, if any.
+    The release that was live before `release` comes first, even if it has been deleted, and only
+    that one is marked as needing to be ruled out. Nothing is yielded for a Hub repository.
     """
     folder = locate(release).label
     if not is_path_or_url(folder):  # A Hub repository holds one release.
@@ -168,7 +168,7 @@ class _ServerPredictions:
         """Returns how far apart two models' next-token probabilities are, averaged over `contexts`.
 
         A context is a conversation with the reply's tokens so far. The measure is close to a KL
-        divergence.
+        divergence. Stop, blank and special tokens do not count.
         """
         distances = [
             _token_distance(one[context], other[context], self.ignored) for context in contexts
@@ -253,9 +253,9 @@ def _judge(
     """Compares a server's `replies` with the recorded `answers`, and yields a finding per test.
 
     The tests are whether the prompts have the same lengths, whether the probabilities match,
-    whether replies stop where they should, and whether the server runs one of `other_models`.
-    Without log-probabilities, only the prompts are judged, and one inconclusive finding replaces
-    the rest.
+    whether replies stop where they should, and whether the server runs one of `other_models`. One
+    of those that need not be ruled out gets a finding only if the server runs it. Without
+    log-probabilities, only the prompts are judged, and one inconclusive finding replaces the rest.
     """
     served, own = _server_predictions(answers, replies), _release_predictions(answers)
     yield _check_prompts(answers, replies)
@@ -275,8 +275,7 @@ def _check_prompts(answers: Answers, replies: Sequence[Reply]) -> ServerFinding:
     """Checks that the server counts as many tokens in each prompt as transformers did.
 
     Another count means another chat template, system prompt or tokenizer. A prompt that holds the
-    date may be off by a few tokens. If the server gives no counts, the check is reported as not
-    run.
+    date may be off by 4 tokens. If the server gives no counts, the check is reported as not run.
     """
     name = "server prompts"
     expected = [question.prompt_tokens for question in answers.questions]
@@ -298,8 +297,8 @@ def _check_probabilities(
     """Checks that the server's next-token probabilities match those of one of the release's models.
 
     `own` has the recorded probabilities of the saved model and of each exported file, and the
-    nearest counts. A small distance passes and a large one fails. In between, the finding is
-    inconclusive.
+    nearest counts. A distance, roughly a KL divergence, of up to 0.02 passes, and one above 0.5
+    fails. In between, the finding is inconclusive.
     """
     distance, label = served.nearest(own, contexts)
     model = own[label]
@@ -322,7 +321,7 @@ def _check_stops(answers: Answers, replies: Sequence[Reply]) -> Iterator[ServerF
     """Yields findings on whether the server ends its replies where the release ends them.
 
     A question gets a finding only if the release is over 90% likely to stop after its recorded
-    reply, and the server gave the same tokens up to there.
+    reply, that reply is not empty, and the server gave the same tokens up to there.
     """
     for question, reply in zip(answers.questions, replies, strict=True):
         length = len(question.reply)

@@ -174,7 +174,8 @@ class Server:
     def _printable(self, text: str) -> str:
         """Returns a server's text in a form that is safe to show: redacted, cut short and escaped.
 
-        A server may repeat the API key, and its text must not steer the terminal.
+        At most 300 characters are kept. A server may repeat the API key, and its text must not
+        steer the terminal.
         """
         text = text.replace(self._key, "***") if self._key else text
         return repr(redacted(text)[:300])[1:-1]
@@ -205,7 +206,8 @@ def open_server(url: str) -> Iterator[Server]:
 def _to_reply(answer: _Completion) -> Reply:
     """Converts the first choice of a chat completion to a `Reply`.
 
-    The probabilities are kept only if the server lists more than one token at every position.
+    Each token is replaced by a short digest of its text. The probabilities are kept only if the
+    server lists more than one token at every position.
     """
     choice = answer.choices[0]
     content = choice.logprobs.content if choice.logprobs else None

@@ -183,9 +183,10 @@ class _NextTokens:
         self.passes = passes_of(self._logits)
 
     def result(self) -> list[list[TopK]]:
-        """Returns the model's likeliest next tokens after each prompt and each token of its reply.
+        """Returns the model's 10 likeliest tokens after each prompt and each token of its reply.
 
-        The outer list has an entry for each prompt, and the inner one for each position.
+        The outer list has an entry for each prompt, and the inner one for each position, up to the
+        first id that the model has no embedding for.
         """
         if self._logits is None:
             return [[] for _ in self._sequences]

@@ -86,7 +86,7 @@ class WitnessCheck:
 
     @property
     def has_source_logits(self) -> bool:
-        """Tells whether the witness's logits can stand in for a forward pass through the source.
+        """Tells whether the witness's logits can stand in for running the unmerged checkpoint.
 
         They cannot if the recipe changes the model, allows another base or gives its own prompts,
         if training saw a quantised base, or if the witness holds anything but successful forward
@@ -241,8 +241,8 @@ class PreparedWitnessCheck:
         """Lists the work that can run ahead on threads, before the witness check is judged.
 
         That is at most a forward pass for each input that the witness recorded, and one pass that
-        sketches the weights. The list is empty if the release's weights are meant to differ from
-        training's.
+        sums the weights' rows, to compare with the witness's sums. The list is empty if the
+        release's weights are meant to differ from training's.
         """
         sketches = [ForwardPass(self.comparison.read_sketches)] if self.comparison else []
         return [*self.probe_passes, *sketches]
@@ -338,8 +338,8 @@ def _recipe_statements(plan: Plan) -> Iterator[str]:
 def _quantisation_statements(witness: Witness, plan: Plan, pair: SourceAndRelease) -> Iterator[str]:
     """Yields report sentences for a release whose base was quantised in training, but is not now.
 
-    They say how far the release's output is from the witness's, which takes a forward pass, and how
-    to get the trained model exactly.
+    One says how far the release's output is from the witness's, if a forward pass can measure that.
+    The other says how to get the trained model exactly.
     """
     if distance := distance_of_release(witness, plan, pair):
         yield f"With its own base, the release has {distance}"

@@ -23,7 +23,11 @@ class WitnessFinding:
 
     @property
     def is_fault(self) -> bool:
-        """Tells whether the measured difference from the witness is above its bound, or is NaN."""
+        """Tells whether this comparison with the witness failed.
+
+        It failed if the difference is above its bound, is NaN, or has no measure, as for a changed
+        setting or a missing tensor.
+        """
         return not self.share <= 1
 
     def __str__(self) -> str:
@@ -31,5 +35,5 @@ class WitnessFinding:
 
 
 def describe_change(trained: Any, released: Any) -> str:
-    """Returns "was X, and is Y" for a setting's two values, each as JSON that is cut short."""
+    """Returns "was X, and is Y" for a setting's two values, each as JSON cut to 200 characters."""
     return f"was {json.dumps(trained)[:200]}, and is {json.dumps(released)[:200]}"

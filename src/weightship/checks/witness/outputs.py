@@ -36,7 +36,8 @@ def rope_and_activation_findings(witness: Witness, model: Any) -> Iterator[Witne
     """Compares the model's RoPE frequencies and activation functions with the witness's record.
 
     A record whose module has the same name in `model` yields a finding, whether they agree or not.
-    Any other record yields one only if it disagrees with all of the model's modules of its kind.
+    Any other record yields one only if it matches none of the model's modules of its kind, and one
+    of those modules matches no record.
     """
     known = list(passes.sample_small_modules(model))
     for sample in (each for each in witness.small_modules if len(each.values)):
@@ -45,22 +46,22 @@ def rope_and_activation_findings(witness: Witness, model: Any) -> Iterator[Witne
         if (
             not counterparts
             and alike
-            and min(_small_module_share(sample, each) for each in alike) > 1
+            and min(_rope_or_activation_error(sample, each) for each in alike) > 1
         ):
             # Under another transformers, a module may have another name, or be left out unused.
             recorded = [each for each in witness.small_modules if each.kind == sample.kind]
             counterparts = [
-                t for t in alike if all(_small_module_share(each, t) > 1 for each in recorded)
+                t for t in alike if all(_rope_or_activation_error(each, t) > 1 for each in recorded)
             ]
         if counterparts:
             what = "frequencies" if sample.kind == "RoPE" else "values"
-            share = _small_module_share(sample, counterparts[0])
+            share = _rope_or_activation_error(sample, counterparts[0])
             yield WitnessFinding(
                 sample.name, f"has other {what}: another {sample.kind} setting", share
             )
 
 
-def _small_module_share(sample: SmallModule, module: dict[str, Any]) -> float:
+def _rope_or_activation_error(sample: SmallModule, module: dict[str, Any]) -> float:
     """Returns the error of a RoPE table or activation function, divided by the allowed error.
 
     `sample` has the values that the witness recorded, and `module` those of the model. A result
@@ -96,8 +97,9 @@ def run_probe(model: Any, probe: Pass) -> tuple[torch.Tensor, list[dict[str, Any
 def _are_recorder_inputs(model: Any, method: str, inputs: probes.Inputs) -> bool:
     """Tells whether a witness's `inputs` are what `record_witness` would make for `model`'s method.
 
-    Only such inputs are run. The model thus decides their shapes, so a crafted witness cannot ask
-    for a huge forward pass.
+    The token ids need only fit the model's vocabulary, and number at most 256. No other inputs are
+    run. The model thus decides their shapes, so a crafted witness cannot ask for a huge forward
+    pass.
     """
     (ids,) = (inputs.get("input_ids") or inputs.get("decoder_input_ids") or {}).get("ids", [[]])
     with contextlib.suppress(Exception):  # No probe can be made for this model.
@@ -187,10 +189,11 @@ def output_distance(probe: Pass, output: torch.Tensor, first_new_id: int | None)
 
 
 def _median_row_error(expected: torch.Tensor, found: torch.Tensor, floor: float = 1e-30) -> float:
-    """Returns the median relative error of the rows of `found`, where `expected` is finite.
+    """Returns the median relative error of the rows of `found`, against those of `expected`.
 
     It takes the median because rounding may route a few tokens to other experts. `floor` is the
-    smallest divisor. With no finite row, the result is 0.
+    smallest divisor. A row in which `expected` has NaN or positive infinity is skipped, and if all
+    are, the result is 0.
     """
     wanted, got = (as_array(each).clip(min=_LOWEST_OUTPUT) for each in (expected, found))
     usable = np.isfinite(wanted).all(axis=1)  # Noise may overflow float16 where text does not.

@@ -127,6 +127,8 @@ def _template_file_faults(text: Text, folder: Path) -> Iterator[WitnessFinding]:
 
     `text` is the witness's record of the tokenizer and its templates. The files are read as a
     transformers processor reads them. Nothing is yielded unless both sides have templates.
+    Training's are its processor's, or failing that its tokenizer's if `folder` has a
+    chat_template.jinja.
     """
     trained = text.processor_templates or (
         text.templates if (folder / CHAT_TEMPLATE).exists() else {}
@@ -185,7 +187,10 @@ def _tokenizer_faults(text: Text, tokenizer: Any) -> Iterator[WitnessFinding]:
 
 
 def _around_difference(shown: Any, other: Any) -> str:
-    """Quotes `shown`, a text or list of ids, around its first difference from `other`."""
+    """Quotes `shown`, a text or list of ids, around its first difference from `other`.
+
+    The quote has up to 30 characters, or 4 ids, on either side.
+    """
     pairs = enumerate(zip(shown, other, strict=False))
     first = next((n for n, (one, two) in pairs if one != two), min(len(shown), len(other)))
     reach = 30 if isinstance(shown, str) else 4

@@ -185,8 +185,8 @@ def _unexplained_differences(witness: Witness, plan: Plan, model: Model) -> Diff
     def is_routine(subject: str, before: object, after: object) -> bool:
         """Tells whether a setting's change from training's value, `before`, is to be expected.
 
-        That applies only to special token ids and `label2id`. `subject` is a dotted key, such as
-        "config.pad_token_id".
+        That applies only to special token ids and `label2id`, which a Trainer sets in memory.
+        `subject` is a dotted key, such as "config.pad_token_id".
         """
         file, key = subject.partition(".")[0], subject.rpartition(".")[2]
         is_from_base = _is_from_base(plan, file)
@@ -220,10 +220,11 @@ def _generation_differences(trained: Json, released: Json) -> Iterator[tuple[str
 
 
 def _is_set_by_recipe(plan: Plan, file: str, path: list[str]) -> bool:
-    """Tells whether the recipe sets the key at `path`, and may make it differ from training's.
+    """Tells whether the recipe sets the key at `path`, and that key may differ from training's.
 
-    The recipe may do so for labels, `problem_type`, special token ids and generation settings.
-    `file` is "config" or "generation", and `path` is like `["text_config", "pad_token_id"]`.
+    Only labels, `problem_type`, special token ids and generation settings may. Any `generation`
+    section counts as setting `do_sample` and `forced_decoder_ids`. `file` is "config" or
+    "generation", and `path` is like `["text_config", "pad_token_id"]`.
     """
     recipe, key = plan.inputs.settings, path[-1]
     if file == "generation" and recipe.generation and key in (*recipe.generation, *_IMPLIED_KEYS):
@@ -236,7 +237,7 @@ def _is_set_by_recipe(plan: Plan, file: str, path: list[str]) -> bool:
 
 
 def _is_from_base(plan: Plan, file: str) -> bool:
-    """Tells whether a config file comes from the base model, because training did not save one.
+    """Tells whether training saved no config of the kind `file`, so that the base's is used.
 
     `file` is "config" for config.json, or "generation" for generation_config.json.
     """
@@ -328,10 +329,10 @@ def _config_to_respell(trained: Json, released: Json) -> Json:
 
 
 def _is_free_of_counts(trained: Any, released: Any) -> bool:
-    """Tells whether a witness's value for a config key, `trained`, is safe to give to transformers.
+    """Tells whether `trained` is None, or neither it nor `released` holds a number.
 
-    A number is not, since a config class may build a list that long. So it is safe if neither
-    `trained` nor `released` holds a number, or if `trained` is None.
+    They are a config key's values in the witness and in the release. Only then is the witness's
+    value safe to give to transformers, since a config class may build a list as long as a number.
     """
     return trained is None or not _has_a_number([trained, released])
 
@@ -342,7 +343,7 @@ def _as_json(config: Any) -> Json:
 
 
 def _is_section(value: Any) -> bool:
-    """Tells whether a config's value is the config of a submodel, such as `text_config`."""
+    """Tells whether a config's value is a dict with a `model_type`, as a submodel's config is."""
     return isinstance(value, dict) and "model_type" in value
 
 

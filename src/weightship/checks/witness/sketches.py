@@ -82,8 +82,8 @@ class Sketcher:
     def sketch(self, sample: WeightSample, name: str) -> Sketch | None:
         """Sketches the model's weight `name` in the same groups of rows as the witness's `sample`.
 
-        The result is cached. Returns None if `sample` has no sketch, or if its rows cannot be found
-        in the weight.
+        A sketch is a few weighted sums for each group of rows. The result is cached. Returns None
+        if `sample` has no sketch, or if its rows cannot be found in the weight.
         """
         if sample.sketch and sample.name not in self._sketches:
             rows = self._sample_row_sums(sample, name)
@@ -91,14 +91,15 @@ class Sketcher:
         return self._sketches.get(sample.name)
 
     def unsketched(self) -> set[str]:
-        """Returns the witness's names for the tensors that `sketch` has failed to sketch so far.
+        """Returns the witness's names for the tensors whose rows could not be summed so far.
 
-        It fails if it cannot find a tensor's rows in the model's weight, as in some fused ones.
+        That happens where `sketch` cannot find a tensor's rows in the model's weight, as in some
+        fused ones.
         """
         return {name for name, sketch in self._sketches.items() if sketch is None}
 
     def row_length(self, sample: WeightSample, name: str) -> int:
-        """Returns the length of a row in the witness's sketch of one tensor.
+        """Returns how many elements make up one row of a tensor, as the witness summed its rows.
 
         `sample` is the witness's record of that tensor, and `name` is the model's weight that holds
         it.
@@ -108,7 +109,7 @@ class Sketcher:
         return self._weights[name].row_length
 
     def _sample_row_sums(self, sample: WeightSample, name: str) -> RowSums | None:
-        """Returns the per-row sums for a sketch of the tensor that a witness's `sample` records.
+        """Returns weighted sums of each row of the model's tensor that a witness's `sample` names.
 
         They are taken from the model's weight `name`, or from a part of it, if transformers has
         fused several tensors into it or the recipe has added tokens. Returns None if the tensor's
@@ -135,7 +136,7 @@ class Sketcher:
         )[:height]
 
     def _cached_row_sums(self, name: str) -> RowSums:
-        """Returns the per-row sums for a sketch of the weight `name`, caching the last two results.
+        """Returns weighted sums of each row of the weight `name`, caching the last two results.
 
         It keeps two because a witness may list each expert on its own, which alternates between two
         stacked weights.
@@ -147,10 +148,10 @@ class Sketcher:
 
 
 def _streamed_row_sums(weight: Weight) -> RowSums:
-    """Returns the per-row sums from which a weight's sketch is made, including any LoRA update.
+    """Returns a few weighted sums of each row of a weight, with any LoRA update included.
 
-    A weight on disk is read a few rows at a time, unless it is transposed or transformers has
-    rearranged it.
+    They are for comparing with a witness. A weight on disk is read a few rows at a time, unless it
+    is transposed or transformers has rearranged it.
     """
     source = None if weight.is_input_first else source_of(weight.values())
     width = weight.row_length
@@ -175,8 +176,8 @@ def worst_mismatch(
 ) -> Mismatch:
     """Compares a weight's sketch with the witness's, and returns the group of rows furthest off.
 
-    There is a result even if all groups agree; it is a mismatch only if its `share`, the error
-    divided by its bound, is above 1.
+    A sketch is a few weighted sums for each group of rows. There is a result even if all groups
+    agree; it is a mismatch only if its `share`, the error divided by its bound, is above 1.
 
     Args:
         sample: The witness's record of the weight, which must have a sketch.
@@ -216,7 +217,7 @@ def worst_mismatch(
 
 
 def _rows_in_words(shape: tuple[int, ...], height: int, first: int, last: int) -> str:
-    """Describes the rows `first` to `last` of a sketched tensor, as in "row 8 to row 15".
+    """Describes the rows `first` to `last`, inclusive, of a tensor, as in "row 8 to row 15".
 
     It says "element" for a vector, and "matrix" for a stack such as a layer's experts. `shape` is
     the tensor's, and `height` is its number of rows when flattened to a matrix.

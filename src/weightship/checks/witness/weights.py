@@ -156,10 +156,10 @@ class WeightComparison:
         return sorted((self._converted - located) | self._sketcher.unsketched())
 
     def has_the_base_as_quantised(self) -> bool:
-        """Tells whether the source's base weights match the dequantised ones that training used.
+        """Tells whether the base's weights match the dequantised ones that training used.
 
-        The elements that the witness sampled are compared, to within about 3%. The result is True
-        if training quantised nothing.
+        In each weight that training quantised, all but 1/64 of the elements that the witness
+        sampled must agree to within about 3%. The result is True if training quantised nothing.
         """
         samples = (each for each in self._witness.weights if self._witness.quantisation_of(each))
         for sample in samples:
@@ -258,9 +258,10 @@ class WeightComparison:
     ) -> WitnessFinding:
         """Compares every row of a weight with the witness's sketch, and returns the finding.
 
-        `of_samples` is the passing finding on the weight's sampled elements. If rows differ, the
-        result is a failing finding that names them and the likely cause. Otherwise, even with no
-        sketch to compare, it is `of_samples` with the larger of the two errors.
+        A sketch is a few weighted sums for each group of rows. `of_samples` is the passing finding
+        on the weight's sampled elements. If rows differ, the result is a failing finding that names
+        them and the likely cause. Otherwise, even with no sketch to compare, it is `of_samples`
+        with the larger of the two errors.
         """
         worst = self._sketch_mismatch(self._sketcher, sample, positions)
         if worst is None or worst.share <= 1:
@@ -285,8 +286,9 @@ class WeightComparison:
     ) -> Mismatch | None:
         """Returns the group of a weight's rows that is furthest from the witness's sketch.
 
-        `sketcher` supplies the weight, from the model being checked or from its unmerged source.
-        Returns None if no sketch can be compared.
+        A sketch is a few weighted sums for each group of rows. `sketcher` supplies the weight, from
+        the model being checked or from its unmerged source. Returns None if no sketch can be
+        compared.
         """
         if (sketch := sketcher.sketch(sample, positions.name)) is None:
             return None
@@ -380,7 +382,7 @@ def _relative_error(expected: torch.Tensor, found: torch.Tensor) -> float:
 
 
 def _finite_tensor(values: Any) -> torch.Tensor:
-    """Returns the values as a tensor, with a huge finite number for each NaN and infinity."""
+    """Returns the values as a tensor clamped to plus or minus 1e30, with 1e30 for each NaN."""
     return (
         torch.as_tensor(values)
         .nan_to_num(_LARGEST_VALUE, _LARGEST_VALUE, -_LARGEST_VALUE)

@@ -59,7 +59,7 @@ class ModelFindings:
 
 
 def weight_comparison(witness: Witness, plan: Plan, pair: SourceAndRelease) -> WeightComparison:
-    """Sets up the comparison of the weights of `pair.release` with the witness."""
+    """Returns an object that can compare the weights of `pair.release` with the witness."""
     source = pair.planned.model
     adapters = (*pair.planned.adapters, *pair.written.adapters)
     allowances = Allowances(
@@ -173,7 +173,8 @@ def own_adapters(plan: Plan) -> tuple[Adapter, ...]:
 def _coarsest_eps(witness: Witness, pair: SourceAndRelease) -> float:
     """Returns the epsilon of the coarsest float type in training, the source or the release.
 
-    If training was quantised, it is at least float16's.
+    A model's type is the one that most of its weights have. If training was quantised, the result
+    is at least float16's.
     """
     dtypes = {
         witness.precision,
@@ -185,7 +186,7 @@ def _coarsest_eps(witness: Witness, pair: SourceAndRelease) -> float:
 
 
 def _has_new_rows(plan: Plan) -> bool:
-    """Tells whether the recipe, or one of its further adapters, may have added token rows."""
+    """Tells whether the recipe added token rows, or lists further adapters, which may have."""
     return bool(plan.inputs.adapters) or any(NEW_ROWS in each for each in plan.causes.values())
 
 
@@ -200,7 +201,7 @@ def _first_new_id(plan: Plan, pair: SourceAndRelease) -> int | None:
 def _tensors_in_checkpoint(plan: Plan) -> dict[str, bool]:
     """Maps each of the model's tensor names to True if the checkpoint saved that tensor.
 
-    False means that the tensor is loaded from the base model alone.
+    False means that it comes from elsewhere, usually the base model.
     """
     source, checkpoint = plan.source.model, plan.inputs.checkpoint
     assert checkpoint is not None

@@ -57,6 +57,7 @@ def with_older_keys(model: Model) -> tuple[Model, list[Change]]:
     written: dict[str, None] = {}
 
     def add_keys(config: Json) -> None:
+        """Adds transformers 4's keys to a parsed config.json, and notes them in `written`."""
         for section, section_config in _resolved_sections(config, resolved):
             keys = _older_keys(section, section_config)
             keys = {key: value for key, value in keys.items() if section.get(key) != value}
@@ -164,6 +165,7 @@ def _comparable_ropes(config: Json, resolved: Any) -> list[object]:
     """
 
     def untyped(rope: object) -> object:
+        """Returns RoPE parameters without the key `type`, at any depth."""
         if isinstance(rope, dict):
             return {key: untyped(value) for key, value in rope.items() if key != "type"}
         return rope
@@ -190,7 +192,7 @@ def _older_rope_keys(resolved: Any) -> Json:
 
 
 def _has_older_form(resolved: Any) -> bool:
-    """Tells whether a config object's `rope_parameters` lose nothing in transformers 4's keys.
+    """Tells whether no part of a config's RoPE is known to be lost in transformers 4's keys.
 
     The answer is False only for Gemma 3, ModernBERT and a few similar families, where full and
     sliding attention differ in a way that transformers 4 had no key for.

@@ -127,6 +127,7 @@ def with_appended_eos_kept(model: Model) -> Model:
         return model
 
     def as_the_file_stands(settings: Json) -> None:
+        """Switches a parsed tokenizer config to the class that follows tokenizer.json, in place."""
         defaults = {**tokenizer.special_tokens_map, "padding_side": tokenizer.padding_side}
         settings.update(defaults | settings, add_eos_token=False)
         _set_generic_class(tokenizer_json, settings)
@@ -186,7 +187,10 @@ def _with_base_files(model: Model, base: Checkpoint) -> tuple[Model, list[Change
 
 
 def _is_valid_with_added_tokens(name: str) -> bool:
-    """Tells whether a base's tokenizer file remains valid after tokens have been added."""
+    """Tells whether a base's tokenizer file may be copied beside a tokenizer with added tokens.
+
+    That holds for the merges, Whisper's normalizer.json, and any vocabulary file but tekken.json.
+    """
     # Readers that find a tekken.json read nothing else, and would miss the added tokens.
     is_pieces = is_vocabulary(name) and name != "tekken.json"
     return is_pieces or name in ("merges.txt", "bpe.codes", _NORMALIZER_JSON)
@@ -238,6 +242,7 @@ def _without_training_limits(model: Model) -> Model:
     file, limits = without_limits(model.files[TOKENIZER_JSON])
 
     def keep_defaults(settings: Json) -> None:
+        """Sets the padding side, truncation side and padding token where `settings` has none."""
         for name, limit in limits.items():
             side = str(limit.get("direction", "right")).lower()
             settings.setdefault(f"{name}_side", side)
@@ -379,6 +384,7 @@ def _bos_and_eos_flags(tokenizer_json: Json, settings: Json) -> dict[str, bool]:
     pieces = _post_processor_pieces(tokenizer_json.get("post_processor"))
 
     def adds(role: str, position: int) -> bool:
+        """Tells whether the template has the token of `role`, such as BOS, at `position`."""
         match pieces and pieces[position]:
             case {"SpecialToken": {"id": token}}:
                 return token == settings.get(role)

@@ -206,7 +206,8 @@ class _MergeEstimate:
     def is_about(self, times: int) -> bool:
         """Tells whether this estimate of how often an adapter was merged is close to `times`.
 
-        The answer is False whenever the estimate's standard error is 0.25 or more.
+        It may be up to 0.5 above, and 0.25 or two standard errors below. The answer is False
+        whenever the standard error is 0.25 or more.
         """
         is_precise = _STANDARD_ERRORS * self.error < 1
         return (

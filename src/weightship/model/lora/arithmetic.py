@@ -62,6 +62,7 @@ class LowRankSum(ArrayTensor):
 
         @functools.lru_cache(maxsize=1)
         def factors(matrix: int) -> tuple[np.ndarray, np.ndarray]:
+            """Returns one matrix's scaled left factor, and its right factor as column strips."""
             tall = left(matrix * height * rank, (matrix + 1) * height * rank)
             wide = right(matrix * rank * width, (matrix + 1) * rank * width)
             strips = np.ascontiguousarray(_as_column_strips(wide.reshape(rank, width)))

@@ -100,6 +100,7 @@ class Combined(ArrayTensor):
 
         @functools.lru_cache(maxsize=1)
         def block(number: int) -> np.ndarray:
+            """Returns the combined update for block `number` of the rows, as a flat array."""
             return self._sum([update(number) for update in pruned])
 
         def read(start: int, stop: int) -> np.ndarray:
@@ -256,6 +257,7 @@ def _nth_largest(product: _Blocks, blocks: int, rank: int) -> np.float32:
         return np.float32(np.inf)
 
     def magnitudes() -> Iterator[np.ndarray]:
+        """Yields the absolute values of each block of the update, as their int32 bit patterns."""
         return (np.abs(product(number)).view(np.int32) for number in range(blocks))
 
     high, rank = _nth_largest_digit((bits >> _LOW_BITS for bits in magnitudes()), rank)

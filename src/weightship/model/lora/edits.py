@@ -66,7 +66,7 @@ class Layers:
         return None
 
     def has_layer(self, module: str) -> bool:
-        """Tells whether the base has an adapter's module, by its current or an older name."""
+        """Tells whether the base has a layer whose current or older name is `module`."""
         layer = plain_name(f"{module}.")[:-1]
         return layer in self.architecture.modules or self.find(f"{layer}.weight") is not None
 
@@ -83,7 +83,7 @@ class Layers:
         return self.architecture.modules.get(target.rpartition(".")[0])
 
     def is_transposed(self, target: str) -> bool:
-        """Tells whether a weight has the shape (in, out), as in an embedding or GPT-2's Conv1D."""
+        """Tells whether `target` is in an embedding or a Conv1D, whose weight is (in, out)."""
         return isinstance(self.layer(target), Conv1D | torch.nn.Embedding)
 
 

@@ -31,9 +31,10 @@ from weightship.tensors.views import cast
 def with_extra_weights(
     recipe: Loading, checkpoint: Checkpoint, adapter: Adapter, base: Model
 ) -> Adapter:
-    """Adds to the adapter the fully trained layers that are saved in other files in its folder.
+    """Returns the adapter plus the fully trained layers that lie in other files in its folder.
 
-    A multimodal model's projector is often saved in that way.
+    A multimodal model's projector is often saved in that way. A tensor that equals the base's is
+    left out.
 
     Raises:
         InputError: Such a file is a second adapter, is incomplete, or does not fit the model.

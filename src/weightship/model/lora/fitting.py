@@ -106,12 +106,14 @@ def _as_trained_class(model: Model, adapter: Adapter) -> Model:
     That is the first of these to have every layer that the adapter targets: the class that PEFT
     recorded, the one with a new head for the adapter's `task_type` (such as
     `LlamaForSequenceClassification`), the model's own, and the usual one for another task, such as
-    `CAUSAL_LM`. If none fits, the model is returned unchanged.
+    `CAUSAL_LM`. A class with another head loses the old head's tensors. If none fits, the model is
+    returned unchanged.
     """
     own = architecture_of(model)
     task, recorded = str(adapter.config.get("task_type")), adapter.config.get("auto_mapping")
 
     def class_for(tasks: dict[str, str]) -> str | None:
+        """Returns the name of this family's class for the adapter's task, if `tasks` lists it."""
         classes = getattr(transformers, tasks[task]) if task in tasks else {}
         found = classes.get(type(own.config), None)
         return found.__name__ if isinstance(found, type) else None
@@ -176,7 +178,7 @@ def _with_trained_label_count(model: Model, saved: dict[str, Tensor]) -> Model:
 
 
 def _is_untrained(adapter: Adapter, module: str) -> bool:
-    """Tells whether a module's `lora_B` is still all zero, as it is before any training."""
+    """Tells whether a module has a `lora_B` that is all zero, as it is before any training."""
     factor = adapter.tensors.get(module + LORA_B)
     return factor is not None and not factor.load().any()
 
@@ -247,6 +249,7 @@ def _with_renamed_modules(
     adapted = adapter.modules(*FACTORS)
 
     def by_module(field: str) -> dict[str, Any]:
+        """Returns the rank or alpha patterns in `field` as one entry per renamed module."""
         found = {names.get(module, module): adapter.matches(field, module) for module in adapted}
         return {module: next(iter(each.values())) for module, each in found.items() if each}
 
@@ -299,7 +302,7 @@ def _renamed_targets(
 
 
 def _differing_prefixes(old: str, new: str) -> tuple[str, str]:
-    """Cuts the common ending off two dotted names, except for the first word of that ending.
+    """Cuts the common ending off two dotted names, except for the first part of that ending.
 
     For `model.layers.0.mlp` and `model.text.layers.0.mlp`, that leaves `model.layers` and
     `model.text.layers`.

@@ -187,9 +187,9 @@ def _check_all_used(adapter: Adapter, edits: Sequence[Edit], layers: Layers, bas
 def _check_as_configured(adapter: Adapter, edits: Sequence[Edit], layers: Layers) -> None:
     """Raises InputError unless the adapter's tensors cover just the layers that its config names.
 
-    Every targeted layer must have factors, and every parameter in `modules_to_save` must have been
-    saved. Another layer may have factors only if it is tied, or the config sets
-    `target_parameters`.
+    Every targeted linear or embedding layer must have factors, and every parameter in
+    `modules_to_save` must have been saved. Another layer may have factors only if it is tied, or
+    the config sets `target_parameters`.
     """
     from peft.tuners.tuners_utils import check_target_module_exists
 

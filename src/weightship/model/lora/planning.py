@@ -161,8 +161,8 @@ def _plan_unmerged_adapter(recipe: Loading, plan: Plan) -> Plan:
     """Plans the release as the adapter itself, with its base named so that others can find it.
 
     If the checkpoint holds base weights too, its trained biases and resized embeddings join the
-    adapter, and any other changed weight raises InputError. Credentials and local paths are removed
-    from the config.
+    adapter, and any other changed weight raises InputError. The config's credentials are removed,
+    and its local paths cut to a name.
     """
     (adapter,), model, inputs = plan.source.adapters, plan.source.model, plan.inputs
     assert inputs.checkpoint and inputs.base
@@ -280,7 +280,7 @@ def _describe_merge(adapter: Adapter) -> Change:
 def _has_any_effect(updates: Iterable[WeightUpdate]) -> bool:
     """Tells whether any tensor differs after its update, before rounding.
 
-    Reading stops at the first tile that differs, which is usually the very first.
+    Reading stops at the first piece that differs, which is usually the very first.
     """
     return not all(same_values(update.before, update.after) for update in updates)
 

@@ -98,6 +98,7 @@ def read_adapter_tensors(checkpoint: Checkpoint, base: Model) -> dict[str, Tenso
     architecture = architecture_of(base)
 
     def is_adapted_layer(key: str) -> bool:
+        """Tells whether the part of `key` before any `.lora_` names a module of the base."""
         return key.partition(".lora_")[0] in architecture.modules
 
     prefix = keys.find_prefix(list(tensors), is_adapted_layer, checkpoint.label)

@@ -210,6 +210,7 @@ class _NewRows:
             return transposed(self.added_to(transposed(tensor)))
 
         def mean_of(rows: Tensor, count: int) -> Tensor:
+            """Returns a lazy tensor of `count` rows, each the mean of `rows`."""
             return MeanRows((count, *tensor.shape[1:]), tensor.dtype, rows)
 
         real, length = rows_of(tensor, 0, self.real), tensor.shape[0]
@@ -368,7 +369,11 @@ def _check_tokenizer(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> None
 
 
 def _describe_tokens(vocab: Vocab, new: list[NewToken]) -> Iterator[Change]:
-    """Yields the changes that tell the user of the added tokens, and of any placeholders."""
+    """Yields one change that names the first 30 added tokens, and one that counts placeholders.
+
+    Placeholders are the tokens that only pad the vocabulary. Either change is left out if there are
+    no such tokens.
+    """
     asked = {*vocab.add_tokens, *vocab.add_special_tokens}
     if added := [code(token.text) for token in new if token.text in asked]:
         more = f" and {len(added) - 30} more" if len(added) > 30 else ""

@@ -86,6 +86,7 @@ def with_token_id(model: Model, key: str, ids: list[int]) -> Model:
     """
 
     def set_id(config: Json) -> None:
+        """Writes the ids under `key` into a parsed config and its text config, in place."""
         for holder in (config, text_config_json(model, config)):
             holder[key] = ids[0] if len(ids) == 1 else ids
             if holder.get(f"forced_{key}") is not None:
@@ -97,7 +98,7 @@ def with_token_id(model: Model, key: str, ids: list[int]) -> Model:
 
 
 def is_decoder_classifier(model: Model) -> bool:
-    """Tells whether the model is a decoder with a `score` head.
+    """Tells whether the model has a `score` head, as a decoder that classifies does.
 
     Such a classifier scores the last token that is not padding, so its output depends on the
     padding id.

@@ -38,7 +38,7 @@ class NewToken:
 
 
 def has_tokenizer(model: Model) -> bool:
-    """Tells whether the model's files include a tokenizer."""
+    """Tells whether the model's files include a vocabulary or a tokenizer_config.json."""
     # Byte-level tokenizers have no vocabulary file.
     return TOKENIZER_CONFIG in model.files or any(map(is_vocabulary, model.files))
 
@@ -96,6 +96,7 @@ def with_tokens(model: Model, tokenizer: Any, new: Sequence[NewToken]) -> Model:
     }
 
     def to_tokenizer_config(settings: Json) -> None:
+        """Adds the tokens that `added_tokens_decoder` lacks to a parsed tokenizer config."""
         decoder = settings.setdefault("added_tokens_decoder", {})
         decoder |= {str(i): record for i, record in records.items() if str(i) not in decoder}
 

@@ -13,7 +13,7 @@ from weightship.tensors.lazy import Tensor
 def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
     """Yields, for each weight that a DoRA adapts, an edit that rescales it to its learnt norms.
 
-    Yields nothing unless the adapter sets `use_dora`.
+    Yields nothing unless the adapter sets `use_dora`. A layer that the base lacks is skipped.
 
     Raises:
         InputError: A magnitude vector is missing or has the wrong shape, or `lora_bias` is set too.

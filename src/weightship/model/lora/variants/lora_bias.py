@@ -12,7 +12,7 @@ from weightship.model.lora.edits import Edit, Layers, required_tensor
 def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
     """Yields, for each adapted layer, an edit that adds the scaled `lora_B.bias` to its bias.
 
-    Yields nothing unless the adapter sets `lora_bias`.
+    Yields nothing unless the adapter sets `lora_bias`. A layer that the base lacks is skipped.
 
     Raises:
         InputError: B's bias is missing or has the wrong shape, or the layer has no bias.

@@ -12,10 +12,10 @@ from weightship.tensors.views import window
 
 
 def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
-    """Yields an edit that adds the low-rank update to each parameter in `target_parameters`.
+    """Yields an edit that adds the low-rank update, for each adapted `target_parameters` entry.
 
-    A parameter is one matrix or a stack of experts. PEFT packs the factors of all experts into one
-    A and one B, which are unpacked here as strided views.
+    A parameter is skipped unless it is one matrix or a stack of experts. PEFT packs the factors of
+    all experts into one A and one B, which are unpacked here as strided views.
 
     Raises:
         InputError: A factor is missing or has the wrong shape, or its orientation cannot be told.

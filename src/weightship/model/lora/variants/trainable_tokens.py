@@ -19,7 +19,7 @@ def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
     """Yields, for each embedding with trainable tokens, an edit that puts in their trained rows.
 
     The tokens are those of `trainable_token_indices`. A head that is tied to the embedding gets the
-    rows too.
+    rows too. An embedding is skipped if the base lacks it, or the config lists no ids for it.
 
     Raises:
         InputError: The rows are missing or have the wrong shape, or the ids are repeated or out of
