@@ -52,7 +52,11 @@ Reason = Annotated[str, Field(title="Reason", description="Goes into the history
 def promote(
     config_text: ConfigText, config_folder: ConfigFolder, release: Wanted = "", reason: Reason = ""
 ) -> State[Any]:
-    """Verifies a release and points the latest link at it: an approval, or a rollback."""
+    """Verifies a release and points the latest link at it: an approval, or a rollback.
+
+    The registries that follow the link get the release too. With no release named, the run only
+    lists the releases in its report.
+    """
     with runs.flow_body():
         name = runs.deployment_name(names.PROMOTE_PREFIX) or runs.DEFAULT_RECIPE_NAME
         wanted = release.strip().removeprefix(f"{name}: ")

@@ -188,8 +188,10 @@ class TestServed:
         assert (run["name"], run["state_name"]) == ("changes: lora-1 and lora-2", "Different")
         assert "cosine" in person.report_of(run)
         assert "Histogram" in person.report_of(person.run("lengths"))
-        # The judge itself sees a table that is too wide.
-        assert person.page.wait_for_function(ONCE_THE_REPORT_SHOWS, arg="W" * 140).json_value()[1]
+        # The judge itself sees a table that is too wide. The heading has many lines, since one
+        # alone may pass between two lines of the side panel.
+        too_wide = " ".join(["W" * 140] * 12)
+        assert person.page.wait_for_function(ONCE_THE_REPORT_SHOWS, arg=too_wide).json_value()[1]
 
     def test_a_fault_in_a_field_is_the_forms(self, person):
         run = person.run("changes", {"Tolerance": "tiny"})

@@ -77,9 +77,9 @@ class ReleaseCallback(TrainerCallback):
     on_init_end = on_step_begin
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Starts watching for SIGTERM, and warns if this training is a hyperparameter search trial.
+        """Wraps the job's SIGTERM handler, if it has one, to tell preemption from early stopping.
 
-        Such trials are not released.
+        It also warns if this training is a hyperparameter search trial, which is not released.
         """
         self._saved_step = None
         self._sigterm.start()

@@ -284,8 +284,8 @@ def _convert_tensors_like(
 
     Args:
         base: The base's stored tensors; empty if they are not available.
-        is_state_dict: Whether the tensors come from a live model, so that a name that the loaded
-            model has is taken to be in that model's layout.
+        is_state_dict: Whether the tensors come from `state_dict()`. If so, a tensor that is named
+            like a parameter of the transformers class is taken to have that parameter's layout.
         fill: Whether to take from the base the tensors that the checkpoint lacks.
 
     Returns:

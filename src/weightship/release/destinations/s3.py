@@ -66,7 +66,7 @@ class S3Store(ObjectStore):
         """Deletes a release and its gate scores, unless it is linked to or a person added a file.
 
         Returns a sentence for the user that says whether it was removed or kept, or None if another
-        run was quicker.
+        run has removed it meanwhile.
         """
         return s3_promotion.remove_release(location)
 

@@ -84,7 +84,7 @@ def remove_release(release: str) -> str | None:
     """Deletes a release and its gate scores, unless a `latest` leads to it or a file was added.
 
     Returns a sentence for the user that says whether it was removed or kept, or None if another run
-    was quicker.
+    has removed it meanwhile.
     """
     with contextlib.suppress(Outdated):
         if record := find_object(f"{release}/{MANIFEST}"):

@@ -155,7 +155,7 @@ class Store(Protocol):
         """Deletes a release and its gate scores, unless it is linked to or a person added a file.
 
         Returns a sentence for the user that says whether it was removed or kept, or None if another
-        run was quicker.
+        run has removed it meanwhile.
         """
 
     def check_latest(self, link: str) -> None:
