@@ -17,6 +17,7 @@ from weightship.checkpoints.witness_choice import choose_witness, witness_checks
 from weightship.datasets.conversations import read_conversations
 from weightship.datasets.opening import open_dataset
 from weightship.errors import InputError, NotThere
+from weightship.model_tasks.registry import task_named
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.publishing import Publishing
 from weightship.recipe.settings import Recipe
@@ -41,11 +42,13 @@ from weightship.tasks.checking import dataset_check_name
 
 @step("check-recipe")
 def check_recipe(recipe: Recipe) -> None:
-    """Raises if the recipe's `latest`, a `push` destination or its `dataset` is unusable.
+    """Raises if the recipe's `task`, `latest`, `dataset` or a `push` destination is unusable.
 
     It first cleans up what a killed run has left at the output.
     """
     store_for(recipe.output).recover(recipe)
+    if recipe.task:
+        task_named(recipe.task)
     for destination in recipe.push:
         open_registry(destination)
     if link := latest_link(recipe):

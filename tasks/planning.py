@@ -15,11 +15,12 @@ from weightship.checkpoints.training import picking
 from weightship.errors import InputError
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
+from weightship.model_tasks.registry import describe_task
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.settings import Files, Loading, Lora, Metric, Serving, Vocab
 from weightship.release.lineage import EarlierReleases
 from weightship.storage.locate import locate
-from weightship.targets.target import Target
+from weightship.targets.target import Target, require_served
 from weightship.tasks._step import step
 
 
@@ -38,6 +39,7 @@ def load_checkpoint(
     config: Mapping[str, Any] | None = None,
     generation: Mapping[str, Any] | None = None,
     value_head: str | None = None,
+    task: str | None = None,
     allow_other_base: bool = False,
     fill_missing_from_base: bool = False,
     trust_remote_code: bool = False,
@@ -64,6 +66,7 @@ def load_checkpoint(
             "config": config,
             "generation": generation,
             "value_head": value_head,
+            "task": task,
             "allow_other_base": allow_other_base,
             "fill_missing_from_base": fill_missing_from_base,
             "trust_remote_code": trust_remote_code,
@@ -160,5 +163,7 @@ def check_plan(
     if plan:
         from weightship.writer.saving import describe_serving
 
-        changes = describe_serving(plan, max_shard_size)
+        changes = (*describe_serving(plan, max_shard_size), *describe_task(plan))
+        for target in targets:
+            require_served(target, plan)
     return (*changes, *(change for target in targets for change in target.describe(plan)))

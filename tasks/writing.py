@@ -19,6 +19,8 @@ from weightship.checkpoints.training.curve import read_training_curve
 from weightship.errors import InputError
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
+from weightship.model_tasks.registry import describe_task, task_of
+from weightship.model_tasks.task import AnyTask
 from weightship.opaque import Opaque
 from weightship.recipe.fields import Settings
 from weightship.recipe.loading import from_arguments
@@ -35,7 +37,15 @@ from weightship.targets.gguf.target import GgufTarget
 from weightship.targets.mlx.target import MlxTarget
 from weightship.targets.onnx.target import OnnxTarget
 from weightship.targets.registry import TARGETS, targets_of
-from weightship.targets.target import Reference, SavedModel, Served, Target, Written, tokenizer_of
+from weightship.targets.target import (
+    Reference,
+    SavedModel,
+    Served,
+    Target,
+    Written,
+    require_served,
+    tokenizer_of,
+)
 from weightship.tasks._cluster import open_cluster
 from weightship.tasks._step import step
 from weightship.tasks.planning import extend_vocab
@@ -77,6 +87,7 @@ def save_serving(
     assert inputs.checkpoint is not None
     # The curve is read now, while a trainer is unlikely to have rotated the checkpoint away.
     staged = staged.with_inputs(inputs).with_manifest_fields(curve=read_training_curve(inputs))
+    task = task_of(plan)
     if verify is not None:
         verify = from_arguments(Verify, verify, "save_serving's verify")
     with open_cluster(cluster) as cluster_map:
@@ -85,8 +96,24 @@ def save_serving(
             from weightship.checks.while_writing import can_check_while_writing, save_and_check
 
             if can_check_while_writing(plan):
-                return save_and_check(plan, staged, serving.max_shard_size, verify)
-        return save(plan, staged, serving.max_shard_size, cluster_map)
+                saved = save_and_check(plan, staged, serving.max_shard_size, verify)
+                return _with_task(saved, plan, task)
+        return _with_task(save(plan, staged, serving.max_shard_size, cluster_map), plan, task)
+
+
+def _with_task(staged: Staged, plan: Plan, task: AnyTask | None) -> Staged:
+    """Returns `staged` with the saved model's task in its manifest, and the usage for its card."""
+    if task is None:
+        return staged
+    assert staged.manifest.model is not None
+    record = staged.manifest.model.model_copy(update={"task": task.name, "library": task.library})
+    # The same files under another task have other checks and another card, and so another id.
+    named = [task.name] if plan.inputs.settings.task else []
+    return (
+        staged.replace(usage=task.usage(plan.release.model))
+        .with_manifest_fields(model=record)
+        .with_added(changes=describe_task(plan), identity=named)
+    )
 
 
 class Export(Opaque):
@@ -139,14 +166,17 @@ def _write_and_check(staged: Staged, target: Target) -> Export:
     _require_inputs(staged, target)
     prefix, plan, opened = _unused_prefix(staged, target), staged.plan, target.inputs()
     with torch_lock():
+        task = task_of(plan) if plan else None
+        if plan:
+            require_served(target, plan)
         target.describe(plan)
     _discard_earlier_attempt(staged, prefix)
 
     folder, model, reference = staged.folder / prefix, None, None
     if plan:
         tensors = open_checkpoint(str(staged.folder)).weights.tensors
-        model = SavedModel(staged.folder, tensors, plan.release.model, staged.manifest.name)
-        reference = Reference(plan, staged.folder)
+        model = SavedModel(staged.folder, tensors, plan.release.model, staged.manifest.name, task)
+        reference = Reference(plan, staged.folder, task)
     written = target.write(model, folder)
     checks = target.check(folder, reference)
     if not (checks or written.checks):

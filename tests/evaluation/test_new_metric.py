@@ -5,8 +5,8 @@ import sys
 
 from gating import BEST, EARLY
 
-from weightship.evaluation.metrics import registry
-from weightship.evaluation.metrics.metric import Metric, RecordFormat
+from weightship.evaluation import metric_choice as registry
+from weightship.metrics.metric import Metric, RecordFormat
 from weightship.release.scores import Score, Scorecard
 
 

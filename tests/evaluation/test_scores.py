@@ -21,10 +21,10 @@ from gating import BEST, EARLY, OVERFITTED, WORDS, chats, labelled, write_lines
 import weightship
 from tests.targets.coreml.speech_models import save_wav2vec2
 from weightship.evaluation import dataset_scoring
-from weightship.evaluation.metrics.loss import scoring
-from weightship.evaluation.metrics.loss.passages import Passage
-from weightship.evaluation.metrics.wer import edit_distance, normalised_words
-from weightship.evaluation.paired_comparison import compare_scores
+from weightship.metrics.loss import scoring
+from weightship.metrics.loss.passages import Passage
+from weightship.metrics.paired_comparison import compare_scores
+from weightship.metrics.wer import edit_distance, normalised_words
 from weightship.release.evaluation import Evaluation
 from weightship.release.scores import Score
 

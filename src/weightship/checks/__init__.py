@@ -12,6 +12,8 @@ Each check, and what it compares with what:
   rounding, which makes this the tight check of a merge.
 - `end_to_end`: the release's logits with the source's. The bounds are loose, and catch faults of
   config and wiring.
+- `task_answers`: the release's answers to its task's examples with the source's, from raw input and
+  through the call that users make. Targets compare an export's answers with it too.
 - `witness`: the release with a record of the model that was in the trainer's memory. Only this
   check can see a checkpoint that was saved wrong.
 - `float16_pass`: a release that is served in float16 must give finite outputs in that dtype.
@@ -33,5 +35,5 @@ such as dequantising, is done by weightship on top of the files. And where they 
 checkpoint at all, the reference is the plan's source, and `load_parity` is reported as not run.
 
 `while_writing` runs the behaviour check beside the writer. `loaded_models` holds what each check is
-given, `measures` the distances between outputs, and `rounding` what a float type explains.
+given, and `rounding` what a float type explains.
 """

@@ -8,7 +8,8 @@ answers that `verify --server` will expect. The models' checks run in this order
 3. `per_module`: each merged layer is PEFT's own, but for one rounding. This bound is the tight one.
 4. `load_parity.check_average`, for an average: every other tensor is the mean of the checkpoints'.
 5. `witness`, if there is one: the release is the model that was in the trainer's memory.
-6. `float16_pass`, for a release that is served in that dtype: its outputs are finite in it.
+6. `task_answers`: the call that the model's users make gives the same answers, from raw input.
+7. `float16_pass`, for a release that is served in that dtype: its outputs are finite in it.
 
 `while_writing` runs the same check on shards that are still being written.
 """
@@ -32,6 +33,7 @@ from weightship.checks.loaded_models import SourceAndRelease
 from weightship.checks.reference_load import CannotLoadReference, ReferenceLoad, load_reference
 from weightship.checks.reference_merge import average_into_first, combine_adapters
 from weightship.checks.server.recording import AnswerRecording
+from weightship.checks.task_answers import check_task
 from weightship.checks.witness.check import WitnessCheck, WitnessResult
 from weightship.errors import CheckFailed, Error, InputError, first_line
 from weightship.inference.building import instantiate
@@ -90,6 +92,9 @@ class BehaviourCheck:
             ModelComparison,
             plan,
             release,
+            check_task=functools.partial(
+                check_task, plan, release, folder, is_retokenized=tokenized.is_changed
+            ),
             witness_check=WitnessCheck(witness, plan, folder, tokenized.source, verify)
             if witness
             else None,
@@ -158,6 +163,7 @@ class ModelComparison:
 
     Args:
         release: The release as it was read back from its files.
+        check_task: Takes the running source, and compares the answers to the task's examples.
         witness_check: The check against the witness, or None if there is no witness.
         text_ids: The probe texts, tokenized.
         opening_ids: The ids that a request starts with, for the pass in float16.
@@ -170,13 +176,14 @@ class ModelComparison:
         plan: Plan,
         release: Adapted,
         *,
+        check_task: Callable[[Any], list[Check]],
         witness_check: WitnessCheck | None,
         text_ids: list[int],
         opening_ids: list[int],
         source_vocab_size: int,
         streamed: bool,
     ) -> None:
-        self._streamed = streamed
+        self._streamed, self._check_task = streamed, check_task
         self._reference = reference = _prepare_reference(plan, streamed)
         self._pair = pair = SourceAndRelease(
             source=reference.models[0],
@@ -220,6 +227,7 @@ class ModelComparison:
         if not self._end_to_end and not end_to_end.is_settled_by(witness_result.distance):
             checks += self._check_end_to_end_after_all()
         checks += witness_result.checks
+        checks += self._check_task(self._pair.source)
         if self._float16:  # Last, so that float16 is not blamed for a fault that float32 shows too.
             checks += self._float16.result()
         return checks

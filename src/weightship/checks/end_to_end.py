@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from weightship.checks import measures
 from weightship.checks.loaded_models import (
     SourceAndRelease,
     adapted_layers,
@@ -17,9 +16,10 @@ from weightship.checks.loaded_models import (
     probe_token_ids,
     tower_inputs,
 )
-from weightship.checks.measures import Distance, as_array
 from weightship.client.witness.passes import float_tensors_in
 from weightship.errors import CheckFailed, first_line
+from weightship.inference import measures
+from weightship.inference.measures import Distance, as_array
 from weightship.inference.overflow import is_finite, run_watching_overflow
 from weightship.inference.passes import ForwardPass
 from weightship.progress import counted

@@ -66,7 +66,7 @@ def check_logits(
     Both have a row for each position. A `Quality` bounds the KL divergence, and a `Match` the
     relative error too. Returns the passed check, or raises CheckFailed.
     """
-    from weightship.checks.measures import logit_distance
+    from weightship.inference.measures import logit_distance
 
     distance, max_kl = logit_distance(expected, found), criterion.max_kl
     is_close = distance.kl <= max_kl

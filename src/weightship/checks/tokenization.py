@@ -39,6 +39,7 @@ class TokenizationResult:
         source_vocab_size: How many token ids both the source's tokenizer and its model know.
         source: The source's tokenizer, or None if the model has none.
         release: The release's tokenizer, or None likewise.
+        is_changed: Whether the recipe has added or replaced a token, or the chat template.
     """
 
     check: Check
@@ -46,6 +47,7 @@ class TokenizationResult:
     source_vocab_size: int
     source: Any = None
     release: Any = None
+    is_changed: bool = False
 
 
 def check(plan: Plan, written: Model, folder: Path, prompts: Sequence[str]) -> TokenizationResult:
@@ -90,7 +92,8 @@ def check(plan: Plan, written: Model, folder: Path, prompts: Sequence[str]) -> T
         found = _compare_tokenizers(source, release, texts, replaced, compare_chat=compare_chat)
         ids = [index for text in texts for index in source.encode(text, add_special_tokens=False)]
     ids = ids if prompts else ids[:BUILT_IN_TEXT_TOKENS]
-    return TokenizationResult(found, ids, min(rows, len(source)), source, release)
+    is_changed = bool(replaced) or not compare_chat or len(release) != len(source)
+    return TokenizationResult(found, ids, min(rows, len(source)), source, release, is_changed)
 
 
 def load_released_tokenizer(folder: Path, trust_remote_code: bool) -> Any:

@@ -7,9 +7,9 @@ at `gate.judge`.
 - `gate`: chooses the baseline, reuses or takes the scores, and stores the verdict.
 - `eval_set`: opens a recipe's `evaluate`, and makes the digests under which scores are reused.
 - `candidates`: the models that can be scored, and where each one lies.
-- `dataset_scoring`: loads a model for a built-in metric. `metrics` holds those metrics.
+- `metric_choice`: finds the built-in metric for a model, a dataset or a stored score.
+- `dataset_scoring`: loads a model, and has that metric score it.
 - `command`: takes scores from the user's own program.
-- `paired_comparison`: the difference between two models' scores, with its confidence interval.
 - `best_release`: finds the best release that has been live, from which regression is measured.
 - `variables`: keeps the values of the recipe's `${NAME}` variables out of messages and records.
 """

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from weightship.evaluation.candidates import Candidate, published_candidate
 from weightship.evaluation.eval_set import EvalSet
-from weightship.evaluation.metrics.loss.comparison import BITS_PER_BYTE, LOSS
+from weightship.metrics.loss.comparison import BITS_PER_BYTE, LOSS
 from weightship.recipe.settings import Recipe
 from weightship.release.destinations.lookup import history_at, releases_around
 from weightship.release.evaluation import BestRelease, Evaluation, ScoreComparison

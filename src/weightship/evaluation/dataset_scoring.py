@@ -20,9 +20,9 @@ from weightship.checkpoints.keys import strip_wrappers
 from weightship.errors import Error, InputError, first_line
 from weightship.evaluation.candidates import Candidate
 from weightship.evaluation.eval_set import EvalSet
-from weightship.evaluation.metrics.metric import Metric, UnfitError
-from weightship.evaluation.metrics.registry import examples_for, metric_for
+from weightship.evaluation.metric_choice import examples_for, metric_for
 from weightship.inference.building import instantiate
+from weightship.metrics.metric import Metric, UnfitError
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import dequantised
 from weightship.model.libraries import isolated, quietly

@@ -3,7 +3,7 @@
 from weightship.datasets.opening import HELD_OUT_SPLITS, open_dataset
 from weightship.errors import InputError
 from weightship.evaluation import command
-from weightship.evaluation.metrics.registry import check_dataset, linked_files
+from weightship.evaluation.metric_choice import check_dataset, linked_files
 from weightship.evaluation.variables import Variables, hiding_values_in_errors, variables_in
 from weightship.opaque import Opaque
 from weightship.recipe.publishing import ONLY_A_FILE_NAMES_A_COMMAND, Evaluate

@@ -13,10 +13,10 @@ from weightship.evaluation.best_release import with_best_release
 from weightship.evaluation.candidates import Candidate, base_candidate, base_digest
 from weightship.evaluation.command import score_by_command
 from weightship.evaluation.eval_set import EvalSet
-from weightship.evaluation.metrics.metric import UnfitError
-from weightship.evaluation.metrics.registry import check_most_records_scored, compare_on_dataset
-from weightship.evaluation.paired_comparison import compare_scores
+from weightship.evaluation.metric_choice import check_most_records_scored, compare_on_dataset
 from weightship.evaluation.variables import hide_values, hiding_values_in_errors, variables_in
+from weightship.metrics.metric import UnfitError
+from weightship.metrics.paired_comparison import compare_scores
 from weightship.recipe.privacy import public_location
 from weightship.recipe.settings import Recipe
 from weightship.release.evaluation import METHOD, Evaluation, ScoreComparison, StoppingComparison

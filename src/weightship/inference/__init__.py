@@ -4,6 +4,8 @@ transformers and PEFT do the computing. Start at `building`, which loads a model
 
 - `on_disk`: weights that are read only when an operation needs them, so that memory stays flat.
 - `passes`: runs several forward passes side by side, and defines `PreparedWork`.
+- `clients`: loads a model as its users do, by `pipeline` or sentence-transformers.
+- `measures`: the distances between two models' outputs.
 - `overflow`: finds the module in which a model's values stop being finite.
 - `chat`: turns conversations into token ids. `decoding`: gives a decoder's logits for such ids.
   Neither imports torch until a model runs.

@@ -12,7 +12,7 @@ from weightship.chat_templates import ChatRejected, render_chat
 from weightship.checkpoints.files.known_names import GENERATION_CONFIG
 from weightship.model.model import Model, as_list
 
-Message = Mapping[str, str]
+Message = Mapping[str, Any]
 
 _TEXT_TOKENS = 288
 _FURTHER_TOKENS = 32

@@ -5,6 +5,7 @@ of model families is needed, and custom code works too. Start at `architecture_o
 """
 
 import functools
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,8 @@ _COUNT_LIMITS = {r"(layers|^n_layer|^num_blocks|^depth)$": 2_000, r"(experts|lab
 _CUSTOM_CODE_HINT = (
     "If its own code defines the model and you trust that code, set trust_remote_code: true."
 )
+# The config key with the size of each kind of layer's window.
+_WINDOW_KEYS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 _TEXT_CONFIG_KEYS = ("text_config", "decoder", "llm_config", "language_config")
 
 
@@ -150,6 +153,18 @@ def text_config(model: Model) -> Any:
     """Returns the language model's config object: a nested `text_config`, or else the top one."""
     config, section = architecture_of(model).config, text_config_key(model)
     return (section and getattr(config, section)) or config
+
+
+def attention_window(model: Model) -> int | None:
+    """Returns how many tokens a layer with a sliding window or chunks attends to, at the least.
+
+    The result is None if every layer attends to the model's whole context.
+    """
+    config = text_config(model)
+    kinds = getattr(config, "layer_types", None) or _WINDOW_KEYS
+    sizes = (getattr(config, key, None) for kind, key in _WINDOW_KEYS.items() if kind in kinds)
+    context = getattr(config, "max_position_embeddings", None) or math.inf
+    return min((n for n in sizes if isinstance(n, int) and 0 < n < context), default=None)
 
 
 def text_config_json(model: Model, config: Json) -> Json:

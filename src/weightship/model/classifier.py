@@ -13,7 +13,7 @@ from weightship.checkpoints.tokenizer import read_tokens
 from weightship.errors import InputError
 from weightship.model.architecture import architecture_of, load_config, text_config_json
 from weightship.model.lora.adapter import FACTORS, Adapter
-from weightship.model.model import Json, Model
+from weightship.model.model import SCORE_OFFSET, Json, Model
 from weightship.model.runtime_tensors import runtime_tensors
 from weightship.model.vocabulary.special_tokens import PAD_ID
 from weightship.recipe.settings import Loading
@@ -110,7 +110,7 @@ def with_reward_scoring(model: Model, bias: tuple[Tensor, ...]) -> tuple[Model, 
     def record(config: Json) -> None:
         for holder in (config, text_config_json(model, config)):
             holder[PAD_ID] = pad_id
-        config |= {"score_offset": offset} if offset else {}
+        config |= {SCORE_OFFSET: offset} if offset else {}
 
     changes = [action("Made", "make", "the value head the score of a sequence classifier.")]
     if offset:

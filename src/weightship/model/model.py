@@ -18,6 +18,9 @@ from weightship.tensors.lazy import Tensor
 
 Json = dict[str, Any]
 
+# The key of config.json with the bias of a reward model's trained head, which its class lacks.
+SCORE_OFFSET = "score_offset"
+
 
 @dataclass(frozen=True)
 class Model:

@@ -313,6 +313,8 @@ class Loading(TopLevel):
     """Take the tensors that the checkpoint lacks from the base."""
     value_head: Literal["reward", "critic"] | None = None
     """What the checkpoint's value head is, where no training log says."""
+    task: Token | None = None
+    """What the model is for, by the Hub's name, such as text-ranking. Default: recognised."""
     trust_remote_code: bool = False
     """Let the model folder's own Python code run."""
     files: Files = Files()

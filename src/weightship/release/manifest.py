@@ -31,6 +31,8 @@ SIGNED_WITH = "signed with "
 State = Literal["live", "held", "waiting", "rolled back", "replaced", "published"]
 # "reference load" compares our reading of the checkpoint with that of transformers and PEFT.
 CheckKind = Literal["files", "behaviour", "reference load", "witness", "export"]
+# The library whose call a model's users make.
+Library = Literal["transformers", "sentence-transformers"]
 
 
 class Record(Frozen):
@@ -136,6 +138,9 @@ class ModelRecord(Record):
         vocabulary_tensors: The tensors that have one row for each token.
         tokens_without_rows: Special tokens that the source already had past the last row.
         masks: Tensors that are not weights, and so may hold an infinity.
+        task: The Hub's name for the model's task. None if it has no known one, and in releases of
+            versions that knew none.
+        library: The library whose call that task's users make, or None likewise.
     """
 
     kind: Literal["model", "adapter"]
@@ -143,6 +148,8 @@ class ModelRecord(Record):
     vocabulary_tensors: tuple[str, ...] = ()
     tokens_without_rows: tuple[str, ...] = ()
     masks: tuple[str, ...] = ()
+    task: str | None = Field(default=None, exclude_if=_is_unset)
+    library: Library | None = Field(default=None, exclude_if=_is_unset)
 
 
 def _validate_time(text: str) -> str:

@@ -29,24 +29,30 @@ from weightship.storage.text import read_json_object, read_text
 _SHORT_DIGEST = 12  # A whole one pushes the other columns off the page.
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _HEAD = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
+_FOLDER_LINE = 'folder = "."  # This folder, or its id on the Hub.'
 _FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
 
 
-def render_model_card(draft: Manifest, recipe: Publishing, inputs: Inputs, folder: Path) -> File:
-    """Returns README.md for a release: how to load it, its licence, its lineage and its checks.
+def render_model_card(
+    draft: Manifest, recipe: Publishing, inputs: Inputs, folder: Path, usage: str
+) -> File:
+    """Returns README.md for a release: how to use it, its licence, its lineage and its checks.
 
     Like the model's files, the card is the same wherever the inputs and the recipe lie.
 
     Args:
         draft: The manifest so far, which may still hold private paths.
         folder: The staging folder, from which an adapter's config and shapes are read.
+        usage: The code for the call that users of the model's task make, or "" if it has no task.
     """
     manifest = without_private_paths(draft, recipe.model_copy(update={"folder": "/"}), inputs)
     assert manifest.model is not None
     is_adapter, base = manifest.model.kind == "adapter", manifest.base
     source = base or next(record for record in manifest.inputs if record.role == "checkpoint")
     licence = _licence_metadata(inputs)
-    metadata = {"library_name": "peft" if is_adapter else "transformers", **licence}
+    library = "peft" if is_adapter else manifest.model.library or "transformers"
+    task = {"pipeline_tag": manifest.model.task} if manifest.model.task else {}
+    metadata = {"library_name": library, **task, **licence}
     if source.commit and is_hub_id(source.location):
         metadata["base_model"] = source.location
     what = "A PEFT adapter for" if is_adapter else "A"
@@ -56,7 +62,10 @@ def render_model_card(draft: Manifest, recipe: Publishing, inputs: Inputs, folde
         f"{what} {code(manifest.model.architecture)}, released as {code(manifest.id)} from "
         f"{code(manifest.origin.name)}{step}"
         + (f", on the base {code(base.location)}." if base else "."),
-        section("How to load it", code_block(_loading_code(manifest, folder), "python")),
+        section(
+            "How to use it" if usage else "How to load it",
+            code_block(f"{_loading_code(manifest, folder)}\n\n{usage}".strip(), "python"),
+        ),
         section("Licence", _licence_text(manifest, licence)),
         section("Lineage", _inputs_table(manifest), bullets(map(prose, manifest.changes))),
         section(
@@ -89,14 +98,20 @@ def _inputs_table(manifest: Manifest) -> str:
 
 
 def _loading_code(manifest: Manifest, folder: Path) -> str:
-    """Returns Python code that loads the release, with its processor or tokenizer if it has one."""
+    """Returns Python code that loads the release, with its processor or tokenizer if it has one.
+
+    For a model of sentence-transformers, the code only imports that library and names the folder.
+    Loading it with transformers would skip its pooling, so its task's own code loads it.
+    """
     assert manifest.model is not None
+    if manifest.model.library == "sentence-transformers":
+        return f"import sentence_transformers\n\n{_FOLDER_LINE}"
     kind, files = manifest.model.architecture, manifest.files
     has_code = any(name.endswith(".py") and "/" not in name for name in files)
     options = ", trust_remote_code=True" if has_code else ""
     if has_code:
         kind = "AutoModelForCausalLM" if kind.endswith("ForCausalLM") else "AutoModel"
-    lines = ["import transformers", "", 'folder = "."  # This folder, or its id on the Hub.']
+    lines = ["import transformers", "", _FOLDER_LINE]
     if manifest.model.kind == "adapter":
         lines = [
             "import peft",

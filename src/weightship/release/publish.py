@@ -176,9 +176,8 @@ def _write_records(recipe: Publishing, inputs: Inputs, staged: Staged, path: str
     if manifest.model and CARD not in manifest.files:
         edits = tuple(change.done for change in staged.changes if change.kind != "input files")
         shown = manifest.model_copy(update={"changes": edits})
-        card = write_file(
-            staged.folder / CARD, render_model_card(shown, recipe, inputs, staged.folder)
-        )
+        content = render_model_card(shown, recipe, inputs, staged.folder, staged.usage)
+        card = write_file(staged.folder / CARD, content)
         files = dict(sorted({**manifest.files, CARD: card}.items()))
         manifest = manifest.model_copy(update={"files": files})
     manifest = without_private_paths(manifest, recipe, inputs)

@@ -119,6 +119,7 @@ class Staged(Opaque):
         manifest: The manifest as far as it is filled in.
         inputs: The run's inputs. In a flow that has no recipe, None until the first task writes.
         plan: The plan that was saved, or None before save-serving.
+        usage: The card's code for the call that users of the model's task make, if it has a task.
         changes: What the steps did. The manifest has the same as sentences.
         identity: One digest from each step that wrote files, covering its inputs and the settings
             that change bytes. The release's id is a digest of these.
@@ -135,6 +136,7 @@ class Staged(Opaque):
     running_exports: RunningExports
     inputs: Inputs | None = None
     plan: Plan | None = None
+    usage: str = ""
     changes: tuple[Change, ...] = ()
     identity: tuple[str, ...] = ()
     cache_key: str | None = None

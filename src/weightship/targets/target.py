@@ -15,10 +15,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 from weightship.changes import Change
+from weightship.checks.task_answers import ask
+from weightship.errors import InputError
+from weightship.inference.clients import runnable_release
 from weightship.inference.decoding import Replies, decoder_logits
 from weightship.model.libraries import torch_lock
 from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
+from weightship.model_tasks.registry import task_of
+from weightship.model_tasks.task import AnyTask
 from weightship.release.manifest import Check, FileRecord, InputRecord
 from weightship.storage.files import File
 from weightship.tensors.lazy import Tensor
@@ -38,12 +43,14 @@ class SavedModel:
         tensors: Its saved tensors, read lazily, for a target that streams them.
         planned: The same model as it was planned, which gives its config and tokenizer.
         name: The release's name.
+        task: What the model is for, or None if it has no known task.
     """
 
     folder: Path
     tensors: Mapping[str, Tensor]
     planned: Model
     name: str
+    task: AnyTask | None
 
 
 @dataclass(frozen=True)
@@ -76,10 +83,12 @@ class Reference:
     Attributes:
         plan: Gives only the model's class, and an adapter's base. The rest is read from `folder`.
         folder: The staging folder, which holds the saved model.
+        task: What the model is for, or None if it has no known task.
     """
 
     plan: Plan
     folder: Path
+    task: AnyTask | None
     label: ClassVar[str] = "the saved model"
 
     @property
@@ -97,6 +106,18 @@ class Reference:
         from weightship.checks.independent_reader import read_release
 
         return read_release(self.plan, self.folder)
+
+    @torch_lock()
+    def answers(self, task: AnyTask) -> tuple[Sequence[Any], list[Any]]:
+        """Returns a task's examples, and the saved model's answers through its users' own call.
+
+        An export's answers to the same examples are compared with these by `check_answers`. Raises
+        CannotAnswer if that call fails on the model.
+        """
+        saved = self.saved()
+        examples = task.examples(saved.model)
+        with runnable_release(saved, self.folder) as runnable:
+            return examples, ask(task, runnable, examples)
 
     def probe_ids(self) -> tuple[list[int], int]:
         """Returns token ids on which to compare an export's logits, and how many are real text.
@@ -133,9 +154,13 @@ class Target(Protocol):
     Attributes:
         libraries: The packages whose versions the release records. A new version of one makes the
             release out of date.
+        tasks: The names of the model tasks that the export serves, or None for all. A model of any
+            other task is refused before anything is written. `describe` decides on a model of no
+            known task.
     """
 
     libraries: ClassVar[tuple[str, ...]]
+    tasks: ClassVar[tuple[str, ...] | None] = None
 
     @classmethod
     def from_settings(cls, settings: Any) -> Sequence["Target"]:
@@ -218,6 +243,16 @@ class Served(Protocol):
         The prompts are token ids. The result also holds the start of a greedy reply, which ends at
         any of the ids in `stops`.
         """
+
+
+def require_served(target: Target, plan: Plan) -> None:
+    """Raises InputError if the planned model has a task that `target` does not serve."""
+    task = task_of(plan)
+    if task and target.tasks is not None and task.name not in target.tasks:
+        raise InputError(
+            f"{target.name}/ cannot serve this {plan.architecture}, whose task is {task.name}. It "
+            f"serves {', '.join(target.tasks)}.\nRemove that export from the recipe."
+        )
 
 
 @torch_lock()

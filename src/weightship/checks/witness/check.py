@@ -11,7 +11,6 @@ from typing import Any
 
 from weightship.checkpoints.witness import HINT, Witness, read_witness
 from weightship.checks.loaded_models import SourceAndRelease
-from weightship.checks.measures import Distance
 from weightship.checks.witness import outputs, settings
 from weightship.checks.witness.findings import WitnessFinding
 from weightship.checks.witness.preprocessing import (
@@ -33,6 +32,7 @@ from weightship.checks.witness.weights_and_outputs import (
 from weightship.client.witness.file import fingerprint
 from weightship.errors import CheckFailed, Error, InputError, listed
 from weightship.inference.building import instantiate
+from weightship.inference.measures import Distance
 from weightship.inference.passes import ForwardPass, can_run_side_by_side
 from weightship.model.plan import CONVERTED, NEW_ROWS, Adapted, Plan
 from weightship.model.witnessed import as_quantised

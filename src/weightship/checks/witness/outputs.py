@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from weightship.checkpoints.witness import Pass, SmallModule, Witness
-from weightship.checks import measures
-from weightship.checks.measures import Distance, as_array
 from weightship.checks.rounding import precision_of
 from weightship.checks.witness.findings import WitnessFinding
 from weightship.client.witness import passes, probes
+from weightship.inference import measures
+from weightship.inference.measures import Distance, as_array
 
 # Bounds on a relative error, in steps: multiples of the coarsest float type's epsilon.
 _BLOCK_STEPS = 8

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from weightship.checkpoints.witness import EightBits, FourBits, WeightSample, Witness
-from weightship.checks.measures import as_array, relative_error
 from weightship.checks.rounding import FLOAT32_SLACK, max_rounding_error, precision_of
 from weightship.checks.witness.findings import WitnessFinding
 from weightship.checks.witness.sketches import Mismatch, Sketcher, worst_mismatch
 from weightship.client.witness.weights import Weight, lora_scale_of, weights_of
+from weightship.inference.measures import as_array, relative_error
 from weightship.model.architecture import Architecture
 from weightship.model.witnessed import witness_layout
 from weightship.progress import counted

@@ -15,11 +15,11 @@ import transformers
 from weightship.checkpoints.keys import plain_name
 from weightship.checkpoints.witness import EightBits, Pass, Witness
 from weightship.checks.loaded_models import SourceAndRelease
-from weightship.checks.measures import Distance
 from weightship.checks.rounding import coarsest, float_dtypes
 from weightship.checks.witness import outputs
 from weightship.checks.witness.findings import WitnessFinding
 from weightship.checks.witness.weights import Allowances, WeightComparison
+from weightship.inference.measures import Distance
 from weightship.inference.passes import ForwardPass
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import main_dtype

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 import transformers
 
-from weightship.checks.measures import relative_error
 from weightship.errors import CheckFailed, InputError, first_line
+from weightship.inference.measures import relative_error
 from weightship.release.manifest import Check, passed
 from weightship.targets.onnx.runtime import GRAPH, import_onnxruntime
 

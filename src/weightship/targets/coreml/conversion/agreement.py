@@ -7,9 +7,9 @@ from pathlib import PurePath
 
 import numpy as np
 
-from weightship.checks.measures import relative_error
 from weightship.datasets.audio import Clip
 from weightship.errors import CheckFailed
+from weightship.inference.measures import relative_error
 from weightship.release.manifest import Check, not_run, passed
 from weightship.targets.coreml.bundle import VALUES_CHECK
 from weightship.targets.coreml.conversion.speech_model import SpeechModel

@@ -10,8 +10,8 @@ from typing import Any
 from weightship.datasets.conversations import Conversation, to_conversation
 from weightship.datasets.layouts import RECORD_KEYS
 from weightship.datasets.messages import ASSISTANT
-from weightship.evaluation.metrics.loss.comparison import LOSS, compare_losses
-from weightship.evaluation.metrics.metric import Examples, Metric, RecordFormat, first_text
+from weightship.metrics.loss.comparison import LOSS, compare_losses
+from weightship.metrics.metric import Examples, Metric, RecordFormat, first_text
 from weightship.model.model import Model
 from weightship.recipe.publishing import Evaluate
 from weightship.release.scores import Scorecard
@@ -51,7 +51,7 @@ def _score(
 
     It only calls `scoring.score_language_model`, which is imported late because it needs torch.
     """
-    from weightship.evaluation.metrics.loss.scoring import score_language_model
+    from weightship.metrics.loss.scoring import score_language_model
 
     return score_language_model(module, model, examples, settings)
 

@@ -6,9 +6,9 @@ import scipy.special
 import scipy.stats
 import torch
 
-from weightship.checks import measures
 from weightship.checks.logits import Match, Quality, check_logits
 from weightship.errors import CheckFailed
+from weightship.inference import measures
 
 CRITERIA = [Match("match", "It differs"), Quality("quality", "It", "Try more bits.", 0.1)]
 

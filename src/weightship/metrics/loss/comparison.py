@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from weightship.evaluation.metrics.metric import Comparisons
-from weightship.evaluation.paired_comparison import compare_score, compare_scores, linearise
+from weightship.metrics.metric import Comparisons
+from weightship.metrics.paired_comparison import compare_score, compare_scores, linearise
 from weightship.release.evaluation import (
     MAX_LOSS_OF_STOPPING,
     NEGLIGIBLE_CHANCE,

@@ -9,7 +9,7 @@ import tiny
 from gating import BEST, EARLY, OVERFITTED, WORDS, chats, write_lines
 
 import weightship
-from weightship.evaluation.metrics.loss.passages import find_hidden_text
+from weightship.metrics.loss.passages import find_hidden_text
 
 TOOL_CALLS = "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}"
 SHOWS_ALL = "{{ m.reasoning_content or '' }}{{ m.content }}" + TOOL_CALLS

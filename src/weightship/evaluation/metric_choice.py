@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightship.errors import CheckFailed, InputError
-from weightship.evaluation.metrics import accuracy, loss, wer
-from weightship.evaluation.metrics.metric import (
+from weightship.metrics import accuracy, loss, wer
+from weightship.metrics.metric import (
     Comparisons,
     Example,
     Examples,

@@ -86,6 +86,11 @@ def relative_error(
     return norm(difference) / np.maximum(norm(expected if scale is None else scale), floor)
 
 
+def error_of_like_arrays(expected: np.ndarray, found: np.ndarray) -> float:
+    """Returns the relative error of a whole array, or infinity if its shape is another."""
+    return float(relative_error(expected, found)) if expected.shape == found.shape else math.inf
+
+
 @np.errstate(all="ignore")
 def pattern_error(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
     """Returns the relative error between two rows of logits, after subtracting each row's mean.

@@ -15,8 +15,8 @@ from weightship.chat_templates import TemplateOverLimit, render_chat
 from weightship.datasets.conversations import Conversation
 from weightship.datasets.messages import ASSISTANT, USER
 from weightship.errors import CheckFailed, first_line
-from weightship.evaluation.metrics.batching import batch_by_length, context_length, with_progress
-from weightship.evaluation.metrics.loss.comparison import (
+from weightship.metrics.batching import batch_by_length, context_length, with_progress
+from weightship.metrics.loss.comparison import (
     BITS_PER_BYTE,
     CLOSED_BY_A_STOP,
     LOSS,
@@ -24,7 +24,7 @@ from weightship.evaluation.metrics.loss.comparison import (
     STOPPING,
     total_bits,
 )
-from weightship.evaluation.metrics.loss.passages import (
+from weightship.metrics.loss.passages import (
     Passage,
     Rendering,
     ResponseSpan,
@@ -32,12 +32,12 @@ from weightship.evaluation.metrics.loss.passages import (
     render_example,
     roles_and_texts,
 )
-from weightship.evaluation.metrics.loss.stopping import (
+from weightship.metrics.loss.stopping import (
     ResponseEnding,
     has_not_learnt_to_stop,
     stop_ids,
 )
-from weightship.evaluation.metrics.metric import Examples, UnfitError
+from weightship.metrics.metric import Examples, UnfitError
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
 from weightship.recipe.publishing import Evaluate

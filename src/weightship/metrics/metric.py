@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from weightship.datasets.records import read_records
 from weightship.errors import InputError
-from weightship.evaluation.paired_comparison import compare_scores
+from weightship.metrics.paired_comparison import compare_scores
 from weightship.model.model import Model
 from weightship.recipe.publishing import Evaluate
 from weightship.release.evaluation import ScoreComparison, StoppingComparison

@@ -9,8 +9,8 @@ from decimal import Decimal
 from typing import Any
 
 from weightship.errors import listed
-from weightship.evaluation.metrics.batching import BATCH_TOKENS, batch_by_length, context_length
-from weightship.evaluation.metrics.metric import (
+from weightship.metrics.batching import BATCH_TOKENS, batch_by_length, context_length
+from weightship.metrics.metric import (
     Comparisons,
     Examples,
     Metric,

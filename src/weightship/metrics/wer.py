@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from weightship.evaluation.metrics.batching import with_progress
-from weightship.evaluation.metrics.metric import (
+from weightship.metrics.batching import with_progress
+from weightship.metrics.metric import (
     Examples,
     Metric,
     RecordFormat,
@@ -69,7 +69,7 @@ def _sound_files(examples: Examples[Recording]) -> Iterator[File]:
     return (each.open(examples.file) for each in examples if isinstance(each.sound, str))
 
 
-def _can_transcribe(module: Any) -> bool:
+def can_transcribe(module: Any) -> bool:
     """Tells whether the model turns speech into text, by CTC or by generating."""
     return has_audio_input(module) and (_is_ctc(module) or module.can_generate())
 
@@ -152,7 +152,7 @@ def _transcribe(module: Any, extractor: Any, tokenizer: Any, sound: "np.ndarray"
 METRIC = Metric(
     name=WORD_ERROR_RATE,
     task="transcribe speech",
-    suits=_can_transcribe,
+    suits=can_transcribe,
     records=RecordFormat(
         description="an `audio` file and its `text`",
         columns=(*_SOUNDS, *_TRANSCRIPTS),

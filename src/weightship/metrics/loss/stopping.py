@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from weightship.evaluation.metrics.loss.passages import ResponseSpan
+from weightship.metrics.loss.passages import ResponseSpan
 from weightship.model.model import as_list
 
 MAX_CLOSING_TOKENS = 8
