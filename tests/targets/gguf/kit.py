@@ -21,7 +21,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from weightship.cli import commands
 from weightship.inference import chat
-from weightship.targets.gguf import installation, prompts
+from weightship.targets.gguf import installation, servers
 
 CHATML = (
     "{% for m in messages %}{% if loop.first and m.role != 'system' %}"
@@ -172,7 +172,7 @@ def llama_server(*command):
     options = f"--host 127.0.0.1 --port {port} --offline --no-warmup --fit off -c 512 -np 1 -t 1"
     with (
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client,
-        prompts.running_server([*command, *options.split()], os.environ, client, "/health"),
+        servers.running_server([*command, *options.split()], os.environ, client, "/health"),
     ):
         yield f"http://127.0.0.1:{port}"
 
@@ -190,7 +190,7 @@ def ollama_server(home):
 
     with (
         httpx.Client(base_url=f"http://{address}", trust_env=False) as client,
-        prompts.running_server([ollama(), "serve"], environment, client, "/api/version"),
+        servers.running_server([ollama(), "serve"], environment, client, "/api/version"),
     ):
         yield f"http://{address}", run
 

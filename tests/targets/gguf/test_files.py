@@ -145,7 +145,7 @@ class TestRelease:
 
 
 def test_a_damaged_header_is_read_or_refused(tmp_path):
-    ollama._write_stand_in(tmp_path / "small.gguf")
+    ollama.write_stand_in(tmp_path / "small.gguf")
     content = (tmp_path / "small.gguf").read_bytes()
     end = min(tensor.offset for tensor in read_header(MemoryFile("x", content)).tensors.values())
     chance, refused = np.random.default_rng(0), 0

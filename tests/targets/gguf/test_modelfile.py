@@ -52,7 +52,7 @@ def test_ollama_renders_what_transformers_does(shape, tmp_path):
 def test_a_turn_that_transformers_refuses_is_refused():
     content = modelfile.render_modelfile(MODEL, tokenizer_with(kit.INSTRUCT), "chat.gguf")
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
-    with ollama._ollama_server(kit.ollama(), content) as server:
+    with ollama.ollama_with_stand_in(kit.ollama(), content) as server:
         answer = server.post("/api/chat", json={"model": "release", "messages": messages})
     assert answer.status_code == httpx.codes.INTERNAL_SERVER_ERROR
     assert "has no form for" in answer.text

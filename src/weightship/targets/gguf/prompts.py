@@ -1,13 +1,10 @@
 """Checks that llama-server turns text and chats into the very token ids that transformers does.
 
-The check of Ollama shares the probe texts, and the way in which a server is started.
+The check of Ollama shares the probe texts.
 """
 
-import contextlib
 import datetime
-import os
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +14,6 @@ from weightship.checkpoints.tokenizer import TOKENIZER_JSON
 from weightship.errors import CheckFailed, listed
 from weightship.inference.chat import conversation, encode, render
 from weightship.model.model import Model
-from weightship.processes.supervised import start_program
 from weightship.release.manifest import Check, not_run, passed
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.metadata import (
@@ -25,6 +21,7 @@ from weightship.targets.gguf.metadata import (
     has_space_only_at_start,
     should_add_bos,
 )
+from weightship.targets.gguf.servers import llama_server
 
 PROBE_TEXTS = (
     "I'm sure they'll pay $1,234.50 by 7:45 (or 20261), won't they?",
@@ -42,15 +39,13 @@ _ROLES = (
 _IDS_CHECK, _CHAT_CHECK = "gguf token ids", "gguf chat template"
 _MAX_IN_CONTEXT = 200
 
-START_SECONDS = 600
-
 
 def check_prompts(llama_cpp: LlamaCpp, path: Path, model: Model, tokenizer: Any) -> list[Check]:
     """Starts llama-server on the GGUF file, and checks its tokenizer and its chat template.
 
     Raises CheckFailed if either gives other token ids than transformers.
     """
-    with _llama_server(llama_cpp, path) as server:
+    with llama_server(llama_cpp, path) as server:
         return [*_check_token_ids(server, model, tokenizer), _check_chats(server, model, tokenizer)]
 
 
@@ -58,24 +53,6 @@ def first_difference(one: Sequence[object], other: Sequence[object]) -> int:
     """Returns the first index at which two sequences differ, or else the shorter one's length."""
     unequal = (position for position, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(unequal, min(len(one), len(other)))
-
-
-@contextlib.contextmanager
-def running_server(
-    command: Sequence[str | Path], environment: Mapping[str, str], client: httpx.Client, ready: str
-) -> Iterator[None]:
-    """Runs `command`, which starts llama-server or Ollama, until the `with` block ends.
-
-    The block starts once `client` gets a successful answer for the URL path `ready`. If the server
-    exits or times out first, raises CheckFailed with the errors in its log.
-    """
-    with start_program(command, env=environment) as server:
-        if not server.wait_until(lambda: _is_answering(client, ready), START_SECONDS):
-            # Both programs log the cause first, and then its consequences.
-            errors = [line for line in server.output().splitlines() if "error" in line.lower()]
-            quoted = errors[:3] or server.tail(3)
-            raise CheckFailed("\n".join([f"{Path(command[0]).name} did not start:", *quoted]))
-        yield
 
 
 def _check_token_ids(server: httpx.Client, model: Model, tokenizer: Any) -> Iterator[Check]:
@@ -199,38 +176,3 @@ def _tokenize(server: httpx.Client, text: str, *, special: bool) -> list[int]:
     """Returns llama-server's token ids for a text. With `special`, it adds tokens such as BOS."""
     request = {"content": text, "add_special": special, "parse_special": True}
     return server.post("/tokenize", json=request).raise_for_status().json()["tokens"]
-
-
-@contextlib.contextmanager
-def _llama_server(llama_cpp: LlamaCpp, path: Path) -> Iterator[httpx.Client]:
-    """Starts llama-server on the GGUF file, and yields a client of it.
-
-    It listens on a Unix socket that no other user can open. It computes nothing, so the weights are
-    only mapped, never loaded.
-    """
-    options = "--offline --jinja --no-warmup --no-repack --device none --fit off -c 256 -np 1 -t 1"
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_")}
-    # A socket's path has at most about 100 bytes.
-    parent = None if len(tempfile.gettempdirb()) < 64 else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="weightship-", dir=parent) as folder:
-        socket = f"{folder}/llama.sock"
-        command = [llama_cpp.server, "--model", path, "--host", socket, *options.split()]
-        transport = httpx.HTTPTransport(uds=socket)
-        with (
-            httpx.Client(
-                transport=transport,
-                base_url="http://localhost",
-                timeout=START_SECONDS,
-                trust_env=False,
-            ) as client,
-            running_server(command, environment, client, "/health"),  # type: ignore[arg-type]
-        ):
-            yield client
-
-
-def _is_answering(client: httpx.Client, path: str) -> bool:
-    """Tells whether a GET of the URL path succeeds."""
-    try:
-        return client.get(path).is_success
-    except httpx.TransportError:
-        return False
