@@ -5,8 +5,8 @@ import sys
 
 from gating import BEST, EARLY
 
-from weightship.evaluation import metric_choice as registry
 from weightship.metrics.metric import Metric, RecordFormat
+from weightship.model_tasks import text_generation
 from weightship.release.scores import Score, Scorecard
 
 
@@ -17,8 +17,6 @@ def score(module, model, examples, settings):
 
 ROOM = Metric(
     name="room",
-    task="have a context",
-    suits=lambda module: True,
     records=RecordFormat(
         description="a `weight`", columns=("weight",), read=lambda row: float(row["weight"])
     ),
@@ -27,7 +25,7 @@ ROOM = Metric(
 
 
 def test_a_listed_metric_reads_its_own_columns_and_holds_a_worse_release(project, monkeypatch):
-    monkeypatch.setattr(registry, "METRICS", (ROOM, *registry.METRICS))
+    monkeypatch.setitem(vars(text_generation.TASK), "metric", ROOM)
     (project.folder / "weights.csv").write_text("weight\n1\n3\n")
     gate = {"dataset": "weights.csv"}
     assert project.run(EARLY, evaluate=gate, config={"max_position_embeddings": 9000}).promoted

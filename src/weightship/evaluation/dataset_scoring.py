@@ -1,4 +1,4 @@
-"""Loads a model, and scores it on the held-out dataset by the built-in metric that suits it.
+"""Loads a model, and scores it on the held-out dataset by the metric of its task.
 
 This module imports torch and transformers, so it is imported only when a model must be built.
 """
@@ -22,14 +22,16 @@ from weightship.evaluation.candidates import Candidate
 from weightship.evaluation.eval_set import EvalSet
 from weightship.evaluation.metric_choice import examples_for, metric_for
 from weightship.inference.building import instantiate
-from weightship.metrics.metric import Metric, UnfitError
+from weightship.inference.clients import STREAMED_FROM_BYTES
+from weightship.metrics.metric import Metric
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import dequantised
 from weightship.model.libraries import isolated, quietly
 from weightship.model.load import plan_as_trained
 from weightship.model.model import Model
-from weightship.model.plan import Adapted
-from weightship.model.vocabulary.tokenizer import has_tokenizer
+from weightship.model.plan import Adapted, Plan
+from weightship.model_tasks.registry import task_for, task_of
+from weightship.model_tasks.task import AnyTask
 from weightship.recipe.privacy import public_location
 from weightship.recipe.settings import Loading, Recipe
 from weightship.references import path_or_hub_id
@@ -37,28 +39,24 @@ from weightship.release.evaluation import METHOD
 from weightship.release.scores import Scorecard
 from weightship.storage.files import File
 
-# A smaller model is loaded whole, since a streamed one is read again for every generated token.
-STREAMED_FROM_BYTES = 768 << 20
 _USABLE_MEMORY = 0.7  # The rest is for activations.
 
 _log = logging.getLogger(__name__)
 
 
-def check_dataset_suits(model: Model, dataset: File) -> None:
-    """Raises UnfitError if the held-out `dataset` cannot score `model`, a new release.
+def check_dataset_suits(plan: Plan, dataset: File) -> None:
+    """Raises UnfitError if the held-out `dataset` cannot score the planned release.
 
     The data may be for another kind of model, or have labels that are not among the model's
     classes. No weight is read.
     """
-    _choose_metric(model, dataset, is_baseline=False)
+    _choose_metric(plan.release.model, task_of(plan), dataset, is_baseline=False)
 
 
 def score_on_dataset(
     recipe: Recipe, inputs: Inputs, eval_set: EvalSet, candidate: Candidate, *, is_baseline: bool
 ) -> Scorecard:
-    """Loads `candidate`, and scores it on the held-out dataset by loss, accuracy or word errors.
-
-    The kind of model decides which of those metrics is used.
+    """Loads `candidate`, and scores it on the held-out dataset by the metric of its task.
 
     Args:
         is_baseline: The model is the base or already in service, and so may lack one of the data's
@@ -72,7 +70,8 @@ def score_on_dataset(
     assert dataset is not None
     adapted = _open_model(recipe, inputs, candidate)
     model = adapted.model
-    metric, notes = _choose_metric(model, dataset, is_baseline=is_baseline)
+    task = task_for(model, recipe.task)
+    metric, notes = _choose_metric(model, task, dataset, is_baseline=is_baseline)
     examples = examples_for(metric, dataset)
     card = _build_and_score(
         adapted, lambda module: metric.score(module, model, examples, eval_set.settings)
@@ -82,22 +81,18 @@ def score_on_dataset(
 
 
 def _choose_metric(
-    model: Model, dataset: File, *, is_baseline: bool
+    model: Model, task: AnyTask | None, dataset: File, *, is_baseline: bool
 ) -> tuple[Metric[Any], tuple[str, ...]]:
-    """Returns the metric that suits `model`, and a note if some held-out records are unusable.
+    """Returns the metric for `model`, and a note if some held-out records are unusable.
 
-    Raises UnfitError if the model has no tokenizer, or if no metric suits both the model and
-    `dataset`. A classifier that is not the gate's baseline must also have a class for each of the
-    dataset's labels.
+    Raises UnfitError unless the metric suits both the model and `dataset`. A classifier that is not
+    the gate's baseline must also have a class for each of the dataset's labels.
     """
-    skeleton = architecture_of(model).skeleton
-    if not has_tokenizer(model):
-        raise UnfitError(f"{model.label} has no tokenizer, which evaluate.dataset needs.")
-    metric = metric_for(skeleton)
+    metric = metric_for(model, task)
     examples = examples_for(metric, dataset)
     notes = examples.check_usable()
     if not is_baseline:  # A baseline may be older than the data, and lack one of its classes.
-        metric.check(skeleton, model, examples)
+        metric.check(architecture_of(model).skeleton, model, examples)
     return metric, notes
 
 

@@ -27,7 +27,7 @@ class EvalSet(Opaque):
     Attributes:
         settings: The recipe's `evaluate`.
         dataset: The held-out file.
-        dataset_key: Changes with the data, and with the settings of the built-in scores.
+        dataset_key: Changes with the data, the settings of the built-in scores, and `task`.
         command_key: Changes with the command, its `metrics`, and the files that it names.
         dataset_digest: Changes with the data alone, which includes files that the records name.
         command_digest: Changes with the command as it is written, and with its files. A new value
@@ -82,7 +82,8 @@ def _open_eval_set(recipe: Recipe, variables: Variables) -> EvalSet:
         dataset = open_dataset(settings.dataset, HELD_OUT_SPLITS)
         check_dataset(dataset)
         data = [_content_digest(dataset), *map(_content_digest, linked_files(dataset))]
-        dataset_key = digest_of([_DIGEST_VERSION, data, settings.max_length, settings.prompts])[:16]
+        method = [settings.max_length, settings.prompts, *filter(None, [recipe.task])]
+        dataset_key = digest_of([_DIGEST_VERSION, data, *method])[:16]
         dataset_digest = digest_of(data)[:16]
     return EvalSet(
         settings=settings,

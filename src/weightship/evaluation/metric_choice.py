@@ -1,10 +1,13 @@
-"""Lists the built-in metrics, and finds the one for a model, a dataset or a stored scorecard."""
+"""Finds the built-in metric for a model, a dataset or a stored scorecard.
+
+Each `ModelTask` names its metric, so there is no list of them here.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
 from weightship.errors import CheckFailed, InputError
-from weightship.metrics import accuracy, loss, wer
+from weightship.metrics import accuracy, loss
 from weightship.metrics.metric import (
     Comparisons,
     Example,
@@ -12,43 +15,73 @@ from weightship.metrics.metric import (
     Metric,
     UnfitError,
     compare_each_score,
+    has_audio_input,
 )
+from weightship.model.model import Model
+from weightship.model.vocabulary.tokenizer import has_tokenizer
+from weightship.model_tasks.registry import all_tasks
+from weightship.model_tasks.task import AnyTask
 from weightship.release.scores import Scorecard
 from weightship.storage.files import File
 
-# A model gets the first that suits it.
-METRICS: tuple[Metric[Any], ...] = (loss.METRIC, accuracy.METRIC, wer.METRIC)
+_USE_A_COMMAND = "Name an evaluate.command."
 
 
-def metric_for(module: Any) -> Metric[Any]:
-    """Returns the first metric that suits a model, or raises UnfitError. No weights are needed."""
-    for metric in METRICS:
-        if metric.suits(module):
-            return metric
-    *tasks, last = (metric.task for metric in METRICS)
+def all_metrics() -> list[Metric[Any]]:
+    """Returns the metric of every task, each once."""
+    return list(dict.fromkeys(task.metric for task in all_tasks() if task.metric))
+
+
+def metric_for(model: Model, task: AnyTask | None) -> Metric[Any]:
+    """Returns the metric of the model's task, or raises UnfitError if that cannot score the model.
+
+    No weights are needed.
+    """
+    from weightship.model.architecture import architecture_of
+
+    architecture = architecture_of(model)
+    metric = (task and task.metric) or _metric_without_task(model, architecture.skeleton)
+    if why := metric.why_unfit(architecture.skeleton):
+        raise UnfitError(
+            f"evaluate.dataset scores by {metric.name}, but this {architecture.name} {why}.\n"
+            f"{_USE_A_COMMAND}"
+        )
+    return metric
+
+
+def _metric_without_task(model: Model, module: Any) -> Metric[Any]:
+    """Returns the metric for a model of no known task, such as T5, or raises UnfitError."""
+    name = type(module).__name__
+    if not has_tokenizer(model):
+        raise UnfitError(f"{model.label} has no tokenizer, which evaluate.dataset needs.")
+    if module.main_input_name == "input_ids" and module.can_generate():
+        return loss.METRIC
+    if name.endswith("ForSequenceClassification") and not has_audio_input(module):
+        return accuracy.METRIC
+    tasks = ", ".join(task.name for task in all_tasks())
     raise UnfitError(
-        f"evaluate.dataset scores models that {', '.join(tasks)}, or {last}. This "
-        f"{type(module).__name__} does none of those.\nName an evaluate.command."
+        f"evaluate.dataset has no score for this {name}, whose task is unknown.\n"
+        f"{_USE_A_COMMAND} Or set task to one of {tasks}."
     )
 
 
 def examples_for(metric: Metric[Example], dataset: File) -> Examples[Example]:
     """Returns a lazy iterable over those records of `dataset` that `metric` can use."""
     # With every metric's columns, so that another metric's table reads as unusable, not as broken.
-    columns = tuple(column for each in METRICS for column in each.records.columns)
+    columns = tuple(column for each in all_metrics() for column in each.records.columns)
     return Examples(dataset, metric.records, columns)
 
 
 def check_dataset(dataset: File) -> None:
     """Raises InputError unless at least one metric can read at least one record of the dataset."""
-    if all(next(iter(examples_for(metric, dataset)), None) is None for metric in METRICS):
-        wanted = "; or ".join(metric.records.description for metric in METRICS)
+    if all(next(iter(examples_for(metric, dataset)), None) is None for metric in all_metrics()):
+        wanted = "; or ".join(metric.records.description for metric in all_metrics())
         raise InputError(f"{dataset.label} has no record to evaluate on.\nIt should hold {wanted}.")
 
 
 def linked_files(dataset: File) -> Iterator[File]:
     """Yields the files that the dataset's records name, such as recordings."""
-    for metric in METRICS:
+    for metric in all_metrics():
         yield from metric.linked_files(examples_for(metric, dataset))
 
 
@@ -85,4 +118,4 @@ def check_most_records_scored(card: Scorecard, label: str) -> None:
 
 def _metric_of(card: Scorecard) -> Metric[Any] | None:
     """Returns the built-in metric whose score is in `card`, or None if there is no such metric."""
-    return next((metric for metric in METRICS if metric.name in card.scores), None)
+    return next((metric for metric in all_metrics() if metric.name in card.scores), None)

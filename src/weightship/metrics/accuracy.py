@@ -18,7 +18,6 @@ from weightship.metrics.metric import (
     UnfitError,
     compare_each_score,
     first_text,
-    has_audio_input,
 )
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
@@ -88,15 +87,13 @@ def _read_example(record: Any) -> LabelledText | None:
     return LabelledText((text,) if second is None else (text, second), str(label))
 
 
-def _is_single_label_classifier(module: Any) -> bool:
-    """Tells whether the model puts a text into exactly one of several classes."""
+def _why_no_single_class(module: Any) -> str | None:
+    """Says why a classifier does not choose one of several classes, or returns None if it does."""
+    if module.config.num_labels == 1:
+        return "gives one score, and no class. If it is a reranker, set task: text-ranking"
     problem = getattr(module.config, "problem_type", None)
-    return (
-        type(module).__name__.endswith("ForSequenceClassification")
-        and not has_audio_input(module)
-        and problem in (None, "single_label_classification")
-        and module.config.num_labels > 1
-    )
+    is_single = problem in (None, "single_label_classification")
+    return None if is_single else f"has the problem_type {problem}, and so chooses no single class"
 
 
 def _check_labels(module: Any, model: Model, examples: Examples[LabelledText]) -> None:
@@ -290,8 +287,6 @@ def _renumbered_class(one: Mapping[int, str], other: Mapping[int, str]) -> str |
 
 METRIC = Metric(
     name=ACCURACY,
-    task="put a text into one of several classes",
-    suits=_is_single_label_classifier,
     records=RecordFormat(
         description="a `text` and a `label`",
         columns=(*_TEXTS, *_SECOND_TEXTS, *_LABELS),
@@ -299,6 +294,7 @@ METRIC = Metric(
     ),
     score=_score,
     compare=_compare,
+    why_unfit=_why_no_single_class,
     check=_check_labels,
     why_unscored="The others have the label -1.",
 )

@@ -1,4 +1,4 @@
-"""Describes a built-in score: which models it suits, what it reads, and how it is compared.
+"""Describes a built-in score: what it reads, how it runs a model, and how it is compared.
 
 A `Metric` is that description. Its `RecordFormat` says what a held-out record must hold, and
 `Examples` reads a held-out file in that format.
@@ -119,11 +119,10 @@ class Metric(Generic[Example]):
 
     Attributes:
         name: The key of its main score in a `Scorecard`. Stored scores are recognised by it.
-        task: What its models do, to follow "models that" in a message.
-        suits: Tells whether this metric can score a module.
         records: The format of the held-out records that it reads.
         score: Runs a module on the examples. It may raise UnfitError.
         compare: Compares a release's scorecard with its baseline's, if there is a baseline.
+        why_unfit: Says why the metric cannot score a module of its task, or returns None if it can.
         check: Raises UnfitError, before any weight is written, if the examples cannot score a
             release.
         linked_files: Gives the files that the examples name. Their content counts as held-out data.
@@ -132,11 +131,10 @@ class Metric(Generic[Example]):
     """
 
     name: str
-    task: str
-    suits: Callable[[Any], bool]
     records: RecordFormat[Example]
     score: Callable[[Any, Model, Examples[Example], Evaluate], Scorecard]
     compare: Callable[[Scorecard, Scorecard | None], Comparisons] = compare_each_score
+    why_unfit: Callable[[Any], str | None] = lambda module: None
     check: Callable[[Any, Model, Examples[Example]], None] = lambda module, model, examples: None
     linked_files: Callable[[Examples[Example]], Iterable[File]] = lambda examples: ()
     why_unscored: str | None = None

@@ -151,8 +151,6 @@ def _transcribe(module: Any, extractor: Any, tokenizer: Any, sound: "np.ndarray"
 
 METRIC = Metric(
     name=WORD_ERROR_RATE,
-    task="transcribe speech",
-    suits=can_transcribe,
     records=RecordFormat(
         description="an `audio` file and its `text`",
         columns=(*_SOUNDS, *_TRANSCRIPTS),

@@ -43,17 +43,23 @@ def recognise(model: Model) -> AnyTask | None:
 
 
 def task_of(plan: Plan) -> AnyTask | None:
-    """Returns the task of the planned release: the recipe's `task`, or else the recognised one.
+    """Returns the task of the planned release, as `task_for` finds it."""
+    return task_for(plan.release.model, plan.inputs.settings.task)
+
+
+def task_for(model: Model, name: str | None) -> AnyTask | None:
+    """Returns the task with the `name` that a recipe gives, or else the model's recognised one.
 
     The result is None for a model of no known task. Raises InputError if the model cannot do the
-    task that the recipe names.
+    named task.
     """
-    model, name = plan.release.model, plan.inputs.settings.task
+    from weightship.model.architecture import architecture_of
+
     if name is None:
         return recognise(model)
     if not (task := task_named(name)).suits(model):
         raise InputError(
-            f"task: {name} needs {task.needs}, which this {plan.architecture} is not.\n"
+            f"task: {name} needs {task.needs}, which this {architecture_of(model).name} is not.\n"
             "Remove task, or name another."
         )
     return task

@@ -19,11 +19,6 @@ from weightship.release.scores import Scorecard
 _UNWANTED_IF_FALSE = ("label", "kto_tag")
 
 
-def _can_write_text(module: Any) -> bool:
-    """Tells whether the model takes tokens and generates text."""
-    return module.main_input_name == "input_ids" and module.can_generate()
-
-
 def _read_example(record: Any) -> Conversation | str | None:
     """Reads a held-out record as a conversation or, if it has no chat field, as its plain `text`.
 
@@ -58,8 +53,6 @@ def _score(
 
 METRIC = Metric(
     name=LOSS,
-    task="write text",
-    suits=_can_write_text,
     records=RecordFormat(
         description="chats, prompts with completions, preference pairs, or a `text`",
         columns=("text", *_UNWANTED_IF_FALSE),
