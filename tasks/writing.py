@@ -269,11 +269,13 @@ def _with_export(staged: Staged, result: Export) -> Staged:
     inputs, prefix = _require_inputs(staged, target), _unused_prefix(staged, target)
     # As in a recipe's run, a file that changes before the release is published stops it.
     inputs = inputs.replace(others=(*inputs.others, *result.opened))
+    serve_options = {**(staged.manifest.serve_options or {}), **written.serve_options}
     return (
         staged.replace(inputs=inputs, verified=None)
         .with_manifest_fields(
             libraries=staged.manifest.libraries | library_versions(*target.libraries),
             answers=result.answers or staged.manifest.answers,
+            serve_options=serve_options or None,
         )
         .with_added(
             files={prefix + name: record for name, record in written.files.items()},

@@ -57,7 +57,8 @@ def model(tmp_path_factory):
 @pytest.fixture
 def retried(monkeypatch):
     """Calls a task as Prefect does: again with the same arguments, after `owner.name` failed."""
-    for target in (gguf, compressed, onnx):
+    kit.fork_workers(monkeypatch)
+    for target in (compressed, onnx):
         monkeypatch.setattr(target, "run_isolated", kit.in_a_fork)
     monkeypatch.setattr(ollama, "find_ollama", lambda: None)
 

@@ -179,6 +179,7 @@ class Manifest(Record):
         evaluation: The gate's result at the time of publishing. Later ones lie beside the release.
         curve: The losses that the Trainer logged, by name and step.
         answers: What `verify --server` compares a server with.
+        serve_options: The options that a program needs to serve the model, by the program's name.
     """
 
     format_version: int = FORMAT_VERSION
@@ -201,6 +202,7 @@ class Manifest(Record):
     evaluation: Evaluation | None = None
     curve: dict[str, dict[int, float]] = Field(default_factory=dict)
     answers: Answers | None = None
+    serve_options: dict[str, tuple[str, ...]] | None = Field(default=None, exclude_if=_is_unset)
 
     @property
     def created_at(self) -> float:

@@ -7,6 +7,7 @@ import os
 import pkgutil
 import shlex
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import psutil
 
@@ -65,4 +66,5 @@ def serving_notes(release: Release, targets: Sequence[Target], latest: str | Non
         prefix = f"{target.name}/"
         files = [name.removeprefix(prefix) for name in manifest.files if name.startswith(prefix)]
         for command in target.serve_commands(f"{folder}/{target.name}", manifest.name, files):
-            yield f"To serve it{where}: `{shlex.join(command)}`"
+            options = (manifest.serve_options or {}).get(Path(command[0]).name, ())
+            yield f"To serve it{where}: `{shlex.join([*command, *options])}`"

@@ -10,7 +10,7 @@ torch or transformers in this process. The functions here take that lock themsel
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
@@ -66,6 +66,8 @@ class Written:
         checks: The checks that can only be made while writing.
         scaffolding: The names of temporary files in the target's folder, which only its check
             needs. They are removed after the check.
+        serve_options: The options that a program needs to serve this model, by the program's name.
+            They are put at the end of each of the target's serve commands that runs it.
     """
 
     files: Mapping[str, FileRecord]
@@ -74,6 +76,7 @@ class Written:
     changes: tuple[Change, ...] = ()
     checks: tuple[Check, ...] = ()
     scaffolding: tuple[str, ...] = ()
+    serve_options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

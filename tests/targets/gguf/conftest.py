@@ -2,14 +2,14 @@ import pytest
 import tiny
 
 from tests.targets.gguf import kit
-from weightship.targets.gguf import ollama, target
+from weightship.targets.gguf import ollama
 
 
 @pytest.fixture
 def quick(monkeypatch):
     """For tests that are about neither the worker processes nor Ollama."""
     kit.llama_cpp()
-    monkeypatch.setattr(target, "run_isolated", kit.in_a_fork)
+    kit.fork_workers(monkeypatch)
     monkeypatch.setattr(ollama, "find_ollama", lambda: None)
 
 

@@ -21,7 +21,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from weightship.cli import commands
 from weightship.inference import chat
-from weightship.targets.gguf import installation, servers
+from weightship.targets.gguf import chat as chat_kind
+from weightship.targets.gguf import installation, servers, target
 
 CHATML = (
     "{% for m in messages %}{% if loop.first and m.role != 'system' %}"
@@ -158,6 +159,12 @@ def in_a_fork(function, *arguments, without=()):
     if error:
         raise error
     return result
+
+
+def fork_workers(monkeypatch):
+    """Puts `in_a_fork` in place of run_isolated, wherever the GGUF target calls that."""
+    for module in (target, chat_kind):
+        monkeypatch.setattr(module, "run_isolated", in_a_fork)
 
 
 def _free_port():

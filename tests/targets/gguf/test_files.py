@@ -21,7 +21,7 @@ from weightship import tasks
 from weightship.checkpoints.formats.gguf_file import read_header
 from weightship.cli import commands
 from weightship.storage.files import MemoryFile
-from weightship.targets.gguf import converter, installation, ollama, quantising, target
+from weightship.targets.gguf import converter, installation, ollama, quantising
 
 TYPES = ["Q4_K_M", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_S", "Q3_K_M", "Q2_K"]
 STOPS = ["<over>", "<a>", "<b>", "<c>"]
@@ -41,7 +41,7 @@ def released(tmp_path_factory):
         folder / "base", dtype=torch.float32, hidden_size=256, initializer_range=0.04
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(target, "run_isolated", kit.in_a_fork)
+        kit.fork_workers(patch)
         patch.setattr(ollama, "find_ollama", lambda: None)
         return base, kit.release(base, folder / "out", TYPES, **RECIPE)
 
@@ -226,7 +226,7 @@ def test_what_llama_cpp_cannot_run_is_refused(base, light_adapter, refused_at_on
     opt = kit.save_model(tmp_path / "opt", "opt", ffn_dim=64)
     refused_at_once(opt, "converter does not know OPTForCausalLM")
     classifier = transformers.LlamaForSequenceClassification(tiny.llama().config)
-    refused_at_once(tiny.save_base(tmp_path / "classifier", classifier), "generates text")
+    refused_at_once(tiny.save_base(tmp_path / "classifier", classifier), "text-classification")
     refused_at_once(base, "gguf.types", gguf={"types": ["Q9"]})
     refused_at_once(base, "max_kl names Q2_K", gguf={"max_kl": {"Q2_K": 1}})
 

@@ -12,7 +12,7 @@ import tiny
 import weightship
 from tests.targets.gguf import kit
 from weightship.checks.server.client import API_KEY
-from weightship.targets.gguf import ollama, target
+from weightship.targets.gguf import ollama
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gguf server")]
 
@@ -36,7 +36,7 @@ def releases(base, light_adapter, tmp_path_factory):
     live = {"output": folder / "live/{id}", "latest": folder / "live/latest"}
     types = ["F16", "Q4_K_M"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(target, "run_isolated", kit.in_a_fork)
+        kit.fork_workers(patch)
         patch.setattr(ollama, "find_ollama", lambda: None)
         made = {
             "base": kit.release(base, folder / "base/out", types),

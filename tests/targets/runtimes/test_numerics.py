@@ -14,7 +14,7 @@ import transformers
 import weightship
 from tests.targets.gguf import kit
 from weightship.recipe.targets import FileType
-from weightship.targets.gguf import file_checks, ollama, target
+from weightship.targets.gguf import chat, file_checks, ollama
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
@@ -32,7 +32,7 @@ ALONE = {"verify": {"behaviour": False}}
 @pytest.fixture
 def quick_gguf(monkeypatch):
     kit.llama_cpp()
-    monkeypatch.setattr(target, "run_isolated", kit.in_a_fork)
+    kit.fork_workers(monkeypatch)
     monkeypatch.setattr(ollama, "find_ollama", lambda: None)
 
 
@@ -106,7 +106,7 @@ def test_a_default_limit_asks_nothing_new_of_a_release_that_is_there(decoder, tm
 
 
 def test_every_gguf_type_has_a_default_limit():
-    assert {*target.DEFAULT_MAX_KL} == {*get_args(get_args(FileType)[0])}
+    assert {*chat.DEFAULT_MAX_KL} == {*get_args(get_args(FileType)[0])}
 
 
 LOUD_MLP = {f"{MLP}.gate_proj.weight": 1000, f"{MLP}.up_proj.weight": 1000}

@@ -15,7 +15,6 @@ import weightship
 from tests.targets.gguf import kit
 from weightship.cli import commands
 from weightship.targets.gguf import ollama
-from weightship.targets.gguf import target as gguf
 from weightship.targets.mlx.target import MlxTarget
 from weightship.targets.model_folder import sync_and_hash
 
@@ -147,7 +146,7 @@ def test_one_that_version_0_2_published_is_held_and_checked_too(recipe, little_m
 def test_a_modelfile_that_no_ollama_has_read_holds_it_too(recipe, monkeypatch):
     kit.llama_cpp()
     kit.ollama()
-    monkeypatch.setattr(gguf, "run_isolated", kit.in_a_fork)
+    kit.fork_workers(monkeypatch)
     recipe = recipe(gguf={"types": "F16"})
     with monkeypatch.context() as patch:
         patch.setattr(ollama, "find_ollama", lambda: None)

@@ -3,6 +3,8 @@
 Start at `target.py`. The saved model is converted to an F16 file, whose logits are compared with
 the saved model's. Every other file is then checked against the F16 file, tensor by tensor.
 
+What depends on the model's task is a `Kind` (`kind.py`): `chat.py` is for models that generate.
+
 Before writing:
 
 - `installation.py` finds llama.cpp and Ollama, and installs them for `weightship setup gguf`.

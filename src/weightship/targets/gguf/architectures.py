@@ -21,19 +21,10 @@ _UPGRADE_HINT = f"Remove gguf from the recipe, or set {OWN_LLAMA_CPP} to a newer
 def require_supported(plan: Plan, converter: Path, llama_cpp: LlamaCpp) -> None:
     """Raises InputError unless the planned model can become a GGUF file that llama.cpp runs.
 
-    It must be a merged text decoder with a tokenizer, and both the converter (in the folder
-    `converter`) and llama.cpp's programs must know its architecture.
+    It must have a tokenizer, and both the converter (in the folder `converter`) and llama.cpp's
+    programs must know its architecture.
     """
-    from weightship.model.architecture import is_text_generator
-
     model = plan.release.model
-    if plan.release.adapters:
-        raise InputError("gguf needs a merged model; remove lora.merge: false.")
-    if not is_text_generator(model):
-        raise InputError(
-            f"gguf takes a decoder that generates text, which {plan.architecture} is not.\n"
-            "Remove gguf from the recipe."
-        )
     if not has_tokenizer(model):
         raise InputError(f"gguf needs a tokenizer, and {model.label} has none.\nSet base.")
     config = model.json()

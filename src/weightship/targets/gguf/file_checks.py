@@ -1,7 +1,6 @@
 """Checks the GGUF files in llama.cpp: their logits, their stop tokens, and float16's range.
 
-The F16 file must answer like the saved model. Each other file must be made from the F16 file, and
-may lose only so much.
+The F16 file must answer like the saved model. Each other file may lose only so much.
 
 llama.cpp computes in float32. But by default it rounds the keys and values to float16, and also the
 input of each F16 matrix. The comparison of logits avoids both, so a separate pass with the defaults
@@ -24,7 +23,7 @@ from weightship.release.manifest import Check, passed
 from weightship.storage.files import LocalFile
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.libllama import load_model
-from weightship.targets.gguf.quantising import check_matches_f16, slab_starts
+from weightship.targets.gguf.quantising import slab_starts
 from weightship.tensors.byte_scans import find_non_finite
 
 # conda-forge's llama.cpp has no vector instructions, so BLAS is many times quicker. But that holds
@@ -75,18 +74,17 @@ class OverflowsWithoutBlas(CheckFailed):
 
 
 def check_files(job: CheckJob) -> list[Check]:
-    """Checks the job's GGUF files in libllama: their logits, stop tokens, weights and overflows.
+    """Checks the job's GGUF files in libllama: their logits, stop tokens and overflows.
 
-    The F16 file must answer like the saved model, and each other file must be made from the F16
-    file and stay within its KL limit. Call this in a worker process. Raises CheckFailed at the
-    first failure. Its subclass OverflowsWithoutBlas means that the F16 file overflowed in ggml's
-    own matrix products: try again in a new process with `job.needs_blas` set.
+    The F16 file must answer like the saved model, and each other file must stay within its KL
+    limit. Call this in a worker process. Raises CheckFailed at the first failure. Its subclass
+    OverflowsWithoutBlas means that the F16 file overflowed in ggml's own matrix products: try again
+    in a new process with `job.needs_blas` set.
     """
     matched, stops = _check_file_logits(job, "F16", job.ids)
     checks = [matched, _check_stops(job, stops)]
-    for file_type, path in job.files.items():
+    for file_type in job.files:
         if file_type != "F16":
-            checks.append(check_matches_f16(job.llama_cpp, job.files["F16"], path, file_type))
             checks.append(_check_file_logits(job, file_type, job.ids[: job.text_length])[0])
     # These come last, because they run without BLAS, which the process then cannot load again.
     return checks + [

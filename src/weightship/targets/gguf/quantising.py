@@ -102,6 +102,12 @@ def quantise(llama_cpp: LlamaCpp, f16: Path, outputs: Mapping[str, Path]) -> dic
     return records
 
 
+def check_ties(llama_cpp: LlamaCpp, files: Mapping[str, Path]) -> list[Check]:
+    """Checks that each GGUF file, given by its type, was made from the F16 file among them."""
+    others = (file_type for file_type in files if file_type != "F16")
+    return [check_matches_f16(llama_cpp, files["F16"], files[each], each) for each in others]
+
+
 def check_matches_f16(llama_cpp: LlamaCpp, f16: Path, path: Path, file_type: str) -> Check:
     """Checks that the GGUF file at `path` holds the metadata and weights of `f16`, in `file_type`.
 

@@ -1,18 +1,24 @@
-"""The GGUF target: converts to F16, quantises, writes the Modelfile, and checks each of them."""
+"""The GGUF target: converts to F16, quantises, and ties each file to the F16 file.
+
+What depends on the model's task lies in a module for each `Kind`.
+"""
 
 import logging
 import shutil
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from weightship.changes import Change, remark
-from weightship.checks.logits import MAX_KL, Match, Quality, kl_limit_requirement
+from weightship.checks.logits import kl_limit_requirement
 from weightship.errors import InputError
 from weightship.inference.decoding import Replies
+from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
+from weightship.model_tasks.registry import task_of
+from weightship.model_tasks.task import AnyTask
 from weightship.processes.isolated import run_isolated
 from weightship.progress import format_size
 from weightship.recipe.targets import Gguf
@@ -21,7 +27,9 @@ from weightship.release.output import serving_name
 from weightship.release.writing import write_file
 from weightship.storage.files import File, LocalFile, MemoryFile
 from weightship.storage.text import digest_of
+from weightship.targets.gguf import chat
 from weightship.targets.gguf.installation import find_llama_cpp, find_ollama, require_llama_cpp
+from weightship.targets.gguf.kind import GgufFiles, Kind
 from weightship.targets.model_folder import sync_and_hash
 from weightship.targets.target import (
     Command,
@@ -36,21 +44,7 @@ from weightship.targets.target import (
 if TYPE_CHECKING:
     from weightship.model.model import Model
 
-# The largest mean KL from the saved model that each type may have, unless the recipe sets another.
-DEFAULT_MAX_KL = {
-    "F16": MAX_KL,
-    "BF16": 0.03,
-    "Q8_0": 0.05,
-    "Q6_K": 0.2,
-    "Q5_K_M": 0.3,
-    "Q5_K_S": 0.3,
-    "Q4_K_M": 0.6,
-    "Q4_K_S": 0.6,
-    "Q3_K_L": 1.0,
-    "Q3_K_M": 1.0,
-    "Q3_K_S": 1.5,
-    "Q2_K": 3.0,
-}
+_KINDS: tuple[Kind, ...] = (chat,)
 # The converter writes these. F16 is always made, since the other files are checked against it.
 _CONVERTED = ("F16", "BF16")
 # Upper bounds, by the start of a type's name. Where rows are no multiple of 256 long, a K-quant
@@ -66,6 +60,7 @@ _BITS_PER_WEIGHT = {
     "Q2": 6.5,
 }
 _SPARE_BYTES = 64 << 20
+_SERVER = "llama-server"
 
 _log = logging.getLogger(__name__)
 
@@ -78,6 +73,7 @@ class GgufTarget(Target):
     name: ClassVar[str] = "gguf"
     title: ClassVar[str] = "export-GGUF"
     libraries: ClassVar[tuple[str, ...]] = ("gguf",)
+    tasks: ClassVar[tuple[str, ...]] = tuple(task for kind in _KINDS for task in kind.TASKS)
 
     @classmethod
     def missing_runtimes(cls) -> list[str]:
@@ -107,7 +103,7 @@ class GgufTarget(Target):
         )
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
-        """Returns a sentence on which GGUF files will be written, before anything is.
+        """Returns sentences on which GGUF files will be written and how to use them.
 
         Raises InputError if llama.cpp is missing or cannot convert and run the planned model, or if
         `plan` is None because the recipe has no checkpoint.
@@ -116,20 +112,22 @@ class GgufTarget(Target):
 
         if plan is None:
             raise InputError("gguf needs a checkpoint.")
+        if plan.release.adapters:
+            raise InputError("gguf needs a merged model; remove lora.merge: false.")
+        notes = _kind_of(task_of(plan)).describe(plan.release.model, self.settings)
         require_supported(plan, *require_llama_cpp())
-        return (self._description(plan.release.model),)
+        return (self._description(plan.release.model), *notes)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
         """Writes a GGUF file of each type in `gguf.types` into `folder`, and an Ollama Modelfile.
 
         The saved `model` is converted to F16, from which the quantised types are made. An F16 file
         that the recipe does not list is marked for removal after the check. The Modelfile names the
-        first listed type, and is left out if Ollama cannot match the chat template. Returns the
-        files' hashes.
+        first listed type, and is left out if Ollama cannot serve the model. Returns the files'
+        hashes.
         """
         from weightship.targets.gguf.converter import ConversionJob, convert
         from weightship.targets.gguf.file_checks import require_finite_weights
-        from weightship.targets.gguf.metadata import gguf_metadata
         from weightship.targets.gguf.quantising import quantise
 
         assert model is not None
@@ -137,14 +135,14 @@ class GgufTarget(Target):
         paths = {t: folder / f"{serving_name(model.name)}-{t}.gguf" for t in self._types}
         self._require_free_space(model, folder.parent)
         folder.mkdir()
-        tokenizer = tokenizer_of(model.planned)
+        kind, tokenizer = _kind_of(model.task), tokenizer_of(model.planned)
         _log.info("Converting to GGUF")
         with tempfile.TemporaryDirectory(prefix="weightship-") as scratch:
             job = ConversionJob(
                 converter=converter,
                 model=model.folder,
                 outputs={t: path for t, path in paths.items() if t in _CONVERTED},
-                metadata=gguf_metadata(model.planned, tokenizer, model.name),
+                metadata=kind.metadata(model.planned, tokenizer, model.name),
                 trust_remote_code=model.planned.trust_remote_code,
                 scratch=Path(scratch),
             )
@@ -155,55 +153,31 @@ class GgufTarget(Target):
         files = {
             paths[t].name: records.get(t) or sync_and_hash(paths[t]) for t in self.settings.types
         }
-        files |= _write_modelfile(model.planned, tokenizer, paths[self.settings.types[0]])
+        modelfile = kind.modelfile(model.planned, tokenizer, paths[self.settings.types[0]].name)
+        files |= _write_modelfile(modelfile, folder) if modelfile else {}
+        options = kind.server_options(model.planned, tokenizer)
+        with torch_lock():
+            notes = kind.describe(model.planned, self.settings)
         return Written(
             files,
             identity=digest_of({name: record.sha256 for name, record in files.items()}),
-            changes=(self._description(model.planned),),
+            changes=(self._description(model.planned), *notes),
+            serve_options={_SERVER: options} if options else {},
             scaffolding=() if "F16" in self.settings.types else (paths["F16"].name,),
         )
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
         """Checks the GGUF files in `folder` against the saved model, or raises CheckFailed.
 
-        llama-server and Ollama must build the same prompts as transformers. Then llama.cpp runs the
-        files, to check their logits and stop tokens, and that they do not overflow.
+        Each further file must be made from the F16 file. The model's kind then runs the files.
         """
-        import numpy as np
-
-        from weightship.inference.chat import probe_ids, stop_ids
-        from weightship.targets.gguf.file_checks import CheckJob, OverflowsWithoutBlas, check_files
-        from weightship.targets.gguf.modelfile import MODELFILE
-        from weightship.targets.gguf.ollama import check_modelfile
-        from weightship.targets.gguf.prompts import check_prompts
+        from weightship.targets.gguf.quantising import check_ties
 
         assert reference is not None
-        llama_cpp, model = require_llama_cpp()[1], reference.model
-        tokenizer, files = tokenizer_of(model), _find_files(folder, self._types)
-        ids, text_length = probe_ids(model, tokenizer)
-        # The quick checks first. One file will do: the others are shown to have the same metadata.
-        prompts = check_prompts(llama_cpp, files["F16"], model, tokenizer)
-        prompts += check_modelfile(folder / MODELFILE, model, tokenizer)
-        _log.info("Running %s in float32", reference.label)
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=".npy") as logits:
-            np.save(logits.name, reference.logits_at(ids))
-            check_job = CheckJob(
-                llama_cpp=llama_cpp,
-                files=files,
-                released=self.settings.types,
-                ids=ids,
-                text_length=text_length,
-                logits=Path(logits.name),
-                stops={index: tokenizer.decode([index]) for index in stop_ids(model, tokenizer)},
-                criteria={file_type: self._criterion(file_type) for file_type in files},
-                threads=worker_threads(),
-            )
-            try:
-                file_checks = run_isolated(check_files, check_job)
-            except OverflowsWithoutBlas:
-                # The F16 file may serve only to check other files, which do not overflow.
-                file_checks = run_isolated(check_files, replace(check_job, needs_blas=True))
-        return (*file_checks, *prompts)
+        llama_cpp, paths = require_llama_cpp()[1], _find_files(folder, self._types)
+        ties = run_isolated(check_ties, llama_cpp, paths) if len(paths) > 1 else []
+        files = GgufFiles(llama_cpp, folder, paths, self.settings)
+        return (*_kind_of(reference.task).check(files, reference), *ties)
 
     def replies(self, folder: Path, prompts: Sequence[list[int]], stops: list[int]) -> Replies:
         """Returns each released GGUF file's likeliest next tokens after the tokenized `prompts`.
@@ -220,7 +194,7 @@ class GgufTarget(Target):
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
         """Returns a llama-server command per GGUF file, and `ollama create` for a Modelfile."""
         llama_cpp, alias = find_llama_cpp(), serving_name(name)
-        server = _command_name("llama-server", llama_cpp.server if llama_cpp else None)
+        server = _command_name(_SERVER, llama_cpp.server if llama_cpp else None)
         models = (file for file in files if file.endswith(".gguf"))
         commands = [[server, "--model", f"{folder}/{model}", "--alias", alias] for model in models]
         if "Modelfile" in files:
@@ -232,22 +206,6 @@ class GgufTarget(Target):
     def _types(self) -> tuple[str, ...]:
         """The GGUF types to write: F16, which the checks need, then the rest of `gguf.types`."""
         return tuple(dict.fromkeys(("F16", *self.settings.types)))
-
-    def _criterion(self, file_type: str) -> Match | Quality:
-        """Returns the criterion by which a GGUF file's logits are compared with the saved model's.
-
-        The F16 file must match closely. Any other type only has a limit on the mean KL, from
-        `gguf.max_kl` or the default for that type.
-        """
-        limits = DEFAULT_MAX_KL | self.settings.max_kl
-        if file_type == "F16":
-            fault = "In llama.cpp, the F16 file does not answer like the saved model"
-            hint = "llama.cpp may lack a setting of config.json, such as another hidden_act."
-            return Match("gguf F16 in llama.cpp", fault, hint, limits[file_type])
-        hint = "Choose a larger type, or raise gguf.max_kl."
-        return Quality(
-            f"gguf {file_type} quality", f"The {file_type} file", hint, limits[file_type]
-        )
 
     def _description(self, model: "Model") -> Change:
         """Returns a sentence on which GGUF files `gguf/` holds, for the release's changes."""
@@ -285,16 +243,13 @@ def _find_files(folder: Path, types: tuple[str, ...]) -> dict[str, Path]:
     return {file_type: next(folder.glob(f"*-{file_type}.gguf")) for file_type in types}
 
 
-def _write_modelfile(model: "Model", tokenizer: Any, gguf_file: Path) -> Mapping[str, FileRecord]:
-    """Writes an Ollama Modelfile for `gguf_file` beside it, and returns its size and hash by name.
+def _kind_of(task: AnyTask | None) -> Kind:
+    """Returns the module for a model's task. A model of no known task is taken for a chat model."""
+    return next((kind for kind in _KINDS if task and task.name in kind.TASKS), chat)
 
-    If the chat template cannot be rewritten for Ollama, it writes nothing and returns {}. The
-    Modelfile's check later reports why.
-    """
-    from weightship.targets.gguf.modelfile import MODELFILE, NoEqualTemplate, render_modelfile
 
-    try:
-        content = MemoryFile(MODELFILE, render_modelfile(model, tokenizer, gguf_file.name).encode())
-    except NoEqualTemplate:
-        return {}
-    return {MODELFILE: write_file(gguf_file.with_name(MODELFILE), content)}
+def _write_modelfile(content: str, folder: Path) -> Mapping[str, FileRecord]:
+    """Writes an Ollama Modelfile into `folder`, and returns its size and hash by name."""
+    from weightship.targets.gguf.modelfile import MODELFILE
+
+    return {MODELFILE: write_file(folder / MODELFILE, MemoryFile(MODELFILE, content.encode()))}
