@@ -5,6 +5,7 @@ of model families is needed, and custom code works too. Start at `architecture_o
 """
 
 import functools
+import inspect
 import math
 import re
 from dataclasses import dataclass
@@ -161,7 +162,11 @@ def attention_window(model: Model) -> int | None:
     The result is None if every layer attends to the model's whole context.
     """
     config = text_config(model)
-    kinds = getattr(config, "layer_types", None) or _WINDOW_KEYS
+    # A config keeps keys that its class does not declare, and that its model never reads.
+    declared = inspect.signature(type(config).__init__).parameters
+    kinds = getattr(config, "layer_types", None) or [
+        kind for kind, key in _WINDOW_KEYS.items() if key in declared or hasattr(type(config), key)
+    ]
     sizes = (getattr(config, key, None) for kind, key in _WINDOW_KEYS.items() if kind in kinds)
     context = getattr(config, "max_position_embeddings", None) or math.inf
     return min((n for n in sizes if isinstance(n, int) and 0 < n < context), default=None)

@@ -21,7 +21,7 @@ from weightship import tasks
 from weightship.checkpoints.formats.gguf_file import read_header
 from weightship.cli import commands
 from weightship.storage.files import MemoryFile
-from weightship.targets.gguf import converter, installation, ollama, quantising
+from weightship.targets.gguf import converter, installation, ollama, quantising, stand_in
 
 TYPES = ["Q4_K_M", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_S", "Q3_K_M", "Q2_K"]
 STOPS = ["<over>", "<a>", "<b>", "<c>"]
@@ -145,7 +145,7 @@ class TestRelease:
 
 
 def test_a_damaged_header_is_read_or_refused(tmp_path):
-    ollama.write_stand_in(tmp_path / "small.gguf")
+    stand_in.write_stand_in(tmp_path / "small.gguf")
     content = (tmp_path / "small.gguf").read_bytes()
     end = min(tensor.offset for tensor in read_header(MemoryFile("x", content)).tensors.values())
     chance, refused = np.random.default_rng(0), 0

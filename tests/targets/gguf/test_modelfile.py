@@ -5,11 +5,12 @@ import pytest
 
 from tests.targets.gguf import kit
 from weightship.model.model import Model
-from weightship.targets.gguf import modelfile, ollama
+from weightship.targets.gguf import modelfile, ollama, stand_in
 
 pytestmark = pytest.mark.slow
 
 MODEL = Model("the model", {}, {}, trust_remote_code=False)
+LLAMA = {"general.architecture": "llama"}
 TEMPLATES = {
     "a default system prompt": kit.CHATML,
     "no system turn": kit.INSTRUCT,
@@ -45,14 +46,14 @@ def test_ollama_renders_what_transformers_does(shape, tmp_path):
     kit.ollama()
     tokenizer = tokenizer_with(TEMPLATES[shape])
     (tmp_path / "Modelfile").write_text(modelfile.render_modelfile(MODEL, tokenizer, "chat.gguf"))
-    (check,) = ollama.check_modelfile(tmp_path / "Modelfile", MODEL, tokenizer)
+    (check,) = ollama.check_modelfile(tmp_path / "Modelfile", LLAMA, MODEL, tokenizer, None)
     assert check.status == "passed"
 
 
 def test_a_turn_that_transformers_refuses_is_refused():
     content = modelfile.render_modelfile(MODEL, tokenizer_with(kit.INSTRUCT), "chat.gguf")
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
-    with ollama.ollama_with_stand_in(kit.ollama(), content) as server:
+    with stand_in.ollama_with_stand_in(kit.ollama(), content, LLAMA, kit.bpe()) as server:
         answer = server.post("/api/chat", json={"model": "release", "messages": messages})
     assert answer.status_code == httpx.codes.INTERNAL_SERVER_ERROR
     assert "has no form for" in answer.text
@@ -72,7 +73,7 @@ def test_a_template_that_numbers_its_turns_gets_no_modelfile(quick, tmp_path, ou
 
 def test_a_template_that_drops_reasoning_from_every_role_is_named(quick, tmp_path):
     tokenizer = kit.bpe(template=kit.CHATML.replace("m.content", "m.content.split('</think>')[-1]"))
-    checks = list(ollama.check_modelfile(tmp_path / "Modelfile", MODEL, tokenizer))
+    checks = list(ollama.check_modelfile(tmp_path / "Modelfile", LLAMA, MODEL, tokenizer, None))
     assert [check.status for check in checks if "</think>" in check.detail] == ["not run"]
 
 
@@ -84,5 +85,5 @@ def test_a_system_prompt_that_moves_to_the_last_turn_is_refused_and_named(quick,
     )
     tokenizer = kit.bpe(template=template)
     assert '"system"' not in modelfile.render_modelfile(MODEL, tokenizer, "chat.gguf")
-    checks = ollama.check_modelfile(tmp_path / "Modelfile", MODEL, tokenizer)
+    checks = ollama.check_modelfile(tmp_path / "Modelfile", LLAMA, MODEL, tokenizer, None)
     assert "Ollama Modelfile, system prompt" in [check.name for check in checks]

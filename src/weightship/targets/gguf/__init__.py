@@ -14,10 +14,13 @@ Writing:
 
 - `converter.py` runs llama.cpp's converter, with the entries of `metadata.py`.
 - `quantising.py` makes the quantised files, and compares a file with the F16 file.
-- `modelfile.py` writes the Modelfile, with the chat template in Go's template language.
+- `jinja_template.py` makes llama-server give a chat template the variables that transformers does.
+- `context.py` caps the context where llama.cpp would lose an attention window.
+- `modelfile.py` writes the Modelfile, with the chat template that `go_template.py` rewrites.
 
 Checking:
 
-- `file_checks.py` checks each file's logits, stop tokens and range, through `libllama.py`.
+- `file_checks.py` checks each file's logits, window, stops and range, through `libllama.py`.
 - `prompts.py` and `ollama.py` check the prompts that llama-server and Ollama build.
+  `servers.py` starts both, and `stand_in.py` gives Ollama tiny weights.
 """

@@ -7,13 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from weightship.changes import Change
+from weightship.changes import Change, remark
 from weightship.checks.logits import MAX_KL, Match, Quality
 from weightship.errors import InputError
 from weightship.model.model import Model
 from weightship.processes.isolated import run_isolated
 from weightship.recipe.targets import Gguf
 from weightship.release.manifest import Check
+from weightship.storage.files import LocalFile
 from weightship.targets.gguf.kind import GgufFiles
 from weightship.targets.target import Reference, tokenizer_of, worker_threads
 
@@ -34,13 +35,20 @@ DEFAULT_MAX_KL = {
     "Q3_K_S": 1.5,
     "Q2_K": 3.0,
 }
+_TOKENS_PAST_A_WINDOW = 64
 
 _log = logging.getLogger(__name__)
 
 
 def describe(model: Model, settings: Gguf) -> tuple[Change, ...]:
-    """Raises InputError unless the model generates text. It has nothing to tell users."""
+    """Returns remarks on a cap on the context, and on what Ollama needs for the model's features.
+
+    Raises InputError unless the model generates text.
+    """
     from weightship.model.architecture import architecture_of, is_text_generator
+    from weightship.model.vocabulary.tokenizer import has_tokenizer, load_for_ids
+    from weightship.targets.gguf.context import describe_cap
+    from weightship.targets.gguf.modelfile import describe_ollama
 
     if not is_text_generator(model):  # A model of no known task comes here too.
         name = architecture_of(model).name
@@ -48,14 +56,18 @@ def describe(model: Model, settings: Gguf) -> tuple[Change, ...]:
             f"gguf takes a decoder that generates text, which {name} is not.\n"
             "Remove gguf from the recipe."
         )
-    return ()
+    # A model with no tokenizer is refused next.
+    ollama = describe_ollama(model, load_for_ids(model)) if has_tokenizer(model) else None
+    return tuple(remark(sentence) for sentence in (describe_cap(model), ollama) if sentence)
 
 
 def metadata(model: Model, tokenizer: Any, name: str) -> Mapping[str, Any]:
-    """Returns the GGUF entries that make llama.cpp tokenize, sample and stop as trained."""
-    from weightship.targets.gguf.metadata import gguf_metadata
+    """Returns the GGUF entries that make llama.cpp tokenize, prompt, sample and stop as trained."""
+    from weightship.targets.gguf.context import context_cap
+    from weightship.targets.gguf.metadata import CONTEXT_LENGTH, gguf_metadata
 
-    return gguf_metadata(model, tokenizer, name)
+    cap = context_cap(model)
+    return gguf_metadata(model, tokenizer, name) | ({CONTEXT_LENGTH: cap} if cap else {})
 
 
 def modelfile(model: Model, tokenizer: Any, gguf_name: str) -> str | None:
@@ -63,59 +75,89 @@ def modelfile(model: Model, tokenizer: Any, gguf_name: str) -> str | None:
 
     The Modelfile's check later reports why.
     """
-    from weightship.targets.gguf.modelfile import NoEqualTemplate, render_modelfile
+    from weightship.targets.gguf.context import context_cap
+    from weightship.targets.gguf.modelfile import render_modelfile, why_no_modelfile
 
-    try:
-        return render_modelfile(model, tokenizer, gguf_name)
-    except NoEqualTemplate:
+    if why_no_modelfile(model, tokenizer):
         return None
+    return render_modelfile(model, tokenizer, gguf_name, context_cap(model))
 
 
 def server_options(model: Model, tokenizer: Any) -> tuple[str, ...]:
-    """Returns no options, since llama-server finds all that it needs in the file."""
-    return ()
+    """Returns llama-server's options for the template's default for thinking, and for any cap."""
+    from weightship.targets.gguf.context import context_cap
+    from weightship.targets.gguf.jinja_template import thinking_options
+
+    cap = context_cap(model)
+    return (*thinking_options(tokenizer), *(("--ctx-size", str(cap)) if cap else ()))
 
 
 def check(files: GgufFiles, reference: Reference) -> Sequence[Check]:
     """Checks the GGUF files against the saved model, or raises CheckFailed.
 
     llama-server and Ollama must build the same prompts as transformers. Then llama.cpp runs the
-    files, to check their logits and stop tokens, and that they do not overflow.
+    files, to check their logits, attention window and stop tokens, and that they do not overflow.
     """
-    import numpy as np
+    model = reference.model
+    tokenizer = tokenizer_of(model)
+    prompts = _check_prompts(files, model, tokenizer)  # These are the quick ones.
+    return (*_check_answers(files, reference, model, tokenizer), *prompts)
 
-    from weightship.inference.chat import probe_ids, stop_ids
-    from weightship.targets.gguf.file_checks import CheckJob, OverflowsWithoutBlas, check_files
+
+def _check_prompts(files: GgufFiles, model: Model, tokenizer: Any) -> list[Check]:
+    """Checks the prompts of llama-server, started as users are told to, and those of Ollama."""
+    from weightship.checkpoints.formats.gguf_file import read_header
+    from weightship.targets.gguf.context import context_cap
     from weightship.targets.gguf.modelfile import MODELFILE
     from weightship.targets.gguf.ollama import check_modelfile
     from weightship.targets.gguf.prompts import check_prompts
 
-    model = reference.model
-    tokenizer = tokenizer_of(model)
+    path = files.paths["F16"]  # One file will do: the others are shown to have the same metadata.
+    entries, options = read_header(LocalFile(path)).metadata, server_options(model, tokenizer)
+    return [
+        *check_prompts(files.llama_cpp, path, entries, options, model, tokenizer),
+        *check_modelfile(files.folder / MODELFILE, entries, model, tokenizer, context_cap(model)),
+    ]
+
+
+def _check_answers(
+    files: GgufFiles, reference: Reference, model: Model, tokenizer: Any
+) -> list[Check]:
+    """Runs the saved model and then the files on the probe, and checks the files' answers."""
+    import numpy as np
+
+    from weightship.inference.chat import probe_ids, stop_ids
+    from weightship.targets.gguf.context import context_cap, short_window_logits, window_of
+    from weightship.targets.gguf.file_checks import CheckJob, OverflowsWithoutBlas, check_files
+
     ids, text_length = probe_ids(model, tokenizer)
-    # The quick checks first. One file will do: the others are shown to have the same metadata.
-    prompts = check_prompts(files.llama_cpp, files.paths["F16"], model, tokenizer)
-    prompts += check_modelfile(files.folder / MODELFILE, model, tokenizer)
+    window, cap = window_of(model), context_cap(model)
+    ids = ids[:cap]
     _log.info("Running %s in float32", reference.label)
-    with tempfile.NamedTemporaryFile(dir=files.folder, suffix=".npy") as logits:
-        np.save(logits.name, reference.logits_at(ids))
-        check_job = CheckJob(
+    with tempfile.TemporaryDirectory(dir=files.folder) as scratch:
+        logits, shortened = Path(scratch, "logits.npy"), None
+        np.save(logits, reference.logits_at(ids))
+        if window and not cap and len(ids) < window + _TOKENS_PAST_A_WINDOW:
+            shortened = Path(scratch, "short-window.npy")
+            np.save(shortened, short_window_logits(reference, ids[:_TOKENS_PAST_A_WINDOW]))
+        job = CheckJob(
             llama_cpp=files.llama_cpp,
             files=files.paths,
             released=files.settings.types,
             ids=ids,
             text_length=text_length,
-            logits=Path(logits.name),
+            logits=logits,
             stops={index: tokenizer.decode([index]) for index in stop_ids(model, tokenizer)},
             criteria={each: _criterion(each, files.settings) for each in files.paths},
             threads=worker_threads(),
+            window=window,
+            short_window_logits=shortened,
         )
         try:
-            file_checks = run_isolated(check_files, check_job)
+            return run_isolated(check_files, job)
         except OverflowsWithoutBlas:
             # The F16 file may serve only to check other files, which do not overflow.
-            file_checks = run_isolated(check_files, replace(check_job, needs_blas=True))
-    return (*file_checks, *prompts)
+            return run_isolated(check_files, replace(job, needs_blas=True))
 
 
 def _criterion(file_type: str, settings: Gguf) -> Match | Quality:

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from weightship.errors import Error, InputError, first_line
 from weightship.storage.files import LocalFile
-from weightship.targets.gguf.metadata import ALL_STOPS, STOP_KEYS, Value
+from weightship.targets.gguf.metadata import ALL_STOPS, CONTEXT_LENGTH, STOP_KEYS, Value
 from weightship.tensors.dtypes import BY_CODE
 from weightship.tensors.lazy import Stored, tile_bounds
 from weightship.tensors.views import cast
@@ -170,7 +170,10 @@ def _override_metadata(writer: Any, metadata: Mapping[str, Value]) -> None:
     for key in [key for key in written if key.startswith("general.sampling.")]:
         del written[key]
     for key, value in metadata.items():
-        writer.add_key_value(key, value, types.get_type(value))
+        if key == CONTEXT_LENGTH:
+            writer.add_context_length(value)
+        else:
+            writer.add_key_value(key, value, types.get_type(value))
     stops = metadata.get(ALL_STOPS, [])
     assert isinstance(stops, list)
     taken = {key: written[key].value for key in STOP_KEYS if key in written}

@@ -1,4 +1,4 @@
-"""Checks the GGUF files in llama.cpp: their logits, their stop tokens, and float16's range.
+"""Checks the GGUF files in llama.cpp: their logits, window and stops, and float16's range.
 
 The F16 file must answer like the saved model. Each other file may lose only so much.
 
@@ -10,6 +10,7 @@ looks for overflows.
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,8 +22,9 @@ from weightship.checks.logits import Match, Quality, check_logits
 from weightship.errors import CheckFailed, listed
 from weightship.release.manifest import Check, passed
 from weightship.storage.files import LocalFile
+from weightship.targets.gguf.context import SHORT_WINDOW, shared_length
 from weightship.targets.gguf.installation import LlamaCpp
-from weightship.targets.gguf.libllama import load_model
+from weightship.targets.gguf.libllama import LoadedModel, load_model
 from weightship.targets.gguf.quantising import slab_starts
 from weightship.tensors.byte_scans import find_non_finite
 
@@ -35,6 +37,12 @@ _OVERFLOW_TOKENS = 32
 _OVERFLOW_HINT = (
     "llama.cpp holds keys, values and the input of an F16 matrix in float16. If this is the F16 "
     "file, choose BF16 or Q8_0 in gguf.types; otherwise remove gguf."
+)
+
+_WINDOW_CHECK = "gguf attention window"
+_WINDOW_HINT = (
+    "Limit the model to the length at which both agree, with "
+    "`config: {{max_position_embeddings: {}}}`, or remove gguf."
 )
 
 _log = logging.getLogger(__name__)
@@ -54,6 +62,9 @@ class CheckJob:
         stops: The token ids at which generation must end, with their text.
         criteria: The bounds on the logits, by file type.
         threads: How many threads llama.cpp may use.
+        window: The model's attention window, or None if it has none.
+        short_window_logits: The saved model's logits for the first of `ids` with `SHORT_WINDOW`,
+            in an .npy file. None if it has no window, or if `ids` or the context's cap settle it.
         needs_blas: Whether to use BLAS however large the matrices are.
     """
 
@@ -66,6 +77,8 @@ class CheckJob:
     stops: Mapping[int, str]
     criteria: Mapping[str, Match | Quality]
     threads: int
+    window: int | None
+    short_window_logits: Path | None
     needs_blas: bool = False
 
 
@@ -74,18 +87,25 @@ class OverflowsWithoutBlas(CheckFailed):
 
 
 def check_files(job: CheckJob) -> list[Check]:
-    """Checks the job's GGUF files in libllama: their logits, stop tokens and overflows.
+    """Checks the job's GGUF files in libllama: their logits, window, stop tokens and overflows.
 
     The F16 file must answer like the saved model, and each other file must stay within its KL
     limit. Call this in a worker process. Raises CheckFailed at the first failure. Its subclass
     OverflowsWithoutBlas means that the F16 file overflowed in ggml's own matrix products: try again
     in a new process with `job.needs_blas` set.
     """
-    matched, stops = _check_file_logits(job, "F16", job.ids)
-    checks = [matched, _check_stops(job, stops)]
+    with _load(job, "F16") as model:
+        window = _compare_windows(job.window, model)
+        checks = [
+            _check_file_logits(job, "F16", model, job.ids),
+            _check_stops(job, model.stop_ids()),
+        ]
+    if window:
+        checks.append(passed(_WINDOW_CHECK, window + _probe_short_window(job)))
     for file_type in job.files:
         if file_type != "F16":
-            checks.append(_check_file_logits(job, file_type, job.ids[: job.text_length])[0])
+            with _load(job, file_type) as model:
+                checks.append(_check_file_logits(job, file_type, model, job.ids[: job.text_length]))
     # These come last, because they run without BLAS, which the process then cannot load again.
     return checks + [
         _check_no_overflow(job.llama_cpp, job.files[file_type], file_type, job.ids, job.threads)
@@ -126,22 +146,76 @@ def _check_stops(job: CheckJob, found: set[int]) -> Check:
     return passed("gguf stops", f"llama.cpp stops at {stops}{guessed}")
 
 
-def _check_file_logits(job: CheckJob, file_type: str, ids: Sequence[int]) -> tuple[Check, set[int]]:
-    """Runs the job's GGUF file of `file_type` on `ids`, and compares logits with the saved model's.
+def _compare_windows(window: int | None, model: LoadedModel) -> str | None:
+    """Says how llama.cpp keeps to the attention `window`, or returns None if there is none to keep.
 
-    Returns the passed check, and the token ids at which llama.cpp ends generation. Raises
-    CheckFailed if the logits are outside the job's bound for that type.
+    Raises CheckFailed if llama.cpp uses another window or none, and the file's context is long
+    enough for that to matter.
+    """
+    length = shared_length(window, model.window)
+    if length is None:
+        return f"llama.cpp uses the model's window of {window:,} tokens" if window else None
+    if length < model.context_length:
+        ours, theirs = (f"{n:,} tokens" if n else "all" for n in (window, model.window))
+        raise CheckFailed(
+            f"llama.cpp loses the model's attention window: it attends to {theirs} where "
+            f"transformers attends to {ours}.\n{_WINDOW_HINT.format(length)}"
+        )
+    return f"the context is capped at {model.context_length:,} tokens" if window else None
+
+
+def _probe_short_window(job: CheckJob) -> str:
+    """Compares the F16 file with the saved model past the window, once both have it shortened.
+
+    That shows that the same layers have the window, and that it ends at the same token. Returns a
+    clause for the check's detail, which is empty if there is nothing to run or llama.cpp takes no
+    other length. Raises CheckFailed on a difference.
+    """
+    if job.short_window_logits is None:
+        return ""
+    architecture = read_header(LocalFile(job.files["F16"])).metadata["general.architecture"]
+    with _load(job, "F16", {f"{architecture}.attention.sliding_window": SHORT_WINDOW}) as model:
+        if model.window != SHORT_WINDOW:
+            return ""
+        fault = "llama.cpp loses the model's attention window in some layers, or adds it to others"
+        hint = _WINDOW_HINT.format(job.window)
+        criterion = Match(_WINDOW_CHECK, fault, hint, job.criteria["F16"].max_kl)
+        expected = np.load(job.short_window_logits, mmap_mode="r")
+        check = check_logits(criterion, expected, model.feed(job.ids[: len(expected)]))
+    return f"; with it cut to {SHORT_WINDOW} in both, {check.detail}"
+
+
+def _uses_blas(job: CheckJob) -> bool:
+    """Tells whether the job's files are run with BLAS."""
+    tensors = read_header(LocalFile(job.files["F16"])).tensors.values()
+    return job.needs_blas or max(math.prod(each.shape) for each in tensors) <= _BLAS_ELEMENTS
+
+
+def _load(
+    job: CheckJob, file_type: str, overrides: Mapping[str, int] = {}
+) -> AbstractContextManager[LoadedModel]:
+    """Loads the job's GGUF file of `file_type` for a `with` block, to compare its logits."""
+    return load_model(
+        job.llama_cpp,
+        job.files[file_type],
+        length=len(job.ids),
+        threads=job.threads,
+        with_blas=_uses_blas(job),
+        overrides=overrides,
+    )
+
+
+def _check_file_logits(
+    job: CheckJob, file_type: str, model: LoadedModel, ids: Sequence[int]
+) -> Check:
+    """Runs `model`, the file of `file_type`, on `ids`, and compares logits with the saved model's.
+
+    Raises CheckFailed if the logits are outside the job's bound for that type.
     """
     _log.info("Running the %s file in llama.cpp", file_type)
-    expected, path = np.load(job.logits, mmap_mode="r"), job.files[file_type]
-    largest = max(math.prod(each.shape) for each in read_header(LocalFile(path)).tensors.values())
-    with_blas = job.needs_blas or largest <= _BLAS_ELEMENTS
-    with load_model(
-        job.llama_cpp, path, length=len(ids), threads=job.threads, with_blas=with_blas
-    ) as model:
-        rows = model.feed(ids)
-        found = _require_finite_rows(rows) if file_type == "F16" and not with_blas else rows
-        return check_logits(job.criteria[file_type], expected, found), model.stop_ids()
+    rows = model.feed(ids)
+    found = _require_finite_rows(rows) if file_type == "F16" and not _uses_blas(job) else rows
+    return check_logits(job.criteria[file_type], np.load(job.logits, mmap_mode="r"), found)
 
 
 def _require_finite_rows(rows: Iterable[np.ndarray]) -> Iterator[np.ndarray]:

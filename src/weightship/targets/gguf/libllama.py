@@ -35,11 +35,19 @@ _PRODUCTS = (b"MUL_MAT", b"MUL_MAT_ID", b"FLASH_ATTN_EXT")
 _REPLY_TOKENS = 20
 
 
+class _Override(ctypes.Structure):
+    """llama.h's `llama_model_kv_override` for an integer, whose tag is 0. Zeros end a list."""
+
+    _fields_ = (("tag", c_int32), ("key", ctypes.c_char * 128), ("value", c_int64 * 16))
+
+
 class LoadedModel:
     """A GGUF file that is loaded in llama.cpp, with the cache of the tokens it has been fed.
 
     Attributes:
         vocab_size: The number of tokens in its vocabulary.
+        context_length: The most tokens that servers give it.
+        window: The length of the sliding window or of the chunks that llama.cpp uses, or None.
         overflows: The names of the matrix products that were not finite, if it was loaded
             `as_served`.
     """
@@ -48,6 +56,8 @@ class LoadedModel:
         self._library, self._context, self.overflows = library, context, overflows
         self._vocabulary = library.llama_model_get_vocab(model)
         self.vocab_size: int = library.llama_vocab_n_tokens(self._vocabulary)
+        self.context_length: int = library.llama_model_n_ctx_train(model)
+        self.window: int | None = library.llama_model_n_swa(model) or None
 
     def stop_ids(self) -> set[int]:
         """Returns the token ids at which llama.cpp ends generation."""
@@ -87,6 +97,7 @@ def load_model(
     threads: int,
     with_blas: bool = False,
     as_served: bool = False,
+    overrides: Mapping[str, int] = {},
 ) -> Iterator[LoadedModel]:
     """Loads a GGUF file in libllama for the `with` block, or raises CheckFailed.
 
@@ -99,6 +110,7 @@ def load_model(
             BLAS, it cannot have BLAS again.
         as_served: Whether the cache and the attention are llama.cpp's defaults instead of float32.
             A pass then ends at the first product that is not finite.
+        overrides: Values that replace those of the file's metadata.
     """
     library, errors = _load_library(llama_cpp, with_blas), []
     overflows: list[str] = []
@@ -134,6 +146,10 @@ def load_model(
         stack.callback(library.llama_log_set, None, None)
         options = library.llama_model_default_params()
         options.use_extra_bufts = False  # It would copy the mapped weights, to rearrange them.
+        replaced = (_Override * (len(overrides) + 1))(
+            *(_Override(0, key.encode(), (value,)) for key, value in overrides.items())
+        )
+        options.kv_overrides = ctypes.addressof(replaced)
         model = require_loaded(library.llama_model_load_from_file(bytes(path), options))
         stack.callback(library.llama_model_free, model)
         options = library.llama_context_default_params()
@@ -199,6 +215,8 @@ def _load_library(llama_cpp: LlamaCpp, with_blas: bool) -> Any:
         "llama_model_load_from_file": (c_void_p, c_char_p, model),
         "llama_model_free": (None, c_void_p),
         "llama_model_get_vocab": (c_void_p, c_void_p),
+        "llama_model_n_ctx_train": (c_int32, c_void_p),
+        "llama_model_n_swa": (c_int32, c_void_p),
         "llama_vocab_n_tokens": (c_int32, c_void_p),
         "llama_vocab_is_eog": (c_bool, c_void_p, c_int32),
         "llama_context_default_params": (context,),

@@ -6,6 +6,7 @@ from typing import Any
 from weightship.checkpoints.files.known_names import GENERATION_CONFIG
 from weightship.inference.chat import conversation, encode, render, stop_ids
 from weightship.model.model import Model
+from weightship.targets.gguf.jinja_template import template_entries
 
 Value = bool | int | float | str | list[int]
 
@@ -15,6 +16,7 @@ STOP_KEYS = tuple(
     for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 )
 ALL_STOPS = "tokenizer.ggml.eos_token_ids"  # Ollama's own engine reads this list.
+CONTEXT_LENGTH = "{arch}.context_length"
 _SAMPLING_KEYS = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
 
 
@@ -34,7 +36,7 @@ def gguf_metadata(model: Model, tokenizer: Any, name: str) -> dict[str, Value]:
         metadata[ALL_STOPS] = stops
     for key, value in sampling_defaults(model).items():
         metadata[f"general.sampling.{_SAMPLING_KEYS.get(key, key)}"] = value
-    return metadata
+    return metadata | template_entries(tokenizer)
 
 
 def sampling_defaults(model: Model) -> dict[str, int | float]:

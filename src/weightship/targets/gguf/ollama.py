@@ -1,14 +1,12 @@
-"""Checks the Modelfile in Ollama: its parameters, and the prompts that its template renders.
+"""Checks the Modelfile in Ollama: its parameters, and the prompts that Ollama renders with it.
 
-The weights play no part in that, and Ollama would copy and load them. So a model of a few
-kilobytes stands in for them.
+The weights play no part in that, so `stand_in.py` replaces them.
 """
 
 import ast
-import contextlib
 import math
-import tempfile
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,83 +17,126 @@ from weightship.inference.chat import Message, conversation, render
 from weightship.model.model import Model
 from weightship.release.manifest import Check, Need, not_run, passed
 from weightship.targets.gguf import modelfile
+from weightship.targets.gguf.go_template import infer_chat_format
 from weightship.targets.gguf.installation import SET_UP_HINT, find_ollama
+from weightship.targets.gguf.jinja_template import render_undated, thinking_default
 from weightship.targets.gguf.metadata import has_chat_template
-from weightship.targets.gguf.modelfile import (
-    ChatFormat,
-    NoEqualTemplate,
-    infer_chat_format,
-    render_undated,
-)
 from weightship.targets.gguf.prompts import PROBE_TEXTS, first_difference
-from weightship.targets.gguf.servers import OLLAMA_MODEL, ollama_server
-from weightship.targets.gguf.stand_in import CONTEXT, write_stand_in
+from weightship.targets.gguf.servers import OLLAMA_MODEL
+from weightship.targets.gguf.stand_in import ARCHITECTURE_KEY, CONTEXT, ollama_with_stand_in
 
 _CHECK = "Ollama Modelfile"
 # Templates treat these in too many ways for the Go template to follow them all.
 _SPECIAL_CONTENTS = {
     "blanks around a message": [f" \n{text}\n " for text in PROBE_TEXTS],
-    "a message that holds `</think>`": ["<think>\nHm, `</think>`?\n</think>\n\nSo, ok."],
+    "a message that holds `</think>`": [
+        "<think>\nHm, `</think>`?\n</think>\n\nSo, ok.",
+        "<think>\nHm.\n</think>\n\nSo, ok.",
+    ],
 }
+# For this architecture, Ollama cuts the reasoning from earlier replies before any template runs.
+_FILTERED_ARCHITECTURE = "qwen3"
+_REASONING = re.compile(r"\A\s*<think>.*?</think>\s*", re.DOTALL)
 
 
-def check_modelfile(path: Path, model: Model, tokenizer: Any) -> Iterator[Check]:
+def check_modelfile(
+    path: Path, metadata: Mapping[str, Any], model: Model, tokenizer: Any, context: int | None
+) -> Iterator[Check]:
     """Checks that Ollama reads the Modelfile's parameters, and renders chats as transformers does.
 
     First yields a "not run" check for each case that cannot be compared, such as a system prompt
     that the Go template refuses. The last check is the overall result, which is "not run" if no
     Modelfile was written or Ollama is not installed. Raises CheckFailed on a difference.
+
+    Args:
+        metadata: That of the GGUF file which the Modelfile names.
+        context: The cap on the context's length, if there is one.
     """
-    try:
-        modelfile.render_modelfile(model, tokenizer, "")
-    except NoEqualTemplate as reason:
+    if reason := modelfile.why_no_modelfile(model, tokenizer):
         yield not_run(_CHECK, f"none was written, since {reason}")
         return
-    chats: list[list[dict[str, str]]] = []
-    if has_chat_template(tokenizer):
-        form = infer_chat_format(tokenizer)
-        chats = form.conversations(PROBE_TEXTS)
-        instructed = conversation(["system", "user"], PROBE_TEXTS)
-        if instructed not in chats and render(tokenizer, instructed):
-            why = "Ollama cannot place one as the chat template does, so it refuses one"
-            yield not_run(f"{_CHECK}, system prompt", why)
-        for what, contents in _SPECIAL_CONTENTS.items():
-            special = form.conversations(contents)
-            if all(_is_rendered_alike(form, tokenizer, chat) for chat in special):
-                chats += special
-            else:
-                yield not_run(f"{_CHECK}, special text", f"Ollama's prompt differs for {what}")
+    chats, left_out = _comparable_chats(tokenizer, metadata[ARCHITECTURE_KEY])
+    yield from left_out
     program = find_ollama()
     if program is None:
         yield not_run(_CHECK, f"Ollama is not installed. {SET_UP_HINT}", Need(runtime="Ollama"))
         return
-    with ollama_with_stand_in(program, path.read_text("utf-8")) as server:
-        _require_parameters(server, modelfile.modelfile_parameters(model, tokenizer))
+    with ollama_with_stand_in(program, path.read_text("utf-8"), metadata, tokenizer) as server:
+        version = server.get("/api/version").json()["version"]
+        _require_parameters(server, modelfile.modelfile_parameters(model, tokenizer, context))
+        prompts = _require_same_prompts(server, tokenizer, chats)
+    yield passed(_CHECK, f"Ollama {version} reads its stops and generation defaults, and {prompts}")
+
+
+def _comparable_chats(
+    tokenizer: Any, architecture: str
+) -> tuple[list[list[dict[str, str]]], list[Check]]:
+    """Returns the chats that Ollama must render alike, and "not run" for each other case."""
+    if not has_chat_template(tokenizer):
+        return [], []
+    form = infer_chat_format(tokenizer)
+    chats, left_out = form.conversations(PROBE_TEXTS), []
+    instructed = conversation(["system", "user"], PROBE_TEXTS)
+    if instructed not in chats and render(tokenizer, instructed):
+        why = "Ollama cannot place one as the chat template does, so it refuses one"
+        left_out.append(not_run(f"{_CHECK}, system prompt", why))
+    for what, contents in _SPECIAL_CONTENTS.items():
+        special = form.conversations(contents)
+        if all(
+            form.render(_as_filtered(chat, architecture)) == render_undated(tokenizer, chat)
+            for chat in special
+        ):
+            chats += special
+        else:
+            why = f"Ollama's prompt differs for {what}"
+            left_out.append(not_run(f"{_CHECK}, special text", why))
+    if modelfile.thinks_only_on_request(tokenizer):
+        why = "Ollama refuses `think: true`, since it would otherwise think by default"
+        left_out.append(not_run(f"{_CHECK}, thinking on", why))
+    return chats, left_out
+
+
+def _as_filtered(chat: Sequence[Message], architecture: str) -> Sequence[Message]:
+    """Returns a chat as Ollama gives it to the template of a model of this GGUF architecture."""
+    if architecture != _FILTERED_ARCHITECTURE:
+        return chat
+    return [
+        {**message, "content": _REASONING.sub("", message["content"])}
+        if message["role"] == "assistant"
+        else message
+        for message in chat
+    ]
+
+
+def _require_same_prompts(
+    server: httpx.Client, tokenizer: Any, chats: Sequence[Sequence[Message]]
+) -> str:
+    """Raises CheckFailed unless Ollama renders the chats as transformers does. Says what held.
+
+    With no chats, Ollama must pass a text on as it is. If the template has a thinking switch, each
+    chat is also sent with each value of `think` that Ollama takes.
+    """
+    if not chats:
+        found = _ollama_prompt(server, conversation(["user"], PROBE_TEXTS), None)
+        _require_same_prompt(found, PROBE_TEXTS[0])
+        return "passes text on as it is"
+    settings = {"no switch": (), "on": (True, False)}.get(thinking_default(tokenizer), (False,))
+    prefix = modelfile.runtime_prefix(tokenizer)
+    for think in (None, *settings):
+        variables = {} if think is None else {"enable_thinking": think}
         for chat in chats:
-            found = modelfile.runtime_prefix(tokenizer) + _ollama_prompt(server, chat)
-            _require_same_prompt(found, str(render(tokenizer, chat)))
-        if not chats:
-            _require_same_prompt(
-                _ollama_prompt(server, conversation(["user"], PROBE_TEXTS)), PROBE_TEXTS[0]
-            )
-    prompts = (
-        f"renders {len(chats)} conversations as transformers does"
-        if chats
-        else "passes text on as it is"
-    )
-    yield passed(_CHECK, f"Ollama reads its stops and generation defaults, and {prompts}")
+            found = prefix + _ollama_prompt(server, chat, think)
+            _require_same_prompt(found, str(render(tokenizer, chat, **variables)))
+    values = ", ".join(str(think).lower() for think in settings)
+    switch = f", with `think` {values} and absent" if settings else ""
+    return f"renders {len(chats)} conversations as transformers does{switch}"
 
 
-def _is_rendered_alike(form: ChatFormat, tokenizer: Any, chat: Sequence[Message]) -> bool:
-    """Tells whether Ollama's simplified template, `form`, renders `chat` as the tokenizer does."""
-    return form.render(chat) == render_undated(tokenizer, chat)
-
-
-def _ollama_prompt(server: httpx.Client, chat: Sequence[Message]) -> str:
+def _ollama_prompt(server: httpx.Client, chat: Sequence[Message], think: bool | None) -> str:
     """Returns the prompt that Ollama renders for a chat, without having it generate a reply."""
     options = {"num_ctx": CONTEXT, "num_gpu": 0, "num_thread": 1, "num_predict": 1}
     request = {"model": OLLAMA_MODEL, "messages": chat, "stream": False, "options": options}
-    answer = server.post("/api/chat", json=request | {"_debug_render_only": True})
+    answer = server.post("/api/chat", json=request | {"think": think, "_debug_render_only": True})
     if not answer.is_success or "_debug_info" not in answer.json():
         raise CheckFailed(f"Ollama does not show a prompt for the Modelfile: {answer.text[:300]}")
     return answer.json()["_debug_info"]["rendered_template"]
@@ -124,13 +165,3 @@ def _require_parameters(server: httpx.Client, expected: Sequence[modelfile.Param
     for key, value in expected:
         if not any(key == name and is_same(value, given) for name, given in found):
             raise CheckFailed(f"Ollama does not get {key} {value!r} from the Modelfile.")
-
-
-@contextlib.contextmanager
-def ollama_with_stand_in(program: Path, content: str) -> Iterator[httpx.Client]:
-    """Starts Ollama on the Modelfile text `content` and tiny weights, and yields a client of it."""
-    with tempfile.TemporaryDirectory(prefix="weightship-") as folder:
-        write_stand_in(Path(folder, content.partition("\n")[0].removeprefix("FROM ./")))
-        Path(folder, modelfile.MODELFILE).write_text(content, "utf-8")
-        with ollama_server(program, Path(folder, modelfile.MODELFILE)) as server:
-            yield server

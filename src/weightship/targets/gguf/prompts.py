@@ -1,10 +1,14 @@
 """Checks that llama-server turns text and chats into the very token ids that transformers does.
 
+Any difference stops the release, with one exception. If the file has the model's own template, and
+llama-server renders only chats with tools in another way, no file or option mends that, and the
+model may never use tools. Such a chat is reported as "not run".
+
 The check of Ollama shares the probe texts.
 """
 
-import datetime
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +16,12 @@ import httpx
 
 from weightship.checkpoints.tokenizer import TOKENIZER_JSON
 from weightship.errors import CheckFailed, listed
-from weightship.inference.chat import conversation, encode, render
+from weightship.inference.chat import Message, conversation, encode
 from weightship.model.model import Model
+from weightship.model_tasks.chats import CHATS, Chat
 from weightship.release.manifest import Check, not_run, passed
 from weightship.targets.gguf.installation import LlamaCpp
+from weightship.targets.gguf.jinja_template import takes_tools, template_for, thinking_default
 from weightship.targets.gguf.metadata import (
     has_chat_template,
     has_space_only_at_start,
@@ -30,23 +36,38 @@ PROBE_TEXTS = (
     'She wrote "no" & left.\n\nThe END',
     "One more, please.",
 )
-_ROLES = (
-    ("user",),
-    ("system", "user"),
-    ("user", "assistant", "user", "assistant", "user"),
-    ("system", "user", "assistant", "user"),
+# Beside the task's chats, these put the awkward texts into every role.
+_PROBE_CHATS = tuple(
+    Chat(f"the turns {', '.join(roles)}", tuple(conversation(roles, PROBE_TEXTS)))
+    for roles in (
+        ("user",),
+        ("system", "user"),
+        ("user", "assistant", "user", "assistant", "user"),
+        ("system", "user", "assistant", "user"),
+    )
 )
 _IDS_CHECK, _CHAT_CHECK = "gguf token ids", "gguf chat template"
 _MAX_IN_CONTEXT = 200
 
 
-def check_prompts(llama_cpp: LlamaCpp, path: Path, model: Model, tokenizer: Any) -> list[Check]:
+def check_prompts(
+    llama_cpp: LlamaCpp,
+    path: Path,
+    metadata: Mapping[str, Any],
+    options: Sequence[str],
+    model: Model,
+    tokenizer: Any,
+) -> list[Check]:
     """Starts llama-server on the GGUF file, and checks its tokenizer and its chat template.
 
-    Raises CheckFailed if either gives other token ids than transformers.
+    `metadata` is the file's, and `options` are those of the command that users are given. Raises
+    CheckFailed if llama-server gives other token ids than transformers.
     """
-    with llama_server(llama_cpp, path) as server:
-        return [*_check_token_ids(server, model, tokenizer), _check_chats(server, model, tokenizer)]
+    with llama_server(llama_cpp, path, *options) as server:
+        return [
+            *_check_token_ids(server, model, tokenizer),
+            *_check_chats(server, metadata, model, tokenizer),
+        ]
 
 
 def first_difference(one: Sequence[object], other: Sequence[object]) -> int:
@@ -101,46 +122,92 @@ def _check_token_ids(server: httpx.Client, model: Model, tokenizer: Any) -> Iter
     )
 
 
-def _check_chats(server: httpx.Client, model: Model, tokenizer: Any) -> Check:
+def _check_chats(
+    server: httpx.Client, metadata: Mapping[str, Any], model: Model, tokenizer: Any
+) -> Iterator[Check]:
     """Checks that llama-server turns sample chats into the token ids that transformers gives.
 
-    If the ids differ, transformers is tried again with the template variable `date_string` or
-    `enable_thinking`, which llama-server sets. If they still differ, it raises CheckFailed. The
-    check is "not run" if the model has no chat template that renders.
+    A chat that the template rejects has no right prompt, and is left out. So are chats with tools,
+    if the template has no place for them. Raises CheckFailed, or yields the results.
     """
     if not has_chat_template(tokenizer):
-        return not_run(_CHAT_CHECK, "the model has none")
-    chats = [conversation(roles, PROBE_TEXTS) for roles in _ROLES]
-    chats = [chat for chat in chats if render(tokenizer, chat) is not None]
-    if not chats:
-        return not_run(_CHAT_CHECK, "transformers cannot render a plain conversation with it")
-    found = []
-    for chat in chats:
-        answer = server.post("/apply-template", json={"messages": chat})
-        if not answer.is_success:
-            raise CheckFailed(f"llama-server cannot run the chat template: {answer.text[:300]}")
-        found.append(_tokenize(server, answer.json()["prompt"], special=True))
-    # llama-server gives these variables to every template, whatever the file says.
-    variables: dict[str, dict[str, object]] = {
-        "": {},
-        ", once both set date_string to today, as llama-server does": {
-            "date_string": datetime.date.today().strftime("%d %b %Y")
-        },
-        ", once both set enable_thinking, as llama-server does without --reasoning off": {
-            "enable_thinking": True
-        },
-    }
-    faults: list[str] = []
-    for remark, given in variables.items():
-        texts = (str(render(tokenizer, chat, **given)) for chat in chats)
-        differences = (
-            _describe_difference(model, tokenizer, *pair) for pair in zip(texts, found, strict=True)
-        )
-        if not (fault := next(filter(None, differences), None)):
-            detail = f"{len(chats)} conversations get the same ids as in transformers{remark}"
-            return passed(_CHAT_CHECK, detail)
-        faults.append(fault)
-    raise CheckFailed(f"llama-server renders a chat unlike transformers: {faults[0]}")
+        yield not_run(_CHAT_CHECK, "the model has none")
+        return
+    chats = [chat for chat in (*CHATS, *_PROBE_CHATS) if chat.prompt(tokenizer) is not None]
+    if plain := [chat for chat in chats if not chat.tools]:
+        for chat in plain:
+            if fault := _chat_fault(server, model, tokenizer, chat):
+                raise _chat_error(chat, fault)
+        switch = "" if thinking_default(tokenizer) == "no switch" else ", with thinking on and off"
+        detail = f"{len(plain)} conversations get the same ids as in transformers{switch}"
+        yield passed(_CHAT_CHECK, detail)
+    else:
+        yield not_run(_CHAT_CHECK, "transformers cannot render a plain conversation with it")
+    if takes_tools(tokenizer):
+        for chat in (chat for chat in CHATS if chat.tools):
+            yield _check_tool_chat(server, metadata, model, tokenizer, chat)
+
+
+def _check_tool_chat(
+    server: httpx.Client, metadata: Mapping[str, Any], model: Model, tokenizer: Any, chat: Chat
+) -> Check:
+    """Checks llama-server's ids for a chat with tools, which are "not run" if they differ.
+
+    Raises CheckFailed if the cause is that the file, whose `metadata` is given, has another
+    template than the model.
+    """
+    name, expected = f"{_CHAT_CHECK}, {chat}", chat.prompt(tokenizer)
+    if expected is None:
+        return not_run(name, "the chat template rejects such a chat")
+    fault = _chat_fault(server, model, tokenizer, chat)
+    if fault is None:
+        return passed(name, "llama-server gives the same ids as transformers")
+    shipped = template_for(metadata, chat.tools)
+    if not shipped or chat.prompt(tokenizer, chat_template=shipped) != expected:
+        raise _chat_error(chat, fault)
+    return not_run(name, f"do not send this model tools in llama-server or Ollama, since {fault}")
+
+
+def _chat_fault(server: httpx.Client, model: Model, tokenizer: Any, chat: Chat) -> str | None:
+    """Says how llama-server's ids for a chat differ from transformers', or returns None."""
+    request: dict[str, Any] = {"messages": [_as_sent(message) for message in chat.messages]}
+    request |= {"tools": chat.tools} if chat.tools else {}
+    request |= {"chat_template_kwargs": chat.variables} if chat.variables else {}
+    before = chat.prompt(tokenizer)
+    answer = server.post("/apply-template", json=request)
+    if not answer.is_success:
+        return f"llama-server cannot run the chat template: {_error_text(answer)}"
+    found = _tokenize(server, answer.json()["prompt"], special=True)
+    if _describe_difference(model, tokenizer, str(before), found) is None:
+        return None
+    # A template may print the date or the time, which may just have changed.
+    return _describe_difference(model, tokenizer, str(chat.prompt(tokenizer)), found)
+
+
+def _chat_error(chat: Chat, fault: str) -> CheckFailed:
+    """Returns the error for a chat that llama-server renders wrongly."""
+    return CheckFailed(f"llama-server renders a chat unlike transformers, for {chat}: {fault}")
+
+
+def _error_text(answer: httpx.Response) -> str:
+    """Returns the end of an error from llama-server, which has the cause after a quoted source."""
+    try:
+        message = str(answer.json()["error"]["message"])
+    except (ValueError, LookupError):
+        message = answer.text
+    return message.strip().rpartition("\n")[2][:300]
+
+
+def _as_sent(message: Message) -> Message:
+    """Returns a message as OpenAI's clients send it: a call's arguments are JSON text."""
+    if "tool_calls" not in message:
+        return message
+    calls = [
+        call | {"function": function | {"arguments": json.dumps(function["arguments"])}}
+        for call in message["tool_calls"]
+        for function in [call["function"]]
+    ]
+    return {**message, "content": message["content"] or None, "tool_calls": calls}
 
 
 def _describe_difference(model: Model, tokenizer: Any, text: str, found: list[int]) -> str | None:
