@@ -15,9 +15,9 @@ from weightship.datasets.messages import (
     UnusableRecord,
     counted_text,
     excerpt,
-    parse_if_json,
 )
 from weightship.datasets.records import UnparsedRecord, read_records
+from weightship.datasets.tools import add_call_ids, take_tools
 from weightship.errors import InputError, listed
 from weightship.storage.files import File
 
@@ -35,7 +35,7 @@ class Conversation:
         messages: The turns, as a chat template takes them. Each is there once, so a pair has its
             prompt, then its chosen answer, then its rejected one.
         texts: What is counted for each message: its reasoning, its text and its tool calls as JSON.
-        tools: The definitions of the tools on offer, for the chat template.
+        tools: The definitions of the tools on offer, in OpenAI's form, for the chat template.
         oddities: Each kind of thing that is suspect in the record, with an example or "".
         uncounted: The names of the fields that hold text which is not counted.
         answers_at: In a preference pair, the indices in `messages` at which the chosen and the
@@ -117,9 +117,9 @@ def to_conversation(number: int, record: Any) -> Conversation | BadRecord:
         messages = turns.shared + turns.chosen + turns.rejected
         texts = [counted_text(message) for message in messages]
         "".join(texts).encode()  # Raises on a lone surrogate, which a tokenizer would refuse.
-        tools = parse_if_json(record.get("tools"))
-        tools = tools if isinstance(tools, list) else None
-        notes.note_uncounted(record, used=() if tools is None else ["tools"])
+        add_call_ids(messages)
+        tools = take_tools(record)
+        notes.note_uncounted(record, used=())
     except UnusableRecord as error:
         return BadRecord(number, *error.args)
     except UnicodeEncodeError as error:
@@ -137,7 +137,7 @@ def to_conversation(number: int, record: Any) -> Conversation | BadRecord:
         number,
         messages,
         texts,
-        tools or None,
+        tools,
         notes.oddities,
         notes.uncounted,
         answers_at if turns.chosen else None,

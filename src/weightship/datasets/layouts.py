@@ -4,7 +4,8 @@
 - Alpaca has `instruction`, `input` and `output`, and perhaps `system` and `history`.
 - TRL has `prompt` and `completion`, each of which is a text or a list of turns.
 
-In any of them, a preference pair has two answers, such as `chosen` and `rejected`.
+In any of them, a preference pair has two answers, such as `chosen` and `rejected`, or
+LLaMA-Factory's `chosen_messages` and `rejected_messages`.
 """
 
 from collections.abc import Sequence
@@ -20,15 +21,16 @@ from weightship.datasets.messages import (
     UnusableRecord,
     excerpt,
     parse_if_json,
-    to_message,
+    to_messages,
     to_text,
 )
+from weightship.datasets.tools import TOOL_KEYS
 
 TURN_LIST_KEYS = ("conversations", "messages", "conversation")
 _PROMPT_KEYS = ("prompt", "question", "input")
 _RESPONSE_KEYS = ("output", "response", "completion", "answer")
-_CHOSEN_KEYS = ("chosen", "chosen_response", "preferred_output")
-_REJECTED_KEYS = ("rejected", "rejected_response", "non_preferred_output")
+_CHOSEN_KEYS = ("chosen", "chosen_messages", "chosen_response", "preferred_output")
+_REJECTED_KEYS = ("rejected", "rejected_messages", "rejected_response", "non_preferred_output")
 # A record with one of these is meant for a chat template, though it has no list of turns.
 _CHAT_KEYS = ("instruction", "question", "input", "system", "history")
 # A record with one of these is usable without a prompt.
@@ -44,8 +46,10 @@ READ_KEYS = (
     *_REJECTED_KEYS,
     "history",
     "system",
-    "tools",
+    *TOOL_KEYS,
 )
+# Each holds a text or turns, which a table keeps as JSON text.
+_TEXT_OR_TURNS_KEYS = ("prompt", "completion", *_CHOSEN_KEYS, *_REJECTED_KEYS)
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ def read_turns(record: dict[str, Any], notes: RecordNotes) -> Turns:
         raise UnusableRecord(
             f"none of the keys {', '.join(RECORD_KEYS)}", f"has {excerpt([*record])}"
         )
-    for key in ("prompt", "completion", "chosen", "rejected"):  # Tables keep turns as JSON text.
+    for key in _TEXT_OR_TURNS_KEYS:
         if isinstance(text := record.get(key), str) and text.startswith(("[", "{")):
             record[key] = _as_turns(parse_if_json(text)) or text
     has_turn_list = any(record.get(key) is not None for key in TURN_LIST_KEYS)
@@ -120,7 +124,7 @@ def _take_prompt(record: dict[str, Any], notes: RecordNotes) -> list[Message]:
             turns = parse_if_json(record.pop(key))
             if not isinstance(turns, list):
                 raise UnusableRecord("turns that are not a list", f"{key}: {excerpt(turns)}")
-            return [to_message(turn, notes) for turn in turns]
+            return to_messages(turns, notes)
     history = parse_if_json(record.pop("history", None)) or []
     if not isinstance(history, list) or any(type(p) is not list or len(p) != 2 for p in history):
         raise UnusableRecord("history that is not a list of pairs", excerpt(history))
@@ -236,11 +240,7 @@ def _to_messages(role: str, value: Any, notes: RecordNotes) -> list[Message]:
     A text becomes one message from `role`. Warnings, such as an unknown role, are added to `notes`.
     """
     turns = _as_turns(value)
-    return (
-        [to_message(turn, notes) for turn in turns]
-        if turns
-        else [_text_message(role, value, notes)]
-    )
+    return to_messages(turns, notes) if turns else [_text_message(role, value, notes)]
 
 
 def _as_turns(value: Any) -> list[Any]:

@@ -180,11 +180,13 @@ def _first_role_left_out(messages: list[Message], text: str) -> str | None:
     """Returns the role of the first message that `text`, the rendered chat, lacks, or else None.
 
     Each message's content, without the whitespace around it, is searched for from where the
-    previous message starts. So a message that an earlier one quotes may be missed.
+    previous message starts, and so are the names of its tool calls. So a message that an earlier
+    one quotes may be missed.
     """
     position = 0
     for message in messages:
         position = text.find(message["content"].strip(), position)
-        if position < 0:
+        calls = message.get("tool_calls", ())
+        if position < 0 or any(text.find(c["function"]["name"], position) < 0 for c in calls):
             return message["role"]
     return None

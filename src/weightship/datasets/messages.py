@@ -2,6 +2,7 @@
 
 A turn may be ShareGPT's `{"from": ..., "value": ...}` or OpenAI's `{"role": ..., "content": ...}`.
 Its content may be a string or a list of typed parts, and it may have tool calls and reasoning.
+However a turn writes its calls, they become the message's `tool_calls`.
 """
 
 import json
@@ -16,11 +17,14 @@ Message = dict[str, Any]
 
 USER, ASSISTANT, SYSTEM = "user", "assistant", "system"
 PROMPT_ROLES = (USER, "tool")
+THINKING_START, THINKING_END = "<think>", "</think>"
+_CALLING_ROLES = ("function_call", "tool_call")  # The text of such a turn is its calls, as JSON.
+_CALL_PARTS, _REASONING_PARTS = ("tool_call", "tool_use"), ("reasoning", "thinking")
 _ROLES = {
     **dict.fromkeys(("user", "human"), USER),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot"), ASSISTANT),
-    **dict.fromkeys(("function_call", "tool_call"), ASSISTANT),
+    **dict.fromkeys(_CALLING_ROLES, ASSISTANT),
     **dict.fromkeys(("system", "developer"), SYSTEM),
     "tool_response": "tool",
 }
@@ -28,6 +32,7 @@ _REASONING = ("reasoning_content", "reasoning", "thinking")
 _PASSED_ON = ("name", "tool_call_id", *_REASONING)
 _TURN_KEYS = ("from", "role", "tool_calls", "function_call", *_PASSED_ON)
 _TEXT_OF_A_PART = ("value", "content", "thinking", "reasoning", "refusal")
+_ARGUMENT_KEYS = ("arguments", "parameters", "input")  # OpenAI's, Llama's and Anthropic's.
 _MEDIA = ("image", "audio", "video", "file", "document")
 
 
@@ -61,7 +66,25 @@ class RecordNotes:
                 self.uncounted.add(label.format(quote_or_withhold(str(key))))
 
 
-def to_message(turn: Any, notes: RecordNotes) -> Message:
+def to_messages(turns: list[Any], notes: RecordNotes) -> list[Message]:
+    """Converts a dataset's list of turns into chat messages.
+
+    A turn that is only a call joins the response before it, since ms-swift gives each of several
+    parallel calls a turn. Raises UnusableRecord if a turn is malformed.
+    """
+    messages: list[Message] = []
+    for turn in turns:
+        message = _to_message(turn, notes)
+        is_only_a_call = "tool_calls" in message and not message["content"]
+        follows_response = is_only_a_call and messages and messages[-1]["role"] == ASSISTANT
+        if follows_response and (turn.get("from") or turn["role"]) in _CALLING_ROLES:
+            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+        else:
+            messages.append(message)
+    return messages
+
+
+def _to_message(turn: Any, notes: RecordNotes) -> Message:
     """Converts one turn of a dataset, such as `{"from": "gpt", "value": ...}`, into a chat message.
 
     The message has a standard role, its content as one string, and parsed tool calls. An unknown
@@ -73,16 +96,19 @@ def to_message(turn: Any, notes: RecordNotes) -> Message:
     written = turn.get("from") or turn.get("role")
     if not isinstance(written, str):
         raise UnusableRecord("turn with no role", f"has {excerpt([*turn])}")
-    role = _ROLES.get(written.strip().lower())
+    role = _ROLES.get(speaker := written.strip().lower())
     if role is None:
         notes.oddities.setdefault("unknown role", excerpt(written))
     text_key = "value" if turn.get("content") is None else "content"
     content = turn.get(text_key)
     message: Message = {"role": role or written}
     if calls := turn.get("tool_calls") or turn.get("function_call"):
-        calls = parse_if_json(calls)
-        message["tool_calls"] = [*map(_to_tool_call, calls if isinstance(calls, list) else [calls])]
+        message["tool_calls"] = _to_tool_calls(calls)
         content = content or ""
+    elif speaker in _CALLING_ROLES:
+        content = _move_calls_in_text(content, message)
+    if role == ASSISTANT and isinstance(content, list):
+        content = _move_calls_and_reasoning(content, message, notes)
     message["content"] = to_text(content, notes)
     if len(turn) > 2:
         message |= {key: turn[key] for key in _PASSED_ON if isinstance(turn.get(key), str)}
@@ -134,21 +160,61 @@ def excerpt(value: object) -> str:
     return quote_or_withhold(repr(value)[:80])
 
 
+def _move_calls_in_text(content: Any, message: Message) -> Any:
+    """Moves the calls that a `function_call` turn holds into `message`, and returns the rest.
+
+    The rest is any thinking block before the calls. Content that holds no calls is returned whole.
+    """
+    thinking, calls = "", content
+    if isinstance(content, str):
+        before, end, after = content.partition(THINKING_END)
+        if end and before.lstrip().startswith(THINKING_START):
+            thinking, calls = before + end, after
+    try:
+        found = _to_tool_calls(calls)
+    except UnusableRecord:
+        return content
+    if found:
+        message["tool_calls"] = found
+    return thinking if found else content
+
+
+def _move_calls_and_reasoning(parts: list[Any], message: Message, notes: RecordNotes) -> list[Any]:
+    """Moves the parts of a response that are calls or reasoning into `message`; returns the others.
+
+    Raises UnusableRecord if a call names no function.
+    """
+    others = []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind in _CALL_PARTS:
+            message.setdefault("tool_calls", []).extend(_to_tool_calls(part.get("value") or part))
+        elif kind in _REASONING_PARTS:
+            earlier = message.get("reasoning_content", "")
+            message["reasoning_content"] = earlier + _text_of_part(part, notes)
+        else:
+            others.append(part)
+    return others
+
+
 def _text_of_part(part: dict[str, Any], notes: RecordNotes) -> str:
     """Returns the text of one part of a turn's content, such as `{"type": "text", "text": ...}`.
 
-    A `tool_use` part gives its call as JSON. A part with no text, such as an image, gives "" and
-    adds a warning to `notes`.
+    A part with no text, such as an image, gives "" and adds a warning to `notes`.
     """
     kind = str(part.get("type"))
-    if kind == "tool_use":
-        return _as_json({"name": part.get("name"), "arguments": part.get("input")})
     # The value of an image or a sound is its address.
     keys = ("text",) if any(word in kind for word in _MEDIA) else ("text", *_TEXT_OF_A_PART)
     texts = [part[key] for key in keys if isinstance(part.get(key), str | list)]
     if not texts:
         notes.oddities.setdefault("parts that are not text, and are not counted", excerpt(kind))
     return to_text(next(filter(None, texts), ""), notes)
+
+
+def _to_tool_calls(calls: Any) -> list[dict[str, Any]]:
+    """Converts one tool call or a list of them, which may be JSON text, to OpenAI's form."""
+    calls = parse_if_json(calls)
+    return [*map(_to_tool_call, calls if isinstance(calls, list) else [calls])]
 
 
 def _to_tool_call(call: Any) -> dict[str, Any]:
@@ -159,7 +225,8 @@ def _to_tool_call(call: Any) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UnusableRecord("tool call with no name", excerpt(call))
-    named = {"name": function["name"], "arguments": parse_if_json(function.get("arguments")) or {}}
+    arguments = next(filter(None, map(function.get, _ARGUMENT_KEYS)), None)
+    named = {"name": function["name"], "arguments": parse_if_json(arguments) or {}}
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": named}
 

@@ -19,6 +19,7 @@ from typing import IO, Any
 
 from weightship.datasets.layouts import READ_KEYS, RECORD_KEYS, TURN_LIST_KEYS
 from weightship.datasets.quoting import quote_or_withhold
+from weightship.datasets.tools import TOOL_KEYS, without_nulls
 from weightship.errors import InputError, first_line
 from weightship.storage.files import File, refuse_lfs_pointer
 
@@ -262,16 +263,26 @@ def _columnar_rows(file: File, extra_columns: Collection[str]) -> Iterator[Any]:
             table = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             columns, unread = _choose_columns(table.schema_arrow, extra_columns, file.label)
             for batch in table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
-                yield from (row | unread for row in batch.to_pylist())
+                yield from _rows_of(batch, unread)
             return
         while stream.tell() < file.size:  # The shards of a saved dataset follow one another.
             batches = pa.ipc.open_stream(stream)
             columns, unread = _choose_columns(batches.schema, extra_columns, file.label)
             for batch in (each.select(columns) for each in batches):
                 batch.validate(full=True)  # Arrow trusts a stream's offsets.
-                yield from (row | unread for row in batch.to_pylist())
+                yield from _rows_of(batch, unread)
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise _damage_error(file, error) from None
+
+
+def _rows_of(batch: Any, unread: dict[str, str]) -> Iterator[dict[str, Any]]:
+    """Yields each row of an Arrow batch as a dict, with the placeholders in `unread` added.
+
+    Arrow fills in a null for each key that another row has. In tools and their calls those would
+    become parameters, so a row with tools loses its nulls.
+    """
+    for row in batch.to_pylist():
+        yield (without_nulls(row) if any(map(row.get, TOOL_KEYS)) else row) | unread
 
 
 def _choose_columns(

@@ -219,8 +219,8 @@ def _render_with_template(example: Conversation, tokenizer: Any) -> Rendering:
 
     A response is what follows the generation prompt, to the end of its turn. If the template leaves
     out some of that text, such as reasoning, the result's `restored` is a second rendering with the
-    text put back. If it leaves out all of it, only that second rendering is returned. Raises
-    ChatRejected if the template rejects the conversation.
+    text put back. A response that it leaves out whole is put back in both. Raises ChatRejected if
+    the template rejects the conversation.
     """
     messages = example.sequences(example.messages)[0]
 
@@ -246,9 +246,13 @@ def _render_with_template(example: Conversation, tokenizer: Any) -> Rendering:
     rendering = _tokenize_turns(shown, tokenizer)
     if restored == shown or not any(any(each.is_scored) for each in rendering.passages):
         return rendering
-    # If both models' templates hid the whole record, only the tokens around it would be compared.
-    if all(each.is_everything for each in omissions):
-        return _tokenize_turns(restored, tokenizer)
+    # If both models' templates hid a whole response, only the tokens around it would be compared.
+    if whole_ones := [number for number, each in enumerate(omissions) if each.is_everything]:
+        for number in whole_ones:
+            shown[number], omissions[number] = restored[number], HiddenText(0, (), False)
+        rendering = _tokenize_turns(shown, tokenizer)
+    if restored == shown:
+        return rendering
     return replace(
         rendering,
         size=rendering.size - sum(each.size for each in omissions),
