@@ -21,7 +21,7 @@ from gating import BEST, EARLY, OVERFITTED, WORDS, chats, labelled, write_lines
 import weightship
 from tests.targets.coreml.speech_models import save_wav2vec2
 from weightship.evaluation import dataset_scoring
-from weightship.metrics.loss import scoring
+from weightship.metrics.loss import logits
 from weightship.metrics.loss.passages import Passage
 from weightship.metrics.paired_comparison import compare_scores
 from weightship.metrics.wer import edit_distance, normalised_words
@@ -62,7 +62,7 @@ def test_loss_equals_the_trainers_eval_loss(project, training, monkeypatch, is_s
     if is_streamed:
         monkeypatch.setattr(dataset_scoring, "STREAMED_FROM_BYTES", 0)
         monkeypatch.setattr(dataset_scoring, "_fits_in_memory", lambda nbytes: False)
-        monkeypatch.setattr(scoring, "MAX_LOGITS", 100 * tiny.VOCABULARY)
+        monkeypatch.setattr(logits, "MAX_LOGITS", 100 * tiny.VOCABULARY)
     for step in (BEST, OVERFITTED):
         found = scores(project, training.checkpoint(step))["loss"]
         assert found.value == pytest.approx(training.eval_losses[step], rel=1e-5)
@@ -112,7 +112,7 @@ def test_plain_text_completions_and_several_turns(project, training):
 
 
 def test_a_head_whose_logits_are_capped(project, monkeypatch):
-    monkeypatch.setattr(scoring, "MAX_LOGITS", 100 * tiny.VOCABULARY)
+    monkeypatch.setattr(logits, "MAX_LOGITS", 100 * tiny.VOCABULARY)
     config = transformers.Gemma2Config(
         vocab_size=tiny.VOCABULARY, hidden_size=16, intermediate_size=16, num_hidden_layers=1,
         num_attention_heads=2, num_key_value_heads=1, head_dim=8, final_logit_softcapping=0.5,

@@ -144,7 +144,7 @@ def test_an_honest_change_of_template_passes(project, training):
     project.run(BEST, checkpoint=before)
     folder = with_template(project, training.checkpoint(EARLY), "after", after)
     evaluation = project.run(BEST, checkpoint=folder).evaluation
-    assert not evaluation.is_worse and not evaluation.notes
+    assert not evaluation.is_worse and "leaves out" not in " ".join(evaluation.notes)
 
 
 @pytest.mark.parametrize(

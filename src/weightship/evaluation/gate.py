@@ -19,7 +19,13 @@ from weightship.metrics.metric import UnfitError
 from weightship.metrics.paired_comparison import compare_scores
 from weightship.recipe.privacy import public_location
 from weightship.recipe.settings import Recipe
-from weightship.release.evaluation import METHOD, Evaluation, ScoreComparison, StoppingComparison
+from weightship.release.evaluation import (
+    METHOD,
+    Evaluation,
+    ScoreComparison,
+    StoppingComparison,
+    format_score,
+)
 from weightship.release.scores import (
     SUMMARY,
     VERDICT,
@@ -111,6 +117,7 @@ def _make_verdict(
         notes = ["No release is live, and there is no base of its kind."]
     baseline = baseline if theirs else None
     comparisons, stopping = _compare_scorecards(eval_set, own, theirs)
+    notes += _uncompared_scores(own[0], comparisons)
     # With a baseline, the records that the release cannot take hold it back instead.
     if eval_set.dataset_key and not (baseline or is_live):
         check_most_records_scored(own[0], release.label)
@@ -162,6 +169,17 @@ def _compare_scorecards(
         found = compare_scores(own[-1].scores, theirs[-1].scores if theirs else None)
         comparisons += [each.model_copy(update={"data": eval_set.command_digest}) for each in found]
     return tuple(comparisons), stopping
+
+
+def _uncompared_scores(own: Scorecard, comparisons: tuple[ScoreComparison, ...]) -> list[str]:
+    """Returns a note with those of the release's scores that the baseline lacks, or no note."""
+    compared = {each.metric for each in comparisons}
+    figures = "; ".join(
+        f"{name} {format_score(score.value)}"
+        for name, score in own.scores.items()
+        if name not in compared
+    )
+    return [f"The baseline has no score to compare with: {figures}."] if figures else []
 
 
 def _score_baseline(

@@ -92,11 +92,11 @@ def compare_on_dataset(own: Scorecard, baseline: Scorecard | None) -> Comparison
     separately the comparison of a language model's chance of ending a response, or None. Raises
     CheckFailed if the two models were scored by different metrics.
     """
-    if baseline and own.scores.keys() != baseline.scores.keys():
+    metric = _metric_of(own)
+    if baseline and metric is not _metric_of(baseline):
         raise CheckFailed(
             f"One model is scored by {', '.join(own.scores)}, one by {', '.join(baseline.scores)}."
         )
-    metric = _metric_of(own)
     return (metric.compare if metric else compare_each_score)(own, baseline)
 
 

@@ -21,7 +21,7 @@ _ROUNDING = 1e-6
 MAX_FIGURE = 1e100
 # The version of the gate's rules. Raise it with any change that gives other scores or verdicts,
 # so that no stored one is reused.
-METHOD = 3
+METHOD = 4
 # The version of the rules that made the records which do not state one.
 FIRST_RELEASED_METHOD = 2
 

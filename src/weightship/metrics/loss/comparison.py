@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from weightship.metrics.metric import Comparisons
 from weightship.metrics.paired_comparison import compare_score, compare_scores, linearise
+from weightship.metrics.tool_calls.comparison import TOOL_CALL_SCORES, compare_tool_calls
 from weightship.release.evaluation import (
     MAX_LOSS_OF_STOPPING,
     NEGLIGIBLE_CHANCE,
@@ -22,10 +23,10 @@ Figures = dict[str, Score]
 def compare_losses(own: Scorecard, baseline: Scorecard | None) -> Comparisons:
     """Compares a release's loss, `own`, with the baseline's, on text that both were scored on.
 
-    Returns the comparisons of loss and of bits per byte, and that of the chance of stopping at the
-    end of a response, or None if it was not measured. Loss is marked as deciding the gate, unless
-    the two tokenizers differ in a record's number of tokens or of bytes that they drop. Then bits
-    per byte decides.
+    Returns the comparisons of loss, of bits per byte and of any tool calls, and that of the chance
+    of stopping at the end of a response, or None if it was not measured. Loss is marked as deciding
+    the gate, unless the two tokenizers differ in a record's number of tokens or of bytes that they
+    drop. Then bits per byte decides.
     """
     ours = _figures_on_same_text(own, baseline)
     theirs = _figures_on_same_text(baseline, own) if baseline else None
@@ -38,9 +39,9 @@ def compare_losses(own: Scorecard, baseline: Scorecard | None) -> Comparisons:
         deciding = LOSS if cuts[0] == cuts[1] else BITS_PER_BYTE
     comparisons = [
         each.model_copy(update={"decides": each.metric == deciding})
-        for each in compare_scores({name: ours[name] for name in own.scores}, theirs)
+        for each in compare_scores({name: ours[name] for name in (LOSS, BITS_PER_BYTE)}, theirs)
     ]
-    return comparisons, _compare_stopping(ours, theirs)
+    return [*comparisons, *compare_tool_calls(own, baseline)], _compare_stopping(ours, theirs)
 
 
 def total_bits(nats: float, lost_bytes: float, bits_per_lost_byte: float = 8.0) -> float:
@@ -53,13 +54,14 @@ def total_bits(nats: float, lost_bytes: float, bits_per_lost_byte: float = 8.0) 
 
 
 def _figures_on_same_text(card: Scorecard, other: Scorecard | None) -> Figures:
-    """Returns the per-record scores in `card`, on the same text as `other` was scored on.
+    """Returns the figures of loss and stopping in `card`, on the text that `other` was scored on.
 
     A chat template may leave out part of a response, such as its reasoning. Where the two models'
     templates leave out different text of a record, that record's figures are those that were scored
     with the text put back.
     """
-    shown = card.scores | card.details
+    figures = card.scores | card.details
+    shown = {name: score for name, score in figures.items() if name not in TOOL_CALL_SCORES}
     if other is None or not card.hidden:
         return shown
     pairs = zip(card.hidden, other.hidden or (0,) * len(card.hidden), strict=True)

@@ -1,15 +1,12 @@
-"""Runs a language model for its loss, its chance of stopping, and its sample answers."""
+"""Runs a language model for its loss, its chance of stopping, its tool calls and sample answers."""
 
-import contextlib
-import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 
 from weightship.chat_templates import TemplateOverLimit, render_chat
 from weightship.datasets.conversations import Conversation
@@ -24,6 +21,7 @@ from weightship.metrics.loss.comparison import (
     STOPPING,
     total_bits,
 )
+from weightship.metrics.loss.logits import logits_in_chunks
 from weightship.metrics.loss.passages import (
     Passage,
     Rendering,
@@ -38,6 +36,7 @@ from weightship.metrics.loss.stopping import (
     stop_ids,
 )
 from weightship.metrics.metric import Examples, UnfitError
+from weightship.metrics.tool_calls.scoring import CallScores, score_tool_calls
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
 from weightship.recipe.publishing import Evaluate
@@ -51,7 +50,6 @@ PROMPTS = (
 )
 ANSWER_TOKENS = 64
 ANSWER_SECONDS = 15  # A streamed model is read anew for every token.
-MAX_LOGITS = 1 << 24
 
 
 @dataclass
@@ -92,7 +90,8 @@ def score_language_model(
     """Measures a language model's loss on `examples`, and its chance of ending each response.
 
     Of a chat, only the responses are scored. Records that the model or its chat template cannot
-    take are left out. The scorecard also has the model's answers to the sample prompts.
+    take are left out. The scorecard also has the shares of valid and of right tool calls, if the
+    records call tools, and the model's answers to the sample prompts.
 
     Raises:
         UnfitError: The model or its chat template takes none of the records.
@@ -116,13 +115,16 @@ def score_language_model(
     # A model that continues plain prompts, as for code completion, may be cut off by its client.
     must_stop = STOPPING in figures and _is_mostly_chats(records, tokenizer)
     has_no_end = must_stop and has_not_learnt_to_stop(figures[STOPPING].value, figures[LOSS].value)
+    calls = CallScores()
+    if not module.config.is_encoder_decoder:
+        calls = score_tool_calls(module, tokenizer, records, length)
     notes = {
         f"The model or its template cannot take {refused:,} records.": refused,
         f"Its template leaves out text in {sum(map(bool, hidden)):,} records.": hidden,
     }
     return Scorecard(
-        scores={name: figures.pop(name) for name in (LOSS, BITS_PER_BYTE)},
-        details=figures,
+        scores={name: figures.pop(name) for name in (LOSS, BITS_PER_BYTE)} | calls.scores,
+        details=figures | calls.details,
         hidden=hidden,
         never_stops=has_no_end,
         restored=_scores_from_tallies(restored) if hidden else {},
@@ -130,7 +132,7 @@ def score_language_model(
             prompt: _generate_answer(module, tokenizer, prompt)
             for prompt in (PROMPTS if settings.prompts is None else settings.prompts)
         },
-        notes=tuple(note for note, applies in notes.items() if applies),
+        notes=(*(note for note, applies in notes.items() if applies), *calls.notes),
     )
 
 
@@ -240,83 +242,23 @@ def _score_batch(module: Any, windows: list[_Window]) -> None:
     """Runs the model on a batch of token windows, and adds each one's loss to its record's sums.
 
     The logits at the end of a response also go to that response's `ResponseEnding`, which works out
-    the chance of stopping. The model's head sees a few positions at a time, since all logits at
-    once would take gigabytes.
+    the chance of stopping.
     """
-
-    def padded(rows: list[list[Any]]) -> torch.Tensor:
-        """Pads `rows` with zeros to one length, as a tensor on the model's device."""
-        return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(module.device)
-
-    ids = padded([window.wanted.ids for window in windows])
-    mask = padded([[1] * len(window.wanted.ids) for window in windows])
-    positions = padded([window.wanted.is_scored for window in windows])[:, 1:].nonzero()
-    step = max(MAX_LOGITS // module.config.get_text_config(decoder=True).vocab_size, 1)
-    with _caching_hidden_states(module):
-        for chunk in positions.split(step):
-            rows, columns = chunk.T
-            logits = _logits_at(module, ids, mask, rows, columns)
-            losses = functional.cross_entropy(logits, ids[rows, columns + 1], reduction="none")
-            for n, ((row, column), nats) in enumerate(
-                zip(chunk.tolist(), losses.tolist(), strict=True)
-            ):
-                window = windows[row]
-                position = window.wanted.offset + column + 1
-                if window.passage.is_scored[position]:
-                    window.tally.nats += nats
-                    window.tally.tokens += 1
-                if ending := window.endings.get(position):
-                    ending.add_logits(position, logits[n])
-
-
-def _logits_at(
-    module: Any, ids: torch.Tensor, mask: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor
-) -> torch.Tensor:
-    """Runs the model on the batch `ids`, and returns the logits at each (`rows[n]`, `columns[n]`).
-
-    It calls the model's own forward, which may scale or cap what its head gives. To save memory, a
-    hook passes only those positions' hidden states to the head, where the head's input allows that.
-    """
-    is_narrowed = False
-
-    def narrow(_: Any, arguments: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        """Cuts the head's input down to the wanted positions, if it has one row for each token."""
-        nonlocal is_narrowed
-        is_narrowed = arguments[0].shape[:-1] == ids.shape
-        return (arguments[0][rows, columns][None], *arguments[1:]) if is_narrowed else arguments
-
-    head = module.get_output_embeddings()
-    with head.register_forward_pre_hook(narrow) if head else contextlib.nullcontext():
-        logits = module(input_ids=ids, attention_mask=mask, use_cache=False).logits
-    return logits[0] if is_narrowed else logits[rows, columns]
-
-
-@contextlib.contextmanager
-def _caching_hidden_states(module: Any) -> Iterator[None]:
-    """Makes the layers below the head run only once within the block, and then repeat that result.
-
-    So a forward pass can be repeated on the same batch for other positions at little cost. It does
-    nothing for a model with no separate `base_model`.
-    """
-    body = module.base_model
-    if body is module:
-        yield
-        return
-    forward = body.forward
-    results: list[Any] = []
-
-    @functools.wraps(forward)
-    def first_result(*arguments: Any, **options: Any) -> Any:
-        """Runs the layers below the head on the first call, and returns that result every time."""
-        if not results:
-            results.append(forward(*arguments, **options))
-        return results[0]
-
-    body.forward = first_result
-    try:
-        yield
-    finally:
-        del body.forward
+    sequences = [window.wanted.ids for window in windows]
+    predicts_wanted = [window.wanted.is_scored[1:] for window in windows]
+    for positions, logits in logits_in_chunks(module, sequences, predicts_wanted):
+        targets = [sequences[row][column + 1] for row, column in positions]
+        losses = functional.cross_entropy(
+            logits, torch.tensor(targets, device=logits.device), reduction="none"
+        )
+        for n, ((row, column), nats) in enumerate(zip(positions, losses.tolist(), strict=True)):
+            window = windows[row]
+            position = window.wanted.offset + column + 1
+            if window.passage.is_scored[position]:
+                window.tally.nats += nats
+                window.tally.tokens += 1
+            if ending := window.endings.get(position):
+                ending.add_logits(position, logits[n])
 
 
 def _score_encoder_decoder(

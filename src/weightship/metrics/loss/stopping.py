@@ -73,7 +73,7 @@ class ResponseEnding:
         """
         if self._processors is None:
             prompt = self.source or self.ids[: max(self.response.start, 1)]
-            self._processors = _logits_processors(self.module, prompt)
+            self._processors = logits_processors(self.module, prompt)
         if self._processors:
             before = torch.tensor([self.ids[:position]], device=logits.device)
             logits = self._processors(before, logits[None].clone())[0]
@@ -108,7 +108,7 @@ class ResponseEnding:
         """
         if self.ids[position] in stop_ids(self.module):
             return True
-        strings = _stop_strings(self.module)
+        strings = stop_strings(self.module)
         # A stop string may start in the response's last tokens.
         start = max(position - MAX_CLOSING_TOKENS, self.response.start)
         text = self.tokenizer.decode(self.ids[start : position + 1]) if strings else ""
@@ -122,7 +122,7 @@ class ResponseEnding:
         """
         text = self.response.text.strip()
         ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
-        has_stop_string = any(string in text[:-1] for string in _stop_strings(self.module))
+        has_stop_string = any(string in text[:-1] for string in stop_strings(self.module))
         is_too_long = len(ids) > (self.module.generation_config.max_new_tokens or math.inf)
         return is_too_long or has_stop_string or not set(stop_ids(self.module)).isdisjoint(ids[:-1])
 
@@ -141,12 +141,12 @@ def stop_ids(module: Any) -> list[int]:
     return as_list(module.generation_config.eos_token_id)
 
 
-def _stop_strings(module: Any) -> list[str]:
+def stop_strings(module: Any) -> list[str]:
     """Returns the strings at which `generate` stops."""
     return as_list(module.generation_config.stop_strings)
 
 
-def _logits_processors(module: Any, prompt: Sequence[int]) -> Any:
+def logits_processors(module: Any, prompt: Sequence[int]) -> Any:
     """Returns the logits processors that `generate` would apply after this prompt.
 
     They hold rules such as suppressed tokens or a minimum length. `generate` is called only to
