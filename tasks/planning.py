@@ -15,7 +15,8 @@ from weightship.checkpoints.training import picking
 from weightship.errors import InputError
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
-from weightship.model_tasks.registry import describe_task
+from weightship.model_tasks.registry import describe_task, task_of
+from weightship.model_tasks.text_generation import is_chat_task
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.settings import Files, Loading, Lora, Metric, Serving, Vocab
 from weightship.release.lineage import EarlierReleases
@@ -115,8 +116,8 @@ def extend_vocab(plan: Plan, vocab: Vocab | Mapping[str, Any]) -> Plan:
     """Plans new tokens and their embedding rows, the stop tokens and the chat template.
 
     Even with an empty `vocab`, it plans to rewrite the tokenizer's files and the model's config in
-    a form that other runtimes, such as transformers 4 and vLLM, read too. If `merge_lora` was
-    skipped, that runs first.
+    a form that other runtimes, such as transformers 4 and vLLM, read too, and makes a chat model
+    stop where its template ends a reply. If `merge_lora` was skipped, that runs first.
 
     Args:
         plan: What `merge_lora` or `load_checkpoint` returned.
@@ -128,6 +129,7 @@ def extend_vocab(plan: Plan, vocab: Vocab | Mapping[str, Any]) -> Plan:
     from weightship.model.compat.model import plan_compatible_model
     from weightship.model.compat.tokenizer import plan_compatible_tokenizer
     from weightship.model.vocabulary.special_tokens import check_padding_is_carried
+    from weightship.model.vocabulary.turn_ends import plan_turn_ends
 
     vocab = from_arguments(Vocab, vocab, "extend_vocab's vocab")
     if extend_vocab.name in plan.edits:
@@ -145,7 +147,10 @@ def extend_vocab(plan: Plan, vocab: Vocab | Mapping[str, Any]) -> Plan:
         from weightship.model.vocabulary.extension import plan_vocabulary
 
         plan = plan_vocabulary(vocab, plan)
-    return plan_compatible_model(plan).replace(edits=(*plan.edits, extend_vocab.name))
+    plan = plan_compatible_model(plan)  # It refuses a template that loops, so it comes first.
+    if is_chat_task(task_of(plan)):
+        plan = plan_turn_ends(plan)
+    return plan.replace(edits=(*plan.edits, extend_vocab.name))
 
 
 @step("check-plan")

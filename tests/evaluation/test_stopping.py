@@ -14,6 +14,12 @@ import weightship
 END_OF_SPEECH = 3
 
 
+@pytest.fixture
+def stops_as_trained(monkeypatch):
+    """The plan would add the template's stop token, and leave the gate nothing to see."""
+    monkeypatch.setattr("weightship.model.vocabulary.turn_ends.plan_turn_ends", lambda plan: plan)
+
+
 def with_generation_config(project, source, name="changed", **settings):
     folder = shutil.copytree(source, project.folder / name)
     tiny.edit_json(folder / "generation_config.json", **settings)
@@ -40,6 +46,7 @@ def assert_held_for_stopping(release, words):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("stops_as_trained")
 def test_the_releases_own_generation_config_counts(project, training, settings, words):
     project.run(EARLY)
     folder = with_generation_config(project, training.checkpoint(BEST), **settings)
@@ -60,12 +67,14 @@ def test_the_releases_own_generation_config_counts(project, training, settings, 
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("stops_as_trained")
 def test_other_ways_to_stop_pass(project, training, settings):
     project.run(EARLY)
     folder = with_generation_config(project, training.checkpoint(BEST), **settings)
     assert not project.run(BEST, checkpoint=folder).evaluation.is_worse
 
 
+@pytest.mark.usefixtures("stops_as_trained")
 def test_a_lost_stop_token_of_a_few_responses_is_seen(project, training):
     """As Llama 3.1 closes a tool call with a token of its own."""
     closing = "{{ '<|speech_end|>' if m.tool_calls else eos_token }}"

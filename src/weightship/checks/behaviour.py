@@ -87,13 +87,18 @@ class BehaviourCheck:
         self._plan = plan
         self._witness = witness = choose_witness(plan.inputs, verify)
         tokenized = tokenization.check(plan, release.model, folder, verify.prompts)
-        self._tokenization = tokenized.check  # Only this is kept, because the tokenizers are large.
+        self._tokenization = tokenized.check  # The source's tokenizer is large, and is not kept.
         self._load_models = functools.partial(
             ModelComparison,
             plan,
             release,
             check_task=functools.partial(
-                check_task, plan, release, folder, is_retokenized=tokenized.is_changed
+                check_task,
+                plan,
+                release,
+                folder,
+                tokenizer=tokenized.release,
+                is_retokenized=tokenized.is_changed,
             ),
             witness_check=WitnessCheck(witness, plan, folder, tokenized.source, verify)
             if witness

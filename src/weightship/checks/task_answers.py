@@ -77,7 +77,7 @@ def check_answers(
 
 
 def check_task(
-    plan: Plan, release: Adapted, folder: Path, source: Any, *, is_retokenized: bool
+    plan: Plan, release: Adapted, folder: Path, source: Any, *, tokenizer: Any, is_retokenized: bool
 ) -> list[Check]:
     """Checks that the release does its task as its source does, through the call that users make.
 
@@ -87,13 +87,14 @@ def check_task(
     Args:
         release: The release as it was read back from `folder`.
         source: The running model that was trained, with any adapters unmerged.
+        tokenizer: The release's tokenizer, as it was loaded from `folder`, or None.
         is_retokenized: Whether the recipe changes the tokenizer on purpose.
     """
     if (task := task_of(plan)) is None:
         return []
     with runnable_release(release, folder) as released:
         with _running_users_call():
-            checks = list(task.check_release(released))
+            checks = list(task.check_release(replace(released, tokenizer=tokenizer)))
         if not task.needs_weights:
             return checks
         _log.info("Putting the examples of %s to the release and its source", task.name)

@@ -1,9 +1,10 @@
 """Checks that the released tokenizer, loaded as a user would, treats text as the source's does.
 
 What the recipe changes on purpose is allowed for: new tokens, another EOS or padding token, and
-another chat template.
+another chat template. The built-in chats are rendered with each of the model's templates.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,8 +12,9 @@ from typing import Any
 
 from weightship.checkpoints.files.known_names import CONFIG
 from weightship.client.witness.probes import BUILT_IN_TEXT_TOKENS, TEXTS
-from weightship.client.witness.settings import render_probe_chat
+from weightship.client.witness.settings import chat_templates
 from weightship.errors import CheckFailed, first_line, listed
+from weightship.inference.clients import has_processor
 from weightship.model.compat.tokenizer import is_saved_by_5
 from weightship.model.files import TOKENIZER_CONFIG
 from weightship.model.libraries import explained, quietly
@@ -20,7 +22,9 @@ from weightship.model.model import Model
 from weightship.model.plan import Plan
 from weightship.model.private_settings import without_private_tokenizer_settings
 from weightship.model.vocab_size import vocab_size
+from weightship.model.vocabulary.chat_template import processor_template
 from weightship.model.vocabulary.tokenizer import has_tokenizer, load_tokenizer, tokenizer_files
+from weightship.model_tasks.chats import CHATS
 from weightship.progress import counted
 from weightship.release.manifest import Check, not_run, passed
 
@@ -28,6 +32,10 @@ NAME = "tokenization"
 _REPLACEABLE = ("eos_token", "pad_token")
 _SIDES = ("padding_side", "truncation_side")
 _ADDED_TOKENS_PROBED = 200
+_DEFAULT, _PROCESSORS = "the chat template", "the processor's chat template"
+
+# The text of each chat that a template takes, by the template's name and what the chat tries.
+_Rendered = dict[tuple[str, str], str]
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,13 @@ def check(plan: Plan, written: Model, folder: Path, prompts: Sequence[str]) -> T
     }
     with explained(f"The tokenizer of {trained.label} fails", "Check its tokenizer_config.json."):
         compare_chat = plan.inputs.chat_template is None
-        found = _compare_tokenizers(source, release, texts, replaced, compare_chat=compare_chat)
+        # The recipe may change these tokens on purpose, so both templates are given the source's.
+        tokens = {role: getattr(source, role) for role in _REPLACEABLE}
+        chats = [
+            _render_chats(*each, tokens) if compare_chat else {}
+            for each in ((source, trained), (release, written))
+        ]
+        found = _compare_tokenizers(source, release, texts, replaced, *chats)
         ids = [index for text in texts for index in source.encode(text, add_special_tokens=False)]
     ids = ids if prompts else ids[:BUILT_IN_TEXT_TOKENS]
     is_changed = bool(replaced) or not compare_chat or len(release) != len(source)
@@ -114,24 +128,26 @@ def _tokenizer_identity(model: Model) -> object:
 
 
 def _compare_tokenizers(
-    source: Any, release: Any, texts: Sequence[str], replaced: dict[str, str], *, compare_chat: bool
+    source: Any,
+    release: Any,
+    texts: Sequence[str],
+    replaced: dict[str, str],
+    source_chats: _Rendered,
+    release_chats: _Rendered,
 ) -> Check:
     """Compares two tokenizers' settings, vocabularies and treatment of the texts.
 
-    A rendered chat and the source's last 200 added tokens are tried too. A text that holds a token
-    which the recipe adds or replaces is skipped. Returns the passed check, or raises CheckFailed
-    with the differences.
+    The rendered chats and the source's last 200 added tokens are tried too. A text that holds a
+    token which the recipe adds or replaces is not encoded. Returns the passed check, or raises
+    CheckFailed with the differences.
 
     Args:
         replaced: The tokens that the recipe has put in a role such as `eos_token`, by role.
-        compare_chat: False if the recipe gives another chat template.
+        source_chats: What the source's templates render. Empty if the recipe gives another.
+        release_chats: What the release's templates render.
     """
     faults = [*_setting_faults(source, release, replaced), *_id_faults(source, release)]
-    rendered = _render_chat(source, source) if compare_chat else None
-    if rendered:
-        if _render_chat(release, source) != rendered:
-            faults.append("the chat template renders differently")
-        texts = (*texts, rendered)
+    faults += _chat_faults(source_chats, release_chats)
     # A text that holds a new token is meant to change.
     new = release.get_added_vocab().keys() - source.get_added_vocab().keys()
     new |= {token for role, token in replaced.items() if token != getattr(source, role)}
@@ -142,16 +158,50 @@ def _compare_tokenizers(
 
     kept = without_new(texts)
     added = without_new(list(source.get_added_vocab())[-_ADDED_TOKENS_PROBED:])
-    for text in (*kept, *without_new([" ".join(added)])):
+    for text in (*kept, *without_new([*dict.fromkeys(source_chats.values()), " ".join(added)])):
         faults += _text_faults(source, release, text)
     if faults:
         raise CheckFailed(f"The release does not tokenize like its source:{listed(faults)}")
-    with_chat = ", a rendered chat among them," if rendered in kept else ""
     return passed(
         NAME,
-        f"{len(kept)} texts{with_chat} give the same ids as before, alone and in pairs, with and "
-        "without special tokens, and decode the same",
+        f"{len(kept)} texts give the same ids as before, alone and in pairs, with and without "
+        f"special tokens, and decode the same{_describe_chats(source_chats)}",
     )
+
+
+def _render_chats(tokenizer: Any, model: Model, tokens: dict[str, Any]) -> _Rendered:
+    """Renders each built-in chat with each template of the model's tokenizer and its processor.
+
+    A model with a processor gets each chat a second time, with its texts as lists of parts.
+    `tokens` are further variables for the templates.
+    """
+    # None leaves the choice to transformers, which takes `tool_use` for a chat with tools.
+    templates: dict[str, str | None] = {_DEFAULT: None}
+    named = chat_templates(tokenizer.chat_template)
+    templates |= {f"the chat template `{name}`": name for name in named if name != "default"}
+    if own := processor_template(model):
+        templates[_PROCESSORS] = own
+    rendered = {}
+    for (name, template), chat in itertools.product(templates.items(), CHATS):
+        forms = (chat, chat.in_parts()) if has_processor(model) else (chat,)
+        if text := "".join(each.rendered(tokenizer, template, **tokens) or "" for each in forms):
+            rendered[name, chat.about] = text
+    return rendered
+
+
+def _chat_faults(source: _Rendered, release: _Rendered) -> Iterator[str]:
+    """Yields an error line for each template that renders a chat differently in the release."""
+    changed = [key for key, text in source.items() if release.get(key) != text]
+    for name, keys in itertools.groupby(changed, key=lambda key: key[0]):
+        yield f"{name} renders differently for {', '.join(about for _, about in keys)}"
+
+
+def _describe_chats(chats: _Rendered) -> str:
+    """Returns the end of the check's detail, which names the chats and templates tried."""
+    if not chats:
+        return ""
+    names, abouts = (dict.fromkeys(each) for each in zip(*chats, strict=True))
+    return f"; chats are the same in {' and '.join(names)}, for {', '.join(abouts)}"
 
 
 def _setting_faults(source: Any, release: Any, replaced: dict[str, str]) -> Iterator[str]:
@@ -223,13 +273,3 @@ def _abbreviated(outcome: object) -> str:
     """Returns a value's repr for a message, with the middle cut out if it is long."""
     text = repr(outcome)
     return text if len(text) < 90 else f"{text[:55]} ... {text[-25:]}"
-
-
-def _render_chat(tokenizer: Any, source: Any) -> str | None:
-    """Renders a short chat with the tokenizer's template. Returns None if it renders none.
-
-    The template gets the EOS and padding tokens of `source`, since the recipe may change those on
-    purpose.
-    """
-    tokens = {role: getattr(source, role) for role in _REPLACEABLE}
-    return render_probe_chat(tokenizer, **tokens)

@@ -54,16 +54,20 @@ class Runnable:
         model: The description of the model in the folder.
         folder: Holds the model's small files, and its weights too unless `module` is given.
         module: Returns the running transformers model to use in place of the folder's weights.
+        tokenizer: The folder's tokenizer, if the caller has loaded it already.
     """
 
     model: Model
     folder: Path
     module: Callable[[], Any] | None = None
+    tokenizer: Any = None
 
     def load_tokenizer(self) -> Any:
         """Loads the folder with `AutoTokenizer`."""
         from transformers import AutoTokenizer
 
+        if self.tokenizer is not None:
+            return self.tokenizer
         return AutoTokenizer.from_pretrained(self.folder, **self._trust)
 
     def load_processor(self) -> Any:

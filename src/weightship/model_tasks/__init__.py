@@ -3,7 +3,8 @@
 Start at `task.ModelTask`, which describes one task. It has nothing to do with Prefect's tasks.
 Each module here that has a `TASK` adds one, and `registry` finds them all and picks a model's own.
 
-- `text_generation`, `image_text_to_text`: chat, with the conversations of `chats`.
+- `text_generation`, `image_text_to_text`: chat, with the conversations of `chats`. `reply_ends`
+  checks that such a model stops.
 - `feature_extraction`, `text_ranking`: the models of sentence-transformers.
 - `text_classification`, `token_classification`, `image_classification`, `speech_recognition`: the
   models that transformers' `pipeline` runs.

@@ -5,20 +5,23 @@ answers here are the first and the last. Logits are compared apart, on one probe
 model would be read from the disk again for every token that it generated.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import copy
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from math import inf
+from typing import Any
 
-from weightship.checkpoints.files.known_names import is_chat_template
 from weightship.inference.chat import encode, stop_ids
 from weightship.inference.clients import Runnable, has_processor
 from weightship.metrics import loss
-from weightship.model.files import TOKENIZER_CONFIG
 from weightship.model.model import Model
+from weightship.model.vocabulary.chat_template import all_templates, processor_template
 from weightship.model.vocabulary.tokenizer import has_tokenizer
 from weightship.model_tasks.chats import CHATS, Chat
 from weightship.model_tasks.examples import TEXTS
-from weightship.model_tasks.task import ModelTask
+from weightship.model_tasks.reply_ends import check_replies_end
+from weightship.model_tasks.task import AnyTask, ModelTask
 
 _CHAT_USAGE = """messages = [{{"role": "user", "content": "Why does bread rise?"}}]
 inputs = {tokenizer}.apply_chat_template(
@@ -45,8 +48,37 @@ class Prompt:
 
 def has_chat_template(model: Model) -> bool:
     """Tells whether the model's files include a chat template."""
-    is_in_config = bool(model.json(TOKENIZER_CONFIG).get("chat_template"))
-    return is_in_config or any(map(is_chat_template, model.files))
+    return any(all_templates(model))
+
+
+def is_chat_task(task: AnyTask | None) -> bool:
+    """Tells whether a model of this task replies to chats, as a vision-language model does too."""
+    return task is not None and task.endpoint == TASK.endpoint
+
+
+def prompts_of(
+    tokenizer: Any,
+    stops: Iterable[int],
+    examples: Sequence[Chat | str],
+    *,
+    is_dated: bool,
+    **variables: Any,
+) -> list[Prompt]:
+    """Returns the ids that a loaded tokenizer gives the model for each example, with `stops`.
+
+    Args:
+        is_dated: Whether a template that writes the date gets today's.
+        variables: What the template is given, unless a chat has its own value.
+    """
+
+    def ids_of(example: Chat | str) -> tuple[int, ...] | None:
+        """Returns the ids of one example, or None if the template rejects it."""
+        if isinstance(example, str):
+            return tuple(tokenizer.encode(example, verbose=False))
+        text = (example.prompt if is_dated else example.rendered)(tokenizer, **variables)
+        return None if text is None else tuple(encode(tokenizer, text))
+
+    return [Prompt(ids_of(example), frozenset(stops)) for example in examples]
 
 
 def _generates_text(model: Model) -> bool:
@@ -64,18 +96,18 @@ def _examples(model: Model) -> Sequence[Chat | str]:
     return CHATS if has_chat_template(model) else TEXTS
 
 
-def _prompts(runnable: Runnable, examples: Sequence[Chat | str]) -> list[Prompt]:
-    """Returns the ids that transformers gives the model for each example, and where it stops."""
+def _prompts(
+    runnable: Runnable, examples: Sequence[Chat | str], *, is_dated: bool = True
+) -> list[Prompt]:
+    """Returns the ids that transformers gives the model for each example, and where it stops.
+
+    The template is the tokenizer's or, if only the processor has one, the processor's.
+    """
     tokenizer = runnable.load_tokenizer()
-    stops = frozenset(stop_ids(runnable.model, tokenizer))
-
-    def ids_of(example: Chat | str) -> tuple[int, ...] | None:
-        if isinstance(example, str):
-            return tuple(tokenizer.encode(example, verbose=False))
-        text = example.prompt(tokenizer)
-        return None if text is None else tuple(encode(tokenizer, text))
-
-    return [Prompt(ids_of(example), stops) for example in examples]
+    if not tokenizer.chat_template and (template := processor_template(runnable.model)):
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = template
+    return prompts_of(tokenizer, stop_ids(runnable.model, tokenizer), examples, is_dated=is_dated)
 
 
 def _distance(expected: Prompt, found: Prompt) -> float:
@@ -101,7 +133,10 @@ TASK = ModelTask(
     answer=_prompts,
     distance=_distance,
     needs_weights=False,
+    check_release=check_replies_end,
     metric=loss.METRIC,
     usage=_usage,
     endpoint="/v1/chat/completions",
 )
+# For a runtime that renders with transformers too. Its prompts then do not depend on the clock.
+UNDATED = replace(TASK, answer=functools.partial(_prompts, is_dated=False))

@@ -129,7 +129,7 @@ def test_an_adapter_gets_the_stop_tokens_that_only_its_witness_holds(tmp_path):
     assert "apart from the recipe's `generation.repetition_penalty`." in detail
     detail, release = proven(adapter, vocab={"extra_stop_tokens": "<s>"})
     assert stops_of(release) == {1, 2, 3}
-    assert "apart from the recipe's special tokens." in detail
+    assert "apart from the special tokens that the recipe or" in detail
 
 
 @pytest.mark.parametrize(

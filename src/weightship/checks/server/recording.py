@@ -17,10 +17,12 @@ from weightship.errors import InputError
 from weightship.inference.chat import conversation, encode, render, stop_ids
 from weightship.inference.decoding import DecoderLogits, Replies, TopK
 from weightship.inference.passes import passes_of
-from weightship.model.architecture import is_text_generator
+from weightship.model.architecture import text_config
 from weightship.model.libraries import explained
 from weightship.model.plan import Adapted, Plan
 from weightship.model.vocab_size import vocab_size
+from weightship.model_tasks.registry import task_of
+from weightship.model_tasks.text_generation import is_chat_task
 from weightship.release.answers import (
     BASE,
     BLANK,
@@ -66,12 +68,14 @@ class AnswerRecording:
 
         Those are `saved`, the release as read back from its files, and, for a LoRA, its base.
         `ask_files`, if given, is called now to get the replies of an export's files. No model is
-        loaded unless the release is a text generator with a chat template.
+        loaded unless the release has a chat task and a chat template.
         """
         model, tokenizer = plan.release.model, self._tokenizer
-        if tokenizer is None or not is_text_generator(model):
+        if tokenizer is None or not is_chat_task(task_of(plan)):
             return
-        self._prompts = _prompts(tokenizer, model.json().get("max_position_embeddings"))
+        self._prompts = _prompts(
+            tokenizer, getattr(text_config(model), "max_position_embeddings", None)
+        )
         if not self._prompts:
             return
         self._stops, ids = stop_ids(model, tokenizer), list(self._prompts.values())

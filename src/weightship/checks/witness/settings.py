@@ -106,7 +106,7 @@ def compare_settings(
         if key in _SPECIAL_TOKEN_KEYS and subject not in in_source:
             new = set(token_ids(released)) - set(token_ids(trained))
             if not new or min(new) < first_new_id:  # The verdict names the added tokens anyway.
-                exceptions.append("the recipe's special tokens")
+                exceptions.append("the special tokens that the recipe or the chat template needs")
         elif trained is None and subject not in in_source:
             continue  # weightship added the key, for older readers of the release.
         elif _is_set_by_recipe(plan, file, path):

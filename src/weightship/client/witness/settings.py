@@ -18,7 +18,7 @@ _CHAT = (
     {"role": "user", "content": "Another?"},
 )
 # Some templates write today's date, which must not depend on when they are rendered.
-_WITHOUT_DATE = "{% macro strftime_now(pattern) %}{{ pattern }}{% endmacro %}"
+WITHOUT_DATE = "{% macro strftime_now(pattern) %}{{ pattern }}{% endmacro %}"
 
 
 def config_text(config: Any) -> str:
@@ -110,7 +110,7 @@ def render_probe_chat(
     from ...chat_templates import ChatRejected, render_chat
 
     try:
-        template = _WITHOUT_DATE + tokenizer.get_chat_template(chat_template)
+        template = WITHOUT_DATE + tokenizer.get_chat_template(chat_template)
     except Exception:  # It has none, or only named ones, and each class says so in its own way.
         return None
     try:

@@ -1,7 +1,8 @@
-"""Sets a model's chat template, and refuses one that would hang a server on an ordinary request."""
+"""Finds and sets a model's chat templates, and refuses one that would hang a server."""
 
 import contextlib
 import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,9 @@ from weightship.model.files import CHAT_TEMPLATE, TOKENIZER_CONFIG
 from weightship.model.model import Model, as_list
 from weightship.storage.files import File, MemoryFile
 from weightship.storage.text import read_text
+
+# In the order in which a processor prefers them.
+_PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
 
 # The sample requests: each of _CHATS is rendered with each of _OPTIONS.
 _SYSTEM = {"role": "system", "content": "Be brief."}
@@ -80,14 +84,9 @@ def check_templates_terminate(model: Model) -> None:
     Each of the model's templates is rendered within limits of time and size on a few chats, with
     and without tools and thinking. A template is free to reject a request.
     """
-    if not (templates := _all_templates(model)):
+    if not (templates := all_templates(model)):
         return
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-
-    # Rendering needs no vocabulary, and the model's own may take seconds to load.
-    blank = Tokenizer(models.BPE())
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=blank, bos_token="<s>", eos_token="</s>")
+    tokenizer = blank_tokenizer()
     for template, chat, options in itertools.product(templates, _CHATS, _OPTIONS):
         try:
             with contextlib.suppress(ChatRejected):
@@ -100,15 +99,40 @@ def check_templates_terminate(model: Model) -> None:
             ) from None
 
 
-def _all_templates(model: Model) -> list[str]:
+def blank_tokenizer() -> Any:
+    """Returns a tokenizer with no vocabulary, which is enough to render a template that is given.
+
+    A model's own tokenizer may take seconds to load.
+    """
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    blank = Tokenizer(models.BPE())
+    return PreTrainedTokenizerFast(tokenizer_object=blank, bos_token="<s>", eos_token="</s>")
+
+
+def in_parts(messages: Sequence[Mapping[str, Any]]) -> tuple[Mapping[str, Any], ...]:
+    """Returns the messages with each text as a list of parts, the form that processors take."""
+    return tuple(
+        {**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages
+    )
+
+
+def processor_template(model: Model) -> str | None:
+    """Returns the template that a processor has in a file which no tokenizer reads, or None."""
+    found = (model.json(name).get("chat_template") for name in _PROCESSOR_FILES)
+    return next((template for template in found if isinstance(template, str)), None)
+
+
+def all_templates(model: Model) -> list[str]:
     """Returns the text of each of the model's chat templates, without duplicates.
 
-    They come from its .jinja files, tokenizer_config.json and chat_template.json, and include named
-    ones such as `tool_use`.
+    They come from its .jinja files, tokenizer_config.json and a processor's files, and include
+    named ones such as `tool_use`.
     """
     files = [n for n in model.files if is_chat_template(n) and n.endswith(".jinja")]
     found: list[Any] = [read_text(model.files[name]) for name in files]
-    for name in (TOKENIZER_CONFIG, "chat_template.json"):
+    for name in (TOKENIZER_CONFIG, *_PROCESSOR_FILES):
         given = model.json(name).get("chat_template")
         given = list(given.values()) if isinstance(given, dict) else given
         for entry in as_list(given):

@@ -23,11 +23,11 @@ from weightship.model.runtime_tensors import runtime_tensors, with_runtime_tenso
 from weightship.model.vocab_size import vocab_size, vocabulary_axes, with_vocab_size
 from weightship.model.vocabulary.chat_template import with_chat_template
 from weightship.model.vocabulary.special_tokens import (
-    EOS_ID,
     PAD_ID,
     has_padding_based_positions,
     pad_id,
     stop_ids,
+    with_stop_ids,
     with_token_id,
 )
 from weightship.model.vocabulary.tokenizer import (
@@ -102,8 +102,8 @@ def _apply_vocab(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
 
     if vocab.eos_token or vocab.extra_stop_tokens:
         kept = _stops_to_keep(vocab, model, tokenizer, ids, trained=min(old_size, rows))
-        model = _with_stops(vocab, model, ids, kept)
-        changes += _describe_stops(vocab, tokenizer, kept)
+        model = _with_stops(vocab, model, ids, kept, is_adapter=bool(adapters))
+        changes += _describe_stops(vocab, kept)
     if vocab.pad_token:
         model = _with_padding(vocab.pad_token, model, ids)
         changes.append(action("Set", "set", f"the padding token to `{vocab.pad_token}`."))
@@ -309,7 +309,9 @@ def _stops_to_keep(
     return [index for index in (*stop_ids(model), tokenizer.eos_token_id) if index is not None]
 
 
-def _with_stops(vocab: Vocab, model: Model, ids: Mapping[str, int], kept: list[int]) -> Model:
+def _with_stops(
+    vocab: Vocab, model: Model, ids: Mapping[str, int], kept: list[int], *, is_adapter: bool
+) -> Model:
     """Applies the recipe's `eos_token` and `extra_stop_tokens` to the tokenizer and the configs.
 
     `eos_token_id` becomes the new EOS if there is one, then the earlier stop ids in `kept`, then
@@ -320,7 +322,7 @@ def _with_stops(vocab: Vocab, model: Model, ids: Mapping[str, int], kept: list[i
     if vocab.eos_token:
         stops.insert(0, ids[vocab.eos_token])
         model = with_appended_eos_kept(with_role(model, "eos_token", vocab.eos_token))
-    return with_token_id(model, EOS_ID, list(dict.fromkeys(stops)))
+    return with_stop_ids(model, list(dict.fromkeys(stops)), is_adapter=is_adapter)
 
 
 def _with_padding(token: str, model: Model, ids: Mapping[str, int]) -> Model:
@@ -388,14 +390,10 @@ def _describe_tokens(vocab: Vocab, new: list[NewToken]) -> Iterator[Change]:
         )
 
 
-def _describe_stops(vocab: Vocab, tokenizer: Any, kept: list[int]) -> Iterator[Change]:
+def _describe_stops(vocab: Vocab, kept: list[int]) -> Iterator[Change]:
     """Yields the changes that tell the user of the stop tokens that the recipe's `vocab` sets.
 
-    One warns if the old EOS no longer stops generation although the chat template still uses it.
-
-    Args:
-        tokenizer: The tokenizer before it was edited.
-        kept: The earlier stop ids that remain.
+    `kept` has the earlier stop ids that remain.
     """
     if vocab.eos_token:
         yield action("Set", "set", f"the end-of-sequence token to {code(vocab.eos_token)}.")
@@ -406,15 +404,5 @@ def _describe_stops(vocab: Vocab, tokenizer: Any, kept: list[int]) -> Iterator[C
             remark(
                 f"Generation still stops at the trained ids {sorted(set(kept))}, because the "
                 f"model has not learnt to produce {code(vocab.eos_token)}."
-            )
-        )
-        return
-    old = tokenizer.eos_token
-    is_dropped = vocab.eos_token and old not in (None, vocab.eos_token, *vocab.extra_stop_tokens)
-    if is_dropped and not vocab.chat_template and old in str(tokenizer.chat_template or ""):
-        yield (
-            remark(
-                f"Generation no longer stops at {code(old)}, with which the chat template ends "
-                "turns; vocab.extra_stop_tokens would keep it."
             )
         )

@@ -11,6 +11,7 @@ from weightship.checkpoints.tokenizer import read_tokens
 from weightship.errors import InputError
 from weightship.model.architecture import architecture_of, text_config, text_config_json
 from weightship.model.model import Json, Model, as_list
+from weightship.model.overrides import with_generation
 from weightship.model.plan import Plan
 from weightship.model.vocab_size import vocab_size
 
@@ -95,6 +96,17 @@ def with_token_id(model: Model, key: str, ids: list[int]) -> Model:
     if GENERATION_CONFIG in model.files:
         model = model.patched(GENERATION_CONFIG, set_id)
     return model.patched(CONFIG, set_id)
+
+
+def with_stop_ids(model: Model, ids: list[int], *, is_adapter: bool) -> Model:
+    """Makes `ids` the ids at which generation stops, in each config that the release will have.
+
+    An unmerged adapter has no config.json, so it gets a generation config if its base has none.
+    """
+    needs_file = is_adapter and GENERATION_CONFIG not in model.files
+    if needs_file and architecture_of(model).skeleton.can_generate():
+        model = with_generation(model, {EOS_ID: ids})
+    return with_token_id(model, EOS_ID, ids)
 
 
 def is_decoder_classifier(model: Model) -> bool:
