@@ -111,7 +111,7 @@ def _with_task(staged: Staged, plan: Plan, task: AnyTask | None) -> Staged:
     named = [task.name] if plan.inputs.settings.task else []
     return (
         staged.replace(usage=task.usage(plan.release.model))
-        .with_manifest_fields(model=record)
+        .with_manifest_fields(model=record, libraries=library_versions(task.library))
         .with_added(changes=describe_task(plan), identity=named)
     )
 

@@ -5,6 +5,7 @@ import string
 import tiny
 import torch
 import transformers
+from safetensors.torch import save_file
 
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
 PROMPTS = {"query": "query: ", "document": "passage: "}
@@ -118,6 +119,16 @@ def save_vision_chat(folder, seed=0):
         num_additional_image_tokens=1, chat_template=template,
     ).save_pretrained(folder)  # fmt: skip
     return folder
+
+
+def save_reward_model(folder):
+    """Saves a value head with a bias, as LLaMA-Factory does. Returns how it scores token ids."""
+    model, head = tiny.llama(), torch.nn.Linear(32, 1).requires_grad_(False)
+    head.bias.fill_(3.0)
+    tiny.save_base(folder, model)
+    tensors = {f"v_head.summary.{name}": each for name, each in head.state_dict().items()}
+    save_file(tensors, folder / "value_head.safetensors")
+    return lambda ids: head(model.model(torch.tensor([ids])).last_hidden_state[0, -1]).item()
 
 
 SAVE = {

@@ -73,7 +73,9 @@ def check_answers(
         size = "differs" if np.isinf(distances[worst]) else f"is off by {distances[worst]:.2g}"
         raise CheckFailed(f"{fault}: the answer for {subject} {size} (bound {bound:g}).")
     how = f"within {distances[worst]:.1e} (bound {bound:g})" if task.needs_weights else "exactly"
-    return passed(name, f"{task.name}: {counted(len(examples), 'example')} agree {how}")
+    return passed(
+        name, f"{task.name}: the answers to {counted(len(examples), 'example')} agree {how}"
+    )
 
 
 def check_task(

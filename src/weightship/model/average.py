@@ -70,6 +70,7 @@ def plan_average(plan: Plan) -> Plan:
         InputError: The checkpoints are not of one model, or rounding would erase most of the
             adapters' mean update.
     """
+    _refuse_trained_modules(plan)
     exact = [_merged_in_float32(each) for each in (plan, *plan.averaged)]
     for other, model in zip(plan.averaged, exact[1:], strict=True):
         if faults := [*_input_differences(plan, other), *_settings_differences(exact[0], model)]:
@@ -99,6 +100,25 @@ def plan_average(plan: Plan) -> Plan:
         changes += check_retained_share(plan, updates)
     release = Adapted(replace(served, tensors={**served.tensors, **means}))
     return plan.after(release, changes, ((name, _CAUSE) for name in means))
+
+
+def _refuse_trained_modules(plan: Plan) -> None:
+    """Raises InputError if the checkpoints differ in weights that lie beside the model's own.
+
+    An embedder's Dense layer is such a file. The release would take the newest checkpoint's alone.
+    """
+
+    def digests(member: Plan) -> dict[str, str]:
+        files = member.release.model.files.items()
+        return {name: f.sha256() for name, f in files if name.endswith((".safetensors", ".bin"))}
+
+    newest = digests(plan)
+    for other in plan.averaged:
+        if differing := newest.items() ^ digests(other).items():
+            raise InputError(
+                f"The checkpoints have different weights in {min(differing)[0]}, and only the "
+                "model's own can be averaged.\nRemove average."
+            )
 
 
 def _merged_in_float32(plan: Plan) -> Model:

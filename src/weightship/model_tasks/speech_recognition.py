@@ -21,13 +21,16 @@ NAME = "automatic-speech-recognition"
 _GREEDY = {"max_new_tokens": 4, "num_beams": 1, "do_sample": False}
 # Logits that are closer than this come from the same weights, and must give the same text.
 _SAME_ARITHMETIC = 1e-6
-_USAGE = """transcribe = transformers.pipeline(
+_USAGE = """import soundfile
+
+transcribe = transformers.pipeline(
     "automatic-speech-recognition",
     model=model,
     tokenizer=processor.tokenizer,
     feature_extractor=processor.feature_extractor,
 )
-answer = transcribe("speech.wav")["text"]  # Reading a file takes ffmpeg."""
+sound, rate = soundfile.read("speech.wav", dtype="float32")  # One channel.
+answer = transcribe({"raw": sound, "sampling_rate": rate})["text"]"""
 
 
 @dataclass(frozen=True)

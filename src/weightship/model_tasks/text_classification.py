@@ -25,7 +25,7 @@ _SCORE_A_CHAT = """messages = [
     {"role": "user", "content": "Why does bread rise?"},
     {"role": "assistant", "content": "Yeast gives off gas."},
 ]
-inputs = tokenizer.apply_chat_template(messages, return_tensors="pt")"""
+inputs = tokenizer.apply_chat_template(messages, return_dict=True, return_tensors="pt")"""
 _SCORE_A_TEXT = 'inputs = tokenizer("Yeast gives off gas.", truncation=True, return_tensors="pt")'
 
 

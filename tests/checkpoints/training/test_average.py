@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import peft
 import pytest
+import task_models
 import tiny
 import torch
 import transformers
@@ -195,3 +196,10 @@ def test_checkpoints_of_other_models_are_refused(base, tmp_path):
             ship(tmp_path, checkpoint=pair, average=2)
     with pytest.raises(weightship.InputError, match="over merged weights"):
         ship(tmp_path, average=2, lora={"merge": False})
+
+
+def test_embedders_whose_dense_layers_differ_are_refused(tmp_path):
+    for seed, name in enumerate("ab"):
+        task_models.save_embedder(tmp_path / name, seed=seed)
+    with pytest.raises(weightship.InputError, match="different weights in 2_Dense/"):
+        ship(tmp_path, checkpoint=["./a", "./b"], average=2)

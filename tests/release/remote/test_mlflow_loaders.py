@@ -5,14 +5,16 @@ import io
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
+import task_models
 import tiny
 import torch
 import transformers
 from PIL import Image
 
 from tests.targets.coreml.speech_models import save_wav2vec2
-from weightship.release.registries.mlflow_registry import model_files
+from weightship.release.registries.mlflow_model import model_files
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 SOUND = np.sin(np.arange(4000, dtype=np.float32))
@@ -107,3 +109,38 @@ def test_a_generator_can_be_served_and_can_leave_the_prompt_out(model, tmp_path)
     (answer,) = mlflow.pyfunc.load_model(str(artifact), model_config=options).predict("Hi")
     assert mlflow.pyfunc.load_model(str(artifact)).predict("Hi") == [f"Hi{answer}"]
     assert f"mlflow=={mlflow.__version__}" in (artifact / "requirements.txt").read_text().split()
+
+
+def test_an_embedder_keeps_its_pooling(tmp_path):
+    import mlflow
+    from sentence_transformers import SentenceTransformer
+
+    trained, texts = task_models.save_embedder(tmp_path / "trained"), ["Hi", "Why is that so?"]
+    artifact = artifact_of(trained, tmp_path)
+    found = mlflow.pyfunc.load_model(str(artifact)).predict(texts)
+    np.testing.assert_allclose(found, SentenceTransformer(str(trained)).encode(texts), atol=1e-6)
+    assert "sentence-transformers==" in (artifact / "requirements.txt").read_text()
+
+
+def test_a_reranker_keeps_its_activation_however_the_pairs_are_given(tmp_path):
+    import mlflow
+    from sentence_transformers import CrossEncoder
+
+    trained = task_models.save_reranker(tmp_path / "trained", activation_fn=torch.nn.Identity())
+    pairs = [["why?", "because"], ["why?", "it rains"]]
+    expected = CrossEncoder(str(trained)).predict(pairs)
+    model = mlflow.pyfunc.load_model(str(artifact_of(trained, tmp_path)))
+    named = [{"text": query, "text_pair": document} for query, document in pairs]
+    for given in (pairs, np.array(pairs), named, pd.DataFrame(named)):
+        np.testing.assert_allclose(model.predict(given)["score"], expected, atol=1e-6)
+    np.testing.assert_allclose(model.predict(named[0])["score"], expected[:1], atol=1e-6)
+
+
+def test_a_reward_model_keeps_its_bias(tmp_path):
+    import mlflow
+
+    score = task_models.save_reward_model(tmp_path / "trained")
+    artifact = artifact_of(tmp_path / "trained", tmp_path, value_head="reward")
+    found = mlflow.pyfunc.load_model(str(artifact)).predict(["Hi", "Why so?"])["score"]
+    expected = [score(tiny.tokenizer().encode(text)) for text in ("Hi", "Why so?")]
+    np.testing.assert_allclose(found, expected, atol=1e-5)

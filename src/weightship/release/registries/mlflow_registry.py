@@ -1,16 +1,11 @@
 """The registry for models:/ destinations: a registered model in MLflow.
 
 A release's files go into an MLflow run, and are read back. Only then does a model version name
-them.
-
-They are laid out as MLflow's transformers flavor by `model_files`. `mlflow.transformers.save_model`
-would copy the weights once more, save the tokenizer anew and record this machine's path. Here every
-file stays the release's own.
+them. `mlflow_model` lays them out.
 """
 
 import contextlib
 import os
-import platform
 import posixpath
 import re
 import shutil
@@ -21,12 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import yaml
-
-from weightship.checkpoints.files.known_names import CONFIG, is_chat_template, is_tokenizer_file
 from weightship.errors import CheckFailed, InputError
 from weightship.release.evaluation import Evaluation
 from weightship.release.manifest import Manifest, read_manifest
+from weightship.release.registries.mlflow_model import RELEASE_FOLDER, model_files
 from weightship.release.registries.registry import registry_errors
 from weightship.storage.cache_folder import cache_folder
 from weightship.storage.files import LocalFile
@@ -49,23 +42,6 @@ _DEFAULTS = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",  # It would spoil --json.
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
-
-RELEASE_FOLDER = "model"
-
-# The pipeline for each of transformers' tables of classes. The first that has the class counts.
-_TASKS = {
-    "CAUSAL_LM": "text-generation",
-    "SEQUENCE_CLASSIFICATION": "text-classification",
-    "TOKEN_CLASSIFICATION": "token-classification",
-    "CTC": "automatic-speech-recognition",
-    "SPEECH_SEQ_2_SEQ": "automatic-speech-recognition",
-    "AUDIO_CLASSIFICATION": "audio-classification",
-    "IMAGE_CLASSIFICATION": "image-classification",
-    "MASKED_LM": "fill-mask",
-}
-# These are the defaults. MLflow ignores a loader's `model_config` for what is not declared.
-_GENERATOR_OPTIONS = {"include_prompt": True, "return_full_text": True}
-_PROCESSOR_FILES = {"preprocessor_config.json", "processor_config.json"}
 
 
 @dataclass(frozen=True)
@@ -206,91 +182,6 @@ def open_registered_model(name: str) -> RegisteredModel:
     if not mlflow.is_tracking_uri_set():  # It would make a registry in the working folder.
         raise InputError(f"A push to models:/{name} needs a server.\nSet MLFLOW_TRACKING_URI.")
     return RegisteredModel(name, mlflow.MlflowClient())
-
-
-def model_files(folder: Path, manifest: Manifest, scratch: Path) -> dict[str, Path]:
-    """Lays out the release in `folder` as an MLflow model, mapping artifact paths to local files.
-
-    It writes MLmodel into `scratch`. A model with a supported transformers pipeline also gets
-    MLflow's transformers flavor, python_env.yaml and requirements.txt.
-    """
-    from mlflow import pyfunc
-    from mlflow.models import Model
-
-    files = {f"{RELEASE_FOLDER}/{name}": folder / name for name in sorted(manifest.every_file)}
-    model = Model(model_uuid=manifest.id, utc_time_created=manifest.created)
-    texts = {}
-    if manifest.model and (task := _pipeline_task(manifest)):
-        components = _components(manifest, task)
-        settings = [name for name in manifest.files if _is_for_a_component(name)]
-        files |= {f"components/{c}/{name}": folder / name for c in components for name in settings}
-        model.add_flavor(
-            "transformers",
-            task=task,
-            instance_type=f"{task.title().replace('-', '')}Pipeline",
-            model_binary=RELEASE_FOLDER,
-            pipeline_model_type=manifest.model.architecture,
-            transformers_version=manifest.libraries["transformers"],
-            components=list(components),
-            **{f"{name}_type": kind for name, kind in components.items()},
-        )
-        options = _GENERATOR_OPTIONS if task == "text-generation" else None
-        pyfunc.add_to_model(
-            model, "mlflow.transformers", python_env="python_env.yaml", model_config=options
-        )
-        python = {"python": platform.python_version(), "dependencies": ["-r requirements.txt"]}
-        texts["python_env.yaml"] = yaml.safe_dump(python)
-        texts["requirements.txt"] = "".join(f"{line}\n" for line in _requirements(manifest, task))
-    for name, text in (texts | {"MLmodel": model.to_yaml()}).items():
-        files[name] = scratch / name
-        files[name].write_text(text, "utf-8")
-    return files
-
-
-def _pipeline_task(manifest: Manifest) -> str | None:
-    """Returns the transformers pipeline task for a release's model, such as "text-generation".
-
-    Returns None for an adapter, and for an architecture that has none of the supported tasks.
-    """
-    from transformers.models.auto import modeling_auto
-
-    assert manifest.model is not None
-    for kind, task in _TASKS.items() if manifest.model.kind == "model" else ():
-        for classes in getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES").values():
-            if manifest.model.architecture in ((classes,) if isinstance(classes, str) else classes):
-                return task
-    return None
-
-
-def _components(manifest: Manifest, task: str) -> dict[str, str]:
-    """Returns the preprocessors that the transformers pipeline `task` needs, with their classes.
-
-    An example is `{"tokenizer": "AutoTokenizer"}`.
-    """
-    components = (
-        {"tokenizer": "AutoTokenizer"} if any(map(is_tokenizer_file, manifest.files)) else {}
-    )
-    if task == "image-classification":
-        return {"image_processor": "AutoImageProcessor"}
-    if task in ("automatic-speech-recognition", "audio-classification"):
-        return components | {"feature_extractor": "AutoFeatureExtractor"}
-    return components
-
-
-def _is_for_a_component(name: str) -> bool:
-    """Tells whether `name` is a tokenizer or processor file, a chat template or config.json."""
-    return is_tokenizer_file(name) or is_chat_template(name) or name in (CONFIG, *_PROCESSOR_FILES)
-
-
-def _requirements(manifest: Manifest, task: str) -> Iterator[str]:
-    """Yields the lines of requirements.txt, which is all that `mlflow models serve` installs."""
-    import mlflow
-
-    yield f"mlflow=={mlflow.__version__}"
-    for name in ("torch", "transformers"):
-        yield f"{name}=={manifest.libraries[name].partition('+')[0]}"
-    if task == "image-classification":
-        yield "pillow"
 
 
 def _tags(manifest: Manifest, evaluation: Evaluation | None) -> Iterator[tuple[str, str]]:
