@@ -39,7 +39,7 @@ def check_eval_set(eval_set: EvalSet, plan: Plan) -> None:
         from weightship.evaluation.dataset_scoring import check_dataset_suits
 
         with hiding_values_in_errors(eval_set.variables):
-            check_dataset_suits(plan, eval_set.dataset)
+            check_dataset_suits(plan, eval_set)
 
 
 @step("evaluate")

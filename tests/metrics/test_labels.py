@@ -9,7 +9,7 @@ import transformers
 from gating import BEST, write_lines
 
 import weightship
-from weightship.metrics.accuracy import read_labels
+from weightship.metrics.labels import read_labels
 
 TEXTS = "abc"
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from weightship.checkpoints import keys
-from weightship.checkpoints.checkpoint import Checkpoint, build_checkpoint
+from weightship.checkpoints.checkpoint import NO_WEIGHTS, Checkpoint, build_checkpoint
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.formats import read_weights
 from weightship.checkpoints.formats.weights import Hints
@@ -19,7 +19,7 @@ from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training_settings import read_training_config
 from weightship.errors import Error, InputError
 from weightship.recipe.settings import Loading, Recipe
-from weightship.references import hub_id_in_cache, is_hub_id, path_or_hub_id
+from weightship.references import hub_id_in_cache, is_hub_id, is_url, path_or_hub_id
 from weightship.storage.files import File
 from weightship.storage.folders import Location
 from weightship.storage.locate import locate
@@ -120,6 +120,18 @@ def open_named_base(reference: str, adapter: Checkpoint, inputs: Inputs) -> Chec
     except Error:
         in_cache = hub_id_in_cache(reference)  # It may be a path in another machine's Hub cache.
         return open_named_base(in_cache, adapter, inputs) if in_cache else None
+
+
+def open_base_without_weights(name: str, checkpoint: Checkpoint) -> Checkpoint:
+    """Opens the base that a checkpoint's trainer recorded as `name`, but downloads no weights.
+
+    Raises InputError if nothing has that name, or if it is a URL, which no trainer records.
+    """
+    if is_url(name):
+        raise InputError(f"{checkpoint.label} names a URL as its base.")
+    location = locate(_resolve_as_trainer_did(name, checkpoint))
+    weights = NO_WEIGHTS if location.folder.commit else read_weights(location, Hints())
+    return build_checkpoint(location, weights)
 
 
 def has_same_weight_files(one: Checkpoint, other: Checkpoint) -> bool:

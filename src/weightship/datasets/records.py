@@ -39,6 +39,10 @@ _LINES_ABOVE_HEADER = 20
 _BATCH_ROWS = 256
 
 
+class NoKnownColumnError(InputError):
+    """Raised for a table that has none of the columns that its reader needs."""
+
+
 @dataclass(frozen=True)
 class UnparsedRecord:
     """Stands in for a record that is not valid in its file's format.
@@ -92,6 +96,22 @@ def read_records(file: File, extra_columns: Collection[str] = ()) -> Iterator[tu
         else:
             yield from enumerate(_JsonStream(text, file.label).records(), start=1)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+        raise _damage_error(file, error) from None
+
+
+def read_schema(file: File) -> Any:
+    """Returns the Arrow schema of a Parquet or Arrow file, or None for a file of another format."""
+    if (magic := file.read(0, 4)) not in _COLUMNAR_MAGICS:
+        return None
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        stream = file.stream()
+        return (
+            pq.read_schema(stream) if magic == _PARQUET_MAGIC else pa.ipc.open_stream(stream).schema
+        )
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise _damage_error(file, error) from None
 
 
@@ -308,7 +328,7 @@ def _choose_columns(
 
 def _no_column_error(label: str, wanted: Collection[str], found: str) -> InputError:
     """Returns the error for the table `label`, whose header `found` has no `wanted` column."""
-    return InputError(
+    return NoKnownColumnError(
         f"{label} has none of the columns {', '.join(wanted)}. It has: {quote_or_withhold(found)}."
     )
 

@@ -7,6 +7,7 @@ at `gate.judge`.
 - `gate`: chooses the baseline, reuses or takes the scores, and stores the verdict.
 - `eval_set`: opens a recipe's `evaluate`, and makes the digests under which scores are reused.
 - `candidates`: the models that can be scored, and where each one lies.
+- `base_model`: finds the base, in the run's inputs or in the checkpoint's card.
 - `metric_choice`: finds the built-in metric for a model, a dataset or a stored score.
 - `dataset_scoring`: loads a model, and has that metric score it.
 - `command`: takes scores from the user's own program.

@@ -7,10 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from weightship.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from weightship.checkpoints.files.known_names import CONFIG
-from weightship.checkpoints.inputs import Inputs
 from weightship.errors import TransientError
-from weightship.recipe.privacy import public_location
 from weightship.recipe.settings import Recipe
 from weightship.release.destinations.lookup import open_latest, release_at
 from weightship.release.manifest import Manifest
@@ -19,7 +16,6 @@ from weightship.release.scores import ScoreFolder
 from weightship.release.writing import write_file
 from weightship.storage.cache_folder import cache_folder
 from weightship.storage.locate import locate
-from weightship.storage.text import digest_of
 from weightship.storage.workspace import workspace
 
 
@@ -33,7 +29,10 @@ class Candidate:
         location: Its folder, Hub id or URL.
         manifest: The release's manifest. None for the base.
         score_folder: Where the release's scores are kept. None for the base.
-        opened: The base's checkpoint, if the run has its weights open already.
+        base: The base as it was opened, which may be without its weights. None for a release.
+        task: The name of the task on which a base is scored, which is the release's.
+        is_from_card: Only the checkpoint's card names this base. None of its code may run, and
+            nothing that is wrong with it may fail the run.
     """
 
     label: str
@@ -41,7 +40,9 @@ class Candidate:
     location: str
     manifest: Manifest | None = None
     score_folder: ScoreFolder | None = None
-    opened: Checkpoint | None = None
+    base: Checkpoint | None = None
+    task: str | None = None
+    is_from_card: bool = False
 
     @property
     def id(self) -> str | None:
@@ -49,8 +50,10 @@ class Candidate:
         return self.score_folder.id if self.score_folder else None
 
     def open(self) -> Checkpoint:
-        """Returns the model's files as a checkpoint: the one in `opened`, or else a new one."""
-        return self.opened or open_checkpoint(self.location)
+        """Returns the model as a checkpoint, with its weights."""
+        if self.base and self.base.weights.tensors:
+            return self.base
+        return open_checkpoint(self.location)
 
     def check_not_replaced(self) -> None:
         """Raises TransientError if this is a published release that was since removed or replaced.
@@ -105,28 +108,3 @@ def live_release(recipe: Recipe) -> Candidate | None:
             if latest.target and latest.current:
                 return published_candidate(latest.target, latest.current, "the live release")
     return None
-
-
-def base_candidate(recipe: Recipe, inputs: Inputs, release: Manifest) -> Candidate | None:
-    """Returns the run's base model as a baseline for `release`, or None if it cannot be one.
-
-    The base must have weights, and the same transformers class as the release. A classifier's base,
-    for example, has no classification head, and so cannot be scored.
-    """
-    base = inputs.base
-    if base is None or release.model is None or not (base.commit or base.weights.tensors):
-        return None
-    classes = (base.json(CONFIG) or {}).get("architectures") or [release.model.architecture]
-    if str(classes[0]).lower() != release.model.architecture.lower():
-        return None
-    name, opened = public_location(base.label, recipe), base if base.weights.tensors else None
-    # For a Hub model, the recipe's own reference is used, since that includes the revision.
-    location = recipe.base if recipe.base and base.commit else base.label
-    return Candidate(f"the base {base.label}", name, location, opened=opened)
-
-
-def base_digest(inputs: Inputs) -> str:
-    """Returns a digest that identifies the base model: by its Hub commit, or else by its files."""
-    assert inputs.base is not None
-    files = (*inputs.base.weights.files, *inputs.base.files.values())
-    return digest_of(inputs.base.commit or [file.fingerprint for file in files])[:16]

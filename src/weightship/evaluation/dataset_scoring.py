@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from weightship.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, GENERATION_CONFIG
+from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.keys import strip_wrappers
 from weightship.errors import Error, InputError, first_line
@@ -23,34 +23,33 @@ from weightship.evaluation.eval_set import EvalSet
 from weightship.evaluation.metric_choice import examples_for, metric_for
 from weightship.inference.building import instantiate
 from weightship.inference.clients import STREAMED_FROM_BYTES
-from weightship.metrics.metric import Metric
+from weightship.metrics.metric import Examples, Metric, UnfitError
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import dequantised
 from weightship.model.libraries import isolated, quietly
 from weightship.model.load import plan_as_trained
 from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
-from weightship.model_tasks.registry import task_for, task_of
+from weightship.model_tasks.registry import recognise, task_for, task_named, task_of
 from weightship.model_tasks.task import AnyTask
 from weightship.recipe.privacy import public_location
 from weightship.recipe.settings import Loading, Recipe
 from weightship.references import path_or_hub_id
 from weightship.release.evaluation import METHOD
 from weightship.release.scores import Scorecard
-from weightship.storage.files import File
 
 _USABLE_MEMORY = 0.7  # The rest is for activations.
 
 _log = logging.getLogger(__name__)
 
 
-def check_dataset_suits(plan: Plan, dataset: File) -> None:
-    """Raises UnfitError if the held-out `dataset` cannot score the planned release.
+def check_dataset_suits(plan: Plan, eval_set: EvalSet) -> None:
+    """Raises UnfitError if the held-out dataset cannot score the planned release.
 
     The data may be for another kind of model, or have labels that are not among the model's
     classes. No weight is read.
     """
-    _choose_metric(plan.release.model, task_of(plan), dataset, is_baseline=False)
+    _choose_metric(plan.release.model, task_of(plan), eval_set, is_baseline=False)
 
 
 def score_on_dataset(
@@ -68,11 +67,16 @@ def score_on_dataset(
     """
     dataset = eval_set.dataset
     assert dataset is not None
-    adapted = _open_model(recipe, inputs, candidate)
+    trusts_code = recipe.trust_remote_code and not candidate.is_from_card
+    # A base is looked at without its weights first, since those may have to be downloaded.
+    adapted = None if candidate.base else _open_model(recipe, inputs, candidate, trusts_code)
+    if adapted:
+        described, task = adapted.model, task_for(adapted.model, recipe.task)
+    else:
+        described, task = _describe_base(candidate, trusts_code)
+    metric, examples, notes = _choose_metric(described, task, eval_set, is_baseline=is_baseline)
+    adapted = adapted or _open_model(recipe, inputs, candidate, trusts_code)
     model = adapted.model
-    task = task_for(model, recipe.task)
-    metric, notes = _choose_metric(model, task, dataset, is_baseline=is_baseline)
-    examples = examples_for(metric, dataset)
     card = _build_and_score(
         adapted, lambda module: metric.score(module, model, examples, eval_set.settings)
     )
@@ -80,20 +84,34 @@ def score_on_dataset(
     return card.model_copy(update={"notes": (*notes, *card.notes), "method": METHOD})
 
 
-def _choose_metric(
-    model: Model, task: AnyTask | None, dataset: File, *, is_baseline: bool
-) -> tuple[Metric[Any], tuple[str, ...]]:
-    """Returns the metric for `model`, and a note if some held-out records are unusable.
+def _describe_base(candidate: Candidate, trusts_code: bool) -> tuple[Model, AnyTask | None]:
+    """Returns a base model without its tensors, and the release's task, on which it is scored.
 
-    Raises UnfitError unless the metric suits both the model and `dataset`. A classifier that is not
-    the gate's baseline must also have a class for each of the dataset's labels.
+    Raises UnfitError if the base cannot do that task.
     """
+    assert candidate.base is not None
+    model = Model(candidate.label, {}, candidate.base.files, trusts_code)
+    task = task_named(candidate.task) if candidate.task else None
+    if CONFIG not in model.files or (task and not task.suits(model)):
+        raise UnfitError(f"{candidate.label} cannot do the release's task.")
+    return model, task or recognise(model)
+
+
+def _choose_metric(
+    model: Model, task: AnyTask | None, eval_set: EvalSet, *, is_baseline: bool
+) -> tuple[Metric[Any], Examples[Any], tuple[str, ...]]:
+    """Returns the metric for `model`, its examples, and a note if some records are unusable.
+
+    Raises UnfitError unless the metric suits both the model and the dataset. A classifier that is
+    not the gate's baseline must also have a class for each of the dataset's labels.
+    """
+    assert eval_set.dataset is not None
     metric = metric_for(model, task)
-    examples = examples_for(metric, dataset)
+    examples = examples_for(metric, eval_set.dataset, eval_set.settings.columns)
     notes = examples.check_usable()
     if not is_baseline:  # A baseline may be older than the data, and lack one of its classes.
         metric.check(architecture_of(model).skeleton, model, examples)
-    return metric, notes
+    return metric, examples, notes
 
 
 def device_for(nbytes: int) -> str | None:
@@ -149,7 +167,7 @@ def _build_module(adapted: Adapted, device: str | None) -> Any:
     return module.to(device) if device else module
 
 
-def _open_model(recipe: Recipe, inputs: Inputs, candidate: Candidate) -> Adapted:
+def _open_model(recipe: Recipe, inputs: Inputs, candidate: Candidate, trusts_code: bool) -> Adapted:
     """Opens the weights of `candidate`, a release or base model to score, as lazy tensors.
 
     A whole model is dequantised if it is quantised. An adapter is returned unmerged, together with
@@ -158,11 +176,11 @@ def _open_model(recipe: Recipe, inputs: Inputs, candidate: Candidate) -> Adapted
     found = candidate.open()
     if not found.is_adapter_alone:
         tensors = strip_wrappers(found.weights.tensors, found.label)
-        model = Model(candidate.label, tensors, found.files, recipe.trust_remote_code)
+        model = Model(candidate.label, tensors, found.files, trusts_code)
         return Adapted(dequantised(model)[0])
     unmerged = Inputs(
         origin=found.origin,
-        settings=Loading(trust_remote_code=recipe.trust_remote_code),
+        settings=Loading(trust_remote_code=trusts_code),
         lineage=inputs.lineage,
         checkpoint=found,
         base=_open_adapter_base(candidate, recipe, inputs),

@@ -1,6 +1,10 @@
 """Opens what a recipe's models are scored on, and makes the digests by which scores are reused."""
 
+import itertools
+from typing import Any
+
 from weightship.datasets.opening import HELD_OUT_SPLITS, open_dataset
+from weightship.datasets.pictures import open_picture_folder
 from weightship.errors import InputError
 from weightship.evaluation import command
 from weightship.evaluation.metric_choice import check_dataset, linked_files
@@ -10,6 +14,7 @@ from weightship.recipe.publishing import ONLY_A_FILE_NAMES_A_COMMAND, Evaluate
 from weightship.recipe.settings import Recipe
 from weightship.release import id_cache
 from weightship.storage.files import File
+from weightship.storage.locate import locate
 from weightship.storage.text import digest_of
 
 # Fixed, so that the digests in releases of every version say whether their data is the same.
@@ -29,7 +34,8 @@ class EvalSet(Opaque):
         dataset: The held-out file.
         dataset_key: Changes with the data, the settings of the built-in scores, and `task`.
         command_key: Changes with the command, its `metrics`, and the files that it names.
-        dataset_digest: Changes with the data alone, which includes files that the records name.
+        dataset_digest: Changes with the data alone: the file, the recipe's `columns`, and the files
+            that the records name.
         command_digest: Changes with the command as it is written, and with its files. A new value
             of a `${KEY}` leaves it as it is.
         variables: The variables that `evaluate` uses, whose values no message or record may hold.
@@ -79,9 +85,15 @@ def _open_eval_set(recipe: Recipe, variables: Variables) -> EvalSet:
     if settings.dataset:
         if not recipe.checkpoint:
             raise InputError("evaluate.dataset needs a checkpoint. For a bundle, name a command.")
-        dataset = open_dataset(settings.dataset, HELD_OUT_SPLITS)
-        check_dataset(dataset)
-        data = [_content_digest(dataset), *map(_content_digest, linked_files(dataset))]
+        dataset = _open_held_out(settings.dataset)
+        check_dataset(dataset, settings.columns)
+        data: list[Any] = [
+            *map(
+                _content_digest, itertools.chain([dataset], linked_files(dataset, settings.columns))
+            ),
+            # Other columns of one file are other data.
+            *sorted(settings.columns.items()),
+        ]
         method = [settings.max_length, settings.prompts, *filter(None, [recipe.task])]
         dataset_key = digest_of([_DIGEST_VERSION, data, *method])[:16]
         dataset_digest = digest_of(data)[:16]
@@ -94,6 +106,13 @@ def _open_eval_set(recipe: Recipe, variables: Variables) -> EvalSet:
         command_digest=command_digest,
         variables=variables,
     )
+
+
+def _open_held_out(path: str) -> File:
+    """Opens a dataset: a file, a folder that `save_to_disk` wrote, or a folder of pictures."""
+    location = locate(path)
+    pictures = open_picture_folder(location.folder) if location.file is None else None
+    return pictures or open_dataset(path, HELD_OUT_SPLITS)
 
 
 def _content_digest(file: File) -> str:

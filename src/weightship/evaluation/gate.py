@@ -8,9 +8,10 @@ import logging
 
 from weightship.checkpoints.distances import tensor_distances
 from weightship.checkpoints.inputs import Inputs
-from weightship.errors import CheckFailed, InputError
+from weightship.errors import CheckFailed, Error, InputError, first_line
+from weightship.evaluation.base_model import NoBase, base_digest, find_base
 from weightship.evaluation.best_release import with_best_release
-from weightship.evaluation.candidates import Candidate, base_candidate, base_digest
+from weightship.evaluation.candidates import Candidate
 from weightship.evaluation.command import score_by_command
 from weightship.evaluation.eval_set import EvalSet
 from weightship.evaluation.metric_choice import check_most_records_scored, compare_on_dataset
@@ -54,24 +55,20 @@ def judge(
     """
     assert release.score_folder and release.manifest
     is_live = served is not None and served.id == release.id
-    baseline = None if is_live else served or base_candidate(recipe, inputs, release.manifest)
-    against = baseline.id if baseline else None
-    base = base_digest(inputs) if baseline and not served else None
-
     stored = release.score_folder.read(VERDICT, Verdict)
     is_same_eval_set = stored and stored.evaluation.eval_set_digest == eval_set.digest
     previous = stored.evaluation if stored and is_same_eval_set else None
     # Without a `latest`, a release is in service once it is published.
     is_settled = is_live or (not recipe.latest and release.manifest.created is not None)
-    conditions = (against, base, METHOD)
-    is_current = previous and (previous.against, previous.base, previous.method) == conditions
-    if stored and previous and (is_settled or is_current):
+    if stored and previous and is_settled:
         verdict = stored
     else:
-        with hiding_values_in_errors(eval_set.variables):
-            verdict = _make_verdict(
-                recipe, inputs, eval_set, release, baseline, base, is_live=is_live
-            )
+        baseline = None if is_live else served or find_base(recipe, inputs, release)
+        if stored and previous and _is_current(previous, baseline):
+            verdict = stored
+        else:
+            with hiding_values_in_errors(eval_set.variables):
+                verdict = _make_verdict(recipe, inputs, eval_set, release, baseline)
 
     limit = eval_set.settings.max_regression
     evaluation = verdict.evaluation.model_copy(update={"max_regression": limit})
@@ -80,12 +77,28 @@ def judge(
         # A stored verdict needs this too, since a promotion by hand changes which release is best.
         evaluation = with_best_release(evaluation, recipe, eval_set, served)
     if stored is None or evaluation != stored.evaluation:
-        if against and would_replace_served:
+        if evaluation.against and would_replace_served:
             release.score_folder.write(
-                verdict_name_against(against), Verdict(evaluation=evaluation)
+                verdict_name_against(evaluation.against), Verdict(evaluation=evaluation)
             )
         release.score_folder.write(VERDICT, verdict.model_copy(update={"evaluation": evaluation}))
     return evaluation
+
+
+def _is_current(previous: Evaluation, baseline: Candidate | NoBase | None) -> bool:
+    """Tells whether a stored evaluation was made against this baseline, by the present rules."""
+    if isinstance(baseline, Candidate):
+        is_same = (previous.against, previous.base) == (baseline.id, _base_digest_of(baseline))
+    else:
+        # A release that its base held back must not get through while the Hub is down.
+        may_have_base = baseline is not None and baseline.is_out_of_reach
+        is_same = previous.against is None and (previous.base is None or may_have_base)
+    return is_same and previous.method == METHOD
+
+
+def _base_digest_of(baseline: Candidate | NoBase | None) -> str | None:
+    """Returns the digest of a baseline that is a base model, and otherwise None."""
+    return base_digest(baseline.base) if isinstance(baseline, Candidate) and baseline.base else None
 
 
 def _make_verdict(
@@ -93,28 +106,23 @@ def _make_verdict(
     inputs: Inputs,
     eval_set: EvalSet,
     release: Candidate,
-    baseline: Candidate | None,
-    base_files_digest: str | None,
-    *,
-    is_live: bool,
+    found: Candidate | NoBase | None,
 ) -> Verdict:
-    """Scores `release` and `baseline` on the eval set, and returns how they compare.
+    """Scores `release` and its baseline on the eval set, and returns how they compare.
 
     The verdict also has both models' answers to the sample prompts, and how far each tensor is from
     the baseline's. Each release's scores are also stored beside it.
 
     Args:
-        baseline: None if there is nothing to compare with. A base model that cannot be scored on
-            the data is dropped, with a note.
-        base_files_digest: Identifies the base model's files, if the base is the baseline.
-        is_live: The release is itself the one in service.
+        found: The baseline, or why there is none. None if the release is itself in service. A base
+            model that cannot be scored on the data is dropped, with a note.
     """
-    own, theirs = _score_candidate(recipe, inputs, eval_set, release, is_baseline=is_live), None
-    notes: list[str] = []
-    if baseline:
-        theirs, notes = _score_baseline(recipe, inputs, eval_set, baseline)
-    elif not is_live:
-        notes = ["No release is live, and there is no base of its kind."]
+    is_live = found is None
+    own = _score_candidate(recipe, inputs, eval_set, release, is_baseline=is_live)
+    baseline = found if isinstance(found, Candidate) else None
+    scored = _score_baseline(recipe, inputs, eval_set, baseline, own) if baseline else found
+    theirs = scored if isinstance(scored, list) else None
+    notes = [scored.note] if isinstance(scored, NoBase) else []
     baseline = baseline if theirs else None
     comparisons, stopping = _compare_scorecards(eval_set, own, theirs)
     notes += _uncompared_scores(own[0], comparisons)
@@ -131,7 +139,7 @@ def _make_verdict(
         max_regression=eval_set.settings.max_regression,
         against=baseline.id if baseline else None,
         baseline_name=baseline.name if baseline else None,
-        base=base_files_digest,
+        base=_base_digest_of(found),
         comparisons=comparisons,
         stopping=stopping,
         notes=(*(note for card in own for note in card.notes), *notes),
@@ -183,22 +191,27 @@ def _uncompared_scores(own: Scorecard, comparisons: tuple[ScoreComparison, ...])
 
 
 def _score_baseline(
-    recipe: Recipe, inputs: Inputs, eval_set: EvalSet, baseline: Candidate
-) -> tuple[list[Scorecard] | None, list[str]]:
-    """Scores `baseline`, and returns its scorecards with any notes to add to the evaluation.
+    recipe: Recipe, inputs: Inputs, eval_set: EvalSet, baseline: Candidate, own: list[Scorecard]
+) -> list[Scorecard] | NoBase:
+    """Scores `baseline`, and returns its scorecards. A release's are also stored beside it.
 
-    If the baseline is a base model that does not suit the data, the scorecards are None and a note
-    says so. Any other InputError or CheckFailed is raised with a hint on how to skip the gate. A
-    release's scores are also stored beside it.
+    A base model is given up if it does not suit the data, or cannot be compared with `own`, the
+    release's scorecards. One that only the card names is given up after any error. Any other
+    InputError or CheckFailed is raised with a hint on how to skip the gate.
     """
     try:
         cards = _score_candidate(recipe, inputs, eval_set, baseline, is_baseline=True)
         if eval_set.dataset_key:
             check_most_records_scored(cards[0], baseline.label)
-        return cards, []
-    except (InputError, CheckFailed) as error:
-        if isinstance(error, UnfitError) and baseline.manifest is None:
-            return None, ["No release is live, and the base cannot be scored on this data."]
+        if baseline.base:
+            _compare_scorecards(eval_set, own, cards)
+        return cards
+    except Error as error:
+        if baseline.is_from_card or (baseline.base and isinstance(error, UnfitError)):
+            _log.info("%s", hide_values(first_line(error), eval_set.variables))
+            return NoBase(f"the base `{baseline.name}` cannot be scored on this data")
+        if not isinstance(error, InputError | CheckFailed):
+            raise
         raise type(error)(
             f"{error}\nWith no comparison, nothing is promoted. To do without one, run with "
             "--set evaluate= --promote."

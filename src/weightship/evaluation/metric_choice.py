@@ -3,18 +3,25 @@
 Each `ModelTask` names its metric, so there is no list of them here.
 """
 
-from collections.abc import Iterator
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from weightship.errors import CheckFailed, InputError
+from weightship.datasets.layouts import READ_KEYS
+from weightship.datasets.records import NoKnownColumnError, read_records
+from weightship.errors import CheckFailed, InputError, listed
 from weightship.metrics import accuracy, loss
 from weightship.metrics.metric import (
+    MAX_RECORDS,
     Comparisons,
     Example,
     Examples,
     Metric,
+    RecordFormat,
     UnfitError,
     compare_each_score,
+    describe_columns,
     has_audio_input,
 )
 from weightship.model.model import Model
@@ -29,7 +36,7 @@ _USE_A_COMMAND = "Name an evaluate.command."
 
 def all_metrics() -> list[Metric[Any]]:
     """Returns the metric of every task, each once."""
-    return list(dict.fromkeys(task.metric for task in all_tasks() if task.metric))
+    return list(dict.fromkeys(task.metric for task in all_tasks()))
 
 
 def metric_for(model: Model, task: AnyTask | None) -> Metric[Any]:
@@ -40,7 +47,7 @@ def metric_for(model: Model, task: AnyTask | None) -> Metric[Any]:
     from weightship.model.architecture import architecture_of
 
     architecture = architecture_of(model)
-    metric = (task and task.metric) or _metric_without_task(model, architecture.skeleton)
+    metric = task.metric if task else _metric_without_task(model, architecture.skeleton)
     if why := metric.why_unfit(architecture.skeleton):
         raise UnfitError(
             f"evaluate.dataset scores by {metric.name}, but this {architecture.name} {why}.\n"
@@ -65,24 +72,67 @@ def _metric_without_task(model: Model, module: Any) -> Metric[Any]:
     )
 
 
-def examples_for(metric: Metric[Example], dataset: File) -> Examples[Example]:
-    """Returns a lazy iterable over those records of `dataset` that `metric` can use."""
-    # With every metric's columns, so that another metric's table reads as unusable, not as broken.
-    columns = tuple(column for each in all_metrics() for column in each.records.columns)
-    return Examples(dataset, metric.records, columns)
+def examples_for(
+    metric: Metric[Example], dataset: File, renames: Mapping[str, str]
+) -> Examples[Example]:
+    """Returns a lazy iterable over those records of `dataset` that `metric` can use.
+
+    `renames` is the recipe's `evaluate.columns`.
+    """
+    return Examples(dataset, metric.records, _columns_to_read(renames), renames)
 
 
-def check_dataset(dataset: File) -> None:
-    """Raises InputError unless at least one metric can read at least one record of the dataset."""
-    if all(next(iter(examples_for(metric, dataset)), None) is None for metric in all_metrics()):
-        wanted = "; or ".join(metric.records.description for metric in all_metrics())
-        raise InputError(f"{dataset.label} has no record to evaluate on.\nIt should hold {wanted}.")
+def _columns_to_read(renames: Mapping[str, str]) -> tuple[str, ...]:
+    """Returns the columns of all metrics, so that another's table is unusable, and not broken."""
+    named = (each for name in renames.values() for each in (name, name.lower()))
+    return (*(name for metric in all_metrics() for name in metric.records.names), *named)
 
 
-def linked_files(dataset: File) -> Iterator[File]:
-    """Yields the files that the dataset's records name, such as recordings."""
+def check_dataset(dataset: File, renames: Mapping[str, str]) -> None:
+    """Raises InputError unless some metric can read a record, and `renames` fits the dataset."""
+    formats = list(dict.fromkeys(metric.records for metric in all_metrics()))
+    wanted = listed(each.description for each in formats)
+    if unknown := sorted(renames.keys() - {*READ_KEYS, *_columns_to_read({})}):
+        raise InputError(
+            f"evaluate.columns has the key {unknown[0]}, which no score reads.\nWrite the usual "
+            f"name first and yours second, as in {{label: category}}. A record holds:{wanted}"
+        )
+    columns, missing, is_usable = _columns_to_read(renames), set(renames.values()), False
+    with contextlib.suppress(NoKnownColumnError):
+        for _, record in itertools.islice(read_records(dataset, columns), MAX_RECORDS):
+            if isinstance(record, dict):
+                missing = {name for name in missing if not {name, name.lower()} & record.keys()}
+            is_usable = is_usable or any(_is_usable(record, each, renames) for each in formats)
+            if is_usable and not missing:
+                return
+    found = describe_columns(dataset, columns)
+    if missing:
+        raise InputError(
+            f"evaluate.columns names {min(missing)}, which {dataset.label} lacks. {found}"
+        )
+    raise InputError(
+        f"{dataset.label} has no record to evaluate on. {found} A record should hold:{wanted}"
+    )
+
+
+def _is_usable(record: Any, layout: RecordFormat[Any], renames: Mapping[str, str]) -> bool:
+    """Tells whether a metric whose records have this layout would score a record."""
+    record = layout.renamed(record, renames)
+    return not layout.is_ignored(record) and layout.read(record) is not None
+
+
+def linked_files(dataset: File, renames: Mapping[str, str]) -> Iterator[File]:
+    """Yields the files that the dataset's records name, such as recordings and pictures.
+
+    Two metrics may read one column, such as `file_name`. Only the first then gives its files.
+    """
+    given: set[str] = set()
     for metric in all_metrics():
-        yield from metric.linked_files(examples_for(metric, dataset))
+        earlier = frozenset(given)
+        for file in metric.linked_files(examples_for(metric, dataset, renames)):
+            given.add(file.label)
+            if file.label not in earlier:
+                yield file
 
 
 def compare_on_dataset(own: Scorecard, baseline: Scorecard | None) -> Comparisons:
@@ -104,7 +154,7 @@ def check_most_records_scored(card: Scorecard, label: str) -> None:
     """Raises UnfitError if a model's scorecard covers less than half of the held-out records.
 
     A few records would otherwise decide the gate. `label` names the model in the error. Only
-    scorecards of loss and of accuracy are checked.
+    the scorecards of a metric that has `why_unscored` are checked.
     """
     metric = _metric_of(card)
     if metric and metric.why_unscored:
@@ -117,5 +167,5 @@ def check_most_records_scored(card: Scorecard, label: str) -> None:
 
 
 def _metric_of(card: Scorecard) -> Metric[Any] | None:
-    """Returns the built-in metric whose score is in `card`, or None if there is no such metric."""
+    """Returns a built-in metric whose score is in `card`, or None. Namesakes compare alike."""
     return next((metric for metric in all_metrics() if metric.name in card.scores), None)

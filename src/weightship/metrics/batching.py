@@ -5,7 +5,7 @@ Sequences of similar length share a forward pass, so that a streamed model is re
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from weightship.interrupts import stop_if_interrupted
@@ -32,6 +32,33 @@ def batch_by_length(lengths: Sequence[int], max_tokens: int = BATCH_TOKENS) -> I
     return with_progress(groups, len(groups))
 
 
+def batched_logits(
+    module: Any, tokenizer: Any, encoded: Sequence[Mapping[str, Any]]
+) -> Iterator[tuple[int, Any]]:
+    """Runs a classifier on tokenized texts, and yields each text's index and logits in any order.
+
+    Logits that are given for each token may end with those of padding.
+    """
+    # A decoder finds a text's last token by the config's pad id. If the tokenizer pads with
+    # another id, each text is run alone.
+    pad_id = getattr(module.config.get_text_config(), "pad_token_id", None)
+    can_pad = pad_id is not None and pad_id == tokenizer.pad_token_id
+    lengths = [len(each["input_ids"]) for each in encoded]
+    for batch in batch_by_length(lengths, BATCH_TOKENS * can_pad):
+        given = tokenizer.pad(
+            [encoded[n] for n in batch], padding=can_pad, padding_side="right", return_tensors="pt"
+        )
+        logits = checked_finite(module(**given.to(module.device)).logits)
+        yield from zip(batch, logits.cpu(), strict=True)
+
+
+def checked_finite(output: Any) -> Any:
+    """Returns a model's output tensor, or raises ArithmeticError if it has a NaN or an infinity."""
+    if not output.isfinite().all():
+        raise ArithmeticError("its outputs are not finite")
+    return output
+
+
 def with_progress(items: Iterable[Item], count: int) -> Iterator[Item]:
     """Yields `items`, and logs every ten seconds what share of their `count` is done.
 
@@ -45,6 +72,11 @@ def with_progress(items: Iterable[Item], count: int) -> Iterator[Item]:
             reported = time.monotonic()
             _log.info("Scoring: %d%%", 100 * done / count)
         yield item
+
+
+def input_length(module: Any, tokenizer: Any, max_length: int) -> int:
+    """Returns `max_length`, or the limit of a classifier or of its tokenizer if that is smaller."""
+    return min(context_length(module, max_length), tokenizer.model_max_length)
 
 
 def context_length(module: Any, max_length: int) -> int:

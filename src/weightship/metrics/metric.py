@@ -4,13 +4,16 @@ A `Metric` is that description. Its `RecordFormat` says what a held-out record m
 `Examples` reads a held-out file in that format.
 """
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from weightship.datasets.records import read_records
+from weightship.datasets.columns import declared_classes, declared_columns
+from weightship.datasets.records import NoKnownColumnError, read_records
 from weightship.errors import InputError
+from weightship.metrics.cells import is_text
 from weightship.metrics.paired_comparison import compare_scores
 from weightship.model.model import Model
 from weightship.recipe.publishing import Evaluate
@@ -19,6 +22,7 @@ from weightship.release.scores import Scorecard
 from weightship.storage.files import File
 
 MAX_RECORDS = 200_000
+_MAX_LISTED_COLUMNS = 20
 
 Example = TypeVar("Example")
 
@@ -37,16 +41,37 @@ class RecordFormat(Generic[Example]):
     Attributes:
         description: Tells a user what a record needs. It follows "should hold" in a message.
         columns: The columns that `read` looks at, besides a chat's. A table's other columns may go
-            unread.
+            unread. A tuple holds the names that one column may have, the usual one first.
         read: Returns a record's example, or None if the record is unusable.
         is_ignored: Tells whether a record is left out on purpose, and so does not count as
             unusable.
     """
 
     description: str
-    columns: tuple[str, ...]
+    columns: tuple[str | tuple[str, ...], ...]
     read: Callable[[Any], Example | None]
     is_ignored: Callable[[Any], bool] = lambda record: False
+
+    @property
+    def names(self) -> list[str]:
+        """Every name in `columns`."""
+        return [n for each in self.columns for n in ((each,) if isinstance(each, str) else each)]
+
+    def renamed(self, record: Any, renames: Mapping[str, str]) -> Any:
+        """Returns a record with each column that `evaluate.columns` names under its usual name.
+
+        No other column can then stand in for that one.
+        """
+        if not (renames and isinstance(record, dict)):
+            return record
+        groups = (each for each in self.columns if isinstance(each, tuple))
+        replaced = {name for group in groups if renames.keys() & group for name in group}
+        values = {}
+        for usual, name in renames.items():
+            column = name if name in record else name.lower()  # A CSV file's are in lower case.
+            replaced.add(column)
+            values[usual] = record.get(column)
+        return {key: value for key, value in record.items() if key not in replaced} | values
 
 
 @dataclass(frozen=True)
@@ -57,11 +82,13 @@ class Examples(Generic[Example]):
 
     Attributes:
         columns: The columns to read if the file is a table.
+        renames: The recipe's `evaluate.columns`.
     """
 
     file: File
     format: RecordFormat[Example]
     columns: tuple[str, ...]
+    renames: Mapping[str, str] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Example]:
         return (example for _, example in self.numbered())
@@ -69,6 +96,13 @@ class Examples(Generic[Example]):
     def numbered(self) -> Iterator[tuple[int, Example]]:
         """Yields (record number, parsed example) for each usable record of the held-out file."""
         return ((number, example) for number, example in self._read() if example is not None)
+
+    def class_names(self, columns: tuple[str, ...]) -> dict[int, str]:
+        """Returns the table's own names for the numbers in a column that has one of these names."""
+        named = [name for usual, name in self.renames.items() if usual in columns]
+        declared = declared_columns(self.file)
+        column = next((name for name in named or columns if name in declared), None)
+        return declared_classes(self.file, column) if column else {}
 
     def check_usable(self) -> tuple[str, ...]:
         """Raises UnfitError unless the metric can read at least half of the file's records.
@@ -81,7 +115,8 @@ class Examples(Generic[Example]):
         if not usable or 2 * usable < total:
             raise UnfitError(
                 f"Only {usable:,} of the {total:,} records of {self.file.label} can score this "
-                f"kind of model.\nEach should hold {self.format.description}."
+                f"kind of model.\nEach should hold {self.format.description}. "
+                + describe_columns(self.file, self.columns)
             )
         left_out = total - usable
         return (f"Left out {left_out:,} of {total:,} records as unusable.",) if left_out else ()
@@ -95,12 +130,29 @@ class Examples(Generic[Example]):
         """
         records = read_records(self.file, self.columns)
         for number, record in itertools.islice(records, MAX_RECORDS):
-            if not self.format.is_ignored(record):
-                yield number, self.format.read(record)
+            renamed = self.format.renamed(record, self.renames)
+            if not self.format.is_ignored(renamed):
+                yield number, self.format.read(renamed)
         if next(records, None):
             raise InputError(
                 f"{self.file.label} has more than {MAX_RECORDS:,} records.\nTake a sample."
             )
+
+
+def describe_columns(file: File, columns: tuple[str, ...]) -> str:
+    """Returns the end of an error: the columns that a dataset has, and how to name others.
+
+    `columns` are those by which a CSV file's header is known. A first line with none of them may be
+    held-out text, and is not shown.
+    """
+    found: list[str] = declared_columns(file)
+    if not found:
+        with contextlib.suppress(NoKnownColumnError):
+            records = (each for _, each in read_records(file, columns) if isinstance(each, dict))
+            found = list(next(records, ()))
+    names = ", ".join(name[:40] for name in found[:_MAX_LISTED_COLUMNS])
+    has = f"Its columns are {names}" if found else "It has no column of a known name"
+    return f"{has}.\nTo read others, set evaluate.columns, as in {{label: category}}."
 
 
 def compare_each_score(own: Scorecard, baseline: Scorecard | None) -> Comparisons:
@@ -146,8 +198,7 @@ def first_text(record: dict[str, Any], keys: tuple[str, ...]) -> str | None:
     The result is None if no key holds text, or if that text has bytes that could not be decoded.
     """
     text = next((record[key] for key in keys if isinstance(record.get(key), str)), None)
-    # Stray bytes were read as lone surrogates.
-    return text if text is None or text == text.encode(errors="replace").decode() else None
+    return text if is_text(text) else None
 
 
 def has_audio_input(module: Any) -> bool:

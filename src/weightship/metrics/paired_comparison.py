@@ -20,13 +20,19 @@ def compare_scores(
     ]
 
 
-def compare_score(name: str, own: Score, baseline: Score | None) -> ScoreComparison:
+def compare_score(
+    name: str, own: Score, baseline: Score | None, *, zero_is_scored: bool = False
+) -> ScoreComparison:
     """Compares a release's score, `own`, with the baseline's, and gives the difference a margin.
 
     The margin is that of a 95% confidence interval. Scores that were kept for each record get a
     paired t-test, over the records that both models were scored on. Scores that are single numbers
     get a margin only if both have a standard error. With no baseline, the result holds the
     release's score alone.
+
+    Args:
+        zero_is_scored: A count of zero is a result, as for a text in which a model rightly finds no
+            entity. Otherwise it means that the model cannot take the record.
 
     Raises:
         CheckFailed: The two scores have different numbers of records, or none in common.
@@ -50,6 +56,9 @@ def compare_score(name: str, own: Score, baseline: Score | None) -> ScoreCompari
     # A record with a count of zero for both models stays in: a recording may have no words,
     # and any word that a model hears in it is an error.
     shared = [n for n, (ours, theirs) in enumerate(pairs) if bool(ours) == bool(theirs)]
+    lost = sum(1 for ours, theirs in pairs if theirs and not ours)
+    if zero_is_scored:
+        shared, lost = [n for n, counts in enumerate(pairs) if any(counts)], 0
     if not any(own.counts[n] for n in shared):
         raise CheckFailed(f"There is no record on which both models have a {name}.")
     (value, ours), (baseline_value, theirs) = linearise(own, shared), linearise(baseline, shared)
@@ -64,7 +73,7 @@ def compare_score(name: str, own: Score, baseline: Score | None) -> ScoreCompari
         baseline=baseline_value,
         margin=margin,
         records=count,
-        lost=sum(1 for ours, theirs in pairs if theirs and not ours),
+        lost=lost,
     )
 
 

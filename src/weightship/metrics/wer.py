@@ -1,12 +1,12 @@
 """Scores a speech model by its word error rate, ignoring case and punctuation."""
 
-import os
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from weightship.metrics.batching import with_progress
+from weightship.metrics.cells import Attachment, first_attachment, open_attachment
 from weightship.metrics.metric import (
     Examples,
     Metric,
@@ -19,10 +19,8 @@ from weightship.model.libraries import explained
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import load_tokenizer
 from weightship.recipe.publishing import Evaluate
-from weightship.references import is_url, parent_of
 from weightship.release.scores import Score, Scorecard
-from weightship.storage.files import File, MemoryFile
-from weightship.storage.locate import locate
+from weightship.storage.files import File
 
 if TYPE_CHECKING:
     import numpy as np
@@ -35,33 +33,22 @@ _TRANSCRIPTS = ("text", "sentence", "transcription", "transcript")
 
 @dataclass(frozen=True)
 class Recording:
-    """A held-out example of speech, with its transcript.
+    """A held-out example of speech, with its transcript."""
 
-    Attributes:
-        sound: The audio file's bytes, its URL, or its path from the dataset's folder.
-    """
-
-    sound: str | bytes
+    sound: Attachment
     transcript: str
 
     def open(self, dataset: File) -> File:
         """Opens the audio as a file, whether `dataset` holds its bytes or only names it."""
-        if isinstance(self.sound, bytes):
-            return MemoryFile(f"A recording in {dataset.label}", self.sound)
-        if is_url(self.sound):
-            return locate(self.sound).open()
-        return locate(os.path.join(parent_of(dataset.label), self.sound)).open()  # noqa: PTH118
+        return open_attachment(self.sound, dataset, "A recording")
 
 
 def _read_example(record: Any) -> Recording | None:
     """Returns a record's audio and transcript, or None if it lacks either."""
     if not isinstance(record, dict) or (transcript := first_text(record, _TRANSCRIPTS)) is None:
         return None
-    sound = next((record[key] for key in _SOUNDS if record.get(key)), None)
-    if isinstance(sound, dict):  # As the datasets library stores it.
-        sound = sound.get("bytes") or sound.get("path")
-    is_named = isinstance(sound, bytes) or (isinstance(sound, str) and "\0" not in sound)
-    return Recording(sound, transcript) if sound and is_named else None
+    sound = first_attachment(record, _SOUNDS)
+    return Recording(sound, transcript) if sound else None
 
 
 def _sound_files(examples: Examples[Recording]) -> Iterator[File]:
@@ -153,7 +140,7 @@ METRIC = Metric(
     name=WORD_ERROR_RATE,
     records=RecordFormat(
         description="an `audio` file and its `text`",
-        columns=(*_SOUNDS, *_TRANSCRIPTS),
+        columns=(_SOUNDS, _TRANSCRIPTS),
         read=_read_example,
     ),
     score=_score,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from weightship.inference.clients import SENTENCE_CONFIG, Runnable, sentence_model_type
+from weightship.metrics.ranking.scoring import EMBEDDER
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import has_tokenizer
 from weightship.model_tasks.examples import TEXTS, is_overlong, overlong_texts
@@ -91,7 +92,7 @@ TASK = ModelTask(
     examples=_examples,
     answer=_embed,
     distance=_distance,
-    metric=None,
+    metric=EMBEDDER,
     library="sentence-transformers",
     usage=lambda model: _USAGE.format(options=", trust_remote_code=True" * model.trust_remote_code),
     endpoint="/v1/embeddings",

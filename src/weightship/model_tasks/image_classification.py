@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from weightship.inference.clients import Runnable, has_processor
+from weightship.metrics import image_accuracy
 from weightship.model.model import Model
 from weightship.model_tasks.examples import picture
 from weightship.model_tasks.task import ModelTask
@@ -48,6 +49,6 @@ TASK = ModelTask(
     examples=lambda model: (Picture(320, 240), Picture(90, 150)),
     answer=_classify,
     distance=scores_distance,
-    metric=None,
+    metric=image_accuracy.METRIC,
     usage=lambda model: _USAGE,
 )

@@ -48,7 +48,7 @@ class ModelTask(Generic[Example, Answer]):
     distance: Callable[[Answer, Answer], float]
     needs_weights: bool = True
     check_release: Callable[[Runnable], Sequence[Check]] = lambda release: ()
-    metric: Metric[Any] | None
+    metric: Metric[Any]
     library: Library = "transformers"
     usage: Callable[[Model], str]
     endpoint: str | None = None

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from weightship.inference.clients import Runnable, sentence_model_type
+from weightship.metrics.ranking.scoring import RERANKER
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import has_tokenizer
 from weightship.model_tasks.examples import TEXTS, is_overlong, overlong_texts
@@ -85,7 +86,7 @@ TASK = ModelTask(
     examples=_examples,
     answer=_score,
     distance=score_distance,
-    metric=None,
+    metric=RERANKER,
     library="sentence-transformers",
     usage=lambda model: _USAGE.format(options=", trust_remote_code=True" * model.trust_remote_code),
     endpoint="/v1/rerank",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import inf
 
 from weightship.inference.clients import Runnable
+from weightship.metrics import entity_f1
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import has_tokenizer
 from weightship.model_tasks.examples import TEXTS, overlong_texts
@@ -70,7 +71,7 @@ TASK = ModelTask(
     examples=lambda model: (*TEXTS, *overlong_texts(model)),
     answer=_label,
     distance=_distance,
-    metric=None,
+    metric=entity_f1.METRIC,
     usage=lambda model: _USAGE,
     endpoint="/pooling",
 )

@@ -100,7 +100,9 @@ Seconds = Annotated[
 # The `evaluate` section: how the gate scores a release against the live one.
 class Evaluate(Settings):
     dataset: PathText | None = None
-    """Held-out records, scored by loss, accuracy or word error rate as the model's kind has it."""
+    """Held-out records, which are scored by the metric of the model's task."""
+    columns: dict[str, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
+    """The dataset's own names for the columns that the gate reads, as in {label: category}."""
     max_regression: Fraction = 0.0
     """How much worse a score may be than the best that has been live: 0.01, or 1%."""
     max_length: int = Field(default=4096, ge=2)
@@ -122,6 +124,8 @@ class Evaluate(Settings):
         """
         if not (self.dataset or self.command):
             raise ValueError("needs a dataset or a command")
+        if self.columns and not self.dataset:
+            raise ValueError("has columns, but no dataset")
         if bool(self.command) != bool(self.metrics):
             raise ValueError("takes command and metrics together, as in metrics: {acc: higher}")
         if self.command and not any(MODEL_PLACEHOLDER in word for word in self.command):

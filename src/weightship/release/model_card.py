@@ -10,27 +10,24 @@ from typing import Any
 
 import yaml
 
-from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checkpoints.card import card_metadata
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CARD, is_licence
 from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES
 from weightship.checkpoints.formats.safetensors_file import read_header
 from weightship.checkpoints.inputs import Inputs
-from weightship.errors import InputError
 from weightship.markdown import bullets, code, code_block, document, prose, section, table, text
 from weightship.recipe.publishing import Publishing
-from weightship.recipe.yaml_text import MAX_YAML_BYTES, parse_yaml
 from weightship.references import is_hub_id
 from weightship.release.manifest import Manifest, ModelRecord
 from weightship.release.privacy import without_private_paths
 from weightship.release.proof import describe_proof
 from weightship.storage.files import File, LocalFile, MemoryFile
-from weightship.storage.text import read_json_object, read_text
+from weightship.storage.text import read_json_object
 
 _SHORT_DIGEST = 12  # A whole one pushes the other columns off the page.
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _HEAD = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 _FOLDER_LINE = 'folder = "."  # This folder, or its id on the Hub.'
-_FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
 
 
 def render_model_card(
@@ -155,21 +152,10 @@ def _adapter_loading_code(
 def _licence_metadata(inputs: Inputs) -> dict[str, Any]:
     """Returns the `license*` keys of the base's model card, or else the checkpoint's, or {}."""
     for found in filter(None, (inputs.base, inputs.checkpoint)):
-        stated = _card_metadata(found)
+        stated = card_metadata(found.card)
         if licence := {key: stated[key] for key in _LICENCE_KEYS if stated.get(key)}:
             return licence
     return {}
-
-
-def _card_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Returns the YAML front matter of a checkpoint's card, or {} if none can be read."""
-    card = checkpoint.card
-    try:
-        front = card and _FRONT_MATTER.match(read_text(card, 16 * MAX_YAML_BYTES))
-        metadata = parse_yaml(front[1], CARD) if front else None
-    except InputError:  # It is prose for people, and no loader would stop at it either.
-        return {}
-    return metadata if isinstance(metadata, dict) else {}
 
 
 def _licence_text(manifest: Manifest, licence: dict[str, Any]) -> str:
