@@ -6,10 +6,13 @@ from pathlib import Path
 
 import httpx
 import pytest
+import torch
 import transformers
 
 import weightship
 from tests.targets.gguf import kit
+from weightship.checks.server.recording import CONVERSATION
+from weightship.inference.chat import conversation, render
 from weightship.targets.gguf import chat, jinja_template, metadata, modelfile, ollama
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
@@ -86,6 +89,12 @@ def test_the_printed_commands_keep_the_default_for_thinking(default, with_ollama
     assert statuses(release, [*TOOL_CHECKS, "Ollama Modelfile"]) == ["passed"] * 3
     with kit.llama_server(*printed(release, "llama-server")) as url:
         assert kit.verify(release, url)[0] == 0
+    if default == "off":
+        with (
+            kit.llama_server(*printed(release, "llama-server")[:-2]) as url,
+            pytest.raises(weightship.CheckFailed, match="--reasoning"),
+        ):
+            weightship.verify(release, server=url)
     with kit.ollama_server(tmp_path / "home") as (url, run):
         run(*printed(release, "ollama"))
         assert kit.verify(release, url)[0] == 0
@@ -115,6 +124,43 @@ def test_the_printed_commands_keep_the_default_for_thinking(default, with_ollama
 
 def card(release):
     return " ".join((release.path / "README.md").read_text().split())
+
+
+def save_thinker(folder, reply):
+    """A model that gives `reply` to the questions of `verify --server`."""
+    tokenizer = kit.bpe(template=TURNS + ASK + THINKING["on"])
+    tokenizer.add_tokens(["<think>", "</think>"])
+    kit.save_model(folder, "qwen3", tokenizer, torch.float32, head_dim=16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    chats = [conversation(["user", "assistant"] * 3, CONVERSATION[:n]) for n in (1, 3, 5)]
+    prompts = [tokenizer.encode(render(tokenizer, each)) for each in chats]
+    answer = tokenizer.encode(reply + tokenizer.eos_token)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for prompt in prompts * 20:
+        labels = torch.tensor([[-100] * len(prompt) + answer])
+        model(torch.tensor([prompt + answer]), labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    return folder
+
+
+def test_a_model_that_thinks_in_ollama(with_ollama, tmp_path):
+    thinker = save_thinker(tmp_path / "thinker", "<think>\nthe bread\n</think>\n\nthe boat")
+    release = kit.release(thinker, tmp_path / "out")
+    with kit.ollama_server(tmp_path / "home") as (url, run):
+        run(*printed(release, "ollama"))
+        request = {"model": "chat", "messages": conversation(["user"], CONVERSATION)}
+        answer = httpx.post(
+            f"{url}/api/chat", json=request | {"stream": False}, timeout=300, trust_env=False
+        )
+        message = answer.json()["message"]
+        assert (message["thinking"].strip(), message["content"]) == ("the bread", "the boat")
+        # Ollama lists no log-probabilities for the tags, or for the blanks after them.
+        status, findings = kit.verify(release, url)
+        assert (status, findings["answers"], findings["stops"]) == (0, "passed", "passed")
+        other = save_thinker(tmp_path / "other", "<think>\nthe flour\n</think>\n\nthe ferry")
+        assert kit.verify(kit.release(other, tmp_path / "apart/out"), url)[0] == 1
 
 
 def test_a_command_that_loses_the_default_for_thinking_is_stopped(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import httpx
 import pytest
 
+import weightship
 from tests.targets.gguf import kit
 from weightship.model.model import Model
 from weightship.targets.gguf import modelfile, ollama, stand_in
@@ -87,3 +88,14 @@ def test_a_system_prompt_that_moves_to_the_last_turn_is_refused_and_named(quick,
     assert '"system"' not in modelfile.render_modelfile(MODEL, tokenizer, "chat.gguf")
     checks = ollama.check_modelfile(tmp_path / "Modelfile", LLAMA, MODEL, tokenizer, None)
     assert "Ollama Modelfile, system prompt" in [check.name for check in checks]
+
+
+@pytest.mark.parametrize("architecture", ["gemma4", "laguna", "nemotron_h"])
+def test_a_modelfile_whose_template_ollama_would_ignore_is_stopped(architecture, tmp_path):
+    """The Modelfile is written as for a Llama, and only the file tells the architecture."""
+    kit.ollama()
+    tokenizer, path = kit.bpe(), tmp_path / "Modelfile"
+    path.write_text(modelfile.render_modelfile(MODEL, tokenizer, "chat.gguf"))
+    metadata = {"general.architecture": architecture}
+    with pytest.raises(weightship.CheckFailed, match="Ollama renders a chat unlike transformers"):
+        list(ollama.check_modelfile(path, metadata, MODEL, tokenizer, None))

@@ -10,13 +10,13 @@ In order, the module finds those other models, lines up the probabilities, and j
 import math
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from weightship.checks.server.client import Reply, open_server
 from weightship.checks.server.findings import ServerFinding, Status
 from weightship.references import parent_of
-from weightship.release.answers import BASE, BLANK, SAVED, STOP, Answers, Question
+from weightship.release.answers import BASE, BLANK, SAVED, STOP, Answers, Question, token_key
 from weightship.release.destinations.disk_links import history_of
 from weightship.release.destinations.lookup import releases_around
 from weightship.release.manifest import Manifest
@@ -47,6 +47,13 @@ _EXACT_DISTANCE = 1e-4
 _CLEAR_FACTOR = 4
 _ROUNDING = 1e-5
 _DATE_TOKENS = 4
+# A tokenizer may split a tag anywhere.
+_UNLISTED_KEYS = frozenset(
+    token_key(tag[start:stop])
+    for tag in ("<think>", "</think>")
+    for stop in range(len(tag) + 1)
+    for start in range(stop + 1)
+)
 _NO_LOG_PROBABILITIES = (
     "the server gives no log-probabilities, and its text alone does not show which model it runs"
 )
@@ -81,6 +88,7 @@ def check_server(
             )
             for q in answers.questions
         ]
+    replies = list(map(_with_unlisted_tokens, answers.questions, replies))
     other_models = [*_base_model(manifest, answers), *_other_releases(release, manifest)]
     return list(_judge(answers, replies, other_models))
 
@@ -187,6 +195,29 @@ class _ServerPredictions:
         )
 
 
+def _with_unlisted_tokens(question: Question, reply: Reply) -> Reply:
+    """Fills in from the recorded reply the tokens that a server left out of its list.
+
+    Ollama leaves out the tags around a model's reasoning, and the blanks after them. Such a token
+    gets no probabilities.
+    """
+    if not (reply.unlisted and reply.probabilities):
+        return reply
+    pending, gaps = list(zip(reply.tokens, reply.probabilities, strict=True)), reply.unlisted
+    placed: list[tuple[str, dict[str, float]]] = []
+    for token in question.reply:
+        if pending and pending[0][0] == token:
+            placed.append(pending.pop(0))
+        elif gaps and token in _UNLISTED_KEYS:
+            placed.append((token, {}))
+            gaps -= 1
+        else:
+            break
+    placed += pending
+    tokens, probabilities = tuple(key for key, _ in placed), tuple(each for _, each in placed)
+    return replace(reply, tokens=tokens, probabilities=probabilities)
+
+
 def _server_predictions(answers: Answers, replies: Sequence[Reply]) -> _ServerPredictions:
     """Indexes the server's tokens and probabilities by the conversation and the tokens before them.
 
@@ -199,7 +230,8 @@ def _server_predictions(answers: Answers, replies: Sequence[Reply]) -> _ServerPr
         turns = answers.conversation[: question.turns]
         contexts = [(turns, reply.tokens[:count]) for count in range(len(reply.tokens))]
         chosen |= dict(zip(contexts, reply.tokens, strict=True))
-        probabilities |= dict(zip(contexts, reply.probabilities, strict=False))
+        given = zip(contexts, reply.probabilities, strict=False)
+        probabilities |= {context: each for context, each in given if each}
     return _ServerPredictions(chosen, probabilities, {STOP, BLANK, *answers.special})
 
 
@@ -284,7 +316,10 @@ def _check_prompts(answers: Answers, replies: Sequence[Reply]) -> ServerFinding:
         return ServerFinding(name, "not run", "the server does not count a prompt's tokens")
     off = max(abs(one - other) for one, other in zip(expected, found, strict=True))
     if off > _DATE_TOKENS * answers.is_dated:
-        why = "its chat template, system prompt or tokenizer is another"
+        why = (
+            "its chat template, system prompt, tokenizer or default for thinking (llama-server's "
+            "--reasoning) is another"
+        )
         return ServerFinding(name, "failed", f"they have {found} tokens, not {expected}: {why}")
     return ServerFinding(
         name, "passed", f"they have {found} tokens, and {expected} in transformers"

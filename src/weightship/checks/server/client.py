@@ -38,12 +38,15 @@ class Reply:
             them.
         has_stopped: Whether the model ended the answer itself, and not the limit on its length.
         prompt_tokens: The length of the prompt, or None if the server does not count it.
+        unlisted: How many tokens the server counts in the answer but does not list, other than a
+            stop token.
     """
 
     tokens: tuple[str, ...]
     probabilities: tuple[dict[str, float], ...]
     has_stopped: bool
     prompt_tokens: int | None
+    unlisted: int
 
 
 class _Token(BaseModel):
@@ -72,6 +75,7 @@ class _Usage(BaseModel):
     """The token counts of a chat completion."""
 
     prompt_tokens: int | None = None
+    completion_tokens: int | None = None
 
 
 class _Completion(BaseModel):
@@ -216,11 +220,14 @@ def _to_reply(answer: _Completion) -> Reply:
     probabilities = tuple(
         sum_by_key((token_key(top.token), _probability(top)) for top in each) for each in tops
     )
+    has_stopped = choice.finish_reason == "stop"
+    counted = (answer.usage.completion_tokens if answer.usage else None) or 0
     return Reply(
         tokens=tuple(token_key(token.token) for token in tokens),
         probabilities=probabilities if all(len(each) > 1 for each in tops) else (),
-        has_stopped=choice.finish_reason == "stop",
+        has_stopped=has_stopped,
         prompt_tokens=(answer.usage and answer.usage.prompt_tokens) or None,
+        unlisted=max(counted - has_stopped - len(tokens), 0),
     )
 
 

@@ -40,6 +40,9 @@ _OVERFLOW_HINT = (
 )
 
 _WINDOW_CHECK = "gguf attention window"
+# Cut off from its first tokens, a model magnifies rounding. On SmolLM2, float16 then cost a KL of
+# 2e-5, and a window that one layer lost at least 0.08.
+_WINDOW_SLACK = 10
 _WINDOW_HINT = (
     "Limit the model to the length at which both agree, with "
     "`config: {{max_position_embeddings: {}}}`, or remove gguf."
@@ -179,7 +182,7 @@ def _probe_short_window(job: CheckJob) -> str:
             return ""
         fault = "llama.cpp loses the model's attention window in some layers, or adds it to others"
         hint = _WINDOW_HINT.format(job.window)
-        criterion = Match(_WINDOW_CHECK, fault, hint, job.criteria["F16"].max_kl)
+        criterion = Match(_WINDOW_CHECK, fault, hint, _WINDOW_SLACK * job.criteria["F16"].max_kl)
         expected = np.load(job.short_window_logits, mmap_mode="r")
         check = check_logits(criterion, expected, model.feed(job.ids[: len(expected)]))
     return f"; with it cut to {SHORT_WINDOW} in both, {check.detail}"

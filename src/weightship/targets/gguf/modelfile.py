@@ -70,7 +70,7 @@ def describe_ollama(model: Model, tokenizer: Any) -> str | None:
         )
     has_switch = thinking_default(tokenizer) == "on"
     sentences = ["In Ollama, `think` works in version 0.24 and later."] * has_switch
-    if has_tools and _prefers_jinja(tokenizer, has_switch):
+    if has_tools and _prefers_jinja(model, tokenizer, has_switch):
         sentences.append(
             "Tools need llama-server or Ollama 0.30 or later, which runs the GGUF file's own chat "
             "template. Earlier versions refuse them."
@@ -115,11 +115,14 @@ def _template(model: Model, tokenizer: Any) -> str:
     return go_template(tokenizer, runtime_prefix(tokenizer))
 
 
-def _prefers_jinja(tokenizer: Any, has_switch: bool) -> bool:
+def _prefers_jinja(model: Model, tokenizer: Any, has_switch: bool) -> bool:
     """Tells whether Ollama 0.30 finds tools in the default Jinja, and more than the TEMPLATE has.
 
-    Ollama looks for these words in the template's source.
+    Ollama looks for these words in the template's source. For gpt-oss it has a parser of its own,
+    and so keeps the TEMPLATE.
     """
+    if model.json().get("model_type") == "gpt_oss":
+        return False
     source = tokenizer.get_chat_template()
     has_tags = "<think>" in source and "</think>" in source
     return ("tools" in source or "tool_call" in source) and (has_tags or not has_switch)
