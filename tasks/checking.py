@@ -10,6 +10,7 @@ from typing import Any
 
 from weightship.checkpoints.witness_choice import witness_checks
 from weightship.datasets.opening import open_dataset
+from weightship.model_tasks.reading import read_dataset
 from weightship.datasets.tokenizer import open_tokenizer
 from weightship.errors import InputError
 from weightship.model.libraries import torch_lock
@@ -121,8 +122,9 @@ def measure_dataset(staged: Staged, dataset: str, vocab: Vocab) -> Staged:
     is_trusted = staged.inputs.settings.trust_remote_code
     tokenizer = open_tokenizer(str(staged.folder), trust_remote_code=is_trusted)
     file, added = open_dataset(dataset), (*vocab.add_tokens, *vocab.add_special_tokens)
+    figures = measure(file, read_dataset(file, {}), tokenizer, added_tokens=added)
     # Only the file's name is recorded: release.json is shared, and a path may reveal a `${NAME}`.
-    figures = measure(file, tokenizer, added_tokens=added) | {"dataset": file.name}
+    figures["dataset"] = file.name
     return staged.with_manifest_fields(dataset=figures).with_added(
         required_checks=[dataset_check_name(dataset)]
     )

@@ -14,7 +14,7 @@ from weightship.checkpoints.training.order import Save
 from weightship.checkpoints.training.origin import Origin
 from weightship.checkpoints.training.picking import Pick, pick
 from weightship.checkpoints.witness_choice import choose_witness, witness_checks
-from weightship.datasets.conversations import read_conversations
+from weightship.model_tasks.reading import read_dataset
 from weightship.datasets.opening import open_dataset
 from weightship.errors import InputError, NotThere
 from weightship.model_tasks.registry import task_named
@@ -54,7 +54,7 @@ def check_recipe(recipe: Recipe) -> None:
     if link := latest_link(recipe):
         store_for(link).check_latest(link)
     if recipe.dataset:
-        read_conversations(open_dataset(recipe.dataset))  # Reads up to the first usable record.
+        read_dataset(open_dataset(recipe.dataset), {})  # Reads up to the first usable record.
 
 
 @step("pick-checkpoint")

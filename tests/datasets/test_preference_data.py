@@ -49,6 +49,13 @@ PAIRS = {
     "Alpaca, two outputs": {"instruction": ASK, "output": [GOOD, BAD]},
     "Orca": {"system": "", "question": ASK, **TEXTS},
     "Argilla": {"instruction": ASK, "chosen_response": GOOD, "rejected_response": BAD},
+    "LLaMA-Factory": {
+        f"{key}_messages": [
+            turn(each["role"], [{"type": "text", "value": each["content"]}]) | {"loss_weight": 1.0}
+            for each in turns
+        ]
+        for key, turns in WHOLE.items()
+    },
     "ms-swift": {"messages": [USER, CHOSEN], "rejected_response": BAD},
     "OpenAI": {
         "input": {"messages": [USER]},

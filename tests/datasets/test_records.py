@@ -9,9 +9,10 @@ import pytest
 
 from tests.inspection.looking import chat
 from weightship.datasets import records
-from weightship.datasets.conversations import BadRecord, read_conversations
+from weightship.datasets.conversations import BadRecord
 from weightship.datasets.quoting import allow_quoting
 from weightship.errors import InputError
+from weightship.model_tasks.reading import read_dataset
 from weightship.storage.files import MemoryFile
 
 RECORDS = [chat(("human", f'é{n} "}}, {{\u2028😀'), ("gpt", "\\ ]\n" * n + "b")) for n in range(5)]
@@ -22,7 +23,7 @@ TEXTS = [[turn["value"] for turn in record["conversations"]] for record in RECOR
 
 def read(content):
     content = content.encode() if isinstance(content, str) else bytes(content)
-    return list(read_conversations(MemoryFile("data", content)))
+    return list(read_dataset(MemoryFile("data", content), {}))
 
 
 def one(record):
@@ -139,7 +140,7 @@ def test_bad_lines_are_numbered_by_line(monkeypatch):
         ({"messages": [{"role": "assistant", "tool_calls": [3]}]}, "tool call with no name"),
         ({"instruction": "a"}, "missing or null text"),
         ({"instruction": "a", "output": "b", "history": [["c"]]}, "history"),
-        ({"text": "a"}, "none of the keys"),
+        ({"body": "a"}, "no text in a known layout"),
     ],
 )
 def test_a_bad_record_says_why(record, kind):
@@ -199,7 +200,7 @@ def test_alpaca_records_become_turns():
         ("[" + "{" * 100_000, "not valid JSON at line 1, column 3"),
         (FORMS["gzipped lines"][:-12], "truncated or damaged"),
         (FORMS["parquet"][:-12], "truncated or damaged"),
-        (parquet([{"text": "a"}]), "It has: text"),
+        (parquet([{"body": "a"}]), "It has: body"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
     ids=lambda value: "bytes" if isinstance(value, bytes) else value[:20],

@@ -1,4 +1,4 @@
-"""`weightship stats` measures a chat dataset in a model's tokens."""
+"""`weightship stats` measures a dataset in a model's tokens."""
 
 import os
 import sys
@@ -31,6 +31,13 @@ from weightship.cli.options import json_option
     default=True,
     help="Also measure under the model's chat template (the default, if it has one).",
 )
+@click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    metavar="USUAL=YOURS",
+    help="Read a column of another name, as in text=body. May be repeated.",
+)
 @click.option("--plot", metavar="FILE", help="Draw the histogram (.png, .svg, .pdf).")
 @click.option("--out", metavar="FILE", help="Write a row for each record: .parquet, .csv or .tsv.")
 @json_option
@@ -40,24 +47,28 @@ def command(
     dataset: str | None,
     in_file: str | None,
     tokenizer: str,
+    columns: tuple[str, ...],
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Measure a chat dataset in a model's tokens.
+    """Measure a dataset in a model's tokens.
 
-    DATASET holds ShareGPT, OpenAI, Alpaca or TRL records, or preference pairs: a JSON array, JSON
-    Lines (either may be gzipped), CSV, Parquet, or a folder that `datasets` saved. Bad records are
-    listed by number, and do not stop the run.
+    DATASET holds chats, preference pairs, plain or labelled texts, queries with documents, tagged
+    words or transcripts: a JSON array, JSON Lines (either may be gzipped), CSV, Parquet, or a
+    folder that `datasets` saved. Bad records are listed by number, and do not stop the run.
     """
     if dataset and in_file and dataset != in_file:
         raise click.UsageError("Name the dataset once: as DATASET, or with --in.")
     if not (dataset := dataset or in_file):
         raise click.UsageError("Name a dataset: as DATASET, or with --in.")
+    renames = dict(each.partition("=")[::2] for each in columns)
+    if not all(renames.values()):
+        raise click.UsageError("Write --column as USUAL=YOURS, such as --column text=body.")
     if context.find_root().info_name == "weightship":  # Not inside another program.
         _hide_torch()
     from weightship.inspection.jobs import stats
 
-    click.echo(stats(dataset, tokenizer, **options).as_output(as_json=as_json))
+    click.echo(stats(dataset, tokenizer, columns=renames, **options).as_output(as_json=as_json))
 
 
 def _hide_torch() -> None:

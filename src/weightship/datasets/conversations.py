@@ -1,4 +1,4 @@
-"""Turns records of every layout into one kind of conversation, and notes what is odd in each."""
+"""Turns chats of every layout into one kind of conversation, and notes what is odd in each."""
 
 import itertools
 from collections.abc import Iterator
@@ -16,12 +16,8 @@ from weightship.datasets.messages import (
     counted_text,
     excerpt,
 )
-from weightship.datasets.records import UnparsedRecord, read_records
+from weightship.datasets.records import UnparsedRecord
 from weightship.datasets.tools import add_call_ids, take_tools
-from weightship.errors import InputError, listed
-from weightship.storage.files import File
-
-MAX_BAD_RECORDS_FIRST = 10_000  # A file that starts with more is taken to be no dataset.
 
 T = TypeVar("T")
 
@@ -77,26 +73,6 @@ class BadRecord:
     number: int
     kind: str
     detail: str
-
-
-def read_conversations(file: File) -> Iterator[Conversation | BadRecord]:
-    """Returns an iterator over all the records of a file, each as a conversation or a bad record.
-
-    This call already reads the file up to its first usable record. So it raises InputError itself,
-    before anything is yielded, if there is none among the first `MAX_BAD_RECORDS_FIRST`.
-    """
-    records = itertools.starmap(to_conversation, read_records(file))
-    bad: list[BadRecord] = []
-    for record in itertools.islice(records, MAX_BAD_RECORDS_FIRST):
-        if isinstance(record, Conversation):
-            return itertools.chain(bad, [record], records)
-        bad.append(record)
-    reasons = [f"record {one.number}: {one.kind}; {one.detail}".rstrip("; ") for one in bad[:3]]
-    where = f" among its first {len(bad):,}" if len(bad) == MAX_BAD_RECORDS_FIRST else ""
-    raise InputError(
-        f"{file.label} has no usable record{where}.{listed(reasons)}\n"
-        "It should hold ShareGPT, OpenAI, Alpaca or TRL records."
-    )
 
 
 def to_conversation(number: int, record: Any) -> Conversation | BadRecord:

@@ -9,12 +9,12 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from weightship.datasets.conversations import BadRecord, read_conversations
+from weightship.datasets.conversations import BadRecord
 from weightship.datasets.counting import TokenCounter
-from weightship.datasets.lengths import Lengths, measure_records
+from weightship.datasets.lengths import DatasetRecord, Lengths, measure_records
 from weightship.errors import InputError, listed
 from weightship.storage.files import File
 
@@ -23,6 +23,7 @@ PERCENTILES = (50, 90, 95, 99)
 MAX_LISTED_RECORDS = 100
 MAX_LISTED_FIELDS = 100
 _PROGRESS_SECONDS = 10
+_KINDS = "sequence prompt response templated chosen rejected query document".split()
 
 # The columns of the row for each record, with their Arrow types.
 COLUMNS = {
@@ -43,6 +44,7 @@ log = logging.getLogger(__name__)
 
 def measure(
     file: File,
+    records: Iterable[DatasetRecord],
     tokenizer: Any,
     *,
     max_length: int | None = None,
@@ -56,6 +58,7 @@ def measure(
     are unusable or suspect, they give a count and the first 100 record numbers.
 
     Args:
+        records: All the records of `file`.
         max_length: The length at which training truncates, to report how much would be cut off.
         chat_template: Whether to measure under the tokenizer's chat template too, if it has one.
         added_tokens: Tokens whose uses in the records' text are counted.
@@ -63,11 +66,10 @@ def measure(
             of why it is unusable.
 
     Raises:
-        InputError: The file is damaged, has no usable record, or has no tokens in any.
+        InputError: The file is damaged, or has no tokens in any record.
     """
     counter, tally = TokenCounter(tokenizer), _Tally()
     templating = tokenizer if chat_template and tokenizer.chat_template else None
-    records = read_conversations(file)
     reported = time.monotonic()
     for record in measure_records(records, counter, templating, with_uses=bool(added_tokens)):
         tally.add(record)
@@ -106,10 +108,7 @@ class _Tally:
 
     def __init__(self) -> None:
         # How often each length occurs: exact percentiles, with no list of all lengths.
-        self._lengths: dict[str, Counter[int]] = {
-            kind: Counter()
-            for kind in ("sequence", "prompt", "response", "templated", "chosen", "rejected")
-        }
+        self._lengths: dict[str, Counter[int]] = {kind: Counter() for kind in _KINDS}
         self._tokens = self._turns = 0
         self._uncounted: Counter[str] = Counter()
         self._bad: dict[str, dict[str, Any]] = {}
@@ -129,6 +128,9 @@ class _Tally:
         self._lengths["sequence"][record.length] += 1
         self._lengths["prompt"].update(record.prompts)
         self._lengths["response"].update(record.responses)
+        if record.documents:
+            self._lengths["query"].update(record.queries)
+            self._lengths["document"].update(record.documents)
         if record.templated is not None:
             self._lengths["templated"][record.templated] += 1
         for kind, size in zip(("chosen", "rejected"), record.answers or (), strict=False):
@@ -145,7 +147,7 @@ class _Tally:
         They include totals, histograms, percentiles, the problems found, and how much truncating at
         `max_length` would cut off. At least one record must have been usable.
         """
-        sequences, prompts, responses, templated, chosen, _ = self._lengths.values()
+        sequences, prompts, responses, templated, chosen, *_ = self._lengths.values()
         edges = _bin_edges(sequences + templated)
         return {
             "sequences": sequences.total(),

@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from weightship.datasets.layouts import READ_KEYS
 from weightship.datasets.records import NoKnownColumnError, read_records
 from weightship.errors import CheckFailed, InputError, listed
 from weightship.metrics import accuracy, loss
@@ -26,6 +25,7 @@ from weightship.metrics.metric import (
 )
 from weightship.model.model import Model
 from weightship.model.vocabulary.tokenizer import has_tokenizer
+from weightship.model_tasks.reading import all_formats, check_renames, columns_to_read
 from weightship.model_tasks.registry import all_tasks
 from weightship.model_tasks.task import AnyTask
 from weightship.release.scores import Scorecard
@@ -79,25 +79,14 @@ def examples_for(
 
     `renames` is the recipe's `evaluate.columns`.
     """
-    return Examples(dataset, metric.records, _columns_to_read(renames), renames)
-
-
-def _columns_to_read(renames: Mapping[str, str]) -> tuple[str, ...]:
-    """Returns the columns of all metrics, so that another's table is unusable, and not broken."""
-    named = (each for name in renames.values() for each in (name, name.lower()))
-    return (*(name for metric in all_metrics() for name in metric.records.names), *named)
+    return Examples(dataset, metric.records, columns_to_read(renames), renames)
 
 
 def check_dataset(dataset: File, renames: Mapping[str, str]) -> None:
     """Raises InputError unless some metric can read a record, and `renames` fits the dataset."""
-    formats = list(dict.fromkeys(metric.records for metric in all_metrics()))
-    wanted = listed(each.description for each in formats)
-    if unknown := sorted(renames.keys() - {*READ_KEYS, *_columns_to_read({})}):
-        raise InputError(
-            f"evaluate.columns has the key {unknown[0]}, which no score reads.\nWrite the usual "
-            f"name first and yours second, as in {{label: category}}. A record holds:{wanted}"
-        )
-    columns, missing, is_usable = _columns_to_read(renames), set(renames.values()), False
+    check_renames(renames, "evaluate.columns")
+    formats = all_formats()
+    columns, missing, is_usable = columns_to_read(renames), set(renames.values()), False
     with contextlib.suppress(NoKnownColumnError):
         for _, record in itertools.islice(read_records(dataset, columns), MAX_RECORDS):
             if isinstance(record, dict):
@@ -110,6 +99,7 @@ def check_dataset(dataset: File, renames: Mapping[str, str]) -> None:
         raise InputError(
             f"evaluate.columns names {min(missing)}, which {dataset.label} lacks. {found}"
         )
+    wanted = listed(each.description for each in formats)
     raise InputError(
         f"{dataset.label} has no record to evaluate on. {found} A record should hold:{wanted}"
     )

@@ -37,15 +37,15 @@ def stats(
     *,
     max_length: int | None = None,
     chat_template: bool = True,
+    columns: dict[str, str] | None = None,
 ) -> pd.DataFrame:
     """Measures a dataset in tokens, and returns a table with one row for each sequence.
 
     The arguments are those of `weightship stats`. The table's `attrs` has the totals that `--json`
     prints.
     """
-    return _run_as_dataframe(
-        jobs.stats, dataset, tokenizer, max_length=max_length, chat_template=chat_template
-    )
+    options = {"max_length": max_length, "chat_template": chat_template, "columns": columns}
+    return _run_as_dataframe(jobs.stats, dataset, tokenizer, **options)
 
 
 def _run_as_dataframe(

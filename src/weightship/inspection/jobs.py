@@ -133,6 +133,7 @@ def stats(
     *,
     max_length: int | None = None,
     chat_template: bool = True,
+    columns: Mapping[str, str] | None = None,
     out: str | None = None,
     plot: str | None = None,
     may_quote: bool = True,
@@ -142,25 +143,29 @@ def stats(
     Args:
         max_length: The length at which to count what a trainer would cut off.
         chat_template: Also measures each chat under the tokenizer's template.
+        columns: The dataset's own names for columns, by their usual ones, as in `evaluate.columns`.
         out: A Parquet, CSV or TSV file to write, with a row for each sequence.
         plot: A picture to write, of the histogram of lengths.
         may_quote: Lets the report and errors show the dataset's text.
     """
     from weightship.datasets import statistics
-    from weightship.datasets.conversations import read_conversations
     from weightship.datasets.opening import open_dataset
     from weightship.datasets.quoting import allow_quoting
     from weightship.datasets.tokenizer import open_tokenizer
+    from weightship.model_tasks.reading import check_renames, read_dataset
 
+    check_renames(renames := columns or {}, "columns")
     with allow_quoting(may_quote):
         file = open_dataset(dataset)
-        read_conversations(file)  # Refuses what is no dataset before a tokenizer is fetched.
+        # This refuses what is no dataset, before a tokenizer is fetched.
+        records = read_dataset(file, renames)
         with (
             _optional_figure(plot, [file]) as figure,
             open_table(out, statistics.COLUMNS, [file]) as add,
         ):
             found = statistics.measure(
                 file,
+                records,
                 open_tokenizer(tokenizer),
                 max_length=max_length,
                 chat_template=chat_template,
@@ -216,6 +221,7 @@ class StatsConfig(Settings):
     tokenizer: ModelText
     max_length: int | None = Field(default=None, ge=1)
     chat_template: bool = True
+    columns: dict[str, str] = Field(default_factory=dict)
     out: PathText | None = None
     plot: PathText | None = None
 

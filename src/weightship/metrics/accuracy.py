@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from weightship.datasets.texts import Texts
 from weightship.metrics.batching import batched_logits, input_length
 from weightship.metrics.labels import (
     LABELS,
@@ -129,6 +130,7 @@ METRIC = Metric(
         description="a `text` and a `label`",
         columns=(_TEXTS, _SECOND_TEXTS, LABELS),
         read=_read_example,
+        texts=lambda example: Texts(example.texts),
     ),
     score=_score,
     compare=compare_by_class,

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from weightship.datasets.texts import Texts
 from weightship.metrics.batching import batched_logits, input_length
 from weightship.metrics.cells import first_value, is_text, unpack_list
 from weightship.metrics.labels import (
@@ -245,7 +246,10 @@ def _compare(own: Scorecard, baseline: Scorecard | None) -> Comparisons:
 METRIC = Metric(
     name=ENTITY_F1,
     records=RecordFormat(
-        description="`tokens`, and as many `ner_tags`", columns=(_WORDS, _TAGS), read=_read_example
+        description="`tokens`, and as many `ner_tags`",
+        columns=(_WORDS, _TAGS),
+        read=_read_example,
+        texts=lambda example: Texts((" ".join(example.words),)),
     ),
     score=_score,
     compare=_compare,

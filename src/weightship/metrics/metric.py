@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from weightship.datasets.columns import declared_classes, declared_columns
 from weightship.datasets.records import NoKnownColumnError, read_records
+from weightship.datasets.texts import Texts
 from weightship.errors import InputError
 from weightship.metrics.cells import is_text
 from weightship.metrics.paired_comparison import compare_scores
@@ -45,12 +46,14 @@ class RecordFormat(Generic[Example]):
         read: Returns a record's example, or None if the record is unusable.
         is_ignored: Tells whether a record is left out on purpose, and so does not count as
             unusable.
+        texts: Returns what `stats` counts of an example that is no chat. None if it has no text.
     """
 
     description: str
     columns: tuple[str | tuple[str, ...], ...]
     read: Callable[[Any], Example | None]
     is_ignored: Callable[[Any], bool] = lambda record: False
+    texts: Callable[[Example], Texts] | None = None
 
     @property
     def names(self) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from weightship.datasets.texts import Texts
 from weightship.metrics.batching import with_progress
 from weightship.metrics.cells import Attachment, first_attachment, open_attachment
 from weightship.metrics.metric import (
@@ -142,6 +143,7 @@ METRIC = Metric(
         description="an `audio` file and its `text`",
         columns=(_SOUNDS, _TRANSCRIPTS),
         read=_read_example,
+        texts=lambda example: Texts((example.transcript,)),
     ),
     score=_score,
     linked_files=_sound_files,

@@ -9,6 +9,7 @@ Each module here that has a `TASK` adds one, and `registry` finds them all and p
 - `text_classification`, `token_classification`, `image_classification`, `speech_recognition`: the
   models that transformers' `pipeline` runs.
 - `examples`: the texts, pictures and sound that the tasks share.
+- `reading`: reads a dataset of any task for `stats`, through the tasks' metrics.
 
 A run that is up to date imports these modules too, so they import torch and other heavy libraries
 only inside their functions.

@@ -17,13 +17,16 @@ def dataset_sections(figures: dict[str, Any]) -> Iterator[Section]:
     `figures` is what `stats --json` prints, or the copy of it in a release's manifest. Only the 50
     rarest added tokens are listed.
     """
-    lines = [
-        f"sequences: {figures['sequences']:,}",
-        f"tokens: {figures['tokens']:,}",
-        f"average turns: {figures['avg_turns']:.2f}",
-        f"average prompt length: {figures['avg_prompt_tokens']:.2f}",
-        f"average response length: {figures['avg_response_tokens']:.2f}",
-    ]
+    lengths = figures["lengths"]
+    lines = [f"sequences: {figures['sequences']:,}", f"tokens: {figures['tokens']:,}"]
+    if "prompt" in lengths or "response" in lengths:
+        lines += [
+            f"average turns: {figures['avg_turns']:.2f}",
+            f"average prompt length: {figures['avg_prompt_tokens']:.2f}",
+            f"average response length: {figures['avg_response_tokens']:.2f}",
+        ]
+    if queries := lengths.get("query"):
+        lines.append(f"queries: {queries['count']:,}, each counted with its longest document")
     # An older release's record has neither this key nor `uncounted_fields`.
     if pairs := figures.get("pairs"):
         lines.append(f"preference pairs: {pairs:,}, each as long as its longer sequence")
@@ -35,7 +38,6 @@ def dataset_sections(figures: dict[str, Any]) -> Iterator[Section]:
             f"{cut['tokens']:,} tokens ({cut['share_of_tokens']:.2%})"
         )
     yield Section(f"Dataset {figures['dataset']}", lines)
-    lengths = figures["lengths"]
     yield Section(
         "Lengths in tokens",
         columns=("of each", *lengths["sequence"]),

@@ -17,6 +17,7 @@ from weightship.datasets.opening import HELD_OUT_SPLITS, open_dataset
 from weightship.datasets.quoting import allow_quoting
 from weightship.datasets.statistics import measure
 from weightship.errors import InputError
+from weightship.model_tasks.reading import read_dataset
 
 RECORDS = [
     {"prompt": "Un café, s'il vous plaît; merci", "response": 'She said "no".\nTwice.'},
@@ -25,8 +26,13 @@ RECORDS = [
 ]
 
 
-def figures(path, **options):
-    found = measure(open_dataset(str(path)), tiny.tokenizer(), **options)
+def measured(path):
+    file = open_dataset(str(path))
+    return measure(file, read_dataset(file, {}), tiny.tokenizer())
+
+
+def figures(path):
+    found = measured(path)
     return {key: found[key] for key in ("sequences", "tokens", "lengths", "bad_records")}
 
 
@@ -93,7 +99,7 @@ def test_the_histogram_fits_short_records_beside_a_huge_one(tmp_path):
     sizes = [*range(20, 220), 100_000]
     records = [{"prompt": "a", "completion": "b" * (size - 1)} for size in sizes]
     (tmp_path / "short.json").write_text(json.dumps(records))
-    bins = measure(open_dataset(str(tmp_path / "short.json")), tiny.tokenizer())["histogram"]
+    bins = measured(tmp_path / "short.json")["histogram"]
     assert [(each["from"], each["count"]) for each in bins] == [
         *((start, 20) for start in range(20, 220, 20)),
         (220, 1),

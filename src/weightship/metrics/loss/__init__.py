@@ -2,6 +2,7 @@
 
 `scoring` runs the model; start there. `passages` finds the responses' tokens under a chat template,
 and the text that the template leaves out. `stopping` works out the chance that `generate` stops.
+`logits` runs a batch, for these and for `metrics.tool_calls`, whose shares join the scorecard.
 `comparison` compares two models whose tokenizers or templates may differ, and needs no torch.
 """
 
@@ -10,6 +11,7 @@ from typing import Any
 from weightship.datasets.conversations import Conversation, to_conversation
 from weightship.datasets.layouts import RECORD_KEYS
 from weightship.datasets.messages import ASSISTANT
+from weightship.datasets.texts import Texts
 from weightship.metrics.loss.comparison import LOSS, compare_losses
 from weightship.metrics.metric import Examples, Metric, RecordFormat, first_text
 from weightship.model.model import Model
@@ -58,6 +60,7 @@ METRIC = Metric(
         columns=("text", *_UNWANTED_IF_FALSE),
         read=_read_example,
         is_ignored=_is_unwanted,
+        texts=lambda example: Texts((example,) if isinstance(example, str) else ()),
     ),
     score=_score,
     compare=compare_losses,

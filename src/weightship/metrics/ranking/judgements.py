@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from weightship.datasets.texts import Texts
 from weightship.metrics.cells import first_value, is_text, unpack_list
 from weightship.metrics.metric import Examples, RecordFormat, UnfitError, first_text
 
@@ -110,4 +111,5 @@ RECORDS = RecordFormat(
     description="a `query` and a `document` that answers it, with no `label` but 1 or 0",
     columns=(_QUERIES, (*_POSITIVES, *_DOCUMENTS), _NEGATIVES, *_NUMBERED_NEGATIVES, _RELEVANCE),
     read=_read_example,
+    texts=lambda example: Texts((example.query,), (*example.positives, *example.negatives)),
 )
