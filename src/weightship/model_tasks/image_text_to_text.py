@@ -4,7 +4,9 @@ Such a model takes chats of text alone too, so whoever proves this task also pro
 `text_generation`.
 """
 
-from collections.abc import Sequence
+import base64
+import io
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import TYPE_CHECKING, Any
@@ -36,17 +38,31 @@ answer = processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_specia
 class PictureQuestion:
     """A question about the built-in picture, which is drawn at this size in pixels."""
 
-    text: str
     width: int
     height: int
+    text: str = "What do you see?"
 
     def __str__(self) -> str:
         return f"a picture of {self.width} by {self.height}"
 
-    def messages(self) -> list[dict[str, Any]]:
-        """Returns the question as a chat, in the form that a processor takes."""
+    def png_base64(self) -> str:
+        """Returns the picture as servers take it: a PNG file, in base64."""
+        png = io.BytesIO()
+        picture(self.width, self.height).save(png, "PNG")
+        return base64.b64encode(png.getvalue()).decode()
+
+    def inputs(self, processor: Any) -> Any:
+        """Returns the tensors that a model's `processor` makes of the question, as a chat."""
         image = {"type": "image", "image": picture(self.width, self.height)}
-        return [{"role": "user", "content": [image, {"type": "text", "text": self.text}]}]
+        messages = [{"role": "user", "content": [image, {"type": "text", "text": self.text}]}]
+        render_chat(processor, messages, add_generation_prompt=True)  # Stops a template that loops.
+        return processor.apply_chat_template(
+            messages,
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
 
 
 @dataclass(frozen=True)
@@ -62,6 +78,33 @@ class FirstToken:
     logits: "np.ndarray"
 
 
+# A processor that tiles scales a picture up first. A wide one then makes 5 tiles, and a square one
+# 17. It also shows whether the picture is cropped, padded or stretched.
+_QUESTION = PictureQuestion(448, 112)
+
+
+def prepare(runnable: Runnable, questions: Sequence[PictureQuestion]) -> list[Any]:
+    """Returns the tensors that the model's processor makes of each question."""
+    try:
+        processor = runnable.load_processor()
+    except ImportError as error:  # Many need torchvision. The first sentence names the library.
+        raise ImportError(str(error).partition(". ")[0]) from error
+    return [question.inputs(processor) for question in questions]
+
+
+def first_logits(module: Any, inputs: Mapping[str, Any]) -> "np.ndarray":
+    """Has a running model generate one token from a processor's `inputs`. Returns its logits."""
+    output = module.generate(
+        **inputs,
+        max_new_tokens=1,
+        do_sample=False,
+        num_beams=1,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return output.logits[0][0].numpy()
+
+
 def _reads_pictures(model: Model) -> bool:
     """Tells whether the model writes text, takes pixels, and has a processor to make them."""
     import inspect
@@ -75,28 +118,11 @@ def _reads_pictures(model: Model) -> bool:
 
 def _first_tokens(runnable: Runnable, questions: Sequence[PictureQuestion]) -> list[FirstToken]:
     """Has the model's processor prepare each question, and generates the reply's first token."""
-    processor, module, answers = runnable.load_processor(), runnable.load_module(), []
-    for question in questions:
-        messages = question.messages()
-        render_chat(processor, messages, add_generation_prompt=True)  # Stops a template that loops.
-        inputs = processor.apply_chat_template(
-            messages,
-            add_generation_prompt=True,
-            tokenize=True,
-            return_dict=True,
-            return_tensors="pt",
-        )
-        output = module.generate(
-            **inputs,
-            max_new_tokens=1,
-            do_sample=False,
-            num_beams=1,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        ids = tuple(inputs["input_ids"][0].tolist())
-        answers.append(FirstToken(ids, output.logits[0][0].numpy()))
-    return answers
+    prepared, module = prepare(runnable, questions), runnable.load_module()
+    return [
+        FirstToken(tuple(inputs["input_ids"][0].tolist()), first_logits(module, inputs))
+        for inputs in prepared
+    ]
 
 
 def _distance(expected: FirstToken, found: FirstToken) -> float:
@@ -113,7 +139,7 @@ TASK = ModelTask(
     needs="a vision-language model with a processor",
     suits=_reads_pictures,
     narrows=("text-generation",),
-    examples=lambda model: (PictureQuestion("What do you see?", 224, 224),),
+    examples=lambda model: (_QUESTION,),
     answer=_first_tokens,
     distance=_distance,
     check_release=text_generation.TASK.check_release,

@@ -2,7 +2,7 @@ import pytest
 import tiny
 
 from tests.targets.gguf import kit
-from weightship.targets.gguf import ollama
+from weightship.targets.gguf import ollama, ollama_pictures
 
 
 @pytest.fixture
@@ -11,6 +11,7 @@ def quick(monkeypatch):
     kit.llama_cpp()
     kit.fork_workers(monkeypatch)
     monkeypatch.setattr(ollama, "find_ollama", lambda: None)
+    monkeypatch.setattr(ollama_pictures, "find_ollama", lambda: None)
 
 
 @pytest.fixture(scope="session")

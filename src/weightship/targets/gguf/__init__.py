@@ -23,4 +23,11 @@ Checking:
 - `file_checks.py` checks each file's logits, window, stops and range, through `libllama.py`.
 - `prompts.py` and `ollama.py` check the prompts that llama-server and Ollama build.
   `servers.py` starts both, and `stand_in.py` gives Ollama tiny weights.
+
+Pictures:
+
+- `projector.py` decides whether a model gets a projector file, by `vision_families.py`. If it gets
+  none, `towers.py` refuses a trained tower.
+- `projector_weights.py` ties the file to the saved tower. `pictures.py` shows llama-server a
+  picture, whose tokens `libmtmd.py` reveals, and `ollama_pictures.py` shows it to Ollama.
 """

@@ -7,6 +7,7 @@ neither `gguf` nor transformers at the top of this module.
 import importlib
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -26,6 +27,10 @@ _MERGES = "tokenizer.ggml.merges"
 # The published GPT-2 stores its causal masks, which are no weights. The converter fails on them.
 _GPT2_MASKS = (".attn.bias", ".attn.masked_bias")
 
+# The converter knows towers by their published names, which differ so from transformers 5's.
+_MODEL_PREFIX = re.compile(r"^model\.(?=vision_tower|multi_modal_projector|visual)")
+_SIGLIP = re.compile(r"^vision_tower\.(?=embeddings|encoder|post_layernorm|head)")
+
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 # llama.cpp's names for pre-tokenizers. The key is the rules that split text, and whether a word
@@ -40,6 +45,21 @@ _PRE_TOKENIZERS = {
 
 
 @dataclass(frozen=True)
+class ProjectorJob:
+    """What the converter needs in order to write a projector file.
+
+    Attributes:
+        path: The file to write.
+        name: The release's name.
+        settings: The image processor's settings, in place of those in the model's files.
+    """
+
+    path: Path
+    name: str
+    settings: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
 class ConversionJob:
     """What the worker process needs in order to convert one model.
 
@@ -50,6 +70,7 @@ class ConversionJob:
         metadata: GGUF entries that replace the converter's own.
         trust_remote_code: Whether the converter may see the model's Python files.
         scratch: An empty folder.
+        projector: The projector file to write too, for a vision model.
     """
 
     converter: Path
@@ -58,6 +79,7 @@ class ConversionJob:
     metadata: Mapping[str, Value]
     trust_remote_code: bool
     scratch: Path
+    projector: ProjectorJob | None = None
 
 
 def convert(job: ConversionJob) -> None:
@@ -80,6 +102,8 @@ def convert(job: ConversionJob) -> None:
     try:
         for file_type, path in job.outputs.items():
             _convert_file(folder, file_type, path, job.metadata)
+        if job.projector:
+            _convert_projector(folder, job.projector)
     except Error:
         raise
     except Exception as error:
@@ -139,6 +163,7 @@ def _convert_file(folder: Path, file_type: str, path: Path, metadata: Mapping[st
         draft = path.with_name("draft.gguf")
         model_class = conversion.get_model_class(architecture)
         model = model_class(folder, gguf.LlamaFileType[f"MOSTLY_{file_type}"], draft)
+        model = getattr(model, "impl", model)  # Mistral 3's class hands its work to another.
         # For GPT-2, the converter reads a key that transformers has dropped.
         if "n_positions" in model.hparams:
             model.hparams.setdefault("n_ctx", model.hparams["n_positions"])
@@ -154,6 +179,36 @@ def _convert_file(folder: Path, file_type: str, path: Path, metadata: Mapping[st
         _stream_unchanged_tensors(model)
         model.write()
     draft.rename(path)
+
+
+def _convert_projector(folder: Path, job: ProjectorJob) -> None:
+    """Converts the vision tower and projector of the model in `folder` to an F16 file."""
+    import gguf
+    import torch
+
+    conversion = importlib.import_module("conversion")
+    settings = conversion.ModelBase.load_hparams(folder, False)
+    original: Any = conversion.get_model_class(settings["architectures"][0], mmproj=True)
+
+    class Projector(original):
+        """The converter's class for the model, with another choice of tensors."""
+
+        @classmethod
+        def filter_tensors(cls, item: tuple[str, Any]) -> Any:
+            """Gives a tensor its published name, and keeps the embedding of Pixtral's row break."""
+            name, load = item
+            if hasattr(cls, "img_break_tok_id") and name.endswith("embed_tokens.weight"):
+                return "model.embed_tokens.weight", load
+            name = _MODEL_PREFIX.sub("", name)
+            return super().filter_tensors((_SIGLIP.sub(r"\g<0>vision_model.", name), load))
+
+    with torch.inference_mode():
+        draft = job.path.with_name("draft.gguf")
+        model = Projector(folder, gguf.LlamaFileType.MOSTLY_F16, draft, model_name=job.name)
+        model.preprocessor_config = job.settings
+        _stream_unchanged_tensors(model)
+        model.write()
+    draft.rename(job.path)
 
 
 def _override_metadata(writer: Any, metadata: Mapping[str, Value]) -> None:

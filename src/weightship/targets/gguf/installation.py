@@ -64,6 +64,12 @@ class LlamaCpp:
         """The path of llama-quantize."""
         return self.programs / "llama-quantize"
 
+    @property
+    def mtmd_header(self) -> Path:
+        """The path of mtmd.h, which lies beside llama.h once installed, and apart in a checkout."""
+        installed = self.header.with_name("mtmd.h")
+        return installed if installed.exists() else self.header.parents[1] / "tools/mtmd/mtmd.h"
+
     def library(self, name: str) -> Path:
         """Returns the path of a shared library, such as libllama.so for "llama"."""
         return self.libraries / f"lib{name}{_LIBRARY_SUFFIX}"

@@ -22,12 +22,12 @@ _BATCH = 128
 _FLOAT32, _NO_FLASH_ATTENTION, _LOG_ERROR = 0, 0, 4
 _FIELD_TYPES = {
     r".*\*.*|.*callback": c_void_p,
-    r"enum \w+|u?int32_t": c_int32,
+    r"enum \w+|u?int32_t|int": c_int32,
     "bool": c_bool,
     "float": c_float,
     "size_t": c_size_t,
 }
-_Logger = ctypes.CFUNCTYPE(None, c_int32, c_char_p, c_void_p)
+Logger = ctypes.CFUNCTYPE(None, c_int32, c_char_p, c_void_p)
 _Observer = ctypes.CFUNCTYPE(c_bool, c_void_p, c_bool, c_void_p)
 # The operations that take float16. Each gives a contiguous tensor of float32.
 _PRODUCTS = (b"MUL_MAT", b"MUL_MAT_ID", b"FLASH_ATTN_EXT")
@@ -45,6 +45,7 @@ class LoadedModel:
     """A GGUF file that is loaded in llama.cpp, with the cache of the tokens it has been fed.
 
     Attributes:
+        handle: llama.cpp's pointer to the model.
         vocab_size: The number of tokens in its vocabulary.
         context_length: The most tokens that servers give it.
         window: The length of the sliding window or of the chunks that llama.cpp uses, or None.
@@ -54,6 +55,7 @@ class LoadedModel:
 
     def __init__(self, library: Any, model: int, context: int, overflows: list[str]) -> None:
         self._library, self._context, self.overflows = library, context, overflows
+        self.handle = model
         self._vocabulary = library.llama_model_get_vocab(model)
         self.vocab_size: int = library.llama_vocab_n_tokens(self._vocabulary)
         self.context_length: int = library.llama_model_n_ctx_train(model)
@@ -129,7 +131,7 @@ def load_model(
             overflows.append(library.ggml_get_name(tensor).decode(errors="replace"))
         return not overflows
 
-    @_Logger
+    @Logger
     def log(level: int, text: bytes, _: object) -> None:
         """Keeps llama.cpp's error messages, and drops the rest of its log."""
         if level == _LOG_ERROR:
@@ -197,9 +199,8 @@ def _load_library(llama_cpp: LlamaCpp, with_blas: bool) -> Any:
 
     It also starts ggml's backends, keeping only the CPU's and, if `with_blas`, BLAS.
     """
-    header = re.sub(r"//.*", "", llama_cpp.header.read_text("utf-8"))
     model, context, batch = (
-        _parse_struct(header, f"llama_{name}")
+        parse_struct(llama_cpp.header, f"llama_{name}")
         for name in ("model_params", "context_params", "batch")
     )
     signatures: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
@@ -229,9 +230,7 @@ def _load_library(llama_cpp: LlamaCpp, with_blas: bool) -> Any:
         "llama_get_logits_ith": (ctypes.POINTER(c_float), c_void_p, c_int32),
     }
     library = ctypes.CDLL(str(llama_cpp.library("llama")))
-    for name, (result, *arguments) in signatures.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
+    declare(library, signatures)
     if not library.ggml_backend_reg_count():
         library.ggml_backend_load_all_from_path(bytes(llama_cpp.programs))
     kept = (b"CPU", b"BLAS") if with_blas else (b"CPU",)  # A GPU rounds in its own way.
@@ -242,13 +241,21 @@ def _load_library(llama_cpp: LlamaCpp, with_blas: bool) -> Any:
     return library
 
 
-def _parse_struct(header: str, name: str) -> type[ctypes.Structure]:
-    """Returns a ctypes class for the C struct `name`, as the text of llama.h declares it.
+def declare(library: Any, signatures: Mapping[str, tuple[Any, ...]]) -> None:
+    """Gives ctypes the type of each named function's result, and then those of its arguments."""
+    for name, (result, *arguments) in signatures.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+
+
+def parse_struct(header: Path, name: str) -> type[ctypes.Structure]:
+    """Returns a ctypes class for the C struct `name`, as a header such as llama.h declares it.
 
     The fields change from one build to the next, so they cannot be listed here. Raises Error if the
     struct is missing, or has a field of an unknown type.
     """
-    body = re.search(rf"struct {name} {{(.*?)}}", header, re.DOTALL)
+    source = re.sub(r"//.*", "", header.read_text("utf-8"))
+    body = re.search(rf"struct {name} {{(.*?)}}", source, re.DOTALL)
     fields = []
     for kind, field in re.findall(r"\s*([^;]+?)\s*\b(\w+);", body[1] if body else ""):
         kind = " ".join(kind.split())

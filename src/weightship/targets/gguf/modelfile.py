@@ -19,6 +19,8 @@ Parameter = tuple[str, str | int | float]
 
 # Starts of `model_type`. Ollama renders these models' chats in code that no Modelfile switches off.
 _BUILT_IN_RENDERERS = ("gemma4", "laguna", "nemotron_h")
+# Its own engine wants their vision tower in the same file, and its llama.cpp aborts on them.
+_CRASHING = ("qwen3_vl", "qwen3_vl_moe")
 # Left to the Jinja, Ollama would think in every request that does not say otherwise. A Modelfile
 # that names a parser keeps its TEMPLATE in every version, and this parser changes nothing.
 _KEEP_TEMPLATE = "PARSER passthrough"
@@ -110,6 +112,8 @@ def _template(model: Model, tokenizer: Any) -> str:
         raise NoEqualTemplate(
             f"Ollama gives every {family} model a prompt of its own, whatever the template"
         )
+    if family in _CRASHING:
+        raise NoEqualTemplate(f"Ollama 0.24 crashes on a {family} model from llama.cpp's converter")
     if not has_chat_template(tokenizer):
         return "{{ .Prompt }}"
     return go_template(tokenizer, runtime_prefix(tokenizer))

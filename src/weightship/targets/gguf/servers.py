@@ -21,7 +21,12 @@ _FRUGAL_OPTIONS = "--offline --no-warmup --no-repack --device none --fit off --p
 
 @contextlib.contextmanager
 def llama_server(
-    llama_cpp: LlamaCpp, path: Path, *options: str | Path, context: int = 256, threads: int = 1
+    llama_cpp: LlamaCpp,
+    path: Path,
+    *options: str | Path,
+    context: int = 256,
+    threads: int = 1,
+    settings: Mapping[str, str] | None = None,
 ) -> Iterator[httpx.Client]:
     """Starts llama-server on the GGUF file `path`, and yields a client of it.
 
@@ -31,8 +36,10 @@ def llama_server(
     Args:
         options: Further words of the command, such as `--embeddings`, or `--mmproj` and a file.
         context: The most tokens that a request may compute. Tokenizing and templates have no limit.
+        settings: Further environment variables.
     """
     environment = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_")}
+    environment |= settings or {}
     sizes = ("--ctx-size", str(context), "--threads", str(threads))
     # A socket's path has at most about 100 bytes.
     parent = None if len(tempfile.gettempdirb()) < 64 else "/tmp"

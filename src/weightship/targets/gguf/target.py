@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from weightship.changes import Change, remark
 from weightship.checks.logits import kl_limit_requirement
@@ -41,9 +41,6 @@ from weightship.targets.target import (
     worker_threads,
 )
 
-if TYPE_CHECKING:
-    from weightship.model.model import Model
-
 _KINDS: tuple[Kind, ...] = (chat,)
 # The converter writes these. F16 is always made, since the other files are checked against it.
 _CONVERTED = ("F16", "BF16")
@@ -61,6 +58,7 @@ _BITS_PER_WEIGHT = {
 }
 _SPARE_BYTES = 64 << 20
 _SERVER = "llama-server"
+_PROJECTOR = "mmproj-{name}-F16.gguf"
 
 _log = logging.getLogger(__name__)
 
@@ -105,29 +103,34 @@ class GgufTarget(Target):
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
         """Returns sentences on which GGUF files will be written and how to use them.
 
-        Raises InputError if llama.cpp is missing or cannot convert and run the planned model, or if
-        `plan` is None because the recipe has no checkpoint.
+        Raises InputError if llama.cpp is missing or cannot convert and run the planned model, if a
+        trained tower would be lost, or if `plan` is None because the recipe has no checkpoint.
         """
         from weightship.targets.gguf.architectures import require_supported
+        from weightship.targets.gguf.projector import check_nothing_lost, describe_towers
 
         if plan is None:
             raise InputError("gguf needs a checkpoint.")
         if plan.release.adapters:
             raise InputError("gguf needs a merged model; remove lora.merge: false.")
-        notes = _kind_of(task_of(plan)).describe(plan.release.model, self.settings)
+        model, task = plan.release.model, task_of(plan)
+        notes = _kind_of(task).describe(model, self.settings)
         require_supported(plan, *require_llama_cpp())
-        return (self._description(plan.release.model), *notes)
+        check_nothing_lost(plan, task)
+        return (self._description(), *describe_towers(model, task), *notes)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
         """Writes a GGUF file of each type in `gguf.types` into `folder`, and an Ollama Modelfile.
 
         The saved `model` is converted to F16, from which the quantised types are made. An F16 file
         that the recipe does not list is marked for removal after the check. The Modelfile names the
-        first listed type, and is left out if Ollama cannot serve the model. Returns the files'
-        hashes.
+        first listed type, and is left out if Ollama cannot serve the model. A vision model also
+        gets a projector file. Returns the files' hashes.
         """
-        from weightship.targets.gguf.converter import ConversionJob, convert
+        from weightship.targets.gguf.converter import ConversionJob, ProjectorJob, convert
         from weightship.targets.gguf.file_checks import require_finite_weights
+        from weightship.targets.gguf.ollama_pictures import with_projector
+        from weightship.targets.gguf.projector import describe_towers, family_of
         from weightship.targets.gguf.quantising import quantise
 
         assert model is not None
@@ -136,6 +139,10 @@ class GgufTarget(Target):
         self._require_free_space(model, folder.parent)
         folder.mkdir()
         kind, tokenizer = _kind_of(model.task), tokenizer_of(model.planned)
+        family, projector = family_of(model.planned, model.task), None
+        if family:
+            path = folder / _PROJECTOR.format(name=serving_name(model.name))
+            projector = ProjectorJob(path, model.name, family.converter_settings())
         _log.info("Converting to GGUF")
         with tempfile.TemporaryDirectory(prefix="weightship-") as scratch:
             job = ConversionJob(
@@ -145,6 +152,7 @@ class GgufTarget(Target):
                 metadata=kind.metadata(model.planned, tokenizer, model.name),
                 trust_remote_code=model.planned.trust_remote_code,
                 scratch=Path(scratch),
+                projector=projector,
             )
             run_isolated(convert, job)
         require_finite_weights(paths["F16"])
@@ -153,15 +161,21 @@ class GgufTarget(Target):
         files = {
             paths[t].name: records.get(t) or sync_and_hash(paths[t]) for t in self.settings.types
         }
+        if projector:
+            require_finite_weights(projector.path)
+            files[projector.path.name] = sync_and_hash(projector.path)
         modelfile = kind.modelfile(model.planned, tokenizer, paths[self.settings.types[0]].name)
+        if modelfile and family and projector:
+            modelfile = with_projector(modelfile, family, projector.path.name)
         files |= _write_modelfile(modelfile, folder) if modelfile else {}
         options = kind.server_options(model.planned, tokenizer)
+        options += family.server_options() if family else ()
         with torch_lock():
             notes = kind.describe(model.planned, self.settings)
         return Written(
             files,
             identity=digest_of({name: record.sha256 for name, record in files.items()}),
-            changes=(self._description(model.planned), *notes),
+            changes=(self._description(), *describe_towers(model.planned, model.task), *notes),
             serve_options={_SERVER: options} if options else {},
             scaffolding=() if "F16" in self.settings.types else (paths["F16"].name,),
         )
@@ -177,7 +191,8 @@ class GgufTarget(Target):
         llama_cpp, paths = require_llama_cpp()[1], _find_files(folder, self._types)
         ties = run_isolated(check_ties, llama_cpp, paths) if len(paths) > 1 else []
         files = GgufFiles(llama_cpp, folder, paths, self.settings)
-        return (*_kind_of(reference.task).check(files, reference), *ties)
+        checks = _kind_of(reference.task).check(files, reference)
+        return (*checks, *_check_towers(files, reference), *ties)
 
     def replies(self, folder: Path, prompts: Sequence[list[int]], stops: list[int]) -> Replies:
         """Returns each released GGUF file's likeliest next tokens after the tokenized `prompts`.
@@ -195,8 +210,12 @@ class GgufTarget(Target):
         """Returns a llama-server command per GGUF file, and `ollama create` for a Modelfile."""
         llama_cpp, alias = find_llama_cpp(), serving_name(name)
         server = _command_name(_SERVER, llama_cpp.server if llama_cpp else None)
-        models = (file for file in files if file.endswith(".gguf"))
-        commands = [[server, "--model", f"{folder}/{model}", "--alias", alias] for model in models]
+        projector = _PROJECTOR.format(name=alias)
+        models = (file for file in files if file.endswith(".gguf") and file != projector)
+        vision = ["--mmproj", f"{folder}/{projector}"] if projector in files else []
+        commands = [
+            [server, "--model", f"{folder}/{model}", *vision, "--alias", alias] for model in models
+        ]
         if "Modelfile" in files:
             ollama = _command_name("ollama", find_ollama())
             commands.append([ollama, "create", alias, "--file", f"{folder}/Modelfile"])
@@ -207,10 +226,9 @@ class GgufTarget(Target):
         """The GGUF types to write: F16, which the checks need, then the rest of `gguf.types`."""
         return tuple(dict.fromkeys(("F16", *self.settings.types)))
 
-    def _description(self, model: "Model") -> Change:
+    def _description(self) -> Change:
         """Returns a sentence on which GGUF files `gguf/` holds, for the release's changes."""
-        part = " of the text model alone" if "text_config" in model.json() else ""
-        return remark(f"`gguf/` has GGUF files{part}: {', '.join(self.settings.types)}.")
+        return remark(f"`gguf/` has GGUF files: {', '.join(self.settings.types)}.")
 
     def _require_free_space(self, model: SavedModel, folder: Path) -> None:
         """Raises InputError if `folder`'s disk has less room than the GGUF files may need.
@@ -230,6 +248,25 @@ class GgufTarget(Target):
             )
 
 
+def _check_towers(files: GgufFiles, reference: Reference) -> list[Check]:
+    """Checks a vision model's projector file, and that no trained tower is left out of GGUF."""
+    from weightship.targets.gguf.ollama_pictures import check_picture_in_ollama
+    from weightship.targets.gguf.pictures import check_picture
+    from weightship.targets.gguf.projector import check_nothing_lost, family_of, projector_tensors
+    from weightship.targets.gguf.projector_weights import check_projector_weights
+
+    model, task = reference.model, reference.task
+    checks = check_nothing_lost(reference.plan, task)
+    if family := family_of(model, task):
+        name = files.paths["F16"].name.removesuffix("-F16.gguf")
+        path = files.folder / _PROJECTOR.format(name=name)
+        options = _kind_of(task).server_options(model, family.tokenizer) + family.server_options()
+        checks.append(check_projector_weights(path, projector_tensors(model)))
+        checks += check_picture(files, path, family, reference, options)
+        checks += check_picture_in_ollama(files, path, family)
+    return checks
+
+
 def _command_name(name: str, installed: Path | None) -> str:
     """Returns how to call a program: by `name` if that is on PATH, else by its `installed` path.
 
@@ -239,8 +276,12 @@ def _command_name(name: str, installed: Path | None) -> str:
 
 
 def _find_files(folder: Path, types: tuple[str, ...]) -> dict[str, Path]:
-    """Returns the path in `folder` of the GGUF file of each type."""
-    return {file_type: next(folder.glob(f"*-{file_type}.gguf")) for file_type in types}
+    """Returns the path in `folder` of the model's GGUF file of each type."""
+    # A projector file has the F16 file's name after a prefix.
+    return {
+        file_type: min(folder.glob(f"*-{file_type}.gguf"), key=lambda path: len(path.name))
+        for file_type in types
+    }
 
 
 def _kind_of(task: AnyTask | None) -> Kind:

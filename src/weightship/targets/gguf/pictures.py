@@ -1,0 +1,232 @@
+"""Checks that llama-server, with the projector file, answers about a picture like the saved model.
+
+The prompt comes first: the picture must get as many tokens as the processor gives it, among the
+same words. llama.cpp sets other blanks around a picture than some processors do, and nothing in the
+files changes that. So the check reports those, and runs the saved model on llama.cpp's own ids.
+
+The picture has a size that neither side resizes, so that the answers can be compared closely. What
+llama.cpp does with other sizes is reported apart.
+"""
+
+import inspect
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import httpx
+import numpy as np
+
+from weightship.checks.logits import Match, check_logits
+from weightship.checks.task_answers import CannotAnswer, ask
+from weightship.errors import CheckFailed
+from weightship.inference.clients import Runnable, runnable_release
+from weightship.model.libraries import torch_lock
+from weightship.model_tasks import image_text_to_text
+from weightship.model_tasks.examples import picture
+from weightship.model_tasks.image_text_to_text import PictureQuestion
+from weightship.processes.isolated import run_isolated
+from weightship.release.manifest import Check, not_run, passed
+from weightship.targets.gguf.kind import GgufFiles
+from weightship.targets.gguf.libmtmd import MARKER, Tokens, tokenize_with_picture
+from weightship.targets.gguf.prompts import first_difference
+from weightship.targets.gguf.servers import llama_server
+from weightship.targets.gguf.vision_families import Family
+from weightship.targets.target import Reference, worker_threads
+
+_TOKENS_CHECK = "gguf picture tokens"
+_TEXT_ONLY_HINT = (
+    "If the vision tower was not trained, task: text-generation exports the text alone."
+)
+_MATCH = Match(
+    "gguf picture in llama-server",
+    "With the projector file, llama-server does not answer about a picture like the saved model",
+    f"llama.cpp may lack a setting of the vision tower or the processor. {_TEXT_ONLY_HINT}",
+    # Looser than for text: a tower rounds to float16 here and there, and an overview is resized.
+    max_kl=1e-3,
+)
+_PREPARING = replace(image_text_to_text.TASK, answer=image_text_to_text.prepare)
+_TOP_TOKENS = 1000
+# Widths and heights of what people send: a thumbnail, a screenshot and a photo.
+_USUAL_SIZES = ((200, 150), (1280, 720), (1800, 2400))
+ROOM_FOR_TEXT = 2048
+# These keep the arithmetic in float32, as for the text model's logits.
+_EXACT_OPTIONS = "--flash-attn off --cache-type-k f32 --cache-type-v f32".split()
+# A tower uses BLAS only when told to, and is many times slower without.
+_ENVIRONMENT = {"MTMD_BACKEND_DEVICE": "BLAS", "LLAMA_MEDIA_MARKER": MARKER}
+ANSWER_SECONDS = 3 * 3600
+
+_log = logging.getLogger(__name__)
+
+
+def check_picture(
+    files: GgufFiles, projector: Path, family: Family, reference: Reference, options: Sequence[str]
+) -> list[Check]:
+    """Sends a picture to llama-server, and checks the prompt's tokens and the reply's first token.
+
+    `options` are those of the printed command. A difference raises CheckFailed, except for those
+    that are built into llama.cpp, each of which becomes a "not run" check.
+    """
+    with torch_lock():
+        size = family.native_size()
+        pixels = family.prepare(picture(*size))
+        counts = [family.tokens_for(*each) for each in _USUAL_SIZES]
+    question, placeholders = PictureQuestion(*size), family.placeholders(pixels)
+    _log.info("Showing llama-server %s", question)
+    llama_cpp, model, request = files.llama_cpp, files.paths["F16"], _request(question, family)
+    with llama_server(
+        llama_cpp,
+        model,
+        "--mmproj",
+        projector,
+        *options,
+        *_EXACT_OPTIONS,
+        context=len(placeholders) + ROOM_FOR_TEXT,
+        threads=worker_threads(),
+        settings=_ENVIRONMENT,
+    ) as server:
+        prompt = _post(server, "/apply-template", request)["prompt"]
+        tokens, *usual_tokens = run_isolated(
+            tokenize_with_picture,
+            llama_cpp,
+            model,
+            projector,
+            prompt,
+            (size, *_USUAL_SIZES),
+            options,
+        )
+        ids = _fill_in(tokens, placeholders, question)
+        reply = _post(server, "/v1/chat/completions", request)
+    if (count := reply["usage"]["prompt_tokens"]) != len(ids):
+        raise CheckFailed(
+            f"llama-server reads {count} tokens for {question}, where {len(ids)} are expected."
+        )
+    with torch_lock(), runnable_release(reference.saved(), reference.folder) as saved:
+        checks = list(_check_prompt(saved, family, question, ids, len(placeholders)))
+        expected = _first_logits(saved, ids, pixels, family.config.image_token_id)
+    return [*checks, _check_reply(reply, expected), _other_sizes(family, counts, usual_tokens)]
+
+
+def _request(question: PictureQuestion, family: Family) -> dict[str, Any]:
+    """Returns the body of an OpenAI chat request, for the probabilities of the first token."""
+    url = f"data:image/png;base64,{question.png_base64()}"
+    parts = [{"type": "image_url", "image_url": {"url": url}}]
+    # The server gives no probabilities with half a character. The bias does not change them.
+    letter = family.tokenizer.encode("a", add_special_tokens=False)[-1]
+    return {
+        "messages": [
+            {"role": "user", "content": [*parts, {"type": "text", "text": question.text}]}
+        ],
+        "max_tokens": 1,
+        "temperature": 0,
+        "logit_bias": {str(letter): 1e4},
+        "logprobs": True,
+        "top_logprobs": _TOP_TOKENS,
+    }
+
+
+def _post(server: httpx.Client, path: str, request: dict[str, Any]) -> Any:
+    """Returns llama-server's answer to a request with a picture, or raises CheckFailed."""
+    try:
+        answer = server.post(path, json=request, timeout=ANSWER_SECONDS)
+    except httpx.TransportError as error:
+        reason = f"it stopped, or gave no answer ({type(error).__name__})"
+    else:
+        if answer.is_success:
+            return answer.json()
+        reason = answer.text[:300]
+    raise CheckFailed(f"llama-server fails on a chat with a picture: {reason}\n{_TEXT_ONLY_HINT}")
+
+
+def _fill_in(tokens: Tokens, placeholders: Sequence[int], question: PictureQuestion) -> list[int]:
+    """Returns llama.cpp's prompt as the saved model reads it, with the picture's placeholders.
+
+    Raises CheckFailed if llama.cpp gives the picture another number of tokens.
+    """
+    if tokens.count(None) != len(placeholders):
+        raise CheckFailed(
+            f"llama.cpp gives {question} {tokens.count(None)} tokens, and the image processor "
+            f"gives it {len(placeholders)}.\n{_TEXT_ONLY_HINT}"
+        )
+    remaining = iter(placeholders)
+    return [next(remaining) if token is None else token for token in tokens]
+
+
+def _check_prompt(
+    saved: Runnable, family: Family, question: PictureQuestion, ids: list[int], in_picture: int
+) -> Iterator[Check]:
+    """Checks llama-server's prompt `ids` against the processor's, which may differ only in blanks.
+
+    If they do differ so, or the processor does not run, a "not run" check follows the passed one.
+    """
+    read = f"llama-server reads {len(ids)} tokens for {question}"
+    counted = passed(_TOKENS_CHECK, f"{read}; {in_picture} are the picture's, as in transformers")
+    around = f"{_TOKENS_CHECK}, text around"
+    try:
+        (inputs,) = ask(_PREPARING, saved, [question])
+    except CannotAnswer as error:
+        yield from (counted, not_run(around, f"the model's processor does not run: {error}"))
+        return
+    expected = inputs["input_ids"][0].tolist()
+    if expected == ids:
+        yield passed(_TOKENS_CHECK, f"{read}, with the same ids as the processor gives")
+        return
+    tokenizer = family.tokenizer
+    wanted, got = (
+        _tokens_from(tokenizer, each, first_difference(expected, ids)) for each in (expected, ids)
+    )
+    difference = f"the processor gives {len(expected)}, with {wanted} where llama.cpp has {got}"
+    if len({"".join(tokenizer.decode(each).split()) for each in (expected, ids)}) > 1:
+        raise CheckFailed(f"{read}, but {difference}.\n{_TEXT_ONLY_HINT}")
+    yield counted
+    yield not_run(
+        around, f"llama.cpp sets other blanks. It reads {len(ids)} tokens, and {difference}"
+    )
+
+
+def _tokens_from(tokenizer: Any, ids: Sequence[int], position: int) -> list[str]:
+    """Returns the text of a few tokens around `position`, with each repetition left out."""
+    distinct = (index for index, _ in itertools.groupby(ids[max(position - 1, 0) :]))
+    return [tokenizer.decode([index]) for index in itertools.islice(distinct, 4)]
+
+
+def _first_logits(saved: Runnable, ids: list[int], pixels: Any, image_id: int) -> np.ndarray:
+    """Runs the saved model on a prompt and its prepared picture, and returns the next logits."""
+    import torch
+
+    def answer(saved: Runnable, _: object) -> list[Any]:
+        """Gives the model those of a processor's usual outputs that it takes."""
+        module, prompt = saved.load_module(), torch.tensor([ids])
+        in_picture = (prompt == image_id).long()
+        inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt), **pixels}
+        inputs |= {"token_type_ids": in_picture, "mm_token_type_ids": in_picture}
+        taken = inspect.signature(module.forward).parameters
+        inputs = {name: value for name, value in inputs.items() if name in taken}
+        return [image_text_to_text.first_logits(module, inputs)]
+
+    return ask(replace(image_text_to_text.TASK, answer=answer), saved, [ids])[0]
+
+
+def _check_reply(reply: Any, expected: np.ndarray) -> Check:
+    """Checks the probabilities of the server's likeliest first tokens against `expected` logits."""
+    top = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+    found = np.array([each["logprob"] for each in top], np.float64)
+    wanted = expected[[each["id"] for each in top]]
+    return check_logits(_MATCH, [wanted], [found])
+
+
+def _other_sizes(family: Family, counts: Sequence[int], prompts: Sequence[Tokens]) -> Check:
+    """Returns a "not run" check that says how llama.cpp treats pictures of the usual sizes.
+
+    `counts` are the tokens that the processor gives them, and `prompts` are llama.cpp's.
+    """
+    unequal = [
+        f"{found} tokens for {width} by {height} (the processor: {count})"
+        for (width, height), count, prompt in zip(_USUAL_SIZES, counts, prompts, strict=True)
+        if (found := prompt.count(None)) != count
+    ]
+    tokens = ", ".join(unequal) or f"as many tokens as the processor for {len(counts)} usual sizes"
+    why = f"llama.cpp resizes with its own filter, and {family.resizing}. It gives {tokens}"
+    return not_run("gguf pictures of other sizes", why)

@@ -1,0 +1,75 @@
+"""Checks that a projector file holds the saved model's vision tower, value for value.
+
+A light adapter moves an answer less than float16 does, so no bound on answers shows that it is
+missing. The converter renames, splits and reorders tensors, in its own way for each family. This
+check needs none of that knowledge: it compares checksums that ignore the order of the values, and
+that add up over the parts of a split tensor. The order is proven by running a picture.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from weightship.checkpoints.formats.gguf_file import Header, read_header
+from weightship.errors import CheckFailed, listed
+from weightship.release.manifest import Check, passed
+from weightship.storage.files import LocalFile
+from weightship.targets.gguf.quantising import slab_starts
+from weightship.tensors.lazy import Tensor, tile_bounds
+from weightship.tensors.views import cast
+
+_MOST_PARTS = 3  # Of a fused q, k and v. The converter writes them in a row.
+_DTYPES = {"F16": np.float16, "F32": np.float32}
+# A random number for each float16. The sum of those of a tensor's values is its checksum.
+_CODES = np.random.default_rng(0).integers(1 << 32, size=1 << 16, dtype=np.uint32)
+
+
+def check_projector_weights(path: Path, tensors: Mapping[str, Tensor]) -> Check:
+    """Checks that the projector file has the values of each of `tensors`, rounded to float16.
+
+    Raises CheckFailed with the names of those that it lacks.
+    """
+    header = read_header(LocalFile(path))
+    sums = (_checksum(_written_values(header, name)) for name in header.tensors)
+    totals = list(itertools.accumulate(sums, initial=0))
+    held = {
+        later - earlier
+        for parts in range(1, _MOST_PARTS + 1)
+        for earlier, later in zip(totals, totals[parts:], strict=False)
+    }
+
+    def is_held(tensor: Tensor) -> bool:
+        """Tells whether the file has the values. Gemma's norm adds 1 to its own, as it runs."""
+        offsets = (0, 1) if len(tensor.shape) == 1 else (0,)
+        return any(_checksum(each + n for each in _saved_values(tensor)) in held for n in offsets)
+
+    if lacking := [name for name, tensor in tensors.items() if not is_held(tensor)]:
+        raise CheckFailed(
+            f"{path.name} does not hold these tensors of the saved model:{listed(lacking)}"
+        )
+    detail = f"all {len(tensors)} tensors of the vision tower and projector have the saved values"
+    return passed("gguf projector weights", f"{detail}, in float16")
+
+
+@np.errstate(over="ignore")
+def _checksum(parts: Iterable[np.ndarray]) -> int:
+    """Returns a number that depends on each value, rounded to float16, and not on the order."""
+    # Adding zero makes -0.0 and 0.0 the same.
+    rounded = ((part.astype(np.float16) + np.float16(0)).view(np.uint16) for part in parts)
+    return sum(int(_CODES[bits].sum(dtype=np.uint64)) for bits in rounded)
+
+
+def _written_values(header: Header, name: str) -> Iterator[np.ndarray]:
+    """Yields the values of a tensor in the projector file, a few rows at a time."""
+    tensor = header.tensors[name]
+    starts = slab_starts(tensor)
+    for first in starts:
+        yield np.frombuffer(header.read_rows(name, first, starts.step), _DTYPES[tensor.type])
+
+
+def _saved_values(tensor: Tensor) -> Iterator[np.ndarray]:
+    """Yields the values of a saved tensor in float32, a tile at a time."""
+    read = cast(tensor, "float32").array_reader()
+    return (read(*bounds) for bounds in tile_bounds(tensor.shape))
