@@ -110,6 +110,15 @@ def test_a_base_with_another_head_is_not_even_downloaded(hub, tmp_path, kind, wo
     assert not any("safetensors" in name for name in hub.downloaded)
 
 
+def test_a_plain_encoder_is_no_baseline_for_a_reranker(hub, tmp_path):
+    hub.add("acme/base", task_models.save_bert(tmp_path / "base", transformers.BertForMaskedLM))
+    tuned = name_base(task_models.save_reranker(tmp_path / "tuned"), "acme/base")
+    pairs = [{"query": word, "document": f"{word} s"} for word in WORDS]
+    release = gated(tuned, write_lines(tmp_path / "heldout.jsonl", pairs))
+    assert release.promoted and "`acme/base` cannot be scored" in release.evaluation.notes[-1]
+    assert not any("safetensors" in name for name in hub.downloaded)
+
+
 def test_the_bases_code_never_runs(hub, overfitted, training, tmp_path):
     base = shutil.copytree(training.checkpoint(BEST), tmp_path / "base")
     (base / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")

@@ -114,6 +114,16 @@ def test_each_word_of_a_long_text_is_decided_once_by_its_first_token(make):
         assert decided == list(enumerate(firsts))
 
 
+def test_a_tokenizer_without_offsets_gives_the_same_windows_or_is_refused(tmp_path):
+    fast = task_models.word_pieces()
+    (tmp_path / "vocab.txt").write_text("\n".join(sorted(fast.vocab, key=fast.vocab.get)))
+    slow = transformers.BertJapaneseTokenizer(str(tmp_path / "vocab.txt"))
+    found, expected = ([*entity_f1._windows(each, WORDS, 16)] for each in (slow, fast))
+    assert [(g["input_ids"], p) for g, p in found] == [(g["input_ids"], p) for g, p in expected]
+    with pytest.raises(weightship.InputError, match="which word"):
+        next(entity_f1._windows(transformers.CanineTokenizer(), WORDS, 16))
+
+
 def f1_of(right, found):
     return f1_score([*map(entities_in, right)], [*map(entities_in, found)])
 

@@ -59,8 +59,9 @@ def test_the_gate_scores_as_the_pipeline_does(good, taught, tmp_path, monkeypatc
 
 def test_folders_by_class_and_parquet_in_another_order_of_classes(good, taught, tmp_path):
     for name, label in zip(NAMES, taught[1], strict=True):
-        (tmp_path / "sorted" / label).mkdir(parents=True, exist_ok=True)
-        shutil.copy(tmp_path / "photos" / name, tmp_path / "sorted" / label)
+        (tmp_path / "sorted/val" / label).mkdir(parents=True, exist_ok=True)
+        shutil.copy(tmp_path / "photos" / name, tmp_path / "sorted/val" / label)
+    shutil.copytree(tmp_path / "photos", tmp_path / "sorted/train/cat")
     assert score_of(gated(good, tmp_path / "sorted")).value == 1
 
     classes = datasets.ClassLabel(names=["fox", "cat", "dog"])

@@ -99,6 +99,23 @@ def test_a_reranker_with_no_negatives_ranks_the_nearest_other_documents(tmp_path
         gated(task_models.save_embedder(tmp_path / "embedder"), dataset)
 
 
+def test_a_decoder_embeds_and_ranks_as_in_its_library(tmp_path):
+    samples = [{"query": q, "positive": CORPUS[0], "negative": CORPUS[1:9]} for q in QUERIES]
+    records = [{"anchor": q, "positive": d} for q, d in zip(QUERIES, CORPUS, strict=False)]
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["yes", "no"])
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}:{% endfor %}"
+    folder = tmp_path / "decoder"
+    tiny.llama(vocab_size=len(tokenizer)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    release = gated(folder, write_lines(tmp_path / "a.jsonl", samples), task="text-ranking")
+    assert score_of(release).value == pytest.approx(reranking_ndcg(folder, samples))
+    keys = {"task": "feature-extraction", "latest": None}
+    release = gated(folder, write_lines(tmp_path / "b.jsonl", records), **keys)
+    expected = retrieval_ndcg(st.SentenceTransformer(str(folder)), records)
+    assert score_of(release).value == pytest.approx(expected)
+
+
 def test_the_search_prefers_rare_words_in_any_script():
     corpus = ["the cat", "The YEAST rises", "the the dog", "面包发酵", "yeast, the right one", "x"]
     search = keyword_search(corpus)
@@ -144,8 +161,12 @@ def gathered(path):
         [{"query": "q", "pos": ["a"], "neg": ["b", "c"]}],
         [{"query": "q", "document": each, "label": int(each == "a")} for each in "abc"],
         [{"query": "q", "docs": ["b", "a", "c"], "labels": [0, 1, 0]}],
+        [
+            {"query": "q", "document": each, "label": label}
+            for each, label in zip("abcd", ["1.0E+00", "FALSE", " 0", None], strict=True)
+        ],
     ],
-    ids=["triplets", "tuples", "lists", "labelled pairs", "labelled lists"],
+    ids=["triplets", "tuples", "lists", "labelled pairs", "labelled lists", "typed labels"],
 )
 def test_every_layout_gives_the_same_documents(tmp_path, records, suffix):
     path, table = tmp_path / f"heldout.{suffix}", pd.DataFrame(records)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from weightship.datasets.opening import HELD_OUT_SPLITS
 from weightship.errors import InputError
 from weightship.storage.files import File, MemoryFile, refuse_lfs_pointer
 from weightship.storage.folders import Folder
@@ -58,8 +59,12 @@ def open_picture_folder(folder: Folder) -> File | None:
     """Opens a folder in the `imagefolder` layout of the `datasets` library, as a table of records.
 
     The table is the folder's metadata file. Without one, each picture in a subfolder is a record,
-    whose `label` is that subfolder's name. Returns None if the folder has neither.
+    whose `label` is that subfolder's name. Beside a `train` folder, the held-out split's folder is
+    read in this way. Returns None if there is no table and no such picture.
     """
+    splits = [name for name in (*HELD_OUT_SPLITS, "val", "valid") if name in folder.folders]
+    if splits and "train" in folder.folders:
+        folder = folder.subfolder(splits[0])
     if name := next((name for name in _TABLES if name in folder.files), None):
         return folder.open(name)
     records = [

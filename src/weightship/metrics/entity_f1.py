@@ -206,7 +206,8 @@ def _windows(
     """Yields inputs of at most `length` tokens for a text, each with the words that it decides.
 
     Each of those words comes with the place of its first token in the input. A long text gives
-    windows that overlap by half, and a word is decided by the one in whose middle it lies.
+    windows that overlap by half, and a word is decided by the one in whose middle it lies. Raises
+    UnfitError for a tokenizer that gives no offsets, and splits a word otherwise in a text.
     """
     options = {"return_special_tokens_mask": True, "return_offsets_mapping": tokenizer.is_fast}
     encoded = dict(tokenizer(" ".join(words), verbose=False, **options))
@@ -220,11 +221,13 @@ def _windows(
         owners = [bisect.bisect_right(ends, start) for start, _ in offsets[head:tail]]
     else:
         owners = [n for n, word in enumerate(words) for _ in tokenizer.tokenize(word)]
+    if len(owners) != tail - head:
+        raise UnfitError(f"{type(tokenizer).__name__} cannot say which word a token belongs to.")
     size, room = tail - head, max(length - (len(encoded["input_ids"]) - len(own)), 1)
     starts = [*range(0, size - room, max(room // 2, 1)), max(size - room, 0)]
     borders = [(one + other + room) // 2 for one, other in itertools.pairwise(starts)]
     places: list[dict[int, int]] = [{} for _ in starts]
-    for token, word in enumerate(owners[:size]):
+    for token, word in enumerate(owners):
         if word < len(words) and (token == 0 or owners[token - 1] != word):
             window = bisect.bisect_right(borders, token)
             places[window][word] = head + token - starts[window]

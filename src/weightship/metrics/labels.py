@@ -177,10 +177,10 @@ def _match_labels(
     by_normal_form: dict[str | Decimal, set[str]] = {}
     for class_id, name in names.items():
         exact.setdefault(str(name), set()).add(class_id)
-        by_normal_form.setdefault(_normalise(str(name)), set()).add(str(name))
+        by_normal_form.setdefault(normalise_label(str(name)), set()).add(str(name))
     classes, withheld = {}, set()
     for label in labels:
-        normal = _normalise(label)
+        normal = normalise_label(label)
         # If two names differ only in case, say, a label has to be one of them exactly.
         alike = {label} if label in exact else by_normal_form.get(normal, set())
         found = exact[min(alike)] if len(alike) == 1 else set()
@@ -196,7 +196,7 @@ def _match_labels(
     return LabelReading(classes, frozenset(withheld), is_by_number)
 
 
-def _normalise(text: str) -> str | Decimal:
+def normalise_label(text: str) -> str | Decimal:
     """Returns a label in comparable form: a number's value, or trimmed, caseless text."""
     text = unicodedata.normalize("NFKC", text).strip().casefold()
     return Decimal(text) if _NUMBER.fullmatch(text) else text
@@ -204,8 +204,10 @@ def _normalise(text: str) -> str | Decimal:
 
 def _renumbered_class(one: Mapping[int, str], other: Mapping[int, str]) -> str | None:
     """Returns the name of a class that two models have under different numbers, or else None."""
-    theirs = {_normalise(name) for name in other.values()}
+    theirs = {normalise_label(name) for name in other.values()}
     for class_id, name in one.items():
-        if _normalise(name) in theirs and _normalise(name) != _normalise(other.get(class_id, "")):
+        if normalise_label(name) in theirs and normalise_label(name) != normalise_label(
+            other.get(class_id, "")
+        ):
             return name
     return None

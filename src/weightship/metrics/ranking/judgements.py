@@ -5,6 +5,7 @@ from typing import Any
 
 from weightship.datasets.texts import Texts
 from weightship.metrics.cells import first_value, is_text, unpack_list
+from weightship.metrics.labels import normalise_label
 from weightship.metrics.metric import Examples, RecordFormat, UnfitError, first_text
 
 MAX_DOCUMENTS = 200_000
@@ -16,7 +17,7 @@ _DOCUMENTS = ("document", "documents", "docs", "passage", "answer")
 _NEGATIVES = ("negative", "negatives", "neg")
 _NUMBERED_NEGATIVES = tuple(f"negative_{number}" for number in range(257))
 _RELEVANCE = ("label", "labels", "score", "scores")
-_IS_RELEVANT = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_IS_RELEVANT: dict[Any, bool] = {1: True, "true": True, 0: False, "false": False}
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,10 @@ def _read_example(record: Any) -> Judgement | None:
     negatives = [text for group in groups for text in group or () if text.strip()]
     is_right = [True] * len(documents)
     # Beside negatives, a label is a teacher's margin or score.
-    if not negatives and (grades := unpack_list(first_value(record, _RELEVANCE))) is not None:
+    if not negatives and record.keys() & _RELEVANCE:
+        grades = unpack_list(first_value(record, _RELEVANCE))
         grades = grades if isinstance(grades, list) else [grades]
-        keys = [str(grade).strip().lower() for grade in grades]
+        keys = [normalise_label(str(grade)) for grade in grades]
         if len(keys) == len(documents) and set(keys) <= _IS_RELEVANT.keys():
             is_right = [_IS_RELEVANT[key] for key in keys]
         elif first_value(record, _POSITIVES) is None:
