@@ -1,7 +1,7 @@
 """Steps shared by the targets that write a whole model folder: compressed, MLX and ONNX."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import yaml
@@ -10,13 +10,14 @@ from weightship.changes import Change
 from weightship.checkpoints.files.known_names import CARD, open_auxiliary_files
 from weightship.errors import InputError
 from weightship.markdown import code_block, document, prose, section
+from weightship.model.model import Json
 from weightship.model.plan import Plan
 from weightship.release.manifest import FileRecord
 from weightship.release.writing import write_file
 from weightship.storage.disk_writes import sync
 from weightship.storage.files import LocalFile, MemoryFile
 from weightship.storage.folders import LocalFolder
-from weightship.storage.text import digest_of
+from weightship.storage.text import digest_of, json_file, read_json_object
 from weightship.targets.target import Command, SavedModel, Written
 
 
@@ -31,6 +32,23 @@ def require_merged(plan: Plan | None, key: str) -> Plan:
     if plan.release.adapters:
         raise InputError(f"{key} needs a merged model.\nRemove lora.merge: false.")
     return plan
+
+
+def copy_auxiliary_files(source: Path, folder: Path) -> None:
+    """Copies the small files of the saved model in `source` into an export's `folder`.
+
+    They are its tokenizer, configs and licences. A file that the export already has is kept.
+    """
+    for name, file in open_auxiliary_files(LocalFolder(source)).items():
+        if not (folder / name).exists():
+            write_file(folder / name, file)
+
+
+def edit_json(path: Path, edit: Callable[[Json], object]) -> None:
+    """Lets `edit` change an export's JSON file in place. A missing file counts as `{}`."""
+    content = read_json_object(LocalFile(path)) if path.exists() else {}
+    edit(content)
+    path.write_bytes(json_file(path.name, content).read())
 
 
 def finish_folder(
@@ -57,9 +75,7 @@ def finish_folder(
         usage: Python code that runs the model, for a target that has no server.
         hashed: The records of files that were hashed as they were written, and need no second read.
     """
-    for name, file in open_auxiliary_files(LocalFolder(model.folder)).items():
-        if not (folder / name).exists():
-            write_file(folder / name, file)
+    copy_auxiliary_files(model.folder, folder)
     serve = "\n".join(map(shlex.join, commands))
     card = document(
         f"---\n{yaml.safe_dump({'library_name': library})}---",

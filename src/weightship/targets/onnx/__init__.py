@@ -1,7 +1,18 @@
-"""Exports a float32 ONNX graph, and checks it in onnxruntime.
+"""Exports a float32 ONNX graph, and proves it on the model's task in onnxruntime.
 
-- `target.py` decides whether the model is a text decoder. Start there.
-- `decoders.py` builds and runs a text decoder with onnxruntime-genai.
-- `encoders.py` traces any other model from PyTorch. It imports torch and transformers.
-- `runtime.py` imports onnxruntime for both, and is light enough for `target.py` to import.
+`target.py` decides what is refused, and whether the model is a text decoder. Start there.
+
+- `usage.py` has the card's code, from raw input to final answer. The checks run that same code.
+- `runtime.py` imports onnxruntime.
+
+A text decoder is built by onnxruntime-genai:
+
+- `decoders.py` builds it, and `decoder_checks.py` proves it.
+
+Any other model answers in one pass, and is traced from PyTorch:
+
+- `traceable.py` wraps the model, with the inputs that its tokenizer or processor gives.
+- `tracing.py` writes the graph, and `cutting.py` adds the nodes that cut a long text.
+- `preprocessors.py` ships the tokenizer, and runs it or a processor on samples.
+- `graph_checks.py` proves the folder, with what `graph_runs.py` finds in a worker process.
 """
