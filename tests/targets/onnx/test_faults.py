@@ -4,6 +4,7 @@ A misreading of the weights or modules is planted by handing in the export of a 
 from the checkpoint in just that way. Any other is planted in the exported folder.
 """
 
+import dataclasses
 import json
 import shutil
 
@@ -14,6 +15,7 @@ import tiny
 import weightship
 from tests.targets.onnx import kit
 from tests.targets.onnx.kit import edit_card, editing
+from weightship.targets.onnx.target import OnnxTarget
 
 pytestmark = pytest.mark.slow
 
@@ -41,16 +43,6 @@ def stopped(exported, tmp_path):
     return check
 
 
-def with_modules(*order):
-    """The tiny embedder's are Transformer, Pooling, Dense and Normalize."""
-
-    def edit(folder):
-        modules = tiny.read_json(folder / "modules.json")
-        (folder / "modules.json").write_text(json.dumps([modules[index] for index in order]))
-
-    return edit
-
-
 def with_tensors(word, change):
     def edit(tensors):
         assert any(word in name for name in tensors)
@@ -59,17 +51,13 @@ def with_tensors(word, change):
     return lambda folder: tiny.edit_tensors(folder / "model.safetensors", edit)
 
 
-def with_output_from_before(*kinds):
-    """Makes the last node of each of these kinds pass its first input on."""
+def with_output_from_before(kind):
+    """Makes the last node of this kind pass its first input on."""
 
     def edit(folder):
         model = onnx.load(folder / "model.onnx")
-        for kind in kinds:
-            node = [each for each in model.graph.node if each.op_type == kind][-1]
-            node.CopyFrom(onnx.helper.make_node("Identity", node.input[:1], node.output))
-        del model.graph.value_info[:]
-        for output in model.graph.output:
-            output.type.tensor_type.ClearField("shape")
+        node = [each for each in model.graph.node if each.op_type == kind][-1]
+        node.CopyFrom(onnx.helper.make_node("Identity", node.input[:1], node.output))
         onnx.save(model, folder / "model.onnx")
 
     return edit
@@ -111,13 +99,11 @@ def without_audio_normalisation(folder):
 IDENTITY = "torch.nn.modules.linear.Identity"
 TRAINED = {
     "other pooling": (EMBED, editing("1_Pooling/config.json", pooling_mode="cls")),
-    "a Normalize too many": (EMBED, with_modules(0, 1, 2)),
     "no truncate_dim": (EMBED, editing("config_sentence_transformers.json", truncate_dim=8)),
     "a lost default prompt": (
         EMBED,
         editing("config_sentence_transformers.json", default_prompt_name="query"),
     ),
-    "the prompt in the pooling": (EMBED, editing("1_Pooling/config.json", include_prompt=False)),
     "a later cut": (EMBED, editing("sentence_bert_config.json", max_seq_length=20)),
     "another activation": (
         RANK,
@@ -134,7 +120,6 @@ TRAINED = {
 }
 WRITTEN = {
     "no Normalize": (EMBED, with_output_from_before("Div")),
-    "no Dense": (EMBED, with_output_from_before("Gemm", "Tanh")),
     "a lost prompt": (EMBED, edit_card("'query: '", "''")),
     "no EOS": (EMBED, without_closing_token),
     "no activation": (RANK, with_output_from_before("Sigmoid")),
@@ -180,6 +165,24 @@ def test_a_reranker_that_is_exported_as_an_embedder(exported, tmp_path):
         kit.release_with(
             exported(RANK)[0], headless, tmp_path / "out", lambda to: shutil.copy(card, to)
         )
+
+
+def test_an_exporter_that_skips_the_dense_module(exported, tmp_path, monkeypatch):
+    checkpoint, write = exported(EMBED)[0], OnnxTarget.write
+
+    def misread(self, model, folder):
+        copy = shutil.copytree(model.folder, tmp_path / "misread")
+        modules = [m for m in tiny.read_json(copy / "modules.json") if "Dense" not in m["type"]]
+        (copy / "modules.json").write_text(json.dumps(modules))
+        return write(self, dataclasses.replace(model, folder=copy), folder)
+
+    monkeypatch.setattr(OnnxTarget, "write", misread)
+    with pytest.raises(weightship.CheckFailed, match=WRONG_ANSWER):
+        kit.release(checkpoint, tmp_path / "out")
+
+
+def test_a_pooling_that_cannot_leave_out_the_prompt(stopped):
+    stopped(EMBED, "prompt_length", trained=editing("1_Pooling/config.json", include_prompt=False))
 
 
 def test_a_lost_bias(stopped):

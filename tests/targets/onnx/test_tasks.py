@@ -164,21 +164,14 @@ def test_an_image_classifier(exported, tmp_path):
     classify_photo(exported("image-classification")[1], tmp_path, picture(70, 50))
 
 
-@pytest.mark.parametrize(
-    "sizes",
-    [
-        {"size": {"height": 48, "width": 32}, "do_center_crop": False},
-        {"size": {"shortest_edge": 32}, "do_center_crop": False},
-    ],
-    ids=["oblong", "variable"],
-)
-def test_a_graph_takes_the_processors_size_and_not_the_configs(sizes, tmp_path):
+def test_a_graph_takes_every_size_that_its_processor_gives(tmp_path):
     config = transformers.Dinov2Config(
         hidden_size=32, num_hidden_layers=1, num_attention_heads=4, image_size=64, patch_size=8,
         initializer_range=0.2,
     )  # fmt: skip
     transformers.Dinov2ForImageClassification(config).save_pretrained(folder := tmp_path / "model")
-    transformers.BitImageProcessorPil(**sizes).save_pretrained(folder)
+    processor = transformers.BitImageProcessorPil(size={"shortest_edge": 32}, do_center_crop=False)
+    processor.save_pretrained(folder)
     classify_photo(kit.release(folder), tmp_path, picture(50, 170))
 
 

@@ -56,7 +56,8 @@ def expect(reference: Reference) -> Expectation:
 
     task, saved = reference.task, reference.saved()
     examples: Sequence[Any] = ()
-    answers, unasked = [], "the model has no known task"
+    answers: list[Any] = []
+    unasked = "the model has no known task"
     if task:
         try:
             (examples, answers), unasked = _answers(reference, task), ""
@@ -169,7 +170,8 @@ def _largest_error(expected: list[Batch], found: list[Batch]) -> float:
     """
     errors = []
     for name in expected[0]:
-        if [np.shape(each.get(name)) for each in found] != [each[name].shape for each in expected]:
+        shapes = [each[name].shape for each in found if name in each]
+        if shapes != [each[name].shape for each in expected]:
             return inf
         wanted, got = (
             np.concatenate([each[name].ravel() for each in side]) for side in (expected, found)
