@@ -96,7 +96,7 @@ def test_without_the_memory_a_runtime_is_not_run(decoder, tmp_path, monkeypatch)
     [
         ("bert", {"compressed": True}, "compressed is for text decoders"),
         ("bert", {"mlx": True}, "mlx-lm has no BertForMaskedLM"),
-        ("t5", {"onnx": True}, "T5ForConditionalGeneration is none"),
+        ("t5", {"onnx": True}, "T5ForConditionalGeneration is one"),
         ("bloom", {"onnx": True}, "onnxruntime-genai has no text-only BloomForCausalLM"),
         ("llama", {"compressed": {"schemes": ["int4"]}}, "'fp8' or 'int8'"),
         ("llama", {"mlx": {"bits": 3}}, "4, 6, 8"),
