@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from weightship.datasets.columns import declared_classes, declared_columns
+from weightship.datasets.layouts import READ_KEYS
 from weightship.datasets.records import NoKnownColumnError, read_records
 from weightship.datasets.texts import Texts
 from weightship.errors import InputError
@@ -145,8 +146,8 @@ class Examples(Generic[Example]):
 def describe_columns(file: File, columns: tuple[str, ...]) -> str:
     """Returns the end of an error: the columns that a dataset has, and how to name others.
 
-    `columns` are those by which a CSV file's header is known. A first line with none of them may be
-    held-out text, and is not shown.
+    The names are shown only if one is among `columns` or is a chat's. Otherwise they may be
+    held-out text, as in a table that was made from a file with no header.
     """
     found: list[str] = declared_columns(file)
     if not found:
@@ -154,7 +155,8 @@ def describe_columns(file: File, columns: tuple[str, ...]) -> str:
             records = (each for _, each in read_records(file, columns) if isinstance(each, dict))
             found = list(next(records, ()))
     names = ", ".join(name[:40] for name in found[:_MAX_LISTED_COLUMNS])
-    has = f"Its columns are {names}" if found else "It has no column of a known name"
+    is_header = not {*columns, *READ_KEYS}.isdisjoint(found)
+    has = f"Its columns are {names}" if is_header else "It has no column of a known name"
     return f"{has}.\nTo read others, set evaluate.columns, as in {{label: category}}."
 
 
