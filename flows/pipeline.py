@@ -152,7 +152,7 @@ def _build(recipe: Recipe, plan: Plan | None, staged: Staged, targets: Sequence[
     if plan:
         staged = verify_behaviour(plan, staged, recipe.verify)
     if recipe.dataset:
-        staged = measure_dataset(staged, recipe.dataset, recipe.vocab)
+        staged = measure_dataset(staged, recipe.dataset, recipe.vocab, recipe.evaluate)
     return staged
 
 

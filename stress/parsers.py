@@ -21,6 +21,7 @@ from weightship.checkpoints.formats import read_weights
 from weightship.checkpoints.formats.weights import Hints
 from weightship.datasets.opening import open_dataset
 from weightship.datasets.statistics import measure
+from weightship.model_tasks.reading import read_dataset
 from weightship.recipe.loading import load_recipe
 from weightship.release.verify import verify_release
 from weightship.storage.locate import locate
@@ -144,7 +145,7 @@ def _dry_run(folder: Path) -> None:
 
 def _measure_dataset(folder: Path) -> None:
     file = open_dataset(str(next(folder.iterdir(), folder / "absent.json")))
-    json.dumps(measure(file, _tokenizer(), added_tokens=["<laugh>"]))
+    json.dumps(measure(file, read_dataset(file, {}), _tokenizer(), added_tokens=["<laugh>"]))
 
 
 _fragments = functools.cache(samples.hct_fragments)

@@ -10,13 +10,14 @@ from typing import Any
 
 from weightship.checkpoints.witness_choice import witness_checks
 from weightship.datasets.opening import open_dataset
-from weightship.model_tasks.reading import read_dataset
 from weightship.datasets.tokenizer import open_tokenizer
 from weightship.errors import InputError
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
+from weightship.model_tasks.reading import read_dataset
 from weightship.progress import format_size
 from weightship.recipe.loading import from_arguments
+from weightship.recipe.publishing import Evaluate
 from weightship.recipe.settings import Cluster, Verify, Vocab
 from weightship.release.manifest import InputRecord, not_run, with_kind
 from weightship.release.proof import witness_proof
@@ -110,11 +111,13 @@ def verify_behaviour(
 
 @step("measure-dataset")
 @torch_lock()
-def measure_dataset(staged: Staged, dataset: str, vocab: Vocab) -> Staged:
+def measure_dataset(
+    staged: Staged, dataset: str, vocab: Vocab, evaluate: Evaluate | None = None
+) -> Staged:
     """Counts the tokens of `dataset` with the staged tokenizer, and adds that to the manifest.
 
     The figures are those of `weightship stats`, and include how often each token that `vocab` adds
-    occurs.
+    occurs. The `columns` of `evaluate` apply to this dataset too, where it has them.
     """
     from weightship.datasets.statistics import measure
 
@@ -122,7 +125,8 @@ def measure_dataset(staged: Staged, dataset: str, vocab: Vocab) -> Staged:
     is_trusted = staged.inputs.settings.trust_remote_code
     tokenizer = open_tokenizer(str(staged.folder), trust_remote_code=is_trusted)
     file, added = open_dataset(dataset), (*vocab.add_tokens, *vocab.add_special_tokens)
-    figures = measure(file, read_dataset(file, {}), tokenizer, added_tokens=added)
+    records = read_dataset(file, evaluate.columns if evaluate else {})
+    figures = measure(file, records, tokenizer, added_tokens=added)
     # Only the file's name is recorded: release.json is shared, and a path may reveal a `${NAME}`.
     figures["dataset"] = file.name
     return staged.with_manifest_fields(dataset=figures).with_added(

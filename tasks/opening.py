@@ -14,9 +14,9 @@ from weightship.checkpoints.training.order import Save
 from weightship.checkpoints.training.origin import Origin
 from weightship.checkpoints.training.picking import Pick, pick
 from weightship.checkpoints.witness_choice import choose_witness, witness_checks
-from weightship.model_tasks.reading import read_dataset
 from weightship.datasets.opening import open_dataset
 from weightship.errors import InputError, NotThere
+from weightship.model_tasks.reading import read_dataset
 from weightship.model_tasks.registry import task_named
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.publishing import Publishing
@@ -54,7 +54,8 @@ def check_recipe(recipe: Recipe) -> None:
     if link := latest_link(recipe):
         store_for(link).check_latest(link)
     if recipe.dataset:
-        read_dataset(open_dataset(recipe.dataset), {})  # Reads up to the first usable record.
+        columns = recipe.evaluate.columns if recipe.evaluate else {}
+        read_dataset(open_dataset(recipe.dataset), columns)  # Reads up to the first usable record.
 
 
 @step("pick-checkpoint")

@@ -102,6 +102,10 @@ def test_a_recipes_dataset_is_read_in_the_same_way(stats, model, tmp_path):
     found = stats(*(record for record, *_ in LAYOUTS.values()))
     release = tiny.release(model, tmp_path / "release", dataset=found["dataset"])
     assert release.manifest.dataset == found | {"dataset": "data.jsonl"}
+    named = write_lines(tmp_path / "named.jsonl", [{"body": "abc"}, {"text": "de"}])
+    gate = {"dataset": named, "columns": {"text": "body"}, "prompts": []}
+    release = tiny.release(model, tmp_path / "gated", dataset=named, evaluate=gate)
+    assert release.manifest.dataset["tokens"] == 5
 
 
 CALLS = [{"name": "f", "arguments": {"x": 1}}, {"name": "g", "arguments": {}}]

@@ -80,8 +80,8 @@ def read_turns(record: dict[str, Any], notes: RecordNotes) -> Turns:
         raise UnusableRecord(
             f"none of the keys {', '.join(RECORD_KEYS)}", f"has {excerpt([*record])}"
         )
-    for key in _TEXT_OR_TURNS_KEYS:
-        if isinstance(text := record.get(key), str) and text.startswith(("[", "{")):
+    for key in record.keys() & _TEXT_OR_TURNS_KEYS:
+        if isinstance(text := record[key], str) and text.startswith(("[", "{")):
             record[key] = _as_turns(parse_if_json(text)) or text
     has_turn_list = any(record.get(key) is not None for key in TURN_LIST_KEYS)
     has_roles = any(record.get(key) for key in _CHAT_KEYS) or _as_turns(record.get("prompt"))

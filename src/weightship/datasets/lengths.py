@@ -212,7 +212,9 @@ def _first_role_left_out(messages: list[Message], text: str) -> str | None:
     position = 0
     for message in messages:
         position = text.find(message["content"].strip(), position)
-        calls = message.get("tool_calls", ())
-        if position < 0 or any(text.find(c["function"]["name"], position) < 0 for c in calls):
+        if position < 0:
             return message["role"]
+        for call in message.get("tool_calls", ()):
+            if text.find(call["function"]["name"], position) < 0:
+                return message["role"]
     return None

@@ -320,16 +320,16 @@ def _choose_columns(
     """
     wanted = dict.fromkeys((*RECORD_KEYS, *extra_columns))
     if not any(key in schema.names for key in wanted):
-        raise _no_column_error(label, wanted, ", ".join(schema.names[:20]))
+        raise _no_column_error(label, ", ".join(schema.names[:20]))
     columns = [n for n in schema.names if n in READ_KEYS or n in wanted]  # Others may hold audio.
     others = (each for each in schema if each.name not in columns and "string" in str(each.type))
     return columns, {each.name: "unread" for each in others}
 
 
-def _no_column_error(label: str, wanted: Collection[str], found: str) -> InputError:
-    """Returns the error for the table `label`, whose header `found` has no `wanted` column."""
+def _no_column_error(label: str, found: str) -> InputError:
+    """Returns the error for the table `label`, whose header `found` has no column that is read."""
     return NoKnownColumnError(
-        f"{label} has none of the columns {', '.join(wanted)}. It has: {quote_or_withhold(found)}."
+        f"{label} has none of the columns that are read. It has: {quote_or_withhold(found)}."
     )
 
 
@@ -405,7 +405,7 @@ def _find_header(text: IO[str], label: str, wanted: Collection[str]) -> tuple[in
             if twice := {name for name in header if name in known and header.count(name) > 1}:
                 raise InputError(f"{label} has two columns called {min(twice)}.\nRename one.")
             return number, separator, header
-    raise _no_column_error(label, wanted, repr("".join(lines).strip().partition("\n")[0][:200]))
+    raise _no_column_error(label, repr("".join(lines).strip().partition("\n")[0][:200]))
 
 
 def _column_names(cells: list[str]) -> list[str]:

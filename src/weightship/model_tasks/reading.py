@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from weightship.datasets.conversations import BadRecord, Conversation, to_conversation
-from weightship.datasets.layouts import READ_KEYS, RECORD_KEYS
+from weightship.datasets.layouts import READ_KEYS, RECORD_KEYS, TURN_LIST_KEYS
 from weightship.datasets.lengths import DatasetRecord
 from weightship.datasets.messages import RecordNotes, excerpt
-from weightship.datasets.records import read_records, read_schema
+from weightship.datasets.records import NoKnownColumnError, read_records, read_schema
 from weightship.datasets.texts import TextRecord
 from weightship.errors import InputError, listed
 from weightship.metrics import loss
@@ -49,24 +49,25 @@ def check_renames(renames: Mapping[str, str], option: str) -> None:
 def read_dataset(file: File, renames: Mapping[str, str]) -> Iterator[DatasetRecord]:
     """Returns an iterator over all the records of a file: chats, other texts, and bad records.
 
-    `renames` maps a column's usual name to the dataset's own. This call already reads the file up
-    to its first usable record. So it raises InputError itself, before anything is yielded, if there
-    is none among the first `MAX_BAD_RECORDS_FIRST`.
+    `renames` maps a column's usual name to the dataset's own, for the records that have that. This
+    call already reads the file up to its first usable record. So it raises InputError itself,
+    before anything is yielded, if there is none among the first `MAX_BAD_RECORDS_FIRST`.
     """
     formats = {layout: frozenset(layout.names) for layout in all_formats()}
     rows = read_records(file, _without_media(file, columns_to_read(renames)))
     records = (_read_record(number, row, formats, renames) for number, row in rows)
     bad: list[BadRecord] = []
-    for record in itertools.islice(records, MAX_BAD_RECORDS_FIRST):
-        if not isinstance(record, BadRecord):
-            return itertools.chain(bad, [record], records)
-        bad.append(record)
+    wanted = f"A record should hold:{listed(each.description for each in formats if each.texts)}"
+    try:
+        for record in itertools.islice(records, MAX_BAD_RECORDS_FIRST):
+            if not isinstance(record, BadRecord):
+                return itertools.chain(bad, [record], records)
+            bad.append(record)
+    except NoKnownColumnError as error:
+        raise InputError(f"{error}\n{wanted}") from None
     reasons = [f"record {one.number}: {one.kind}; {one.detail}".rstrip("; ") for one in bad[:3]]
     where = f" among its first {len(bad):,}" if len(bad) == MAX_BAD_RECORDS_FIRST else ""
-    wanted = listed(each.description for each in formats if each.texts)
-    raise InputError(
-        f"{file.label} has no usable record{where}.{listed(reasons)}\nA record should hold:{wanted}"
-    )
+    raise InputError(f"{file.label} has no usable record{where}.{listed(reasons)}\n{wanted}")
 
 
 def _without_media(file: File, columns: Sequence[str]) -> Sequence[str]:
@@ -87,7 +88,10 @@ def _read_record(
     """
     if not isinstance(record, dict):
         return to_conversation(number, record)
-    as_chat = dict(loss.METRIC.records.renamed(record, renames))
+    renames = {usual: own for usual, own in renames.items() if {own, own.lower()} & record.keys()}
+    as_chat = loss.METRIC.records.renamed(record, renames)
+    if any(map(as_chat.get, TURN_LIST_KEYS)):  # The usual case, which nothing else can read.
+        return to_conversation(number, as_chat)
     chat_keys = {key for key in RECORD_KEYS if as_chat.get(key) is not None}
     readings = [
         _read_texts(number, layout.renamed(record, renames), layout, chat_keys)

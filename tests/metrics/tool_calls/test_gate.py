@@ -12,10 +12,12 @@ import torch
 import transformers
 from gating import BEST, write_lines
 
+from tests.inspection.looking import SAMPLES, needs_samples
 from tests.metrics.tool_calls.calling import call, calling, tool, with_template
 from weightship.datasets.conversations import to_conversation
 from weightship.evaluation import dataset_scoring
 from weightship.metrics.tool_calls import scoring
+from weightship.metrics.tool_calls.call_form import find_call_form
 from weightship.release.evaluation import METHOD
 
 VALID, RIGHT = "valid tool calls", "right tool calls"
@@ -98,7 +100,7 @@ def failing(release):
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])
-def test_each_fault_is_counted(release, monkeypatch, is_streamed):
+def test_each_fault_is_counted(release, project, monkeypatch, is_streamed):
     if is_streamed:
         monkeypatch.setattr(dataset_scoring, "STREAMED_FROM_BYTES", 0)
         monkeypatch.setattr(dataset_scoring, "_fits_in_memory", lambda nbytes: False)
@@ -107,6 +109,7 @@ def test_each_fault_is_counted(release, monkeypatch, is_streamed):
     assert shares(held) == {VALID: (4 / 8, 1), RIGHT: (3 / 8, 1)}
     assert held.state == "held" and {VALID, RIGHT} <= set(failing(held))
     assert "right tool calls 0.3750 against 1.000" in held.evaluation.sentences()[0]
+    assert RIGHT in project.cli("list", project.recipe).output
 
 
 def test_a_release_with_the_same_loss_is_held_by_its_calls_alone(release):
@@ -227,3 +230,13 @@ def test_a_later_turn_is_asked_with_the_models_own_prompt(models, monkeypatch, n
     found = score(models, [record], tokenizer=tokenizer, eos_token_id=[2, len(tokenizer) - 1])
     assert (found.scores[RIGHT].totals, found.notes) == ((2,), ())
     assert max(prompts, key=len).endswith(end)
+
+
+@needs_samples
+def test_every_call_of_the_glaive_sample_can_be_scored():
+    records = json.loads((SAMPLES / "datasets" / "glaive_toolcall_en_demo.json").read_text())
+    turns = scoring._calling_turns([to_conversation(0, record) for record in records])
+    tokenizer = with_template("mistral_nemo")
+    form = find_call_form(tokenizer, ["</s>"])
+    assert len(turns) == 211
+    assert all(scoring._request(turn, tokenizer, form, 1 << 16) for turn in turns)
