@@ -45,7 +45,7 @@ class CannotAnswer(InputError):
 
 def ask(task: AnyTask, runnable: Runnable, examples: Sequence[Any]) -> list[Any]:
     """Makes the call of the task's users for each example, or raises CannotAnswer."""
-    with _running_users_call():
+    with running_users_call():
         return task.answer(runnable, examples)
 
 
@@ -95,7 +95,7 @@ def check_task(
     if (task := task_of(plan)) is None:
         return []
     with runnable_release(release, folder) as released:
-        with _running_users_call():
+        with running_users_call():
             checks = list(task.check_release(replace(released, tokenizer=tokenizer)))
         if not task.needs_weights:
             return checks
@@ -162,7 +162,7 @@ def _bound(release: Adapted) -> float:
 
 
 @contextlib.contextmanager
-def _running_users_call() -> Iterator[None]:
+def running_users_call() -> Iterator[None]:
     """Runs a block quietly and without gradients, and turns a library's error into CannotAnswer."""
     import torch
 

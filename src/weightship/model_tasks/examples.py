@@ -33,12 +33,17 @@ def overlong_texts(model: Model) -> tuple[str, ...]:
         model.json("sentence_bert_config.json").get("max_seq_length"),
     )
     known = [limit for limit in limits if isinstance(limit, int) and 0 < limit <= _LONGEST_LIMIT]
-    weights = sum(tensor.numel for tensor in model.tensors.values())
-    if not known or min(known) * weights > _MOST_WORK:
+    if not known or min(known) > affordable_tokens(model):
         return ()
     # Past the largest limit, so that the text also crashes a runtime which cuts it nowhere.
     words = itertools.cycle(" ".join(TEXTS).split())
     return (" ".join(itertools.islice(words, max(known) + 8)),)
+
+
+def affordable_tokens(model: Model) -> int:
+    """Returns the most tokens that an example may have, if the model is to run it in seconds."""
+    weights = sum(tensor.numel for tensor in model.tensors.values())
+    return min(int(_MOST_WORK / max(weights, 1)), _LONGEST_LIMIT)
 
 
 def is_overlong(text: str) -> bool:

@@ -25,17 +25,20 @@ class Gguf(Settings):
     """A file is written for each. The Modelfile names the first."""
     max_kl: dict[FileType, Limit] = Field(default_factory=dict)
     """By type, the largest mean KL from the saved model. Each type has a default."""
+    max_error: dict[FileType, Limit] = Field(default_factory=dict)
+    """By type, the largest error of an embedder's vector or a reranker's score, in place of KL."""
 
     @model_validator(mode="after")
     def _check_types(self) -> Self:
-        """Refuses a type that `types` repeats, and a `max_kl` for a type that `types` lacks.
+        """Refuses a type that `types` repeats, and a limit for a type that `types` lacks.
 
-        F16 may always have a `max_kl`, since its file is always written and checked.
+        F16 may always have a limit, since its file is always written and checked.
         """
         if len(set(self.types)) < len(self.types):
             raise ValueError("types names one type twice")
-        if unwritten := sorted(self.max_kl.keys() - {*self.types, "F16"}):
-            raise ValueError(f"max_kl names {', '.join(unwritten)}, which types does not")
+        for key, limits in (("max_kl", self.max_kl), ("max_error", self.max_error)):
+            if unwritten := sorted(limits.keys() - {*self.types, "F16"}):
+                raise ValueError(f"{key} names {', '.join(unwritten)}, which types does not")
         return self
 
 

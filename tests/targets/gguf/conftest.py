@@ -1,8 +1,11 @@
+import dataclasses
+import shutil
+
 import pytest
 import tiny
 
 from tests.targets.gguf import kit
-from weightship.targets.gguf import ollama, ollama_pictures
+from weightship.targets.gguf import ollama, ollama_pictures, target
 
 
 @pytest.fixture
@@ -29,3 +32,20 @@ def light_adapter(base):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "releases" / "out"
+
+
+@pytest.fixture
+def misled(monkeypatch, tmp_path):
+    """Gives the converter a copy of the saved model, after an edit."""
+
+    def install(edit):
+        write = target.GgufTarget.write
+
+        def write_from_a_copy(self, model, folder):
+            copy = shutil.copytree(model.folder, tmp_path / "misleading")
+            edit(copy)
+            return write(self, dataclasses.replace(model, folder=copy), folder)
+
+        monkeypatch.setattr(target.GgufTarget, "write", write_from_a_copy)
+
+    return install

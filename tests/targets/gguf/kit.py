@@ -173,10 +173,10 @@ def _free_port():
 
 
 @contextlib.contextmanager
-def llama_server(*command):
+def llama_server(*command, options="--no-warmup --fit off -c 512 -np 1"):
     """Yields the URL."""
     port = _free_port()
-    options = f"--host 127.0.0.1 --port {port} --offline --no-warmup --fit off -c 512 -np 1 -t 1"
+    options += f" --host 127.0.0.1 --port {port} --offline -t 1"
     with (
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client,
         servers.running_server([*command, *options.split()], os.environ, client, "/health"),

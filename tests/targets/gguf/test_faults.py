@@ -1,6 +1,5 @@
 """Each way in which a fine-tune gets lost on its way to llama.cpp stops the release."""
 
-import dataclasses
 import importlib
 import shutil
 
@@ -9,7 +8,7 @@ import tiny
 
 import weightship
 from tests.targets.gguf import kit
-from weightship.targets.gguf import converter, metadata, modelfile, ollama, quantising, target
+from weightship.targets.gguf import converter, metadata, modelfile, ollama, quantising
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
@@ -24,23 +23,6 @@ def stopped(out):
         assert not out.parent.exists()
 
     return check
-
-
-@pytest.fixture
-def misled(monkeypatch, tmp_path):
-    """Gives the converter a copy of the saved model, after an edit."""
-
-    def install(edit):
-        write = target.GgufTarget.write
-
-        def write_from_a_copy(self, model, folder):
-            copy = shutil.copytree(model.folder, tmp_path / "misleading")
-            edit(copy)
-            return write(self, dataclasses.replace(model, folder=copy), folder)
-
-        monkeypatch.setattr(target.GgufTarget, "write", write_from_a_copy)
-
-    return install
 
 
 def test_a_missing_light_adapter(base, light_adapter, misled, stopped):

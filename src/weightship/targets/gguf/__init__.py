@@ -1,9 +1,11 @@
 """Exports GGUF files and an Ollama Modelfile, and checks them in llama.cpp and in Ollama.
 
-Start at `target.py`. The saved model is converted to an F16 file, whose logits are compared with
+Start at `target.py`. The saved model is converted to an F16 file, whose answers are compared with
 the saved model's. Every other file is then checked against the F16 file, tensor by tensor.
 
-What depends on the model's task is a `Kind` (`kind.py`): `chat.py` is for models that generate.
+What depends on the model's task is a `Kind` (`kind.py`): `chat.py` is for models that generate,
+`embedding.py` for embedders and `ranking.py` for rerankers. The last two share
+`sentence_models.py`, and are proven on raw text by `sentence_checks.py`.
 
 Before writing:
 
@@ -13,6 +15,7 @@ Before writing:
 Writing:
 
 - `converter.py` runs llama.cpp's converter, with the entries of `metadata.py`.
+- `unigram.py` writes XLM-R's kind of tokenizer in the converter's place.
 - `quantising.py` makes the quantised files, and compares a file with the F16 file.
 - `jinja_template.py` makes llama-server give a chat template the variables that transformers does.
 - `context.py` caps the context where llama.cpp would lose an attention window.

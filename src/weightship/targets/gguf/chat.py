@@ -54,7 +54,12 @@ def describe(model: Model, settings: Gguf) -> tuple[Change, ...]:
         name = architecture_of(model).name
         raise InputError(
             f"gguf takes a decoder that generates text, which {name} is not.\n"
-            "Remove gguf from the recipe."
+            "For an embedder, set task: feature-extraction. Otherwise remove gguf from the recipe."
+        )
+    if settings.max_error:
+        raise InputError(
+            "gguf.max_error limits an embedder or a reranker.\n"
+            "For a model that generates text, set gguf.max_kl."
         )
     # A model with no tokenizer is refused next.
     ollama = describe_ollama(model, load_for_ids(model)) if has_tokenizer(model) else None
@@ -68,6 +73,11 @@ def metadata(model: Model, tokenizer: Any, name: str) -> Mapping[str, Any]:
 
     cap = context_cap(model)
     return gguf_metadata(model, tokenizer, name) | ({CONTEXT_LENGTH: cap} if cap else {})
+
+
+def converter_settings(model: Model) -> Mapping[str, Any]:
+    """Returns no settings, since the converter takes a decoder for a generator."""
+    return {}
 
 
 def modelfile(model: Model, tokenizer: Any, gguf_name: str) -> str | None:

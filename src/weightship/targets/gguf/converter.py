@@ -17,7 +17,8 @@ from typing import IO, Any
 
 from weightship.errors import Error, InputError, first_line
 from weightship.storage.files import LocalFile
-from weightship.targets.gguf.metadata import ALL_STOPS, CONTEXT_LENGTH, STOP_KEYS, Value
+from weightship.targets.gguf.metadata import ALL_STOPS, STOP_KEYS, Value
+from weightship.targets.gguf.unigram import has_unigram_tokenizer, write_vocabulary
 from weightship.tensors.dtypes import BY_CODE
 from weightship.tensors.lazy import Stored, tile_bounds
 from weightship.tensors.views import cast
@@ -68,6 +69,7 @@ class ConversionJob:
         model: The saved model's folder.
         outputs: The path to write, by file type: F16 or BF16.
         metadata: GGUF entries that replace the converter's own.
+        settings: Attributes to set on the converter's object, such as `is_rerank`.
         trust_remote_code: Whether the converter may see the model's Python files.
         scratch: An empty folder.
         projector: The projector file to write too, for a vision model.
@@ -77,6 +79,7 @@ class ConversionJob:
     model: Path
     outputs: Mapping[str, Path]
     metadata: Mapping[str, Value]
+    settings: Mapping[str, Any]
     trust_remote_code: bool
     scratch: Path
     projector: ProjectorJob | None = None
@@ -101,7 +104,7 @@ def convert(job: ConversionJob) -> None:
     sys.path[:0] = [str(job.converter), str(job.converter / "gguf-py")]
     try:
         for file_type, path in job.outputs.items():
-            _convert_file(folder, file_type, path, job.metadata)
+            _convert_file(folder, file_type, path, job)
         if job.projector:
             _convert_projector(folder, job.projector)
     except Error:
@@ -127,6 +130,8 @@ def pre_tokenizer_name(tokenizer: Any, folder: Path, by_fingerprint: Callable[[A
     """
     file = folder / "tokenizer.json"
     content = json.loads(file.read_bytes()) if file.exists() else {}
+    if "max_input_chars_per_word" in content.get("model", {}):
+        return "default"  # The tokenizer is WordPiece, for which llama.cpp ignores the name.
     skips_merges = bool(content.get("model", {}).get("ignore_merges"))
     if name := _PRE_TOKENIZERS.get(
         (_splitting_rules(content.get("pre_tokenizer") or {}), skips_merges)
@@ -146,11 +151,11 @@ def pre_tokenizer_name(tokenizer: Any, folder: Path, by_fingerprint: Callable[[A
             tokenizer = _drop_last_added_token(content, asked[-1])
 
 
-def _convert_file(folder: Path, file_type: str, path: Path, metadata: Mapping[str, Value]) -> None:
+def _convert_file(folder: Path, file_type: str, path: Path, job: ConversionJob) -> None:
     """Converts the model in `folder` to one GGUF file at `path`, with llama.cpp's converter.
 
-    `file_type` is F16 or BF16. The converter is patched to write the entries in `metadata`, to
-    recognise more tokenizers, and to stream the tensors that it does not change.
+    `file_type` is F16 or BF16. The converter is patched to follow the job's settings and metadata,
+    to recognise more tokenizers, and to stream the tensors that it does not change.
     """
     import gguf
     import torch
@@ -167,12 +172,15 @@ def _convert_file(folder: Path, file_type: str, path: Path, metadata: Mapping[st
         # For GPT-2, the converter reads a key that transformers has dropped.
         if "n_positions" in model.hparams:
             model.hparams.setdefault("n_ctx", model.hparams["n_positions"])
+        vars(model).update(job.settings)
+        if model.model_arch == gguf.MODEL_ARCH.BERT and has_unigram_tokenizer(folder):
+            model.set_vocab = lambda: write_vocabulary(model.gguf_writer, folder, model.hparams)
         by_fingerprint, prepare_metadata = model.get_vocab_base_pre, model.prepare_metadata
 
         def prepare_with_our_metadata(vocab_only: bool) -> None:
             """Lets llama.cpp's converter prepare its GGUF metadata, and then adds ours."""
             prepare_metadata(vocab_only=vocab_only)
-            _override_metadata(model.gguf_writer, metadata)
+            _override_metadata(model.gguf_writer, job.metadata)
 
         model.get_vocab_base_pre = lambda t: pre_tokenizer_name(t, folder, by_fingerprint)
         model.prepare_metadata = prepare_with_our_metadata
@@ -225,10 +233,10 @@ def _override_metadata(writer: Any, metadata: Mapping[str, Value]) -> None:
     for key in [key for key in written if key.startswith("general.sampling.")]:
         del written[key]
     for key, value in metadata.items():
-        if key == CONTEXT_LENGTH:
-            writer.add_context_length(value)
-        else:
-            writer.add_key_value(key, value, types.get_type(value))
+        # llama.cpp reads every integer as unsigned, except for a sampling default.
+        is_unsigned = type(value) is int and not key.startswith("general.sampling.")
+        value_type = types.UINT32 if is_unsigned else types.get_type(value)
+        writer.add_key_value(key.format(arch=writer.arch), value, value_type)
     stops = metadata.get(ALL_STOPS, [])
     assert isinstance(stops, list)
     taken = {key: written[key].value for key in STOP_KEYS if key in written}

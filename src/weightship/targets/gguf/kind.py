@@ -46,6 +46,9 @@ class Kind(Protocol):
     def metadata(self, model: Model, tokenizer: Any, name: str) -> Mapping[str, Any]:
         """Returns the GGUF entries that replace the converter's, for the release called `name`."""
 
+    def converter_settings(self, model: Model) -> Mapping[str, Any]:
+        """Returns the attributes to set on the converter's object, before it writes the model."""
+
     def modelfile(self, model: Model, tokenizer: Any, gguf_name: str) -> str | None:
         """Returns the Modelfile for the file `gguf_name`, or None if Ollama cannot serve it."""
 

@@ -26,7 +26,7 @@ def gguf_metadata(model: Model, tokenizer: Any, name: str) -> dict[str, Value]:
     These entries replace those that llama.cpp's converter writes. `name` is the release's name.
     """
     metadata: dict[str, Value] = {
-        "general.name": _general_name(model, tokenizer, name),
+        "general.name": general_name(model, tokenizer, name),
         "tokenizer.ggml.add_bos_token": should_add_bos(tokenizer),
         "tokenizer.ggml.add_eos_token": False,  # A prompt is there to be continued.
     }
@@ -86,7 +86,7 @@ def has_space_only_at_start(tokenizer: Any) -> bool:
     return bool(special) and encode(tokenizer, f"{special}a")[1:] != encode(tokenizer, "a")
 
 
-def _general_name(model: Model, tokenizer: Any, name: str) -> str:
+def general_name(model: Model, tokenizer: Any, name: str) -> str:
     """Returns the GGUF `general.name` for the release called `name`.
 
     If that entry contains "phi3" or "phi-3", llama.cpp strips the white space after special tokens.

@@ -108,11 +108,11 @@ def _check_token_ids(server: httpx.Client, model: Model, tokenizer: Any) -> Iter
         for text in (*alone, *texts)
         if (
             fault := _describe_difference(
-                model, tokenizer, text, _tokenize(server, text, special=False)
+                model, tokenizer, text, tokenize(server, text, special=False)
             )
         )
     ]
-    bos = _tokenize(server, "", special=True)
+    bos = tokenize(server, "", special=True)
     if bos != [tokenizer.bos_token_id] * should_add_bos(tokenizer):
         faults.append(f"it adds the ids {bos} to every text")
     if faults:
@@ -177,7 +177,7 @@ def _chat_fault(server: httpx.Client, model: Model, tokenizer: Any, chat: Chat) 
     answer = server.post("/apply-template", json=request)
     if not answer.is_success:
         return f"llama-server cannot run the chat template: {_error_text(answer)}"
-    found = _tokenize(server, answer.json()["prompt"], special=True)
+    found = tokenize(server, answer.json()["prompt"], special=True)
     if _describe_difference(model, tokenizer, str(before), found) is None:
         return None
     # A template may print the date or the time, which may just have changed.
@@ -218,6 +218,11 @@ def _describe_difference(model: Model, tokenizer: Any, text: str, found: list[in
     expected = encode(tokenizer, text)
     if found == expected or found == _ids_from_tokenizer_json(model, text):
         return None
+    return describe_mismatch(tokenizer, expected, found)
+
+
+def describe_mismatch(tokenizer: Any, expected: list[int], found: list[int]) -> str:
+    """Quotes the tokens around the place where llama.cpp's ids, `found`, leave the right ones."""
     start = max(first_difference(expected, found) - 1, 0)
     wanted, got = (
         [tokenizer.convert_ids_to_tokens(i) or i for i in ids[start : start + 8]]
@@ -239,7 +244,7 @@ def _ids_from_tokenizer_json(model: Model, text: str) -> list[int] | None:
     return backend.encode(text, add_special_tokens=False).ids
 
 
-def _tokenize(server: httpx.Client, text: str, *, special: bool) -> list[int]:
+def tokenize(server: httpx.Client, text: str, *, special: bool) -> list[int]:
     """Returns llama-server's token ids for a text. With `special`, it adds tokens such as BOS."""
     request = {"content": text, "add_special": special, "parse_special": True}
     return server.post("/tokenize", json=request).raise_for_status().json()["tokens"]

@@ -27,7 +27,7 @@ from weightship.release.output import serving_name
 from weightship.release.writing import write_file
 from weightship.storage.files import File, LocalFile, MemoryFile
 from weightship.storage.text import digest_of
-from weightship.targets.gguf import chat
+from weightship.targets.gguf import chat, embedding, ranking
 from weightship.targets.gguf.installation import find_llama_cpp, find_ollama, require_llama_cpp
 from weightship.targets.gguf.kind import GgufFiles, Kind
 from weightship.targets.model_folder import sync_and_hash
@@ -41,7 +41,7 @@ from weightship.targets.target import (
     worker_threads,
 )
 
-_KINDS: tuple[Kind, ...] = (chat,)
+_KINDS: tuple[Kind, ...] = (chat, embedding, ranking)
 # The converter writes these. F16 is always made, since the other files are checked against it.
 _CONVERTED = ("F16", "BF16")
 # Upper bounds, by the start of a type's name. Where rows are no multiple of 256 long, a K-quant
@@ -89,15 +89,14 @@ class GgufTarget(Target):
         return [LocalFile(path) for path in paths]
 
     def required_checks(self) -> tuple[str, ...]:
-        """Returns a requirement such as "gguf Q8_0 KL at most 0.1" for each entry of `gguf.max_kl`.
+        """Returns a requirement such as "gguf Q8_0 KL at most 0.1" for each limit in the recipe.
 
         An existing release that was not checked against those limits is not up to date.
         """
-        limits = sorted(self.settings.max_kl.items())
-        return tuple(
-            name
-            for file_type, limit in limits
-            for name in kl_limit_requirement(f"gguf {file_type}", limit)
+        kl, error = sorted(self.settings.max_kl.items()), sorted(self.settings.max_error.items())
+        return (
+            *(name for each, limit in kl for name in kl_limit_requirement(f"gguf {each}", limit)),
+            *(f"gguf {each} error at most {limit:g}" for each, limit in error),
         )
 
     def describe(self, plan: Plan | None) -> tuple[Change, ...]:
@@ -150,6 +149,7 @@ class GgufTarget(Target):
                 model=model.folder,
                 outputs={t: path for t, path in paths.items() if t in _CONVERTED},
                 metadata=kind.metadata(model.planned, tokenizer, model.name),
+                settings=kind.converter_settings(model.planned),
                 trust_remote_code=model.planned.trust_remote_code,
                 scratch=Path(scratch),
                 projector=projector,
