@@ -41,7 +41,8 @@ _POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
 # The folders of the Dense modules that the converter reads, with the names that it gives them.
 _DENSE_NAMES = {"2_Dense": "dense_2", "3_Dense": "dense_3"}
 # The model types that Ollama 0.24 is tested to embed with. It crashes on Qwen2, for one.
-_IN_OLLAMA = ("bert", "roberta", "xlm-roberta", "gemma3_text", "llama", "qwen3")
+_OLLAMA_ENCODERS = ("bert", "roberta", "xlm-roberta", "gemma3_text")
+_OLLAMA_DECODERS = ("llama", "qwen3")
 
 
 def describe(model: Model, settings: Gguf) -> tuple[Change, ...]:
@@ -113,7 +114,7 @@ def _read(model: Model, embedder: Any) -> Serving:
     for folder, layer in zip(folders, dense, strict=True):
         entries[f"{{arch}}.{_DENSE_NAMES[folder]}_feat_in"] = layer.in_features
         entries[f"{{arch}}.{_DENSE_NAMES[folder]}_feat_out"] = layer.out_features
-    no_modelfile = _ollama_obstacle(embedder, is_normalised=is_normalised)
+    no_modelfile = _ollama_obstacle(embedder, is_normalised=is_normalised, is_split=is_split)
     return Serving(
         metadata=entries,
         # The converter would take a Qwen3 for a reranker if its name said so.
@@ -196,16 +197,21 @@ def _framing_entries(embedder: Any) -> dict[str, Any]:
     return {f"tokenizer.ggml.{key}": value for key, value in entries.items()}
 
 
-def _ollama_obstacle(embedder: Any, *, is_normalised: bool) -> str | None:
-    """Returns why Ollama cannot serve an embedder, as a clause, or None if it can."""
+def _ollama_obstacle(embedder: Any, *, is_normalised: bool, is_split: bool) -> str | None:
+    """Returns why Ollama cannot serve an embedder, as a clause, or None if it can.
+
+    `is_split` tells whether the model is causal and pools its last token.
+    """
     if not is_normalised:
         return "Ollama normalises every vector, and this model does not"
     if is_word_piece(embedder.tokenizer):
         return "Ollama before 0.30 gives wrong vectors for WordPiece text with an accent or a `$`"
-    if is_causal(embedder) and embedder[1].pooling_mode != "lasttoken":
-        return "Ollama leaves out of a decoder's pooling the tokens that it has cached"
     model_type = embedder[0].config.model_type
-    return None if model_type in _IN_OLLAMA else f"Ollama is not known to embed with {model_type}"
+    if model_type not in (*_OLLAMA_ENCODERS, *_OLLAMA_DECODERS):
+        return f"Ollama is not known to embed with {model_type}"
+    if model_type in _OLLAMA_DECODERS and not is_split:
+        return "Ollama does not compute again the start that a text shares with the one before"
+    return None
 
 
 def _notes(model: Model, embedder: Any, length: int, no_modelfile: str | None) -> tuple[str, ...]:
