@@ -16,7 +16,8 @@ import transformers
 import weightship
 from tests.targets.gguf import kit, sentence_kit
 from tests.targets.gguf.sentence_kit import LENGTH, gemma_layers, save_embedder, save_reranker
-from weightship.targets.gguf import embedding, ranking, sentence_checks, target
+from weightship.targets.gguf import sentence_checks, target
+from weightship.targets.gguf.sentence_models import SentenceKind
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
@@ -100,6 +101,7 @@ def test_a_family_of_embedders(family, pooling, in_ollama, tmp_path, out):
     assert statuses(release) == {
         "gguf token ids": "passed",
         "gguf F16 in llama.cpp": "passed",
+        "gguf F16 weights": "passed",
         "Ollama Modelfile": "passed" if in_ollama else "not run",
     }
     assert (release.path / "gguf/Modelfile").exists() == in_ollama
@@ -253,9 +255,9 @@ def test_each_kind_has_its_own_limit(qwen, base, out):
 def misread(monkeypatch):
     """Plants a fault in the exporter's reading, which the check is given too."""
 
-    def plant(kind, edit):
-        right = kind.serving_of
-        monkeypatch.setattr(kind, "serving_of", lambda model: edit(right(model)))
+    def plant(edit):
+        right = SentenceKind.serving_of
+        monkeypatch.setattr(SentenceKind, "serving_of", lambda *given: edit(right(*given)))
 
     return plant
 
@@ -292,14 +294,14 @@ def small_batches(serving):
     ids=["other pooling", "no EOS", "other normalisation", "no Dense", "too short"],
 )
 def test_a_misread_embedder_is_stopped(model, edit, message, misread, out, request):
-    misread(embedding, edit)
+    misread(edit)
     with pytest.raises(weightship.CheckFailed, match=message):
         kit.release(request.getfixturevalue(model), out)
 
 
 def test_a_lost_separator_is_stopped(reranker, misread, out):
     template = {"tokenizer.chat_template.rerank": "<s>{query}</s>{document}</s>"}
-    misread(ranking, lambda right: dataclasses.replace(right, metadata=right.metadata | template))
+    misread(lambda right: dataclasses.replace(right, metadata=right.metadata | template))
     with pytest.raises(weightship.CheckFailed, match="does not tokenize"):
         kit.release(reranker, out)
 
@@ -313,7 +315,11 @@ def test_a_lost_head_is_stopped(reranker, misled, out):
         kit.release(reranker, out)
 
 
-def test_a_lost_light_adapter_is_stopped(qwen, misled, out, tmp_path):
+@pytest.mark.parametrize(
+    ("size", "message"),
+    [(2e-3, rf"{NOT_LIKE}.* off by 0\.0"), (2e-6, "does not hold these tensors")],
+)
+def test_a_lost_light_adapter_is_stopped(size, message, qwen, misled, out, tmp_path):
     import peft
 
     torch.manual_seed(0)
@@ -321,17 +327,17 @@ def test_a_lost_light_adapter_is_stopped(qwen, misled, out, tmp_path):
     tuned = peft.get_peft_model(body, peft.LoraConfig(r=4, target_modules="all-linear"))
     for name, weight in tuned.named_parameters():
         if "lora_B" in name:
-            torch.nn.init.normal_(weight, std=0.002)
+            torch.nn.init.normal_(weight, std=size)
     tuned.save_pretrained(tmp_path / "light")
     misled(lambda folder: shutil.copy(qwen / "model.safetensors", folder))
-    with pytest.raises(weightship.CheckFailed, match=rf"{NOT_LIKE}.* off by 0\.0"):
+    with pytest.raises(weightship.CheckFailed, match=message):
         kit.release(tmp_path / "light", out, base=str(qwen))
 
 
 @pytest.mark.usefixtures("_with_ollama")
 def test_what_only_ollama_gets_wrong_is_stopped(tmp_path, misread, out):
     """Its own WordPiece keeps accents, which is why BERT gets no Modelfile."""
-    misread(embedding, lambda serving: dataclasses.replace(serving, no_modelfile=None))
+    misread(lambda serving: dataclasses.replace(serving, no_modelfile=None))
     with pytest.raises(weightship.CheckFailed, match=r"Ollama reads \d+ tokens for 'Anna"):
         kit.release(save_embedder(tmp_path / "bert", "bert"), out)
 

@@ -5,20 +5,19 @@ around a text but one token at each end. A model that needs more is refused.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from weightship.changes import Change, remark
 from weightship.inference.clients import Runnable
 from weightship.model.model import Model
 from weightship.model_tasks.examples import TEXTS
 from weightship.model_tasks.feature_extraction import prompts_of
-from weightship.recipe.targets import Gguf
 from weightship.release.manifest import Check
 from weightship.targets.gguf.kind import GgufFiles
-from weightship.targets.gguf.metadata import CONTEXT_LENGTH, general_name
+from weightship.targets.gguf.metadata import CONTEXT_LENGTH
 from weightship.targets.gguf.sentence_models import (
     POOLING_TYPE,
+    SentenceKind,
     Serving,
     body_entries,
     default_prompt,
@@ -26,15 +25,11 @@ from weightship.targets.gguf.sentence_models import (
     is_word_piece,
     longest_exact,
     module_names,
-    read_serving,
     refuse,
-    require_no_kl_limit,
     size_options,
     token_ids,
 )
 from weightship.targets.target import Reference
-
-TASKS = ("feature-extraction",)
 
 # llama.cpp's numbers, by sentence-transformers' names.
 _POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
@@ -45,48 +40,11 @@ _OLLAMA_ENCODERS = ("bert", "roberta", "xlm-roberta", "gemma3_text")
 _OLLAMA_DECODERS = ("llama", "qwen3")
 
 
-def describe(model: Model, settings: Gguf) -> tuple[Change, ...]:
-    """Returns how to send texts to the servers, or raises InputError if they cannot embed them."""
-    require_no_kl_limit(settings)
-    return tuple(map(remark, serving_of(model).notes))
-
-
-def metadata(model: Model, tokenizer: Any, name: str) -> Mapping[str, Any]:
-    """Returns the GGUF entries that make llama.cpp frame and pool a text as the embedder does."""
-    return {"general.name": general_name(model, tokenizer, name), **serving_of(model).metadata}
-
-
-def converter_settings(model: Model) -> Mapping[str, Any]:
-    """Returns the settings that make the converter keep the Dense modules."""
-    return serving_of(model).converter_settings
-
-
-def modelfile(model: Model, tokenizer: Any, gguf_name: str) -> str | None:
-    """Returns a Modelfile that gives Ollama the model's length, or None if Ollama cannot serve."""
-    serving = serving_of(model)
-    if serving.no_modelfile:
-        return None
-    lines = [f"FROM ./{gguf_name}", f"PARAMETER num_ctx {serving.length}"]
-    if "--ubatch-size" in serving.options:  # Ollama too would pool each batch of a text apart.
-        lines.append(f"PARAMETER num_batch {serving.length}")
-    return "".join(f"{line}\n" for line in lines)
-
-
-def server_options(model: Model, tokenizer: Any) -> tuple[str, ...]:
-    """Returns the options that make llama-server embed, up to the model's length."""
-    return serving_of(model).options
-
-
-def check(files: GgufFiles, reference: Reference) -> Sequence[Check]:
-    """Checks that llama-server and Ollama embed raw texts as the saved model does."""
+def _prove(files: GgufFiles, reference: Reference, serving: Serving) -> Sequence[Check]:
+    """Checks an embedder's files, through a module that is too heavy to import with the target."""
     from weightship.targets.gguf.sentence_checks import check_embedder
 
-    return check_embedder(files, reference, serving_of(reference.model))
-
-
-def serving_of(model: Model) -> Serving:
-    """Returns how llama.cpp is to serve an embedder, or raises InputError if it cannot."""
-    return read_serving(model, Runnable.load_embedder, _read)
+    return check_embedder(files, reference, serving)
 
 
 def _read(model: Model, embedder: Any) -> Serving:
@@ -123,6 +81,8 @@ def _read(model: Model, embedder: Any) -> Serving:
         length=length,
         notes=_notes(model, embedder, length, no_modelfile),
         no_modelfile=no_modelfile,
+        # Ollama would pool each batch of a text apart.
+        ollama_sizes={"num_ctx": length} | ({} if is_split else {"num_batch": length}),
     )
 
 
@@ -226,3 +186,8 @@ def _notes(model: Model, embedder: Any, length: int, no_modelfile: str | None) -
     if no_modelfile:
         notes.append(f"No Modelfile is written, since {no_modelfile}.")
     return tuple(notes)
+
+
+KIND = SentenceKind(
+    TASKS=("feature-extraction",), load=Runnable.load_embedder, read=_read, prove=_prove
+)

@@ -31,14 +31,14 @@ class GgufFiles:
 
 
 class Kind(Protocol):
-    """A module that says how the models of some tasks are converted, served and proven.
+    """A module or object that says how the models of some tasks are converted, served and proven.
 
     Like a target, it imports heavy libraries only inside its functions.
     """
 
     @property
     def TASKS(self) -> tuple[str, ...]:
-        """The names of the model tasks that the module is for."""
+        """The names of the model tasks that the kind is for."""
 
     def describe(self, model: Model, settings: Gguf) -> tuple[Change, ...]:
         """Returns what users must know to serve the model, or raises InputError if they cannot."""

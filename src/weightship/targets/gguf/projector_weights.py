@@ -1,9 +1,9 @@
-"""Checks that a projector file holds the saved model's vision tower, value for value.
+"""Checks that an F16 file holds a vision tower's or an embedder's weights, value for value.
 
 A light adapter moves an answer less than float16 does, so no bound on answers shows that it is
 missing. The converter renames, splits and reorders tensors, in its own way for each family. This
 check needs none of that knowledge: it compares checksums that ignore the order of the values, and
-that add up over the parts of a split tensor. The order is proven by running a picture.
+that add up over the parts of a split tensor. The order is proven by running the file.
 """
 
 import itertools
@@ -27,10 +27,14 @@ _CODES = np.random.default_rng(0).integers(1 << 32, size=1 << 16, dtype=np.uint3
 
 
 def check_projector_weights(path: Path, tensors: Mapping[str, Tensor]) -> Check:
-    """Checks that the projector file has the values of each of `tensors`, rounded to float16.
+    """Checks that the projector file has the values of each of `tensors`, or raises CheckFailed."""
+    require_held(path, tensors)
+    detail = f"all {len(tensors)} tensors of the vision tower and projector have the saved values"
+    return passed("gguf projector weights", f"{detail}, in float16")
 
-    Raises CheckFailed with the names of those that it lacks.
-    """
+
+def require_held(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Raises CheckFailed, with their names, if an F16 file lacks the values of any of `tensors`."""
     header = read_header(LocalFile(path))
     sums = (_checksum(_written_values(header, name)) for name in header.tensors)
     totals = list(itertools.accumulate(sums, initial=0))
@@ -49,8 +53,6 @@ def check_projector_weights(path: Path, tensors: Mapping[str, Tensor]) -> Check:
         raise CheckFailed(
             f"{path.name} does not hold these tensors of the saved model:{listed(lacking)}"
         )
-    detail = f"all {len(tensors)} tensors of the vision tower and projector have the saved values"
-    return passed("gguf projector weights", f"{detail}, in float16")
 
 
 @np.errstate(over="ignore")
@@ -62,7 +64,7 @@ def _checksum(parts: Iterable[np.ndarray]) -> int:
 
 
 def _written_values(header: Header, name: str) -> Iterator[np.ndarray]:
-    """Yields the values of a tensor in the projector file, a few rows at a time."""
+    """Yields the values of a tensor in the F16 file, a few rows at a time."""
     tensor = header.tensors[name]
     starts = slab_starts(tensor)
     for first in starts:

@@ -5,35 +5,29 @@ every token the same type, so it cannot run BERT's cross-encoders, which mark th
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from weightship.changes import Change, remark
 from weightship.inference.clients import Runnable
 from weightship.model.model import Model
 from weightship.model_tasks.examples import TEXTS
-from weightship.recipe.targets import Gguf
 from weightship.release.manifest import Check
 from weightship.targets.gguf.kind import GgufFiles
-from weightship.targets.gguf.metadata import general_name
 from weightship.targets.gguf.sentence_models import (
     POOLING_TYPE,
     RERANK_TEMPLATE,
+    SentenceKind,
     Serving,
     body_entries,
     default_prompt,
     fill_template,
     longest_exact,
     module_names,
-    read_serving,
     refuse,
-    require_no_kl_limit,
     size_options,
     token_ids,
 )
 from weightship.targets.target import Reference
-
-TASKS = ("text-ranking",)
 
 _RANK = 4  # llama.cpp's number for pooling through a head.
 # Words that no template holds, and that any tokenizer gives back as they are.
@@ -44,42 +38,11 @@ _CLASSIFIERS = tuple(
 _YES_OR_NO = "Qwen3ForCausalLM"
 
 
-def describe(model: Model, settings: Gguf) -> tuple[Change, ...]:
-    """Returns how long a pair may be, or raises InputError if llama.cpp cannot score pairs."""
-    require_no_kl_limit(settings)
-    return tuple(map(remark, serving_of(model).notes))
-
-
-def metadata(model: Model, tokenizer: Any, name: str) -> Mapping[str, Any]:
-    """Returns the GGUF entries that make llama.cpp join a pair as the reranker does."""
-    return {"general.name": general_name(model, tokenizer, name), **serving_of(model).metadata}
-
-
-def converter_settings(model: Model) -> Mapping[str, Any]:
-    """Returns the settings that make the converter write a decoder's head for yes and no."""
-    return serving_of(model).converter_settings
-
-
-def modelfile(model: Model, tokenizer: Any, gguf_name: str) -> str | None:
-    """Returns None, since Ollama does not rerank."""
-    return None
-
-
-def server_options(model: Model, tokenizer: Any) -> tuple[str, ...]:
-    """Returns the options that make llama-server rerank, up to the model's length."""
-    return serving_of(model).options
-
-
-def check(files: GgufFiles, reference: Reference) -> Sequence[Check]:
-    """Checks that llama-server scores raw pairs as the saved model does."""
+def _prove(files: GgufFiles, reference: Reference, serving: Serving) -> Sequence[Check]:
+    """Checks a reranker's files, through a module that is too heavy to import with the target."""
     from weightship.targets.gguf.sentence_checks import check_reranker
 
-    return check_reranker(files, reference, serving_of(reference.model))
-
-
-def serving_of(model: Model) -> Serving:
-    """Returns how llama.cpp is to serve a reranker, or raises InputError if it cannot."""
-    return read_serving(model, Runnable.load_reranker, _read)
+    return check_reranker(files, reference, serving)
 
 
 def _read(model: Model, reranker: Any) -> Serving:
@@ -96,6 +59,7 @@ def _read(model: Model, reranker: Any) -> Serving:
         converter_settings=settings,
         options=("--rerank", *sizes),
         length=length,
+        no_modelfile="Ollama does not rerank",
         notes=(f"As GGUF, a pair may have {length} tokens. llama-server refuses a longer one.",),
     )
 
@@ -159,3 +123,6 @@ def _pair_template(reranker: Any) -> str:
         if tokenizer.encode(filled, add_special_tokens=False) == expected:
             return each
     return refuse("it joins a query and a document in a way that llama-server's template cannot")
+
+
+KIND = SentenceKind(TASKS=("text-ranking",), load=Runnable.load_reranker, read=_read, prove=_prove)

@@ -7,6 +7,7 @@ through sentence-transformers, and any other type may lose only so much.
 import bisect
 import itertools
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,6 +31,7 @@ from weightship.targets.gguf.installation import SET_UP_HINT, find_ollama
 from weightship.targets.gguf.kind import GgufFiles
 from weightship.targets.gguf.metadata import has_space_only_at_start
 from weightship.targets.gguf.modelfile import MODELFILE
+from weightship.targets.gguf.projector_weights import require_held
 from weightship.targets.gguf.prompts import PROBE_TEXTS, describe_mismatch, tokenize
 from weightship.targets.gguf.sentence_models import (
     RERANK_TEMPLATE,
@@ -61,6 +63,11 @@ DEFAULT_MAX_ERROR = {
 _SCORE_LEEWAY = 4
 _OLLAMA_CHECK = "Ollama Modelfile"
 _MAX_ADDED_TOKENS = 200
+# The model types whose layers' matrices the converter only renames and reorders.
+_COPIED_TYPES = (
+    *("bert", "distilbert", "roberta", "xlm-roberta", "modernbert"),
+    *("gemma3_text", "llama", "qwen2", "qwen3"),
+)
 
 _log = logging.getLogger(__name__)
 
@@ -120,7 +127,7 @@ def check_embedder(files: GgufFiles, reference: Reference, serving: Serving) -> 
     texts = {text: inputs(Text(text))[1] for text in _tokenizer_texts(embedder.tokenizer)}
     texts |= {each.sent: each.ids for each in trial.probes}
     checks = [*_check_in_llama_server(trial, embedder.tokenizer, texts, _embed, framed=True)]
-    return [*checks, _check_in_ollama(trial)]
+    return [*checks, *_check_weights(files, reference), _check_in_ollama(trial)]
 
 
 def check_reranker(files: GgufFiles, reference: Reference, serving: Serving) -> list[Check]:
@@ -137,7 +144,8 @@ def check_reranker(files: GgufFiles, reference: Reference, serving: Serving) -> 
     further = (inputs(Pair(TEXTS[0], text)) for text in _tokenizer_texts(reranker.tokenizer))
     pairs = [*further, *((each.sent, each.ids) for each in trial.probes)]
     texts = {fill_template(serving.metadata[RERANK_TEMPLATE], *pair): ids for pair, ids in pairs}
-    return [*_check_in_llama_server(trial, reranker.tokenizer, texts, _rerank, framed=False)]
+    checks = [*_check_in_llama_server(trial, reranker.tokenizer, texts, _rerank, framed=False)]
+    return [*checks, *_check_weights(files, reference)]
 
 
 @torch_lock()
@@ -238,6 +246,21 @@ def _check_ids(
         shown = listed([*dict.fromkeys(faults)])
         raise CheckFailed(f"llama.cpp does not tokenize like sentence-transformers:{shown}")
     return passed("gguf token ids", f"{len(texts)} texts get the same ids, special tokens included")
+
+
+def _check_weights(files: GgufFiles, reference: Reference) -> Iterator[Check]:
+    """Checks that the F16 file holds the matrices of the saved model's layers, value for value.
+
+    A light adapter moves a vector less than llama.cpp's arithmetic does. Nothing is yielded for a
+    family whose weights the converter may change.
+    """
+    model = reference.model
+    if model.json().get("model_type") in _COPIED_TYPES:
+        in_layers = ((n, t) for n, t in model.tensors.items() if re.search(r"\.\d+\.", n))
+        matrices = {name: tensor for name, tensor in in_layers if len(tensor.shape) == 2}
+        require_held(files.paths["F16"], matrices)
+        detail = f"all {len(matrices)} matrices of the layers have the saved values, in float16"
+        yield passed("gguf F16 weights", detail)
 
 
 def _check_in_ollama(trial: _Trial) -> Check:

@@ -6,17 +6,22 @@ of its configs is understood as its users' call understands it.
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from weightship.changes import Change, remark
 from weightship.checks.task_answers import running_users_call
 from weightship.errors import InputError
 from weightship.inference.clients import Runnable, runnable_around
 from weightship.model.libraries import torch_lock
 from weightship.model.model import Model
 from weightship.recipe.targets import Gguf
+from weightship.release.manifest import Check
 from weightship.targets.gguf.context import context_cap
+from weightship.targets.gguf.kind import GgufFiles
+from weightship.targets.gguf.metadata import general_name
+from weightship.targets.target import Reference
 
 # Runnable.load_embedder or Runnable.load_reranker.
 Loader = Callable[[Runnable], Any]
@@ -37,7 +42,8 @@ class Serving:
         options: llama-server's options.
         length: The most tokens that a text, or a pair, may have with those options.
         notes: What users must know, in sentences.
-        no_modelfile: Why Ollama cannot serve an embedder, as a clause.
+        no_modelfile: Why Ollama cannot serve the model, as a clause, or None if it can.
+        ollama_sizes: The Modelfile's parameters.
     """
 
     metadata: Mapping[str, Any]
@@ -45,7 +51,71 @@ class Serving:
     options: tuple[str, ...]
     length: int
     notes: tuple[str, ...]
-    no_modelfile: str | None = None
+    no_modelfile: str | None
+    ollama_sizes: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SentenceKind:
+    """The `Kind` for models that sentence-transformers loads, which takes all from a `Serving`.
+
+    Attributes:
+        read: Derives the `Serving` from a model and what `load` made of it, or raises InputError.
+        prove: Checks the files against the saved model, or raises CheckFailed.
+    """
+
+    TASKS: tuple[str, ...]
+    load: Loader
+    read: Callable[[Model, Any], Serving]
+    prove: Callable[[GgufFiles, Reference, Serving], Sequence[Check]]
+
+    def serving_of(self, model: Model) -> Serving:
+        """Returns how llama.cpp is to serve the model, or raises InputError if it cannot.
+
+        The result is cached, since a large tokenizer takes seconds to load and each step asks.
+        """
+        files = [(name, file.fingerprint) for name, file in model.files.items()]
+        slot = _cache_slot((self, model.class_name, model.trust_remote_code, *files))
+        if not slot:
+            with torch_lock():
+                loaded = load_without_weights(model, self.load)
+                _require_followed_body(model, loaded)
+                slot.append(self.read(model, loaded))
+        return slot[0]
+
+    def describe(self, model: Model, settings: Gguf) -> tuple[Change, ...]:
+        """Returns how to send texts to the servers, or raises InputError if they cannot answer."""
+        if settings.max_kl:
+            raise InputError(
+                "gguf.max_kl limits a model that generates text.\n"
+                "For an embedder or a reranker, set gguf.max_error."
+            )
+        return tuple(map(remark, self.serving_of(model).notes))
+
+    def metadata(self, model: Model, tokenizer: Any, name: str) -> Mapping[str, Any]:
+        """Returns the GGUF entries that make llama.cpp frame and pool a text as the model does."""
+        entries = self.serving_of(model).metadata
+        return {"general.name": general_name(model, tokenizer, name), **entries}
+
+    def converter_settings(self, model: Model) -> Mapping[str, Any]:
+        """Returns the settings that make the converter write Dense modules or a decoder's head."""
+        return self.serving_of(model).converter_settings
+
+    def modelfile(self, model: Model, tokenizer: Any, gguf_name: str) -> str | None:
+        """Returns a Modelfile that gives Ollama the model's length, or None if it cannot serve."""
+        serving = self.serving_of(model)
+        if serving.no_modelfile:
+            return None
+        lines = (f"PARAMETER {key} {value}\n" for key, value in serving.ollama_sizes.items())
+        return "".join([f"FROM ./{gguf_name}\n", *lines])
+
+    def server_options(self, model: Model, tokenizer: Any) -> tuple[str, ...]:
+        """Returns the options that make llama-server do the task, up to the model's length."""
+        return self.serving_of(model).options
+
+    def check(self, files: GgufFiles, reference: Reference) -> Sequence[Check]:
+        """Checks that the servers answer raw texts as the saved model does."""
+        return self.prove(files, reference, self.serving_of(reference.model))
 
 
 @torch_lock()
@@ -58,34 +128,10 @@ def load_without_weights(model: Model, load: Loader) -> Any:
         return load(runnable)
 
 
-def read_serving(model: Model, load: Loader, read: Callable[[Model, Any], Serving]) -> Serving:
-    """Returns what `read` makes of the model and its loaded modules, from a small cache.
-
-    A large tokenizer takes seconds to load, and each step of the export asks.
-    """
-    files = [(name, file.fingerprint) for name, file in model.files.items()]
-    slot = _cache_slot((read, model.class_name, model.trust_remote_code, *files))
-    if not slot:
-        with torch_lock():
-            loaded = load_without_weights(model, load)
-            _require_followed_body(model, loaded)
-            slot.append(read(model, loaded))
-    return slot[0]
-
-
 def refuse(cause: str, step: str | None = None) -> NoReturn:
     """Raises InputError for a model that llama.cpp would serve wrongly, with a step that helps."""
     hint = f"{step}, or remove gguf" if step else "Remove gguf"
     raise InputError(f"gguf cannot serve this model: {cause}.\n{hint} from the recipe.")
-
-
-def require_no_kl_limit(settings: Gguf) -> None:
-    """Raises InputError if the recipe limits the KL, which a vector or a score does not have."""
-    if settings.max_kl:
-        raise InputError(
-            "gguf.max_kl limits a model that generates text.\n"
-            "For an embedder or a reranker, set gguf.max_error."
-        )
 
 
 @torch_lock()

@@ -41,7 +41,7 @@ from weightship.targets.target import (
     worker_threads,
 )
 
-_KINDS: tuple[Kind, ...] = (chat, embedding, ranking)
+_KINDS: tuple[Kind, ...] = (chat, embedding.KIND, ranking.KIND)
 # The converter writes these. F16 is always made, since the other files are checked against it.
 _CONVERTED = ("F16", "BF16")
 # Upper bounds, by the start of a type's name. Where rows are no multiple of 256 long, a K-quant
