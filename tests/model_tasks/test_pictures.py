@@ -11,8 +11,9 @@ from weightship.model_tasks import image_text_to_text
 from weightship.model_tasks.examples import picture
 
 
-def examples_check(tmp_path, family):
+def examples_check(tmp_path, family, **generation):
     base = vision_kit.save_model(tmp_path / "base", vision_kit.FAMILIES[family])
+    transformers.GenerationConfig(**generation).save_pretrained(base)
     release = tiny.release(base, tmp_path / "out")
     return next(check for check in release.checks if check.name == "task examples")
 
@@ -28,6 +29,11 @@ def test_the_release_answers_the_example_and_the_cards_call(family, tmp_path, mo
     }
     exec(image_text_to_text.TASK.usage(None), names)
     assert isinstance(names["answer"], str)
+
+
+def test_the_generation_config_does_not_keep_the_example_from_running(tmp_path):
+    settings = {"stop_strings": ["END"], "do_sample": True, "num_return_sequences": 2}
+    assert examples_check(tmp_path, "gemma3", **settings).status == "passed"
 
 
 @pytest.mark.skipif(importlib.util.find_spec("torchvision"), reason="torchvision is installed")

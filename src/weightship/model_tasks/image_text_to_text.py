@@ -99,6 +99,8 @@ def first_logits(module: Any, inputs: Mapping[str, Any]) -> "np.ndarray":
         max_new_tokens=1,
         do_sample=False,
         num_beams=1,
+        num_return_sequences=1,
+        stop_strings=None,  # They would need the tokenizer.
         output_logits=True,
         return_dict_in_generate=True,
     )

@@ -84,6 +84,7 @@ def test_the_printed_command_serves_a_vision_only_adapter(tmp_path, out, monkeyp
     assert "same ids as the processor" in checks["gguf picture tokens"].detail
     assert checks["Ollama picture"].status == checks["task examples"].status == "passed"
     notes = serving_notes(release, [GgufTarget(Gguf())], None)
+    assert checks["gguf Q8_0 tied to F16"].status == "passed"
     commands = [shlex.split(note.split("`")[1]) for note in notes if "llama-server" in note]
     assert [Path(each[2]).name for each in commands] == ["mmproj-F16.gguf", "mmproj-Q8_0.gguf"]
 

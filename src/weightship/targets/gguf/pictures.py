@@ -206,7 +206,12 @@ def _first_logits(saved: Runnable, ids: list[int], pixels: Any, image_id: int) -
         inputs = {name: value for name, value in inputs.items() if name in taken}
         return [image_text_to_text.first_logits(module, inputs)]
 
-    return ask(replace(image_text_to_text.TASK, answer=answer), saved, [ids])[0]
+    try:
+        return ask(replace(image_text_to_text.TASK, answer=answer), saved, [ids])[0]
+    except CannotAnswer as error:
+        raise CheckFailed(
+            f"In transformers, the saved model fails on a picture: {error}\n{_TEXT_ONLY_HINT}"
+        ) from None
 
 
 def _check_reply(reply: Any, expected: np.ndarray) -> Check:
