@@ -131,7 +131,8 @@ WRITTEN = {
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_the_right_export_passes_when_it_is_handed_in(task, exported, tmp_path):
+def test_the_right_export_passes_against_a_streamed_model(task, exported, tmp_path, monkeypatch):
+    monkeypatch.setattr("weightship.inference.clients.STREAMED_FROM_BYTES", 0)
     checkpoint, made = exported(task)
     kit.release_with(checkpoint, made.path / "onnx", tmp_path / "out")
 

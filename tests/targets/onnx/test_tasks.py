@@ -38,7 +38,7 @@ def proven(made):
 
 
 def scores_of(entries):
-    return pytest.approx({entry["label"]: entry["score"] for entry in entries}, abs=1e-5)
+    return [entry | {"score": pytest.approx(entry["score"], abs=1e-5)} for entry in entries]
 
 
 def test_an_embedder(exported):
@@ -117,7 +117,7 @@ def test_a_reward_model_has_its_bias_and_takes_a_batch_with_no_padding_id(tmp_pa
     card, tokenizer = proven(made), tiny.tokenizer()
 
     def reward(ids):
-        return {"LABEL_0": pytest.approx(trained(**ids).logits.item() + 0.75, abs=1e-5)}
+        return scores_of([{"label": "LABEL_0", "score": trained(**ids).logits.item() + 0.75}])
 
     chat = tokenizer.apply_chat_template(card["messages"], return_tensors="pt")
     assert card["answer"] == [reward(chat)]
@@ -136,7 +136,7 @@ def test_robertas_length_is_found_where_its_tokenizer_has_none(tmp_path):
     card = proven(kit.release(tiny.save_base(tmp_path / "model", trained)))
     inputs = tiny.tokenizer()(LONG, truncation=True, max_length=129, return_tensors="pt")
     expected = trained(**inputs).logits.sigmoid()[0].tolist()
-    assert_close(list(card["classify"]([LONG])[0].values()), expected)
+    assert_close([each["score"] for each in card["classify"]([LONG])[0]], sorted(expected)[::-1])
 
 
 def test_a_token_classifier(exported):
@@ -167,7 +167,7 @@ def test_an_image_classifier(exported, tmp_path):
 def test_a_graph_takes_every_size_that_its_processor_gives(tmp_path):
     config = transformers.Dinov2Config(
         hidden_size=32, num_hidden_layers=1, num_attention_heads=4, image_size=64, patch_size=8,
-        initializer_range=0.2,
+        initializer_range=0.2, id2label={0: "crane", 1: "heron", 2: "crane"},  # As in ImageNet.
     )  # fmt: skip
     transformers.Dinov2ForImageClassification(config).save_pretrained(folder := tmp_path / "model")
     processor = transformers.BitImageProcessorPil(size={"shortest_edge": 32}, do_center_crop=False)

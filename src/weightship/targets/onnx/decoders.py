@@ -18,6 +18,7 @@ from weightship.errors import InputError, first_line
 from weightship.inference.clients import Runnable
 from weightship.model.files import TOKENIZER_CONFIG
 from weightship.model.model import Model
+from weightship.model.vocabulary.chat_template import processor_template
 from weightship.model_tasks import text_generation
 from weightship.model_tasks.chats import Chat
 from weightship.storage.folders import LocalFolder
@@ -72,7 +73,7 @@ def build(
         _set_window(folder / GRAPH, window)
     model = Model(source.name, {}, open_auxiliary_files(LocalFolder(source)), trusted)
     runnable, task = Runnable(model, source), text_generation.TASK
-    _ship_template(runnable.load_tokenizer().chat_template, folder)
+    _ship_template(runnable.load_tokenizer().chat_template or processor_template(model), folder)
     examples = task.examples(model)
     misread = _misread_by_genai(folder, examples, task.answer(runnable, examples))
     code = usage.for_decoder(

@@ -24,7 +24,9 @@ from weightship.targets.onnx.graph_runs import Findings, Request
 from weightship.targets.onnx.preprocessors import Batch, sample_batches
 from weightship.targets.target import Reference
 
-MAX_ERROR = 1e-4  # As a share of an output's largest magnitude.
+# As a share of an output's largest magnitude. Rounding alone takes wav2vec2-base to 7e-5.
+MAX_ERROR = 1e-4
+MAX_ERROR_FOR_SOUND = 1e-3
 
 _MAX_INPUT_ERROR = 1e-6  # Below one in any token id, and above the rounding of a spectrogram.
 _TASK_CHECK = "onnx task examples"
@@ -151,13 +153,15 @@ def _check_preprocessor(expected: Expectation, found: Findings) -> list[Check]:
 
 
 def _check_graph(expected: Expectation, found: Findings) -> Check:
-    """Checks that no output of the graph is off by more than 1e-4 of its largest magnitude."""
+    """Checks that no output of the graph is off by more than a bound, on any batch."""
+    is_sound = {"input_values", "input_features"} & expected.request.batches[0].keys()
+    bound = MAX_ERROR_FOR_SOUND if is_sound else MAX_ERROR
     error = _largest_error(expected.outputs, found.outputs)
     detail = (
-        f"off by {error:.1e} of the largest output (bound {MAX_ERROR:g}), on "
+        f"off by {error:.1e} of the largest output (bound {bound:g}), on "
         f"{len(expected.outputs)} padded shapes that the export never saw"
     )
-    if not error <= MAX_ERROR:
+    if not error <= bound:
         raise CheckFailed(f"{_UNLIKE}: {detail}.")
     return passed("onnx in onnxruntime", detail)
 

@@ -19,6 +19,7 @@ from weightship.model_tasks import (
     token_classification,
 )
 from weightship.model_tasks.examples import is_overlong, picture, voice
+from weightship.model_tasks.text_classification import Scores, by_label
 from weightship.targets.onnx.preprocessors import (
     TOKENIZER,
     Batch,
@@ -132,14 +133,14 @@ def _score(card: Card, pairs: Sequence[text_ranking.Pair]) -> list[float]:
     )
 
 
-def _classify_texts(card: Card, examples: Sequence[Any]) -> list[text_classification.Scores]:
+def _classify_texts(card: Card, examples: Sequence[Any]) -> list[Scores]:
     """Scores each text or pair with the card's code, alone, as `pipeline` does."""
-    return [card["classify"]([example])[0] for example in examples]
+    return [by_label(card["classify"]([example])[0]) for example in examples]
 
 
-def _classify_pictures(card: Card, sizes: Sequence[Any]) -> list[text_classification.Scores]:
+def _classify_pictures(card: Card, sizes: Sequence[Any]) -> list[Scores]:
     """Scores each picture with the card's code."""
-    return [card["classify"](picture(size.width, size.height)) for size in sizes]
+    return [by_label(card["classify"](picture(size.width, size.height))) for size in sizes]
 
 
 def _label(card: Card, texts: Sequence[str]) -> list[list[token_classification.LabelledToken]]:

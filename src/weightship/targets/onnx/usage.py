@@ -130,7 +130,7 @@ def for_reranker(prompting: Prompting, trusted: bool) -> str:
 
 
 def for_text_classifier(activation: str, scores_chats: bool, trusted: bool) -> str:
-    """Returns code whose `classify(texts)` gives each text's or pair's scores by label.
+    """Returns code whose `classify(texts)` gives each text's or pair's labels, best first.
 
     `activation` is "softmax", "sigmoid" or "none". The example is a chat if `scores_chats`.
     """
@@ -138,19 +138,19 @@ def for_text_classifier(activation: str, scores_chats: bool, trusted: bool) -> s
         _labelled_setup("tokenizer", "AutoTokenizer", trusted),
         f"""def classify(texts, **options):
     inputs = tokenizer(texts, {_BATCH}, **options)
-    {_scores_by_label(activation)}""",
+    {_ranked_labels(activation)}""",
         _SCORE_A_CHAT if scores_chats else f"answer = classify([{_QUERY}])",
     )
 
 
 def for_image_classifier(activation: str, trusted: bool) -> str:
-    """Returns code whose `classify(picture)` gives the scores by label, after `activation`."""
+    """Returns code whose `classify(picture)` gives the labels, scored after `activation`."""
     return _program(
         _labelled_setup("processor", "AutoImageProcessor", trusted),
         f"""def classify(picture):
     inputs = processor(transformers.image_utils.load_image(picture), return_tensors="np")
-    {_scores_by_label(activation)}[0]""",
-        'answer = classify("photo.jpg")',
+    {_ranked_labels(activation)}[0]""",
+        'answer = classify("photo.jpg")[:5]',
     )
 
 
@@ -262,11 +262,13 @@ def _labelled_setup(variable: str, loader: str, trusted: bool) -> str:
     return f"{_SESSION}\n{_load(variable, loader, trusted)}\n{labels}.id2label"
 
 
-def _scores_by_label(activation: str) -> str:
+def _ranked_labels(activation: str) -> str:
     """Returns the end of a function that runs a classifier's graph on `inputs`."""
     return f"""logits = session.run(["logits"], dict(inputs))[0]
     scores = {_ACTIVATIONS[activation]}
-    return [{{labels[i]: score for i, score in enumerate(row)}} for row in scores.tolist()]"""
+    return [
+        [{{"label": labels[i], "score": float(row[i])}} for i in np.argsort(-row)] for row in scores
+    ]"""
 
 
 def _prompted_setup(prompting: Prompting, trusted: bool) -> str:
