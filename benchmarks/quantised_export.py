@@ -31,7 +31,7 @@ from weightship.targets.mlx.target import MlxTarget
 from weightship.targets.target import SavedModel
 from weightship.tasks import load_checkpoint
 model = load_checkpoint(source).release.model
-{}.write(SavedModel(Path(source), model.tensors, model, "bench"), Path(folder))
+{}.write(SavedModel(Path(source), model.tensors, model, "bench", None), Path(folder))
 """
 RELEASE = (
     "import weightship; weightship.run({{'checkpoint': source, 'output': folder, {!r}: True}})"

@@ -26,6 +26,13 @@ SECTIONS = {"fp8": {"compressed": True}, "mlx": {"mlx": {"bits": "none"}}, "onnx
 # Of what the adapter changed. FP8 keeps three bits of each weight and activation.
 TOLERANCES = {"fp8": 0.5, "mlx": 0.02, "onnx": 0.02}
 
+_STARTING_WORKERS = (
+    "compressed.target",
+    "compressed.outputs_check",
+    "mlx.target",
+    "mlx.windows",
+    "onnx.target",
+)
 _WIDER = {keys: 2 * size for keys, size in SIZES.items() if {"hidden_size", "head_dim"} & {*keys}}
 
 
@@ -94,8 +101,9 @@ def main() -> int:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model_types = sys.argv[1:] or KINDS  # The builder of onnxruntime-genai replaces sys.argv.
-    for target in ("compressed", "mlx", "onnx"):  # Workers would spend most of it on imports.
-        worker = f"weightship.targets.{target}.target.run_isolated"
+    # Workers would spend most of the time on imports.
+    for module in _STARTING_WORKERS:
+        worker = f"weightship.targets.{module}.run_isolated"
         mock.patch(worker, lambda function, *arguments, **_: function(*arguments)).start()
     counts: collections.Counter[tuple[str, str]] = collections.Counter()
     for model_type in model_types:

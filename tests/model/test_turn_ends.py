@@ -62,7 +62,7 @@ def ending_check(release):
     ("name", "added"),
     [
         ("qwen3", ["<|im_end|>"]),
-        ("llama3_1", ["<|eot_id|>"]),
+        ("llama3_1", ["<|eot_id|>", "<|eom_id|>"]),
         ("llama3_1_v2", ["<|eot_id|>"]),  # It always opens a further reply.
         ("phi3", ["<|end|>"]),
         ("gptoss", ["<|return|>", "<|call|>"]),  # `<|end|>` also ends its thinking.

@@ -1,6 +1,5 @@
 """Each target's check stops what its writer got wrong."""
 
-import dataclasses
 import shutil
 
 import onnx
@@ -11,46 +10,13 @@ import transformers
 import weightship
 from benchmarks.architectures import tiny_model
 from tests.targets.gguf import kit
-from weightship.checkpoints.checkpoint import open_checkpoint
-from weightship.targets.compressed.target import CompressedTarget
-from weightship.targets.mlx.target import MlxTarget
-from weightship.targets.onnx.target import OnnxTarget
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
-TARGETS = {
-    "fp8": (CompressedTarget, {"compressed": {"schemes": "fp8"}}),
-    "int8": (CompressedTarget, {"compressed": {"schemes": "int8"}}),
-    "mlx": (MlxTarget, {"mlx": {"bits": 4}}),
-    "onnx": (OnnxTarget, {"onnx": True}),
-}
+TARGETS = ("fp8", "int8", "mlx", "onnx")
 UNTIED = "was not made from the saved model"
 UNLIKE = "do(es)? not answer"
 K, V = (f"model.layers.1.self_attn.{name}_proj" for name in "kv")
-
-
-@pytest.fixture
-def stopped(monkeypatch, tmp_path):
-    """`before` edits what the writer reads, and `after` what it wrote."""
-
-    def check(name, checkpoint, message, before=lambda _: None, after=lambda _: None):
-        kind, recipe = TARGETS[name]
-        write = kind.write
-
-        def faulty(self, model, folder):
-            copy = shutil.copytree(model.folder, tmp_path / "misleading")
-            before(copy)
-            tensors = open_checkpoint(str(copy)).weights.tensors
-            written = write(self, dataclasses.replace(model, folder=copy, tensors=tensors), folder)
-            after(folder)
-            return written
-
-        monkeypatch.setattr(kind, "write", faulty)
-        with pytest.raises(weightship.CheckFailed, match=message):
-            tiny.release(checkpoint, tmp_path / "releases/out", **recipe)
-        assert not (tmp_path / "releases").exists()
-
-    return check
 
 
 def editing(edit):

@@ -29,7 +29,7 @@ def test_one_recipe_gives_every_form_and_leaves_the_earlier_release(light, tmp_p
     assert release.path != before.path
     weightship.verify(before), weightship.verify(release)
     checks = [each for each in release.checks if each.name.startswith(FOLDERS)]
-    assert [each.status for each in checks] == ["passed"] * 11
+    assert [each.status for each in checks] == ["passed"] * 15
     for folder in FOLDERS:
         assert {f"{folder}/README.md", f"{folder}/tokenizer.json"} <= release.manifest.files.keys()
     assert "vllm serve . --served-model-name chat" in (release.path / "fp8/README.md").read_text()
@@ -79,7 +79,7 @@ def test_without_the_memory_a_runtime_is_not_run(decoder, tmp_path, monkeypatch)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     release = tiny.release(decoder, tmp_path / "out", compressed=True, mlx=True)
     statuses = (each.status for each in release.checks if each.name.startswith(FOLDERS))
-    assert collections.Counter(statuses) == {"passed": 2, "not run": 5}
+    assert collections.Counter(statuses) == {"passed": 4, "not run": 5}
     recipe = {"mlx": {"max_kl": 1}, "serving": {"dtype": "float16"}}
     limited = tiny.release(decoder, tmp_path / "limited", **recipe)
     lacking = [each.name for each in limited.checks if each.needs and each.needs.memory > 1000]

@@ -74,21 +74,21 @@ def _calls(*names: str) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
-_ANSWER = {"role": "assistant", "content": _LAST}
-_REPLIES = (
-    _Reply(
-        _ANSWER,
-        _ANSWER | dict.fromkeys(("reasoning_content", "thinking"), _FIRST),
-        {"role": "user", "content": _NEXT},
-        {},
-    ),
-    _Reply(
-        _calls(_LAST),
-        _calls(_FIRST, _LAST),
-        {"role": "tool", "name": "find", "tool_call_id": "call00001", "content": _NEXT},
-        {"tools": [_TOOL]},
-    ),
+_TEXT = {"role": "assistant", "content": _LAST}
+_ANSWER = _Reply(
+    _TEXT,
+    _TEXT | dict.fromkeys(("reasoning_content", "thinking"), _FIRST),
+    {"role": "user", "content": _NEXT},
+    {},
 )
+_CALL = _Reply(
+    _calls(_LAST),
+    _calls(_FIRST, _LAST),
+    {"role": "tool", "name": "find", "tool_call_id": "call00001", "content": _NEXT},
+    {"tools": [_TOOL]},
+)
+# Llama 3.1 ends a call with `<|eom_id|>` only if it is offered tools of its own too.
+_REPLIES = (_ANSWER, _CALL, replace(_CALL, options={**_CALL.options, "builtin_tools": ["python"]}))
 
 
 def plan_turn_ends(plan: Plan) -> Plan:
@@ -151,7 +151,7 @@ def _missing_stop(
     after_question = control_ids(as_last.partition(_QUESTION["content"])[2].partition(_LAST)[0])
     ends_every_turn = [index for index in after_question[:1] if index in shared]
     inside = set()
-    for each in (_REPLIES[0], reply):
+    for each in (_ANSWER, reply):
         before_last_part = render([_QUESTION, each.longer], **each.options).rpartition(_LAST)[0]
         inside.update(control_ids(before_last_part.partition(_FIRST)[2]))
     # A template that ignores `add_generation_prompt` may always go on to open a further reply.

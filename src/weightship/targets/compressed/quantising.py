@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 from weightship.checks.rounding import spacing_at
 from weightship.errors import CheckFailed, InputError, listed
@@ -69,17 +70,32 @@ SCHEMES = {
 }
 
 
+def require_decoder(model: Model, *, has_task: bool) -> None:
+    """Raises InputError unless the model is a text decoder whose answers can be proven.
+
+    One that generates no text, such as an embedder, can be proven only if it `has_task`.
+    """
+    architecture = architecture_of(model)
+    family = type(architecture.config)
+    # transformers can make a decoder of BERT too, which is why its family must be no encoder's.
+    is_body = family in MODEL_FOR_CAUSAL_LM_MAPPING and family not in MODEL_FOR_MASKED_LM_MAPPING
+    is_body = is_body and not architecture.config.is_encoder_decoder
+    if not (is_text_generator(model) or (is_body and has_task)):
+        raise InputError(
+            f"compressed is for text decoders that generate, embed or rank, and this "
+            f"{architecture.name} is none.\nRemove compressed."
+        )
+
+
 def select_weights(model: Model) -> Selection:
     """Selects the decoder's linear layers and experts for quantising, as llm-compressor does.
 
     The output head, routers, linear attention and all that is outside the decoder are left alone.
 
-    Raises InputError if the model is no text decoder, has nothing to quantise, or stores several
-    layers or experts fused in one tensor.
+    Raises InputError if the model has nothing to quantise, or stores several layers or experts
+    fused in one tensor.
     """
     architecture = architecture_of(model)
-    if not is_text_generator(model):
-        raise InputError(f"compressed is for text decoders, and a {architecture.name} is none.")
     layout, decoder = layout_of(architecture, model.tensors), architecture.skeleton.get_decoder()
     inside = set(decoder.modules()) - {architecture.skeleton.get_output_embeddings()}
     weights, ignore, fused = set(), set(), []

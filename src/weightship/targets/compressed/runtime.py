@@ -4,35 +4,75 @@ Call these functions in a worker process, through `run_isolated`.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from weightship.checkpoints.files.known_names import open_auxiliary_files
+from weightship.checks.task_answers import ask
 from weightship.errors import CheckFailed, first_line, listed
+from weightship.inference.clients import Runnable
+from weightship.model.model import Model
+from weightship.model_tasks.registry import task_named
+from weightship.storage.folders import LocalFolder
 
 
-def compute_logits(
-    folder: Path, class_name: str, ids: list[int], threads: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Runs an FP8 or int8 export on `ids` in float32, and returns two arrays of logits.
+@dataclass(frozen=True)
+class Probe:
+    """What an export is asked in one pass.
 
-    The first array is with only the weights quantised. The second is with the activations quantised
-    too, as a server runs the model.
+    Attributes:
+        ids: The token ids whose logits are wanted, if any.
+        task: The name of the task whose call is made, if there are `examples`.
+    """
+
+    ids: Sequence[int] = ()
+    task: str = ""
+    examples: Sequence[Any] = ()
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What an export gives for a `Probe`: logits for each id, and an answer for each example."""
+
+    logits: Sequence[np.ndarray]
+    answers: Sequence[Any]
+
+
+def run_folder(
+    folder: Path,
+    class_name: str,
+    trust_remote_code: bool,
+    probes: tuple[Probe, Probe],
+    threads: int,
+) -> list[Outputs]:
+    """Runs an FP8 or int8 export in float32, with its own tokenizer or processor, on two probes.
+
+    The first runs with only the weights quantised. The second has the activations quantised too, as
+    a server runs the model.
     """
     import torch
     from compressed_tensors.quantization import disable_quantization, enable_quantization
 
-    passes = []
+    files = open_auxiliary_files(LocalFolder(folder))
+    described, outputs = Model(folder.name, {}, files, trust_remote_code, class_name), []
     with _loaded_model(
         folder, class_name, threads, dtype="float32", attn_implementation="eager"
     ) as model:
-        model(input_ids=torch.tensor([ids[:1]]))  # The first pass unpacks the weights.
-        for switch in (disable_quantization, enable_quantization):
+        runnable = Runnable(described, folder, lambda: model)
+        for switch, probe in zip((disable_quantization, enable_quantization), probes, strict=True):
             model.apply(switch)
-            passes.append(model(input_ids=torch.tensor([ids])).logits[0].numpy())
-    return passes[0], passes[1]
+            logits = (
+                model(input_ids=torch.tensor([probe.ids])).logits[0].numpy() if probe.ids else ()
+            )
+            answers = (
+                ask(task_named(probe.task), runnable, probe.examples) if probe.examples else ()
+            )
+            outputs.append(Outputs(logits, answers))
+    return outputs
 
 
 def find_float16_overflow(
@@ -50,7 +90,6 @@ def find_float16_overflow(
     with _loaded_model(
         folder, class_name, threads, dtype="float16", attn_implementation=None
     ) as model:
-        model(input_ids=torch.tensor([ids[:1]]))  # The first pass unpacks the weights.
         return run_watching_overflow(model, "forward", {"input_ids": torch.tensor([ids])}).overflow
 
 
@@ -72,6 +111,7 @@ def _loaded_model(folder: Path, class_name: str, threads: int, **options: Any) -
         if missing := report["missing_keys"]:
             raise CheckFailed(f"transformers misses tensors in {folder.name}/:{listed(missing)}")
         with torch.no_grad():
+            model(input_ids=torch.tensor([[0]]))  # The first pass unpacks the weights.
             yield model
     except CheckFailed:
         raise

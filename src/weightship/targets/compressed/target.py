@@ -1,5 +1,6 @@
 """The compressed-tensors target: quantises the saved model as it streams, and checks the folder."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,13 +12,19 @@ from weightship.checkpoints.files.known_names import CONFIG
 from weightship.checks.logits import (
     Match,
     Quality,
-    check_logits,
     kl_limit_requirement,
     not_run_if_too_large,
 )
 from weightship.errors import CheckFailed, require_extra
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Adapted, Plan
+from weightship.model_tasks import (
+    feature_extraction,
+    image_text_to_text,
+    text_generation,
+    text_ranking,
+)
+from weightship.model_tasks.registry import task_of
 from weightship.processes.isolated import run_isolated
 from weightship.recipe.targets import Compressed
 from weightship.release.manifest import Check, FileRecord
@@ -37,6 +44,11 @@ from weightship.targets.target import (
 
 # The largest mean KL from the saved model that a scheme may have, unless the recipe sets another.
 _DEFAULT_MAX_KL = {"fp8": 0.15, "int8": 1.0}
+# At that default, how far an embedding or a reranker's score may be from the saved model's.
+_MAX_ERROR = {
+    feature_extraction.TASK.name: {"fp8": 0.5, "int8": 1.0},
+    text_ranking.TASK.name: {"fp8": 0.3, "int8": 0.6},
+}
 _SHARD_BYTES = 5 * 10**9
 _TITLES = {"fp8": "FP8", "int8": "int8 (W8A8)"}
 
@@ -53,6 +65,10 @@ class CompressedTarget(Target):
     scheme: str
     max_kl: float | None
     libraries: ClassVar[tuple[str, ...]] = ("compressed-tensors",)
+    tasks: ClassVar[tuple[str, ...]] = tuple(
+        module.TASK.name
+        for module in (text_generation, image_text_to_text, feature_extraction, text_ranking)
+    )
 
     @classmethod
     def from_settings(cls, settings: Compressed) -> list[Target]:
@@ -90,9 +106,11 @@ class CompressedTarget(Target):
         Raises InputError if the planned model cannot be quantised, has an unmerged adapter, or is
         missing because the recipe has no checkpoint and `plan` is None.
         """
-        from weightship.targets.compressed.quantising import select_weights
+        from weightship.targets.compressed.quantising import require_decoder, select_weights
 
-        select_weights(require_merged(plan, "compressed").release.model)
+        model = (plan := require_merged(plan, "compressed")).release.model
+        require_decoder(model, has_task=task_of(plan) is not None)
+        select_weights(model)
         return (self._description,)
 
     @torch_lock()  # torch quantises in this process.
@@ -139,18 +157,18 @@ class CompressedTarget(Target):
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
         """Checks the FP8 or int8 export in `folder` against the saved model, `reference`.
 
-        Its tensors must be the saved ones, correctly rounded. It is then run in transformers. Its
-        logits must match those of its own dequantised weights, and stay within a KL limit of the
-        saved model's once activations are quantised too. If it loads in float16, it must not
-        overflow. Those three checks are "not run" if the model does not fit in memory. A failure
-        raises CheckFailed.
+        Its tensors must be the saved ones, correctly rounded, and its prompts, stop tokens and
+        attention window the same. It is then run in transformers; see `outputs_check`. If it loads
+        in float16, it must not overflow. The checks that run it are "not run" if the model does not
+        fit in memory. A failure raises CheckFailed.
         """
         from weightship.checkpoints.quantised import dequantise
         from weightship.checks import float16
-        from weightship.inference.decoding import decoder_logits
         from weightship.model.architecture import architecture_of
+        from weightship.targets.compressed.files_check import check_files
+        from weightship.targets.compressed.outputs_check import check_generator, check_scores
         from weightship.targets.compressed.quantising import SCHEMES, check_matches_source
-        from weightship.targets.compressed.runtime import compute_logits, find_float16_overflow
+        from weightship.targets.compressed.runtime import find_float16_overflow
 
         assert reference is not None
         model, written = reference.model, open_checkpoint(str(folder))
@@ -164,21 +182,23 @@ class CompressedTarget(Target):
                 self.name, model.tensors, written.weights.tensors, SCHEMES[self.name]
             )
             class_name, threads = architecture_of(model).name, worker_threads()
+        checks = [source_check, *check_files(folder, reference)]
         match, quality = self._criteria()
         float16_checks = [float16.check_name(self.name)] if float16.loads_in_float16(model) else []
         if skipped := not_run_if_too_large(model, match.name, quality.name, *float16_checks):
-            return (source_check, *skipped)
-        ids, text_length = reference.probe_ids()
-        plain, served = run_isolated(compute_logits, folder, class_name, ids, threads)
+            return (*checks, *skipped)
         with torch_lock():
             weights = dequantise(written.weights.tensors, config, written.label)[0]
-            own = decoder_logits(Adapted(replace(model, tensors=weights)), [ids], range(len(ids)))
-        checks = [
-            source_check,
-            check_logits(match, own[0], plain),
-            check_logits(quality, reference.logits_at(ids[:text_length]), served),
-        ]
+        own, task = Adapted(replace(model, tensors=weights)), reference.task
+        if task and not text_generation.is_chat_task(task):
+            # KL grows with the square of the error.
+            scale = math.sqrt(quality.max_kl / _DEFAULT_MAX_KL[self.name])
+            bound = scale * _MAX_ERROR[task.name][self.name]
+            checks += check_scores(folder, reference, own, task, match, quality, bound)
+        else:
+            checks += check_generator(folder, reference, own, match, quality)
         if float16_checks:
+            ids = reference.probe_ids()[0]
             overflow = run_isolated(find_float16_overflow, folder, class_name, ids, threads)
             checks.append(float16.check_export(self.name, "transformers", overflow, len(ids)))
         return tuple(checks)

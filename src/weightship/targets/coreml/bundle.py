@@ -15,6 +15,8 @@ from weightship.storage.folders import Folder
 
 # The check in which the NumPy evaluator runs the encoder.
 VALUES_CHECK = "coreml-values"
+# By precision, how far converted logits may be from torch's, as a share of their spread.
+LOGIT_TOLERANCE = {"float16": 0.05, "float32": 2e-3}
 
 
 def compiled_name(package_name: str) -> str:

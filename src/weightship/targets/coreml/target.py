@@ -9,6 +9,7 @@ from weightship.changes import Change
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training.origin import Origin
 from weightship.model.plan import Plan
+from weightship.model_tasks import speech_recognition
 from weightship.processes.isolated import run_isolated
 from weightship.recipe.settings import Loading
 from weightship.recipe.targets import CoreML
@@ -34,6 +35,11 @@ class CoreMLTarget(Target):
     name: ClassVar[str] = "coreml"
     title: ClassVar[str] = "derive-CoreML-CTC"
     libraries: ClassVar[tuple[str, ...]] = ("coremltools",)
+
+    @property
+    def tasks(self) -> tuple[str, ...] | None:  # type: ignore[override]
+        """Speech recognition for a conversion. A derived bundle does not use the checkpoint."""
+        return (speech_recognition.NAME,) if self.settings.convert else None
 
     @classmethod
     def missing_runtimes(cls) -> list[str]:
@@ -92,8 +98,15 @@ class CoreMLTarget(Target):
         return replace(written, checks=(*map(with_need, written.checks), on_apple))
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
-        """Returns an empty tuple, because `write` has already run all the Core ML checks."""
-        return ()
+        """Checks that a converted bundle transcribes as the saved model does, from its own files.
+
+        `write` has run the other checks, which are all that a derived bundle has.
+        """
+        if not (reference and self.settings.convert):
+            return ()
+        from weightship.targets.coreml.conversion.transcription import check_transcription
+
+        return (check_transcription(self.settings, folder, reference),)
 
     def _write_bundle(self, model: SavedModel | None, folder: Path) -> Written:
         """Writes the Core ML packages into `folder`, and checks them without Apple's runtime.

@@ -30,7 +30,7 @@ Checking:
 Pictures:
 
 - `projector.py` decides whether a model gets a projector file, by `vision_families.py`. If it gets
-  none, `towers.py` refuses a trained tower.
+  none, `../towers.py` refuses a trained tower.
 - `projector_weights.py` ties the file to the saved tower. `pictures.py` shows llama-server a
   picture, whose tokens `libmtmd.py` reveals, and `ollama_pictures.py` shows it to Ollama.
 """

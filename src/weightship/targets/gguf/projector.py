@@ -16,9 +16,9 @@ from weightship.model.plan import Plan
 from weightship.model_tasks import image_text_to_text
 from weightship.model_tasks.task import AnyTask
 from weightship.release.manifest import Check
-from weightship.targets.gguf.towers import check_untrained, tower_tensors
 from weightship.targets.gguf.vision_families import Family, family_class
 from weightship.targets.target import tokenizer_of
+from weightship.targets.towers import check_untrained, tower_tensors
 from weightship.tensors.lazy import Tensor
 
 # SigLIP's pooling head, whose output no language model reads.
@@ -60,7 +60,7 @@ def check_nothing_lost(plan: Plan, task: AnyTask | None) -> list[Check]:
         step = "Set task to that, or remove gguf from the recipe."
     else:
         return []
-    return check_untrained(plan, why, step)
+    return check_untrained(plan, "gguf", why, step)
 
 
 @torch_lock()

@@ -4,17 +4,50 @@ Call the public functions in a worker process, through `run_isolated`. That proc
 importing torch, so this module must not need it.
 """
 
+import contextlib
 import json
 import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from weightship.errors import CheckFailed, InputError, first_line, listed
+from weightship.model_tasks.chats import CHATS, Chat
+from weightship.model_tasks.text_generation import Prompt, prompts_of
 
 GROUP_SIZE = 64
 _SHARD_BYTES = 512 << 20  # A shard is held whole while it is saved.
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What mlx-lm makes of an exported folder, short of running its model.
+
+    Attributes:
+        tensors: How many tensors were compared with the saved model's.
+        windows: Each layer's attention window, or None for a layer that has none.
+        prompts: What its tokenizer makes of each example, as the printed command serves it.
+    """
+
+    tensors: int
+    windows: list[int | None]
+    prompts: list[Prompt]
+
+
+def windows_for_config(config: bytes) -> list[int | None]:
+    """Returns each layer's attention window in the model that mlx-lm builds from a config.json.
+
+    MLX is lazy, so no weight is made. Raises InputError if mlx-lm cannot build the model.
+    """
+    from mlx_lm.utils import _get_classes
+
+    settings = json.loads(config)
+    with _converting():
+        model_class, arguments = _get_classes(settings)
+        return _windows(model_class(arguments.from_dict(settings)))
 
 
 def convert(source: Path, folder: Path, bits: int | None) -> None:
@@ -25,18 +58,17 @@ def convert(source: Path, folder: Path, bits: int | None) -> None:
     """
     import mlx.core as mx
     from mlx.utils import tree_flatten
-    from mlx_lm.utils import load_model, quantize_model
+    from mlx_lm.utils import load_config, load_model, quantize_model
 
     config = json.loads((source / "config.json").read_bytes())
-    try:
+    nested_stops = (config.get("text_config") or {}).get("eos_token_id")
+    if nested_stops is not None and load_config(source).get("eos_token_id") is None:
+        config["eos_token_id"] = nested_stops  # mlx-lm looks only at the top.
+    with _converting():
         model = load_model(source, lazy=True)[0]
         if bits:
             model, quantised = quantize_model(model, config, GROUP_SIZE, bits)
             config |= {key: quantised[key] for key in ("quantization", "quantization_config")}
-    except SystemExit:  # mlx-lm's OLMo exits if a package that it needs is missing.
-        raise InputError("mlx-lm needs a further package for this model.") from None
-    except Exception as error:  # A model's own class may raise anything.
-        raise InputError(f"mlx-lm cannot convert this model: {first_line(error)}") from None
     shards = _split_into_shards(dict(tree_flatten(model.parameters())))
     del model
     folder.mkdir()
@@ -56,7 +88,36 @@ def convert(source: Path, folder: Path, bits: int | None) -> None:
         (folder / f"{name}.json").write_text(json.dumps(content, indent=2) + "\n")
 
 
-def compare_with_source(source: Path, folder: Path) -> int:
+def template_arguments(
+    source: Path, template: str | None, trust_remote_code: bool
+) -> dict[str, bool]:
+    """Returns what mlx-lm's server must give the chat template of the model in `source`.
+
+    `template` takes the place of the tokenizer's own, unless it is None.
+    """
+    tokenizer = _load_tokenizer(source, trust_remote_code)
+    tokenizer.chat_template = template or tokenizer.chat_template
+    return _template_arguments(tokenizer)
+
+
+def read_folder(
+    source: Path, folder: Path, examples: Sequence[Chat | str], trust_remote_code: bool
+) -> Reading:
+    """Loads the MLX export in `folder` as mlx-lm's server does, and has it prompt `examples`.
+
+    Raises CheckFailed if mlx-lm cannot load it, or its weights are not those of the model in
+    `source`.
+    """
+    tensors, prompts = _compare_with_source(source, folder), []
+    if examples:
+        tokenizer = _load_tokenizer(folder, trust_remote_code)
+        variables = _template_arguments(tokenizer)
+        stops = tokenizer.eos_token_ids
+        prompts = prompts_of(tokenizer, stops, examples, is_dated=False, **variables)
+    return Reading(tensors, _windows(_load_model(folder)), prompts)
+
+
+def _compare_with_source(source: Path, folder: Path) -> int:
     """Raises CheckFailed unless the MLX export in `folder` has the weights of the `source` model.
 
     mlx-lm loads both, so that their tensor names agree. A quantised tensor must be near the
@@ -125,6 +186,52 @@ def find_overflow(folder: Path, ids: list[int]) -> str | None:
     if np.isfinite(_logits(model, ids).max(-1)).all():
         return None
     return next(iter(overflows), running[0])
+
+
+@contextlib.contextmanager
+def _converting() -> Iterator[None]:
+    """Turns a failure of mlx-lm to build or quantise a model, within the block, into InputError."""
+    try:
+        yield
+    except SystemExit:  # mlx-lm's OLMo exits if a package that it needs is missing.
+        raise InputError("mlx-lm needs a further package for this model.") from None
+    except Exception as error:  # A model's own class may raise anything.
+        raise InputError(f"mlx-lm cannot convert this model: {first_line(error)}") from None
+
+
+def _windows(model: Any) -> list[int | None]:
+    """Returns how many tokens each layer's cache keeps, or None for one that keeps them all."""
+    from mlx_lm.models.cache import make_prompt_cache
+
+    return [
+        getattr(cache, "max_size", None) or getattr(cache, "chunk_size", None)
+        for cache in make_prompt_cache(model)
+    ]
+
+
+def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    """Loads a folder's tokenizer and stop tokens as `mlx_lm.load` does, or raises CheckFailed."""
+    from mlx_lm.utils import load_config, load_tokenizer
+
+    try:
+        stops = load_config(folder).get("eos_token_id")
+        return load_tokenizer(folder, {"trust_remote_code": trust_remote_code}, stops)
+    except Exception as error:  # A tokenizer's own class may raise anything.
+        raise CheckFailed(f"mlx-lm cannot load the tokenizer: {first_line(error)}") from None
+
+
+def _template_arguments(tokenizer: Any) -> dict[str, bool]:
+    """Returns what mlx-lm must be told, to render a chat as its template does by default.
+
+    If a request does not set `enable_thinking`, mlx-lm sets it by whether the vocabulary has a
+    token such as `<think>`. The result is empty if that does no harm, or no value helps.
+    """
+    plain = [chat for chat in CHATS if not chat.variables]
+    trained = [chat.rendered(tokenizer._tokenizer) for chat in plain]
+    for variables in ({}, {"enable_thinking": not tokenizer.has_thinking}):
+        if [chat.rendered(tokenizer, None, **variables) for chat in plain] == trained:
+            return variables
+    return {}
 
 
 def _split_into_shards(weights: dict[str, Any]) -> list[dict[str, Any]]:

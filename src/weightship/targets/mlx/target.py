@@ -1,7 +1,8 @@
 """The MLX target: converts the saved model with mlx-lm, and checks the folder there."""
 
+import json
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,15 +16,22 @@ from weightship.checks.logits import (
     not_run_if_too_large,
 )
 from weightship.errors import InputError, require_extra
+from weightship.model.files import CHAT_TEMPLATE, TOKENIZER_CONFIG
+from weightship.model.libraries import torch_lock
 from weightship.model.model import Model
 from weightship.model.plan import Plan
+from weightship.model.vocabulary.chat_template import all_templates, processor_template
+from weightship.model_tasks import image_text_to_text, text_generation
 from weightship.processes.isolated import run_isolated
 from weightship.recipe.targets import Mlx
 from weightship.release.manifest import Check, passed
-from weightship.storage.files import File
+from weightship.release.writing import write_file
+from weightship.storage.files import File, MemoryFile
+from weightship.targets.chat_prompts import check_prompts
 from weightship.targets.model_folder import finish_folder, require_merged
 from weightship.targets.target import Command, Reference, SavedModel, Target, Written
 
+_SERVER = "mlx_lm.server"
 _TOKENS = 64  # Few, because on a CPU, MLX multiplies quantised weights slowly.
 # By bits, the largest mean KL from the saved model, unless the recipe sets another.
 _DEFAULT_MAX_KL = {8: 0.1, 6: 0.7, 4: 1.5}
@@ -43,6 +51,7 @@ class MlxTarget(Target):
     name: ClassVar[str] = "mlx"
     title: ClassVar[str] = "export-MLX"
     libraries: ClassVar[tuple[str, ...]] = ("mlx", "mlx-lm")
+    tasks: ClassVar[tuple[str, ...]] = (text_generation.TASK.name, image_text_to_text.TASK.name)
 
     def inputs(self) -> list[File]:
         """Raises InputError unless MLX and mlx-lm are installed, and returns an empty list.
@@ -64,13 +73,17 @@ class MlxTarget(Target):
         """Returns a sentence on what `mlx/` will hold, before anything is written.
 
         Raises InputError if the recipe has no checkpoint (`plan` is None), or if the planned model
-        is not a merged text decoder that mlx-lm implements.
+        is not a merged text decoder that mlx-lm implements, with its attention window. A trained
+        vision tower, which mlx-lm would leave out, is refused too.
         """
         from weightship.model.architecture import is_text_generator
+        from weightship.targets.mlx.windows import require_window_kept
 
         model = (plan := require_merged(plan, "mlx")).release.model
         if not (is_text_generator(model) and _is_supported(str(model.json().get("model_type")))):
             raise InputError(f"mlx-lm has no {plan.architecture}.\nRemove mlx.")
+        _check_towers(plan)
+        require_window_kept(model)
         return (self._description(model.json()),)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
@@ -87,33 +100,29 @@ class MlxTarget(Target):
         sizes = (t.numel * (bits + 1) // 8 if bits else t.nbytes for t in model.tensors.values())
         check_free_space(folder.parent, sum(sizes))
         run_isolated(convert, model.folder, folder, bits, without=("torch",))
-        description, commands = (
-            self._description(model.planned.json()),
-            self.serve_commands(".", model.name, ()),
-        )
-        return finish_folder(model, folder, description, library="mlx", commands=commands)
+        if template := _template_of_processor_alone(model.planned):
+            write_file(folder / CHAT_TEMPLATE, MemoryFile(CHAT_TEMPLATE, template.encode()))
+        description, options = self._description(model.planned.json()), _server_options(model)
+        commands = [[*each, *options] for each in self.serve_commands(".", model.name, ())]
+        written = finish_folder(model, folder, description, library="mlx", commands=commands)
+        return replace(written, serve_options={_SERVER: options} if options else {})
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
         """Checks the MLX export in `folder` against the saved model, or raises CheckFailed.
 
-        Its tensors must be the saved ones, or exactly their quantisation. Then mlx-lm runs it on up
-        to 64 tokens. The saved weights must answer there as they do in transformers. A quantised
-        export must also answer as its own dequantised weights do, and stay within a KL limit of the
-        saved model. A float16 export must not overflow. The checks that run the model are "not run"
-        if it does not fit in memory.
+        Its tensors must be the saved ones, or exactly their quantisation, and mlx-lm must give it
+        the saved model's prompts, stop tokens and attention window. Then mlx-lm runs it on up to 64
+        tokens. The saved weights must answer there as they do in transformers. A quantised export
+        must also answer as its own dequantised weights do, and stay within a KL limit of the saved
+        model. A float16 export must not overflow. The checks that run the model are "not run" if it
+        does not fit in memory.
         """
         from weightship.checks import float16
-        from weightship.targets.mlx.runtime import (
-            compare_with_source,
-            compute_logits,
-            find_overflow,
-        )
+        from weightship.targets.mlx.runtime import compute_logits, find_overflow
 
         assert reference is not None
         model, quality = reference.model, self._quality_criterion()
-        count = run_isolated(compare_with_source, folder.parent, folder, without=("torch",))
-        detail = f"each of {count} tensors is the saved one, or what quantising that gives"
-        checks = [passed("mlx tied to the saved model", detail)]
+        checks = self._check_as_loaded(folder, reference)
         if_quantised = [_OWN_WEIGHTS.name, quality.name] if quality else []
         float16_checks = [float16.check_name(self.name)] if _has_float16(model) else []
         if skipped := not_run_if_too_large(
@@ -136,7 +145,31 @@ class MlxTarget(Target):
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
         """Returns the command that serves the folder with mlx-lm's server."""
-        return [["mlx_lm.server", "--model", folder]]
+        return [[_SERVER, "--model", folder]]
+
+    def _check_as_loaded(self, folder: Path, reference: Reference) -> list[Check]:
+        """Checks the export's tensors, prompts, stop tokens and windows, without running it."""
+        from weightship.targets.mlx.runtime import read_folder
+        from weightship.targets.mlx.windows import check_window
+
+        model = reference.model
+        examples, expected = (
+            reference.answers(text_generation.UNDATED) if reference.task else ((), [])
+        )
+        found = run_isolated(
+            read_folder,
+            folder.parent,
+            folder,
+            examples,
+            model.trust_remote_code,
+            without=("torch",),
+        )
+        detail = f"each of {found.tensors} tensors is the saved one, or what quantising that gives"
+        checks = [passed("mlx tied to the saved model", detail)]
+        if examples:
+            checks.append(check_prompts(self.name, "mlx-lm", examples, expected, found.prompts))
+        with torch_lock():
+            return [*checks, *check_window(model, found.windows), *_check_towers(reference.plan)]
 
     def _quality_criterion(self) -> Quality | None:
         """Returns the criterion that limits the export's mean KL from the saved model.
@@ -153,6 +186,32 @@ class MlxTarget(Target):
         part = "text model alone" if "text_config" in config else "model"
         bits = "" if self.settings.bits == "none" else f" in {self.settings.bits} bits"
         return remark(f"`mlx/` has the {part}{bits}, for mlx-lm.")
+
+
+def _check_towers(plan: Plan) -> list[Check]:
+    """Raises InputError if a tower was trained. Returns a "not run" check if that is unknown."""
+    from weightship.targets.towers import check_untrained
+
+    step = "Remove mlx. The Hugging Face model, and an FP8 or int8 folder, keep the towers."
+    return check_untrained(plan, MlxTarget.name, "mlx-lm takes only the text model", step)
+
+
+def _template_of_processor_alone(model: Model) -> str | None:
+    """Returns the processor's chat template, if the tokenizer, which mlx-lm reads, has none."""
+    has_own = CHAT_TEMPLATE in model.files or model.json(TOKENIZER_CONFIG).get("chat_template")
+    return None if has_own else processor_template(model)
+
+
+def _server_options(model: SavedModel) -> tuple[str, ...]:
+    """Returns the options with which mlx-lm's server gives the trained prompt by default."""
+    from weightship.targets.mlx.runtime import template_arguments
+
+    planned = model.planned
+    if not (model.task and any("enable_thinking" in each for each in all_templates(planned))):
+        return ()
+    given = (model.folder, _template_of_processor_alone(planned), planned.trust_remote_code)
+    variables = run_isolated(template_arguments, *given, without=("torch",))
+    return ("--chat-template-args", json.dumps(variables)) if variables else ()
 
 
 def _has_float16(model: Model) -> bool:

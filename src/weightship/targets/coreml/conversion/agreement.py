@@ -11,7 +11,7 @@ from weightship.datasets.audio import Clip
 from weightship.errors import CheckFailed
 from weightship.inference.measures import relative_error
 from weightship.release.manifest import Check, not_run, passed
-from weightship.targets.coreml.bundle import VALUES_CHECK
+from weightship.targets.coreml.bundle import LOGIT_TOLERANCE, VALUES_CHECK
 from weightship.targets.coreml.conversion.speech_model import SpeechModel
 from weightship.targets.coreml.evaluator import CannotEvaluate, Tensors, evaluate
 from weightship.targets.coreml.package import Package
@@ -21,7 +21,6 @@ ENCODER_NAMES = ("features", "features_length", "ctc_logits", "encoder_length")
 
 # Root-mean-square error, as a share of the spread of the expected values.
 FEATURE_TOLERANCE = 1e-3
-LOGIT_TOLERANCE = {"float16": 0.05, "float32": 2e-3}
 WORST_FRAME_FACTOR = 5  # One wrong frame, as at the edge of a mask, is lost in the mean.
 MIN_AGREEING_FRAMES = 0.95
 _TRY_FLOAT32 = "\nIf coreml.precision is float16, try float32."

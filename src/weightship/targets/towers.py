@@ -1,7 +1,7 @@
-"""Finds a multimodal model's towers, and refuses to leave a trained one out of the GGUF files.
+"""Finds a multimodal model's towers, and refuses to leave a trained one out of an export.
 
 A tower is a part that turns pictures or sound into embeddings, with the projector that follows it.
-The text model's GGUF file holds none of that.
+An export of the text model alone holds none of that.
 """
 
 from collections.abc import Mapping
@@ -34,12 +34,13 @@ def tower_tensors(model: Model) -> dict[str, Tensor]:
     }
 
 
-def check_untrained(plan: Plan, why: str, step: str) -> list[Check]:
-    """Raises InputError if the model's towers, which GGUF will lack, differ from the base's.
+def check_untrained(plan: Plan, label: str, why: str, step: str) -> list[Check]:
+    """Raises InputError if the model's towers, which an export lacks, differ from the base's.
 
     Without the base's weights to show that, the result is a "not run" check that says so.
 
     Args:
+        label: The export's folder, such as "gguf".
         why: Why the towers are left out, as a clause.
         step: What the user can do about a trained one, as a sentence.
     """
@@ -51,16 +52,16 @@ def check_untrained(plan: Plan, why: str, step: str) -> list[Check]:
     before = _by_runtime_name(model, plan.source.model.tensors) | untrained
     if trained := list(differing_samples(towers, before)):
         raise InputError(
-            f"gguf would lose part of the training, since {why}. These tensors differ from the "
+            f"{label} would lose part of the training, since {why}. These tensors differ from the "
             f"base's:{listed(trained)}\n{step}"
         )
     if towers.keys() <= untrained.keys():
         return []
     unknown = (
-        f"`gguf/` lacks the model's towers for pictures or sound, since {why}. Any training of "
-        "them is lost. To have that checked, set base to a folder with the base's weights"
+        f"`{label}/` lacks the model's towers for pictures or sound, since {why}. Any training "
+        "of them is lost. To have that checked, set base to a folder with the base's weights"
     )
-    return [not_run("gguf towers", unknown)]
+    return [not_run(f"{label} towers", unknown)]
 
 
 def _by_runtime_name(model: Model, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
