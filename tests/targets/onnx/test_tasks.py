@@ -248,3 +248,11 @@ def test_what_a_graph_cannot_hold_is_refused_at_the_start(save, message, tmp_pat
     with pytest.raises(weightship.InputError, match=message):
         kit.release(tmp_path / "model", tmp_path / "releases/out")
     assert not (tmp_path / "releases").exists()
+
+
+def test_the_same_model_gives_the_same_bytes_with_no_local_path(exported, tmp_path):
+    checkpoint, made = exported("text-ranking")
+    again = kit.release(checkpoint, tmp_path / "again")
+    assert again.manifest.id == made.manifest.id
+    for path in filter(Path.is_file, (again.path / "onnx").rglob("*")):
+        assert str(tmp_path).encode() not in path.read_bytes(), path.name
