@@ -7,6 +7,7 @@ from weightship.checks.task_answers import check_answers
 from weightship.errors import CheckFailed
 from weightship.model_tasks.registry import task_named
 from weightship.model_tasks.speech_recognition import Transcript
+from weightship.model_tasks.text_classification import by_label
 from weightship.model_tasks.token_classification import LabelledToken
 
 
@@ -22,6 +23,10 @@ def test_a_tokens_distance_never_overstates_how_far_its_probabilities_moved():
         assert distance(labelled(before), labelled(after)) <= np.abs(after - before).max() + 1e-12
 
 
+def cranes(*scores):
+    return by_label([{"label": "crane", "score": score} for score in scores])
+
+
 LOGITS = np.array([[1.0, 2.0, 4.0]])
 
 
@@ -35,6 +40,8 @@ LOGITS = np.array([[1.0, 2.0, 4.0]])
         ("text-classification", {"a": 0.5, "b": 0.5}, {"a": 0.5, "b": np.nan}),
         ("text-classification", {"a": 1.0}, {"LABEL_0": 1.0}),
         ("token-classification", labelled(np.array([0.9, 0.1])), labelled(np.array([0.1, 0.9]))),
+        ("image-classification", cranes(0.5, 0.1), cranes(0.9, 0.1)),
+        ("image-classification", cranes(0.5, 0.1), cranes(0.5, 0.3)),
         ("token-classification", labelled(np.array([0.9, 0.1])), []),
         ("automatic-speech-recognition", Transcript("a", LOGITS), Transcript("b", LOGITS)),
         ("automatic-speech-recognition", Transcript("a", LOGITS), Transcript("a", LOGITS * np.nan)),

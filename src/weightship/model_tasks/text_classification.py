@@ -1,5 +1,6 @@
 """The task of a text classifier or a reward model: `pipeline` scores a text for each label."""
 
+from collections import Counter
 from collections.abc import Sequence
 from math import inf
 from typing import Any
@@ -30,8 +31,17 @@ _SCORE_A_TEXT = 'inputs = tokenizer("Yeast gives off gas.", truncation=True, ret
 
 
 def by_label(entries: Sequence[dict[str, Any]]) -> Scores:
-    """Turns what a pipeline returns for one input into the scores by label."""
-    return {entry["label"]: entry["score"] for entry in entries}
+    """Turns what a pipeline returns for one input into the scores by label.
+
+    Classes may share a name, as ImageNet's two cranes do. All but the likeliest get a number.
+    """
+    scores: Scores = {}
+    seen = Counter[str]()
+    for entry in sorted(entries, key=lambda entry: -entry["score"]):
+        label = entry["label"]
+        seen[label] += 1
+        scores[f"{label} ({seen[label]})" if seen[label] > 1 else label] = entry["score"]
+    return scores
 
 
 def scores_distance(expected: Scores, found: Scores) -> float:
