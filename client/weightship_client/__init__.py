@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .client.witness.callback import WitnessCallback
     from .client.witness.recording import record_witness
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["Error", "InputError", "ReleaseCallback", "WitnessCallback", "record_witness", "trigger"]
 
 # The module of each name that is imported on first use: `trigger` needs neither torch nor

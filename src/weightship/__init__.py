@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from weightship.release.manifest import Release
     from weightship.tasks.publishing import push
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "CannotTell",
     "CheckFailed",

@@ -25,7 +25,7 @@ from weightship.model_tasks.task import AnyTask, ModelTask
 
 _CHAT_USAGE = """messages = [{{"role": "user", "content": "Why does bread rise?"}}]
 inputs = {tokenizer}.apply_chat_template(
-    messages, add_generation_prompt=True, return_tensors="pt"
+    messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
 )"""
 _TEXT_USAGE = 'inputs = {tokenizer}("Bread rises because", return_tensors="pt")'
 _GENERATE = """

@@ -254,7 +254,8 @@ def require_served(target: Target, plan: Plan) -> None:
     if task and target.tasks is not None and task.name not in target.tasks:
         raise InputError(
             f"{target.name}/ cannot serve this {plan.architecture}, whose task is {task.name}. It "
-            f"serves {', '.join(target.tasks)}.\nRemove that export from the recipe."
+            f"serves {', '.join(target.tasks)}.\nRemove that export from the recipe. Or, if the "
+            "model is meant for one of those tasks, name that as `task`."
         )
 
 
