@@ -9,7 +9,7 @@ What depends on the model's task is a `Kind` (`kind.py`): `chat.py` is for model
 
 Before writing:
 
-- `installation.py` finds llama.cpp and Ollama, and installs them for `weightship setup gguf`.
+- `installation.py` finds llama.cpp and Ollama, which `setting_up.py` builds and installs.
 - `architectures.py` refuses a model that they cannot convert or run.
 
 Writing:

@@ -1,43 +1,28 @@
-"""Finds llama.cpp's converter, programs and libraries, and Ollama, and installs pinned versions.
+"""Finds llama.cpp's converter, programs and libraries, and Ollama.
 
 The user's own llama.cpp, named by WEIGHTSHIP_LLAMA_CPP, is preferred. Then comes what `weightship
 setup gguf` installed, and then the programs on PATH.
 """
 
-import logging
 import os
+import platform
+import re
 import shutil
 import sys
-import tarfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from weightship.errors import Error, InputError, require_extra
-from weightship.processes.supervised import start_program
-from weightship.storage.workspace import workspace
+from weightship.errors import InputError, require_extra
+from weightship.storage.text import digest_of
 
 OWN_LLAMA_CPP = "WEIGHTSHIP_LLAMA_CPP"
 CONVERTER_SCRIPT = "convert_hf_to_gguf.py"
 SET_UP_HINT = "Run `weightship setup gguf`"
 _LIBRARY_SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
-
-# llama.cpp's makers publish no package of the converter. This source archive holds their tree.
-_ARCHIVE = "llama-cpp-python==0.3.38"
-_ARCHIVE_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
-_TREE = "/vendor/llama.cpp/"
-_CONVERTER_FILES = (
-    CONVERTER_SCRIPT,
-    "LICENSE",
-    "conversion/",
-    "gguf-py/gguf/",
-    "models/ggml-vocab-gpt-neox.gguf",  # These two vocabularies go to a model that has none.
-    "models/ggml-vocab-llama-spm.gguf",
-)
-_LLAMA_CPP = "llama.cpp=9222=cpu*"
-_OLLAMA = "ollama=0.24.0=cpu*"
-_COMPLETE_MARKER = ".installed"
-
-_log = logging.getLogger(__name__)
+_COMMIT = "f5e6915c2"
+# Linux's names for them, on x86 and on Arm. Its other flags change with the kernel and microcode.
+_INSTRUCTION_SETS = re.compile(r"\b(?:avx|amx|fma|f16c|bmi|sse|gfni|asimd|sve|sme2|i8mm|bf16)\w*")
 
 
 @dataclass(frozen=True)
@@ -89,7 +74,7 @@ def find_converter() -> Path | None:
 
     It tries the folder in WEIGHTSHIP_LLAMA_CPP, then what `weightship setup gguf` installed.
     """
-    folders = (*_user_folders(), _converter_home())
+    folders = (*_user_folders(), converter_home())
     return next((f for f in folders if (f / "conversion/__init__.py").is_file()), None)
 
 
@@ -101,18 +86,18 @@ def find_llama_cpp() -> LlamaCpp | None:
     """
     on_path = shutil.which("llama-server")
     above = Path(on_path).resolve().parents[1:3] if on_path else ()
-    for root in (*_user_folders(), _llama_cpp_home(), *above):
-        for programs, libraries in (("bin", "lib"), ("bin", "lib64"), ("build/bin", "build/bin")):
-            found = LlamaCpp(root / programs, root / libraries, root / "include/llama.h")
-            parts = (found.server, found.quantize, found.library("llama"), found.header)
-            if all(part.is_file() for part in parts):
-                return found
-    return None
+    built = (llama_cpp_home(portable=False), llama_cpp_home(portable=True))
+    return _first_llama_cpp((*_user_folders(), *built, *above))
+
+
+def own_llama_cpp() -> LlamaCpp | None:
+    """Returns the programs and libraries in WEIGHTSHIP_LLAMA_CPP, or None if it holds none."""
+    return _first_llama_cpp(_user_folders())
 
 
 def find_ollama() -> Path | None:
     """Returns the path of the Ollama from `weightship setup gguf`, else that on PATH, or None."""
-    found = shutil.which("ollama", path=_ollama_home() / "bin") or shutil.which("ollama")
+    found = shutil.which("ollama", path=ollama_home() / "bin") or shutil.which("ollama")
     return Path(found) if found else None
 
 
@@ -134,58 +119,32 @@ def require_llama_cpp() -> tuple[Path, LlamaCpp]:
     if converter is None or found is None:
         lacking = "llama.cpp's converter" if found else "llama.cpp"
         raise InputError(
-            f"The recipe's gguf section needs {lacking}, which is not installed.\n"
+            f"The recipe's gguf section needs {lacking}, which is not installed for this "
+            "processor.\n"
             f"{SET_UP_HINT}, or set {OWN_LLAMA_CPP} to a checkout that you have built."
         )
     return converter, found
 
 
-def set_up() -> dict[str, Path | None]:
-    """Installs pinned versions of llama.cpp, its GGUF converter and Ollama, unless they are there.
-
-    llama.cpp and Ollama come from conda-forge. Without conda, programs that are installed already
-    are used, and InputError is raised if llama.cpp is not among them.
-
-    Returns the paths under "converter", "llama.cpp" and "Ollama", with None if Ollama is missing.
-    """
-    require_extra("gguf", "scikit_build_core", "`weightship setup gguf`")
-    folder = set_up_folder()
-    folder.mkdir(parents=True, exist_ok=True)
-    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    with workspace(folder, "setup") as scratch:
-        if not _converter_home().exists():
-            _fetch_converter(scratch)
-        if conda:
-            _create_environment(conda, _llama_cpp_home(), _LLAMA_CPP)
-            _create_environment(conda, _ollama_home(), _OLLAMA)
-    if find_llama_cpp() is None:
-        raise InputError(
-            "llama.cpp comes from conda-forge, and none of micromamba, mamba and conda is on PATH."
-            "\nInstall one and run this again, or install llama.cpp with its shared libraries."
-        )
-    converter, found = require_llama_cpp()
-    return {
-        "converter": converter,
-        "llama.cpp": found.programs,
-        "Ollama": find_ollama(),
-    }
-
-
-def _converter_home() -> Path:
+def converter_home() -> Path:
     """Returns the folder into which `weightship setup gguf` installs llama.cpp's converter."""
-    return set_up_folder() / "converter-f5e6915c2"
+    return set_up_folder() / f"converter-{_COMMIT}"
 
 
-def _llama_cpp_home() -> Path:
-    """Returns the conda prefix into which `weightship setup gguf` installs llama.cpp."""
-    return set_up_folder() / "llama.cpp-9222"
+def llama_cpp_home(*, portable: bool) -> Path:
+    """Returns the folder into which `weightship setup gguf` installs its build of llama.cpp.
 
-
-def _ollama_home() -> Path:
-    """Returns the conda prefix into which `weightship setup gguf` installs Ollama.
-
-    It is apart from llama.cpp's, whose libggml Ollama would load and crash on.
+    Machines may share a home folder, and a build for one processor crashes on another. So a build
+    that is not `portable` has a digest of the processor's instruction sets in its name.
     """
+    cpuinfo = Path("/proc/cpuinfo")
+    sets = sorted({*_INSTRUCTION_SETS.findall(cpuinfo.read_text() if cpuinfo.exists() else "")})
+    processor = "portable" if portable else digest_of(sets)[:8]
+    return set_up_folder() / f"llama.cpp-{_COMMIT}-{platform.machine()}-{processor}"
+
+
+def ollama_home() -> Path:
+    """Returns the conda prefix into which `weightship setup gguf` installs Ollama."""
     return set_up_folder() / "ollama-0.24.0"
 
 
@@ -195,47 +154,12 @@ def _user_folders() -> tuple[Path, ...]:
     return (Path(own).expanduser().absolute(),) if own else ()
 
 
-def _fetch_converter(scratch: Path) -> None:
-    """Installs llama.cpp's GGUF converter into weightship's data folder.
-
-    pip downloads a pinned source archive of llama-cpp-python into `scratch`, and only the
-    converter's files are unpacked.
-    """
-    _log.info("Fetching llama.cpp's converter, in the source of %s (79 MB)", _ARCHIVE)
-    pin = scratch / "requirements.txt"
-    pin.write_text(f"{_ARCHIVE} --hash=sha256:{_ARCHIVE_SHA256}\n")
-    options = ("--no-deps", "--no-build-isolation", "--no-binary=llama-cpp-python")
-    _run_command(sys.executable, "-P", "-m", "pip", "download", *options, "-r", pin, "-d", scratch)
-    with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
-        for member in archive:
-            name = member.name.partition(_TREE)[2]
-            if name.startswith(_CONVERTER_FILES) and member.isfile():
-                member.name = name
-                archive.extract(member, scratch / "converter", filter="data")
-    (scratch / "converter").rename(_converter_home())
-
-
-def _create_environment(conda: str, prefix: Path, package: str) -> None:
-    """Installs a conda-forge package into a new environment at `prefix`, unless it is complete.
-
-    An environment cannot be moved, so it is made in place, and a marker file then says that it is
-    complete. Anything at `prefix` without that marker is deleted first.
-    """
-    if (prefix / _COMPLETE_MARKER).exists():
-        return
-    _log.info("Installing %s from conda-forge", package)
-    shutil.rmtree(prefix, ignore_errors=True)
-    channel = ("--override-channels", "--channel", "conda-forge")
-    try:
-        _run_command(conda, "create", "--yes", "--quiet", "--prefix", prefix, *channel, package)
-    except BaseException:
-        shutil.rmtree(prefix, ignore_errors=True)
-        raise
-    (prefix / _COMPLETE_MARKER).touch()
-
-
-def _run_command(*command: str | Path) -> None:
-    """Runs a command, and raises Error with the end of its output if it fails."""
-    with start_program(command) as child:
-        if child.wait():
-            raise Error("\n".join([f"{' '.join(map(str, command))} failed:", *child.tail(20)]))
+def _first_llama_cpp(roots: Iterable[Path]) -> LlamaCpp | None:
+    """Returns the first whole llama.cpp in `roots`, each a prefix or a checkout built in build/."""
+    for root in roots:
+        for programs, libraries in (("bin", "lib"), ("bin", "lib64"), ("build/bin", "build/bin")):
+            found = LlamaCpp(root / programs, root / libraries, root / "include/llama.h")
+            parts = (found.server, found.quantize, found.library("llama"), found.header)
+            if all(part.is_file() for part in parts):
+                return found
+    return None
