@@ -27,7 +27,6 @@ SECTIONS = {"fp8": {"compressed": True}, "mlx": {"mlx": {"bits": "none"}}, "onnx
 TOLERANCES = {"fp8": 0.5, "mlx": 0.02, "onnx": 0.02}
 
 _STARTING_WORKERS = (
-    "compressed.target",
     "compressed.outputs_check",
     "mlx.target",
     "mlx.windows",

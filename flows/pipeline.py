@@ -16,7 +16,7 @@ from weightship.release.promotion.promote import StaleEvaluation, preview_releas
 from weightship.release.registries.pushing import record_followers
 from weightship.release.staged import Staged
 from weightship.targets.registry import serving_notes, targets_of
-from weightship.targets.target import Target
+from weightship.targets.target import Served, Target
 from weightship.tasks import (
     add_exports,
     extend_vocab,
@@ -26,7 +26,6 @@ from weightship.tasks import (
     save_serving,
     verify_behaviour,
     verify_hashes,
-    write_export,
 )
 from weightship.tasks.checking import measure_dataset
 from weightship.tasks.evaluating import (
@@ -34,6 +33,7 @@ from weightship.tasks.evaluating import (
     evaluate_published,
     evaluate_staged,
     open_eval_set,
+    with_held_out,
 )
 from weightship.tasks.opening import (
     check_recipe,
@@ -45,6 +45,7 @@ from weightship.tasks.opening import (
 )
 from weightship.tasks.planning import check_plan
 from weightship.tasks.publishing import promote_latest, push_everywhere
+from weightship.tasks.side_by_side import write_exports
 
 
 def make_release(
@@ -80,7 +81,7 @@ def make_release(
         release = find_up_to_date(recipe, inputs, staged, targets)
         if release is None:
             plan, _ = _plan(recipe, inputs, targets, eval_set)
-            staged = _build(recipe, plan, staged, targets)
+            staged = _build(recipe, plan, staged, targets, eval_set)
             if eval_set:
                 staged = evaluate_staged(recipe, eval_set, staged)
             release = publish(staged, sign=recipe.sign, overwrite=recipe.overwrite)
@@ -131,7 +132,13 @@ def _plan(
     return plan, check_plan(plan, targets, recipe.serving.max_shard_size)
 
 
-def _build(recipe: Recipe, plan: Plan | None, staged: Staged, targets: Sequence[Target]) -> Staged:
+def _build(
+    recipe: Recipe,
+    plan: Plan | None,
+    staged: Staged,
+    targets: Sequence[Target],
+    eval_set: EvalSet | None,
+) -> Staged:
     """Writes the model and its exports into the staging folder, and checks hashes and behaviour.
 
     It also measures the recipe's `dataset`, if there is one. `plan` is None for a recipe with no
@@ -140,14 +147,15 @@ def _build(recipe: Recipe, plan: Plan | None, staged: Staged, targets: Sequence[
     if plan:
         staged = save_serving(
             plan,
-            staged,
+            staged.replace(is_asked_by_an_export=any(isinstance(t, Served) for t in targets)),
             max_shard_size=recipe.serving.max_shard_size,
             cluster=recipe.cluster,
             verify=recipe.verify,
         )
     if targets:
-        # One after the other, since each may need most of the machine's memory.
-        staged = add_exports(staged, [write_export(staged, target) for target in targets])
+        if plan and eval_set:
+            staged = with_held_out(staged, eval_set)
+        staged = add_exports(staged, write_exports(staged, targets))
     staged = verify_hashes(staged, cluster=recipe.cluster)
     if plan:
         staged = verify_behaviour(plan, staged, recipe.verify)

@@ -7,15 +7,17 @@ from weightship.checkpoints.inputs import Inputs
 from weightship.evaluation.candidates import Candidate, live_release, published_candidate
 from weightship.evaluation.eval_set import EvalSet, eval_set_of
 from weightship.evaluation.gate import judge
+from weightship.evaluation.metric_choice import examples_for
 from weightship.evaluation.variables import hiding_values_in_errors
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
+from weightship.model_tasks.registry import task_of
 from weightship.recipe.privacy import public_location
 from weightship.recipe.settings import Recipe
 from weightship.release.manifest import Release
 from weightship.release.promotion.rules import state_of
 from weightship.release.scores import ScoreFolder
-from weightship.release.staged import Staged
+from weightship.release.staged import SharedByExports, Staged
 from weightship.tasks._step import step
 
 
@@ -40,6 +42,22 @@ def check_eval_set(eval_set: EvalSet, plan: Plan) -> None:
 
         with hiding_values_in_errors(eval_set.variables):
             check_dataset_suits(plan, eval_set)
+
+
+@torch_lock()
+def with_held_out(staged: Staged, eval_set: EvalSet) -> Staged:
+    """Returns `staged` set to measure its exports' quality on the held-out dataset, if it can.
+
+    That takes a dataset, and a model that generates text. Call it after `save_serving`.
+    """
+    from weightship.metrics import loss
+
+    assert staged.plan is not None
+    task = task_of(staged.plan)
+    if not (eval_set.dataset and task and task.metric is loss.METRIC):
+        return staged
+    examples = examples_for(loss.METRIC, eval_set.dataset, eval_set.settings.columns)
+    return staged.replace(shared_by_exports=SharedByExports(examples))
 
 
 @step("evaluate")

@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic import create_model
 
+from weightship.changes import remark
 from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training.curve import read_training_curve
@@ -29,7 +30,7 @@ from weightship.recipe.targets import Compressed, CoreML, Gguf, Mlx
 from weightship.release.answers import Answers
 from weightship.release.manifest import Check, Need, not_run, with_kind
 from weightship.release.publish import library_versions
-from weightship.release.staged import Staged
+from weightship.release.staged import SharedByExports, Staged
 from weightship.storage.files import File
 from weightship.targets.compressed.target import CompressedTarget
 from weightship.targets.coreml.target import CoreMLTarget, bundle_inputs
@@ -49,6 +50,8 @@ from weightship.targets.target import (
 from weightship.tasks._cluster import open_cluster
 from weightship.tasks._step import step
 from weightship.tasks.planning import extend_vocab
+
+_HELD_OUT = remark("The exports are compared with the model on a sample of the held-out data.")
 
 
 @step("save-serving")
@@ -87,6 +90,7 @@ def save_serving(
     assert inputs.checkpoint is not None
     # The curve is read now, while a trainer is unlikely to have rotated the checkpoint away.
     staged = staged.with_inputs(inputs).with_manifest_fields(curve=read_training_curve(inputs))
+    staged = staged.replace(shared_by_exports=SharedByExports())
     task = task_of(plan)
     if verify is not None:
         verify = from_arguments(Verify, verify, "save_serving's verify")
@@ -176,7 +180,8 @@ def _write_and_check(staged: Staged, target: Target) -> Export:
     if plan:
         tensors = open_checkpoint(str(staged.folder)).weights.tensors
         model = SavedModel(staged.folder, tensors, plan.release.model, staged.manifest.name, task)
-        reference = Reference(plan, staged.folder, task)
+        assert staged.shared_by_exports is not None
+        reference = Reference(plan, staged.folder, task, staged.shared_by_exports)
     written = target.write(model, folder)
     checks = target.check(folder, reference)
     if not (checks or written.checks):
@@ -270,8 +275,12 @@ def _with_export(staged: Staged, result: Export) -> Staged:
     # As in a recipe's run, a file that changes before the release is published stops it.
     inputs = inputs.replace(others=(*inputs.others, *result.opened))
     serve_options = {**(staged.manifest.serve_options or {}), **written.serve_options}
+    read_backs = {**staged.read_backs, **{prefix + n: r for n, r in written.read_backs.items()}}
+    shared, changes = staged.shared_by_exports, written.changes
+    if shared and shared.is_probe_held_out and _HELD_OUT not in staged.changes:
+        changes = (_HELD_OUT, *changes)
     return (
-        staged.replace(inputs=inputs, verified=None)
+        staged.replace(inputs=inputs, read_backs=read_backs, verified=None)
         .with_manifest_fields(
             libraries=staged.manifest.libraries | library_versions(*target.libraries),
             answers=result.answers or staged.manifest.answers,
@@ -280,7 +289,7 @@ def _with_export(staged: Staged, result: Export) -> Staged:
         .with_added(
             files={prefix + name: record for name, record in written.files.items()},
             inputs=written.inputs,
-            changes=written.changes,
+            changes=changes,
             checks=with_kind((*written.checks, *result.checks), "export", target.name),
             required_checks=target.required_checks(),
             identity=[written.identity],

@@ -17,7 +17,7 @@ import weightship
 from tests.checks.witness.witnessing import rewrite
 from weightship import tasks
 from weightship.checkpoints.witness import read_witness
-from weightship.inference import on_disk, passes
+from weightship.inference import on_disk, passes, tiles
 from weightship.model.lora.arithmetic import ScaledSum
 from weightship.storage.files import LocalFile
 from weightship.tensors.lazy import source_file_label
@@ -29,14 +29,14 @@ SHARDED = {"serving": {"max_shard_size": "20KB"}}
 @pytest.fixture
 def products(monkeypatch):
     """The folder of each matrix that is multiplied, the matrix, and the number of inputs."""
-    seen, product = [], on_disk._product
+    seen, product = [], on_disk.tiled_product
 
     def note(flat, weight, *rest):
         result = product(flat, weight, *rest)
         seen.append((Path(source_file_label(weight)).parent.name, weight, len(flat)))
         return result
 
-    monkeypatch.setattr(on_disk, "_product", note)
+    monkeypatch.setattr(on_disk, "tiled_product", note)
     return seen
 
 
@@ -252,7 +252,7 @@ def test_the_passes_threads_are_not_the_writers(adapter, out, monkeypatch, reque
     counts, threads = [], torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))
     torch.set_num_threads(8)
-    monkeypatch.setattr(on_disk, "_LINEAR_TILE_ELEMENTS", 32)
+    monkeypatch.setattr(tiles, "_LINEAR_TILE_ELEMENTS", 32)
     before_writing(monkeypatch, "model.layers.1.mlp.down_proj.weight", count)
     tiny.release(adapter, out, **SHARDED)
     assert (counts, torch.get_num_threads()) == ([1], 8)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import weightship
 from weightship import tasks
 from weightship.checkpoints.formats.safetensors_file import read_header
-from weightship.inference import on_disk
+from weightship.inference import on_disk, tiles
 from weightship.release.manifest import FileRecord
 from weightship.release.verify import verify_release
 from weightship.storage.files import LocalFile
@@ -254,12 +254,12 @@ def test_streamed_reference_equals_stock_peft(adapter, live):
     torch.testing.assert_close(tiny.logits(streamed), tiny.logits(live))
 
 
-@pytest.mark.parametrize("onednn", [False, on_disk._HAS_ONEDNN])
+@pytest.mark.parametrize("onednn", [False, tiles._HAS_ONEDNN])
 @pytest.mark.parametrize("seed", range(5))
 def test_kept_columns_give_the_whole_product_or_are_not_used(seed, onednn, tmp_path, monkeypatch):
-    monkeypatch.setattr(on_disk, "_HAS_ONEDNN", onednn)
+    monkeypatch.setattr(tiles, "_HAS_ONEDNN", onednn)
     torch.manual_seed(seed)
-    monkeypatch.setattr(on_disk, "_LINEAR_TILE_ELEMENTS", 100)
+    monkeypatch.setattr(tiles, "_LINEAR_TILE_ELEMENTS", 100)
     matrix, bias, places = torch.randn(37, 20).bfloat16(), torch.randn(37), torch.randint(20, (8,))
     save_file({"weight": matrix}, tmp_path / "w.safetensors")
     stored = read_header(LocalFile(tmp_path / "w.safetensors"))[0]["weight"]
@@ -278,8 +278,8 @@ def test_kept_columns_give_the_whole_product_or_are_not_used(seed, onednn, tmp_p
 
 @pytest.mark.usefixtures("no_recorded_answers")
 def test_per_module_check_reads_no_linear_layer_again(adapter, out, monkeypatch):
-    products = Mock(wraps=on_disk._product)
-    monkeypatch.setattr(on_disk, "_product", products)
+    products = Mock(wraps=on_disk.tiled_product)
+    monkeypatch.setattr(on_disk, "tiled_product", products)
     checks = tiny.release(adapter, out).checks
     assert "behaviour per module" in [check.name for check in checks]
     weights = [call.args[1] for call in products.call_args_list]

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 
 from weightship.checkpoints.formats.safetensors_file import read_header
 from weightship.errors import InputError
-from weightship.inference import on_disk
-from weightship.inference.on_disk import for_each_tile
+from weightship.inference import on_disk, tiles
+from weightship.inference.tiles import for_each_tile
 from weightship.storage.files import LocalFile
 
 THREADS = 3
@@ -77,7 +77,7 @@ def test_an_error_on_any_thread_reaches_the_caller_and_ends_the_reading(error, o
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("seed", range(4))
 def test_a_matrix_of_many_tiles_gives_the_whole_product(seed, dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr(on_disk, "_LINEAR_TILE_ELEMENTS", 200)
+    monkeypatch.setattr(tiles, "_LINEAR_TILE_ELEMENTS", 200)
     torch.manual_seed(seed)
     height, width = int(torch.randint(400, 800, ())), int(torch.randint(20, 70, ()))
     matrix, places = torch.randn(height, width).to(dtype), torch.randint(width, (8,))

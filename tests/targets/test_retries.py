@@ -11,6 +11,7 @@ from tests.targets.coreml.packages import save_bundle
 from tests.targets.gguf import kit
 from weightship import tasks
 from weightship.errors import TransientError
+from weightship.targets.compressed import outputs_check
 from weightship.targets.compressed import target as compressed
 from weightship.targets.coreml import target as coreml
 from weightship.targets.gguf import ollama
@@ -58,8 +59,8 @@ def model(tmp_path_factory):
 def retried(monkeypatch):
     """Calls a task as Prefect does: again with the same arguments, after `owner.name` failed."""
     kit.fork_workers(monkeypatch)
-    for target in (compressed, onnx):
-        monkeypatch.setattr(target, "run_isolated", kit.in_a_fork)
+    monkeypatch.setattr(onnx, "run_isolated", kit.in_a_fork)
+    monkeypatch.setattr(outputs_check, "run_isolated", lambda *call, **_: kit.in_a_fork(*call))
     monkeypatch.setattr(ollama, "find_ollama", lambda: None)
 
     def call(owner, name, scrap, task, *arguments):

@@ -17,7 +17,8 @@ Each check, and what it compares with what:
 - `witness`: the release with a record of the model that was in the trainer's memory. Only this
   check can see a checkpoint that was saved wrong.
 - `float16_pass`: a release that is served in float16 must give finite outputs in that dtype.
-- `logits` and `float16`, which targets call: an export with the saved model.
+- `logits` and `float16`, which targets call: an export with the saved model. `held_out_sample`
+  draws the text for that.
 - `server`, for `verify --server`: a running server with the answers that the release records.
 
 The reference must not pass through the code under test. If both sides came from weightship's plan,

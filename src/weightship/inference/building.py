@@ -1,5 +1,6 @@
 """Builds a running model from lazy tensors, through unmodified transformers and PEFT."""
 
+import contextlib
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 
 from weightship.checkpoints.keys import PEFT_PREFIX
 from weightship.errors import CheckFailed, listed
-from weightship.inference.on_disk import WeightSession, on_disk
+from weightship.inference.layers import report_progress
+from weightship.inference.on_disk import StacksOnDisk, WeightSession, on_disk
 from weightship.model.architecture import architecture_of, load_config
 from weightship.model.lora.adapter import FACTORS, PATTERN_FIELDS, Adapter, joined_by_value
 from weightship.model.lora.config import peft_config
@@ -42,24 +44,28 @@ def instantiate(
     def weight(tensor: Tensor) -> torch.Tensor:
         return on_disk(tensor, session) if streamed else tensor.load()
 
-    architecture = architecture_of(model)
-    module, report = type(architecture.skeleton).from_pretrained(
-        None,
-        config=load_config(model),
-        state_dict={name: weight(tensor) for name, tensor in model.tensors.items()},
-        dtype=torch.float16 if in_float16 else torch.float32,
-        # SDPA keeps the scores in float32, where eager attention might overflow. With None,
-        # transformers chooses between those two, whatever kernel the config names.
-        attn_implementation=None if in_float16 else "eager",
-        experts_implementation="eager",
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,
-    )
+    architecture, config = architecture_of(model), load_config(model)
+    is_quantised = hasattr(config, "quantization_config")
+    with StacksOnDisk(session) if streamed and is_quantised else contextlib.nullcontext():
+        module, report = type(architecture.skeleton).from_pretrained(
+            None,
+            config=config,
+            state_dict={name: weight(tensor) for name, tensor in model.tensors.items()},
+            dtype=torch.float16 if in_float16 else torch.float32,
+            # SDPA keeps the scores in float32, where eager attention might overflow. With None,
+            # transformers chooses between those two, whatever kernel the config names.
+            attn_implementation=None if in_float16 else "eager",
+            experts_implementation="eager",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
     faults = [f"missing: {n}" for n in report["missing_keys"] if not architecture.may_be_missing(n)]
     faults += [f"wrong shape: {entry[0]}" for entry in report["mismatched_keys"]]
     if faults:
         raise CheckFailed(f"transformers cannot load {model.label} whole:{listed(sorted(faults))}")
     session.is_loading = False
+    if streamed:
+        report_progress(module, model.label)
     if adapted.adapters:
         _attach_adapters(module, adapted.adapters, weight, read_settings)
     return module.eval().requires_grad_(False)

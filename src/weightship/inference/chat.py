@@ -14,7 +14,7 @@ from weightship.model.model import Model, as_list
 
 Message = Mapping[str, Any]
 
-_TEXT_TOKENS = 288
+TEXT_TOKENS = 288
 _FURTHER_TOKENS = 32
 
 _PROBE_TURNS = (
@@ -75,17 +75,17 @@ def stop_ids(model: Model, tokenizer: Any) -> list[int]:
     return [i for i in dict.fromkeys(ids) if isinstance(i, int) and 0 <= i < len(tokenizer)]
 
 
-def probe_ids(model: Model, tokenizer: Any) -> tuple[list[int], int]:
+def probe_ids(model: Model, tokenizer: Any, sample: Sequence[int] = ()) -> tuple[list[int], int]:
     """Returns test token ids for comparing an export with its model, and how many are natural text.
 
-    The ids are a built-in chat, which is the natural text, then the last 16 added tokens, then
+    The natural text is `sample`, or else a built-in chat. Then come the last 16 added tokens, and
     seeded random ids. There are at most 320, and fewer if the model's context is shorter.
     """
     config = model.json().get("text_config") or model.json()
     positions = config.get("max_position_embeddings") or config.get("n_positions")
-    length = min(positions or _TEXT_TOKENS + _FURTHER_TOKENS, _TEXT_TOKENS + _FURTHER_TOKENS)
+    length = min(positions or TEXT_TOKENS + _FURTHER_TOKENS, TEXT_TOKENS + _FURTHER_TOKENS)
     chat = render(tokenizer, conversation(["user", "assistant"] * len(_PROBE_TURNS), _PROBE_TURNS))
-    text = (
+    text = sample or (
         encode(tokenizer, chat)
         if chat
         else tokenizer.encode("\n\n".join(_PROBE_TURNS), verbose=False)
@@ -93,9 +93,10 @@ def probe_ids(model: Model, tokenizer: Any) -> tuple[list[int], int]:
     # A multimodal model replaces these ids with the features of its towers, so they are left out.
     kinds = ("image_token_i", "video_token_i", "audio_token_i")
     placeholders = [value for key, value in model.json().items() if key.startswith(kinds)]
+    text = [index for index in text if index not in placeholders]
     size = min(len(tokenizer), config.get("vocab_size") or len(tokenizer))
     added = sorted(tokenizer.added_tokens_decoder)[-_FURTHER_TOKENS // 2 :]
     further = [*added, *random.Random(0).choices(range(size), k=length)]
-    text = text[: length * _TEXT_TOKENS // (_TEXT_TOKENS + _FURTHER_TOKENS)]
+    text = text[: length * TEXT_TOKENS // (TEXT_TOKENS + _FURTHER_TOKENS)]
     further = [index for index in further if index < size and index not in placeholders]
     return [*text, *further][:length], len(text)

@@ -3,42 +3,33 @@
 Unmodified transformers and PEFT load and run a model made of these as they would any other. Unlike
 hooks on layers, this serves every architecture, however its code reaches its weights.
 
-A linear layer is multiplied a tile at a time, and an embedding reads only the rows that it needs.
-Any other operation reads the whole weight.
+A linear layer is multiplied a tile at a time, an embedding reads only the rows that it needs, and a
+stack of experts only the expert that is indexed. Any other operation reads the whole weight.
 """
 
 import functools
-import threading
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from weightship.tensors.arithmetic import one_torch_thread
+from weightship.inference.pieces import matrix_of_stack, times_row_scales
+from weightship.inference.tiles import KeptColumns, tiled_product
 from weightship.tensors.dtypes import torch_dtype
 from weightship.tensors.lazy import Observer, Tensor
 from weightship.tensors.page_cache import KEEP_ALL, CachePolicy
 
 _aten = torch.ops.aten
 _SAME_VALUES = (_aten.detach, _aten.alias, _aten.clone, _aten._to_copy)
-_LINEAR_TILE_ELEMENTS = 1 << 21
-_ONEDNN_OPERATIONS = ("_reorder_linear_weight", "_linear_pointwise")  # Private to torch.
-_HAS_ONEDNN = all(hasattr(torch.ops.mkldnn, name) for name in _ONEDNN_OPERATIONS)
 
 # Set on the thread of a forward pass that runs beside others. It is called with each stored weight
 # before that is read, and may hold the pass back or raise to cancel it.
 before_reading: ContextVar[Callable[[Tensor], None]] = ContextVar("before_reading")
-
-# Tiles are read one at a time, which cannot keep more threads busy.
-_MAX_THREADS = 8
-# torch's own threads spin for a moment after their last work, which cancels the gain on less work.
-_MIN_TILES_PER_THREAD = 5
 
 
 @dataclass
@@ -49,27 +40,13 @@ class WeightSession:
         is_loading: True while transformers loads the model. Operations that only rearrange weights
             are then put off until the result is read.
         cache: What a pass that runs alone leaves in the page cache, of the linear layers.
-        experts: The last stacks of experts that were read, kept because a layer indexes them many
-            times.
+        experts: The last stacks of experts that were read whole, kept because a layer may use them
+            many times.
     """
 
     is_loading: bool = True
     cache: CachePolicy = KEEP_ALL
     experts: dict[Callable[[], torch.Tensor], torch.Tensor] = field(default_factory=dict)
-
-
-@dataclass
-class _KeptColumns:
-    """A few columns of a matrix, kept in memory.
-
-    Attributes:
-        columns: Their indices.
-        values: Their content, which is filled in when the matrix is next multiplied.
-    """
-
-    columns: torch.Tensor
-    values: torch.Tensor
-    is_filled: bool = False
 
 
 class OnDisk(torch.Tensor):
@@ -82,7 +59,8 @@ class OnDisk(torch.Tensor):
     _compute: Callable[[], torch.Tensor]
     _source: Tensor | None  # The lazy tensor, if its rows can be read a range at a time.
     _parts: tuple[Tensor, ...]  # The lazy tensors that the values are computed from.
-    _kept: _KeptColumns | None = None
+    _kept: KeptColumns | None = None
+    _matrix: Callable[[int], torch.Tensor] | None = None  # Gives one matrix of a stack, by index.
 
     @staticmethod
     def __new__(
@@ -108,8 +86,8 @@ class OnDisk(torch.Tensor):
     def read(self) -> torch.Tensor:
         """Reads this weight from disk, and returns all its values as an ordinary tensor.
 
-        Up to two 3-D weights of the model, such as stacked experts, are cached, since a layer
-        indexes them many times.
+        Up to two 3-D weights of the model, such as stacked experts, are cached, since a layer may
+        use them many times.
         """
         if wait_for_weight := before_reading.get(None):
             for part in self._parts:
@@ -125,8 +103,10 @@ class OnDisk(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Streams `linear` and `embedding` over a weight on disk, and passes other calls on."""
+        """Streams `linear` and `embedding`, takes one matrix of a stack, and passes on the rest."""
         with torch._C.DisableTorchFunctionSubclass():
+            if func is torch.Tensor.__getitem__ and _is_index_into_stack(*args):
+                return args[0]._matrix(range(len(args[0]))[args[1]]).to(args[0].dtype)
             weight = args[1] if func in (functional.linear, functional.embedding) else None
             if isinstance(weight, OnDisk) and weight._source and weight.ndim == 2:
                 if func is functional.linear:
@@ -139,8 +119,9 @@ class OnDisk(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Runs a torch operation on a weight that is on disk, reading it whole if necessary.
 
-        Copies and casts stay on disk, and so do rearrangements while the model loads. Raises
-        NotImplementedError for a change in place, other than overwriting the whole weight.
+        Copies, casts and the dequantising of 8-bit codes stay on disk, and so do rearrangements
+        while the model loads. Raises NotImplementedError for a change in place, other than
+        overwriting the whole weight.
         """
         kwargs = kwargs or {}
         first, operation = args[0], func.overloadpacket
@@ -149,7 +130,13 @@ class OnDisk(torch.Tensor):
                 like = torch.empty(
                     first.shape, dtype=kwargs.get("dtype") or first.dtype, device="meta"
                 )
-                return OnDisk(like, first._session, first._compute, first._parts, first._source)
+                copy = OnDisk(like, first._session, first._compute, first._parts, first._source)
+                copy._matrix = first._matrix
+                return copy
+            if operation is _aten.mul and first._source and first.dtype.is_floating_point:
+                scales = source_of(args[1])
+                if scales and (scaled := times_row_scales(first._source, scales)):
+                    return on_disk(scaled, first._session).to(torch.result_type(*args))
             # transformers asks this of a head that is stored although it is tied.
             if operation is _aten.equal and first._source and (other := source_of(args[1])):
                 return _are_equal(first._source, other)
@@ -170,7 +157,9 @@ class OnDisk(torch.Tensor):
         like = func(*on_meta[0], **on_meta[1])
         parts = tuple(part for each in tree_leaves((args, kwargs)) for part in parts_of(each))
         if isinstance(like, torch.Tensor):
-            return OnDisk(like, session, compute, parts)
+            result = OnDisk(like, session, compute, parts)
+            result._matrix = _matrices_after(operation, *args) if like.ndim == 3 else None
+            return result
         return [
             OnDisk(each, session, functools.partial(_nth, compute, index), parts)
             for index, each in enumerate(like)
@@ -185,7 +174,32 @@ def on_disk(tensor: Tensor, session: WeightSession) -> torch.Tensor:
     if len(tensor.shape) < 2 or not tensor.numel:
         return tensor.load()
     like = torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device="meta")
-    return OnDisk(like, session, tensor.load, (tensor,), tensor)
+    weight = OnDisk(like, session, tensor.load, (tensor,), tensor)
+    if len(tensor.shape) == 3:
+        weight._matrix = lambda index: on_disk(matrix_of_stack(tensor, index), session)
+    return weight
+
+
+class StacksOnDisk(TorchFunctionMode):
+    """Keeps a stack on disk that is made with `torch.empty`, and filled one matrix at a time.
+
+    That is how transformers gathers the experts that it dequantises while it loads a model.
+    """
+
+    def __init__(self, session: WeightSession) -> None:
+        super().__init__()
+        self._session = session
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Runs a torch function, but gives an on-disk stack for an empty 3-D tensor on the CPU."""
+        kwargs = kwargs or {}
+        if func is not torch.empty or kwargs.get("device") != torch.device("cpu"):
+            return func(*args, **kwargs)
+        like = func(*args, **kwargs | {"device": "meta"})
+        if like.ndim != 3:
+            return func(*args, **kwargs)
+        unfilled = functools.partial(torch.empty, like.shape[1:], dtype=like.dtype)
+        return torch.stack([OnDisk(like[0], self._session, unfilled, ()) for _ in range(len(like))])
 
 
 def read_values(weight: torch.Tensor) -> torch.Tensor:
@@ -220,7 +234,7 @@ def keep_columns(weight: torch.Tensor, columns: torch.Tensor) -> None:
         # Allocated now: amid the tiles of a product, it would keep their memory from being freed.
         columns = columns.unique()
         values = torch.empty(source.shape[0], len(columns), dtype=torch_dtype(source.dtype))
-        weight._kept = _KeptColumns(columns, values)
+        weight._kept = KeptColumns(columns, values)
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
@@ -231,6 +245,32 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
 def _nth(compute: Callable[[], list[torch.Tensor]], index: int) -> torch.Tensor:
     """Returns `compute()[index]`: one of the results of an operation such as a split."""
     return compute()[index]
+
+
+def _is_index_into_stack(stack: object, index: object) -> bool:
+    """Tells whether `stack[index]` is one matrix of a stack, which can be read on its own."""
+    if isinstance(index, torch.Tensor) and index.ndim == 0 and index.dtype == torch.int64:
+        index = int(index)
+    return isinstance(stack, OnDisk) and stack._matrix is not None and type(index) is int
+
+
+def _matrices_after(
+    operation: Any, operands: torch.Tensor | Sequence[torch.Tensor], *axes: Any
+) -> Callable[[int], torch.Tensor] | None:
+    """Returns a function that gives one matrix of the 3-D result of a rearrangement, by its index.
+
+    Returns None unless the operation stacks matrices, or joins or transposes those of stacks.
+    """
+    operands = [operands] if isinstance(operands, torch.Tensor) else list(operands)
+    if operation is _aten.stack:
+        return operands.__getitem__ if axes in ((), (0,)) else None
+    if not all(_is_index_into_stack(each, 0) for each in operands):
+        return None
+    if operation is _aten.cat and axes and axes[0] % 3:
+        return lambda index: torch.cat([each[index] for each in operands], axes[0] % 3 - 1)
+    if operation is _aten.transpose and {axis % 3 for axis in axes} == {1, 2}:
+        return lambda index: operands[0][index].T
+    return None
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
@@ -251,6 +291,7 @@ def _overwrite_values(target: OnDisk, values: torch.Tensor) -> OnDisk:
     Nothing is read from disk.
     """
     target._kept, target._parts = None, parts_of(values)
+    target._matrix = values._matrix if isinstance(values, OnDisk) else None
     if isinstance(values, OnDisk):
         target._compute, target._source = values._compute, values._source
     else:
@@ -274,53 +315,12 @@ def _linear(inputs: torch.Tensor, weight: OnDisk, bias: torch.Tensor | None = No
         on_read = None  # The other passes have yet to read these pages.
     if kept and not flat.index_fill(1, kept.columns, 0).any():
         if not kept.is_filled:
-            _product(flat[:0], weight._source, kept, on_read)
+            tiled_product(flat[:0], weight._source, kept, on_read)
         outputs = flat[:, kept.columns] @ kept.values.to(flat.dtype).T
     else:
-        outputs = _product(flat, weight._source, kept, on_read)
+        outputs = tiled_product(flat, weight._source, kept, on_read)
     result = outputs.view(*inputs.shape[:-1], weight.shape[0])
     return (result if bias is None else result.add_(bias)).to(inputs.dtype)
-
-
-def _product(
-    flat: torch.Tensor, weight: Tensor, kept: _KeptColumns | None, on_read: Observer | None
-) -> torch.Tensor:
-    """Returns `flat @ weight.T`, reading the weight a few rows at a time.
-
-    On the way it copies the columns that `kept` asks for into `kept.values`. `on_read` is called
-    with the bytes that are read.
-    """
-    (height, width), read = weight.shape, weight.reader(on_read)
-    step = max(_LINEAR_TILE_ELEMENTS // width, 1)
-    outputs, times_inputs = flat.new_empty((height, len(flat))), _times_transposed(flat, step)
-
-    def read_rows(first: int) -> torch.Tensor:
-        """Reads up to `step` rows of the weight, from row `first` on."""
-        return read(first * width, min(first + step, height) * width).view(-1, width)
-
-    def multiply(first: int, rows: torch.Tensor) -> None:
-        """Multiplies the weight's `rows`, from row `first` on, and stores any kept columns."""
-        if len(flat):
-            outputs[first : first + step] = times_inputs(rows.to(flat.dtype))
-        if kept:
-            kept.values[first : first + step] = rows[:, kept.columns]
-
-    for_each_tile(range(0, height, step), read_rows, multiply)
-    if kept:
-        kept.is_filled = True
-    return outputs.T.contiguous()
-
-
-def _times_transposed(right: torch.Tensor, height: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Returns a function that computes `left @ right.T`, for a `left` of about `height` rows.
-
-    It uses oneDNN where torch has it: on AMD processors, torch's usual BLAS takes twice as long.
-    """
-    if not (_HAS_ONEDNN and right.dtype == torch.float32 and right.numel()):
-        return lambda left: left @ right.T
-    # Packed once, for all tiles.
-    packed = torch.ops.mkldnn._reorder_linear_weight(right.contiguous(), height)
-    return lambda left: torch.ops.mkldnn._linear_pointwise(left, packed, None, "none", [], "")
 
 
 def _embedding_rows(ids: torch.Tensor, table: Tensor) -> torch.Tensor:
@@ -331,42 +331,3 @@ def _embedding_rows(ids: torch.Tensor, table: Tensor) -> torch.Tensor:
         raise IndexError(f"an id lies outside the embedding's {height} rows")
     rows = [read(index * width, (index + 1) * width) for index in distinct.tolist()]
     return torch.stack(rows)[positions]
-
-
-def for_each_tile(
-    starts: range, read: Callable[[int], torch.Tensor], work: Callable[[int, torch.Tensor], None]
-) -> None:
-    """Calls `work(start, read(start))` for each start, on several threads if there are many.
-
-    A tile is the block of a weight's rows that `read` returns. `read` is called in order, and never
-    twice at once. Each thread works on whole tiles, so that one reads while the others multiply.
-    Left to torch, all threads would share each small product, and all would wait while the next
-    tile is read.
-    """
-    threads = min(torch.get_num_threads(), len(starts) // _MIN_TILES_PER_THREAD, _MAX_THREADS)
-    if threads < 2:
-        for start in starts:
-            work(start, read(start))
-        return
-    waiting, reading = deque(starts), threading.Lock()
-
-    def next_tile() -> tuple[int, torch.Tensor] | None:
-        """Reads the next block of rows and returns it with its start, or None if none is left."""
-        with reading:
-            return (start := waiting.popleft(), read(start)) if waiting else None
-
-    def work_through_tiles() -> None:
-        """Reads and works on blocks of rows, on one torch thread, until none is left."""
-        try:
-            torch.set_num_threads(1)  # Each thread has a count of its own.
-            while tile := next_tile():
-                work(*tile)
-        finally:
-            with reading:
-                waiting.clear()  # After an error or an interrupt, the other threads stop too.
-
-    with one_torch_thread(), ThreadPoolExecutor(threads - 1) as pool:
-        others = [pool.submit(work_through_tiles) for _ in range(threads - 1)]
-        work_through_tiles()
-    for other in others:
-        other.result()

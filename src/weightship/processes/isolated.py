@@ -28,6 +28,7 @@ def run_isolated(
     *arguments: Any,
     without: Sequence[str] = (),
     scratch: Path | None = None,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> Result:
     """Calls a function in a new Python process, and returns its result.
 
@@ -40,6 +41,8 @@ def run_isolated(
         function: A module-level function. It, its arguments and its result are pickled.
         without: Libraries that the process is kept from importing.
         scratch: Where the process puts its temporary files.
+        meanwhile: Is called in this process while the other works. If it raises, the other is
+            killed. The other's log messages wait until it returns.
     """
     env = {
         **os.environ,
@@ -61,6 +64,7 @@ def run_isolated(
             # Pickled twice, so that the process empties the pipe before it imports anything.
             pickle.dump(pickle.dumps((function, arguments)), child.process.stdin)
             child.process.stdin.flush()
+        meanwhile()
         return _await_outcome(child, answers)
 
 

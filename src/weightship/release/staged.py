@@ -3,9 +3,9 @@
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from weightship.changes import Change
 from weightship.checkpoints.inputs import Inputs
@@ -23,6 +23,8 @@ from weightship.storage.folders import LocalFolder
 from weightship.storage.text import digest_of
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from weightship.release.verify import ReadBack
 
 ID_LENGTH = 16
@@ -67,6 +69,25 @@ class CheckedWhileWriting:
         unchanged in `files`. Further files, such as exports, do not matter.
         """
         return verify == self.verify and self.files.items() <= files.items()
+
+
+@dataclass
+class SharedByExports:
+    """What the exports of one saved model have in common. Hold the torch lock to fill it in.
+
+    Attributes:
+        held_out: The recipe's held-out chats or texts, if the model generates text.
+        probe: The token ids on which exports are compared with the model, once one has asked.
+        text_length: How many of those, from the start, are real text.
+        is_probe_held_out: Whether that text is a sample of `held_out`.
+        logits: The saved model's logits for `probe`, once an export has asked for them.
+    """
+
+    held_out: Iterable[Any] = ()
+    probe: list[int] = field(default_factory=list)
+    text_length: int = 0
+    is_probe_held_out: bool = False
+    logits: "np.ndarray | None" = None
 
 
 class RunningExports:
@@ -125,6 +146,9 @@ class Staged(Opaque):
             that change bytes. The release's id is a digest of these.
         cache_key: The key under which the id is remembered, so that the recipe's next run can find
             the release up to date.
+        shared_by_exports: Set by save-serving.
+        is_asked_by_an_export: Whether an export is to come that records answers for `verify
+            --server`, so that save-serving need not.
         read_backs: The files that were read back while they were written, by name.
         checked_while_writing: Set if save-serving also ran the behaviour check, and it passed.
         verified: The fingerprint of each file, as it was when verify-hashes passed.
@@ -140,6 +164,8 @@ class Staged(Opaque):
     changes: tuple[Change, ...] = ()
     identity: tuple[str, ...] = ()
     cache_key: str | None = None
+    shared_by_exports: SharedByExports | None = None
+    is_asked_by_an_export: bool = False
     read_backs: Mapping[str, "ReadBack"] = {}
     checked_while_writing: CheckedWhileWriting | None = None
     verified: Mapping[str, str] | None = None

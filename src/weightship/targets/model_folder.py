@@ -1,7 +1,7 @@
 """Steps shared by the targets that write a whole model folder: compressed, MLX and ONNX."""
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import yaml
@@ -12,13 +12,18 @@ from weightship.errors import InputError
 from weightship.markdown import code_block, document, prose, section
 from weightship.model.model import Json
 from weightship.model.plan import Plan
+from weightship.progress import Progress
 from weightship.release.manifest import FileRecord
+from weightship.release.verify import ReadBack, scan_file
 from weightship.release.writing import write_file
 from weightship.storage.disk_writes import sync
 from weightship.storage.files import LocalFile, MemoryFile
 from weightship.storage.folders import LocalFolder
+from weightship.storage.parallel import map_in_threads
 from weightship.storage.text import digest_of, json_file, read_json_object
 from weightship.targets.target import Command, SavedModel, Written
+
+_HASHING_THREADS = 4
 
 
 def require_merged(plan: Plan | None, key: str) -> Plan:
@@ -87,13 +92,35 @@ def finish_folder(
         section("How to run it", code_block(usage, "python") if usage else ""),
     )
     write_file(folder / CARD, MemoryFile(CARD, f"{card}\n".encode()))
-    files = {
-        name: (hashed or {}).get(name) or sync_and_hash(folder / name)
-        for name in LocalFolder(folder).walk()
-    }
+    hashed = hashed or {}
+    unread = (name for name in LocalFolder(folder).walk() if name not in hashed)
+    records, read_backs = sync_and_read_back(folder, unread)
+    files = {**hashed, **records}
     # The card holds the release's name, which is no part of its id.
-    digests = {name: record.sha256 for name, record in files.items() if name != CARD}
-    return Written(files, identity=digest_of([folder.name, digests]), changes=(description,))
+    digests = {name: files[name].sha256 for name in LocalFolder(folder).walk() if name != CARD}
+    identity = digest_of([folder.name, digests])
+    return Written(files, identity, changes=(description,), read_backs=read_backs)
+
+
+def sync_and_read_back(
+    folder: Path, names: Iterable[str]
+) -> tuple[dict[str, FileRecord], dict[str, ReadBack]]:
+    """Flushes the named files to disk, and reads them as verify-hashes would.
+
+    Returns their records for the manifest, and the `read_backs` of a `Written`. A file with an
+    infinity is left out of those, since only verify-hashes knows which tensors may have one.
+    """
+    files = {name: LocalFile(folder / name) for name in names}
+    progress = Progress(f"Hashing {folder.name}/", sum(file.size for file in files.values()))
+
+    def read_back(name: str) -> ReadBack:
+        """Flushes one file, and then hashes it and searches it for NaN and infinity."""
+        sync(folder / name)
+        return ReadBack(files[name].version, scan_file(files[name], (), progress))
+
+    found = dict(zip(files, map_in_threads(read_back, files, _HASHING_THREADS), strict=True))
+    records = {n: FileRecord(size=files[n].size, sha256=found[n].scan.sha256) for n in files}
+    return records, {name: each for name, each in found.items() if not each.scan.not_finite}
 
 
 def sync_and_hash(path: Path) -> FileRecord:

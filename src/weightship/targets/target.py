@@ -8,8 +8,10 @@ a process of its own (`run_isolated`), and holds the torch lock (`torch_lock`) w
 torch or transformers in this process. The functions here take that lock themselves.
 """
 
+import logging
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
@@ -25,13 +27,21 @@ from weightship.model.plan import Adapted, Plan
 from weightship.model_tasks.registry import task_of
 from weightship.model_tasks.task import AnyTask
 from weightship.release.manifest import Check, FileRecord, InputRecord
+from weightship.release.staged import SharedByExports
 from weightship.storage.files import File
 from weightship.tensors.lazy import Tensor
 
 if TYPE_CHECKING:
     import numpy as np
 
+    from weightship.release.verify import ReadBack
+
 Command = list[str]
+
+# How many exports share this machine's cores, as the thread of one of them sees it.
+exports_at_once: ContextVar[int] = ContextVar("exports_at_once", default=1)
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,8 @@ class Written:
         checks: The checks that can only be made while writing.
         scaffolding: The names of temporary files in the target's folder, which only its check
             needs. They are removed after the check.
+        read_backs: The files that were read back from the disk as they were hashed, and that
+            verify-hashes need not read again.
         serve_options: The options that a program needs to serve this model, by the program's name.
             They are put at the end of each of the target's serve commands that runs it.
     """
@@ -77,6 +89,7 @@ class Written:
     checks: tuple[Check, ...] = ()
     scaffolding: tuple[str, ...] = ()
     serve_options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    read_backs: Mapping[str, "ReadBack"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -87,11 +100,13 @@ class Reference:
         plan: Gives only the model's class, and an adapter's base. The rest is read from `folder`.
         folder: The staging folder, which holds the saved model.
         task: What the model is for, or None if it has no known task.
+        shared: The held-out data, and the results that all exports of the model use.
     """
 
     plan: Plan
     folder: Path
     task: AnyTask | None
+    shared: SharedByExports = field(default_factory=SharedByExports)
     label: ClassVar[str] = "the saved model"
 
     @property
@@ -122,15 +137,24 @@ class Reference:
         with runnable_release(saved, self.folder) as runnable:
             return examples, ask(task, runnable, examples)
 
+    @torch_lock()
     def probe_ids(self) -> tuple[list[int], int]:
         """Returns token ids on which to compare an export's logits, and how many are real text.
 
-        The real text comes first. Added tokens and seeded random ids follow it.
+        The real text comes first: a sample of the recipe's held-out data, or else a built-in chat.
+        Added tokens and seeded random ids follow it.
         """
+        from weightship.checks.held_out_sample import sample_ids
         from weightship.inference.chat import probe_ids
 
-        model = self.model
-        return probe_ids(model, tokenizer_of(model))
+        shared = self.shared
+        if not shared.probe:
+            model = self.model
+            tokenizer = tokenizer_of(model)
+            sample = sample_ids(shared.held_out, tokenizer)
+            shared.probe, shared.text_length = probe_ids(model, tokenizer, sample)
+            shared.is_probe_held_out = bool(sample)
+        return list(shared.probe), shared.text_length
 
     @torch_lock()
     def logits(self, sequences: Sequence[Sequence[int]], positions: Sequence[int]) -> "np.ndarray":
@@ -140,9 +164,20 @@ class Reference:
         """
         return decoder_logits(self.saved(), sequences, positions)
 
+    @torch_lock()
     def logits_at(self, ids: Sequence[int]) -> "np.ndarray":
-        """Runs the saved text decoder on one sequence, and returns a row of logits for each id."""
-        return self.logits([ids], range(len(ids)))[0]
+        """Returns the saved text decoder's logits for one sequence, with a row for each id.
+
+        For the start of `probe_ids`, of any length, the model runs only once for all exports. Do
+        not change the result.
+        """
+        probe = self.shared.probe
+        if list(ids) != probe[: len(ids)]:
+            return self.logits([ids], range(len(ids)))[0]
+        if self.shared.logits is None:
+            _log.info("Running %s in float32", self.label)
+            self.shared.logits = self.logits([probe], range(len(probe)))[0]
+        return self.shared.logits[: len(ids)]
 
 
 class Target(Protocol):
@@ -160,9 +195,12 @@ class Target(Protocol):
         tasks: The names of the model tasks that the export serves, or None for all. A model of any
             other task is refused before anything is written. `describe` decides on a model of no
             known task.
+        is_streamed: Whether the export takes little memory at any size, so that it may run beside
+            others.
     """
 
     libraries: ClassVar[tuple[str, ...]]
+    is_streamed: ClassVar[bool] = False
     tasks: ClassVar[tuple[str, ...] | None] = None
 
     @classmethod
@@ -272,10 +310,10 @@ def tokenizer_of(model: Model) -> Any:
 
 @torch_lock()
 def worker_threads() -> int:
-    """Returns how many threads a worker process should use: torch's thread count in this process.
+    """Returns how many threads a worker process should use: its export's share of torch's count.
 
     It takes the torch lock, because another thread may have lowered the count for a moment.
     """
     import torch
 
-    return torch.get_num_threads()
+    return max(torch.get_num_threads() // exports_at_once.get(), 1)

@@ -1,10 +1,11 @@
-"""Chooses the weights to quantise, turns them into 8-bit codes, and checks the written codes.
+"""Chooses the weights to quantise, and turns them into 8-bit codes.
 
 A matrix is stored as its codes and one scale for each row. Both are computed lazily, a few rows at
 a time.
 """
 
 import re
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,23 +13,19 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
-from weightship.checks.rounding import spacing_at
-from weightship.errors import CheckFailed, InputError, listed
+from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of, is_text_generator
 from weightship.model.layout import layout_of
 from weightship.model.model import Model
-from weightship.release.manifest import Check, passed
-from weightship.tensors.compare import same_values
 from weightship.tensors.dtypes import torch_dtype
-from weightship.tensors.lazy import Observer, Reader, Tensor, by_rows, tile_bounds
+from weightship.tensors.lazy import Observer, Reader, Tensor, by_rows
 
 # Routers, and the layers of linear attention, lose most by quantising and save least space.
 _NEVER_QUANTISED = re.compile(r"\.(gate|shared_expert_gate)$|router|\.linear_attn\.")
 
 SCALE_SUFFIX = "_scale"  # A weight's scales are stored under its name with this added.
 
-_SCALE_ROUNDING = 2.0**-8  # A scale may be stored in bfloat16.
-_FLOAT32_NOISE = 1 + 2.0**-14
+_LARGEST_SCALE_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -132,8 +129,9 @@ def quantise_tensors(
     for name in selection.weights:
         weight = tensors[name]
         dtype = "bfloat16" if weight.dtype == "bfloat16" else "float32"  # float16 would underflow.
-        result[name] = _Codes(weight.shape, scheme.dtype, weight, scheme, dtype)
-        result[name + SCALE_SUFFIX] = _Scales((weight.shape[0], 1), dtype, weight, scheme.divisor)
+        scales = torch.zeros((weight.shape[0], 1), dtype=torch_dtype(dtype), device="cpu")
+        result[name] = codes = _Codes(weight.shape, scheme.dtype, weight, scheme, scales)
+        result[name + SCALE_SUFFIX] = _Scales((weight.shape[0], 1), dtype, codes)
     return result
 
 
@@ -160,108 +158,58 @@ def quantization_config(selection: Selection, scheme: Scheme) -> dict[str, Any]:
     }
 
 
-def check_matches_source(
-    label: str, saved: Mapping[str, Tensor], found: Mapping[str, Tensor], scheme: Scheme
-) -> Check:
-    """Checks that an FP8 or int8 export's tensors, `found`, are the `saved` ones rounded to 8 bits.
+def with_scales_last(shard: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Moves the row scales to the end of a shard, if they are still aligned there.
 
-    A quantised value must be within half a quantisation step of the saved one. The bound has almost
-    no slack, so that it catches weights that lack a LoRA update: the update is smaller than a step,
-    but it makes some values round the other way. A tensor that is not quantised must be equal.
-
-    `label` is the export's folder name. Raises CheckFailed with the names of the tensors that
-    differ.
+    Writing the codes then yields them, and the saved weights are read only once.
     """
-    scaled = {name for name in saved if name + SCALE_SUFFIX in found}
-    expected = {*saved, *(name + SCALE_SUFFIX for name in scaled)}
-    faults = [f"missing or extra: {name}" for name in sorted(expected ^ found.keys())]
-    for name, weight in saved.items() if not faults else ():
-        other = found[name]
-        if weight.shape != other.shape or not (
-            _has_nearest_codes(weight, other, found[name + SCALE_SUFFIX], scheme)
-            if name in scaled
-            else weight.dtype == other.dtype and same_values(weight, other)
-        ):
-            faults.append(f"values: {name}")
-    if faults:
-        raise CheckFailed(f"{label}/ was not made from the saved model:{listed(faults)}")
-    detail = f"every value of {len(scaled)} matrices is the nearest code, and the rest is equal"
-    return passed(f"{label} tied to the saved model", detail)
+    scales = {name: each for name, each in shard.items() if isinstance(each, _Scales)}
+    rest = {name: each for name, each in shard.items() if name not in scales}
+    is_aligned = sum(each.nbytes for each in rest.values()) % _LARGEST_SCALE_BYTES == 0
+    return rest | scales if is_aligned else shard
 
 
-def _row_scales(rows: torch.Tensor, divisor: float, dtype: str) -> torch.Tensor:
-    """Returns each row's quantisation scale, its largest magnitude over `divisor`, as a column.
-
-    The column is in `dtype`. A scale of zero becomes 1.
-    """
-    scales = (rows.abs().amax(1, keepdim=True) / divisor).to(torch_dtype(dtype))
-    return scales.where(scales > 0, 1.0)
-
-
-@dataclass(frozen=True)
-class _Scales(Tensor):
-    """A lazy column that holds the scale of each row of the matrix `source`."""
-
-    tag = "RowScales"
-    source: Tensor
-    divisor: float
-
-    def reader(self, on_read: Observer | None = None) -> Reader:
-        """Computes the quantisation scale of every row of `source`, in one pass over that matrix.
-
-        Returns a function that gives the scales from index `start` to `stop`.
-        """
-        width, read = self.source.shape[1], self.source.reader(on_read)
-        rows = (read(*bounds).float().view(-1, width) for bounds in tile_bounds(self.source.shape))
-        scales = torch.cat([_row_scales(each, self.divisor, self.dtype) for each in rows]).view(-1)
-        return lambda start, stop: scales[start:stop]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Codes(Tensor):
-    """A lazy matrix that holds the 8-bit codes of the matrix `source`."""
+    """A lazy matrix that holds the 8-bit codes of the matrix `source`.
+
+    Attributes:
+        scales: A column that gets each row's scale as the row is read, and is zero until then.
+    """
 
     tag = "Codes"
     source: Tensor
     scheme: Scheme
-    scale_dtype: str
+    scales: torch.Tensor
 
     def reader(self, on_read: Observer | None = None) -> Reader:
         """Returns a function that reads a range of `source`'s elements, quantised to 8 bits.
 
-        Each row is divided by its scale as the file will store it, that is, rounded to
-        `scale_dtype`.
+        Each row is divided by its scale as the file will store it, that is, rounded to the dtype of
+        `scales`. The scale is the row's largest magnitude over the scheme's divisor, or 1 for zero.
         """
         width, read, scheme = self.shape[1], self.source.reader(on_read), self.scheme
 
         def read_rows(first: int, last: int) -> torch.Tensor:
             """Returns the rows from `first` up to but not including `last`, quantised to 8 bits."""
-            rows = read(first * width, last * width).float().view(-1, width)
-            codes = rows / _row_scales(rows, scheme.divisor, self.scale_dtype).float()
-            codes = codes.clamp_(scheme.low, scheme.high)
+            rows = read(first * width, last * width).view(-1, width).to(torch.float32, copy=True)
+            scales = (rows.abs().amax(1, keepdim=True) / scheme.divisor).to(self.scales.dtype)
+            self.scales[first:last] = scales = scales.where(scales > 0, 1.0)
+            codes = rows.div_(scales.float()).clamp_(scheme.low, scheme.high)
             return (codes.round_() if scheme.kind == "int" else codes).to(torch_dtype(self.dtype))
 
         return by_rows(width, read_rows)
 
 
-def _has_nearest_codes(weight: Tensor, codes: Tensor, scale: Tensor, scheme: Scheme) -> bool:
-    """Tells whether the 8-bit values `codes` and row scales `scale` quantise `weight` correctly.
+@dataclass(frozen=True)
+class _Scales(Tensor):
+    """A lazy column that holds the scale of each row of `codes`."""
 
-    Unless a row is all zeros, its scale must be its largest magnitude over 448 (FP8) or 127.5
-    (int8), within bfloat16's rounding. Each code must be the 8-bit value nearest to the weight
-    divided by that scale.
-    """
-    height, width = weight.shape
-    if codes.dtype != scheme.dtype or scale.shape != (height, 1):
-        return False
-    scales, read, read_codes = scale.load().float(), weight.reader(), codes.reader()
-    for start, stop in tile_bounds(weight.shape):
-        exact = read(start, stop).float().view(-1, width) / scales[start // width : stop // width]
-        largest = exact.abs().amax(1)
-        is_scaled = ((largest / scheme.divisor - 1).abs() <= _SCALE_ROUNDING) | (largest == 0)
-        exact = exact.clamp_(scheme.low, scheme.high)
-        step = spacing_at(exact, torch_dtype(scheme.dtype)) if scheme.kind == "float" else 1.0
-        error = (read_codes(start, stop).float().view(-1, width) - exact).abs_()
-        if not (is_scaled.all() and (error <= step * (_FLOAT32_NOISE / 2)).all()):
-            return False
-    return True
+    tag = "RowScales"
+    codes: _Codes
+
+    def reader(self, on_read: Observer | None = None) -> Reader:
+        """Returns a function that gives a range of the scales, quantising first if that is due."""
+        if not self.codes.scales.all():
+            deque(self.codes.tiles(on_read), maxlen=0)
+        return lambda start, stop: self.codes.scales.view(-1)[start:stop]

@@ -1,23 +1,29 @@
-"""Runs a quantised folder in transformers with compressed-tensors.
+"""Runs a quantised folder in transformers with compressed-tensors, with its weights on disk.
 
-Call these functions in a worker process, through `run_isolated`.
+Those libraries read the folder's config, match its tensors to the layers and dequantise them. Call
+`run_folder` in a worker process, through `run_isolated`: importing compressed-tensors replaces the
+process's loguru settings.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from weightship.checkpoints.files.known_names import open_auxiliary_files
+from weightship.checkpoints.checkpoint import open_checkpoint
+from weightship.checks.independent_reader import read_stored_tensors
 from weightship.checks.task_answers import ask
-from weightship.errors import CheckFailed, first_line, listed
+from weightship.errors import CheckFailed, first_line
+from weightship.inference.building import instantiate
 from weightship.inference.clients import Runnable
+from weightship.inference.layers import first_layers_only, layers_of
+from weightship.inference.overflow import run_watching_overflow
 from weightship.model.model import Model
+from weightship.model.plan import Adapted
 from weightship.model_tasks.registry import task_named
-from weightship.storage.folders import LocalFolder
 
 
 @dataclass(frozen=True)
@@ -36,84 +42,122 @@ class Probe:
 
 @dataclass(frozen=True)
 class Outputs:
-    """What an export gives for a `Probe`: logits for each id, and an answer for each example."""
+    """What a model gives for a `Probe`: logits for each id, and an answer for each example."""
 
     logits: Sequence[np.ndarray]
     answers: Sequence[Any]
 
 
-def run_folder(
-    folder: Path,
-    class_name: str,
-    trust_remote_code: bool,
-    probes: tuple[Probe, Probe],
-    threads: int,
-) -> list[Outputs]:
-    """Runs an FP8 or int8 export in float32, with its own tokenizer or processor, on two probes.
+@dataclass(frozen=True)
+class Job:
+    """An FP8 or int8 folder, and what to run it on.
 
-    The first runs with only the weights quantised. The second has the activations quantised too, as
-    a server runs the model.
+    Attributes:
+        class_name: The class of transformers that loads it.
+        plain: Is put to the first layers, with only the weights quantised.
+        served: Is put to all layers, with the activations quantised too, as a server runs them.
+        float16_ids: The token ids to run in float16, or none if the model does not load so.
     """
-    import torch
+
+    folder: Path
+    class_name: str
+    trust_remote_code: bool
+    plain: Probe
+    served: Probe
+    float16_ids: Sequence[int]
+    threads: int
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the folder gave for a `Job`.
+
+    Attributes:
+        depth: How many layers ran for `plain`. They include one of each kind.
+        overflow: The first module that overflowed in float16, if the output was not finite.
+    """
+
+    depth: int
+    plain: Outputs
+    served: Outputs
+    overflow: str | None
+
+
+def run_folder(job: Job) -> Run:
+    """Runs an FP8 or int8 export in float32, with its own tokenizer or processor.
+
+    torch is set to the job's threads for good. A missing tensor, and any failure while loading or
+    running, raises CheckFailed.
+    """
     from compressed_tensors.quantization import disable_quantization, enable_quantization
 
-    files = open_auxiliary_files(LocalFolder(folder))
-    described, outputs = Model(folder.name, {}, files, trust_remote_code, class_name), []
-    with _loaded_model(
-        folder, class_name, threads, dtype="float32", attn_implementation="eager"
-    ) as model:
-        runnable = Runnable(described, folder, lambda: model)
-        for switch, probe in zip((disable_quantization, enable_quantization), probes, strict=True):
-            model.apply(switch)
-            logits = (
-                model(input_ids=torch.tensor([probe.ids])).logits[0].numpy() if probe.ids else ()
-            )
-            answers = (
-                ask(task_named(probe.task), runnable, probe.examples) if probe.examples else ()
-            )
-            outputs.append(Outputs(logits, answers))
-    return outputs
-
-
-def find_float16_overflow(
-    folder: Path, class_name: str, ids: list[int], threads: int
-) -> str | None:
-    """Runs an FP8 or int8 export on the token `ids` in transformers, with float16 arithmetic.
-
-    Returns None if the final output is finite, or else the name of the first module that overflows.
-    """
-    import torch
-
-    from weightship.inference.overflow import run_watching_overflow
-
-    # None gives SDPA where the model has it, and never a kernel that the config names.
-    with _loaded_model(
-        folder, class_name, threads, dtype="float16", attn_implementation=None
-    ) as model:
-        return run_watching_overflow(model, "forward", {"input_ids": torch.tensor([ids])}).overflow
-
-
-@contextlib.contextmanager
-def _loaded_model(folder: Path, class_name: str, threads: int, **options: Any) -> Iterator[Any]:
-    """Loads the folder as transformers' class `class_name`, and yields the model.
-
-    Gradients are off in the `with` block, and torch is set to `threads` threads for good. A missing
-    tensor, and any failure while loading or in that block, raises CheckFailed.
-    """
-    import torch
-    import transformers
-
-    torch.set_num_threads(threads)
+    torch.set_num_threads(job.threads)
+    written, label = open_checkpoint(str(job.folder)), f"{job.folder.name}/"
+    tensors = read_stored_tensors(written)
+    model = Model(label, tensors, written.files, job.trust_remote_code, job.class_name)
     try:
-        model, report = getattr(transformers, class_name).from_pretrained(
-            folder, output_loading_info=True, **options
-        )
-        if missing := report["missing_keys"]:
-            raise CheckFailed(f"transformers misses tensors in {folder.name}/:{listed(missing)}")
-        with torch.no_grad():
-            model(input_ids=torch.tensor([[0]]))  # The first pass unpacks the weights.
-            yield model
+        module = _load(model)
+        runnable, depth = Runnable(model, job.folder, lambda: module), _depth_with_each_kind(module)
+        module.apply(disable_quantization)
+        plain = run_probe(runnable, job.plain, depth)
+        module.apply(enable_quantization)
+        served = run_probe(runnable, job.served)
+        overflow = _find_float16_overflow(model, job.float16_ids) if job.float16_ids else None
     except CheckFailed:
         raise
     except Exception as error:  # Whatever the libraries raise about a folder that they dislike.
-        raise CheckFailed(f"transformers cannot run {folder.name}/: {first_line(error)}") from None
+        raise CheckFailed(f"transformers cannot run {label}: {first_line(error)}") from None
+    return Run(depth, plain, served, overflow)
+
+
+@torch.no_grad()
+def run_probe(runnable: Runnable, probe: Probe, depth: int | None = None) -> Outputs:
+    """Puts a probe to the loaded `runnable.module`, or only to its first `depth` layers."""
+    assert runnable.module is not None
+    module = runnable.module()
+    with first_layers_only(module.get_decoder(), depth):
+        ids = torch.tensor([probe.ids])
+        return Outputs(
+            module(input_ids=ids, use_cache=False).logits[0].numpy() if probe.ids else (),
+            ask(task_named(probe.task), runnable, probe.examples) if probe.examples else (),
+        )
+
+
+@torch.no_grad()
+def _load(model: Model, *, in_float16: bool = False) -> Any:
+    """Loads the quantised `model` with its weights on disk, ready to run."""
+    module = instantiate(Adapted(model), streamed=True, in_float16=in_float16)
+    with first_layers_only(module.get_decoder(), 1):  # The first pass unpacks all the weights.
+        module(input_ids=torch.tensor([[0]]), use_cache=False)
+    return module
+
+
+def _depth_with_each_kind(module: Any) -> int:
+    """Returns how many of the decoder's first layers it takes to have one of each kind.
+
+    Layers are of one kind if the config gives them the same attention, and they have the same
+    modules, quantised in the same way.
+    """
+    decoder = module.get_decoder()
+    attention = getattr(module.config.get_text_config(), "layer_types", None) or ()
+    kinds = [
+        (
+            attention[number : number + 1],
+            [
+                (n, type(m), getattr(m, "quantization_scheme", None))
+                for n, m in layer.named_modules()
+            ],
+        )
+        for number, layer in enumerate(layers_of(decoder))
+    ]
+    return max(map(kinds.index, kinds), default=0) + 1
+
+
+@torch.no_grad()
+def _find_float16_overflow(model: Model, ids: Sequence[int]) -> str | None:
+    """Runs the quantised `model` on the token `ids` with float16 arithmetic.
+
+    Returns None if the final output is finite, or else the name of the first module that overflows.
+    """
+    arguments = {"input_ids": torch.tensor([ids])}
+    return run_watching_overflow(_load(model, in_float16=True), "forward", arguments).overflow

@@ -9,12 +9,7 @@ from typing import ClassVar
 from weightship.changes import Change, remark
 from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.checkpoints.files.known_names import CONFIG
-from weightship.checks.logits import (
-    Match,
-    Quality,
-    kl_limit_requirement,
-    not_run_if_too_large,
-)
+from weightship.checks.logits import Match, Quality, kl_limit_requirement
 from weightship.errors import CheckFailed, require_extra
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Adapted, Plan
@@ -25,7 +20,6 @@ from weightship.model_tasks import (
     text_ranking,
 )
 from weightship.model_tasks.registry import task_of
-from weightship.processes.isolated import run_isolated
 from weightship.recipe.targets import Compressed
 from weightship.release.manifest import Check, FileRecord
 from weightship.release.output import serving_name
@@ -39,7 +33,6 @@ from weightship.targets.target import (
     SavedModel,
     Target,
     Written,
-    worker_threads,
 )
 
 # The largest mean KL from the saved model that a scheme may have, unless the recipe sets another.
@@ -65,6 +58,7 @@ class CompressedTarget(Target):
     scheme: str
     max_kl: float | None
     libraries: ClassVar[tuple[str, ...]] = ("compressed-tensors",)
+    is_streamed: ClassVar[bool] = True
     tasks: ClassVar[tuple[str, ...]] = tuple(
         module.TASK.name
         for module in (text_generation, image_text_to_text, feature_extraction, text_ranking)
@@ -125,6 +119,7 @@ class CompressedTarget(Target):
             quantise_tensors,
             quantization_config,
             select_weights,
+            with_scales_last,
         )
         from weightship.writer.contents import index_file, split_into_shards
         from weightship.writer.saving import check_free_space
@@ -137,7 +132,10 @@ class CompressedTarget(Target):
         check_free_space(folder.parent, sum(tensor.nbytes for tensor in tensors.values()))
         config = open_checkpoint(str(model.folder)).json(CONFIG) or {}
         config["quantization_config"] = quantization_config(selection, scheme)
-        shards = split_into_shards(tensors, _SHARD_BYTES)
+        shards = {
+            name: with_scales_last(shard)
+            for name, shard in split_into_shards(tensors, _SHARD_BYTES).items()
+        }
         for name, file in {CONFIG: json_file(CONFIG, config), **index_file(shards)}.items():
             write_file(folder / name, file)
         # These were searched for infinities when they were saved, and may keep any they have.
@@ -145,7 +143,7 @@ class CompressedTarget(Target):
         written = write_shards(folder, shards, unquantised)
         hashed = {name: FileRecord(size=s.size, sha256=s.sha256) for name, s in written.items()}
         commands = self.serve_commands(".", model.name, hashed)
-        return finish_folder(
+        finished = finish_folder(
             model,
             folder,
             self._description,
@@ -153,22 +151,25 @@ class CompressedTarget(Target):
             commands=commands,
             hashed=hashed,
         )
+        read_backs = {name: each.read_back for name, each in written.items() if each.read_back}
+        return replace(finished, read_backs={**finished.read_backs, **read_backs})
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
         """Checks the FP8 or int8 export in `folder` against the saved model, `reference`.
 
         Its tensors must be the saved ones, correctly rounded, and its prompts, stop tokens and
-        attention window the same. It is then run in transformers; see `outputs_check`. If it loads
-        in float16, it must not overflow. The checks that run it are "not run" if the model does not
-        fit in memory. A failure raises CheckFailed.
+        config the same. It is then run in transformers; see `outputs_check`. If it loads in
+        float16, it must not overflow. A failure raises CheckFailed.
         """
         from weightship.checkpoints.quantised import dequantise
-        from weightship.checks import float16
-        from weightship.model.architecture import architecture_of
-        from weightship.targets.compressed.files_check import check_files
-        from weightship.targets.compressed.outputs_check import check_generator, check_scores
-        from weightship.targets.compressed.quantising import SCHEMES, check_matches_source
-        from weightship.targets.compressed.runtime import find_float16_overflow
+        from weightship.targets.compressed.files_check import check_files, require_same_config
+        from weightship.targets.compressed.outputs_check import (
+            Comparison,
+            check_generator,
+            check_scores,
+        )
+        from weightship.targets.compressed.quantising import SCHEMES
+        from weightship.targets.compressed.weights_check import check_matches_source
 
         assert reference is not None
         model, written = reference.model, open_checkpoint(str(folder))
@@ -178,29 +179,18 @@ class CompressedTarget(Target):
                 f"{self.name}/{CONFIG} lacks quantization_config: no runtime reads it."
             )
         with torch_lock():
-            source_check = check_matches_source(
-                self.name, model.tensors, written.weights.tensors, SCHEMES[self.name]
-            )
-            class_name, threads = architecture_of(model).name, worker_threads()
-        checks = [source_check, *check_files(folder, reference)]
-        match, quality = self._criteria()
-        float16_checks = [float16.check_name(self.name)] if float16.loads_in_float16(model) else []
-        if skipped := not_run_if_too_large(model, match.name, quality.name, *float16_checks):
-            return (*checks, *skipped)
-        with torch_lock():
-            weights = dequantise(written.weights.tensors, config, written.label)[0]
-        own, task = Adapted(replace(model, tensors=weights)), reference.task
+            tensors = written.weights.tensors
+            checks = [check_matches_source(self.name, model.tensors, tensors, SCHEMES[self.name])]
+            own = Adapted(replace(model, tensors=dequantise(tensors, config, written.label)[0]))
+        checks += check_files(folder, reference)
+        comparison, task = Comparison(folder, reference, own, *self._criteria()), reference.task
         if task and not text_generation.is_chat_task(task):
             # KL grows with the square of the error.
-            scale = math.sqrt(quality.max_kl / _DEFAULT_MAX_KL[self.name])
-            bound = scale * _MAX_ERROR[task.name][self.name]
-            checks += check_scores(folder, reference, own, task, match, quality, bound)
+            scale = math.sqrt(comparison.quality.max_kl / _DEFAULT_MAX_KL[self.name])
+            checks += check_scores(comparison, task, scale * _MAX_ERROR[task.name][self.name])
         else:
-            checks += check_generator(folder, reference, own, match, quality)
-        if float16_checks:
-            ids = reference.probe_ids()[0]
-            overflow = run_isolated(find_float16_overflow, folder, class_name, ids, threads)
-            checks.append(float16.check_export(self.name, "transformers", overflow, len(ids)))
+            checks += check_generator(comparison)
+        require_same_config(written, model)
         return tuple(checks)
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
