@@ -106,7 +106,7 @@ class OnDisk(torch.Tensor):
         """Streams `linear` and `embedding`, takes one matrix of a stack, and passes on the rest."""
         with torch._C.DisableTorchFunctionSubclass():
             if func is torch.Tensor.__getitem__ and _is_index_into_stack(*args):
-                return args[0]._matrix(range(len(args[0]))[args[1]]).to(args[0].dtype)
+                return _matrix_at(*args)
             weight = args[1] if func in (functional.linear, functional.embedding) else None
             if isinstance(weight, OnDisk) and weight._source and weight.ndim == 2:
                 if func is functional.linear:
@@ -136,7 +136,8 @@ class OnDisk(torch.Tensor):
             if operation is _aten.mul and first._source and first.dtype.is_floating_point:
                 scales = source_of(args[1])
                 if scales and (scaled := times_row_scales(first._source, scales)):
-                    return on_disk(scaled, first._session).to(torch.result_type(*args))
+                    like = _on_meta(first).to(torch.promote_types(first.dtype, args[1].dtype))
+                    return OnDisk(like, first._session, scaled.load, (scaled,), scaled)
             # transformers asks this of a head that is stored although it is tied.
             if operation is _aten.equal and first._source and (other := source_of(args[1])):
                 return _are_equal(first._source, other)
@@ -254,6 +255,11 @@ def _is_index_into_stack(stack: object, index: object) -> bool:
     return isinstance(stack, OnDisk) and stack._matrix is not None and type(index) is int
 
 
+def _matrix_at(stack: Any, index: Any) -> torch.Tensor:
+    """Returns `stack[index]`, for arguments of which `_is_index_into_stack` holds."""
+    return stack._matrix(range(len(stack))[index]).to(stack.dtype)
+
+
 def _matrices_after(
     operation: Any, operands: torch.Tensor | Sequence[torch.Tensor], *axes: Any
 ) -> Callable[[int], torch.Tensor] | None:
@@ -267,9 +273,10 @@ def _matrices_after(
     if not all(_is_index_into_stack(each, 0) for each in operands):
         return None
     if operation is _aten.cat and axes and axes[0] % 3:
-        return lambda index: torch.cat([each[index] for each in operands], axes[0] % 3 - 1)
+        axis = axes[0] % 3 - 1
+        return lambda index: torch.cat([_matrix_at(each, index) for each in operands], axis)
     if operation is _aten.transpose and {axis % 3 for axis in axes} == {1, 2}:
-        return lambda index: operands[0][index].T
+        return lambda index: _matrix_at(operands[0], index).T
     return None
 
 

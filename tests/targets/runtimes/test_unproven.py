@@ -13,9 +13,10 @@ from click.testing import CliRunner
 
 import weightship
 from tests.targets.gguf import kit
+from weightship.checks.logits import not_run_if_too_large
 from weightship.cli import commands
+from weightship.targets.compressed.target import CompressedTarget
 from weightship.targets.gguf import ollama
-from weightship.targets.mlx.target import MlxTarget
 from weightship.targets.model_folder import sync_and_hash
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
@@ -23,6 +24,15 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
 @pytest.fixture
 def little_memory(monkeypatch):
+    """Also makes the FP8 export one that needs room for its model, as a user's own target may."""
+    check = CompressedTarget.check
+
+    def if_it_fits(self, folder, reference):
+        skipped = not_run_if_too_large(reference.model, "fp8 in transformers")
+        return skipped or check(self, folder, reference)
+
+    monkeypatch.setattr(CompressedTarget, "check", if_it_fits)
+
     @contextlib.contextmanager
     def limited():
         memory = psutil.virtual_memory()._replace(available=1000)
@@ -55,11 +65,8 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("export", [{"compressed": {"schemes": "fp8"}}, {"mlx": True}], ids=str)
-def test_it_is_held_and_then_checked_by_the_next_run_that_can(
-    export, recipe, little_memory, tmp_path
-):
-    recipe, latest = recipe(**export), tmp_path / "out/latest"
+def test_it_is_held_and_then_checked_by_the_next_run_that_can(recipe, little_memory, tmp_path):
+    recipe, latest = recipe(compressed=True), tmp_path / "out/latest"
     with little_memory():
         first = cli("run", recipe, "--direct")
         assert (first.exit_code, latest.exists(), states(recipe)) == (3, False, ["held"])
@@ -81,7 +88,7 @@ def test_it_is_held_and_then_checked_by_the_next_run_that_can(
 def test_a_wrong_export_stays_held_when_it_is_run_at_last(
     recipe, little_memory, tmp_path, monkeypatch
 ):
-    write = MlxTarget.write
+    write = CompressedTarget.write
 
     def misconfigured(self, model, folder):
         written = write(self, model, folder)
@@ -89,11 +96,11 @@ def test_a_wrong_export_stays_held_when_it_is_run_at_last(
         written.files["config.json"] = sync_and_hash(folder / "config.json")
         return written
 
-    monkeypatch.setattr(MlxTarget, "write", misconfigured)
-    recipe = recipe(mlx=True)
+    monkeypatch.setattr(CompressedTarget, "write", misconfigured)
+    recipe = recipe(compressed=True)
     with little_memory():
         assert weightship.run(recipe).state == "held"
-    with pytest.raises(weightship.CheckFailed, match="mlx-lm"):
+    with pytest.raises(weightship.CheckFailed, match="does not answer"):
         weightship.run(recipe)
     assert (states(recipe), (tmp_path / "out/latest").exists()) == (["held"], False)
 
