@@ -1,1 +1,1 @@
-"""Times a release against a plain copy and against other mergers: python -m benchmarks.release."""
+"""Times a release in each format, beside the unchecked route: python -m benchmarks.release."""

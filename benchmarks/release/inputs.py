@@ -8,7 +8,8 @@ import random
 import shutil
 import string
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
@@ -20,12 +21,33 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import weightship
 
-# Hidden size, MLP size, layers, heads, key-value heads, vocabulary, tied embeddings.
+
+@dataclass(frozen=True)
+class Shape:
+    """The dimensions of a model. With `experts` it is a Qwen3-MoE, and `mlp` is one expert's."""
+
+    hidden: int
+    mlp: int
+    layers: int
+    heads: int
+    shared_heads: int
+    head_size: int
+    vocabulary: int
+    is_tied: bool = False
+    experts: int = 0
+    shards: int = 1
+
+
 SHAPES = {
-    "tiny": (64, 128, 2, 4, 2, 2048, True),
-    "1B": (2048, 8192, 16, 32, 8, 128_256, True),  # Llama-3.2-1B
-    "8B": (4096, 14_336, 32, 32, 8, 128_256, False),  # Llama-3-8B
+    # Rows of 256 are the shortest that K-quants take.
+    "tiny": Shape(256, 512, 2, 4, 2, 64, 2048, is_tied=True),
+    "1B": Shape(2048, 8192, 16, 32, 8, 64, 128_256, is_tied=True),  # Llama-3.2-1B
+    "8B": Shape(4096, 14_336, 32, 32, 8, 128, 128_256, shards=4),  # Llama-3-8B
+    "tiny-moe": Shape(256, 256, 2, 4, 2, 64, 2048, experts=16, shards=2),
+    # Qwen3-30B-A3B with 20 of its 48 layers, which is 26 GB.
+    "moe": Shape(2048, 768, 20, 32, 4, 128, 151_936, experts=128, shards=20),
 }
+ACTIVE_EXPERTS = 8
 LORA = {
     "r": 16,
     "lora_alpha": 32,
@@ -44,8 +66,9 @@ CHAT = (
 
 def build(folder: Path, size: str, model: str) -> None:
     """`base` and `adapter`; and for some models, the checkpoint in a folder of their name."""
-    shards = 5 if model == "sharded" else 4 if size == "8B" else 1
-    _once(folder / "base", lambda target: _save_base(target, size, shards))
+    shape = SHAPES[size]
+    shards = 5 if model == "sharded" else shape.shards
+    _once(folder / "base", lambda target: _save_base(target, shape, shards))
     _once(folder / "adapter", lambda target: _save_adapter(target, folder / "base"))
     if save := {"trainer": _save_trainer, "witnessed": _save_witnessed}.get(model):
         _once(folder / model, lambda target: save(target, folder))
@@ -61,39 +84,68 @@ def _once(target: Path, save: Callable[[Path], None]) -> None:
     partial.rename(target)
 
 
-def _save_base(target: Path, size: str, shards: int) -> None:
-    hidden, mlp, layers, heads, shared_heads, vocabulary, tied = SHAPES[size]
-    config = transformers.LlamaConfig(
-        architectures=["LlamaForCausalLM"],
-        dtype="bfloat16",
-        hidden_size=hidden,
-        intermediate_size=mlp,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=shared_heads,
-        vocab_size=vocabulary,
-        tie_word_embeddings=tied,
-        bos_token_id=vocabulary - SPECIAL_TOKENS,
-        eos_token_id=vocabulary - SPECIAL_TOKENS + 1,
+def _config(shape: Shape) -> transformers.PreTrainedConfig:
+    """Returns the config of a Llama, or of a Qwen3-MoE if the shape has experts."""
+    common = {
+        "dtype": "bfloat16",
+        "hidden_size": shape.hidden,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.shared_heads,
+        "head_dim": shape.head_size,
+        "vocab_size": shape.vocabulary,
+        "tie_word_embeddings": shape.is_tied,
+        "bos_token_id": shape.vocabulary - SPECIAL_TOKENS,
+        "eos_token_id": shape.vocabulary - SPECIAL_TOKENS + 1,
+    }
+    if not shape.experts:
+        return transformers.LlamaConfig(
+            architectures=["LlamaForCausalLM"], intermediate_size=shape.mlp, **common
+        )
+    return transformers.Qwen3MoeConfig(
+        architectures=["Qwen3MoeForCausalLM"],
+        moe_intermediate_size=shape.mlp,
+        num_experts=shape.experts,
+        num_experts_per_tok=ACTIVE_EXPERTS,
+        norm_topk_prob=True,
+        **common,
     )
+
+
+def _stored_shapes(base: Path) -> Iterator[tuple[str, torch.Size]]:
+    """Yields each tensor's name and shape as published: transformers stacks experts on loading."""
+    for name, parameter in _skeleton(base).named_parameters():
+        owner, _, leaf = name.rpartition(".")
+        if not owner.endswith(".experts"):
+            yield name, parameter.shape
+            continue
+        parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+        experts, rows, columns = parameter.shape
+        for expert, part in product(range(experts), parts):
+            yield f"{owner}.{expert}.{part}.weight", torch.Size([rows // len(parts), columns])
+
+
+def _save_base(target: Path, shape: Shape, shards: int) -> None:
+    """Saves a model folder, with only one shard in memory at a time."""
+    config = _config(shape)
     config.save_pretrained(target)
     transformers.GenerationConfig.from_model_config(config).save_pretrained(target)
-    _tokenizer(vocabulary).save_pretrained(target)
+    _tokenizer(shape.vocabulary).save_pretrained(target)
 
-    parameters = dict(_skeleton(target).named_parameters())
-    total = sum(parameter.nbytes for parameter in parameters.values())
-    files, before = {}, 0
-    for name, parameter in parameters.items():
+    shapes = dict(_stored_shapes(target))
+    sizes = {name: each.numel() * torch.bfloat16.itemsize for name, each in shapes.items()}
+    total, files, before = sum(sizes.values()), {}, 0
+    for name, size in sizes.items():
         part = f"-{before * shards // total + 1:05}-of-{shards:05}" if shards > 1 else ""
         files[name] = f"model{part}.safetensors"
-        before += parameter.nbytes
+        before += size
 
     torch.manual_seed(0)
     pool = (WEIGHT_SIZE * torch.randn(2**23)).bfloat16()
     for file in dict.fromkeys(files.values()):
         names = [name for name in files if files[name] == file]
         save_file(
-            {name: _weight(parameters[name].shape, pool) for name in names},
+            {name: _weight(shapes[name], pool) for name in names},
             target / file,
             metadata={"format": "pt"},
         )
@@ -151,13 +203,17 @@ def _tokenizer(size: int) -> transformers.PreTrainedTokenizerFast:
 
 
 def _save_adapter(target: Path, base: Path) -> None:
-    peft.LoraConfig(base_model_name_or_path=str(base), **LORA).save_pretrained(target)
+    """Saves a LoRA on all seven projections or, for a mixture of experts, on attention alone."""
+    skeleton = _skeleton(base)
+    layers = {name.rpartition(".")[2] for name, _ in skeleton.named_modules()}
+    settings = LORA | {"target_modules": [n for n in LORA["target_modules"] if n in layers]}
+    peft.LoraConfig(base_model_name_or_path=str(base), **settings).save_pretrained(target)
     rank = LORA["r"]
     # An entry of the update is the scale times a sum of `rank` products of A's and B's.
     b_size = UPDATE_SHARE / (LORA["lora_alpha"] / rank * rank**0.5)
     torch.manual_seed(1)
     factors = {}
-    for name, module in _skeleton(base).named_modules():
+    for name, module in skeleton.named_modules():
         if name.rpartition(".")[2] in LORA["target_modules"]:
             rows, columns = module.weight.shape
             stem = f"base_model.model.{name}"

@@ -1,127 +1,121 @@
-"""One timed run of one contender, with none of its inputs in the page cache."""
+"""Times one command, and samples its memory and the disk that it fills."""
 
 import contextlib
-import json
 import os
 import re
 import resource
-import shutil
-import sys
-import tempfile
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from unittest import mock
+from typing import Any
 
 import psutil
 
-from benchmarks.release.contenders import Contender, command, model_folder
 from benchmarks.whole_command import run
 
 SAMPLE_SECONDS = 0.1
-SERVER_SETTLING_SECONDS = 3
+
+Figures = dict[str, Any]
 
 
-def measure(contender: Contender, work: Path, peer_python: Path | None) -> dict[str, float]:
-    scratch = Path(tempfile.mkdtemp(prefix="run-", dir=work))
-    folder, output = model_folder(work, contender.model), scratch / "output"
-    environment = {
-        "XDG_CACHE_HOME": str(scratch / "cache"),
-        "PREFECT_HOME": str(work / "prefect"),
-        "HF_HUB_OFFLINE": "1",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    with contextlib.ExitStack() as stack:
-        stack.callback(shutil.rmtree, scratch)
-        stack.enter_context(mock.patch.dict(os.environ, environment))
-        arguments = command(contender, work, output, peer_python)
-        if contender.mode == "server":
-            stack.enter_context(_prefect_server())
-        if contender.mode == "rerun":
-            run(*arguments)
-        _evict(folder)
-        read_before = _megabytes_from_disk()
-        with sampled_memory() as peaks:
-            timed = run(*arguments)
-        from_disk = _megabytes_from_disk() - read_before
+def measure(command: Iterable[object], writes_to: Iterable[Path]) -> tuple[Figures, str]:
+    """Runs a command, and returns its figures and what it printed. Exits if the command fails.
 
-        if contender.mode != "start-up" and not contender.is_floor:
-            judge = Path(__file__).with_name("merged.py")
-            run(sys.executable, "-P", judge, folder / "base", folder / "adapter", output)
-            if not contender.peer:
-                _check_outcome(contender, json.loads(timed.output))
+    Args:
+        writes_to: The folders whose growth counts as its use of the disk.
+    """
+    read_before = _megabytes_read()
+    with _sampled_peaks(tuple(writes_to)) as peaks:
+        timed = run(*command)
     figures = {
         "seconds": timed.seconds,
         "cpu_seconds": timed.cpu_seconds,
-        "megabytes": max(timed.megabytes, peaks["resident"] / 1e6),
         "anonymous_megabytes": peaks["anonymous"] / 1e6,
-        "disk_megabytes": from_disk,
+        "resident_megabytes": max(timed.megabytes, peaks["resident"] / 1e6),
+        "disk_megabytes": peaks["disk"] / 1e6,
+        "read_megabytes": _megabytes_read() - read_before,
     }
-    if loaded := re.search(r"^seconds once loaded: (\S+)$", timed.output, re.MULTILINE):
-        figures["seconds_once_loaded"] = float(loaded[1])
-    return figures
+    return figures, timed.output
 
 
-def _check_outcome(contender: Contender, outcome: dict) -> None:
-    """A run that skipped work must not count as a quick one."""
-    if (outcome["status"] == "up to date") != (contender.mode == "rerun"):
-        sys.exit(f"{contender.label}: the run ended as {outcome['status']!r}")
-    skipped = {check["name"] for check in outcome["checks"] if check["status"] != "passed"}
-    if contender.model == "trainer":
-        skipped.discard("checkpoint reading")  # transformers cannot read a trainer's `.pt`.
-    if "verify" not in contender.recipe and skipped:
-        sys.exit(f"{contender.label}: not every check ran: {outcome['checks']}")
-    if contender.model == "witnessed" and "witness" not in [c["name"] for c in outcome["checks"]]:
-        sys.exit(f"{contender.label}: the witness was not used")
-
-
-def _evict(folder: Path) -> None:
-    """Any part of the inputs might otherwise be cached from the run before."""
+def evict(folder: Path) -> None:
+    """Drops the inputs from the page cache, where the run before may have left any part of them."""
     os.sync()
     for path in filter(Path.is_file, folder.glob("*/*")) if hasattr(os, "posix_fadvise") else ():
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _megabytes_from_disk() -> float:
-    """So far, by this process and its finished children. Linux counts in blocks of 512 bytes."""
+def warm(folder: Path) -> None:
+    """Reads a folder into the page cache, as it would be had the command before just written it."""
+    os.sync()
+    buffer = bytearray(2**20)
+    for path in filter(Path.is_file, folder.iterdir()):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def _megabytes_read() -> float:
+    """Returns what this process and its finished children have read from the disk so far."""
     whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
     return sum(resource.getrusage(who).ru_inblock for who in whose) * 512 / 1e6
 
 
 @contextlib.contextmanager
-def sampled_memory() -> Iterator[dict[str, int]]:
-    """Peaks of the sum over new child processes. Anonymous memory leaves out mapped files."""
-    peaks = {"resident": 0, "anonymous": 0}
+def _sampled_peaks(folders: tuple[Path, ...]) -> Iterator[dict[str, int]]:
+    """Yields the peaks, in bytes, of new child processes' memory and of the folders' growth."""
+    peaks = {"resident": 0, "anonymous": 0, "disk": 0}
     harness, done = psutil.Process(), threading.Event()
-    earlier = set(harness.children(recursive=True))
+    earlier, disk_before = set(harness.children(recursive=True)), _bytes_on_disk(folders)
 
     def sample() -> None:
-        while not done.wait(SAMPLE_SECONDS):
-            with contextlib.suppress(psutil.Error):
-                uses = [p.memory_info() for p in set(harness.children(recursive=True)) - earlier]
-                resident = sum(use.rss for use in uses)
-                mapped = sum(getattr(use, "shared", 0) for use in uses)
-                peaks["resident"] = max(peaks["resident"], resident)
-                peaks["anonymous"] = max(peaks["anonymous"], resident - mapped)
+        """Raises each peak to the present use."""
+        uses = [_memory_of(child) for child in set(harness.children(recursive=True)) - earlier]
+        now = {
+            "resident": sum(resident for resident, _ in uses),
+            "anonymous": sum(anonymous for _, anonymous in uses),
+            "disk": _bytes_on_disk(folders) - disk_before,
+        }
+        peaks.update({name: max(peaks[name], now[name]) for name in peaks})
 
-    sampler = threading.Thread(target=sample)
+    def sample_until_done() -> None:
+        """Samples ten times a second."""
+        while not done.wait(SAMPLE_SECONDS):
+            sample()
+
+    sampler = threading.Thread(target=sample_until_done)
     sampler.start()
     try:
         yield peaks
     finally:
         done.set()
         sampler.join()
+    sample()
 
 
-@contextlib.contextmanager
-def _prefect_server() -> Iterator[None]:
-    """Up for this run only, so that its background work slows no other contender."""
-    from weightship.flows.deploy.server import LOOPBACK, client_environment, full_server
+def _memory_of(process: psutil.Process) -> tuple[int, int]:
+    """Returns a process's resident and anonymous bytes, or zeros if it has just ended.
 
-    with full_server(LOOPBACK, 0) as server:
-        server.wait_until_ready()
-        time.sleep(SERVER_SETTLING_SECONDS)
-        with mock.patch.dict(os.environ, client_environment(server.access)):
-            yield
+    Anonymous memory is all that no file backs, so it includes shared memory. Only Linux tells it
+    apart; elsewhere it is the resident memory.
+    """
+    try:
+        resident = process.memory_info().rss
+        if not psutil.LINUX:
+            return resident, resident
+        status = Path(f"/proc/{process.pid}/status").read_text()
+    except (psutil.Error, OSError):
+        return 0, 0
+    return resident, 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status)))
+
+
+def _bytes_on_disk(folders: Iterable[Path]) -> int:
+    """Adds up the blocks of the files under `folders`. A file with several links counts once."""
+    blocks = {}
+    for parent, _, names in (entry for folder in folders for entry in os.walk(folder)):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(Path(parent, name))
+                blocks[status.st_ino] = status.st_blocks
+    return 512 * sum(blocks.values())

@@ -1,82 +1,92 @@
-"""The table and the chart of a results file.
+"""Prints the table of one or more results files.
 
-Usage: python -m benchmarks.release.report RESULTS.json [CHART.png]
+Usage: python -m benchmarks.release.report RESULTS.json...
+
+Of several files, the last that has a row gives it. A column then says which call that was, and a
+star marks each ratio between two calls.
 """
 
 import json
 import statistics
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.release.contenders import CONTENDERS
+from benchmarks.release.contenders import CONTENDERS, Release
+from benchmarks.release.measuring import Figures
 
-Medians = dict[str, dict[str, float]]
-CHARTED = (
-    "floor",
-    "hashes",
-    "tokens",
-    "checked",
-    "witnessed",
-    "unsloth",
-    "peft",
-    "axolotl",
-    "resize",
+_HEADINGS = (
+    "Seconds",
+    "Times as fast as unchecked",
+    "CPU seconds",
+    "Anonymous MB",
+    "Resident MB",
+    "Peak disk GB",
 )
 
 
-def medians_of(results: dict) -> Medians:
-    return {
-        name: {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]}
-        for name, runs in results["runs"].items()
-    }
+@dataclass(frozen=True)
+class Row:
+    """The runs of one contender in one call. A text among them says why that run failed."""
+
+    call: int
+    runs: Sequence[Figures | str]
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether any of the runs failed."""
+        return any(isinstance(run, str) for run in self.runs)
+
+    def median(self, figure: str) -> float:
+        """Returns the median of one figure over the runs."""
+        return statistics.median(run[figure] for run in self.runs)
 
 
-def as_markdown(results: dict) -> str:
-    medians = medians_of(results)
+def as_markdown(calls: Sequence[dict]) -> str:
+    """Returns one table for every size and row of the calls, under a line on each call."""
+    sizes: dict[str, dict[str, Row]] = {}
+    for number, call in enumerate(calls, start=1):
+        for size, rows in call["sizes"].items():
+            sizes.setdefault(size, {}).update({n: Row(number, runs) for n, runs in rows.items()})
+    is_mixed = len(calls) > 1
     lines = [
-        f"{results['machine']}. {', '.join(results['versions'])}. Model: {results['size']}.",
-        "",
-        "| | Seconds | Range | Runs | CPU seconds | Peak MB | Anonymous MB | MB from disk |",
-        "|---|--:|--:|--:|--:|--:|--:|--:|",
+        f"Call {number}, {call['started']}: {call['machine']}. {', '.join(call['versions'])}."
+        for number, call in enumerate(calls, start=1)
     ]
-    for name, median in medians.items():
-        label, times = CONTENDERS[name].label, [run["seconds"] for run in results["runs"][name]]
-        lines.append(
-            f"| {label} | {median['seconds']:.1f} | {min(times):.1f} to {max(times):.1f} "
-            f"| {len(times)} | {median['cpu_seconds']:.1f} | {median['megabytes']:,.0f} "
-            f"| {median['anonymous_megabytes']:,.0f} | {median['disk_megabytes']:,.0f} |"
-        )
-        if once_loaded := median.get("seconds_once_loaded"):
-            lines.append(f"| {label}, without imports and model load | {once_loaded:.1f} |||||||")
-    lines += [f"| {CONTENDERS[name].label} | failed |||||||" for name in results["failed"]]
-    return "\n".join(lines)
+    headings = ["Size", "", *_HEADINGS, *["Call"] * is_mixed]
+    lines += ["", f"| {' | '.join(headings)} |", "|---|---|" + "--:|" * (len(headings) - 2)]
+    for size, rows in sizes.items():
+        for name in filter(rows.__contains__, CONTENDERS):
+            cells = [size, CONTENDERS[name].label, *_figures(name, rows)]
+            lines.append(f"| {' | '.join([*cells, *[str(rows[name].call)] * is_mixed])} |")
+    return "\n".join([*lines, "", "\\* Between two calls."] if is_mixed else lines)
 
 
-def draw(results: dict, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    medians = medians_of(results)
-    names = [name for name in CHARTED if name in medians] or list(medians)
-    contenders = [CONTENDERS[name] for name in names]
-    colours = ["#c4c4c4" if c.is_floor else "#7d8590" if c.peer else "#1f6feb" for c in contenders]
-    figure = Figure(figsize=(10, 1 + 0.36 * len(names)), layout="constrained")
-    panels = (("seconds", "Seconds", "{:.1f}"), ("megabytes", "Peak memory, MB", "{:,.0f}"))
-    for axes, (key, title, form) in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
-        values = [medians[name][key] for name in names]
-        bars = axes.barh([contender.label for contender in contenders], values, color=colours)
-        axes.bar_label(bars, fmt=form, padding=3)
-        axes.set_title(title, loc="left")
-        axes.set(xticks=[], xlim=(0, 1.2 * max(values)), ylim=(len(names) - 0.5, -0.5))
-        axes.tick_params(length=0)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(path, dpi=130)
+def _figures(name: str, rows: dict[str, Row]) -> list[str]:
+    """Returns a row's cells under `_HEADINGS`: each run's seconds, and medians of the rest."""
+    row = rows[name]
+    if row.has_failed:
+        return ["failed", *[""] * (len(_HEADINGS) - 1)]
+    return [
+        ", ".join(f"{run['seconds']:.1f}" for run in row.runs),
+        _speed_up(name, rows),
+        f"{row.median('cpu_seconds'):.0f}",
+        f"{row.median('anonymous_megabytes'):,.0f}",
+        f"{row.median('resident_megabytes'):,.0f}",
+        f"{row.median('disk_megabytes') / 1000:.1f}",
+    ]
 
 
-def report(results_file: Path, chart: Path | None = None) -> None:
-    results = json.loads(results_file.read_text())
-    print(as_markdown(results))
-    draw(results, chart or results_file.with_suffix(".png"))
+def _speed_up(name: str, rows: dict[str, Row]) -> str:
+    """Returns the unchecked route's time over that of a row of weightship's, if both have one."""
+    contender, ours = CONTENDERS[name], rows[name]
+    theirs = rows.get(contender.beside) if isinstance(contender, Release) else None
+    if theirs is None or theirs.has_failed:
+        return ""
+    star = "" if theirs.call == ours.call else "\\*"
+    return f"{theirs.median('seconds') / ours.median('seconds'):.2f}{star}"
 
 
 if __name__ == "__main__":
-    report(*map(Path, sys.argv[1:]))
+    print(as_markdown([json.loads(Path(path).read_text()) for path in sys.argv[1:]]))
