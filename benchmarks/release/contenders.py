@@ -80,7 +80,7 @@ Q8 = Stage("llama_quantize", ("Q8_0",), F16)
 Q4 = Stage("llama_quantize", ("Q4_K_M",), F16)
 Q8_DIRECT = Stage("gguf_convert", ("q8_0",), MERGE)
 
-TOGETHER = {"gguf": {"types": ["Q8_0"]}, "compressed": True, "mlx": True, "latest": True}
+TOGETHER = {"gguf": {"types": ["Q8_0"]}, "compressed": True, "mlx": True, "latest": "live"}
 ADDED_TOKENS = {"vocab": {"add_tokens": TOKENS, "pad_to_multiple": 64}}
 
 HEADLINE: dict[str, Release | Route] = {
