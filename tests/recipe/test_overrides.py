@@ -57,3 +57,10 @@ def test_an_unchecked_trial_does_not_stand_in_the_way_of_the_real_run(project):
 def test_only_an_override_that_adds_to_the_checks_is_no_trial(recipe, assignment, is_trial):
     written = {"checkpoint": "run", "output": "out/{id}", "latest": "latest"} | recipe
     assert load_recipe(written, parse_assignments([assignment])).is_trial == is_trial
+
+
+def test_a_key_set_in_a_section_in_short_form_keeps_what_that_form_says():
+    written = {"checkpoint": "a", "output": "out", "schedule": "0 3 * * *", "mlx": True}
+    recipe = load_recipe(written, parse_assignments(["schedule.timezone=UTC", "mlx.bits=4"]))
+    assert (recipe.schedule.cron, recipe.schedule.timezone) == ("0 3 * * *", "UTC")
+    assert recipe.mlx.bits == 4

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     BeforeValidator,
@@ -27,12 +27,19 @@ class Settings(Frozen):
     """The base class of the recipe and its sections: frozen, and refusing unknown keys."""
 
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+    # The key that a text in place of the section sets, if the section has such a short form.
+    bare_key: ClassVar[str | None] = None
+
+    @classmethod
+    def in_long_form(cls, written: Any) -> Any:
+        """Expands a section's short form, such as `schedule: "@daily"`, to keys and values."""
+        return {cls.bare_key: written} if cls.bare_key and isinstance(written, str) else written
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_empty_keys(cls, data: Any) -> Any:
-        """Drops known keys set to None, such as a bare `vocab:`, so that their defaults apply."""
-        if not isinstance(data, dict):
+    def _normalise(cls, data: Any) -> Any:
+        """Expands a short form, and drops known keys set to None, so that their defaults apply."""
+        if not isinstance(data := cls.in_long_form(data), dict):
             return data
         return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
 

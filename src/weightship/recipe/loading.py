@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from weightship.errors import InputError, listed
-from weightship.recipe.fields import CommandLineText
+from weightship.recipe.fields import CommandLineText, Settings
 from weightship.recipe.publishing import ONLY_A_FILE_NAMES_A_COMMAND
 from weightship.recipe.settings import Recipe, Verify
 from weightship.recipe.yaml_text import MAX_NESTING, MAX_YAML_BYTES, parse_yaml
@@ -219,12 +219,15 @@ def _sets_the_command(override: tuple[str, Any]) -> bool:
 def _set_dotted_key(written: dict[str, Any], dotted: str, value: Any) -> None:
     """Sets a key such as `serving.dtype` in the nested dicts `written`, in place.
 
-    A section on the way that is missing, or is not a dict, becomes an empty dict first.
+    A section on the way that is in its short form is expanded first, so that it keeps what it says.
+    One that is missing, or is otherwise no dict, becomes an empty dict.
     """
     *sections, key = dotted.split(".")
-    for section in sections:
-        if not isinstance(written.get(section), dict):
-            written[section] = {}
+    classes = dict(_dotted_sections(Recipe))
+    for depth, section in enumerate(sections, start=1):
+        settings = classes.get(".".join(sections[:depth]), Settings)
+        content = settings.in_long_form(written.get(section))
+        written[section] = content if isinstance(content, dict) else {}
         written = written[section]
     written[key] = value
 
@@ -297,16 +300,29 @@ def _format_validation_error(model: type[BaseModel], fault: Any) -> str:
     return f"{'.'.join(parts)}: {problem}" if parts else problem
 
 
-def _dotted_keys(annotation: Any) -> Iterable[str]:
-    """Yields the dotted keys that a user may write in a settings class, such as `serving.dtype`.
+def _dotted_keys(model: type[BaseModel]) -> Iterable[str]:
+    """Yields the dotted keys that a user may write in a settings class, such as `serving.dtype`."""
+    return (key for key, _ in _dotted_fields(model))
 
-    `annotation` is the class, or a type that holds some, such as `Gguf | None`.
-    """
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        for name, field in annotation.model_fields.items():
-            if not field.exclude:
-                yield name
-                yield from (f"{name}.{inner}" for inner in _dotted_keys(field.annotation))
+
+def _dotted_sections(model: type[BaseModel]) -> Iterable[tuple[str, type[Settings]]]:
+    """Yields the dotted key of each section in a settings class, with the section's own class."""
+    return ((key, each) for key, kind in _dotted_fields(model) for each in _sections_in(kind))
+
+
+def _dotted_fields(model: type[BaseModel]) -> Iterable[tuple[str, Any]]:
+    """Yields each dotted key that a user may write in a settings class, with its type."""
+    for name, field in model.model_fields.items():
+        if not field.exclude:
+            yield name, field.annotation
+            for section in _sections_in(field.annotation):
+                yield from ((f"{name}.{key}", kind) for key, kind in _dotted_fields(section))
+
+
+def _sections_in(annotation: Any) -> Iterable[type[Settings]]:
+    """Yields the settings classes that a type such as `Gguf | None` holds."""
+    if isinstance(annotation, type) and issubclass(annotation, Settings):
+        yield annotation
     else:
         for argument in typing.get_args(annotation):
-            yield from _dotted_keys(argument)
+            yield from _sections_in(argument)

@@ -251,16 +251,12 @@ class Cluster(Settings):
 
 # The `schedule` section: when a served or deployed recipe runs.
 class Schedule(Settings):
+    bare_key = "cron"
+
     cron: str
     """Minute, hour, day, month and weekday, as in "0 3 * * *"; or a name such as @daily."""
     timezone: str | None = None
     """Such as Europe/Berlin. Default: UTC."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_bare_cron(cls, data: Any) -> Any:
-        """Expands the short form `schedule: "0 3 * * *"` to `{"cron": "0 3 * * *"}`."""
-        return {"cron": data} if isinstance(data, str) else data
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> dict[str, Any]:
