@@ -25,6 +25,21 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+class Ticker:
+    """Tells a loop when its next line of progress is due, which is every three seconds."""
+
+    def __init__(self) -> None:
+        self._ticked = time.monotonic()
+
+    def is_due(self) -> bool:
+        """Tells whether three seconds have passed since the start, or since it last said so."""
+        now = time.monotonic()
+        if now - self._ticked < _INTERVAL_SECONDS:
+            return False
+        self._ticked = now
+        return True
+
+
 class Progress:
     """Logs how far a pass over `total` bytes has come, at most once every three seconds.
 
@@ -35,7 +50,7 @@ class Progress:
     def __init__(self, doing: str, total: int) -> None:
         """Starts the clock, and logs `doing` with the `total` bytes, as in "Writing 1.5 GB"."""
         self._doing, self._total, self._done = doing, total, 0
-        self._start = self._reported = time.monotonic()
+        self._start, self._ticker = time.monotonic(), Ticker()
         self._lock = threading.Lock()
         _log.info("%s %s", doing, format_size(total))
 
@@ -43,8 +58,6 @@ class Progress:
         """Counts `size` more bytes as done, and logs the percentage at most every three seconds."""
         with self._lock:
             self._done += size
-            now = time.monotonic()
-            if now - self._reported >= _INTERVAL_SECONDS:
-                self._reported = now
-                speed = format_size(self._done / (now - self._start))
+            if self._total and self._ticker.is_due():
+                speed = format_size(self._done / (time.monotonic() - self._start))
                 _log.info("%s: %d%% at %s/s", self._doing, 100 * self._done / self._total, speed)

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import time
 
 import huggingface_hub
@@ -127,3 +128,10 @@ def test_a_server_that_ignores_ranges_gives_only_whole_files(hub, commit, base):
 def test_a_missing_revision_is_bad_input(hub, commit):
     with pytest.raises(weightship.InputError, match="no such revision"):
         open_repository(f"{MODEL}@v9")
+
+
+def test_a_download_logs_its_progress(hub, commit, caplog, monkeypatch):
+    monkeypatch.setattr("weightship.progress._INTERVAL_SECONDS", 0)
+    caplog.set_level("INFO", "weightship")
+    open_repository(MODEL).open(WEIGHTS)
+    assert re.search(rf"Downloading {MODEL}.*{WEIGHTS}: 100% at", caplog.text)

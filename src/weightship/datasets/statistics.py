@@ -7,7 +7,6 @@ occurs.
 import bisect
 import itertools
 import logging
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -16,13 +15,13 @@ from weightship.datasets.conversations import BadRecord
 from weightship.datasets.counting import TokenCounter
 from weightship.datasets.lengths import DatasetRecord, Lengths, measure_records
 from weightship.errors import InputError, listed
+from weightship.progress import Ticker
 from weightship.storage.files import File
 
 MAX_BINS = 12
 PERCENTILES = (50, 90, 95, 99)
 MAX_LISTED_RECORDS = 100
 MAX_LISTED_FIELDS = 100
-_PROGRESS_SECONDS = 10
 _KINDS = "sequence prompt response templated chosen rejected query document".split()
 
 # The columns of the row for each record, with their Arrow types.
@@ -70,13 +69,12 @@ def measure(
     """
     counter, tally = TokenCounter(tokenizer), _Tally()
     templating = tokenizer if chat_template and tokenizer.chat_template else None
-    reported = time.monotonic()
+    ticker = Ticker()
     for record in measure_records(records, counter, templating, with_uses=bool(added_tokens)):
         tally.add(record)
         if add_row:
             add_row(_table_row(record))
-        if time.monotonic() > reported + _PROGRESS_SECONDS:
-            reported = time.monotonic()
+        if ticker.is_due():
             log.info("Measured up to record %s", f"{record.number:,}")
     file.check_unchanged()
     figures = tally.figures(max_length)

@@ -4,14 +4,13 @@ Sequences of similar length share a forward pass, so that a streamed model is re
 """
 
 import logging
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from weightship.interrupts import stop_if_interrupted
+from weightship.progress import Ticker
 
 BATCH_TOKENS = 2048
-_PROGRESS_SECONDS = 10
 
 Item = TypeVar("Item")
 
@@ -60,16 +59,15 @@ def checked_finite(output: Any) -> Any:
 
 
 def with_progress(items: Iterable[Item], count: int) -> Iterator[Item]:
-    """Yields `items`, and logs every ten seconds what share of their `count` is done.
+    """Yields `items`, and logs every three seconds what share of their `count` is done.
 
     Before each item, it raises an exception if a Ctrl-C or SIGTERM has arrived that must stop the
     run.
     """
-    reported = time.monotonic()
+    ticker = Ticker()
     for done, item in enumerate(items):
         stop_if_interrupted()
-        if time.monotonic() > reported + _PROGRESS_SECONDS:
-            reported = time.monotonic()
+        if ticker.is_due():
             _log.info("Scoring: %d%%", 100 * done / count)
         yield item
 

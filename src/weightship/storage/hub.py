@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import huggingface_hub
@@ -19,6 +19,7 @@ from huggingface_hub import constants, errors, utils
 from huggingface_hub.file_download import repo_folder_name
 
 from weightship.errors import Error, InputError, NotThere, TransientError, first_line
+from weightship.progress import Progress
 from weightship.redaction import redact_logs_of, redacted
 from weightship.storage.cache_folder import cache_folder
 from weightship.storage.disk_writes import draft_of
@@ -82,9 +83,12 @@ class HubFolder(Folder):
         # This precedes a download too, which takes half a minute to give up on a Hub that is down.
         size = _request(label, lambda: huggingface_hub.get_hf_file_metadata(url)).size
         if self._download:
+            bar = _logging_bar(Progress(f"Downloading {label}", size or 0))
             downloaded = _request(
                 label,
-                lambda: huggingface_hub.hf_hub_download(repository, path, revision=self.commit),
+                lambda: huggingface_hub.hf_hub_download(
+                    repository, path, revision=self.commit, tqdm_class=bar
+                ),
             )
             return LocalFile(Path(downloaded))
         if size is None:
@@ -138,6 +142,32 @@ class HubFile(File):
         if len(content) != stop - start:
             raise OSError(f"it sent {len(content)} of {stop - start} bytes")
         return content
+
+
+def _logging_bar(progress: Progress) -> type[utils.tqdm]:
+    """Returns a class of bar for `hf_hub_download` that draws nothing, and feeds `progress`.
+
+    The library's own bar shows only in a terminal, so a flow's page would stay silent.
+    """
+
+    class LoggingBar(utils.tqdm):
+        """Counts the bytes that have reached the file."""
+
+        def __init__(self, **options: Any) -> None:
+            """Counts what an earlier, broken download has left."""
+            super().__init__(**options | {"disable": True})
+            progress(options.get("initial", 0))
+
+        def update(self, size: int = 1) -> None:
+            """Counts `size` more bytes."""
+            progress(size)
+
+        def update_transfer(self, *_: Any, **__: Any) -> None:
+            """Ignores Xet's network traffic. Without this, Xet would report it to `update` too."""
+
+        set_transfer_postfix_str = update_transfer
+
+    return LoggingBar
 
 
 def open_repository(reference: str, *, download: bool = True) -> HubFolder:

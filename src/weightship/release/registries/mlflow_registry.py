@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from weightship.errors import CheckFailed, InputError
+from weightship.progress import Progress
 from weightship.release.evaluation import Evaluation
 from weightship.release.manifest import Manifest, read_manifest
 from weightship.release.registries.mlflow_model import RELEASE_FOLDER, model_files
@@ -76,8 +77,11 @@ class RegisteredModel:
             workspace(cache_folder() / "staging", f"mlflow {run_id}") as scratch,
             registry_errors(),
         ):
-            for name, path in model_files(folder, manifest, scratch).items():
+            files = model_files(folder, manifest, scratch)
+            progress = Progress("Uploading", sum(path.stat().st_size for path in files.values()))
+            for name, path in files.items():
                 self._upload(run_id, f"{_ARTIFACT}/{name}", path, scratch / "copy")
+                progress(path.stat().st_size)
         now, step = int(time.time() * 1000), manifest.origin.step or 0
         scores = evaluation.comparisons if evaluation else ()
         metrics = [Metric(_as_key(each.metric), each.value, now, step) for each in scores]

@@ -15,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from weightship.checkpoints.inputs import Inputs
 from weightship.errors import CheckFailed, Error, InputError, TransientError
+from weightship.progress import Progress
 from weightship.recipe.publishing import Publishing, RegistryName
 from weightship.release.destinations.lookup import open_latest, release_at
 from weightship.release.destinations.store import store_for
@@ -174,8 +175,10 @@ def _as_local_folder(location: str) -> Iterator[Path]:
         yield path
         return
     with workspace(cache_folder() / "staging", f"push {location}") as scratch:
-        for name, found in locate(location).folder.walk().items():
-            write_file(scratch / "release" / name, found.open())
+        files = {name: found.open() for name, found in locate(location).folder.walk().items()}
+        progress = Progress("Downloading", sum(file.size for file in files.values()))
+        for name, file in files.items():
+            write_file(scratch / "release" / name, file, progress)
         with registry_errors():
             yield scratch / "release"
 
