@@ -28,6 +28,7 @@ from weightship.tasks import (
     verify_hashes,
     write_export,
 )
+from weightship.tasks._step import timing_steps
 from weightship.tasks.checking import measure_dataset
 from weightship.tasks.evaluating import (
     check_eval_set,
@@ -47,6 +48,7 @@ from weightship.tasks.planning import check_plan
 from weightship.tasks.publishing import promote_latest, push_everywhere
 
 
+@timing_steps()
 def make_release(
     recipe: Recipe,
     *,

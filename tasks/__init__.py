@@ -14,7 +14,8 @@ each stage:
     evaluating.py   scores the release against the live one, for the gate
     publishing.py   puts the release in place, moves `latest`, and pushes to registries
 
-_step.py has the decorator `@step`, and _cluster.py spreads a task's shards over a Dask cluster.
+_step.py has the decorator `@step`, _heartbeat.py logs that a silent step is at work, and
+_cluster.py spreads a task's shards over a Dask cluster.
 """
 
 from weightship.tasks.checking import verify_behaviour, verify_hashes

@@ -1,12 +1,21 @@
-"""`@step` makes a function a Prefect task inside a flow, and leaves it plain outside one."""
+"""`@step` makes a function a Prefect task inside a flow, and leaves it plain outside one.
 
+Either way the step is timed for the release's manifest, and logs a heartbeat while it is silent.
+"""
+
+import contextlib
+import contextvars
 import functools
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar
 
 from weightship.errors import TransientError
 from weightship.interrupts import stop_if_interrupted
+from weightship.release.staged import Staged
+from weightship.release.stopwatch import Stopwatch
+from weightship.tasks._heartbeat import heartbeat
 
 if TYPE_CHECKING:
     from prefect import Task
@@ -15,6 +24,9 @@ RETRY_DELAYS = [1.0, 4.0, 15.0]
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+_stopwatch: contextvars.ContextVar[Stopwatch] = contextvars.ContextVar("stopwatch")
+_is_in_a_step = contextvars.ContextVar("is_in_a_step", default=False)
 
 
 class Step(Generic[Arguments, Result]):
@@ -35,17 +47,18 @@ class Step(Generic[Arguments, Result]):
     def __init__(self, fn: Callable[Arguments, Result], name: str, run_name: str | None) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.name, self._run_name = fn, name, run_name
+        self._watched_fn = _watched(fn, run_name or name)
 
     @functools.cached_property
     def task(self) -> "Task[..., Result]":
         """Returns this step as a Prefect task, on which to call `submit` or `with_options`."""
-        return as_task(self.fn, self.name, self._run_name)
+        return as_task(self._watched_fn, self.name, self._run_name)
 
     def __call__(self, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         """Calls the function: as a Prefect task inside a flow, and directly outside one."""
         stop_if_interrupted()
         if not is_in_a_flow():
-            return self.fn(*arguments, **keywords)
+            return self._watched_fn(*arguments, **keywords)
         Step.task_runs += 1
         return self.task(*arguments, **keywords)
 
@@ -63,6 +76,54 @@ def step(
             {destination}". By default it is `name`.
     """
     return lambda fn: Step(fn, name, run_name)
+
+
+@contextlib.contextmanager
+def timing_steps() -> Iterator[Stopwatch]:
+    """Yields a new stopwatch, which times the steps that are called in this block."""
+    token = _stopwatch.set(stopwatch := Stopwatch())
+    try:
+        yield stopwatch
+    finally:
+        _stopwatch.reset(token)
+
+
+def current_stopwatch() -> Stopwatch:
+    """Returns the stopwatch of the enclosing `timing_steps` block, or a new one outside any."""
+    return _stopwatch.get(None) or Stopwatch()
+
+
+def _watched(fn: Callable[Arguments, Result], run_name: str) -> Callable[Arguments, Result]:
+    """Wraps a step's function so that each call is timed, and has a heartbeat.
+
+    `run_name` is a template over the function's parameters. A step that another one calls is a part
+    of that one, and gets neither.
+    """
+
+    @functools.wraps(fn)
+    def watched(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        """Calls the step's function."""
+        if _is_in_a_step.get():
+            return fn(*arguments, **keywords)
+        given = inspect.signature(fn).bind(*arguments, **keywords).arguments
+        name, token = run_name.format_map(given), _is_in_a_step.set(True)
+        try:
+            with _stopwatch_for(given.values()).timing(name), heartbeat(name):
+                return fn(*arguments, **keywords)
+        finally:
+            _is_in_a_step.reset(token)
+
+    return watched
+
+
+def _stopwatch_for(arguments: Iterable[object]) -> Stopwatch:
+    """Returns the stopwatch of the staged release among a step's arguments, or the current one.
+
+    The release's own comes first, since a caller's thread has no context, and a caller may build
+    two releases at once.
+    """
+    staged = next((each for each in arguments if isinstance(each, Staged)), None)
+    return staged.stopwatch if staged else current_stopwatch()
 
 
 def is_in_a_flow() -> bool:

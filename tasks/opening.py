@@ -36,7 +36,7 @@ from weightship.storage.locate import locate
 from weightship.targets.coreml.target import bundle_inputs
 from weightship.targets.registry import is_need_met
 from weightship.targets.target import Target
-from weightship.tasks._step import step
+from weightship.tasks._step import current_stopwatch, step, timing_steps
 from weightship.tasks.checking import dataset_check_name
 
 
@@ -132,10 +132,15 @@ def staging(output: str | Path, *, name: str = "release") -> Iterator[Staged]:
     with (
         store.open_destination(template, None) as destination,
         contextlib.closing(RunningExports()) as exports,
+        timing_steps() as stopwatch,
     ):
         destination.existing("{id}")  # Refuses a foreign folder before the work, not after.
         yield Staged(
-            recipe=recipe, destination=destination, manifest=draft, running_exports=exports
+            recipe=recipe,
+            destination=destination,
+            manifest=draft,
+            running_exports=exports,
+            stopwatch=stopwatch,
         )
 
 
@@ -158,6 +163,7 @@ def staging_for(recipe: Recipe, inputs: Inputs, targets: Sequence[Target]) -> It
             destination=destination,
             manifest=draft,
             running_exports=exports,
+            stopwatch=current_stopwatch(),
             inputs=inputs,
             cache_key=key,
         )

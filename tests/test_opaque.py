@@ -28,7 +28,7 @@ def test_settings_and_records_refuse_a_misspelt_field_too(staged):
 
 def test_the_constructor_refuses_a_misspelt_or_missing_field(staged):
     given = {"recipe": staged.recipe, "destination": staged.destination}
-    given["running_exports"] = staged.running_exports
+    given |= {"running_exports": staged.running_exports, "stopwatch": staged.stopwatch}
     with pytest.raises(TypeError, match="needs a value for manifest"):
         Staged(**given)
     with pytest.raises(TypeError, match="no field cachekey"):

@@ -81,6 +81,7 @@ def test_the_flow_in_the_manual(model, prefect_server, tmp_path):
     together, in_turn = (tiny.read_json(f / "release.json") for f in (folder, tmp_path / "out"))
     assert (together["id"], contents(together)) == (in_turn["id"], contents(in_turn))
     assert together["checks"] == in_turn["checks"]
+    assert {"export-fp8", "export-MLX", "add-exports"} < {s["name"] for s in together["steps"]}
 
 
 def test_targets_come_in_a_recipes_order_and_bad_sections_are_named():

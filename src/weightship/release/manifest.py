@@ -152,6 +152,19 @@ class ModelRecord(Record):
     library: Library | None = Field(default=None, exclude_if=_is_unset)
 
 
+class StepTime(Record):
+    """How long one step of the run that built a release took.
+
+    Attributes:
+        name: The name of the step's run, as Prefect shows it, such as "export-GGUF".
+        start: Seconds from the start of the run. Steps that ran side by side overlap.
+    """
+
+    name: str
+    start: float
+    seconds: float
+
+
 def _validate_time(text: str) -> str:
     """Returns the text unchanged, or raises ValueError unless it is a usable ISO 8601 time."""
     datetime.fromisoformat(text).timestamp()
@@ -180,6 +193,8 @@ class Manifest(Record):
         curve: The losses that the Trainer logged, by name and step.
         answers: What `verify --server` compares a server with.
         serve_options: The options that a program needs to serve the model, by the program's name.
+        steps: The times of the steps before publishing. None in releases of versions that kept
+            none.
     """
 
     format_version: int = FORMAT_VERSION
@@ -203,6 +218,7 @@ class Manifest(Record):
     curve: dict[str, dict[int, float]] = Field(default_factory=dict)
     answers: Answers | None = None
     serve_options: dict[str, tuple[str, ...]] | None = Field(default=None, exclude_if=_is_unset)
+    steps: tuple[StepTime, ...] | None = Field(default=None, exclude_if=_is_unset)
 
     @property
     def created_at(self) -> float:

@@ -171,6 +171,7 @@ def _write_records(recipe: Publishing, inputs: Inputs, staged: Staged, path: str
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
         latest=link and os.path.relpath(link, path),
         libraries=library_versions() | staged.manifest.libraries,
+        steps=staged.stopwatch.steps(),
     ).manifest
     # The card lists the checks, so it is written after them. One from files.include is kept.
     if manifest.model and CARD not in manifest.files:

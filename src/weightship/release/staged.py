@@ -18,6 +18,7 @@ from weightship.release.answers import Answers
 from weightship.release.destinations.preflight import check_inputs
 from weightship.release.destinations.store import Destination
 from weightship.release.manifest import Check, FileRecord, InputRecord, Manifest
+from weightship.release.stopwatch import Stopwatch
 from weightship.storage.files import File
 from weightship.storage.folders import LocalFolder
 from weightship.storage.text import digest_of
@@ -116,6 +117,7 @@ class Staged(Opaque):
     Attributes:
         destination: The opened output, which owns the staging folder.
         running_exports: The exports under way. Whoever made the folder waits for them to end.
+        stopwatch: Times the run's steps. Every copy shares it.
         manifest: The manifest as far as it is filled in.
         inputs: The run's inputs. In a flow that has no recipe, None until the first task writes.
         plan: The plan that was saved, or None before save-serving.
@@ -134,6 +136,7 @@ class Staged(Opaque):
     destination: Destination
     manifest: Manifest
     running_exports: RunningExports
+    stopwatch: Stopwatch
     inputs: Inputs | None = None
     plan: Plan | None = None
     usage: str = ""

@@ -30,7 +30,7 @@ from weightship.release.promotion.history import ids_in
 from weightship.reports import facts
 from weightship.reports.facts import chain_of_proof
 from weightship.reports.output_files import open_output
-from weightship.reports.release import changes_section, inputs_section, key_facts
+from weightship.reports.release import changes_section, inputs_section, key_facts, times_section
 from weightship.reports.sections import split_indices
 
 MAX_MODULES = 40  # Of one stack of layers.
@@ -176,6 +176,7 @@ def render_page(entry: Entry) -> str:
         samples=entry.verdict.samples if entry.verdict else (),
         inputs=inputs_section(manifest),
         changes=changes_section(manifest),
+        times=times_section(manifest),
         moves=facts.moves_to(entry),
         **_layer_variables(entry, tensors),
     )

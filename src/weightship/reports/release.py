@@ -51,6 +51,7 @@ def show_report(entry: Entry) -> Report:
         Section("Sample answers", [*_sample_lines(entry)]),
         inputs_section(manifest),
         changes_section(manifest),
+        times_section(manifest),
         _moves_section(entry),
     )
     return Report(data, tuple(section for section in sections if section.lines or section.rows))
@@ -101,6 +102,12 @@ def changes_section(manifest: Manifest, *, is_planned: bool = False) -> Section:
     """
     title = "What would change" if is_planned else "What changed"
     return Section(title, [*map(prose, manifest.changes)] or ["Nothing."])
+
+
+def times_section(manifest: Manifest) -> Section:
+    """Tabulates when each step of the run started and how long it took, if the release says."""
+    rows = [(s.name, f"{s.start:,.1f}", f"{s.seconds:,.1f}") for s in manifest.steps or ()]
+    return Section("Time, in seconds", columns=("step", "started", "took"), rows=rows)
 
 
 def checks_section(checks: Iterable[Check]) -> Section:
