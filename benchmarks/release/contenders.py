@@ -76,9 +76,10 @@ FP8 = Stage("llm_compressor", ("FP8_DYNAMIC",), MERGE, "llm-compressor")
 INT8 = Stage("llm_compressor", ("W8A8",), MERGE, "llm-compressor")
 MLX = Stage("mlx_convert", source=MERGE)
 F16 = Stage("gguf_convert", ("f16",), MERGE)
-Q8 = Stage("llama_quantize", ("Q8_0",), F16)
+# The converter writes Q8_0 itself, which takes less processor time and disk than going by F16.
+Q8 = Stage("gguf_convert", ("q8_0",), MERGE)
+Q8_BY_F16 = Stage("llama_quantize", ("Q8_0",), F16)
 Q4 = Stage("llama_quantize", ("Q4_K_M",), F16)
-Q8_DIRECT = Stage("gguf_convert", ("q8_0",), MERGE)
 
 TOGETHER = {"gguf": {"types": ["Q8_0"]}, "compressed": True, "mlx": True, "latest": "live"}
 ADDED_TOKENS = {"vocab": {"add_tokens": TOKENS, "pad_to_multiple": 64}}
@@ -92,7 +93,7 @@ HEADLINE: dict[str, Release | Route] = {
     "int8": Release("weightship, int8", {"compressed": {"schemes": ["int8"]}}, "peft-int8"),
     "peft-int8": Route("PEFT, llm-compressor to int8", (INT8,)),
     "q8": Release("weightship, GGUF Q8_0", {"gguf": {"types": ["Q8_0"]}}, "peft-q8"),
-    "peft-q8": Route("PEFT, converter, llama-quantize to Q8_0", (Q8,)),
+    "peft-q8": Route("PEFT, converter to Q8_0", (Q8,)),
     "q4": Release("weightship, GGUF Q4_K_M", {"gguf": {"types": ["Q4_K_M"]}}, "peft-q4"),
     "peft-q4": Route("PEFT, converter, llama-quantize to Q4_K_M", (Q4,)),
     "mlx": Release("weightship, MLX", {"mlx": True}, "peft-mlx"),
@@ -101,7 +102,7 @@ HEADLINE: dict[str, Release | Route] = {
     "peft-together": Route("PEFT, then the tools for all three", (FP8, Q8, MLX)),
 }
 CONTENDERS = HEADLINE | {
-    "peft-q8-direct": Route("PEFT, converter straight to Q8_0", (Q8_DIRECT,)),
+    "peft-q8-by-f16": Route("PEFT, converter, llama-quantize to Q8_0", (Q8_BY_F16,)),
     "witnessed": Release("weightship, with a witness", model="witnessed"),
     "hashes": Release("weightship, behaviour check off", UNCHECKED),
     "unsloth": Route("unsloth-zoo", (Stage("unsloth", environment="peers"),)),
