@@ -27,6 +27,7 @@ from weightship.tasks import (
     verify_behaviour,
     verify_hashes,
 )
+from weightship.tasks._step import timing_steps
 from weightship.tasks.checking import measure_dataset
 from weightship.tasks.evaluating import (
     check_eval_set,
@@ -48,6 +49,7 @@ from weightship.tasks.publishing import promote_latest, push_everywhere
 from weightship.tasks.side_by_side import write_exports
 
 
+@timing_steps()
 def make_release(
     recipe: Recipe,
     *,
