@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.architectures import tiny_model
-from weightship import tasks
+from weightship import progress, tasks
 from weightship.inference import layers
 from weightship.inference.building import instantiate
 from weightship.inference.on_disk import OnDisk
@@ -55,6 +55,6 @@ def test_only_a_long_pass_tells_its_layer(tmp_path, monkeypatch, caplog):
     _, model = streamed("llama", tmp_path)
     model(IDS)
     assert "layer 2" not in caplog.text
-    monkeypatch.setattr(layers, "_INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(progress, "_INTERVAL_SECONDS", 0)
     model(IDS)
     assert f"Running {tmp_path}: layer 2 of 2" in caplog.text

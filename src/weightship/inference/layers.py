@@ -3,17 +3,16 @@
 import contextlib
 import functools
 import logging
-import time
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 
-_INTERVAL_SECONDS = 3.0
+from weightship.progress import Ticker
 
 _log = logging.getLogger(__name__)
-_last_report = 0.0  # Of any pass, since several may run at once.
+_any_pass = Ticker()  # Passes that run at once take turns to report.
 
 
 def layers_of(model: torch.nn.Module) -> list[Any]:
@@ -25,17 +24,14 @@ def layers_of(model: torch.nn.Module) -> list[Any]:
 
 def report_progress(model: torch.nn.Module, label: str) -> None:
     """Makes each long forward pass of the model log its layer, at most every three seconds."""
-    layers, started = layers_of(model), 0.0
+    layers, this_pass = layers_of(model), Ticker()
 
     def on_layer(number: int, *_: object) -> None:
         """Starts the clock at the first layer, and logs a later one if a report is due."""
-        global _last_report
-        nonlocal started
-        now = time.monotonic()
+        nonlocal this_pass
         if number == 1:
-            started = now
-        elif started and now - max(started, _last_report) >= _INTERVAL_SECONDS:
-            _last_report = now
+            this_pass = Ticker()
+        elif this_pass.is_due() and _any_pass.is_due():
             _log.info("Running %s: layer %d of %d", label, number, len(layers))
 
     for number, layer in enumerate(layers, 1):
