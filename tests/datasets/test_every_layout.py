@@ -98,6 +98,23 @@ def test_columns_of_other_names(stats, model):
     assert "USUAL=YOURS" in invoke("stats", "a", "--tokenizer", model, "--column", "body").output
 
 
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_a_misspelt_column_is_refused_even_if_the_records_are_usable(stats, suffix):
+    record = {"query": "ab", "positive": "c", "hard": "de"}
+    with pytest.raises(InputError, match=r"no column hrad\. It has .*'hard'"):
+        stats(record, options=["--column", "negative=hrad"], suffix=suffix)
+
+
+def test_a_named_column_need_not_be_in_the_first_record(stats):
+    assert stats({"text": "a"}, {"body": "bc"}, options=["--column", "text=body"])["tokens"] == 3
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_unknown_columns_get_advice_on_naming_them(stats, suffix):
+    with pytest.raises(InputError, match=r"(?s)body.*--column"):
+        stats({"body": "abc"}, suffix=suffix)
+
+
 def test_a_recipes_dataset_is_read_in_the_same_way(stats, model, tmp_path):
     found = stats(*(record for record, *_ in LAYOUTS.values()))
     release = tiny.release(model, tmp_path / "release", dataset=found["dataset"])

@@ -152,11 +152,13 @@ def stats(
     from weightship.datasets.opening import open_dataset
     from weightship.datasets.quoting import allow_quoting
     from weightship.datasets.tokenizer import open_tokenizer
-    from weightship.model_tasks.reading import check_renames, read_dataset
+    from weightship.model_tasks.reading import check_columns_exist, check_renames, read_dataset
 
     check_renames(renames := columns or {}, "columns")
     with allow_quoting(may_quote):
         file = open_dataset(dataset)
+        if renames:
+            check_columns_exist(file, renames)
         # This refuses what is no dataset, before a tokenizer is fetched.
         records = read_dataset(file, renames)
         with (

@@ -1,9 +1,11 @@
 """Reads a dataset of any task for `stats`, through the readers by which the gate scores it."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from weightship.datasets.columns import declared_columns
 from weightship.datasets.conversations import BadRecord, Conversation, to_conversation
 from weightship.datasets.layouts import READ_KEYS, RECORD_KEYS, TURN_LIST_KEYS
 from weightship.datasets.lengths import DatasetRecord
@@ -46,6 +48,27 @@ def check_renames(renames: Mapping[str, str], option: str) -> None:
         )
 
 
+def check_columns_exist(file: File, renames: Mapping[str, str]) -> None:
+    """Raises InputError if `renames` names a column that no record of the file has.
+
+    It reads only as far as the first record of each.
+    """
+    missing, declared = set(renames.values()), declared_columns(file)
+    found: list[str] = []
+    rows = (row for _, row in read_records(file, columns_to_read(renames)) if isinstance(row, dict))
+    with contextlib.suppress(NoKnownColumnError):  # `read_dataset` shows such a table's header.
+        for names in [declared] if declared else map(list, rows):
+            missing = {name for name in missing if {name, name.lower()}.isdisjoint(names)}
+            if not missing:
+                return
+            found = found or names
+    if found:
+        raise InputError(
+            f"{file.label} has no column {' or '.join(sorted(missing))}. "
+            f"It has {excerpt(found)}.\nName one of those."
+        )
+
+
 def read_dataset(file: File, renames: Mapping[str, str]) -> Iterator[DatasetRecord]:
     """Returns an iterator over all the records of a file: chats, other texts, and bad records.
 
@@ -57,7 +80,10 @@ def read_dataset(file: File, renames: Mapping[str, str]) -> Iterator[DatasetReco
     rows = read_records(file, _without_media(file, columns_to_read(renames)))
     records = (_read_record(number, row, formats, renames) for number, row in rows)
     bad: list[BadRecord] = []
-    wanted = f"A record should hold:{listed(each.description for each in formats if each.texts)}"
+    wanted = (
+        "To read a column of another name, pass --column text=body, or set columns. "
+        f"A record should hold:{listed(each.description for each in formats if each.texts)}"
+    )
     try:
         for record in itertools.islice(records, MAX_BAD_RECORDS_FIRST):
             if not isinstance(record, BadRecord):
