@@ -195,6 +195,7 @@ def test_alpaca_records_become_turns():
         ("", "no usable record"),
         ("[]", "no usable record"),
         ("a,b\n1,2\n", "not valid JSON at line 1, column 1"),
+        ("Anna B-PER\nlives O\n", "A dataset is JSON, JSON Lines, Parquet"),
         (json.dumps({"data": RECORDS}), r"has \['data'\]"),
         ("[" * 100_000, "nested too deeply"),
         ("[" + "{" * 100_000, "not valid JSON at line 1, column 3"),

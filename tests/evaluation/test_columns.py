@@ -54,6 +54,7 @@ def test_a_chats_columns_can_be_named_too(project, training):
     [
         ({}, r"(?s)Only 0 of.*columns are text, category\..*set evaluate.columns"),
         ({"label": "kategory"}, "names kategory, which.*columns are text, category"),
+        ({"label": "kategory", "text": "bdy"}, "names bdy and kategory, which"),
         ({"category": "label"}, "the key category, which no score reads"),
     ],
 )
@@ -66,6 +67,15 @@ def test_errors_list_the_columns_and_the_key(classifier, tmp_path, suffix, colum
 def test_a_first_line_that_may_be_held_out_text_is_not_shown(classifier, tmp_path):
     (tmp_path / "heldout.csv").write_text("zebra,good\n")
     with pytest.raises(weightship.InputError, match=r"set evaluate\.columns") as refusal:
+        gated(classifier, tmp_path / "heldout.csv")
+    assert "zebra" not in str(refusal.value)
+    assert "`weightship stats` shows" in str(refusal.value)
+
+
+def test_lists_that_numpy_printed_are_named_as_the_cause(classifier, tmp_path):
+    """`Dataset.to_csv` writes these, under column names that are right."""
+    (tmp_path / "heldout.csv").write_text("tokens,ner_tags\n['zebra' 'runs'],[1 0]\n")
+    with pytest.raises(weightship.InputError, match=r"lists in tokens.*JSON Lines") as refusal:
         gated(classifier, tmp_path / "heldout.csv")
     assert "zebra" not in str(refusal.value)
 

@@ -262,9 +262,12 @@ class _JsonStream:
     def _syntax_error(self, at: int, reason: str) -> InputError:
         """Returns the error for invalid JSON at index `at` in the buffer, with line and column."""
         line, column = self._line_and_column(at)
+        advice = "Mend it there, or export it again. Only in JSON Lines are bad records skipped."
+        if (line, column) == (1, 1):  # It never was JSON, but CoNLL or plain text, for example.
+            advice = "A dataset is JSON, JSON Lines, Parquet, Arrow, or a .csv or .tsv file."
         return InputError(
             f"{self._label} is not valid JSON at line {line:,}, column {column:,}: {reason}.\n"
-            "Mend it there, or export it again. Only in JSON Lines are bad records skipped."
+            + advice
         )
 
 

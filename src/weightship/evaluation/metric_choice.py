@@ -96,9 +96,8 @@ def check_dataset(dataset: File, renames: Mapping[str, str]) -> None:
                 return
     found = describe_columns(dataset, columns)
     if missing:
-        raise InputError(
-            f"evaluate.columns names {min(missing)}, which {dataset.label} lacks. {found}"
-        )
+        names = " and ".join(sorted(missing))
+        raise InputError(f"evaluate.columns names {names}, which {dataset.label} lacks. {found}")
     wanted = listed(each.description for each in formats)
     raise InputError(
         f"{dataset.label} has no record to evaluate on. {found} A record should hold:{wanted}"

@@ -15,7 +15,7 @@ from weightship.datasets.layouts import READ_KEYS
 from weightship.datasets.records import NoKnownColumnError, read_records
 from weightship.datasets.texts import Texts
 from weightship.errors import InputError
-from weightship.metrics.cells import is_text
+from weightship.metrics.cells import is_text, unpack_list
 from weightship.metrics.paired_comparison import compare_scores
 from weightship.model.model import Model
 from weightship.recipe.publishing import Evaluate
@@ -25,6 +25,7 @@ from weightship.storage.files import File
 
 MAX_RECORDS = 200_000
 _MAX_LISTED_COLUMNS = 20
+_NO_KNOWN_COLUMN = "It has no column of a known name; `weightship stats` shows what it has"
 
 Example = TypeVar("Example")
 
@@ -144,19 +145,27 @@ class Examples(Generic[Example]):
 
 
 def describe_columns(file: File, columns: tuple[str, ...]) -> str:
-    """Returns the end of an error: the columns that a dataset has, and how to name others.
+    """Returns the end of an error: the columns that a dataset has, and how to get them read.
 
     The names are shown only if one is among `columns` or is a chat's. Otherwise they may be
     held-out text, as in a table that was made from a file with no header.
     """
     found: list[str] = declared_columns(file)
+    first: dict[str, Any] = {}
     if not found:
         with contextlib.suppress(NoKnownColumnError):
             records = (each for _, each in read_records(file, columns) if isinstance(each, dict))
-            found = list(next(records, ()))
+            first = next(records, first)
+            found = list(first)
     names = ", ".join(name[:40] for name in found[:_MAX_LISTED_COLUMNS])
     is_header = not {*columns, *READ_KEYS}.isdisjoint(found)
-    has = f"Its columns are {names}" if is_header else "It has no column of a known name"
+    has = f"Its columns are {names}" if is_header else _NO_KNOWN_COLUMN
+    for name in columns:
+        if isinstance(cell := first.get(name), str) and unpack_list(cell) is None:
+            return (
+                f"{has}.\nThe lists in {name} cannot be read back: NumPy's, for one, have no "
+                "commas. Save the dataset as JSON Lines or Parquet."
+            )
     return f"{has}.\nTo read others, set evaluate.columns, as in {{label: category}}."
 
 
