@@ -84,7 +84,7 @@ def test_a_held_release_stays_held_when_its_base_is_gone(overfitted, training, t
     [
         ("acme/absent", "cannot be opened"),
         ("memory://bucket/base", "cannot be opened"),
-        ("[acme/chat, acme/other]", "no base of its kind"),
+        ("[acme/chat, acme/other]", "no one base is known"),
         ("acme/chat", "`acme/chat` cannot be scored"),
     ],
 )

@@ -75,7 +75,7 @@ def _base_from_card(
     Raises one of weightship's errors if the base cannot be opened.
     """
     if (name := base_in_card(checkpoint)) is None:
-        return NoBase()
+        return NoBase("no one base is known: the recipe's `base` can name it")
     base = open_base_without_weights(name, checkpoint)
     location = f"hf://{base.label}@{base.commit}" if base.commit else base.label
     candidate = replace(_as_candidate(base, location, release, recipe), is_from_card=True)

@@ -18,7 +18,7 @@ from weightship.checkpoints.inputs import Inputs
 from weightship.markdown import bullets, code, code_block, document, prose, section, table, text
 from weightship.recipe.publishing import Publishing
 from weightship.references import is_hub_id
-from weightship.release.manifest import Manifest, ModelRecord
+from weightship.release.manifest import Check, Manifest, ModelRecord
 from weightship.release.privacy import without_private_paths
 from weightship.release.proof import describe_proof
 from weightship.storage.files import File, LocalFile, MemoryFile
@@ -68,7 +68,7 @@ def render_model_card(
         section(
             "Checks",
             prose(describe_proof(manifest)),
-            bullets(f"{text(check.name)}: {check.status}" for check in manifest.checks),
+            bullets(map(_check_line, manifest.checks)),
             "`release.json` has the figures. `sha256sum -c SHA256SUMS` checks a copy.",
         ),
     )
@@ -86,6 +86,12 @@ def input_rows(manifest: Manifest) -> list[tuple[str, str, str]]:
         )
         for record in manifest.inputs
     ]
+
+
+def _check_line(check: Check) -> str:
+    """Returns a check's name and status as Markdown, with the reason if it was not run."""
+    why = f" ({prose(check.detail)})" if check.status == "not run" else ""
+    return f"{text(check.name)}: {check.status}{why}"
 
 
 def _inputs_table(manifest: Manifest) -> str:
