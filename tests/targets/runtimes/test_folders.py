@@ -77,18 +77,9 @@ def test_experts_are_quantised_and_routers_are_not(tmp_path):
 def test_without_the_memory_a_runtime_is_not_run(decoder, tmp_path, monkeypatch):
     memory = psutil.virtual_memory()._replace(available=1000)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-    release = tiny.release(decoder, tmp_path / "out", compressed=True, mlx=True)
+    release = tiny.release(decoder, tmp_path / "out", compressed=True)
     statuses = (each.status for each in release.checks if each.name.startswith(FOLDERS))
-    assert collections.Counter(statuses) == {"passed": 4, "not run": 5}
-    recipe = {"mlx": {"max_kl": 1}, "serving": {"dtype": "float16"}}
-    limited = tiny.release(decoder, tmp_path / "limited", **recipe)
-    lacking = [each.name for each in limited.checks if each.needs and each.needs.memory > 1000]
-    assert lacking == [
-        "mlx in mlx-lm",
-        "mlx quantised layers",
-        "mlx quality",
-        "mlx finite in float16",
-    ]
+    assert collections.Counter(statuses) == {"passed": 2, "not run": 2}
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from click.testing import CliRunner
 import weightship
 from tests.targets.gguf import kit
 from weightship.cli import commands
+from weightship.release.manifest import Need, not_run
 from weightship.targets.gguf import ollama
 from weightship.targets.mlx.target import MlxTarget
 from weightship.targets.model_folder import sync_and_hash
@@ -55,7 +56,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("export", [{"compressed": {"schemes": "fp8"}}, {"mlx": True}], ids=str)
+@pytest.mark.parametrize("export", [{"compressed": {"schemes": "fp8"}}], ids=str)
 def test_it_is_held_and_then_checked_by_the_next_run_that_can(
     export, recipe, little_memory, tmp_path
 ):
@@ -78,9 +79,7 @@ def test_it_is_held_and_then_checked_by_the_next_run_that_can(
         assert weightship.run(recipe).state == "live"
 
 
-def test_a_wrong_export_stays_held_when_it_is_run_at_last(
-    recipe, little_memory, tmp_path, monkeypatch
-):
+def test_a_wrong_export_stays_held_when_it_is_run_at_last(recipe, tmp_path, monkeypatch):
     write = MlxTarget.write
 
     def misconfigured(self, model, folder):
@@ -91,7 +90,9 @@ def test_a_wrong_export_stays_held_when_it_is_run_at_last(
 
     monkeypatch.setattr(MlxTarget, "write", misconfigured)
     recipe = recipe(mlx=True)
-    with little_memory():
+    with monkeypatch.context() as patch:
+        skipped = not_run("mlx in mlx-lm", "it would take 1 kB of memory", Need(memory=1000))
+        patch.setattr(MlxTarget, "check", lambda *_: (skipped,))
         assert weightship.run(recipe).state == "held"
     with pytest.raises(weightship.CheckFailed, match="mlx-lm"):
         weightship.run(recipe)

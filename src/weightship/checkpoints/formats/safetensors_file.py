@@ -72,13 +72,13 @@ def read_header(file: File) -> tuple[dict[str, Stored], Any]:
     return dict(tensors), metadata
 
 
-def encode_header(tensors: Mapping[str, Tensor]) -> bytes:
+def encode_header(tensors: Mapping[str, Tensor], framework: str = "pt") -> bytes:
     """Returns the bytes that start a safetensors file whose tensors follow in this order.
 
-    The header has the metadata `{"format": "pt"}`. It is padded with spaces, so that the data
+    The header has the metadata `{"format": framework}`. It is padded with spaces, so that the data
     starts at a multiple of 8 bytes.
     """
-    header: dict[str, object] = {_METADATA: {"format": "pt"}}
+    header: dict[str, object] = {_METADATA: {"format": framework}}
     offset = 0
     for name, tensor in tensors.items():
         header[name] = {

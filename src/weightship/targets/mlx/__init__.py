@@ -2,5 +2,13 @@
 
 - `target.py` writes and checks the folder. Start there.
 - `windows.py` refuses a model whose attention window mlx-lm lacks.
-- `runtime.py` holds all that imports MLX, and runs in a worker process that has no torch.
+- `runtime.py` has the jobs that run in a worker process, which has MLX and no torch.
+
+Only that worker imports the rest:
+
+- `loading.py` has mlx-lm load a folder, and gives its weights as lazy tensors.
+- `slabs.py` reads those a few rows at a time on threads, and `quantisation.py` converts the rows.
+- `converting.py` writes the export, and `comparing.py` ties it to the saved model.
+- `running.py` runs a model, through the layers of `streaming.py`, which hold no weights.
+- `prompting.py` asks mlx-lm's tokenizer for prompts.
 """

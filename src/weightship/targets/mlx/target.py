@@ -8,14 +8,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from weightship.changes import Change, remark
-from weightship.checks.logits import (
-    Match,
-    Quality,
-    check_logits,
-    kl_limit_requirement,
-    not_run_if_too_large,
-)
-from weightship.errors import InputError, require_extra
+from weightship.checks.logits import Match, Quality, check_logits, kl_limit_requirement
+from weightship.errors import CheckFailed, InputError, listed, require_extra
 from weightship.model.files import CHAT_TEMPLATE, TOKENIZER_CONFIG
 from weightship.model.libraries import torch_lock
 from weightship.model.model import Model
@@ -29,10 +23,17 @@ from weightship.release.writing import write_file
 from weightship.storage.files import File, MemoryFile
 from weightship.targets.chat_prompts import check_prompts
 from weightship.targets.model_folder import finish_folder, require_merged
-from weightship.targets.target import Command, Reference, SavedModel, Target, Written
+from weightship.targets.target import (
+    Command,
+    Reference,
+    SavedModel,
+    Target,
+    Written,
+    worker_threads,
+)
 
 _SERVER = "mlx_lm.server"
-_TOKENS = 64  # Few, because on a CPU, MLX multiplies quantised weights slowly.
+_TOKENS = 64  # Each token adds to the time of two passes over all the weights.
 # By bits, the largest mean KL from the saved model, unless the recipe sets another.
 _DEFAULT_MAX_KL = {8: 0.1, 6: 0.7, 4: 1.5}
 _SAVED_WEIGHTS = Match(
@@ -40,7 +41,8 @@ _SAVED_WEIGHTS = Match(
     "In mlx-lm, the saved weights do not answer as they do in transformers",
     "mlx-lm may lack a setting of config.json.",
 )
-_OWN_WEIGHTS = Match("mlx quantised layers", "In mlx-lm, mlx/ does not answer like its own weights")
+# Float32 sums in another order differ by about 1e-6, and by more where their terms cancel.
+_MAX_LAYER_ERROR = 1e-3
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class MlxTarget(Target):
     name: ClassVar[str] = "mlx"
     title: ClassVar[str] = "export-MLX"
     libraries: ClassVar[tuple[str, ...]] = ("mlx", "mlx-lm")
+    is_streamed: ClassVar[bool] = True
     tasks: ClassVar[tuple[str, ...]] = (text_generation.TASK.name, image_text_to_text.TASK.name)
 
     def inputs(self) -> list[File]:
@@ -99,7 +102,7 @@ class MlxTarget(Target):
         bits = None if self.settings.bits == "none" else self.settings.bits
         sizes = (t.numel * (bits + 1) // 8 if bits else t.nbytes for t in model.tensors.values())
         check_free_space(folder.parent, sum(sizes))
-        run_isolated(convert, model.folder, folder, bits, without=("torch",))
+        run_isolated(convert, model.folder, folder, bits, worker_threads(), without=("torch",))
         if template := _template_of_processor_alone(model.planned):
             write_file(folder / CHAT_TEMPLATE, MemoryFile(CHAT_TEMPLATE, template.encode()))
         description, options = self._description(model.planned.json()), _server_options(model)
@@ -113,63 +116,47 @@ class MlxTarget(Target):
         Its tensors must be the saved ones, or exactly their quantisation, and mlx-lm must give it
         the saved model's prompts, stop tokens and attention window. Then mlx-lm runs it on up to 64
         tokens. The saved weights must answer there as they do in transformers. A quantised export
-        must also answer as its own dequantised weights do, and stay within a KL limit of the saved
-        model. A float16 export must not overflow. The checks that run the model are "not run" if it
-        does not fit in memory.
+        must also stay within a KL limit of the saved model, and each of its layers must answer as
+        its dequantised weights do. A float16 export must not overflow. The weights are streamed, so
+        a model of any size is checked.
         """
         from weightship.checks import float16
-        from weightship.targets.mlx.runtime import compute_logits, find_overflow
+        from weightship.targets.mlx.runtime import Examination, examine
+        from weightship.targets.mlx.windows import check_window
 
         assert reference is not None
-        model, quality = reference.model, self._quality_criterion()
-        checks = self._check_as_loaded(folder, reference)
-        if_quantised = [_OWN_WEIGHTS.name, quality.name] if quality else []
-        float16_checks = [float16.check_name(self.name)] if _has_float16(model) else []
-        if skipped := not_run_if_too_large(
-            model, _SAVED_WEIGHTS.name, *if_quantised, *float16_checks
-        ):
-            return (*checks, *skipped)
-        ids = reference.probe_ids()[0][:_TOKENS]
-        expected = reference.logits_at(ids)
-        saved, served, *plain = run_isolated(
-            compute_logits, folder.parent, folder, ids, without=("torch",)
+        model, ids = reference.model, reference.probe_ids()[0][:_TOKENS]
+        examples, prompts = (
+            reference.answers(text_generation.UNDATED) if reference.task else ((), [])
         )
-        checks.append(check_logits(_SAVED_WEIGHTS, expected, saved))
-        if quality:
-            checks.append(check_logits(_OWN_WEIGHTS, plain[0], served))
-            checks.append(check_logits(quality, expected, served))
-        if float16_checks:
-            overflow = run_isolated(find_overflow, folder, ids, without=("torch",))
-            checks.append(float16.check_export(self.name, "mlx-lm", overflow, len(ids)))
+        job = Examination(
+            source=folder.parent,
+            folder=folder,
+            examples=examples,
+            ids=ids,
+            in_float16=_has_float16(model),
+            trust_remote_code=model.trust_remote_code,
+            threads=worker_threads(),
+        )
+        found = run_isolated(examine, job, without=("torch",))
+        detail = f"each of {found.tensors} tensors is the saved one, or what quantising that gives"
+        checks = [passed("mlx tied to the saved model", detail)]
+        if examples:
+            checks.append(check_prompts(self.name, "mlx-lm", examples, prompts, found.prompts))
+        with torch_lock():
+            checks += [*check_window(model, found.windows), *_check_towers(reference.plan)]
+        expected = reference.logits_at(ids)
+        checks.append(check_logits(_SAVED_WEIGHTS, expected, found.saved_logits))
+        if quality := self._quality_criterion():
+            checks.append(_check_layers(found.layer_errors))
+            checks.append(check_logits(quality, expected, found.logits))
+        if job.in_float16:
+            checks.append(float16.check_export(self.name, "mlx-lm", found.overflow, len(ids)))
         return tuple(checks)
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
         """Returns the command that serves the folder with mlx-lm's server."""
         return [[_SERVER, "--model", folder]]
-
-    def _check_as_loaded(self, folder: Path, reference: Reference) -> list[Check]:
-        """Checks the export's tensors, prompts, stop tokens and windows, without running it."""
-        from weightship.targets.mlx.runtime import read_folder
-        from weightship.targets.mlx.windows import check_window
-
-        model = reference.model
-        examples, expected = (
-            reference.answers(text_generation.UNDATED) if reference.task else ((), [])
-        )
-        found = run_isolated(
-            read_folder,
-            folder.parent,
-            folder,
-            examples,
-            model.trust_remote_code,
-            without=("torch",),
-        )
-        detail = f"each of {found.tensors} tensors is the saved one, or what quantising that gives"
-        checks = [passed("mlx tied to the saved model", detail)]
-        if examples:
-            checks.append(check_prompts(self.name, "mlx-lm", examples, expected, found.prompts))
-        with torch_lock():
-            return [*checks, *check_window(model, found.windows), *_check_towers(reference.plan)]
 
     def _quality_criterion(self) -> Quality | None:
         """Returns the criterion that limits the export's mean KL from the saved model.
@@ -186,6 +173,24 @@ class MlxTarget(Target):
         part = "text model alone" if "text_config" in config else "model"
         bits = "" if self.settings.bits == "none" else f" in {self.settings.bits} bits"
         return remark(f"`mlx/` has the {part}{bits}, for mlx-lm.")
+
+
+def _check_layers(errors: Mapping[str, float]) -> Check:
+    """Checks the relative error of each quantised layer in mlx-lm, or raises CheckFailed.
+
+    `errors` compares the layers, by name, with their dequantised weights.
+    """
+    bound = f"(bound {_MAX_LAYER_ERROR:g})"
+    if faults := [f"{n}: {e:.1e}" for n, e in errors.items() if not e <= _MAX_LAYER_ERROR]:
+        raise CheckFailed(
+            f"In mlx-lm, mlx/ does not answer like its own weights. These layers have too large a "
+            f"relative error {bound}:{listed(faults)}"
+        )
+    return passed(
+        "mlx quantised layers",
+        f"relative error at most {max(errors.values(), default=0):.1e} {bound} from the "
+        f"dequantised weights, on a sample of the rows of each of {len(errors)} layers",
+    )
 
 
 def _check_towers(plan: Plan) -> list[Check]:
