@@ -4,6 +4,7 @@ MLX is used only in a worker: once this process had used it, no later test could
 """
 
 import concurrent.futures
+import json
 import multiprocessing
 from unittest import mock
 
@@ -98,6 +99,39 @@ def test_tensors_and_logits_are_those_of_mlx_lm(family, bits, models, in_worker,
         findings = in_worker(runtime.examine, examination(source, ours, ids))
         for logits, folder in ((findings.logits, theirs), (findings.saved_logits, source)):
             np.testing.assert_allclose(logits, in_worker(logits_of_mlx_lm, folder, ids), atol=2e-4)
+
+
+def save_with_mlx_lm(folder):
+    """Builds mlx-lm's model of the folder's config, with random weights and biases."""
+    import mlx.core as mx
+    from mlx.utils import tree_map
+    from mlx_lm.utils import load_model
+
+    model = load_model(folder, strict=False)[0]
+    mx.random.seed(0)
+    model.update(tree_map(lambda each: each + mx.random.normal(each.shape) / 9, model.parameters()))
+    model.save_weights(str(folder / "model.safetensors"))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "gpt_oss", "num_local_experts": 4, **EXPERTS},
+        {"model_type": "seed_oss", "head_dim": 16, "rms_norm_eps": 1e-6},
+    ],
+    ids=["experts with biases", "a head that reaches for the embedding's weight"],
+)
+def test_other_layers_answer_as_in_mlx_lm(settings, in_worker, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 256}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps(sizes | heads | settings))
+    in_worker(save_with_mlx_lm, tmp_path)
+    # mlx-lm cannot run the second model quantised.
+    bits = 8 if settings["model_type"] == "gpt_oss" else None
+    in_worker(runtime.convert, tmp_path, folder := tmp_path / "mlx", bits, 2)
+    findings = in_worker(runtime.examine, examination(tmp_path, folder))
+    np.testing.assert_allclose(findings.logits, in_worker(logits_of_mlx_lm, folder, IDS), atol=2e-4)
+    assert all(error < 1e-5 for error in findings.layer_errors.values())
 
 
 def convert_into_shards(source, folder, threads):

@@ -143,8 +143,9 @@ class _Layer:
                 to_numpy(each.astype(mx.float32))
                 for each in (output[..., rows], own(sample, x, *routing, **options))
             )
-            errors = [self.run.errors.get(self.name, 0), relative_error(expected, found)]
-            self.run.errors[self.name] = float(np.max(errors))  # Unlike `max`, it keeps a NaN.
+            # A layer may run twice. Unlike `max`, this keeps a NaN.
+            worst = np.maximum(self.run.errors.get(self.name, 0), relative_error(expected, found))
+            self.run.errors[self.name] = float(worst)
         self.run.progress(self.run.unread.pop(self.name, 0))
         return output
 
