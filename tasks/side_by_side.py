@@ -23,6 +23,8 @@ def write_exports(staged: Staged, targets: Sequence[Target]) -> list[Export]:
 
     After a failure no further export starts. The error is raised once the running ones have ended.
     """
+    if staged.shared_by_exports:
+        staged.shared_by_exports.has_one_export = len(targets) == 1
     if (count := _room_for(staged, targets)) < 2:
         return [write_export(staged, target) for target in targets]
     context = contextvars.copy_context()  # It holds Prefect's flow run.

@@ -78,13 +78,16 @@ class SharedByExports:
 
     Attributes:
         held_out: The recipe's held-out chats or texts, if the model generates text.
+        has_one_export: Whether it is known that no second export will ask for logits.
         probe: The token ids on which exports are compared with the model, once one has asked.
         text_length: How many of those, from the start, are real text.
         is_probe_held_out: Whether that text is a sample of `held_out`.
-        logits: The saved model's logits for `probe`, once an export has asked for them.
+        logits: The saved model's logits for `probe`, once an export has asked for them. For a
+            lone export, only as many as that has asked for.
     """
 
     held_out: Iterable[Any] = ()
+    has_one_export: bool = False
     probe: list[int] = field(default_factory=list)
     text_length: int = 0
     is_probe_held_out: bool = False

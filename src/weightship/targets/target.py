@@ -171,13 +171,14 @@ class Reference:
         For the start of `probe_ids`, of any length, the model runs only once for all exports. Do
         not change the result.
         """
-        probe = self.shared.probe
-        if list(ids) != probe[: len(ids)]:
+        shared = self.shared
+        if list(ids) != shared.probe[: len(ids)]:
             return self.logits([ids], range(len(ids)))[0]
-        if self.shared.logits is None:
+        if shared.logits is None or len(shared.logits) < len(ids):
             _log.info("Running %s in float32", self.label)
-            self.shared.logits = self.logits([probe], range(len(probe)))[0]
-        return self.shared.logits[: len(ids)]
+            wanted = ids if shared.has_one_export else shared.probe
+            shared.logits = self.logits([wanted], range(len(wanted)))[0]
+        return shared.logits[: len(ids)]
 
 
 class Target(Protocol):

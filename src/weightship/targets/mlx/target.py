@@ -1,5 +1,6 @@
 """The MLX target: converts the saved model with mlx-lm, and checks the folder there."""
 
+import functools
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -138,14 +139,15 @@ class MlxTarget(Target):
             trust_remote_code=model.trust_remote_code,
             threads=worker_threads(),
         )
-        found = run_isolated(examine, job, without=("torch",))
+        run_reference = functools.partial(reference.logits_at, ids)
+        found = run_isolated(examine, job, without=("torch",), meanwhile=run_reference)
         detail = f"each of {found.tensors} tensors is the saved one, or what quantising that gives"
         checks = [passed("mlx tied to the saved model", detail)]
         if examples:
             checks.append(check_prompts(self.name, "mlx-lm", examples, prompts, found.prompts))
         with torch_lock():
             checks += [*check_window(model, found.windows), *_check_towers(reference.plan)]
-        expected = reference.logits_at(ids)
+        expected = run_reference()
         checks.append(check_logits(_SAVED_WEIGHTS, expected, found.saved_logits))
         if quality := self._quality_criterion():
             checks.append(_check_layers(found.layer_errors))
