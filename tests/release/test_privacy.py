@@ -115,7 +115,10 @@ def test_cards_code_loads_an_unmerged_classifier(base, tmp_path, out, monkeypatc
 
 def test_card_does_not_claim_a_check_that_did_not_run(adapter, out):
     tiny.release(adapter, out, verify={"behaviour": False})
-    assert "behaviour: not run (the recipe sets verify.behaviour: false)" in (out / "README.md").read_text()
+    assert (
+        "behaviour: not run (the recipe sets verify.behaviour: false)"
+        in (out / "README.md").read_text()
+    )
 
 
 @pytest.mark.parametrize("named_by", ["adapter", "recipe", "nothing"])
