@@ -3,16 +3,27 @@
 import logging
 import queue
 import re
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from prefect_server import eventually
 
 from weightship.tasks import _heartbeat
 from weightship.tasks._step import step
 
 LOG = logging.getLogger("weightship.a_module")
 PATIENCE = 60
+# load-checkpoint imports torch, in silence.
+IMPATIENT_COMMAND = """
+from weightship.cli import main
+from weightship.tasks import _heartbeat
+
+_heartbeat.SILENT_SECONDS = 0.3
+main()
+"""
 
 
 @pytest.fixture
@@ -85,3 +96,23 @@ def test_it_adds_no_handler_where_progress_is_not_logged(caplog):
     caplog.set_level(logging.WARNING, "weightship")
     package = logging.getLogger("weightship")
     assert step("quiet")(lambda: [*package.handlers])() == package.handlers
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("prefect")
+def test_it_reaches_the_terminal_and_the_tasks_log_in_prefect(adapter, out, prefect_server):
+    env = prefect_server.env | {"PREFECT_API_AUTH_STRING": prefect_server.api.access.login}
+    command = [sys.executable, "-c", IMPATIENT_COMMAND, "run", adapter, "--output", out]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    beat = re.search(r"^load-checkpoint: \d+ s so far.*", done.stderr, re.MULTILINE)[0]
+    run_id = re.search(r"flow-run/([\w-]+)", done.stderr)[1]
+
+    def task_of_the_line():
+        names = {run["id"]: run["name"] for run in prefect_server.of_run("task_runs", run_id)}
+        lines = prefect_server.api.post(
+            "/logs/filter", {"logs": {"flow_run_id": {"any_": [run_id]}}}
+        )
+        return next((names.get(n["task_run_id"]) for n in lines if n["message"] == beat), None)
+
+    assert eventually(task_of_the_line, 120) == "load-checkpoint"

@@ -23,7 +23,7 @@ MANUAL = Path(__file__).parents[2] / "docs/tasks.md"
 # first of the two waits until the second is checked. Exports that take turns break the barrier.
 CALLER = """
 import threading
-from weightship.targets.compressed import target as fp8
+from weightship.targets.compressed import outputs_check as fp8
 from weightship.targets.mlx import target as mlx
 
 both_at_work, mlx_is_checked = threading.Barrier(2, timeout=300), threading.Event()
