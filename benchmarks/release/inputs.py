@@ -55,7 +55,8 @@ LORA = {
     "bias": "none",
     "task_type": "CAUSAL_LM",
 }
-WEIGHT_SIZE = 0.02
+# A row of 4,096 then keeps its input's size. With more, each layer magnifies what quantising loses.
+WEIGHT_SIZE = 4096**-0.5
 UPDATE_SHARE = 0.03
 SPECIAL_TOKENS = 256
 BOS, EOS = "<|begin_of_text|>", "<|end_of_text|>"
