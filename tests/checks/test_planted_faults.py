@@ -17,8 +17,8 @@ from weightship.checkpoints.formats.safetensors_file import read_header
 from weightship.inference import on_disk, tiles
 from weightship.release.manifest import FileRecord
 from weightship.release.verify import verify_release
+from weightship.storage.file_writer import FileWriter
 from weightship.storage.files import LocalFile
-from weightship.writer.shards import FileWriter
 
 
 def save_and_check(plan, out, plant=lambda staged: staged, verify=None, **serving):

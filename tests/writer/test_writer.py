@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from weightship.writer.shards import FileWriter, WrittenFile
+from weightship.storage.file_writer import FileWriter, WrittenFile
 
 
 @pytest.mark.parametrize("damaged", [None, 0, 3, 7])
@@ -72,6 +72,6 @@ def test_the_whole_file_is_made_durable(tmp_path, monkeypatch):
 @pytest.mark.parametrize("megabytes", [5, 60], ids=["the last", "an early one"])
 def test_a_write_back_that_fails_once_fails_the_file(tmp_path, monkeypatch, megabytes):
     outcomes = [OSError(errno.EIO, "the disk failed"), *[None] * megabytes]
-    monkeypatch.setattr("weightship.writer.shards.write_back", Mock(side_effect=outcomes))
+    monkeypatch.setattr("weightship.storage.file_writer.write_back", Mock(side_effect=outcomes))
     with pytest.raises(OSError, match="the disk failed"):
         write_megabytes(tmp_path / "shard", megabytes)
