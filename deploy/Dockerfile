@@ -1,5 +1,5 @@
 # From the repository's root:  docker build -f deploy/Dockerfile -t weightship .
-# With llama.cpp and Ollama, for recipes that have gguf (1 GB more):  --build-arg VARIANT=gguf
+# With llama.cpp and Ollama, for recipes that have gguf:  --build-arg VARIANT=gguf
 ARG VARIANT=plain
 
 FROM python:3.11-slim AS wheel
@@ -35,10 +35,17 @@ RUN pip install --no-cache-dir --constraint /tmp/constraints.txt \
     && useradd --uid 1000 --create-home weightship \
     && install --directory --mode 1777 /cache
 
-FROM plain AS gguf
+# --portable, since the image may run on another processor than the one that builds it.
+FROM plain AS gguf-build
+RUN apt-get update && apt-get install --yes --no-install-recommends cmake g++ make
 COPY --from=mambaorg/micromamba:2 /bin/micromamba /usr/local/bin/
-RUN MAMBA_ROOT_PREFIX=/tmp/mamba XDG_CACHE_HOME=/tmp/cache weightship setup gguf \
-    && rm -rf /tmp/mamba /tmp/cache && chmod -R a+rX /opt/weightship
+RUN MAMBA_ROOT_PREFIX=/tmp/mamba weightship setup gguf --portable \
+    && chmod -R a+rX /opt/weightship
+
+FROM plain AS gguf
+RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 \
+    && rm -rf /var/lib/apt/lists/*
+COPY --from=gguf-build /opt/weightship /opt/weightship
 
 FROM ${VARIANT}
 USER 1000

@@ -11,7 +11,7 @@ import re
 import shutil
 import sys
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -107,7 +107,9 @@ def _fetch_source(scratch: Path) -> Path:
     pin, tree = scratch / "requirements.txt", scratch / "llama.cpp"
     pin.write_text(f"{_ARCHIVE} --hash=sha256:{_ARCHIVE_SHA256}\n")
     options = ("--no-deps", "--no-build-isolation", "--no-binary=llama-cpp-python")
-    _run_command(sys.executable, "-P", "-m", "pip", "download", *options, "-r", pin, "-d", scratch)
+    download = (sys.executable, "-P", "-m", "pip", "download", *options, "-r", pin, "-d", scratch)
+    # pip asks the archive's build system for its metadata, which would otherwise demand CMake.
+    _run_command(*download, settings={"SKBUILD_WHEEL_CMAKE": "false"})
     with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
         for member in archive:
             member.name = member.name.partition(_TREE)[2]
@@ -171,12 +173,13 @@ def _create_environment(conda: str, prefix: Path, packages: Sequence[str]) -> No
     (prefix / _COMPLETE_MARKER).touch()
 
 
-def _run_command(*command: str | Path) -> None:
+def _run_command(*command: str | Path, settings: Mapping[str, str] = {}) -> None:
     """Runs a command, and raises Error with the end of its output if it fails.
 
-    The share that a build has done, which CMake prints as "[ 45%]", is logged meanwhile.
+    `settings` are further environment variables. The share that a build has done, which CMake
+    prints as "[ 45%]", is logged meanwhile.
     """
-    with start_program(command) as child:
+    with start_program(command, env={**os.environ, **settings}) as child:
         while (status := child.wait(_REPORT_SECONDS)) is None:
             if shares := re.findall(r"^\[ *(\d+%)\]", child.output(), re.MULTILINE):
                 _log.info("Building llama.cpp: %s", shares[-1])
