@@ -44,6 +44,14 @@ def llama_cpp():
     return installation.find_llama_cpp()
 
 
+def older_llama_cpp():
+    """The prefix of conda-forge's build 9222, in which released files must still run."""
+    prefix = installation.set_up_folder() / "llama.cpp-9222"
+    if not (prefix / "bin/llama-server").exists():
+        pytest.skip("missing program: llama.cpp build 9222 (.ci/run installs it)")
+    return prefix
+
+
 def ollama():
     found = installation.find_ollama()
     return found or pytest.skip("missing program: ollama (`weightship setup gguf` installs it)")

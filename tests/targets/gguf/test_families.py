@@ -1,8 +1,10 @@
 """Each family passes the whole proof, with a tokenizer of the kind that it is published with."""
 
+import httpx
 import pytest
 import tiny
 import torch
+import transformers
 
 from tests.targets.gguf import kit
 
@@ -40,18 +42,52 @@ FAMILIES = {
 }
 
 
+def save_family(folder, family):
+    kind, settings = FAMILIES[family]
+    return kit.save_model(folder, family, TOKENIZERS[kind](folder), **settings)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(family, tmp_path, out):
-    kind, settings = FAMILIES[family]
-    base = kit.save_model(
-        tmp_path / "base", family, TOKENIZERS[kind](tmp_path / "base"), **settings
-    )
+    base = save_family(tmp_path / "base", family)
     vocab = {"add_tokens": ["<laugh>"], "pad_to_multiple": 8}
     release = kit.release(base, out, ["Q8_0"], vocab=vocab)
     checks = kit.checks(release)
     for name in ("F16 in llama.cpp", "stops", "token ids", "chat template", "Q8_0 tied to F16"):
         assert checks[f"gguf {name}"].status == "passed"
     assert sorted(path.name for path in (out / "gguf").iterdir()) == ["Modelfile", "chat-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "qwen3", "gemma3_text"])
+def test_older_runtimes_continue_a_text_as_transformers_does(family, tmp_path, out):
+    server, base = kit.older_llama_cpp() / "bin/llama-server", save_family(tmp_path / "b", family)
+    kit.release(base, out, ["Q8_0"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    text = f"{tokenizer.eos_token}Why does bread rise"  # As in a chat, no space is put before it.
+    model = transformers.AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    ids = tokenizer.encode(text)
+    expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(-1).detach()
+    # The servers give no probabilities with half a character.
+    letter = tokenizer.encode("a", add_special_tokens=False)[-1]
+
+    request = {"prompt": text, "n_predict": 1, "n_probs": 10, "logit_bias": [[letter, 1e4]]}
+    with kit.llama_server(server, "-m", out / "gguf/chat-Q8_0.gguf") as url:
+        reply = httpx.post(f"{url}/completion", json=request, trust_env=False).json()
+    top = {t["id"]: t["logprob"] for t in reply["completion_probabilities"][0]["top_logprobs"]}
+    assert reply["tokens_evaluated"] == len(ids)
+    assert list(top.values()) == pytest.approx(expected[list(top)].tolist(), abs=0.15)
+
+    request = {"model": "chat", "prompt": text, "raw": True, "stream": False}
+    request |= {
+        "logprobs": True,
+        "top_logprobs": 10,
+        "options": {"num_predict": 4, "num_thread": 1},
+    }
+    with kit.ollama_server(tmp_path / "home") as (url, run):
+        run(kit.ollama(), "create", "chat", "--file", out / "gguf/Modelfile")
+        reply = httpx.post(f"{url}/api/generate", json=request, trust_env=False, timeout=300).json()
+    found = [each["logprob"] for each in reply["logprobs"][0]["top_logprobs"]]
+    assert found == pytest.approx(expected.topk(10).values.tolist(), abs=0.15)
 
 
 def test_a_tokenizer_of_bytes_and_no_chat_template(tmp_path, out):

@@ -21,7 +21,7 @@ from weightship import tasks
 from weightship.checkpoints.formats.gguf_file import read_header
 from weightship.cli import commands
 from weightship.storage.files import MemoryFile
-from weightship.targets.gguf import converter, installation, ollama, quantising, stand_in
+from weightship.targets.gguf import converter, installation, ollama, stand_in, ties
 
 TYPES = ["Q4_K_M", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_S", "Q3_K_M", "Q2_K"]
 STOPS = ["<over>", "<a>", "<b>", "<c>"]
@@ -121,8 +121,11 @@ class TestRelease:
             t for t in gguf.GGUFReader(path, "r+").tensors if t.name == "token_embd.weight"
         )
         tensor.data[333] = tensor.data[334]
-        with pytest.raises(weightship.CheckFailed, match=r"values: token_embd\.weight$"):
-            quantising.check_matches_f16(kit.llama_cpp(), file_of(release, "F16"), path, file_type)
+        files = {each: file_of(release, each) for each in TYPES} | {file_type: path}
+        with pytest.raises(
+            weightship.CheckFailed, match=r"^edited.*\s+values: token_embd\.weight$"
+        ):
+            ties.check_ties(kit.llama_cpp(), files)
 
     def test_inspect_agrees_with_the_gguf_package(self, released):
         path = file_of(released[1], "Q4_K_M")

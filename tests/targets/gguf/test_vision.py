@@ -4,7 +4,6 @@ import base64
 import io
 import shlex
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -20,7 +19,14 @@ from weightship.errors import CheckFailed, InputError
 from weightship.inference import clients
 from weightship.model_tasks.image_text_to_text import PictureQuestion
 from weightship.recipe.targets import Gguf
-from weightship.targets.gguf import chat, converter, ollama, ollama_pictures, vision_families
+from weightship.targets.gguf import (
+    chat,
+    converter,
+    installation,
+    ollama,
+    ollama_pictures,
+    vision_families,
+)
 from weightship.targets.gguf.target import GgufTarget
 from weightship.targets.registry import serving_notes
 
@@ -123,7 +129,9 @@ def test_family(family, tmp_path, out, monkeypatch):
         (vision_kit.gemma3, {"do_normalize": False, "rescale_factor": 1 / 100}),
     ],
 )
-def test_settings_that_the_converter_alone_gets_wrong(build, settings, tmp_path, out):
+def test_settings_that_the_converter_alone_gets_wrong(build, settings, tmp_path, out, monkeypatch):
+    if build is vision_kit.idefics3:  # The pinned build always makes a tile, which is refused.
+        monkeypatch.setenv(installation.OWN_LLAMA_CPP, str(kit.older_llama_cpp()))
     base = vision_kit.save_model(tmp_path / "base", build, **settings)
     checks = assert_proven(kit.release(base, out))
     assert "as many tokens as the processor" in checks["gguf pictures of other sizes"].detail
@@ -175,12 +183,8 @@ class TestFaults:
         with pytest.raises(CheckFailed, match=error):
             kit.release(gemma, out)
 
-    def test_a_tile_that_the_processor_does_not_make(self, tmp_path, out, monkeypatch):
+    def test_a_tile_that_the_processor_does_not_make(self, tmp_path, out):
         base = vision_kit.save_model(tmp_path / "b", vision_kit.idefics3, size={"longest_edge": 64})
-        edge = {"size": {"longest_edge": 64}}
-        convert_projector_with(
-            monkeypatch, lambda folder, job: (folder, replace(job, settings=job.settings | edge))
-        )
         with pytest.raises(CheckFailed, match="8 tokens, and the image processor gives it 4"):
             kit.release(base, out)
 

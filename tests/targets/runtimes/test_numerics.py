@@ -14,7 +14,7 @@ import transformers
 import weightship
 from tests.targets.gguf import kit
 from weightship.recipe.targets import FileType
-from weightship.targets.gguf import chat, file_checks, ollama
+from weightship.targets.gguf import chat, installation, ollama
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
@@ -169,22 +169,37 @@ def test_a_weight_that_an_f16_file_cannot_hold_is_named(tmp_path):
 
 
 @pytest.mark.usefixtures("quick_gguf")
-@pytest.mark.parametrize("is_too_large_for_blas", [False, True])
-def test_an_f16_file_whose_activations_overflow_is_refused_and_a_bf16_file_is_not(
-    is_too_large_for_blas, tmp_path, monkeypatch
-):
-    if is_too_large_for_blas:
-        monkeypatch.setattr(file_checks, "_BLAS_ELEMENTS", 0)
+def test_an_f16_file_whose_activations_overflow_is_refused_and_a_bf16_file_is_not(tmp_path):
     model = save_scaled(tmp_path / "model", LOUD_MLP)
-    with pytest.raises(weightship.CheckFailed, match=r"F16 file gives NaN .* in ffn_\w+-1\."):
+    with pytest.raises(
+        weightship.CheckFailed, match=r"F16 file gives NaN .* with blk\.1\.ffn_down"
+    ):
         kit.release(model, tmp_path / "out", ["F16"])
     release = kit.release(model, tmp_path / "out", ["BF16"])
     assert kit.checks(release)["gguf BF16 finite"].status == "passed"
 
 
 @pytest.mark.usefixtures("quick_gguf")
+def test_a_build_that_rounds_the_input_of_f16_matrices_blames_only_the_f16_file(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv(installation.OWN_LLAMA_CPP, str(kit.older_llama_cpp()))
+    model = save_scaled(tmp_path / "model", LOUD_MLP)
+    with pytest.raises(
+        weightship.CheckFailed, match=r"F16 file gives NaN .* with blk\.1\.ffn_down"
+    ):
+        kit.release(model, tmp_path / "out", ["F16"])
+    with pytest.raises(weightship.CheckFailed, match=r"cannot be proven.* with blk\.1\.ffn_down"):
+        kit.release(model, tmp_path / "out", ["BF16"])
+    release = kit.release(kit.save_model(tmp_path / "quiet"), tmp_path / "out", ["Q8_0"])
+    assert kit.checks(release)["gguf Q8_0 tied to F16"].status == "passed"
+
+
+@pytest.mark.usefixtures("quick_gguf")
 def test_values_that_overflow_the_cache_of_llama_cpp_are_refused(tmp_path):
     attention = "model.layers.1.self_attn"
     factors = {f"{attention}.v_proj.weight": 1e5, f"{attention}.o_proj.weight": 1e-2}
-    with pytest.raises(weightship.CheckFailed, match=r"BF16 file gives NaN .* in \w+-1\."):
+    with pytest.raises(
+        weightship.CheckFailed, match=r"BF16 file gives NaN .* after blk\.1\.attn_[qkv]"
+    ):
         kit.release(save_scaled(tmp_path / "model", factors), tmp_path / "out", ["BF16"])

@@ -15,15 +15,18 @@ Before writing:
 Writing:
 
 - `converter.py` runs llama.cpp's converter, with the entries of `metadata.py`.
+  `streaming.py` makes it write a tile at a time.
 - `unigram.py` writes XLM-R's kind of tokenizer in the converter's place.
-- `quantising.py` makes the quantised files, and compares a file with the F16 file.
+- `quantising.py` makes the quantised files, by `slabs.py` and `ggml.py`.
 - `jinja_template.py` makes llama-server give a chat template the variables that transformers does.
 - `context.py` caps the context where llama.cpp would lose an attention window.
 - `modelfile.py` writes the Modelfile, with the chat template that `go_template.py` rewrites.
 
 Checking:
 
+- `ties.py` compares each further file with the F16 file.
 - `file_checks.py` checks each file's logits, window, stops and range, through `libllama.py`.
+  `observer.py` looks for overflows while that runs.
 - `prompts.py` and `ollama.py` check the prompts that llama-server and Ollama build.
   `servers.py` starts both, and `stand_in.py` gives Ollama tiny weights.
 

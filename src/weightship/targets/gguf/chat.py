@@ -1,9 +1,7 @@
 """The `Kind` for a model that generates text: its metadata, its Modelfile and its checks."""
 
-import logging
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +34,6 @@ DEFAULT_MAX_KL = {
     "Q2_K": 3.0,
 }
 _TOKENS_PAST_A_WINDOW = 64
-
-_log = logging.getLogger(__name__)
 
 
 def describe(model: Model, settings: Gguf) -> tuple[Change, ...]:
@@ -122,7 +118,8 @@ def _check_prompts(files: GgufFiles, model: Model, tokenizer: Any) -> list[Check
     from weightship.targets.gguf.ollama import check_modelfile
     from weightship.targets.gguf.prompts import check_prompts
 
-    path = files.paths["F16"]  # One file will do: the others are shown to have the same metadata.
+    # All are shown to have the same metadata, and llama-server reads the whole file as it starts.
+    path = min(files.paths.values(), key=lambda each: each.stat().st_size)
     entries, options = read_header(LocalFile(path)).metadata, server_options(model, tokenizer)
     return [
         *check_prompts(files.llama_cpp, path, entries, options, model, tokenizer),
@@ -136,14 +133,13 @@ def _check_answers(
     """Runs the saved model and then the files on the probe, and checks the files' answers."""
     import numpy as np
 
-    from weightship.inference.chat import probe_ids, stop_ids
+    from weightship.inference.chat import stop_ids
     from weightship.targets.gguf.context import context_cap, short_window_logits, window_of
-    from weightship.targets.gguf.file_checks import CheckJob, OverflowsWithoutBlas, check_files
+    from weightship.targets.gguf.file_checks import CheckJob, check_files
 
-    ids, text_length = probe_ids(model, tokenizer)
+    ids, text_length = reference.probe_ids()
     window, cap = window_of(model), context_cap(model)
     ids = ids[:cap]
-    _log.info("Running %s in float32", reference.label)
     with tempfile.TemporaryDirectory(dir=files.folder) as scratch:
         logits, shortened = Path(scratch, "logits.npy"), None
         np.save(logits, reference.logits_at(ids))
@@ -163,11 +159,7 @@ def _check_answers(
             window=window,
             short_window_logits=shortened,
         )
-        try:
-            return run_isolated(check_files, job)
-        except OverflowsWithoutBlas:
-            # The F16 file may serve only to check other files, which do not overflow.
-            return run_isolated(check_files, replace(job, needs_blas=True))
+        return run_isolated(check_files, job)
 
 
 def _criterion(file_type: str, settings: Gguf) -> Match | Quality:

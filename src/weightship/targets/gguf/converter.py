@@ -9,21 +9,17 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import IO, Any
+from typing import Any
 
 from weightship.errors import Error, InputError, first_line
-from weightship.storage.files import LocalFile
 from weightship.targets.gguf.metadata import ALL_STOPS, STOP_KEYS, Value
+from weightship.targets.gguf.streaming import write_streamed
 from weightship.targets.gguf.unigram import has_unigram_tokenizer, write_vocabulary
-from weightship.tensors.dtypes import BY_CODE
-from weightship.tensors.lazy import Stored, tile_bounds
-from weightship.tensors.views import cast
 
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MERGES = "tokenizer.ggml.merges"
 # The published GPT-2 stores its causal masks, which are no weights. The converter fails on them.
 _GPT2_MASKS = (".attn.bias", ".attn.masked_bias")
@@ -89,8 +85,8 @@ def convert(job: ConversionJob) -> None:
     """Runs llama.cpp's converter on the folder `job.model`, to write the GGUF files `job.outputs`.
 
     This changes the environment and `sys.path` for good, so call it in a worker process. Raises
-    InputError if the converter fails. An error of the operating system, such as a full disk, is
-    raised as it is.
+    InputError if the converter fails, and CheckFailed if float16 cannot hold a weight. An error of
+    the operating system, such as a full disk, is raised as it is.
     """
     # For some tokenizers the converter trusts remote code unasked. It is left none to find.
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(job.scratch / "hub"))
@@ -155,7 +151,7 @@ def _convert_file(folder: Path, file_type: str, path: Path, job: ConversionJob) 
     """Converts the model in `folder` to one GGUF file at `path`, with llama.cpp's converter.
 
     `file_type` is F16 or BF16. The converter is patched to follow the job's settings and metadata,
-    to recognise more tokenizers, and to stream the tensors that it does not change.
+    to recognise more tokenizers, and to stream the tensors that it only rearranges.
     """
     import gguf
     import torch
@@ -184,8 +180,9 @@ def _convert_file(folder: Path, file_type: str, path: Path, job: ConversionJob) 
 
         model.get_vocab_base_pre = lambda t: pre_tokenizer_name(t, folder, by_fingerprint)
         model.prepare_metadata = prepare_with_our_metadata
-        _stream_unchanged_tensors(model)
-        model.write()
+        for name in [name for name in model.model_tensors if name.endswith(_GPT2_MASKS)]:
+            del model.model_tensors[name]
+        write_streamed(model, f"Converting to {file_type}")
     draft.rename(path)
 
 
@@ -214,8 +211,7 @@ def _convert_projector(folder: Path, job: ProjectorJob) -> None:
         draft = job.path.with_name("draft.gguf")
         model = Projector(folder, gguf.LlamaFileType.MOSTLY_F16, draft, model_name=job.name)
         model.preprocessor_config = job.settings
-        _stream_unchanged_tensors(model)
-        model.write()
+        write_streamed(model, "Converting the projector")
     draft.rename(job.path)
 
 
@@ -246,79 +242,6 @@ def _override_metadata(writer: Any, metadata: Mapping[str, Value]) -> None:
     if written["tokenizer.ggml.model"].value == "gpt2" and _MERGES not in written:
         # A tokenizer of bytes has no merges, and llama.cpp demands one. This one never applies.
         writer.add_array(_MERGES, ["<no> <merges>"])
-
-
-def _stream_unchanged_tensors(model: Any) -> None:
-    """Patches llama.cpp's converter object, `model`, to stream tensors from disk where it can.
-
-    Those are the tensors that it only renames, casts or cuts to their first rows. Unpatched, it
-    holds each tensor whole in float32: 2 GB for the embedding of an 8B Llama. The bytes written do
-    not change. The patch also drops GPT-2's stored causal masks, on which the converter fails.
-    """
-    modify, add = model.modify_tensors, model.gguf_writer.add_tensor
-    unchanged = {}
-
-    def modify_tensors(*arguments: Any) -> Iterator[tuple[str, Any]]:
-        """Yields the converter's output tensors, and notes which can be read straight from disk.
-
-        Nothing is yielded for GPT-2's stored causal masks.
-        """
-        if arguments[1].endswith(_GPT2_MASKS):
-            return
-        for name, tensor in modify(*arguments):
-            unchanged[name] = _find_stored_tensor(tensor, tuple(tensor.shape))
-            yield name, tensor
-
-    def add_tensor(name: str, tensor: Any, *arguments: Any, **options: Any) -> None:
-        """Adds a tensor to the GGUF writer, to be streamed from disk where that is possible."""
-        stored = unchanged.pop(name, None)
-        dtype = _DTYPES.get(getattr(options.get("raw_dtype"), "name", ""))
-        if stored and dtype:
-            tensor = _StreamedArray(stored, dtype, tensor.shape, tensor.dtype, tensor.nbytes)
-        add(name, tensor, *arguments, **options)
-
-    model.modify_tensors, model.gguf_writer.add_tensor = modify_tensors, add_tensor
-
-
-def _find_stored_tensor(lazy: Any, shape: tuple[int, ...]) -> Stored | None:
-    """Returns the safetensors tensor on disk behind `lazy`, a lazy tensor of llama.cpp's converter.
-
-    The result has the given `shape`. Returns None if the stored tensor is not float32, float16 or
-    bfloat16, or if the converter has done more to it than cast it to float32 or keep only its first
-    rows.
-    """
-    import gguf
-    import torch
-
-    match getattr(lazy, "_args", None):
-        case (gguf.utility.LocalTensor() as local,) if local.dtype in _DTYPES:
-            extent = local.data_range
-            return Stored(shape, BY_CODE[local.dtype], LocalFile(extent.filename), extent.offset)
-        case (inner, torch.float32) | (inner, slice(start=None, step=None)):
-            return _find_stored_tensor(inner, shape)
-    return None
-
-
-@dataclass(frozen=True)
-class _StreamedArray:
-    """Stands in for an array in the GGUF writer, and reads its values only as they are written.
-
-    Attributes:
-        stored: The tensor in the saved model.
-        written_as: The dtype that it has in the GGUF file.
-    """
-
-    stored: Stored
-    written_as: str
-    shape: tuple[int, ...]
-    dtype: Any
-    nbytes: int
-
-    def tofile(self, file: IO[bytes]) -> None:
-        """Streams the saved tensor into `file` in small pieces, cast to the dtype `written_as`."""
-        read = cast(self.stored, self.written_as).array_reader()
-        for start, stop in tile_bounds(self.stored.shape):
-            file.write(read(start, stop).data)
 
 
 def _splitting_rules(step: dict[str, Any]) -> tuple[str, ...]:

@@ -2,14 +2,12 @@
 
 The F16 file must answer like the saved model. Each other file may lose only so much.
 
-llama.cpp computes in float32. But by default it rounds the keys and values to float16, and also the
-input of each F16 matrix. The comparison of logits avoids both, so a separate pass with the defaults
-looks for overflows.
+llama.cpp computes in float32. But by default it rounds the keys and values to float16, and Ollama
+and GPUs also round the input of each F16 matrix. The proof of the F16 file avoids both where it
+can. Each released file is run as it is served, and must not overflow.
 """
 
-import logging
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,22 +15,16 @@ from pathlib import Path
 import numpy as np
 
 from weightship.checkpoints.formats.gguf_file import read_header
-from weightship.checks.float16 import LARGEST, overflow_error
 from weightship.checks.logits import Match, Quality, check_logits
 from weightship.errors import CheckFailed, listed
 from weightship.release.manifest import Check, passed
 from weightship.storage.files import LocalFile
 from weightship.targets.gguf.context import SHORT_WINDOW, shared_length
-from weightship.targets.gguf.installation import LlamaCpp
+from weightship.targets.gguf.installation import OWN_LLAMA_CPP, LlamaCpp
 from weightship.targets.gguf.libllama import LoadedModel, load_model
-from weightship.targets.gguf.quantising import slab_starts
-from weightship.tensors.byte_scans import find_non_finite
+from weightship.targets.gguf.observer import Overflow
 
-# conda-forge's llama.cpp has no vector instructions, so BLAS is many times quicker. But that holds
-# a whole matrix in float32, so it is used only if no tensor has more elements than this.
-_BLAS_ELEMENTS = 320_000_000
-
-# Few, because llama.cpp is slow without BLAS, and activations are largest at the first tokens.
+# The fewest that a released file is run on. Activations are largest at the first tokens.
 _OVERFLOW_TOKENS = 32
 _OVERFLOW_HINT = (
     "llama.cpp holds keys, values and the input of an F16 matrix in float16. If this is the F16 "
@@ -47,8 +39,6 @@ _WINDOW_HINT = (
     "Limit the model to the length at which both agree, with "
     "`config: {{max_position_embeddings: {}}}`, or remove gguf."
 )
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,7 +58,6 @@ class CheckJob:
         window: The model's attention window, or None if it has none.
         short_window_logits: The saved model's logits for the first of `ids` with `SHORT_WINDOW`,
             in an .npy file. None if it has no window, or if `ids` or the context's cap settle it.
-        needs_blas: Whether to use BLAS however large the matrices are.
     """
 
     llama_cpp: LlamaCpp
@@ -82,57 +71,64 @@ class CheckJob:
     threads: int
     window: int | None
     short_window_logits: Path | None
-    needs_blas: bool = False
-
-
-class OverflowsWithoutBlas(CheckFailed):
-    """The F16 file gave NaN, perhaps only because ggml's own products round their inputs."""
 
 
 def check_files(job: CheckJob) -> list[Check]:
     """Checks the job's GGUF files in libllama: their logits, window, stop tokens and overflows.
 
     The F16 file must answer like the saved model, and each other file must stay within its KL
-    limit. Call this in a worker process. Raises CheckFailed at the first failure. Its subclass
-    OverflowsWithoutBlas means that the F16 file overflowed in ggml's own matrix products: try again
-    in a new process with `job.needs_blas` set.
+    limit. Call this in a worker process. Raises CheckFailed at the first failure.
     """
+    try:
+        checks = _prove_f16(job)
+    except Overflow as overflow:
+        if "F16" in job.released:
+            raise _overflow_error("F16", overflow) from None
+        raise CheckFailed(
+            "The GGUF files cannot be proven. Their proof runs the F16 file, and this llama.cpp "
+            f"rounds the input of {overflow.product} to float16, which cannot hold it.\n"
+            f"Unset any {OWN_LLAMA_CPP}, since the build of `weightship setup gguf` rounds in "
+            "fewer places. Otherwise remove gguf."
+        ) from None
+    for file_type in job.released:
+        try:
+            checks += _check_as_served(job, file_type)
+        except Overflow as overflow:
+            raise _overflow_error(file_type, overflow) from None
+    return checks
+
+
+def _prove_f16(job: CheckJob) -> list[Check]:
+    """Checks the F16 file's logits, stop tokens and attention window, with a float32 cache."""
     with _load(job, "F16") as model:
         window = _compare_windows(job.window, model)
-        checks = [
-            _check_file_logits(job, "F16", model, job.ids),
-            _check_stops(job, model.stop_ids()),
-        ]
+        checks = [_check_logits(job, "F16", model, job.ids), _check_stops(job, model.stop_ids())]
     if window:
         checks.append(passed(_WINDOW_CHECK, window + _probe_short_window(job)))
-    for file_type in job.files:
-        if file_type != "F16":
-            with _load(job, file_type) as model:
-                checks.append(_check_file_logits(job, file_type, model, job.ids[: job.text_length]))
-    # These come last, because they run without BLAS, which the process then cannot load again.
-    return checks + [
-        _check_no_overflow(job.llama_cpp, job.files[file_type], file_type, job.ids, job.threads)
-        for file_type in job.released
-    ]
+    return checks
 
 
-def require_finite_weights(f16: Path) -> None:
-    """Raises CheckFailed if a weight became infinite in the conversion to the F16 file."""
-    header = read_header(LocalFile(f16))
+def _check_as_served(job: CheckJob, file_type: str) -> list[Check]:
+    """Runs a released file with llama.cpp's defaults, and checks its quality unless it is F16.
 
-    def is_too_large(name: str) -> bool:
-        """Tells whether the F16 file's tensor `name` holds an infinity or NaN."""
-        starts = slab_starts(header.tensors[name])
-        parts = (header.read_rows(name, first, starts.step) for first in starts)
-        return any(find_non_finite(memoryview(part), "float16") for part in parts)
+    Raises Overflow at the first matrix product that float16 cannot hold.
+    """
+    ids = job.ids[: max(_OVERFLOW_TOKENS, 0 if file_type == "F16" else job.text_length)]
+    with _load(job, file_type, as_served=True) as model:
+        if file_type == "F16":
+            checks = []
+            list(model.feed(ids, skip=len(ids) - 1))
+        else:
+            checks = [_check_logits(job, file_type, model, ids, job.text_length)]
+    detail = f"with llama.cpp's default arithmetic and cache, over {len(ids)} tokens"
+    return [*checks, passed(f"gguf {file_type} finite", detail)]
 
-    names = (name for name, tensor in header.tensors.items() if tensor.type == "F16")
-    if too_large := list(filter(is_too_large, names)):
-        raise CheckFailed(
-            f"These tensors have weights above {LARGEST:,}, which float16 cannot hold:"
-            f"{listed(too_large)}\nEvery GGUF file is made from the F16 file or proven against "
-            "it. Remove gguf, and serve the model in bfloat16."
-        )
+
+def _overflow_error(file_type: str, overflow: Overflow) -> CheckFailed:
+    """Returns the error for a released file that overflows."""
+    from weightship.checks.float16 import overflow_error  # This takes seconds, for torch.
+
+    return overflow_error(f"In llama.cpp, the {file_type} file", overflow.product, _OVERFLOW_HINT)
 
 
 def _check_stops(job: CheckJob, found: set[int]) -> Check:
@@ -188,64 +184,29 @@ def _probe_short_window(job: CheckJob) -> str:
     return f"; with it cut to {SHORT_WINDOW} in both, {check.detail}"
 
 
-def _uses_blas(job: CheckJob) -> bool:
-    """Tells whether the job's files are run with BLAS."""
-    tensors = read_header(LocalFile(job.files["F16"])).tensors.values()
-    return job.needs_blas or max(math.prod(each.shape) for each in tensors) <= _BLAS_ELEMENTS
-
-
 def _load(
-    job: CheckJob, file_type: str, overrides: Mapping[str, int] = {}
+    job: CheckJob, file_type: str, overrides: Mapping[str, int] = {}, *, as_served: bool = False
 ) -> AbstractContextManager[LoadedModel]:
-    """Loads the job's GGUF file of `file_type` for a `with` block, to compare its logits."""
+    """Loads the job's GGUF file of `file_type` for a `with` block."""
     return load_model(
         job.llama_cpp,
         job.files[file_type],
         length=len(job.ids),
         threads=job.threads,
-        with_blas=_uses_blas(job),
+        as_served=as_served,
+        is_observed=True,
         overrides=overrides,
     )
 
 
-def _check_file_logits(
-    job: CheckJob, file_type: str, model: LoadedModel, ids: Sequence[int]
+def _check_logits(
+    job: CheckJob, file_type: str, model: LoadedModel, ids: Sequence[int], count: int | None = None
 ) -> Check:
     """Runs `model`, the file of `file_type`, on `ids`, and compares logits with the saved model's.
 
-    Raises CheckFailed if the logits are outside the job's bound for that type.
+    With `count`, only so many of the first are compared. Raises CheckFailed if the logits are
+    outside the job's bound for that type.
     """
-    _log.info("Running the %s file in llama.cpp", file_type)
-    rows = model.feed(ids)
-    found = _require_finite_rows(rows) if file_type == "F16" and not _uses_blas(job) else rows
-    return check_logits(job.criteria[file_type], np.load(job.logits, mmap_mode="r"), found)
-
-
-def _require_finite_rows(rows: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """Yields each row of logits, but raises OverflowsWithoutBlas if its maximum is not finite.
-
-    That error tells the caller to run the GGUF file again, with BLAS for its matrix products.
-    """
-    for row in rows:
-        if not np.isfinite(row.max()):
-            raise OverflowsWithoutBlas
-        yield row
-
-
-def _check_no_overflow(
-    llama_cpp: LlamaCpp, path: Path, file_type: str, ids: Sequence[int], threads: int
-) -> Check:
-    """Checks that a GGUF file gives no NaN or infinity with llama.cpp's default float16 cache.
-
-    It runs the first 32 of `ids` as a server would, and raises CheckFailed with the name of the
-    first matrix product that overflows.
-    """
-    ids = ids[:_OVERFLOW_TOKENS]
-    with load_model(llama_cpp, path, length=len(ids), threads=threads, as_served=True) as model:
-        list(model.feed(ids, skip=len(ids) - 1))
-    if model.overflows:
-        raise overflow_error(
-            f"In llama.cpp, the {file_type} file", model.overflows[0], _OVERFLOW_HINT
-        )
-    detail = f"with llama.cpp's default arithmetic and cache, over {len(ids)} tokens"
-    return passed(f"gguf {file_type} finite", detail)
+    found = model.feed(ids, doing=f"Running the {file_type} file in llama.cpp")
+    expected = np.load(job.logits, mmap_mode="r")[:count]
+    return check_logits(job.criteria[file_type], expected, found)

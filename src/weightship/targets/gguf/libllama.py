@@ -5,6 +5,8 @@ The library aborts on a file that it dislikes, so use this module in a worker pr
 
 import contextlib
 import ctypes
+import logging
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from ctypes import c_bool, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_p
@@ -15,24 +17,26 @@ import numpy as np
 
 from weightship.errors import CheckFailed, Error
 from weightship.inference.decoding import Replies, TopK
+from weightship.progress import Progress
 from weightship.release.answers import TOP_TOKENS
 from weightship.targets.gguf.installation import OWN_LLAMA_CPP, LlamaCpp
+from weightship.targets.gguf.observer import Observer
 
-_BATCH = 128
+# A whole probe. Each batch reads all the weights, from the disk if they are larger than memory.
+_BATCH = 320
 _FLOAT32, _NO_FLASH_ATTENTION, _LOG_ERROR = 0, 0, 4
 _FIELD_TYPES = {
-    r".*\*.*|.*callback": c_void_p,
+    r".*\*.*|.*callback|ggml_backend_dev_t": c_void_p,
     r"enum \w+|u?int32_t|int": c_int32,
     "bool": c_bool,
     "float": c_float,
     "size_t": c_size_t,
 }
 Logger = ctypes.CFUNCTYPE(None, c_int32, c_char_p, c_void_p)
-_Observer = ctypes.CFUNCTYPE(c_bool, c_void_p, c_bool, c_void_p)
-# The operations that take float16. Each gives a contiguous tensor of float32.
-_PRODUCTS = (b"MUL_MAT", b"MUL_MAT_ID", b"FLASH_ATTN_EXT")
 
 _REPLY_TOKENS = 20
+
+_log = logging.getLogger(__name__)
 
 
 class _Override(ctypes.Structure):
@@ -49,12 +53,10 @@ class LoadedModel:
         vocab_size: The number of tokens in its vocabulary.
         context_length: The most tokens that servers give it.
         window: The length of the sliding window or of the chunks that llama.cpp uses, or None.
-        overflows: The names of the matrix products that were not finite, if it was loaded
-            `as_served`.
     """
 
-    def __init__(self, library: Any, model: int, context: int, overflows: list[str]) -> None:
-        self._library, self._context, self.overflows = library, context, overflows
+    def __init__(self, library: Any, model: int, context: int, observer: Observer) -> None:
+        self._library, self._context, self._observer = library, context, observer
         self.handle = model
         self._vocabulary = library.llama_model_get_vocab(model)
         self.vocab_size: int = library.llama_vocab_n_tokens(self._vocabulary)
@@ -70,18 +72,24 @@ class LoadedModel:
         """Empties the key-value cache, so that the next tokens start a new sequence."""
         self._library.llama_memory_clear(self._library.llama_get_memory(self._context), True)
 
-    def feed(self, ids: Sequence[int], *, skip: int = 0) -> Iterator[np.ndarray]:
+    def feed(self, ids: Sequence[int], *, skip: int = 0, doing: str = "") -> Iterator[np.ndarray]:
         """Runs the model on `ids`, after the tokens fed so far, and yields the logits of each.
 
         No rows are yielded for the first `skip` ids. Nothing is computed until the result is
-        iterated. Raises CheckFailed if llama.cpp fails.
+        iterated. Raises CheckFailed if llama.cpp fails. An observed model also raises Overflow, and
+        logs its progress through the weights as `doing`.
         """
+        size = self._library.llama_model_size(self.handle) * -(-len(ids) // _BATCH)
+        self._observer.progress = Progress(doing, size) if doing else None
         for start in range(0, len(ids), _BATCH):
             part = np.array(ids[start : start + _BATCH], np.int32)
             wanted = np.arange(start, start + len(part)) >= skip
             batch = self._library.llama_batch_get_one(part.ctypes.data, len(part))
             batch.logits = wanted.ctypes.data
-            if self._library.llama_decode(self._context, batch):
+            status = self._library.llama_decode(self._context, batch)
+            if self._observer.overflow:
+                raise self._observer.overflow
+            if status:
                 raise CheckFailed(
                     f"llama.cpp cannot run the file, which has {self.vocab_size} tokens."
                 )
@@ -97,8 +105,8 @@ def load_model(
     *,
     length: int,
     threads: int,
-    with_blas: bool = False,
     as_served: bool = False,
+    is_observed: bool = False,
     overrides: Mapping[str, int] = {},
 ) -> Iterator[LoadedModel]:
     """Loads a GGUF file in libllama for the `with` block, or raises CheckFailed.
@@ -108,28 +116,13 @@ def load_model(
         path: The file.
         length: The most tokens that a sequence will have.
         threads: How many threads compute.
-        with_blas: Whether matrix products may use BLAS. Once a process has loaded a file without
-            BLAS, it cannot have BLAS again.
         as_served: Whether the cache and the attention are llama.cpp's defaults instead of float32.
-            A pass then ends at the first product that is not finite.
+        is_observed: Whether an `Observer` looks for overflows and counts the progress. That slows
+            down the generation of single tokens.
         overrides: Values that replace those of the file's metadata.
     """
-    library, errors = _load_library(llama_cpp, with_blas), []
-    overflows: list[str] = []
-
-    @_Observer
-    def observe(tensor: int, is_asking: bool, _: object) -> bool:
-        """Records matrix products that are not finite, as llama.cpp's callback for each tensor.
-
-        With `is_asking`, returns whether `tensor` is a non-empty product, which llama.cpp then
-        passes again once it is computed. That second call returns False to stop after an overflow.
-        """
-        if is_asking:
-            return library.ggml_op_desc(tensor) in _PRODUCTS and library.ggml_nelements(tensor) > 0
-        shape = (library.ggml_nelements(tensor),)
-        if not np.isfinite(np.ctypeslib.as_array(library.ggml_get_data(tensor), shape)).all():
-            overflows.append(library.ggml_get_name(tensor).decode(errors="replace"))
-        return not overflows
+    library, errors = _load_library(llama_cpp), []
+    observer = Observer(library, as_served=as_served)
 
     @Logger
     def log(level: int, text: bytes, _: object) -> None:
@@ -157,14 +150,14 @@ def load_model(
         options = library.llama_context_default_params()
         options.n_ctx, options.n_batch, options.n_ubatch = length, _BATCH, _BATCH
         options.n_threads = options.n_threads_batch = threads
-        if as_served:
-            options.cb_eval = ctypes.cast(observe, c_void_p)
-        else:
+        if is_observed:
+            options.cb_eval = ctypes.cast(observer.callback, c_void_p)
+        if not as_served:
             options.type_k = options.type_v = _FLOAT32
             options.flash_attn_type = _NO_FLASH_ATTENTION
         context = require_loaded(library.llama_init_from_model(model, options))
         stack.callback(library.llama_free, context)
-        yield LoadedModel(library, model, context, overflows)
+        yield LoadedModel(library, model, context, observer)
 
 
 def record_replies(
@@ -184,20 +177,22 @@ def record_replies(
     top_k: dict[str, list[list[TopK]]] = {}
     length = max(map(len, prompts)) + _REPLY_TOKENS
     for file_type, path in files.items():
+        _log.info("Recording the %s file's answers", file_type)
         with load_model(llama_cpp, path, length=length, threads=threads) as model:
+            found = []
             if not top_k:
-                replies[0] = _greedy_reply(model, prompts[0], stops)
-            top_k[f"the {file_type} file"] = [
-                _top_k_along(model, prompt, reply)
-                for prompt, reply in zip(prompts, replies, strict=True)
-            ]
+                replies[0], along = _greedy_reply(model, prompts[0], stops)
+                found.append(along)
+            for prompt, reply in list(zip(prompts, replies, strict=True))[len(found) :]:
+                found.append(_top_k_along(model, prompt, reply))
+            top_k[f"the {file_type} file"] = found
     return Replies(replies, top_k)
 
 
-def _load_library(llama_cpp: LlamaCpp, with_blas: bool) -> Any:
+def _load_library(llama_cpp: LlamaCpp) -> Any:
     """Loads libllama with ctypes, declares the C signatures that weightship calls, and returns it.
 
-    It also starts ggml's backends, keeping only the CPU's and, if `with_blas`, BLAS.
+    It also starts ggml's backends, keeping only the CPU's: a GPU rounds in its own way.
     """
     model, context, batch = (
         parse_struct(llama_cpp.header, f"llama_{name}")
@@ -208,9 +203,9 @@ def _load_library(llama_cpp: LlamaCpp, with_blas: bool) -> Any:
         "ggml_backend_reg_get": (c_void_p, c_size_t),
         "ggml_backend_reg_name": (c_char_p, c_void_p),
         "ggml_backend_unload": (None, c_void_p),
-        "ggml_get_data": (ctypes.POINTER(c_float), c_void_p),
         "ggml_get_name": (c_char_p, c_void_p),
-        "ggml_nelements": (c_int64, c_void_p),
+        "ggml_nbytes": (c_size_t, c_void_p),
+        "ggml_get_data": (c_void_p, c_void_p),
         "ggml_op_desc": (c_char_p, c_void_p),
         "llama_model_default_params": (model,),
         "llama_model_load_from_file": (c_void_p, c_char_p, model),
@@ -218,6 +213,7 @@ def _load_library(llama_cpp: LlamaCpp, with_blas: bool) -> Any:
         "llama_model_get_vocab": (c_void_p, c_void_p),
         "llama_model_n_ctx_train": (c_int32, c_void_p),
         "llama_model_n_swa": (c_int32, c_void_p),
+        "llama_model_size": (c_int64, c_void_p),
         "llama_vocab_n_tokens": (c_int32, c_void_p),
         "llama_vocab_is_eog": (c_bool, c_void_p, c_int32),
         "llama_context_default_params": (context,),
@@ -229,13 +225,14 @@ def _load_library(llama_cpp: LlamaCpp, with_blas: bool) -> Any:
         "llama_decode": (c_int32, c_void_p, batch),
         "llama_get_logits_ith": (ctypes.POINTER(c_float), c_void_p, c_int32),
     }
+    # Threads that spin at OpenMP's barriers would take the cores from other exports.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     library = ctypes.CDLL(str(llama_cpp.library("llama")))
     declare(library, signatures)
     if not library.ggml_backend_reg_count():
         library.ggml_backend_load_all_from_path(bytes(llama_cpp.programs))
-    kept = (b"CPU", b"BLAS") if with_blas else (b"CPU",)  # A GPU rounds in its own way.
     for backend in [*map(library.ggml_backend_reg_get, range(library.ggml_backend_reg_count()))]:
-        if library.ggml_backend_reg_name(backend) not in kept:
+        if library.ggml_backend_reg_name(backend) != b"CPU":
             library.ggml_backend_unload(backend)
     library.llama_backend_init()
     return library
@@ -269,14 +266,21 @@ def parse_struct(header: Path, name: str) -> type[ctypes.Structure]:
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
-def _greedy_reply(model: LoadedModel, prompt: list[int], stops: Collection[int]) -> list[int]:
-    """Returns the token ids of the greedy reply to `prompt`: at most 20, without the stop token."""
+def _greedy_reply(
+    model: LoadedModel, prompt: list[int], stops: Collection[int]
+) -> tuple[list[int], list[TopK]]:
+    """Returns the ids of the greedy reply to `prompt`, and the likeliest tokens along the way.
+
+    The reply has at most 20 tokens, without the stop token.
+    """
     reply: list[int] = []
     (logits,) = model.feed(prompt, skip=len(prompt) - 1)
+    along = [TopK.of(logits, TOP_TOKENS)]
     while len(reply) < _REPLY_TOKENS and (best := int(logits.argmax())) not in stops:
         reply.append(best)
         (logits,) = model.feed([best])
-    return reply
+        along.append(TopK.of(logits, TOP_TOKENS))
+    return reply, along
 
 
 def _top_k_along(model: LoadedModel, prompt: list[int], reply: list[int]) -> list[TopK]:

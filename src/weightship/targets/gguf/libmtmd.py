@@ -50,6 +50,7 @@ def tokenize_with_picture(
             raise CheckFailed(f"llama.cpp cannot load {projector.name}.")
         encoded = ctypes.create_string_buffer(prompt.encode())
         text = text_type(text=ctypes.addressof(encoded), add_special=True, parse_special=True)
+        text.text_len = len(encoded.value)  # Older builds lack this field, and do not see it.
         try:
             return [list(_tokenize(library, context, text, *size)) for size in sizes]
         finally:

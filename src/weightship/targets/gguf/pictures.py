@@ -54,8 +54,7 @@ _USUAL_SIZES = ((200, 150), (1280, 720), (1800, 2400))
 ROOM_FOR_TEXT = 2048
 # These keep the arithmetic in float32, as for the text model's logits.
 _EXACT_OPTIONS = "--flash-attn off --cache-type-k f32 --cache-type-v f32".split()
-# A tower uses BLAS only when told to, and is many times slower without.
-_ENVIRONMENT = {"MTMD_BACKEND_DEVICE": "BLAS", "LLAMA_MEDIA_MARKER": MARKER}
+_ENVIRONMENT = {"LLAMA_MEDIA_MARKER": MARKER}
 ANSWER_SECONDS = 3 * 3600
 
 _log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from weightship.checkpoints.formats.gguf_file import Header, read_header
 from weightship.errors import CheckFailed, listed
 from weightship.release.manifest import Check, passed
 from weightship.storage.files import LocalFile
-from weightship.targets.gguf.quantising import slab_starts
+from weightship.targets.gguf.slabs import slabs_of
 from weightship.tensors.lazy import Tensor, tile_bounds
 from weightship.tensors.views import cast
 
@@ -65,10 +65,8 @@ def _checksum(parts: Iterable[np.ndarray]) -> int:
 
 def _written_values(header: Header, name: str) -> Iterator[np.ndarray]:
     """Yields the values of a tensor in the F16 file, a few rows at a time."""
-    tensor = header.tensors[name]
-    starts = slab_starts(tensor)
-    for first in starts:
-        yield np.frombuffer(header.read_rows(name, first, starts.step), _DTYPES[tensor.type])
+    for slab in slabs_of(header, name):
+        yield slab.read(header).reshape(-1).view(_DTYPES[header.tensors[name].type])
 
 
 def _saved_values(tensor: Tensor) -> Iterator[np.ndarray]:

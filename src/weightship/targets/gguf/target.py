@@ -24,13 +24,15 @@ from weightship.progress import format_size
 from weightship.recipe.targets import Gguf
 from weightship.release.manifest import Check, FileRecord
 from weightship.release.output import serving_name
+from weightship.release.verify import ReadBack, Scan
 from weightship.release.writing import write_file
+from weightship.storage.file_writer import WrittenFile
 from weightship.storage.files import File, LocalFile, MemoryFile
 from weightship.storage.text import digest_of
 from weightship.targets.gguf import chat, embedding, ranking
 from weightship.targets.gguf.installation import find_llama_cpp, find_ollama, require_llama_cpp
 from weightship.targets.gguf.kind import GgufFiles, Kind
-from weightship.targets.model_folder import sync_and_hash
+from weightship.targets.model_folder import sync_and_read_back
 from weightship.targets.target import (
     Command,
     Reference,
@@ -70,6 +72,7 @@ class GgufTarget(Target):
     settings: Gguf
     name: ClassVar[str] = "gguf"
     title: ClassVar[str] = "export-GGUF"
+    is_streamed: ClassVar[bool] = True
     libraries: ClassVar[tuple[str, ...]] = ("gguf",)
     tasks: ClassVar[tuple[str, ...]] = tuple(task for kind in _KINDS for task in kind.TASKS)
 
@@ -127,7 +130,6 @@ class GgufTarget(Target):
         gets a projector file. Returns the files' hashes.
         """
         from weightship.targets.gguf.converter import ConversionJob, ProjectorJob, convert
-        from weightship.targets.gguf.file_checks import require_finite_weights
         from weightship.targets.gguf.ollama_pictures import with_projector
         from weightship.targets.gguf.projector import describe_towers, family_of
         from weightship.targets.gguf.quantising import quantise
@@ -155,15 +157,10 @@ class GgufTarget(Target):
                 projector=projector,
             )
             run_isolated(convert, job)
-        require_finite_weights(paths["F16"])
         quantised = {t: path for t, path in paths.items() if t not in _CONVERTED}
-        records = run_isolated(quantise, llama_cpp, paths["F16"], quantised) if quantised else {}
-        files = {
-            paths[t].name: records.get(t) or sync_and_hash(paths[t]) for t in self.settings.types
-        }
-        if projector:
-            require_finite_weights(projector.path)
-            files[projector.path.name] = sync_and_hash(projector.path)
+        made = run_isolated(quantise, llama_cpp, paths["F16"], quantised) if quantised else {}
+        released = [paths[t] for t in self.settings.types] + ([projector.path] if projector else [])
+        files, read_backs = _record_files(folder, released, {paths[t]: made[t] for t in made})
         modelfile = kind.modelfile(model.planned, tokenizer, paths[self.settings.types[0]].name)
         if modelfile and family and projector:
             modelfile = with_projector(modelfile, family, projector.path.name)
@@ -178,6 +175,7 @@ class GgufTarget(Target):
             changes=(self._description(), *describe_towers(model.planned, model.task), *notes),
             serve_options={_SERVER: options} if options else {},
             scaffolding=() if "F16" in self.settings.types else (paths["F16"].name,),
+            read_backs=read_backs,
         )
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
@@ -185,7 +183,7 @@ class GgufTarget(Target):
 
         Each further file must be made from the F16 file. The model's kind then runs the files.
         """
-        from weightship.targets.gguf.quantising import check_ties
+        from weightship.targets.gguf.ties import check_ties
 
         assert reference is not None
         llama_cpp, paths = require_llama_cpp()[1], _find_files(folder, self._types)
@@ -287,6 +285,22 @@ def _find_files(folder: Path, types: tuple[str, ...]) -> dict[str, Path]:
 def _kind_of(task: AnyTask | None) -> Kind:
     """Returns the module for a model's task. A model of no known task is taken for a chat model."""
     return next((kind for kind in _KINDS if task and task.name in kind.TASKS), chat)
+
+
+def _record_files(
+    folder: Path, paths: Sequence[Path], made: Mapping[Path, WrittenFile]
+) -> tuple[dict[str, FileRecord], dict[str, ReadBack]]:
+    """Returns the records and the read-backs of files in `folder`, by name.
+
+    Those in `made` were hashed as they were written, and the others are read now.
+    """
+    unread = [path.name for path in paths if path not in made]
+    records, read_backs = sync_and_read_back(folder, unread) if unread else ({}, {})
+    for path, written in made.items():
+        records[path.name] = FileRecord(size=written.size, sha256=written.sha256)
+        if written.is_read_back:
+            read_backs[path.name] = ReadBack(LocalFile(path).version, Scan(written.sha256))
+    return {path.name: records[path.name] for path in paths}, read_backs
 
 
 def _write_modelfile(content: str, folder: Path) -> Mapping[str, FileRecord]:

@@ -15,7 +15,7 @@ from PIL import Image
 
 # llama.cpp's own limit for Qwen. Its memory grows with the square of a picture's tokens.
 _MOST_TOKENS = 4096
-_BORDERS = "fits a picture to its grid by black borders, where the processor stretches it"
+_BORDERS = "in some builds pads a picture with black to fit its grid, where the processor stretches"
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Family(ABC):
         config: The model's config object.
         images: The model's image processor.
         tokenizer: The model's tokenizer.
-        resizing: How llama.cpp 9222 resizes otherwise than the processor, after "llama.cpp".
+        resizing: How llama.cpp resizes otherwise than the processor, after "llama.cpp".
     """
 
     config: Any
@@ -98,7 +98,8 @@ class Idefics3(Family):
         """Adds the longest edge, which is 0 for a processor that makes no tiles.
 
         Given any other edge, llama.cpp shows a picture that fits one tile twice: as a tile, and as
-        the overview. The processor gives only the overview then.
+        the overview. The processor gives only the overview then. Newer builds than 9222 may add the
+        tile all the same, and the check of the picture's tokens then refuses the model.
         """
         return super().converter_settings() | {"size": {"longest_edge": self._tiled_edge}}
 
@@ -181,7 +182,8 @@ class Pixtral(Family):
 
 
 # By the model's `model_type`, and its tower's. The converter knows LLaVA only with Pixtral's tower.
-# It knows Gemma 4, but llama.cpp 9222 normalises after that projector, and transformers before it.
+# Gemma 4 is left out, since older builds such as 9222 load its projector and answer wrongly: they
+# normalise after the projection, and transformers before it.
 _FAMILIES: dict[str | tuple[str, str], type[Family]] = {
     "gemma3": Gemma3,
     "idefics3": Idefics3,
