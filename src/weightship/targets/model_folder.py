@@ -81,6 +81,21 @@ def finish_folder(
         hashed: The records of files that were hashed as they were written, and need no second read.
     """
     copy_auxiliary_files(model.folder, folder)
+    write_card(folder, description, library, commands, usage)
+    hashed = hashed or {}
+    unread = (name for name in LocalFolder(folder).walk() if name not in hashed)
+    records, read_backs = sync_and_read_back(folder, unread)
+    files = {**hashed, **records}
+    # The card holds the release's name, which is no part of its id.
+    digests = {name: files[name].sha256 for name in LocalFolder(folder).walk() if name != CARD}
+    identity = digest_of([folder.name, digests])
+    return Written(files, identity, changes=(description,), read_backs=read_backs)
+
+
+def write_card(
+    folder: Path, description: Change, library: str, commands: Sequence[Command], usage: str = ""
+) -> FileRecord:
+    """Writes an export's README.md, and returns its record. `finish_folder` has the arguments."""
     serve = "\n".join(map(shlex.join, commands))
     card = document(
         f"---\n{yaml.safe_dump({'library_name': library})}---",
@@ -91,15 +106,7 @@ def finish_folder(
         section("How to serve it", code_block(serve, "sh") if serve else ""),
         section("How to run it", code_block(usage, "python") if usage else ""),
     )
-    write_file(folder / CARD, MemoryFile(CARD, f"{card}\n".encode()))
-    hashed = hashed or {}
-    unread = (name for name in LocalFolder(folder).walk() if name not in hashed)
-    records, read_backs = sync_and_read_back(folder, unread)
-    files = {**hashed, **records}
-    # The card holds the release's name, which is no part of its id.
-    digests = {name: files[name].sha256 for name in LocalFolder(folder).walk() if name != CARD}
-    identity = digest_of([folder.name, digests])
-    return Written(files, identity, changes=(description,), read_backs=read_backs)
+    return write_file(folder / CARD, MemoryFile(CARD, f"{card}\n".encode()))
 
 
 def sync_and_read_back(
@@ -121,10 +128,3 @@ def sync_and_read_back(
     found = dict(zip(files, map_in_threads(read_back, files, _HASHING_THREADS), strict=True))
     records = {n: FileRecord(size=files[n].size, sha256=found[n].scan.sha256) for n in files}
     return records, {name: each for name, each in found.items() if not each.scan.not_finite}
-
-
-def sync_and_hash(path: Path) -> FileRecord:
-    """Flushes a file to disk, and returns its size and SHA-256 for the manifest."""
-    sync(path)
-    file = LocalFile(path)
-    return FileRecord(size=file.size, sha256=file.sha256())

@@ -55,7 +55,8 @@ def test_family(family, tmp_path, out):
     checks = kit.checks(release)
     for name in ("F16 in llama.cpp", "stops", "token ids", "chat template", "Q8_0 tied to F16"):
         assert checks[f"gguf {name}"].status == "passed"
-    assert sorted(path.name for path in (out / "gguf").iterdir()) == ["Modelfile", "chat-Q8_0.gguf"]
+    names = {path.name for path in (out / "gguf").iterdir()}
+    assert names == {"Modelfile", "README.md", "chat-Q8_0.gguf"}
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "qwen3", "gemma3_text"])

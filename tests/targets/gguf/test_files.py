@@ -88,7 +88,7 @@ class TestRelease:
         second = kit.release(moved, tmp_path / "other", TYPES, **RECIPE)
         assert second.id == first.id
         names = [name for name in first.manifest.files if name.startswith("gguf/")]
-        assert len(names) == len(TYPES) + 1
+        assert len(names) == len(TYPES) + 2
         assert all(first.manifest.files[name] == second.manifest.files[name] for name in names)
         again = kit.release(moved, tmp_path / "other", TYPES, **RECIPE)
         assert (again.status, again.notes) == ("up to date", second.notes)

@@ -67,7 +67,7 @@ def test_a_template_that_numbers_its_turns_gets_no_modelfile(quick, tmp_path, ou
     )
     check = kit.checks(release)["Ollama Modelfile"]
     assert (check.status, check.detail[:16]) == ("not run", "none was written")
-    assert [path.name for path in (out / "gguf").iterdir()] == ["chat-F16.gguf"]
+    assert {path.name for path in (out / "gguf").iterdir()} == {"README.md", "chat-F16.gguf"}
     assert [note for note in release.notes if "llama-server" in note]
     assert not [note for note in release.notes if " create " in note]
 

@@ -153,6 +153,8 @@ def test_llama_cpp_does_pad_what_gemmas_processor_stretches(gemma, tmp_path, out
 
     files = {path.name for path in (out / "gguf").iterdir()}
     command = GgufTarget(Gguf()).serve_commands(str(out / "gguf"), "chat", files)[0]
+    card = (out / "gguf/README.md").read_text()
+    assert "\nllama-server --model ./chat-F16.gguf --mmproj ./mmproj-chat-F16.gguf" in card
     padded = served_logprobs(command, Padded(32, 32))[1]
     assert served_logprobs(command, wide)[1] == pytest.approx(padded, abs=0.01)
 

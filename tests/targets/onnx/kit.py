@@ -9,7 +9,7 @@ import tiny
 
 from tests.targets.gguf.kit import in_a_fork
 from weightship.storage.folders import LocalFolder
-from weightship.targets.model_folder import sync_and_hash
+from weightship.targets.model_folder import sync_and_read_back
 from weightship.targets.onnx import decoders, target
 from weightship.targets.onnx.runtime import import_onnxruntime
 from weightship.targets.target import Written
@@ -34,7 +34,7 @@ def release_with(checkpoint, exported, output, edit=lambda folder: None):
     def write(self, model, folder):
         edit(shutil.copytree(exported, folder))
         names = LocalFolder(folder).walk()
-        return Written({name: sync_and_hash(folder / name) for name in names}, "planted")
+        return Written(sync_and_read_back(folder, names)[0], "planted")
 
     with mock.patch.object(target.OnnxTarget, "write", write):
         return release(checkpoint, output)

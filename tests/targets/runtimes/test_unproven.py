@@ -17,7 +17,7 @@ from weightship.checks.logits import not_run_if_too_large
 from weightship.cli import commands
 from weightship.targets.compressed.target import CompressedTarget
 from weightship.targets.gguf import ollama
-from weightship.targets.model_folder import sync_and_hash
+from weightship.targets.model_folder import sync_and_read_back
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
@@ -93,7 +93,7 @@ def test_a_wrong_export_stays_held_when_it_is_run_at_last(
     def misconfigured(self, model, folder):
         written = write(self, model, folder)
         tiny.edit_json(folder / "config.json", rms_norm_eps=0.5)
-        written.files["config.json"] = sync_and_hash(folder / "config.json")
+        written.files.update(sync_and_read_back(folder, ["config.json"])[0])
         return written
 
     monkeypatch.setattr(CompressedTarget, "write", misconfigured)

@@ -8,6 +8,7 @@ stay near the saved model.
 """
 
 import functools
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,6 +27,8 @@ from weightship.processes.isolated import run_isolated
 from weightship.release.manifest import Check, not_run
 from weightship.targets.compressed.runtime import Job, Outputs, Probe, Run, run_folder, run_probe
 from weightship.targets.target import Reference, worker_threads
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,7 @@ def _run(
     with torch_lock():
         class_name, threads = architecture_of(model).name, worker_threads()
     job = Job(folder, class_name, model.trust_remote_code, plain, served, ids, threads)
+    _log.info("Running %s/ in transformers", folder.name)
     run = run_isolated(run_folder, job, meanwhile=meanwhile)
     if not in_float16:
         return run, []

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from weightship.changes import Change, remark
+from weightship.checkpoints.files.known_names import CARD
 from weightship.checks.logits import kl_limit_requirement
 from weightship.errors import InputError
 from weightship.inference.decoding import Replies
@@ -32,7 +33,7 @@ from weightship.storage.text import digest_of
 from weightship.targets.gguf import chat, embedding, ranking
 from weightship.targets.gguf.installation import find_llama_cpp, find_ollama, require_llama_cpp
 from weightship.targets.gguf.kind import GgufFiles, Kind
-from weightship.targets.model_folder import sync_and_read_back
+from weightship.targets.model_folder import sync_and_read_back, write_card
 from weightship.targets.target import (
     Command,
     Reference,
@@ -127,7 +128,7 @@ class GgufTarget(Target):
         The saved `model` is converted to F16, from which the quantised types are made. An F16 file
         that the recipe does not list is marked for removal after the check. The Modelfile names the
         first listed type, and is left out if Ollama cannot serve the model. A vision model also
-        gets a projector file. Returns the files' hashes.
+        gets a projector file. A card has the commands that serve them. Returns the files' hashes.
         """
         from weightship.targets.gguf.converter import ConversionJob, ProjectorJob, convert
         from weightship.targets.gguf.ollama_pictures import with_projector
@@ -169,8 +170,13 @@ class GgufTarget(Target):
         options += family.server_options() if family else ()
         with torch_lock():
             notes = kind.describe(model.planned, self.settings)
+        # The card is shared, so it names the programs without this machine's paths.
+        commands = [
+            [Path(program).name, *words, *(options if Path(program).name == _SERVER else ())]
+            for program, *words in self.serve_commands(".", model.name, files)
+        ]
         return Written(
-            files,
+            {**files, CARD: write_card(folder, self._description(), "gguf", commands)},
             identity=digest_of({name: record.sha256 for name, record in files.items()}),
             changes=(self._description(), *describe_towers(model.planned, model.task), *notes),
             serve_options={_SERVER: options} if options else {},
