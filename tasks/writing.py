@@ -179,9 +179,10 @@ def _write_and_check(staged: Staged, target: Target) -> Export:
     folder, model, reference = staged.folder / prefix, None, None
     if plan:
         tensors = open_checkpoint(str(staged.folder)).weights.tensors
-        model = SavedModel(staged.folder, tensors, plan.release.model, staged.manifest.name, task)
         assert staged.shared_by_exports is not None
         reference = Reference(plan, staged.folder, task, staged.shared_by_exports)
+        planned, name = plan.release.model, staged.manifest.name
+        model = SavedModel(staged.folder, tensors, planned, name, task, reference.run_ahead)
     written = target.write(model, folder)
     checks = target.check(folder, reference)
     if not (checks or written.checks):

@@ -59,8 +59,8 @@ def model(tmp_path_factory):
 def retried(monkeypatch):
     """Calls a task as Prefect does: again with the same arguments, after `owner.name` failed."""
     kit.fork_workers(monkeypatch)
-    monkeypatch.setattr(onnx, "run_isolated", kit.in_a_fork)
-    monkeypatch.setattr(outputs_check, "run_isolated", lambda *call, **_: kit.in_a_fork(*call))
+    for target in (outputs_check, onnx):
+        monkeypatch.setattr(target, "run_isolated", kit.in_a_fork)
     monkeypatch.setattr(ollama, "find_ollama", lambda: None)
 
     def call(owner, name, scrap, task, *arguments):

@@ -10,7 +10,7 @@ torch or transformers in this process. The functions here take that lock themsel
 
 import logging
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +26,7 @@ from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
 from weightship.model_tasks.registry import task_of
 from weightship.model_tasks.task import AnyTask
+from weightship.model_tasks.text_generation import is_chat_task
 from weightship.release.manifest import Check, FileRecord, InputRecord
 from weightship.release.staged import SharedByExports
 from weightship.storage.files import File
@@ -54,6 +55,8 @@ class SavedModel:
         planned: The same model as it was planned, which gives its config and tokenizer.
         name: The release's name.
         task: What the model is for, or None if it has no known task.
+        run_reference: Runs a text generator on the probe, ahead of the check that needs its logits.
+            Call it while a worker leaves cores idle.
     """
 
     folder: Path
@@ -61,6 +64,7 @@ class SavedModel:
     planned: Model
     name: str
     task: AnyTask | None
+    run_reference: Callable[[], object] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -163,6 +167,11 @@ class Reference:
         The array's axes are sequence, position and vocabulary.
         """
         return decoder_logits(self.saved(), sequences, positions)
+
+    def run_ahead(self) -> None:
+        """Computes the logits for `probe_ids` now, if the model generates text."""
+        if is_chat_task(self.task):
+            self.logits_at(self.probe_ids()[0])
 
     @torch_lock()
     def logits_at(self, ids: Sequence[int]) -> "np.ndarray":

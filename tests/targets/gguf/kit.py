@@ -146,7 +146,7 @@ def checks(release):
     return {check.name: check for check in release.checks}
 
 
-def in_a_fork(function, *arguments, without=()):
+def in_a_fork(function, *arguments, without=(), meanwhile=lambda: None):
     """In place of run_isolated: a new process would spend seconds on importing torch."""
 
     def work():
@@ -164,6 +164,7 @@ def in_a_fork(function, *arguments, without=()):
     writing.close()
     result, error = reading.recv()
     process.join()
+    meanwhile()
     if error:
         raise error
     return result

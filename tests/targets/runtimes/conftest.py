@@ -28,8 +28,8 @@ def quick(monkeypatch):
     for module in ("compressed_tensors", "onnxscript", "torch._dynamo"):
         importlib.import_module(module)
     # Not MLX: once anything in this process has used it, a fork waits for its threads for ever.
-    monkeypatch.setattr(onnx, "run_isolated", kit.in_a_fork)
-    monkeypatch.setattr(outputs_check, "run_isolated", lambda *call, **_: kit.in_a_fork(*call))
+    for target in (outputs_check, onnx):
+        monkeypatch.setattr(target, "run_isolated", kit.in_a_fork)
 
 
 @pytest.fixture(scope="session")

@@ -157,7 +157,8 @@ class GgufTarget(Target):
                 scratch=Path(scratch),
                 projector=projector,
             )
-            run_isolated(convert, job)
+            # The converter has one thread, and reads the same weights.
+            run_isolated(convert, job, meanwhile=model.run_reference)
         quantised = {t: path for t, path in paths.items() if t not in _CONVERTED}
         made = run_isolated(quantise, llama_cpp, paths["F16"], quantised) if quantised else {}
         released = [paths[t] for t in self.settings.types] + ([projector.path] if projector else [])
