@@ -1,7 +1,9 @@
 import importlib
 import logging
 import os
+import time
 
+import psutil
 import pytest
 
 from weightship.errors import Error, InputError
@@ -37,3 +39,23 @@ def test_printing_is_swallowed_and_progress_is_passed_on(capfd, caplog):
     assert capfd.readouterr() == ("", "")
     run_isolated(logging.getLogger("weightship.targets.coreml").info, "50%% of %s", "it")
     assert "50% of it" in caplog.messages
+
+
+def test_progress_arrives_while_the_caller_works_on(caplog):
+    caplog.set_level(logging.INFO)
+    log = logging.getLogger("weightship.worker")
+
+    def wait_for_the_line():
+        deadline = time.monotonic() + 60
+        while "halfway" not in caplog.messages:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    run_isolated(log.info, "halfway", meanwhile=wait_for_the_line)
+
+
+def test_a_failure_of_the_callers_own_work_ends_the_process():
+    before = psutil.Process().children()
+    with pytest.raises(ZeroDivisionError):
+        run_isolated(time.sleep, 3600, meanwhile=lambda: 1 / 0)
+    assert psutil.Process().children() == before

@@ -5,11 +5,13 @@ from it, and neither the caller's earlier work nor its thread count can change a
 """
 
 import contextlib
+import contextvars
 import logging
 import os
 import pickle
 import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -28,7 +30,7 @@ def run_isolated(
     *arguments: Any,
     without: Sequence[str] = (),
     scratch: Path | None = None,
-    meanwhile: Callable[[], object] = lambda: None,
+    meanwhile: Callable[[], object] | None = None,
 ) -> Result:
     """Calls a function in a new Python process, and returns its result.
 
@@ -42,7 +44,7 @@ def run_isolated(
         without: Libraries that the process is kept from importing.
         scratch: Where the process puts its temporary files.
         meanwhile: Is called in this process while the other works. If it raises, the other is
-            killed. The other's log messages wait until it returns.
+            killed.
     """
     env = {
         **os.environ,
@@ -55,6 +57,7 @@ def run_isolated(
     reading, writing = os.pipe()
     with (
         os.fdopen(reading, "rb") as answers,
+        ThreadPoolExecutor(1) as listener,  # It is left after the process, whose end it waits for.
         os.fdopen(writing, "wb") as child_end,
         start_module(__name__, str(writing), *without, env=env, pass_fds=[writing]) as child,
     ):
@@ -64,8 +67,12 @@ def run_isolated(
             # Pickled twice, so that the process empties the pipe before it imports anything.
             pickle.dump(pickle.dumps((function, arguments)), child.process.stdin)
             child.process.stdin.flush()
+        if meanwhile is None:
+            return _await_outcome(child, answers)
+        # Prefect finds the run that a logged line belongs to in the context.
+        outcome = listener.submit(contextvars.copy_context().run, _await_outcome, child, answers)
         meanwhile()
-        return _await_outcome(child, answers)
+        return outcome.result()
 
 
 def _await_outcome(child: Child, answers: IO[bytes]) -> Any:
