@@ -29,8 +29,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--size",
         action="append",
-        choices=("1B", "8B", "moe", "tiny", "tiny-moe"),
-        help="may be repeated; moe is a mixture of experts of 26 GB (default: 1B, then 8B)",
+        choices=("1B", "8B", "moe", "small-moe", "tiny", "tiny-moe"),
+        help="may be repeated; moe is a mixture of experts of 26 GB, and small-moe four of its "
+        "layers (default: 1B, then 8B)",
     )
     parser.add_argument(
         "--only",

@@ -46,6 +46,7 @@ SHAPES = {
     "tiny-moe": Shape(256, 256, 2, 4, 2, 64, 2048, experts=16, shards=2),
     # Qwen3-30B-A3B with 20 of its 48 layers, which is 26 GB.
     "moe": Shape(2048, 768, 20, 32, 4, 128, 151_936, experts=128, shards=20),
+    "small-moe": Shape(2048, 768, 4, 32, 4, 128, 151_936, experts=128, shards=4),
 }
 ACTIVE_EXPERTS = 8
 LORA = {
