@@ -12,10 +12,12 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
-# Older servers' transformers, in front of the main environment's torch.
+# Older servers' transformers, in front of the main environment's torch. Its Trainer imports any
+# datasets that it finds, and the main one needs a newer huggingface_hub.
 .venv/transformers-4/installed: .venv/installed
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet "transformers==4.57.*"
+	$(@D)/bin/pip install --quiet --no-deps "datasets==4.4.*"
 	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" \
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
 	touch $@

@@ -295,7 +295,9 @@ def test_everything_else_is_carried_or_dropped(base, out):
     }
     tiny.edit_tensors(base / "model.safetensors", lambda tensors: tensors | extras)
     tiny.edit_json(base / "config.json", auto_map={"AutoModel": "own.Model"}, rope_theta=5e5)
-    (base / "generation_config.json").write_text('{"temperature": 0.6, "do_sample": false}')
+    (base / "generation_config.json").write_text(
+        '{"temperature": 0.6, "do_sample": false, "eos_token_id": 2}'
+    )
     (base / "own.py").write_text("raise SystemExit('ran')")
     kept = ["LICENSE", "preprocessor_config.json", "additional_chat_templates/é ü.jinja"]
     dropped = [

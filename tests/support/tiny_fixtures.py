@@ -1,7 +1,12 @@
+import contextlib
 import shutil
 
+import psutil
 import pytest
 import tiny
+
+from weightship.checks.logits import not_run_if_too_large
+from weightship.targets.compressed.target import CompressedTarget
 
 
 @pytest.fixture(scope="session")
@@ -54,3 +59,24 @@ def refused(out):
         assert not out.parent.exists()
 
     return check
+
+
+@pytest.fixture
+def little_memory(monkeypatch):
+    """Gives a block in which FP8's check lacks memory, as that of a user's own target may."""
+    check = CompressedTarget.check
+
+    def if_it_fits(self, folder, reference):
+        skipped = not_run_if_too_large(reference.model, "fp8 in transformers")
+        return skipped or check(self, folder, reference)
+
+    monkeypatch.setattr(CompressedTarget, "check", if_it_fits)
+
+    @contextlib.contextmanager
+    def limited():
+        memory = psutil.virtual_memory()._replace(available=1000)
+        with monkeypatch.context() as patch:
+            patch.setattr(psutil, "virtual_memory", lambda: memory)
+            yield
+
+    return limited

@@ -7,7 +7,6 @@ import re
 import shlex
 from pathlib import Path
 
-import psutil
 import pytest
 import tiny
 from click.testing import CliRunner
@@ -302,9 +301,9 @@ def test_with_no_latest_a_run_that_finishes_late_does_not_serve_its_older_step(r
 
 
 @pytest.mark.slow
-def test_a_release_with_an_export_that_was_never_run_is_not_served(run, hub, monkeypatch):
-    proven, memory = run(latest=None), psutil.virtual_memory()._replace(available=1000)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-    held = run(latest=None, compressed={"schemes": "fp8"})
+def test_a_release_with_an_export_that_was_never_run_is_not_served(run, hub, little_memory):
+    proven = run(latest=None)
+    with little_memory():
+        held = run(latest=None, compressed={"schemes": "fp8"})
     weightship.push(held, HUB)
     assert (held.state, served(hub)) == ("held", proven.id)

@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 
-import psutil
 import pytest
 import tiny
 from gating import BEST, OVERFITTED
@@ -196,11 +195,9 @@ def test_what_cannot_be_read_on_a_disk_stops_keep(tmp_path, monkeypatch, unreada
     assert (old.path / "release.json").exists()
 
 
-def test_an_export_that_was_never_run_is_checked_later_in_a_store(model, root, s3, monkeypatch):
+def test_an_export_that_was_never_run_is_checked_later_in_a_store(model, root, s3, little_memory):
     recipe = {"latest": f"{root}/latest", "compressed": {"schemes": "fp8"}}
-    memory = psutil.virtual_memory()._replace(available=1000)
-    with monkeypatch.context() as patch:
-        patch.setattr(psutil, "virtual_memory", lambda: memory)
+    with little_memory():
         held = tiny.release(model, f"{root}/{{id}}", **recipe)
     assert held.state == "held" and not s3.exists(f"{root}/latest")
     proven = tiny.release(model, f"{root}/{{id}}", **recipe)

@@ -1,11 +1,9 @@
 """An export that was never run holds its release, until a run that can has checked it."""
 
-import contextlib
 import hashlib
 import json
 import shutil
 
-import psutil
 import pytest
 import tiny
 import yaml
@@ -13,34 +11,12 @@ from click.testing import CliRunner
 
 import weightship
 from tests.targets.gguf import kit
-from weightship.checks.logits import not_run_if_too_large
 from weightship.cli import commands
 from weightship.targets.compressed.target import CompressedTarget
 from weightship.targets.gguf import ollama
 from weightship.targets.model_folder import sync_and_read_back
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
-
-
-@pytest.fixture
-def little_memory(monkeypatch):
-    """Also makes the FP8 export one that needs room for its model, as a user's own target may."""
-    check = CompressedTarget.check
-
-    def if_it_fits(self, folder, reference):
-        skipped = not_run_if_too_large(reference.model, "fp8 in transformers")
-        return skipped or check(self, folder, reference)
-
-    monkeypatch.setattr(CompressedTarget, "check", if_it_fits)
-
-    @contextlib.contextmanager
-    def limited():
-        memory = psutil.virtual_memory()._replace(available=1000)
-        with monkeypatch.context() as patch:
-            patch.setattr(psutil, "virtual_memory", lambda: memory)
-            yield
-
-    return limited
 
 
 @pytest.fixture
