@@ -61,7 +61,7 @@ def merge(workspace: Workspace, output: Path) -> list:
 
 
 def gate(workspace: Workspace, scratch: Path, chats: int) -> Rows:
-    """Scores a first release and its base on `chats` conversations of 100 to 300 tokens."""
+    """Scores a first release and its base on `chats` conversations of 30 to 90 words."""
     chance, words, dataset = (
         random.Random(0),
         " ".join(_PROBE_TURNS).split(),
