@@ -10,6 +10,7 @@ import logging
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,6 +24,7 @@ Result = TypeVar("Result")
 _THREAD_COUNTS = ("OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "VECLIB_MAXIMUM")
 
 _log = logging.getLogger(__name__)
+_sending = threading.Lock()
 
 
 def run_isolated(
@@ -110,8 +112,10 @@ class _LogForwarder(logging.Handler):
 
 def _send(channel: IO[bytes], kind: str, content: object) -> None:
     """Sends the parent process one message, whose kind is "progress", "returned" or "raised"."""
-    channel.write(pickle.dumps((kind, content)))
-    channel.flush()
+    with _sending:
+        # This protocol writes an array, such as a model's logits, without copying it.
+        pickle.dump((kind, content), channel, protocol=5)
+        channel.flush()
 
 
 def _run_worker() -> None:
