@@ -83,11 +83,11 @@ def finish_folder(
     copy_auxiliary_files(model.folder, folder)
     write_card(folder, description, library, commands, usage)
     hashed = hashed or {}
-    unread = (name for name in LocalFolder(folder).walk() if name not in hashed)
-    records, read_backs = sync_and_read_back(folder, unread)
+    names = LocalFolder(folder).walk()
+    records, read_backs = sync_and_read_back(folder, (n for n in names if n not in hashed))
     files = {**hashed, **records}
     # The card holds the release's name, which is no part of its id.
-    digests = {name: files[name].sha256 for name in LocalFolder(folder).walk() if name != CARD}
+    digests = {name: files[name].sha256 for name in names if name != CARD}
     identity = digest_of([folder.name, digests])
     return Written(files, identity, changes=(description,), read_backs=read_backs)
 

@@ -1,9 +1,8 @@
 """Works through a GGUF file a slab at a time. A slab is a few rows, which fit a core's cache."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
@@ -12,6 +11,7 @@ import numpy as np
 
 from weightship.checkpoints.formats.gguf_file import Header
 from weightship.progress import Progress
+from weightship.storage.parallel import map_ahead
 
 Result = TypeVar("Result")
 
@@ -66,11 +66,7 @@ def map_slabs(
         progress(sum((s.last - s.first) * header.tensors[s.name].row_bytes for s in group))
         return results
 
-    ahead: deque[Future[list[tuple[Slab, Result]]]] = deque()
+    groups = iter(lambda: list(islice(slabs, _SLABS_PER_CALL)), [])
     with ThreadPoolExecutor(threads) as pool:
-        while group := list(islice(slabs, _SLABS_PER_CALL)):
-            ahead.append(pool.submit(work, group))
-            if len(ahead) > 2 * threads:
-                yield from ahead.popleft().result()
-        for future in ahead:
-            yield from future.result()
+        for results in map_ahead(pool, work, groups, 2 * threads):
+            yield from results

@@ -12,6 +12,7 @@ import numpy as np
 
 from weightship.errors import CheckFailed, listed
 from weightship.progress import Progress
+from weightship.storage.parallel import map_ahead
 from weightship.targets.mlx.loading import Loaded
 from weightship.targets.mlx.quantisation import (
     Packing,
@@ -21,7 +22,7 @@ from weightship.targets.mlx.quantisation import (
     quantise,
     to_float32,
 )
-from weightship.targets.mlx.slabs import map_ahead, row_reader, slabs_of
+from weightship.targets.mlx.slabs import row_reader, slabs_of
 from weightship.tensors.lazy import Tensor
 
 _NEAR_ELEMENTS = 1 << 16  # Of each slab. That is all of a small tensor.

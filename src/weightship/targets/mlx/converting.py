@@ -17,9 +17,10 @@ from mlx_lm.utils import load_config, make_shards, quantize_model
 
 from weightship.checkpoints.formats.safetensors_file import encode_header
 from weightship.progress import Progress
+from weightship.storage.parallel import map_ahead
 from weightship.targets.mlx.loading import Computed, load, parameters_of
 from weightship.targets.mlx.quantisation import Packing, packings_of, part_names, quantise
-from weightship.targets.mlx.slabs import map_ahead, row_reader, slab_threads, slabs_of
+from weightship.targets.mlx.slabs import row_reader, slab_threads, slabs_of
 from weightship.tensors.lazy import Tensor
 
 _GROUP_SIZE = 64

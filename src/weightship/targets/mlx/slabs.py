@@ -6,25 +6,19 @@ thread, and both it and NumPy release the GIL, so Python's threads keep all core
 
 import contextlib
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import numpy as np
 
 from weightship.tensors.lazy import Shape, Tensor
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
 # Returns some rows of a tensor as a matrix, in the type that `array_dtype` gives.
 RowReader = Callable[[range], np.ndarray]
 
 _SLAB_ELEMENTS = 1 << 20  # With fewer, products of wide rows slow down.
 _MAX_THREADS = 16  # Each holds some tens of megabytes.
-_SLABS_AHEAD = 2 * _MAX_THREADS
 _CACHE_BYTES = 64 << 20
 
 
@@ -48,16 +42,3 @@ def slab_threads(threads: int) -> Iterator[ThreadPoolExecutor]:
     mx.set_cache_limit(_CACHE_BYTES)
     with ThreadPoolExecutor(min(threads, _MAX_THREADS)) as pool:
         yield pool
-
-
-def map_ahead(
-    pool: ThreadPoolExecutor, work: Callable[[Item], Result], items: Iterable[Item]
-) -> Iterator[Result]:
-    """Yields `work` of each item in order. Unlike `pool.map`, it keeps only a few results ahead."""
-    started: deque[Future[Result]] = deque()
-    for item in items:
-        started.append(pool.submit(work, item))
-        if len(started) > _SLABS_AHEAD:
-            yield started.popleft().result()
-    while started:
-        yield started.popleft().result()

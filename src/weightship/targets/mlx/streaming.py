@@ -22,9 +22,10 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from weightship.inference.measures import relative_error
 from weightship.progress import Progress
+from weightship.storage.parallel import map_ahead
 from weightship.targets.mlx.loading import Loaded, to_mlx, to_numpy
 from weightship.targets.mlx.quantisation import PARTS, dequantise, packing_of, to_float32
-from weightship.targets.mlx.slabs import RowReader, map_ahead, row_reader, slabs_of
+from weightship.targets.mlx.slabs import RowReader, row_reader, slabs_of
 from weightship.tensors.lazy import Tensor
 
 _EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
