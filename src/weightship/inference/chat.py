@@ -79,7 +79,8 @@ def probe_ids(model: Model, tokenizer: Any, sample: Sequence[int] = ()) -> tuple
     """Returns test token ids for comparing an export with its model, and how many are natural text.
 
     The natural text is `sample`, or else a built-in chat. Then come the last 16 added tokens, and
-    seeded random ids. There are at most 320, and fewer if the model's context is shorter.
+    seeded random ids. There are at most 320, and fewer if the model's context is shorter. Without a
+    tokenizer, the random ids stand for the text too.
     """
     config = model.json().get("text_config") or model.json()
     positions = config.get("max_position_embeddings") or config.get("n_positions")
@@ -94,9 +95,13 @@ def probe_ids(model: Model, tokenizer: Any, sample: Sequence[int] = ()) -> tuple
     kinds = ("image_token_i", "video_token_i", "audio_token_i")
     placeholders = [value for key, value in model.json().items() if key.startswith(kinds)]
     text = [index for index in text if index not in placeholders]
-    size = min(len(tokenizer), config.get("vocab_size") or len(tokenizer))
+    # For a model without tokenizer files, transformers makes one up that has next to no tokens.
+    is_made_up = len(set(text)) < 2
+    rows = config.get("vocab_size") or len(tokenizer)
+    size, text = (rows, []) if is_made_up else (min(len(tokenizer), rows), text)
     added = sorted(tokenizer.added_tokens_decoder)[-_FURTHER_TOKENS // 2 :]
     further = [*added, *random.Random(0).choices(range(size), k=length)]
     text = text[: length * TEXT_TOKENS // (TEXT_TOKENS + _FURTHER_TOKENS)]
     further = [index for index in further if index < size and index not in placeholders]
-    return [*text, *further][:length], len(text)
+    ids = [*text, *further][:length]
+    return ids, len(text or ids)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import types
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -52,7 +53,7 @@ def first_layers_only(model: torch.nn.Module, depth: int | None) -> Iterator[Non
             keep = last.register_forward_hook(lambda _, __, output: outputs.update(last=output))
             stack.enter_context(keep)
         for layer in layers[depth or len(layers) :]:
-            stack.enter_context(
-                mock.patch.object(layer, "forward", lambda *_, **__: outputs["last"])
-            )
+            # It must be a method, since compressed-tensors rebinds a module's `forward`.
+            skip = types.MethodType(lambda *_, **__: outputs["last"], layer)
+            stack.enter_context(mock.patch.object(layer, "forward", skip))
         yield

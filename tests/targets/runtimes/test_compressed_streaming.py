@@ -27,6 +27,8 @@ def deep(tmp_path_factory):
         ("fp8", "llama", {"dtype": torch.float16}, 2),
         ("int8", "llama", {}, 2),
         ("fp8", "qwen3_moe", EXPERTS, 3),
+        ("int8", "qwen3_moe", EXPERTS, 3),
+        ("fp8", "granitemoe", {"num_local_experts": 4}, 3),
     ],
 )
 def test_every_check_runs_without_holding_a_weight(

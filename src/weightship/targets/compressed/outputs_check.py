@@ -20,6 +20,7 @@ from weightship.errors import CheckFailed
 from weightship.inference.building import instantiate
 from weightship.inference.clients import Runnable
 from weightship.model.architecture import architecture_of
+from weightship.model.layout import Split
 from weightship.model.libraries import explained, isolated, torch_lock
 from weightship.model.plan import Adapted
 from weightship.model_tasks.task import AnyTask
@@ -37,6 +38,7 @@ class Comparison:
 
     Attributes:
         own: The saved model's files around the folder's dequantised weights.
+        unread: The stacks of experts that transformers cannot load from the folder.
         match: The criterion for the comparison with `own`.
         quality: The criterion for the comparison with the saved model, `reference`.
     """
@@ -44,6 +46,7 @@ class Comparison:
     folder: Path
     reference: Reference
     own: Adapted
+    unread: tuple[Split, ...]
     match: Match
     quality: Quality
 
@@ -111,7 +114,8 @@ def _run(
     ids = comparison.reference.probe_ids()[0] if in_float16 else []
     with torch_lock():
         class_name, threads = architecture_of(model).name, worker_threads()
-    job = Job(folder, class_name, model.trust_remote_code, plain, served, ids, threads)
+    trusted, unread = model.trust_remote_code, comparison.unread
+    job = Job(folder, class_name, trusted, unread, plain, served, ids, threads)
     _log.info("Running %s/ in transformers", folder.name)
     run = run_isolated(run_folder, job, meanwhile=meanwhile)
     if not in_float16:

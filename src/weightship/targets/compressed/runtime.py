@@ -5,7 +5,7 @@ Those libraries read the folder's config, match its tensors to the layers and de
 process's loguru settings.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,14 @@ from weightship.inference.building import instantiate
 from weightship.inference.clients import Runnable
 from weightship.inference.layers import first_layers_only, layers_of
 from weightship.inference.overflow import run_watching_overflow
+from weightship.inference.pieces import times_row_scales
+from weightship.model.layout import Split
 from weightship.model.model import Model
 from weightship.model.plan import Adapted
 from weightship.model_tasks.registry import task_named
+from weightship.targets.compressed.experts import with_stacks
+from weightship.targets.compressed.quantising import SCALE_SUFFIX
+from weightship.tensors.lazy import Tensor
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class Job:
 
     Attributes:
         class_name: The class of transformers that loads it.
+        unread: The stacks of experts that transformers cannot load, and is handed whole.
         plain: Is put to the first layers, with only the weights quantised.
         served: Is put to all layers, with the activations quantised too, as a server runs them.
         float16_ids: The token ids to run in float16, or none if the model does not load so.
@@ -62,6 +68,7 @@ class Job:
     folder: Path
     class_name: str
     trust_remote_code: bool
+    unread: tuple[Split, ...]
     plain: Probe
     served: Probe
     float16_ids: Sequence[int]
@@ -93,7 +100,7 @@ def run_folder(job: Job) -> Run:
 
     torch.set_num_threads(job.threads)
     written, label = open_checkpoint(str(job.folder)), f"{job.folder.name}/"
-    tensors = read_stored_tensors(written)
+    tensors = _with_experts_dequantised(read_stored_tensors(written), job.unread)
     model = Model(label, tensors, written.files, job.trust_remote_code, job.class_name)
     try:
         module = _load(model)
@@ -121,6 +128,18 @@ def run_probe(runnable: Runnable, probe: Probe, depth: int | None = None) -> Out
             module(input_ids=ids, use_cache=False).logits[0].numpy() if probe.ids else (),
             ask(task_named(probe.task), runnable, probe.examples) if probe.examples else (),
         )
+
+
+def _with_experts_dequantised(
+    stored: Mapping[str, Tensor], stacks: Sequence[Split]
+) -> dict[str, Tensor]:
+    """Returns the `stored` tensors, with lazy float32 `stacks` in place of their 8-bit parts."""
+    tensors = dict(stored)
+    for part in (part.name for stack in stacks for part in stack.parts):
+        weight = times_row_scales(tensors[part], tensors.pop(part + SCALE_SUFFIX))
+        assert weight  # The comparison of tensors has seen the shapes.
+        tensors[part] = weight
+    return with_stacks(tensors, stacks)
 
 
 @torch.no_grad()

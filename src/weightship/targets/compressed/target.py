@@ -1,10 +1,10 @@
 """The compressed-tensors target: quantises the saved model as it streams, and checks the folder."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from weightship.changes import Change, remark
 from weightship.checkpoints.checkpoint import open_checkpoint
@@ -12,6 +12,7 @@ from weightship.checkpoints.files.known_names import CONFIG
 from weightship.checks.logits import Match, Quality, kl_limit_requirement
 from weightship.errors import CheckFailed, require_extra
 from weightship.model.libraries import torch_lock
+from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
 from weightship.model_tasks import (
     feature_extraction,
@@ -35,6 +36,10 @@ from weightship.targets.target import (
     Written,
 )
 
+if TYPE_CHECKING:
+    from weightship.model.layout import Split
+    from weightship.targets.compressed.selection import Selection
+
 # The largest mean KL from the saved model that a scheme may have, unless the recipe sets another.
 _DEFAULT_MAX_KL = {"fp8": 0.15, "int8": 1.0}
 # At that default, how far an embedding or a reranker's score may be from the saved model's.
@@ -44,6 +49,9 @@ _MAX_ERROR = {
 }
 _SHARD_BYTES = 5 * 10**9
 _TITLES = {"fp8": "FP8", "int8": "int8 (W8A8)"}
+_INT8_LIMITS = (
+    "vLLM does not start with int8 on a Blackwell GPU, nor SGLang with int8 experts: use fp8 there."
+)
 
 
 @dataclass(frozen=True)
@@ -100,12 +108,11 @@ class CompressedTarget(Target):
         Raises InputError if the planned model cannot be quantised, has an unmerged adapter, or is
         missing because the recipe has no checkpoint and `plan` is None.
         """
-        from weightship.targets.compressed.quantising import require_decoder, select_weights
+        from weightship.targets.compressed.selection import require_decoder
 
         model = (plan := require_merged(plan, "compressed")).release.model
         require_decoder(model, has_task=task_of(plan) is not None)
-        select_weights(model)
-        return (self._description,)
+        return (self._description(self._select(model)[1]),)
 
     @torch_lock()  # torch quantises in this process.
     def write(self, model: SavedModel | None, folder: Path) -> Written:
@@ -118,7 +125,6 @@ class CompressedTarget(Target):
             SCHEMES,
             quantise_tensors,
             quantization_config,
-            select_weights,
             with_scales_last,
         )
         from weightship.writer.contents import index_file, split_into_shards
@@ -126,9 +132,9 @@ class CompressedTarget(Target):
         from weightship.writer.shards import write_shards
 
         assert model is not None
-        saved = replace(model.planned, tensors=model.tensors)
-        selection, scheme = select_weights(saved), SCHEMES[self.name]
-        tensors = quantise_tensors(model.tensors, selection, scheme)
+        selection, unread = self._select(replace(model.planned, tensors=model.tensors))
+        scheme = SCHEMES[self.name]
+        tensors = quantise_tensors(selection, scheme)
         check_free_space(folder.parent, sum(tensor.nbytes for tensor in tensors.values()))
         config = open_checkpoint(str(model.folder)).json(CONFIG) or {}
         config["quantization_config"] = quantization_config(selection, scheme)
@@ -146,8 +152,8 @@ class CompressedTarget(Target):
         finished = finish_folder(
             model,
             folder,
-            self._description,
-            library="transformers",
+            self._description(unread),
+            library="vllm" if unread else "transformers",
             commands=commands,
             hashed=hashed,
         )
@@ -162,6 +168,7 @@ class CompressedTarget(Target):
         float16, it must not overflow. A failure raises CheckFailed.
         """
         from weightship.checkpoints.quantised import dequantise
+        from weightship.targets.compressed.experts import with_stacks
         from weightship.targets.compressed.files_check import check_files, require_same_config
         from weightship.targets.compressed.outputs_check import (
             Comparison,
@@ -179,11 +186,13 @@ class CompressedTarget(Target):
                 f"{self.name}/{CONFIG} lacks quantization_config: no runtime reads it."
             )
         with torch_lock():
-            tensors = written.weights.tensors
-            checks = [check_matches_source(self.name, model.tensors, tensors, SCHEMES[self.name])]
-            own = Adapted(replace(model, tensors=dequantise(tensors, config, written.label)[0]))
+            (selection, unread), tensors = self._select(model), written.weights.tensors
+            scheme = SCHEMES[self.name]
+            checks = [check_matches_source(self.name, selection.tensors, tensors, scheme)]
+            plain = with_stacks(dequantise(tensors, config, written.label)[0], unread)
         checks += check_files(folder, reference)
-        comparison, task = Comparison(folder, reference, own, *self._criteria()), reference.task
+        own, task = Adapted(replace(model, tensors=plain)), reference.task
+        comparison = Comparison(folder, reference, own, unread, *self._criteria())
         if task and not text_generation.is_chat_task(task):
             # KL grows with the square of the error.
             scale = math.sqrt(comparison.quality.max_kl / _DEFAULT_MAX_KL[self.name])
@@ -196,6 +205,18 @@ class CompressedTarget(Target):
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
         """Returns the command that serves the folder with vLLM."""
         return [["vllm", "serve", folder, "--served-model-name", serving_name(name)]]
+
+    def _select(self, model: Model) -> tuple["Selection", tuple["Split", ...]]:
+        """Returns what is quantised, and the stacks of experts that transformers will not load."""
+        from weightship.model.architecture import architecture_of
+        from weightship.targets.compressed.experts import unread_by_transformers
+        from weightship.targets.compressed.selection import select_weights
+
+        selection, architecture = select_weights(model), architecture_of(model)
+        unread = unread_by_transformers(
+            architecture, selection.tensors, selection.stacks, self.name
+        )
+        return selection, unread
 
     def _criteria(self) -> tuple[Match, Quality]:
         """Returns the two criteria that the FP8 or int8 export's logits must meet.
@@ -211,9 +232,11 @@ class CompressedTarget(Target):
             Quality(f"{self.name} quality", f"{self.name}/", hint, max_kl),
         )
 
-    @property
-    def _description(self) -> Change:
-        """A sentence on what `fp8/` or `int8/` holds, for its card and the release's changes."""
-        return remark(
-            f"`{self.name}/` has the model in {_TITLES[self.name]}, as compressed-tensors."
-        )
+    def _description(self, unread: Sequence["Split"]) -> Change:
+        """Says what the folder holds and where it does not run, for its card and for the plan."""
+        said = [f"`{self.name}/` has the model in {_TITLES[self.name]}, as compressed-tensors."]
+        if unread:
+            said.append("Its experts are laid out for vLLM: transformers cannot load them.")
+        if self.name == "int8":
+            said.append(_INT8_LIMITS)
+        return remark(" ".join(said))
