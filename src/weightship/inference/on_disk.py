@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from weightship.inference.pieces import matrix_of_stack, times_row_scales
+from weightship.inference.pieces import matrix_of_stack, rows_in_turn, times_row_scales
 from weightship.inference.tiles import KeptColumns, tiled_product
 from weightship.tensors.dtypes import torch_dtype
 from weightship.tensors.lazy import Observer, Tensor
@@ -274,10 +274,18 @@ def _matrices_after(
         return None
     if operation is _aten.cat and axes and axes[0] % 3:
         axis = axes[0] % 3 - 1
-        return lambda index: torch.cat([_matrix_at(each, index) for each in operands], axis)
+        return lambda index: _joined([_matrix_at(each, index) for each in operands], axis)
     if operation is _aten.transpose and {axis % 3 for axis in axes} == {1, 2}:
         return lambda index: _matrix_at(operands[0], index).T
     return None
+
+
+def _joined(matrices: Sequence[Any], axis: int) -> torch.Tensor:
+    """Returns `torch.cat(matrices, axis)`, which stays on disk if it only puts rows below rows."""
+    sources = [source for each in matrices if (source := source_of(each))]
+    if axis or len(sources) < len(matrices) or len({each.dtype for each in sources}) > 1:
+        return torch.cat(list(matrices), axis)
+    return on_disk(rows_in_turn(sources), matrices[0]._session)
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

@@ -3,6 +3,7 @@
 The planner has views and dequantisers of its own. The checks must not rely on those.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,12 @@ from weightship.tensors.lazy import Observer, Reader, Tensor, by_rows
 def matrix_of_stack(stack: Tensor, index: int) -> Tensor:
     """Returns `stack[index]` of a 3-D lazy tensor, such as one expert's weight."""
     return _Matrix(stack.shape[1:], stack.dtype, stack, index)
+
+
+def rows_in_turn(matrices: Sequence[Tensor]) -> Tensor:
+    """Returns the rows of some matrices of one width and dtype as one, such as gate and up."""
+    height = sum(each.shape[0] for each in matrices)
+    return _RowsInTurn((height, matrices[0].shape[1]), matrices[0].dtype, tuple(matrices))
 
 
 def times_row_scales(codes: Tensor, scales: Tensor) -> Tensor | None:
@@ -52,6 +59,29 @@ class _Matrix(Tensor):
         """Returns a function that reads a range of the matrix's elements from the stack."""
         read, first = self.stack.reader(on_read), self.index * self.numel
         return lambda start, stop: read(first + start, first + stop)
+
+
+@dataclass(frozen=True)
+class _RowsInTurn(Tensor):
+    """The rows of each of the `matrices`, one below the other."""
+
+    tag = "RowsInTurn"
+    matrices: tuple[Tensor, ...]
+
+    def reader(self, on_read: Observer | None = None) -> Reader:
+        """Returns a function that reads a range of elements from the matrices that hold it."""
+        readers = [(each.reader(on_read), each.numel) for each in self.matrices]
+
+        def read(start: int, stop: int) -> torch.Tensor:
+            """Returns the elements from `start` up to `stop`."""
+            pieces = []
+            for read_matrix, size in readers:
+                if max(start, 0) < min(stop, size):
+                    pieces.append(read_matrix(max(start, 0), min(stop, size)))
+                start, stop = start - size, stop - size
+            return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+        return read
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from weightship.tensors.arithmetic import one_torch_thread
 from weightship.tensors.lazy import Observer, Tensor
 
 _LINEAR_TILE_ELEMENTS = 1 << 21
+_TOKEN_STEP = 16
 _ONEDNN_OPERATIONS = ("_reorder_linear_weight", "_linear_pointwise")  # Private to torch.
 _HAS_ONEDNN = all(hasattr(torch.ops.mkldnn, name) for name in _ONEDNN_OPERATIONS)
 
@@ -71,9 +72,12 @@ def _times_transposed(right: torch.Tensor, height: int) -> Callable[[torch.Tenso
     """
     if not (_HAS_ONEDNN and right.dtype == torch.float32 and right.numel()):
         return lambda left: left @ right.T
-    # Packed once, for all tiles.
-    packed = torch.ops.mkldnn._reorder_linear_weight(right.contiguous(), height)
-    return lambda left: torch.ops.mkldnn._linear_pointwise(left, packed, None, "none", [], "")
+    # oneDNN keeps a kernel for each shape, and every expert gets another number of tokens. Unless
+    # those are rounded, the kernels scatter over the heap, and a pass grows by 80 MB a layer.
+    padded = torch.nn.functional.pad(right, (0, 0, 0, -len(right) % _TOKEN_STEP))
+    packed = torch.ops.mkldnn._reorder_linear_weight(padded.contiguous(), height)  # For all tiles.
+    multiply = torch.ops.mkldnn._linear_pointwise
+    return lambda left: multiply(left, packed, None, "none", [], "")[:, : len(right)]
 
 
 def for_each_tile(
