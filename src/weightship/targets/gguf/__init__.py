@@ -25,6 +25,7 @@ Writing:
 Checking:
 
 - `ties.py` compares each further file with the F16 file.
+- `unreached_weights.py` compares its embeddings and experts with the saved ones.
 - `file_checks.py` checks each file's logits, window, stops and range, through `libllama.py`.
   `observer.py` looks for overflows while that runs.
 - `prompts.py` and `ollama.py` check the prompts that llama-server and Ollama build.

@@ -1,5 +1,6 @@
 """The `Kind` for a model that generates text: its metadata, its Modelfile and its checks."""
 
+import functools
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -136,6 +137,7 @@ def _check_answers(
     from weightship.inference.chat import stop_ids
     from weightship.targets.gguf.context import context_cap, short_window_logits, window_of
     from weightship.targets.gguf.file_checks import CheckJob, check_files
+    from weightship.targets.gguf.unreached_weights import check_unreached_weights
 
     ids, text_length = reference.probe_ids()
     window, cap = window_of(model), context_cap(model)
@@ -159,7 +161,8 @@ def _check_answers(
             window=window,
             short_window_logits=shortened,
         )
-        return run_isolated(check_files, job)
+        compare = functools.cache(lambda: check_unreached_weights(files.paths["F16"], model))
+        return [*run_isolated(check_files, job, meanwhile=compare), compare()]
 
 
 def _criterion(file_type: str, settings: Gguf) -> Match | Quality:
