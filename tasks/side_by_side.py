@@ -1,15 +1,16 @@
 """Runs a recipe's exports at the same time, on a machine that has the room for that."""
 
 import contextvars
-import os
+import logging
 import shutil
+import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
-import psutil
-
+from weightship.cancelling import stop_check, stop_event
 from weightship.release.staged import Staged
-from weightship.targets.target import Target, exports_at_once
+from weightship.resources import available_memory, usable_cores
+from weightship.targets.target import Target, threads_per_export, worker_threads
 from weightship.tasks.writing import Export, write_export
 
 _CORES_PER_EXPORT = 4
@@ -17,20 +18,37 @@ _MEMORY_PER_EXPORT = 4 << 30
 # An export checks the free space only for itself. None needs more, with its temporary files.
 _DISK_PER_EXPORT_IN_MODELS = 4
 
+_log = logging.getLogger(__name__)
+
 
 def write_exports(staged: Staged, targets: Sequence[Target]) -> list[Export]:
     """Calls `write_export` for each target, several at once if they can, and keeps their order.
 
-    After a failure no further export starts. The error is raised once the running ones have ended.
+    A failure or a signal stops the other exports, and is raised once they have ended.
     """
     if staged.shared_by_exports:
         staged.shared_by_exports.has_one_export = len(targets) == 1
     if (count := _room_for(staged, targets)) < 2:
         return [write_export(staged, target) for target in targets]
-    context = contextvars.copy_context()  # It holds Prefect's flow run.
-    context.run(exports_at_once.set, count)
+    context, stop = contextvars.copy_context(), threading.Event()  # It holds Prefect's flow run.
+    context.run(threads_per_export.set, max(worker_threads() // count, 1))
+    context.run(stop_event.set, stop)
     with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(lambda each: context.copy().run(write_export, staged, each), targets))
+        try:
+            runs = [pool.submit(context.copy().run, _start, staged, each) for each in targets]
+            for run in as_completed(runs):
+                run.result()
+        except BaseException:
+            stop.set()
+            _log.info("Stopping the exports")
+            raise
+    return [run.result() for run in runs]
+
+
+def _start(staged: Staged, target: Target) -> Export:
+    """Calls `write_export`, unless the run has ended while this export waited for its turn."""
+    stop_check()()
+    return write_export(staged, target)
 
 
 def _room_for(staged: Staged, targets: Sequence[Target]) -> int:
@@ -43,6 +61,5 @@ def _room_for(staged: Staged, targets: Sequence[Target]) -> int:
         < len(targets) * _DISK_PER_EXPORT_IN_MODELS * model_bytes
     ):
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    memory = psutil.virtual_memory().available
-    return min(len(targets), (cores or 1) // _CORES_PER_EXPORT, memory // _MEMORY_PER_EXPORT)
+    cores, memory = usable_cores(), available_memory()
+    return min(len(targets), cores // _CORES_PER_EXPORT, memory // _MEMORY_PER_EXPORT)

@@ -7,6 +7,8 @@ import logging
 import threading
 import time
 
+from weightship.cancelling import stop_check
+
 _INTERVAL_SECONDS = 3.0
 _log = logging.getLogger(__name__)
 
@@ -44,18 +46,19 @@ class Progress:
     """Logs how far a pass over `total` bytes has come, at most once every three seconds.
 
     Call the instance with the size of each piece that is done, from any thread. `doing` starts each
-    line, as in "Writing".
+    line, as in "Writing". A call raises Cancelled if the work is no longer wanted.
     """
 
     def __init__(self, doing: str, total: int) -> None:
         """Starts the clock, and logs `doing` with the `total` bytes, as in "Writing 1.5 GB"."""
         self._doing, self._total, self._done = doing, total, 0
         self._start, self._ticker = time.monotonic(), Ticker()
-        self._lock = threading.Lock()
+        self._lock, self._stop_if_cancelled = threading.Lock(), stop_check()
         _log.info("%s %s", doing, format_size(total))
 
     def __call__(self, size: int) -> None:
         """Counts `size` more bytes as done, and logs the percentage at most every three seconds."""
+        self._stop_if_cancelled()
         with self._lock:
             self._done += size
             if self._total and self._ticker.is_due():

@@ -22,7 +22,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from weightship.checkpoints.witness_choice import choose_witness
@@ -44,6 +43,7 @@ from weightship.progress import format_size
 from weightship.recipe.settings import Verify
 from weightship.release.manifest import Check, not_run, passed, with_kind
 from weightship.release.staged import BehaviourResult
+from weightship.resources import available_memory
 
 _log = logging.getLogger(__name__)
 
@@ -150,7 +150,7 @@ class BehaviourCheck:
         plan, reason = self._plan, self._streaming_failure
         models = 2 + 2 * len(plan.averaged)
         needed = 4 * models * sum(tensor.numel for tensor in plan.source.model.tensors.values())
-        if needed >= 0.8 * psutil.virtual_memory().available:
+        if needed >= 0.8 * available_memory():
             memory = f"loaded whole, the models would need {format_size(needed)} of memory"
             raise _cannot_run_error(plan, f"{reason}; {memory}")
         _log.info("Loading both models whole, because streaming failed: %s", reason)

@@ -8,12 +8,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import psutil
-
 from weightship.errors import CheckFailed
 from weightship.model.model import Model
 from weightship.progress import format_size
 from weightship.release.manifest import Check, Need, not_run, passed
+from weightship.resources import available_memory
 
 if TYPE_CHECKING:
     import numpy as np
@@ -106,7 +105,7 @@ def not_run_if_too_large(model: Model, *names: str) -> tuple[Check, ...]:
     if it fits, and the caller should then run the checks.
     """
     needed = _BYTES_PER_PARAMETER * sum(tensor.numel for tensor in model.tensors.values())
-    if needed < (free := psutil.virtual_memory().available):
+    if needed < (free := available_memory()):
         return ()
     why = f"it would take {format_size(needed)} of memory, and {format_size(free)} are free"
     return tuple(not_run(name, why, Need(memory=needed)) for name in names)

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import transformers
 
@@ -37,6 +36,7 @@ from weightship.recipe.settings import Loading, Recipe
 from weightship.references import path_or_hub_id
 from weightship.release.evaluation import METHOD
 from weightship.release.scores import Scorecard
+from weightship.resources import available_memory
 
 _USABLE_MEMORY = 0.7  # The rest is for activations.
 
@@ -126,7 +126,7 @@ def device_for(nbytes: int) -> str | None:
 
 def _fits_in_memory(nbytes: int) -> bool:
     """Tells whether `nbytes` of weights take under 70% of free RAM. Activations need the rest."""
-    return nbytes < _USABLE_MEMORY * psutil.virtual_memory().available
+    return nbytes < _USABLE_MEMORY * available_memory()
 
 
 def _build_and_score(adapted: Adapted, score: Callable[[Any], Scorecard]) -> Scorecard:

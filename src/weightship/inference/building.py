@@ -29,8 +29,8 @@ def instantiate(
 ) -> Any:
     """Builds a transformers model from lazy tensors, with its adapters unmerged, for inference.
 
-    Raises CheckFailed if a tensor is missing or misshapen, or if PEFT leaves an adapter's tensor
-    unused.
+    Raises CheckFailed if a tensor is missing or misshapen, or if a quantised weight's scale or an
+    adapter's tensor is left unused.
 
     Args:
         streamed: Whether the weights stay on disk until an operation needs them.
@@ -61,6 +61,9 @@ def instantiate(
         )
     faults = [f"missing: {n}" for n in report["missing_keys"] if not architecture.may_be_missing(n)]
     faults += [f"wrong shape: {entry[0]}" for entry in report["mismatched_keys"]]
+    # Without its scale, a weight's codes are taken for its values.
+    unused = report["unexpected_keys"] if is_quantised else ()
+    faults += [f"unused: {name}" for name in unused if name.endswith("_scale")]
     if faults:
         raise CheckFailed(f"transformers cannot load {model.label} whole:{listed(sorted(faults))}")
     session.is_loading = False

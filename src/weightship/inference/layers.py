@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 
+from weightship.cancelling import stop_check
 from weightship.progress import Ticker
 
 _log = logging.getLogger(__name__)
@@ -25,11 +26,12 @@ def layers_of(model: torch.nn.Module) -> list[Any]:
 
 def report_progress(model: torch.nn.Module, label: str) -> None:
     """Makes each long forward pass of the model log its layer, at most every three seconds."""
-    layers, this_pass = layers_of(model), Ticker()
+    layers, this_pass, stop_if_cancelled = layers_of(model), Ticker(), stop_check()
 
     def on_layer(number: int, *_: object) -> None:
         """Starts the clock at the first layer, and logs a later one if a report is due."""
         nonlocal this_pass
+        stop_if_cancelled()
         if number == 1:
             this_pass = Ticker()
         elif this_pass.is_due() and _any_pass.is_due():

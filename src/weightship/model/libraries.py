@@ -12,6 +12,8 @@ from collections.abc import Iterator
 
 from weightship.errors import Error, InputError, first_line
 
+_QUIET_SECONDS = 3  # Exports that run side by side wait for each other often, and briefly.
+
 _lock = threading.RLock()
 _log = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ def torch_lock() -> Iterator[None]:
     two threads overlapped, the second would find the first one's patch, and restore that for good.
     The lock is re-entrant.
     """
-    if not _lock.acquire(blocking=False):
+    if not _lock.acquire(timeout=_QUIET_SECONDS):
         _log.info(
             "Waiting for another run in this process, or another export, to finish with torch"
         )

@@ -12,16 +12,18 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from weightship.cancelling import stop_check
 from weightship.errors import Error
 from weightship.processes.supervised import Child, exit_with_parent, start_module
 
 Result = TypeVar("Result")
 
 _THREAD_COUNTS = ("OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "VECLIB_MAXIMUM")
+_POLL_SECONDS = 0.2
 
 _log = logging.getLogger(__name__)
 _sending = threading.Lock()
@@ -69,11 +71,13 @@ def run_isolated(
             # Pickled twice, so that the process empties the pipe before it imports anything.
             pickle.dump(pickle.dumps((function, arguments)), child.process.stdin)
             child.process.stdin.flush()
-        if meanwhile is None:
-            return _await_outcome(child, answers)
         # Prefect finds the run that a logged line belongs to in the context.
         outcome = listener.submit(contextvars.copy_context().run, _await_outcome, child, answers)
-        meanwhile()
+        if meanwhile:
+            meanwhile()
+        stop_if_cancelled = stop_check()
+        while not wait([outcome], _POLL_SECONDS).done:
+            stop_if_cancelled()
         return outcome.result()
 
 

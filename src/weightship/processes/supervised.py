@@ -21,6 +21,7 @@ from typing import IO, Any, Self
 
 import psutil
 
+from weightship.cancelling import stop_check
 from weightship.redaction import redacted
 
 # The watcher is an orphan from the start, so that a program which waits for its children can end.
@@ -68,10 +69,11 @@ class Child:
 
     def wait_until(self, is_ready: Callable[[], bool], timeout: float) -> bool:
         """Polls `is_ready` until it is true. Returns False if the child ends or time runs out."""
-        deadline = time.monotonic() + timeout
+        deadline, stop_if_cancelled = time.monotonic() + timeout, stop_check()
         while self.is_running and time.monotonic() < deadline:
             if is_ready():
                 return True
+            stop_if_cancelled()
             time.sleep(_POLL_SECONDS)
         return False
 

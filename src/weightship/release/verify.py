@@ -8,7 +8,6 @@ or transformers.
 import contextlib
 import hashlib
 import itertools
-import os
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -41,6 +40,7 @@ from weightship.release.manifest import (
     passed,
     read_manifest,
 )
+from weightship.resources import usable_cores
 from weightship.storage.files import File, LocalFile
 from weightship.storage.folders import Folder, Location
 from weightship.storage.locate import locate
@@ -202,7 +202,7 @@ def scan_files(
         others = {name: file for name, file in recorded.items() if name not in shards}
         return cluster_map(scan_file, shards) | scan_files(others, manifest)
     progress = Progress("Reading back", sum(file.size for file in recorded.values()))
-    threads = min(os.cpu_count() or 1, 8)
+    threads = min(usable_cores(), 8)
     scans = map_in_threads(
         lambda file: scan_file(file, masks, progress), recorded.values(), threads
     )

@@ -1,16 +1,16 @@
 """Steps shared by the targets that write a whole model folder: compressed, MLX and ONNX."""
 
 import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
 
 import yaml
 
 from weightship.changes import Change
-from weightship.checkpoints.files.known_names import CARD, open_auxiliary_files
-from weightship.errors import InputError
+from weightship.checkpoints.files.known_names import CARD, CONFIG, open_auxiliary_files
+from weightship.errors import CheckFailed, InputError, listed
 from weightship.markdown import code_block, document, prose, section
-from weightship.model.model import Json
+from weightship.model.model import Json, Model
 from weightship.model.plan import Plan
 from weightship.progress import Progress
 from weightship.release.manifest import FileRecord
@@ -37,6 +37,19 @@ def require_merged(plan: Plan | None, key: str) -> Plan:
     if plan.release.adapters:
         raise InputError(f"{key} needs a merged model.\nRemove lora.merge: false.")
     return plan
+
+
+def require_same_config(folder: Path, saved: Model, own_keys: Set[str]) -> None:
+    """Raises CheckFailed unless the export's config is the saved one, but for its `own_keys`.
+
+    A setting may act only on later layers or longer prompts than those whose outputs are matched.
+    """
+    found, expected = read_json_object(LocalFile(folder / CONFIG)), saved.json()
+    keys = (found.keys() | expected.keys()) - own_keys
+    if changed := sorted(key for key in keys if found.get(key) != expected.get(key)):
+        raise CheckFailed(
+            f"{folder.name}/{CONFIG} differs from the saved model's in:{listed(changed)}"
+        )
 
 
 def copy_auxiliary_files(source: Path, folder: Path) -> None:

@@ -9,10 +9,9 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import psutil
-
 from weightship.recipe.fields import Settings
 from weightship.release.manifest import Need, Release
+from weightship.resources import available_memory
 from weightship.storage.paths import local_path
 from weightship.targets.target import Target
 
@@ -48,7 +47,7 @@ def is_need_met(need: Need) -> bool:
     """
     if any(need.runtime in target_class(key).missing_runtimes() for key in TARGETS):
         return False
-    return need.memory < psutil.virtual_memory().available
+    return need.memory < available_memory()
 
 
 def serving_notes(release: Release, targets: Sequence[Target], latest: str | None) -> Iterator[str]:

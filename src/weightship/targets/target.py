@@ -29,6 +29,7 @@ from weightship.model_tasks.task import AnyTask
 from weightship.model_tasks.text_generation import is_chat_task
 from weightship.release.manifest import Check, FileRecord, InputRecord
 from weightship.release.staged import SharedByExports
+from weightship.resources import usable_cores
 from weightship.storage.files import File
 from weightship.tensors.lazy import Tensor
 
@@ -39,8 +40,8 @@ if TYPE_CHECKING:
 
 Command = list[str]
 
-# How many exports share this machine's cores, as the thread of one of them sees it.
-exports_at_once: ContextVar[int] = ContextVar("exports_at_once", default=1)
+# An export's share of the cores, which is set on its thread if it runs beside others.
+threads_per_export: ContextVar[int] = ContextVar("threads_per_export")
 
 _log = logging.getLogger(__name__)
 
@@ -318,12 +319,11 @@ def tokenizer_of(model: Model) -> Any:
     return load_tokenizer(model)
 
 
-@torch_lock()
 def worker_threads() -> int:
-    """Returns how many threads a worker process should use: its export's share of torch's count.
+    """Returns how many threads a worker process should use: its export's share of torch's count."""
+    if share := threads_per_export.get(None):
+        return share
+    with torch_lock():  # Another thread may have lowered the count for a moment.
+        import torch
 
-    It takes the torch lock, because another thread may have lowered the count for a moment.
-    """
-    import torch
-
-    return max(torch.get_num_threads() // exports_at_once.get(), 1)
+        return min(torch.get_num_threads(), usable_cores())

@@ -12,8 +12,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import psutil
-
+from weightship.resources import available_memory
 from weightship.tensors.lazy import Stored
 
 # Pages are dropped in whole blocks, because the kernel keeps a large page if only a part is named.
@@ -42,7 +41,7 @@ class CachePolicy:
         The weights that are read stay if the model fits once. The written copy stays too if it fits
         twice.
         """
-        available = psutil.virtual_memory().available
+        available = available_memory()
         return cls(keeps_input=nbytes < available, keeps_output=2 * nbytes < available)
 
     def after_read(self, stored: Stored, offset: int, content: memoryview) -> None:

@@ -53,16 +53,22 @@ class WrittenShard:
 
 
 def write_shards(
-    folder: Path, shards: Shards, masks: Collection[str], growing: GrowingShards | None = None
+    folder: Path,
+    shards: Shards,
+    masks: Collection[str],
+    growing: GrowingShards | None = None,
+    *,
+    doing: str = "Writing",
 ) -> dict[str, WrittenShard]:
     """Writes the shards into `folder` one after another, and returns their records by name.
 
     Args:
         masks: The names of the tensors that may hold infinities.
         growing: Is told how far each shard has got, for readers that follow the writer.
+        doing: The start of each line of progress.
     """
     total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
-    progress = Progress("Writing", total)
+    progress = Progress(doing, total)
     # Readers behind the writer still need its pages, and drop them themselves.
     cache = KEEP_ALL if growing else CachePolicy.for_model(total)
     return {

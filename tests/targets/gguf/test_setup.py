@@ -113,3 +113,18 @@ def test_a_machine_with_neither_a_compiler_nor_conda_is_told_so(fetched, monkeyp
     monkeypatch.setattr(shutil, "which", lambda name, **_: None)
     with pytest.raises(weightship.InputError, match=r"takes cmake, make, cc, c\+\+, or else micro"):
         setting_up.set_up()
+
+
+@pytest.mark.usefixtures("compiler")
+def test_a_build_that_no_longer_starts_is_built_again(fetched):
+    set_up()
+    installation.find_llama_cpp().library("llama").write_text("damaged")
+    set_up()
+    assert native_option() == "ON"
+
+
+def test_a_mistyped_folder_of_ones_own_is_refused_before_any_download(fetched, monkeypatch):
+    monkeypatch.setenv(installation.OWN_LLAMA_CPP, "/no/such/folder")
+    with pytest.raises(weightship.InputError, match="holds neither"):
+        setting_up.set_up()
+    assert not fetched

@@ -1,5 +1,6 @@
 """FP8 and int8 are proven in little memory, and no later layer escapes the proof."""
 
+import dataclasses
 import json
 
 import psutil
@@ -9,6 +10,7 @@ import torch
 
 from tests.targets.gguf import kit
 from weightship.inference.on_disk import OnDisk
+from weightship.targets.compressed import selection, target
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
@@ -70,7 +72,38 @@ def test_a_last_layer_that_the_runtime_would_not_dequantise(deep, stopped):
         settings["ignore"].append(LAST)
         tiny.edit_json(folder / "config.json", quantization_config=settings)
 
-    stopped("fp8", deep, "does not answer like its own weights", after=plant)
+    stopped("fp8", deep, f"unused: {LAST}.weight_scale", after=plant)
+
+
+def test_a_last_router_that_is_quantised_by_mistake(tmp_path, stopped, monkeypatch):
+    router, select = "model.layers.3.mlp.gate.weight", selection.select_weights
+
+    def with_router(model):
+        chosen = select(model)
+        return dataclasses.replace(chosen, weights=chosen.weights | {router})
+
+    monkeypatch.setattr(selection, "select_weights", with_router)
+    model = kit.save_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=4, **EXPERTS)
+    stopped("fp8", model, f"unused: {router}_scale")
+
+
+def test_an_index_that_transformers_cannot_read(deep, stopped, monkeypatch):
+    def plant(folder):
+        index = folder / "model.safetensors.index.json"
+        index.write_text(json.dumps({"weight_map": tiny.read_json(index)["weight_map"]}))
+
+    monkeypatch.setattr(target, "_SHARD_BYTES", 100_000)
+    stopped("fp8", deep, "transformers cannot run fp8/: 'metadata'", after=plant)
+
+
+def test_a_setting_that_mlx_reads_only_on_long_prompts(tmp_path, stopped):
+    rope = {"rope_type": "linear", "factor": 1.0001, "rope_theta": 1e4}
+    model = kit.save_model(tmp_path / "model", rope_parameters=rope)
+
+    def plant(folder):
+        tiny.edit_json(folder / "config.json", rope_parameters=None, rope_scaling=None)
+
+    stopped("mlx", model, r"differs from the saved model's in:\s+rope_param", after=plant)
 
 
 def test_a_setting_that_only_the_last_layer_reads(tmp_path, stopped):

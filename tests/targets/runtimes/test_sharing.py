@@ -2,13 +2,16 @@
 
 import json
 import os
+import signal
 import threading
+import time
 
 import psutil
 import pytest
 import tiny
 
 import weightship
+from weightship.errors import Cancelled
 from weightship.inference.chat import _PROBE_TURNS
 from weightship.processes.isolated import run_isolated
 from weightship.targets import target
@@ -94,3 +97,26 @@ def test_one_failure_stops_a_release_whose_exports_run_side_by_side(decoder, tmp
     with pytest.raises(weightship.CheckFailed, match="int8/ has lost too much"):
         tiny.release(decoder, tmp_path / "releases/out", compressed=limits)
     assert not (tmp_path / "releases").exists()
+
+
+@pytest.mark.usefixtures("large_machine")
+@pytest.mark.parametrize("error", [weightship.CheckFailed, KeyboardInterrupt])
+def test_a_failure_or_a_signal_ends_the_other_exports_worker(error, decoder, tmp_path, monkeypatch):
+    is_at_work, endings = threading.Event(), []
+
+    def write(self, model, folder):
+        if self.name == "int8":
+            assert is_at_work.wait(120)
+            if error is weightship.CheckFailed:
+                raise error("planted")
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        try:
+            run_isolated(time.sleep, 120, meanwhile=is_at_work.set)
+        except BaseException as ending:
+            endings.append(type(ending))
+            raise
+
+    monkeypatch.setattr(CompressedTarget, "write", write)
+    with pytest.raises(error):
+        tiny.release(decoder, tmp_path / "releases/out", **BOTH)
+    assert {*endings} == {Cancelled} and not (tmp_path / "releases").exists()

@@ -3,10 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.known_names import CONFIG, open_auxiliary_files
 from weightship.checks.task_answers import ask
-from weightship.errors import CheckFailed, first_line, listed
+from weightship.errors import CheckFailed, first_line
 from weightship.inference.clients import Runnable
 from weightship.model.architecture import attention_window, text_config
 from weightship.model.libraries import quietly, torch_lock
@@ -30,18 +29,6 @@ def check_files(folder: Path, reference: Reference) -> list[Check]:
         _check_chats(Runnable(exported, folder), reference) if is_chat_task(reference.task) else []
     )
     return [*chats, *_check_window(folder.name, saved, exported)]
-
-
-def require_same_config(export: Checkpoint, saved: Model) -> None:
-    """Raises CheckFailed unless the export's config is the saved one plus `quantization_config`.
-
-    A setting may act only on later layers or longer prompts than those whose outputs are matched.
-    """
-    found, expected = export.json(CONFIG) or {}, saved.json()
-    keys = (found.keys() | expected.keys()) - {"quantization_config"}
-    if changed := sorted(key for key in keys if found.get(key) != expected.get(key)):
-        name = Path(export.label).name
-        raise CheckFailed(f"{name}/{CONFIG} differs from the saved model's in:{listed(changed)}")
 
 
 def _check_chats(export: Runnable, reference: Reference) -> list[Check]:

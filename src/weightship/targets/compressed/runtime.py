@@ -12,11 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import safe_open
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import get_checkpoint_shard_files
 
 from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.checks.independent_reader import read_stored_tensors
 from weightship.checks.task_answers import ask
-from weightship.errors import CheckFailed, first_line
+from weightship.errors import CheckFailed, first_line, listed
 from weightship.inference.building import instantiate
 from weightship.inference.clients import Runnable
 from weightship.inference.layers import first_layers_only, layers_of
@@ -100,9 +103,11 @@ def run_folder(job: Job) -> Run:
 
     torch.set_num_threads(job.threads)
     written, label = open_checkpoint(str(job.folder)), f"{job.folder.name}/"
-    tensors = _with_experts_dequantised(read_stored_tensors(written), job.unread)
+    tensors = _with_experts_dequantised(stored := read_stored_tensors(written), job.unread)
     model = Model(label, tensors, written.files, job.trust_remote_code, job.class_name)
     try:
+        if unseen := sorted(stored.keys() ^ _names_that_transformers_finds(job.folder)):
+            raise CheckFailed(f"transformers does not find the tensors of {label}:{listed(unseen)}")
         module = _load(model)
         runnable, depth = Runnable(model, job.folder, lambda: module), _depth_with_each_kind(module)
         module.apply(disable_quantization)
@@ -128,6 +133,21 @@ def run_probe(runnable: Runnable, probe: Probe, depth: int | None = None) -> Out
             module(input_ids=ids, use_cache=False).logits[0].numpy() if probe.ids else (),
             ask(task_named(probe.task), runnable, probe.examples) if probe.examples else (),
         )
+
+
+def _names_that_transformers_finds(folder: Path) -> set[str]:
+    """Opens the folder's index and shards as transformers does, and returns the tensors' names.
+
+    The model is handed its tensors, so nothing else would show that those files can be opened.
+    """
+    files = [str(folder / SAFE_WEIGHTS_NAME)]
+    if not (folder / SAFE_WEIGHTS_NAME).exists():
+        files = get_checkpoint_shard_files(str(folder), str(folder / SAFE_WEIGHTS_INDEX_NAME))[0]
+    names = set()
+    for file in files:
+        with safe_open(file, "pt") as opened:
+            names |= {*opened.keys()}
+    return names
 
 
 def _with_experts_dequantised(

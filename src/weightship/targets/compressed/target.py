@@ -27,7 +27,7 @@ from weightship.release.output import serving_name
 from weightship.release.writing import write_file
 from weightship.storage.files import File
 from weightship.storage.text import json_file
-from weightship.targets.model_folder import finish_folder, require_merged
+from weightship.targets.model_folder import finish_folder, require_merged, require_same_config
 from weightship.targets.target import (
     Command,
     Reference,
@@ -146,7 +146,7 @@ class CompressedTarget(Target):
             write_file(folder / name, file)
         # These were searched for infinities when they were saved, and may keep any they have.
         unquantised = tensors.keys() - selection.weights
-        written = write_shards(folder, shards, unquantised)
+        written = write_shards(folder, shards, unquantised, doing=f"Writing {self.name}/")
         hashed = {name: FileRecord(size=s.size, sha256=s.sha256) for name, s in written.items()}
         commands = self.serve_commands(".", model.name, hashed)
         finished = finish_folder(
@@ -169,7 +169,7 @@ class CompressedTarget(Target):
         """
         from weightship.checkpoints.quantised import dequantise
         from weightship.targets.compressed.experts import with_stacks
-        from weightship.targets.compressed.files_check import check_files, require_same_config
+        from weightship.targets.compressed.files_check import check_files
         from weightship.targets.compressed.outputs_check import (
             Comparison,
             check_generator,
@@ -199,7 +199,7 @@ class CompressedTarget(Target):
             checks += check_scores(comparison, task, scale * _MAX_ERROR[task.name][self.name])
         else:
             checks += check_generator(comparison)
-        require_same_config(written, model)
+        require_same_config(folder, model, {"quantization_config"})
         return tuple(checks)
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:

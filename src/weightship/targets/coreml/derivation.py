@@ -1,7 +1,6 @@
 """Writes a planned derivation, and checks that the encoder on disk answers as its source does."""
 
 import logging
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from blake3 import blake3
 from weightship.errors import CheckFailed, listed
 from weightship.processes.isolated import run_isolated
 from weightship.release.manifest import Check, FileRecord, InputRecord, not_run, passed
+from weightship.resources import usable_cores
 from weightship.storage.text import digest_of, json_file
 from weightship.targets.coreml import graph
 from weightship.targets.coreml.bundle import VALUES_CHECK, under_folder, write_files
@@ -120,7 +120,7 @@ def check_values(source: Package, derived: Package) -> Check:
         return dict(zip(probes, evaluate(package, function, [*probes.values()], kept), strict=True))
 
     obstacles = []
-    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(_MAX_THREADS, usable_cores())) as pool:
         runs = {f: [pool.submit(outputs, p, f) for p in (source, derived)] for f in functions}
         for function, (before, after) in runs.items():
             try:

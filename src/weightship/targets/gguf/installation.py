@@ -108,14 +108,8 @@ def require_llama_cpp() -> tuple[Path, LlamaCpp]:
     folder that holds neither.
     """
     require_extra("gguf", "gguf", "The recipe's gguf section")
+    require_own_folder_of_use()
     converter, found = find_converter(), find_llama_cpp()
-    own = _user_folders()
-    if own and own[0] not in (converter, found and found.header.parents[1]):
-        raise InputError(
-            f"{OWN_LLAMA_CPP} names {own[0]}, which holds neither llama.cpp's conversion/ "
-            f"folder nor its programs, shared libraries and include/llama.h.\n"
-            "Name a checkout or an installation's prefix, or unset it."
-        )
     if converter is None or found is None:
         lacking = "llama.cpp's converter" if found else "llama.cpp"
         raise InputError(
@@ -124,6 +118,17 @@ def require_llama_cpp() -> tuple[Path, LlamaCpp]:
             f"{SET_UP_HINT}, or set {OWN_LLAMA_CPP} to a checkout that you have built."
         )
     return converter, found
+
+
+def require_own_folder_of_use() -> None:
+    """Raises InputError if WEIGHTSHIP_LLAMA_CPP names a folder with no part of llama.cpp."""
+    own = _user_folders()
+    if own and own[0] != find_converter() and not own_llama_cpp():
+        raise InputError(
+            f"{OWN_LLAMA_CPP} names {own[0]}, which holds neither llama.cpp's conversion/ "
+            f"folder nor its programs, shared libraries and include/llama.h.\n"
+            "Name a checkout or an installation's prefix, or unset it."
+        )
 
 
 def converter_home() -> Path:

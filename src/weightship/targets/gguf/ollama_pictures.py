@@ -9,13 +9,13 @@ import shutil
 from pathlib import Path
 
 import httpx
-import psutil
 
 from weightship.errors import CheckFailed
 from weightship.model.libraries import torch_lock
 from weightship.model_tasks.image_text_to_text import PictureQuestion
 from weightship.progress import format_size
 from weightship.release.manifest import Check, not_run, passed
+from weightship.resources import available_memory
 from weightship.targets.gguf.installation import find_ollama
 from weightship.targets.gguf.kind import GgufFiles
 from weightship.targets.gguf.modelfile import MODELFILE
@@ -54,7 +54,7 @@ def check_picture_in_ollama(files: GgufFiles, projector: Path, family: Family) -
         return []
     file_type = files.settings.types[0]
     size = files.paths[file_type].stat().st_size + projector.stat().st_size
-    if size > min(shutil.disk_usage(files.folder).free, psutil.virtual_memory().available):
+    if size > min(shutil.disk_usage(files.folder).free, available_memory()):
         why = f"Ollama would need {format_size(size)} of memory, and as much disk for its copy"
         return [not_run(_CHECK, why)]
     with torch_lock():

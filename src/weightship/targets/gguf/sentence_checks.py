@@ -14,7 +14,6 @@ from typing import Any
 
 import httpx
 import numpy as np
-import psutil
 
 from weightship.checks.task_answers import check_answers
 from weightship.errors import CheckFailed, listed
@@ -26,6 +25,7 @@ from weightship.model_tasks.task import AnyTask
 from weightship.model_tasks.text_ranking import Pair
 from weightship.progress import format_size
 from weightship.release.manifest import Check, Need, not_run, passed
+from weightship.resources import available_memory
 from weightship.targets.gguf.context import window_of
 from weightship.targets.gguf.installation import SET_UP_HINT, find_ollama
 from weightship.targets.gguf.kind import GgufFiles
@@ -274,7 +274,7 @@ def _check_in_ollama(trial: _Trial) -> Check:
     if (program := find_ollama()) is None:
         why = f"Ollama is not installed. {SET_UP_HINT}"
         return not_run(_OLLAMA_CHECK, why, Need(runtime="Ollama"))
-    if (memory := files.paths[file_type].stat().st_size) > psutil.virtual_memory().available:
+    if (memory := files.paths[file_type].stat().st_size) > available_memory():
         why = f"Ollama needs {format_size(memory)} of free memory to load the {file_type} file"
         return not_run(_OLLAMA_CHECK, why, Need(memory=memory))
     _log.info("Running the %s file in Ollama", file_type)

@@ -14,10 +14,9 @@ import tarfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import psutil
-
 from weightship.errors import Error, InputError, require_extra
 from weightship.processes.supervised import start_program
+from weightship.resources import available_memory, usable_cores
 from weightship.storage.workspace import workspace
 from weightship.targets.gguf import installation
 
@@ -73,13 +72,18 @@ def set_up(*, portable: bool = False) -> dict[str, Path | None]:
         The paths under "converter", "llama.cpp" and "Ollama", with None if Ollama is missing.
     """
     require_extra("gguf", "scikit_build_core", "`weightship setup gguf`")
+    installation.require_own_folder_of_use()
     folder, home = installation.set_up_folder(), installation.llama_cpp_home(portable=portable)
     folder.mkdir(parents=True, exist_ok=True)
     conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     has_tools = all(map(shutil.which, _BUILD_TOOLS))
     with workspace(folder, "setup") as scratch:
-        must_build = (has_tools or conda) and not (home.exists() or installation.own_llama_cpp())
-        if must_build or not installation.converter_home().exists():
+        may_build = (has_tools or conda) and not installation.own_llama_cpp()
+        if may_build and home.exists() and not _starts(home):
+            _log.info("The llama.cpp in %s does not start, and is built again", home)
+            shutil.rmtree(home)
+        must_build = may_build and not home.exists()
+        if must_build or not installation.find_converter():
             tree = _fetch_source(scratch)
             _install(tree, _CONVERTER_FILES, installation.converter_home())
             if must_build:
@@ -99,6 +103,12 @@ def set_up(*, portable: bool = False) -> dict[str, Path | None]:
         "llama.cpp": found.programs,
         "Ollama": installation.find_ollama(),
     }
+
+
+def _starts(home: Path) -> bool:
+    """Tells whether the llama-server that was built into `home` runs on this system."""
+    with start_program([home / "build/bin/llama-server", "--version"]) as child:
+        return child.wait() == 0
 
 
 def _fetch_source(scratch: Path) -> Path:
@@ -131,8 +141,8 @@ def _build(tree: Path, portable: bool, conda: str | None) -> None:
     _log.info("Building llama.cpp, which takes about ten minutes of one core")
     native = f"-DGGML_NATIVE={'OFF' if portable else 'ON'}"
     _run_command(*cmake, "-S", tree, "-B", build, *_BUILD_OPTIONS, native)
-    room = psutil.virtual_memory().available // _BYTES_PER_COMPILER
-    jobs = str(max(min(os.cpu_count() or 1, room), 1))
+    room = available_memory() // _BYTES_PER_COMPILER
+    jobs = str(max(min(usable_cores(), room), 1))
     programs = ("llama-server", "llama-quantize")
     _run_command(*cmake, "--build", build, "--parallel", jobs, "--target", *programs)
     for name in _TOOLCHAIN_LIBRARIES:

@@ -1,6 +1,5 @@
 """Works through a GGUF file a slab at a time. A slab is a few rows, which fit a core's cache."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 
 from weightship.checkpoints.formats.gguf_file import Header
 from weightship.progress import Progress
+from weightship.resources import usable_cores
 from weightship.storage.parallel import map_ahead
 
 Result = TypeVar("Result")
@@ -55,7 +55,7 @@ def map_slabs(
     """
     slabs = (slab for name in names for slab in slabs_of(header, name))
     progress = Progress(doing, sum(tensor.nbytes for tensor in header.tensors.values()))
-    threads = min(os.cpu_count() or 1, _MAX_THREADS)
+    threads = min(usable_cores(), _MAX_THREADS)
     # glibc gives freed memory back to the kernel, beyond twice the largest block that it has freed.
     # Without this one, each slab would pay for fresh pages, which doubles the time of a tie.
     np.empty(_KEPT_BYTES // 2, np.uint8)

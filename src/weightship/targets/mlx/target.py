@@ -23,7 +23,7 @@ from weightship.release.manifest import Check, passed
 from weightship.release.writing import write_file
 from weightship.storage.files import File, MemoryFile
 from weightship.targets.chat_prompts import check_prompts
-from weightship.targets.model_folder import finish_folder, require_merged
+from weightship.targets.model_folder import finish_folder, require_merged, require_same_config
 from weightship.targets.target import (
     Command,
     Reference,
@@ -154,6 +154,7 @@ class MlxTarget(Target):
             checks.append(check_logits(quality, expected, found.logits))
         if job.in_float16:
             checks.append(float16.check_export(self.name, "mlx-lm", found.overflow, len(ids)))
+        require_same_config(folder, model, {"quantization", "quantization_config", "eos_token_id"})
         return tuple(checks)
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
