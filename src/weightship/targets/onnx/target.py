@@ -176,7 +176,8 @@ def _build_decoder(model: SavedModel, folder: Path) -> tuple[str, list[str]]:
         lists_layers = getattr(text_config(planned), "layer_types", None)
         window = None if lists_layers else attention_window(planned)
     stops, trusted = stop_ids(planned, tokenizer_of(planned)), planned.trust_remote_code
-    return run_isolated(decoders.build, model.folder, folder, stops, window, trusted)
+    arguments = (model.folder, folder, stops, window, trusted)
+    return run_isolated(decoders.build, *arguments, meanwhile=model.run_reference)
 
 
 def _check_decoder(folder: Path, reference: Reference) -> tuple[Check, ...]:
