@@ -21,22 +21,27 @@ def load(folder):
     return model.eval()
 
 
-def adapt_everything(model, size=0.05, **settings):
+def adapt_everything(model, size=0.05, towers=True, **settings):
     """Puts a LoRA with random factors on every linear layer but the head, and on all experts.
 
-    `settings` replace those of the LoraConfig.
+    Without `towers`, only the language model is adapted. `settings` replace those of the LoraConfig.
     """
-    head = model.get_output_embeddings()
+    head, trained = model.get_output_embeddings(), _trained(model, towers)
     layers = [
         name
         for name, layer in model.named_modules()
         # Attention pooling reads its projection's weight without calling it.
         if isinstance(layer, torch.nn.Linear | Conv1D)
         and layer is not head
+        and layer.weight in trained
         and not isinstance(layer, torch.nn.modules.linear.NonDynamicallyQuantizableLinear)
         and not name.endswith(_NEVER_CALLED)
     ]
-    experts = [n for n, p in model.named_parameters() if ".experts." in n and p.ndim == 3]
+    experts = [
+        name
+        for name, weight in model.named_parameters()
+        if ".experts." in name and weight.ndim == 3 and weight in trained
+    ]
     everything = {"target_modules": layers, "target_parameters": experts or None}
     live = peft.get_peft_model(
         model, peft.LoraConfig(**{"r": 2, "lora_alpha": 6} | everything | settings)
@@ -56,21 +61,28 @@ def save_lora(folder, base, size=0.05, **settings):
     return live
 
 
-def save_full(folder, base, size=0.02):
+def save_full(folder, base, size=0.02, towers=True):
     """Moves every weight of the base in that folder, saves the model, and returns it.
 
     As after a real training, the checkpoint has transformers' config and tensors: no draft layer,
-    no tokenizer.model and no processor.
+    no tokenizer.model and no processor. Without `towers`, only the language model moves.
     """
     torch.manual_seed(1)
     live = load(base)
+    trained = _trained(live, towers)
     with torch.no_grad():
         for parameter in live.parameters():
-            if parameter.is_floating_point():
+            if parameter.is_floating_point() and parameter in trained:
                 parameter.add_(size * torch.randn_like(parameter))
     live.save_pretrained(folder)
     _save_tokenizer(folder, base)
     return live
+
+
+def _trained(model, towers):
+    """Returns the set of a model's parameters, or of its language model's alone."""
+    is_whole = towers or model.config.get_text_config() is model.config
+    return set((model if is_whole else model.get_decoder()).parameters())
 
 
 def _save_tokenizer(folder, base):

@@ -1,0 +1,99 @@
+"""The formats: what a recipe says to get each, and how its own runtime runs it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import numpy as np
+
+from benchmarks.sweep.bases import Inputs, answer
+from tests.support import families
+from weightship.targets.onnx.runtime import import_onnxruntime
+
+
+@dataclass(frozen=True)
+class Format:
+    """One format of a release.
+
+    Attributes:
+        section: The keys that a recipe needs for it.
+        subfolder: Where it lies in the release.
+        run: Returns the logits that the runtime gives for a folder and inputs.
+        tolerance: The largest error, as a share of what the fine-tune changed.
+        has_towers: Whether it keeps the parts for pictures and sound. If not, they are not trained.
+        libraries: What its workers import.
+    """
+
+    title: str
+    section: dict
+    subfolder: str
+    run: Callable[[Path, Inputs], np.ndarray]
+    tolerance: float
+    has_towers: bool = True
+    libraries: tuple[str, ...] = ()
+
+
+def in_transformers(folder: Path, inputs: Inputs) -> np.ndarray:
+    """Runs a folder in transformers, which reads a quantised one with compressed-tensors."""
+    return answer(families.load(folder), inputs).numpy()
+
+
+def in_llama_server(folder: Path, inputs: Inputs) -> np.ndarray:
+    """Asks llama-server for the log-probability of every token, after each token of the text."""
+    from tests.targets.gguf import kit
+    from weightship.targets.gguf.installation import find_llama_cpp
+
+    (file,) = (path for path in folder.glob("*.gguf") if not path.name.startswith("mmproj"))
+    ids, rows = inputs["input_ids"][0].tolist(), []
+    # Half a character for a reply would be answered with an error.
+    request = {"n_predict": 1, "n_probs": 4096, "grammar": 'root ::= "a"'}
+    with (
+        kit.llama_server(find_llama_cpp().server, "--model", file) as url,
+        httpx.Client(base_url=url, trust_env=False, timeout=60) as client,
+    ):
+        for end in range(len(ids)):
+            reply = client.post("/completion", json=request | {"prompt": ids[: end + 1]})
+            odds = reply.raise_for_status().json()["completion_probabilities"][0]["top_logprobs"]
+            rows.append([each["logprob"] for each in sorted(odds, key=lambda each: each["id"])])
+    return np.array([rows])
+
+
+def in_mlx_lm(folder: Path, inputs: Inputs) -> np.ndarray:
+    """Runs a folder in mlx-lm."""
+    import mlx.core as mx
+    import mlx_lm
+
+    model, _ = mlx_lm.load(str(folder))
+    return np.array(model(mx.array(inputs["input_ids"].numpy())).astype(mx.float32))
+
+
+def in_onnxruntime(folder: Path, inputs: Inputs) -> np.ndarray:
+    """Runs a decoder in onnxruntime-genai, and any other graph in onnxruntime."""
+    arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
+    if (folder / "genai_config.json").exists():
+        genai = import_onnxruntime("onnxruntime_genai")
+        model = genai.Model(str(folder))
+        generator = genai.Generator(model, genai.GeneratorParams(model))
+        generator.append_tokens(arrays["input_ids"][0].astype(np.int32))
+        return generator.get_output("logits")
+    session = import_onnxruntime().InferenceSession(folder / "model.onnx")
+    ones = np.ones(next(iter(arrays.values())).shape[:2], np.int64)
+    arrays = {"attention_mask": ones, "token_type_ids": 0 * ones} | arrays
+    return session.run(None, {each.name: arrays[each.name] for each in session.get_inputs()})[0]
+
+
+def _compressed(scheme: str) -> Format:
+    """Describes FP8 or int8, whose weights and activations keep only a few bits."""
+    section = {"compressed": {"schemes": [scheme]}}
+    return Format(scheme, section, scheme, in_transformers, 0.5, libraries=("compressed_tensors",))
+
+
+FORMATS = {
+    "folder": Format("Folder", {}, "", in_transformers, 1e-3),
+    "gguf": Format("GGUF", {"gguf": True}, "gguf", in_llama_server, 0.25),
+    "fp8": _compressed("fp8"),
+    "int8": _compressed("int8"),
+    "mlx": Format("MLX", {"mlx": True}, "mlx", in_mlx_lm, 0.25, has_towers=False),
+    "onnx": Format("ONNX", {"onnx": True}, "onnx", in_onnxruntime, 0.02, libraries=("onnxscript",)),
+}
