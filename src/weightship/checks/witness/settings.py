@@ -57,6 +57,8 @@ _MAY_DIFFER = re.compile(
     r"|finetuning_task"
     # The tensors show them, and a release may grow or untie those.
     r"|(decoder_)?vocab_size|tie_word_embeddings"
+    # They count layers for multi-token prediction, which transformers drops on loading.
+    r"|num_nextn_predict_layers|mtp_num_hidden_layers|num_mtp_layers"
     # A backbone works it out from its number of layers, and a saved one may be stale.
     r"|stage_names"
     # `generate` reads them from the generation config, which is compared too.
