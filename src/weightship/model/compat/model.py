@@ -15,6 +15,7 @@ from weightship.model.architecture import (
     text_config_key,
 )
 from weightship.model.compat.config import with_older_keys
+from weightship.model.compat.draft_layers import with_draft_layers_as_counted
 from weightship.model.layout import layout_of
 from weightship.model.model import Json, Model, config_sections
 from weightship.model.plan import Plan
@@ -48,9 +49,9 @@ def plan_compatible_model(plan: Plan) -> Plan:
     """Edits the planned model so that other runtimes load the same model as transformers 5 does.
 
     The edits, for transformers 4, vLLM and llama.cpp, cover the tie between the head and the
-    embeddings, the names of a vision tower's tensors, and older config keys. Where no edit can
-    help, the plan gets a warning. The release of an unmerged adapter is left as it is, since it is
-    loaded with the base's config.
+    embeddings, the names of a vision tower's tensors, the layers for multi-token prediction, and
+    older config keys. Where no edit can help, the plan gets a warning. The release of an unmerged
+    adapter is left as it is, since it is loaded with the base's config.
 
     Raises:
         TemplateOverLimit: A chat template would hang a server. This is checked for adapters too.
@@ -62,8 +63,9 @@ def plan_compatible_model(plan: Plan) -> Plan:
     base = plan.inputs.base
     has_base_names = bool(base and model.tensors.keys() & base.weights.tensors.keys())
     model, tower_changes = _with_older_tower_names(model, has_base_names=has_base_names)
+    model, draft_changes = with_draft_layers_as_counted(model, plan.inputs)
     model, key_changes = with_older_keys(model)
-    changes = [*head_changes, *tower_changes, *key_changes]
+    changes = [*head_changes, *tower_changes, *draft_changes, *key_changes]
     return plan.after(replace(plan.release, model=model), changes)
 
 
