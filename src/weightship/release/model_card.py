@@ -54,6 +54,7 @@ def render_model_card(
         metadata["base_model"] = source.location
     what = "A PEFT adapter for" if is_adapter else "A"
     step = "" if manifest.origin.step is None else f" (step {manifest.origin.step})"
+    loading = _loading_code(manifest, folder, is_trusted=inputs.settings.trust_remote_code)
     body = document(
         f"# {text(manifest.name if recipe.written.get('name') else manifest.model.architecture)}",
         f"{what} {code(manifest.model.architecture)}, released as {code(manifest.id)} from "
@@ -61,7 +62,7 @@ def render_model_card(
         + (f", on the base {code(base.location)}." if base else "."),
         section(
             "How to use it" if usage else "How to load it",
-            code_block(f"{_loading_code(manifest, folder)}\n\n{usage}".strip(), "python"),
+            code_block(f"{loading}\n\n{usage}".strip(), "python"),
         ),
         section("Licence", _licence_text(manifest, licence)),
         section("Lineage", _inputs_table(manifest), bullets(map(prose, manifest.changes))),
@@ -100,17 +101,18 @@ def _inputs_table(manifest: Manifest) -> str:
     return table(("Input", "Digest", "From"), rows) if rows else code(manifest.origin.location)
 
 
-def _loading_code(manifest: Manifest, folder: Path) -> str:
+def _loading_code(manifest: Manifest, folder: Path, *, is_trusted: bool) -> str:
     """Returns Python code that loads the release, with its processor or tokenizer if it has one.
 
     For a model of sentence-transformers, the code only imports that library and names the folder.
-    Loading it with transformers would skip its pooling, so its task's own code loads it.
+    Loading it with transformers would skip its pooling, so its task's own code loads it. Custom
+    code is used only if the recipe trusted it, since otherwise transformers' class was checked.
     """
     assert manifest.model is not None
     if manifest.model.library == "sentence-transformers":
         return f"import sentence_transformers\n\n{_FOLDER_LINE}"
     kind, files = manifest.model.architecture, manifest.files
-    has_code = any(name.endswith(".py") and "/" not in name for name in files)
+    has_code = is_trusted and any(name.endswith(".py") and "/" not in name for name in files)
     options = ", trust_remote_code=True" if has_code else ""
     if has_code:
         kind = "AutoModelForCausalLM" if kind.endswith("ForCausalLM") else "AutoModel"
