@@ -36,5 +36,6 @@ such as dequantising, is done by weightship on top of the files. And where they 
 checkpoint at all, the reference is the plan's source, and `load_parity` is reported as not run.
 
 `while_writing` runs the behaviour check beside the writer. `loaded_models` holds what each check is
-given, and `rounding` what a float type explains.
+given, `probed_part` which part of a model takes the probes, and `rounding` what a float type
+explains.
 """

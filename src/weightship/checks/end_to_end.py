@@ -16,6 +16,7 @@ from weightship.checks.loaded_models import (
     probe_token_ids,
     tower_inputs,
 )
+from weightship.checks.probed_part import probed_part
 from weightship.client.witness.passes import float_tensors_in
 from weightship.errors import CheckFailed, first_line
 from weightship.inference import measures
@@ -62,11 +63,13 @@ class EndToEndCheck:
             layer.register_forward_hook(lambda *_, name=name: unreached.discard(name))
             for name, layer in layers.items()
         ]
+        self._part = probed_part(source, source_vocab_size)
+        parts = [model.get_submodule(self._part) for model in (source, pair.release)]
         ids = (
             probe_token_ids(source, pair.text_ids, source_vocab_size) if source_vocab_size else None
         )
-        self._inputs = main_inputs(source, ids)
-        self.passes = [ForwardPass(model, **self._inputs) for model in (source, pair.release)]
+        self._inputs = main_inputs(parts[0], ids)
+        self.passes = [ForwardPass(part, **self._inputs) for part in parts]
 
     def result(self) -> list[Check]:
         """Compares the source's and the release's outputs on a test input, and returns the checks.
@@ -76,10 +79,12 @@ class EndToEndCheck:
         """
         expected, found = (each.result() for each in self.passes)
         if not is_finite(found):
-            raise _not_finite_error(
-                run_watching_overflow(self._pair.release, "forward", self._inputs).overflow
-            )
+            part = self._pair.release.get_submodule(self._part)
+            raise _not_finite_error(run_watching_overflow(part, "forward", self._inputs).overflow)
         checks = _compare_outputs(self._pair, expected, found, self._unreached)
+        if self._part:
+            why = f"it needs inputs of its own, so the probe ran through `{self._part}`"
+            checks.append(not_run(f"{NAME}, the model's own forward", why))
         for hook in self._hooks:
             hook.remove()
         return checks

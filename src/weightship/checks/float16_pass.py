@@ -15,6 +15,7 @@ from weightship.checks.loaded_models import (
     probe_token_ids,
     tower_inputs,
 )
+from weightship.checks.probed_part import probed_part
 from weightship.errors import Error
 from weightship.inference.building import instantiate
 from weightship.inference.chat import conversation, encode, render
@@ -48,12 +49,13 @@ def opening_ids(tokenizer: Any) -> list[int]:
 class Float16Check:
     """The check that a model and its towers stay finite in float16, as `PreparedWork`.
 
-    `hint` tells the user what to do about an overflow.
+    `part` names the submodule that takes `inputs`, and is "" for the whole model. `hint` tells the
+    user what to do about an overflow.
     """
 
-    def __init__(self, model: Any, inputs: Mapping[str, Any], hint: str) -> None:
+    def __init__(self, model: Any, part: str, inputs: Mapping[str, Any], hint: str) -> None:
         self._hint = hint
-        self.passes = [ForwardPass(_run_model_and_towers, model, inputs)]
+        self.passes = [ForwardPass(_run_model_and_towers, model, part, inputs)]
 
     def result(self) -> list[Check]:
         """Returns a passed check if the model's outputs are finite in float16.
@@ -89,10 +91,12 @@ def prepare(
         if pair.source_vocab_size
         else None
     )
+    part = probed_part(pair.source, pair.source_vocab_size)
     inputs = main_inputs(
-        model, None if ids is None else _prepend_opening(model, pair.written, opening, ids)
+        model.get_submodule(part),
+        None if ids is None else _prepend_opening(model, pair.written, opening, ids),
     )
-    return Float16Check(model, inputs, _MERGE_HINT if is_base_float16 else USE_BFLOAT16)
+    return Float16Check(model, part, inputs, _MERGE_HINT if is_base_float16 else USE_BFLOAT16)
 
 
 def _prepend_opening(
@@ -111,13 +115,15 @@ def _prepend_opening(
     return torch.tensor([[*known, *ids[0].tolist()]])
 
 
-def _run_model_and_towers(model: Any, inputs: Mapping[str, Any]) -> dict[str, OverflowReport]:
-    """Runs the model on `inputs`, and its image and audio encoders on noise, watching for overflow.
+def _run_model_and_towers(
+    model: Any, part: str, inputs: Mapping[str, Any]
+) -> dict[str, OverflowReport]:
+    """Runs a model's `part` on `inputs`, and its encoders on noise, watching for overflow.
 
     Returns a report on each run, by the method's name, such as "forward" or "get_image_features".
     An encoder that rejects its input is left out.
     """
-    reports = {"forward": run_watching_overflow(model, "forward", inputs)}
+    reports = {"forward": run_watching_overflow(model.get_submodule(part), "forward", inputs)}
     for method, arguments in tower_inputs(model):
         try:
             reports[method] = run_watching_overflow(model, method, arguments)

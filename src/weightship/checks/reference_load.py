@@ -21,6 +21,7 @@ from weightship.errors import Error, TransientError, first_line
 from weightship.inference.building import instantiate
 from weightship.model.architecture import architecture_of, without_fsdp_prefix
 from weightship.model.assembly import dequantised
+from weightship.model.custom_code import without_absent_code
 from weightship.model.layout import layout_of
 from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.extra_weights import with_extra_weights
@@ -102,6 +103,9 @@ def _read_model(plan: Plan, additions: list[str]) -> Model:
     files = {**planned.files, CONFIG: as_plain_utf8(config)}
     model = replace(planned, label=holder.label, tensors=tensors, files=files)
 
+    model, dropped = without_absent_code(model)
+    if dropped:
+        additions.append("transformers' classes in place of custom code that is absent")
     model, renamed = without_fsdp_prefix(model)
     if renamed:
         additions.append("the class's name without FSDP's prefix")

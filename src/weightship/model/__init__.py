@@ -21,6 +21,7 @@ The steps, in the order in which a run takes them:
 
 The stages of load.py:
     files.py: Chooses between the checkpoint's files and the base's.
+    custom_code.py: Checks the Python files that the configs name.
     assembly.py: Gives the model its weights, dequantises them, and sets their dtype.
     overrides.py: Applies the recipe's and the trainer's settings to the configs.
     classifier.py: Sets a classifier's labels, and makes a classifier of a reward model.

@@ -124,7 +124,10 @@ def load_config(model: Model) -> Any:
             f"{label}: transformers {transformers.__version__} does not know the model_type "
             f"{model_type!r}.\n{_CUSTOM_CODE_HINT}"
         )
-    with explained(f"transformers cannot read {label}"), model.unpacked(CONFIG.__eq__) as folder:
+    with (
+        explained(f"transformers cannot read {label}", _hint_for_failed_code(model)),
+        model.unpacked(CONFIG.__eq__) as folder,
+    ):
         # Eager kernels: a config may name others, which would be fetched from the Hub and run.
         return transformers.AutoConfig.from_pretrained(
             folder,
@@ -147,7 +150,9 @@ def text_config_key(model: Model) -> str | None:
     Returns None if the model's config has no such nested config.
     """
     config = architecture_of(model).config
-    return next((key for key in _TEXT_CONFIG_KEYS if key in config.sub_configs), None)
+    # Custom code nests a config without declaring it in `sub_configs`.
+    nested = (key for key in _TEXT_CONFIG_KEYS if hasattr(vars(config).get(key), "model_type"))
+    return next((key for key in _TEXT_CONFIG_KEYS if key in config.sub_configs), next(nested, None))
 
 
 def text_config(model: Model) -> Any:
@@ -222,8 +227,8 @@ def _cache_slot(key: tuple[object, ...]) -> list[Architecture]:
 
 def _build_architecture(model: Model) -> Architecture:
     """Builds the model on the meta device, and records its shapes, parameters and tied weights."""
-    config = load_config(model)
-    with explained(f"transformers cannot build the model of {model.files[CONFIG].label}"):
+    config, label = load_config(model), model.files[CONFIG].label
+    with explained(f"transformers cannot build the model of {label}", _hint_for_failed_code(model)):
         model_class = _model_class(model, config)
         with isolated(), torch.device("meta"):
             skeleton = model_class._from_config(config, dtype=torch.float32)
@@ -244,24 +249,43 @@ def _build_architecture(model: Model) -> Architecture:
     )
 
 
+def _hint_for_failed_code(model: Model) -> str:
+    """Returns advice for a failure of trusted custom code, or "" if the model runs none."""
+    config = model.json()
+    if not (model.trust_remote_code and config.get("auto_map")):
+        return ""
+    if str(config.get("model_type")) in transformers.CONFIG_MAPPING:
+        return f"transformers has {config['model_type']} built in: remove trust_remote_code."
+    return (
+        f"The model's own code must run with transformers {transformers.__version__}, and with the "
+        "packages that are installed beside weightship."
+    )
+
+
 def _model_class(model: Model, config: Any) -> Any:
     """Returns the class to build: `model.class_name`, or else the first in `architectures`.
 
-    Trusted custom code takes precedence over transformers' class of the same name. If no class is
-    named, the family's causal language model is used, or else its class with no head, such as
-    `BertModel`.
+    Trusted custom code takes precedence over transformers' class of the same name. Where neither
+    has that name, as with ChatGLM, the class is the one that the `auto_map` gives its users. If no
+    class is named, the family's causal language model is used, or else its class with no head, such
+    as `BertModel`.
 
     Raises:
         InputError: Neither transformers nor trusted custom code has a class of that name.
     """
     name = model.class_name or next(iter(config.architectures or ()), None)
-    for reference in getattr(config, "auto_map", {}).values() if model.trust_remote_code else ():
-        if isinstance(reference, str) and reference.endswith(f".{name}"):
-            with model.unpacked(CONFIG.__eq__) as folder:
-                return transformers.dynamic_module_utils.get_class_from_dynamic_module(
-                    reference, str(folder)
-                )
     found = getattr(transformers, name, None) if name else None
+    auto_map = getattr(config, "auto_map", {}) if model.trust_remote_code else {}
+    custom = [each for each in auto_map.values() if str(each).endswith(f".{name}")]
+    if not found:
+        custom += [
+            auto_map[key] for key in ("AutoModelForCausalLM", "AutoModel") if key in auto_map
+        ]
+    if custom:
+        with model.unpacked(CONFIG.__eq__) as folder:
+            return transformers.dynamic_module_utils.get_class_from_dynamic_module(
+                custom[0], str(folder)
+            )
     if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
         return found
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
@@ -272,7 +296,7 @@ def _model_class(model: Model, config: Any) -> Any:
         return transformers.MODEL_MAPPING[type(config)]
     raise InputError(
         f"{model.files[CONFIG].label}: transformers has no model class {name!r}.\n"
-        f"Correct `architectures`. {_CUSTOM_CODE_HINT}"
+        f"Correct `architectures`. {'' if model.trust_remote_code else _CUSTOM_CODE_HINT}".strip()
     )
 
 

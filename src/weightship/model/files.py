@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.known_names import (
     ADAPTER_CONFIG,
-    CONFIG,
     is_chat_template,
     is_licence,
     is_tokenizer_file,
@@ -13,7 +12,6 @@ from weightship.checkpoints.files.known_names import (
 )
 from weightship.checkpoints.tokenizer import read_tokens
 from weightship.errors import InputError, listed
-from weightship.model.model import Model, as_list
 from weightship.storage.files import File, MemoryFile, refuse_lfs_pointer
 from weightship.storage.text import as_plain_utf8, read_json, read_json_object
 
@@ -79,27 +77,6 @@ def files_of_further_adapter(
         for name, file in adapter.files.items()
         if not (is_tokenizer_file(name) or is_chat_template(name))
     }
-
-
-def check_custom_code(model: Model) -> None:
-    """Raises InputError if a config's `auto_map` names a Python file that the model lacks.
-
-    A reference to another Hub repository is not checked, and no code is imported.
-    """
-    missing = []
-    for name in (CONFIG, TOKENIZER_CONFIG, "preprocessor_config.json", "processor_config.json"):
-        auto_map = model.json(name).get("auto_map")
-        for entry in auto_map.values() if isinstance(auto_map, dict) else ():
-            for reference in as_list(entry):
-                module = f"{str(reference).rpartition('.')[0]}.py"
-                # `other/repo--module.Class` lives in another repository.
-                if reference and "--" not in module and module not in model.files:
-                    missing.append(f"{module}, named by {model.files[name].label}")
-    if missing:
-        raise InputError(
-            f"The model's custom code is incomplete:{listed(dict.fromkeys(missing))}\n"
-            "Copy those files beside it, or set base to a folder that has them."
-        )
 
 
 def _template_in_config(files: Mapping[str, File]) -> object:

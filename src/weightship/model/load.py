@@ -21,7 +21,8 @@ from weightship.model.architecture import (
 )
 from weightship.model.assembly import base_model, in_dtype, serving_dtypes, whole_model
 from weightship.model.classifier import as_classifier, with_reward_scoring, with_trained_labels
-from weightship.model.files import check_custom_code, files_of_further_adapter, overlay
+from weightship.model.custom_code import without_absent_code
+from weightship.model.files import files_of_further_adapter, overlay
 from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.already_merged import check_not_merged, with_adapters_in_folder_resolved
 from weightship.model.lora.extra_weights import with_extra_weights
@@ -126,20 +127,22 @@ def _skeleton(inputs: Inputs) -> tuple[Model, list[Change]]:
     """Returns a `Model` with the checkpoint's files but no tensors yet, and changes to report.
 
     The files are laid over the base's. The class in the config is corrected: it loses any `FSDP`
-    prefix, and a reward model becomes a sequence classifier.
+    prefix, and a reward model becomes a sequence classifier. InputError is raised if custom code is
+    incomplete.
     """
     assert inputs.checkpoint is not None
-    skeleton, changes = without_fsdp_prefix(_files_alone(inputs))
+    skeleton, code_changes = without_absent_code(_files_alone(inputs))
+    skeleton, name_changes = without_fsdp_prefix(skeleton)
     if inputs.checkpoint.reward_bias is not None:
         skeleton = as_classifier(skeleton, inputs.settings)
-    return skeleton, changes
+    return skeleton, [*code_changes, *name_changes]
 
 
 def _files_alone(inputs: Inputs) -> Model:
     """Returns a model with files only: the base's, overlaid by the checkpoint's and the adapters'.
 
     Raises:
-        InputError: A file is unreadable, tokenizers conflict, or custom code is incomplete.
+        InputError: A file is unreadable, or tokenizers conflict.
     """
     checkpoint = inputs.checkpoint
     assert checkpoint is not None
@@ -151,9 +154,7 @@ def _files_alone(inputs: Inputs) -> Model:
         if CARD in found.files:  # Only files.include puts it there.
             files[CARD] = found.files[CARD]
     model = Model(checkpoint.label, {}, files, inputs.settings.trust_remote_code)
-    model = with_one_chat_template(model)
-    check_custom_code(model)
-    return model
+    return with_one_chat_template(model)
 
 
 def _with_config_overrides(skeleton: Model, inputs: Inputs) -> tuple[Model, list[Change]]:
