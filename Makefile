@@ -3,7 +3,7 @@ BIN := .venv/bin
 export DO_NOT_TRACK := 1
 export PREFECT_SERVER_ANALYTICS_ENABLED := false
 
-.PHONY: install demo test quick smoke oldest lint bench schema
+.PHONY: install demo test quick smoke oldest lint bench sweep schema
 
 install: .venv/installed
 
@@ -71,6 +71,10 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks.release $(BENCH_ARGS)
+
+# Goes on from the stored results. SWEEP_ARGS="--again all" runs every case anew.
+sweep: install
+	$(BIN)/python -m benchmarks.sweep $(SWEEP_ARGS)
 
 schema: install
 	$(BIN)/python -m weightship.recipe.schema > docs/recipe.schema.json

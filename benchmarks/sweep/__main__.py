@@ -3,7 +3,8 @@
     python -m benchmarks.sweep [NAME ...] [--families] [--format FORMAT] [--again all|faults]
 
 Only cases with no stored result are run, so a sweep that was stopped goes on where it was. It then
-writes the table in docs/families.md, and exits 1 if a chosen case is wrong, crashed or refused late.
+writes the table in docs/families.md, and exits 1 if a chosen case is wrong, crashed or refused
+late.
 """
 
 import argparse

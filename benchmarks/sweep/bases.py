@@ -1,4 +1,4 @@
-"""Saves the tiny model that is fine-tuned: a family as it is published, or any other type shrunk."""
+"""Saves the tiny model that is fine-tuned: a family as it is published, or another type shrunk."""
 
 import itertools
 import shutil

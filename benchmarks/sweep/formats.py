@@ -6,10 +6,15 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+from safetensors.torch import load_file
 
 from benchmarks.sweep.bases import Inputs, answer
 from tests.support import families
 from weightship.targets.onnx.runtime import import_onnxruntime
+
+
+class NoRuntime(Exception):
+    """Only a runtime that the sweep does not have can run a folder."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,24 @@ class Format:
 
 
 def in_transformers(folder: Path, inputs: Inputs) -> np.ndarray:
-    """Runs a folder in transformers, which reads a quantised one with compressed-tensors."""
+    """Runs a folder in transformers."""
     return answer(families.load(folder), inputs).numpy()
+
+
+def in_compressed_tensors(folder: Path, inputs: Inputs) -> np.ndarray:
+    """Runs an FP8 or int8 folder in transformers, which reads it with compressed-tensors.
+
+    Raises NoRuntime if that fails on experts of a kind that only vLLM and SGLang read: those in
+    int8, and those that were cut from a stack.
+    """
+    try:
+        return in_transformers(folder, inputs)
+    except Exception as error:
+        names, plain = (load_file(each / "model.safetensors") for each in (folder, folder.parent))
+        experts = {n.removesuffix("_scale") for n in names if ".experts." in n and "_scale" in n}
+        if experts and (folder.name == "int8" or not experts <= plain.keys()):
+            raise NoRuntime("transformers cannot load these experts; vLLM was not run.") from error
+        raise
 
 
 def in_llama_server(folder: Path, inputs: Inputs) -> np.ndarray:
@@ -86,7 +107,8 @@ def in_onnxruntime(folder: Path, inputs: Inputs) -> np.ndarray:
 def _compressed(scheme: str) -> Format:
     """Describes FP8 or int8, whose weights and activations keep only a few bits."""
     section = {"compressed": {"schemes": [scheme]}}
-    return Format(scheme, section, scheme, in_transformers, 0.5, libraries=("compressed_tensors",))
+    libraries = ("compressed_tensors",)
+    return Format(scheme, section, scheme, in_compressed_tensors, 0.5, libraries=libraries)
 
 
 FORMATS = {

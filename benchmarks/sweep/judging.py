@@ -1,8 +1,8 @@
 """Fine-tunes a base, releases the result, and compares the release with the live model."""
 
-import os
-import sys
+import traceback
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import peft
@@ -10,14 +10,15 @@ import torch
 
 import weightship
 from benchmarks.sweep.bases import Inputs, answer
-from benchmarks.sweep.forks import Died, describe, fork_workers
-from benchmarks.sweep.formats import FORMATS, Format
+from benchmarks.sweep.forks import Died, describe
+from benchmarks.sweep.formats import FORMATS, Format, NoRuntime
 from benchmarks.sweep.results import Case, Outcome, Result
 from tests.support import families
+from weightship.writer import shards
 
 
 def try_case(case: Case, base: Path, inputs: Inputs, folder: Path) -> Result:
-    """Runs one case in an empty folder. It changes its process for good, so call it in a fork."""
+    """Runs one case in `folder`, on the model in `base`, which runs on `inputs`."""
     wanted, tuned = FORMATS[case.format], folder / "checkpoint"
     save = families.save_lora if case.tuning == "lora" else families.save_full
     try:
@@ -29,15 +30,18 @@ def try_case(case: Case, base: Path, inputs: Inputs, folder: Path) -> Result:
     if not _distance(before, expected) > 0:
         return Result(Outcome.NO_MODEL, "The fine-tune's outputs are unchanged or not finite.")
 
-    fork_workers()
-    written = _watch_weights(folder)
-    try:
-        release = weightship.run({"checkpoint": tuned, "output": folder / "out", **wanted.section})
-    except Died as error:
-        return Result(Outcome.CRASHED, str(error))
-    except weightship.Error as error:
-        return Result(Outcome.REFUSED_LATE if written else Outcome.REFUSED, str(error))
-    assert written, "The sweep no longer sees when weights are written."
+    recipe = {"checkpoint": tuned, "output": folder / "out", **wanted.section}
+    with mock.patch.object(shards, "write_shard", wraps=shards.write_shard) as writer:
+        try:
+            release = weightship.run(recipe)
+        except Died as error:
+            return Result(Outcome.CRASHED, str(error))
+        except weightship.Error as error:
+            return Result(Outcome.REFUSED_LATE if writer.called else Outcome.REFUSED, str(error))
+        except Exception as error:
+            traceback.print_exc()
+            return Result(Outcome.CRASHED, describe(error))
+    assert writer.called, "The sweep no longer sees when weights are written."
 
     outcome, detail = _judge(wanted, folder / "out", inputs, before, expected)
     if case.format == "folder" and (names := _other_weights(folder / "out", live)):
@@ -52,6 +56,8 @@ def _judge(
     """Runs a release in its runtime, and weighs its error against what the fine-tune changed."""
     try:
         error = _distance(wanted.run(release / wanted.subfolder, inputs), expected)
+    except NoRuntime as lack:
+        return Outcome.NOT_JUDGED, str(lack)
     except Exception as failure:
         return Outcome.WRONG, f"Its runtime fails. {describe(failure)}"
     share = error / _distance(before, expected)
@@ -78,18 +84,3 @@ def _other_weights(release: Path, live: torch.nn.Module) -> list[str]:
         or found[name].shape != tensor.shape
         or not torch.allclose(found[name], tensor, rtol=1e-4, atol=1e-5)
     ]
-
-
-def _watch_weights(folder: Path) -> list[str]:
-    """Returns a list that gets each safetensors file which is from now on written in a folder."""
-    written = []
-
-    def watch(event: str, arguments: tuple) -> None:
-        """Looks at one of Python's audit events."""
-        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
-            path = str(arguments[0])
-            if path.startswith(str(folder)) and path.endswith(".safetensors"):
-                written.append(path)
-
-    sys.addaudithook(watch)
-    return written

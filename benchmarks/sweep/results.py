@@ -25,6 +25,7 @@ class Outcome(StrEnum):
     REFUSED_LATE = "refused late"
     WRONG = "wrong"
     CRASHED = "crashed"
+    NOT_JUDGED = "not judged"
     NO_MODEL = "no tiny model"
 
     @property
@@ -58,7 +59,7 @@ def read_results(folder: Path) -> dict[Case, Result]:
 
 
 def store_result(folder: Path, case: Case, result: Result) -> None:
-    """Stores a result in place of the case's earlier one. The lines stay sorted, for short diffs."""
+    """Stores a result in place of the case's earlier one. Sorted lines keep diffs short."""
     folder.mkdir(parents=True, exist_ok=True)
     file, key = folder / f"{case.format}.jsonl", {"name": case.name, "tuning": case.tuning}
     start = json.dumps(key).removesuffix("}")

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 from benchmarks.sweep.bases import Inputs, NoModel, save_base
-from benchmarks.sweep.forks import Died, forked
+from benchmarks.sweep.forks import Died, fork_workers, forked
 from benchmarks.sweep.formats import FORMATS
 from benchmarks.sweep.judging import try_case
 from benchmarks.sweep.results import Case, Outcome, Result
@@ -37,6 +37,7 @@ def run_cases(cases: Sequence[Case], report: Report, log: Path) -> None:
     for name in (*forked(_modules_of_a_release), *libraries):
         with contextlib.suppress(ImportError):  # Some modules are made at run time.
             importlib.import_module(name)
+    fork_workers()
     gc.freeze()  # Or else the collector would make each fork copy all of this process's memory.
     for _, group in itertools.groupby(cases, lambda case: case.name):
         _run_model(list(group), report, log)

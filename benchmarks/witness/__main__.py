@@ -23,15 +23,22 @@ import torch
 import transformers
 
 import weightship
-from benchmarks import architectures
 from benchmarks.witness.faults import (
     FAULTS,
     alpha_10_percent_off,
     base_1_percent_off,
     one_row_of_a_merged_weight,
 )
+from tests.support import architectures, families
 from weightship.checks.witness import check as witness_check
 
+TINY = """
+llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 gpt2 gpt_neo gpt_neox gptj gpt_bigcode
+opt bloom falcon stablelm starcoder2 olmo olmo2 cohere granite smollm3 glm4 biogpt xglm mixtral
+qwen2_moe qwen3_moe olmoe gpt_oss deepseek_v3 granitemoe gemma3 llava paligemma qwen2_vl qwen2_5_vl
+qwen3_vl qwen3_vl_moe bert roberta xlm-roberta distilbert albert electra deberta-v2 modernbert mpnet
+nomic_bert t5 mt5 bart mbart marian pegasus whisper wav2vec2 hubert parakeet_ctc vit dinov2
+"""
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRETRAINED = {
     "distilbert/distilgpt2": "CausalLM",
@@ -97,7 +104,7 @@ def honest_lora(case: str, model: transformers.PreTrainedModel, root: Path) -> I
         model.save_pretrained(folder / "base")
         torch.manual_seed(0)
         base = type(model).from_pretrained(folder / "base", dtype=dtype)
-        live = architectures.adapt_everything(base).train()
+        live = families.adapt_everything(base).train()
         live.save_pretrained(folder / "adapter", save_embedding_layers=False)
         with torch.autocast("cpu", torch.bfloat16, enabled=name == "autocast"):
             weightship.record_witness(live, None, folder / "adapter")
@@ -107,7 +114,7 @@ def honest_lora(case: str, model: transformers.PreTrainedModel, root: Path) -> I
 
 
 def tiny(root: Path) -> Iterator[Outcome]:
-    for model_type in architectures.KINDS:
+    for model_type in TINY.split():
         yield from honest_lora(model_type, architectures.tiny_model(model_type), root)
 
 

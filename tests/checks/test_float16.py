@@ -5,9 +5,9 @@ import pytest
 import tiny
 import torch
 import transformers
+from architectures import tiny_model
 
 import weightship
-from benchmarks.architectures import tiny_model
 
 CHECK = "finite in float16"
 MLP = "model.layers.1.mlp"

@@ -8,11 +8,11 @@ import pytest
 import tiny
 import torch
 import transformers
+from architectures import tiny_model
 from click.testing import CliRunner
 from safetensors.torch import load_file
 
 import weightship
-from benchmarks.architectures import tiny_model
 from weightship.checkpoints import keys
 from weightship.checkpoints.formats import single_file
 from weightship.cli import commands

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from architectures import tiny_model
 
-from benchmarks.architectures import tiny_model
 from weightship import progress, tasks
 from weightship.inference import layers
 from weightship.inference.building import instantiate

@@ -6,10 +6,11 @@ import peft
 import pytest
 import tiny
 import torch
+from architectures import tiny_model
+from families import adapt_everything
 from safetensors.torch import load_file, save_file
 
 import weightship
-from benchmarks.architectures import adapt_everything, outputs, tiny_model, try_architecture
 
 RENAMED = ["gemma3", "llava", "qwen2_vl"]
 CONVERTED = ["mixtral", "qwen3_moe", "qwen3_vl_moe", "nomic_bert"]
@@ -20,15 +21,49 @@ def names(folder):
     return set(load_file(folder / "model.safetensors"))
 
 
+def outputs(model):
+    """The logits, on inputs that reach every tower."""
+    generator = torch.Generator().manual_seed(3)
+    ids, config = torch.randint(3, 100, (2, 12), generator=generator), model.config
+
+    def noise(*shape):
+        return torch.randn(*shape, generator=generator)
+
+    inputs = {
+        "input_ids": ids,
+        "input_values": noise(2, 4000),
+        "input_features": noise(2, 80, 40) if config.is_encoder_decoder else noise(2, 40, 80),
+        "pixel_values": noise(2, 3, 16, 16),
+    }
+    arguments = {model.main_input_name: inputs[model.main_input_name]}
+    if config.is_encoder_decoder:
+        arguments["decoder_input_ids"] = ids
+    with torch.no_grad():
+        results = [model(**arguments).logits]
+        if hasattr(config, "vision_config"):
+            image = (inputs["pixel_values"],)
+            if "qwen" in config.model_type:
+                image = (noise(16, 3 * 2 * 4 * 4), torch.tensor([[1, 4, 4]]))
+            results += model.get_image_features(*image).pooler_output
+    return torch.cat([result.flatten() for result in results])
+
+
 def assert_same_outputs(folder, live):
     torch.testing.assert_close(outputs(tiny.load(folder)), outputs(live), atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("model_type", RENAMED + CONVERTED + OTHERS)
 def test_every_tower_is_merged_checked_and_keeps_its_names(model_type, tmp_path):
-    outcome = try_architecture(model_type, tmp_path)
-    assert (outcome.merge, outcome.check) == ("right", "streamed")
-    assert names(tmp_path / "checked") == names(tmp_path / "base")
+    tiny_model(model_type).save_pretrained(tmp_path / "base")
+    live = adapt_everything(tiny.load(tmp_path / "base"))
+    live.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    checks = tiny.release(tmp_path / "adapter", tmp_path / "out").checks
+    expected = outputs(live)
+    effect = (expected - outputs(tiny.load(tmp_path / "base"))).abs().max()
+    assert (outputs(tiny.load(tmp_path / "out")) - expected).abs().max() < 1e-3 * effect
+    assert {check.status for check in checks if check.name.startswith("behaviour")} == {"passed"}
+    assert not [check for check in checks if "loaded whole" in check.detail]
+    assert names(tmp_path / "out") == names(tmp_path / "base")
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "mixtral", "nomic_bert", "gpt2"])

@@ -9,9 +9,9 @@ from transformers.models.auto import modeling_auto
 
 # A type that has several classes gets that of the first of these mappings.
 _MAPPINGS = (
-    "IMAGE_TEXT_TO_TEXT MULTIMODAL_LM SPEECH_SEQ_2_SEQ SEQ_TO_SEQ_CAUSAL_LM MASKED_LM CAUSAL_LM CTC "
-    "TDT RNNT TEXT_TO_WAVEFORM TEXT_TO_SPECTROGRAM SEQUENCE_CLASSIFICATION AUDIO_CLASSIFICATION "
-    "IMAGE_CLASSIFICATION"
+    "IMAGE_TEXT_TO_TEXT MULTIMODAL_LM SPEECH_SEQ_2_SEQ SEQ_TO_SEQ_CAUSAL_LM MASKED_LM CAUSAL_LM "
+    "CTC TDT RNNT TEXT_TO_WAVEFORM TEXT_TO_SPECTROGRAM SEQUENCE_CLASSIFICATION "
+    "AUDIO_CLASSIFICATION IMAGE_CLASSIFICATION"
 )
 CLASSES = {
     model_type: name if isinstance(name, str) else name[0]
@@ -100,7 +100,7 @@ def build(config):
 def tiny_config(model_type, sizes, derive=False, **settings):
     """Shrinks a type's default config.
 
-    With `derive`, the config's class works out anew all that it can, such as the kind of each layer.
+    With `derive`, the config's class works out anew what it can, such as the kind of each layer.
     """
     kind = transformers.CONFIG_MAPPING[model_type]
     special = SPECIAL.get(model_type, {}) | settings

@@ -2,12 +2,13 @@
 
 import re
 
+import architectures
+import families
 import pytest
 import tiny
 import torch
 
 import weightship
-from benchmarks import architectures
 from tests.checks.witness.witnessing import proven, refusal, save, witnessed_adapter
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -91,7 +92,7 @@ def test_a_row_of_a_merged_weight_stands_out_from_its_rounding(tmp_path):
 def test_a_transposed_weight_and_a_bias_that_grows_along_its_columns(model_type, tmp_path):
     built = architectures.tiny_model(model_type, vocab_size=tiny.VOCABULARY).bfloat16()
     tiny.save_base(tmp_path / "base", built)
-    live = architectures.adapt_everything(type(built).from_pretrained(tmp_path / "base"))
+    live = families.adapt_everything(type(built).from_pretrained(tmp_path / "base"))
     adapter, vocab = save(live, tmp_path / "adapter"), {"add_tokens": "<sigh>"}
     proven(adapter, vocab=vocab)
     proven(adapter, lora={"merge": False})
@@ -116,7 +117,7 @@ def test_one_expert_of_64_that_is_noise_is_stopped(expert, tmp_path):
 
 def test_one_experts_update_that_was_lost_is_stopped(tmp_path):
     tiny.save_base(tmp_path / "base", built := mixture())
-    live = architectures.adapt_everything(type(built).from_pretrained(tmp_path / "base"))
+    live = families.adapt_everything(type(built).from_pretrained(tmp_path / "base"))
     adapter = save(live, tmp_path / "adapter")
     proven(adapter)
     name = "base_model.model.model.layers.1.mlp.experts.lora_A.weight"

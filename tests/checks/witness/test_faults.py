@@ -2,13 +2,13 @@
 
 import shutil
 
+import architectures
 import pytest
 import tiny
 import torch
 import transformers
 
 import weightship
-from benchmarks import architectures
 from benchmarks.witness.faults import ATTENTION, FAULTS
 from tests.checks.witness.witnessing import (
     checks_of,

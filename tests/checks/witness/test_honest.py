@@ -1,5 +1,7 @@
 """No honest release is stopped, and what a recipe changes on purpose is named."""
 
+import architectures
+import families
 import peft
 import pytest
 import tiny
@@ -7,7 +9,6 @@ import torch
 import transformers
 
 import weightship
-from benchmarks import architectures
 from tests.checks.witness.witnessing import proven, refusal, save, train, witnessed_adapter
 
 ADAPTERS = {
@@ -56,7 +57,7 @@ def test_every_mix_of_dtypes(stored, loaded, factors, released, use_dora, tmp_pa
 def test_kinds_of_model_in_bfloat16(model_type, tmp_path):
     built = architectures.tiny_model(model_type).bfloat16()
     built.save_pretrained(tmp_path / "base")
-    live = architectures.adapt_everything(type(built).from_pretrained(tmp_path / "base")).train()
+    live = families.adapt_everything(type(built).from_pretrained(tmp_path / "base")).train()
     live.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     weightship.record_witness(live, None, tmp_path / "adapter")
     assert "outputs within" in proven(tmp_path / "adapter")[0]

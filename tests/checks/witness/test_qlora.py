@@ -2,6 +2,7 @@
 
 import re
 
+import architectures
 import pytest
 import tiny
 import torch
@@ -9,7 +10,6 @@ import transformers
 from click.testing import CliRunner
 
 import weightship
-from benchmarks import architectures
 from benchmarks.witness import faults
 from tests.checks.witness.witnessing import checks_of, proven, refusal, save, witnessed_adapter
 from weightship.cli import commands

@@ -1,12 +1,12 @@
 """The config, generation config, chat templates and processor are compared whole."""
 
+import architectures
 import pytest
 import tiny
 import torch
 import transformers
 
 import weightship
-from benchmarks import architectures
 from tests.checks.witness.witnessing import (
     checks_of,
     proven,

@@ -7,13 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import architectures
 import numpy as np
 import pytest
 import tiny
 import torch
 
 import weightship
-from benchmarks import architectures
 from tests.checks.witness.witnessing import checks_of, proven, refusal, train
 from weightship.client import trainer_callback
 

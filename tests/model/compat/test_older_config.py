@@ -1,14 +1,13 @@
 """transformers 4.57 computes the live model's logits from a release that 5 trained."""
 
 import copy
-from unittest import mock
 
 import pytest
 import tiny
 import torch
 import transformers
+from architectures import tiny_model
 
-from benchmarks.architectures import KINDS, tiny_model
 from tests.model.compat import reading
 
 QUICK = {"verify": {"behaviour": False}}
@@ -61,8 +60,7 @@ CASES = {
 
 def trained(folder, model_type, **settings):
     """Saves a model with weights so large that every setting shows in its logits."""
-    with mock.patch.dict(KINDS, granitemoehybrid="CausalLM"):
-        model = tiny_model(model_type, **copy.deepcopy(settings))
+    model = tiny_model(model_type, **copy.deepcopy(settings))
     model.set_attn_implementation("eager")
     for parameter in model.parameters():
         if parameter.ndim > 1:

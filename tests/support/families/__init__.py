@@ -10,6 +10,6 @@ special tokens and the chat template are those of the published model.
 
 from .catalogue import FAMILIES
 from .saving import save_base
-from .tuning import load, save_full, save_lora
+from .tuning import adapt_everything, load, save_full, save_lora
 
-__all__ = ["FAMILIES", "load", "save_base", "save_full", "save_lora"]
+__all__ = ["FAMILIES", "adapt_everything", "load", "save_base", "save_full", "save_lora"]

@@ -176,10 +176,11 @@ FAMILIES = {
         ),
         tokenizers.QWEN3_VL, QWEN_STOPS, None, 51, _qwen_pictures("Qwen3VLProcessor"),
     ),
+    # mlx-lm takes the published size of the vocabulary, unless the top of the config gives another.
     "gemma3": Family(
         "Gemma 3",
         _config(
-            "gemma3", "Gemma3ForConditionalGeneration", mm_tokens_per_image=16,
+            "gemma3", "Gemma3ForConditionalGeneration", mm_tokens_per_image=16, vocab_size=None,
             boi_token_index="<start_of_image>", eoi_token_index="<end_of_image>",
             image_token_index="<image_soft_token>", eos_token_id=GEMMA_STOPS.split(),
             text_config=GEMMA3 | {
@@ -338,7 +339,8 @@ FAMILIES = {
             n_routed_experts=8, n_group=2, first_k_dense_replace=1, moe_layer_freq=1,
             num_nextn_predict_layers=1, scoring_func="sigmoid", topk_method="noaux_tc",
             rms_norm_eps=1e-6, max_position_embeddings=163840, rope_theta=1e4,
-            rope_scaling=YARN | {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0},
+            rope_scaling=YARN
+            | {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0},
         ),
         tokenizers.DEEPSEEK, tokenizers.DEEPSEEK_EOS, layouts.deepseek_draft_layer, 59,
     ),
@@ -348,9 +350,10 @@ FAMILIES = {
             "lfm2", "Lfm2ForCausalLM",
             {key: value for key, value in SIZES.items() if key != "intermediate_size"},
             _tokens(bos="<|startoftext|>", eos="<|im_end|>", pad="<|pad|>"), num_hidden_layers=3,
-            layer_types=["conv", FULL, "conv"], block_dim=64, block_ff_dim=192, block_multiple_of=64,
+            layer_types=["conv", FULL, "conv"], block_dim=64, block_ff_dim=192, rope_theta=1e6,
             block_auto_adjust_ff_dim=True, block_ffn_dim_multiplier=1.0, block_use_swiglu=True,
-            conv_L_cache=3, conv_bias=False, conv_dim=64, norm_eps=1e-5, num_heads=4, rope_theta=1e6,
+            conv_L_cache=3, conv_bias=False, conv_dim=64, norm_eps=1e-5, num_heads=4,
+            block_multiple_of=64,
         ),
         tokenizers.LFM2, "<|im_end|>", None, 64,
     ),
@@ -427,7 +430,9 @@ FAMILIES |= {
     ),
     "mixtral": Family(
         "Mixtral",
-        _config("mixtral", "MixtralForCausalLM", MISTRAL, num_local_experts=4, num_experts_per_tok=2),
+        _config(
+            "mixtral", "MixtralForCausalLM", MISTRAL, num_local_experts=4, num_experts_per_tok=2
+        ),
         tokenizers.MIXTRAL, "</s>",
     ),
     "gemma2": Family(

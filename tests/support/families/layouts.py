@@ -1,6 +1,6 @@
 """How published weights differ from those that transformers saves.
 
-Each function takes the saved tensors and the text model's config, and returns the published tensors.
+Each function takes the saved tensors and the text model's config, and returns the published ones.
 """
 
 import re

@@ -22,6 +22,8 @@ def save_base(folder, name, dtype=torch.float32, **settings):
     text |= {"vocab_size": len(ids) + family.spare_rows} | settings
     if "vocab_size_per_layer_input" in text:
         text["vocab_size_per_layer_input"] = text["vocab_size"]
+    if "vocab_size" in published:
+        published["vocab_size"] = text["vocab_size"]
     published["dtype" if "rope_parameters" in text else "torch_dtype"] = str(dtype).split(".")[1]
     _write(folder / "config.json", published)
 

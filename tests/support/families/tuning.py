@@ -24,7 +24,7 @@ def load(folder):
 def adapt_everything(model, size=0.05, towers=True, **settings):
     """Puts a LoRA with random factors on every linear layer but the head, and on all experts.
 
-    Without `towers`, only the language model is adapted. `settings` replace those of the LoraConfig.
+    Without `towers`, only the language model is adapted. `settings` go to the LoraConfig.
     """
     head, trained = model.get_output_embeddings(), _trained(model, towers)
     layers = [

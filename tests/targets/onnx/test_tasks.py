@@ -10,11 +10,11 @@ import tiny
 import tokenizers
 import torch
 import transformers
+from architectures import tiny_model
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import weightship
-from benchmarks.architectures import tiny_model
 from tests.targets.onnx import kit
 from tests.targets.onnx.kit import LONG
 from weightship.model_tasks.examples import picture, voice

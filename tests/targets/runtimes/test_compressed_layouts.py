@@ -6,10 +6,10 @@ import pytest
 import tiny
 import torch
 import transformers
+from architectures import tiny_model
 from safetensors.torch import load_file
 
 import weightship
-from benchmarks.architectures import tiny_model
 from tests.targets.gguf import kit
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]

@@ -6,9 +6,9 @@ import onnx
 import pytest
 import tiny
 import transformers
+from architectures import tiny_model
 
 import weightship
-from benchmarks.architectures import tiny_model
 from tests.targets.gguf import kit
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]

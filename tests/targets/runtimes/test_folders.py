@@ -3,13 +3,13 @@
 import pytest
 import tiny
 import torch
+from architectures import tiny_model
 from compressed_tensors.quantization import preset_name_to_scheme, quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file
 
 import weightship
-from benchmarks import runtime_sweep
-from benchmarks.architectures import tiny_model
+from benchmarks.sweep import bases, judging, results
 from tests.targets.gguf import kit
 
 pytestmark = pytest.mark.slow
@@ -93,4 +93,6 @@ def test_what_a_target_cannot_take_is_refused(family, section, message, tmp_path
     ("family", "target"), [("gemma3", "fp8"), ("qwen2", "mlx"), ("gemma2", "onnx"), ("vit", "onnx")]
 )
 def test_the_runtime_answers_like_the_live_model(family, target, tmp_path):
-    assert runtime_sweep.verdict(family, target, tmp_path) == "right"
+    base, case = tmp_path / "base", results.Case(family, "lora", target)
+    result = judging.try_case(case, base, bases.save_base(family, base), tmp_path)
+    assert result.outcome == "right", result.detail
