@@ -1,5 +1,7 @@
 """The formats: what a recipe says to get each, and how its own runtime runs it."""
 
+import os
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,8 @@ from safetensors.torch import load_file
 
 from benchmarks.sweep.bases import Inputs, answer
 from tests.support import families
+from weightship.targets.gguf.installation import find_llama_cpp
+from weightship.targets.gguf.servers import running_server
 from weightship.targets.onnx.runtime import import_onnxruntime
 
 
@@ -26,6 +30,7 @@ class Format:
         subfolder: Where it lies in the release.
         run: Returns the logits that the runtime gives for a folder and inputs.
         tolerance: The largest error, as a share of what the fine-tune changed.
+        rounding: The usual relative error of a weight, and of an activation, taken together.
         has_towers: Whether it keeps the parts for pictures and sound. If not, they are not trained.
         libraries: What its workers import.
     """
@@ -35,6 +40,7 @@ class Format:
     subfolder: str
     run: Callable[[Path, Inputs], np.ndarray]
     tolerance: float
+    rounding: float = 0
     has_towers: bool = True
     libraries: tuple[str, ...] = ()
 
@@ -62,16 +68,17 @@ def in_compressed_tensors(folder: Path, inputs: Inputs) -> np.ndarray:
 
 def in_llama_server(folder: Path, inputs: Inputs) -> np.ndarray:
     """Asks llama-server for the log-probability of every token, after each token of the text."""
-    from tests.targets.gguf import kit
-    from weightship.targets.gguf.installation import find_llama_cpp
-
     (file,) = (path for path in folder.glob("*.gguf") if not path.name.startswith("mmproj"))
     ids, rows = inputs["input_ids"][0].tolist(), []
     # Half a character for a reply would be answered with an error.
     request = {"n_predict": 1, "n_probs": 4096, "grammar": 'root ::= "a"'}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = f"--host 127.0.0.1 --port {port} --offline --no-warmup --fit off -c 512 -np 1 -t 1"
+    command = [find_llama_cpp().server, "--model", file, *options.split()]
     with (
-        kit.llama_server(find_llama_cpp().server, "--model", file) as url,
-        httpx.Client(base_url=url, trust_env=False, timeout=60) as client,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,
+        running_server(command, os.environ, client, "/health"),
     ):
         for end in range(len(ids)):
             reply = client.post("/completion", json=request | {"prompt": ids[: end + 1]})
@@ -104,18 +111,18 @@ def in_onnxruntime(folder: Path, inputs: Inputs) -> np.ndarray:
     return session.run(None, {each.name: arrays[each.name] for each in session.get_inputs()})[0]
 
 
-def _compressed(scheme: str) -> Format:
-    """Describes FP8 or int8, whose weights and activations keep only a few bits."""
-    section = {"compressed": {"schemes": [scheme]}}
+def _compressed(scheme: str, tolerance: float, rounding: float) -> Format:
+    """Describes FP8 or int8."""
+    section, run = {"compressed": {"schemes": [scheme]}}, in_compressed_tensors
     libraries = ("compressed_tensors",)
-    return Format(scheme, section, scheme, in_compressed_tensors, 0.5, libraries=libraries)
+    return Format(scheme, section, scheme, run, tolerance, rounding, libraries=libraries)
 
 
 FORMATS = {
     "folder": Format("Folder", {}, "", in_transformers, 1e-3),
-    "gguf": Format("GGUF", {"gguf": True}, "gguf", in_llama_server, 0.25),
-    "fp8": _compressed("fp8"),
-    "int8": _compressed("int8"),
-    "mlx": Format("MLX", {"mlx": True}, "mlx", in_mlx_lm, 0.25, has_towers=False),
+    "gguf": Format("GGUF", {"gguf": True}, "gguf", in_llama_server, 0.2, 0.008),
+    "fp8": _compressed("fp8", 0.5, 0.037),
+    "int8": _compressed("int8", 0.2, 0.01),
+    "mlx": Format("MLX", {"mlx": True}, "mlx", in_mlx_lm, 0.2, 0.006, has_towers=False),
     "onnx": Format("ONNX", {"onnx": True}, "onnx", in_onnxruntime, 0.02, libraries=("onnxscript",)),
 }

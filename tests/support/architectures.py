@@ -69,6 +69,7 @@ SPECIAL = {
     "luke": {"entity_vocab_size": 16},
     "mamba2": {"expand": 1, "n_groups": 1},
     "mimo_v2_flash": {"num_key_value_heads": 1},
+    "mobilebert": {"embedding_size": 16},
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},

@@ -220,6 +220,7 @@ FAMILIES = {
         ),
         tokenizers.GEMMA3, GEMMA_STOPS, layouts.unused_keys_and_values, 63,
     ),
+    # As for Gemma 3, the top of the config has the size of the vocabulary for mlx-lm's sake.
     "gemma4": Family(
         "Gemma 4",
         _config(
@@ -228,7 +229,7 @@ FAMILIES = {
                 boi="<|image>", eoi="<image|>", image="<|image|>", boa="<|audio>", eoa="<audio|>",
                 audio="<|audio|>", video="<|video|>",
             ),
-            eoa_token_index="<audio|>", tie_word_embeddings=True,
+            eoa_token_index="<audio|>", tie_word_embeddings=True, vocab_size=None,
             text_config=GEMMA_ON_DEVICE | {
                 "model_type": "gemma4_text", "num_hidden_layers": 4, "global_head_dim": 64,
                 "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2,
@@ -285,12 +286,13 @@ FAMILIES = {
             "phi3", "Phi3ForCausalLM", SIZES,
             _tokens(bos="<|endoftext|>", eos="<|endoftext|>", pad="<|endoftext|>"),
             auto_map=_own_code("phi3", "Phi3") | {"AutoTokenizer": "Xenova/gpt-4o"},
-            hidden_size=128, rms_norm_eps=1e-5, partial_rotary_factor=0.75, rope_theta=1e4,
+            hidden_size=128, num_attention_heads=2, num_key_value_heads=1, rms_norm_eps=1e-5,
+            partial_rotary_factor=0.75, rope_theta=1e4,
             max_position_embeddings=131072, original_max_position_embeddings=4096,
             sliding_window=262144, tie_word_embeddings=True,
             rope_scaling={
-                "type": "longrope", "short_factor": [1.0] * 12,
-                "long_factor": [float(n) for n in range(1, 13)],
+                "type": "longrope", "short_factor": [1.0] * 24,
+                "long_factor": [float(n) for n in range(1, 25)],
             },
         ),
         tokenizers.PHI4, "<|end|> <|endoftext|>", None, 54,

@@ -7,8 +7,9 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
-# Their owners read the weight without calling the layer, so PEFT cannot adapt them.
-_NEVER_CALLED = ("mixer.out_proj", "mamba.out_proj")
+# PEFT cannot adapt these. Mamba reads their weights without calling them, and the last two compute
+# something else than a product with one matrix.
+_NOT_ADAPTABLE = ("mixer.out_proj", "mamba.out_proj", "dt_proj", "feed_forward.router", "o_a_proj")
 
 
 def load(folder):
@@ -22,11 +23,12 @@ def load(folder):
 
 
 def adapt_everything(model, size=0.05, towers=True, **settings):
-    """Puts a LoRA with random factors on every linear layer but the head, and on all experts.
+    """Puts a LoRA with random factors on every linear layer but the heads, and on all experts.
 
     Without `towers`, only the language model is adapted. `settings` go to the LoraConfig.
     """
     head, trained = model.get_output_embeddings(), _trained(model, towers)
+    trained -= {each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)}
     layers = [
         name
         for name, layer in model.named_modules()
@@ -35,7 +37,7 @@ def adapt_everything(model, size=0.05, towers=True, **settings):
         and layer is not head
         and layer.weight in trained
         and not isinstance(layer, torch.nn.modules.linear.NonDynamicallyQuantizableLinear)
-        and not name.endswith(_NEVER_CALLED)
+        and not name.endswith(_NOT_ADAPTABLE)
     ]
     experts = [
         name
