@@ -46,8 +46,14 @@ def try_case(case: Case, base: Path, inputs: Inputs, folder: Path) -> Result:
         merged = live.merge_and_unload() if isinstance(live, peft.PeftModel) else live
     except Exception as error:
         return Result(Outcome.NO_MODEL, f"It cannot be fine-tuned. {describe(error)}")
+    if before.shape != expected.shape:  # The tuned model speaks for longer, or for less long.
+        before = np.zeros_like(expected)
+    truth = Truth(merged, inputs, before, expected)
     if not _distances(before, expected).sum() > 0:
         return Result(Outcome.NO_MODEL, "The fine-tune's outputs are unchanged or not finite.")
+    exact = FORMATS["folder"]
+    if _error(answer(merged, inputs).numpy(), truth, exact) > exact.tolerance:
+        return Result(Outcome.NO_MODEL, "PEFT's own merge does not answer like its adapter.")
 
     recipe = {"checkpoint": tuned, "output": folder / "out", **wanted.section}
     with mock.patch.object(shards, "write_shard", wraps=shards.write_shard) as writer:
@@ -62,7 +68,7 @@ def try_case(case: Case, base: Path, inputs: Inputs, folder: Path) -> Result:
             return Result(Outcome.CRASHED, describe(error))
     assert writer.called, "The sweep no longer sees when weights are written."
 
-    outcome, detail = _judge(wanted, folder / "out", Truth(merged, inputs, before, expected))
+    outcome, detail = _judge(wanted, folder / "out", truth)
     not_run = tuple(check.name for check in release.checks if check.status == "not run")
     return Result(outcome, detail, not_run)
 
@@ -91,7 +97,7 @@ def _judge(wanted: Format, release: Path, truth: Truth) -> tuple[Outcome, str]:
 def _error(found: np.ndarray, truth: Truth, wanted: Format) -> float:
     """Returns the distance from the live model's logits, as a share of the base's distance.
 
-    In a rounded format it is that of the median position, as rounding picks other experts for a few.
+    In a rounded format it is the median position's, as rounding picks other experts for a few.
     """
     overall = np.median if wanted.rounding else np.linalg.norm
     error, change = (overall(_distances(each, truth.expected)) for each in (found, truth.before))

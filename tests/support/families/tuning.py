@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 # PEFT cannot adapt these. Mamba reads their weights without calling them, and the last two compute
 # something else than a product with one matrix.
-_NOT_ADAPTABLE = ("mixer.out_proj", "mamba.out_proj", "dt_proj", "feed_forward.router", "o_a_proj")
+_NOT_ADAPTABLE = ("mixer.out_proj", "mamba.out_proj", "dt_proj", ".router", "o_a_proj")
 
 
 def load(folder):
