@@ -56,7 +56,7 @@ _MAY_DIFFER = re.compile(
     r"|gradient_checkpointing|apply_spec_augment|mask_(time|feature)_.*|ctc_zero_infinity"
     r"|finetuning_task"
     # The tensors show them, and a release may grow or untie those.
-    r"|(decoder_)?vocab_size|tie_word_embeddings"
+    r"|(decoder_|text_)?vocab_size|vocab_size_per_layer_input|tie_word_embeddings"
     # They count layers for multi-token prediction, which transformers drops on loading.
     r"|num_nextn_predict_layers|mtp_num_hidden_layers|num_mtp_layers"
     # A backbone works it out from its number of layers, and a saved one may be stale.

@@ -129,9 +129,22 @@ def build_arguments(
         else torch.tensor(given["ids"], device=first.device)
         for name, given in inputs.items()
     }
+    if "decoder_input_ids" in made:
+        made["decoder_input_ids"] = _for_every_codebook(model, made["decoder_input_ids"])
     if "use_cache" in inspect.signature(getattr(type(model), method)).parameters:
         made["use_cache"] = False
     return made
+
+
+def _for_every_codebook(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    """Turns a row of ids into audio codes, if the model's decoder reads several at each step."""
+    config = _sub_config(model.config, "decoder_config", "decoder")
+    is_dia = config.model_type == "dia_decoder"
+    count = config.num_channels if is_dia else getattr(config, "num_codebooks", None)
+    if not count:
+        return ids
+    codes = (ids + torch.arange(count, device=ids.device)[:, None]) % config.vocab_size
+    return codes.T.contiguous()[None] if is_dia else codes
 
 
 def _sub_config(config: Any, *names: str) -> Any:
