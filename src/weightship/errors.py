@@ -4,8 +4,10 @@ Each message says what is wrong, where, and how to mend it. The client's wheel i
 so it imports only the standard library.
 """
 
+import traceback
 from collections.abc import Iterable
 from importlib.util import find_spec
+from pathlib import PurePath
 
 
 class Error(Exception):
@@ -71,10 +73,20 @@ def listed(items: Iterable[object], limit: int = 12) -> str:
 def first_line(error: BaseException) -> str:
     """Returns the first line of a library's exception, to quote in a message of weightship's.
 
-    The line is cut at 300 characters. An exception with no text gives the name of its type.
+    The line is cut at 300 characters. A line that ends in a colon only announces the cause, so it
+    gets the next one too. For an exception with no text, such as a bare `assert`'s, the result
+    quotes the code that raised it.
     """
-    lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if lines:
+        return " ".join(lines[: 2 if lines[0].endswith(":") else 1])[:300]
+    if not (frames := traceback.extract_tb(error.__traceback__)):
+        return type(error).__name__
+    place = f"{PurePath(frames[-1].filename).name}, in {frames[-1].name}"
+    what = (
+        "a condition does not hold" if isinstance(error, AssertionError) else type(error).__name__
+    )
+    return f"{what} at `{frames[-1].line}` ({place})"[:300]
 
 
 def require_extra(extra: str, module: str, wanted_by: str) -> None:
