@@ -1,5 +1,6 @@
 """Added tokens get ids and rows, and stop and padding tokens reach every file that has them."""
 
+import families
 import pytest
 import tiny
 import torch
@@ -255,3 +256,29 @@ def test_folders_without_tokenizer_json(build, tmp_path, out):
     assert len(after) % 64 == 0
     assert (out / vocabulary).read_bytes() == (base / vocabulary).read_bytes()
     assert tiny.read_json(out / "added_tokens.json")["<laugh>"] == len(before)
+
+
+def test_added_tokens_get_rows_in_gemmas_table_for_every_layer(tmp_path, out):
+    live = families.save_lora(tmp_path / "adapter", families.save_base(tmp_path / "base", "gemma4"))
+    tiny.release(tmp_path / "adapter", out, vocab={"add_tokens": ["<a>"], "pad_to_multiple": 512})
+    tiny.assert_same_logits(out, live)
+    assert (
+        tiny.logits(tiny.load(out), torch.tensor([[len(tokenizer_of(out)) - 1]])).isfinite().all()
+    )
+
+
+def test_tokens_past_gemma_3ns_text_are_refused(tmp_path, refused):
+    base = families.save_base(tmp_path / "base", "gemma3n_text")
+    rows = tiny.read_json(base / "config.json")["vocab_size"]
+    model = families.load(base)
+    model.config.vocab_size += 8
+    type(model)(model.config).save_pretrained(base)
+    refused(base, f"no text from id {rows} on", vocab={"pad_to_multiple": 2048})
+
+
+def test_plain_token_that_the_base_is_published_with_needs_no_row(adapter, base, live, out):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<unused>"])
+    tokenizer.save_pretrained(base)
+    tiny.release(adapter, out)
+    tiny.assert_same_logits(out, live)

@@ -12,6 +12,7 @@ Each check, and what it compares with what:
   rounding, which makes this the tight check of a merge.
 - `end_to_end`: the release's logits with the source's. The bounds are loose, and catch faults of
   config and wiring.
+- `new_tokens`: the release can embed the tokens that the recipe adds, which the source cannot.
 - `task_answers`: the release's answers to its task's examples with the source's, from raw input and
   through the call that users make. Targets compare an export's answers with it too.
 - `witness`: the release with a record of the model that was in the trainer's memory. Only this

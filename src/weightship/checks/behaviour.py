@@ -7,9 +7,10 @@ answers that `verify --server` will expect. The models' checks run in this order
 2. `end_to_end`: whole forward passes agree. The bounds are loose, and catch faults of wiring.
 3. `per_module`: each merged layer is PEFT's own, but for one rounding. This bound is the tight one.
 4. `load_parity.check_average`, for an average: every other tensor is the mean of the checkpoints'.
-5. `witness`, if there is one: the release is the model that was in the trainer's memory.
-6. `task_answers`: the call that the model's users make gives the same answers, from raw input.
-7. `float16_pass`, for a release that is served in that dtype: its outputs are finite in it.
+5. `new_tokens`, if the recipe adds any: the release has a row for each.
+6. `witness`, if there is one: the release is the model that was in the trainer's memory.
+7. `task_answers`: the call that the model's users make gives the same answers, from raw input.
+8. `float16_pass`, for a release that is served in that dtype: its outputs are finite in it.
 
 `while_writing` runs the same check on shards that are still being written.
 """
@@ -26,7 +27,14 @@ import psutil
 import torch
 
 from weightship.checkpoints.witness_choice import choose_witness
-from weightship.checks import end_to_end, float16_pass, load_parity, per_module, tokenization
+from weightship.checks import (
+    end_to_end,
+    float16_pass,
+    load_parity,
+    new_tokens,
+    per_module,
+    tokenization,
+)
 from weightship.checks.end_to_end import EndToEndCheck
 from weightship.checks.independent_reader import read_release
 from weightship.checks.loaded_models import SourceAndRelease
@@ -100,6 +108,7 @@ class BehaviourCheck:
                 tokenizer=tokenized.release,
                 is_retokenized=tokenized.is_changed,
             ),
+            check_new_tokens=functools.partial(new_tokens.check, plan, tokenizer=tokenized.release),
             witness_check=WitnessCheck(witness, plan, folder, tokenized.source, verify)
             if witness
             else None,
@@ -169,6 +178,7 @@ class ModelComparison:
     Args:
         release: The release as it was read back from its files.
         check_task: Takes the running source, and compares the answers to the task's examples.
+        check_new_tokens: Takes the loaded models, and has the release read the added tokens.
         witness_check: The check against the witness, or None if there is no witness.
         text_ids: The probe texts, tokenized.
         opening_ids: The ids that a request starts with, for the pass in float16.
@@ -182,6 +192,7 @@ class ModelComparison:
         release: Adapted,
         *,
         check_task: Callable[[Any], list[Check]],
+        check_new_tokens: Callable[[SourceAndRelease], list[Check]],
         witness_check: WitnessCheck | None,
         text_ids: list[int],
         opening_ids: list[int],
@@ -189,6 +200,7 @@ class ModelComparison:
         streamed: bool,
     ) -> None:
         self._streamed, self._check_task = streamed, check_task
+        self._check_new_tokens = check_new_tokens
         self._reference = reference = _prepare_reference(plan, streamed)
         self._pair = pair = SourceAndRelease(
             source=reference.models[0],
@@ -227,6 +239,7 @@ class ModelComparison:
             self._check_end_to_end,
             self._per_module.result,
             self._check_average,
+            lambda: self._check_new_tokens(self._pair),
         )
         witness_result = self._witness.result() if self._witness else WitnessResult()
         if not self._end_to_end and not end_to_end.is_settled_by(witness_result.distance):

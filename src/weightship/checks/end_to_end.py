@@ -23,6 +23,7 @@ from weightship.inference import measures
 from weightship.inference.measures import Distance, as_array
 from weightship.inference.overflow import is_finite, run_watching_overflow
 from weightship.inference.passes import ForwardPass
+from weightship.model.vocab_size import has_audio_vocabulary
 from weightship.progress import counted
 from weightship.release.manifest import Check, not_run, passed
 
@@ -101,7 +102,7 @@ def _compare_outputs(
     """
     source, release, source_vocab_size = pair.source, pair.release, pair.source_vocab_size
     if getattr(expected, "logits", None) is not None:
-        is_over_tokens = (
+        is_over_tokens = not has_audio_vocabulary(pair.planned.model) and (
             expected.logits.shape[-1] >= source_vocab_size > 0 and expected.logits.ndim == 3
         )
         detail = _compare_logits(
@@ -132,8 +133,10 @@ def _compare_logits(
 
     They are the mean KL and the median error over the positions. Raises CheckFailed if either is
     above its bound. Only the first `source_vocab_size` columns are compared. With None, as for a
-    classifier, all columns are compared.
+    classifier or for audio codes, all columns are compared, and there must be as many.
     """
+    if source_vocab_size is None and expected.shape != found.shape:
+        raise _mismatch_error(f"it has {found.shape[-1]} logits, not {expected.shape[-1]}")
     width = source_vocab_size or expected.shape[-1]
     everything = found.reshape(-1, found.shape[-1])
     kl, agreed, new_mass, errors = [], [], [], []

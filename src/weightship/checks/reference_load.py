@@ -40,7 +40,7 @@ from weightship.tensors.lazy import stored_parts
 # with PEFT has to give them too, by `num_labels=`, `resize_token_embeddings` and the like.
 _INFERRED_KEYS = (
     "architectures vocab_size decoder_vocab_size num_labels id2label label2id problem_type "
-    "pad_token_id eos_token_id forced_eos_token_id"
+    "pad_token_id eos_token_id forced_eos_token_id text_vocab_size vocab_size_per_layer_input"
 ).split()
 
 

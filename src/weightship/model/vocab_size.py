@@ -1,4 +1,8 @@
-"""The vocabulary size in a model's config, and the tensors whose shapes depend on it."""
+"""The size of the vocabulary that a model's tokenizer speaks, and the tensors that depend on it.
+
+A model that turns text into audio codes has a second vocabulary, of those codes, which its config
+may call `vocab_size`. No token belongs to that one, and nothing here touches it.
+"""
 
 from collections.abc import Mapping
 
@@ -7,11 +11,25 @@ from weightship.model.architecture import architecture_of, text_config, text_con
 from weightship.model.model import Json, Model
 from weightship.tensors.lazy import Shape
 
+# The size of Gemma 3n's and Gemma 4's second table of tokens, which feeds every layer.
+PER_LAYER_SIZE = "vocab_size_per_layer_input"
+
 
 def vocab_size(model: Model) -> int | None:
-    """Returns the language model's `vocab_size`, or None if its config has none."""
+    """Returns how many of the tokenizer's ids have a row, or None if the config gives no number."""
+    if place := _text_size_beside_audio(model):
+        config, (section, key) = architecture_of(model).config, place
+        return getattr(getattr(config, section) if section else config, key)
     size = getattr(text_config(model), "vocab_size", None)
     return size if isinstance(size, int) else None
+
+
+def has_audio_vocabulary(model: Model) -> bool:
+    """Tells whether the model's logits and stop ids are audio codes, and not the tokenizer's ids.
+
+    That holds for CSM, Dia and MusicGen, but not for Orpheus, whose audio codes are tokens.
+    """
+    return _text_size_beside_audio(model) is not None
 
 
 def with_vocab_size(model: Model, size: int) -> Model:
@@ -20,12 +38,16 @@ def with_vocab_size(model: Model, size: int) -> Model:
 
     def resize(config: Json) -> None:
         """Writes the new vocabulary size into a parsed config.json, in place."""
-        text = text_config_json(model, config)
+        if place := _text_size_beside_audio(model):
+            section, key = place
+            (config.setdefault(section, {}) if section else config)[key] = size
+            return
+        text, keys = text_config_json(model, config), ("vocab_size", "decoder_vocab_size")
         for holder in (config, text):
-            holder |= {
-                k: size for k in ("vocab_size", "decoder_vocab_size") if holder.get(k) == old
-            }
+            holder |= {key: size for key in keys if holder.get(key) == old}
         text["vocab_size"] = size
+        if getattr(text_config(model), PER_LAYER_SIZE, None) == old:
+            text[PER_LAYER_SIZE] = size
 
     return model if size == old else model.patched(CONFIG, resize)
 
@@ -67,3 +89,19 @@ def with_trained_vocab_size(model: Model, shapes: Mapping[str, Shape]) -> Model:
     if len(growth) != 1:
         return model  # The structure check names what does not fit.
     return with_vocab_size(model, (vocab_size(model) or 0) + growth.pop())
+
+
+def _text_size_beside_audio(model: Model) -> tuple[str | None, str] | None:
+    """Returns where the config has the text vocabulary's size, if the model also has one of audio.
+
+    The result is the name of a nested config, or None for the top one, and the key in it.
+    """
+    architecture = architecture_of(model)
+    config = architecture.config
+    if isinstance(getattr(config, "text_vocab_size", None), int):
+        return None, "text_vocab_size"
+    if config.is_encoder_decoder and "audio" in architecture.skeleton.output_modalities:
+        for section in ("encoder_config", "text_encoder"):
+            if isinstance(getattr(getattr(config, section, None), "vocab_size", None), int):
+                return section, "vocab_size"
+    return None

@@ -404,9 +404,8 @@ def _config_faults(
     dtype = config.get("dtype") or config.get("torch_dtype")
     if dtype and not any(tensor.dtype == dtype for tensor in tensors.values()):
         yield f"{CONFIG} says {dtype}, but no tensor has that dtype"
-    sizes = [
-        section["vocab_size"] for section in config_sections(config) if "vocab_size" in section
-    ]
+    keys = ("vocab_size", "text_vocab_size")
+    sizes = [section[key] for section in config_sections(config) for key in keys if key in section]
     rows = None
     for name in record.vocabulary_tensors:
         if name not in tensors or not tensors[name].shape:
@@ -421,6 +420,10 @@ def _config_faults(
         if token not in record.tokens_without_rows:
             yield f"the tokenizer's {token!r} lies past the model's {rows} rows"
     if GENERATION_CONFIG in files:
+        # A decoder that writes audio codes has a vocabulary of its own.
+        match config.get("decoder_config", config.get("decoder")):
+            case {"vocab_size": int(codes)}:
+                rows = codes
         stops = read_json_object(files[GENERATION_CONFIG]).get("eos_token_id")
         stops = stops if isinstance(stops, list) else [stops]
         if all(isinstance(stop, int) and stop >= rows for stop in stops) and stops:

@@ -16,7 +16,7 @@ from weightship.model.assembly import is_mask_name
 from weightship.model.layout import layout_of
 from weightship.model.plan import Plan
 from weightship.model.runtime_tensors import check_structure
-from weightship.model.vocab_size import vocab_size, vocabulary_axes
+from weightship.model.vocab_size import has_audio_vocabulary, vocab_size, vocabulary_axes
 from weightship.release.manifest import ModelRecord
 from weightship.storage.files import File
 from weightship.storage.text import json_file
@@ -160,6 +160,8 @@ def _adapter_contents(plan: Plan) -> Contents:
             PEFT_PREFIX + key
             for key in adapter.saved()
             if vocabulary_axes(plan.release.model).get(plain_name(key)) == 0
+            # The card resizes the base to these, which would resize such a model's audio codes.
+            if not has_audio_vocabulary(plan.release.model)
         ),
         tokens_without_rows=_tokens_without_rows(plan),
     )
@@ -169,8 +171,9 @@ def _adapter_contents(plan: Plan) -> Contents:
 def _tokens_without_rows(plan: Plan) -> tuple[str, ...]:
     """Returns the tokenizer's tokens whose ids lie past the last row of the embedding.
 
-    Some public models ship such special tokens, and they are allowed. Raises InputError for one
-    that is not special, or that the base lacks, since training added it without resizing the model.
+    Some public models ship such tokens, and they are allowed. Raises InputError for one that the
+    base's tokenizer lacks or, if that is not at hand, that is not special: training added it
+    without resizing the model.
     """
     model, base = plan.release.model, plan.inputs.base
     rows = vocab_size(model)
@@ -178,10 +181,8 @@ def _tokens_without_rows(plan: Plan) -> tuple[str, ...]:
         return ()
     tokens = read_tokens(model.files)
     past = tokens.beyond_rows(rows)
-    published = read_tokens(base.files).ids if base and past else tokens.ids
-    if unexpected := [
-        token for token in past if token not in tokens.special or token not in published
-    ]:
+    published = (read_tokens(base.files).ids if base and past else None) or tokens.special
+    if unexpected := [token for token in past if token not in published]:
         raise InputError(
             f"The tokenizer has tokens past the {rows} rows of {model.label}:{listed(unexpected)}\n"
             "They were added without resizing the model. To give them rows, set "

@@ -20,7 +20,13 @@ from weightship.model.lora.extra_weights import with_saved_tensors
 from weightship.model.model import Model
 from weightship.model.plan import NEW_ROWS, Adapted, Plan
 from weightship.model.runtime_tensors import runtime_tensors, with_runtime_tensors
-from weightship.model.vocab_size import vocab_size, vocabulary_axes, with_vocab_size
+from weightship.model.vocab_size import (
+    PER_LAYER_SIZE,
+    has_audio_vocabulary,
+    vocab_size,
+    vocabulary_axes,
+    with_vocab_size,
+)
 from weightship.model.vocabulary.chat_template import with_chat_template
 from weightship.model.vocabulary.special_tokens import (
     PAD_ID,
@@ -75,6 +81,7 @@ def _apply_vocab(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
             f"The recipe has a vocab section, but {model.label} has no tokenizer.\n"
             "Save the tokenizer beside it, or set base to a folder that has one."
         )
+    _check_suits_audio_vocabulary(vocab, model, is_adapter=bool(adapters))
     tokenizer = load_tokenizer(model) if vocab.describe else load_for_ids(model)
     ids = tokenizer.get_vocab()
     old_size = max(ids.values()) + 1
@@ -84,7 +91,11 @@ def _apply_vocab(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
 
     grown: list[str] = []
     rows, size = vocab_size(model) or 0, max(ids.values()) + 1
-    if new or (vocab.pad_to_multiple and size > rows):
+    # Some tokenizers are published with special tokens that have no row, which a role needs.
+    in_roles = (vocab.eos_token, vocab.pad_token, *vocab.extra_stop_tokens)
+    asked = (*vocab.add_tokens, *vocab.add_special_tokens, *in_roles)
+    lacks_row = any(ids.get(token, 0) >= rows > 0 for token in asked)
+    if new or lacks_row or (vocab.pad_to_multiple and size > rows):
         described = _description_ids(vocab, new, tokenizer, rows)
         new_rows = _NewRows(min(old_size, rows), min(first, rows), size, described)
         model, grown = _grown_model(with_tokens(model, tokenizer, new), new_rows)
@@ -114,6 +125,23 @@ def _apply_vocab(vocab: Vocab, plan: Plan) -> tuple[Plan, dict[str, int]]:
         )
     causes = ((name, NEW_ROWS) for name in grown)
     return plan.after(Adapted(model, adapters), changes, causes), ids
+
+
+def _check_suits_audio_vocabulary(vocab: Vocab, model: Model, *, is_adapter: bool) -> None:
+    """Raises InputError if the model writes audio codes, and `vocab` does not suit that."""
+    if not has_audio_vocabulary(model):
+        return
+    name = architecture_of(model).name
+    if vocab.eos_token or vocab.extra_stop_tokens:
+        raise InputError(
+            f"{name} writes audio codes, so no token of its tokenizer can stop it.\n"
+            "Remove vocab.eos_token and vocab.extra_stop_tokens."
+        )
+    if is_adapter and (vocab.add_tokens or vocab.add_special_tokens or vocab.pad_to_multiple):
+        raise InputError(
+            f"Tokens cannot be added to an unmerged adapter of {name}: on its base, "
+            "resize_token_embeddings would resize the audio codes.\nSet lora.merge: true."
+        )
 
 
 def _new_tokens(vocab: Vocab, model: Model, ids: Mapping[str, int]) -> tuple[list[NewToken], int]:
@@ -240,6 +268,15 @@ def _grown_model(model: Model, new: _NewRows) -> tuple[Model, list[str]]:
             f"Tokens cannot be added to {model.label}: {', '.join(odd) or 'it'} does not have one "
             "row for each token.\nRemove the vocab section, and resize the model before training."
         )
+    per_layer = getattr(text_config(model), PER_LAYER_SIZE, size)
+    if per_layer < min(size, new.stop) and getattr(
+        text_config(model), "hidden_size_per_layer_input", 0
+    ):
+        raise InputError(
+            f"Tokens cannot be added to {model.label}: it reads no text from id {per_layer} on, "
+            "where the codes of its pictures and sound begin.\nRemove them from the vocab section, "
+            "and use tokens such as <unused0>."
+        )
     grown = {name: new.added_to(runtime[name], axis) for name, axis in axes.items()}
     return with_runtime_tensors(with_vocab_size(model, max(size, new.stop)), grown), list(axes)
 
@@ -328,10 +365,14 @@ def _with_stops(
 def _with_padding(token: str, model: Model, ids: Mapping[str, int]) -> Model:
     """Makes a token the padding token, in the tokenizer and in the configs.
 
+    The configs of a model that writes audio codes are left alone, as `generate` pads those codes.
+
     Raises:
         InputError: The token is unknown, or another padding id would change the model's outputs.
     """
     index = _id_of(token, "vocab.pad_token", ids)
+    if has_audio_vocabulary(model):
+        return with_role(model, "pad_token", token)
     if architecture_of(model).name.endswith("CTC") and index != text_config(model).pad_token_id:
         raise InputError(
             "vocab.pad_token: a CTC model's padding token is its blank, and must stay."

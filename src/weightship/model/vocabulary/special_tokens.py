@@ -13,7 +13,7 @@ from weightship.model.architecture import architecture_of, text_config, text_con
 from weightship.model.model import Json, Model, as_list
 from weightship.model.overrides import with_generation
 from weightship.model.plan import Plan
-from weightship.model.vocab_size import vocab_size
+from weightship.model.vocab_size import has_audio_vocabulary, vocab_size
 
 EOS_ID = "eos_token_id"
 PAD_ID = "pad_token_id"
@@ -24,7 +24,7 @@ def with_trained_roles(model: Model, base: Checkpoint | None) -> tuple[Model, li
 
     An EOS that differs from the base's is added to the stop ids. The padding id is set only for a
     sequence classifier whose config still has the base's. Nothing changes if the tokenizer is the
-    base's own.
+    base's own, or if the model writes audio codes, at which no token's id may stop it.
 
     Returns:
         The model and the changes to report.
@@ -32,6 +32,8 @@ def with_trained_roles(model: Model, base: Checkpoint | None) -> tuple[Model, li
     if base is None or all(
         base.files.get(n) is f for n, f in model.files.items() if is_tokenizer_file(n)
     ):
+        return model, []
+    if has_audio_vocabulary(model):
         return model, []
     tokens, changes = read_tokens(model.files), []
     eos, pad = (tokens.roles.get(role, "") for role in ("eos_token", "pad_token"))
