@@ -23,6 +23,10 @@ from weightship.model.libraries import explained
 from weightship.tensors.lazy import Shape, Tensor
 from weightship.tensors.views import Joined, Mosaic, cast, contiguous_strides, is_contiguous, window
 
+# These are published with fused experts, and mlx-lm reads no others. transformers also reads them
+# one by one, and would save them so.
+_PUBLISHED_AS_LOADED = ("qwen3_5_moe", "qwen3_5_moe_text")
+
 
 @dataclass(frozen=True)
 class Part:
@@ -180,8 +184,10 @@ def layout_of(architecture: Architecture, stored: Mapping[str, Tensor | torch.Te
 
 
 def default_layout(architecture: Architecture) -> Layout:
-    """Returns the layout in which `save_pretrained` would store this architecture."""
+    """Returns the layout in which this architecture is published, as `save_pretrained` has it."""
     runtime = {name: torch.empty(s, device="meta") for name, s in architecture.shapes.items()}
+    if architecture.config.model_type in _PUBLISHED_AS_LOADED:
+        return layout_of(architecture, runtime)
     with explained(f"transformers cannot name the tensors of {architecture.name} on disk"):
         stored = loading.revert_weight_conversion(architecture.skeleton, runtime)
     # Only names that load back as what they came from are kept, as the reversal has had bugs.

@@ -144,7 +144,7 @@ def test_runtimes_without_a_separate_head_are_named(model_type, is_named, tmp_pa
     live = tiny.save_adapter(tmp_path / "lora", tmp_path / "base", target_modules=["lm_head"])
     release = tiny.release(tmp_path / "lora", tmp_path / "out")
     said = " ".join(release.manifest.changes)
-    assert ("vLLM refuses" in said, "llama.cpp" in said) == (is_named, is_named)
+    assert ("--model-impl" in said, "llama.cpp" in said) == (is_named, is_named)
     torch.testing.assert_close(
         reading.read_logits(release.path), reading.logits_of(live), atol=2e-4, rtol=0
     )

@@ -6,7 +6,9 @@ Start at `plan_compatible_tokenizer` and `plan_compatible_model`, which a run ca
 
 The modules:
     tokenizer.py: The tokenizer's files and settings.
-    model.py: The tie between the head and the embeddings, and a vision tower's tensor names.
+    model.py: Calls the edits of the model, which are:
+    head.py: The tie between the head and the embeddings.
+    tensor_names.py: The names under which the model's family is published.
     draft_layers.py: The layers for multi-token prediction, and their count in the config.
     config.py: The older keys of config.json, above all those of RoPE.
 """

@@ -109,9 +109,9 @@ def _with_none_counted(model: Model) -> tuple[Model, list[Change]]:
                 section[key] = 0
         # Step 3 lists a setting for each layer, and goes on to the draft layers.
         for key, value in text.items():
-            if isinstance(value, list) and len(value) in with_drafts:
-                if len(getattr(text_config(model), key, None) or ()) != len(value):
-                    text[key] = value[:depth]
+            is_padded = isinstance(value, list) and len(value) in with_drafts
+            if is_padded and getattr(text_config(model), key, None) != value:
+                text[key] = value[:depth]
 
     rest = (
         f"`{min(counts)}` to 0, as the checkpoint has no layers for multi-token prediction. "

@@ -1,75 +1,69 @@
-"""Makes a model's head and vision tower load correctly in other readers than transformers 5.
+"""Makes a model's output head load correctly in other readers than transformers 5.
 
 Readers differ on where the config says that the head shares the embeddings, and some assume that it
-does whatever the config says. Older ones also expect other names for a vision tower.
+does whatever the config says. An export asks here whether its runtime is one of those.
 """
 
 from dataclasses import replace
+from typing import Literal
 
 from weightship.changes import Change, action, remark
 from weightship.checkpoints.files.known_names import CONFIG
+from weightship.errors import InputError
 from weightship.model.architecture import (
     Architecture,
     architecture_of,
     text_config,
     text_config_key,
 )
-from weightship.model.compat.config import with_older_keys
-from weightship.model.compat.draft_layers import with_draft_layers_as_counted
-from weightship.model.layout import layout_of
 from weightship.model.model import Json, Model, config_sections
-from weightship.model.plan import Plan
 from weightship.model.runtime_tensors import TIE_FLAG, runtime_tensors, with_runtime_tensors
-from weightship.model.vocabulary.chat_template import check_templates_terminate
 from weightship.tensors.compare import same_values
 
-_VLLM = "vLLM refuses it"
-_NOT_IN_LLAMA_CPP = f"{_VLLM}, and llama.cpp and Ollama have no separate head for this family"
-_DROPPED = f"{_VLLM}; llama.cpp and Ollama drop the trained head, and give wrong answers"
-_BY_VERSION = (
-    "vLLM refuses it, and llama.cpp and Ollama may drop the trained head and give wrong answers, "
-    "unless their version has a separate head for this family"
-)
-# The families for which some runtime has no separate head, by their language model's type, each
-# with what goes wrong.
-_WHEN_UNTIED = {
-    "gemma": _DROPPED,
-    "gemma2": _DROPPED,
-    "gemma3_text": _BY_VERSION,
-    "gemma3n_text": _BY_VERSION,
-    "cohere": _NOT_IN_LLAMA_CPP,
-    "cohere2": _NOT_IN_LLAMA_CPP,
-    "mpt": _VLLM,
+Runtime = Literal["vLLM", "SGLang", "llama.cpp", "mlx-lm"]
+
+_ALWAYS_TIED = ("gemma", "gemma2", "cohere", "cohere2")
+# By runtime, the types of language model for which its own code takes the embeddings as the head.
+_WITHOUT_HEAD: dict[Runtime, tuple[str, ...]] = {
+    "vLLM": (*_ALWAYS_TIED, "gemma3_text", "gemma3n_text", "lfm2", "mpt"),
+    "SGLang": (*_ALWAYS_TIED, "gemma3_text"),
+    "llama.cpp": _ALWAYS_TIED,
+    "mlx-lm": (*_ALWAYS_TIED, "gemma3n_text", "lfm2", "lfm2_moe"),
 }
-_TOWER_CLASSES = ("CLIPVisionModel", "SiglipVisionModel", "Siglip2VisionModel")
-_TOWER, _LEVEL = "vision_tower.", "vision_model."
+# With these, vLLM runs transformers' code for the model, and builds the head as the config says.
+_TRANSFORMERS_BACKEND = ("--model-impl", "transformers")
 
 
-def plan_compatible_model(plan: Plan) -> Plan:
-    """Edits the planned model so that other runtimes load the same model as transformers 5 does.
+def runtimes_without_head(model: Model) -> list[Runtime]:
+    """Returns the runtimes whose own code would not use the model's head, as it is not tied."""
+    family = text_config(model).model_type
+    runtimes = [runtime for runtime, families in _WITHOUT_HEAD.items() if family in families]
+    names = _head_and_embedding(architecture_of(model)) if runtimes else None
+    return runtimes if names and not _is_tied(model, *names) else []
 
-    The edits, for transformers 4, vLLM and llama.cpp, cover the tie between the head and the
-    embeddings, the names of a vision tower's tensors, the layers for multi-token prediction, and
-    older config keys. Where no edit can help, the plan gets a warning. The release of an unmerged
-    adapter is left as it is, since it is loaded with the base's config.
+
+def vllm_options(model: Model) -> tuple[str, ...]:
+    """Returns the options that `vllm serve` needs to use the model's head: usually none.
 
     Raises:
-        TemplateOverLimit: A chat template would hang a server. This is checked for adapters too.
+        InputError: No option makes vLLM use it.
     """
-    check_templates_terminate(plan.release.model)
-    if plan.release.adapters:
-        return plan
-    model, head_changes = _with_compatible_head(plan.release.model)
-    base = plan.inputs.base
-    has_base_names = bool(base and model.tensors.keys() & base.weights.tensors.keys())
-    model, tower_changes = _with_older_tower_names(model, has_base_names=has_base_names)
-    model, draft_changes = with_draft_layers_as_counted(model, plan.inputs)
-    model, key_changes = with_older_keys(model)
-    changes = [*head_changes, *tower_changes, *draft_changes, *key_changes]
-    return plan.after(replace(plan.release, model=model), changes)
+    if not architecture_of(model).skeleton.is_backend_compatible():
+        require_head_is_used(model, "vLLM")
+    return _TRANSFORMERS_BACKEND if "vLLM" in runtimes_without_head(model) else ()
 
 
-def _with_compatible_head(model: Model) -> tuple[Model, list[Change]]:
+def require_head_is_used(model: Model, runtime: Runtime) -> None:
+    """Raises InputError if `runtime` would answer with the embeddings in place of the head."""
+    if runtime in runtimes_without_head(model):
+        raise InputError(
+            f"{runtime} has no separate head for a {text_config(model).model_type} model, and the "
+            f"head of {model.label} differs from its embeddings.\nRemove that export from the "
+            "recipe. To keep the two tied, adapt neither, or train with ensure_weight_tying."
+        )
+
+
+def with_compatible_head(model: Model) -> tuple[Model, list[Change]]:
     """Sets `tie_word_embeddings` so that all runtimes load the same output head, where possible.
 
     Some runtimes have no separate head for families such as Gemma. There, an untied head that
@@ -85,21 +79,26 @@ def _with_compatible_head(model: Model) -> tuple[Model, list[Change]]:
     config, family, changes = text_config(model), text_config(model).model_type, []
     if family == "mt5" or hasattr(config, "scale_decoder_outputs"):
         return _with_t5_tie_flag(model, *names)
-    if not _is_tied(model, *names) and (family in _WHEN_UNTIED or family.startswith("gemma")):
+    runtimes = runtimes_without_head(model)
+    if runtimes or (family.startswith("gemma") and not _is_tied(model, *names)):
         tensors = runtime_tensors(model)
         if same_values(*(tensors[name] for name in names)):
             model = with_runtime_tensors(model.patched(CONFIG, _set_tied), {})
             changes.append(action("Tied", "tie", "the head to the embeddings, which it equals."))
-        elif family in _WHEN_UNTIED:
-            changes.append(
-                remark(
-                    f"Not every runtime can serve this {family} model, because its head differs "
-                    f"from its embeddings: {_WHEN_UNTIED[family]}. transformers serves it "
-                    "rightly. To keep the two tied, adapt neither, or train with "
-                    "ensure_weight_tying."
-                )
-            )
+        elif runtimes:
+            changes.append(_untied_remark(model, runtimes))
     return _with_tie_flag_in_text_config(model, _is_tied(model, *names)), changes
+
+
+def _untied_remark(model: Model, runtimes: list[Runtime]) -> Change:
+    """Returns a remark on the `runtimes` that would not use the model's head, and on what does."""
+    can_vllm = architecture_of(model).skeleton.is_backend_compatible()
+    in_vllm = f", or with `vllm serve {' '.join(_TRANSFORMERS_BACKEND)}`" if can_vllm else ""
+    return remark(
+        f"The head differs from the embeddings, so the {text_config(model).model_type} code of "
+        f"{', '.join(runtimes)} answers wrongly or refuses this model. Serve it with "
+        f"transformers{in_vllm}."
+    )
 
 
 def _head_and_embedding(architecture: Architecture) -> tuple[str, str] | None:
@@ -178,40 +177,4 @@ def _with_t5_tie_flag(model: Model, head: str, embedding: str) -> tuple[Model, l
         model = replace(model, tensors={**model.tensors, head: tensors[head]})
     return model, [
         action("Set", "set", f"{TIE_FLAG}, by which older readers scale the head's input.")
-    ]
-
-
-def _with_older_tower_names(model: Model, *, has_base_names: bool) -> tuple[Model, list[Change]]:
-    """Adds `vision_model.` to the stored names of a CLIP or SigLIP tower, where they lack it.
-
-    Loaders older than transformers 5 find the vision tower only under that name, and otherwise
-    leave it untrained. transformers 5 reads both names, and saves the shorter one unless it loaded
-    the longer.
-
-    Args:
-        has_base_names: Whether the tensors are named as the base's. Then they keep their names, so
-            that tools can compare the release with its base.
-
-    Returns:
-        The model, and a change that reports the renaming, or warns that it could not be done.
-    """
-    architecture = architecture_of(model)
-    towers = [layer for name, layer in architecture.modules.items() if f"{name}.".endswith(_TOWER)]
-    short = {name for name in model.tensors if _TOWER in name and _LEVEL not in name}
-    if not (short and any(type(tower).__name__ in _TOWER_CLASSES for tower in towers)):
-        return model, []
-    tensors = {
-        name.replace(_TOWER, _TOWER + _LEVEL) if name in short else name: tensor
-        for name, tensor in model.tensors.items()
-    }
-    before, after = (layout_of(architecture, each).shapes for each in (model.tensors, tensors))
-    if has_base_names or before != after:
-        return model, [
-            remark(
-                "Only transformers 5 finds this model's vision tower, whose tensors are named "
-                f"without `{_LEVEL}`; older readers give wrong answers about images."
-            )
-        ]
-    return replace(model, tensors=tensors), [
-        action("Named", "name", "the vision tower's tensors for older readers.")
     ]
