@@ -100,11 +100,13 @@ class CompressedTarget(Target):
         Raises InputError if the planned model cannot be quantised, has an unmerged adapter, or is
         missing because the recipe has no checkpoint and `plan` is None.
         """
+        from weightship.model.compat.head import vllm_options
         from weightship.targets.compressed.quantising import require_decoder, select_weights
 
         model = (plan := require_merged(plan, "compressed")).release.model
         require_decoder(model, has_task=task_of(plan) is not None)
         select_weights(model)
+        vllm_options(model)  # Only to refuse a model whose head vLLM cannot use.
         return (self._description,)
 
     @torch_lock()  # torch quantises in this process.
@@ -114,6 +116,7 @@ class CompressedTarget(Target):
         Adds config.json, a model card and files such as the tokenizer's, and returns the hashes of
         all files. `model` must not be None.
         """
+        from weightship.model.compat.head import vllm_options
         from weightship.targets.compressed.quantising import (
             SCHEMES,
             quantise_tensors,
@@ -142,7 +145,8 @@ class CompressedTarget(Target):
         unquantised = tensors.keys() - selection.weights
         written = write_shards(folder, shards, unquantised)
         hashed = {name: FileRecord(size=s.size, sha256=s.sha256) for name, s in written.items()}
-        commands = self.serve_commands(".", model.name, hashed)
+        options = vllm_options(saved)
+        commands = [[*each, *options] for each in self.serve_commands(".", model.name, hashed)]
         finished = finish_folder(
             model,
             folder,
@@ -152,7 +156,11 @@ class CompressedTarget(Target):
             hashed=hashed,
         )
         read_backs = {name: each.read_back for name, each in written.items() if each.read_back}
-        return replace(finished, read_backs={**finished.read_backs, **read_backs})
+        return replace(
+            finished,
+            read_backs={**finished.read_backs, **read_backs},
+            serve_options={"vllm": options} if options else {},
+        )
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
         """Checks the FP8 or int8 export in `folder` against the saved model, `reference`.

@@ -109,6 +109,7 @@ class GgufTarget(Target):
         Raises InputError if llama.cpp is missing or cannot convert and run the planned model, if a
         trained tower would be lost, or if `plan` is None because the recipe has no checkpoint.
         """
+        from weightship.model.compat.head import require_head_is_used
         from weightship.targets.gguf.architectures import require_supported
         from weightship.targets.gguf.projector import check_nothing_lost, describe_towers
 
@@ -117,6 +118,7 @@ class GgufTarget(Target):
         if plan.release.adapters:
             raise InputError("gguf needs a merged model; remove lora.merge: false.")
         model, task = plan.release.model, task_of(plan)
+        require_head_is_used(model, "llama.cpp")
         notes = _kind_of(task).describe(model, self.settings)
         require_supported(plan, *require_llama_cpp())
         check_nothing_lost(plan, task)

@@ -81,12 +81,14 @@ class MlxTarget(Target):
         vision tower, which mlx-lm would leave out, is refused too.
         """
         from weightship.model.architecture import is_text_generator
+        from weightship.model.compat.head import require_head_is_used
         from weightship.targets.mlx.windows import require_window_kept
 
         model = (plan := require_merged(plan, "mlx")).release.model
         if not (is_text_generator(model) and _is_supported(str(model.json().get("model_type")))):
             raise InputError(f"mlx-lm has no {plan.architecture}.\nRemove mlx.")
         _check_towers(plan)
+        require_head_is_used(model, "mlx-lm")
         require_window_kept(model)
         return (self._description(model.json()),)
 
