@@ -25,9 +25,6 @@ from weightship.tensors.lazy import Shape
 _OLD_BUFFERS = (r"inv_freq$", r"(attn|attention)\.bias$", r"_extra_state$")
 # The largest count that a config may give under a key that matches the pattern.
 _COUNT_LIMITS = {r"(layers|^n_layer|^num_blocks|^depth)$": 2_000, r"(experts|labels)$": 1_000_000}
-_CUSTOM_CODE_HINT = (
-    "If its own code defines the model and you trust that code, set trust_remote_code: true."
-)
 # The config key with the size of each kind of layer's window.
 _WINDOW_KEYS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 _TEXT_CONFIG_KEYS = ("text_config", "decoder", "llm_config", "language_config")
@@ -119,10 +116,11 @@ def load_config(model: Model) -> Any:
     label = model.files[CONFIG].label
     _check_counts(model.json(), label)
     model_type = model.json().get("model_type")
-    if not model.trust_remote_code and str(model_type) not in transformers.CONFIG_MAPPING:
+    runs_code = model.trust_remote_code and model.json().get("auto_map")
+    if not runs_code and str(model_type) not in transformers.CONFIG_MAPPING:
         raise InputError(
             f"{label}: transformers {transformers.__version__} does not know the model_type "
-            f"{model_type!r}.\n{_CUSTOM_CODE_HINT}"
+            f"{model_type!r}.\n{_hint_for_unknown(model, 'model_type')}"
         )
     with (
         explained(f"transformers cannot read {label}", _hint_for_failed_code(model)),
@@ -249,6 +247,13 @@ def _build_architecture(model: Model) -> Architecture:
     )
 
 
+def _hint_for_unknown(model: Model, key: str) -> str:
+    """Returns advice for a model whose config names under `key` what transformers does not have."""
+    if model.json().get("auto_map") and not model.trust_remote_code:
+        return "Its own code defines the model. If you trust that, set trust_remote_code: true."
+    return f"Correct `{key}` or, if the family is new, upgrade transformers."
+
+
 def _hint_for_failed_code(model: Model) -> str:
     """Returns advice for a failure of trusted custom code, or "" if the model runs none."""
     config = model.json()
@@ -296,7 +301,7 @@ def _model_class(model: Model, config: Any) -> Any:
         return transformers.MODEL_MAPPING[type(config)]
     raise InputError(
         f"{model.files[CONFIG].label}: transformers has no model class {name!r}.\n"
-        f"Correct `architectures`. {'' if model.trust_remote_code else _CUSTOM_CODE_HINT}".strip()
+        f"{_hint_for_unknown(model, 'architectures')}"
     )
 
 

@@ -241,7 +241,9 @@ def _fitted_to_training(loaded: Adapted, inputs: Inputs) -> tuple[Model, list[Ch
             and saved no tokenizer.
     """
     model = functools.reduce(fitted_to_adapter, loaded.adapters, loaded.model)
-    check_structure(model)
+    assert inputs.checkpoint is not None
+    has_base_weights = inputs.checkpoint.is_adapter_alone or inputs.settings.fill_missing_from_base
+    check_structure(model, can_fill=not has_base_weights)
     model = with_runtime_tensors(model, {})  # Stores tied tensors once, or unties them.
     model, changes = with_trained_quantisation(model, inputs)
     _check_new_rows_have_tokenizer(loaded.model, model, inputs)

@@ -72,11 +72,12 @@ def with_runtime_tensors(model: Model, changed: Mapping[str, Tensor]) -> Model:
     return replace(model, tensors=tensors)
 
 
-def check_structure(model: Model) -> None:
+def check_structure(model: Model, *, can_fill: bool = False) -> None:
     """Raises InputError unless the model has every tensor that its config needs, in its shape.
 
     Of tied tensors, only one needs to be stored, and those that the model's class lists as optional
-    may be missing. Tensors that the model does not load are not looked at.
+    may be missing. Tensors that the model does not load are not looked at. `can_fill` says whether
+    the recipe could still have missing tensors taken from a base, which the error then advises.
     """
     architecture = architecture_of(model)
     found = layout_of(architecture, model.tensors).shapes
@@ -97,10 +98,14 @@ def check_structure(model: Model) -> None:
         if name not in found and name not in shared and not architecture.may_be_missing(name)
     ]
     if missing:
+        hint = (
+            "If they were left out on purpose, set base and fill_missing_from_base: true."
+            if can_fill
+            else f"Check that the base is complete, and that it fits {model.files[CONFIG].label}."
+        )
         raise InputError(
             f"{model.label} lacks {len(missing)} of the tensors that {architecture.name} needs:"
-            f"{listed(missing)}\nIf they were left out on purpose, set base and "
-            "fill_missing_from_base: true."
+            f"{listed(missing)}\n{hint}"
         )
 
 
