@@ -58,13 +58,13 @@ class EndToEndCheck:
 
     def __init__(self, pair: SourceAndRelease) -> None:
         self._pair, source, source_vocab_size = pair, pair.source, pair.source_vocab_size
+        self._part = probed_part(source, source_vocab_size)  # Before the hooks, as it runs layers.
         layers = adapted_layers(source)
         self._unreached = unreached = set(layers)
         self._hooks = [
             layer.register_forward_hook(lambda *_, name=name: unreached.discard(name))
             for name, layer in layers.items()
         ]
-        self._part = probed_part(source, source_vocab_size)
         parts = [model.get_submodule(self._part) for model in (source, pair.release)]
         ids = (
             probe_token_ids(source, pair.text_ids, source_vocab_size) if source_vocab_size else None

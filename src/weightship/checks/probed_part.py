@@ -32,7 +32,8 @@ def probed_part(model: Any, vocab_size: int) -> str:
         if module.main_input_name == "input_ids"
         if getattr(module.config.get_text_config(), "vocab_size", 0) >= vocab_size > 0
     )
-    if (name := next(generators, None)) is None:
+    name = next(generators, None)
+    if name is None or (name == "decoder" and model.config.is_encoder_decoder):  # The probes fit.
         return ""
     try:
         inputs = main_inputs(model, probe_token_ids(model, [], vocab_size))

@@ -130,7 +130,7 @@ def _with_unused_keys_and_values(model: Model) -> tuple[Model, list[Change]]:
         return model, []
     architecture = architecture_of(model)
     stored = layout_of(architecture, model.tensors).renamed
-    last_of_type, tensors = dict[str, str](), dict(model.tensors)
+    last_of_type, tensors = dict[object, str](), dict(model.tensors)
     for name, layer in architecture.modules.items():
         if not hasattr(layer, "is_kv_shared_layer"):
             continue
