@@ -176,10 +176,11 @@ FAMILIES = {
         ),
         tokenizers.QWEN3_VL, QWEN_STOPS, None, 51, _qwen_pictures("Qwen3VLProcessor"),
     ),
+    # mlx-lm takes the published size of the vocabulary, unless the top of the config gives another.
     "gemma3": Family(
         "Gemma 3",
         _config(
-            "gemma3", "Gemma3ForConditionalGeneration", mm_tokens_per_image=16,
+            "gemma3", "Gemma3ForConditionalGeneration", mm_tokens_per_image=16, vocab_size=None,
             boi_token_index="<start_of_image>", eoi_token_index="<end_of_image>",
             image_token_index="<image_soft_token>", eos_token_id=GEMMA_STOPS.split(),
             text_config=GEMMA3 | {
@@ -219,6 +220,7 @@ FAMILIES = {
         ),
         tokenizers.GEMMA3, GEMMA_STOPS, layouts.unused_keys_and_values, 63,
     ),
+    # As for Gemma 3, the top of the config has the size of the vocabulary for mlx-lm's sake.
     "gemma4": Family(
         "Gemma 4",
         _config(
@@ -227,7 +229,7 @@ FAMILIES = {
                 boi="<|image>", eoi="<image|>", image="<|image|>", boa="<|audio>", eoa="<audio|>",
                 audio="<|audio|>", video="<|video|>",
             ),
-            eoa_token_index="<audio|>", tie_word_embeddings=True,
+            eoa_token_index="<audio|>", tie_word_embeddings=True, vocab_size=None,
             text_config=GEMMA_ON_DEVICE | {
                 "model_type": "gemma4_text", "num_hidden_layers": 4, "global_head_dim": 64,
                 "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2,
@@ -284,12 +286,13 @@ FAMILIES = {
             "phi3", "Phi3ForCausalLM", SIZES,
             _tokens(bos="<|endoftext|>", eos="<|endoftext|>", pad="<|endoftext|>"),
             auto_map=_own_code("phi3", "Phi3") | {"AutoTokenizer": "Xenova/gpt-4o"},
-            hidden_size=128, rms_norm_eps=1e-5, partial_rotary_factor=0.75, rope_theta=1e4,
+            hidden_size=128, num_attention_heads=2, num_key_value_heads=1, rms_norm_eps=1e-5,
+            partial_rotary_factor=0.75, rope_theta=1e4,
             max_position_embeddings=131072, original_max_position_embeddings=4096,
             sliding_window=262144, tie_word_embeddings=True,
             rope_scaling={
-                "type": "longrope", "short_factor": [1.0] * 12,
-                "long_factor": [float(n) for n in range(1, 13)],
+                "type": "longrope", "short_factor": [1.0] * 24,
+                "long_factor": [float(n) for n in range(1, 25)],
             },
         ),
         tokenizers.PHI4, "<|end|> <|endoftext|>", None, 54,
@@ -338,7 +341,8 @@ FAMILIES = {
             n_routed_experts=8, n_group=2, first_k_dense_replace=1, moe_layer_freq=1,
             num_nextn_predict_layers=1, scoring_func="sigmoid", topk_method="noaux_tc",
             rms_norm_eps=1e-6, max_position_embeddings=163840, rope_theta=1e4,
-            rope_scaling=YARN | {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0},
+            rope_scaling=YARN
+            | {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0},
         ),
         tokenizers.DEEPSEEK, tokenizers.DEEPSEEK_EOS, layouts.deepseek_draft_layer, 59,
     ),
@@ -348,9 +352,10 @@ FAMILIES = {
             "lfm2", "Lfm2ForCausalLM",
             {key: value for key, value in SIZES.items() if key != "intermediate_size"},
             _tokens(bos="<|startoftext|>", eos="<|im_end|>", pad="<|pad|>"), num_hidden_layers=3,
-            layer_types=["conv", FULL, "conv"], block_dim=64, block_ff_dim=192, block_multiple_of=64,
+            layer_types=["conv", FULL, "conv"], block_dim=64, block_ff_dim=192, rope_theta=1e6,
             block_auto_adjust_ff_dim=True, block_ffn_dim_multiplier=1.0, block_use_swiglu=True,
-            conv_L_cache=3, conv_bias=False, conv_dim=64, norm_eps=1e-5, num_heads=4, rope_theta=1e6,
+            conv_L_cache=3, conv_bias=False, conv_dim=64, norm_eps=1e-5, num_heads=4,
+            block_multiple_of=64,
         ),
         tokenizers.LFM2, "<|im_end|>", None, 64,
     ),
@@ -427,7 +432,9 @@ FAMILIES |= {
     ),
     "mixtral": Family(
         "Mixtral",
-        _config("mixtral", "MixtralForCausalLM", MISTRAL, num_local_experts=4, num_experts_per_tok=2),
+        _config(
+            "mixtral", "MixtralForCausalLM", MISTRAL, num_local_experts=4, num_experts_per_tok=2
+        ),
         tokenizers.MIXTRAL, "</s>",
     ),
     "gemma2": Family(
