@@ -180,7 +180,7 @@ FAMILIES = {
     "gemma3": Family(
         "Gemma 3",
         _config(
-            "gemma3", "Gemma3ForConditionalGeneration", mm_tokens_per_image=16, vocab_size=None,
+            "gemma3", "Gemma3ForConditionalGeneration", mm_tokens_per_image=16,
             boi_token_index="<start_of_image>", eoi_token_index="<end_of_image>",
             image_token_index="<image_soft_token>", eos_token_id=GEMMA_STOPS.split(),
             text_config=GEMMA3 | {
@@ -229,7 +229,7 @@ FAMILIES = {
                 boi="<|image>", eoi="<image|>", image="<|image|>", boa="<|audio>", eoa="<audio|>",
                 audio="<|audio|>", video="<|video|>",
             ),
-            eoa_token_index="<audio|>", tie_word_embeddings=True, vocab_size=None,
+            eoa_token_index="<audio|>", tie_word_embeddings=True,
             text_config=GEMMA_ON_DEVICE | {
                 "model_type": "gemma4_text", "num_hidden_layers": 4, "global_head_dim": 64,
                 "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2,

@@ -1,6 +1,5 @@
 """A fault in a token's row or an expert that the probe never reaches is stopped too."""
 
-
 import pytest
 import tiny
 

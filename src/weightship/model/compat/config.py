@@ -27,6 +27,8 @@ _RENAMED_KEYS = {
 _OLDER_LAYER_TYPES = {
     "granitemoehybrid": {"linear_attention": "mamba", "full_attention": "attention"}
 }
+# Gemma 4's keys for its layers of full attention, which transformers now saves for each layer.
+_GLOBAL_KEYS = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
 _NEOX_KEYS = {_THETA: "rotary_emb_base", _PARTIAL: "rotary_pct"}
 # By model type, the older keys for the base frequency of full and of sliding attention.
 _BASES_BY_LAYER_TYPE = {
@@ -105,6 +107,9 @@ def _older_keys(section: Json, resolved: Any) -> Json:
     # transformers 4.57 knows `dtype`, so that alone is no reason to rewrite a file.
     if section.get("dtype") and (section.get("torch_dtype") or _has_rope_parameters(section)):
         keys["torch_dtype"] = section["dtype"]
+    if resolved.model_type.startswith("gemma4"):
+        for overrides in (section.get("per_layer_config") or {}).values():
+            keys |= {old: overrides[new] for new, old in _GLOBAL_KEYS.items() if new in overrides}
     for new, old in _RENAMED_KEYS.get(resolved.model_type, {}).items():
         if new in section:
             keys[old] = getattr(resolved, new)

@@ -1,7 +1,8 @@
 """Exports a folder for mlx-lm, quantised or not.
 
 - `target.py` writes and checks the folder. Start there.
-- `windows.py` refuses a model whose attention window mlx-lm lacks.
+- `suitability.py` refuses a model that mlx-lm cannot load, or whose attention window it lacks.
+- `adapting.py` restates what mlx-lm would misread.
 - `runtime.py` has the jobs that run in a worker process, which has MLX and no torch.
 
 Only that worker imports the rest:

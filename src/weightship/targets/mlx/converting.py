@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mlx_lm.utils import load_config, make_shards, quantize_model
+from mlx_lm.utils import make_shards, quantize_model
 
 from weightship.checkpoints.formats.safetensors_file import encode_header
 from weightship.progress import Progress
 from weightship.storage.parallel import map_ahead
+from weightship.targets.mlx.adapting import config_for_mlx
 from weightship.targets.mlx.loading import Computed, load, parameters_of
 from weightship.targets.mlx.quantisation import Packing, packings_of, part_names, quantise
 from weightship.targets.mlx.slabs import row_reader, slab_threads, slabs_of
@@ -51,11 +52,8 @@ def plan_export(source: Path, bits: int | None) -> tuple[dict[str, Any], dict[st
 
     The weights are quantised to `bits`, unless that is None. None is read yet.
     """
-    config = json.loads((source / "config.json").read_bytes())
-    nested_stops = (config.get("text_config") or {}).get("eos_token_id")
-    if nested_stops is not None and load_config(source).get("eos_token_id") is None:
-        config["eos_token_id"] = nested_stops  # mlx-lm looks only at the top.
-    saved = load(source)
+    config = config_for_mlx(json.loads((source / "config.json").read_bytes()))
+    saved = load(source, is_saved=True)
     conversions = {name: Conversion(t, None, {name: t}) for name, t in saved.tensors.items()}
     if bits:
         model, quantised = quantize_model(saved.model, config, _GROUP_SIZE, bits)

@@ -16,10 +16,11 @@ from unittest import mock
 import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
-from mlx_lm.utils import load_model
+from mlx_lm.utils import load_config, load_model
 
 from weightship.checkpoints.formats.safetensors_file import read_header
 from weightship.storage.files import LocalFile
+from weightship.targets.mlx.adapting import config_for_mlx, weights_for_mlx
 from weightship.tensors.arrays import array_dtype
 from weightship.tensors.lazy import ArrayReader, ArrayTensor, Observer, Tensor, arrays_by_rows
 from weightship.tensors.views import Joined
@@ -68,17 +69,17 @@ class Computed(ArrayTensor):
         return arrays_by_rows(values.shape[-1], read_rows)
 
 
-def load(folder: Path) -> Loaded:
-    """Loads a folder lazily with mlx-lm, whose model classes may raise anything."""
+def load(folder: Path, *, is_saved: bool = False) -> Loaded:
+    """Loads an export, or the saved model, lazily with mlx-lm, which may raise anything."""
     origins = _Origins()
-    with mock.patch.multiple(mx, load=origins.load, stack=origins.stack):
-        model = load_model(folder, lazy=True)[0]
+    with mock.patch.object(mx, "stack", origins.stack):
+        model = load_lazily(folder, origins.load, is_saved=is_saved)
     spares: dict[str, mx.array] = {}
 
     def take_spare(name: str) -> mx.array:
         """Takes a parameter out of a further lazy load, so that it is freed after its use."""
         if name not in spares:
-            spares.update(parameters_of(load_model(folder, lazy=True)[0]))
+            spares.update(parameters_of(load_lazily(folder, mx.load, is_saved=is_saved)))
         return spares.pop(name)
 
     tensors = {
@@ -86,6 +87,22 @@ def load(folder: Path) -> Loaded:
         for name, array in parameters_of(model).items()
     }
     return Loaded(model, tensors)
+
+
+def load_lazily(folder: Path, read_file: Callable[[str], Any], *, is_saved: bool) -> Any:
+    """Returns mlx-lm's model of a folder, whose files' arrays come from `read_file`.
+
+    The saved model is restated for mlx-lm. An export is loaded as it is, as its users load it.
+    """
+    config = load_config(folder)
+
+    def read_restated(path: str) -> Any:
+        """Returns the arrays of one of the saved model's files, as mlx-lm needs them."""
+        return weights_for_mlx(read_file(path), config)
+
+    with mock.patch.object(mx, "load", read_restated if is_saved else read_file):
+        restated = config_for_mlx(config) if is_saved else None
+        return load_model(folder, lazy=True, model_config=restated)[0]
 
 
 def parameters_of(model: Any) -> dict[str, mx.array]:

@@ -8,6 +8,7 @@ mlx-lm changes settings of transformers, so each job imports MLX only once it ru
 import contextlib
 import json
 import tempfile
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +19,12 @@ import numpy as np
 from weightship.errors import CheckFailed, InputError, first_line
 from weightship.model_tasks.chats import Chat
 from weightship.model_tasks.text_generation import Prompt
+from weightship.tensors.lazy import Shape
 
 if TYPE_CHECKING:
     from weightship.targets.mlx.loading import Loaded
+
+_QUOTED_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -67,17 +71,20 @@ class Findings:
     overflow: str | None
 
 
-def windows_for_config(config: bytes) -> list[int | None]:
-    """Returns each layer's attention window in the model that mlx-lm builds from a config.json.
+def rehearse(config: bytes, shapes: Sequence[tuple[str, Shape]]) -> list[int | None]:
+    """Has mlx-lm load a model of this config.json and these tensors, and returns its windows.
 
-    MLX is lazy, so no weight is made. Raises InputError if mlx-lm cannot build the model.
+    MLX is lazy, so no weight is made. Raises InputError if mlx-lm cannot load such a model.
     """
-    from mlx_lm.utils import _get_classes
+    import mlx.core as mx
 
-    settings = json.loads(config)
-    with _converting():
-        model_class, arguments = _get_classes(settings)
-        return _windows(model_class(arguments.from_dict(settings)))
+    from weightship.targets.mlx.loading import load_lazily
+
+    arrays = {name: mx.zeros(shape, mx.bfloat16) for name, shape in shapes}
+    with tempfile.TemporaryDirectory(prefix="weightship-") as scratch, _converting():
+        Path(scratch, "config.json").write_bytes(config)
+        Path(scratch, "model.safetensors").touch()
+        return _windows(load_lazily(Path(scratch), lambda _: arrays, is_saved=True))
 
 
 def convert(source: Path, folder: Path, bits: int | None, threads: int) -> None:
@@ -118,7 +125,7 @@ def examine(job: Examination) -> Findings:
     from weightship.targets.mlx.slabs import slab_threads
 
     with slab_threads(job.threads) as pool:
-        export, saved, prompts = _load(job.folder), _load(job.source), []
+        export, saved, prompts = _load(job.folder), _load(job.source, is_saved=True), []
         require_made_from(saved, export, pool)
         if job.examples:
             prompts = served_prompts(tokenizer_in(job.folder, job.trust_remote_code), job.examples)
@@ -129,7 +136,8 @@ def examine(job: Examination) -> Findings:
             del config["quantization_config"]
             with _with_config(job.source, config) as linked:
                 doing = "Running the saved weights in mlx-lm"
-                saved_logits, _ = run_in_float32(_load(linked), job.ids, doing, pool)
+                loaded = _load(linked, is_saved=True)
+                saved_logits, _ = run_in_float32(loaded, job.ids, doing, pool)
         overflow = find_overflow(_load(job.folder), job.ids, pool) if job.in_float16 else None
     count = len(saved.tensors)
     return Findings(count, windows, prompts, logits, saved_logits, layer_errors, overflow)
@@ -143,7 +151,10 @@ def _converting() -> Iterator[None]:
     except SystemExit:  # mlx-lm's OLMo exits if a package that it needs is missing.
         raise InputError("mlx-lm needs a further package for this model.") from None
     except Exception as error:  # A model's own class may raise anything.
-        raise InputError(f"mlx-lm cannot convert this model: {first_line(error)}") from None
+        # mlx-lm names the tensors that it lacks or does not know on further lines.
+        said = textwrap.shorten(str(error), _QUOTED_CHARACTERS) if "\n" in str(error) else None
+        cause = said or first_line(error)
+        raise InputError(f"mlx-lm cannot convert this model: {cause}\nRemove mlx.") from None
 
 
 @contextlib.contextmanager
@@ -159,12 +170,12 @@ def _with_config(source: Path, config: dict[str, Any]) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def _load(folder: Path) -> "Loaded":
+def _load(folder: Path, *, is_saved: bool = False) -> "Loaded":
     """Loads a folder lazily with mlx-lm, or raises CheckFailed."""
     from weightship.targets.mlx.loading import load
 
     try:
-        return load(folder)
+        return load(folder, is_saved=is_saved)
     except Exception as error:  # A model's own class may raise anything.
         raise CheckFailed(f"mlx-lm cannot load mlx/: {first_line(error)}") from None
 

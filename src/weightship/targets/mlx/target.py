@@ -23,6 +23,7 @@ from weightship.release.manifest import Check, passed
 from weightship.release.writing import write_file
 from weightship.storage.files import File, MemoryFile
 from weightship.targets.chat_prompts import check_prompts
+from weightship.targets.mlx.adapting import LIFTED_KEYS
 from weightship.targets.model_folder import finish_folder, require_merged, require_same_config
 from weightship.targets.target import (
     Command,
@@ -82,14 +83,14 @@ class MlxTarget(Target):
         """
         from weightship.model.architecture import is_text_generator
         from weightship.model.compat.head import require_head_is_used
-        from weightship.targets.mlx.windows import require_window_kept
+        from weightship.targets.mlx.suitability import require_suitable
 
         model = (plan := require_merged(plan, "mlx")).release.model
         if not (is_text_generator(model) and _is_supported(str(model.json().get("model_type")))):
             raise InputError(f"mlx-lm has no {plan.architecture}.\nRemove mlx.")
         _check_towers(plan)
         require_head_is_used(model, "mlx-lm")
-        require_window_kept(model)
+        require_suitable(model)
         return (self._description(model.json()),)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
@@ -125,7 +126,7 @@ class MlxTarget(Target):
         """
         from weightship.checks import float16
         from weightship.targets.mlx.runtime import Examination, examine
-        from weightship.targets.mlx.windows import check_window
+        from weightship.targets.mlx.suitability import check_window
 
         assert reference is not None
         model, ids = reference.model, reference.probe_ids()[0][:_TOKENS]
@@ -156,7 +157,7 @@ class MlxTarget(Target):
             checks.append(check_logits(quality, expected, found.logits))
         if job.in_float16:
             checks.append(float16.check_export(self.name, "mlx-lm", found.overflow, len(ids)))
-        require_same_config(folder, model, {"quantization", "quantization_config", "eos_token_id"})
+        require_same_config(folder, model, {"quantization", "quantization_config", *LIFTED_KEYS})
         return tuple(checks)
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:

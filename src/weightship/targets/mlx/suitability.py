@@ -1,4 +1,4 @@
-"""Tells whether mlx-lm keeps to a model's sliding window or chunks, in each layer that has them.
+"""Refuses a model that mlx-lm cannot load, or would run otherwise than transformers does.
 
 A window is thousands of tokens long, far beyond any probe, so the settings are compared. mlx-lm
 runs Mistral as its Llama, and has no window for Gemma 2 or Phi-3. Its server has no limit on the
@@ -19,15 +19,24 @@ from weightship.model.architecture import (
 from weightship.model.model import Model
 from weightship.processes.isolated import run_isolated
 from weightship.release.manifest import Check, passed
-from weightship.targets.mlx.runtime import windows_for_config
+from weightship.targets.mlx.runtime import rehearse
+from weightship.tensors.lazy import Shape
 
 _WINDOWED = ("sliding_attention", "chunked_attention")
 
 
-def require_window_kept(model: Model) -> None:
-    """Raises InputError if the planned model has a window that mlx-lm would not keep to."""
-    window = attention_window(model)
-    if window and not _are_alike(model, _windows_in_mlx_lm(model.files[CONFIG].read())):
+def require_suitable(model: Model) -> None:
+    """Raises InputError unless mlx-lm loads the planned model, with its window and its RoPE."""
+    rope = getattr(text_config(model), "rope_parameters", None) or {}
+    if rope.get("long_factor") != rope.get("short_factor"):
+        raise InputError(
+            "mlx-lm always takes LongRoPE's factors for long texts, so this "
+            f"{architecture_of(model).name} would answer short ones unlike the model that was "
+            "trained.\nRemove mlx."
+        )
+    shapes = tuple((name, tensor.shape) for name, tensor in model.tensors.items())
+    window, found = attention_window(model), _rehearsed(model.files[CONFIG].read(), shapes)
+    if window and not _are_alike(model, found):
         key = ".".join(filter(None, ("config", text_config_key(model), "max_position_embeddings")))
         raise InputError(
             f"mlx-lm does not keep to the attention window of this {architecture_of(model).name}, "
@@ -59,6 +68,6 @@ def _are_alike(model: Model, found: Sequence[int | None]) -> bool:
 
 
 @functools.lru_cache(maxsize=4)
-def _windows_in_mlx_lm(config: bytes) -> list[int | None]:
-    """Asks a worker for each layer's window. A run plans an export twice, hence the cache."""
-    return run_isolated(windows_for_config, config, without=("torch",))
+def _rehearsed(config: bytes, shapes: tuple[tuple[str, Shape], ...]) -> list[int | None]:
+    """Calls `rehearse` in a worker. A run plans an export twice, hence the cache."""
+    return run_isolated(rehearse, config, shapes, without=("torch",))
