@@ -124,5 +124,13 @@ FORMATS = {
     "fp8": _compressed("fp8", 0.5, 0.037),
     "int8": _compressed("int8", 0.2, 0.01),
     "mlx": Format("MLX", {"mlx": True}, "mlx", in_mlx_lm, 0.2, 0.006, has_towers=False),
-    "onnx": Format("ONNX", {"onnx": True}, "onnx", in_onnxruntime, 0.02, libraries=("onnxscript",)),
+    "onnx": Format(
+        "ONNX",
+        {"onnx": True},
+        "onnx",
+        in_onnxruntime,
+        0.02,
+        has_towers=False,
+        libraries=("onnxscript",),
+    ),
 }

@@ -3,6 +3,7 @@
 Call `build` in a worker process, through `run_isolated`.
 """
 
+import importlib
 import json
 import os
 import runpy
@@ -11,6 +12,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from weightship.checkpoints.files.known_names import open_auxiliary_files
@@ -32,16 +34,18 @@ WINDOW = "local_window_size"  # The attribute of an attention node.
 # onnxruntime-genai strips a tool's definition of its wrapper and of most of its schema, unless the
 # template has these words.
 _KEEP_TOOLS = "{# tool.function: onnxruntime-genai then leaves the tools as they are. #}"
+# The multimodal classes whose text model it builds right. Its graph of Qwen3-VL answers otherwise,
+# and that of Qwen3.5 does not run on a CPU.
+_WITH_A_TEXT_MODEL = ("Gemma3ForConditionalGeneration", "Mistral3ForConditionalGeneration")
 
 
 def is_supported(class_name: str) -> bool:
     """Tells whether onnxruntime-genai can build this transformers class as a single graph.
 
     Its builder script has no list of architectures, so the script's text is searched for the name.
-    A class that does not end in `ForCausalLM` gives False, since it would need a second graph.
     """
     is_named = f'architectures[0] == "{class_name}"' in _builder_path().read_text("utf-8")
-    return is_named and class_name.endswith("ForCausalLM")
+    return is_named and (class_name.endswith("ForCausalLM") or class_name in _WITH_A_TEXT_MODEL)
 
 
 def build(
@@ -107,11 +111,40 @@ def _run_builder(source: Path, folder: Path) -> None:
         # A cache of the window's size fails for any `max_length` that is below the window.
         sys.argv += ["--extra_options", "hf_token=false", "windowed_kv_cache=false"]
         try:
+            _mend_gemma_3()
             runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
         except Exception as error:  # The builder raises anything for a setting that it lacks.
             raise InputError(f"onnxruntime-genai cannot build it: {first_line(error)}") from None
         finally:
             Path(cache).mkdir(exist_ok=True)  # The builder removes an empty cache folder.
+
+
+def _mend_gemma_3() -> None:
+    """Makes the builder read Gemma 3's RoPE, which transformers 5 states for each kind of layer.
+
+    Only the layers of full attention are scaled, and the builder would scale the others too.
+    """
+    importlib.import_module("onnxruntime_genai.models")  # That puts `builders` on the path.
+    gemma = importlib.import_module("builders.gemma").Gemma3Model
+    init_rope, make_caches = gemma.make_rope_init, gemma.__base__.make_rotary_embedding_caches
+
+    def make_rope_init(self: Any, config: Any) -> None:
+        """Notes both bases, and has the builder read the rest from the layers of full attention."""
+        full, sliding = (config.rope_parameters[f"{k}_attention"] for k in ("full", "sliding"))
+        self.rope_attrs["theta"] = full["rope_theta"]
+        config.rope_local_base_freq = sliding["rope_theta"]
+        init_rope(self, SimpleNamespace(rope_parameters=full))
+
+    def make_both_caches(self: Any) -> None:
+        """Makes the cosines and sines of full attention, and then the unscaled ones of windows."""
+        self.cos_cache_global_name, self.sin_cache_global_name = "cos_global", "sin_global"
+        self.cos_cache_local_name, self.sin_cache_local_name = "cos_local", "sin_local"
+        make_caches(self, cos_cache_name="cos_global", sin_cache_name="sin_global")
+        self.rope_attrs.update(create_caches=True, theta=self.rope_local_theta, rescale_factors=1)
+        make_caches(self, cos_cache_name="cos_local", sin_cache_name="sin_local")
+
+    gemma.make_rope_init = make_rope_init
+    gemma.make_rotary_embedding_multi_cache = make_both_caches
 
 
 def _set_window(path: Path, window: int) -> None:

@@ -16,6 +16,7 @@ from weightship.model.plan import Plan
 from weightship.model_tasks import (
     feature_extraction,
     image_classification,
+    image_text_to_text,
     speech_recognition,
     text_classification,
     text_generation,
@@ -24,6 +25,7 @@ from weightship.model_tasks import (
 )
 from weightship.model_tasks.registry import task_of
 from weightship.model_tasks.task import AnyTask
+from weightship.model_tasks.text_generation import is_chat_task
 from weightship.processes.isolated import run_isolated
 from weightship.release.manifest import Check
 from weightship.storage.files import File
@@ -51,6 +53,7 @@ class OnnxTarget(Target):
     libraries: ClassVar[tuple[str, ...]] = ("onnxscript", "onnxruntime", "onnxruntime-genai")
     tasks: ClassVar[tuple[str, ...]] = (
         text_generation.TASK.name,
+        image_text_to_text.TASK.name,
         feature_extraction.TASK.name,
         text_ranking.TASK.name,
         text_classification.TASK.name,
@@ -80,7 +83,9 @@ class OnnxTarget(Target):
             raise InputError(f"{why}\nRemove onnx.")
         for too_large in not_run_if_too_large(model, "onnx"):
             raise InputError(f"Exporting to ONNX holds the whole model: {too_large.detail}.")
-        return (_description(task),)
+        if is_chat_task(task):
+            _check_towers(plan)
+        return (_description(task, model),)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
         """Exports the saved `model` to a float32 ONNX graph in `folder`, in a worker process.
@@ -92,11 +97,11 @@ class OnnxTarget(Target):
 
         assert model is not None
         check_free_space(folder.parent, sum(4 * each.numel for each in model.tensors.values()))
-        if model.task is text_generation.TASK:
+        if is_chat_task(model.task):
             usage, misread = _build_decoder(model, folder)
         else:
             usage, misread = _trace(model, folder), []
-        description = _description(model.task, misread)
+        description = _description(model.task, model.planned, misread)
         return finish_folder(model, folder, description, library="onnx", usage=usage)
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
@@ -107,8 +112,8 @@ class OnnxTarget(Target):
         from weightship.targets.onnx import graph_checks, graph_runs
 
         assert reference is not None
-        if reference.task is text_generation.TASK:
-            return _check_decoder(folder, reference)
+        if is_chat_task(reference.task):
+            return (*_check_decoder(folder, reference), *_check_towers(reference.plan))
         request = (expected := graph_checks.expect(reference)).request
         # Without torch, the worker starts seconds sooner. Processors and custom code may need it.
         is_light = request.main_input in (None, "input_ids") and not request.trusted
@@ -139,7 +144,7 @@ def _architecture_obstacle(model: Model, task: AnyTask | None) -> str | None:
     from weightship.targets.onnx.preprocessors import LOADERS
 
     name, skeleton = architecture_of(model).name, architecture_of(model).skeleton
-    if task is text_generation.TASK or (task is None and is_text_generator(model)):
+    if is_chat_task(task) or (task is None and is_text_generator(model)):
         if not decoders.is_supported(name):
             return f"onnxruntime-genai has no text-only {name}."
         return None if task else "onnxruntime-genai needs a tokenizer, and the model has none."
@@ -198,14 +203,24 @@ def _check_decoder(folder: Path, reference: Reference) -> tuple[Check, ...]:
     )
 
 
-def _description(task: AnyTask | None, misread: Sequence[str] = ()) -> Change:
+@torch_lock()
+def _check_towers(plan: Plan) -> list[Check]:
+    """Raises InputError if a tower was trained. Returns a "not run" check if that is unknown."""
+    from weightship.targets.towers import check_untrained
+
+    why, step = "it holds only the text model", "Remove onnx."
+    return check_untrained(plan, OnnxTarget.name, why, step)
+
+
+def _description(task: AnyTask | None, model: Model, misread: Sequence[str] = ()) -> Change:
     """Returns what `onnx/` holds, for its model card and the release's changes.
 
     `misread` names the requests for which onnxruntime-genai's own tokenizer gives a wrong prompt.
     """
-    runtime = "onnxruntime-genai" if task is text_generation.TASK else "onnxruntime"
+    runtime = "onnxruntime-genai" if is_chat_task(task) else "onnxruntime"
+    part = "text model alone" if is_chat_task(task) and "text_config" in model.json() else "model"
     pooled = ", with its pooling" if task is feature_extraction.TASK else ""
-    said = f"`onnx/{GRAPH}` has the model in float32{pooled}, for {runtime}."
+    said = f"`onnx/{GRAPH}` has the {part} in float32{pooled}, for {runtime}."
     if misread:
         said += (
             f" That runtime's own tokenizer gives a wrong prompt for: {'; '.join(misread)}. "
