@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 from tests.targets.gguf import kit
-from weightship.targets.gguf import ollama, ollama_pictures, target
+from weightship.targets.gguf import ollama, ollama_answers, ollama_pictures, target
 
 
 @pytest.fixture
@@ -13,8 +13,8 @@ def quick(monkeypatch):
     """For tests that are about neither the worker processes nor Ollama."""
     kit.llama_cpp()
     kit.fork_workers(monkeypatch)
-    monkeypatch.setattr(ollama, "find_ollama", lambda: None)
-    monkeypatch.setattr(ollama_pictures, "find_ollama", lambda: None)
+    for module in (ollama, ollama_answers, ollama_pictures):
+        monkeypatch.setattr(module, "find_ollama", lambda: None)
 
 
 @pytest.fixture(scope="session")

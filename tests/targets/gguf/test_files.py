@@ -21,7 +21,7 @@ from weightship import tasks
 from weightship.checkpoints.formats.gguf_file import read_header
 from weightship.cli import commands
 from weightship.storage.files import MemoryFile
-from weightship.targets.gguf import converter, installation, ollama, stand_in, ties
+from weightship.targets.gguf import installation, ollama, pre_tokenizers, stand_in, ties
 
 TYPES = ["Q4_K_M", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_S", "Q3_K_M", "Q2_K"]
 STOPS = ["<over>", "<a>", "<b>", "<c>"]
@@ -179,10 +179,10 @@ def test_a_pre_tokenizer_is_known_again_after_tokens_were_added(tmp_path):
         return "known"
 
     tokenizer = SimpleNamespace(encode=lambda text: backend.encode(text).ids)
-    assert converter.pre_tokenizer_name(tokenizer, tmp_path, by_fingerprint) == "known"
+    assert pre_tokenizers.pre_tokenizer_name(tokenizer, tmp_path, by_fingerprint) == "known"
     known.append(0)
     with pytest.raises(weightship.InputError, match="no pre-tokenizer"):
-        converter.pre_tokenizer_name(tokenizer, tmp_path, by_fingerprint)
+        pre_tokenizers.pre_tokenizer_name(tokenizer, tmp_path, by_fingerprint)
 
 
 @pytest.mark.slow

@@ -66,7 +66,11 @@ def assert_proven(release):
 def convert_projector_with(monkeypatch, edit):
     """`edit` takes the model's folder and the job, and returns those to use."""
     convert = converter._convert_projector
-    monkeypatch.setattr(converter, "_convert_projector", lambda *given: convert(*edit(*given)))
+
+    def convert_edited(folder, job, is_dry_run):
+        convert(*edit(folder, job), is_dry_run)
+
+    monkeypatch.setattr(converter, "_convert_projector", convert_edited)
 
 
 def served_logprobs(command, question):

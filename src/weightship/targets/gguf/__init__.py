@@ -10,17 +10,21 @@ What depends on the model's task is a `Kind` (`kind.py`): `chat.py` is for model
 Before writing:
 
 - `installation.py` finds llama.cpp and Ollama, which `setting_up.py` builds and installs.
-- `architectures.py` refuses a model that they cannot convert or run.
+- `dry_run.py` converts and loads the model without its weights, and refuses it if either fails.
 
 Writing:
 
 - `converter.py` runs llama.cpp's converter, with the entries of `metadata.py`.
   `streaming.py` makes it write a tile at a time.
-- `unigram.py` writes XLM-R's kind of tokenizer in the converter's place.
-- `quantising.py` makes the quantised files, by `slabs.py` and `ggml.py`.
+- `converter_folder.py` gives it the model's files in the form that it expects, and
+  `corrections.py` mends what it gets wrong for some families.
+- `vocabulary.py` completes the tokenizer that it writes, with `pre_tokenizers.py` and `unigram.py`.
+- `quantising.py` makes the quantised files, by `slabs.py`, `ggml.py` and `headers.py`.
 - `jinja_template.py` makes llama-server give a chat template the variables that transformers does.
-- `context.py` caps the context where llama.cpp would lose an attention window.
+- `context.py` caps the context where llama.cpp would lose an attention window or LongRoPE.
 - `modelfile.py` writes the Modelfile, with the chat template that `go_template.py` rewrites.
+  It is left out if `ollama_answers.py` finds that Ollama answers unlike llama.cpp
+  (`next_tokens.py`).
 
 Checking:
 
@@ -28,7 +32,7 @@ Checking:
 - `file_checks.py` checks each file's logits, window, stops and range, through `libllama.py`.
   `observer.py` looks for overflows while that runs.
 - `prompts.py` and `ollama.py` check the prompts that llama-server and Ollama build.
-  `servers.py` starts both, and `stand_in.py` gives Ollama tiny weights.
+  `servers.py` starts both, and `stand_in.py` gives them tiny weights.
 
 Pictures:
 
@@ -36,4 +40,5 @@ Pictures:
   none, `../towers.py` refuses a trained tower.
 - `projector_weights.py` ties the file to the saved tower. `pictures.py` shows llama-server a
   picture, whose tokens `libmtmd.py` reveals, and `ollama_pictures.py` shows it to Ollama.
+- `sounds.py` plays llama-server a sound. It shares `media_replies.py` with the pictures.
 """

@@ -1,5 +1,6 @@
 """The `Kind` for a model that generates text: its metadata, its Modelfile and its checks."""
 
+import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from weightship.processes.isolated import run_isolated
 from weightship.recipe.targets import Gguf
 from weightship.release.manifest import Check
 from weightship.storage.files import LocalFile
+from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.kind import GgufFiles
 from weightship.targets.target import Reference, tokenizer_of, worker_threads
 
@@ -36,7 +38,7 @@ DEFAULT_MAX_KL = {
 _TOKENS_PAST_A_WINDOW = 64
 
 
-def describe(model: Model, settings: Gguf) -> tuple[Change, ...]:
+def describe(model: Model, settings: Gguf, ollama_fault: str | None = None) -> tuple[Change, ...]:
     """Returns remarks on a cap on the context, and on what Ollama needs for the model's features.
 
     Raises InputError unless the model generates text.
@@ -58,7 +60,9 @@ def describe(model: Model, settings: Gguf) -> tuple[Change, ...]:
             "For a model that generates text, set gguf.max_kl."
         )
     # A model with no tokenizer is refused next.
-    ollama = describe_ollama(model, load_for_ids(model)) if has_tokenizer(model) else None
+    ollama = (
+        describe_ollama(model, load_for_ids(model), ollama_fault) if has_tokenizer(model) else None
+    )
     return tuple(remark(sentence) for sentence in (describe_cap(model), ollama) if sentence)
 
 
@@ -76,6 +80,23 @@ def converter_settings(model: Model) -> Mapping[str, Any]:
     return {}
 
 
+def check_dry_run(llama_cpp: LlamaCpp, path: Path, model: Model, tokenizer: Any) -> None:
+    """Checks the token ids, the chats and the attention window of a file that has no weights."""
+    from weightship.checkpoints.formats.gguf_file import read_header
+    from weightship.targets.gguf.context import window_of
+    from weightship.targets.gguf.file_checks import require_window
+    from weightship.targets.gguf.prompts import check_prompts
+    from weightship.targets.gguf.stand_in import write_with_tokenizer
+
+    # llama-server would read the whole hole as it starts.
+    header, small = read_header(LocalFile(path)), path.with_name("stand-in.gguf")
+    write_with_tokenizer(small, header)
+    options = server_options(model, tokenizer)
+    check_prompts(llama_cpp, small, header.metadata, options, model, tokenizer)
+    if window := window_of(model):
+        run_isolated(require_window, llama_cpp, path, window)
+
+
 def modelfile(model: Model, tokenizer: Any, gguf_name: str) -> str | None:
     """Returns the Modelfile for the file `gguf_name`, or None if Ollama cannot match the template.
 
@@ -87,6 +108,13 @@ def modelfile(model: Model, tokenizer: Any, gguf_name: str) -> str | None:
     if why_no_modelfile(model, tokenizer):
         return None
     return render_modelfile(model, tokenizer, gguf_name, context_cap(model))
+
+
+def try_modelfile(files: GgufFiles, modelfile: str, tokenizer: Any) -> Sequence[Check]:
+    """Checks that Ollama answers like llama.cpp, or raises OllamaCannotServe."""
+    from weightship.targets.gguf.ollama_answers import try_in_ollama
+
+    return try_in_ollama(files, modelfile, tokenizer)
 
 
 def server_options(model: Model, tokenizer: Any) -> tuple[str, ...]:
@@ -114,17 +142,19 @@ def _check_prompts(files: GgufFiles, model: Model, tokenizer: Any) -> list[Check
     """Checks the prompts of llama-server, started as users are told to, and those of Ollama."""
     from weightship.checkpoints.formats.gguf_file import read_header
     from weightship.targets.gguf.context import context_cap
-    from weightship.targets.gguf.modelfile import MODELFILE
+    from weightship.targets.gguf.modelfile import MODELFILE, why_no_modelfile
     from weightship.targets.gguf.ollama import check_modelfile
     from weightship.targets.gguf.prompts import check_prompts
 
     # All are shown to have the same metadata, and llama-server reads the whole file as it starts.
     path = min(files.paths.values(), key=lambda each: each.stat().st_size)
     entries, options = read_header(LocalFile(path)).metadata, server_options(model, tokenizer)
-    return [
-        *check_prompts(files.llama_cpp, path, entries, options, model, tokenizer),
-        *check_modelfile(files.folder / MODELFILE, entries, model, tokenizer, context_cap(model)),
-    ]
+    checks = check_prompts(files.llama_cpp, path, entries, options, model, tokenizer)
+    written = files.folder / MODELFILE
+    # Otherwise Ollama has failed on the real file, and `try_modelfile` has reported that.
+    if written.exists() or why_no_modelfile(model, tokenizer):
+        checks += check_modelfile(written, entries, model, tokenizer, context_cap(model))
+    return checks
 
 
 def _check_answers(
@@ -136,10 +166,12 @@ def _check_answers(
     from weightship.inference.chat import stop_ids
     from weightship.targets.gguf.context import context_cap, short_window_logits, window_of
     from weightship.targets.gguf.file_checks import CheckJob, check_files
+    from weightship.targets.gguf.vocabulary import text_rows
 
     ids, text_length = reference.probe_ids()
     window, cap = window_of(model), context_cap(model)
-    ids = ids[:cap]
+    rows = text_rows(model) or math.inf
+    ids = [index for index in ids if index < rows][:cap]
     with tempfile.TemporaryDirectory(dir=files.folder) as scratch:
         logits, shortened = Path(scratch, "logits.npy"), None
         np.save(logits, reference.logits_at(ids))
@@ -154,7 +186,7 @@ def _check_answers(
             text_length=text_length,
             logits=logits,
             stops={index: tokenizer.decode([index]) for index in stop_ids(model, tokenizer)},
-            criteria={each: _criterion(each, files.settings) for each in files.paths},
+            criteria={each: _criterion(each, files.settings, model) for each in files.paths},
             threads=worker_threads(),
             window=window,
             short_window_logits=shortened,
@@ -162,7 +194,7 @@ def _check_answers(
         return run_isolated(check_files, job)
 
 
-def _criterion(file_type: str, settings: Gguf) -> Match | Quality:
+def _criterion(file_type: str, settings: Gguf, model: Model) -> Match | Quality:
     """Returns the criterion by which a GGUF file's logits are compared with the saved model's.
 
     The F16 file must match closely. Any other type only has a limit on the mean KL, from
@@ -172,6 +204,11 @@ def _criterion(file_type: str, settings: Gguf) -> Match | Quality:
     if file_type == "F16":
         fault = "In llama.cpp, the F16 file does not answer like the saved model"
         hint = "llama.cpp may lack a setting of config.json, such as another hidden_act."
+        if any(".experts." in name for name in model.tensors):
+            hint += (
+                " But if the relative error is within its bound, rounding has only picked another "
+                "expert for a few tokens: raise gguf.max_kl for F16."
+            )
         return Match("gguf F16 in llama.cpp", fault, hint, limits[file_type])
     hint = "Choose a larger type, or raise gguf.max_kl."
     return Quality(f"gguf {file_type} quality", f"The {file_type} file", hint, limits[file_type])

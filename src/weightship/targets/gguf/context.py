@@ -1,9 +1,13 @@
-"""Caps a GGUF file's context where llama.cpp would not keep to the model's attention window.
+"""Caps a GGUF file's context where llama.cpp would lose the model's window or its LongRoPE.
 
 Up to the window's length, a layer with a sliding window or with chunks attends to every token. So a
 runtime that ignores the window is right up to there, and wrong beyond. llama-server and Ollama
 never exceed the context length that the file states. `file_checks.py` asks llama.cpp what it really
 does, so a model that is missing from the table here is stopped.
+
+LongRoPE has one set of factors for short texts, and one for long ones. llama.cpp takes the second
+for every text once its context is long. So the file has the short ones alone, and is capped where
+they end.
 
 The worker of that check imports this module, which therefore imports transformers only on use.
 """
@@ -43,22 +47,22 @@ def window_of(model: Model) -> int | None:
 @torch_lock()
 def context_cap(model: Model) -> int | None:
     """Returns the most tokens for which llama.cpp attends as the model does, or None for any."""
-    from weightship.model.architecture import text_config
-
-    window = window_of(model)
-    if window is None:
-        return None
-    return shared_length(window, _FIXED_WINDOWS.get(text_config(model).model_type, window))
+    return min(filter(None, (_window_cap(model), _long_rope_cap(model))), default=None)
 
 
+@torch_lock()
 def describe_cap(model: Model) -> str | None:
     """Returns a sentence on the cap on the model's context, or None if there is no cap."""
     cap = context_cap(model)
     if cap is None:
         return None
+    if cap == _window_cap(model):
+        why = f"does not keep to this model's attention window of {window_of(model):,} tokens"
+    else:
+        why = "cannot change to LongRoPE's long factors as a text grows"
     return (
-        f"The GGUF files take at most {cap:,} tokens, since llama.cpp does not keep to this "
-        f"model's attention window of {window_of(model):,} tokens, and would answer wrongly beyond."
+        f"The GGUF files take at most {cap:,} tokens, since llama.cpp {why}, and would answer "
+        "wrongly beyond."
     )
 
 
@@ -81,3 +85,25 @@ def short_window_logits(reference: Reference, ids: list[int]) -> "np.ndarray":
         lambda config: text_config_json(saved.model, config).update(sliding_window=SHORT_WINDOW),
     )
     return decoder_logits(replace(saved, model=shortened), [ids], range(len(ids)))[0]
+
+
+def _window_cap(model: Model) -> int | None:
+    """Returns up to how many tokens llama.cpp keeps to the model's window, or None for any."""
+    from weightship.model.architecture import text_config
+
+    window = window_of(model)
+    if window is None:
+        return None
+    return shared_length(window, _FIXED_WINDOWS.get(text_config(model).model_type, window))
+
+
+def _long_rope_cap(model: Model) -> int | None:
+    """Returns the length beyond which the model changes to other LongRoPE factors, if it does."""
+    from weightship.model.architecture import text_config
+
+    config = text_config(model)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("long_factor") == rope.get("short_factor"):
+        return None
+    length = rope.get("original_max_position_embeddings")
+    return length if length and length < config.max_position_embeddings else None

@@ -98,6 +98,15 @@ def check_files(job: CheckJob) -> list[Check]:
     return checks
 
 
+def require_window(llama_cpp: LlamaCpp, path: Path, window: int) -> None:
+    """Raises CheckFailed if a file's header makes llama.cpp lose the model's attention `window`.
+
+    Call this in a worker process.
+    """
+    with load_model(llama_cpp, path, length=1, threads=1, has_weights=False) as model:
+        _compare_windows(window, model)
+
+
 def _prove_f16(job: CheckJob) -> list[Check]:
     """Checks the F16 file's logits, stop tokens and attention window, with a float32 cache."""
     with _load(job, "F16") as model:

@@ -19,6 +19,7 @@ from weightship.storage.text import digest_of
 OWN_LLAMA_CPP = "WEIGHTSHIP_LLAMA_CPP"
 CONVERTER_SCRIPT = "convert_hf_to_gguf.py"
 SET_UP_HINT = "Run `weightship setup gguf`"
+UPGRADE_HINT = f"Remove gguf from the recipe, or set {OWN_LLAMA_CPP} to a newer llama.cpp."
 _LIBRARY_SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
 _COMMIT = "f5e6915c2"
 # Linux's names for them, on x86 and on Arm. Its other flags change with the kernel and microcode.

@@ -30,6 +30,10 @@ class GgufFiles:
     settings: Gguf
 
 
+class OllamaCannotServe(Exception):
+    """Ollama fails on a file that llama.cpp runs. The text says how, as a clause."""
+
+
 class Kind(Protocol):
     """A module or object that says how the models of some tasks are converted, served and proven.
 
@@ -40,8 +44,13 @@ class Kind(Protocol):
     def TASKS(self) -> tuple[str, ...]:
         """The names of the model tasks that the kind is for."""
 
-    def describe(self, model: Model, settings: Gguf) -> tuple[Change, ...]:
-        """Returns what users must know to serve the model, or raises InputError if they cannot."""
+    def describe(
+        self, model: Model, settings: Gguf, ollama_fault: str | None = None
+    ) -> tuple[Change, ...]:
+        """Returns what users must know to serve the model, or raises InputError if they cannot.
+
+        `ollama_fault` is the text of any OllamaCannotServe that `try_modelfile` has raised.
+        """
 
     def metadata(self, model: Model, tokenizer: Any, name: str) -> Mapping[str, Any]:
         """Returns the GGUF entries that replace the converter's, for the release called `name`."""
@@ -49,8 +58,17 @@ class Kind(Protocol):
     def converter_settings(self, model: Model) -> Mapping[str, Any]:
         """Returns the attributes to set on the converter's object, before it writes the model."""
 
+    def check_dry_run(self, llama_cpp: LlamaCpp, path: Path, model: Model, tokenizer: Any) -> None:
+        """Raises CheckFailed if a file without weights already shows that `check` would fail."""
+
     def modelfile(self, model: Model, tokenizer: Any, gguf_name: str) -> str | None:
         """Returns the Modelfile for the file `gguf_name`, or None if Ollama cannot serve it."""
+
+    def try_modelfile(self, files: GgufFiles, modelfile: str, tokenizer: Any) -> Sequence[Check]:
+        """Makes the checks that decide whether a Modelfile with this text is written.
+
+        Raises OllamaCannotServe if it must not be.
+        """
 
     def server_options(self, model: Model, tokenizer: Any) -> tuple[str, ...]:
         """Returns the options that llama-server needs for the model, beside its file and name."""

@@ -24,7 +24,8 @@ from weightship.targets.gguf.observer import Observer
 
 # A whole probe. Each batch reads all the weights, from the disk if they are larger than memory.
 _BATCH = 320
-_FLOAT32, _NO_FLASH_ATTENTION, _LOG_ERROR = 0, 0, 4
+_FLOAT32, _NO_FLASH_ATTENTION, _NOT_MAPPED, _LOG_ERROR = 0, 0, 0, 4
+_LONGEST_PIECE = 1024
 _FIELD_TYPES = {
     r".*\*.*|.*callback|ggml_backend_dev_t": c_void_p,
     r"enum \w+|u?int32_t|int": c_int32,
@@ -68,6 +69,21 @@ class LoadedModel:
         ends = self._library.llama_vocab_is_eog
         return {index for index in range(self.vocab_size) if ends(self._vocabulary, index)}
 
+    def tokenize(self, prompt: str) -> list[int]:
+        """Returns the ids that a server gives a prompt, with any BOS token."""
+        text = prompt.encode()
+        ids = np.empty(len(text) + 8, np.int32)  # A token for each byte, and those that are added.
+        count = self._library.llama_tokenize(
+            self._vocabulary, text, len(text), ids.ctypes.data, len(ids), True, True
+        )
+        return ids[:count].tolist()
+
+    def piece(self, index: int) -> bytes:
+        """Returns the text of a token, which may be a part of a character."""
+        text = ctypes.create_string_buffer(_LONGEST_PIECE)
+        size = self._library.llama_token_to_piece(self._vocabulary, index, text, len(text), 0, True)
+        return text.raw[: max(size, 0)]
+
     def clear_cache(self) -> None:
         """Empties the key-value cache, so that the next tokens start a new sequence."""
         self._library.llama_memory_clear(self._library.llama_get_memory(self._context), True)
@@ -107,6 +123,7 @@ def load_model(
     threads: int,
     as_served: bool = False,
     is_observed: bool = False,
+    has_weights: bool = True,
     overrides: Mapping[str, int] = {},
 ) -> Iterator[LoadedModel]:
     """Loads a GGUF file in libllama for the `with` block, or raises CheckFailed.
@@ -119,6 +136,8 @@ def load_model(
         as_served: Whether the cache and the attention are llama.cpp's defaults instead of float32.
         is_observed: Whether an `Observer` looks for overflows and counts the progress. That slows
             down the generation of single tokens.
+        has_weights: If false, llama.cpp reads the header alone, plans its computation and takes no
+            memory for it. The model cannot be fed.
         overrides: Values that replace those of the file's metadata.
     """
     library, errors = _load_library(llama_cpp), []
@@ -141,6 +160,10 @@ def load_model(
         stack.callback(library.llama_log_set, None, None)
         options = library.llama_model_default_params()
         options.use_extra_bufts = False  # It would copy the mapped weights, to rearrange them.
+        if not has_weights:
+            # Older builds have the first of these fields, and newer ones the second.
+            options.use_mmap, options.load_mode = False, _NOT_MAPPED
+            options.no_alloc = True
         replaced = (_Override * (len(overrides) + 1))(
             *(_Override(0, key.encode(), (value,)) for key, value in overrides.items())
         )
@@ -158,6 +181,12 @@ def load_model(
         context = require_loaded(library.llama_init_from_model(model, options))
         stack.callback(library.llama_free, context)
         yield LoadedModel(library, model, context, observer)
+
+
+def load_header(llama_cpp: LlamaCpp, path: Path) -> None:
+    """Raises CheckFailed unless llama.cpp takes a file's settings, names and shapes."""
+    with load_model(llama_cpp, path, length=_BATCH, threads=1, as_served=True, has_weights=False):
+        pass
 
 
 def record_replies(
@@ -216,6 +245,8 @@ def _load_library(llama_cpp: LlamaCpp) -> Any:
         "llama_model_size": (c_int64, c_void_p),
         "llama_vocab_n_tokens": (c_int32, c_void_p),
         "llama_vocab_is_eog": (c_bool, c_void_p, c_int32),
+        "llama_tokenize": (c_int32, c_void_p, c_char_p, c_int32, c_void_p, c_int32, c_bool, c_bool),
+        "llama_token_to_piece": (c_int32, c_void_p, c_int32, c_void_p, c_int32, c_int32, c_bool),
         "llama_context_default_params": (context,),
         "llama_init_from_model": (c_void_p, c_void_p, context),
         "llama_free": (None, c_void_p),
@@ -227,6 +258,7 @@ def _load_library(llama_cpp: LlamaCpp) -> Any:
     }
     # Threads that spin at OpenMP's barriers would take the cores from other exports.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ["GGML_NO_BACKTRACE"] = "1"  # So the last line before an abort names its cause.
     library = ctypes.CDLL(str(llama_cpp.library("llama")))
     declare(library, signatures)
     if not library.ggml_backend_reg_count():

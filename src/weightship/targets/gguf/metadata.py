@@ -16,6 +16,7 @@ STOP_KEYS = tuple(
     for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 )
 ALL_STOPS = "tokenizer.ggml.eos_token_ids"  # Ollama's own engine reads this list.
+ADDS_BOS = "tokenizer.ggml.add_bos_token"
 CONTEXT_LENGTH = "{arch}.context_length"
 _SAMPLING_KEYS = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
 
@@ -27,7 +28,7 @@ def gguf_metadata(model: Model, tokenizer: Any, name: str) -> dict[str, Value]:
     """
     metadata: dict[str, Value] = {
         "general.name": general_name(model, tokenizer, name),
-        "tokenizer.ggml.add_bos_token": should_add_bos(tokenizer),
+        ADDS_BOS: should_add_bos(tokenizer),
         "tokenizer.ggml.add_eos_token": False,  # A prompt is there to be continued.
     }
     if has_space_only_at_start(tokenizer):
@@ -69,10 +70,16 @@ def should_add_bos(tokenizer: Any) -> bool:
     llama.cpp adds it to a chat's prompt too, where transformers leaves that to the template. So
     both the tokenizer and its chat template, if it has one that renders, must start with BOS.
     """
-    if tokenizer.encode("a")[:1] != [tokenizer.bos_token_id]:
-        return False
+    is_added = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+    return is_added and chats_start_with_bos(tokenizer) is not False
+
+
+def chats_start_with_bos(tokenizer: Any) -> bool | None:
+    """Tells whether the chat template starts with the BOS token, or returns None without one."""
     prompt = render(tokenizer, conversation(["user"], ["a"]))
-    return prompt is None or prompt.startswith(tokenizer.bos_token)
+    if prompt is None:
+        return None
+    return bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
 
 
 def has_space_only_at_start(tokenizer: Any) -> bool:

@@ -59,9 +59,12 @@ def thinks_only_on_request(tokenizer: Any) -> bool:
     return thinking_default(tokenizer) in ("off", "neither")
 
 
-def describe_ollama(model: Model, tokenizer: Any) -> str | None:
-    """Returns sentences on what Ollama needs for the model's features, or None for plain chat."""
-    if reason := why_no_modelfile(model, tokenizer):
+def describe_ollama(model: Model, tokenizer: Any, fault: str | None = None) -> str | None:
+    """Returns sentences on what Ollama needs for the model's features, or None for plain chat.
+
+    `fault` says how Ollama has failed on the model's file, if it has.
+    """
+    if reason := fault or why_no_modelfile(model, tokenizer):
         return f"`gguf/` has no Modelfile, since {reason}. Serve it with llama-server."
     has_tools = takes_tools(tokenizer)
     if thinks_only_on_request(tokenizer):

@@ -1,6 +1,6 @@
 """Checks the Modelfile in Ollama: its parameters, and the prompts that Ollama renders with it.
 
-The weights play no part in that, so `stand_in.py` replaces them.
+The weights play no part in that, so `stand_in.py` replaces them. `ollama_answers.py` runs those.
 """
 
 import ast
@@ -25,7 +25,7 @@ from weightship.targets.gguf.prompts import PROBE_TEXTS, first_difference
 from weightship.targets.gguf.servers import OLLAMA_MODEL
 from weightship.targets.gguf.stand_in import ARCHITECTURE_KEY, CONTEXT, ollama_with_stand_in
 
-_CHECK = "Ollama Modelfile"
+MODELFILE_CHECK = "Ollama Modelfile"
 # Templates treat these in too many ways for the Go template to follow them all.
 _SPECIAL_CONTENTS = {
     "blanks around a message": [f" \n{text}\n " for text in PROBE_TEXTS],
@@ -53,19 +53,23 @@ def check_modelfile(
         context: The cap on the context's length, if there is one.
     """
     if reason := modelfile.why_no_modelfile(model, tokenizer):
-        yield not_run(_CHECK, f"none was written, since {reason}")
+        yield not_run(MODELFILE_CHECK, f"none was written, since {reason}")
         return
     chats, left_out = _comparable_chats(tokenizer, metadata[ARCHITECTURE_KEY])
     yield from left_out
     program = find_ollama()
     if program is None:
-        yield not_run(_CHECK, f"Ollama is not installed. {SET_UP_HINT}", Need(runtime="Ollama"))
+        yield not_run(
+            MODELFILE_CHECK, f"Ollama is not installed. {SET_UP_HINT}", Need(runtime="Ollama")
+        )
         return
     with ollama_with_stand_in(program, path.read_text("utf-8"), metadata, tokenizer) as server:
         version = server.get("/api/version").json()["version"]
         _require_parameters(server, modelfile.modelfile_parameters(model, tokenizer, context))
         prompts = _require_same_prompts(server, tokenizer, chats)
-    yield passed(_CHECK, f"Ollama {version} reads its stops and generation defaults, and {prompts}")
+    yield passed(
+        MODELFILE_CHECK, f"Ollama {version} reads its stops and generation defaults, and {prompts}"
+    )
 
 
 def _comparable_chats(
@@ -79,7 +83,7 @@ def _comparable_chats(
     instructed = conversation(["system", "user"], PROBE_TEXTS)
     if instructed not in chats and render(tokenizer, instructed):
         why = "Ollama cannot place one as the chat template does, so it refuses one"
-        left_out.append(not_run(f"{_CHECK}, system prompt", why))
+        left_out.append(not_run(f"{MODELFILE_CHECK}, system prompt", why))
     for what, contents in _SPECIAL_CONTENTS.items():
         special = form.conversations(contents)
         if all(
@@ -89,10 +93,10 @@ def _comparable_chats(
             chats += special
         else:
             why = f"Ollama's prompt differs for {what}"
-            left_out.append(not_run(f"{_CHECK}, special text", why))
+            left_out.append(not_run(f"{MODELFILE_CHECK}, special text", why))
     if modelfile.thinks_only_on_request(tokenizer):
         why = "Ollama refuses `think: true`, since it would otherwise think by default"
-        left_out.append(not_run(f"{_CHECK}, thinking on", why))
+        left_out.append(not_run(f"{MODELFILE_CHECK}, thinking on", why))
     return chats, left_out
 
 

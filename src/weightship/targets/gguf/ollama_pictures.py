@@ -18,9 +18,9 @@ from weightship.progress import format_size
 from weightship.release.manifest import Check, not_run, passed
 from weightship.targets.gguf.installation import find_ollama
 from weightship.targets.gguf.kind import GgufFiles
+from weightship.targets.gguf.media_replies import ROOM_FOR_TEXT
 from weightship.targets.gguf.modelfile import MODELFILE
-from weightship.targets.gguf.pictures import ANSWER_SECONDS, ROOM_FOR_TEXT
-from weightship.targets.gguf.servers import OLLAMA_MODEL, ollama_server
+from weightship.targets.gguf.servers import ANSWER_SECONDS, OLLAMA_MODEL, ollama_server
 from weightship.targets.gguf.vision_families import Family
 from weightship.targets.target import worker_threads
 

@@ -8,7 +8,6 @@ The picture has a size that neither side resizes, so that the answers can be com
 llama.cpp does with other sizes is reported apart.
 """
 
-import inspect
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
@@ -16,10 +15,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import httpx
-import numpy as np
-
-from weightship.checks.logits import Match, check_logits
 from weightship.checks.task_answers import CannotAnswer, ask
 from weightship.errors import CheckFailed
 from weightship.inference.clients import Runnable, runnable_release
@@ -30,32 +25,24 @@ from weightship.model_tasks.image_text_to_text import PictureQuestion
 from weightship.processes.isolated import run_isolated
 from weightship.release.manifest import Check, not_run, passed
 from weightship.targets.gguf.kind import GgufFiles
-from weightship.targets.gguf.libmtmd import MARKER, Tokens, tokenize_with_picture
+from weightship.targets.gguf.libmtmd import Tokens, tokenize_with_picture
+from weightship.targets.gguf.media_replies import (
+    TEXT_ONLY_HINT,
+    chat_request,
+    check_reply,
+    first_logits,
+    post,
+    server_with_projector,
+)
 from weightship.targets.gguf.prompts import first_difference
-from weightship.targets.gguf.servers import llama_server
 from weightship.targets.gguf.vision_families import Family
-from weightship.targets.target import Reference, worker_threads
+from weightship.targets.target import Reference
 
 _TOKENS_CHECK = "gguf picture tokens"
-_TEXT_ONLY_HINT = (
-    "If the vision tower was not trained, task: text-generation exports the text alone."
-)
-_MATCH = Match(
-    "gguf picture in llama-server",
-    "With the projector file, llama-server does not answer about a picture like the saved model",
-    f"llama.cpp may lack a setting of the vision tower or the processor. {_TEXT_ONLY_HINT}",
-    # Looser than for text: a tower rounds to float16 here and there, and an overview is resized.
-    max_kl=1e-3,
-)
+_MEDIUM = "picture"
 _PREPARING = replace(image_text_to_text.TASK, answer=image_text_to_text.prepare)
-_TOP_TOKENS = 1000
 # Widths and heights of what people send: a thumbnail, a screenshot and a photo.
 _USUAL_SIZES = ((200, 150), (1280, 720), (1800, 2400))
-ROOM_FOR_TEXT = 2048
-# These keep the arithmetic in float32, as for the text model's logits.
-_EXACT_OPTIONS = "--flash-attn off --cache-type-k f32 --cache-type-v f32".split()
-_ENVIRONMENT = {"LLAMA_MEDIA_MARKER": MARKER}
-ANSWER_SECONDS = 3 * 3600
 
 _log = logging.getLogger(__name__)
 
@@ -74,69 +61,34 @@ def check_picture(
         counts = [family.tokens_for(*each) for each in _USUAL_SIZES]
     question, placeholders = PictureQuestion(*size), family.placeholders(pixels)
     _log.info("Showing llama-server %s", question)
-    llama_cpp, model, request = files.llama_cpp, files.paths["F16"], _request(question, family)
-    with llama_server(
-        llama_cpp,
-        model,
-        "--mmproj",
-        projector,
-        *options,
-        *_EXACT_OPTIONS,
-        context=len(placeholders) + ROOM_FOR_TEXT,
-        threads=worker_threads(),
-        settings=_ENVIRONMENT,
-    ) as server:
-        prompt = _post(server, "/apply-template", request)["prompt"]
+    url = f"data:image/png;base64,{question.png_base64()}"
+    part = {"type": "image_url", "image_url": {"url": url}}
+    request = chat_request(part, question.text, family.tokenizer)
+    with server_with_projector(files, projector, options, len(placeholders)) as server:
+        prompt = post(server, "/apply-template", request, _MEDIUM)["prompt"]
         tokens, *usual_tokens = run_isolated(
             tokenize_with_picture,
-            llama_cpp,
-            model,
+            files.llama_cpp,
+            files.paths["F16"],
             projector,
             prompt,
             (size, *_USUAL_SIZES),
             options,
         )
         ids = _fill_in(tokens, placeholders, question)
-        reply = _post(server, "/v1/chat/completions", request)
+        reply = post(server, "/v1/chat/completions", request, _MEDIUM)
     if (count := reply["usage"]["prompt_tokens"]) != len(ids):
         raise CheckFailed(
             f"llama-server reads {count} tokens for {question}, where {len(ids)} are expected."
         )
     with torch_lock(), runnable_release(reference.saved(), reference.folder) as saved:
         checks = list(_check_prompt(saved, family, question, ids, len(placeholders)))
-        expected = _first_logits(saved, ids, pixels, family.config.image_token_id)
-    return [*checks, _check_reply(reply, expected), _other_sizes(family, counts, usual_tokens)]
-
-
-def _request(question: PictureQuestion, family: Family) -> dict[str, Any]:
-    """Returns the body of an OpenAI chat request, for the probabilities of the first token."""
-    url = f"data:image/png;base64,{question.png_base64()}"
-    parts = [{"type": "image_url", "image_url": {"url": url}}]
-    # The server gives no probabilities with half a character. The bias does not change them.
-    letter = family.tokenizer.encode("a", add_special_tokens=False)[-1]
-    return {
-        "messages": [
-            {"role": "user", "content": [*parts, {"type": "text", "text": question.text}]}
-        ],
-        "max_tokens": 1,
-        "temperature": 0,
-        "logit_bias": {str(letter): 1e4},
-        "logprobs": True,
-        "top_logprobs": _TOP_TOKENS,
-    }
-
-
-def _post(server: httpx.Client, path: str, request: dict[str, Any]) -> Any:
-    """Returns llama-server's answer to a request with a picture, or raises CheckFailed."""
-    try:
-        answer = server.post(path, json=request, timeout=ANSWER_SECONDS)
-    except httpx.TransportError as error:
-        reason = f"it stopped, or gave no answer ({type(error).__name__})"
-    else:
-        if answer.is_success:
-            return answer.json()
-        reason = answer.text[:300]
-    raise CheckFailed(f"llama-server fails on a chat with a picture: {reason}\n{_TEXT_ONLY_HINT}")
+        expected = first_logits(saved, ids, pixels, family.config.image_token_id, _MEDIUM)
+    return [
+        *checks,
+        check_reply(reply, expected, _MEDIUM),
+        _other_sizes(family, counts, usual_tokens),
+    ]
 
 
 def _fill_in(tokens: Tokens, placeholders: Sequence[int], question: PictureQuestion) -> list[int]:
@@ -147,7 +99,7 @@ def _fill_in(tokens: Tokens, placeholders: Sequence[int], question: PictureQuest
     if tokens.count(None) != len(placeholders):
         raise CheckFailed(
             f"llama.cpp gives {question} {tokens.count(None)} tokens, and the image processor "
-            f"gives it {len(placeholders)}.\n{_TEXT_ONLY_HINT}"
+            f"gives it {len(placeholders)}.\n{TEXT_ONLY_HINT}"
         )
     remaining = iter(placeholders)
     return [next(remaining) if token is None else token for token in tokens]
@@ -178,7 +130,7 @@ def _check_prompt(
     )
     difference = f"the processor gives {len(expected)}, with {wanted} where llama.cpp has {got}"
     if len({"".join(tokenizer.decode(each).split()) for each in (expected, ids)}) > 1:
-        raise CheckFailed(f"{read}, but {difference}.\n{_TEXT_ONLY_HINT}")
+        raise CheckFailed(f"{read}, but {difference}.\n{TEXT_ONLY_HINT}")
     yield counted
     yield not_run(
         around, f"llama.cpp sets other blanks. It reads {len(ids)} tokens, and {difference}"
@@ -189,36 +141,6 @@ def _tokens_from(tokenizer: Any, ids: Sequence[int], position: int) -> list[str]
     """Returns the text of a few tokens around `position`, with each repetition left out."""
     distinct = (index for index, _ in itertools.groupby(ids[max(position - 1, 0) :]))
     return [tokenizer.decode([index]) for index in itertools.islice(distinct, 4)]
-
-
-def _first_logits(saved: Runnable, ids: list[int], pixels: Any, image_id: int) -> np.ndarray:
-    """Runs the saved model on a prompt and its prepared picture, and returns the next logits."""
-    import torch
-
-    def answer(saved: Runnable, _: object) -> list[Any]:
-        """Gives the model those of a processor's usual outputs that it takes."""
-        module, prompt = saved.load_module(), torch.tensor([ids])
-        in_picture = (prompt == image_id).long()
-        inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt), **pixels}
-        inputs |= {"token_type_ids": in_picture, "mm_token_type_ids": in_picture}
-        taken = inspect.signature(module.forward).parameters
-        inputs = {name: value for name, value in inputs.items() if name in taken}
-        return [image_text_to_text.first_logits(module, inputs)]
-
-    try:
-        return ask(replace(image_text_to_text.TASK, answer=answer), saved, [ids])[0]
-    except CannotAnswer as error:
-        raise CheckFailed(
-            f"In transformers, the saved model fails on a picture: {error}\n{_TEXT_ONLY_HINT}"
-        ) from None
-
-
-def _check_reply(reply: Any, expected: np.ndarray) -> Check:
-    """Checks the probabilities of the server's likeliest first tokens against `expected` logits."""
-    top = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
-    found = np.array([each["logprob"] for each in top], np.float64)
-    wanted = expected[[each["id"] for each in top]]
-    return check_logits(_MATCH, [wanted], [found])
 
 
 def _other_sizes(family: Family, counts: Sequence[int], prompts: Sequence[Tokens]) -> Check:

@@ -34,7 +34,9 @@ def family_of(model: Model, task: AnyTask | None) -> Family | None:
     """
     config = architecture_of(model).config
     family = family_class(config) if task is image_text_to_text.TASK else None
-    return family(config, _load_image_processor(model), tokenizer_of(model)) if family else None
+    if family is None or family.obstacle(config):
+        return None
+    return family(config, _load_image_processor(model), tokenizer_of(model))
 
 
 @torch_lock()
@@ -50,8 +52,11 @@ def check_nothing_lost(plan: Plan, task: AnyTask | None) -> list[Check]:
     The result has a "not run" check if that cannot be known, and is empty otherwise.
     """
     model = plan.release.model
-    if family_class(architecture_of(model).config) is None:
+    config = architecture_of(model).config
+    if (family := family_class(config)) is None:
         why, step = f"weightship writes no projector file for this {plan.architecture}", _REMOVE
+    elif obstacle := family.obstacle(config):
+        why, step = obstacle, _REMOVE
     elif not has_processor(model):
         why = "a projector file needs the processor's settings, and the model has none"
         step = "Save the processor beside the checkpoint, or set base to a model that has one."
@@ -66,8 +71,9 @@ def check_nothing_lost(plan: Plan, task: AnyTask | None) -> list[Check]:
 @torch_lock()
 def describe_towers(model: Model, task: AnyTask | None) -> tuple[Change, ...]:
     """Returns a remark on whether a multimodal model's GGUF files read pictures, or else ()."""
-    if family_of(model, task):
-        return (remark("The projector file in `gguf/` holds the vision tower, for pictures."),)
+    if family := family_of(model, task):
+        held = "towers, for pictures and sound" if family.hears else "vision tower, for pictures"
+        return (remark(f"The projector file in `gguf/` holds the {held}. {family.needs}".strip()),)
     if not tower_tensors(model):
         return ()
     sentences = (

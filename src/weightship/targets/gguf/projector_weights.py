@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch.nn.functional import softplus
 
 from weightship.checkpoints.formats.gguf_file import Header, read_header
 from weightship.errors import CheckFailed, listed
@@ -24,6 +26,8 @@ _MOST_PARTS = 3  # Of a fused q, k and v. The converter writes them in a row.
 _DTYPES = {"F16": np.float16, "F32": np.float32}
 # A random number for each float16. The sum of those of a tensor's values is its checksum.
 _CODES = np.random.default_rng(0).integers(1 << 32, size=1 << 16, dtype=np.uint32)
+# The converter computes these ahead: Gemma's norms add 1, and its audio tower takes a softplus.
+_VECTOR_FORMS = (lambda values: values + 1, lambda values: softplus(torch.tensor(values)).numpy())
 
 
 def check_projector_weights(path: Path, tensors: Mapping[str, Tensor]) -> Check:
@@ -45,9 +49,9 @@ def require_held(path: Path, tensors: Mapping[str, Tensor]) -> None:
     }
 
     def is_held(tensor: Tensor) -> bool:
-        """Tells whether the file has the values. Gemma's norm adds 1 to its own, as it runs."""
-        offsets = (0, 1) if len(tensor.shape) == 1 else (0,)
-        return any(_checksum(each + n for each in _saved_values(tensor)) in held for n in offsets)
+        """Tells whether the file has the values, or those that the model makes of a vector."""
+        forms = (np.asarray, *(_VECTOR_FORMS if len(tensor.shape) == 1 else ()))
+        return any(_checksum(map(form, _saved_values(tensor))) in held for form in forms)
 
     if lacking := [name for name, tensor in tensors.items() if not is_held(tensor)]:
         raise CheckFailed(

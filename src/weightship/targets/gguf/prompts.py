@@ -20,9 +20,12 @@ from weightship.inference.chat import Message, conversation, encode
 from weightship.model.model import Model
 from weightship.model_tasks.chats import CHATS, Chat
 from weightship.release.manifest import Check, not_run, passed
+from weightship.targets.gguf.converter_folder import SPACE
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.jinja_template import takes_tools, template_for, thinking_default
 from weightship.targets.gguf.metadata import (
+    ADDS_BOS,
+    chats_start_with_bos,
     has_chat_template,
     has_space_only_at_start,
     should_add_bos,
@@ -65,7 +68,7 @@ def check_prompts(
     """
     with llama_server(llama_cpp, path, *options) as server:
         return [
-            *_check_token_ids(server, model, tokenizer),
+            *_check_token_ids(server, metadata, model, tokenizer),
             *_check_chats(server, metadata, model, tokenizer),
         ]
 
@@ -76,7 +79,9 @@ def first_difference(one: Sequence[object], other: Sequence[object]) -> int:
     return next(unequal, min(len(one), len(other)))
 
 
-def _check_token_ids(server: httpx.Client, model: Model, tokenizer: Any) -> Iterator[Check]:
+def _check_token_ids(
+    server: httpx.Client, metadata: Mapping[str, Any], model: Model, tokenizer: Any
+) -> Iterator[Check]:
     """Checks that llama-server tokenizes sample texts and added tokens as transformers does.
 
     It must also add the BOS token exactly when the tokenizer and any chat template both start with
@@ -87,10 +92,13 @@ def _check_token_ids(server: httpx.Client, model: Model, tokenizer: Any) -> Iter
     rows = server.get("/v1/models").json()["data"][0]["meta"]["n_vocab"]
     # The source may have had special tokens past its last embedding row. All others must be there.
     added = [t for i, t in tokenizer.added_tokens_decoder.items() if i < rows or not t.special]
-    alone = ["".join(map(str, added[start : start + 50])) for start in range(0, len(added), 50)]
-    ordinary = [token for token in added if not token.special][-_MAX_IN_CONTEXT:]
+    # Gemma adds runs of spaces in SentencePiece's spelling, which is not how a text has them.
+    runs = [f"a{' ' * len(token.content)}b" for token in added if not token.content.strip(SPACE)]
+    spelt = [token for token in added if token.content.strip(SPACE)]
+    alone = ["".join(map(str, spelt[start : start + 50])) for start in range(0, len(spelt), 50)]
+    ordinary = [token for token in spelt if not token.special][-_MAX_IN_CONTEXT:]
     in_context = [f"Well {token} yes,{token}and" for token in ordinary]
-    texts = [*PROBE_TEXTS, *in_context]
+    texts = [*PROBE_TEXTS, *in_context, *runs]
     if has_space_only_at_start(tokenizer):
         texts = (
             [f"{tokenizer.eos_token}{t}" for t in texts]
@@ -114,7 +122,13 @@ def _check_token_ids(server: httpx.Client, model: Model, tokenizer: Any) -> Iter
     ]
     bos = tokenize(server, "", special=True)
     if bos != [tokenizer.bos_token_id] * should_add_bos(tokenizer):
-        faults.append(f"it adds the ids {bos} to every text")
+        # For Gemma 4, llama.cpp overrules the file. That suits its chats, which are checked next.
+        is_forced = bos == [tokenizer.bos_token_id] and metadata.get(ADDS_BOS) is False
+        if is_forced and chats_start_with_bos(tokenizer):
+            why = "llama.cpp puts it before plain text too, and transformers only before a chat"
+            yield not_run(f"{_IDS_CHECK}, BOS token", why)
+        else:
+            faults.append(f"it adds the ids {bos} to every text")
     if faults:
         raise CheckFailed(f"llama.cpp does not tokenize like transformers:{listed(faults)}")
     yield passed(

@@ -9,23 +9,24 @@ import contextlib
 import re
 import struct
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from weightship.checkpoints.formats.gguf_file import MAGIC, Header, TensorInfo, read_header
+from weightship.checkpoints.formats.gguf_file import Header, TensorInfo, read_header
 from weightship.errors import InputError
 from weightship.processes.supervised import start_program
 from weightship.storage.file_writer import FileWriter, WrittenFile
 from weightship.storage.files import LocalFile
-from weightship.targets.gguf.ggml import Ggml, ggml_shape, quantise_q8_0, type_number
+from weightship.targets.gguf.ggml import Ggml, quantise_q8_0
+from weightship.targets.gguf.headers import encode_header, encode_string
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.slabs import Slab, map_slabs
 
 FILE_TYPE = "general.file_type"
 _QUANTISATION_VERSION = "general.quantization_version"
-_VERSION, _UINT32 = 3, 4
+_UINT32 = 4
 # Matches a line of llama-quantize's dry run, such as:
 # [   2/ 272] token_embd.weight - [576, 49152, 1, 1], type = f16, size = 54 MiB -> 28 MiB (q8_0)
 _PLANNED = re.compile(r"^\[ *\d+/ *\d+\] (\S+) .*?(?:\((\w+)\))?$", re.MULTILINE)
@@ -60,8 +61,10 @@ def quantise(llama_cpp: LlamaCpp, f16: Path, outputs: Mapping[str, Path]) -> dic
         for file_type, path in outputs.items():
             file = stack.enter_context(path.open("wb", buffering=0))
             writers[file_type] = stack.enter_context(FileWriter(file, keep_cached=True))
-            header = b"".join(_header_contents(source, file_type, plans[file_type]))
-            writers[file_type].write(memoryview(header + bytes(-len(header) % source.alignment)))
+            header = encode_header(
+                _entries_of(source, file_type), plans[file_type], source.alignment
+            )
+            writers[file_type].write(memoryview(header))
         doing = f"Quantising to {', '.join(outputs)}"
         for slab, made in map_slabs(in_each_type, source, names, doing):
             for file_type, writer in writers.items():
@@ -95,28 +98,15 @@ def _plan_tensors(llama_cpp: LlamaCpp, source: Header, file_type: str) -> dict[s
     return tensors
 
 
-def _header_contents(
-    source: Header, file_type: str, tensors: Mapping[str, TensorInfo]
-) -> Iterator[bytes]:
-    """Yields the header bytes for a copy of the GGUF file `source`, quantised to `file_type`.
+def _entries_of(source: Header, file_type: str) -> dict[str, bytes]:
+    """Returns the metadata for a copy of the GGUF file `source`, quantised to `file_type`.
 
-    The header holds `source`'s metadata, and then the shapes, types and offsets in `tensors`. The
-    quantisation version and the file type end the metadata, as they do from llama-quantize.
+    The quantisation version and the file type come last, as they do from llama-quantize.
     """
     import gguf
 
     entries = {key: entry for key, entry in source.entries.items() if key != FILE_TYPE}
     entries[_QUANTISATION_VERSION] = entries.pop(_QUANTISATION_VERSION)
     number = gguf.LlamaFileType[f"MOSTLY_{file_type}"]
-    entries[FILE_TYPE] = _encode_string(FILE_TYPE) + struct.pack("<II", _UINT32, number)
-    yield MAGIC + struct.pack("<IQQ", _VERSION, len(tensors), len(entries))
-    yield from entries.values()
-    for name, tensor in tensors.items():
-        sizes = ggml_shape(tensor.shape)[::-1]
-        layout = (len(sizes), *sizes, type_number(tensor.type), tensor.offset)
-        yield _encode_string(name) + struct.pack(f"<I{len(sizes)}QIQ", *layout)
-
-
-def _encode_string(text: str) -> bytes:
-    """Encodes a string as GGUF does: its length in 64 bits, then its UTF-8 bytes."""
-    return struct.pack("<Q", len(text.encode())) + text.encode()
+    entries[FILE_TYPE] = encode_string(FILE_TYPE) + struct.pack("<II", _UINT32, number)
+    return entries

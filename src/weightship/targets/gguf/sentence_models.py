@@ -8,6 +8,7 @@ import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
 
 from weightship.changes import Change, remark
@@ -19,6 +20,7 @@ from weightship.model.model import Model
 from weightship.recipe.targets import Gguf
 from weightship.release.manifest import Check
 from weightship.targets.gguf.context import context_cap
+from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.kind import GgufFiles
 from weightship.targets.gguf.metadata import general_name
 from weightship.targets.target import Reference
@@ -83,7 +85,9 @@ class SentenceKind:
                 slot.append(self.read(model, loaded))
         return slot[0]
 
-    def describe(self, model: Model, settings: Gguf) -> tuple[Change, ...]:
+    def describe(
+        self, model: Model, settings: Gguf, ollama_fault: str | None = None
+    ) -> tuple[Change, ...]:
         """Returns how to send texts to the servers, or raises InputError if they cannot answer."""
         if settings.max_kl:
             raise InputError(
@@ -101,6 +105,9 @@ class SentenceKind:
         """Returns the settings that make the converter write Dense modules or a decoder's head."""
         return self.serving_of(model).converter_settings
 
+    def check_dry_run(self, llama_cpp: LlamaCpp, path: Path, model: Model, tokenizer: Any) -> None:
+        """Checks nothing, since `describe` refuses the tokenizers that llama.cpp gets wrong."""
+
     def modelfile(self, model: Model, tokenizer: Any, gguf_name: str) -> str | None:
         """Returns a Modelfile that gives Ollama the model's length, or None if it cannot serve."""
         serving = self.serving_of(model)
@@ -108,6 +115,10 @@ class SentenceKind:
             return None
         lines = (f"PARAMETER {key} {value}\n" for key, value in serving.ollama_sizes.items())
         return "".join([f"FROM ./{gguf_name}\n", *lines])
+
+    def try_modelfile(self, files: GgufFiles, modelfile: str, tokenizer: Any) -> Sequence[Check]:
+        """Returns no checks, since `check` runs the real file in Ollama."""
+        return ()
 
     def server_options(self, model: Model, tokenizer: Any) -> tuple[str, ...]:
         """Returns the options that make llama-server do the task, up to the model's length."""

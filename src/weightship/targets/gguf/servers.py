@@ -14,6 +14,7 @@ from weightship.processes.supervised import start_program
 from weightship.targets.gguf.installation import LlamaCpp
 
 OLLAMA_MODEL = "release"  # The name of the one model that `ollama_server` has.
+ANSWER_SECONDS = 3 * 3600
 _START_SECONDS = 600
 # None of these changes an answer. Without repacking or a warm-up, the weights are only mapped.
 _FRUGAL_OPTIONS = "--offline --no-warmup --no-repack --device none --fit off --parallel 1".split()

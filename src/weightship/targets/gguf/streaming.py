@@ -77,6 +77,21 @@ def write_streamed(model: Any, doing: str) -> None:
         )
 
 
+def write_hollow(model: Any) -> None:
+    """Has the converter's object `model` write its file with a hole in place of the weights."""
+    writer = model.gguf_writer
+
+    def leave_a_hole(**_: Any) -> None:
+        """Writes the tensors' names and shapes, and extends the file to its full size."""
+        writer.write_ti_data_to_file()
+        (file,), (entries,) = writer.fout, writer.tensors
+        sizes = (file.tell(), *(entry.nbytes for entry in entries.values()))
+        file.truncate(sum(writer.ggml_pad(size, writer.data_alignment) for size in sizes))
+
+    writer.write_tensors_to_file = leave_a_hole
+    model.write()
+
+
 @dataclass(frozen=True)
 class _WatchedArray:
     """Stands in for an array in the GGUF writer.

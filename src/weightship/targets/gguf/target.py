@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from weightship.changes import Change, remark
 from weightship.checkpoints.files.known_names import CARD
@@ -23,7 +23,7 @@ from weightship.model_tasks.task import AnyTask
 from weightship.processes.isolated import run_isolated
 from weightship.progress import format_size
 from weightship.recipe.targets import Gguf
-from weightship.release.manifest import Check, FileRecord
+from weightship.release.manifest import Check, FileRecord, not_run
 from weightship.release.output import serving_name
 from weightship.release.verify import ReadBack, Scan
 from weightship.release.writing import write_file
@@ -32,7 +32,7 @@ from weightship.storage.files import File, LocalFile, MemoryFile
 from weightship.storage.text import digest_of
 from weightship.targets.gguf import chat, embedding, ranking
 from weightship.targets.gguf.installation import find_llama_cpp, find_ollama, require_llama_cpp
-from weightship.targets.gguf.kind import GgufFiles, Kind
+from weightship.targets.gguf.kind import GgufFiles, Kind, OllamaCannotServe
 from weightship.targets.model_folder import sync_and_read_back, write_card
 from weightship.targets.target import (
     Command,
@@ -108,9 +108,10 @@ class GgufTarget(Target):
 
         Raises InputError if llama.cpp is missing or cannot convert and run the planned model, if a
         trained tower would be lost, or if `plan` is None because the recipe has no checkpoint.
+        Raises CheckFailed if llama.cpp would build other prompts, or lose the attention window.
         """
-        from weightship.targets.gguf.architectures import require_supported
-        from weightship.targets.gguf.projector import check_nothing_lost, describe_towers
+        from weightship.targets.gguf.dry_run import require_convertible
+        from weightship.targets.gguf.projector import check_nothing_lost, describe_towers, family_of
 
         if plan is None:
             raise InputError("gguf needs a checkpoint.")
@@ -118,8 +119,8 @@ class GgufTarget(Target):
             raise InputError("gguf needs a merged model; remove lora.merge: false.")
         model, task = plan.release.model, task_of(plan)
         notes = _kind_of(task).describe(model, self.settings)
-        require_supported(plan, *require_llama_cpp())
         check_nothing_lost(plan, task)
+        require_convertible(plan, _kind_of(task), family_of(model, task))
         return (self._description(), *describe_towers(model, task), *notes)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
@@ -134,6 +135,7 @@ class GgufTarget(Target):
         from weightship.targets.gguf.ollama_pictures import with_projector
         from weightship.targets.gguf.projector import describe_towers, family_of
         from weightship.targets.gguf.quantising import quantise
+        from weightship.targets.gguf.vocabulary import text_rows
 
         assert model is not None
         converter, llama_cpp = require_llama_cpp()
@@ -153,6 +155,7 @@ class GgufTarget(Target):
                 outputs={t: path for t, path in paths.items() if t in _CONVERTED},
                 metadata=kind.metadata(model.planned, tokenizer, model.name),
                 settings=kind.converter_settings(model.planned),
+                rows=text_rows(model.planned),
                 trust_remote_code=model.planned.trust_remote_code,
                 scratch=Path(scratch),
                 projector=projector,
@@ -166,11 +169,13 @@ class GgufTarget(Target):
         modelfile = kind.modelfile(model.planned, tokenizer, paths[self.settings.types[0]].name)
         if modelfile and family and projector:
             modelfile = with_projector(modelfile, family, projector.path.name)
-        files |= _write_modelfile(modelfile, folder) if modelfile else {}
+        written = GgufFiles(llama_cpp, folder, paths, self.settings)
+        checks, ollama_fault = _try_modelfile(kind, written, modelfile, tokenizer)
+        files |= _write_modelfile(modelfile, folder) if modelfile and not ollama_fault else {}
         options = kind.server_options(model.planned, tokenizer)
         options += family.server_options() if family else ()
         with torch_lock():
-            notes = kind.describe(model.planned, self.settings)
+            notes = kind.describe(model.planned, self.settings, ollama_fault)
         # The card is shared, so it names the programs without this machine's paths.
         commands = [
             [Path(program).name, *words, *(options if Path(program).name == _SERVER else ())]
@@ -180,6 +185,7 @@ class GgufTarget(Target):
             {**files, CARD: write_card(folder, self._description(), "gguf", commands)},
             identity=digest_of({name: record.sha256 for name, record in files.items()}),
             changes=(self._description(), *describe_towers(model.planned, model.task), *notes),
+            checks=checks,
             serve_options={_SERVER: options} if options else {},
             scaffolding=() if "F16" in self.settings.types else (paths["F16"].name,),
             read_backs=read_backs,
@@ -259,6 +265,7 @@ def _check_towers(files: GgufFiles, reference: Reference) -> list[Check]:
     from weightship.targets.gguf.pictures import check_picture
     from weightship.targets.gguf.projector import check_nothing_lost, family_of, projector_tensors
     from weightship.targets.gguf.projector_weights import check_projector_weights
+    from weightship.targets.gguf.sounds import check_sound
 
     model, task = reference.model, reference.task
     checks = check_nothing_lost(reference.plan, task)
@@ -268,6 +275,8 @@ def _check_towers(files: GgufFiles, reference: Reference) -> list[Check]:
         options = _kind_of(task).server_options(model, family.tokenizer) + family.server_options()
         checks.append(check_projector_weights(path, projector_tensors(model)))
         checks += check_picture(files, path, family, reference, options)
+        if family.hears:
+            checks.append(check_sound(files, path, family, reference, options))
         checks += check_picture_in_ollama(files, path, family)
     return checks
 
@@ -308,6 +317,18 @@ def _record_files(
         if written.is_read_back:
             read_backs[path.name] = ReadBack(LocalFile(path).version, Scan(written.sha256))
     return {path.name: records[path.name] for path in paths}, read_backs
+
+
+def _try_modelfile(
+    kind: Kind, files: GgufFiles, modelfile: str | None, tokenizer: Any
+) -> tuple[tuple[Check, ...], str | None]:
+    """Returns the checks of a Modelfile's text in Ollama, and how Ollama failed, if it did."""
+    from weightship.targets.gguf.ollama import MODELFILE_CHECK
+
+    try:
+        return tuple(kind.try_modelfile(files, modelfile, tokenizer) if modelfile else ()), None
+    except OllamaCannotServe as fault:
+        return (not_run(MODELFILE_CHECK, f"none was written, since {fault}"),), str(fault)
 
 
 def _write_modelfile(content: str, folder: Path) -> Mapping[str, FileRecord]:

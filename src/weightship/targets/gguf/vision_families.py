@@ -15,6 +15,8 @@ from PIL import Image
 
 # llama.cpp's own limit for Qwen. Its memory grows with the square of a picture's tokens.
 _MOST_TOKENS = 4096
+_DEFAULT_BATCH = 512
+_CAUSAL_GEMMA4_WIDTHS = (1536, 2560)  # Those of E2B and E4B.
 _BORDERS = "in some builds pads a picture with black to fit its grid, where the processor stretches"
 
 
@@ -27,12 +29,24 @@ class Family(ABC):
         images: The model's image processor.
         tokenizer: The model's tokenizer.
         resizing: How llama.cpp resizes otherwise than the processor, after "llama.cpp".
+        needs: A sentence for the release's card, if only some builds read the pictures rightly.
     """
 
     config: Any
     images: Any
     tokenizer: Any
     resizing: ClassVar[str] = _BORDERS
+    needs: ClassVar[str] = ""
+
+    @classmethod
+    def obstacle(cls, config: Any) -> str | None:
+        """Returns why a model with this config gets no projector file all the same, or None."""
+        return None
+
+    @property
+    def hears(self) -> bool:
+        """Whether the projector file holds an audio tower too."""
+        return False
 
     def converter_settings(self) -> dict[str, Any]:
         """Returns the image processor's settings, as llama.cpp's converter must see them.
@@ -89,6 +103,50 @@ class Gemma3(Family):
     def native_size(self) -> tuple[int, int]:
         """Returns the size of the tower's input."""
         return (self.config.vision_config.image_size,) * 2
+
+
+class Gemma4(Family):
+    """A picture keeps its shape, and is scaled up or down to fill a budget of tokens."""
+
+    # Those builds normalise after the projection, and transformers before it.
+    needs = "Serve it with the llama.cpp that checked it: build 9222 reads its pictures wrongly."
+
+    @classmethod
+    def obstacle(cls, config: Any) -> str | None:
+        """Tells of a tower that cannot be run, or attention that llama.cpp infers wrongly."""
+        text = config.text_config
+        if config.audio_config and config.audio_token_id >= text.vocab_size:
+            return "a Gemma 4 whose audio_token_id has no row gets no projector file"
+        is_causal = text.use_bidirectional_attention != "vision"
+        if is_causal == (text.hidden_size in _CAUSAL_GEMMA4_WIDTHS):
+            return None
+        return (
+            "llama.cpp infers from a Gemma 4's width whether a picture's tokens attend to each "
+            "other, and would go against this one's use_bidirectional_attention"
+        )
+
+    @property
+    def hears(self) -> bool:
+        """Whether the model has an audio tower, as the small ones do."""
+        return self.config.audio_config is not None
+
+    def server_options(self) -> tuple[str, ...]:
+        """Returns limits close to the budget. llama.cpp rounds up as it enlarges a picture."""
+        budget = self.images.max_soft_tokens
+        # Where a picture's tokens attend to each other, they must all be in one batch.
+        batch = ("--ubatch-size", str(budget)) if budget > _DEFAULT_BATCH else ()
+        return (*_token_limits(budget * 9 // 10, budget), *batch)
+
+    def count_tokens(self, pixels: Any) -> int:
+        """Returns the number of pooled patches."""
+        return int(pixels["num_soft_tokens_per_image"][0])
+
+    def native_size(self) -> tuple[int, int]:
+        """Returns the squarest size that has the whole budget of tokens."""
+        budget = self.images.max_soft_tokens
+        rows = next(n for n in range(math.isqrt(budget), 0, -1) if budget % n == 0)
+        side = self.images.patch_size * self.images.pooling_kernel_size
+        return budget // rows * side, rows * side
 
 
 class Idefics3(Family):
@@ -182,10 +240,9 @@ class Pixtral(Family):
 
 
 # By the model's `model_type`, and its tower's. The converter knows LLaVA only with Pixtral's tower.
-# Gemma 4 is left out, since older builds such as 9222 load its projector and answer wrongly: they
-# normalise after the projection, and transformers before it.
 _FAMILIES: dict[str | tuple[str, str], type[Family]] = {
     "gemma3": Gemma3,
+    "gemma4": Gemma4,
     "idefics3": Idefics3,
     "smolvlm": Idefics3,
     "qwen2_vl": QwenVl,
