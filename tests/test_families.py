@@ -40,8 +40,7 @@ def spoil_releases(monkeypatch, spoil):
 
 def another_rotary_base(folder):
     text = tiny.read_json(folder / "config.json")["text_config"]
-    text["rope_parameters"]["rope_theta"] /= 2
-    tiny.edit_json(folder / "config.json", text_config=text)
+    tiny.edit_json(folder / "config.json", text_config=text | {"rope_theta": 5e5})
 
 
 def another_tower(folder):

@@ -61,6 +61,7 @@ def _run_model(cases: list[Case], report: Report, log: Path) -> None:
             inputs = save_base(cases[0].name, folder / "base")
         except NoModel as error:
             raise Died(str(error)) from None
+        (folder / "built").touch()
         for case in cases:
             report(case, _tidied(_run_case(case, folder, inputs, log), folder))
 
@@ -68,6 +69,8 @@ def _run_model(cases: list[Case], report: Report, log: Path) -> None:
         try:
             forked(work, Path(folder), seconds=SECONDS_FOR_A_CASE * (len(cases) + 1))
         except Died as error:
+            if Path(folder, "built").exists():  # The sweep itself has failed.
+                raise
             for case in cases:
                 report(case, _tidied(Result(Outcome.NO_MODEL, str(error)), Path(folder)))
 
