@@ -16,7 +16,7 @@ import torch
 import transformers
 
 from benchmarks.sweep.bases import Inputs, NoModel, save_base
-from benchmarks.sweep.forks import Died, forked
+from benchmarks.sweep.forks import Died, fork_workers, forked
 from benchmarks.sweep.formats import FORMATS
 from benchmarks.sweep.judging import try_case
 from benchmarks.sweep.results import Case, Outcome, Result
@@ -37,6 +37,7 @@ def run_cases(cases: Sequence[Case], report: Report, log: Path) -> None:
     for name in (*forked(_modules_of_a_release), *libraries):
         with contextlib.suppress(ImportError):  # Some modules are made at run time.
             importlib.import_module(name)
+    fork_workers()
     gc.freeze()  # Or else the collector would make each fork copy all of this process's memory.
     for _, group in itertools.groupby(cases, lambda case: case.name):
         _run_model(list(group), report, log)
@@ -60,6 +61,7 @@ def _run_model(cases: list[Case], report: Report, log: Path) -> None:
             inputs = save_base(cases[0].name, folder / "base")
         except NoModel as error:
             raise Died(str(error)) from None
+        (folder / "built").touch()
         for case in cases:
             report(case, _tidied(_run_case(case, folder, inputs, log), folder))
 
@@ -67,6 +69,8 @@ def _run_model(cases: list[Case], report: Report, log: Path) -> None:
         try:
             forked(work, Path(folder), seconds=SECONDS_FOR_A_CASE * (len(cases) + 1))
         except Died as error:
+            if Path(folder, "built").exists():  # The sweep itself has failed.
+                raise
             for case in cases:
                 report(case, _tidied(Result(Outcome.NO_MODEL, str(error)), Path(folder)))
 
