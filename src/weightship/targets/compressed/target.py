@@ -151,7 +151,7 @@ class CompressedTarget(Target):
         unquantised = tensors.keys() - selection.weights
         written = write_shards(folder, shards, unquantised)
         hashed = {name: FileRecord(size=s.size, sha256=s.sha256) for name, s in written.items()}
-        options = vllm_options(saved)
+        options = vllm_options(model.planned)
         commands = [[*each, *options] for each in self.serve_commands(".", model.name, hashed)]
         finished = finish_folder(
             model,
