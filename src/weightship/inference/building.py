@@ -18,6 +18,8 @@ from weightship.tensors.lazy import Tensor
 from weightship.tensors.page_cache import CachePolicy
 
 _MANY_PATTERNS = 100
+# With eager attention, transformers inverts the mask of these, and they give NaN.
+_NEED_SDPA = ("nemotron_asr_streaming", "nemotron3_5_asr")
 
 
 def instantiate(
@@ -54,7 +56,7 @@ def instantiate(
             dtype=torch.float16 if in_float16 else torch.float32,
             # SDPA keeps the scores in float32, where eager attention might overflow. With None,
             # transformers chooses between those two, whatever kernel the config names.
-            attn_implementation=None if in_float16 else "eager",
+            attn_implementation=None if in_float16 or config.model_type in _NEED_SDPA else "eager",
             experts_implementation="eager",
             output_loading_info=True,
             ignore_mismatched_sizes=True,

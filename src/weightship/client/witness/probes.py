@@ -70,8 +70,11 @@ def main_inputs(model: Any, ids: Sequence[int]) -> Inputs:
     """
     takes, main = inspect.signature(type(model).forward).parameters, model.main_input_name
     inputs: Inputs = {}
-    if main == "input_values":
-        inputs[main] = {"noise": [1, _AUDIO_SAMPLES]}
+    if model.config.model_type == "audio-spectrogram-transformer":  # Its values are features.
+        inputs[main] = {"noise": [1, model.config.max_length, model.config.num_mel_bins]}
+    elif main == "input_values":
+        channels = [1] if "padding_mask" in takes else []  # As audio codecs take their sound.
+        inputs[main] = {"noise": [1, *channels, _AUDIO_SAMPLES]}
     elif main == "input_features":
         inputs[main] = _audio_features_input(_sub_config(model.config, "encoder_config", "encoder"))
     elif main == "pixel_values":
@@ -80,7 +83,9 @@ def main_inputs(model: Any, ids: Sequence[int]) -> Inputs:
         inputs["input_ids"] = {"ids": [ids]}
         if "pixel_values" in takes and "return_loss" in takes:  # CLIP and its kin need both.
             inputs["pixel_values"] = _image_input(model.config.vision_config)
-    if model.config.is_encoder_decoder and "decoder_input_ids" in takes:
+    # A diffusion model would draw its canvas at random.
+    has_decoder = model.config.is_encoder_decoder or hasattr(model.config, "canvas_length")
+    if has_decoder and "decoder_input_ids" in takes:
         inputs["decoder_input_ids"] = {"ids": [ids]}
     return inputs
 
@@ -95,8 +100,9 @@ def tower_inputs(model: Any) -> Iterator[tuple[str, Inputs]]:
     if vision and hasattr(model, "get_image_features"):
         takes = inspect.signature(model.get_image_features).parameters
         if "image_grid_thw" in takes:
-            side = 2 * vision.spatial_merge_size
-            width = 3 * vision.temporal_patch_size * vision.patch_size**2
+            side = 2 * _first_of(vision, ("spatial_merge_size", "merge_size"), 1)
+            frames = _first_of(vision, ("temporal_patch_size", "patch_temporal"), 1)
+            width = 3 * frames * _first_of(vision, ("patch_size",), 1) ** 2
             inputs: Inputs = {
                 "pixel_values": {"noise": [side * side, width]},
                 "image_grid_thw": {"ids": [[1, side, side]]},
@@ -165,5 +171,10 @@ def _audio_features_input(config: Any) -> dict[str, Any]:
         # Whisper's encoder takes exactly one full window, channels first.
         return {"noise": [1, config.num_mel_bins, 2 * config.max_source_positions]}
     keys = ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim")
-    width = next((getattr(config, key) for key in keys if hasattr(config, key)), 80)
-    return {"noise": [1, _AUDIO_FRAMES, width]}
+    return {"noise": [1, _AUDIO_FRAMES, _first_of(config, keys, 80)]}
+
+
+def _first_of(config: Any, keys: Sequence[str], default: int) -> int:
+    """Returns the first integer that a config has under one of `keys`, or else `default`."""
+    values = (getattr(config, key, None) for key in keys)
+    return next((value for value in values if isinstance(value, int)), default)
