@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import weightship
 from weightship import record_witness
-from weightship.model import vocab_size
+from weightship.checks import behaviour
 
 SAMPLE = Path(__file__).parents[3] / "shared/samples/families/speech-with-two-vocabularies"
 SIZES = {
@@ -141,11 +141,18 @@ def test_what_audio_codes_rule_out_is_refused(tmp_path, refused):
     refused(checkpoint, "lora.merge: true", vocab={"add_tokens": NEW}, lora={"merge": False})
 
 
-def test_growing_the_audio_head_is_caught(tmp_path, out, monkeypatch):
+def test_audio_head_with_further_codes_is_caught(tmp_path, out, monkeypatch):
     checkpoint, _ = train(tmp_path, csm, "lora")
-    monkeypatch.setattr(vocab_size, "_text_size_beside_audio", lambda model: None)
-    with pytest.raises(weightship.CheckFailed, match="no row for its token '<sigh>'"):
-        tiny.release(checkpoint, out, vocab={"add_tokens": NEW})
+    instantiate = behaviour.instantiate
+
+    def with_wider_head(release, **options):
+        model = instantiate(release, **options)
+        model.lm_head.register_forward_hook(lambda *call: torch.nn.functional.pad(call[2], (0, 2)))
+        return model
+
+    monkeypatch.setattr(behaviour, "instantiate", with_wider_head)
+    with pytest.raises(weightship.CheckFailed, match="37 logits, not 35"):
+        tiny.release(checkpoint, out, verify={"witness": "off"})
 
 
 def test_role_gives_a_row_to_a_token_that_lacks_one(tmp_path, out):

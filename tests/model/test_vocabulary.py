@@ -8,6 +8,8 @@ import transformers
 from pieces import sentencepiece_model
 from safetensors.torch import load_file
 
+import weightship
+
 EMBEDDING = "model.embed_tokens.weight"
 
 
@@ -282,3 +284,10 @@ def test_plain_token_that_the_base_is_published_with_needs_no_row(adapter, base,
     tokenizer.save_pretrained(base)
     tiny.release(adapter, out)
     tiny.assert_same_logits(out, live)
+
+
+def test_table_that_misses_the_new_tokens_is_caught(tmp_path, out, monkeypatch):
+    base = families.save_base(tmp_path / "base", "gemma4")
+    monkeypatch.setattr("weightship.model.vocab_size.PER_LAYER_SIZE", "forgotten")
+    with pytest.raises(weightship.CheckFailed, match="no row for its token"):
+        tiny.release(base, out, vocab={"add_tokens": ["<a>"], "pad_to_multiple": 512})

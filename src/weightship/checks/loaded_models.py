@@ -19,6 +19,8 @@ from weightship.model.plan import Adapted
 # The keyword arguments of one call of a model's method.
 Arguments = dict[str, Any]
 
+_LOW_IDS = 32
+
 
 @dataclass(frozen=True)
 class SourceAndRelease:
@@ -70,8 +72,10 @@ def main_inputs(model: Any, ids: torch.Tensor | None) -> Arguments:
     """Returns test arguments for the model's `forward`: `ids` for text, or seeded noise otherwise.
 
     Image and audio models get the noise. `ids` is a batch of one sequence, or None for a model that
-    has no vocabulary.
+    states no vocabulary's size. If that reads text, as CANINE reads characters, it gets low ids.
     """
+    if ids is None and model.main_input_name == "input_ids":
+        ids = probe_token_ids(model, [], _LOW_IDS)
     inputs = probes.main_inputs(model, [] if ids is None else ids[0].tolist())
     return probes.build_arguments(model, "forward", inputs)
 

@@ -6,8 +6,6 @@ a release in which the wrong tensor grew, or in which a second table of tokens d
 
 from typing import Any
 
-from torch import nn
-
 from weightship.checks.loaded_models import SourceAndRelease, main_inputs, probe_token_ids
 from weightship.checks.probed_part import probed_part, run_until
 from weightship.errors import CheckFailed
@@ -30,9 +28,8 @@ def check(plan: Plan, pair: SourceAndRelease, tokenizer: Any) -> list[Check]:
         return []
     ids = probe_token_ids(pair.source, pair.text_ids, pair.source_vocab_size)
     ids[0, 0] = last = max(tokenizer.get_vocab().values())
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     try:
-        run_until(model, main_inputs(model, ids), layers)
+        run_until(model, main_inputs(model, ids), model)
     except IndexError as error:
         token = tokenizer.convert_ids_to_tokens(last)
         raise CheckFailed(f"The release has no row for its token {token!r}, id {last}.") from error

@@ -4,12 +4,13 @@ That is the whole model, unless its `forward` needs inputs that only its own pro
 InternVL's and BLIP-2's do. Such a model is checked through the language model inside it.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from weightship.checks.loaded_models import main_inputs, probe_token_ids
 from weightship.errors import Error
@@ -22,8 +23,8 @@ class _Reached(Exception):
 def probed_part(model: Any, vocab_size: int) -> str:
     """Returns the name of the submodule to run on the probes, which is "" for the whole model.
 
-    The language model is chosen only if the model's own `forward` fails before it gets there.
-    `vocab_size` is the number of token ids that the probes may use.
+    The language model is chosen only if the model's own `forward` fails before that has begun to
+    compute. `vocab_size` is the number of token ids that the probes may use.
     """
     generators = (
         name
@@ -37,7 +38,7 @@ def probed_part(model: Any, vocab_size: int) -> str:
         return ""
     try:
         inputs = main_inputs(model, probe_token_ids(model, [], vocab_size))
-        run_until(model, inputs, [model.get_submodule(name)])
+        run_until(model, inputs, model.get_submodule(name))
     except Error:
         raise
     except Exception:  # A model's own code may raise anything for an input that it misses.
@@ -45,13 +46,14 @@ def probed_part(model: Any, vocab_size: int) -> str:
     return ""
 
 
-def run_until(model: Any, inputs: Mapping[str, Any], stops: Iterable[nn.Module]) -> None:
-    """Runs the model on `inputs` until it calls one of the modules in `stops`, or to its end."""
+def run_until(model: Any, inputs: Mapping[str, Any], part: nn.Module) -> None:
+    """Runs the model on `inputs` until it comes to a linear layer within `part`, or to its end."""
 
     def stop(*_: object) -> None:
         raise _Reached
 
-    hooks = [module.register_forward_pre_hook(stop) for module in stops]
+    layers = (layer for layer in part.modules() if isinstance(layer, nn.Linear | Conv1D))
+    hooks = [layer.register_forward_pre_hook(stop) for layer in layers]
     try:
         with torch.no_grad():
             model(**inputs)

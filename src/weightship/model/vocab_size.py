@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from weightship.checkpoints.files.known_names import CONFIG
 from weightship.model.architecture import architecture_of, text_config, text_config_json
-from weightship.model.model import Json, Model
+from weightship.model.model import Json, Model, config_sections
 from weightship.tensors.lazy import Shape
 
 # The size of Gemma 3n's and Gemma 4's second table of tokens, which feeds every layer.
@@ -43,7 +43,8 @@ def with_vocab_size(model: Model, size: int) -> Model:
             (config.setdefault(section, {}) if section else config)[key] = size
             return
         text, keys = text_config_json(model, config), ("vocab_size", "decoder_vocab_size")
-        for holder in (config, text):
+        # Canary and T5Gemma 2 state the size in several nested configs, which must agree.
+        for holder in (*config_sections(config), text):
             holder |= {key: size for key in keys if holder.get(key) == old}
         text["vocab_size"] = size
         if getattr(text_config(model), PER_LAYER_SIZE, None) == old:

@@ -80,7 +80,9 @@ def contents_of(plan: Plan, max_shard_size: int) -> Contents:
         vocabulary_tensors=tuple(
             sources[name][0]
             for name, axis in vocabulary_axes(model).items()
-            if name in sources and axis == 0 and architecture.shapes[name][0] == vocab_size(model)
+            if name in sources and axis == 0
+            # Molmo stores its embedding in two parts, neither of which has every row.
+            if model.tensors[sources[name][0]].shape[0] == vocab_size(model)
         ),
         tokens_without_rows=_tokens_without_rows(plan),
         masks=tuple(
