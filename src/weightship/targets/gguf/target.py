@@ -110,6 +110,7 @@ class GgufTarget(Target):
         trained tower would be lost, or if `plan` is None because the recipe has no checkpoint.
         Raises CheckFailed if llama.cpp would build other prompts, or lose the attention window.
         """
+        from weightship.model.compat.head import require_head_is_used
         from weightship.targets.gguf.dry_run import require_convertible
         from weightship.targets.gguf.projector import check_nothing_lost, describe_towers, family_of
 
@@ -118,6 +119,7 @@ class GgufTarget(Target):
         if plan.release.adapters:
             raise InputError("gguf needs a merged model; remove lora.merge: false.")
         model, task = plan.release.model, task_of(plan)
+        require_head_is_used(model, "llama.cpp")
         notes = _kind_of(task).describe(model, self.settings)
         check_nothing_lost(plan, task)
         require_convertible(plan, _kind_of(task), family_of(model, task))
