@@ -154,7 +154,7 @@ class TestOllama:
 
 
 class TestLongRope:
-    ROPE = {"type": "longrope", "short_factor": [1.1] * 12, "long_factor": [30.0] * 12}  # noqa: RUF012
+    ROPE = {"type": "longrope", "short_factor": [1.1] * 24, "long_factor": [30.0] * 24}  # noqa: RUF012
 
     def test_a_short_text_is_right_in_a_long_context(self, tmp_path, out, monkeypatch):
         base = families.save_base(tmp_path / "base", "phi4", rope_scaling=self.ROPE)
