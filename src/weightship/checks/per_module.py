@@ -1,7 +1,8 @@
 """Compares each layer that PEFT adapts with the same layer of the release, on one-hot inputs.
 
 A one-hot input reads a column of the weight, so the only honest difference is one rounding. No
-bound on logits can be that tight.
+bound on logits can be that tight. A method other than LoRA may change only a few columns, so its
+layers are run on dense inputs too.
 """
 
 import zlib
@@ -9,14 +10,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.ln_tuning.layer import LNTuningLayer
 from peft.tuners.lora.layer import ParamWrapper
-from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from weightship.checks.loaded_models import SourceAndRelease, adapted_layers
 from weightship.checks.rounding import FLOAT32_SLACK, coarsest, float_dtypes, spacing_at
+from weightship.client.witness.weights import trained_tokens
 from weightship.errors import CheckFailed, listed
 from weightship.inference.on_disk import keep_columns
 from weightship.model.runtime_tensors import runtime_tensors
@@ -28,6 +31,7 @@ from weightship.tensors.dtypes import torch_dtype
 _PROBES = 8
 _ENTRIES_PER_OUTLIER = 10_000
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_LINEAR_LAYERS = (nn.Linear, Conv1D, *_CONVOLUTIONS)
 
 # What probing one tensor gives: its run-time name, the source's values, the release's values, and
 # the size of any bias that was subtracted from both, which adds float32 noise.
@@ -59,7 +63,13 @@ def check(pair: SourceAndRelease) -> list[Check]:
     dtypes = {name: tensor.dtype for name, tensor in runtime_tensors(pair.written.model).items()}
     source_rows = dict.fromkeys(vocabulary_axes(pair.planned.model), pair.source_vocab_size)
     if faults := sorted(_find_faults(pair, dtypes, source_rows)):
-        raise CheckFailed(f"These released tensors are not what PEFT computes:{listed(faults)}")
+        hint = (
+            "\nPEFT's own merge differs from its unmerged layer here. Release the adapter itself "
+            "with lora.merge: false."
+        ) * (_is_other_than_lora(pair) and not pair.written.adapters)
+        raise CheckFailed(
+            f"These released tensors are not what PEFT computes:{listed(faults)}{hint}"
+        )
     return [
         passed(
             "behaviour per module",
@@ -91,6 +101,35 @@ def _find_faults(
             error = (found - expected).abs()
             if (~(error <= allowed)).sum() > _allowed_outliers(pair, error):
                 yield f"{tensor}: off by up to {float(error.max()):.3g}"
+        if _is_other_than_lora(pair):
+            share = _dense_error(name, layer, released_layer, source_rows.get(f"{name}.weight"))
+            rounding = torch.finfo(torch_dtype(dtypes.get(f"{name}.weight", "float32"))).eps
+            if not share <= rounding + slack:
+                yield f"{name}: off by {share:.3g} of its output on dense inputs"
+
+
+def _is_other_than_lora(pair: SourceAndRelease) -> bool:
+    """Tells whether the source has an adapter of another method than LoRA."""
+    return not all(adapter.is_lora for adapter in pair.planned.adapters)
+
+
+def _dense_error(name: str, layer: Any, released_layer: Any, rows: int | None) -> float:
+    """Returns the relative error of a released linear layer or convolution on inputs of noise.
+
+    The roundings of a row's weights mostly cancel, so an honest error is a fraction of one. Any
+    other kind of layer gives 0. Only the first `rows` outputs count.
+    """
+    if not isinstance(base_layer := _base_layer(layer), _LINEAR_LAYERS):
+        return 0.0
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    inputs = torch.randn(_one_hot_inputs(name, base_layer).shape, generator=generator)
+    expected, found = layer(inputs)[:, :rows], released_layer(inputs)[:, :rows]
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def _base_layer(layer: Any) -> Any:
+    """Returns the model's own module inside one of PEFT's layers."""
+    return layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer.original_module
 
 
 def _allowed_outliers(pair: SourceAndRelease, probed: torch.Tensor) -> int:
@@ -128,26 +167,25 @@ def _probe_layer(
     token to the rows that the source knows.
     """
     rows = source_rows.get(f"{name}.weight")
-    base_layer = layer.get_base_layer() if isinstance(layer, LoraLayer) else layer.original_module
+    base_layer = _base_layer(layer)
     if isinstance(layer, ParamWrapper):
         yield from _probe_parameters(name, layer, released_layer)
     elif isinstance(base_layer, nn.Embedding):
         ids = _probed_indices(name, rows or base_layer.weight.shape[0], 4 * _PROBES)
-        if isinstance(layer, TrainableTokensWrapper):
-            trained = [i for ids in layer.token_adapter.token_indices.values() for i in ids]
-            trained = [index for index in trained if index < (rows or index + 1)]
-            ids = torch.cat([ids, torch.tensor(trained, dtype=ids.dtype)])
+        tokens = trained_tokens(layer._modules.get("token_adapter", layer))
+        tokens = [index for index in tokens if index < (rows or index + 1)]
+        ids = torch.cat([ids, torch.tensor(tokens, dtype=ids.dtype)])
         scale = getattr(base_layer, "embed_scale", None)
         scale = 1.0 if scale is None else scale
         yield f"{name}.weight", layer(ids[None]) / scale, released_layer(ids[None]) / scale, 0.0
-    elif isinstance(base_layer, (nn.Linear, Conv1D, *_CONVOLUTIONS)):
+    elif isinstance(base_layer, _LINEAR_LAYERS):
         inputs = _one_hot_inputs(name, base_layer)
         expected, found = layer(inputs)[:, :rows], released_layer(inputs)[:, :rows]
         noise = expected[:1].abs()
         yield f"{name}.weight", expected[1:] - expected[:1], found[1:] - found[:1], noise
         yield f"{name}.bias", expected[0], found[0], 0.0
     else:
-        trained = layer.modules_to_save[layer.active_adapters[0]].state_dict()
+        trained = _trained_copy(layer).state_dict()
         released = _active_module(released_layer).state_dict()
         for key, expected in trained.items():
             if expected.is_floating_point() and expected.ndim:
@@ -214,6 +252,12 @@ def _parameters_with_updates(layer: Any) -> dict[str, torch.Tensor]:
 
 
 def _active_module(layer: Any) -> nn.Module:
-    """Returns the trained copy inside PEFT's `modules_to_save` wrapper, or the layer itself."""
-    is_wrapper = isinstance(layer, AuxiliaryTrainingWrapper)
-    return layer.modules_to_save[layer.active_adapters[0]] if is_wrapper else layer
+    """Returns the trained copy inside PEFT's wrapper around a whole module, or the layer itself."""
+    is_wrapper = isinstance(layer, AuxiliaryTrainingWrapper | LNTuningLayer)
+    return _trained_copy(layer) if is_wrapper else layer
+
+
+def _trained_copy(layer: Any) -> nn.Module:
+    """Returns the module that a wrapper for `modules_to_save` or LN tuning runs."""
+    copies = layer.ln_tuning_layers if isinstance(layer, LNTuningLayer) else layer.modules_to_save
+    return copies[layer.active_adapters[0]]

@@ -4,8 +4,8 @@ Neither uses weightship's merge, which is under test; DARE shares only its seeds
 change a running model in place, and a streamed model's new weights are computed only when an
 operation needs them.
 
-- An average: a LoRA layer is linear, so the mean of the outputs of the checkpoints' PEFT layers is
-  the output of their mean merged weight. Every other weight is replaced by its mean.
+- An average: a layer is linear in its weight, so the mean of the outputs of the checkpoints' PEFT
+  layers is the output of their mean merged weight. Every other weight is replaced by its mean.
 - TIES and DARE: PEFT's own updates are put together by PEFT's own functions.
 """
 
@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from peft.tuners.lora import LoraLayer
 from peft.tuners.lora.layer import ParamWrapper
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import merge_utils
 from peft.utils.other import TrainableTokensWrapper
 
@@ -42,7 +43,7 @@ _PIECE_ELEMENTS = 1 << 17
 def average_into_first(models: Sequence[Any]) -> None:
     """Changes `models[0]` in place, so that it computes as the average of all `models` would.
 
-    Its LoRA layers return the mean of the outputs of all the models' layers, and its other weights
+    Its PEFT layers return the mean of the outputs of all the models' layers, and its other weights
     become means. The other models must stay loaded.
     """
     first, session = models[0], WeightSession(is_loading=False)
@@ -52,7 +53,7 @@ def average_into_first(models: Sequence[Any]) -> None:
         if isinstance(layer, ParamWrapper):  # The experts around a raw parameter are not linear.
             for each in layers:
                 _add_updates_to_parameters(each, session)
-        elif isinstance(layer, LoraLayer | TrainableTokensWrapper):
+        elif isinstance(layer, BaseTunerLayer | TrainableTokensWrapper):
             layer.register_forward_hook(
                 functools.partial(_mean_output, layers[1:]), with_kwargs=True
             )

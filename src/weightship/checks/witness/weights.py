@@ -19,6 +19,7 @@ from weightship.checks.witness.sketches import Mismatch, Sketcher, worst_mismatc
 from weightship.client.witness.weights import Weight, lora_scale_of, weights_of
 from weightship.inference.measures import as_array, relative_error
 from weightship.model.architecture import Architecture
+from weightship.model.lora.unsloth import with_unsloth_layers
 from weightship.model.witnessed import witness_layout
 from weightship.progress import counted
 
@@ -50,6 +51,8 @@ class Allowances:
 
     Attributes:
         factors: The coarsest type in which an adapter's tensors were saved.
+        rebuilding: For a method that rebuilds each weight from factors that it derived in training,
+            the epsilon of the float type that held those. Otherwise 0.
         vocabulary: The token axis of each tensor that the recipe gave rows for new tokens.
         first_new_id: The first of those rows.
         in_checkpoint: For each tensor that a file holds: True if that file is the checkpoint's, and
@@ -57,6 +60,7 @@ class Allowances:
     """
 
     factors: torch.dtype
+    rebuilding: float
     vocabulary: Mapping[str, int]
     first_new_id: int
     in_checkpoint: Mapping[str, bool]
@@ -99,7 +103,8 @@ class WeightComparison:
         self._subject, self._source = (
             {weight.name: weight for weight in weights_of(model)} for model in (subject, source)
         )
-        layout = witness_layout(architecture, witness)
+        shapes = {sample.name: sample.shape for sample in witness.weights}
+        layout = with_unsloth_layers(witness_layout(architecture, witness), architecture, shapes)
         self._renamed = {stored: name for name, stored in layout.renamed.items()}
         self._parts = {part.name: (split, part) for split in layout.fused for part in split.parts}
         self._converted = {stored for sources in layout.sources.values() for stored in sources}
@@ -236,6 +241,8 @@ class WeightComparison:
             )
         factors = torch.finfo(self._allowances.factors).eps
         slack = FLOAT32_SLACK * base.abs().max() + (_TF32_SLACK + 2 * factors) * update.abs().max()
+        if sample.update is not None:
+            slack = slack + self._allowances.rebuilding * base.abs().max()
         if sample.is_rescaled:
             drift = (stored - base).abs() if is_same_base else base * 0
             slack = slack + drift + (factors + _TF32_SLACK * drift.any()) * expected.abs()

@@ -31,6 +31,9 @@ from weightship.model.vocab_size import vocabulary_axes
 from weightship.progress import counted
 from weightship.tensors.lazy import stored_parts
 
+# These run on a decomposition of each weight, which training rounds and no file holds.
+_REBUILDING_METHODS = ("FROD", "OSF")
+
 # A call of `outputs.run_probe` for one model and one probe.
 ProbePass = ForwardPass[tuple[torch.Tensor, list[dict[str, Any]]]]
 
@@ -62,7 +65,9 @@ def weight_comparison(witness: Witness, plan: Plan, pair: SourceAndRelease) -> W
     """Returns an object that can compare the weights of `pair.release` with the witness."""
     source = pair.planned.model
     adapters = (*pair.planned.adapters, *pair.written.adapters)
+    is_rebuilt = any(each.peft_type in _REBUILDING_METHODS for each in adapters)
     allowances = Allowances(
+        rebuilding=torch.finfo(coarsest({witness.precision})).eps if is_rebuilt else 0.0,
         factors=coarsest({"float32", *float_dtypes(*(each.tensors for each in adapters))}),
         vocabulary=vocabulary_axes(source) if _has_new_rows(plan) else {},
         first_new_id=pair.source_vocab_size,

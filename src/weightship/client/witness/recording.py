@@ -21,7 +21,7 @@ from .safeguards import preserve_tokenizer_limits, refuse_split_model, undisturb
 from .seeds import sample_indices
 from .settings import config_text, generation_settings, processor_settings, text_record
 from .sketch import Sketch, row_sums, sketch_of
-from .weights import Weight, lora_scale_of, quantisation_of, trained_tokens, weights_of
+from .weights import Weight, is_rescaled, lora_scale_of, quantisation_of, trained_tokens, weights_of
 from .wrappers import defer_forward_errors, four_bit_state, is_fsdp1, is_sharded, reshard, unwrapped
 
 # Each weight is sampled on a square grid, which shrinks where a model has thousands of them.
@@ -139,9 +139,17 @@ def _entry_and_hf_model(model: nn.Module) -> tuple[Any, Any]:
     return (*entries, cores[0][1])[0], cores[0][1]
 
 
-def _is_peft_model(module: nn.Module) -> bool:
-    """Tells whether a module is a PeftModel, without importing PEFT."""
-    return "peft" in sys.modules and isinstance(module, sys.modules["peft"].PeftModel)
+def _is_peft_model(module: Any) -> bool:
+    """Tells whether a module is a PeftModel that takes a transformers model's inputs.
+
+    One around a pipeline of sentence-transformers does not. PEFT is not imported for this.
+    """
+    from transformers import PreTrainedModel
+
+    if not ("peft" in sys.modules and isinstance(module, sys.modules["peft"].PeftModel)):
+        return False
+    inner = module.get_base_model()
+    return isinstance(inner._modules.get("_orig_mod", inner), PreTrainedModel) or is_fsdp1(inner)
 
 
 def _probe_ids(hf_model: Any, tokenizer: Any, prompts: Sequence[str]) -> tuple[list[int], int]:
@@ -357,7 +365,7 @@ def _weight_record(weight: Weight, side: int, schemes: list[dict[str, Any]]) -> 
     if weight.update:
         record["update"] = weight.update.at(*grid)
         record["scale"] = lora_scale_of(weight)
-        record["is_rescaled"] = bool(getattr(weight.layer, "lora_magnitude_vector", None))
+        record["is_rescaled"] = is_rescaled(weight)
     if scheme := quantisation_of(weight):
         if scheme not in schemes:
             schemes.append(scheme)

@@ -130,15 +130,43 @@ def weights_of(module: Any, prefix: str = "") -> Iterator[Weight]:
         if "token_adapter" in children:
             yield from weights_of(inner.token_adapter, prefix)
         elif "modules_to_save" in children:
-            names = [] if inner.disable_adapters else inner.active_adapters
-            copies = [inner.modules_to_save[n] for n in names if n in inner.modules_to_save]
-            yield from weights_of(copies[0] if copies else inner.original_module, prefix)
+            yield from weights_of(
+                _running_copy(inner, "modules_to_save", "original_module"), prefix
+            )
+        elif "ln_tuning_layers" in children and not inner.merged:
+            yield from weights_of(_running_copy(inner, "ln_tuning_layers", "base_layer"), prefix)
+        elif "ln_tuning_layers" in children:
+            yield from weights_of(inner.base_layer, prefix)
         elif "base_layer" in children:
             yield from _adapted_weights(
                 copy_module(inner, lambda _, tensor: gather_tensor(tensor)), prefix
             )
         else:
             yield from _plain_weights(inner, prefix)
+
+
+def _running_copy(wrapper: Any, copies: str, original: str) -> Any:
+    """Returns the module that runs in a PEFT wrapper which trains whole copies of a module.
+
+    `copies` and `original` name the wrapper's children.
+    """
+    names = [] if wrapper.disable_adapters else wrapper.active_adapters
+    trained = wrapper._modules[copies]
+    return next((trained[name] for name in names if name in trained), wrapper._modules[original])
+
+
+def _is_additive(layer: Any) -> bool:
+    """Tells whether a PEFT layer is LoRA's or that of trainable tokens, which leave the bias alone.
+
+    Other methods may also scale or rotate the weight and the bias.
+    """
+    return hasattr(layer, "lora_A") or hasattr(layer, "trainable_tokens_delta")
+
+
+def is_rescaled(weight: Weight) -> bool:
+    """Tells whether a weight's update may depend on the weight itself, as DoRA's and OFT's do."""
+    is_dora = bool(getattr(weight.layer, "lora_magnitude_vector", None))
+    return is_dora or not _is_additive(weight.layer)
 
 
 def is_transposed(module: Any) -> bool:
@@ -201,7 +229,7 @@ def _adapted_weights(layer: Any, prefix: str) -> Iterator[Weight]:
         updates["weight"] = Update(
             functools.partial(_weight_update, layer), functools.partial(_update_times, layer)
         )
-        if any(getattr(layer, "lora_bias", {}).values()):
+        if any(getattr(layer, "lora_bias", {}).values()) or not _is_additive(layer):
             updates["bias"] = Update(
                 lambda rows, _: _bias_update(layer)[rows],
                 lambda columns: _bias_update(layer)[:, None] * columns,
@@ -338,9 +366,14 @@ def _float32_twin(layer: Any, only: torch.Tensor | None = None) -> Any:
         is_packed = is_quantised(holder) and tensor is holder._parameters.get("weight")
         if is_packed or not tensor.is_floating_point():
             return tensor
+        if holder is module and not _is_additive(layer):  # Its forward pass may write to it.
+            own = torch.empty(tensor.shape, dtype=torch.float32, device=device or tensor.device)
+            return own.copy_(tensor.detach())
         return tensor.detach().to(device).to(torch.float32)
 
     twin = copy_module(layer, convert)
+    if "dtype" in vars(twin):  # AdaMSS remembers the base's, and casts its inputs to that.
+        twin.dtype = torch.float32
     if is_quantised(module):
         twin.base_layer = _as_plain_linear(module, twin.base_layer.bias, device)
     for each in twin.modules():
@@ -360,7 +393,8 @@ def _as_plain_linear(module: Any, bias: torch.Tensor | None, device: str | None)
 
 def lora_scale_of(weight: Weight) -> float:
     """Returns the sum of the LoRA scales of the active adapters on `weight`, or 0 for none."""
-    scaling = getattr(weight.layer, "scaling", {})
+    scaling = getattr(weight.layer, "scaling", None)
+    scaling = scaling if isinstance(scaling, dict) else {}
     return sum(float(scaling[name]) for name in scaling if name in weight.layer.active_adapters)
 
 

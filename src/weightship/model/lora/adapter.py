@@ -1,6 +1,6 @@
-"""A LoRA adapter, and the lookup of each module's rank and alpha in its config.
+"""A PEFT adapter, and for a LoRA the lookup of each module's rank and alpha in its config.
 
-A plan holds adapters, so this module imports neither torch nor PEFT.
+A plan holds adapters, so importing this module loads neither torch nor PEFT.
 """
 
 import functools
@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from weightship.checkpoints.keys import PEFT_PREFIX
 from weightship.tensors.lazy import Tensor
 
 PATTERN_FIELDS = ("rank_pattern", "alpha_pattern")
@@ -20,11 +21,13 @@ EMBEDDING_A, EMBEDDING_B = ".lora_embedding_A", ".lora_embedding_B"
 LINEAR_FACTORS, EMBEDDING_FACTORS = (LORA_A, LORA_B), (EMBEDDING_A, EMBEDDING_B)
 FACTORS = (*LINEAR_FACTORS, *EMBEDDING_FACTORS)
 _PLAIN_NAME = re.compile(r"[\w.]+")
+# A tensor that all layers share, such as VeRA's projections, is saved outside the model's prefix.
+_SHARED = re.compile(r"base_model\.(?!model\.)")
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """A LoRA adapter: its config and its lazy tensors.
+    """A PEFT adapter: its config and its lazy tensors.
 
     Attributes:
         label: Where the adapter came from, for messages.
@@ -37,6 +40,43 @@ class Adapter:
     config: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
     weight: float = 1.0
+
+    @property
+    def peft_type(self) -> str:
+        """The key of the adapter's method in PEFT's registry, such as "LORA" or "OFT"."""
+        return str(self.config.get("peft_type", "LORA"))
+
+    @property
+    def method(self) -> str:
+        """The name of the method. PEFT counts BD-LoRA as LoRA, but its factors are no matrices."""
+        return "BD-LoRA" if self.config.get("use_bdlora") else self.peft_type
+
+    @property
+    def is_lora(self) -> bool:
+        """Whether this is a LoRA, which is merged in tiles, and not by PEFT's layers."""
+        return self.method == "LORA"
+
+    def adapted(self) -> list[str]:
+        """Returns the names of the modules that the method's own tensors belong to."""
+        return self.modules(*FACTORS) if self.is_lora else [*filter(None, self.keys_by_module())]
+
+    def owner(self, key: str) -> str | None:
+        """Returns the module to which one of the method's own tensors belongs.
+
+        That is "" for a tensor that all layers share, and None for one of the base's.
+        """
+        if _SHARED.match(key) and not self.is_lora:
+            return ""
+        match = _own_part(self.peft_type).search(key)
+        return key[: match.start()] if match else None
+
+    def keys_by_module(self) -> dict[str, list[str]]:
+        """Groups the keys of the method's own tensors by their `owner`."""
+        groups = defaultdict(list)
+        for key in self.tensors:
+            if (module := self.owner(key)) is not None:
+                groups[module].append(key)
+        return dict(groups)
 
     def modules(self, *suffixes: str) -> list[str]:
         """Returns the names of the modules that have a tensor whose key ends in one of `suffixes`.
@@ -51,8 +91,7 @@ class Adapter:
 
         Examples are `modules_to_save`, trained biases and resized embeddings.
         """
-        own = re.compile(r"\.(lora_|trainable_tokens_)")
-        return {key: tensor for key, tensor in self.tensors.items() if not own.search(key)}
+        return {key: tensor for key, tensor in self.tensors.items() if self.owner(key) is None}
 
     def rank(self, module: str) -> int:
         """Returns a module's rank: its entry in `rank_pattern`, or else `r`."""
@@ -88,6 +127,29 @@ class Adapter:
         """
         # As in PEFT, the first pattern that matches wins, not the most specific.
         return next(iter(self.matches(field, module).values()), default)
+
+
+def name_in_file(key: str) -> str:
+    """Returns the name under which PEFT saves the tensor that `Adapter.tensors` has as `key`."""
+    return key if _SHARED.match(key) else PEFT_PREFIX + key
+
+
+def by_key(saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the tensors of a PEFT file by their keys in `Adapter.tensors`, and drops others."""
+    keyed = ((name.removeprefix(PEFT_PREFIX), name) for name in saved)
+    return {key: saved[name] for key, name in keyed if name_in_file(key) == name}
+
+
+@functools.cache
+def _own_part(peft_type: str) -> re.Pattern[str]:
+    """Returns a pattern for the part of a key, such as `.oft_`, that marks a method's tensors."""
+    prefixes = {"lora_", "trainable_tokens_"}
+    if peft_type != "LORA":
+        from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
+
+        own = f"{peft_type.lower()}_"
+        prefixes = {own, PEFT_TYPE_TO_PREFIX_MAPPING.get(peft_type, own)}
+    return re.compile(rf"\.(?:{'|'.join(map(re.escape, sorted(prefixes)))})")
 
 
 class PatternIndex:

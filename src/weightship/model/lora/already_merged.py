@@ -23,6 +23,7 @@ from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.trainers.trainer import all_trainers
 from weightship.errors import InputError
 from weightship.model.architecture import architecture_of
+from weightship.model.lora import peft_layers
 from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.edits import Layers
 from weightship.model.lora.fitting import with_current_modules
@@ -224,9 +225,15 @@ def _estimate_merges(adapter: Adapter, model: Model, base: Model | None = None) 
     """
     weights = runtime_tensors(model)
     before = runtime_tensors(base) if base else weights
+    if adapter.is_lora:
+        found_edits = plain.edits(adapter, Layers(architecture_of(model), model.tensors))
+    elif base:
+        found_edits = peft_layers.edits(adapter, model, before)
+    else:  # Another method's update may depend on the weights, and so resemble them unmerged too.
+        return _MergeEstimate(0, math.inf)
     edits = {
         edit.target: edit
-        for edit in plain.edits(adapter, Layers(architecture_of(model), model.tensors))
+        for edit in found_edits
         if edit.target in weights.keys() & before.keys()
         and before[edit.target].shape == weights[edit.target].shape
         and before[edit.target].dtype in PLAIN_FLOATS
@@ -235,7 +242,8 @@ def _estimate_merges(adapter: Adapter, model: Model, base: Model | None = None) 
     product = energy = variance = 0.0
     for name in names_to_sample({name: (weights[name], before[name]) for name in edits}):
         values = sample(weights[name], size)
-        update = sample(edits[name].apply(weights[name]), size) - values
+        start = weights[name] if adapter.is_lora else before[name]
+        update = sample(edits[name].apply(start), size) - sample(start, size)
         found = values - sample(before[name], size) if base else values
         product += float(found @ update)
         energy += float(update @ update)

@@ -3,6 +3,7 @@
 A field that is set and not understood stops a merge, since it may change what the adapter computes.
 """
 
+import copy
 import dataclasses
 import re
 from collections import Counter
@@ -13,6 +14,7 @@ from typing import Any
 from weightship.errors import InputError, listed
 from weightship.model.libraries import explained
 from weightship.model.lora.adapter import EMBEDDING_A, FACTORS, LORA_A, Adapter
+from weightship.model.lora.methods import check_method
 from weightship.recipe.settings import Lora
 from weightship.tensors.lazy import Tensor
 
@@ -35,7 +37,6 @@ _UNMERGEABLE_FIELDS = {
     "arrow_config": ("Arrow, which routes between adapters at run time", _KEEP_ADAPTER),
     "use_qalora": ("QALoRA, which pools its inputs", _KEEP_ADAPTER),
     "kasa_config": ("KaSA, which truncates the base's spectrum", _USE_PEFT),
-    "use_bdlora": ("BD-LoRA, whose factors are block-diagonal", _USE_PEFT),
     "layer_replication": ("layer replication, which changes the list of layers", _USE_PEFT),
     "megatron_config": ("Megatron's parallel layers", _USE_PEFT),
 }
@@ -54,17 +55,18 @@ _FIRST_PEFT_TO_KEEP_ORDER = (0, 22)
 
 
 def check_adapter_config(config: Mapping[str, Any], label: str) -> None:
-    """Raises InputError unless the config describes a LoRA with valid ranks and alphas.
+    """Raises InputError unless the config describes an adapter that weights can stand for.
 
-    `modules_to_save` and `target_parameters`, if set, must also be lists of names.
+    A LoRA needs valid ranks and alphas. `modules_to_save` and `target_parameters`, if set, must be
+    lists of names.
     """
-    kind = config.get("peft_type", "LORA")
-    if kind != "LORA":
-        is_prompt = config.get("num_virtual_tokens") is not None or "PROMPT" in str(kind)
-        raise InputError(
-            f"{label} is a {kind} adapter, not LoRA.\n"
-            + ("It adds inputs, not weights, so serve it with PEFT." if is_prompt else _USE_PEFT)
-        )
+    for field in ("modules_to_save", "target_parameters"):
+        names = config.get(field) or []
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise InputError(f"{label}: {field} should be a list of names.")
+    if config.get("peft_type", "LORA") != "LORA":
+        check_method(config["peft_type"], label)
+        return
     for field, pattern_field in (("r", "rank_pattern"), ("lora_alpha", "alpha_pattern")):
         patterns = config.get(pattern_field) or {}
         if not isinstance(patterns, dict):
@@ -78,10 +80,6 @@ def check_adapter_config(config: Mapping[str, Any], label: str) -> None:
                 re.compile(f"({pattern})")
             except re.error as error:
                 raise InputError(f"{label}: {pattern_field} {pattern!r}: {error}.") from error
-    for field in ("modules_to_save", "target_parameters"):
-        names = config.get(field) or []
-        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-            raise InputError(f"{label}: {field} should be a list of names.")
 
 
 def check_mergeable(adapter: Adapter, *, base_is_residual: bool) -> None:
@@ -98,7 +96,8 @@ def check_mergeable(adapter: Adapter, *, base_is_residual: bool) -> None:
     for field, (variant, hint) in _UNMERGEABLE_FIELDS.items():
         if config.get(field):
             raise InputError(f"{label} uses {variant} ({field}), and is not merged.\n{hint}")
-    unknown = [f"{k}: {v!r}" for k, v in config.items() if v and k not in _UNDERSTOOD_FIELDS]
+    known = _UNDERSTOOD_FIELDS if adapter.is_lora else _fields_in_peft(adapter)
+    unknown = [f"{k}: {v!r}" for k, v in config.items() if v and k not in known]
     if unknown:
         raise InputError(
             f"{label} has settings that weightship does not know, and that may change the "
@@ -212,18 +211,26 @@ def with_patterns_in_trained_order(adapter: Adapter, lora: Lora) -> Adapter:
 
 
 def peft_config(adapter: Adapter) -> Any:
-    """Returns the adapter's config as PEFT's `LoraConfig`, set for inference.
+    """Returns the adapter's config as PEFT's class for its method, set for inference.
 
     `init_lora_weights` is reset to its default, since one such as PiSSA would rewrite the base's
     weights when the config is applied.
     """
-    from peft import LoraConfig
+    from peft import PEFT_TYPE_TO_CONFIG_MAPPING
 
-    known = {field.name for field in dataclasses.fields(LoraConfig) if field.init}
-    known -= {f"{name}_config" for name in _NOT_PASSED_TO_PEFT}
-    settings = {key: value for key, value in adapter.config.items() if key in known}
+    known = _fields_in_peft(adapter) - {f"{name}_config" for name in _NOT_PASSED_TO_PEFT}
+    given = {**copy.deepcopy(dict(adapter.config)), "init_lora_weights": True}
+    settings = {key: value for key, value in given.items() if key in known}
     with explained(f"PEFT cannot read the settings of {adapter.label}"):
-        return LoraConfig(**settings | {"init_lora_weights": True, "inference_mode": True})
+        return PEFT_TYPE_TO_CONFIG_MAPPING[adapter.peft_type](**settings | {"inference_mode": True})
+
+
+def _fields_in_peft(adapter: Adapter) -> frozenset[str]:
+    """Returns the names of the settings that PEFT has for the adapter's method."""
+    from peft import PEFT_TYPE_TO_CONFIG_MAPPING
+
+    fields = dataclasses.fields(PEFT_TYPE_TO_CONFIG_MAPPING[adapter.peft_type])
+    return frozenset(field.name for field in fields if field.init)
 
 
 def _is_order_in_doubt(adapter: Adapter, field: str) -> bool:
@@ -244,12 +251,12 @@ def _ambiguous_modules(adapter: Adapter, field: str) -> Iterator[str]:
     Its rank or alpha then depends on the order of the patterns in `field`, which is "rank_pattern"
     or "alpha_pattern". A module is skipped if its factors' shapes confirm its rank.
     """
-    for module in adapter.modules(*FACTORS):
+    for module in adapter.adapted():
         matches = adapter.matches(field, module)
         factor = adapter.tensors.get(module + LORA_A) or adapter.tensors.get(module + EMBEDDING_A)
         # The factors' shapes show which rank won.
         is_shown = (
             field == "rank_pattern" and factor and factor.shape[:1] == (adapter.rank(module),)
         )
-        if len(set(matches.values())) > 1 and not is_shown:
+        if len(set(map(repr, matches.values()))) > 1 and not is_shown:
             yield f"{module}: {', '.join(f'{key} = {value}' for key, value in matches.items())}"

@@ -11,6 +11,7 @@ from weightship.errors import InputError
 from weightship.model.architecture import Architecture
 from weightship.model.layout import renamed_to
 from weightship.model.lora.adapter import Adapter
+from weightship.model.lora.single_experts import slot_of
 from weightship.tensors.lazy import Shape, Tensor
 
 # The values of `Edit.cause` that the merge looks for. tensors.parquet stores them as spelt here.
@@ -35,6 +36,13 @@ class Edit:
     cause: str
     apply: Callable[[Tensor], Tensor]
     through_ties: bool = False
+
+
+def replacement(
+    target: str, keys: tuple[str, ...], cause: str, tensor: Tensor, *, through_ties: bool = False
+) -> Edit:
+    """Returns an edit that puts `tensor` in the place of the model's tensor `target`."""
+    return Edit(target, keys, cause, lambda _: tensor, through_ties)
 
 
 @dataclass(frozen=True)
@@ -66,9 +74,11 @@ class Layers:
         return None
 
     def has_layer(self, module: str) -> bool:
-        """Tells whether the base has a layer whose current or older name is `module`."""
+        """Tells whether the base has a layer, or one expert's, that is or was called `module`."""
         layer = plain_name(f"{module}.")[:-1]
-        return layer in self.architecture.modules or self.find(f"{layer}.weight") is not None
+        return layer in self.architecture.modules or bool(
+            self.find(f"{layer}.weight") or slot_of(self.architecture, layer)
+        )
 
     def shape(self, target: str) -> Shape:
         """Returns the shape of the base's tensor `target`, as loaded or else as stored."""

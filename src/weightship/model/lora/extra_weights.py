@@ -17,7 +17,7 @@ from weightship.checkpoints.keys import plain_name
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.layout import runtime_name
-from weightship.model.lora.adapter import FACTORS, Adapter
+from weightship.model.lora.adapter import Adapter
 from weightship.model.model import Model
 from weightship.model.runtime_tensors import runtime_tensors
 from weightship.model.vocab_size import vocabulary_axes
@@ -68,7 +68,7 @@ def with_trained_tensors(adapter: Adapter, trained: Model, base: Model) -> Adapt
         InputError: Other weights differ too, so the adapter alone is not the trained model.
     """
     tensors, original = runtime_tensors(trained), runtime_tensors(base)
-    adapted = set(adapter.modules(*FACTORS))
+    adapted = set(adapter.adapted())
     bias = adapter.config.get("bias", "none")
     names = [
         name
@@ -100,7 +100,7 @@ def with_saved_tensors(adapter: Adapter, runtime: Mapping[str, Tensor]) -> Adapt
             are skipped, as is a head tied to an embedding with trainable tokens.
     """
     own = set(map(plain_name, adapter.saved()))
-    wrapped = dict.fromkeys(adapter.modules(*FACTORS), "base_layer.")
+    wrapped = dict.fromkeys(adapter.adapted(), "base_layer.")
     wrapped |= dict.fromkeys(
         adapter.modules(".token_adapter.trainable_tokens_delta"), "token_adapter.base_layer."
     )
@@ -133,7 +133,7 @@ def _changed_tensors(found: Checkpoint, adapter: Adapter, base: Model) -> dict[s
     if keys.has_lora(tensors):
         raise _DoesNotFit("holds other LoRA tensors than the adapter's own")
     saved = {keys.plain_name(key): tensor for key, tensor in adapter.saved().items()}
-    adapted = {f"{module}.weight" for module in adapter.modules(*FACTORS)}
+    adapted = {f"{module}.weight" for module in adapter.adapted()}
     changed = {}
     for key, tensor in tensors.items():
         name = runtime_name(architecture, keys.plain_name(key.removeprefix(keys.PEFT_PREFIX)))

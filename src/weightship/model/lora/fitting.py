@@ -2,9 +2,11 @@
 
 `fitted_to_adapter` changes the base: its class, its head and its vocabulary size.
 `with_current_modules` changes the adapter, which may have been trained on modules that transformers
-has since renamed or removed, or on just the text model of a multimodal one.
+has since renamed or removed, on just the text model of a multimodal one, or on a whole pipeline of
+sentence-transformers.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,12 +16,16 @@ import transformers
 from weightship.changes import Change, action
 from weightship.checkpoints.files.known_names import CONFIG
 from weightship.checkpoints.keys import plain_name
+from weightship.errors import InputError, listed
 from weightship.model.architecture import Architecture, architecture_of
 from weightship.model.classifier import with_numbered_labels
 from weightship.model.layout import layout_of, renamed_to
-from weightship.model.lora.adapter import FACTORS, LORA_B, Adapter
+from weightship.model.lora.adapter import LORA_B, Adapter, PatternIndex
 from weightship.model.lora.config import peft_config
 from weightship.model.lora.edits import ADAPTABLE_LAYERS, Layers
+from weightship.model.lora.packing import needs_packing
+from weightship.model.lora.single_experts import slot_of
+from weightship.model.lora.unsloth import with_plain_router
 from weightship.model.model import Model
 from weightship.model.runtime_tensors import runtime_tensors, with_runtime_tensors
 from weightship.model.vocab_size import vocabulary_axes, with_trained_vocab_size
@@ -38,6 +44,8 @@ _OTHER_TASKS = {
     "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
     "FEATURE_EXTRACTION": "MODEL_MAPPING",
 }
+# A pipeline of sentence-transformers numbers its modules. The first holds the transformers model.
+_IN_PIPELINE = re.compile(r"0\.(?:auto_)?model\.(.+)")
 
 
 def fitted_to_adapter(model: Model, adapter: Adapter) -> Model:
@@ -74,25 +82,31 @@ def fitted_to_adapter(model: Model, adapter: Adapter) -> Model:
 def with_current_modules(adapter: Adapter, base: Model, lora: Lora) -> tuple[Adapter, list[Change]]:
     """Renames an adapter's modules to those of `base`, and drops untrained ones that `base` lacks.
 
-    Nothing is renamed if the adapter is to stay unmerged. Nothing at all is changed if the base
-    lacks every module or a trained one, for then the adapter is for another class or model.
+    An adapter that is to stay unmerged is renamed only if PEFT would not find its modules in the
+    base. Nothing at all is changed if the base lacks every module or a trained one, for then the
+    adapter is for another class or model.
 
     Returns:
         The adapter and the changes to report.
+
+    Raises:
+        InputError: The adapter changes a module of a pipeline other than its transformers model.
     """
     layers = Layers(architecture_of(base), base.tensors)
-    names, adapted = _current_names(adapter, layers), adapter.modules(*FACTORS)
+    _check_only_the_model_is_adapted(adapter)
+    names, adapted = _current_names(adapter, layers), adapter.adapted()
     absent = {module for module in adapted if module not in names and not layers.has_layer(module)}
     if len(absent) == len(adapted) or not all(_is_untrained(adapter, module) for module in absent):
         return adapter, []  # It is for another class of this model, or for another model.
     changes = []
     if absent:
-        tensors = {key: t for key, t in adapter.tensors.items() if _module_of(key) not in absent}
+        tensors = {k: t for k, t in adapter.tensors.items() if _module_of(adapter, k) not in absent}
         adapter = replace(adapter, tensors=tensors)
         rest = f"out {counted(len(absent), 'module')} that never ran, such as `{min(absent)}`."
         changes.append(action("Left", "leave", rest))
-    # An adapter that stays unmerged must load as it did for whoever trained it.
-    if names and lora.merge is not False:
+    # PEFT maps a LoRA's older names itself, so one that stays unmerged loads in old versions too.
+    loads_as_it_is = adapter.is_lora and all(map(layers.has_layer, names))
+    if names and not (lora.merge is False and loads_as_it_is):
         adapter = _with_renamed_modules(adapter, names, layers.architecture)
         old, new = min(names.items())
         rest = f"{len(names)} of the adapter's modules, such as `{old}` to `{new}`."
@@ -125,7 +139,7 @@ def _as_trained_class(model: Model, adapter: Adapter) -> Model:
     ):
         candidate = model if name == own.name else replace(model, class_name=name)
         layers = Layers(architecture_of(candidate), model.tensors)
-        if all(map(layers.has_layer, adapter.modules(*FACTORS))):
+        if all(map(layers.has_layer, adapter.adapted())):
             return candidate if candidate is model else _switched_to_class(model, candidate)
     return model
 
@@ -183,51 +197,68 @@ def _is_untrained(adapter: Adapter, module: str) -> bool:
     return factor is not None and not factor.load().any()
 
 
-def _module_of(key: str) -> str:
+def _module_of(adapter: Adapter, key: str) -> str:
     """Returns the name of the base's module to which a key of an adapter's tensors belongs.
 
-    `layers.0.q_proj.lora_A.weight` gives `layers.0.q_proj`, and `score.weight` gives `score`.
+    `layers.0.q_proj.lora_A.weight` gives `layers.0.q_proj`, and `score.weight` gives `score`. A
+    tensor that all layers share gives "".
     """
-    for marker in (".lora_", ".token_adapter."):
-        if marker in key:
-            return plain_name(f"{key.partition(marker)[0]}.")[:-1]
-    return plain_name(key).rpartition(".")[0]
+    owner = adapter.owner(key)
+    return plain_name(key).rpartition(".")[0] if owner is None else plain_name(f"{owner}.")[:-1]
+
+
+def _check_only_the_model_is_adapted(adapter: Adapter) -> None:
+    """Raises InputError if an adapter around a pipeline also changes a module after the model."""
+    if any(map(_IN_PIPELINE.fullmatch, adapter.tensors)):
+        modules = {_module_of(adapter, k) for k in adapter.tensors if not _IN_PIPELINE.fullmatch(k)}
+        if later := sorted(modules - {""}):
+            raise InputError(
+                f"{adapter.label} was trained around a whole sentence-transformers pipeline, and "
+                f"also changes modules that lie outside its transformers model:{listed(later)}\n"
+                "Load it around the pipeline with PEFT, call merge_and_unload().save_pretrained(), "
+                "and release that folder."
+            )
 
 
 def _current_names(adapter: Adapter, layers: Layers) -> dict[str, str]:
     """Maps the adapter's module names to the base's, for the modules whose names differ.
 
-    They differ if transformers has renamed a module since training, or if only the text model of a
-    multimodal one was trained. Returns `{}` for an adapter that names experts one by one, which
-    PEFT converts itself.
+    They differ if transformers has renamed a module since training, or if training had a wrapper
+    around the model or only a part of it. Returns `{}` for an adapter that names experts one by
+    one, if PEFT converts it itself.
     """
-    architecture, names = layers.architecture, {}
-    for module in dict.fromkeys(map(_module_of, adapter.tensors)):
+    architecture, names, has_single_experts = layers.architecture, {}, False
+    for module in dict.fromkeys(_module_of(adapter, key) for key in adapter.tensors):
         if module in architecture.modules:
             continue
         match renamed_to(architecture, f"{module}.weight"):
             case (_, True):
-                return {}  # Experts that are named one by one, which PEFT converts itself.
+                has_single_experts = True
             case (target, False):
                 names[module] = target.removesuffix(".weight")
-            case None if inner := _name_in_multimodal_model(module, architecture):
-                names[module] = inner
-    return names
+            case None if name := _name_in_whole_model(module, architecture):
+                names[module] = name
+    return {} if has_single_experts and not needs_packing(adapter, architecture) else names
 
 
-def _name_in_multimodal_model(module: str, architecture: Architecture) -> str | None:
-    """Returns the name that a text model's module has in the whole multimodal model.
+def _name_in_whole_model(module: str, architecture: Architecture) -> str | None:
+    """Returns the name in the base of a module that training saw under another root, or None.
 
-    AutoModelForCausalLM loads the text model alone, with its decoder under `model`, so an adapter
-    that was trained that way has shorter names. Returns None if the model is not multimodal, or has
-    no such module.
+    A pipeline of sentence-transformers holds the model, or only its body, under `0.model`.
+    AutoModelForCausalLM loads the text model of a multimodal one alone, with its decoder under
+    `model`. unsloth puts a linear layer inside a router.
     """
-    if not hasattr(architecture.config, "text_config") or not module.startswith("model."):
-        return None
-    decoder = architecture.skeleton.get_decoder()
-    path = next((name for name, layer in architecture.modules.items() if layer is decoder), "")
-    inner = path + module.removeprefix("model")
-    return inner if inner in architecture.modules else None
+    candidates = [with_plain_router(module)]
+    if inner := _IN_PIPELINE.fullmatch(module):
+        candidates += [inner[1], f"{architecture.skeleton.base_model_prefix}.{inner[1]}"]
+    elif hasattr(architecture.config, "text_config") and module.startswith("model."):
+        decoder = architecture.skeleton.get_decoder()
+        path = next((name for name, layer in architecture.modules.items() if layer is decoder), "")
+        candidates.append(path + module.removeprefix("model"))
+    for name in candidates:
+        if name != module and (name in architecture.modules or slot_of(architecture, name)):
+            return name
+    return None
 
 
 def _with_renamed_modules(
@@ -235,23 +266,27 @@ def _with_renamed_modules(
 ) -> Adapter:
     """Returns the adapter with its modules renamed, in its tensors' keys and in its config.
 
-    The config's patterns would no longer match, so `target_modules`, `rank_pattern` and
-    `alpha_pattern` are rewritten to list each module. `exclude_modules`, `layers_to_transform`,
-    `layers_pattern` and `auto_mapping` are cleared.
+    The config's patterns would no longer match, so `target_modules`, IA3's `feedforward_modules`
+    and mappings such as `rank_pattern` are rewritten to list each module. `exclude_modules`,
+    `layers_to_transform`, `layers_pattern` and `auto_mapping` are cleared.
 
     Args:
         names: The new name for each old one.
     """
-    tensors = {}
-    for key, tensor in adapter.tensors.items():
-        module = _module_of(key)
-        tensors[names.get(module, module) + key.removeprefix(module)] = tensor
-    adapted = adapter.modules(*FACTORS)
+    adapted = {module: names.get(module, module) for module in adapter.adapted()}
 
-    def by_module(field: str) -> dict[str, Any]:
-        """Returns the rank or alpha patterns in `field` as one entry per renamed module."""
-        found = {names.get(module, module): adapter.matches(field, module) for module in adapted}
-        return {module: next(iter(each.values())) for module, each in found.items() if each}
+    def current_key(key: str) -> str:
+        """Renames the module in the key of a tensor."""
+        module = _module_of(adapter, key)
+        return names.get(module, module) + key.removeprefix(module)
+
+    def by_module(patterns: dict[str, Any]) -> dict[str, Any]:
+        """Returns a mapping such as `rank_pattern` with one entry for each renamed module."""
+        if adapter.peft_type == "ADALORA":  # Its keys name tensors, and are no patterns.
+            return {current_key(key): value for key, value in patterns.items()}
+        index = PatternIndex(patterns)
+        found = {new: index.matching(old) for old, new in adapted.items()}
+        return {module: patterns[matches[0]] for module, matches in found.items() if matches}
 
     def current_entries(name: str) -> list[str]:
         """Renames one entry of `modules_to_save`, which is the end of a module's name."""
@@ -261,19 +296,24 @@ def _with_renamed_modules(
         }
         return sorted(each.strip(".") for each in found) or [name]
 
-    config = dict(adapter.config) | {
-        "target_modules": sorted(
-            {names.get(module, module) for module in adapted}
-            | _renamed_targets(adapter, names, architecture)
-        ),
-        "rank_pattern": by_module("rank_pattern"),
-        "alpha_pattern": by_module("alpha_pattern"),
-        **dict.fromkeys(
-            ("exclude_modules", "layers_to_transform", "layers_pattern", "auto_mapping")
-        ),
-    }
+    config = dict(adapter.config)
+    for field, value in adapter.config.items():
+        if field in ("exclude_modules", "layers_to_transform", "layers_pattern", "auto_mapping"):
+            config[field] = None
+        elif field.endswith(("_pattern", "target_svd_config")) and isinstance(value, dict):
+            config[field] = by_module(value)
+    config["target_modules"] = sorted(
+        {*adapted.values(), *_renamed_targets(adapter, names, architecture)}
+    )
+    if ends := config.get("feedforward_modules"):
+        config["feedforward_modules"] = [
+            new
+            for old, new in adapted.items()
+            if (re.fullmatch(ends, old) if isinstance(ends, str) else old.endswith(tuple(ends)))
+        ]
     if saved := config.get("modules_to_save"):
         config["modules_to_save"] = [each for name in saved for each in current_entries(name)]
+    tensors = {current_key(key): tensor for key, tensor in adapter.tensors.items()}
     return replace(adapter, config=config, tensors=tensors)
 
 

@@ -4,19 +4,30 @@ An adapter's file, its config and the base must all agree. PEFT only warns where
 then runs a model that is partly untrained. Here that is an error.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Any
 
 from weightship.checkpoints.keys import plain_name
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.layout import layout_of
 from weightship.model.libraries import explained
+from weightship.model.lora import peft_layers
 from weightship.model.lora.adapter import FACTORS, LORA_A, Adapter
 from weightship.model.lora.combining import combined_edits
 from weightship.model.lora.config import peft_config
-from weightship.model.lora.edits import ADAPTABLE_LAYERS, DORA, Edit, Layers, required_tensor
+from weightship.model.lora.edits import (
+    ADAPTABLE_LAYERS,
+    DORA,
+    Edit,
+    Layers,
+    replacement,
+    required_tensor,
+)
+from weightship.model.lora.methods import check_alone
+from weightship.model.lora.single_experts import slot_of
 from weightship.model.lora.variants import VARIANTS
 from weightship.model.model import Model
 from weightship.model.runtime_tensors import runtime_tensors, with_runtime_tensors
@@ -27,6 +38,7 @@ from weightship.tensors.views import cast
 
 # VeLoRA and MonteCLoRA keep state that only training uses.
 _TRAINING_ONLY = (".lora_velora_embed", ".lora_monteclora_sampler")
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
 @dataclass(frozen=True)
@@ -64,7 +76,7 @@ def merge(
     """Merges the adapters into the model, lazily, so that each changed tensor is rounded only once.
 
     Tensors that an adapter saved in full, such as `modules_to_save`, replace the model's first. The
-    low-rank updates are applied on top.
+    adapters' updates are applied on top: a LoRA's by its variants, and any other by PEFT's layers.
 
     Args:
         source: The model as it was trained. The sums start from its weights.
@@ -76,21 +88,28 @@ def merge(
         InputError: An adapter disagrees with the base, with its own config, or with another
             adapter.
     """
-    layers = Layers(architecture_of(source), source.tensors)
+    check_alone(adapters, is_combined=combine is not None)
+    layers, runtime = Layers(architecture_of(source), source.tensors), runtime_tensors(source)
+    before = {**source.tensors, **runtime}
+    weights = dict(before)
     saved = [list(_replacement_edits(adapter, layers)) for adapter in adapters]
-    updates = [[e for edits in VARIANTS for e in edits(adapter, layers)] for adapter in adapters]
+    if replaced := {edit.target for edits in saved for edit in edits}:
+        _check_editable(replaced, runtime, layers, source)
+    causes = _apply_edits([edit for edits in saved for edit in edits], weights, layers)
+
+    updates = [
+        [edit for edits in VARIANTS for edit in edits(adapter, layers)]
+        if adapter.is_lora
+        else list(peft_layers.edits(adapter, source, weights))
+        for adapter in adapters
+    ]
     for adapter, own_saved, own_updates in zip(adapters, saved, updates, strict=True):
         _check_all_used(adapter, [*own_saved, *own_updates], layers, source.label)
         _check_as_configured(adapter, [*own_saved, *own_updates], layers)
     combined = combine and combined_edits(adapters, updates, layers, combine)
     _check_stackable(adapters, saved, updates)
-
-    runtime = runtime_tensors(source)
-    before = {**source.tensors, **runtime}
-    weights = dict(before)
     edited = {edit.target for edits in (*saved, *updates) for edit in edits}
     _check_editable(edited, runtime, layers, source)
-    causes = _apply_edits([edit for edits in saved for edit in edits], weights, layers)
     causes += _apply_edits(
         combined or [edit for edits in updates for edit in edits], weights, layers
     )
@@ -118,12 +137,7 @@ def _replacement_edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
             # PEFT trains a copy of a module to save; all else it loads into the shared storage.
             is_copy = _is_module_to_save(adapter, key)
             shared = not is_copy or bool(adapter.config.get("ensure_weight_tying"))
-            yield Edit(target, (key,), "saved in adapter", partial(_use_saved, saved), shared)
-
-
-def _use_saved(saved: Tensor, _base: Tensor) -> Tensor:
-    """Returns `saved` and ignores `_base`, for an `Edit` that replaces a tensor outright."""
-    return saved
+            yield replacement(target, (key,), "saved in adapter", saved, through_ties=shared)
 
 
 def _is_module_to_save(adapter: Adapter, key: str) -> bool:
@@ -202,9 +216,13 @@ def _check_as_configured(adapter: Adapter, edits: Sequence[Edit], layers: Layers
         for name in sorted(architecture.parameters - edited)
         if _is_module_to_save(adapter, name)
     ]
-    adapted = {edit.target for edit in edits if edit.keys[0].endswith(FACTORS)}
+    adapted = {edit.target for edit in edits if edit.keys and edit.keys[0].endswith(FACTORS)}
+    # PEFT itself has matched the layers of any other method with their tensors.
+    has_targets = adapter.is_lora and config.target_modules
     with explained(f"PEFT cannot match the target_modules of {adapter.label}"):
-        for name, layer in architecture.skeleton.named_modules() if config.target_modules else ():
+        for name in _experts_without_factors(adapter, layers, config) if has_targets else ():
+            faults.append(f"lacks lora_A and lora_B for {name}, which the config targets")
+        for name, layer in architecture.skeleton.named_modules() if has_targets else ():
             if isinstance(layer, ADAPTABLE_LAYERS):
                 weight, is_target = f"{name}.weight", check_target_module_exists(config, name)
                 if is_target and weight not in adapted:
@@ -218,6 +236,28 @@ def _check_as_configured(adapter: Adapter, edits: Sequence[Edit], layers: Layers
             f"{adapter.label} disagrees with its own config. It:{listed(faults)}\n"
             "It was not saved whole, or is for another base."
         )
+
+
+def _experts_without_factors(adapter: Adapter, layers: Layers, config: Any) -> Iterator[str]:
+    """Yields the single experts' projections that PEFT's `config` targets, and the adapter lacks.
+
+    The model has no modules for them. Their names are those of the adapted ones, with the other
+    numbers of a layer and of an expert.
+    """
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    architecture, adapted = layers.architecture, set(adapter.adapted())
+    examples = {_NUMBER.sub("{}", name): name for name in adapted - architecture.modules.keys()}
+    for spelling, example in sorted(examples.items()):
+        slot = slot_of(architecture, example)
+        if slot is None or spelling.count("{}") != 2:
+            continue
+        for layer in sorted(set(_NUMBER.findall(".".join(architecture.shapes)))):
+            for expert in range(architecture.shapes[slot.target][0]):
+                name = spelling.replace("{}", layer, 1).replace("{}", str(expert))
+                is_lacking = name not in adapted and check_target_module_exists(config, name)
+                if is_lacking and slot_of(architecture, name):
+                    yield name
 
 
 def _check_stackable(

@@ -4,6 +4,7 @@ This module decides whether to merge, and refuses adapters and merges that would
 merge.py builds the merged tensors.
 """
 
+import contextlib
 import copy
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -19,6 +20,7 @@ from weightship.checkpoints.files.known_names import CONFIG
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import base_model
+from weightship.model.lora import peft_layers
 from weightship.model.lora.adapter import (
     EMBEDDING_B,
     EMBEDDING_FACTORS,
@@ -31,10 +33,12 @@ from weightship.model.lora.config import check_mergeable
 from weightship.model.lora.edits import Layers
 from weightship.model.lora.extra_weights import with_trained_tensors
 from weightship.model.lora.fitting import fitted_to_adapter
-from weightship.model.lora.merge import WeightUpdate, merge
+from weightship.model.lora.merge import MergeResult, WeightUpdate, merge
+from weightship.model.lora.packing import needs_packing
+from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
 from weightship.model.private_settings import scrub
-from weightship.model.runtime_tensors import TIE_FLAG
+from weightship.model.runtime_tensors import TIE_FLAG, runtime_tensors
 from weightship.progress import counted
 from weightship.recipe.privacy import public_location
 from weightship.recipe.settings import Loading
@@ -132,11 +136,8 @@ def _plan_merged_model(recipe: Loading, plan: Plan) -> Plan:
             merged.updates.values()
         )
     if is_idle:
-        raise InputError(
-            f"Merging {adapters[0].label} changes no weight, so the release would be its base.\n"
-            "Check how it was saved, or accept that with lora.allow_erased_update: true."
-        )
-    changes = [_describe_merge(adapter) for adapter in adapters]
+        raise _idle_error(adapters[0])
+    changes = [_describe_merge(adapter, merged) for adapter in adapters]
     if how := plan.source.combine:
         seed = f", seed {how.seed}" if how.drops_at_random else ""
         changes.append(
@@ -147,7 +148,8 @@ def _plan_merged_model(recipe: Loading, plan: Plan) -> Plan:
             )
         )
     if recipe.average == 1:  # Otherwise it is the mean that is rounded.
-        changes += check_retained_share(plan, merged.updates.values())
+        updates = merged.updates if adapters[0].is_lora else _two_of_each_kind(merged.updates)
+        changes += check_retained_share(plan, updates.values())
     if merged.model.json().get(TIE_FLAG) != plan.release.model.json().get(TIE_FLAG):
         changes.append(
             action(
@@ -166,7 +168,10 @@ def _plan_unmerged_adapter(recipe: Loading, plan: Plan) -> Plan:
     """
     (adapter,), model, inputs = plan.source.adapters, plan.source.model, plan.inputs
     assert inputs.checkpoint and inputs.base
-    _check_factors_fit(adapter, Layers(architecture_of(model), model.tensors), model.label)
+    if adapter.is_lora:
+        _check_factors_fit(adapter, Layers(architecture_of(model), model.tensors), model.label)
+    else:
+        _check_layers_load(adapter, model, allow_idle=recipe.lora.allow_erased_update)
     if not inputs.checkpoint.is_adapter_alone:
         # Whoever loads the adapter gets the named base's weights, not the checkpoint's.
         files = {**model.files, CONFIG: inputs.base.files[CONFIG]}
@@ -218,7 +223,7 @@ def _check_values(adapter: Adapter, *, allow_zero: bool) -> None:
     Args:
         allow_zero: Whether to accept an update of zero.
     """
-    broken, is_zero = [], True
+    broken, is_zero = [], adapter.is_lora  # Other methods start from other values than zero.
     for key, tensor in adapter.tensors.items():
         for tile in tensor.tiles() if tensor.dtype in PLAIN_FLOATS else ():
             if fault := find_non_finite(bytes_of(tile.contiguous()), tensor.dtype):
@@ -232,7 +237,7 @@ def _check_values(adapter: Adapter, *, allow_zero: bool) -> None:
             f"{adapter.label} is not finite:{listed(broken)}\n"
             "Training diverged or the file is damaged; use an earlier checkpoint."
         )
-    modules = adapter.modules(*FACTORS)
+    modules = adapter.modules(*FACTORS) if adapter.is_lora else ()
     if modules and not allow_zero and not any(map(replace(adapter, weight=1).scale, modules)):
         raise InputError(
             f"{adapter.label} changes nothing: its config gives lora_alpha as 0, as some trainers "
@@ -258,9 +263,48 @@ def _check_factors_fit(adapter: Adapter, layers: Layers, base: str) -> None:
                 faults.append(f"{module} is no layer of the base")
     if faults:
         raise InputError(f"{adapter.label} does not fit {base}:{listed(faults)}")
+    if needs_packing(adapter, layers.architecture):
+        raise InputError(
+            f"{adapter.label} has factors for single experts or routers, which are no layers in "
+            f"{layers.architecture.name}, and PEFT cannot convert them.\nSet lora.merge: true."
+        )
 
 
-def _describe_merge(adapter: Adapter) -> Change:
+def _check_layers_load(adapter: Adapter, base: Model, *, allow_idle: bool) -> None:
+    """Raises InputError unless PEFT loads all of an adapter that is no LoRA, and it has an effect.
+
+    This is for an adapter that stays unmerged. With `allow_idle`, it need not have an effect.
+    """
+    weights = runtime_tensors(base)
+    edits = list(peft_layers.edits(adapter, base, weights))
+    pairs = ((weights[e.target], e.apply(weights[e.target])) for e in edits if e.target in weights)
+    # A layer that PEFT cannot merge is a reason to keep the adapter, and shows nothing here.
+    with contextlib.suppress(peft_layers.CannotMerge), repeatable_arithmetic():
+        if not (allow_idle or adapter.saved()) and all(same_values(*pair) for pair in pairs):
+            raise _idle_error(adapter)
+
+
+def _idle_error(adapter: Adapter) -> InputError:
+    """Returns the error for an adapter whose merge leaves every weight as it is."""
+    return InputError(
+        f"Merging {adapter.label} changes no weight, so the release would be its base.\n"
+        "Check how it was saved, or accept that with lora.allow_erased_update: true."
+    )
+
+
+def _two_of_each_kind(updates: Mapping[str, WeightUpdate]) -> dict[str, WeightUpdate]:
+    """Returns the first and last update of each kind of tensor, such as every `q_proj.weight`.
+
+    PEFT's layers merge a whole module for any sample of it, so sampling all would double the work.
+    A kind of layer that PEFT cannot merge still shows here, before anything is written.
+    """
+    kinds: dict[object, list[str]] = {}
+    for name, update in updates.items():
+        kinds.setdefault((*name.split(".")[-2:], update.before.shape), []).append(name)
+    return {name: updates[name] for names in kinds.values() for name in (names[0], names[-1])}
+
+
+def _describe_merge(adapter: Adapter, merged: MergeResult) -> Change:
     """Returns the change that reports one adapter's merge: its kind, rank, alpha and modules.
 
     It reads like "Merged a LoRA (r=8, alpha=16) into 14 modules."
@@ -269,6 +313,11 @@ def _describe_merge(adapter: Adapter) -> Change:
     kind = "DoRA" if config.get("use_dora") else "rsLoRA" if config.get("use_rslora") else "LoRA"
     weight = f", weight {adapter.weight:g}" if adapter.weight != 1 else ""
     saved = f", with {counted(len(adapter.saved()), 'saved tensor')}" if adapter.saved() else ""
+    if not adapter.is_lora:
+        cause = adapter.method.lower()
+        count = len({name.rpartition(".")[0] for name, why in merged.causes if why == cause})
+        rest = f"an adapter of the method {adapter.method} into {counted(count, 'module')}{saved}."
+        return action("Merged", "merge", rest)
     return action(
         "Merged",
         "merge",

@@ -5,6 +5,7 @@ The checkpoint's own adapter may come with no PEFT config. A further adapter, wh
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 from weightship.checkpoints import keys
 from weightship.checkpoints.checkpoint import Checkpoint
@@ -44,7 +45,8 @@ def own_adapter(recipe: Loading, inputs: Inputs, tensors: Mapping[str, Tensor]) 
     copies = keys.copied_modules(checkpoint.weights.tensors)
     if inputs.adapter_config:
         config = read_json_object(inputs.adapter_config)
-        if "target_modules" not in config:  # A trainer's own record. The tensors tell the rest.
+        if "target_modules" not in config and config.get("peft_type", "LORA") == "LORA":
+            # A trainer's own record. The tensors tell the rest.
             config = infer_adapter_config(checkpoint.label, tensors, copies, config)
     elif training and training.lora:
         given = {key: value for key, value in training.lora.items() if key != "adapter_path"}
@@ -53,11 +55,12 @@ def own_adapter(recipe: Loading, inputs: Inputs, tensors: Mapping[str, Tensor]) 
         given = scale_settings_from_recipe(recipe.lora, checkpoint.label)
         config = infer_adapter_config(checkpoint.label, tensors, copies, given)
     check_adapter_config(config, checkpoint.label)
-    config["lora_alpha"] = config["lora_alpha"] or recipe.lora.alpha or 0
-    if recipe.lora.alpha not in (None, config["lora_alpha"]):
+    _fill_in_alpha(config, recipe)
+    if recipe.lora.alpha not in (None, config.get("lora_alpha")):
         raise InputError(
             f"lora.alpha is {recipe.lora.alpha:g}, but {checkpoint.label} was trained with "
-            f"{config['lora_alpha']}.\nRemove lora.alpha; it is for tensors with no config."
+            f"{config.get('lora_alpha', 'no lora_alpha')}.\n"
+            "Remove lora.alpha; it is for tensors with no config."
         )
     if not checkpoint.is_adapter_alone:
         # Its base weights are the ones that the adapter was trained against, whatever the init.
@@ -83,7 +86,7 @@ def read_further_adapter(recipe: Loading, found: Checkpoint, weight: float, base
     if config is None or not found.is_adapter_alone:
         raise InputError(f"lora.adapters: {found.label} is not a PEFT adapter folder.")
     check_adapter_config(config, found.label)
-    config["lora_alpha"] = config["lora_alpha"] or recipe.lora.alpha or 0
+    _fill_in_alpha(config, recipe)
     adapter = Adapter(found.label, config, read_adapter_tensors(found, base), weight)
     return with_patterns_in_trained_order(adapter, recipe.lora)
 
@@ -105,3 +108,9 @@ def read_adapter_tensors(checkpoint: Checkpoint, base: Model) -> dict[str, Tenso
     # What lies outside the prefix is kept, so that the merge lists it as unused.
     inside = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
     return keys.as_saved_by_peft(inside, checkpoint.label)
+
+
+def _fill_in_alpha(config: dict[str, Any], recipe: Loading) -> None:
+    """Gives a LoRA's config the recipe's `lora.alpha`, in place, if its own is zero."""
+    if config.get("peft_type", "LORA") == "LORA":
+        config["lora_alpha"] = config["lora_alpha"] or recipe.lora.alpha or 0

@@ -8,16 +8,25 @@ The variants:
     trainable_tokens.py: Single rows of an embedding, trained in full.
     plain.py: The low-rank update of a layer's weight.
     parameters.py: The low-rank update of a raw parameter, such as fused experts.
+    experts.py: The low-rank updates of single experts, within their fused tensor.
     lora_bias.py: A bias on B.
     dora.py: DoRA's magnitudes.
 """
 
-from weightship.model.lora.variants import dora, lora_bias, parameters, plain, trainable_tokens
+from weightship.model.lora.variants import (
+    dora,
+    experts,
+    lora_bias,
+    parameters,
+    plain,
+    trainable_tokens,
+)
 
 VARIANTS = (
     trainable_tokens.edits,
     plain.edits,
     parameters.edits,
+    experts.edits,
     lora_bias.edits,
     dora.edits,
 )
