@@ -6,13 +6,20 @@ from typing import Any
 
 import torch
 
-from weightship.checkpoints.keys import PEFT_PREFIX
 from weightship.errors import CheckFailed, listed
 from weightship.inference.layers import report_progress
-from weightship.inference.on_disk import StacksOnDisk, WeightSession, on_disk
+from weightship.inference.on_disk import OnDisk, StacksOnDisk, WeightSession, on_disk
 from weightship.model.architecture import architecture_of, load_config
-from weightship.model.lora.adapter import FACTORS, PATTERN_FIELDS, Adapter, joined_by_value
+from weightship.model.lora.adapter import (
+    FACTORS,
+    PATTERN_FIELDS,
+    Adapter,
+    joined_by_value,
+    name_in_file,
+)
 from weightship.model.lora.config import peft_config
+from weightship.model.lora.packing import packed
+from weightship.model.lora.plain_torch import in_plain_torch
 from weightship.model.plan import Adapted
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.page_cache import CachePolicy
@@ -67,7 +74,9 @@ def instantiate(
     if streamed:
         report_progress(module, model.label)
     if adapted.adapters:
-        _attach_adapters(module, adapted.adapters, weight, read_settings)
+        adapters = tuple(packed(adapter, architecture) for adapter in adapted.adapters)
+        with in_plain_torch():
+            _attach_adapters(module, adapters, weight, read_settings)
     return module.eval().requires_grad_(False)
 
 
@@ -88,6 +97,7 @@ def _attach_adapters(
     """
     from peft import PeftModel, set_peft_model_state_dict
     from peft.tuners.lora import LoraLayer
+    from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
     names = [f"adapter{number}" for number in range(len(adapters))]
@@ -96,7 +106,12 @@ def _attach_adapters(
     for name, config in zip(names[1:], configs[1:], strict=True):
         wrapped.add_adapter(name, config)
     for name, adapter in zip(names, adapters, strict=True):
-        tensors = {PEFT_PREFIX + key: weight(tensor) for key, tensor in adapter.tensors.items()}
+        # Other methods compute with their own tensors as they load them.
+        lazy = adapter.tensors if adapter.is_lora else adapter.saved()
+        tensors = {
+            name_in_file(key): weight(tensor) if key in lazy else tensor.load()
+            for key, tensor in adapter.tensors.items()
+        }
         for layer_name, layer in wrapped.named_modules():
             # A whole PeftModel's state dict keeps unchanged buffers with the base's tensors.
             if isinstance(layer, AuxiliaryTrainingWrapper):
@@ -107,18 +122,32 @@ def _attach_adapters(
         faults = [
             f"unused: {k}" for k in report.unexpected_keys if not _is_duplicate_key(k, tensors)
         ]
-        faults += [f"missing: {k}" for k in report.missing_keys if "lora_" in k and f".{name}" in k]
+        missing = report.missing_keys if adapter.is_lora else ()  # Others derive some tensors.
+        faults += [f"missing: {k}" for k in missing if "lora_" in k and f".{name}" in k]
         if faults:
             raise CheckFailed(f"PEFT cannot load {adapter.label} whole:{listed(faults)}")
 
     # PeftModel activates one adapter at a time; its layers can run several.
     for layer in module.modules():
-        if isinstance(layer, LoraLayer):
+        if isinstance(layer, BaseTunerLayer) and not adapters[0].is_lora:  # It is the only adapter.
+            _read_weight_for_each_call(layer)
+        elif isinstance(layer, LoraLayer):
             layer.set_adapter(names, inference_mode=True)
             for name, adapter in zip(names, adapters, strict=True):
                 layer.set_scale(name, adapter.weight)
         elif isinstance(layer, AuxiliaryTrainingWrapper):
             layer.set_adapter([name for name in names if name in layer._adapters][-1:])
+
+
+def _read_weight_for_each_call(layer: Any) -> None:
+    """Gives a PEFT layer its base's weight in memory while it runs, if that weight is on disk.
+
+    Some methods, such as PaCA, change the weight in place during their forward pass.
+    """
+    parameters = layer.get_base_layer()._parameters
+    if isinstance(weight := parameters.get("weight"), OnDisk):
+        layer.register_forward_pre_hook(lambda *_: parameters.update(weight=weight.read()))
+        layer.register_forward_hook(lambda *_: parameters.update(weight=weight), always_call=True)
 
 
 def _shorten_patterns(config: Any, adapter: Adapter) -> Any:
@@ -128,7 +157,7 @@ def _shorten_patterns(config: Any, adapter: Adapter) -> Any:
     in place. That is for speed: once there are more patterns than Python's cache holds, PEFT
     compiles each anew for each module.
     """
-    for field in PATTERN_FIELDS:
+    for field in PATTERN_FIELDS if adapter.is_lora else ():
         if len(patterns := getattr(config, field) or {}) > _MANY_PATTERNS:
             setattr(config, field, joined_by_value(patterns, adapter.modules(*FACTORS)))
     return config

@@ -14,6 +14,7 @@ from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.assembly import is_mask_name
 from weightship.model.layout import layout_of
+from weightship.model.lora.adapter import name_in_file
 from weightship.model.plan import Plan
 from weightship.model.runtime_tensors import check_structure
 from weightship.model.vocab_size import vocab_size, vocabulary_axes
@@ -144,7 +145,7 @@ def _adapter_contents(plan: Plan) -> Contents:
     """
     (adapter,) = plan.release.adapters
     tensors = {
-        PEFT_PREFIX + key: cast(tensor, plan.dtype)
+        name_in_file(key): cast(tensor, plan.dtype)
         if plan.dtype != "keep" and tensor.dtype in PLAIN_FLOATS
         else tensor
         for key, tensor in adapter.tensors.items()
@@ -152,7 +153,7 @@ def _adapter_contents(plan: Plan) -> Contents:
     # A config.json would make loaders take the folder for a whole model.
     files = {name: file for name, file in plan.release.model.files.items() if name != CONFIG}
     files[ADAPTER_CONFIG] = json_file(ADAPTER_CONFIG, dict(adapter.config))
-    causes = {PEFT_PREFIX + key: plan.causes.get(plain_name(key), ()) for key in adapter.tensors}
+    causes = {name_in_file(key): plan.causes.get(plain_name(key), ()) for key in adapter.tensors}
     record = ModelRecord(
         kind="adapter",
         architecture=plan.architecture,
