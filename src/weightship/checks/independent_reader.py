@@ -15,8 +15,7 @@ from weightship.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG, open_auxiliary_files
 from weightship.checkpoints.formats.hugging_face import INDEX_SUFFIX
 from weightship.checkpoints.formats.single_file import read_file
-from weightship.checkpoints.keys import PEFT_PREFIX, under_prefix
-from weightship.model.lora.adapter import Adapter
+from weightship.model.lora.adapter import Adapter, by_key
 from weightship.model.plan import Adapted, Plan
 from weightship.storage.files import File
 from weightship.storage.folders import LocalFolder
@@ -49,9 +48,10 @@ def read_release(plan: Plan, folder: Path) -> Adapted:
     tensors = read_stored_tensors(written)
     if not plan.release.adapters:
         return _as_release(plan, tensors, written.files)
-    tensors = under_prefix(PEFT_PREFIX, tensors)
+    tensors = by_key(tensors)
     adapter = Adapter("the released adapter", written.json(ADAPTER_CONFIG) or {}, tensors)
     files = {**written.files, CONFIG: planned.files[CONFIG]}
+    del files[ADAPTER_CONFIG]  # sentence-transformers would go looking for the base that it names.
     return Adapted(replace(planned, files=files), (adapter,))
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
@@ -51,7 +51,7 @@ def adapted_layers(model: Any) -> dict[str, nn.Module]:
     """
     layers: dict[str, nn.Module] = {}
     for name, layer in model.named_modules():
-        is_wrapper = isinstance(layer, LoraLayer | AuxiliaryTrainingWrapper)
+        is_wrapper = isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper)
         if is_wrapper and plain_name(f"{name}.") == f"{name}.":
             layers[name] = layer
     return layers

@@ -15,16 +15,17 @@ from weightship.checkpoints.checkpoint import Checkpoint
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES, MODEL_FILES
 from weightship.checkpoints.inputs import Inputs
-from weightship.checkpoints.keys import PEFT_PREFIX, has_lora, under_prefix
+from weightship.checkpoints.keys import has_lora
 from weightship.checks.independent_reader import read_stored_tensors
 from weightship.errors import Error, TransientError, first_line
 from weightship.inference.building import instantiate
 from weightship.model.architecture import architecture_of, without_fsdp_prefix
 from weightship.model.assembly import dequantised
 from weightship.model.layout import layout_of
-from weightship.model.lora.adapter import Adapter
+from weightship.model.lora.adapter import Adapter, by_key
 from weightship.model.lora.extra_weights import with_extra_weights
 from weightship.model.lora.fitting import with_current_modules
+from weightship.model.lora.packing import needs_packing
 from weightship.model.model import Json, Model
 from weightship.model.overrides import with_config, with_trainer_settings
 from weightship.model.plan import Adapted, Plan
@@ -239,15 +240,17 @@ def _read_adapters(plan: Plan, model: Model, additions: list[str]) -> Iterator[A
         if file is None or not _is_saved_as(found, ADAPTER_FILES):
             raise CannotLoadReference(f"{found.label} is not a folder that PEFT wrote")
         tensors = read_stored_tensors(found)
-        if not all(name.startswith(PEFT_PREFIX) for name in tensors):
+        if len(by_key(tensors)) < len(tensors):
             raise CannotLoadReference(
                 f"the tensors of {found.label} are not named as PEFT saves them"
             )
         settings = _read_adapter_settings(file, recipe.lora, additions)
-        adapter = Adapter(found.label, settings, under_prefix(PEFT_PREFIX, tensors), weight)
+        adapter = Adapter(found.label, settings, by_key(tensors), weight)
         adapter, changed = with_current_modules(adapter, model, recipe.lora)
         if changed:
             additions.append("the adapter's modules as the model has them today")
+        if needs_packing(adapter, architecture_of(model)):
+            additions.append("the factors of single experts packed for the fused ones")
         additions += [f"the layers in `{path}`" for path in found.extra_weights]
         if weight != 1:
             additions.append("the recipe's weights of the adapters")
@@ -264,7 +267,7 @@ def _read_adapter_settings(file: File, lora: Lora, additions: list[str]) -> Json
 
     with tempfile.TemporaryDirectory(prefix="weightship-") as folder:
         settings = PeftConfig.from_json_file(_write_adapter_config(as_plain_utf8(file), folder))
-    if lora.alpha and not settings.get("lora_alpha"):
+    if lora.alpha and not settings.get("lora_alpha", True):
         settings["lora_alpha"] = lora.alpha
         additions.append("the recipe's `lora.alpha`")
     for key, given in (("alpha_pattern", lora.alpha_pattern), ("rank_pattern", lora.rank_pattern)):

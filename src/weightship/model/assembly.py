@@ -17,6 +17,7 @@ from weightship.checkpoints.quantised import dequantise
 from weightship.errors import InputError, listed
 from weightship.model.architecture import architecture_of
 from weightship.model.layout import layout_of, renamed_to, runtime_name
+from weightship.model.lora.unsloth import with_fused_experts
 from weightship.model.model import Json, Model, config_sections
 from weightship.model.runtime_tensors import under_default_names, with_tied_names
 from weightship.model.vocab_size import with_trained_vocab_size
@@ -180,6 +181,7 @@ def is_mask_name(name: str) -> bool:
 def _in_plain_floats(model: Model) -> tuple[Model, list[Change]]:
     """Returns the model dequantised, and a change that reports this if it was quantised."""
     model, scheme = dequantised(model)
+    model = replace(model, tensors=with_fused_experts(model.tensors))
     if not scheme:
         return model, []
     rest = f"{model.label} from {scheme}; the behaviour check uses those dequantised weights."

@@ -12,7 +12,7 @@ from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.tokenizer import read_tokens
 from weightship.errors import InputError
 from weightship.model.architecture import architecture_of, load_config, text_config_json
-from weightship.model.lora.adapter import FACTORS, Adapter
+from weightship.model.lora.adapter import Adapter
 from weightship.model.model import SCORE_OFFSET, Json, Model
 from weightship.model.runtime_tensors import runtime_tensors
 from weightship.model.vocabulary.special_tokens import PAD_ID
@@ -47,7 +47,7 @@ def with_trained_labels(
     tensors = runtime_tensors(model)
     for adapter in adapters:
         tensors |= {keys.plain_name(key): tensor for key, tensor in adapter.saved().items()}
-    adapted = [f"{module}.weight" for adapter in adapters for module in adapter.modules(*FACTORS)]
+    adapted = [f"{module}.weight" for adapter in adapters for module in adapter.adapted()]
     is_retrained = _is_head_retrained(model, named_by.weights.tensors, tensors, adapted)
     return with_numbered_labels(model, count) if is_retrained else model
 

@@ -26,6 +26,7 @@ from weightship.model.lora.adapter import Adapter
 from weightship.model.lora.already_merged import check_not_merged, with_adapters_in_folder_resolved
 from weightship.model.lora.extra_weights import with_extra_weights
 from weightship.model.lora.fitting import fitted_to_adapter, with_current_modules
+from weightship.model.lora.methods import check_no_other_method
 from weightship.model.lora.reading import own_adapter, read_adapter_tensors, read_further_adapter
 from weightship.model.model import Model
 from weightship.model.overrides import with_config, with_generation, with_trainer_settings
@@ -224,6 +225,8 @@ def _read_full_checkpoint(skeleton: Model, inputs: Inputs) -> tuple[Adapted, lis
         The model with its weights, dequantised if need be, paired with the LoRA as an unmerged
         adapter if there is one; and the changes to report.
     """
+    assert inputs.checkpoint is not None
+    check_no_other_method(inputs.checkpoint.weights.tensors, inputs.checkpoint.label)
     model, lora, changes = whole_model(skeleton, inputs)
     return Adapted(model, (own_adapter(inputs.settings, inputs, lora),) if lora else ()), changes
 

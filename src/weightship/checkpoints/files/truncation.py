@@ -125,9 +125,10 @@ def _is_weight(name: str, stored: Stored) -> bool:
     """Tells whether a tensor is not empty, and either holds floats or is named `*weight`.
 
     In those a long run of zeros is suspect, whereas counters, ids and masks are zero as often as
-    not. Integers named `weight` are quantised weights.
+    not. Integers named `weight` are quantised weights. GLoRA saves buffers named `zeros`.
     """
-    return stored.nbytes > 0 and ("float" in stored.dtype or name.endswith("weight"))
+    is_float = "float" in stored.dtype and not name.endswith(".zeros")
+    return stored.nbytes > 0 and (is_float or name.endswith("weight"))
 
 
 def _parts_in_file(parts: list[_Part], file: File) -> list[_Part]:
