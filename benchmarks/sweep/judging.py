@@ -44,6 +44,8 @@ def try_case(case: Case, base: Path, inputs: Inputs, folder: Path) -> Result:
         live = save(tuned, base, towers=wanted.has_towers)
         expected = answer(live, inputs).numpy()
         merged = live.merge_and_unload() if isinstance(live, peft.PeftModel) else live
+        if case.tuning == "full" and _other_weights(tuned, merged):
+            return Result(Outcome.NO_MODEL, "transformers loads another model than it saved.")
     except Exception as error:
         return Result(Outcome.NO_MODEL, f"It cannot be fine-tuned. {describe(error)}")
     if before.shape != expected.shape:  # The tuned model speaks for longer, or for less long.

@@ -74,7 +74,7 @@ def save_full(folder, base, size=0.02, towers=True):
     trained = _trained(live, towers)
     with torch.no_grad():
         for parameter in live.parameters():
-            if parameter.is_floating_point() and parameter in trained:
+            if parameter.requires_grad and parameter in trained:
                 parameter.add_(size * torch.randn_like(parameter))
     live.save_pretrained(folder)
     _save_tokenizer(folder, base)
