@@ -8,7 +8,6 @@ or transformers.
 import contextlib
 import hashlib
 import itertools
-import os
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -41,6 +40,7 @@ from weightship.release.manifest import (
     passed,
     read_manifest,
 )
+from weightship.resources import usable_cores
 from weightship.storage.files import File, LocalFile
 from weightship.storage.folders import Folder, Location
 from weightship.storage.locate import locate
@@ -202,7 +202,7 @@ def scan_files(
         others = {name: file for name, file in recorded.items() if name not in shards}
         return cluster_map(scan_file, shards) | scan_files(others, manifest)
     progress = Progress("Reading back", sum(file.size for file in recorded.values()))
-    threads = min(os.cpu_count() or 1, 8)
+    threads = min(usable_cores(), 8)
     scans = map_in_threads(
         lambda file: scan_file(file, masks, progress), recorded.values(), threads
     )
@@ -404,9 +404,8 @@ def _config_faults(
     dtype = config.get("dtype") or config.get("torch_dtype")
     if dtype and not any(tensor.dtype == dtype for tensor in tensors.values()):
         yield f"{CONFIG} says {dtype}, but no tensor has that dtype"
-    sizes = [
-        section["vocab_size"] for section in config_sections(config) if "vocab_size" in section
-    ]
+    keys = ("vocab_size", "text_vocab_size")
+    sizes = [section[key] for section in config_sections(config) for key in keys if key in section]
     rows = None
     for name in record.vocabulary_tensors:
         if name not in tensors or not tensors[name].shape:
@@ -421,6 +420,10 @@ def _config_faults(
         if token not in record.tokens_without_rows:
             yield f"the tokenizer's {token!r} lies past the model's {rows} rows"
     if GENERATION_CONFIG in files:
+        # A decoder that writes audio codes has a vocabulary of its own.
+        match config.get("decoder_config", config.get("decoder")):
+            case {"vocab_size": int(codes)}:
+                rows = codes
         stops = read_json_object(files[GENERATION_CONFIG]).get("eos_token_id")
         stops = stops if isinstance(stops, list) else [stops]
         if all(isinstance(stop, int) and stop >= rows for stop in stops) and stops:

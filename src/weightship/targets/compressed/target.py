@@ -27,7 +27,7 @@ from weightship.release.output import serving_name
 from weightship.release.writing import write_file
 from weightship.storage.files import File
 from weightship.storage.text import json_file
-from weightship.targets.model_folder import finish_folder, require_merged
+from weightship.targets.model_folder import finish_folder, require_merged, require_same_config
 from weightship.targets.target import (
     Command,
     Reference,
@@ -108,10 +108,12 @@ class CompressedTarget(Target):
         Raises InputError if the planned model cannot be quantised, has an unmerged adapter, or is
         missing because the recipe has no checkpoint and `plan` is None.
         """
+        from weightship.model.compat.head import vllm_options
         from weightship.targets.compressed.selection import require_decoder
 
         model = (plan := require_merged(plan, "compressed")).release.model
         require_decoder(model, has_task=task_of(plan) is not None)
+        vllm_options(model)  # Only to refuse a model whose head vLLM cannot use.
         return (self._description(self._select(model)[1]),)
 
     @torch_lock()  # torch quantises in this process.
@@ -121,6 +123,7 @@ class CompressedTarget(Target):
         Adds config.json, a model card and files such as the tokenizer's, and returns the hashes of
         all files. `model` must not be None.
         """
+        from weightship.model.compat.head import vllm_options
         from weightship.targets.compressed.quantising import (
             SCHEMES,
             quantise_tensors,
@@ -146,9 +149,10 @@ class CompressedTarget(Target):
             write_file(folder / name, file)
         # These were searched for infinities when they were saved, and may keep any they have.
         unquantised = tensors.keys() - selection.weights
-        written = write_shards(folder, shards, unquantised)
+        written = write_shards(folder, shards, unquantised, doing=f"Writing {self.name}/")
         hashed = {name: FileRecord(size=s.size, sha256=s.sha256) for name, s in written.items()}
-        commands = self.serve_commands(".", model.name, hashed)
+        options = vllm_options(model.planned)
+        commands = [[*each, *options] for each in self.serve_commands(".", model.name, hashed)]
         finished = finish_folder(
             model,
             folder,
@@ -158,7 +162,11 @@ class CompressedTarget(Target):
             hashed=hashed,
         )
         read_backs = {name: each.read_back for name, each in written.items() if each.read_back}
-        return replace(finished, read_backs={**finished.read_backs, **read_backs})
+        return replace(
+            finished,
+            read_backs={**finished.read_backs, **read_backs},
+            serve_options={"vllm": options} if options else {},
+        )
 
     def check(self, folder: Path, reference: Reference | None) -> tuple[Check, ...]:
         """Checks the FP8 or int8 export in `folder` against the saved model, `reference`.
@@ -169,7 +177,7 @@ class CompressedTarget(Target):
         """
         from weightship.checkpoints.quantised import dequantise
         from weightship.targets.compressed.experts import with_stacks
-        from weightship.targets.compressed.files_check import check_files, require_same_config
+        from weightship.targets.compressed.files_check import check_files
         from weightship.targets.compressed.outputs_check import (
             Comparison,
             check_generator,
@@ -199,7 +207,7 @@ class CompressedTarget(Target):
             checks += check_scores(comparison, task, scale * _MAX_ERROR[task.name][self.name])
         else:
             checks += check_generator(comparison)
-        require_same_config(written, model)
+        require_same_config(folder, model, {"quantization_config"})
         return tuple(checks)
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
