@@ -208,17 +208,18 @@ FAMILIES = {
         tokenizers.GEMMA3, GEMMA_STOPS, None, -1,
     ),
     # Its vision tower needs timm. llama.cpp takes the first 20 layers to have a cache of their own,
-    # the first 10 to be sparse, and every layer to get 256 inputs.
+    # the first 10 to be sparse, and every layer to get 256 inputs. Its deviation of the
+    # activations divides by one less than transformers', which shows in a narrow layer.
     "gemma3n_text": Family(
         "Gemma 3n, text only",
         _config(
             "gemma3n_text", "Gemma3nForCausalLM", GEMMA_ON_DEVICE, num_hidden_layers=25,
-            intermediate_size=[64] * 25, layer_types=([SLIDING] * 4 + [FULL]) * 5,
+            intermediate_size=[1024] * 25, layer_types=([SLIDING] * 4 + [FULL]) * 5,
             num_kv_shared_layers=5, activation_sparsity_pattern=[0.95] * 10 + [0.0] * 15,
             hidden_size_per_layer_input=256, altup_active_idx=0, altup_num_inputs=4, laurel_rank=64,
             rope_theta=1e6, rope_local_base_freq=1e4, initializer_range=0.02,
         ),
-        tokenizers.GEMMA3, GEMMA_STOPS, layouts.unused_keys_and_values, 63,
+        tokenizers.GEMMA3, GEMMA_STOPS, layouts.calm_gemma3n, 63,
     ),
     # As for Gemma 3, the top of the config has the size of the vocabulary for mlx-lm's sake.
     "gemma4": Family(
@@ -233,6 +234,7 @@ FAMILIES = {
             text_config=GEMMA_ON_DEVICE | {
                 "model_type": "gemma4_text", "num_hidden_layers": 4, "global_head_dim": 64,
                 "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2,
+                "use_bidirectional_attention": "vision",  # llama.cpp assumes it at this width.
                 "use_double_wide_mlp": True, "attention_k_eq_v": False, "enable_moe_block": False,
                 "num_global_key_value_heads": None, "tie_word_embeddings": True,
                 "rope_parameters": {

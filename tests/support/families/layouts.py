@@ -57,6 +57,17 @@ def unused_keys_and_values(tensors, config):
     return _random("", extra) | tensors
 
 
+def calm_gemma3n(tensors, config):
+    """Softens the attention, whose 25 random layers would magnify rounding, and fills the pad row.
+
+    llama.cpp divides by the length of a token's embedding.
+    """
+    calm = {name: 0.2 * tensor for name, tensor in tensors.items() if "q_norm" in name}
+    rows = tensors["model.embed_tokens.weight"]
+    rows[config.pad_token_id] = rows[-1]
+    return unused_keys_and_values(tensors | calm, config)
+
+
 def siglip_in_a_wrapper(tensors, _):
     """Names SigLIP's tensors `vision_tower.vision_model.*`, as transformers 4 did."""
     tower = re.compile(r"^vision_tower\.(?!vision_model)")
