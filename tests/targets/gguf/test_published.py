@@ -243,3 +243,20 @@ class TestGemma4:
         families.save_lora(tmp_path / "lora", base)
         with pytest.raises(weightship.InputError, match="use_bidirectional_attention"):
             kit.release(tmp_path / "lora", out)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"num_hidden_layers": 3}),
+        ("lfm2", {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2}),
+    ],
+)
+def test_ollama_runs_the_first_layers_of_a_large_file(
+    family, settings, tmp_path, out, with_ollama, monkeypatch
+):
+    monkeypatch.setattr("weightship.targets.gguf.first_layers._WHOLE_BYTES", 0)
+    model = kit.save_model(tmp_path / "model", family, block_auto_adjust_ff_dim=False, **settings)
+    check = kit.checks(kit.release(model, out, ["Q8_0"]))["Ollama answers"]
+    assert check.status == "passed" and "the first layers of the Q8_0 file" in check.detail
+    assert not (out / "gguf/first-layers.gguf").exists()

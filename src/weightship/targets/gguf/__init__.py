@@ -28,6 +28,7 @@ Writing:
 
 Checking:
 
+- `first_layers.py` cuts a large file down for Ollama.
 - `ties.py` compares each further file with the F16 file.
 - `unreached_weights.py` compares its embeddings and experts with the saved ones.
 - `file_checks.py` checks each file's logits, window, stops and range, through `libllama.py`.

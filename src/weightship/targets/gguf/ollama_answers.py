@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-import psutil
 
 from weightship.inference.chat import conversation, render
 from weightship.processes.isolated import run_isolated
 from weightship.progress import format_size
 from weightship.release.manifest import Check, not_run, passed
+from weightship.resources import available_memory
+from weightship.targets.gguf.first_layers import small_enough_to_hold
 from weightship.targets.gguf.installation import find_ollama
 from weightship.targets.gguf.kind import GgufFiles, OllamaCannotServe
 from weightship.targets.gguf.modelfile import runtime_prefix
@@ -64,13 +65,16 @@ def try_in_ollama(files: GgufFiles, modelfile: str, tokenizer: Any) -> list[Chec
     if (program := find_ollama()) is None:
         return []
     file_type = files.settings.types[0]
-    path, threads = files.paths[file_type], worker_threads()
-    if (memory := _MEMORY_PER_BYTE * path.stat().st_size) > psutil.virtual_memory().available:
-        why = f"Ollama needs {format_size(memory)} of free memory to load the {file_type} file"
-        return [not_run(_CHECK, why)]
-    _log.info("Running the %s file in llama.cpp and in Ollama", file_type)
-    expected = run_isolated(next_tokens, files.llama_cpp, path, _prompts(tokenizer), threads)
-    version, answers = _ask_ollama(program, modelfile, path, expected, threads)
+    threads = worker_threads()
+    with small_enough_to_hold(files.paths[file_type]) as path:
+        part = "" if path == files.paths[file_type] else "first layers of the "
+        label = f"the {part}{file_type} file"
+        if (memory := _MEMORY_PER_BYTE * path.stat().st_size) > available_memory():
+            why = f"Ollama needs {format_size(memory)} of free memory to load {label}"
+            return [not_run(_CHECK, why)]
+        _log.info("Running %s in llama.cpp and in Ollama", label)
+        expected = run_isolated(next_tokens, files.llama_cpp, path, _prompts(tokenizer), threads)
+        version, answers = _ask_ollama(program, modelfile, path, expected, threads)
     distances = []
     for wanted, answer in zip(expected, answers, strict=True):
         if answer.length != wanted.length:
@@ -80,7 +84,7 @@ def try_in_ollama(files: GgufFiles, modelfile: str, tokenizer: Any) -> list[Chec
             )
         distances += [wanted.distance(*each) for each in answer.top]
     if not distances:
-        return [not_run(_CHECK, f"Ollama {version} gave no probabilities for the {file_type} file")]
+        return [not_run(_CHECK, f"Ollama {version} gave no probabilities for {label}")]
     distance = statistics.median(distances)
     bound = _LEAST_BOUND + _ROUNDINGS * statistics.median(each.rounding for each in expected)
     figures = (
@@ -89,7 +93,7 @@ def try_in_ollama(files: GgufFiles, modelfile: str, tokenizer: Any) -> list[Chec
     )
     if distance > bound:
         raise OllamaCannotServe(f"Ollama {version} computes this model wrongly: {figures}")
-    return [passed(_CHECK, f"Ollama {version} ran the {file_type} file, and {figures}")]
+    return [passed(_CHECK, f"Ollama {version} ran {label}, and {figures}")]
 
 
 def _prompts(tokenizer: Any) -> list[str]:
