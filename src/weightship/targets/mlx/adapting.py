@@ -25,7 +25,8 @@ def config_for_mlx(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def weights_for_mlx(arrays: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a file's lazy MLX arrays without draft layers, and with gpt-oss's experts apart."""
-    depth, result = config.get("num_hidden_layers"), {}
+    depth = config.get("num_hidden_layers")
+    result: dict[str, Any] = {}
     for name, array in arrays.items():
         layer, experts = _LAYER.match(name), _INTERLEAVED.fullmatch(name)
         if layer and depth and int(layer[1]) >= depth:
