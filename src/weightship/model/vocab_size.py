@@ -101,7 +101,8 @@ def _text_size_beside_audio(model: Model) -> tuple[str | None, str] | None:
     config = architecture.config
     if isinstance(getattr(config, "text_vocab_size", None), int):
         return None, "text_vocab_size"
-    if config.is_encoder_decoder and "audio" in architecture.skeleton.output_modalities:
+    outputs = getattr(architecture.skeleton, "output_modalities", ())  # Only generators have it.
+    if config.is_encoder_decoder and "audio" in outputs:
         for section in ("encoder_config", "text_encoder"):
             if isinstance(getattr(getattr(config, section, None), "vocab_size", None), int):
                 return section, "vocab_size"
