@@ -49,7 +49,8 @@ def read_release(plan: Plan, folder: Path) -> Adapted:
     if not plan.release.adapters:
         return _as_release(plan, tensors, written.files)
     tensors = by_key(tensors)
-    adapter = Adapter("the released adapter", written.json(ADAPTER_CONFIG) or {}, tensors)
+    config = written.json(ADAPTER_CONFIG) or {}
+    adapter = Adapter("the released adapter", config, tensors, is_released=True)
     files = {**written.files, CONFIG: planned.files[CONFIG]}
     del files[ADAPTER_CONFIG]  # sentence-transformers would go looking for the base that it names.
     return Adapted(replace(planned, files=files), (adapter,))

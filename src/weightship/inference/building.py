@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Container
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -107,10 +108,16 @@ def _attach_adapters(
 
     names = [f"adapter{number}" for number in range(len(adapters))]
     configs = [_shorten_patterns(read_settings(adapter), adapter) for adapter in adapters]
-    wrapped = PeftModel(module, configs[0], names[0])
-    for name, config in zip(names[1:], configs[1:], strict=True):
-        wrapped.add_adapter(name, config)
-    for name, adapter in zip(names, adapters, strict=True):
+    current = [_has_current_names(adapter, module) for adapter in adapters]
+    # Without `target_parameters`, a config may be from before experts and routers were no layers.
+    is_converted = all(current) and all(each.config.get("target_parameters") for each in adapters)
+    with _conversion_off(
+        is_converted, "convert_peft_config_for_transformers", lambda *_, **__: None
+    ):
+        wrapped = PeftModel(module, configs[0], names[0])
+        for name, config in zip(names[1:], configs[1:], strict=True):
+            wrapped.add_adapter(name, config)
+    for name, adapter, is_current in zip(names, adapters, current, strict=True):
         # Other methods compute with their own tensors as they load them.
         lazy = adapter.tensors if adapter.is_lora else adapter.saved()
         tensors = {
@@ -123,7 +130,9 @@ def _attach_adapters(
                 own = layer.state_dict()
                 for key, own_key in layer.adapter_state_dict_load_map(name).items():
                     tensors.setdefault(f"{layer_name}.{key}", own[own_key])
-        report = set_peft_model_state_dict(wrapped, tensors, adapter_name=name)
+        conversion = "convert_peft_adapter_state_dict_for_transformers"
+        with _conversion_off(is_current, conversion, lambda **given: given["adapter_state_dict"]):
+            report = set_peft_model_state_dict(wrapped, tensors, adapter_name=name)
         faults = [
             f"unused: {k}" for k in report.unexpected_keys if not _is_duplicate_key(k, tensors)
         ]
@@ -142,6 +151,23 @@ def _attach_adapters(
                 layer.set_scale(name, adapter.weight)
         elif isinstance(layer, AuxiliaryTrainingWrapper):
             layer.set_adapter([name for name in names if name in layer._adapters][-1:])
+
+
+def _has_current_names(adapter: Adapter, module: Any) -> bool:
+    """Tells whether a checkpoint's LoRA names only modules that the loaded model has."""
+    known = {name for name, _ in module.named_modules()}
+    named = {name.replace(".base_layer", "") for name in adapter.modules(*FACTORS)}
+    return adapter.is_lora and not adapter.is_released and named <= known
+
+
+def _conversion_off(is_off: bool, function: str, unchanged: Callable[..., Any]) -> Any:
+    """Returns a context in which one of PEFT's conversions from transformers 4 does nothing.
+
+    PEFT also applies them to an adapter that was trained in transformers 5. For some families it
+    then renames the keys twice, or doubles the experts' rank, and cannot load what it saved.
+    """
+    target = f"peft.utils.transformers_weight_conversion.{function}"
+    return mock.patch(target, unchanged) if is_off else contextlib.nullcontext()
 
 
 def _read_weight_for_each_call(layer: Any) -> None:

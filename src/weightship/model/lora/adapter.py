@@ -34,12 +34,14 @@ class Adapter:
         config: The content of adapter_config.json.
         tensors: By the names under which PEFT saves them, without `base_model.model.`.
         weight: A factor on every module's scale, as given in `lora.adapters`.
+        is_released: Whether users will load it, so that a check must give PEFT no help.
     """
 
     label: str
     config: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
     weight: float = 1.0
+    is_released: bool = False
 
     @property
     def peft_type(self) -> str:
