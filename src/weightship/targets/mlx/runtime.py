@@ -8,7 +8,6 @@ mlx-lm changes settings of transformers, so each job imports MLX only once it ru
 import contextlib
 import json
 import tempfile
-import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,8 +22,6 @@ from weightship.tensors.lazy import Shape
 
 if TYPE_CHECKING:
     from weightship.targets.mlx.loading import Loaded
-
-_QUOTED_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -151,9 +148,7 @@ def _converting() -> Iterator[None]:
     except SystemExit:  # mlx-lm's OLMo exits if a package that it needs is missing.
         raise InputError("mlx-lm needs a further package for this model.") from None
     except Exception as error:  # A model's own class may raise anything.
-        # mlx-lm names the tensors that it lacks or does not know on further lines.
-        said = textwrap.shorten(str(error), _QUOTED_CHARACTERS) if "\n" in str(error) else None
-        cause = said or first_line(error)
+        cause = first_line(error)
         raise InputError(f"mlx-lm cannot convert this model: {cause}\nRemove mlx.") from None
 
 
