@@ -17,7 +17,7 @@ from weightship.targets.target import Written
 LONG = " ".join(f"word{number} of a long text," for number in range(60))
 
 
-def _here(function, *arguments, without=()):
+def _here(function, *arguments, without=(), meanwhile=None):
     """Only the first trace in a process is slow. The builder changes the environment."""
     return in_a_fork(function, *arguments) if function is decoders.build else function(*arguments)
 

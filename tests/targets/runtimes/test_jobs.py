@@ -14,8 +14,8 @@ import transformers
 
 import weightship
 from tests.targets.gguf import kit
+from weightship.targets.mlx import suitability
 from weightship.targets.mlx import target as mlx
-from weightship.targets.mlx import windows
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick", "one_mlx_worker")]
 
@@ -37,7 +37,7 @@ def pool():
 @pytest.fixture
 def one_mlx_worker(pool, monkeypatch):
     """A worker for each call would spend seconds on importing mlx-lm."""
-    for module in (mlx, windows):
+    for module in (mlx, suitability):
         monkeypatch.setattr(module, "run_isolated", lambda *call, **_: pool.submit(*call).result())
 
 
