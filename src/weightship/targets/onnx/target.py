@@ -1,5 +1,6 @@
 """The ONNX target: exports a float32 graph, and proves it on the model's task in onnxruntime."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +42,8 @@ _UNLIKE = "In onnxruntime-genai, onnx/ does not answer like the saved model"
 _DECODER = Match(
     "onnx in onnxruntime-genai", _UNLIKE, "Its builder may lack a setting of config.json."
 )
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,7 @@ class OnnxTarget(Target):
         request = (expected := graph_checks.expect(reference)).request
         # Without torch, the worker starts seconds sooner. Processors and custom code may need it.
         is_light = request.main_input in (None, "input_ids") and not request.trusted
+        _log.info("Running onnx/ in onnxruntime")
         found = run_isolated(graph_runs.run_folder, folder, request, without=["torch"] * is_light)
         return graph_checks.compare(reference.task, expected, found)
 
@@ -166,6 +170,7 @@ def _trace(model: SavedModel, folder: Path) -> str:
 
         name = architecture_of(model.planned).name
     task, trusted = model.task.name if model.task else None, model.planned.trust_remote_code
+    _log.info("Tracing the model for ONNX")
     return run_isolated(tracing.export, model.folder, folder, name, task, trusted)
 
 
@@ -182,7 +187,13 @@ def _build_decoder(model: SavedModel, folder: Path) -> tuple[str, list[str]]:
         window = None if lists_layers else attention_window(planned)
     stops, trusted = stop_ids(planned, tokenizer_of(planned)), planned.trust_remote_code
     arguments = (model.folder, folder, stops, window, trusted)
-    return run_isolated(decoders.build, *arguments, meanwhile=model.run_reference)
+
+    def run_reference() -> None:
+        """Runs the saved model while the builder, which logs nothing, starts on one core."""
+        model.run_reference()
+        _log.info("Building the graph with onnxruntime-genai")
+
+    return run_isolated(decoders.build, *arguments, meanwhile=run_reference)
 
 
 def _check_decoder(folder: Path, reference: Reference) -> tuple[Check, ...]:
@@ -194,6 +205,7 @@ def _check_decoder(folder: Path, reference: Reference) -> tuple[Check, ...]:
     examples, expected = reference.answers(task)
     arguments = (folder, ids, examples, expected[0].stops)
     without = [] if model.trust_remote_code else ["torch"]
+    _log.info("Running onnx/ in onnxruntime-genai")
     logits, prompts = run_isolated(decoder_checks.run_folder, *arguments, without=without)
     fault = f"{_UNLIKE}, in its prompt or its stop tokens"
     return (
