@@ -11,6 +11,7 @@ from typing import Any
 from weightship.chat_templates import ChatRejected, render_chat
 from weightship.checkpoints.files.known_names import GENERATION_CONFIG
 from weightship.model.model import Model, as_list
+from weightship.model.vocabulary.tokenizer import has_tokenizer
 
 Message = Mapping[str, Any]
 
@@ -95,10 +96,9 @@ def probe_ids(model: Model, tokenizer: Any, sample: Sequence[int] = ()) -> tuple
     kinds = ("image_token_i", "video_token_i", "audio_token_i")
     placeholders = [value for key, value in model.json().items() if key.startswith(kinds)]
     text = [index for index in text if index not in placeholders]
-    # For a model without tokenizer files, transformers makes one up that has next to no tokens.
-    is_made_up = len(set(text)) < 2
     rows = config.get("vocab_size") or len(tokenizer)
-    size, text = (rows, []) if is_made_up else (min(len(tokenizer), rows), text)
+    # For a model without tokenizer files, transformers makes one up that has next to no tokens.
+    size, text = (min(len(tokenizer), rows), text) if has_tokenizer(model) else (rows, [])
     added = sorted(tokenizer.added_tokens_decoder)[-_FURTHER_TOKENS // 2 :]
     further = [*added, *random.Random(0).choices(range(size), k=length)]
     text = text[: length * TEXT_TOKENS // (TEXT_TOKENS + _FURTHER_TOKENS)]

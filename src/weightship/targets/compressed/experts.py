@@ -5,7 +5,7 @@ how llm-compressor writes them, even in a family whose 16-bit experts are stacke
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -42,13 +42,13 @@ def split_by_expert(experts: Any, name: str, shape: Shape, sources: Sequence[str
 
 
 def unread_by_transformers(
-    architecture: Architecture, tensors: Mapping[str, Tensor], stacks: Iterable[Split], scheme: str
+    architecture: Architecture, tensors: Mapping[str, Tensor], stacks: Sequence[Split], scheme: str
 ) -> tuple[Split, ...]:
     """Returns those of the `stacks` that transformers cannot load from their 8-bit matrices.
 
     It reads only FP8, and only in a family whose 16-bit experts it also finds as single matrices.
     """
-    joined = layout_of(architecture, tensors).shapes if scheme == "fp8" else {}
+    joined = layout_of(architecture, tensors).shapes if stacks and scheme == "fp8" else {}
     return tuple(stack for stack in stacks if stack.whole not in joined)
 
 

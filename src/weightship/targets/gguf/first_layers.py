@@ -14,13 +14,12 @@ from pathlib import Path
 
 from weightship.checkpoints.formats.gguf_file import Array, Header, read_header
 from weightship.storage.files import LocalFile
-from weightship.targets.gguf.headers import encode_header, encode_string
+from weightship.targets.gguf.headers import encode_header, encode_number, encode_string
 
 _WHOLE_BYTES = 1 << 30
 _BLOCK = re.compile(r"blk\.(\d+)\.(.+)")
 # A file does not say which layers have a window. In Gemma 3, the sixth is the first that has none.
 _DEPTH_WITH_A_WINDOW = 6
-_UINT32 = 4
 
 
 @contextlib.contextmanager
@@ -73,7 +72,7 @@ def _entries_for(header: Header, depth: int) -> dict[str, bytes]:
     prefix = f"{header.metadata['general.architecture']}."
     entries, count_key = dict(header.entries), f"{prefix}block_count"
     count = header.metadata[count_key]
-    entries[count_key] = encode_string(count_key) + struct.pack("<II", _UINT32, depth)
+    entries[count_key] = encode_number(count_key, depth)
     for key, value in header.metadata.items():
         if key.startswith(prefix) and value == Array(count):
             start = len(encode_string(key)) + 8  # The list's length follows two numbers of types.

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from weightship.checkpoints.formats.gguf_file import MAGIC, TensorInfo
 from weightship.targets.gguf.ggml import ggml_shape, type_number
 
-_VERSION = 3
+_VERSION, _UINT32 = 3, 4
 
 
 def encode_header(
@@ -20,6 +20,11 @@ def encode_header(
         parts.append(encode_string(name) + struct.pack(f"<I{len(sizes)}QIQ", *layout))
     header = b"".join(parts)
     return header + bytes(-len(header) % alignment)
+
+
+def encode_number(key: str, number: int) -> bytes:
+    """Encodes a metadata entry whose value is an unsigned integer of 32 bits."""
+    return encode_string(key) + struct.pack("<II", _UINT32, number)
 
 
 def encode_string(text: str) -> bytes:

@@ -7,7 +7,6 @@ they are quantised a slab at a time.
 
 import contextlib
 import re
-import struct
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,13 +19,12 @@ from weightship.processes.supervised import start_program
 from weightship.storage.file_writer import FileWriter, WrittenFile
 from weightship.storage.files import LocalFile
 from weightship.targets.gguf.ggml import Ggml, quantise_q8_0
-from weightship.targets.gguf.headers import encode_header, encode_string
+from weightship.targets.gguf.headers import encode_header, encode_number
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.slabs import Slab, map_slabs
 
 FILE_TYPE = "general.file_type"
 _QUANTISATION_VERSION = "general.quantization_version"
-_UINT32 = 4
 # Matches a line of llama-quantize's dry run, such as:
 # [   2/ 272] token_embd.weight - [576, 49152, 1, 1], type = f16, size = 54 MiB -> 28 MiB (q8_0)
 _PLANNED = re.compile(r"^\[ *\d+/ *\d+\] (\S+) .*?(?:\((\w+)\))?$", re.MULTILINE)
@@ -108,5 +106,5 @@ def _entries_of(source: Header, file_type: str) -> dict[str, bytes]:
     entries = {key: entry for key, entry in source.entries.items() if key != FILE_TYPE}
     entries[_QUANTISATION_VERSION] = entries.pop(_QUANTISATION_VERSION)
     number = gguf.LlamaFileType[f"MOSTLY_{file_type}"]
-    entries[FILE_TYPE] = encode_string(FILE_TYPE) + struct.pack("<II", _UINT32, number)
+    entries[FILE_TYPE] = encode_number(FILE_TYPE, number)
     return entries

@@ -24,12 +24,13 @@ from weightship.checkpoints.formats.gguf_file import Header, read_header
 from weightship.storage.files import LocalFile
 from weightship.targets.gguf.headers import encode_header
 from weightship.targets.gguf.jinja_template import TEMPLATE_KEY, TOOL_TEMPLATE_KEY
+from weightship.targets.gguf.metadata import ADDS_BOS
 from weightship.targets.gguf.modelfile import MODELFILE
 from weightship.targets.gguf.servers import ollama_server
 
 CONTEXT = 32768
 ARCHITECTURE_KEY = "general.architecture"
-_COPIED_KEYS = (TEMPLATE_KEY, TOOL_TEMPLATE_KEY, "tokenizer.ggml.add_bos_token")
+_COPIED_KEYS = (TEMPLATE_KEY, TOOL_TEMPLATE_KEY, ADDS_BOS)
 # llama.cpp also takes a rule for tokenizing from the name.
 _TOKENIZING = ("tokenizer.", "general.name")
 _ENDS = ("<s>", "</s>")
