@@ -3,7 +3,7 @@ BIN := .venv/bin
 export DO_NOT_TRACK := 1
 export PREFECT_SERVER_ANALYTICS_ENABLED := false
 
-.PHONY: install demo test quick smoke oldest lint bench sweep schema
+.PHONY: install vllm demo test quick smoke oldest lint bench sweep schema
 
 install: .venv/installed
 
@@ -39,6 +39,10 @@ install: .venv/installed
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
 	DS_ACCELERATOR=cpu $(@D)/bin/pip install --quiet deepspeed==0.20.4
 	touch $@
+
+# vLLM for the CPU, in which tests serve releases. It is cached outside the checkout.
+vllm: install
+	.ci/vllm/build $(BIN)/python
 
 demo: install
 	$(BIN)/python examples/demo.py
