@@ -12,12 +12,14 @@ import multiprocessing
 import os
 import signal
 import sys
+import types
 
 # What a server would import only after it has started.
 LATE_IMPORTS = """
     entrypoints.cli.benchmark.main entrypoints.cli.launch entrypoints.cli.openai
     entrypoints.cli.run_batch entrypoints.cli.serve v1.engine.async_llm v1.engine.core
     v1.worker.cpu_worker v1.attention.backends.cpu_attn model_executor.models.llama
+    model_executor.models.qwen3_vl
 """
 
 
@@ -27,6 +29,8 @@ def import_vllm():
 
     for feature in ("avx512", "avx512_bf16", "amx_tile"):
         setattr(torch.cpu, f"_is_{feature}_supported", lambda: False)
+    # PyPI's torchvision has operators only for CUDA's torch. The processors need none of them.
+    sys.modules["torchvision._meta_registrations"] = types.ModuleType("unused")
 
     from vllm.model_executor.models import registry
     from vllm.utils import system_utils
@@ -35,6 +39,34 @@ def import_vllm():
     system_utils.get_mp_context = lambda: multiprocessing.get_context("fork")
     for module in LATE_IMPORTS.split():
         importlib.import_module(f"vllm.{module}")
+
+
+def run_8_bit_experts_dequantised():
+    """Stands in for the kernels of FP8 and int8 experts, which need a GPU or Intel's AMX.
+
+    vLLM's own code still builds the 8-bit layer, and loads a folder's codes and scales into it.
+    Their products then go to its kernel for plain experts.
+    """
+    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+    from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+        compressed_tensors_moe_w8a8_fp8 as fp8,
+    )
+    from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+        compressed_tensors_moe_w8a8_int8 as int8,
+    )
+
+    def dequantise(method, layer):
+        """Replaces the loaded layer's codes with their values."""
+        for name in ("w13_weight", "w2_weight"):
+            codes, scales = getattr(layer, name), getattr(layer, f"{name}_scale")
+            codes.data = (codes.float() * scales).to(method.moe.in_dtype)
+        layer._replace_quant_method(UnquantizedFusedMoEMethod(method.moe))
+        layer.quant_method.process_weights_after_loading(layer)
+
+    fp8.select_fp8_moe_backend = int8.select_int8_moe_backend = lambda **_: (None, None)
+    for method in (fp8.CompressedTensorsW8A8Fp8MoEMethod, int8.CompressedTensorsW8A8Int8MoEMethod):
+        method.is_monolithic = False
+        method.process_weights_after_loading = dequantise
 
 
 def become_server(arguments, environment, folder, log):
@@ -59,6 +91,7 @@ def fork_servers():
     os.dup2(2, 1)  # vLLM logs to standard output.
     gc.disable()
     import_vllm()
+    run_8_bit_experts_dequantised()
     gc.freeze()  # A collection would copy every page into each server.
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # A server that ends is then gone at once.
