@@ -16,7 +16,7 @@ from weightship.release.promotion.promote import StaleEvaluation, preview_releas
 from weightship.release.registries.pushing import record_followers
 from weightship.release.staged import Staged
 from weightship.targets.registry import serving_notes, targets_of
-from weightship.targets.target import Served, Target
+from weightship.targets.target import Target
 from weightship.tasks import (
     add_exports,
     extend_vocab,
@@ -28,7 +28,7 @@ from weightship.tasks import (
     verify_hashes,
 )
 from weightship.tasks._step import timing_steps
-from weightship.tasks.checking import measure_dataset
+from weightship.tasks.checking import measure_dataset, record_predecessor
 from weightship.tasks.evaluating import (
     check_eval_set,
     evaluate_published,
@@ -149,7 +149,7 @@ def _build(
     if plan:
         staged = save_serving(
             plan,
-            staged.replace(is_asked_by_an_export=any(isinstance(t, Served) for t in targets)),
+            staged,
             max_shard_size=recipe.serving.max_shard_size,
             cluster=recipe.cluster,
             verify=recipe.verify,
@@ -161,6 +161,8 @@ def _build(
     staged = verify_hashes(staged, cluster=recipe.cluster)
     if plan:
         staged = verify_behaviour(plan, staged, recipe.verify)
+    if staged.manifest.evidence:
+        staged = record_predecessor(recipe, staged)
     if recipe.dataset:
         staged = measure_dataset(staged, recipe.dataset, recipe.vocab, recipe.evaluate)
     return staged

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from weightship.checkpoints.witness_choice import witness_checks
+from weightship.checks.server.predecessor import predecessor_of
+from weightship.checks.server.recording import record_saved, with_models
 from weightship.datasets.opening import open_dataset
 from weightship.datasets.tokenizer import open_tokenizer
 from weightship.errors import InputError
@@ -18,7 +20,8 @@ from weightship.model_tasks.reading import read_dataset
 from weightship.progress import format_size
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.publishing import Evaluate
-from weightship.recipe.settings import Cluster, Verify, Vocab
+from weightship.recipe.settings import Cluster, Recipe, Verify, Vocab
+from weightship.release.evidence import Evidence
 from weightship.release.manifest import InputRecord, not_run, with_kind
 from weightship.release.proof import witness_proof
 from weightship.release.staged import BehaviourResult, Staged
@@ -92,13 +95,17 @@ def verify_behaviour(
         raise InputError("verify_behaviour takes the plan that save_serving wrote.")
     if not verify.behaviour:
         why = "the recipe sets verify.behaviour: false"
-        return staged.with_added(checks=with_kind([not_run("behaviour", why)], "behaviour"))
+        # An export's answers are judged beside the saved model's.
+        saved = record_saved(staged.plan, staged.folder) if staged.manifest.evidence else None
+        return _with_evidence(staged, saved).with_added(
+            checks=with_kind([not_run("behaviour", why)], "behaviour")
+        )
     try:
         found = _reuse_or_run_check(staged.plan, staged, verify)
     finally:
         plan.inputs.check_unchanged()  # A rewritten input is the likelier cause of a difference.
     checks, witness = with_kind(found.checks, "behaviour"), found.witness
-    staged = staged.with_manifest_fields(answers=staged.manifest.answers or found.answers)
+    staged = _with_evidence(staged, found.evidence)
     staged.require_verified("verify_behaviour")
     if witness is None:
         return staged.with_added(checks=checks, required_checks=verify.required_checks())
@@ -107,6 +114,19 @@ def verify_behaviour(
     return staged.with_added(
         checks=checks, inputs=[record], required_checks=(*verify.required_checks(), *witnessed)
     )
+
+
+@step("record-predecessor")
+@torch_lock()
+def record_predecessor(recipe: Recipe, staged: Staged) -> Staged:
+    """Adds the answers of the release in service to the staged release's evidence.
+
+    `verify --server` can then tell the two apart wherever the new release is copied to.
+    """
+    evidence = staged.manifest.evidence
+    assert evidence is not None
+    before = predecessor_of(recipe, staged, evidence)
+    return staged.with_manifest_fields(evidence=evidence.model_copy(update={"before": before}))
 
 
 @step("measure-dataset")
@@ -142,6 +162,11 @@ def dataset_check_name(dataset: str) -> str:
     return f"dataset {locate(dataset).open().sha256()[:12]}"
 
 
+def _with_evidence(staged: Staged, found: Evidence | None) -> Staged:
+    """Returns `staged` with the saved model's recorded answers beside those of its exports."""
+    return staged.with_manifest_fields(evidence=with_models(staged.manifest.evidence, found))
+
+
 def _reuse_or_run_check(saved: Plan, staged: Staged, verify: Verify) -> BehaviourResult:
     """Checks that the staged model answers like its checkpoint, unless that was done already.
 
@@ -161,7 +186,7 @@ def _reuse_or_run_check(saved: Plan, staged: Staged, verify: Verify) -> Behaviou
     from weightship.checks.behaviour import check_behaviour
 
     started = time.monotonic()
-    found = check_behaviour(saved, staged.folder, verify, with_answers=not staged.manifest.answers)
+    found = check_behaviour(saved, staged.folder, verify)
     _log.info(
         "Checked the release's behaviour on the finished files: %.1f s in verify-behaviour",
         time.monotonic() - started,

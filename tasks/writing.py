@@ -8,7 +8,6 @@ what it wrote, so several can run at once on one `Staged`, and `add_exports` rec
 import functools
 import shutil
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from pydantic import create_model
@@ -17,6 +16,7 @@ from weightship.changes import remark
 from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training.curve import read_training_curve
+from weightship.checks.server.recording import with_models
 from weightship.errors import InputError
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
@@ -27,7 +27,7 @@ from weightship.recipe.fields import Settings
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.settings import Cluster, Recipe, Serving, Verify
 from weightship.recipe.targets import Compressed, CoreML, Gguf, Mlx
-from weightship.release.answers import Answers
+from weightship.release.evidence import Evidence
 from weightship.release.manifest import Check, Need, not_run, with_kind
 from weightship.release.publish import library_versions
 from weightship.release.staged import SharedByExports, Staged
@@ -41,11 +41,9 @@ from weightship.targets.registry import TARGETS, targets_of
 from weightship.targets.target import (
     Reference,
     SavedModel,
-    Served,
     Target,
     Written,
     require_served,
-    tokenizer_of,
 )
 from weightship.tasks._cluster import open_cluster
 from weightship.tasks._step import step
@@ -128,14 +126,14 @@ class Export(Opaque):
         opened: The target's own input files, as they were before it read them.
         written: The records of the files that the target wrote.
         checks: The checks of the written folder. `written` has those made while writing.
-        answers: How the files answer the built-in questions, if a chat server runs them.
+        evidence: How the files answer the probes of `verify --server`, if a server runs them.
     """
 
     target: Target
     opened: Sequence[File]
     written: Written
     checks: tuple[Check, ...]
-    answers: Answers | None
+    evidence: Evidence | None
 
 
 def targets_for(**sections: Any) -> tuple[Target, ...]:
@@ -189,10 +187,8 @@ def _write_and_check(staged: Staged, target: Target) -> Export:
         checks = (not_run(target.name, "the target has no check", Need()),)
     for name in written.scaffolding:
         (folder / name).unlink()
-    answers = None
-    if reference and isinstance(target, Served):
-        answers = _record_answers(target, folder, reference)
-    return Export(target=target, opened=opened, written=written, checks=checks, answers=answers)
+    evidence = reference.evidence() if reference else None
+    return Export(target=target, opened=opened, written=written, checks=checks, evidence=evidence)
 
 
 @step("add-exports")
@@ -284,7 +280,7 @@ def _with_export(staged: Staged, result: Export) -> Staged:
         staged.replace(inputs=inputs, read_backs=read_backs, verified=None)
         .with_manifest_fields(
             libraries=staged.manifest.libraries | library_versions(*target.libraries),
-            answers=result.answers or staged.manifest.answers,
+            evidence=with_models(staged.manifest.evidence, result.evidence),
             serve_options=serve_options or None,
         )
         .with_added(
@@ -318,17 +314,3 @@ def _unused_prefix(staged: Staged, target: Target) -> str:
     if any(name.startswith(prefix) for name in staged.manifest.files):
         raise InputError(f"The release has files where {target.title} would write: ./{prefix}")
     return prefix
-
-
-@torch_lock()
-def _record_answers(target: Served, folder: Path, reference: Reference) -> Answers | None:
-    """Asks the export in `folder` weightship's fixed test questions, and returns its answers.
-
-    `verify --server` later compares a running server's answers with them. Returns None for a model
-    that does not chat, or that cannot be run with its weights left on the disk.
-    """
-    from weightship.checks.server.recording import AnswerRecording
-
-    ask_files = functools.partial(target.replies, folder)
-    tokenizer = tokenizer_of(reference.plan.release.model)
-    return AnswerRecording(reference.plan, reference.saved(), tokenizer, ask_files).result()

@@ -39,7 +39,7 @@ from weightship.checks.independent_reader import read_release
 from weightship.checks.loaded_models import SourceAndRelease
 from weightship.checks.reference_load import CannotLoadReference, ReferenceLoad, load_reference
 from weightship.checks.reference_merge import average_into_first, combine_adapters
-from weightship.checks.server.recording import AnswerRecording
+from weightship.checks.server.recording import ProbeRecording
 from weightship.checks.task_answers import check_task
 from weightship.checks.witness.check import WitnessCheck, WitnessResult
 from weightship.errors import CheckFailed, Error, InputError, first_line
@@ -56,23 +56,17 @@ from weightship.resources import available_memory
 _log = logging.getLogger(__name__)
 
 
-def check_behaviour(
-    plan: Plan, folder: Path, verify: Verify, *, with_answers: bool
-) -> BehaviourResult:
+def check_behaviour(plan: Plan, folder: Path, verify: Verify) -> BehaviourResult:
     """Checks that the release in `folder` tokenizes and answers like the plan's source model.
 
     If the checkpoint has a witness, the release is compared with that too.
-
-    Args:
-        with_answers: Whether to also record the release's answers to a few built-in questions,
-            which `verify --server` later expects from a server.
 
     Raises:
         CheckFailed: The release differs.
         InputError: The models cannot be run here, or the witness cannot be used.
     """
     release = read_release(plan, folder)
-    check = BehaviourCheck(plan, release, folder, verify, with_answers=with_answers)
+    check = BehaviourCheck(plan, release, folder, verify)
     if can_run_side_by_side(plan):
         with pass_threads(check.passes) as start_passes:
             start_passes()
@@ -89,9 +83,7 @@ class BehaviourCheck:
     `result` loads the models whole and compares them again.
     """
 
-    def __init__(
-        self, plan: Plan, release: Adapted, folder: Path, verify: Verify, *, with_answers: bool
-    ) -> None:
+    def __init__(self, plan: Plan, release: Adapted, folder: Path, verify: Verify) -> None:
         self._plan = plan
         self._witness = witness = choose_witness(plan.inputs, verify)
         tokenized = tokenization.check(plan, release.model, folder, verify.prompts)
@@ -124,7 +116,7 @@ class BehaviourCheck:
                 self._streamed = self._load_models(streamed=True)
         except _ModelCodeFailed as failure:
             self._streaming_failure = str(failure)
-        self._answers = AnswerRecording(plan, release, tokenized.release if with_answers else None)
+        self._answers = ProbeRecording(plan, release, tokenized.release)
         self.passes = passes_of(self._streamed, self._answers)
 
     def result(self) -> BehaviourResult:

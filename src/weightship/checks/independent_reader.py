@@ -39,7 +39,7 @@ def read_stored_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return tensors
 
 
-def read_release(plan: Plan, folder: Path) -> Adapted:
+def read_release(plan: Plan, folder: Path | str) -> Adapted:
     """Returns the release that was written to `folder`, as lazy tensors over its files.
 
     A released adapter is put on the plan's base model, since its folder holds no base.

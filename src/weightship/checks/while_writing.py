@@ -55,8 +55,7 @@ def save_and_check(plan: Plan, staged: Staged, max_shard_size: int, verify: Veri
     growing, check = GrowingShards(folder, contents.shards), None
     with _failure_left_to_verify_behaviour():
         release = read_growing_release(plan, folder, growing.files)
-        with_answers = not staged.is_asked_by_an_export
-        check = BehaviourCheck(plan, release, folder, verify, with_answers=with_answers)
+        check = BehaviourCheck(plan, release, folder, verify)
     if check is None:
         shards = write_shards(folder, contents.shards, contents.record.masks)
         return record_saved(plan, staged, contents, auxiliary, shards)

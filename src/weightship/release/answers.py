@@ -1,20 +1,17 @@
-"""The record of how a release answers a few built-in questions, for `verify --server`.
+"""The `answers` in the release.json of version 0.2.0, where later releases have `evidence`.
 
-A token is stored as a digest of its text, so the record quotes nothing that the model has learnt.
-`checks.server` makes the record, and compares servers with it.
+A token is stored as a digest of its text. `checks.server.earlier` compares servers with the record.
 """
 
 import hashlib
-from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-# The labels of the recorded models, beside those of a target's files.
-SAVED, BASE = "the saved model", "its base"
+# The base's label, beside those of the saved model and of the GGUF files.
+BASE = "its base"
 # The keys of any stop token, and of any token that has no text to compare.
 STOP, BLANK = "stop", "blank"
-TOP_TOKENS = 10
 
 # The probabilities of the likeliest next tokens, by `token_key`.
 Probabilities = Annotated[dict[str, Annotated[float, Field(ge=0, le=1.001)]], Field(min_length=1)]
@@ -67,11 +64,3 @@ def token_key(text: str) -> str:
     if not text or "\ufffd" in text:
         return BLANK
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
-
-
-def sum_by_key(probabilities: Iterable[tuple[str, float]]) -> dict[str, float]:
-    """Sums (token key, probability) pairs by key, since tokens of the same text share a key."""
-    sums: dict[str, float] = {}
-    for key, probability in probabilities:
-        sums[key] = sums.get(key, 0.0) + probability
-    return sums

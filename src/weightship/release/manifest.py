@@ -18,6 +18,7 @@ from weightship.errors import InputError, listed
 from weightship.frozen import Frozen
 from weightship.release.answers import Answers
 from weightship.release.evaluation import Evaluation
+from weightship.release.evidence import Evidence
 from weightship.release.upgrades import upgraded_checks
 from weightship.storage.files import File
 from weightship.storage.release_files import CHECKSUMS, MANIFEST, SIGNATURE
@@ -191,7 +192,8 @@ class Manifest(Record):
         dataset: The statistics of the recipe's dataset, if it has one.
         evaluation: The gate's result at the time of publishing. Later ones lie beside the release.
         curve: The losses that the Trainer logged, by name and step.
-        answers: What `verify --server` compares a server with.
+        evidence: What `verify --server` compares a server with.
+        answers: What a release of version 0.2.0 has in place of that.
         serve_options: The options that a program needs to serve the model, by the program's name.
         steps: The times of the steps before publishing. None in releases of versions that kept
             none.
@@ -217,6 +219,7 @@ class Manifest(Record):
     evaluation: Evaluation | None = None
     curve: dict[str, dict[int, float]] = Field(default_factory=dict)
     answers: Answers | None = None
+    evidence: Evidence | None = Field(default=None, exclude_if=_is_unset)
     serve_options: dict[str, tuple[str, ...]] | None = Field(default=None, exclude_if=_is_unset)
     steps: tuple[StepTime, ...] | None = Field(default=None, exclude_if=_is_unset)
 

@@ -14,9 +14,9 @@ from weightship.model.plan import Plan
 from weightship.opaque import Opaque
 from weightship.recipe.publishing import Publishing
 from weightship.recipe.settings import Verify
-from weightship.release.answers import Answers
 from weightship.release.destinations.preflight import check_inputs
 from weightship.release.destinations.store import Destination
+from weightship.release.evidence import Evidence
 from weightship.release.manifest import Check, FileRecord, InputRecord, Manifest
 from weightship.release.stopwatch import Stopwatch
 from weightship.storage.files import File
@@ -38,12 +38,12 @@ class BehaviourResult:
 
     Attributes:
         witness: The witness that the release was compared with, if any.
-        answers: For `verify --server`. None if none were recorded.
+        evidence: For `verify --server`. None if none were recorded.
     """
 
     checks: tuple[Check, ...]
     witness: File | None
-    answers: Answers | None
+    evidence: Evidence | None
 
 
 @dataclass(frozen=True)
@@ -152,8 +152,6 @@ class Staged(Opaque):
         cache_key: The key under which the id is remembered, so that the recipe's next run can find
             the release up to date.
         shared_by_exports: Set by save-serving.
-        is_asked_by_an_export: Whether an export is to come that records answers for `verify
-            --server`, so that save-serving need not.
         read_backs: The files that were read back while they were written, by name.
         checked_while_writing: Set if save-serving also ran the behaviour check, and it passed.
         verified: The fingerprint of each file, as it was when verify-hashes passed.
@@ -171,7 +169,6 @@ class Staged(Opaque):
     identity: tuple[str, ...] = ()
     cache_key: str | None = None
     shared_by_exports: SharedByExports | None = None
-    is_asked_by_an_export: bool = False
     read_backs: Mapping[str, "ReadBack"] = {}
     checked_while_writing: CheckedWhileWriting | None = None
     verified: Mapping[str, str] | None = None

@@ -8,25 +8,30 @@ a process of its own (`run_isolated`), and holds the torch lock (`torch_lock`) w
 torch or transformers in this process. The functions here take that lock themselves.
 """
 
+import functools
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from weightship.changes import Change
+from weightship.checks.server.probes import probes_for
+from weightship.checks.server.recording import recorded_answers, recorded_predictions
 from weightship.checks.task_answers import ask
 from weightship.errors import InputError
 from weightship.inference.clients import runnable_release
-from weightship.inference.decoding import Replies, decoder_logits
+from weightship.inference.decoding import decoder_logits
+from weightship.inference.predictions import Predictions
 from weightship.model.libraries import torch_lock
 from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
 from weightship.model_tasks.registry import task_of
 from weightship.model_tasks.task import AnyTask
 from weightship.model_tasks.text_generation import is_chat_task
+from weightship.release.evidence import Evidence, Probes, Recorded
 from weightship.release.manifest import Check, FileRecord, InputRecord
 from weightship.release.staged import SharedByExports
 from weightship.resources import usable_cores
@@ -106,12 +111,15 @@ class Reference:
         folder: The staging folder, which holds the saved model.
         task: What the model is for, or None if it has no known task.
         shared: The held-out data, and the results that all exports of the model use.
+        recorded: How this export's files answer `probes`, by label. Its check fills that in, while
+            it has the files running.
     """
 
     plan: Plan
     folder: Path
     task: AnyTask | None
     shared: SharedByExports = field(default_factory=SharedByExports)
+    recorded: dict[str, Recorded] = field(default_factory=dict)
     label: ClassVar[str] = "the saved model"
 
     @property
@@ -168,6 +176,36 @@ class Reference:
         The array's axes are sequence, position and vocabulary.
         """
         return decoder_logits(self.saved(), sequences, positions)
+
+    @functools.cached_property
+    @torch_lock()
+    def probes(self) -> Probes | None:
+        """What `verify --server` asks of a server, or None if no server takes the model's task."""
+        return probes_for(self.plan.release.model, self.task, self._tokenizer)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        """The release's tokenizer, if the model generates text."""
+        return tokenizer_of(self.plan.release.model) if is_chat_task(self.task) else None
+
+    def record_predictions(self, label: str, found: Predictions, *, is_blind: bool = False) -> None:
+        """Keeps what a text generator's file predicts in the passages of `probes`.
+
+        `is_blind` says that the file has no part for pictures.
+        """
+        recorded = recorded_predictions(found, self._tokenizer)
+        self.recorded[label] = recorded.model_copy(update={"is_blind": is_blind})
+
+    def record_answers(self, label: str, answers: Sequence[Any]) -> None:
+        """Keeps an embedder's or a reranker's answers to the texts of `probes`."""
+        assert self.probes is not None
+        self.recorded[label] = recorded_answers(self.probes, answers)
+
+    def evidence(self) -> Evidence | None:
+        """Returns what has been recorded of this export, or None if nothing has."""
+        if not (self.recorded and self.probes):
+            return None
+        return Evidence(probes=self.probes, models=self.recorded)
 
     def run_ahead(self) -> None:
         """Computes the logits for `probe_ids` now, if the model generates text."""
@@ -280,21 +318,6 @@ class Target(Protocol):
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
         """Returns the commands, if any, that serve the `files` in `folder` as the model `name`."""
         return []
-
-
-@runtime_checkable
-class Served(Protocol):
-    """A target whose files a chat server runs.
-
-    Their replies are recorded in the release, so that `verify --server` can recognise them.
-    """
-
-    def replies(self, folder: Path, prompts: Sequence[list[int]], stops: list[int]) -> Replies:
-        """Returns the likeliest next tokens after `prompts`, for each model file in `folder`.
-
-        The prompts are token ids. The result also holds the start of a greedy reply, which ends at
-        any of the ids in `stops`.
-        """
 
 
 def require_served(target: Target, plan: Plan) -> None:

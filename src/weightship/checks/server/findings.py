@@ -11,6 +11,10 @@ from weightship.errors import CannotTell, CheckFailed, listed
 
 Status = Literal["passed", "failed", "cannot tell", "not run"]
 
+NO_LOG_PROBABILITIES = (
+    "the server gives no log-probabilities, and its text alone does not show which model it runs"
+)
+
 
 @dataclass(frozen=True)
 class ServerFinding:

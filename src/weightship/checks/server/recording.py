@@ -1,248 +1,240 @@
-"""Records how the saved model, its base and a target's files answer the built-in questions.
+"""Records how the saved model and its rivals answer the probes, for `verify --server`.
 
-`verify --server` later compares a server with this record. Each question is the one before and two
-more turns, so one short pass over a model answers them all.
+An export runs the same probes in its own runtime, and makes its record with `recorded_predictions`
+or `recorded_answers`. torch is imported on use.
 """
 
 import contextlib
-import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from weightship.errors import InputError
-from weightship.inference.chat import conversation, encode, render, stop_ids
-from weightship.inference.decoding import DecoderLogits, Replies, TopK
-from weightship.inference.passes import passes_of
-from weightship.model.architecture import text_config
-from weightship.model.libraries import explained
-from weightship.model.plan import Adapted, Plan
-from weightship.model.vocab_size import vocab_size
-from weightship.model_tasks.registry import task_of
-from weightship.model_tasks.text_generation import is_chat_task
-from weightship.release.answers import (
-    BASE,
-    BLANK,
-    SAVED,
-    STOP,
-    TOP_TOKENS,
-    Answers,
-    Question,
-    sum_by_key,
-    token_key,
+from weightship.checkpoints.checkpoint import Checkpoint
+from weightship.checks.server.outputs import (
+    Output,
+    by_id,
+    distance,
+    sentence_numbers,
+    text_digest,
 )
-
-CONVERSATION = ("Who are you?", "Guess.", "Tell a story.", "No.", "Help me!")
-
-Ids = list[int]
-# Runs a target's files. It takes the prompts and the stop tokens, and returns the files' replies.
-AskFiles = Callable[[Sequence[Ids], Ids], Replies]
+from weightship.checks.server.probes import picture_passage, probes_for, sentence_examples
+from weightship.checks.task_answers import ask
+from weightship.errors import CheckFailed, InputError
+from weightship.inference.clients import runnable_around
+from weightship.inference.predictions import (
+    Predictions,
+    predict,
+    predict_after_picture,
+    rounding_activations,
+)
+from weightship.model.libraries import explained, isolated
+from weightship.model.plan import Adapted, Plan
+from weightship.model_tasks import image_text_to_text
+from weightship.model_tasks.registry import task_of
+from weightship.release.evidence import SAVED, Evidence, Probes, Recorded, pack
 
 _log = logging.getLogger(__name__)
 
 
-class AnswerRecording:
+def recorded_predictions(predictions: Predictions, tokenizer: Any) -> Recorded:
+    """Returns the record of a text generator's predictions, with the noise that they show."""
+    tables = predictions.tokens
+    ids = {index for table in tables.values() for row in table for index, _ in row}
+    known = len(tokenizer)
+    digests = {i: text_digest(tokenizer.decode([i]) if i < known else "") for i in ids}
+    first = next(iter(tables.values()), ())
+    return Recorded(
+        tables={
+            key: pack(n for row in table for i, logprob in row for n in (i, digests[i], logprob))
+            for key, table in tables.items()
+        },
+        noise=_noise(map(by_id, first), map(by_id, predictions.again)),
+    )
+
+
+def recorded_answers(probes: Probes, answers: Sequence[Any], again: Sequence[Any] = ()) -> Recorded:
+    """Returns the record of an embedder's or a reranker's answers to the probes' texts.
+
+    `again` has the same answers as other arithmetic gives them, if they were measured.
+    """
+    rows, noisy = ([sentence_numbers(answer) for answer in each] for each in (answers, again))
+    outputs = ([Output(dict(enumerate(row))) for row in each] for each in (rows, noisy))
+    return Recorded(
+        tables={probes.texts_key: pack(n for row in rows for n in row)}, noise=_noise(*outputs)
+    )
+
+
+def with_models(known: Evidence | None, found: Evidence | None) -> Evidence | None:
+    """Returns the evidence of one release that two steps have recorded, the exports and the model.
+
+    Only the saved model's probes have a picture, so that record has the more passages.
+    """
+    if not (known and found):
+        return known or found
+    fuller = found if SAVED in found.models else known
+    return fuller.model_copy(update={"models": known.models | found.models})
+
+
+class ProbeRecording:
     """The recording of the saved model's and its base's answers, as `PreparedWork`.
 
     Args:
         saved: The release as it was read back from its files.
-        tokenizer: The release's tokenizer. With None, nothing is recorded.
-        ask_files: Puts the questions to a target's files too. The models then also predict each
-            token of those files' replies.
+        tokenizer: The release's tokenizer, or None if it has none.
     """
 
-    def __init__(
-        self, plan: Plan, saved: Adapted, tokenizer: Any, ask_files: AskFiles | None = None
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._by_model: dict[str, _NextTokens] = {}
-        with _skipped_on_failure():
-            self._prepare(plan, saved, ask_files)
-        self.passes = passes_of(*self._by_model.values())
+    def __init__(self, plan: Plan, saved: Adapted, tokenizer: Any) -> None:
+        from weightship.inference.passes import passes_of
 
-    def _prepare(self, plan: Plan, saved: Adapted, ask_files: AskFiles | None) -> None:
-        """Tokenizes the built-in chat questions, and loads the models whose answers are recorded.
+        self._saved = self._base = None
+        with _skipped_on_failure(SAVED):
+            if asking := Asking.of(plan, saved, tokenizer):
+                _log.info("Recording answers, for `weightship verify --server`")
+                self._probes, self._saved = asking.probes, asking.load(saved, with_noise=True)
+                with _skipped_on_failure("its base"):
+                    self._base = asking.load(base) if (base := _base_of(plan)) else None
+        self.passes = passes_of(self._saved, self._base)
 
-        Those are `saved`, the release as read back from its files, and, for a LoRA, its base.
-        `ask_files`, if given, is called now to get the replies of an export's files. No model is
-        loaded unless the release has a chat task and a chat template.
-        """
-        model, tokenizer = plan.release.model, self._tokenizer
-        if tokenizer is None or not is_chat_task(task_of(plan)):
-            return
-        self._prompts = _prompts(
-            tokenizer, getattr(text_config(model), "max_position_embeddings", None)
-        )
-        if not self._prompts:
-            return
-        self._stops, ids = stop_ids(model, tokenizer), list(self._prompts.values())
-        self._files = ask_files(ids, self._stops) if ask_files else Replies([[] for _ in ids], {})
-        _log.info("Recording answers, for `weightship verify --server`")
-        models = {SAVED: saved}
-        if plan.source.adapters:
-            models[BASE] = Adapted(plan.source.model)
-        self._by_model = {
-            label: _NextTokens(each, ids, self._files.replies) for label, each in models.items()
-        }
+    def result(self) -> Evidence | None:
+        """Returns the evidence for release.json, or None if the model could not be asked."""
+        saved = recorded_or_none(self._saved, SAVED)
+        base = recorded_or_none(self._base, "its base")
+        return Evidence(probes=self._probes, models={SAVED: saved}, base=base) if saved else None
 
-    def result(self) -> Answers | None:
-        """Returns the release's and its base's next-token probabilities on built-in chat questions.
 
-        They go into release.json. Returns None if nothing could be recorded, as for a model that
-        does not chat, or cannot run with its weights on disk.
-        """
-        if self._by_model:
-            with _skipped_on_failure():
-                top_k = {label: each.result() for label, each in self._by_model.items()}
-                replies = replace(self._files, top_k=top_k | dict(self._files.top_k))
-                return _build_answers(self._tokenizer, self._stops, self._prompts, replies)
+class Asking:
+    """The probes of one release, ready to be put to its saved model or to another."""
+
+    def __init__(self, plan: Plan, probes: Probes, tokenizer: Any) -> None:
+        self.probes, self._task, self._tokenizer = probes, task_of(plan), tokenizer
+        self._picture: Mapping[str, Any] = {}
+
+    @classmethod
+    def of(cls, plan: Plan, saved: Adapted, tokenizer: Any) -> "Asking | None":
+        """Returns the probes for a release, or None if no server has an endpoint for its task."""
+        task = task_of(plan)
+        if (probes := probes_for(plan.release.model, task, tokenizer)) is None:
+            return None
+        asking = cls(plan, probes, tokenizer)
+        if task is image_text_to_text.TASK and not probes.is_dated:
+            with _skipped_on_failure("a picture"), runnable_around(saved.model, object) as runnable:
+                passage, asking._picture = picture_passage(runnable.load_processor())
+                asking.probes = probes.model_copy(update={"passages": (*probes.passages, passage)})
+        return asking
+
+    def load(self, adapted: Adapted, *, with_noise: bool = False) -> "ModelAnswers":
+        """Loads a model with its weights on disk, and returns the work of asking it."""
+        from weightship.inference.building import instantiate
+        from weightship.inference.passes import ForwardPass
+
+        with isolated():
+            module = instantiate(adapted, streamed=True)
+        if self.probes.texts:  # Their libraries load parts of the model, so they get no thread.
+            return ModelAnswers([], lambda: self._answers(adapted, module, with_noise))
+        run = ForwardPass(self._predictions, module, with_noise)
+        return ModelAnswers([run], lambda: recorded_predictions(run.result(), self._tokenizer))
+
+    def _predictions(self, module: Any, with_noise: bool) -> Predictions:
+        """Runs a text generator on each passage for whose tokens it has rows."""
+        rows = module.get_input_embeddings().weight.shape[0]
+        texts = [p for p in self.probes.passages if not p.has_picture and max(p.token_ids()) < rows]
+        found = predict(module, texts, with_noise=with_noise)
+        tokens = dict(found.tokens)
+        for passage in (each for each in self.probes.passages if each.has_picture):
+            tokens[passage.key] = predict_after_picture(module, passage, self._picture)
+        return replace(found, tokens=tokens)
+
+    def _answers(self, adapted: Adapted, module: Any, with_noise: bool) -> Recorded:
+        """Has an embedder or a reranker answer through the call that its users make."""
+        assert self._task is not None
+        examples, again = sentence_examples(self.probes), []
+        with runnable_around(adapted.model, lambda: module) as runnable:
+            answers = ask(self._task, runnable, examples)
+            if with_noise:
+                with rounding_activations(module):
+                    again = ask(self._task, runnable, examples)
+        return recorded_answers(self.probes, answers, again)
+
+
+class ModelAnswers:
+    """The work of asking one loaded model, as `PreparedWork`."""
+
+    def __init__(self, passes: Sequence[Any], record: Callable[[], Recorded]) -> None:
+        self.passes, self._record = passes, record
+
+    def result(self) -> Recorded:
+        """Runs the model, unless that is done, and returns the record of its answers."""
+        import torch
+
+        with isolated(), torch.no_grad():
+            return self._record()
+
+
+def recorded_or_none(answers: ModelAnswers | None, label: str) -> Recorded | None:
+    """Returns the record of a model's answers, or None if it gave none."""
+    with _skipped_on_failure(label):
+        recorded = answers.result() if answers else None
+        return recorded if recorded and recorded.tables else None
+    return None
+
+
+def record_saved(plan: Plan, folder: Path) -> Evidence | None:
+    """Records the answers of the model in `folder` and of its base, with no behaviour check."""
+    from weightship.checks.independent_reader import read_release
+
+    return ProbeRecording(plan, read_release(plan, folder), tokenizer_if_any(plan)).result()
+
+
+def record_other_release(plan: Plan, location: str) -> Recorded | None:
+    """Puts the probes of the planned release to the weights of the one at `location`.
+
+    Returns None if those cannot be run as a model of the same kind.
+    """
+    from weightship.checks.independent_reader import read_release
+
+    with _skipped_on_failure(location):
+        asking = Asking.of(plan, other := read_release(plan, location), tokenizer_if_any(plan))
+        return recorded_or_none(asking.load(other) if asking else None, location)
+    return None
+
+
+def tokenizer_if_any(plan: Plan) -> Any:
+    """Loads the planned release's tokenizer, or returns None if it has none."""
+    from weightship.model.vocabulary.tokenizer import has_tokenizer, load_tokenizer
+
+    model = plan.release.model
+    return load_tokenizer(model) if has_tokenizer(model) else None
+
+
+def _base_of(plan: Plan) -> Adapted | None:
+    """Returns the model that training started from, if its weights are among the run's inputs."""
+    from weightship.checks.independent_reader import read_stored_tensors
+
+    if plan.source.adapters:
+        return Adapted(plan.source.model)
+    base: Checkpoint | None = plan.inputs.base
+    if base is None or not base.weights.tensors:
         return None
+    tensors = read_stored_tensors(base)
+    return Adapted(replace(plan.source.model, label=base.label, tensors=tensors, files=base.files))
+
+
+def _noise(exact: Iterable[Output], again: Iterable[Output]) -> float | None:
+    """Returns the median distance between two runs of a model, or None if there is no second."""
+    distances = [distance(*pair) for pair in zip(exact, again, strict=False)]
+    return noise if distances and math.isfinite(noise := statistics.median(distances)) else None
 
 
 @contextlib.contextmanager
-def _skipped_on_failure() -> Iterator[None]:
-    """Logs and suppresses a failure to run a model within the block.
-
-    The release then just has no recorded answers for `verify --server`.
-    """
+def _skipped_on_failure(subject: str) -> Iterator[None]:
+    """Logs and suppresses a failure to ask a model, which then has no record."""
     try:
-        with explained("The questions cannot be put to this model"):
+        with explained("The probes cannot be put to it"):
             yield
-    except InputError as error:  # Not every model can be streamed, and its release is no worse.
-        _log.info("No answers are recorded. %s", error)
-
-
-def _build_answers(tokenizer: Any, stops: Ids, prompts: dict[int, Ids], files: Replies) -> Answers:
-    """Builds the record of questions and answers that release.json keeps for `verify --server`.
-
-    Ordinary tokens are stored as short digests of their texts, not as ids. `stops` has the ids that
-    end a reply, and `prompts` each prompt's ids by its number of turns. `files` holds the replies,
-    and the likeliest tokens of every model.
-    """
-    keys, top_k = _TokenKeys(tokenizer, stops), files.top_k
-    questions = tuple(
-        Question(
-            turns=turns,
-            prompt_tokens=len(prompt),
-            reply=tuple(map(keys.text_key, files.replies[number])),
-            probabilities={
-                label: tuple(map(keys.probabilities, found[number]))
-                for label, found in top_k.items()
-            },
-        )
-        for number, (turns, prompt) in enumerate(prompts.items())
-    )
-    template = str(tokenizer.chat_template)
-    return Answers(
-        conversation=CONVERSATION,
-        questions=questions,
-        special=tuple(sorted(keys.special)),
-        is_dated="strftime_now" in template or "date_string" in template,
-    )
-
-
-def _prompts(tokenizer: Any, positions: int | None) -> dict[int, Ids]:
-    """Returns the token ids of each built-in question's prompt, by its number of turns.
-
-    A question is left out if the chat template rejects it, or if it is too long for `positions`,
-    the model's context length.
-    """
-    prompts = {}
-    for turns in range(1, len(CONVERSATION) + 1, 2):
-        text = render(tokenizer, conversation(["user", "assistant"] * turns, CONVERSATION[:turns]))
-        if text and len(ids := encode(tokenizer, text)) < (positions or np.inf):
-            prompts[turns] = ids
-    return prompts
-
-
-class _NextTokens:
-    """One model's likeliest tokens after each prompt and each token of its reply.
-
-    It is `PreparedWork` with a single forward pass.
-    """
-
-    def __init__(self, adapted: Adapted, prompts: Sequence[Ids], replies: Sequence[Ids]) -> None:
-        rows = vocab_size(adapted.model) or np.inf
-        # The model reads each prompt and reply up to the first id for which it has no row.
-        self._sequences = [
-            list(itertools.takewhile(lambda index: index < rows, [*prompt, *reply]))
-            for prompt, reply in zip(prompts, replies, strict=True)
-        ]
-        self._spans = [
-            range(len(prompt) - 1, len(ids))
-            for prompt, ids in zip(prompts, self._sequences, strict=True)
-        ]
-        self._positions = sorted({position for span in self._spans for position in span})
-        # A sequence that starts another is answered on the way, and needs no row in the batch.
-        self._batch: list[Ids] = []
-        for ids in sorted(self._sequences, key=len, reverse=True):
-            if self._row_of(ids) is None:
-                self._batch.append(ids)
-        self._logits = (
-            DecoderLogits(adapted, self._batch, self._positions) if self._positions else None
-        )
-        self.passes = passes_of(self._logits)
-
-    def result(self) -> list[list[TopK]]:
-        """Returns the model's 10 likeliest tokens after each prompt and each token of its reply.
-
-        The outer list has an entry for each prompt, and the inner one for each position, up to the
-        first id that the model has no embedding for.
-        """
-        if self._logits is None:
-            return [[] for _ in self._sequences]
-        logits, found = self._logits.result(), []
-        for ids, span in zip(self._sequences, self._spans, strict=True):
-            row = logits[self._row_of(ids)]
-            found.append([TopK.of(row[self._positions.index(at)], TOP_TOKENS) for at in span])
-        return found
-
-    def _row_of(self, ids: Ids) -> int | None:
-        """Returns the index of the input batch's first sequence that starts with `ids`, or None."""
-        return next((row for row, each in enumerate(self._batch) if each[: len(ids)] == ids), None)
-
-
-class _TokenKeys:
-    """Turns token ids into the keys that release.json stores: short digests of the tokens' texts.
-
-    Attributes:
-        special: The text keys of the special and stop tokens that `probabilities` has met.
-    """
-
-    def __init__(self, tokenizer: Any, stops: Ids) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
-        self._special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self.special: set[str] = set()
-
-    def text_key(self, index: int) -> str:
-        """Returns a short digest of the text of the token with id `index`, for release.json.
-
-        It returns the marker BLANK instead for an id that the tokenizer lacks, and for a token
-        whose text is empty, whitespace or part of a character.
-        """
-        is_token = index < len(self._tokenizer)
-        return token_key(self._tokenizer.decode([index])) if is_token else BLANK
-
-    def probabilities(self, top_k: TopK) -> dict[str, float]:
-        """Returns the probabilities in `top_k`, rounded to five digits, as release.json has them.
-
-        A token's key is a short digest of its text, or a shared marker for a stop, special or blank
-        token. Tokens with the same key are added up.
-        """
-        pairs = zip(map(self._key, top_k.ids), top_k.probabilities, strict=True)
-        return {key: float(f"{probability:.5g}") for key, probability in sum_by_key(pairs).items()}
-
-    def _key(self, index: int) -> str:
-        """Returns the key under which release.json stores the probability of the token id `index`.
-
-        A stop token gets the marker STOP. Another special token, an unknown id, or a token without
-        readable text gets BLANK. The rest get a short digest of their text. Stop and special tokens
-        are also noted in `self.special`.
-        """
-        if index not in self._stops and index not in self._special:
-            return self.text_key(index)
-        self.special.add(self.text_key(index))
-        return STOP if index in self._stops else BLANK
+    # Not every model can be streamed, nor is every base of the release's kind.
+    except (InputError, CheckFailed) as error:
+        _log.info("No answers are recorded for %s. %s", subject, error)

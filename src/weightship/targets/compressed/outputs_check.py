@@ -114,10 +114,15 @@ def _run(
     ids = comparison.reference.probe_ids()[0] if in_float16 else []
     with torch_lock():
         class_name, threads = architecture_of(model).name, worker_threads()
+    probes = comparison.reference.probes
     trusted, unread = model.trust_remote_code, comparison.unread
-    job = Job(folder, class_name, trusted, unread, plain, served, ids, threads)
+    job = Job(folder, class_name, trusted, unread, plain, served, ids, threads, probes)
     _log.info("Running %s/ in transformers", folder.name)
     run = run_isolated(run_folder, job, meanwhile=meanwhile)
+    if run.predictions:
+        comparison.reference.record_predictions(f"{folder.name}/", run.predictions)
+    if run.answers:
+        comparison.reference.record_answers(f"{folder.name}/", run.answers)
     if not in_float16:
         return run, []
     return run, [float16.check_export(folder.name, "transformers", run.overflow, len(ids))]

@@ -18,6 +18,7 @@ from transformers.utils.hub import get_checkpoint_shard_files
 
 from weightship.checkpoints.checkpoint import open_checkpoint
 from weightship.checks.independent_reader import read_stored_tensors
+from weightship.checks.server.probes import sentence_examples
 from weightship.checks.task_answers import ask
 from weightship.errors import CheckFailed, first_line, listed
 from weightship.inference.building import instantiate
@@ -25,10 +26,12 @@ from weightship.inference.clients import Runnable
 from weightship.inference.layers import first_layers_only, layers_of
 from weightship.inference.overflow import run_watching_overflow
 from weightship.inference.pieces import times_row_scales
+from weightship.inference.predictions import Predictions, predict
 from weightship.model.layout import Split
 from weightship.model.model import Model
 from weightship.model.plan import Adapted
 from weightship.model_tasks.registry import task_named
+from weightship.release.evidence import Probes
 from weightship.targets.compressed.experts import with_stacks
 from weightship.targets.compressed.quantising import SCALE_SUFFIX
 from weightship.tensors.lazy import Tensor
@@ -66,6 +69,7 @@ class Job:
         plain: Is put to the first layers, with only the weights quantised.
         served: Is put to all layers, with the activations quantised too, as a server runs them.
         float16_ids: The token ids to run in float16, or none if the model does not load so.
+        probes: What `verify --server` will ask, to be answered as a server does.
     """
 
     folder: Path
@@ -76,6 +80,7 @@ class Job:
     served: Probe
     float16_ids: Sequence[int]
     threads: int
+    probes: Probes | None
 
 
 @dataclass(frozen=True)
@@ -85,12 +90,16 @@ class Run:
     Attributes:
         depth: How many layers ran for `plain`. They include one of each kind.
         overflow: The first module that overflowed in float16, if the output was not finite.
+        predictions: A text generator's, in the passages of `probes`.
+        answers: An embedder's or a reranker's, to the texts of `probes`.
     """
 
     depth: int
     plain: Outputs
     served: Outputs
     overflow: str | None
+    predictions: Predictions | None
+    answers: Sequence[Any]
 
 
 def run_folder(job: Job) -> Run:
@@ -114,12 +123,13 @@ def run_folder(job: Job) -> Run:
         plain = run_probe(runnable, job.plain, depth)
         module.apply(enable_quantization)
         served = run_probe(runnable, job.served)
+        predictions, answers = _answer_probes(runnable, job.probes, job.served.task)
         overflow = _find_float16_overflow(model, job.float16_ids) if job.float16_ids else None
     except CheckFailed:
         raise
     except Exception as error:  # Whatever the libraries raise about a folder that they dislike.
         raise CheckFailed(f"transformers cannot run {label}: {first_line(error)}") from None
-    return Run(depth, plain, served, overflow)
+    return Run(depth, plain, served, overflow, predictions, answers)
 
 
 @torch.no_grad()
@@ -133,6 +143,19 @@ def run_probe(runnable: Runnable, probe: Probe, depth: int | None = None) -> Out
             module(input_ids=ids, use_cache=False).logits[0].numpy() if probe.ids else (),
             ask(task_named(probe.task), runnable, probe.examples) if probe.examples else (),
         )
+
+
+@torch.no_grad()
+def _answer_probes(
+    runnable: Runnable, probes: Probes | None, task: str
+) -> tuple[Predictions | None, Sequence[Any]]:
+    """Returns a text generator's predictions for `verify --server`, or another task's answers."""
+    assert runnable.module is not None
+    if probes is None:
+        return None, ()
+    if probes.texts:
+        return None, ask(task_named(task), runnable, sentence_examples(probes))
+    return predict(runnable.module(), probes.passages, with_noise=True), ()
 
 
 def _names_that_transformers_finds(folder: Path) -> set[str]:

@@ -133,10 +133,14 @@ def check(files: GgufFiles, reference: Reference) -> Sequence[Check]:
     llama-server and Ollama must build the same prompts as transformers. Then llama.cpp runs the
     files, to check their logits, attention window and stop tokens, and that they do not overflow.
     """
+    from weightship.targets.gguf.predictions import record_files
+
     model = reference.model
     tokenizer = tokenizer_of(model)
     prompts = _check_prompts(files, model, tokenizer)  # These are the quick ones.
-    return (*_check_answers(files, reference, model, tokenizer), *prompts)
+    checks = (*_check_answers(files, reference, model, tokenizer), *prompts)
+    record_files(files, reference)
+    return checks
 
 
 def _check_prompts(files: GgufFiles, model: Model, tokenizer: Any) -> list[Check]:

@@ -5,10 +5,9 @@ The library aborts on a file that it dislikes, so use this module in a worker pr
 
 import contextlib
 import ctypes
-import logging
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import c_bool, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,7 @@ from typing import Any
 import numpy as np
 
 from weightship.errors import CheckFailed, Error
-from weightship.inference.decoding import Replies, TopK
 from weightship.progress import Progress
-from weightship.release.answers import TOP_TOKENS
 from weightship.targets.gguf.installation import OWN_LLAMA_CPP, LlamaCpp
 from weightship.targets.gguf.observer import Observer
 
@@ -34,10 +31,6 @@ _FIELD_TYPES = {
     "size_t": c_size_t,
 }
 Logger = ctypes.CFUNCTYPE(None, c_int32, c_char_p, c_void_p)
-
-_REPLY_TOKENS = 20
-
-_log = logging.getLogger(__name__)
 
 
 class _Override(ctypes.Structure):
@@ -189,35 +182,6 @@ def load_header(llama_cpp: LlamaCpp, path: Path) -> None:
         pass
 
 
-def record_replies(
-    llama_cpp: LlamaCpp,
-    files: Mapping[str, Path],
-    prompts: Sequence[list[int]],
-    stops: Collection[int],
-    threads: int,
-) -> Replies:
-    """Records each GGUF file's likeliest next tokens, by which to recognise a server that runs it.
-
-    `files` is keyed by file type. The first file generates a greedy reply of up to 20 tokens to the
-    first prompt, ending at any of `stops`. Each file's likeliest next tokens are then recorded
-    after each prompt, and after each token of that one reply.
-    """
-    replies: list[list[int]] = [[] for _ in prompts]
-    top_k: dict[str, list[list[TopK]]] = {}
-    length = max(map(len, prompts)) + _REPLY_TOKENS
-    for file_type, path in files.items():
-        _log.info("Recording the %s file's answers", file_type)
-        with load_model(llama_cpp, path, length=length, threads=threads) as model:
-            found = []
-            if not top_k:
-                replies[0], along = _greedy_reply(model, prompts[0], stops)
-                found.append(along)
-            for prompt, reply in list(zip(prompts, replies, strict=True))[len(found) :]:
-                found.append(_top_k_along(model, prompt, reply))
-            top_k[f"the {file_type} file"] = found
-    return Replies(replies, top_k)
-
-
 def _load_library(llama_cpp: LlamaCpp) -> Any:
     """Loads libllama with ctypes, declares the C signatures that weightship calls, and returns it.
 
@@ -296,30 +260,3 @@ def parse_struct(header: Path, name: str) -> type[ctypes.Structure]:
             f"Run `weightship setup gguf`, and unset {OWN_LLAMA_CPP}."
         )
     return type(name, (ctypes.Structure,), {"_fields_": fields})
-
-
-def _greedy_reply(
-    model: LoadedModel, prompt: list[int], stops: Collection[int]
-) -> tuple[list[int], list[TopK]]:
-    """Returns the ids of the greedy reply to `prompt`, and the likeliest tokens along the way.
-
-    The reply has at most 20 tokens, without the stop token.
-    """
-    reply: list[int] = []
-    (logits,) = model.feed(prompt, skip=len(prompt) - 1)
-    along = [TopK.of(logits, TOP_TOKENS)]
-    while len(reply) < _REPLY_TOKENS and (best := int(logits.argmax())) not in stops:
-        reply.append(best)
-        (logits,) = model.feed([best])
-        along.append(TopK.of(logits, TOP_TOKENS))
-    return reply, along
-
-
-def _top_k_along(model: LoadedModel, prompt: list[int], reply: list[int]) -> list[TopK]:
-    """Returns the likeliest next tokens after `prompt`, and after each token of `reply`.
-
-    The model's key-value cache is cleared first.
-    """
-    model.clear_cache()
-    rows = model.feed([*prompt, *reply], skip=len(prompt) - 1)
-    return [TopK.of(logits, TOP_TOKENS) for logits in rows]

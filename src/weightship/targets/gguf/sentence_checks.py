@@ -5,6 +5,8 @@ through sentence-transformers, and any other type may lose only so much.
 """
 
 import bisect
+import contextlib
+import functools
 import itertools
 import logging
 import re
@@ -94,6 +96,7 @@ class _Trial:
     """The examples of a task, and the files that are to answer them.
 
     Attributes:
+        reference: Keeps each released file's answers, for `verify --server`.
         leeway: The factor on the default limits.
     """
 
@@ -101,6 +104,7 @@ class _Trial:
     serving: Serving
     task: AnyTask
     probes: Sequence[_Probe]
+    reference: Reference
     leeway: int = 1
 
     def compare(self, name: str, fault: str, file_type: str, found: Sequence[Any]) -> Check:
@@ -184,7 +188,7 @@ def _prepare(
         _Probe(labels[example], *inputs(example), answer)
         for example, answer in zip(examples, answers, strict=True)
     ]
-    return _Trial(files, serving, task, probes)
+    return _Trial(files, serving, task, probes, reference)
 
 
 def _text_of(example: Text | Pair) -> str:
@@ -225,12 +229,22 @@ def _check_in_llama_server(
             found = [
                 _counted(each, *ask(server, each.sent), "llama-server") for each in trial.probes
             ]
+            if file_type in files.settings.types:
+                _record(trial.reference, file_type, functools.partial(ask, server))
         if file_type == "F16":
             fault = "In llama-server, the F16 file does not answer like the saved model"
             yield trial.compare("gguf F16 in llama.cpp", fault, file_type, found)
         else:
             fault = f"The {file_type} file has lost too much (gguf.max_error sets the bound)"
             yield trial.compare(f"gguf {file_type} quality", fault, file_type, found)
+
+
+def _record(reference: Reference, file_type: str, ask: Callable[[Any], tuple[Any, int]]) -> None:
+    """Records a running file's answers to the probes of `verify --server`."""
+    if probes := reference.probes:
+        sent = [(probes.query, text) if probes.query else text for text in probes.texts]
+        with contextlib.suppress(CheckFailed):  # A text may be beyond a very short context.
+            reference.record_answers(f"the {file_type} file", [ask(each)[0] for each in sent])
 
 
 def _check_ids(

@@ -15,7 +15,6 @@ from weightship.changes import Change, remark
 from weightship.checkpoints.files.known_names import CARD
 from weightship.checks.logits import kl_limit_requirement
 from weightship.errors import InputError
-from weightship.inference.decoding import Replies
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
 from weightship.model_tasks.registry import task_of
@@ -41,7 +40,6 @@ from weightship.targets.target import (
     Target,
     Written,
     tokenizer_of,
-    worker_threads,
 )
 
 _KINDS: tuple[Kind, ...] = (chat, embedding.KIND, ranking.KIND)
@@ -206,18 +204,6 @@ class GgufTarget(Target):
         files = GgufFiles(llama_cpp, folder, paths, self.settings)
         checks = _kind_of(reference.task).check(files, reference)
         return (*checks, *_check_towers(files, reference), *ties)
-
-    def replies(self, folder: Path, prompts: Sequence[list[int]], stops: list[int]) -> Replies:
-        """Returns each released GGUF file's likeliest next tokens after the tokenized `prompts`.
-
-        The result also holds a greedy reply of up to 20 tokens to the first prompt, which ends at
-        any of `stops`. `verify --server` uses them to recognise a server that runs one of the
-        files.
-        """
-        from weightship.targets.gguf.libllama import record_replies
-
-        llama_cpp, files = require_llama_cpp()[1], _find_files(folder, self.settings.types)
-        return run_isolated(record_replies, llama_cpp, files, prompts, stops, worker_threads())
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
         """Returns a llama-server command per GGUF file, and `ollama create` for a Modelfile."""

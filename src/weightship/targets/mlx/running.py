@@ -8,6 +8,8 @@ import mlx.core as mx
 import numpy as np
 
 from weightship.errors import CheckFailed, first_line
+from weightship.inference.predictions import Predictions, last_read, top_tokens
+from weightship.release.evidence import Passage
 from weightship.targets.mlx.loading import Loaded
 from weightship.targets.mlx.streaming import replace_methods, stream_layers
 
@@ -23,6 +25,20 @@ def run_in_float32(
     loaded.model.set_dtype(mx.float32)
     errors = stream_layers(loaded, doing, pool)
     return _logits(loaded.model, ids), errors
+
+
+def predict(loaded: Loaded, passage: Passage, pool: ThreadPoolExecutor) -> Predictions:
+    """Runs a freshly loaded model on a passage in float32, and returns what it predicts.
+
+    mlx-lm's server gives log-probabilities in the model's own 16 bits, which adds to the noise.
+    """
+    logits, _ = run_in_float32(loaded, passage.token_ids(), "Recording mlx/'s answers", pool)
+    rows = logits[last_read(passage)]
+    rounded = mx.array(rows).astype(mx.bfloat16)
+    logprobs = rounded - mx.logsumexp(rounded, axis=-1, keepdims=True)
+    served = np.array(logprobs.astype(mx.float32))
+    again = [[(index, float(row[index])) for index, _ in top_tokens(row)] for row in served]
+    return Predictions({passage.key: [top_tokens(row) for row in rows]}, again)
 
 
 def find_overflow(loaded: Loaded, ids: Sequence[int], pool: ThreadPoolExecutor) -> str | None:

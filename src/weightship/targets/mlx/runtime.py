@@ -16,8 +16,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from weightship.errors import CheckFailed, InputError, first_line
+from weightship.inference.predictions import Predictions
 from weightship.model_tasks.chats import Chat
 from weightship.model_tasks.text_generation import Prompt
+from weightship.release.evidence import Passage
 from weightship.tensors.lazy import Shape
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Examination:
         examples: The chats or texts for its tokenizer to prompt.
         ids: The tokens to run it on.
         in_float16: Whether to run it in its stored dtype as well.
+        passage: The passage in which `verify --server` will compare a server with it, if any.
     """
 
     source: Path
@@ -43,6 +46,7 @@ class Examination:
     in_float16: bool
     trust_remote_code: bool
     threads: int
+    passage: Passage | None
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Findings:
         saved_logits: Those of the saved weights, under the export's config.
         layer_errors: The relative error of each quantised layer against its dequantised weights.
         overflow: The module in which the float16 run first overflowed, if it did.
+        predictions: What the export predicts in the passage.
     """
 
     tensors: int
@@ -66,6 +71,7 @@ class Findings:
     saved_logits: np.ndarray
     layer_errors: dict[str, float]
     overflow: str | None
+    predictions: Predictions | None
 
 
 def rehearse(config: bytes, shapes: Sequence[tuple[str, Shape]]) -> list[int | None]:
@@ -118,7 +124,7 @@ def examine(job: Examination) -> Findings:
     """
     from weightship.targets.mlx.comparing import require_made_from
     from weightship.targets.mlx.prompting import served_prompts, tokenizer_in
-    from weightship.targets.mlx.running import find_overflow, run_in_float32
+    from weightship.targets.mlx.running import find_overflow, predict, run_in_float32
     from weightship.targets.mlx.slabs import slab_threads
 
     with slab_threads(job.threads) as pool:
@@ -136,8 +142,11 @@ def examine(job: Examination) -> Findings:
                 loaded = _load(linked, is_saved=True)
                 saved_logits, _ = run_in_float32(loaded, job.ids, doing, pool)
         overflow = find_overflow(_load(job.folder), job.ids, pool) if job.in_float16 else None
+        predictions = predict(_load(job.folder), job.passage, pool) if job.passage else None
     count = len(saved.tensors)
-    return Findings(count, windows, prompts, logits, saved_logits, layer_errors, overflow)
+    return Findings(
+        count, windows, prompts, logits, saved_logits, layer_errors, overflow, predictions
+    )
 
 
 @contextlib.contextmanager

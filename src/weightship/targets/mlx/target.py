@@ -141,9 +141,13 @@ class MlxTarget(Target):
             in_float16=_has_float16(model),
             trust_remote_code=model.trust_remote_code,
             threads=worker_threads(),
+            # MLX is slow on a CPU, and one passage is enough for a verdict.
+            passage=reference.probes.passages[0] if reference.probes else None,
         )
         run_reference = functools.partial(reference.logits_at, ids)
         found = run_isolated(examine, job, without=("torch",), meanwhile=run_reference)
+        if found.predictions:
+            reference.record_predictions("mlx/", found.predictions, is_blind=True)
         detail = f"each of {found.tensors} tensors is the saved one, or what quantising that gives"
         checks = [passed("mlx tied to the saved model", detail)]
         if examples:

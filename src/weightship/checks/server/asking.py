@@ -1,0 +1,175 @@
+"""Puts a release's probes to a server, in whichever way that server can be made to read a passage.
+
+vLLM scores a whole passage in one request. Other servers continue it from each cut: as a raw
+prompt, or else as a reply that has begun. An answer counts only if the server has counted as many
+tokens as lie before the cut, which shows that it read the passage and nothing else.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from weightship.checks.server.client import Refused, Reply, Server, Token
+from weightship.checks.server.outputs import (
+    Output,
+    Outputs,
+    Position,
+    by_id,
+    by_text,
+    text_digest,
+)
+from weightship.release.evidence import TOP_TOKENS, Passage, Probes, Request
+
+# Enough for a short reply to end, and for a server to be seen going on past its end.
+_REPLY_TOKENS, _TOKENS_PAST_THE_END = 12, 3
+# vLLM then names tokens by their ids. Two tokens may have one text.
+_WITH_IDS: Mapping[str, Any] = {"return_tokens_as_token_ids": True}
+_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+
+# Takes a passage, a cut's tokens and characters, and a length. Has the server go on from that cut.
+Route = Callable[[Passage, tuple[int, int], int], Reply]
+
+
+@dataclass
+class Transcript:
+    """What a text generator's server has answered.
+
+    Attributes:
+        chats: Each request with its reply, or with the server's refusal.
+        at_cuts: The likeliest tokens at each cut that the server could be brought to.
+        in_chats: Those at the start of each reply to a passage's chat, through the chat template.
+        endings: The server's continuation of each whole passage, by that last position.
+    """
+
+    chats: list[tuple[Request, Reply | Refused]] = field(default_factory=list)
+    at_cuts: dict[Position, Sequence[Token]] = field(default_factory=dict)
+    in_chats: dict[Position, Sequence[Token]] = field(default_factory=dict)
+    endings: dict[Position, Reply] = field(default_factory=dict)
+
+    @property
+    def has_ids(self) -> bool:
+        """Tells whether the server has named every token at the cuts by its id."""
+        listed = (self.at_cuts or self.in_chats).values()
+        return all(token.id is not None for tokens in listed for token in tokens)
+
+
+def to_outputs(listed: Mapping[Position, Sequence[Token]], *, with_ids: bool) -> Outputs:
+    """Returns a server's likeliest tokens by their ids, or else by the digests of their texts."""
+
+    def output(tokens: Sequence[Token]) -> Output:
+        """Returns the output for one position."""
+        if with_ids:
+            return by_id((token.id or 0, token.logprob) for token in tokens)
+        return by_text((text_digest(token.text), token.logprob) for token in tokens)
+
+    return {position: output(tokens) for position, tokens in listed.items()}
+
+
+def ask_generator(server: Server, probes: Probes) -> Transcript:
+    """Sends a server the chats of the probes, and has it predict at each cut of their passages.
+
+    Raises InputError if the server refuses the first chat, or, with no chats, every raw prompt.
+    """
+    transcript = Transcript()
+    for passage in probes.passages:
+        if passage.request:
+            reply = _chat(server, passage.request, 1, transcript)
+            tokens, characters = passage.cut_lengths()[0]
+            is_at_start = characters <= passage.reply_start and not probes.is_dated
+            if reply and is_at_start and reply.prompt_tokens in (tokens, None) and reply.first:
+                transcript.in_chats[passage.key, 0] = reply.first
+    for request in probes.requests:
+        _chat(server, request, _REPLY_TOKENS, transcript)
+    if server.gives_logprobs:
+        routes = list(_routes(server, probes))
+        for passage in probes.passages:
+            _read_passage(passage, routes, transcript)
+    return transcript
+
+
+def _chat(server: Server, request: Request, length: int, transcript: Transcript) -> Reply | None:
+    """Sends one chat, and notes the reply or the refusal. The first chat's refusal is raised."""
+    reply: Reply | Refused
+    try:
+        reply = server.chat(request.body, length)
+    except Refused as refusal:
+        if not transcript.chats:
+            raise
+        reply = refusal
+    transcript.chats.append((request, reply))
+    return reply if isinstance(reply, Reply) else None
+
+
+def _routes(server: Server, probes: Probes) -> Iterator[Route]:
+    """Yields the ways to have a server go on from a cut, the most telling first."""
+
+    def raw(send: Callable[..., Reply], form: Callable[..., str | list[int]]) -> Route:
+        """Returns the route that sends the passage up to a cut as a raw prompt."""
+
+        def go_on(passage: Passage, cut: tuple[int, int], length: int) -> Reply:
+            """Sends the prompt, unless it has a picture."""
+            if passage.has_picture:
+                raise Refused("A raw prompt has no place for a picture.")
+            return send(form(passage, *cut), length)
+
+        return go_on
+
+    def begun(options: Mapping[str, object]) -> Route:
+        """Returns the route that sends the passage's chat with the reply up to a cut."""
+
+        def go_on(passage: Passage, cut: tuple[int, int], length: int) -> Reply:
+            """Sends the chat, unless its prompt would have today's date."""
+            if passage.request is None or probes.is_dated:
+                raise Refused("The passage is not what a chat's prompt is today.")
+            body, reply = passage.request.body, passage.text[passage.reply_start : cut[1]]
+            messages = [*body["messages"], {"role": "assistant", "content": reply}]
+            return server.chat({**body, "messages": messages, **options} if reply else body, length)
+
+        return go_on
+
+    # A server may put a BOS token before a raw prompt itself.
+    forms = [
+        lambda passage, _, end: passage.text[:end],
+        lambda passage, _, end: passage.text[:end].removeprefix(probes.first_token),
+    ][: 2 if probes.first_token else 1]
+    whole = functools.partial(server.complete, prompt_logprobs=TOP_TOKENS, **_WITH_IDS)
+    for send in (whole, server.complete, server.complete_as_chats_do, server.complete_in_ollama):
+        yield from (raw(send, form) for form in forms)
+    yield raw(whole, lambda passage, tokens, _: passage.token_ids()[:tokens])
+    yield from (begun(options) for options in ({**_CONTINUE, **_WITH_IDS}, _CONTINUE, {}))
+
+
+def _read_passage(passage: Passage, routes: list[Route], transcript: Transcript) -> None:
+    """Notes the server's likeliest tokens at each cut of a passage, by the first route that works.
+
+    That route moves to the front of `routes`, to be tried first for the next passage.
+    """
+    *cuts, end = passage.cut_lengths()
+    for route in routes:
+        ending = _go_on(route, passage, end, _TOKENS_PAST_THE_END)
+        if ending and (ending.tokens or ending.has_stopped):  # Ollama lists no stop token.
+            break
+    else:
+        return
+    if not passage.has_picture:
+        routes.insert(0, routes.pop(routes.index(route)))
+    transcript.endings[passage.key, len(cuts)] = ending
+    replies = {len(cuts): ending}
+    for number, cut in enumerate(cuts):
+        if len(ending.in_prompt) == end[0] and len(ending.in_prompt[cut[0]]) > 1:
+            transcript.at_cuts[passage.key, number] = ending.in_prompt[cut[0]]
+        elif reply := _go_on(route, passage, cut, 1):
+            replies[number] = reply
+    for number, reply in replies.items():
+        if reply.first:
+            transcript.at_cuts[passage.key, number] = reply.first
+
+
+def _go_on(route: Route, passage: Passage, cut: tuple[int, int], length: int) -> Reply | None:
+    """Returns the server's continuation from a cut, or None if it refuses or reads other tokens."""
+    with contextlib.suppress(Refused):
+        reply = route(passage, cut, length)
+        return reply if reply.prompt_tokens == cut[0] else None
+    return None
