@@ -22,7 +22,15 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from weightship.cli import commands
 from weightship.inference import chat
 from weightship.targets.gguf import chat as chat_kind
-from weightship.targets.gguf import dry_run, installation, ollama_answers, pictures, servers, target
+from weightship.targets.gguf import (
+    dry_run,
+    installation,
+    ollama_answers,
+    pictures,
+    predictions,
+    servers,
+    target,
+)
 
 CHATML = (
     "{% for m in messages %}{% if loop.first and m.role != 'system' %}"
@@ -172,7 +180,7 @@ def in_a_fork(function, *arguments, without=(), meanwhile=lambda: None):
 
 def fork_workers(monkeypatch):
     """Puts `in_a_fork` in place of run_isolated, wherever the GGUF target calls that."""
-    for module in (target, chat_kind, dry_run, ollama_answers, pictures):
+    for module in (target, chat_kind, dry_run, ollama_answers, pictures, predictions):
         monkeypatch.setattr(module, "run_isolated", in_a_fork)
 
 

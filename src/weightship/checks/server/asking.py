@@ -135,7 +135,7 @@ def _routes(server: Server, probes: Probes) -> Iterator[Route]:
         lambda passage, _, end: passage.text[:end].removeprefix(probes.first_token),
     ][: 2 if probes.first_token else 1]
     whole = functools.partial(server.complete, prompt_logprobs=TOP_TOKENS, **_WITH_IDS)
-    for send in (whole, server.complete, server.complete_as_chats_do, server.complete_in_ollama):
+    for send in (whole, server.complete, server.complete_in_mlx, server.complete_in_ollama):
         yield from (raw(send, form) for form in forms)
     yield raw(whole, lambda passage, tokens, _: passage.token_ids()[:tokens])
     yield from (begun(options) for options in ({**_CONTINUE, **_WITH_IDS}, _CONTINUE, {}))
@@ -157,7 +157,9 @@ def _read_passage(passage: Passage, routes: list[Route], transcript: Transcript)
         routes.insert(0, routes.pop(routes.index(route)))
     transcript.endings[passage.key, len(cuts)] = ending
     replies = {len(cuts): ending}
-    for number, cut in enumerate(cuts):
+    # Forwards, so that a server's cache holds the start. In two sweeps, so that it seldom holds the
+    # whole prompt, as it would after predicting the passage's own token.
+    for number, cut in sorted(enumerate(cuts), key=lambda each: each[0] % 2):
         if len(ending.in_prompt) == end[0] and len(ending.in_prompt[cut[0]]) > 1:
             transcript.at_cuts[passage.key, number] = ending.in_prompt[cut[0]]
         elif reply := _go_on(route, passage, cut, 1):

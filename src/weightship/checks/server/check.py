@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from weightship.checks.server import chats
-from weightship.checks.server.asking import ask_generator, to_outputs
+from weightship.checks.server.asking import Transcript, ask_generator, to_outputs
 from weightship.checks.server.client import Server, open_server
 from weightship.checks.server.earlier import judge_by_answers
 from weightship.checks.server.findings import NO_LOG_PROBABILITIES, ServerFinding
@@ -50,21 +50,27 @@ def check_server(
         rivals = [*other_releases(manifest, evidence, neighbours)]
         if evidence.base:
             rivals.insert(0, Rival("its base", {SAVED: evidence.base}))
-        findings = judge(server, evidence, rivals)
+        findings = _judge(server, evidence, rivals)
     if manifest.base and not evidence.base:
         why = "its weights were not at hand, or it cannot read the release's prompts"
         findings.append(ServerFinding("server is not its base", "not run", why))
     return findings
 
 
-def judge(server: Server, evidence: Evidence, rivals: Sequence[Rival]) -> list[ServerFinding]:
+def _judge(server: Server, evidence: Evidence, rivals: Sequence[Rival]) -> list[ServerFinding]:
     """Puts the probes to a server, and returns the findings on the release and on its rivals."""
     if evidence.probes.endpoint != CHAT:
         readings = _sentence_outputs(server, evidence.probes)
         found = (Comparison.of(evidence, each, with_ids=True) for each in readings)
         comparison = min(found, key=lambda each: sum(each.distances(each.nearest())))
         return [check_answers(comparison), *_check_rivals(comparison, rivals)]
-    transcript = ask_generator(server, evidence.probes)
+    return judge_generator(ask_generator(server, evidence.probes), evidence, rivals)
+
+
+def judge_generator(
+    transcript: Transcript, evidence: Evidence, rivals: Sequence[Rival]
+) -> list[ServerFinding]:
+    """Returns the findings on what a text generator's server has answered."""
     findings = [*chats.check_prompts(evidence, transcript)]
     if not (listed := transcript.at_cuts or transcript.in_chats):
         return [*findings, ServerFinding("server answers", "cannot tell", NO_LOG_PROBABILITIES)]

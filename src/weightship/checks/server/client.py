@@ -9,6 +9,7 @@ import itertools
 import math
 import os
 import re
+import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -227,10 +228,18 @@ class Server:
         wanted = {"logprobs": self._top_tokens}
         return self._complete("completions", {"prompt": prompt, **options}, length, wanted)
 
-    def complete_as_chats_do(self, prompt: str | list[int], length: int) -> Reply:
-        """Does as `complete`, for a server such as mlx-lm's that has a chat's options for that."""
+    def complete_in_mlx(self, prompt: str | list[int], length: int) -> Reply:
+        """Does as `complete` for mlx-lm's server, which takes a chat's options for that.
+
+        A prompt that its cache holds whole ends its batching thread for good. With a seed it does
+        not batch the request, and such a prompt costs only the connection.
+        """
         wanted = {"logprobs": True, "top_logprobs": self._top_tokens}
-        return self._complete("completions", {"prompt": prompt}, length, wanted)
+        request = {"prompt": prompt, "seed": secrets.randbits(31)}  # It seeds later requests too.
+        try:
+            return self._complete("completions", request, length, wanted)
+        except TransientError as error:
+            raise Refused(str(error)) from None
 
     def complete_in_ollama(self, prompt: str | list[int], length: int) -> Reply:
         """Does as `complete` through Ollama's own API, as its OpenAI API takes no raw prompt."""
