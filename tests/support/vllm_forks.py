@@ -69,6 +69,16 @@ def run_8_bit_experts_dequantised():
         method.process_weights_after_loading = dequantise
 
 
+def run_experts_beside_adapters():
+    """Keeps the CPU's kernel for experts under `--enable-lora`, which otherwise asks for Triton's.
+
+    That kernel takes no adapter, so `--lora-target-modules` must leave the experts out.
+    """
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+    FusedMoEConfig.is_lora_enabled = property(lambda _: False, lambda *_: None)
+
+
 def become_server(arguments, environment, folder, log):
     """Runs `vllm` with those arguments in this process, which leads a new session."""
     from vllm.entrypoints.cli.main import main
@@ -92,6 +102,7 @@ def fork_servers():
     gc.disable()
     import_vllm()
     run_8_bit_experts_dequantised()
+    run_experts_beside_adapters()
     gc.freeze()  # A collection would copy every page into each server.
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # A server that ends is then gone at once.
