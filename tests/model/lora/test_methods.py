@@ -8,9 +8,15 @@ import pytest
 import tiny
 import torch
 from peft.import_utils import is_bnb_4bit_available, is_bnb_available
+from peft.tuners.oft.layer import OFTRotationModule
+from safetensors.torch import save_file
 
 import weightship
 from weightship import tasks
+from weightship.checkpoints.files.truncation import describe_stalled_tail
+from weightship.checkpoints.formats.safetensors_file import read_header
+from weightship.checkpoints.witness import read_witness
+from weightship.storage.files import LocalFile
 from weightship.tensors.lazy import Stored
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -111,6 +117,25 @@ def test_gloras_buffers_of_zeros_are_no_sign_of_a_stalled_download(tmp_path, out
     tiny.assert_same_logits(out, live)
 
 
+def test_zeros_that_end_another_tensor_named_zeros_are_a_stalled_download(tmp_path):
+    file = tmp_path / "model.safetensors"
+    save_file({"layer.zeros": torch.randn(64, 64)}, file)
+    file.write_bytes(file.read_bytes()[:-5000] + bytes(5000))
+    opened = LocalFile(file)
+    assert "layer.zeros" in describe_stalled_tail(opened, read_header(opened)[0])
+
+
+@pytest.mark.skipif(not hasattr(OFTRotationModule, "rotate"), reason="this PEFT has only `merge`")
+@pytest.mark.parametrize("settings", [{}, {"block_share": True}, {"coft": True, "eps": 0.1}])
+def test_oft_is_merged_without_building_its_whole_rotation(
+    settings, base, tmp_path, out, monkeypatch
+):
+    live = train("OFT", tiny.load(base), tmp_path / "adapter", **settings)
+    monkeypatch.delattr(OFTRotationModule, "_block_diagonal")
+    tiny.release(tmp_path / "adapter", out)
+    tiny.assert_same_logits(out, live)
+
+
 def test_adalora_whose_ranks_were_pruned(base, tmp_path, out):
     live = train("ADALORA", tiny.load(base), tmp_path / "adapter", size=0.2)
     live(tiny.IDS, labels=tiny.IDS).logits.square().mean().backward()
@@ -141,6 +166,19 @@ def test_witness_of_a_training_in_bfloat16_shows_another_step(method, tmp_path, 
     weightship.record_witness(live, tiny.tokenizer(), tmp_path / "other")
     with pytest.raises(weightship.CheckFailed, match="q_proj"):
         tiny.release(tmp_path / "other", tmp_path / "stopped")
+
+
+@pytest.mark.parametrize("method", ["FROD", "OSF"])
+def test_autocast_excuses_no_rounding_of_float32_factors(method, base, tmp_path, out):
+    folder = tmp_path / "adapter"
+    live = train(method, tiny.load(base), folder, size=0.01)
+    with torch.autocast("cpu", torch.bfloat16):
+        weightship.record_witness(live, tiny.tokenizer(), folder)
+    assert read_witness(LocalFile(folder / "witness.safetensors")).precision == "bfloat16"
+    tiny.release(folder, out, verify={"witness": "required"})
+    train(method, tiny.load(base), folder, size=0.0102)
+    with pytest.raises(weightship.InputError, match="another step"):
+        tiny.release(folder, tmp_path / "stopped")
 
 
 def test_average_is_the_mean_of_the_merges(base, tmp_path, out):

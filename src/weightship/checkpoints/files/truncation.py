@@ -25,6 +25,7 @@ _TOKEN_MATRIX = re.compile(
 )
 _MAY_BE_PADDED = re.compile(r"embed|wte|wpe|shared|head|predictions|proj_out|output\.weight")
 _NORM = re.compile(r"(?i)(norm[^.]*|\bln_?[^.]*|\bbn\d*)\.(weight|gamma)$")
+_GLORA_BUFFER = re.compile(r"\.glora_[A-E]\.(\w+\.)?zeros$")
 _STARTS_AT_ZERO = re.compile(r"bias|\.lora_(B|embedding_A)\b")
 
 
@@ -125,9 +126,10 @@ def _is_weight(name: str, stored: Stored) -> bool:
     """Tells whether a tensor is not empty, and either holds floats or is named `*weight`.
 
     In those a long run of zeros is suspect, whereas counters, ids and masks are zero as often as
-    not. Integers named `weight` are quantised weights. GLoRA saves buffers named `zeros`.
+    not. Integers named `weight` are quantised weights. GLoRA saves a zero buffer for each path
+    that is switched off.
     """
-    is_float = "float" in stored.dtype and not name.endswith(".zeros")
+    is_float = "float" in stored.dtype and not _GLORA_BUFFER.search(name)
     return stored.nbytes > 0 and (is_float or name.endswith("weight"))
 
 

@@ -52,7 +52,7 @@ class Allowances:
     Attributes:
         factors: The coarsest type in which an adapter's tensors were saved.
         rebuilding: For a method that rebuilds each weight from factors that it derived in training,
-            the epsilon of the float type that held those. Otherwise 0.
+            the epsilon of the coarsest type in which it computed. Otherwise 0.
         vocabulary: The token axis of each tensor that the recipe gave rows for new tokens.
         first_new_id: The first of those rows.
         in_checkpoint: For each tensor that a file holds: True if that file is the checkpoint's, and
@@ -242,7 +242,9 @@ class WeightComparison:
         factors = torch.finfo(self._allowances.factors).eps
         slack = FLOAT32_SLACK * base.abs().max() + (_TF32_SLACK + 2 * factors) * update.abs().max()
         if sample.update is not None:
-            slack = slack + self._allowances.rebuilding * base.abs().max()
+            # Autocast leaves the factors in the weight's own type, which may be the finer.
+            rebuilding = min(self._allowances.rebuilding, torch.finfo(precision_of(base)).eps)
+            slack = slack + rebuilding * base.abs().max()
         if sample.is_rescaled:
             drift = (stored - base).abs() if is_same_base else base * 0
             slack = slack + drift + (factors + _TF32_SLACK * drift.any()) * expected.abs()

@@ -134,7 +134,7 @@ class _WrappedModel:
         try:
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
                 twin = copy.deepcopy(layer, real)
-                twin.merge()
+                _merge_in_place(twin)
         except Exception as error:  # Each method raises what it likes.
             raise CannotMerge(
                 f"PEFT cannot merge {self._adapter.label} into {module}: {first_line(error)}\n"
@@ -147,6 +147,19 @@ class _WrappedModel:
         result = after.pop((module, name))
         self._unread = after
         return result
+
+
+def _merge_in_place(layer: Any) -> None:
+    """Has one of PEFT's layers merge its adapter into its base layer's weights."""
+    from peft.tuners.oft.layer import Linear
+
+    rotations = list(layer.oft_R.values()) if isinstance(layer, Linear) else []
+    if rotations and hasattr(rotations[0], "rotate"):
+        # OFT's `merge` builds the whole rotation, almost all zeros: 0.8 GB for 14,336 inputs.
+        weight = layer.get_base_layer().weight
+        weight.data = rotations[0].rotate(weight.T).T
+    else:
+        layer.merge()
 
 
 def _loaded_layers(adapter: Adapter, base: Model) -> dict[str, Any]:
