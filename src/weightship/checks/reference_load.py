@@ -250,7 +250,7 @@ def _read_adapters(plan: Plan, model: Model, additions: list[str]) -> Iterator[A
             )
         settings = _read_adapter_settings(file, recipe.lora, additions)
         adapter = Adapter(found.label, settings, by_key(tensors), weight)
-        adapter, changed = with_current_modules(adapter, model, recipe.lora)
+        adapter, changed = with_current_modules(adapter, model)
         if changed:
             additions.append("the adapter's modules as the model has them today")
         if needs_packing(adapter, architecture_of(model)):

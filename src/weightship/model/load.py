@@ -187,7 +187,7 @@ def _read_weights_and_adapters(skeleton: Model, inputs: Inputs) -> tuple[Adapted
     adapters = list(own.adapters)
     for entry, found in zip(recipe.lora.adapters, inputs.adapters, strict=True):
         adapter = read_further_adapter(recipe, found, entry.weight, own.model)
-        adapter, module_changes = with_current_modules(adapter, own.model, recipe.lora)
+        adapter, module_changes = with_current_modules(adapter, own.model)
         adapters.append(with_extra_weights(recipe, found, adapter, own.model))
         changes += module_changes
     return Adapted(own.model, tuple(adapters), recipe.lora.combine), changes
@@ -209,7 +209,7 @@ def _read_adapter_checkpoint(skeleton: Model, inputs: Inputs) -> tuple[Adapted, 
     assert checkpoint is not None
     base, base_changes = base_model(skeleton, inputs)
     adapter = own_adapter(recipe, inputs, read_adapter_tensors(checkpoint, base))
-    adapter, module_changes = with_current_modules(adapter, base, recipe.lora)
+    adapter, module_changes = with_current_modules(adapter, base)
     fitted = fitted_to_adapter(base, adapter)
     check_not_merged(recipe, inputs, adapter, fitted)
     adapter = with_extra_weights(recipe, checkpoint, adapter, fitted)

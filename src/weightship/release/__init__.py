@@ -10,6 +10,7 @@ The records:
     proof: How far a release has been proven, and the hold on exports that were never run.
     upgrades: What has to be filled in when a record of an earlier version is read.
     model_card, tensor_table, signature: README.md, tensors.parquet and model.sig.
+    adapter_command: The command with which vLLM serves an unmerged adapter.
 
 From staging to the output:
     staged: The release while it is being built, which the tasks pass on.

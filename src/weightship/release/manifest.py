@@ -33,6 +33,8 @@ State = Literal["live", "held", "waiting", "rolled back", "replaced", "published
 CheckKind = Literal["files", "behaviour", "reference load", "witness", "export"]
 # The library whose call a model's users make.
 Library = Literal["transformers", "sentence-transformers"]
+# The options of `vllm serve` that name a folder to read in place of the base's.
+FolderOption = Literal["--tokenizer", "--generation-config"]
 
 
 class Record(Frozen):
@@ -130,6 +132,22 @@ class InputRecord(Record):
     weights: str | None = None
 
 
+class VllmRecord(Record):
+    """What `vllm serve` needs to apply a release that is an unmerged adapter.
+
+    Attributes:
+        base: The base as the adapter's config names it: a Hub id, or a path with no private part.
+        max_rank: The least `--max-lora-rank` that admits the adapter.
+        folder_options: The options, such as `--tokenizer`, that must be given the release's folder,
+            since those files differ from the base's.
+    """
+
+    base: str
+    revision: str | None = None
+    max_rank: int
+    folder_options: tuple[FolderOption, ...] = ()
+
+
 class ModelRecord(Record):
     """The facts about the model that `verify` needs, recorded so that it loads no transformers.
 
@@ -141,6 +159,7 @@ class ModelRecord(Record):
         task: The Hub's name for the model's task. None if it has no known one, and in releases of
             versions that knew none.
         library: The library whose call that task's users make, or None likewise.
+        vllm: For an adapter that vLLM is known to apply, what it needs. Otherwise None.
     """
 
     kind: Literal["model", "adapter"]
@@ -150,6 +169,7 @@ class ModelRecord(Record):
     masks: tuple[str, ...] = ()
     task: str | None = Field(default=None, exclude_if=_is_unset)
     library: Library | None = Field(default=None, exclude_if=_is_unset)
+    vllm: VllmRecord | None = Field(default=None, exclude_if=_is_unset)
 
 
 class StepTime(Record):

@@ -18,6 +18,7 @@ from weightship.checkpoints.inputs import Inputs
 from weightship.markdown import bullets, code, code_block, document, prose, section, table, text
 from weightship.recipe.publishing import Publishing
 from weightship.references import is_hub_id
+from weightship.release.adapter_command import adapter_command, describe_use
 from weightship.release.manifest import Check, Manifest, ModelRecord
 from weightship.release.privacy import without_private_paths
 from weightship.release.proof import describe_proof
@@ -64,6 +65,7 @@ def render_model_card(
             "How to use it" if usage else "How to load it",
             code_block(f"{loading}\n\n{usage}".strip(), "python"),
         ),
+        *_vllm_section(manifest, manifest.name if recipe.written.get("name") else "adapter"),
         section("Licence", _licence_text(manifest, licence)),
         section("Lineage", _inputs_table(manifest), bullets(map(prose, manifest.changes))),
         section(
@@ -87,6 +89,13 @@ def input_rows(manifest: Manifest) -> list[tuple[str, str, str]]:
         )
         for record in manifest.inputs
     ]
+
+
+def _vllm_section(manifest: Manifest, name: str) -> Iterator[str]:
+    """Yields the section with the command that serves an adapter as `name`, if there is one."""
+    if command := adapter_command(manifest, ".", name):
+        use = f"Run this in the release's folder. {describe_use(manifest, name)}"
+        yield section("How to serve it with vLLM", prose(use), code_block(command, "sh"))
 
 
 def _check_line(check: Check) -> str:

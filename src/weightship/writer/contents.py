@@ -6,6 +6,7 @@ Nothing is written here.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from weightship.changes import Change
 from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
 from weightship.checkpoints.formats.hugging_face import ADAPTER_FILES, INDEX_SUFFIX, MODEL_FILES
 from weightship.checkpoints.keys import PEFT_PREFIX, natural_order, plain_name
@@ -24,6 +25,7 @@ from weightship.storage.text import json_file
 from weightship.tensors.dtypes import DTYPES, PLAIN_FLOATS
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import cast
+from weightship.writer.adapter_in_vllm import plan_vllm
 
 # The tensors of each shard, by the shard's file name, in the order in which they are written.
 Shards = Mapping[str, Mapping[str, Tensor]]
@@ -37,12 +39,14 @@ class Contents:
         files: All files but the shards, by name.
         causes: What changed each tensor, by its name on disk.
         record: What the manifest will say about the model.
+        remarks: What the user should know about serving it.
     """
 
     shards: Shards
     files: Mapping[str, File]
     causes: Mapping[str, tuple[str, ...]]
     record: ModelRecord
+    remarks: tuple[Change, ...] = ()
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -156,6 +160,7 @@ def _adapter_contents(plan: Plan) -> Contents:
     files = {name: file for name, file in plan.release.model.files.items() if name != CONFIG}
     files[ADAPTER_CONFIG] = json_file(ADAPTER_CONFIG, dict(adapter.config))
     causes = {name_in_file(key): plan.causes.get(plain_name(key), ()) for key in adapter.tensors}
+    in_vllm, remark = plan_vllm(plan)
     record = ModelRecord(
         kind="adapter",
         architecture=plan.architecture,
@@ -167,8 +172,9 @@ def _adapter_contents(plan: Plan) -> Contents:
             if not has_audio_vocabulary(plan.release.model)
         ),
         tokens_without_rows=_tokens_without_rows(plan),
+        vllm=in_vllm,
     )
-    return Contents({ADAPTER_FILES[0]: in_aligned_order(tensors)}, files, causes, record)
+    return Contents({ADAPTER_FILES[0]: in_aligned_order(tensors)}, files, causes, record, (remark,))
 
 
 def _tokens_without_rows(plan: Plan) -> tuple[str, ...]:

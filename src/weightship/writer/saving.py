@@ -139,6 +139,7 @@ def _all_changes(plan: Plan, contents: Contents) -> tuple[Change, ...]:
     """Returns the plan's changes, then notes on the input files copied or left out, and on size."""
     return (
         *plan.changes,
+        *contents.remarks,
         *describe_file_usage(plan.inputs, contents.files),
         _size_remark(contents),
     )

@@ -24,7 +24,8 @@ Merging it:
     combining.py: TIES and DARE.
     arithmetic.py: The lazy tensors that compute the sums.
 
-Handing it to PEFT:
+Handing it to PEFT and to vLLM:
+    vllm_limits.py: What vLLM would refuse or skip of an adapter that stays unmerged.
     packing.py: Rewrites factors for single experts, so that a check can run them.
     plain_torch.py: Keeps PEFT from fetching or compiling kernels.
 """

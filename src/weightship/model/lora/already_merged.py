@@ -145,7 +145,7 @@ def _is_unmerged(inputs: Inputs, path: str, model: Model) -> bool:
     assert checkpoint is not None
     found = checkpoint.extra_weights[path]
     adapter = read_further_adapter(recipe, found, 1, model)
-    adapter, _ = with_current_modules(adapter, model, recipe.lora)
+    adapter, _ = with_current_modules(adapter, model)
     base = open_named_base(recipe.base, found, inputs) if recipe.base else None
     base = base or _open_trained_base(found, inputs)
     is_its_base = base is not None and has_same_weight_files(base, checkpoint)

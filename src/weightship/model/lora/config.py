@@ -29,6 +29,10 @@ _UNDERSTOOD_FIELDS = frozenset(
     "runtime_config eva_config corda_config astra_config loftq_config lora_ga_config "
     "velora_config monteclora_config merge_weights megatron_core qalora_group_size".split()
 )
+CONVERT_OR_USE_RESIDUAL = (
+    "Convert it (PEFT's save_pretrained with path_initial_model_for_weight_conversion), "
+    "or set base to the residual model and lora.base_is_residual: true."
+)
 _KEEP_ADAPTER = "Release the adapter itself with lora.merge: false."
 _USE_PEFT = "Merge it with PEFT's merge_and_unload, and release that folder."
 # The fields that switch on a variant that is not merged here, each with a description and a hint.
@@ -92,27 +96,59 @@ def check_mergeable(adapter: Adapter, *, base_is_residual: bool) -> None:
         base_is_residual: Whether the recipe says that its base is the one that such an
             initialisation rewrote. The initialisation is then accepted.
     """
-    config, label = adapter.config, adapter.label
-    for field, (variant, hint) in _UNMERGEABLE_FIELDS.items():
-        if config.get(field):
-            raise InputError(f"{label} uses {variant} ({field}), and is not merged.\n{hint}")
-    known = _UNDERSTOOD_FIELDS if adapter.is_lora else _fields_in_peft(adapter)
-    unknown = [f"{k}: {v!r}" for k, v in config.items() if v and k not in known]
+    label = adapter.label
+    if fields := unmerged_variants(adapter):
+        variant, hint = _UNMERGEABLE_FIELDS[fields[0]]
+        raise InputError(f"{label} uses {variant} ({fields[0]}), and is not merged.\n{hint}")
+    unknown = [f"{field}: {adapter.config[field]!r}" for field in unknown_settings(adapter)]
     if unknown:
         raise InputError(
             f"{label} has settings that weightship does not know, and that may change the "
             f"merge:{listed(unknown)}\nIf they do not, remove them from adapter_config.json."
         )
-    init = str(config.get("init_lora_weights", True)).lower()
-    method = _INITS_THAT_REWRITE_THE_BASE.get(init.partition("_niter_")[0])
+    init, method = _init_of(adapter), base_rewriting_init(adapter)
     if method is None and init not in _INITS_THAT_KEEP_THE_BASE:
         raise InputError(f"{label} has an init_lora_weights that weightship does not know: {init}.")
     if method and not base_is_residual:
         raise InputError(
             f"{label} was initialised with {method}, which rewrote the base before training.\n"
-            "Convert it (PEFT's save_pretrained with path_initial_model_for_weight_conversion), "
-            "or set base to the residual model and lora.base_is_residual: true."
+            + CONVERT_OR_USE_RESIDUAL
         )
+
+
+def unmerged_variants(adapter: Adapter) -> list[str]:
+    """Returns the config's fields that switch on a variant of LoRA that is not merged here."""
+    return [field for field in _UNMERGEABLE_FIELDS if adapter.config.get(field)]
+
+
+def unknown_settings(adapter: Adapter) -> list[str]:
+    """Returns the config's fields that are set, and of which nothing here knows the effect."""
+    known = (
+        {*_UNDERSTOOD_FIELDS, *_UNMERGEABLE_FIELDS} if adapter.is_lora else _fields_in_peft(adapter)
+    )
+    return [field for field, value in adapter.config.items() if value and field not in known]
+
+
+def base_rewriting_init(adapter: Adapter) -> str | None:
+    """Returns the name of the adapter's initialisation, such as PiSSA, if that rewrote the base."""
+    return _INITS_THAT_REWRITE_THE_BASE.get(_init_of(adapter).partition("_niter_")[0])
+
+
+def without_idle_settings(adapter: Adapter, *, base_is_residual: bool) -> Adapter:
+    """Resets the settings of a LoRA that have no effect once it is trained, and that vLLM refuses.
+
+    Args:
+        base_is_residual: Whether the base is the one that an initialisation such as PiSSA rewrote.
+            PEFT would rewrite it a second time, if the config still named that.
+    """
+    config, init = dict(adapter.config), _init_of(adapter)
+    is_named = isinstance(config.get("init_lora_weights"), str)
+    if is_named and (base_is_residual or init in _INITS_THAT_KEEP_THE_BASE):
+        config["init_lora_weights"] = True
+    if not adapter.saved():  # The model has no such biases or modules.
+        plain = {"bias": "none", "modules_to_save": None}
+        config |= {field: value for field, value in plain.items() if config.get(field)}
+    return replace(adapter, config=config)
 
 
 def infer_adapter_config(
@@ -223,6 +259,11 @@ def peft_config(adapter: Adapter) -> Any:
     settings = {key: value for key, value in given.items() if key in known}
     with explained(f"PEFT cannot read the settings of {adapter.label}"):
         return PEFT_TYPE_TO_CONFIG_MAPPING[adapter.peft_type](**settings | {"inference_mode": True})
+
+
+def _init_of(adapter: Adapter) -> str:
+    """Returns the config's `init_lora_weights` in lower case, such as "true" or "pissa"."""
+    return str(adapter.config.get("init_lora_weights", True)).lower()
 
 
 def _fields_in_peft(adapter: Adapter) -> frozenset[str]:

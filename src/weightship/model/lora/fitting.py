@@ -30,7 +30,6 @@ from weightship.model.model import Model
 from weightship.model.runtime_tensors import runtime_tensors, with_runtime_tensors
 from weightship.model.vocab_size import vocabulary_axes, with_trained_vocab_size
 from weightship.progress import counted
-from weightship.recipe.settings import Lora
 from weightship.tensors.lazy import Tensor
 
 # For each of PEFT's task types, transformers' mapping from a config to the class for that task.
@@ -44,6 +43,8 @@ _OTHER_TASKS = {
     "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
     "FEATURE_EXTRACTION": "MODEL_MAPPING",
 }
+# With these, a module may have an effect although its `lora_B` is zero, or may not be a layer.
+_MORE_THAN_FACTORS = ("use_dora", "lora_bias", "kasa_config", "target_parameters")
 # A pipeline of sentence-transformers numbers its modules. The first holds the transformers model.
 _IN_PIPELINE = re.compile(r"0\.(?:auto_)?model\.(.+)")
 
@@ -79,12 +80,13 @@ def fitted_to_adapter(model: Model, adapter: Adapter) -> Model:
     return with_runtime_tensors(resized, new) if new else resized
 
 
-def with_current_modules(adapter: Adapter, base: Model, lora: Lora) -> tuple[Adapter, list[Change]]:
+def with_current_modules(adapter: Adapter, base: Model) -> tuple[Adapter, list[Change]]:
     """Renames an adapter's modules to those of `base`, and drops untrained ones that `base` lacks.
 
-    An adapter that is to stay unmerged is renamed only if PEFT would not find its modules in the
-    base. Nothing at all is changed if the base lacks every module or a trained one, for then the
-    adapter is for another class or model.
+    That holds for an adapter that stays unmerged too. PEFT maps older names in its keys, but not in
+    its patterns, and vLLM skips a module whose name it does not know. Nothing at all is changed if
+    the base lacks every module or a trained one, for then the adapter is for another class or
+    model.
 
     Returns:
         The adapter and the changes to report.
@@ -100,18 +102,58 @@ def with_current_modules(adapter: Adapter, base: Model, lora: Lora) -> tuple[Ada
         return adapter, []  # It is for another class of this model, or for another model.
     changes = []
     if absent:
-        tensors = {k: t for k, t in adapter.tensors.items() if _module_of(adapter, k) not in absent}
-        adapter = replace(adapter, tensors=tensors)
-        rest = f"out {counted(len(absent), 'module')} that never ran, such as `{min(absent)}`."
-        changes.append(action("Left", "leave", rest))
-    # PEFT maps a LoRA's older names itself, so one that stays unmerged loads in old versions too.
-    loads_as_it_is = adapter.is_lora and all(map(layers.has_layer, names))
-    if names and not (lora.merge is False and loads_as_it_is):
+        adapter, change = _without_modules(adapter, absent)
+        changes.append(change)
+    if names:
         adapter = _with_renamed_modules(adapter, names, layers.architecture)
         old, new = min(names.items())
         rest = f"{len(names)} of the adapter's modules, such as `{old}` to `{new}`."
         changes.append(action("Renamed", "rename", rest))
     return adapter, changes
+
+
+def without_idle_towers(adapter: Adapter, base: Model) -> tuple[Adapter, list[Change]]:
+    """Drops a LoRA's untrained factors outside the language model, for which vLLM would refuse it.
+
+    Training on text alone leaves them, if `target_modules` also matches a vision or audio tower.
+
+    Returns:
+        The adapter and the changes to report.
+    """
+    architecture = architecture_of(base)
+    idle = {m for m in outside_language_model(adapter, architecture) if _is_untrained(adapter, m)}
+    has_more_than_factors = any(map(adapter.config.get, _MORE_THAN_FACTORS)) or adapter.saved()
+    if has_more_than_factors or not idle or idle == set(adapter.adapted()):
+        return adapter, []
+    adapter, change = _without_modules(adapter, idle)
+    return _with_renamed_modules(adapter, {}, architecture), [change]
+
+
+def outside_language_model(adapter: Adapter, architecture: Architecture) -> set[str]:
+    """Returns the adapted modules of a multimodal model that are not its decoder's, or its head."""
+    if not (decoder := _decoder_name(architecture)):
+        return set()
+    head = architecture.skeleton.get_output_embeddings()
+    return {
+        name
+        for name in adapter.adapted()
+        if not name.startswith(f"{decoder}.") and architecture.modules.get(name) is not head
+    }
+
+
+def _decoder_name(architecture: Architecture) -> str:
+    """Returns the name of a multimodal model's language model, or "" for any other model."""
+    if not hasattr(architecture.config, "text_config"):
+        return ""
+    decoder = architecture.skeleton.get_decoder()
+    return next((name for name, layer in architecture.modules.items() if layer is decoder), "")
+
+
+def _without_modules(adapter: Adapter, idle: set[str]) -> tuple[Adapter, Change]:
+    """Returns the adapter without the modules that never ran, and the change to report."""
+    tensors = {k: t for k, t in adapter.tensors.items() if _module_of(adapter, k) not in idle}
+    rest = f"out {counted(len(idle), 'module')} that never ran, such as `{min(idle)}`."
+    return replace(adapter, tensors=tensors), action("Left", "leave", rest)
 
 
 def _as_trained_class(model: Model, adapter: Adapter) -> Model:
@@ -252,9 +294,7 @@ def _name_in_whole_model(module: str, architecture: Architecture) -> str | None:
     if inner := _IN_PIPELINE.fullmatch(module):
         candidates += [inner[1], f"{architecture.skeleton.base_model_prefix}.{inner[1]}"]
     elif hasattr(architecture.config, "text_config") and module.startswith("model."):
-        decoder = architecture.skeleton.get_decoder()
-        path = next((name for name, layer in architecture.modules.items() if layer is decoder), "")
-        candidates.append(path + module.removeprefix("model"))
+        candidates.append(_decoder_name(architecture) + module.removeprefix("model"))
     for name in candidates:
         if name != module and (name in architecture.modules or slot_of(architecture, name)):
             return name
@@ -268,7 +308,7 @@ def _with_renamed_modules(
 
     The config's patterns would no longer match, so `target_modules`, IA3's `feedforward_modules`
     and mappings such as `rank_pattern` are rewritten to list each module. `exclude_modules`,
-    `layers_to_transform`, `layers_pattern` and `auto_mapping` are cleared.
+    `layers_to_transform` and `layers_pattern` are cleared. `auto_mapping` names the base's class.
 
     Args:
         names: The new name for each old one.
@@ -298,8 +338,11 @@ def _with_renamed_modules(
 
     config = dict(adapter.config)
     for field, value in adapter.config.items():
-        if field in ("exclude_modules", "layers_to_transform", "layers_pattern", "auto_mapping"):
+        if field in ("exclude_modules", "layers_to_transform", "layers_pattern"):
             config[field] = None
+        elif field == "auto_mapping" and value:
+            library = type(architecture.skeleton).__module__
+            config[field] = {"base_model_class": architecture.name, "parent_library": library}
         elif field.endswith(("_pattern", "target_svd_config")) and isinstance(value, dict):
             config[field] = by_module(value)
     config["target_modules"] = sorted(

@@ -29,10 +29,10 @@ from weightship.model.lora.adapter import (
     LORA_A,
     Adapter,
 )
-from weightship.model.lora.config import check_mergeable
+from weightship.model.lora.config import check_mergeable, without_idle_settings
 from weightship.model.lora.edits import Layers
 from weightship.model.lora.extra_weights import with_trained_tensors
-from weightship.model.lora.fitting import fitted_to_adapter
+from weightship.model.lora.fitting import fitted_to_adapter, without_idle_towers
 from weightship.model.lora.merge import MergeResult, WeightUpdate, merge
 from weightship.model.lora.packing import needs_packing
 from weightship.model.model import Model
@@ -91,6 +91,19 @@ def check_retained_share(plan: Plan, updates: Collection[WeightUpdate]) -> list[
             "lora.allow_erased_update: true."
         )
     return [remark(f"{share:.1%} of the update survives rounding to {dtypes}.")] if updates else []
+
+
+def can_merge(plan: Plan) -> bool:
+    """Tells whether an adapter that is planned to stay unmerged could be merged instead."""
+    source, lora = plan.source, plan.inputs.settings.lora
+    try:
+        check_mergeable(source.adapters[0], base_is_residual=lora.base_is_residual)
+        with repeatable_arithmetic():
+            return _has_any_effect(
+                merge(source.model, source.adapters, source.model).updates.values()
+            )
+    except InputError:
+        return False
 
 
 def _merge_or_keep(recipe: Loading, plan: Plan) -> Plan:
@@ -178,13 +191,18 @@ def _plan_unmerged_adapter(recipe: Loading, plan: Plan) -> Plan:
         base, _ = base_model(replace(model, files=files), inputs)
         adapter = with_trained_tensors(adapter, model, base)
         model = fitted_to_adapter(base, adapter)
+    changes = [action("Kept", "keep", f"the adapter unmerged, for the base {inputs.base.label}.")]
+    if adapter.is_lora:
+        adapter, tower_changes = without_idle_towers(adapter, model)
+        plain = without_idle_settings(adapter, base_is_residual=recipe.lora.base_is_residual)
+        reset = [f"`{key}`" for key, value in plain.config.items() if value != adapter.config[key]]
+        rest = f"{' and '.join(reset)} in the adapter's config, which only training needed."
+        adapter = plain
+        changes += [*tower_changes, *([action("Reset", "reset", rest)] if reset else [])]
     config = copy.deepcopy(dict(adapter.config))
     scrub(config)
     config |= _base_for_loaders(recipe, inputs.base, adapter.config)
-    return plan.after(
-        Adapted(model, (replace(adapter, config=config),)),
-        [action("Kept", "keep", f"the adapter unmerged, for the base {inputs.base.label}.")],
-    )
+    return plan.after(Adapted(model, (replace(adapter, config=config),)), changes)
 
 
 def _base_for_loaders(
@@ -201,13 +219,14 @@ def _base_for_loaders(
     """
     named, revision = str(trained.get("base_model_name_or_path") or ""), trained.get("revision")
     location = base.origin.location
+    is_copy = recipe.base and not (recipe.allow_other_base or recipe.lora.base_is_residual)
     if base.commit:
         asked = recipe.base.partition("@")[2] if recipe.base else revision
         name, revision = location, asked if asked and asked != "main" else base.commit
     elif in_cache := hub_id_in_cache(location):
         name, _, revision = in_cache.partition("@")
-    elif is_hub_id(named) and recipe.base and not recipe.allow_other_base:
-        name = named  # The recipe's base is a copy of it.
+    elif is_hub_id(named) and is_copy:
+        name = named
     else:
         name, revision = location, None
     name = name if name == named and is_hub_id(name) else public_location(name, recipe)
