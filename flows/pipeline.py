@@ -89,7 +89,8 @@ def make_release(
             release = publish(staged, sign=recipe.sign, overwrite=recipe.overwrite)
     record_followers(recipe)
     link, release = latest_link(recipe), _promote(recipe, inputs, eval_set, release)
-    release = _with_notes(release, pick, inputs, *serving_notes(release, targets, link))
+    serving = serving_notes(release, targets, link, inputs.base.label if inputs.base else None)
+    release = _with_notes(release, pick, inputs, *serving)
     on_release(release)
     may_serve = release.state != "held" and not recipe.is_trial and recipe.promote is not False
     notes = push_everywhere(str(release.path), recipe.push, link, inputs if may_serve else None)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from weightship.progress import format_size
+from weightship.references import is_url
+from weightship.release.adapter_command import adapter_command, describe_use
 from weightship.release.manifest import Check, Manifest
 from weightship.release.model_card import input_rows
 from weightship.release.promotion.catalogue import Entry
@@ -47,6 +49,7 @@ def show_report(entry: Entry) -> Report:
             f"{manifest.name}, release {manifest.id}",
             [f"{label}: {value}" for label, value in about.items() if value],
         ),
+        _serving_section(entry),
         Section("Chain of proof", [*_chain_lines(entry)]),
         Section("Sample answers", [*_sample_lines(entry)]),
         inputs_section(manifest),
@@ -195,6 +198,14 @@ def candidates_section(entries: list[Entry], form_url: Callable[[str], str] | No
         ("release", "state", "checkpoint", "published", "scores"),
         [_candidate_row(entry, form_url) for entry in shown],
     )
+
+
+def _serving_section(entry: Entry) -> Section:
+    """Gives the command with which vLLM serves an adapter, or no lines if there is none."""
+    manifest, is_remote = entry.manifest, is_url(entry.location)
+    command = adapter_command(manifest, "." if is_remote else entry.location, manifest.name)
+    lines = [code(command), prose(describe_use(manifest, manifest.name))] if command else []
+    return Section("To serve it from a copy" if is_remote else "To serve it", lines)
 
 
 def _moves_section(entry: Entry) -> Section:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from weightship.recipe.fields import Settings
+from weightship.release.adapter_command import adapter_command, describe_use
 from weightship.release.manifest import Need, Release
 from weightship.resources import available_memory
 from weightship.storage.paths import local_path
@@ -50,17 +51,23 @@ def is_need_met(need: Need) -> bool:
     return need.memory < available_memory()
 
 
-def serving_notes(release: Release, targets: Sequence[Target], latest: str | None) -> Iterator[str]:
-    """Yields a note, "To serve it: `COMMAND`", for each command that serves a release's export.
+def serving_notes(
+    release: Release, targets: Sequence[Target], latest: str | None, base: str | None = None
+) -> Iterator[str]:
+    """Yields a note, "To serve it: `COMMAND`", for each way to serve an export or an adapter.
 
     The paths go through the link `latest` if that leads to this release. For a release in a remote
-    store, they are relative to a downloaded copy.
+    store, they are relative to a downloaded copy. `base` is where the run found the base.
     """
     folder, manifest, where = str(release.path), release.manifest, ""
     if local_path(folder) is None:
         folder, where = ".", " from a copy"
     elif latest and os.path.realpath(latest) == os.path.realpath(folder):
         folder = latest
+    base = base if base and Path(base).is_absolute() else None
+    if line := adapter_command(manifest, folder, manifest.name, base):
+        use = describe_use(manifest, manifest.name, is_base_at_hand=bool(base))
+        yield f"To serve it{where}: `{line}`. {use}"
     for target in targets:
         prefix = f"{target.name}/"
         files = [name.removeprefix(prefix) for name in manifest.files if name.startswith(prefix)]
