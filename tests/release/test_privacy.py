@@ -74,7 +74,7 @@ def test_variables_stay_unexpanded(merge, tmp_path, monkeypatch):
     release = weightship.run(tmp_path / "r.yaml")
     assert not re.search(b"initech|globex|umbrella", everything_in(release.path))
     assert release.manifest.origin.location == "runs/${CUSTOMER}/checkpoint-3"
-    command = re.search("`weightship (promote .*)`", release.notes[-1])[1]
+    command = re.search("`weightship (promote .*)`", "\n".join(release.notes))[1]
     assert tiny.cli(*command.split()).returncode == 0
     assert (tmp_path / "umbrella/latest").resolve() == release.path
 
