@@ -145,8 +145,9 @@ def test_names_that_vllm_would_skip_or_refuse_are_rewritten(tmp_path):
 
 
 @pytest.mark.slow
-def test_names_and_patterns_of_transformers_4_are_rewritten(tmp_path, out):
+def test_names_and_patterns_of_transformers_4_are_rewritten(tmp_path, out, monkeypatch):
     vllm_server.require()
+    monkeypatch.chdir(tmp_path)  # The release names its base by a relative path.
     base, adapter = families.save_base(tmp_path / "base", "gemma3"), tmp_path / "adapter"
     pattern = {"model.language_model.layers.1.mlp.down_proj": 40}
     expected = expected_of(train(adapter, base, alpha_pattern=pattern))
