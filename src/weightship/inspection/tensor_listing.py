@@ -18,6 +18,7 @@ from weightship.tensors.lazy import (
     ArrayReader,
     ArrayTensor,
     Observer,
+    Stored,
     Tensor,
     arrays_by_rows,
     stored_parts,
@@ -137,9 +138,7 @@ def list_gguf(file: File, *, values: bool) -> dict[str, Any]:
 
         progress = Progress("Reading", size)
         for row in rows:
-            row |= summarise_values(
-                _DequantisedGgufTensor(tuple(row["shape"]), "float64", header, row["name"])
-            )
+            row |= summarise_values(_gguf_tensor(header, row["name"]))
             progress(row["bytes"])
         file.check_unchanged()
     by_type: Counter[str] = Counter()
@@ -180,6 +179,14 @@ def faults_of(checkpoint: Checkpoint) -> list[str]:
     """
     weights = checkpoint.weights
     return [fault for fault in weights.faults if fault not in weights.naming_faults]
+
+
+def _gguf_tensor(header: Header, name: str) -> Tensor:
+    """Returns a tensor of a GGUF file as a lazy one."""
+    info = header.tensors[name]
+    if info.type == "F8_E4M3":  # The `gguf` package may not know this type.
+        return Stored(info.shape, "float8_e4m3fn", header.file, info.offset)
+    return _DequantisedGgufTensor(info.shape, "float64", header, name)
 
 
 def _tensor_row(name: str, tensor: Tensor) -> dict[str, Any]:

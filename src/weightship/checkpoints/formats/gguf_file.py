@@ -38,6 +38,8 @@ _SCALARS = {
     12: "d",
 }
 _STRING, _ARRAY = 8, 9
+# The tensor types that the `gguf` package may lack, by number. Each has a byte for each element.
+_NEWER_TYPES = {43: "F8_E4M3"}
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ def block_sizes(tensor_type: str) -> tuple[int, int]:
     """Returns the number of elements and the number of bytes in one block of a GGML type."""
     import gguf
 
+    if tensor_type in _NEWER_TYPES.values():
+        return 1, 1
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor_type]]
 
 
@@ -209,9 +213,10 @@ class _HeaderReader:
             raise self.damage_error(f"a tensor has {dimensions:,} dimensions")
         shape = tuple(reversed([self.read_number("Q") for _ in range(dimensions)])) or (1,)
         number = self.read_number("I")
-        if number not in gguf.GGML_QUANT_SIZES:
+        if number not in gguf.GGML_QUANT_SIZES and number not in _NEWER_TYPES:
             raise self.damage_error(f"the `gguf` package knows no tensor type {number}")
-        tensor = TensorInfo(shape, gguf.GGMLQuantizationType(number).name, self.read_number("Q"))
+        name = _NEWER_TYPES.get(number) or gguf.GGMLQuantizationType(number).name
+        tensor = TensorInfo(shape, name, self.read_number("Q"))
         if tensor.width % block_sizes(tensor.type)[0] or max(shape) >> 40:
             raise self.damage_error(f"a tensor of type {tensor.type} has the shape {list(shape)}")
         return tensor
