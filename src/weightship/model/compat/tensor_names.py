@@ -20,7 +20,7 @@ _TOWER, _LEVEL = "vision_tower.", "vision_model."
 _IN_MULTIMODAL = "model.language_model."
 # These language models are published with tensors for the keys and values of every layer, even of
 # those that reuse an earlier layer's.
-_WITH_UNUSED_KEYS_AND_VALUES = ("gemma3n_text", "gemma4_text")
+_WITH_UNUSED_KEYS_AND_VALUES = ("gemma3n_text", "gemma4_text", "gemma4_unified_text")
 _KEYS_AND_VALUES = ("k_proj.", "v_proj.", "k_norm.")
 
 
@@ -32,10 +32,10 @@ def with_published_names(model: Model, inputs: Inputs) -> tuple[Model, list[Chan
     """
     assert inputs.checkpoint is not None
     in_base = inputs.base.weights.tensors.keys() if inputs.base else ()
-    if inputs.checkpoint.is_adapter_alone:
-        return _with_older_tower_names(model, in_base)
-    model, saved_changes = _in_default_layout(model, in_base)
-    model, text_changes = _without_multimodal_prefix(model)
+    saved_changes, text_changes = list[Change](), list[Change]()
+    if not inputs.checkpoint.is_adapter_alone:
+        model, saved_changes = _in_default_layout(model, in_base)
+        model, text_changes = _without_multimodal_prefix(model)
     model, tower_changes = _with_older_tower_names(model, in_base)
     model, unused_changes = _with_unused_keys_and_values(model)
     return model, [*saved_changes, *text_changes, *tower_changes, *unused_changes]

@@ -43,24 +43,8 @@ def correct_model(model: Any, base: Any) -> None:
     # of the text. `context.py` caps the text at the length for which the short ones hold.
     if "short_factor" in model.rope_parameters:
         model.rope_parameters["long_factor"] = model.rope_parameters["short_factor"]
-    if model.hparams.get("num_kv_shared_layers"):
-        _add_unused_projections(model)
     if model.hparams.get("model_type") == "gemma3n_text":
         _cut_embeddings(model, base)
-
-
-def _add_unused_projections(model: Any) -> None:
-    """Gives the layers of Gemma 3n and 4 that reuse an earlier cache their keys and values back.
-
-    The published models store those weights, and transformers drops them. llama.cpp demands them
-    and never reads them, so those of the first layer of the same kind will do.
-    """
-    tensors, kinds = model.model_tensors, model.hparams["layer_types"]
-    for layer in range(len(kinds) - model.hparams["num_kv_shared_layers"], len(kinds)):
-        for part in ("k_proj", "v_proj", "k_norm"):
-            name = f"model.layers.{{}}.self_attn.{part}.weight"
-            if first := tensors.get(name.format(kinds.index(kinds[layer]))):
-                tensors.setdefault(name.format(layer), first)
 
 
 def _cut_embeddings(model: Any, base: Any) -> None:
