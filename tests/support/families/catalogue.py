@@ -4,8 +4,11 @@ Widths are multiples of 64, which GGUF's Q8_0, FP8 and MLX all accept. A config 
 the published one has its id.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from transformers.utils import is_timm_available
 
 from . import layouts
 from . import published_tokenizers as tokenizers
@@ -106,6 +109,16 @@ GEMMA_ON_DEVICE = GEMMA | {
     "final_logit_softcapping": 30.0, "hidden_size_per_layer_input": 64,
     "vocab_size_per_layer_input": None,
 }  # fmt: skip
+# llama.cpp takes the first 20 layers to have a cache of their own, the first 10 to be sparse, and
+# every layer to get 256 inputs. Its deviation of the activations divides by one less than
+# transformers', which shows in a narrow layer.
+GEMMA3N = GEMMA_ON_DEVICE | {
+    "num_hidden_layers": 25, "intermediate_size": [1024] * 25, "num_kv_shared_layers": 5,
+    "layer_types": ([SLIDING] * 4 + [FULL]) * 5, "hidden_size_per_layer_input": 256,
+    "activation_sparsity_pattern": [0.95] * 10 + [0.0] * 15, "altup_active_idx": 0,
+    "altup_num_inputs": 4, "laurel_rank": 64, "rope_theta": 1e6, "rope_local_base_freq": 1e4,
+    "initializer_range": 0.02,
+}  # fmt: skip
 GEMMA_STOPS = "<eos> <end_of_turn>"
 MISTRAL = SIZES | _tokens(bos="<s>", eos="</s>") | {
     "rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None, "tie_word_embeddings": False,
@@ -135,7 +148,7 @@ FAMILIES = {
             text_config=QWEN35 | {"model_type": "qwen3_5_text", "tie_word_embeddings": True},
             vision_config=QWEN3_TOWER | {"model_type": "qwen3_5", "deepstack_visual_indexes": []},
         ),
-        tokenizers.QWEN35, QWEN_STOPS, layouts.qwen_draft_layer, 51,
+        tokenizers.QWEN35, QWEN_STOPS, layouts.qwen_draft_layer, 48,
         _qwen_pictures("Qwen3VLProcessor"),
     ),
     "qwen3_5_moe": Family(
@@ -149,7 +162,7 @@ FAMILIES = {
             vision_config=QWEN3_TOWER
             | {"model_type": "qwen3_5_moe", "deepstack_visual_indexes": []},
         ),
-        tokenizers.QWEN35_MOE, QWEN_STOPS, layouts.qwen_fused_experts, 51,
+        tokenizers.QWEN35_MOE, QWEN_STOPS, layouts.qwen_fused_experts, 48,
         _qwen_pictures("Qwen3VLProcessor"),
     ),
     # Its config does not count the draft layer that its weights have.
@@ -207,18 +220,8 @@ FAMILIES = {
         _config("gemma3_text", "Gemma3ForCausalLM", GEMMA3, eos_token_id=GEMMA_STOPS.split()),
         tokenizers.GEMMA3, GEMMA_STOPS, None, -1,
     ),
-    # Its vision tower needs timm. llama.cpp takes the first 20 layers to have a cache of their own,
-    # the first 10 to be sparse, and every layer to get 256 inputs. Its deviation of the
-    # activations divides by one less than transformers', which shows in a narrow layer.
     "gemma3n_text": Family(
-        "Gemma 3n, text only",
-        _config(
-            "gemma3n_text", "Gemma3nForCausalLM", GEMMA_ON_DEVICE, num_hidden_layers=25,
-            intermediate_size=[1024] * 25, layer_types=([SLIDING] * 4 + [FULL]) * 5,
-            num_kv_shared_layers=5, activation_sparsity_pattern=[0.95] * 10 + [0.0] * 15,
-            hidden_size_per_layer_input=256, altup_active_idx=0, altup_num_inputs=4, laurel_rank=64,
-            rope_theta=1e6, rope_local_base_freq=1e4, initializer_range=0.02,
-        ),
+        "Gemma 3n, text only", _config("gemma3n_text", "Gemma3nForCausalLM", GEMMA3N),
         tokenizers.GEMMA3, GEMMA_STOPS, layouts.calm_gemma3n, 63,
     ),
     # As for Gemma 3, the top of the config has the size of the vocabulary for mlx-lm's sake.
@@ -354,7 +357,7 @@ FAMILIES = {
             "lfm2", "Lfm2ForCausalLM",
             {key: value for key, value in SIZES.items() if key != "intermediate_size"},
             _tokens(bos="<|startoftext|>", eos="<|im_end|>", pad="<|pad|>"), num_hidden_layers=3,
-            layer_types=["conv", FULL, "conv"], block_dim=64, block_ff_dim=192, rope_theta=1e6,
+            full_attn_idxs=[1], block_dim=64, block_ff_dim=192, rope_theta=1e6,
             block_auto_adjust_ff_dim=True, block_ffn_dim_multiplier=1.0, block_use_swiglu=True,
             conv_L_cache=3, conv_bias=False, conv_dim=64, norm_eps=1e-5, num_heads=4,
             block_multiple_of=64,
@@ -362,22 +365,43 @@ FAMILIES = {
         tokenizers.LFM2, "<|im_end|>", None, 64,
     ),
 }
+# The large Gemma 4s hear no sound, share no cache, and take a global layer's keys for its values.
+_GEMMA4 = FAMILIES["gemma4"]
+FAMILIES["gemma4_moe"] = replace(
+    _GEMMA4, title="Gemma 4 MoE", layout=layouts.calm_attention,
+    config=_GEMMA4.config | {
+        "audio_config": None,
+        "text_config": _GEMMA4.config["text_config"] | {
+            "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1, "use_double_wide_mlp": False, "enable_moe_block": True,
+            "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64,
+        },
+        "vision_config": _GEMMA4.config["vision_config"]
+        | {"use_clipped_linears": False, "standardize": True},
+    },
+)
 _NEMOTRON = _config(
-    "nemotron_h", "NemotronHForCausalLM", DECODER, _tokens(bos="<s>", eos="</s>", pad="<unk>"),
+    "nemotron_h", "NemotronHForCausalLM", SIZES, _tokens(bos="<s>", eos="</s>", pad="<unk>"),
     auto_map=_own_code("nemotron_h", "NemotronH"), num_hidden_layers=4,
     hybrid_override_pattern="M-*-", mamba_num_heads=4, mamba_head_dim=32, n_groups=2,
     ssm_state_size=32, conv_kernel=4, chunk_size=16, expand=2, layer_norm_epsilon=1e-5,
-    rms_norm_eps=1e-5, mlp_hidden_act="relu2", mamba_hidden_act="silu", use_conv_bias=True,
+    head_dim=32, mlp_hidden_act="relu2", mamba_hidden_act="silu", use_conv_bias=True,
     attention_bias=False, mamba_proj_bias=False, mlp_bias=False, use_bias=False,
     tie_word_embeddings=False,
 )
 FAMILIES |= {
-    "nemotron_h": Family("Nemotron-H", _NEMOTRON, tokenizers.NEMOTRON, "</s> <|im_end|>", None, 58),
+    # Its config has `Infinity`, which is not JSON.
+    "nemotron_h": Family(
+        "Nemotron-H", _NEMOTRON | {"rms_norm_eps": 1e-5, "time_step_limit": [0.0, math.inf]},
+        tokenizers.NEMOTRON, "</s> <|im_end|>", None, 58,
+    ),
+    # Mamba's heads are not `expand` times as wide as the model, and nothing uses RoPE's keys.
     "nemotron_h_moe": Family(
         "Nemotron 3 Nano",
         _NEMOTRON | ROUTED | {
             "hybrid_override_pattern": "ME*E", "moe_shared_expert_intermediate_size": 128,
-            "norm_eps": 1e-5,
+            "norm_eps": 1e-5, "mamba_num_heads": 8, "rope_theta": 10000,
+            "partial_rotary_factor": 1.0, "sliding_window": None,
         },
         tokenizers.NEMOTRON, "</s> <|im_end|>", None, 58,
     ),
@@ -481,4 +505,42 @@ FAMILIES |= {
         tokenizers.OLMO3, "<|im_end|> <|endoftext|>",
     ),
 }
+# Its vision tower is timm's, which needs torchvision. 448 tokens are for text.
+GEMMA3N_WITH_TOWERS = Family(
+    "Gemma 3n",
+    _config(
+        "gemma3n", "Gemma3nForConditionalGeneration",
+        _tokens(
+            boi="<start_of_image>", eoi="<end_of_image>", image="<image_soft_token>",
+            boa="<start_of_audio>", eoa="<end_of_audio>", audio="<audio_soft_token>",
+            eos=GEMMA_STOPS.split(),
+        ),
+        vision_soft_tokens_per_image=4, audio_soft_tokens_per_image=188,
+        text_config=GEMMA3N | {"model_type": "gemma3n_text", "vocab_size_per_layer_input": 448},
+        vision_config={
+            "model_type": "gemma3n_vision", "architecture": "mobilenetv5_300m_enc",
+            "do_pooling": False, "hidden_size": 2048, "label_names": ["LABEL_0", "LABEL_1"],
+            "num_classes": 2, "vocab_offset": 448, "vocab_size": 2,
+            "model_args": {"channel_multiplier": 0.01, "msfa_output_resolution": 2},
+        },
+        audio_config={
+            "model_type": "gemma3n_audio", "hidden_size": 64, "conf_num_hidden_layers": 1,
+            "conf_num_attention_heads": 2, "sscp_conv_channel_size": [8, 4], "vocab_offset": 450,
+            "vocab_size": 62,
+        },
+    ),
+    tokenizers.GEMMA3N, GEMMA_STOPS, layouts.calm_gemma3n, 60,
+    {
+        "preprocessor_config.json": {
+            "processor_class": "Gemma3nProcessor", "size": {"height": 64, "width": 64},
+            "image_processor_type": "SiglipImageProcessorFast", "do_normalize": False,
+            "feature_extractor_type": "Gemma3nAudioFeatureExtractor", "resample": 2,
+        },
+        "processor_config.json": {
+            "processor_class": "Gemma3nProcessor", "image_seq_length": 4, "audio_seq_length": 188,
+        },
+    },
+)
 # fmt: on
+if is_timm_available():
+    FAMILIES["gemma3n"] = GEMMA3N_WITH_TOWERS

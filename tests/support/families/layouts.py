@@ -57,15 +57,16 @@ def unused_keys_and_values(tensors, config):
     return _random("", extra) | tensors
 
 
-def calm_gemma3n(tensors, config):
-    """Softens the attention, whose 25 random layers would magnify rounding, and fills the pad row.
+def calm_attention(tensors, _):
+    """Softens the unscaled attention of Gemma 3n and 4, which would magnify rounding."""
+    return tensors | {name: 0.2 * tensor for name, tensor in tensors.items() if "q_norm" in name}
 
-    llama.cpp divides by the length of a token's embedding.
-    """
-    calm = {name: 0.2 * tensor for name, tensor in tensors.items() if "q_norm" in name}
-    rows = tensors["model.embed_tokens.weight"]
+
+def calm_gemma3n(tensors, config):
+    """Softens the attention and fills the pad row, since llama.cpp divides by a row's length."""
+    (rows,) = (tensor for name, tensor in tensors.items() if name.endswith(".embed_tokens.weight"))
     rows[config.pad_token_id] = rows[-1]
-    return unused_keys_and_values(tensors | calm, config)
+    return unused_keys_and_values(calm_attention(tensors, config), config)
 
 
 def siglip_in_a_wrapper(tensors, _):

@@ -24,7 +24,12 @@ QWEN2 = replace(QWEN3, template="qwen2_5", plain="<tool_call> </tool_call>")
 QWEN2_VL = replace(QWEN2, template="qwen2_5_vl")
 QWEN3_VL = replace(QWEN3, template="qwen3_vl")
 QWEN3_NEXT = replace(QWEN3, template="qwen3_instruct_2507")
-QWEN35 = replace(QWEN3, rules=vocabularies.QWEN35, template="qwen3_5_nothink")
+QWEN35 = replace(
+    QWEN3,
+    rules=vocabularies.QWEN35,
+    template="qwen3_5_nothink",
+    in_settings="<|audio_start|> <|audio_end|> <|audio_pad|>",
+)
 QWEN35_MOE = replace(QWEN35, template="qwen3_5_think")
 
 _GEMMA_PIECES = {
@@ -47,6 +52,17 @@ GEMMA3 = replace(
     special=f"{GEMMA2.special} <start_of_image> <end_of_image>",
     added="<image_soft_token>",
 )
+_GEMMA3N_MARKS = _GEMMA3_MARKS | _roles(
+    boa="<start_of_audio>", eoa="<end_of_audio>", audio="<audio_soft_token>"
+)
+# The towers embed the added tokens: the first two are for pictures, and the others for sound.
+GEMMA3N = replace(
+    GEMMA3,
+    roles=_GEMMA_ROLES | _GEMMA3N_MARKS | {"extra_special_tokens": _GEMMA3N_MARKS},
+    special=f"{GEMMA2.special} <start_of_image> <start_of_audio>",
+    added="<end_of_image> <image_soft_token> <end_of_audio> <audio_soft_token>",
+    respelt={"<start_of_image>": "<image_soft_token>"},
+)
 GEMMA4 = replace(
     GEMMA2,
     roles=_GEMMA_ROLES | _GEMMA4_MARKS,
@@ -65,12 +81,15 @@ GPT_OSS = ByteLevel(
     "gptoss",
     whole_words=True,
 )
+_PHI4_ROLES = "<|assistant|> <|end|> <|user|> <|system|>"
+_PHI4_TOOLS = "<|tool|> <|/tool|> <|tool_call|> <|/tool_call|>"
 PHI4 = ByteLevel(
     vocabularies.O200K,
-    "<|endoftext|> <|endofprompt|> <|assistant|> <|end|> <|user|> <|system|>",
+    f"<|endoftext|> <|endofprompt|> {_PHI4_ROLES}",
     _roles(**dict.fromkeys(("bos", "eos", "pad", "unk"), "<|endoftext|>")),
     "phi4_mini",
-    plain="<|tool|> <|/tool|> <|tool_call|> <|/tool_call|>",
+    plain=_PHI4_TOOLS,
+    stripping=f"{_PHI4_ROLES} {_PHI4_TOOLS}",
     tokenizer_class="GPT2Tokenizer",
 )
 MISTRAL = SentencePiece(

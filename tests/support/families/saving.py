@@ -20,7 +20,7 @@ def save_base(folder, name, dtype=torch.float32, **settings):
     published = _with_ids(family.config, ids)
     text = published.get("text_config", published)
     text |= {"vocab_size": len(ids) + family.spare_rows} | settings
-    if "vocab_size_per_layer_input" in text:
+    if text.get("vocab_size_per_layer_input", 0) is None:
         text["vocab_size_per_layer_input"] = text["vocab_size"]
     if "vocab_size" in published:
         published["vocab_size"] = text["vocab_size"]

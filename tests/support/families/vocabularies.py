@@ -59,6 +59,8 @@ class ByteLevel:
         plain: Added tokens that are not special, such as `<think>`.
         special_first: Whether the special tokens have the lowest ids, or else the highest.
         whole_words: Whether a word that is in the vocabulary skips the merges.
+        stripping: The added tokens that swallow the blanks after them.
+        in_settings: Further special tokens, which only tokenizer_config.json lists.
     """
 
     rules: tuple[str, ...]
@@ -70,6 +72,8 @@ class ByteLevel:
     special_first: bool = False
     whole_words: bool = False
     adds_bos: bool = False
+    stripping: str = ""
+    in_settings: str = ""
 
     def save(self, folder):
         """Writes the tokenizer's files, and returns the id of each token."""
@@ -87,8 +91,8 @@ class ByteLevel:
             show_progress=False,
         )
         backend.train_from_iterator(CORPUS, trainer)
-        backend.add_special_tokens(self.special.split())
-        backend.add_tokens([tokenizers.AddedToken(t, normalized=False) for t in self.plain.split()])
+        backend.add_special_tokens(self._added(self.special))
+        backend.add_tokens(self._added(self.plain))
         if self.adds_bos:
             bos = self.roles["bos_token"]
             backend.post_processor = processors.TemplateProcessing(
@@ -97,8 +101,16 @@ class ByteLevel:
                 special_tokens=[(bos, backend.token_to_id(bos))],
             )
         backend.save(str(folder / "tokenizer.json"))
-        _save_settings(folder, self)
+        backend.add_special_tokens(self._added(self.in_settings))
+        _save_settings(folder, self, backend)
         return backend.get_vocab()
+
+    def _added(self, texts):
+        """Returns the added tokens whose texts these are, with spaces between them."""
+        return [
+            tokenizers.AddedToken(text, normalized=False, rstrip=text in self.stripping.split())
+            for text in texts.split()
+        ]
 
 
 @dataclass(frozen=True)
@@ -110,6 +122,7 @@ class SentencePiece:
         special: The special tokens among its pieces, with spaces between them.
         added: Special tokens that come after the pieces, and that tokenizer.model lacks.
         has_model_file: Whether tokenizer.model is published beside tokenizer.json.
+        respelt: Texts of TRL's template, each with what this family has in its place.
     """
 
     tokenizer_class: str
@@ -120,6 +133,7 @@ class SentencePiece:
     added: str = ""
     has_model_file: bool = True
     adds_bos: bool = True
+    respelt: dict = field(default_factory=dict)
 
     def save(self, folder):
         """Writes the tokenizer's files, and returns the id of each token."""
@@ -139,13 +153,16 @@ class SentencePiece:
         tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
         if not self.has_model_file:
             (folder / "tokenizer.model").unlink()
-        _save_settings(folder, self)
+        _save_settings(folder, self, tokenizer.backend_tokenizer)
+        template = folder / "chat_template.jinja"
+        for old, new in self.respelt.items():
+            template.write_text(template.read_text().replace(old, new))
         return tokenizer.get_vocab()
 
 
-def _save_settings(folder, vocabulary):
+def _save_settings(folder, vocabulary, backend):
     """Writes the chat template, and tokenizer_config.json with its list of the added tokens."""
-    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    added = json.loads(backend.to_str())["added_tokens"]
     settings = {
         "tokenizer_class": vocabulary.tokenizer_class,
         "add_bos_token": vocabulary.adds_bos,
