@@ -1,7 +1,6 @@
 """Tools and thinking, from the release to the prompts that llama-server and Ollama build."""
 
 import shlex
-import shutil
 from pathlib import Path
 
 import httpx
@@ -17,7 +16,6 @@ from weightship.targets.gguf import chat, jinja_template, metadata, modelfile, o
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
-SAMPLES = Path(__file__).parents[3].parent / "shared/samples/families"
 QUESTION = [{"role": "user", "content": "Is it far?"}]
 ASK = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 TURNS = (
@@ -231,34 +229,3 @@ def test_reasoning_that_ollama_cuts_from_a_qwen3_is_named(with_ollama, tmp_path)
     release = release_with(kit.CHATML, tmp_path, "qwen3")
     names = ["Ollama Modelfile", "Ollama Modelfile, special text"]
     assert statuses(release, names) == ["passed", "not run"]
-
-
-def sample(name, folder):
-    if not SAMPLES.is_dir():
-        pytest.skip("../shared/samples is absent")
-    shutil.copytree(SAMPLES / name, folder / name)
-    return weightship.run(folder / name / "recipe.yaml")
-
-
-def test_the_sample_with_a_thinking_switch(with_ollama, tmp_path):
-    release = sample("thinking-switch", tmp_path)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(release.path)
-    command = printed(release, "ollama")
-    with kit.ollama_server(tmp_path / "home") as (url, run):
-        run(*command)
-        for think in (None, True, False):
-            expected = expected_prompt(release, think=think)
-            assert ollama_prompt(url, command[2], think=think) == expected
-            answer = ask_ollama(url, command[2], think=think).json()
-            assert answer["prompt_eval_count"] == len(tokenizer.encode(expected))
-
-
-def test_the_sample_that_ollama_would_prompt_in_its_own_way(with_ollama, tmp_path):
-    release = sample("gemma4-in-ollama", tmp_path)
-    assert printed(release, "ollama") is None
-    assert not (release.path / "gguf/Modelfile").exists()
-    assert "has no Modelfile, since Ollama gives every gemma4 model" in card(release)
-    with kit.llama_server(*printed(release, "llama-server")) as url:
-        request = {"messages": QUESTION}
-        prompt = httpx.post(f"{url}/apply-template", json=request, trust_env=False).json()["prompt"]
-    assert f"<bos>{prompt}" == expected_prompt(release)

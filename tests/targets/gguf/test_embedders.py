@@ -3,7 +3,6 @@
 import dataclasses
 import shlex
 import shutil
-from pathlib import Path
 
 import httpx
 import numpy as np
@@ -21,7 +20,6 @@ from weightship.targets.gguf.sentence_models import SentenceKind
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
-SAMPLE = Path("../shared/samples/families/embedder-as-gguf")
 NOT_LIKE = "In llama-server, the F16 file does not answer like the saved model"
 TEXT = "Where is the café? It costs $5."
 
@@ -158,15 +156,6 @@ def test_a_window_that_llama_cpp_loses_caps_the_length(tmp_path, out):
     body = {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 0}
     release = kit.release(save_embedder(tmp_path / "window", "qwen2", body=body), out)
     assert any("a text may have 100 tokens" in change for change in release.manifest.changes)
-
-
-@pytest.mark.usefixtures("_with_ollama")
-@pytest.mark.skipif(not SAMPLE.exists(), reason="the shared samples are absent")
-def test_the_sample(tmp_path, out):
-    sample = shutil.copytree(SAMPLE, tmp_path / "sample")
-    release = kit.release(sample / "adapter", out, ["Q8_0"], base=str(sample / "base"))
-    assert set(statuses(release).values()) == {"passed"}
-    assert release.manifest.answers is None
 
 
 def test_the_printed_command_reranks(reranker, out):

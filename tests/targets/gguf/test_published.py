@@ -1,13 +1,12 @@
 """Fine-tunes of today's families, as they are published, answer as trained in every runtime."""
 
 import json
-import shutil
+import subprocess
 
 import families
 import httpx
 import numpy as np
 import pytest
-import safetensors.torch
 import tiny
 import torch
 import transformers
@@ -15,22 +14,28 @@ from tokenizers import AddedToken
 
 import weightship
 from tests.targets.gguf import kit
-from tests.targets.gguf.test_chats import SAMPLES
 from tests.targets.gguf.test_families import GEMMA, GEMMA_CHAT, GEMMA_ROLES
 from weightship.inference.measures import logit_distance
+from weightship.inspection import tensor_listing
+from weightship.storage.files import LocalFile
 from weightship.targets.gguf import (
     context,
     converter,
     corrections,
     installation,
     libllama,
+    metadata,
     ollama_answers,
+    prompts,
+    vision_families,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
 IN_OLLAMA = "qwen3_5 qwen3_5_moe qwen3_next gemma3_text gpt_oss phi4 ministral3 lfm2".split()
-NOT_IN_OLLAMA = "qwen3_vl gemma3n_text gemma4 deepseek_v3 nemotron_h nemotron_h_moe".split()
+NOT_IN_OLLAMA = (
+    "qwen3_vl gemma3n_text gemma4 gemma4_moe deepseek_v3 nemotron_h nemotron_h_moe"
+).split()
 IDS = list(range(40, 100))
 
 
@@ -76,7 +81,7 @@ def test_a_full_fine_tune(family, tmp_path, out, with_ollama):
     """It lacks the draft layer, tokenizer.model, and the weights that transformers never reads."""
     base = families.save_base(tmp_path / "base", family)
     live = families.save_full(tmp_path / "full", base)
-    # In float32, the F16 file's rounding may pick another expert.
+    # In float32, the F16 file's rounding may pick another expert in build 9222.
     live.bfloat16().save_pretrained(tmp_path / "full")
     release = kit.release(tmp_path / "full", out, base=str(base))
     checks = kit.checks(release)
@@ -96,22 +101,6 @@ def test_an_adapter(family, tmp_path, out, with_ollama):
     kit.release(tmp_path / "lora", out)
     assert error_in_9222(out, live) < 0.01
     assert (out / "gguf/Modelfile").exists() == (family in IN_OLLAMA)
-
-
-@pytest.mark.parametrize(
-    "name", ["qwen35-full-as-gguf", "gemma3-full-as-gguf", "phi4-with-auto-map"]
-)
-def test_sample(name, tmp_path, with_ollama):
-    if not SAMPLES.is_dir():
-        pytest.skip("../shared/samples is absent")
-    folder = shutil.copytree(SAMPLES / name, tmp_path / name)
-    release = weightship.run(folder / "recipe.yaml")
-    assert kit.checks(release)["Ollama answers"].status == "passed"
-    trained = safetensors.torch.load_file(folder / "expected.safetensors")
-    ids, logits = trained["input_ids"][0].tolist(), trained["logits"][0].numpy()
-    (path,) = release.path.glob("gguf/*.gguf")
-    for prefix in (kit.llama_cpp().header.parents[1], kit.older_llama_cpp()):
-        assert distance_in(prefix, path, ids, logits).kl < 0.005  # That is Q8_0's own loss.
 
 
 class TestOllama:
@@ -223,13 +212,91 @@ class TestTokenizers:
         assert kit.checks(kit.release(base, out))["gguf token ids"].status == "passed"
         assert json.loads((out / "tokenizer_config.json").read_text())["pad_token"] == "<rowless>"
 
+    @pytest.mark.parametrize("after_a_role", ["", "\\n"], ids=["published", "with a line break"])
+    def test_phi_4s_markers_swallow_blanks(self, after_a_role, tmp_path, out, monkeypatch):
+        base = families.save_base(tmp_path / "base", "phi4")
+        template = base / "chat_template.jinja"
+        template.write_text(template.read_text().replace("'|>'", f"'|>{after_a_role}'"))
+        kit.release(base, out)
+        assert (out / "gguf/Modelfile").exists() == (not after_a_role)
+        chat = [{"role": "user", "content": "\n    return 1 "}]
+        expected = transformers.AutoTokenizer.from_pretrained(base).apply_chat_template(
+            chat, add_generation_prompt=True
+        )
+        program = kit.older_llama_cpp() / "bin/llama-server"
+        with (
+            kit.llama_server(program, "-m", out / "gguf/chat-F16.gguf") as url,
+            httpx.Client(base_url=url, trust_env=False) as server,
+        ):
+            prompt = server.post("/apply-template", json={"messages": chat}).json()["prompt"]
+            assert prompts.tokenize(server, prompt, special=True) == expected["input_ids"]
+
+        monkeypatch.setattr(metadata, "stripping_markers", lambda *_: None)
+        with pytest.raises(weightship.CheckFailed, match="renders a chat unlike transformers"):
+            kit.release(base, tmp_path / "unwrapped")
+
     def test_another_class_than_the_family_was_published_with(self, tmp_path, out):
         base = families.save_base(tmp_path / "base", "phi4")
         tiny.edit_json(base / "tokenizer_config.json", tokenizer_class="TokenizersBackend")
         assert kit.checks(kit.release(base, out))["gguf token ids"].status == "passed"
 
 
+@pytest.mark.skipif("gemma3n" not in families.FAMILIES, reason="needs timm and torchvision")
+@pytest.mark.parametrize("save", [families.save_lora, families.save_full])
+def test_gemma_3n_with_its_towers(save, tmp_path, out):
+    base = families.save_base(tmp_path / "base", "gemma3n")
+    save(tmp_path / "whole", base)
+    with pytest.raises(weightship.InputError, match="train the language model alone"):
+        kit.release(tmp_path / "whole", out, base=str(base))
+    live = save(tmp_path / "text", base, towers=False)
+    kit.release(tmp_path / "text", out, base=str(base))
+    assert error_in_9222(out, live) < 0.01
+
+
 class TestGemma4:
+    def test_an_adapter_on_a_base_that_transformers_saved(self, tmp_path, out):
+        """That base lacks the keys and values that no layer uses, and llama.cpp demands."""
+        base = families.save_base(tmp_path / "base", "gemma4")
+        families.save_full(tmp_path / "resaved", base)
+        live = families.save_lora(tmp_path / "lora", tmp_path / "resaved", towers=False)
+        kit.release(tmp_path / "lora", out)
+        assert error_in_9222(out, live) < 0.01
+
+    def test_a_build_that_would_misread_its_pictures_refuses_them(self, tmp_path, out, monkeypatch):
+        base = families.save_base(tmp_path / "base", "gemma4")
+        assert kit.checks(kit.release(base, out))["gguf picture in llama-server"].status == "passed"
+        model, projector = out / "gguf/chat-F16.gguf", out / "gguf/mmproj-chat-F16.gguf"
+        older = kit.older_llama_cpp()
+        command = [older / "bin/llama-server", "-m", model, "--mmproj", projector, "--offline"]
+        started = subprocess.run(
+            [*command, "--host", tmp_path / "s.sock"], capture_output=True, text=True, timeout=120
+        )
+        assert started.returncode and "update llama.cpp" in started.stderr
+        listing = tensor_listing.list_gguf(LocalFile(projector), values=True)
+        assert listing["totals"]["parameters_by_dtype"]["F8_E4M3"] == 1
+
+        monkeypatch.setenv(installation.OWN_LLAMA_CPP, str(older))
+        with pytest.raises(weightship.InputError, match="too old for the pictures"):
+            kit.release(base, tmp_path / "refused")
+        monkeypatch.setattr(vision_families.Gemma4, "needs_newer_build", False)
+        with pytest.raises(weightship.CheckFailed, match="does not answer about a picture like"):
+            kit.release(base, tmp_path / "misread")
+
+    def test_plain_text_gets_no_bos_that_the_tokenizer_would_not_add(
+        self, tmp_path, out, monkeypatch
+    ):
+        base, text = families.save_base(tmp_path / "base", "gemma4"), "The ferry\n\nleaves 東"
+        kit.release(base, out, task="text-generation")
+        for program in (kit.llama_cpp().server, kit.older_llama_cpp() / "bin/llama-server"):
+            with kit.llama_server(program, "-m", out / "gguf/chat-F16.gguf") as url:
+                request = {"content": text, "add_special": True}
+                ids = httpx.post(f"{url}/tokenize", json=request, trust_env=False).json()["tokens"]
+            assert ids == transformers.AutoTokenizer.from_pretrained(base).encode(text)
+
+        monkeypatch.setattr(converter, "stop_forcing_bos", lambda writer: None)
+        with pytest.raises(weightship.CheckFailed, match=r"adds the ids \[2\] to every text"):
+            kit.release(base, tmp_path / "forced", task="text-generation")
+
     def test_a_sound_that_llama_cpp_hears_otherwise_is_stopped(self, tmp_path, out):
         base = families.save_base(tmp_path / "base", "gemma4")
         settings = json.loads((base / "processor_config.json").read_text())

@@ -32,7 +32,6 @@ from weightship.targets.registry import serving_notes
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
-SAMPLES = Path(__file__).parents[4] / "shared/samples/families"
 TOWER, LANGUAGE = r".*vision_tower.*layers\.0.*q_proj(\.linear)?", r".*language_model.*q_proj"
 PROVEN = ("projector weights", "picture tokens", "picture in llama-server")
 
@@ -201,6 +200,20 @@ class TestFaults:
         with pytest.raises(CheckFailed, match="but the processor gives"):
             kit.release(base, out)
 
+    def test_such_words_where_the_processor_does_not_run(self, tmp_path, out, monkeypatch):
+        def lacking(_):
+            raise ImportError("It needs torchvision")
+
+        monkeypatch.setattr(clients.Runnable, "load_processor", lacking)
+        base = vision_kit.save_model(tmp_path / "base", vision_kit.FAMILIES["qwen2_vl"])
+        checks = assert_proven(kit.release(base, out))
+        assert "the chat template's words" in checks["gguf picture tokens"].detail
+        assert "torchvision" in checks["gguf picture tokens, text around"].detail
+        template = base / "chat_template.jinja"
+        template.write_text(template.read_text().replace("<|vision_s", "Picture: <|vision_s"))
+        with pytest.raises(CheckFailed, match="other words around it than the chat template"):
+            kit.release(base, tmp_path / "stopped")
+
     @pytest.mark.usefixtures("with_ollama")
     def test_a_modelfile_without_the_projector(self, tmp_path, out, monkeypatch):
         base = vision_kit.save_model(tmp_path / "base", vision_kit.idefics3)
@@ -246,11 +259,3 @@ class TestWithoutAProjectorFile:
             kit.release(trained, out, base=str(llava))
         unknown = kit.checks(kit.release(trained, out))["gguf towers"]
         assert unknown.status == "not run" and "set base" in unknown.detail
-
-
-@pytest.mark.skipif(not SAMPLES.is_dir(), reason="the shared samples are not beside the checkout")
-def test_the_sample_whose_processor_does_not_load(tmp_path, out):
-    folder = shutil.copytree(SAMPLES / "vision-tune-as-gguf", tmp_path / "sample")
-    checks = assert_proven(kit.release(folder / "adapter", out, ["Q8_0"], verify={}))
-    assert "boi_token" in checks["gguf picture tokens, text around"].detail
-    assert checks["task examples"].status == "not run"

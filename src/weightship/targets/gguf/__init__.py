@@ -20,7 +20,8 @@ Writing:
   `corrections.py` mends what it gets wrong for some families.
 - `vocabulary.py` completes the tokenizer that it writes, with `pre_tokenizers.py` and `unigram.py`.
 - `quantising.py` makes the quantised files, by `slabs.py`, `ggml.py` and `headers.py`.
-- `jinja_template.py` makes llama-server give a chat template the variables that transformers does.
+- `jinja_template.py` makes llama-server give a chat template the variables that transformers does,
+  and `stripping_markers.py` makes the template drop the blanks that the tokenizer would.
 - `context.py` caps the context where llama.cpp would lose an attention window or LongRoPE.
 - `modelfile.py` writes the Modelfile, with the chat template that `go_template.py` rewrites.
   It is left out if `ollama_answers.py` finds that Ollama answers unlike llama.cpp
@@ -28,18 +29,21 @@ Writing:
 
 Checking:
 
-- `first_layers.py` cuts a large file down for Ollama.
+- `first_layers.py` cuts a large file down for Ollama, and `ollama_needs.py` holds a release if
+  Ollama cannot run all the same.
 - `ties.py` compares each further file with the F16 file.
 - `unreached_weights.py` compares its embeddings and experts with the saved ones.
 - `file_checks.py` checks each file's logits, window, stops and range, through `libllama.py`.
-  `observer.py` looks for overflows while that runs.
+  `observer.py` looks for overflows while that runs, and `expert_choices.py` gives it the saved
+  model's experts.
 - `prompts.py` and `ollama.py` check the prompts that llama-server and Ollama build.
   `servers.py` starts both, and `stand_in.py` gives them tiny weights.
 
 Pictures:
 
 - `projector.py` decides whether a model gets a projector file, by `vision_families.py`. If it gets
-  none, `../towers.py` refuses a trained tower.
+  none, `../towers.py` refuses a trained tower. `newer_builds.py` keeps the file from the builds
+  that would misread it.
 - `projector_weights.py` ties the file to the saved tower. `pictures.py` shows llama-server a
   picture, whose tokens `libmtmd.py` reveals, and `ollama_pictures.py` shows it to Ollama.
 - `sounds.py` plays llama-server a sound. It shares `media_replies.py` with the pictures.

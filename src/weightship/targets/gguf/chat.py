@@ -1,11 +1,12 @@
 """The `Kind` for a model that generates text: its metadata, its Modelfile and its checks."""
 
 import functools
+import logging
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from weightship.changes import Change, remark
 from weightship.checks.logits import MAX_KL, Match, Quality
@@ -18,6 +19,10 @@ from weightship.storage.files import LocalFile
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.kind import GgufFiles
 from weightship.targets.target import Reference, tokenizer_of, worker_threads
+
+if TYPE_CHECKING:
+    from weightship.targets.gguf.expert_choices import Experts
+    from weightship.targets.gguf.file_checks import CheckJob
 
 TASKS = ("text-generation", "image-text-to-text")
 
@@ -37,6 +42,8 @@ DEFAULT_MAX_KL = {
     "Q2_K": 3.0,
 }
 _TOKENS_PAST_A_WINDOW = 64
+
+_log = logging.getLogger(__name__)
 
 
 def describe(model: Model, settings: Gguf, ollama_fault: str | None = None) -> tuple[Change, ...]:
@@ -161,43 +168,83 @@ def _check_prompts(files: GgufFiles, model: Model, tokenizer: Any) -> list[Check
 def _check_answers(
     files: GgufFiles, reference: Reference, model: Model, tokenizer: Any
 ) -> list[Check]:
-    """Runs the saved model and then the files on the probe, and checks the files' answers."""
+    """Runs the saved model and then the files on the probe, and checks the files' answers.
+
+    A mixture of experts that does not match is compared again, with the same experts on both sides.
+    That takes another pass of the saved model, which all others are spared.
+    """
+    from weightship.targets.gguf.expert_choices import experts_in
+    from weightship.targets.gguf.file_checks import Mismatch, check_files
+    from weightship.targets.gguf.unreached_weights import check_unreached_weights
+
+    compare = functools.cache(lambda: check_unreached_weights(files.paths["F16"], model))
+    with tempfile.TemporaryDirectory(dir=files.folder) as scratch:
+        job_with = functools.partial(_check_job, files, reference, model, tokenizer, Path(scratch))
+        try:
+            checks = run_isolated(check_files, job_with(None), meanwhile=compare)
+        except Mismatch:
+            if (experts := experts_in(files.paths["F16"])) is None:
+                raise
+            _log.info("Comparing again, with the saved model's choices of experts")
+            checks = run_isolated(check_files, job_with(experts))
+    return [*checks, compare()]
+
+
+def _check_job(
+    files: GgufFiles,
+    reference: Reference,
+    model: Model,
+    tokenizer: Any,
+    scratch: Path,
+    experts: "Experts | None",
+) -> "CheckJob":
+    """Runs the saved model on the probe, and returns the job that compares the files with it.
+
+    The logits are stored in `scratch`. With `experts`, the choices among those are recorded too.
+    """
     import numpy as np
 
     from weightship.inference.chat import stop_ids
     from weightship.targets.gguf.context import context_cap, short_window_logits, window_of
-    from weightship.targets.gguf.file_checks import CheckJob, check_files
-    from weightship.targets.gguf.unreached_weights import check_unreached_weights
+    from weightship.targets.gguf.expert_choices import record_choices
+    from weightship.targets.gguf.file_checks import CheckJob, Expected
     from weightship.targets.gguf.vocabulary import text_rows
+
+    def answer(name: str, run: Callable[[list[int]], np.ndarray], ids: list[int]) -> Expected:
+        """Stores the logits that `run` gives for `ids`, in a file of that name."""
+        logits, choices = record_choices(run, ids, experts) if experts else (run(ids), ())
+        np.save(scratch / name, logits)
+        return Expected(scratch / name, choices)
+
+    def run_anew(ids: list[int]) -> np.ndarray:
+        """Runs the saved model, although the reference has kept its logits."""
+        return reference.logits([ids], range(len(ids)))[0]
 
     ids, text_length = reference.probe_ids()
     window, cap = window_of(model), context_cap(model)
     rows = text_rows(model) or math.inf
     ids = [index for index in ids if index < rows][:cap]
-    with tempfile.TemporaryDirectory(dir=files.folder) as scratch:
-        logits, shortened = Path(scratch, "logits.npy"), None
-        np.save(logits, reference.logits_at(ids))
-        if window and not cap and len(ids) < window + _TOKENS_PAST_A_WINDOW:
-            shortened = Path(scratch, "short-window.npy")
-            np.save(shortened, short_window_logits(reference, ids[:_TOKENS_PAST_A_WINDOW]))
-        job = CheckJob(
-            llama_cpp=files.llama_cpp,
-            files=files.paths,
-            released=files.settings.types,
-            ids=ids,
-            text_length=text_length,
-            logits=logits,
-            stops={index: tokenizer.decode([index]) for index in stop_ids(model, tokenizer)},
-            criteria={each: _criterion(each, files.settings, model) for each in files.paths},
-            threads=worker_threads(),
-            window=window,
-            short_window_logits=shortened,
-        )
-        compare = functools.cache(lambda: check_unreached_weights(files.paths["F16"], model))
-        return [*run_isolated(check_files, job, meanwhile=compare), compare()]
+    expected = answer("logits.npy", run_anew if experts else reference.logits_at, ids)
+    shortened = None
+    if window and not cap and len(ids) < window + _TOKENS_PAST_A_WINDOW:
+        run_short = functools.partial(short_window_logits, reference)
+        shortened = answer("short-window.npy", run_short, ids[:_TOKENS_PAST_A_WINDOW])
+    return CheckJob(
+        llama_cpp=files.llama_cpp,
+        files=files.paths,
+        released=files.settings.types,
+        ids=ids,
+        text_length=text_length,
+        expected=expected,
+        stops={index: tokenizer.decode([index]) for index in stop_ids(model, tokenizer)},
+        criteria={each: _criterion(each, files.settings) for each in files.paths},
+        threads=worker_threads(),
+        window=window,
+        with_short_window=shortened,
+    )
 
 
-def _criterion(file_type: str, settings: Gguf, model: Model) -> Match | Quality:
+def _criterion(file_type: str, settings: Gguf) -> Match | Quality:
     """Returns the criterion by which a GGUF file's logits are compared with the saved model's.
 
     The F16 file must match closely. Any other type only has a limit on the mean KL, from
@@ -207,11 +254,6 @@ def _criterion(file_type: str, settings: Gguf, model: Model) -> Match | Quality:
     if file_type == "F16":
         fault = "In llama.cpp, the F16 file does not answer like the saved model"
         hint = "llama.cpp may lack a setting of config.json, such as another hidden_act."
-        if any(".experts." in name for name in model.tensors):
-            hint += (
-                " But if the relative error is within its bound, rounding has only picked another "
-                "expert for a few tokens: raise gguf.max_kl for F16."
-            )
         return Match("gguf F16 in llama.cpp", fault, hint, limits[file_type])
     hint = "Choose a larger type, or raise gguf.max_kl."
     return Quality(f"gguf {file_type} quality", f"The {file_type} file", hint, limits[file_type])

@@ -18,9 +18,10 @@ from weightship.errors import Error, InputError, first_line
 from weightship.targets.gguf.converter_folder import lay_out
 from weightship.targets.gguf.corrections import correct_converter, correct_model
 from weightship.targets.gguf.installation import UPGRADE_HINT
-from weightship.targets.gguf.metadata import ALL_STOPS, STOP_KEYS, Value
+from weightship.targets.gguf.metadata import ADDS_BOS, ALL_STOPS, STOP_KEYS, Value
+from weightship.targets.gguf.newer_builds import add_guard
 from weightship.targets.gguf.streaming import write_hollow, write_streamed
-from weightship.targets.gguf.vocabulary import patch_vocabulary
+from weightship.targets.gguf.vocabulary import patch_vocabulary, stop_forcing_bos
 
 # The converter knows towers by their published names, which differ so from transformers 5's.
 _MODEL_PREFIX = re.compile(r"^model\.(?=vision_tower|multi_modal_projector|visual)")
@@ -36,11 +37,13 @@ class ProjectorJob:
         path: The file to write.
         name: The release's name.
         settings: The image processor's settings, in place of those in the model's files.
+        is_guarded: Whether older builds of llama.cpp must refuse the file.
     """
 
     path: Path
     name: str
     settings: Mapping[str, Any]
+    is_guarded: bool
 
 
 @dataclass(frozen=True)
@@ -186,6 +189,8 @@ def _convert_projector(folder: Path, job: ProjectorJob, is_dry_run: bool) -> Non
         # The projector's own layers are numbered too, and may be more than a small tower has.
         layers = max(model.block_count or 0, _PROJECTOR_LAYERS)
         model.tensor_map = gguf.get_tensor_name_map(model.model_arch, layers)
+        if job.is_guarded:
+            add_guard(model.gguf_writer)
         _write(model, "Converting the projector", is_dry_run)
     draft.rename(job.path)
 
@@ -215,6 +220,8 @@ def _override_metadata(writer: Any, metadata: Mapping[str, Value]) -> None:
         is_unsigned = type(value) is int and not key.startswith("general.sampling.")
         value_type = types.UINT32 if is_unsigned else types.get_type(value)
         writer.add_key_value(key.format(arch=writer.arch), value, value_type)
+    if metadata.get(ADDS_BOS) is False:
+        stop_forcing_bos(writer)
     stops = metadata.get(ALL_STOPS, [])
     assert isinstance(stops, list)
     taken = {key: written[key].value for key in STOP_KEYS if key in written}

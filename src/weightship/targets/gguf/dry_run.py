@@ -3,6 +3,8 @@
 No list says which models those are. The converter runs on the planned files, names and shapes, and
 llama.cpp then loads what it wrote. Each file has a hole in place of its weights, which takes no
 disk space and is never read, so the cost does not grow with the model.
+
+What is checked here only refuses early. The release's proof comes from the written files.
 """
 
 import logging
@@ -18,9 +20,15 @@ from weightship.model.vocabulary.tokenizer import has_tokenizer
 from weightship.processes.isolated import run_isolated
 from weightship.storage.text import digest_of
 from weightship.targets.gguf.converter import ConversionJob, ProjectorJob, convert
-from weightship.targets.gguf.installation import UPGRADE_HINT, require_llama_cpp
+from weightship.targets.gguf.installation import (
+    OWN_LLAMA_CPP,
+    SET_UP_HINT,
+    UPGRADE_HINT,
+    require_llama_cpp,
+)
 from weightship.targets.gguf.kind import Kind
 from weightship.targets.gguf.libllama import load_header
+from weightship.targets.gguf.newer_builds import passes_guard
 from weightship.targets.gguf.vision_families import Family
 from weightship.targets.gguf.vocabulary import text_rows
 from weightship.targets.target import tokenizer_of
@@ -41,6 +49,12 @@ def require_convertible(plan: Plan, kind: Kind, family: Family | None) -> None:
     model, (converter, llama_cpp) = plan.release.model, require_llama_cpp()
     if not has_tokenizer(model):
         raise InputError(f"gguf needs a tokenizer, and {model.label} has none.\nSet base.")
+    if family and family.needs_newer_build and not passes_guard(llama_cpp):
+        raise InputError(
+            f"The llama.cpp in {llama_cpp.programs} is too old for the pictures of "
+            f"{plan.architecture}, and would misread them.\n"
+            f"{SET_UP_HINT}, and unset any {OWN_LLAMA_CPP}."
+        )
     shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
     files = {name: file.sha256() for name, file in model.files.items()}
     tools = (str(converter), str(llama_cpp.programs))
@@ -52,7 +66,8 @@ def require_convertible(plan: Plan, kind: Kind, family: Family | None) -> None:
     with tempfile.TemporaryDirectory(prefix="weightship-") as name:
         scratch, projector = Path(name), None
         if family:
-            projector = ProjectorJob(scratch / "mmproj.gguf", _NAME, family.converter_settings())
+            path, settings = scratch / "mmproj.gguf", family.converter_settings()
+            projector = ProjectorJob(path, _NAME, settings, family.needs_newer_build)
         job = ConversionJob(
             converter=converter,
             model=_write_hollow_model(model, scratch / "planned"),

@@ -20,6 +20,7 @@ from weightship.errors import CheckFailed, listed
 from weightship.release.manifest import Check, passed
 from weightship.storage.files import LocalFile
 from weightship.targets.gguf.context import SHORT_WINDOW, shared_length
+from weightship.targets.gguf.expert_choices import Choices, Steering
 from weightship.targets.gguf.installation import OWN_LLAMA_CPP, LlamaCpp
 from weightship.targets.gguf.libllama import LoadedModel, load_model
 from weightship.targets.gguf.observer import Overflow
@@ -41,6 +42,23 @@ _WINDOW_HINT = (
 )
 
 
+class Mismatch(CheckFailed):
+    """The F16 file's logits are not the saved model's."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """How the saved model has answered some tokens.
+
+    Attributes:
+        logits: An .npy file with a row for each token.
+        choices: The experts that it chose, if llama.cpp is to be given the same.
+    """
+
+    logits: Path
+    choices: Choices = ()
+
+
 @dataclass(frozen=True)
 class CheckJob:
     """The GGUF files to check, and what the worker process compares them with.
@@ -51,13 +69,13 @@ class CheckJob:
         released: The file types that stay in the release.
         ids: The token ids to run.
         text_length: How many of `ids`, from the start, are real text. Quality is measured on those.
-        logits: An .npy file with the saved model's logits, a row for each of `ids`.
+        expected: The saved model's answer to `ids`.
         stops: The token ids at which generation must end, with their text.
         criteria: The bounds on the logits, by file type.
         threads: How many threads llama.cpp may use.
         window: The model's attention window, or None if it has none.
-        short_window_logits: The saved model's logits for the first of `ids` with `SHORT_WINDOW`,
-            in an .npy file. None if it has no window, or if `ids` or the context's cap settle it.
+        with_short_window: Its answer to the first of `ids` with `SHORT_WINDOW`. None if it has no
+            window, or if `ids` or the context's cap settle it.
     """
 
     llama_cpp: LlamaCpp
@@ -65,12 +83,12 @@ class CheckJob:
     released: Sequence[str]
     ids: Sequence[int]
     text_length: int
-    logits: Path
+    expected: Expected
     stops: Mapping[int, str]
     criteria: Mapping[str, Match | Quality]
     threads: int
     window: int | None
-    short_window_logits: Path | None
+    with_short_window: Expected | None
 
 
 def check_files(job: CheckJob) -> list[Check]:
@@ -111,7 +129,8 @@ def _prove_f16(job: CheckJob) -> list[Check]:
     """Checks the F16 file's logits, stop tokens and attention window, with a float32 cache."""
     with _load(job, "F16") as model:
         window = _compare_windows(job.window, model)
-        checks = [_check_logits(job, "F16", model, job.ids), _check_stops(job, model.stop_ids())]
+        logits = _match(job.criteria["F16"], model, job.ids, job.expected)
+        checks = [logits, _check_stops(job, model.stop_ids())]
     if window:
         checks.append(passed(_WINDOW_CHECK, window + _probe_short_window(job)))
     return checks
@@ -128,7 +147,9 @@ def _check_as_served(job: CheckJob, file_type: str) -> list[Check]:
             checks = []
             list(model.feed(ids, skip=len(ids) - 1))
         else:
-            checks = [_check_logits(job, file_type, model, ids, job.text_length)]
+            found = model.feed(ids, doing=f"Running the {file_type} file in llama.cpp")
+            expected = np.load(job.expected.logits, mmap_mode="r")[: job.text_length]
+            checks = [check_logits(job.criteria[file_type], expected, found)]
     detail = f"with llama.cpp's default arithmetic and cache, over {len(ids)} tokens"
     return [*checks, passed(f"gguf {file_type} finite", detail)]
 
@@ -179,7 +200,7 @@ def _probe_short_window(job: CheckJob) -> str:
     clause for the check's detail, which is empty if there is nothing to run or llama.cpp takes no
     other length. Raises CheckFailed on a difference.
     """
-    if job.short_window_logits is None:
+    if job.with_short_window is None:
         return ""
     architecture = read_header(LocalFile(job.files["F16"])).metadata["general.architecture"]
     with _load(job, "F16", {f"{architecture}.attention.sliding_window": SHORT_WINDOW}) as model:
@@ -188,8 +209,7 @@ def _probe_short_window(job: CheckJob) -> str:
         fault = "llama.cpp loses the model's attention window in some layers, or adds it to others"
         hint = _WINDOW_HINT.format(job.window)
         criterion = Match(_WINDOW_CHECK, fault, hint, _WINDOW_SLACK * job.criteria["F16"].max_kl)
-        expected = np.load(job.short_window_logits, mmap_mode="r")
-        check = check_logits(criterion, expected, model.feed(job.ids[: len(expected)]))
+        check = _match(criterion, model, job.ids, job.with_short_window)
     return f"; with it cut to {SHORT_WINDOW} in both, {check.detail}"
 
 
@@ -208,14 +228,22 @@ def _load(
     )
 
 
-def _check_logits(
-    job: CheckJob, file_type: str, model: LoadedModel, ids: Sequence[int], count: int | None = None
+def _match(
+    criterion: Match | Quality, model: LoadedModel, ids: Sequence[int], expected: Expected
 ) -> Check:
-    """Runs `model`, the file of `file_type`, on `ids`, and compares logits with the saved model's.
+    """Runs the F16 file `model` on as many of `ids` as the saved model ran, and compares the two.
 
-    With `count`, only so many of the first are compared. Raises CheckFailed if the logits are
-    outside the job's bound for that type.
+    Raises Mismatch if the logits are outside the criterion's bounds, and CheckFailed if llama.cpp
+    would choose too many other experts than the expected ones.
     """
-    found = model.feed(ids, doing=f"Running the {file_type} file in llama.cpp")
-    expected = np.load(job.logits, mmap_mode="r")[:count]
-    return check_logits(job.criteria[file_type], expected, found)
+    logits = np.load(expected.logits, mmap_mode="r")
+    steering = Steering(expected.choices) if expected.choices else None
+    model.steer(steering)
+    found = model.feed(ids[: len(logits)], doing="Running the F16 file in llama.cpp")
+    try:
+        check = check_logits(criterion, logits, found)
+    except Overflow:
+        raise
+    except CheckFailed as error:
+        raise Mismatch(str(error)) from None
+    return passed(check.name, f"{check.detail}; {steering.judge()}") if steering else check

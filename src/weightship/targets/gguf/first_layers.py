@@ -15,6 +15,7 @@ from pathlib import Path
 from weightship.checkpoints.formats.gguf_file import Array, Header, read_header
 from weightship.storage.files import LocalFile
 from weightship.targets.gguf.headers import encode_header, encode_number, encode_string
+from weightship.targets.gguf.kind import GgufFiles
 
 _WHOLE_BYTES = 1 << 30
 _BLOCK = re.compile(r"blk\.(\d+)\.(.+)")
@@ -38,6 +39,13 @@ def small_enough_to_hold(path: Path) -> Iterator[Path]:
         yield cut
     finally:
         cut.unlink(missing_ok=True)
+
+
+def describe_cut(files: GgufFiles, path: Path) -> str:
+    """Names what `small_enough_to_hold` has yielded for the Modelfile's file, for a check."""
+    file_type = files.settings.types[0]
+    part = "" if path == files.paths[file_type] else "first layers of the "
+    return f"the {part}{file_type} file"
 
 
 def _depth_with_each_kind(header: Header) -> int:

@@ -51,7 +51,7 @@ def template_entries(tokenizer: Any) -> dict[str, str]:
     ]
     if thinking_default(tokenizer) == "neither":
         lines.append(_UNSET_THINKING)
-    templates = _templates(tokenizer) if lines else {}
+    templates = templates_of(tokenizer) if lines else {}
     return {key: "".join([*lines, template]) for key, template in templates.items()}
 
 
@@ -89,14 +89,14 @@ def render_undated(
     The placeholder holds the strftime format that the template asked for. `first_line` is Jinja to
     run before the template. Returns None if there is no template, or if it refuses the messages.
     """
-    template = template_for(_templates(tokenizer), variables.get("tools"))
+    template = template_for(templates_of(tokenizer), variables.get("tools"))
     if template is None:
         return None
     source = _MARKING_DATES + first_line + template
     return render(tokenizer, messages, chat_template=source, **variables)
 
 
-def _templates(tokenizer: Any) -> dict[str, str]:
+def templates_of(tokenizer: Any) -> dict[str, str]:
     """Returns the tokenizer's default template and any that it has for tools, by GGUF key."""
     given = tokenizer.chat_template
     named = given if isinstance(given, dict) else {"default": given}

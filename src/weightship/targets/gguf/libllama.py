@@ -19,6 +19,7 @@ from weightship.errors import CheckFailed, Error
 from weightship.inference.decoding import Replies, TopK
 from weightship.progress import Progress
 from weightship.release.answers import TOP_TOKENS
+from weightship.targets.gguf.expert_choices import Steering
 from weightship.targets.gguf.installation import OWN_LLAMA_CPP, LlamaCpp
 from weightship.targets.gguf.observer import Observer
 
@@ -87,6 +88,10 @@ class LoadedModel:
     def clear_cache(self) -> None:
         """Empties the key-value cache, so that the next tokens start a new sequence."""
         self._library.llama_memory_clear(self._library.llama_get_memory(self._context), True)
+
+    def steer(self, steering: Steering | None) -> None:
+        """Has `steering` replace the choices of experts when this observed model is next fed."""
+        self._observer.steering = steering
 
     def feed(self, ids: Sequence[int], *, skip: int = 0, doing: str = "") -> Iterator[np.ndarray]:
         """Runs the model on `ids`, after the tokens fed so far, and yields the logits of each.

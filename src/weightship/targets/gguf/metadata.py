@@ -6,7 +6,8 @@ from typing import Any
 from weightship.checkpoints.files.known_names import GENERATION_CONFIG
 from weightship.inference.chat import conversation, encode, render, stop_ids
 from weightship.model.model import Model
-from weightship.targets.gguf.jinja_template import template_entries
+from weightship.targets.gguf.jinja_template import template_entries, templates_of
+from weightship.targets.gguf.stripping_markers import is_stripped_by_name, stripping_markers
 
 Value = bool | int | float | str | list[int]
 
@@ -37,7 +38,11 @@ def gguf_metadata(model: Model, tokenizer: Any, name: str) -> dict[str, Value]:
         metadata[ALL_STOPS] = stops
     for key, value in sampling_defaults(model).items():
         metadata[f"general.sampling.{_SAMPLING_KEYS.get(key, key)}"] = value
-    return metadata | template_entries(tokenizer)
+    templates = template_entries(tokenizer)
+    if markers := stripping_markers(model, tokenizer):
+        unwrapped = templates or templates_of(tokenizer)
+        templates = {key: markers.wrap(template) for key, template in unwrapped.items()}
+    return metadata | templates
 
 
 def sampling_defaults(model: Model) -> dict[str, int | float]:
@@ -100,7 +105,5 @@ def general_name(model: Model, tokenizer: Any, name: str) -> str:
     So those spellings in `name` become "phi 3", and " (phi3)" is appended only for a Phi-3 model
     whose added tokens do have `rstrip`.
     """
-    added = tokenizer.added_tokens_decoder.values()
-    is_phi3 = model.json().get("model_type") == "phi3" and "<unk>" in map(str, added)
     name = re.sub(r"(?i)(phi)-?3", r"\1 3", name)
-    return f"{name} (phi3)" if is_phi3 and any(token.rstrip for token in added) else name
+    return f"{name} (phi3)" if is_stripped_by_name(model, tokenizer) else name

@@ -12,6 +12,7 @@ from weightship.model.model import Model
 from weightship.targets.gguf.go_template import NoEqualTemplate, go_template
 from weightship.targets.gguf.jinja_template import takes_tools, thinking_default
 from weightship.targets.gguf.metadata import has_chat_template, sampling_defaults, should_add_bos
+from weightship.targets.gguf.stripping_markers import plain_prompt, stripping_markers
 
 MODELFILE = "Modelfile"
 
@@ -119,6 +120,9 @@ def _template(model: Model, tokenizer: Any) -> str:
         raise NoEqualTemplate(f"Ollama 0.24 crashes on a {family} model from llama.cpp's converter")
     if not has_chat_template(tokenizer):
         return "{{ .Prompt }}"
+    markers = stripping_markers(model, tokenizer)
+    if markers and markers.would_strip(plain_prompt(tokenizer)):
+        raise NoEqualTemplate("Ollama keeps blanks of the template that the tokenizer swallows")
     return go_template(tokenizer, runtime_prefix(tokenizer))
 
 

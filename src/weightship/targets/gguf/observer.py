@@ -1,10 +1,13 @@
 """Watches the matrix products that llama.cpp computes, for overflows and for progress.
 
+It also shows a `Steering` each layer's choice of experts.
+
 Ollama and GPUs round the input of an F16 matrix to float16. A build for the CPU may keep it in
 float32, and then gives a finite product where they do not. So the input is looked at too.
 """
 
 import ctypes
+import re
 from ctypes import c_bool, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
@@ -12,12 +15,14 @@ import numpy as np
 
 from weightship.errors import CheckFailed
 from weightship.progress import Progress
+from weightship.targets.gguf.expert_choices import Steering
 
 _Callback = ctypes.CFUNCTYPE(c_bool, c_void_p, c_bool, c_void_p)
 # The operations that take float16. Each gives a tensor of float32.
 _MATRIX_PRODUCTS = (b"MUL_MAT", b"MUL_MAT_ID")
 _PRODUCTS = (*_MATRIX_PRODUCTS, b"FLASH_ATTN_EXT")
 _F32, _F16 = 0, 1
+_CHOSEN_EXPERTS = re.compile(rb"ffn_moe_topk-\d+")
 _LARGEST = float(np.finfo(np.float16).max)
 
 
@@ -55,6 +60,7 @@ class Observer:
         callback: The C function to give llama.cpp as `cb_eval`.
         overflow: The overflow, once there has been one.
         progress: Is told the size of each matrix of weights that has been used.
+        steering: May replace the experts that each layer has chosen.
     """
 
     def __init__(self, library: Any, *, as_served: bool) -> None:
@@ -62,11 +68,16 @@ class Observer:
         self.callback = _Callback(self._observe)
         self.overflow: Overflow | None = None
         self.progress: Progress | None = None
+        self.steering: Steering | None = None
         self._last_weights = "the embedding"  # Many products have no name of their own.
 
     def _observe(self, tensor: int, is_asking: bool, _: object) -> bool:
         """Tells whether a tensor is wanted, if `is_asking`, and else whether to go on after it."""
         operation, fields = self._library.ggml_op_desc(tensor), _GgmlTensor.from_address(tensor)
+        if self.steering and _CHOSEN_EXPERTS.fullmatch(self._library.ggml_get_name(tensor)):
+            if not is_asking:
+                self.steering.replace(self._values(tensor, "i4")[0, 0])
+            return True
         if is_asking:
             return operation in _PRODUCTS and all(fields.ne)
         matrix, given = fields.src
@@ -89,7 +100,11 @@ class Observer:
 
     def _largest(self, tensor: int) -> float:
         """Returns the largest magnitude in a float32 tensor, or NaN if it holds one."""
+        values = self._values(tensor, "f4")
+        return float(np.maximum(values.max(), -values.min()))
+
+    def _values(self, tensor: int, dtype: str) -> np.ndarray:
+        """Returns an array of four axes over a tensor's own memory."""
         fields, size = _GgmlTensor.from_address(tensor), self._library.ggml_nbytes(tensor)
         content = (ctypes.c_char * size).from_address(self._library.ggml_get_data(tensor))
-        values: np.ndarray = np.ndarray(fields.ne[::-1], "f4", content, strides=fields.nb[::-1])
-        return float(np.maximum(values.max(), -values.min()))
+        return np.ndarray(fields.ne[::-1], dtype, content, strides=fields.nb[::-1])

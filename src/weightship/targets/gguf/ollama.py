@@ -15,15 +15,17 @@ import httpx
 from weightship.errors import CheckFailed
 from weightship.inference.chat import Message, conversation, render
 from weightship.model.model import Model
-from weightship.release.manifest import Check, Need, not_run, passed
+from weightship.release.manifest import Check, not_run, passed
 from weightship.targets.gguf import modelfile
 from weightship.targets.gguf.go_template import infer_chat_format
-from weightship.targets.gguf.installation import SET_UP_HINT, find_ollama
+from weightship.targets.gguf.installation import find_ollama
 from weightship.targets.gguf.jinja_template import render_undated, thinking_default
 from weightship.targets.gguf.metadata import has_chat_template
+from weightship.targets.gguf.ollama_needs import not_run_without_ollama
 from weightship.targets.gguf.prompts import PROBE_TEXTS, first_difference
 from weightship.targets.gguf.servers import OLLAMA_MODEL
 from weightship.targets.gguf.stand_in import ARCHITECTURE_KEY, CONTEXT, ollama_with_stand_in
+from weightship.targets.gguf.stripping_markers import stripping_markers
 
 MODELFILE_CHECK = "Ollama Modelfile"
 # Templates treat these in too many ways for the Go template to follow them all.
@@ -57,11 +59,12 @@ def check_modelfile(
         return
     chats, left_out = _comparable_chats(tokenizer, metadata[ARCHITECTURE_KEY])
     yield from left_out
+    if stripping_markers(model, tokenizer):
+        why = "Ollama 0.24 keeps blanks around a message, which the tokenizer's markers swallow"
+        yield not_run(f"{MODELFILE_CHECK}, blanks beside a marker", why)
     program = find_ollama()
     if program is None:
-        yield not_run(
-            MODELFILE_CHECK, f"Ollama is not installed. {SET_UP_HINT}", Need(runtime="Ollama")
-        )
+        yield not_run_without_ollama(MODELFILE_CHECK)
         return
     with ollama_with_stand_in(program, path.read_text("utf-8"), metadata, tokenizer) as server:
         version = server.get("/api/version").json()["version"]

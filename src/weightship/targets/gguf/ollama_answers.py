@@ -9,6 +9,7 @@ between two of llama.cpp's own ways to compute.
 """
 
 import logging
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,14 +20,13 @@ import httpx
 
 from weightship.inference.chat import conversation, render
 from weightship.processes.isolated import run_isolated
-from weightship.progress import format_size
-from weightship.release.manifest import Check, not_run, passed
-from weightship.resources import available_memory
-from weightship.targets.gguf.first_layers import small_enough_to_hold
+from weightship.release.manifest import Check, passed
+from weightship.targets.gguf.first_layers import describe_cut, small_enough_to_hold
 from weightship.targets.gguf.installation import find_ollama
 from weightship.targets.gguf.kind import GgufFiles, OllamaCannotServe
 from weightship.targets.gguf.modelfile import runtime_prefix
 from weightship.targets.gguf.next_tokens import NextTokens, next_tokens
+from weightship.targets.gguf.ollama_needs import not_run_without_memory
 from weightship.targets.gguf.servers import ANSWER_SECONDS, OLLAMA_MODEL
 from weightship.targets.gguf.stand_in import ollama_with_file
 from weightship.targets.target import worker_threads
@@ -35,9 +35,9 @@ _CHECK = "Ollama answers"
 _QUESTION = "Why does bread rise?"
 _REPLY = "The yeast feeds on the sugar in the dough and gives off a gas"
 _TOP_TOKENS = 5
+_FURTHER_FILE = re.compile(r"\AFROM .*\nFROM (.*)")
 # The bound on the distance is this much, plus so many times that of llama.cpp's own rounding.
 _LEAST_BOUND, _ROUNDINGS = 0.03, 3
-_MEMORY_PER_BYTE = 1.25  # Of the file. Ollama's own engine reads it whole.
 
 _log = logging.getLogger(__name__)
 
@@ -60,18 +60,17 @@ def try_in_ollama(files: GgufFiles, modelfile: str, tokenizer: Any) -> list[Chec
     """Checks that Ollama answers as llama.cpp does, or raises OllamaCannotServe.
 
     `modelfile` is the text that is about to be written. The result is empty without Ollama, which
-    the Modelfile's own check reports.
+    the Modelfile's own check reports. Too little memory holds the release.
     """
     if (program := find_ollama()) is None:
         return []
     file_type = files.settings.types[0]
     threads = worker_threads()
     with small_enough_to_hold(files.paths[file_type]) as path:
-        part = "" if path == files.paths[file_type] else "first layers of the "
-        label = f"the {part}{file_type} file"
-        if (memory := _MEMORY_PER_BYTE * path.stat().st_size) > available_memory():
-            why = f"Ollama needs {format_size(memory)} of free memory to load {label}"
-            return [not_run(_CHECK, why)]
+        label = describe_cut(files, path)
+        projectors = [files.folder / name for name in _FURTHER_FILE.findall(modelfile)]
+        if held := not_run_without_memory(_CHECK, label, path, *projectors):
+            return [held]
         _log.info("Running %s in llama.cpp and in Ollama", label)
         expected = run_isolated(next_tokens, files.llama_cpp, path, _prompts(tokenizer), threads)
         version, answers = _ask_ollama(program, modelfile, path, expected, threads)
@@ -84,7 +83,7 @@ def try_in_ollama(files: GgufFiles, modelfile: str, tokenizer: Any) -> list[Chec
             )
         distances += [wanted.distance(*each) for each in answer.top]
     if not distances:
-        return [not_run(_CHECK, f"Ollama {version} gave no probabilities for {label}")]
+        raise OllamaCannotServe(f"Ollama {version} gave no probabilities by which to check it")
     distance = statistics.median(distances)
     bound = _LEAST_BOUND + _ROUNDINGS * statistics.median(each.rounding for each in expected)
     figures = (

@@ -1,11 +1,10 @@
 """Gives Ollama the projector file, and checks that it then reads a picture.
 
 Without one, Ollama answers a chat with a picture all the same for many architectures, and never
-sees the picture. So this check runs the released files themselves, and no stand-in.
+sees the picture. So this check runs the released weights, or the first layers of a large model.
 """
 
 import logging
-import shutil
 from pathlib import Path
 
 import httpx
@@ -13,14 +12,15 @@ import httpx
 from weightship.errors import CheckFailed
 from weightship.model.libraries import torch_lock
 from weightship.model_tasks.image_text_to_text import PictureQuestion
-from weightship.progress import format_size
 from weightship.release.manifest import Check, not_run, passed
-from weightship.resources import available_memory
+from weightship.targets.gguf.first_layers import describe_cut, small_enough_to_hold
 from weightship.targets.gguf.installation import find_ollama
 from weightship.targets.gguf.kind import GgufFiles
 from weightship.targets.gguf.media_replies import ROOM_FOR_TEXT
 from weightship.targets.gguf.modelfile import MODELFILE
-from weightship.targets.gguf.servers import ANSWER_SECONDS, OLLAMA_MODEL, ollama_server
+from weightship.targets.gguf.ollama_needs import not_run_without_memory
+from weightship.targets.gguf.servers import ANSWER_SECONDS, OLLAMA_MODEL
+from weightship.targets.gguf.stand_in import ollama_with_file
 from weightship.targets.gguf.vision_families import Family
 from weightship.targets.target import worker_threads
 
@@ -42,7 +42,8 @@ def with_projector(modelfile: str, family: Family, file_name: str) -> str:
 def check_picture_in_ollama(files: GgufFiles, projector: Path, family: Family) -> list[Check]:
     """Checks that a picture adds its tokens to Ollama's prompt, or raises CheckFailed.
 
-    The result is empty without a Modelfile or Ollama, which the Modelfile's own check reports.
+    The result is empty without a Modelfile or Ollama, which the Modelfile's own check reports. Too
+    little memory holds the release.
     """
     program, modelfile = find_ollama(), files.folder / MODELFILE
     if not modelfile.exists():
@@ -53,25 +54,24 @@ def check_picture_in_ollama(files: GgufFiles, projector: Path, family: Family) -
     if program is None:
         return []
     file_type = files.settings.types[0]
-    size = files.paths[file_type].stat().st_size + projector.stat().st_size
-    if size > min(shutil.disk_usage(files.folder).free, available_memory()):
-        why = f"Ollama would need {format_size(size)} of memory, and as much disk for its copy"
-        return [not_run(_CHECK, why)]
     with torch_lock():
         question = PictureQuestion(*family.native_size())
         expected = family.tokens_for(question.width, question.height)
-    _log.info("Showing Ollama %s", question)
-    with ollama_server(program, modelfile, files.folder) as server:
-        context = expected + ROOM_FOR_TEXT
-        seeing, blind = (
-            _prompt_length(server, question.text, images, context)
-            for images in ([question.png_base64()], [])
-        )
+    with small_enough_to_hold(files.paths[file_type]) as path:
+        label = f"{describe_cut(files, path)} and the projector file"
+        if held := not_run_without_memory(_CHECK, label, path, projector):
+            return [held]
+        _log.info("Showing Ollama %s", question)
+        with ollama_with_file(program, modelfile.read_text("utf-8"), path) as server:
+            seeing, blind = (
+                _prompt_length(server, question.text, images, expected + ROOM_FOR_TEXT)
+                for images in ([question.png_base64()], [])
+            )
     added = f"{question} adds {seeing - blind} tokens to Ollama's prompt"
     if seeing - blind < expected:
         raise CheckFailed(f"Ollama does not read a picture: {added}, and not its {expected}.")
     ignored = " It takes no limits on a picture's size." if family.server_options() else ""
-    detail = f"with the {file_type} and projector files, {added}, for the picture's own {expected}."
+    detail = f"with {label}, {added}, for the picture's own {expected}."
     return [passed(_CHECK, f"{detail}{ignored} Its answer is not compared")]
 
 

@@ -17,6 +17,7 @@ from typing import Any
 
 from weightship.checks.task_answers import CannotAnswer, ask
 from weightship.errors import CheckFailed
+from weightship.inference.chat import render
 from weightship.inference.clients import Runnable, runnable_release
 from weightship.model.libraries import torch_lock
 from weightship.model_tasks import image_text_to_text
@@ -118,7 +119,9 @@ def _check_prompt(
     try:
         (inputs,) = ask(_PREPARING, saved, [question])
     except CannotAnswer as error:
-        yield from (counted, not_run(around, f"the model's processor does not run: {error}"))
+        among = _check_template_words(family.tokenizer, question, ids)
+        yield passed(_TOKENS_CHECK, counted.detail + among)
+        yield not_run(around, f"the model's processor does not run: {error}")
         return
     expected = inputs["input_ids"][0].tolist()
     if expected == ids:
@@ -135,6 +138,31 @@ def _check_prompt(
     yield not_run(
         around, f"llama.cpp sets other blanks. It reads {len(ids)} tokens, and {difference}"
     )
+
+
+def _check_template_words(tokenizer: Any, question: PictureQuestion, ids: list[int]) -> str:
+    """Compares the text around the picture in `ids` with the chat template's, but for blanks.
+
+    This needs no processor, which only replaces the template's token for a picture. Returns a
+    clause for the check's detail, which is empty if the template has no such token. Raises
+    CheckFailed on a difference.
+    """
+    text = {"type": "text", "text": question.text}
+    wanted, without = (
+        "".join((render(tokenizer, [{"role": "user", "content": parts}]) or "").split())
+        for parts in ([{"type": "image"}, text], [text])
+    )
+    marks = [each for each in tokenizer.get_added_vocab() if each in wanted and each not in without]
+    if not marks:
+        return ""
+    found = "".join(tokenizer.decode(ids).split())
+    sides = (wanted.partition(mark) for mark in marks)
+    if not any(found.startswith(before) and found.endswith(after) for before, _, after in sides):
+        raise CheckFailed(
+            f"For {question}, llama-server has other words around it than the chat template, "
+            f"which gives {wanted[-200:]!r}.\n{TEXT_ONLY_HINT}"
+        )
+    return ", and the chat template's words are around them"
 
 
 def _tokens_from(tokenizer: Any, ids: Sequence[int], position: int) -> list[str]:

@@ -53,10 +53,11 @@ def check_nothing_lost(plan: Plan, task: AnyTask | None) -> list[Check]:
     """
     model = plan.release.model
     config = architecture_of(model).config
+    step = "Remove gguf from the recipe, or train the language model alone."
     if (family := family_class(config)) is None:
-        why, step = f"weightship writes no projector file for this {plan.architecture}", _REMOVE
+        why = f"weightship writes no projector file for this {plan.architecture}"
     elif obstacle := family.obstacle(config):
-        why, step = obstacle, _REMOVE
+        why = obstacle
     elif not has_processor(model):
         why = "a projector file needs the processor's settings, and the model has none"
         step = "Save the processor beside the checkpoint, or set base to a model that has one."
@@ -73,7 +74,9 @@ def describe_towers(model: Model, task: AnyTask | None) -> tuple[Change, ...]:
     """Returns a remark on whether a multimodal model's GGUF files read pictures, or else ()."""
     if family := family_of(model, task):
         held = "towers, for pictures and sound" if family.hears else "vision tower, for pictures"
-        return (remark(f"The projector file in `gguf/` holds the {held}. {family.needs}".strip()),)
+        older = " Older builds of llama.cpp, such as 9222, would misread them, and so refuse it."
+        needs = older if family.needs_newer_build else ""
+        return (remark(f"The projector file in `gguf/` holds the {held}.{needs}"),)
     if not tower_tensors(model):
         return ()
     sentences = (

@@ -18,6 +18,7 @@ from weightship.checkpoints.formats.gguf_file import Header, read_header
 from weightship.errors import CheckFailed, listed
 from weightship.release.manifest import Check, passed
 from weightship.storage.files import LocalFile
+from weightship.targets.gguf.newer_builds import GUARD
 from weightship.targets.gguf.slabs import slabs_of
 from weightship.tensors.lazy import Tensor, tile_bounds
 from weightship.tensors.views import cast
@@ -40,7 +41,7 @@ def check_projector_weights(path: Path, tensors: Mapping[str, Tensor]) -> Check:
 def require_held(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """Raises CheckFailed, with their names, if an F16 file lacks the values of any of `tensors`."""
     header = read_header(LocalFile(path))
-    sums = (_checksum(_written_values(header, name)) for name in header.tensors)
+    sums = (_checksum(_written_values(header, name)) for name in header.tensors if name != GUARD)
     totals = list(itertools.accumulate(sums, initial=0))
     held = {
         later - earlier

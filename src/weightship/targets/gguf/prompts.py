@@ -24,13 +24,12 @@ from weightship.targets.gguf.converter_folder import SPACE
 from weightship.targets.gguf.installation import LlamaCpp
 from weightship.targets.gguf.jinja_template import takes_tools, template_for, thinking_default
 from weightship.targets.gguf.metadata import (
-    ADDS_BOS,
-    chats_start_with_bos,
     has_chat_template,
     has_space_only_at_start,
     should_add_bos,
 )
 from weightship.targets.gguf.servers import llama_server
+from weightship.targets.gguf.stripping_markers import stripping_markers
 
 PROBE_TEXTS = (
     "I'm sure they'll pay $1,234.50 by 7:45 (or 20261), won't they?",
@@ -68,7 +67,7 @@ def check_prompts(
     """
     with llama_server(llama_cpp, path, *options) as server:
         return [
-            *_check_token_ids(server, metadata, model, tokenizer),
+            *_check_token_ids(server, model, tokenizer),
             *_check_chats(server, metadata, model, tokenizer),
         ]
 
@@ -79,9 +78,7 @@ def first_difference(one: Sequence[object], other: Sequence[object]) -> int:
     return next(unequal, min(len(one), len(other)))
 
 
-def _check_token_ids(
-    server: httpx.Client, metadata: Mapping[str, Any], model: Model, tokenizer: Any
-) -> Iterator[Check]:
+def _check_token_ids(server: httpx.Client, model: Model, tokenizer: Any) -> Iterator[Check]:
     """Checks that llama-server tokenizes sample texts and added tokens as transformers does.
 
     It must also add the BOS token exactly when the tokenizer and any chat template both start with
@@ -96,8 +93,12 @@ def _check_token_ids(
     runs = [f"a{' ' * len(token.content)}b" for token in added if not token.content.strip(SPACE)]
     spelt = [token for token in added if token.content.strip(SPACE)]
     alone = ["".join(map(str, spelt[start : start + 50])) for start in range(0, len(spelt), 50)]
-    ordinary = [token for token in spelt if not token.special][-_MAX_IN_CONTEXT:]
-    in_context = [f"Well {token} yes,{token}and" for token in ordinary]
+    ordinary = [token.content for token in spelt if not token.special]
+    if markers := stripping_markers(model, tokenizer):
+        ordinary = [token for token in ordinary if token not in markers]  # A chat has these.
+        why = "llama.cpp keeps those that transformers swallows, except in a chat"
+        yield not_run(f"{_IDS_CHECK}, blanks beside a marker", why)
+    in_context = [_in_context(token) for token in ordinary[-_MAX_IN_CONTEXT:]]
     texts = [*PROBE_TEXTS, *in_context, *runs]
     if has_space_only_at_start(tokenizer):
         texts = (
@@ -122,18 +123,17 @@ def _check_token_ids(
     ]
     bos = tokenize(server, "", special=True)
     if bos != [tokenizer.bos_token_id] * should_add_bos(tokenizer):
-        # For Gemma 4, llama.cpp overrules the file. That suits its chats, which are checked next.
-        is_forced = bos == [tokenizer.bos_token_id] and metadata.get(ADDS_BOS) is False
-        if is_forced and chats_start_with_bos(tokenizer):
-            why = "llama.cpp puts it before plain text too, and transformers only before a chat"
-            yield not_run(f"{_IDS_CHECK}, BOS token", why)
-        else:
-            faults.append(f"it adds the ids {bos} to every text")
+        faults.append(f"it adds the ids {bos} to every text")
     if faults:
         raise CheckFailed(f"llama.cpp does not tokenize like transformers:{listed(faults)}")
     yield passed(
         _IDS_CHECK, f"{len(texts)} texts and all {len(added)} added tokens get the same ids"
     )
+
+
+def _in_context(token: str) -> str:
+    """Returns a text that has an added token both between blanks and without any."""
+    return f"Well {token} yes,{token}and"
 
 
 def _check_chats(
@@ -147,7 +147,11 @@ def _check_chats(
     if not has_chat_template(tokenizer):
         yield not_run(_CHAT_CHECK, "the model has none")
         return
-    chats = [chat for chat in (*CHATS, *_PROBE_CHATS) if chat.prompt(tokenizer) is not None]
+    chats = [*CHATS, *_PROBE_CHATS]
+    if markers := stripping_markers(model, tokenizer):
+        text = "".join(map(_in_context, (*markers.left, *markers.right)))
+        chats.append(Chat("blanks beside markers", tuple(conversation(["user"], [f" \n{text} "]))))
+    chats = [chat for chat in chats if chat.prompt(tokenizer) is not None]
     if plain := [chat for chat in chats if not chat.tools]:
         for chat in plain:
             if fault := _chat_fault(server, model, tokenizer, chat):
@@ -177,7 +181,8 @@ def _check_tool_chat(
     if fault is None:
         return passed(name, "llama-server gives the same ids as transformers")
     shipped = template_for(metadata, chat.tools)
-    if not shipped or chat.prompt(tokenizer, chat_template=shipped) != expected:
+    prompt = shipped and chat.prompt(tokenizer, chat_template=shipped)
+    if not prompt or encode(tokenizer, prompt) != encode(tokenizer, expected):
         raise _chat_error(chat, fault)
     return not_run(name, f"do not send this model tools in llama-server or Ollama, since {fault}")
 

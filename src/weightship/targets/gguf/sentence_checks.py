@@ -23,14 +23,13 @@ from weightship.model_tasks.examples import TEXTS, affordable_tokens, is_overlon
 from weightship.model_tasks.feature_extraction import Text
 from weightship.model_tasks.task import AnyTask
 from weightship.model_tasks.text_ranking import Pair
-from weightship.progress import format_size
-from weightship.release.manifest import Check, Need, not_run, passed
-from weightship.resources import available_memory
+from weightship.release.manifest import Check, not_run, passed
 from weightship.targets.gguf.context import window_of
-from weightship.targets.gguf.installation import SET_UP_HINT, find_ollama
+from weightship.targets.gguf.installation import find_ollama
 from weightship.targets.gguf.kind import GgufFiles
 from weightship.targets.gguf.metadata import has_space_only_at_start
 from weightship.targets.gguf.modelfile import MODELFILE
+from weightship.targets.gguf.ollama_needs import not_run_without_memory, not_run_without_ollama
 from weightship.targets.gguf.projector_weights import require_held
 from weightship.targets.gguf.prompts import PROBE_TEXTS, describe_mismatch, tokenize
 from weightship.targets.gguf.sentence_models import (
@@ -272,11 +271,10 @@ def _check_in_ollama(trial: _Trial) -> Check:
     if trial.serving.no_modelfile:
         return not_run(_OLLAMA_CHECK, f"none was written, since {trial.serving.no_modelfile}")
     if (program := find_ollama()) is None:
-        why = f"Ollama is not installed. {SET_UP_HINT}"
-        return not_run(_OLLAMA_CHECK, why, Need(runtime="Ollama"))
-    if (memory := files.paths[file_type].stat().st_size) > available_memory():
-        why = f"Ollama needs {format_size(memory)} of free memory to load the {file_type} file"
-        return not_run(_OLLAMA_CHECK, why, Need(memory=memory))
+        return not_run_without_ollama(_OLLAMA_CHECK)
+    path = files.paths[file_type]
+    if held := not_run_without_memory(_OLLAMA_CHECK, f"the {file_type} file", path):
+        return held
     _log.info("Running the %s file in Ollama", file_type)
     with ollama_server(program, files.folder / MODELFILE, files.folder) as server:
         found = [

@@ -24,7 +24,7 @@ from weightship.targets.gguf.vision_families import Family
 from weightship.targets.target import Reference
 
 _MEDIUM, _QUESTION = "sound", "What do you hear?"
-_SECONDS, _MOST_TOKENS, _HISS = 2, 64, 0.05
+_SECONDS, _MOST_TOKENS, _HISS = 2, 64, 0.3
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +39,8 @@ def check_sound(
     """
     config, tokenizer, extractor = family.config, family.tokenizer, _extractor(reference.model)
     waveform, file = voice(_SECONDS, extractor.sampling_rate), io.BytesIO()
-    # In true silence, the two sides put another floor under the logarithm of the spectrum.
+    # Before the logarithm of the spectrum, transformers adds a floor and llama.cpp cuts off at it.
+    # A loud hiss keeps each band far above that.
     waveform += np.random.default_rng(0).normal(0, _HISS, len(waveform))
     soundfile.write(file, waveform, extractor.sampling_rate, "FLOAT", format="WAV")
     sound = {"data": base64.b64encode(file.getvalue()).decode(), "format": "wav"}

@@ -33,6 +33,7 @@ from weightship.storage.text import digest_of
 from weightship.targets.gguf import chat, embedding, ranking
 from weightship.targets.gguf.installation import find_llama_cpp, find_ollama, require_llama_cpp
 from weightship.targets.gguf.kind import GgufFiles, Kind, OllamaCannotServe
+from weightship.targets.gguf.ollama_needs import OLLAMA
 from weightship.targets.model_folder import sync_and_read_back, write_card
 from weightship.targets.target import (
     Command,
@@ -80,7 +81,7 @@ class GgufTarget(Target):
     @classmethod
     def missing_runtimes(cls) -> list[str]:
         """Returns `["Ollama"]` if Ollama, which checks the Modelfile, is not installed, else []."""
-        return [] if find_ollama() else ["Ollama"]
+        return [] if find_ollama() else [OLLAMA]
 
     def inputs(self) -> list[File]:
         """Opens two files of the installed llama.cpp: its converter's base.py, and libllama.
@@ -148,7 +149,8 @@ class GgufTarget(Target):
         family, projector = family_of(model.planned, model.task), None
         if family:
             path = folder / _PROJECTOR.format(name=serving_name(model.name))
-            projector = ProjectorJob(path, model.name, family.converter_settings())
+            settings = family.converter_settings()
+            projector = ProjectorJob(path, model.name, settings, family.needs_newer_build)
         _log.info("Converting to GGUF")
         with tempfile.TemporaryDirectory(prefix="weightship-") as scratch:
             job = ConversionJob(

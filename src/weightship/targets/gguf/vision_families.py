@@ -29,14 +29,14 @@ class Family(ABC):
         images: The model's image processor.
         tokenizer: The model's tokenizer.
         resizing: How llama.cpp resizes otherwise than the processor, after "llama.cpp".
-        needs: A sentence for the release's card, if only some builds read the pictures rightly.
+        needs_newer_build: Whether older builds would load the projector file, and misread pictures.
     """
 
     config: Any
     images: Any
     tokenizer: Any
     resizing: ClassVar[str] = _BORDERS
-    needs: ClassVar[str] = ""
+    needs_newer_build: ClassVar[bool] = False
 
     @classmethod
     def obstacle(cls, config: Any) -> str | None:
@@ -108,8 +108,8 @@ class Gemma3(Family):
 class Gemma4(Family):
     """A picture keeps its shape, and is scaled up or down to fill a budget of tokens."""
 
-    # Those builds normalise after the projection, and transformers before it.
-    needs = "Serve it with the llama.cpp that checked it: build 9222 reads its pictures wrongly."
+    # Older ones normalise after the projection, and let the wrong layers see later tokens.
+    needs_newer_build = True
 
     @classmethod
     def obstacle(cls, config: Any) -> str | None:

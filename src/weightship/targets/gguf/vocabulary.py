@@ -62,6 +62,17 @@ def patch_vocabulary(model: Any, folder: Path) -> None:
     model.get_vocab_base_pre = lambda each: pre_tokenizer_name(each, folder, by_fingerprint)
 
 
+def stop_forcing_bos(writer: Any) -> None:
+    """Renames Gemma 4's kind of tokenizer, for which llama.cpp adds BOS whatever the file says.
+
+    Under Sarvam's name it applies the same rules, and heeds the file. On Gemma 4's published
+    vocabulary, both give the same ids and the same text.
+    """
+    if writer.kv_data[0][_KIND].value == "gemma4":
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("sarvam-moe")
+
+
 def _complete(writer: Any, added_tokens: list[dict[str, Any]]) -> None:
     """Gives the written vocabulary one token for each row, and the added tokens that it lacks."""
     import gguf
