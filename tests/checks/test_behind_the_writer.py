@@ -103,8 +103,8 @@ def test_it_finds_what_the_check_of_the_finished_files_finds(checkpoint, out, pr
         finished = tasks.verify_behaviour(plan, staged.replace(checked_while_writing=None)).manifest
         assert products
         other = tasks.verify_behaviour(plan, staged, {"prompts": ["Other words"]}).manifest
-    assert following.answers
-    assert (following.checks, following.answers) == (finished.checks, finished.answers)
+    assert following.evidence
+    assert (following.checks, following.evidence) == (finished.checks, finished.evidence)
     assert other.checks != following.checks
 
 

@@ -145,7 +145,7 @@ def test_an_embedder_on_a_decoder_gets_no_stop_and_no_recorded_chat(base, out):
     (base / "chat_template.jinja").write_text(OWN_END)
     release = tiny.release(base, out, task="feature-extraction")
     assert tiny.load(out).generation_config.eos_token_id == EOS
-    assert release.manifest.answers is None
+    assert release.manifest.evidence.probes.endpoint == "/v1/embeddings"
 
 
 @pytest.mark.parametrize(("template", "kind"), [("qwen3", "an answer"), ("gptoss", "a tool call")])

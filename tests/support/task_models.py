@@ -94,15 +94,15 @@ def save_speech_recogniser(folder, seed=0):
     return folder
 
 
-def save_vision_chat(folder, seed=0):
+def save_vision_chat(folder, seed=0, heads=4):
     torch.manual_seed(seed)
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": ["<image>"]})
     tower = transformers.CLIPVisionConfig(
-        hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4,
+        hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=heads,
         image_size=32, patch_size=16, initializer_range=0.2,
     )  # fmt: skip
-    text = tiny.llama(vocab_size=len(tokenizer)).config
+    text = tiny.llama(vocab_size=len(tokenizer), head_dim=32 // heads).config
     config = transformers.LlavaConfig(
         vision_config=tower, text_config=text, image_token_index=len(tokenizer) - 1
     )

@@ -17,18 +17,18 @@ __all__ = ["verify"]
 
 TEMPLATE = (
     "{% if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-    "{% for call in m.tool_calls or [] %}{{ call.function.name }}{{ call.function.arguments | tojson }}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}"
+    "{% for call in m.tool_calls or [] %}{{ call.function.arguments | tojson }}"
     "{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
 
-def save_talker(folder, reply, **settings):
+def save_talker(folder, reply, template=TEMPLATE):
     """A model that gives `reply` to any question, and then stops."""
-    tokenizer = gguf.bpe(template=TEMPLATE)
+    tokenizer = gguf.bpe(template=template)
     tokenizer.add_tokens(["<think>", "</think>"])
-    settings = {"head_dim": 16, "max_position_embeddings": 2048} | settings
+    settings = {"head_dim": 16, "max_position_embeddings": 2048}
     gguf.save_model(folder, "qwen3", tokenizer, torch.float32, **settings)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     answer = tokenizer.encode(reply + tokenizer.eos_token)

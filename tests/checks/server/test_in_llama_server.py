@@ -93,6 +93,7 @@ def refusing_log_probabilities(request, answer):
 @pytest.mark.parametrize("served", ["second", "base"])
 def test_a_server_without_log_probabilities_cannot_tell(releases, serve, served):
     server, expected = serve(served), {"prompts": "passed", "answers": "cannot tell"}
+    expected |= {"tool prompts": "passed"}
     for edit in (kit.without_odds, refusing_log_probabilities):
         with kit.relay(server, edit) as url:
             assert kit.verify(releases["second"], url) == (4, expected)
@@ -105,21 +106,22 @@ def test_a_release_with_no_record_cannot_tell(serve):
     assert kit.verify(old, serve("base")) == (4, {"answers": "cannot tell"})
 
 
-def slightly_off(request, answer):
-    """As another runtime is: near enough to pass, but not so near as only the same weights are."""
-    for choice in answer.get("choices", ()):
-        for token in choice["logprobs"]["content"]:
-            for top in token["top_logprobs"]:
-                top["logprob"] -= 0.1
-
-
-def test_a_release_before_that_is_gone_cannot_be_ruled_out(releases, serve, tmp_path):
+def test_a_release_before_that_is_deleted_is_still_ruled_out(releases, serve, tmp_path):
     copy = shutil.copytree(releases["second"].path.parent, tmp_path / "live", symlinks=True)
     shutil.rmtree(copy / releases["first"].id)
-    with kit.relay(serve("second"), slightly_off) as url:
-        status, findings = kit.verify(copy / "latest", url)
     before = f"is not the release before, {releases['first'].id}"
-    assert (status, findings["answers"], findings[before]) == (4, "passed", "cannot tell")
+    for served, expected in (("second", (0, "passed")), ("first", (1, "failed"))):
+        status, findings = kit.verify(copy / "latest", serve(served, "Q4_K_M"))
+        assert (status, findings[before]) == expected
+
+
+def test_after_a_rollback_the_newer_release_has_to_be_ruled_out(releases, serve, tmp_path):
+    copy = shutil.copytree(releases["second"].path.parent, tmp_path / "live", symlinks=True)
+    weightship.rollback(copy / "latest")
+    newer, stale = f"is not the release before, {releases['second'].id}", serve("second")
+    assert kit.verify(copy / "latest", stale)[1][newer] == "failed"
+    shutil.rmtree(copy / releases["second"].id)
+    assert kit.verify(copy / "latest", serve("first"))[1][newer] == "cannot tell"
 
 
 def test_the_key_is_sent_and_never_shown_and_no_torch_is_loaded(releases, serve, monkeypatch):
@@ -169,6 +171,6 @@ def test_what_is_no_such_server_is_bad_input(releases, serve):
 def test_the_record_changes_no_id_and_quotes_only_its_own_questions(base, light_adapter, tmp_path):
     recorded = tiny.release(light_adapter, tmp_path / "a", verify={"prompts": ["A secret."]})
     unrecorded = tiny.release(light_adapter, tmp_path / "b", verify={"behaviour": False})
-    assert (recorded.id, unrecorded.manifest.answers) == (unrecorded.id, None)
-    record = recorded.manifest.answers.model_dump_json()
-    assert "Who are you?" in record and "secret" not in record and "brief" not in record
+    assert (recorded.id, unrecorded.manifest.evidence) == (unrecorded.id, None)
+    record = recorded.manifest.evidence.model_dump_json()
+    assert "Who are you?" in record and "secret" not in record

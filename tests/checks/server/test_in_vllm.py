@@ -6,10 +6,11 @@ import pytest
 import task_models
 import tiny
 import torch
+import transformers
 import vllm_server
 
 from tests.checks.server import kit
-from tests.support import families
+from tests.targets.gguf import kit as gguf
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
 
@@ -82,11 +83,6 @@ def dropping_system_prompts(path, body):
         body["messages"] = [each for each in body["messages"] if each["role"] != "system"]
 
 
-def rewording_system_prompts(path, body):
-    for message in body.get("messages", ()):
-        message["content"] = message["content"].replace("Be helpful.", "Be helpful!")
-
-
 def dropping_tools(path, body):
     body.pop("tools", None)
 
@@ -100,7 +96,6 @@ def ignoring_eos(path, body):
     ("edit", "finding"),
     [
         (dropping_system_prompts, "prompts"),
-        (rewording_system_prompts, "chat template"),
         (dropping_tools, "tool prompts"),
         (ignoring_eos, "stops"),
     ],
@@ -109,6 +104,19 @@ def test_the_right_weights_in_a_wrong_server_fail(releases, url, edit, finding):
     with kit.gateway(url, edit) as wrong:
         status, findings = kit.verify(releases[1], wrong)
     assert (status, [name for name in findings if findings[name] == "failed"]) == (1, [finding])
+
+
+def test_another_prompt_of_the_same_length_fails(tmp_path):
+    def rewording(path, body):
+        for message in body.get("messages", ())[:1]:
+            message["content"] = message["content"].replace("Be helpful.", "Be helpful!")
+
+    release = tiny.release(gguf.save_model(tmp_path / "base", head_dim=16), tmp_path / "out")
+    with serving(release.path, "float32", "--max-model-len", "512") as url:
+        assert kit.verify(release, url)[0] == 0
+        with kit.gateway(url, rewording) as wrong:
+            status, findings = kit.verify(release, wrong)
+    assert (status, findings["prompts"], findings["chat template"]) == (1, "passed", "failed")
 
 
 def like_tgi(path, body):
@@ -171,14 +179,16 @@ def test_a_model_without_a_chat_template(base, tmp_path):
 
 
 def test_a_fine_tune_of_the_vision_tower_alone(tmp_path):
-    base = families.save_base(tmp_path / "base", "qwen3_vl")
-    families.save_lora(tmp_path / "adapter", base, size=0.1, target_modules=r".*visual.*\.qkv")
-    release = tiny.release(tmp_path / "adapter", tmp_path / "out")
-    with serving(release.path, "bfloat16", *TOOLS) as url:
+    base = task_models.save_vision_chat(tmp_path / "base", heads=2)
+    live = tiny.load(base, transformers.AutoModelForImageTextToText)
+    tiny.adapt(live, size=0.3, target_modules=r".*vision_tower.*fc1").save_pretrained(
+        tmp_path / "a"
+    )
+    release = tiny.release(tmp_path / "a", tmp_path / "out")
+    with serving(release.path, "bfloat16", "--max-model-len", "256") as url:
         status, findings = kit.verify(release, url)
-        assert (status, set(findings.values()) - {"not run"}) == (0, {"passed"})
-        assert findings["answers about a picture"] == findings["tool prompts"] == "passed"
-    with serving(base) as url:
+    assert (status, findings["answers about a picture"]) == (0, "passed")
+    with serving(base, "bfloat16", "--max-model-len", "256") as url:
         status, findings = kit.verify(release, url)
     assert (status, findings["answers"], findings["is not its base"]) == (1, "passed", "failed")
 

@@ -184,7 +184,7 @@ def fork_workers(monkeypatch):
         monkeypatch.setattr(module, "run_isolated", in_a_fork)
 
 
-def _free_port():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
         return free.getsockname()[1]
 
@@ -192,7 +192,7 @@ def _free_port():
 @contextlib.contextmanager
 def llama_server(*command, options="--no-warmup --fit off -c 512 -np 1"):
     """Yields the URL."""
-    port = _free_port()
+    port = free_port()
     options += f" --host 127.0.0.1 --port {port} --offline -t 1"
     with (
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client,
@@ -204,7 +204,7 @@ def llama_server(*command, options="--no-warmup --fit off -c 512 -np 1"):
 @contextlib.contextmanager
 def ollama_server(home):
     """Yields the URL, and a function that runs a command line against it."""
-    address = f"127.0.0.1:{_free_port()}"
+    address = f"127.0.0.1:{free_port()}"
     home.mkdir(exist_ok=True)
     settings = {"HOME": str(home), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
     environment = {k: v for k, v in os.environ.items() if not k.startswith("OLLAMA_")} | settings

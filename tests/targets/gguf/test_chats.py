@@ -5,13 +5,11 @@ from pathlib import Path
 
 import httpx
 import pytest
-import torch
 import transformers
 
 import weightship
+from tests.checks.server.kit import save_talker
 from tests.targets.gguf import kit
-from weightship.checks.server.recording import CONVERSATION
-from weightship.inference.chat import conversation, render
 from weightship.targets.gguf import chat, jinja_template, metadata, modelfile, ollama
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
@@ -125,22 +123,7 @@ def card(release):
 
 
 def save_thinker(folder, reply):
-    """A model that gives `reply` to the questions of `verify --server`."""
-    tokenizer = kit.bpe(template=TURNS + ASK + THINKING["on"])
-    tokenizer.add_tokens(["<think>", "</think>"])
-    kit.save_model(folder, "qwen3", tokenizer, torch.float32, head_dim=16)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    chats = [conversation(["user", "assistant"] * 3, CONVERSATION[:n]) for n in (1, 3, 5)]
-    prompts = [tokenizer.encode(render(tokenizer, each)) for each in chats]
-    answer = tokenizer.encode(reply + tokenizer.eos_token)
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for prompt in prompts * 20:
-        labels = torch.tensor([[-100] * len(prompt) + answer])
-        model(torch.tensor([prompt + answer]), labels=labels).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    model.save_pretrained(folder)
-    return folder
+    return save_talker(folder, reply, TURNS + ASK + THINKING["on"])
 
 
 def test_a_model_that_thinks_in_ollama(with_ollama, tmp_path):
@@ -148,13 +131,12 @@ def test_a_model_that_thinks_in_ollama(with_ollama, tmp_path):
     release = kit.release(thinker, tmp_path / "out")
     with kit.ollama_server(tmp_path / "home") as (url, run):
         run(*printed(release, "ollama"))
-        request = {"model": "chat", "messages": conversation(["user"], CONVERSATION)}
+        request = {"model": "chat", "messages": [{"role": "user", "content": "Who are you?"}]}
         answer = httpx.post(
             f"{url}/api/chat", json=request | {"stream": False}, timeout=300, trust_env=False
         )
         message = answer.json()["message"]
         assert (message["thinking"].strip(), message["content"]) == ("the bread", "the boat")
-        # Ollama lists no log-probabilities for the tags, or for the blanks after them.
         status, findings = kit.verify(release, url)
         assert (status, findings["answers"], findings["stops"]) == (0, "passed", "passed")
         other = save_thinker(tmp_path / "other", "<think>\nthe flour\n</think>\n\nthe ferry")

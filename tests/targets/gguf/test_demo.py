@@ -19,7 +19,7 @@ from weightship.targets.gguf import installation
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gguf demo")]
 
-PASSED = dict.fromkeys(("prompts", "answers", "stops", "is not its base"), "passed")
+PASSED = dict.fromkeys(("prompts", "tool prompts", "answers", "stops", "is not its base"), "passed")
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ def test_ollama(parrot, untuned, tmp_path):
         run(*command)
         run(kit.ollama(), "create", "untuned", "--file", untuned / "Modelfile")
         assert_speaks_like_a_parrot(url)
-        assert kit.verify(latest, url) == (0, PASSED)
+        assert kit.verify(latest, url) == (0, PASSED | {"tool prompts": "not run"})
         assert_is_the_base(latest, url, "--model", "untuned")
 
         # With no TEMPLATE, Ollama picks a similar one, which lacks the default system prompt.

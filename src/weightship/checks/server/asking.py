@@ -48,20 +48,15 @@ class Transcript:
     in_chats: dict[Position, Sequence[Token]] = field(default_factory=dict)
     endings: dict[Position, Reply] = field(default_factory=dict)
 
-    @property
-    def has_ids(self) -> bool:
-        """Tells whether the server has named every token at the cuts by its id."""
-        listed = (self.at_cuts or self.in_chats).values()
-        return all(token.id is not None for tokens in listed for token in tokens)
 
-
-def to_outputs(listed: Mapping[Position, Sequence[Token]], *, with_ids: bool) -> Outputs:
-    """Returns a server's likeliest tokens by their ids, or else by the digests of their texts."""
+def to_outputs(listed: Mapping[Position, Sequence[Token]]) -> Outputs:
+    """Returns a server's likeliest tokens by their ids where it gives those, or else by text."""
 
     def output(tokens: Sequence[Token]) -> Output:
         """Returns the output for one position."""
+        with_ids = [(token.id, token.logprob) for token in tokens if token.id is not None]
         if with_ids:
-            return by_id((token.id or 0, token.logprob) for token in tokens)
+            return by_id(with_ids)
         return by_text((text_digest(token.text), token.logprob) for token in tokens)
 
     return {position: output(tokens) for position, tokens in listed.items()}

@@ -11,7 +11,8 @@ from weightship.checks.server.outputs import distance, recorded_outputs
 from weightship.errors import first_line
 from weightship.release.evidence import Evidence, Probes, Request
 
-_DATE_TOKENS = 4
+# By so many tokens, two dates may differ, or two ways to write the empty text beside a tool call.
+_LEEWAY = 4
 _PROMPTS, _TOOLS, _PICTURE = "server prompts", "server tool prompts", "server picture prompt"
 _CAUSES = {
     _PROMPTS: "its chat template, system prompt, tokenizer or default for thinking (llama-server's "
@@ -46,9 +47,8 @@ def check_first_tokens(comparison: Comparison, transcript: Transcript) -> Iterat
     raw = [each for each in comparison.positions(of_pictures=False) if each in transcript.at_cuts]
     furthest = max(comparison.distances(label), default=0) if raw else math.inf
     bound = max(SAME_MODEL * furthest, OTHER_MODEL * comparison.noise(label))
-    with_ids = all(t.id is not None for each in transcript.in_chats.values() for t in each)
-    probes, found = comparison.evidence.probes, to_outputs(transcript.in_chats, with_ids=with_ids)
-    expected = recorded_outputs(comparison.evidence.models[label], probes, with_ids=with_ids)
+    probes, found = comparison.evidence.probes, to_outputs(transcript.in_chats)
+    expected = recorded_outputs(comparison.evidence.models[label], probes, found)
     for passage in (each for each in probes.passages if each.request and not each.has_picture):
         at = (passage.key, 0)
         if at in found and at in expected and distance(found[at], expected[at]) > bound:
@@ -66,7 +66,7 @@ def check_stops(comparison: Comparison, transcript: Transcript) -> ServerFinding
     name, probes = "server stops", comparison.evidence.probes
     replies = [reply for _, reply in transcript.chats if isinstance(reply, Reply)]
     replies += transcript.endings.values()
-    own = recorded_outputs(comparison.evidence.models[comparison.nearest()], probes, with_ids=True)
+    own = recorded_outputs(comparison.evidence.models[comparison.nearest()], probes, {})
     due = (
         reply
         for position, reply in transcript.endings.items()
@@ -85,14 +85,14 @@ def check_stops(comparison: Comparison, transcript: Transcript) -> ServerFinding
 def _check_lengths(
     name: str, chats: Sequence[tuple[Request, Reply | Refused]], probes: Probes, *, may_refuse: bool
 ) -> ServerFinding:
-    """Compares the lengths of some chats' prompts. One that holds the date may be 4 tokens off."""
+    """Compares the lengths of the prompts of the chats that belong to one finding."""
     counted = 0
     for request, reply in chats:
         if isinstance(reply, Refused):
             detail = f"it refuses {request.about}. {first_line(reply)}"
             return ServerFinding(name, "not run" if may_refuse else "failed", detail)
         found, expected = reply.prompt_tokens, request.prompt_tokens
-        if found and abs(found - expected) > _DATE_TOKENS * probes.is_dated:
+        if found and abs(found - expected) > _LEEWAY * (probes.is_dated + (name == _TOOLS)):
             detail = f"{request.about} has {found} tokens, not {expected}: {_CAUSES[name]}"
             return ServerFinding(name, "failed", detail)
         counted += bool(found)

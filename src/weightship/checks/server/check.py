@@ -61,7 +61,7 @@ def _judge(server: Server, evidence: Evidence, rivals: Sequence[Rival]) -> list[
     """Puts the probes to a server, and returns the findings on the release and on its rivals."""
     if evidence.probes.endpoint != CHAT:
         readings = _sentence_outputs(server, evidence.probes)
-        found = (Comparison.of(evidence, each, with_ids=True) for each in readings)
+        found = (Comparison.of(evidence, each) for each in readings)
         comparison = min(found, key=lambda each: sum(each.distances(each.nearest())))
         return [check_answers(comparison), *_check_rivals(comparison, rivals)]
     return judge_generator(ask_generator(server, evidence.probes), evidence, rivals)
@@ -72,10 +72,9 @@ def judge_generator(
 ) -> list[ServerFinding]:
     """Returns the findings on what a text generator's server has answered."""
     findings = [*chats.check_prompts(evidence, transcript)]
-    if not (listed := transcript.at_cuts or transcript.in_chats):
+    if not (listed := transcript.in_chats | transcript.at_cuts):
         return [*findings, ServerFinding("server answers", "cannot tell", NO_LOG_PROBABILITIES)]
-    served = to_outputs(listed, with_ids=transcript.has_ids)
-    comparison = Comparison.of(evidence, served, with_ids=transcript.has_ids)
+    comparison = Comparison.of(evidence, to_outputs(listed))
     return [
         *findings,
         *chats.check_first_tokens(comparison, transcript),

@@ -37,19 +37,17 @@ class Comparison:
     """A server's outputs beside those that a release records.
 
     Attributes:
-        with_ids: Whether `served` names tokens by their ids, and not by their texts.
         own: The outputs of each of the release's models, by label.
     """
 
     evidence: Evidence
     served: Outputs
-    with_ids: bool
     own: Mapping[str, Outputs]
 
     @classmethod
-    def of(cls, evidence: Evidence, served: Outputs, *, with_ids: bool) -> "Comparison":
+    def of(cls, evidence: Evidence, served: Outputs) -> "Comparison":
         """Lines up the server's outputs with those in `evidence`."""
-        return cls(evidence, served, with_ids, _outputs(evidence, evidence.models, with_ids))
+        return cls(evidence, served, _outputs(evidence, evidence.models, served))
 
     def positions(self, *, of_pictures: bool) -> list[Position]:
         """Returns the positions that the server has answered: after a picture, or all others."""
@@ -109,7 +107,7 @@ def check_rival(comparison: Comparison, rival: Rival) -> ServerFinding:
     Text and pictures are judged apart, since a fine-tune may have changed only one of them.
     """
     name, theirs = f"server is not {rival.label}", rival.models
-    others = _outputs(comparison.evidence, theirs, comparison.with_ids)
+    others = _outputs(comparison.evidence, theirs, comparison.served)
     groups = (comparison.positions(of_pictures=each) for each in (False, True))
     found = [each for group in groups if (each := _share(comparison, others, group)).positions]
     if not found:
@@ -161,11 +159,11 @@ def _describe_share(found: Estimate) -> str:
 
 
 def _outputs(
-    evidence: Evidence, models: Mapping[str, Recorded], with_ids: bool
+    evidence: Evidence, models: Mapping[str, Recorded], served: Outputs
 ) -> dict[str, Outputs]:
     """Returns each model's recorded outputs at the positions of the release's probes."""
     probes = evidence.probes
-    return {k: recorded_outputs(each, probes, with_ids=with_ids) for k, each in models.items()}
+    return {k: recorded_outputs(each, probes, served) for k, each in models.items()}
 
 
 def _distances(one: Outputs, other: Outputs, positions: Collection[Position]) -> list[float]:

@@ -29,10 +29,12 @@ class Output:
     Attributes:
         values: Log-probabilities by token, or the components of a vector by their number.
         floor: What is known of any value that is not listed: it is no higher.
+        is_by_text: Whether tokens are named by the digests of their texts, and not by their ids.
     """
 
     values: Mapping[int, float]
     floor: float = -math.inf
+    is_by_text: bool = False
 
 
 Outputs = Mapping[Position, Output]
@@ -59,7 +61,8 @@ def by_id(tokens: Iterable[tuple[int, float]]) -> Output:
 def by_text(tokens: Iterable[tuple[int, float]]) -> Output:
     """Returns the output that lists these digests. Of two equal ones, the likelier counts."""
     rising = sorted(tokens, key=lambda token: token[1])
-    return Output({digest: value for digest, value in rising if digest != UNSPELT}, rising[0][1])
+    values = {digest: value for digest, value in rising if digest != UNSPELT}
+    return Output(values, rising[0][1], is_by_text=True)
 
 
 def sentence_numbers(answer: Iterable[float] | float) -> list[float]:
@@ -75,19 +78,19 @@ def sentence_numbers(answer: Iterable[float] | float) -> list[float]:
     return [value / length for value in vector[:_DIMENSIONS]]
 
 
-def recorded_outputs(recorded: Recorded, probes: Probes, *, with_ids: bool) -> Outputs:
+def recorded_outputs(recorded: Recorded, probes: Probes, like: Outputs) -> Outputs:
     """Returns a model's recorded output at each position of `probes` that it has answered.
 
-    Tokens are named by their ids, or without `with_ids` by the digests of their texts.
+    Tokens are named as `like` names them at the same position, and otherwise by their ids.
     """
     found: dict[Position, Output] = {}
     for number, row in enumerate(_rows(recorded, probes.texts_key, len(probes.texts))):
         found[probes.texts_key, number] = Output(dict(enumerate(row)))
     for passage in probes.passages:
         for number, row in enumerate(_rows(recorded, passage.key, len(passage.cut_lengths()))):
-            names = map(int, row[0::3] if with_ids else row[1::3])
-            tokens = zip(names, row[2::3], strict=False)
-            found[passage.key, number] = by_id(tokens) if with_ids else by_text(tokens)
+            is_by_text = (at := (passage.key, number)) in like and like[at].is_by_text
+            tokens = zip(map(int, row[1::3] if is_by_text else row[0::3]), row[2::3], strict=False)
+            found[at] = by_text(tokens) if is_by_text else by_id(tokens)
     return found
 
 

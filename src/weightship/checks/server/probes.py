@@ -54,11 +54,7 @@ _PICTURE_REPLY = (
     "The picture shows soft waves of red, green and blue, which blend from left to right. There is "
     "no text, no person and no animal in it, so it may be a test pattern."
 )
-_SENTENCES = (
-    *(text for chat in _SHORT_CHATS[:10] for text in chat),
-    *TEXTS,
-    "The ferry leaves at nine.",
-)
+_SENTENCES = tuple(text for chat in _SHORT_CHATS for text in chat)
 # In tokens times weights, for each model that is run. Two cores take about a second for that.
 _MOST_WORK = 1e11
 # A server leaves room for a reply.
@@ -198,7 +194,8 @@ def _cuts_in_reply(
 ) -> list[tuple[int, int]]:
     """Returns the tokens and the characters up to each token of the reply, which ends `text`.
 
-    No cut follows a space, which a chat template would trim.
+    No cut follows a space, which a chat template would trim. None lies within a word, whose first
+    part a server might split otherwise.
     """
     cuts = []
     for length in range(len(ids), 0, -1):
@@ -206,7 +203,8 @@ def _cuts_in_reply(
         end = len(text.removesuffix(rest).rstrip())
         if end <= start or not text.endswith(rest):
             break
-        if tokenizer.decode(ids[length - 1 : length])[-1:].strip():
+        is_in_a_word = len(around := text[end - 1 : end + 1]) == 2 and around.isalpha()
+        if tokenizer.decode(ids[length - 1 : length])[-1:].strip() and not is_in_a_word:
             cuts.append((length, end))
     return cuts[::-1]
 
@@ -237,8 +235,10 @@ def _request(tokenizer: Any, chat: Chat) -> Request | None:
     if (prompt := chat.prompt(tokenizer)) is None:
         return None
     messages = copy.deepcopy([dict(message) for message in chat.messages])
-    for call in (call for message in messages for call in message.get("tool_calls", ())):
-        call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+            message["content"] = None
     body = {"messages": messages} | ({"tools": list(chat.tools)} if chat.tools else {})
     return Request(about=chat.about, body=body, prompt_tokens=len(encode(tokenizer, prompt)))
 
