@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.sweep.forks import describe
 from tests.support import architectures, families
 from tests.support.families.saving import roughen
 from tests.support.families.vocabularies import ByteLevel
+from tests.support.forks import describe
 
 Inputs = dict[str, torch.Tensor]
 

@@ -16,10 +16,10 @@ import torch
 import transformers
 
 from benchmarks.sweep.bases import Inputs, NoModel, save_base
-from benchmarks.sweep.forks import Died, fork_workers, forked
 from benchmarks.sweep.formats import FORMATS
 from benchmarks.sweep.judging import try_case
 from benchmarks.sweep.results import Case, Outcome, Result
+from tests.support.forks import Died, fork_workers, forked
 
 Report = Callable[[Case, Result], None]
 

@@ -4,11 +4,9 @@ import contextlib
 import http.server
 import io
 import json
-import multiprocessing
 import os
 import socket
 import subprocess
-import sys
 import threading
 
 import httpx
@@ -19,6 +17,7 @@ import transformers
 from click.testing import CliRunner
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from tests.support.forks import in_a_fork
 from weightship.cli import commands
 from weightship.inference import chat
 from weightship.targets.gguf import chat as chat_kind
@@ -144,30 +143,6 @@ def release(checkpoint, output, types=("F16",), **recipe):
 
 def checks(release):
     return {check.name: check for check in release.checks}
-
-
-def in_a_fork(function, *arguments, without=(), meanwhile=lambda: None):
-    """In place of run_isolated: a new process would spend seconds on importing torch."""
-
-    def work():
-        if function.__name__ == "convert":
-            for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
-                del sys.modules[name]
-        try:
-            writing.send((function(*arguments), None))
-        except Exception as error:
-            writing.send((None, error))
-
-    reading, writing = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=work)
-    process.start()
-    writing.close()
-    result, error = reading.recv()
-    process.join()
-    meanwhile()
-    if error:
-        raise error
-    return result
 
 
 def fork_workers(monkeypatch):

@@ -29,7 +29,7 @@ def forked(
     seconds: float = float("inf"),
     meanwhile: Callable[[], object] | None = None,
 ) -> Any:
-    """Calls a function in a fork, and returns its result or raises its `weightship.Error`.
+    """Calls a function in a fork, and returns its result or raises its own error or an OSError.
 
     Raises Died for any other end. No process that the fork started outlives the call.
     """
@@ -39,7 +39,7 @@ def forked(
         """Sends the function's result and its error to the parent."""
         try:
             writing.send((function(*arguments), None))
-        except weightship.Error as error:
+        except (weightship.Error, OSError) as error:
             writing.send((None, error))
         except Exception as error:
             traceback.print_exc()
@@ -81,10 +81,10 @@ def fork_workers() -> None:
     real = isolated.run_isolated
     for name, module in list(sys.modules.items()):
         if name.startswith("weightship.") and vars(module).get("run_isolated") is real:
-            module.run_isolated = _run_worker
+            module.run_isolated = in_a_fork
 
 
-def _run_worker(
+def in_a_fork(
     function: Callable[..., Any],
     *arguments: Any,
     meanwhile: Callable[[], object] | None = None,
