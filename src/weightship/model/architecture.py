@@ -175,6 +175,16 @@ def attention_window(model: Model) -> int | None:
     return min((n for n in sizes if isinstance(n, int) and 0 < n < context), default=None)
 
 
+def long_rope_start(model: Model) -> int | None:
+    """Returns the length beyond which the model changes to other LongRoPE factors, if it does."""
+    config = text_config(model)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("long_factor") == rope.get("short_factor"):
+        return None
+    length = rope.get("original_max_position_embeddings")
+    return length if length and length < config.max_position_embeddings else None
+
+
 def text_config_json(model: Model, config: Json) -> Json:
     """Returns the language model's part of `config`, a parsed config.json: often `text_config`.
 

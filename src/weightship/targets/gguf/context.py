@@ -47,7 +47,9 @@ def window_of(model: Model) -> int | None:
 @torch_lock()
 def context_cap(model: Model) -> int | None:
     """Returns the most tokens for which llama.cpp attends as the model does, or None for any."""
-    return min(filter(None, (_window_cap(model), _long_rope_cap(model))), default=None)
+    from weightship.model.architecture import long_rope_start
+
+    return min(filter(None, (_window_cap(model), long_rope_start(model))), default=None)
 
 
 @torch_lock()
@@ -95,15 +97,3 @@ def _window_cap(model: Model) -> int | None:
     if window is None:
         return None
     return shared_length(window, _FIXED_WINDOWS.get(text_config(model).model_type, window))
-
-
-def _long_rope_cap(model: Model) -> int | None:
-    """Returns the length beyond which the model changes to other LongRoPE factors, if it does."""
-    from weightship.model.architecture import text_config
-
-    config = text_config(model)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("long_factor") == rope.get("short_factor"):
-        return None
-    length = rope.get("original_max_position_embeddings")
-    return length if length and length < config.max_position_embeddings else None
