@@ -79,6 +79,8 @@ class Mlx(Settings):
     """Of each weight. none: the serving dtype."""
     max_kl: Limit | None = None
     """The largest mean KL from the saved model. The default depends on bits."""
+    context_length: Annotated[int, Field(gt=0)] | None = None
+    """The most tokens of prompt and reply that you will use, if mlx-lm is wrong beyond some."""
 
 
 MlxSection = Annotated[Mlx | None, allow_boolean(Mlx)]
