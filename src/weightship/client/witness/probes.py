@@ -171,7 +171,9 @@ def _audio_features_input(config: Any) -> dict[str, Any]:
         # Whisper's encoder takes exactly one full window, channels first.
         return {"noise": [1, config.num_mel_bins, 2 * config.max_source_positions]}
     keys = ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim")
-    return {"noise": [1, _AUDIO_FRAMES, _first_of(config, keys, 80)]}
+    # Granite Speech 5 takes two frames at a time, each with its deltas, and no key says so.
+    stacked = 4 if config.model_type.startswith("granite_speech5") else 1
+    return {"noise": [1, _AUDIO_FRAMES, stacked * _first_of(config, keys, 80)]}
 
 
 def _first_of(config: Any, keys: Sequence[str], default: int) -> int:
