@@ -4,7 +4,9 @@ import pytest
 import tiny
 from families import load, save_lora
 
+import weightship
 from benchmarks.sweep.bases import answer, save_base
+from weightship.checks import behaviour
 
 MODEL_TYPES = [
     "audio-spectrogram-transformer",  # Features under the name of a waveform.
@@ -15,6 +17,7 @@ MODEL_TYPES = [
     "molmo3",  # An embedding that is stored in two parts.
     "nemotron_asr_streaming",  # No eager attention.
     "omniasr_ctc",  # A waveform with an axis of channels.
+    "vits",  # A forward pass that draws noise.
 ]
 
 
@@ -25,3 +28,19 @@ def test_model_is_checked_end_to_end(model_type, tmp_path, out):
     release = tiny.release(tmp_path / "adapter", out)
     assert {c.name: c.status for c in release.manifest.checks}["behaviour end to end"] == "passed"
     assert answer(load(out), inputs).allclose(answer(live, inputs), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"), [("noise_scale", "outputs differ by"), ("speaking_rate", "the shape")]
+)
+def test_a_model_that_draws_noise_is_stopped_if_it_speaks_otherwise(
+    setting, words, monkeypatch, tmp_path, out
+):
+    def instantiate(*arguments, load=behaviour.instantiate, **options):
+        setattr(model := load(*arguments, **options), setting, 5.0)
+        return model
+
+    save_base("vits", tmp_path / "base")
+    monkeypatch.setattr(behaviour, "instantiate", instantiate)
+    with pytest.raises(weightship.CheckFailed, match=words):
+        tiny.release(tmp_path / "base", out)

@@ -69,8 +69,9 @@ class EndToEndCheck:
         ids = (
             probe_token_ids(source, pair.text_ids, source_vocab_size) if source_vocab_size else None
         )
-        self._inputs = main_inputs(parts[0], ids)
-        self.passes = [ForwardPass(part, **self._inputs) for part in parts]
+        self._inputs, self._has_drawn = main_inputs(parts[0], ids), False
+        self._parts = parts
+        self.passes = [ForwardPass(self._run, part) for part in parts]
 
     def result(self) -> list[Check]:
         """Compares the source's and the release's outputs on a test input, and returns the checks.
@@ -79,6 +80,8 @@ class EndToEndCheck:
         if the outputs differ, or if the release's are not finite.
         """
         expected, found = (each.result() for each in self.passes)
+        if self._has_drawn:  # The passes' threads shared one generator, and got unlike numbers.
+            expected, found = map(self._run_seeded, self._parts)
         if not is_finite(found):
             part = self._pair.release.get_submodule(self._part)
             raise _not_finite_error(run_watching_overflow(part, "forward", self._inputs).overflow)
@@ -89,6 +92,20 @@ class EndToEndCheck:
         for hook in self._hooks:
             hook.remove()
         return checks
+
+    def _run(self, part: Any) -> Any:
+        """Runs a model on the probe, and notes if it draws random numbers, as VITS does."""
+        before = torch.get_rng_state()
+        outputs = part(**self._inputs)
+        if not torch.equal(before, torch.get_rng_state()):
+            self._has_drawn = True
+        return outputs
+
+    def _run_seeded(self, part: Any) -> Any:
+        """Runs a model on the probe, with the same random numbers every time."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return part(**self._inputs)
 
 
 def _compare_outputs(
@@ -177,7 +194,12 @@ def _compare_values(what: str, expected: Any, found: Any) -> str:
         map(as_array, float_tensors_in(found)),
         strict=True,
     )
-    error = float(np.max([measures.relative_error(wanted, got) for wanted, got in pairs]))
+    errors = []
+    for wanted, got in pairs:
+        if wanted.shape != got.shape:  # A model that speaks decides for how long.
+            raise _mismatch_error(f"its {what} have the shape {got.shape}, not {wanted.shape}")
+        errors.append(measures.relative_error(wanted, got))
+    error = float(np.max(errors))
     detail = f"{what} differ by {error:.1e} (bound {MAX_RELATIVE_ERROR})"
     if not error <= MAX_RELATIVE_ERROR:
         raise _mismatch_error(detail)
