@@ -21,7 +21,15 @@ from weightship.errors import InputError
 from weightship.model.architecture import Architecture
 from weightship.model.libraries import explained
 from weightship.tensors.lazy import Shape, Tensor
-from weightship.tensors.views import Joined, Mosaic, cast, contiguous_strides, is_contiguous, window
+from weightship.tensors.views import (
+    Joined,
+    Mosaic,
+    cast,
+    contiguous_strides,
+    is_contiguous,
+    span,
+    window,
+)
 
 # These are published with fused experts, and mlx-lm reads no others. transformers also reads them
 # one by one, and would save them so.
@@ -35,16 +43,33 @@ class Part:
     Attributes:
         offset: The position of its first element in the whole, counted in elements.
         strides: The step through the whole for each of its axes, in elements.
+        unmerged: Its shape before some axes were merged, as when its rows are reordered for RoPE.
+            `strides` then belongs to these axes, which cover one run of the whole in another order.
     """
 
     name: str
     shape: Shape
     offset: int
     strides: Shape
+    unmerged: Shape | None = None
+
+    @property
+    def is_run(self) -> bool:
+        """Tells whether this part has all the elements of one stretch of the whole."""
+        return self.unmerged is not None or is_contiguous(self.shape, self.strides)
+
+    def in_order_of_whole(self, values: Tensor) -> Tensor:
+        """Returns the `values` of a part that is a run, in the order that the whole has."""
+        if self.unmerged is None:
+            return values
+        axes = zip(self.strides, self.unmerged, contiguous_strides(self.unmerged), strict=True)
+        _, shape, strides = zip(*sorted(axes, reverse=True), strict=True)
+        return window(values, shape, 0, strides)
 
     def cut_from(self, whole: Tensor) -> Tensor:
         """Returns this part, such as one expert, as a lazy view of the fused tensor `whole`."""
-        return window(whole, self.shape, self.offset, self.strides)
+        view = window(whole, self.unmerged or self.shape, self.offset, self.strides)
+        return window(view, self.shape)
 
 
 @dataclass(frozen=True)
@@ -70,8 +95,8 @@ class Split:
         """
         dtype = tensors[self.parts[0].name].dtype
         pieces = [cast(tensors[part.name], dtype) for part in self.parts]
-        if all(is_contiguous(part.shape, part.strides) for part in self.parts):
-            return Joined(self.shape, dtype, tuple(pieces))
+        if all(part.is_run for part in self.parts):
+            return Joined(self.shape, dtype, tuple(map(Part.in_order_of_whole, self.parts, pieces)))
         boxes, corners = [], []
         for part, piece in zip(self.parts, pieces, strict=True):
             box = _as_box(part, self.shape)
@@ -174,7 +199,7 @@ def layout_of(architecture: Architecture, stored: Mapping[str, Tensor | torch.Te
             outputs = _run_converter(architecture, converter, target, members, inputs)
         shapes |= {name: tuple(tensor.shape) for name, tensor in outputs.items()}
         sources |= dict.fromkeys(outputs, tuple(inputs))
-        if split := _as_split(inputs, outputs):
+        if split := _as_split(inputs, outputs) or _as_reordering(inputs, outputs):
             chunked.append(split)
         elif split := _as_split(
             outputs, _stored_views(architecture, converter, outputs, list(inputs))
@@ -258,10 +283,16 @@ class _NoCopies(TorchFunctionMode):
     """Makes `contiguous` and `clone` return their argument, so that results remain views."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Runs a torch call, except that `contiguous` and `clone` just return their argument."""
+        """Runs a torch call, except that `contiguous` and `clone` just return their argument.
+
+        The result of `reshape`, which may have to be a copy, notes the view that it was made from.
+        """
         if func in (torch.Tensor.contiguous, torch.Tensor.clone, torch.clone):
             return args[0]
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func is torch.Tensor.reshape:
+            result.reshaped = args[0]
+        return result
 
 
 def _run_converter(
@@ -345,6 +376,28 @@ def _as_split(
     if len(usable) != len(views) or sum(math.prod(p.shape) for p in usable) != whole.numel():
         return None
     return Split(name, shape, tuple(sorted(usable, key=lambda part: part.offset)))
+
+
+def _as_reordering(
+    wholes: Mapping[str, torch.Tensor], results: Mapping[str, torch.Tensor]
+) -> Split | None:
+    """Returns a `Split` for `results` that each reorder one run of the one tensor in `wholes`.
+
+    A converter does that by cutting an axis in two, swapping those, and merging them in a copy.
+    Returns None unless the runs are the whole tensor.
+    """
+    if len(wholes) != 1:
+        return None
+    ((name, whole),) = wholes.items()
+    views = {key: getattr(result, "reshaped", result) for key, result in results.items()}
+    parts, end = [], 0
+    for key, view in sorted(views.items(), key=lambda item: item[1].storage_offset()):
+        shape, is_own = tuple(view.shape), view.untyped_storage() is whole.untyped_storage()
+        if not is_own or view.storage_offset() != end or span(shape, view.stride()) != view.numel():
+            return None
+        parts.append(Part(key, tuple(results[key].shape), end, view.stride(), shape))
+        end += view.numel()
+    return Split(name, tuple(whole.shape), tuple(parts)) if end == whole.numel() else None
 
 
 @dataclass(frozen=True)
