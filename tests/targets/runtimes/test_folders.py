@@ -76,7 +76,7 @@ def test_experts_are_quantised_and_routers_are_not(tmp_path):
         ("bert", {"compressed": True}, "compressed is for text decoders"),
         ("bert", {"mlx": True}, "mlx-lm has no BertForMaskedLM"),
         ("t5", {"onnx": True}, "T5ForConditionalGeneration is one"),
-        ("bloom", {"onnx": True}, "onnxruntime-genai has no text-only BloomForCausalLM"),
+        ("bloom", {"onnx": True}, "builder has no BloomForCausalLM"),
         ("llama", {"compressed": {"schemes": ["int4"]}}, "'fp8' or 'int8'"),
         ("llama", {"mlx": {"bits": 3}}, "4, 6, 8"),
     ],

@@ -118,7 +118,8 @@ def test_the_printed_mlx_command_serves_the_trained_prompt(
 
 def test_a_window_that_mlx_lm_lacks_is_refused_unless_the_context_fits_it(tmp_path, out, refused):
     model = kit.save_model(tmp_path / "model", "mistral", sliding_window=400)
-    refused(model, "wrongly beyond 400 tokens", "config.max_position_embeddings", mlx=True)
+    refused(model, "wrongly beyond 400 tokens", "mlx.context_length to 400", mlx=True)
+    refused(model, "wrongly beyond 400 tokens", mlx={"context_length": 401})
     tiny.release(model, out, mlx=True, config={"max_position_embeddings": 400})
 
 

@@ -1,11 +1,13 @@
 """mlx-lm answers like a fine-tune that differs from its published family, or refuses it at once."""
 
 import families
+import numpy as np
 import pytest
+import tiny
 import torch
 
 import weightship
-from benchmarks.sweep import bases, judging
+from benchmarks.sweep import bases, formats, judging
 from benchmarks.sweep.results import Case, Outcome
 from tests.targets.gguf import kit
 
@@ -13,7 +15,14 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("family", "tuning"), [("gpt_oss", "lora"), ("gemma4", "full"), ("deepseek_v3", "lora")]
+    ("family", "tuning"),
+    [
+        ("gpt_oss", "lora"),
+        ("gemma4", "full"),
+        ("deepseek_v3", "lora"),
+        ("gemma3n_text", "full"),
+        ("glm4_moe", "full"),
+    ],
 )
 def test_it_answers_like_the_live_model(family, tuning, tmp_path):
     inputs = bases.save_base(family, tmp_path / "base")
@@ -21,10 +30,30 @@ def test_it_answers_like_the_live_model(family, tuning, tmp_path):
     assert result.outcome == Outcome.RIGHT, result.detail
 
 
-def test_long_rope_is_refused_by_a_dry_run(tmp_path):
-    recipe = {"checkpoint": families.save_base(tmp_path / "base", "phi4"), "mlx": True}
-    with pytest.raises(weightship.InputError, match="LongRoPE's factors for long texts"):
-        weightship.run(recipe | {"output": tmp_path / "out"}, dry_run=True)
+@pytest.mark.parametrize(
+    ("family", "key", "lack"),
+    [
+        ("phi4", "original_max_position_embeddings", "LongRoPE's long factors"),
+        ("gemma2", "sliding_window", "lacks the attention window"),
+    ],
+)
+def test_what_mlx_lm_gets_wrong_at_length_needs_a_promised_context(family, key, lack, tmp_path):
+    model = families.save_base(tmp_path / "base", family)
+    tiny.edit_json(model / "config.json", **{key: 80})
+    recipe = {"checkpoint": model, "output": tmp_path / "out"}
+    with pytest.raises(weightship.InputError, match=rf"(?s){lack}.*mlx\.context_length to 80"):
+        weightship.run(recipe | {"mlx": True}, dry_run=True)
+
+    folder = weightship.run(recipe | {"mlx": {"bits": "none", "context_length": 80}}).path / "mlx"
+    assert "within 80 tokens" in (folder / "README.md").read_text()
+    ids, live = torch.arange(40, 160)[None], families.load(model)
+
+    def error(length):
+        inputs = {"input_ids": ids[:, :length]}
+        return np.abs(formats.in_mlx_lm(folder, inputs) - bases.answer(live, inputs).numpy()).max()
+
+    # If the last figure falls, mlx-lm has learnt what it lacked, and the refusal can go.
+    assert error(80) < 1e-3 and error(120) > 0.1
 
 
 def test_a_tensor_that_mlx_lm_has_no_place_for_is_named_by_a_dry_run(tmp_path):

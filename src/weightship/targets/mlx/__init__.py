@@ -1,7 +1,7 @@
 """Exports a folder for mlx-lm, quantised or not.
 
 - `target.py` writes and checks the folder. Start there.
-- `suitability.py` refuses a model that mlx-lm cannot load, or whose attention window it lacks.
+- `suitability.py` refuses a model that mlx-lm cannot load, or would answer long texts wrongly with.
 - `adapting.py` restates what mlx-lm would misread.
 - `runtime.py` has the jobs that run in a worker process, which has MLX and no torch.
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
 
 from weightship.errors import CheckFailed, first_line
 from weightship.targets.mlx.loading import Loaded
@@ -74,6 +75,8 @@ def _logits(model: Any, ids: Sequence[int]) -> np.ndarray:
     # A streamed layer computes its input, which MLX forbids within a compiled function.
     mx.disable_compile()
     try:
-        return np.array(model(mx.array([ids]))[0].astype(mx.float32))
+        # As in generation, there is a cache: Gemma 3n's layers share keys only through one.
+        logits = model(mx.array([ids]), cache=make_prompt_cache(model))
+        return np.array(logits[0].astype(mx.float32))
     except Exception as error:  # A model's own class may raise anything.
         raise CheckFailed(f"mlx-lm cannot run mlx/: {first_line(error)}") from None

@@ -1,8 +1,9 @@
 """Refuses a model that mlx-lm cannot load, or would run otherwise than transformers does.
 
 A window is thousands of tokens long, far beyond any probe, so the settings are compared. mlx-lm
-runs Mistral as its Llama, and has no window for Gemma 2 or Phi-3. Its server has no limit on the
-context either, so such a model is refused.
+runs Mistral as its Llama, has no window for Gemma 2 or Phi-3, and has one set of LongRoPE's factors
+for all lengths. No config or tensor can make up for these, and its server has no limit on the
+context. So such a model is refused, unless the recipe promises texts that are short enough.
 """
 
 import functools
@@ -13,8 +14,8 @@ from weightship.errors import CheckFailed, InputError
 from weightship.model.architecture import (
     architecture_of,
     attention_window,
+    long_rope_start,
     text_config,
-    text_config_key,
 )
 from weightship.model.model import Model
 from weightship.processes.isolated import run_isolated
@@ -25,36 +26,45 @@ from weightship.tensors.lazy import Shape
 _WINDOWED = ("sliding_attention", "chunked_attention")
 
 
-def require_suitable(model: Model) -> None:
-    """Raises InputError unless mlx-lm loads the planned model, with its window and its RoPE."""
-    rope = getattr(text_config(model), "rope_parameters", None) or {}
-    if rope.get("long_factor") != rope.get("short_factor"):
-        raise InputError(
-            "mlx-lm always takes LongRoPE's factors for long texts, so this "
-            f"{architecture_of(model).name} would answer short ones unlike the model that was "
-            "trained.\nRemove mlx."
-        )
+def require_suitable(model: Model, context_length: int | None) -> None:
+    """Raises InputError unless mlx-lm loads the planned model, and attends as it does.
+
+    It need do so only up to `context_length` tokens, unless that is None.
+    """
     shapes = tuple((name, tensor.shape) for name, tensor in model.tensors.items())
-    window, found = attention_window(model), _rehearsed(model.files[CONFIG].read(), shapes)
-    if window and not _are_alike(model, found):
-        key = ".".join(filter(None, ("config", text_config_key(model), "max_position_embeddings")))
+    found, lacks = _rehearsed(model.files[CONFIG].read(), shapes), {}
+    if start := long_rope_start(model):
+        lacks[start] = "cannot change to LongRoPE's long factors as a text grows"
+    if (window := attention_window(model)) and not _are_alike(model, found):
+        lacks[window] = "lacks the attention window"
+    if lacks and not _is_within(context_length, limit := min(lacks)):
         raise InputError(
-            f"mlx-lm does not keep to the attention window of this {architecture_of(model).name}, "
-            f"so it would answer wrongly beyond {window:,} tokens.\nRemove mlx, or set {key} to "
-            f"{window} and send no longer prompts."
+            f"mlx-lm's own code for {architecture_of(model).name} {lacks[limit]}, so it would "
+            f"answer wrongly beyond {limit:,} tokens, and its server does not stop there.\n"
+            f"Set mlx.context_length to {limit} if no prompt with its reply will be longer. Or "
+            "else remove mlx."
         )
 
 
-def check_window(model: Model, found: Sequence[int | None]) -> list[Check]:
+def check_window(
+    model: Model, found: Sequence[int | None], context_length: int | None
+) -> list[Check]:
     """Checks that `found`, each layer's window in the loaded export, is as in the saved `model`.
 
-    The result is empty for a model with no window. A difference raises CheckFailed.
+    The result is empty if no window acts within `context_length`. A difference raises CheckFailed.
     """
     if (window := attention_window(model)) is None:
+        return []
+    if all(_is_within(context_length, size) for size in (window, *found) if size):
         return []
     if not _are_alike(model, found):
         raise CheckFailed(f"In mlx-lm, mlx/ has lost the attention window of {window:,} tokens.")
     return [passed("mlx attention window", f"the same layers attend to {window:,} tokens")]
+
+
+def _is_within(context_length: int | None, limit: int) -> bool:
+    """Tells whether the recipe promises a context, and one of at most `limit` tokens."""
+    return context_length is not None and context_length <= limit
 
 
 def _are_alike(model: Model, found: Sequence[int | None]) -> bool:

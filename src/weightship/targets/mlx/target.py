@@ -23,7 +23,7 @@ from weightship.release.manifest import Check, passed
 from weightship.release.writing import write_file
 from weightship.storage.files import File, MemoryFile
 from weightship.targets.chat_prompts import check_prompts
-from weightship.targets.mlx.adapting import LIFTED_KEYS
+from weightship.targets.mlx.adapting import published_type, restated_keys
 from weightship.targets.model_folder import finish_folder, require_merged, require_same_config
 from weightship.targets.target import (
     Command,
@@ -86,11 +86,11 @@ class MlxTarget(Target):
         from weightship.targets.mlx.suitability import require_suitable
 
         model = (plan := require_merged(plan, "mlx")).release.model
-        if not (is_text_generator(model) and _is_supported(str(model.json().get("model_type")))):
+        if not (is_text_generator(model) and _is_supported(published_type(model.json()))):
             raise InputError(f"mlx-lm has no {plan.architecture}.\nRemove mlx.")
         _check_towers(plan)
         require_head_is_used(model, "mlx-lm")
-        require_suitable(model)
+        require_suitable(model, self.settings.context_length)
         return (self._description(model.json()),)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
@@ -149,7 +149,8 @@ class MlxTarget(Target):
         if examples:
             checks.append(check_prompts(self.name, "mlx-lm", examples, prompts, found.prompts))
         with torch_lock():
-            checks += [*check_window(model, found.windows), *_check_towers(reference.plan)]
+            checks += check_window(model, found.windows, self.settings.context_length)
+            checks += _check_towers(reference.plan)
         expected = run_reference()
         checks.append(check_logits(_SAVED_WEIGHTS, expected, found.saved_logits))
         if quality := self._quality_criterion():
@@ -157,7 +158,8 @@ class MlxTarget(Target):
             checks.append(check_logits(quality, expected, found.logits))
         if job.in_float16:
             checks.append(float16.check_export(self.name, "mlx-lm", found.overflow, len(ids)))
-        require_same_config(folder, model, {"quantization", "quantization_config", *LIFTED_KEYS})
+        own_keys = {"quantization", "quantization_config", *restated_keys(model.json())}
+        require_same_config(folder, model, own_keys)
         return tuple(checks)
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
@@ -178,7 +180,13 @@ class MlxTarget(Target):
         """Returns a sentence on what `mlx/` holds, for its model card and the release's changes."""
         part = "text model alone" if "text_config" in config else "model"
         bits = "" if self.settings.bits == "none" else f" in {self.settings.bits} bits"
-        return remark(f"`mlx/` has the {part}{bits}, for mlx-lm.")
+        said = f"`mlx/` has the {part}{bits}, for mlx-lm."
+        if length := self.settings.context_length:
+            said += (
+                f" Keep a prompt with its reply within {length:,} tokens: mlx-lm does not stop "
+                "there, and may answer wrongly beyond."
+            )
+        return remark(said)
 
 
 def _check_layers(errors: Mapping[str, float]) -> Check:
