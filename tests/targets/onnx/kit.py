@@ -7,10 +7,10 @@ from unittest import mock
 
 import tiny
 
-from tests.targets.gguf.kit import in_a_fork
+from tests.support.forks import in_a_fork
 from weightship.storage.folders import LocalFolder
 from weightship.targets.model_folder import sync_and_read_back
-from weightship.targets.onnx import decoders, target
+from weightship.targets.onnx import builder, decoders, target
 from weightship.targets.onnx.runtime import import_onnxruntime
 from weightship.targets.target import Written
 
@@ -19,7 +19,8 @@ LONG = " ".join(f"word{number} of a long text," for number in range(60))
 
 def _here(function, *arguments, without=(), meanwhile=None):
     """Only the first trace in a process is slow. The builder changes the environment."""
-    return in_a_fork(function, *arguments) if function is decoders.build else function(*arguments)
+    is_builder = function in (decoders.build, builder.rehearse)
+    return in_a_fork(function, *arguments) if is_builder else function(*arguments)
 
 
 def release(checkpoint, output=None, **recipe):

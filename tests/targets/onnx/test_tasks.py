@@ -240,7 +240,7 @@ def save_edited_embedder(name, **changes):
             lambda folder: tiny_model("whisper").save_pretrained(folder),
             "no encoder-decoder, and a WhisperForConditionalGeneration is one",
         ),
-        (task_models.save_vision_chat, "has no text-only LlavaForConditionalGeneration"),
+        (task_models.save_vision_chat, "builder has no LlavaForConditionalGeneration"),
     ],
 )
 def test_what_a_graph_cannot_hold_is_refused_at_the_start(save, message, tmp_path):

@@ -7,7 +7,9 @@
 
 A text decoder is built by onnxruntime-genai:
 
-- `decoders.py` builds it, and `decoder_checks.py` proves it.
+- `decoders.py` writes its folder, and `decoder_checks.py` proves it.
+- `builder.py` runs that library's builder, and rehearses it before any weight is written.
+- `mending.py` mends the builder's faults, and `gemma4.py` adds the parts of Gemma 4 that it lacks.
 
 Any other model answers in one pass, and is traced from PyTorch:
 

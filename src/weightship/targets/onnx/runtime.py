@@ -20,6 +20,12 @@ def import_onnxruntime(module: str = "onnxruntime") -> Any:
     return importlib.import_module(module)
 
 
+def import_builder(module: str) -> Any:
+    """Imports a module of onnxruntime-genai's builder, by the name that the builder itself uses."""
+    import_onnxruntime("onnxruntime_genai.models")  # That puts its folder on the path.
+    return importlib.import_module(module)
+
+
 @contextlib.contextmanager
 def running_in(runtime: str) -> Iterator[None]:
     """Turns any library's error within the block into CheckFailed, which names the `runtime`."""

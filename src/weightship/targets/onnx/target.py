@@ -1,5 +1,6 @@
 """The ONNX target: exports a float32 graph, and proves it on the model's task in onnxruntime."""
 
+import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ from weightship.release.manifest import Check
 from weightship.storage.files import File
 from weightship.storage.text import read_json
 from weightship.targets.model_folder import finish_folder, require_merged
+from weightship.targets.onnx import builder
 from weightship.targets.onnx.runtime import GRAPH
 from weightship.targets.target import Reference, SavedModel, Target, Written, tokenizer_of
 
@@ -88,6 +90,8 @@ class OnnxTarget(Target):
             raise InputError(f"Exporting to ONNX holds the whole model: {too_large.detail}.")
         if is_chat_task(task):
             _check_towers(plan)
+            files = tuple((name, file.read()) for name, file in model.files.items())
+            _rehearse_decoder(files, model.trust_remote_code)
         return (_description(task, model),)
 
     def write(self, model: SavedModel | None, folder: Path) -> Written:
@@ -144,13 +148,12 @@ def _modules_obstacle(model: Model, task: AnyTask | None) -> str | None:
 def _architecture_obstacle(model: Model, task: AnyTask | None) -> str | None:
     """Returns why the model's class cannot be exported for its task, if it cannot."""
     from weightship.model.architecture import architecture_of, is_text_generator
-    from weightship.targets.onnx import decoders
     from weightship.targets.onnx.preprocessors import LOADERS
 
     name, skeleton = architecture_of(model).name, architecture_of(model).skeleton
     if is_chat_task(task) or (task is None and is_text_generator(model)):
-        if not decoders.is_supported(name):
-            return f"onnxruntime-genai has no text-only {name}."
+        if not builder.is_supported(name):
+            return f"onnxruntime-genai's builder has no {name}."
         return None if task else "onnxruntime-genai needs a tokenizer, and the model has none."
     # sentence-transformers takes only the encoder of such a model.
     if skeleton.config.is_encoder_decoder and task is not feature_extraction.TASK:
@@ -172,6 +175,13 @@ def _trace(model: SavedModel, folder: Path) -> str:
     task, trusted = model.task.name if model.task else None, model.planned.trust_remote_code
     _log.info("Tracing the model for ONNX")
     return run_isolated(tracing.export, model.folder, folder, name, task, trusted)
+
+
+@functools.lru_cache(maxsize=1)
+def _rehearse_decoder(files: tuple[tuple[str, bytes], ...], trusted: bool) -> None:
+    """Calls `builder.rehearse` in a worker. A run plans an export twice, hence the cache."""
+    _log.info("Trying the model's shapes in onnxruntime-genai's builder")
+    run_isolated(builder.rehearse, files, trusted)
 
 
 def _build_decoder(model: SavedModel, folder: Path) -> tuple[str, list[str]]:
