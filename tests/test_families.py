@@ -9,8 +9,9 @@ import tiny
 from safetensors.torch import load_file
 
 import weightship
-from benchmarks.sweep import bases, forks, judging, results, table
+from benchmarks.sweep import bases, judging, results, table
 from benchmarks.sweep.results import Case, Outcome, Result
+from tests.support import forks
 from weightship.flows import pipeline
 
 
@@ -55,6 +56,20 @@ def no_weights(folder):
 @pytest.mark.parametrize("tuning", results.TUNINGS)
 def test_a_right_release_is_called_right(try_case, tuning):
     assert try_case(tuning).outcome == Outcome.RIGHT
+
+
+@pytest.mark.parametrize(
+    ("name", "tuning"),
+    [
+        ("granite_speech5_ctc", "full"),  # It takes several frames at a time.
+        ("kimi_k25", "lora"),  # transformers cuts its tower's attention, and reorders the rows.
+        ("inkling2_text", "lora"),  # Its experts are stored interleaved.
+    ],
+)
+def test_an_unusual_type_is_right(name, tuning, tmp_path):
+    inputs = bases.save_base(name, tmp_path / "base")
+    result = judging.try_case(Case(name, tuning, "folder"), tmp_path / "base", inputs, tmp_path)
+    assert result.outcome == Outcome.RIGHT, result.detail
 
 
 @pytest.mark.parametrize("spoil", [another_rotary_base, another_tower, no_weights])

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,8 @@ class Format:
         rounding: The usual relative error of a weight, and of an activation, taken together.
         has_towers: Whether it keeps the parts for pictures and sound. If not, they are not trained.
         libraries: What its workers import.
+        lacks: Tells whether the runtime's own converter, with none of weightship's code, says that
+            it does not have the model in a folder.
     """
 
     title: str
@@ -43,6 +46,7 @@ class Format:
     rounding: float = 0
     has_towers: bool = True
     libraries: tuple[str, ...] = ()
+    lacks: Callable[[Path], bool] = lambda folder: False
 
 
 def in_transformers(folder: Path, inputs: Inputs) -> np.ndarray:
@@ -88,12 +92,14 @@ def in_llama_server(folder: Path, inputs: Inputs) -> np.ndarray:
 
 
 def in_mlx_lm(folder: Path, inputs: Inputs) -> np.ndarray:
-    """Runs a folder in mlx-lm."""
+    """Runs a folder in mlx-lm, with the cache that its generation has."""
     import mlx.core as mx
     import mlx_lm
+    from mlx_lm.models.cache import make_prompt_cache
 
     model, _ = mlx_lm.load(str(folder))
-    return np.array(model(mx.array(inputs["input_ids"].numpy())).astype(mx.float32))
+    logits = model(mx.array(inputs["input_ids"].numpy()), cache=make_prompt_cache(model))
+    return np.array(logits.astype(mx.float32))
 
 
 def in_onnxruntime(folder: Path, inputs: Inputs) -> np.ndarray:
@@ -109,6 +115,21 @@ def in_onnxruntime(folder: Path, inputs: Inputs) -> np.ndarray:
     ones = np.ones(next(iter(arrays.values())).shape[:2], np.int64)
     arrays = {"attention_mask": ones, "token_type_ids": 0 * ones} | arrays
     return session.run(None, {each.name: arrays[each.name] for each in session.get_inputs()})[0]
+
+
+def genai_lacks(folder: Path) -> bool:
+    """Tells whether onnxruntime-genai's stock builder says that it does not implement a decoder."""
+    if not families.load(folder).can_generate():  # Any other model would be traced.
+        return False
+    script = import_onnxruntime("onnxruntime_genai.models.builder")
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = (None, str(folder), scratch, "fp32", "cpu", f"{scratch}/cache")
+        try:
+            options = script.parse_extra_options(*arguments, ["hf_token=false"])
+            script.create_model(*arguments, **options)
+        except Exception as error:  # Any other failure is a fault that weightship might mend.
+            return isinstance(error, NotImplementedError)
+    return False
 
 
 def _compressed(scheme: str, tolerance: float, rounding: float) -> Format:
@@ -132,5 +153,6 @@ FORMATS = {
         0.02,
         has_towers=False,
         libraries=("onnxscript",),
+        lacks=genai_lacks,
     ),
 }

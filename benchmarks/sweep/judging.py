@@ -12,10 +12,10 @@ import torch
 
 import weightship
 from benchmarks.sweep.bases import Inputs, answer
-from benchmarks.sweep.forks import Died, describe
 from benchmarks.sweep.formats import FORMATS, Format, NoRuntime
 from benchmarks.sweep.results import Case, Outcome, Result
 from tests.support import families
+from tests.support.forks import Died, describe, forked
 from weightship.writer import shards
 
 
@@ -64,7 +64,10 @@ def try_case(case: Case, base: Path, inputs: Inputs, folder: Path) -> Result:
         except Died as error:
             return Result(Outcome.CRASHED, str(error))
         except weightship.Error as error:
-            return Result(Outcome.REFUSED_LATE if writer.called else Outcome.REFUSED, str(error))
+            if writer.called:
+                return Result(Outcome.REFUSED_LATE, str(error))
+            is_lacking = forked(wanted.lacks, base)
+            return Result(Outcome.NOT_IN_RUNTIME if is_lacking else Outcome.REFUSED, str(error))
         except Exception as error:
             traceback.print_exc()
             return Result(Outcome.CRASHED, describe(error))

@@ -21,6 +21,7 @@ class Outcome(StrEnum):
     """How a case can end."""
 
     RIGHT = "right"
+    NOT_IN_RUNTIME = "not in the runtime"
     REFUSED = "refused"
     REFUSED_LATE = "refused late"
     WRONG = "wrong"
