@@ -52,6 +52,8 @@ _SMALL = {
     "--max-num-seqs": "8",
     "--kv-cache-memory-bytes": "200000000",
     "--gpu-memory-utilization": "0.1",
+    # As in a compiled model. The CPU kernel for RoPE is wrong for LFM2's queries.
+    "--compilation-config": '{"custom_ops": ["none"]}',
 }
 _START_SECONDS = 600
 

@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from weightship.checkpoints.files.known_names import GENERATION_CONFIG
+from weightship.checkpoints.files.known_names import GENERATION_CONFIG, SENTENCE_CONFIG
 from weightship.model.model import Model
 from weightship.model.plan import Adapted
 
-SENTENCE_CONFIG = "config_sentence_transformers.json"
 # In float32. The libraries load a smaller model themselves, and are handed a larger one streamed.
 STREAMED_FROM_BYTES = 768 << 20
 

@@ -125,9 +125,9 @@ def test_two_experts_that_changed_places_are_stopped(tmp_path, stopped):
     stopped("fp8", model, r"values: .*experts\.0\.down_proj", before=plant)
 
 
-def test_interleaved_experts_are_refused_before_anything_is_written(tmp_path, out):
+def test_experts_with_biases_are_refused_before_anything_is_written(tmp_path, out):
     tiny_model("gpt_oss").save_pretrained(tmp_path / "model")
-    with pytest.raises(weightship.InputError, match="GptOssForCausalLM interleaves or fuses"):
+    with pytest.raises(weightship.InputError, match="GptOssForCausalLM have biases"):
         release(tmp_path / "model", out)
     assert not out.exists()
 

@@ -78,8 +78,8 @@ def test_a_last_layer_that_the_runtime_would_not_dequantise(deep, stopped):
 def test_a_last_router_that_is_quantised_by_mistake(tmp_path, stopped, monkeypatch):
     router, select = "model.layers.3.mlp.gate.weight", selection.select_weights
 
-    def with_router(model):
-        chosen = select(model)
+    def with_router(model, scheme):
+        chosen = select(model, scheme)
         return dataclasses.replace(chosen, weights=chosen.weights | {router})
 
     monkeypatch.setattr(selection, "select_weights", with_router)

@@ -16,6 +16,7 @@ CARD = "README.md"
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+SENTENCE_CONFIG = "config_sentence_transformers.json"
 TRAINING_CONFIG = "training_config.json"
 
 _VOCABULARY = re.compile(

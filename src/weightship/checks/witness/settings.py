@@ -25,6 +25,7 @@ from weightship.checkpoints.training_settings import ROPE_KEYS
 from weightship.checkpoints.witness import Witness
 from weightship.checks.witness.findings import WitnessFinding, describe_change
 from weightship.model.architecture import architecture_of, load_config, text_config, text_config_key
+from weightship.model.compat.draft_layers import DRAFT_COUNT_KEYS
 from weightship.model.model import Json, Model
 from weightship.model.plan import Plan
 from weightship.model.private_settings import scrub
@@ -58,7 +59,7 @@ _MAY_DIFFER = re.compile(
     # The tensors show them, and a release may grow or untie those.
     r"|(decoder_|text_)?vocab_size|vocab_size_per_layer_input|tie_word_embeddings"
     # They count layers for multi-token prediction, which transformers drops on loading.
-    r"|num_nextn_predict_layers|mtp_num_hidden_layers|num_mtp_layers"
+    rf"|{'|'.join(DRAFT_COUNT_KEYS)}"
     # A backbone works it out from its number of layers, and a saved one may be stale.
     r"|stage_names"
     # `generate` reads them from the generation config, which is compared too.

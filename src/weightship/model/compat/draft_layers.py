@@ -24,7 +24,7 @@ from weightship.progress import counted
 from weightship.tensors.lazy import Tensor
 from weightship.tensors.views import cast
 
-_COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+DRAFT_COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 # Draft layers are stored under a name of their own, or are numbered on from the decoder's.
 _OWN_NAME = re.compile(r"(^|\.)mtp[._]")
 _DECODER_LAYER = re.compile(r"(?:model\.|language_model\.)*layers\.(\d+)\.")
@@ -66,7 +66,8 @@ def _draft_names(model: Model, names: Iterable[str]) -> list[str]:
 def _stated_counts(model: Model) -> dict[str, object]:
     """Returns the numbers of draft layers by their config keys, with the class's default if any."""
     sections = (*config_sections(model.json()), text_config(model).to_dict())
-    return {key: each[key] for each in sections for key in _COUNT_KEYS if each.get(key) is not None}
+    stated = ((key, each.get(key)) for each in sections for key in DRAFT_COUNT_KEYS)
+    return {key: count for key, count in stated if count is not None}
 
 
 def _drafts_of_base(model: Model, inputs: Inputs) -> dict[str, Tensor]:

@@ -16,6 +16,11 @@ from weightship.model.architecture import (
     text_config,
     text_config_key,
 )
+from weightship.model.compat.vllm_backend import (
+    TRANSFORMERS_BACKEND,
+    has_transformers_backend,
+    loses_per_layer_embeddings,
+)
 from weightship.model.model import Json, Model, config_sections
 from weightship.model.runtime_tensors import TIE_FLAG, runtime_tensors, with_runtime_tensors
 from weightship.tensors.compare import same_values
@@ -25,13 +30,11 @@ Runtime = Literal["vLLM", "SGLang", "llama.cpp", "mlx-lm"]
 _ALWAYS_TIED = ("gemma", "gemma2", "cohere", "cohere2")
 # By runtime, the types of language model for which its own code takes the embeddings as the head.
 _WITHOUT_HEAD: dict[Runtime, tuple[str, ...]] = {
-    "vLLM": (*_ALWAYS_TIED, "gemma3_text", "gemma3n_text", "lfm2", "mpt"),
+    "vLLM": (*_ALWAYS_TIED, "cohere2_moe", "gemma3_text", "gemma3n_text", "lfm2", "mpt"),
     "SGLang": (*_ALWAYS_TIED, "gemma3_text"),
     "llama.cpp": _ALWAYS_TIED,
     "mlx-lm": (*_ALWAYS_TIED, "gemma3n_text", "lfm2", "lfm2_moe"),
 }
-# With these, vLLM runs transformers' code for the model, and builds the head as the config says.
-_TRANSFORMERS_BACKEND = ("--model-impl", "transformers")
 
 
 def runtimes_without_head(model: Model) -> list[Runtime]:
@@ -43,14 +46,17 @@ def runtimes_without_head(model: Model) -> list[Runtime]:
 
 
 def vllm_options(model: Model) -> tuple[str, ...]:
-    """Returns the options that `vllm serve` needs to use the model's head: usually none.
+    """Returns the options that `vllm serve` needs to use the whole model: usually none.
+
+    transformers' code builds the head as the config says.
 
     Raises:
-        InputError: No option makes vLLM use it.
+        InputError: No option makes vLLM use the head.
     """
-    if not architecture_of(model).skeleton.is_backend_compatible():
+    if not has_transformers_backend(model):
         require_head_is_used(model, "vLLM")
-    return _TRANSFORMERS_BACKEND if "vLLM" in runtimes_without_head(model) else ()
+    is_own_code_wrong = "vLLM" in runtimes_without_head(model) or loses_per_layer_embeddings(model)
+    return TRANSFORMERS_BACKEND if is_own_code_wrong else ()
 
 
 def require_head_is_used(model: Model, runtime: Runtime) -> None:
@@ -92,8 +98,8 @@ def with_compatible_head(model: Model) -> tuple[Model, list[Change]]:
 
 def _untied_remark(model: Model, runtimes: list[Runtime]) -> Change:
     """Returns a remark on the `runtimes` that would not use the model's head, and on what does."""
-    can_vllm = architecture_of(model).skeleton.is_backend_compatible()
-    in_vllm = f", or with `vllm serve {' '.join(_TRANSFORMERS_BACKEND)}`" if can_vllm else ""
+    can_vllm = has_transformers_backend(model)
+    in_vllm = f", or with `vllm serve {' '.join(TRANSFORMERS_BACKEND)}`" if can_vllm else ""
     return remark(
         f"The head differs from the embeddings, so the {text_config(model).model_type} code of "
         f"{', '.join(runtimes)} answers wrongly or refuses this model. Serve it with "

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+from weightship.model.compat.activation import with_activation_in_config
 from weightship.model.compat.config import with_older_keys
 from weightship.model.compat.draft_layers import with_draft_layers_as_counted
 from weightship.model.compat.head import with_compatible_head
 from weightship.model.compat.tensor_names import with_published_names
+from weightship.model.compat.vllm_backend import remarks_on_own_code
 from weightship.model.plan import Plan
 from weightship.model.vocabulary.chat_template import check_templates_terminate
 
@@ -28,5 +30,6 @@ def plan_compatible_model(plan: Plan) -> Plan:
     model, name_changes = with_published_names(model, plan.inputs)
     model, draft_changes = with_draft_layers_as_counted(model, plan.inputs)
     model, key_changes = with_older_keys(model)
-    changes = [*head_changes, *name_changes, *draft_changes, *key_changes]
-    return plan.after(replace(plan.release, model=model), changes)
+    model, activation_changes = with_activation_in_config(model)
+    changes = [*head_changes, *name_changes, *draft_changes, *key_changes, *activation_changes]
+    return plan.after(replace(plan.release, model=model), [*changes, *remarks_on_own_code(model)])

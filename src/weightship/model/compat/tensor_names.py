@@ -14,6 +14,8 @@ from weightship.model.architecture import architecture_of, text_config
 from weightship.model.layout import default_layout, layout_of
 from weightship.model.model import Model
 from weightship.progress import counted
+from weightship.tensors.lazy import Tensor
+from weightship.tensors.views import Joined, transposed, window
 
 _TOWER_CLASSES = ("CLIPVisionModel", "SiglipVisionModel", "Siglip2VisionModel")
 _TOWER, _LEVEL = "vision_tower.", "vision_model."
@@ -28,17 +30,53 @@ def with_published_names(model: Model, inputs: Inputs) -> tuple[Model, list[Chan
     """Names the tensors of a full checkpoint as its family's are published, and reports that.
 
     A tensor that the base stores under the same name keeps it, so that tools can compare the two.
-    A merged adapter thus has its base's names.
+    A merged adapter thus has its base's names. Qwen3-VL's experts get their published shape.
     """
     assert inputs.checkpoint is not None
     in_base = inputs.base.weights.tensors.keys() if inputs.base else ()
+    model, expert_changes = _with_experts_as_published(model)
     if inputs.checkpoint.is_adapter_alone:
-        return _with_older_tower_names(model, in_base)
+        model, tower_changes = _with_older_tower_names(model, in_base)
+        return model, [*expert_changes, *tower_changes]
     model, saved_changes = _in_default_layout(model, in_base)
     model, text_changes = _without_multimodal_prefix(model)
     model, tower_changes = _with_older_tower_names(model, in_base)
     model, unused_changes = _with_unused_keys_and_values(model)
-    return model, [*saved_changes, *text_changes, *tower_changes, *unused_changes]
+    return model, [*expert_changes, *saved_changes, *text_changes, *tower_changes, *unused_changes]
+
+
+def _with_experts_as_published(model: Model) -> tuple[Model, list[Change]]:
+    """Stores each of Qwen3-VL's experts as (inputs, outputs), the only way that vLLM reads them.
+
+    transformers 5 saves them transposed, and tells the two apart by their shape when it loads.
+    """
+    if text_config(model).model_type != "qwen3_vl_moe_text":
+        return model, []
+    architecture = architecture_of(model)
+    stacks = {
+        source: model.tensors[source]
+        for name, (source, *_) in layout_of(architecture, model.tensors).sources.items()
+        if ".experts." in name and model.tensors[source].shape == architecture.shapes[name]
+    }
+    if any(stack.shape[1] == stack.shape[2] for stack in stacks.values()):
+        return model, [
+            remark(
+                "Only transformers 5 can serve the 16-bit model: other runtimes would transpose "
+                "its experts, which are square."
+            )
+        ]
+    if not stacks:
+        return model, []
+    tensors = {**model.tensors, **{name: _each_transposed(each) for name, each in stacks.items()}}
+    rest = "the experts as this family is published, with a row for each input."
+    return replace(model, tensors=tensors), [action("Stored", "store", rest)]
+
+
+def _each_transposed(stack: Tensor) -> Tensor:
+    """Returns a stack of matrices with each one transposed, to be read one matrix at a time."""
+    count, rows, columns = stack.shape
+    matrices = (window(stack, (rows, columns), n * rows * columns) for n in range(count))
+    return Joined((count, columns, rows), stack.dtype, tuple(map(transposed, matrices)))
 
 
 def _in_default_layout(model: Model, in_base: Collection[str]) -> tuple[Model, list[Change]]:

@@ -9,18 +9,28 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from weightship.model.architecture import Architecture
-from weightship.model.layout import Part, Split, layout_of
+from weightship.errors import InputError
+from weightship.model.layout import Part, Split
 from weightship.tensors.lazy import Shape, Tensor
 
 # The second form is Granite's.
 _STORED_STACK = re.compile(r"(.+)\.(experts\.(gate_up|up|down)_proj|(in|out)put_linear\.weight)")
 
 
+def require_no_biases(class_name: str, experts: Any) -> None:
+    """Raises InputError if the module that holds a stack of experts has biases, as in gpt-oss."""
+    if getattr(experts, "has_bias", False):
+        raise InputError(
+            f"The experts of {class_name} have biases. vLLM's FP8 experts have none, and it answers "
+            "wrongly if these are in int8 with one matrix for each, as weightship writes them.\n"
+            "Remove compressed, and serve the 16-bit model."
+        )
+
+
 def split_by_expert(experts: Any, name: str, shape: Shape, sources: Sequence[str]) -> Split | None:
     """Describes the loaded model's stack `name` as one matrix for each expert and projection.
 
-    Returns None for experts that are no plain gate, up and down projections, such as gpt-oss's.
+    Returns None for experts that are no plain gate, up and down projections.
 
     Args:
         experts: The module that holds the stack.
@@ -28,7 +38,7 @@ def split_by_expert(experts: Any, name: str, shape: Shape, sources: Sequence[str
     """
     stored = _STORED_STACK.fullmatch(sources[0]) if len(sources) == 1 else None
     is_plain = getattr(experts, "is_concatenated", False)
-    if not (stored and is_plain) or experts.is_transposed or experts.has_bias:
+    if not (stored and is_plain) or experts.is_transposed:
         return None
     leaf = name.rpartition(".")[2]
     projections = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
@@ -39,17 +49,6 @@ def split_by_expert(experts: Any, name: str, shape: Shape, sources: Sequence[str
         for place, each in enumerate(names)
     )
     return Split(name, shape, tuple(parts))
-
-
-def unread_by_transformers(
-    architecture: Architecture, tensors: Mapping[str, Tensor], stacks: Sequence[Split], scheme: str
-) -> tuple[Split, ...]:
-    """Returns those of the `stacks` that transformers cannot load from their 8-bit matrices.
-
-    It reads only FP8, and only in a family whose 16-bit experts it also finds as single matrices.
-    """
-    joined = layout_of(architecture, tensors).shapes if stacks and scheme == "fp8" else {}
-    return tuple(stack for stack in stacks if stack.whole not in joined)
 
 
 def with_stacks(tensors: Mapping[str, Tensor], stacks: Sequence[Split]) -> dict[str, Tensor]:

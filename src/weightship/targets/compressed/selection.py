@@ -1,5 +1,6 @@
 """Chooses the weights to quantise, and names the layers that a runtime must leave alone."""
 
+import functools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,14 +9,15 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 from weightship.errors import InputError, listed
-from weightship.model.architecture import architecture_of, is_text_generator
-from weightship.model.layout import Split, layout_of
+from weightship.model.architecture import Architecture, architecture_of, is_text_generator
+from weightship.model.layout import Layout, Split, layout_of
 from weightship.model.model import Model
-from weightship.targets.compressed.experts import split_by_expert
-from weightship.tensors.lazy import Tensor
+from weightship.targets.compressed.experts import require_no_biases, split_by_expert
+from weightship.tensors.lazy import Shape, Tensor
 
-# Routers, and the layers of linear attention, lose most by quantising and save least space.
-_NEVER_QUANTISED = re.compile(r"\.(gate|shared_expert_gate)$|router|\.linear_attn\.")
+# Routers, and the layers of linear attention, lose most by quantising and save least space. Servers
+# dequantise latent attention's kv_b_proj on loading, which vLLM cannot do for int8 on a CPU.
+_NEVER_QUANTISED = re.compile(r"\.(gate|shared_expert_gate|kv_b_proj)$|router|\.linear_attn\.")
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,13 @@ class Selection:
         tensors: The stored tensors, but with a matrix for each expert in place of a stack.
         weights: The names of those to quantise.
         ignore: The other linear layers and routers, as `quantization_config` lists them.
-        stacks: The loaded model's stacks of experts, with their parts among `tensors`.
+        unread: The stacks of experts that transformers cannot load from their 8-bit matrices.
     """
 
     tensors: Mapping[str, Tensor]
     weights: frozenset[str]
     ignore: tuple[str, ...]
-    stacks: tuple[Split, ...]
+    unread: tuple[Split, ...]
 
 
 def require_decoder(model: Model, *, has_task: bool) -> None:
@@ -52,7 +54,7 @@ def require_decoder(model: Model, *, has_task: bool) -> None:
         )
 
 
-def select_weights(model: Model) -> Selection:
+def select_weights(model: Model, scheme: str) -> Selection:
     """Selects the decoder's linear layers and experts for quantising, as llm-compressor does.
 
     The output head, routers, linear attention and all that is outside the decoder are left alone.
@@ -60,22 +62,61 @@ def select_weights(model: Model) -> Selection:
     Raises InputError if the model has nothing to quantise, or stores a layer in a form for which
     servers read no 8-bit codes.
     """
-    architecture = architecture_of(model)
-    layout, decoder = layout_of(architecture, model.tensors), architecture.skeleton.get_decoder()
+    shapes = frozenset((name, tensor.shape) for name, tensor in model.tensors.items())
+    choice, tensors = _choose(architecture_of(model), shapes), dict(model.tensors)
+    runtime = choice.layout.to_runtime(model.tensors) if choice.cut else {}
+    for stack in choice.cut:
+        del tensors[choice.layout.sources[stack.whole][0]]
+        tensors |= {part.name: part.cut_from(runtime[stack.whole]) for part in stack.parts}
+    # transformers reads no 8-bit experts but those in FP8.
+    unread = choice.unread_in_fp8 if scheme == "fp8" else choice.stacks
+    return Selection(tensors, choice.weights, choice.ignore, unread)
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """The part of a `Selection` that follows from the tensors' names and shapes.
+
+    Attributes:
+        stacks: The loaded model's stacks of experts, each with its single matrices.
+        cut: Those that the model stores whole.
+        unread_in_fp8: Those that transformers cannot join again.
+    """
+
+    layout: Layout
+    weights: frozenset[str]
+    ignore: tuple[str, ...]
+    stacks: tuple[Split, ...]
+    cut: tuple[Split, ...]
+    unread_in_fp8: tuple[Split, ...]
+
+
+# Planning, writing and checking all ask, and a mixture has tens of thousands of tensors.
+@functools.lru_cache(maxsize=1)
+def _choose(architecture: Architecture, shapes: frozenset[tuple[str, Shape]]) -> _Choice:
+    """Does the work of `select_weights` for the stored tensors of those names and `shapes`."""
+    tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes}
+    layout, decoder = layout_of(architecture, tensors), architecture.skeleton.get_decoder()
     inside = set(decoder.modules()) - {architecture.skeleton.get_output_embeddings()}
-    tensors, runtime = dict(model.tensors), layout.to_runtime(model.tensors)
+    # Servers also build layers that transformers drops, such as those of multi-token prediction.
+    loaded = {source for sources in layout.sources.values() for source in sources}
+    left_alone = {name for name, shape in shapes if name not in loaded and len(shape) > 1}
     stored_in_parts = {split.whole: split for split in layout.fused}
-    weights, left_alone, stacks, unfit = set(), set(), [], []
+    weights, stacks, cut, unfit = set(), [], [], []
     for name, shape in architecture.shapes.items():
         module = name.rpartition(".")[0]
         layer, sources = architecture.modules[module], layout.sources.get(name, ())
         is_linear = isinstance(layer, torch.nn.Linear) and len(shape) == 2
         is_experts = len(shape) == 3 and re.search(r"expert|moe", name) and "conv" not in name
         if layer in inside and is_experts:
+            require_no_biases(architecture.name, layer)
             stack = stored_in_parts.get(name)
             if not stack and (stack := split_by_expert(layer, name, shape, sources)):
+                cut.append(stack)
                 del tensors[sources[0]]
-                tensors |= {part.name: part.cut_from(runtime[name]) for part in stack.parts}
+                tensors |= {
+                    each.name: torch.empty(each.shape, device="meta") for each in stack.parts
+                }
             if stack:
                 stacks.append(stack)
                 weights |= {part.name for part in stack.parts}
@@ -90,11 +131,10 @@ def select_weights(model: Model) -> Selection:
             left_alone |= {name, *sources}
     unfit += [n for n in weights if len(tensors[n].shape) != 2 or not n.endswith(".weight")]
     _require_fit(architecture.name, weights, unfit)
-    # Servers also build layers that transformers drops, such as those of multi-token prediction.
-    loaded = {source for sources in layout.sources.values() for source in sources}
-    left_alone |= {n for n, t in model.tensors.items() if n not in loaded and len(t.shape) > 1}
     ignore = _ignore_list(left_alone, weights | _loaded_as(layout.sources, weights, stacks))
-    return Selection(tensors, frozenset(weights), ignore, tuple(stacks))
+    joined = layout_of(architecture, tensors).shapes if cut else {}
+    unread = tuple(stack for stack in cut if stack.whole not in joined)
+    return _Choice(layout, frozenset(weights), ignore, tuple(stacks), tuple(cut), unread)
 
 
 def _require_fit(class_name: str, weights: Collection[str], unfit: Collection[str]) -> None:

@@ -1,7 +1,7 @@
 """The compressed-tensors target: quantises the saved model as it streams, and checks the folder."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -12,7 +12,6 @@ from weightship.checkpoints.files.known_names import CONFIG
 from weightship.checks.logits import Match, Quality, kl_limit_requirement
 from weightship.errors import CheckFailed, require_extra
 from weightship.model.libraries import torch_lock
-from weightship.model.model import Model
 from weightship.model.plan import Adapted, Plan
 from weightship.model_tasks import (
     feature_extraction,
@@ -25,7 +24,7 @@ from weightship.recipe.targets import Compressed
 from weightship.release.manifest import Check, FileRecord
 from weightship.release.output import serving_name
 from weightship.release.writing import write_file
-from weightship.storage.files import File
+from weightship.storage.files import File, MemoryFile
 from weightship.storage.text import json_file
 from weightship.targets.model_folder import finish_folder, require_merged, require_same_config
 from weightship.targets.target import (
@@ -37,7 +36,7 @@ from weightship.targets.target import (
 )
 
 if TYPE_CHECKING:
-    from weightship.model.layout import Split
+    from weightship.targets.compressed.pooling import Pooling
     from weightship.targets.compressed.selection import Selection
 
 # The largest mean KL from the saved model that a scheme may have, unless the recipe sets another.
@@ -48,6 +47,7 @@ _MAX_ERROR = {
     text_ranking.TASK.name: {"fp8": 0.3, "int8": 0.6},
 }
 _SHARD_BYTES = 5 * 10**9
+_PAIR_TEMPLATE = "pair_template.jinja"
 _TITLES = {"fp8": "FP8", "int8": "int8 (W8A8)"}
 _INT8_LIMITS = (
     "vLLM does not start with int8 on a Blackwell GPU, nor SGLang with int8 experts: use fp8 there."
@@ -109,12 +109,13 @@ class CompressedTarget(Target):
         missing because the recipe has no checkpoint and `plan` is None.
         """
         from weightship.model.compat.head import vllm_options
-        from weightship.targets.compressed.selection import require_decoder
+        from weightship.targets.compressed.pooling import pooling_of
+        from weightship.targets.compressed.selection import require_decoder, select_weights
 
         model = (plan := require_merged(plan, "compressed")).release.model
-        require_decoder(model, has_task=task_of(plan) is not None)
+        require_decoder(model, has_task=(task := task_of(plan)) is not None)
         vllm_options(model)  # Only to refuse a model whose head vLLM cannot use.
-        return (self._description(self._select(model)[1]),)
+        return (self._description(select_weights(model, self.name), pooling_of(model, task)),)
 
     @torch_lock()  # torch quantises in this process.
     def write(self, model: SavedModel | None, folder: Path) -> Written:
@@ -124,18 +125,20 @@ class CompressedTarget(Target):
         all files. `model` must not be None.
         """
         from weightship.model.compat.head import vllm_options
+        from weightship.targets.compressed.pooling import pooling_of
         from weightship.targets.compressed.quantising import (
             SCHEMES,
             quantise_tensors,
             quantization_config,
             with_scales_last,
         )
+        from weightship.targets.compressed.selection import select_weights
         from weightship.writer.contents import index_file, split_into_shards
         from weightship.writer.saving import check_free_space
         from weightship.writer.shards import write_shards
 
         assert model is not None
-        selection, unread = self._select(replace(model.planned, tensors=model.tensors))
+        selection = select_weights(replace(model.planned, tensors=model.tensors), self.name)
         scheme = SCHEMES[self.name]
         tensors = quantise_tensors(selection, scheme)
         check_free_space(folder.parent, sum(tensor.nbytes for tensor in tensors.values()))
@@ -145,19 +148,22 @@ class CompressedTarget(Target):
             name: with_scales_last(shard)
             for name, shard in split_into_shards(tensors, _SHARD_BYTES).items()
         }
-        for name, file in {CONFIG: json_file(CONFIG, config), **index_file(shards)}.items():
+        files = {CONFIG: json_file(CONFIG, config), **index_file(shards)}
+        if template := (pooling := pooling_of(model.planned, model.task)).pair_template:
+            files[_PAIR_TEMPLATE] = MemoryFile(_PAIR_TEMPLATE, template.encode())
+        for name, file in files.items():
             write_file(folder / name, file)
         # These were searched for infinities when they were saved, and may keep any they have.
         unquantised = tensors.keys() - selection.weights
         written = write_shards(folder, shards, unquantised, doing=f"Writing {self.name}/")
         hashed = {name: FileRecord(size=s.size, sha256=s.sha256) for name, s in written.items()}
-        options = vllm_options(model.planned)
-        commands = [[*each, *options] for each in self.serve_commands(".", model.name, hashed)]
+        options = (*vllm_options(model.planned), *pooling.options)
+        commands = [[*each, *options] for each in self.serve_commands(".", model.name, files)]
         finished = finish_folder(
             model,
             folder,
-            self._description(unread),
-            library="vllm" if unread else "transformers",
+            self._description(selection, pooling),
+            library="vllm" if selection.unread else "transformers",
             commands=commands,
             hashed=hashed,
         )
@@ -184,6 +190,7 @@ class CompressedTarget(Target):
             check_scores,
         )
         from weightship.targets.compressed.quantising import SCHEMES
+        from weightship.targets.compressed.selection import select_weights
         from weightship.targets.compressed.weights_check import check_matches_source
 
         assert reference is not None
@@ -194,8 +201,8 @@ class CompressedTarget(Target):
                 f"{self.name}/{CONFIG} lacks quantization_config: no runtime reads it."
             )
         with torch_lock():
-            (selection, unread), tensors = self._select(model), written.weights.tensors
-            scheme = SCHEMES[self.name]
+            selection, tensors = select_weights(model, self.name), written.weights.tensors
+            scheme, unread = SCHEMES[self.name], selection.unread
             checks = [check_matches_source(self.name, selection.tensors, tensors, scheme)]
             plain = with_stacks(dequantise(tensors, config, written.label)[0], unread)
         checks += check_files(folder, reference)
@@ -212,19 +219,10 @@ class CompressedTarget(Target):
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
         """Returns the command that serves the folder with vLLM."""
-        return [["vllm", "serve", folder, "--served-model-name", serving_name(name)]]
-
-    def _select(self, model: Model) -> tuple["Selection", tuple["Split", ...]]:
-        """Returns what is quantised, and the stacks of experts that transformers will not load."""
-        from weightship.model.architecture import architecture_of
-        from weightship.targets.compressed.experts import unread_by_transformers
-        from weightship.targets.compressed.selection import select_weights
-
-        selection, architecture = select_weights(model), architecture_of(model)
-        unread = unread_by_transformers(
-            architecture, selection.tensors, selection.stacks, self.name
-        )
-        return selection, unread
+        command = ["vllm", "serve", folder, "--served-model-name", serving_name(name)]
+        if _PAIR_TEMPLATE in files:
+            command += ["--chat-template", f"{folder}/{_PAIR_TEMPLATE}"]
+        return [command]
 
     def _criteria(self) -> tuple[Match, Quality]:
         """Returns the two criteria that the FP8 or int8 export's logits must meet.
@@ -240,11 +238,11 @@ class CompressedTarget(Target):
             Quality(f"{self.name} quality", f"{self.name}/", hint, max_kl),
         )
 
-    def _description(self, unread: Sequence["Split"]) -> Change:
-        """Says what the folder holds and where it does not run, for its card and for the plan."""
+    def _description(self, selection: "Selection", pooling: "Pooling") -> Change:
+        """Says what the folder holds, where it does not run and how it is to be called."""
         said = [f"`{self.name}/` has the model in {_TITLES[self.name]}, as compressed-tensors."]
-        if unread:
+        if selection.unread:
             said.append("Its experts are laid out for vLLM: transformers cannot load them.")
         if self.name == "int8":
             said.append(_INT8_LIMITS)
-        return remark(" ".join(said))
+        return remark(" ".join([*said, *pooling.advice]))
