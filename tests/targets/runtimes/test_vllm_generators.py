@@ -91,21 +91,24 @@ def test_a_draft_layer_that_is_not_listed_as_plain_shows(tmp_path, out):
 
 
 def test_a_picture_is_seen_as_the_live_model_sees_it(tmp_path, out):
-    tuned = tune("ministral3", tmp_path)
-    pixels = torch.randint(256, (32, 32, 3), generator=torch.Generator().manual_seed(0))
-    Image.fromarray(pixels.byte().numpy()).save(png := io.BytesIO(), "PNG")
+    tuned, noise = tune("qwen3_vl", tmp_path), torch.Generator().manual_seed(0)
+    picture = Image.fromarray(torch.randint(256, (64, 96, 3), generator=noise).byte().numpy())
+    picture.save(png := io.BytesIO(), "PNG")
     address = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
-    text = {"type": "text", "text": "What is this?"}
-    inputs = transformers.AutoProcessor.from_pretrained(tmp_path / "base").apply_chat_template(
-        [{"role": "user", "content": [{"type": "image", "url": address}, text]}],
-        add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",
-    )  # fmt: skip
+    content = [{"type": "image_url", "image_url": {"url": address}}, {"type": "text", "text": "?"}]
+    # The whole processor needs torchvision. It repeats the token for each square of 32 pixels.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "base")
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
+    )
+    inputs = tokenizer(prompt.replace("<|image_pad|>", "<|image_pad|>" * 6), return_tensors="pt")
+    inputs["mm_token_type_ids"] = (inputs["input_ids"] == tuned.base.config.image_token_id).int()
+    images = transformers.Qwen2VLImageProcessorPil.from_pretrained(tmp_path / "base")
     with torch.no_grad():
         live, without = (
-            tuned.live(**inputs | {"pixel_values": each}).logits[0, -1].log_softmax(-1)
-            for each in (inputs["pixel_values"], 0 * inputs["pixel_values"])
+            tuned.live(**inputs, **images(each, return_tensors="pt")).logits[0, -1].log_softmax(-1)
+            for each in (picture, Image.new("RGB", picture.size))
         )
-    content = [{"type": "image_url", "image_url": {"url": address}}, text]
     request = {
         "model": NAME, "messages": [{"role": "user", "content": content}], "max_tokens": 1,
         "logprobs": True, "top_logprobs": 20, "return_tokens_as_token_ids": True,

@@ -25,6 +25,7 @@ from weightship.checkpoints.training_settings import ROPE_KEYS
 from weightship.checkpoints.witness import Witness
 from weightship.checks.witness.findings import WitnessFinding, describe_change
 from weightship.model.architecture import architecture_of, load_config, text_config, text_config_key
+from weightship.model.compat.activation import ACTIVATION_SECTION
 from weightship.model.compat.draft_layers import DRAFT_COUNT_KEYS
 from weightship.model.model import Json, Model
 from weightship.model.plan import Plan
@@ -110,8 +111,8 @@ def compare_settings(
             new = set(token_ids(released)) - set(token_ids(trained))
             if not new or min(new) < first_new_id:  # The verdict names the added tokens anyway.
                 exceptions.append("the special tokens that the recipe or the chat template needs")
-        elif trained is None and subject not in in_source:
-            continue  # weightship added the key, for older readers of the release.
+        elif (trained is None or key == ACTIVATION_SECTION) and subject not in in_source:
+            continue  # weightship added or renewed the key, for older readers of the release.
         elif _is_set_by_recipe(plan, file, path):
             chosen += [] if key == "label2id" else [key if file == "config" else subject]
         elif key in _HEAD_KEYS and plan.release.adapters:

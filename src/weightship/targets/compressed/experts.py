@@ -21,8 +21,8 @@ def require_no_biases(class_name: str, experts: Any) -> None:
     """Raises InputError if the module that holds a stack of experts has biases, as in gpt-oss."""
     if getattr(experts, "has_bias", False):
         raise InputError(
-            f"The experts of {class_name} have biases. vLLM's FP8 experts have none, and it answers "
-            "wrongly if these are in int8 with one matrix for each, as weightship writes them.\n"
+            f"The experts of {class_name} have biases. vLLM's FP8 experts have none, and in int8 "
+            "it would misread these as weightship writes them, with one matrix for each.\n"
             "Remove compressed, and serve the 16-bit model."
         )
 
