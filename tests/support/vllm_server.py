@@ -9,6 +9,7 @@ From a shell, `python tests/support/vllm_server.py serve FOLDER ...` serves unti
 import contextlib
 import functools
 import hashlib
+import importlib.metadata
 import json
 import os
 import shlex
@@ -26,8 +27,9 @@ import pytest
 
 _RECIPE = sorted((Path(__file__).parents[2] / ".ci" / "vllm").iterdir())
 _DIGEST = hashlib.sha256(b"".join(file.read_bytes() for file in _RECIPE)).hexdigest()[:12]
+_KEY = f"{_DIGEST}-{sys.implementation.cache_tag}-torch-{importlib.metadata.version('torch')}"
 # conftest.py moves XDG_CACHE_HOME only once the tests run, which is after this import.
-_BUILD = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "weightship-vllm", _DIGEST)
+_BUILD = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "weightship-vllm", _KEY)
 
 _ENVIRONMENT = {
     "PYTHONPATH": str(_BUILD / "packages"),
