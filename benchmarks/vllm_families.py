@@ -20,8 +20,8 @@ import transformers
 
 import weightship
 import weightship.targets.compressed.outputs_check
-from benchmarks.sweep.forks import fork_workers
 from tests.support import vllm_server
+from tests.support.forks import fork_workers
 from tests.support.vllm_families import CASES, DRAFTING, LIMITS, Tuned, tune
 
 PAGE = Path(__file__).parents[1] / "docs/runtimes.md"

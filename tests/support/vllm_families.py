@@ -65,10 +65,6 @@ def _with_runs_of_newlines(family):
 
 
 _LINEAR_ATTENTION = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
-_GEMMA4 = _variant("gemma4", vision_config={"default_output_length": 70})
-_GEMMA4_EXPERTS = {
-    "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64,
-}  # fmt: skip
 _QWEN3_VL_MOE = _of_type(
     "qwen3_vl", "Qwen3-VL MoE", "qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration",
     text_config=QWEN_EXPERTS | {"model_type": "qwen3_vl_moe_text", "norm_topk_prob": True},
@@ -88,8 +84,11 @@ CASES = {name: Case(family) for name, family in FAMILIES.items()} | {
     ),
     "glm4_moe": Case(FAMILIES["glm4_moe"], options=DRAFTING),
     "gemma3": Case(_with_runs_of_newlines(FAMILIES["gemma3"])),
-    "gemma4": Case(_GEMMA4),
-    "gemma4_moe": Case(replace(_GEMMA4, title="Gemma 4 MoE"), _GEMMA4_EXPERTS),
+    # vLLM reads this key of the published config, which transformers does not.
+    **{
+        name: Case(_variant(name, vision_config={"default_output_length": 70}))
+        for name in ("gemma4", "gemma4_moe")
+    },
     "qwen3_vl_moe": Case(_QWEN3_VL_MOE, {"moe_intermediate_size": 96}),
     "granitemoe": Case(_GRANITE, {"attention_multiplier": 0.25}),
     "cohere": Case(_COMMAND_R, {"logit_scale": 0.5}),
