@@ -46,6 +46,10 @@ def with_wide_heads(folder, copy, edit=lambda model: None):
     return copy
 
 
+def sharpened(factor):
+    return lambda model: model.model.norm.weight.mul_(factor)
+
+
 @pytest.mark.slow
 @pytest.mark.xdist_group("vllm")
 class TestInVllm:
@@ -63,15 +67,13 @@ class TestInVllm:
         copy = shutil.copytree(chat / LIVE, tmp_path / "apart/copy")
         assert self.verdicts(served, "float32", chat / "latest", copy, chat / BEFORE) == [0, 0, 1]
         # The copy holds nothing on the release before, which only an exact match rules out.
+        served = with_wide_heads(chat / LIVE, tmp_path / "slightly off", sharpened(1.02))
         assert self.verdicts(served, "bfloat16", chat / "latest", copy) == [0, 4]
 
     def test_another_model_that_is_sure_of_the_same_tokens_does_not_pass(self, chat, tmp_path):
-        def surer(model):
-            model.model.norm.weight *= 1.3
-
         for each in chat.iterdir():
             if each.name != SURE and not each.is_symlink() and each.is_dir():
                 shutil.rmtree(each)
-        served = with_wide_heads(chat / SURE, tmp_path / "served", surer)
+        served = with_wide_heads(chat / SURE, tmp_path / "served", sharpened(1.3))
         with vllm_server.serving(served, "--dtype", "float32") as url:
             assert kit.verify(chat / SURE, url)[1]["answers"] == "cannot tell"

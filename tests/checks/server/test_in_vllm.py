@@ -188,7 +188,8 @@ def test_a_fine_tune_of_the_vision_tower_alone(tmp_path):
     with serving(release.path, "bfloat16", "--max-model-len", "256") as url:
         status, findings = kit.verify(release, url)
     assert (status, findings["answers about a picture"]) == (0, "passed")
-    with serving(base, "bfloat16", "--max-model-len", "256") as url:
+    untuned = tiny.release(base, tmp_path / "untuned", verify={"behaviour": False})
+    with serving(untuned.path, "bfloat16", "--max-model-len", "256") as url:
         status, findings = kit.verify(release, url)
     assert (status, findings["answers"], findings["is not its base"]) == (1, "passed", "failed")
 
@@ -207,7 +208,8 @@ def nudged(folder, copy):
 
 @pytest.mark.parametrize("save", [task_models.save_embedder, task_models.save_reranker])
 def test_an_embedder_or_a_reranker_is_told_from_the_one_before(save, tmp_path):
-    first = save(tmp_path / "first", **({"dense": False} if "embed" in save.__name__ else {}))
+    first = save(tmp_path / "first")
+    tiny.edit_json(first / "config.json", num_attention_heads=2)  # vLLM's heads are 16 or wider.
     live = {"name": "search", "output": tmp_path / "live/{id}", "latest": tmp_path / "live/latest"}
     old, new = (tiny.release(each, **live) for each in (first, nudged(first, tmp_path / "second")))
     before = f"is not the release before, {old.id}"

@@ -117,11 +117,14 @@ def test_rope_that_the_older_keys_cannot_say_is_named(tmp_path):
     assert any("Only transformers 5" in change for change in changes)
 
 
-def test_tower_that_keeps_its_bases_newer_names_is_named(tmp_path):
+def test_a_merged_tower_gets_its_published_names_though_its_base_has_newer_ones(tmp_path):
     trained(tmp_path / "base", "llava")
-    tiny.save_adapter(tmp_path / "lora", tmp_path / "base")
-    changes = tiny.release(tmp_path / "lora", tmp_path / "out", **QUICK).manifest.changes
-    assert any("Only transformers 5 finds" in change for change in changes)
+    live = tiny.adapt(tiny.load(tmp_path / "base", transformers.AutoModelForImageTextToText))
+    live.save_pretrained(tmp_path / "lora")
+    out = tiny.release(tmp_path / "lora", tmp_path / "out").path
+    assert b"vision_tower.vision_model.embeddings" in (out / "model.safetensors").read_bytes()
+    found = tiny.load(out, transformers.AutoModelForImageTextToText).state_dict()
+    torch.testing.assert_close(found, live.merge_and_unload().state_dict())
 
 
 @pytest.mark.parametrize("model_type", ["gemma", "gemma2", "gemma3_text", "gemma3", "cohere"])

@@ -128,11 +128,13 @@ def test_the_printed_commands_serve_a_decoder_up_to_its_length(qwen, out, tmp_pa
         found = httpx.post(f"{url}/v1/embeddings", json={"input": texts}).json()["data"]
         assert error([each["embedding"] for each in found], expected) < 5e-3
         assert httpx.post(f"{url}/v1/embeddings", json={"input": texts[2] + " a"}).is_error
+        assert kit.verify(release, url) == (0, {"answers": "passed"})
     create = next(note for note in release.notes if " create " in note).split("`")[1]
     with kit.ollama_server(tmp_path / "home") as (url, run):
         run(*shlex.split(create))
         request = {"model": "chat", "input": [*texts, texts[2] + " b c d"]}
         *found, cut = httpx.post(f"{url}/api/embed", json=request, timeout=300).json()["embeddings"]
+        assert kit.verify(release, url) == (0, {"answers": "passed"})
     assert error(found, expected) < 5e-3
     assert len(cut) == 64
 
@@ -164,6 +166,7 @@ def test_the_printed_command_reranks(reranker, out):
     with printed_server(release) as url:
         request = {"query": "Where?", "documents": documents}
         results = httpx.post(f"{url}/v1/rerank", json=request).json()["results"]
+        assert kit.verify(release, url) == (0, {"answers": "passed"})
     found = {each["index"]: each["relevance_score"] for each in results}
     np.testing.assert_allclose([found[index] for index in range(3)], expected, atol=5e-3)
     assert not (release.path / "gguf/Modelfile").exists()

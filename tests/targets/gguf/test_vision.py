@@ -109,6 +109,13 @@ def test_the_printed_command_serves_a_vision_only_adapter(tmp_path, out, monkeyp
             model.load_adapter(str(adapter))
     assert errors[1] < 0.02 < 0.2 < errors[0]
 
+    with kit.llama_server(*commands[1]) as url:
+        status, findings = kit.verify(release, url)
+    assert (status, findings["answers about a picture"]) == (0, "passed")
+    without_projector = [*commands[1][:3], *commands[1][5:]]
+    with kit.llama_server(*without_projector) as url:
+        assert kit.verify(release, url)[1]["picture prompt"] == "failed"
+
 
 @pytest.mark.usefixtures("without_text_checks", "with_ollama")
 @pytest.mark.parametrize("family", vision_kit.FAMILIES)

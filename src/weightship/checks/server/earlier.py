@@ -312,7 +312,7 @@ def _check_probabilities(
     distance, label = served.nearest(own, contexts)
     model = own[label]
     agreed = sum(
-        _top_token(model[context]) in (served.chosen[context], STOP) for context in contexts
+        _top_token(model[context]) in (served.chosen[context], STOP, BLANK) for context in contexts
     )
     detail = (
         f"log-probabilities are {distance:.2g} from those of {label} (bound {_SAME_DISTANCE}); "

@@ -30,7 +30,7 @@ def with_published_names(model: Model, inputs: Inputs) -> tuple[Model, list[Chan
     """Names the tensors of a full checkpoint as its family's are published, and reports that.
 
     A tensor that the base stores under the same name keeps it, so that tools can compare the two.
-    A merged adapter thus has its base's names. Qwen3-VL's experts get their published shape.
+    A merged adapter thus has its base's names, but for a tower or experts that vLLM would not load.
     """
     assert inputs.checkpoint is not None
     in_base = inputs.base.weights.tensors.keys() if inputs.base else ()
@@ -39,7 +39,7 @@ def with_published_names(model: Model, inputs: Inputs) -> tuple[Model, list[Chan
     if not inputs.checkpoint.is_adapter_alone:
         model, saved_changes = _in_default_layout(model, in_base)
         model, text_changes = _without_multimodal_prefix(model)
-    model, tower_changes = _with_older_tower_names(model, in_base)
+    model, tower_changes = _with_older_tower_names(model)
     model, unused_changes = _with_unused_keys_and_values(model)
     return model, [*expert_changes, *saved_changes, *text_changes, *tower_changes, *unused_changes]
 
@@ -128,12 +128,11 @@ def _without_multimodal_prefix(model: Model) -> tuple[Model, list[Change]]:
     return renamed, [action("Named", "name", "the tensors as a text model's, which this is.")]
 
 
-def _with_older_tower_names(model: Model, in_base: Collection[str]) -> tuple[Model, list[Change]]:
+def _with_older_tower_names(model: Model) -> tuple[Model, list[Change]]:
     """Adds `vision_model.` to the stored names of a CLIP or SigLIP tower, where they lack it.
 
-    Loaders older than transformers 5 find the vision tower only under that name, and otherwise
-    leave it untrained. transformers 5 reads both names, and saves the shorter one unless it loaded
-    the longer.
+    vLLM needs that name, and loaders older than transformers 5 leave the tower untrained without
+    it. transformers 5 reads both names, and saves the shorter one unless it loaded the longer.
 
     Returns:
         The model, and a change that reports the renaming, or warns that it could not be done.
@@ -148,7 +147,7 @@ def _with_older_tower_names(model: Model, in_base: Collection[str]) -> tuple[Mod
         for name, tensor in model.tensors.items()
     }
     renamed = replace(model, tensors=tensors)
-    if not short.isdisjoint(in_base) or not _load_alike(model, renamed):
+    if not _load_alike(model, renamed):
         return model, [
             remark(
                 "Only transformers 5 finds this model's vision tower, whose tensors are named "
