@@ -4,11 +4,11 @@ The commands `promote` and `rollback` call these functions. `weightship run --di
 it loads its recipe itself, and calls `pipeline.make_release`.
 """
 
-import dataclasses
 import os
 import signal
 from pathlib import Path
 
+from weightship.flows.by_hand import move_by_hand
 from weightship.flows.events import announce_promotion
 from weightship.flows.pipeline import make_release
 from weightship.interrupts import interruptible
@@ -16,9 +16,9 @@ from weightship.recipe.loading import RecipeSource, load_recipe
 from weightship.references import HUB_SCHEME, absolute
 from weightship.release import keys
 from weightship.release.manifest import Check, Release
+from weightship.release.promotion.catalogue import recipe_at
 from weightship.release.promotion.promote import Promotion
-from weightship.release.registries.pushing import followers_of
-from weightship.tasks.publishing import promote_by_hand, push_everywhere, roll_back
+from weightship.tasks.publishing import promote_by_hand, roll_back
 
 Location = str | os.PathLike[str]
 
@@ -37,7 +37,7 @@ def run(recipe: RecipeSource, *, dry_run: bool = False, promote: bool = True) ->
     Raises:
         weightship.Error: For every expected failure. No partial release is left behind.
         KeyboardInterrupt: On Ctrl-C. If the release was already going into place, the run has first
-            finished, and moved `latest`.
+            finished, and moved `latest`. A rollout is then left to the next run.
     """
     with interruptible(signal.SIGINT):
         loaded = load_recipe(recipe).model_copy(update={"promote": promote})
@@ -87,15 +87,18 @@ def promote(
     recipe: Location | None = None,
     latest: Location | None = None,
     reason: str | None = None,
+    rollout: bool = True,
 ) -> Promotion:
     """Verifies a release and points `latest` at it, as `weightship promote` does.
 
     Args:
         release: The release, its folder or URL, its id or a prefix of the id, or its checkpoint's
             name.
-        recipe: The recipe's file, or the folder, in whose releases to look for an id or a name.
+        recipe: The recipe's file, or the folder, in whose releases to look for an id or a name. A
+            recipe's `rollout` is used too; by default, that of a recipe in the working folder.
         latest: The link to move. By default it is the `latest` of the release's recipe.
         reason: Goes into the link's history.
+        rollout: If False, the recipe's next run does the rollout.
 
     Returns:
         Where the link points now and pointed before, and whether it has moved.
@@ -103,30 +106,30 @@ def promote(
     with interruptible(signal.SIGINT):
         wanted = os.fspath(release.path if isinstance(release, Release) else release)
         link, within = (_absolute_location(each) if each else None for each in (latest, recipe))
-        return _announce_and_push(promote_by_hand(wanted, link, reason, within=within))
+        return move_by_hand(
+            lambda check: promote_by_hand(wanted, link, reason, within=within, before_move=check),
+            recipe_at(within) if within else None,
+            announce=announce_promotion,
+            rollout=rollout,
+        )
 
 
-def rollback(recipe: Location, *, reason: str | None = None) -> Promotion:
+def rollback(recipe: Location, *, reason: str | None = None, rollout: bool = True) -> Promotion:
     """Moves `latest` back to the release that was live before, as `weightship rollback` does.
 
     Args:
         recipe: The recipe's file, its `latest`, or the folder of its releases.
         reason: Goes into the link's history.
+        rollout: If False, the recipe's next run does the rollout.
     """
     with interruptible(signal.SIGINT):
-        return _announce_and_push(roll_back(_absolute_location(recipe), reason))
-
-
-def _announce_and_push(promotion: Promotion) -> Promotion:
-    """Follows up a promotion: sends Prefect an event if `latest` moved, and updates registries.
-
-    Each registry that follows this `latest`, such as a Hub repository, is made to serve the live
-    release. Returns `promotion` with notes on those pushes.
-    """
-    if promotion.moved:
-        announce_promotion(promotion.path, promotion.manifest)
-    notes = push_everywhere(promotion.path, followers_of(promotion.link), promotion.link)
-    return dataclasses.replace(promotion, notes=notes)
+        location = _absolute_location(recipe)
+        return move_by_hand(
+            lambda check: roll_back(location, reason, before_move=check),
+            recipe_at(location),
+            announce=announce_promotion,
+            rollout=rollout,
+        )
 
 
 def _absolute_location(location: Release | Location) -> str:

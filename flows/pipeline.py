@@ -9,10 +9,14 @@ from weightship.checkpoints.training.picking import Pick
 from weightship.evaluation.eval_set import EvalSet
 from weightship.model.plan import Plan
 from weightship.recipe.settings import Recipe
+from weightship.release.destinations.lookup import history_at
 from weightship.release.destinations.store import store_for
 from weightship.release.manifest import Release
 from weightship.release.output import latest_link, output_template
+from weightship.release.promotion.history import last_rollout_of
 from weightship.release.promotion.promote import StaleEvaluation, preview_release
+from weightship.release.promotion.rollout_owner import record_rollout_owner
+from weightship.release.promotion.rules import state_of
 from weightship.release.registries.pushing import record_followers
 from weightship.release.staged import Staged
 from weightship.targets.registry import serving_notes, targets_of
@@ -45,7 +49,13 @@ from weightship.tasks.opening import (
     staging_for,
 )
 from weightship.tasks.planning import check_plan
-from weightship.tasks.publishing import promote_latest, push_everywhere
+from weightship.tasks.publishing import promote_latest, remove_expired
+from weightship.tasks.rolling_out import (
+    OnRevert,
+    Push,
+    finishing_rollout_on_failure,
+    push_and_roll_out,
+)
 from weightship.tasks.side_by_side import write_exports
 
 
@@ -56,8 +66,9 @@ def make_release(
     dry_run: bool = False,
     on_pick: Callable[[Pick], None] = lambda pick: None,
     on_release: Callable[[Release], None] = lambda release: None,
+    on_revert: OnRevert = lambda location, manifest: None,
 ) -> Release:
-    """Makes a recipe's release or finds it up to date, and then promotes and pushes it.
+    """Makes a recipe's release or finds it up to date, then promotes, pushes and rolls it out.
 
     Inside a Prefect flow each step is a task, and outside one it is a plain call.
 
@@ -66,34 +77,69 @@ def make_release(
         dry_run: Check the inputs and return what would change, but write nothing.
         on_pick: Is called once the checkpoint has been picked.
         on_release: Is called once the release is published and `latest` is settled. That is before
-            the pushes, whose failure undoes nothing.
+            the pushes, whose failure undoes nothing, and before the rollout.
+        on_revert: Is called if `latest` goes back after a failed rollout.
     """
     targets = targets_of(recipe)
     check_recipe(recipe)
+    if dry_run:
+        eval_set, pick, inputs = _open(recipe, targets, on_pick)
+        _, changes = _plan(recipe, inputs, targets, eval_set)
+        notes = [f"It would be pushed to `{destination}`." for destination in recipe.push]
+        notes += ["If it goes live, it would be rolled out."] * recipe.may_roll_out
+        return _with_notes(preview_release(recipe, inputs, changes), pick, inputs, *notes)
+
+    with finishing_rollout_on_failure(recipe, on_revert):
+        eval_set, pick, inputs = _open(recipe, targets, on_pick)
+        with staging_for(recipe, inputs, targets) as staged:
+            release = find_up_to_date(recipe, inputs, staged, targets)
+            if release is None:
+                plan, _ = _plan(recipe, inputs, targets, eval_set)
+                staged = _build(recipe, plan, staged, targets, eval_set)
+                if eval_set:
+                    staged = evaluate_staged(recipe, eval_set, staged)
+                release = publish(staged, sign=recipe.sign, overwrite=recipe.overwrite)
+        record_followers(recipe)
+        record_rollout_owner(recipe)
+        release = _promote(recipe, inputs, eval_set, release)
+    link = latest_link(recipe)
+    release = _with_notes(release, pick, inputs, *serving_notes(release, targets, link))
+    on_release(release)
+    return _deliver(recipe, inputs, release, on_revert)
+
+
+def _open(
+    recipe: Recipe, targets: Sequence[Target], on_pick: Callable[[Pick], None]
+) -> tuple[EvalSet | None, Pick, Inputs]:
+    """Opens the recipe's held-out data, picks its checkpoint, and opens all the inputs."""
     eval_set = open_eval_set(recipe) if recipe.evaluate else None
     pick = pick_checkpoint(recipe)
     on_pick(pick)
-    inputs = open_inputs(recipe, pick, targets)
-    if dry_run:
-        _, changes = _plan(recipe, inputs, targets, eval_set)
-        pushes = (f"It would be pushed to `{destination}`." for destination in recipe.push)
-        return _with_notes(preview_release(recipe, inputs, changes), pick, inputs, *pushes)
+    return eval_set, pick, open_inputs(recipe, pick, targets)
 
-    with staging_for(recipe, inputs, targets) as staged:
-        release = find_up_to_date(recipe, inputs, staged, targets)
-        if release is None:
-            plan, _ = _plan(recipe, inputs, targets, eval_set)
-            staged = _build(recipe, plan, staged, targets, eval_set)
-            if eval_set:
-                staged = evaluate_staged(recipe, eval_set, staged)
-            release = publish(staged, sign=recipe.sign, overwrite=recipe.overwrite)
-    record_followers(recipe)
-    link, release = latest_link(recipe), _promote(recipe, inputs, eval_set, release)
-    release = _with_notes(release, pick, inputs, *serving_notes(release, targets, link))
-    on_release(release)
+
+def _deliver(recipe: Recipe, inputs: Inputs, release: Release, on_revert: OnRevert) -> Release:
+    """Pushes a release, rolls out the live one if that is due, and returns the updated release."""
+    link = latest_link(recipe)
     may_serve = release.state != "held" and not recipe.is_trial and recipe.promote is not False
-    notes = push_everywhere(str(release.path), recipe.push, link, inputs if may_serve else None)
-    return release.model_copy(update={"notes": (*release.notes, *notes)})
+    notes = push_and_roll_out(
+        Push(str(release.path), recipe.push, link, inputs if may_serve else None),
+        recipe if recipe.may_roll_out else None,
+        moved_to=release.id if release.promoted else None,
+        on_revert=on_revert,
+    )
+    if recipe.rollout and release.promoted and not recipe.has_own_latest:
+        notes += ("It was not rolled out, since this run's `latest` is not the recipe's own.",)
+    if recipe.may_roll_out and recipe.keep and release.promoted:
+        # Until now, `keep` had to spare what going back would have needed.
+        notes += remove_expired(recipe, release)
+    release = release.model_copy(update={"notes": (*release.notes, *notes)})
+    history = history_at(link) if link else ()
+    if rollout := last_rollout_of(release.id, history):
+        # `latest` may have moved on during the rollout.
+        state = state_of(release.manifest, release.evaluation, history)
+        return release.model_copy(update={"rollout": rollout, "state": state})
+    return release
 
 
 def _promote(recipe: Recipe, inputs: Inputs, eval_set: EvalSet | None, release: Release) -> Release:

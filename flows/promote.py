@@ -8,7 +8,6 @@ neither may change.
 """
 
 import contextlib
-import dataclasses
 import json
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -24,16 +23,17 @@ from weightship.client import names
 from weightship.client.api import ui_url_of
 from weightship.errors import Error, InputError
 from weightship.flows import runs
+from weightship.flows.by_hand import move_by_hand
 from weightship.flows.events import release_event
 from weightship.flows.form import ConfigFolder, ConfigText, deployed_recipe
 from weightship.recipe.settings import Recipe
+from weightship.release.manifest import Manifest
 from weightship.release.output import latest_link
 from weightship.release.promotion.catalogue import entries_of_recipe, find_release
-from weightship.release.registries.pushing import followers_of
 from weightship.reports.release import candidates_section
 from weightship.reports.runs import link_sentence, promotion_as_markdown
 from weightship.reports.sections import Section, as_markdown, as_markdown_page
-from weightship.tasks.publishing import promote_by_hand, push_everywhere
+from weightship.tasks.publishing import promote_by_hand
 
 _REPORT = "Promotion"
 
@@ -54,7 +54,7 @@ def promote(
 ) -> State[Any]:
     """Verifies a release and points the latest link at it: an approval, or a rollback.
 
-    The registries that follow the link get the release too. With no release named, the run only
+    The link's registries and its server get the release too. With no release named, the run only
     lists the releases in its report.
     """
     with runs.flow_body():
@@ -74,20 +74,26 @@ def promote(
             return runs.completed(names.CANDIDATES, [message])
         try:
             by = f"the Prefect run {runs.this_run().id}"
-            promotion = promote_by_hand(find_release(recipe, wanted), link, reason.strip(), by)
-            if promotion.moved:
-                emit_event(**release_event(names.PROMOTED, promotion.path, promotion.manifest))
-            pushed = push_everywhere(promotion.path, followers_of(link), link)
+            found = find_release(recipe, wanted)
+            promotion = move_by_hand(
+                lambda check: promote_by_hand(found, link, reason.strip(), by, before_move=check),
+                recipe,
+                announce=emit_promotion,
+            )
         except Error as error:
             return runs.failed(error, _REPORT, recipe.name, as_markdown(candidate_sections(recipe)))
-    promotion = dataclasses.replace(promotion, notes=pushed)
     runs.attach_report(
         promotion_as_markdown(promotion, candidate_sections(recipe)), _REPORT, recipe.name
     )
     if promotion.moved:
-        return runs.completed("Completed", [link_sentence(promotion), *pushed])
+        return runs.completed("Completed", [link_sentence(promotion), *promotion.notes])
     message = f"Nothing changed: {link_sentence(promotion)}"
-    return runs.completed(names.UNCHANGED, [message, *pushed])
+    return runs.completed(names.UNCHANGED, [message, *promotion.notes])
+
+
+def emit_promotion(location: str, manifest: Manifest) -> None:
+    """Emits the Prefect event that says that `latest` now points at the release at `location`."""
+    emit_event(**release_event(names.PROMOTED, location, manifest))
 
 
 def candidate_sections(recipe: Recipe) -> list[Section]:

@@ -20,7 +20,7 @@ from weightship.errors import Error, Held, InputError
 from weightship.flows import form, runs
 from weightship.flows.events import failure_event, held_event, release_event
 from weightship.flows.pipeline import make_release
-from weightship.flows.promote import candidate_sections, promotion_form_link
+from weightship.flows.promote import candidate_sections, emit_promotion, promotion_form_link
 from weightship.recipe.settings import Recipe
 from weightship.release.manifest import Release
 from weightship.reports.runs import Outcome, gate_sentences, outcome_of, run_as_markdown, title_of
@@ -35,6 +35,7 @@ _STATE_NAMES: dict[Outcome, str] = {
     "waiting": names.WAITING,
     "trial": names.TRIAL,
 }
+_UP_TO_A_PERSON = ("waiting", "held", "reverted")  # The states in which a report offers the form.
 
 _log = logging.getLogger(__name__)
 
@@ -136,11 +137,13 @@ def release_and_report(recipe: Recipe, *, dry_run: bool) -> Release:
 
     runs.record_recipe(recipe.name)
     try:
-        result = make_release(recipe, dry_run=dry_run, on_pick=name_run, on_release=announce)
+        result = make_release(
+            recipe, dry_run=dry_run, on_pick=name_run, on_release=announce, on_revert=emit_promotion
+        )
     except Held as held:
         emit_event(**held_event(recipe.name, str(held), None))
         raise
-    choice = candidate_sections(recipe) if result.state in ("waiting", "held") else []
+    choice = candidate_sections(recipe) if result.state in _UP_TO_A_PERSON else []
     runs.attach_report(run_as_markdown(result, choice), REPORT, recipe.name)
     return result
 
@@ -156,8 +159,9 @@ def completed_state(recipe: Recipe, result: Release) -> State[Any]:
         "Dry run: nothing was written." if is_planned else f"{title_of(result)}: {result.path}",
         " ".join(gate_sentences(result)),
         result.link_note,
+        f"Rollout {result.rollout.describe()}." if result.rollout else "",
     ]
-    if result.state in ("waiting", "held") and (form_url := promotion_form_link(recipe)):
+    if result.state in _UP_TO_A_PERSON and (form_url := promotion_form_link(recipe)):
         lines.append(f"To promote it from here: {form_url(result.id)}")
     return runs.completed(_STATE_NAMES[outcome_of(result)], lines, result)
 

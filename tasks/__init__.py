@@ -13,6 +13,7 @@ each stage:
     checking.py     reads the staged files back, checks their behaviour, and measures the dataset
     evaluating.py   scores the release against the live one, for the gate
     publishing.py   puts the release in place, moves `latest`, and pushes to registries
+    rolling_out.py  puts the live release on its server, and goes back if that fails
 
 _step.py has the decorator `@step`, _heartbeat.py logs that a silent step is at work, and
 _cluster.py spreads a task's shards over a Dask cluster.

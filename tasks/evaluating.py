@@ -8,12 +8,12 @@ from weightship.evaluation.candidates import Candidate, live_release, published_
 from weightship.evaluation.eval_set import EvalSet, eval_set_of
 from weightship.evaluation.gate import judge
 from weightship.evaluation.metric_choice import examples_for
-from weightship.evaluation.variables import hiding_values_in_errors
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
 from weightship.model_tasks.registry import task_of
 from weightship.recipe.privacy import public_location
 from weightship.recipe.settings import Recipe
+from weightship.recipe.variables import hiding_values_in_errors
 from weightship.release.manifest import Release
 from weightship.release.promotion.rules import state_of
 from weightship.release.scores import ScoreFolder

@@ -28,10 +28,12 @@ from weightship.release.lineage import EarlierReleases
 from weightship.release.manifest import Manifest, Release
 from weightship.release.output import latest_link, output_template
 from weightship.release.promotion.ordering import save_of
+from weightship.release.promotion.rollout_owner import rollout_owner
 from weightship.release.proof import unproven_checks
 from weightship.release.publish import cache_key, check_signing_key, find_up_to_date_release
 from weightship.release.registries.registry import open_registry
 from weightship.release.staged import RunningExports, Staged
+from weightship.rollout.attempt import check_rollout
 from weightship.storage.locate import locate
 from weightship.targets.coreml.target import bundle_inputs
 from weightship.targets.registry import is_need_met
@@ -42,7 +44,7 @@ from weightship.tasks.checking import dataset_check_name
 
 @step("check-recipe")
 def check_recipe(recipe: Recipe) -> None:
-    """Raises if the recipe's `task`, `latest`, `dataset` or a `push` destination is unusable.
+    """Raises if the recipe's `task`, `latest`, `dataset`, `push` or `rollout` is unusable.
 
     It first cleans up what a killed run has left at the output.
     """
@@ -51,8 +53,10 @@ def check_recipe(recipe: Recipe) -> None:
         task_named(recipe.task)
     for destination in recipe.push:
         open_registry(destination)
+    check_rollout(recipe)
     if link := latest_link(recipe):
         store_for(link).check_latest(link)
+        rollout_owner(link)
     if recipe.dataset:
         columns = recipe.evaluate.columns if recipe.evaluate else {}
         read_dataset(open_dataset(recipe.dataset), columns)  # Reads up to the first usable record.

@@ -8,11 +8,11 @@ from typing import Any
 from weightship.checkpoints.inputs import Inputs
 from weightship.errors import Error, InputError
 from weightship.recipe.loading import from_arguments
-from weightship.recipe.publishing import Sign
+from weightship.recipe.publishing import Publishing, Sign
 from weightship.references import absolute
 from weightship.release.destinations.lookup import live_at
 from weightship.release.manifest import Release, not_run, with_kind
-from weightship.release.promotion import promote
+from weightship.release.promotion import promote, retention
 from weightship.release.promotion.catalogue import find_entry
 from weightship.release.publish import check_signing_key, publish_staged
 from weightship.release.registries.pushing import (
@@ -57,6 +57,12 @@ def publish(
 promote_latest = step("promote-latest")(promote.promote_latest)
 promote_by_hand = step("promote-by-hand")(promote.promote_by_hand)
 roll_back = step("roll-back")(promote.roll_back)
+
+
+@step("remove-expired")
+def remove_expired(recipe: Publishing, release: Release) -> tuple[str, ...]:
+    """Deletes the recipe's releases beyond `keep`, as promote-latest does, and returns notes."""
+    return tuple(retention.remove_expired(recipe, release))
 
 
 @step("push", "push {destination}")

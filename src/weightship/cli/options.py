@@ -12,6 +12,9 @@ recipe_option = click.option(
     help="The recipe, or the folder, whose release is named. Default: the recipes here.",
 )
 reason_option = click.option("--reason", metavar="TEXT", help="Goes into the history of `latest`.")
+no_rollout_option = click.option(
+    "--no-rollout", is_flag=True, help="Leave the recipe's rollout to its next run."
+)
 
 
 def release_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from weightship.cli.options import json_option, reason_option, recipe_option
+from weightship.cli.options import json_option, no_rollout_option, reason_option, recipe_option
 
 if TYPE_CHECKING:
     from weightship.release.promotion.promote import Promotion
@@ -16,9 +16,15 @@ if TYPE_CHECKING:
 @click.option("--latest", metavar="PATH", help="The link. Default: that of the release's recipe.")
 @recipe_option
 @reason_option
+@no_rollout_option
 @json_option
 def command(
-    release: str, recipe: str | None, latest: str | None, reason: str | None, as_json: bool
+    release: str,
+    recipe: str | None,
+    latest: str | None,
+    reason: str | None,
+    no_rollout: bool,
+    as_json: bool,
 ) -> None:
     """Verify a release and point `latest` at it.
 
@@ -27,7 +33,10 @@ def command(
     """
     from weightship.flows.api import promote
 
-    print_promotion(promote(release, recipe=recipe, latest=latest, reason=reason), as_json=as_json)
+    promotion = promote(
+        release, recipe=recipe, latest=latest, reason=reason, rollout=not no_rollout
+    )
+    print_promotion(promotion, as_json=as_json)
 
 
 def print_promotion(promotion: "Promotion", *, as_json: bool) -> None:
@@ -42,6 +51,7 @@ def print_promotion(promotion: "Promotion", *, as_json: bool) -> None:
             "previous": promotion.previous,
             "moved": promotion.moved,
             "notes": promotion.notes,
+            "rollout": promotion.rollout and promotion.rollout.model_dump(),
             "checks": [check.model_dump() for check in promotion.checks],
         }
         click.echo(json.dumps(summary, default=str))

@@ -12,5 +12,4 @@ at `gate.judge`.
 - `dataset_scoring`: loads a model, and has that metric score it.
 - `command`: takes scores from the user's own program.
 - `best_release`: finds the best release that has been live, from which regression is measured.
-- `variables`: keeps the values of the recipe's `${NAME}` variables out of messages and records.
 """

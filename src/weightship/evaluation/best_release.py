@@ -19,6 +19,7 @@ from weightship.recipe.settings import Recipe
 from weightship.release.destinations.lookup import history_at, releases_around
 from weightship.release.evaluation import BestRelease, Evaluation, ScoreComparison
 from weightship.release.output import latest_link
+from weightship.release.promotion.history import lasting_moves
 from weightship.release.scores import VERDICT, Verdict, verdict_name_against
 
 ComparisonT = TypeVar("ComparisonT", bound=ScoreComparison)
@@ -159,7 +160,7 @@ def _past_promotions(recipe: Recipe, served: Candidate) -> Iterator[_PastPromoti
     such as a person's, or where a release or its evaluation is gone.
     """
     link = latest_link(recipe)
-    history = history_at(link) if link else ()
+    history = lasting_moves(history_at(link)) if link else ()
     if not history or history[-1].id != served.id:
         # No link serves this release, which `overwrite` is about to replace. The evaluation
         # that let it in is the one in its manifest.

@@ -2,16 +2,15 @@
 
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from weightship.errors import CheckFailed, InputError, listed
-from weightship.evaluation.variables import Variables, make_quotable
-from weightship.processes.supervised import Child, start_program
+from weightship.processes.supervised import Child, is_program, start_program
 from weightship.recipe.publishing import MODEL_PLACEHOLDER, OUTPUT_PLACEHOLDER, Evaluate
+from weightship.recipe.variables import Variables, make_quotable
 from weightship.release.evaluation import MAX_FIGURE, Direction
 from weightship.release.scores import Score, Scorecard
 from weightship.storage.files import File, LocalFile
@@ -29,7 +28,7 @@ def check_program(settings: Evaluate, folder: str) -> None:
     A bare name is looked for on PATH. A relative path starts at `folder`, the recipe's.
     """
     program = settings.command[0]
-    if not shutil.which(Path(folder, program) if "/" in program else program):
+    if not is_program(program, folder):
         raise InputError(
             f"evaluate.command starts with {program}, which is no program here.\n"
             "Install it, or give its path from the recipe's folder."

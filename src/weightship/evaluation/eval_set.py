@@ -8,10 +8,11 @@ from weightship.datasets.pictures import open_picture_folder
 from weightship.errors import InputError
 from weightship.evaluation import command
 from weightship.evaluation.metric_choice import check_dataset, linked_files
-from weightship.evaluation.variables import Variables, hiding_values_in_errors, variables_in
 from weightship.opaque import Opaque
-from weightship.recipe.publishing import ONLY_A_FILE_NAMES_A_COMMAND, Evaluate
+from weightship.recipe.commands import only_a_file_names
+from weightship.recipe.publishing import Evaluate
 from weightship.recipe.settings import Recipe
+from weightship.recipe.variables import Variables, hiding_values_in_errors, variables_in
 from weightship.release import id_cache
 from weightship.storage.files import File
 from weightship.storage.locate import locate
@@ -77,7 +78,7 @@ def _open_eval_set(recipe: Recipe, variables: Variables) -> EvalSet:
     assert settings is not None
     if settings.command:
         if not recipe.is_from_a_file:
-            raise InputError(ONLY_A_FILE_NAMES_A_COMMAND)
+            raise InputError(only_a_file_names("evaluate"))
         command.check_program(settings, recipe.folder)
         named = [_content_digest(file) for file in command.named_files(settings, recipe.folder)]
         command_key = digest_of([_DIGEST_VERSION, settings.command, settings.metrics, named])[:16]

@@ -15,11 +15,11 @@ from weightship.evaluation.candidates import Candidate
 from weightship.evaluation.command import score_by_command
 from weightship.evaluation.eval_set import EvalSet
 from weightship.evaluation.metric_choice import check_most_records_scored, compare_on_dataset
-from weightship.evaluation.variables import hide_values, hiding_values_in_errors, variables_in
 from weightship.metrics.metric import UnfitError
 from weightship.metrics.paired_comparison import compare_scores
 from weightship.recipe.privacy import public_location
 from weightship.recipe.settings import Recipe
+from weightship.recipe.variables import hide_values, hiding_values_in_errors, variables_in
 from weightship.release.evaluation import (
     METHOD,
     Evaluation,

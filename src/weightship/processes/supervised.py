@@ -8,6 +8,7 @@ pipe however this process ends. A module of weightship watches the pipe itself, 
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -25,7 +26,8 @@ from weightship.cancelling import stop_check
 from weightship.redaction import redacted
 
 # The watcher is an orphan from the start, so that a program which waits for its children can end.
-_WATCHER = 'exec 3<&0; ( (read -r _ <&3; kill -s KILL 0) & ); exec "$@" </dev/null 3<&-'
+# A line of input sends it home.
+_WATCHER = 'exec 3<&0; ( (read -r _ <&3 || kill -s KILL 0) & ); exec "$@" </dev/null 3<&-'
 _POLL_SECONDS = 0.05
 _TAIL_CHARACTERS = 2000
 # More is read than is shown, so that a secret which reaches into the tail is still recognised.
@@ -44,6 +46,7 @@ class Child:
     process: subprocess.Popen[bytes]
     log: IO[bytes]
     grace_seconds: float = 0
+    _is_let_go: threading.Event = field(default_factory=threading.Event, repr=False)
 
     def __enter__(self) -> Self:
         return self
@@ -51,6 +54,8 @@ class Child:
     def __exit__(self, *_: object) -> None:
         """Kills the child and its descendants, after up to `grace_seconds`, and closes its log."""
         with self.log:
+            if self._is_let_go.is_set():
+                return
             if self.grace_seconds:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self.process.communicate(timeout=self.grace_seconds)  # This closes its input.
@@ -76,6 +81,14 @@ class Child:
             stop_if_cancelled()
             time.sleep(_POLL_SECONDS)
         return False
+
+    def let_descendants_live(self) -> None:
+        """Lets what an ended program left in the background outlive the block, and this process."""
+        with contextlib.suppress(BrokenPipeError):  # The program has ended its own group.
+            assert self.process.stdin
+            with self.process.stdin as watcher:
+                watcher.write(b"\n")
+        self._is_let_go.set()
 
     def output(self) -> str:
         """Returns all that the child has logged, with the passwords and keys of URLs hidden."""
@@ -123,6 +136,11 @@ class Child:
             assert self.process.stdin
             self.process.stdin.close()
         self.process.wait()
+
+
+def is_program(name: str, folder: str) -> bool:
+    """Tells whether `name` is a program: on PATH or, with a slash, by its path from `folder`."""
+    return shutil.which(Path(folder, name) if "/" in name else name) is not None
 
 
 def start_program(

@@ -1,5 +1,6 @@
 """Turns a YAML file or a mapping, with a run's overrides, into validated settings."""
 
+import contextlib
 import difflib
 import os
 import re
@@ -11,8 +12,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from weightship.errors import InputError, listed
+from weightship.recipe.commands import only_a_file_names, words_of_one_command
 from weightship.recipe.fields import CommandLineText, Settings
-from weightship.recipe.publishing import ONLY_A_FILE_NAMES_A_COMMAND
 from weightship.recipe.settings import Recipe, Verify
 from weightship.recipe.yaml_text import MAX_NESTING, MAX_YAML_BYTES, parse_yaml
 from weightship.references import absolute
@@ -76,13 +77,14 @@ def parse_recipe(
         label: What error messages call the recipe.
 
     Raises:
-        InputError: The recipe is not valid, or an override sets `evaluate.command`.
+        InputError: The recipe is not valid, or an override sets a command.
     """
     if not isinstance(written, Mapping):
         raise InputError(f"{label} must hold keys such as `checkpoint:` and `output:`.")
     overrides = overrides or {}
-    if any(map(_sets_the_command, overrides.items())):
-        raise InputError(ONLY_A_FILE_NAMES_A_COMMAND)
+    for section in ("evaluate", "rollout"):
+        if any(_sets_command(section, *override) for override in overrides.items()):
+            raise InputError(only_a_file_names(section))
 
     def with_overrides(keys: Iterable[str]) -> Recipe:
         """Validates the recipe with only the overrides of these dotted keys applied."""
@@ -91,7 +93,7 @@ def parse_recipe(
             _set_dotted_key(content, key, _map_text(overrides[key], lambda text: text))
         if reserved := [k for k in content if getattr(Recipe.model_fields.get(k), "exclude", None)]:
             raise InputError(f"{label} is not valid:\n  {reserved[0]}: unknown key")
-        named = content | {"name": content.get("name") or default_name}
+        named = _with_rollout_in_words(content) | {"name": content.get("name") or default_name}
         source = {"written": content, "folder": str(folder)}
         return validate(Recipe, named, folder, label).model_copy(update=source)
 
@@ -117,12 +119,24 @@ def parse_recipe(
     return recipe.model_copy(update={"overridden": tuple(overridden), "weakened": tuple(weakened)})
 
 
+def _with_rollout_in_words(written: dict[str, Any]) -> dict[str, Any]:
+    """Returns a recipe with its `rollout.command` split into words, if that is one string.
+
+    This comes before `${NAME}` is expanded, so that a value with spaces or quotes stays as it is.
+    """
+    rollout = written.get("rollout")
+    if isinstance(rollout, dict) and isinstance(command := rollout.get("command"), str):
+        with contextlib.suppress(ValueError):  # The section's own validation reports it.
+            return written | {"rollout": rollout | {"command": words_of_one_command(command)}}
+    return written
+
+
 def _is_weakened(section: str, original: Recipe | None, run: Recipe) -> bool:
     """Tells whether a run's overrides of one top-level key may loosen the recipe's safeguards.
 
     They do if `verify` checks less, if `latest` is removed while releases are pushed, or if an
-    `evaluate`, `sign` or `require_approval` that the recipe sets is changed or removed. With no
-    `original` to compare with, any change to `verify` or to those three counts.
+    `evaluate`, `sign`, `require_approval` or `rollout` that the recipe sets is changed or removed,
+    other than in `rollout.timeout`. With no `original` to compare with, any such change counts.
 
     Args:
         section: The top-level key, whose value the overrides have changed.
@@ -133,8 +147,10 @@ def _is_weakened(section: str, original: Recipe | None, run: Recipe) -> bool:
         return original is None or not _verifies_as_much(run.verify, original.verify)
     if section == "latest":  # With no link, the registries serve a release whatever its history.
         return bool(run.push) and not run.latest
+    if section == "rollout" and original and original.rollout and run.rollout:
+        return run.rollout != original.rollout.model_copy(update={"timeout": run.rollout.timeout})
     # To add one of these is harmless. To change or remove it is not.
-    is_a_guard = section in ("evaluate", "sign", "require_approval")
+    is_a_guard = section in ("evaluate", "sign", "require_approval", "rollout")
     return is_a_guard and (original is None or bool(getattr(original, section)))
 
 
@@ -208,12 +224,11 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def _sets_the_command(override: tuple[str, Any]) -> bool:
-    """Tells whether an override, as (dotted key, value), gives a non-empty `evaluate.command`."""
-    key, value = override
-    if key == "evaluate":
+def _sets_command(section: str, key: str, value: Any) -> bool:
+    """Tells whether an override of the dotted `key` gives `section` a non-empty `command`."""
+    if key == section:
         return isinstance(value, Mapping) and bool(value.get("command"))
-    return f"{key}.".startswith("evaluate.command.") and bool(value)
+    return f"{key}.".startswith(f"{section}.command.") and bool(value)
 
 
 def _set_dotted_key(written: dict[str, Any], dotted: str, value: Any) -> None:

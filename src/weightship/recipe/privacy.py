@@ -35,8 +35,9 @@ def _path_keys(annotation: Any, key: str = "") -> Iterator[str]:
 
 
 _PATH_KEYS = frozenset(_path_keys(Recipe))
-# Prompts may quote customers, and a command may hold a key. A digest still shows a change.
-_PRIVATE_KEYS = ("verify.prompts", "evaluate.prompts", "evaluate.command")
+# Prompts may quote customers, and a command or an address may hold a key. A digest still shows a
+# change.
+_PRIVATE_KEYS = ("verify.prompts", "evaluate.prompts", "evaluate.command", "rollout")
 
 
 def public_location(location: str, recipe: TopLevel) -> str:
@@ -61,8 +62,8 @@ def public_location(location: str, recipe: TopLevel) -> str:
 def public_settings(value: Any, key: str, recipe: TopLevel) -> Any:
     """Returns a copy of a recipe's settings without private text or local folders, for publishing.
 
-    Prompts and `evaluate.command` are replaced by a digest. Absolute paths are shortened, for
-    example to a path from the folder of `recipe`, or to their last part.
+    Prompts, `evaluate.command` and `rollout` are replaced by a digest. Absolute paths are
+    shortened, for example to a path from the folder of `recipe`, or to their last part.
 
     Args:
         value: The recipe as nested dicts and lists, or a part of it.

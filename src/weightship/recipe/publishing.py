@@ -1,16 +1,21 @@
 """Defines the keys of a recipe that say where its releases go, and which of them is served.
 
-That includes the `evaluate` section, by which the gate decides. Attribute docstrings become the
-help text of the JSON Schema.
+That includes the `evaluate` section, by which the gate decides, and `rollout`. Attribute docstrings
+become the help text of the JSON Schema.
 """
 
 import re
-import shlex
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
+from weightship.recipe.commands import (
+    PLACEHOLDER,
+    ROLLOUT_PLACEHOLDERS,
+    Command,
+    words_of_one_command,
+)
 from weightship.recipe.fields import OneOrMany, PathText, Settings, TopLevel
 from weightship.storage.paths import output_root
 
@@ -18,7 +23,7 @@ from weightship.storage.paths import output_root
 # changed. The checkpoint counts by its files, and the checks by `Manifest.assurances`.
 KEYS_THAT_CHANGE_NO_BYTES = frozenset(
     "name checkpoint verify dataset sign cluster output staging overwrite latest "
-    "require_approval keep schedule evaluate push".split()
+    "require_approval keep schedule evaluate push rollout".split()
 )
 _FILE_SUFFIXES = (
     ".gguf", ".onnx", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".zip", ".tar", ".gz", ".tgz",
@@ -27,10 +32,6 @@ PLACEHOLDERS = ("name", "id", "checkpoint", "step")
 
 MODEL_PLACEHOLDER = "{model}"
 OUTPUT_PLACEHOLDER = "{output}"
-ONLY_A_FILE_NAMES_A_COMMAND = (
-    "Only a recipe's own file can set evaluate.command: no --set, mapping or parameter of a run.\n"
-    "Write it in the file, and run or deploy that."
-)
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600}
 
 
@@ -61,11 +62,6 @@ class Sign(Settings):
         return value
 
 
-def _split_command(value: object) -> object:
-    """Splits a command that is written as one string into words, as a shell would."""
-    return shlex.split(value) if isinstance(value, str) else value
-
-
 def _parse_percentage(value: object) -> object:
     """Converts a percentage such as "1%" to a fraction, and passes any other value through."""
     return float(value[:-1]) / 100 if isinstance(value, str) and value.endswith("%") else value
@@ -81,10 +77,6 @@ def _parse_duration(value: object) -> object:
     return float(found[1]) * _SECONDS_PER_UNIT[found[2] or "s"]
 
 
-Command = Annotated[
-    tuple[Annotated[str, Field(pattern=r"^[^\x00]*$")], ...],
-    BeforeValidator(_split_command, json_schema_input_type=str | list[str | float]),
-]
 Fraction = Annotated[
     float,
     Field(ge=0, allow_inf_nan=False),
@@ -133,6 +125,43 @@ class Evaluate(Settings):
         return self
 
 
+# The `rollout` section: how the live release gets onto its server.
+class Rollout(Settings):
+    command: Command = ()
+    """A program that puts {release} in service. It runs after each move of latest."""
+    server: str | None = None
+    """An OpenAI-compatible server's URL. Unless it comes to run the release, latest goes back."""
+    model: str | None = None
+    """The model's name on that server, if it serves several. May hold {id} and the like."""
+    timeout: Seconds = 600.0
+    """How long the command may take, and then the server: seconds, or a time such as 30m."""
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _refuse_shell_syntax(cls, value: object) -> object:
+        """Splits a command that is one string, and refuses one that only a shell could run."""
+        return words_of_one_command(value) if isinstance(value, str) else value
+
+    @field_validator("command", "model")
+    @classmethod
+    def _check_placeholders(cls, value: tuple[str, ...] | str) -> tuple[str, ...] | str:
+        """Refuses an unknown placeholder in `rollout.command` or `rollout.model`."""
+        for found in PLACEHOLDER.findall(value if isinstance(value, str) else " ".join(value)):
+            if found not in ROLLOUT_PLACEHOLDERS:
+                known = ", ".join(f"{{{name}}}" for name in ROLLOUT_PLACEHOLDERS)
+                raise ValueError(f"has the unknown placeholder {{{found}}}; use {known}")
+        return value
+
+    @model_validator(mode="after")
+    def _require_work(self) -> Self:
+        """Requires `command` or `server`, and `server` if there is a `model`."""
+        if not (self.command or self.server):
+            raise ValueError("needs a command or a server")
+        if self.model and not self.server:
+            raise ValueError("has a model, but no server")
+        return self
+
+
 class Publishing(TopLevel):
     """The top-level keys that say where a release goes, and when it goes live.
 
@@ -158,6 +187,8 @@ class Publishing(TopLevel):
     """How many of this recipe's releases to keep. Default: all."""
     push: Annotated[tuple[RegistryName, ...], OneOrMany] = ()
     """hf://ORG/NAME or models:/NAME. Each gets every release, and follows latest."""
+    rollout: Rollout | None = None
+    """Puts the live release on its server after each move of latest, and checks it there."""
 
     overridden: SkipJsonSchema[tuple[str, ...]] = Field(default=(), exclude=True, repr=False)
     """The top-level keys to which this run gave other values than the recipe has."""
@@ -190,6 +221,22 @@ class Publishing(TopLevel):
         # Whoever names a link for the run has asked for that link to move.
         is_asked = self.promote or (self.latest and "latest" in self.overridden)
         return not is_asked and bool(self.tried_keys)
+
+    @property
+    def has_own_latest(self) -> bool:
+        """Whether `latest` is the recipe's own link, and not one that an override chose."""
+        is_renamed = "name" in self.overridden and "{name}" in (self.latest or "")
+        return not ("latest" in self.overridden or is_renamed)
+
+    @property
+    def may_roll_out(self) -> bool:
+        """Whether this run may act on the recipe's `rollout`.
+
+        The server follows the recipe's own link alone, and a run that may not move that link may
+        not move it back either.
+        """
+        may_promote = not self.is_trial and self.promote is not False
+        return self.rollout is not None and self.has_own_latest and may_promote
 
     @field_validator("output", "latest", mode="before")
     @classmethod
@@ -237,6 +284,20 @@ class Publishing(TopLevel):
             raise ValueError(
                 f"push with {gate} needs latest, such as releases/latest, which records what the "
                 "registries serve"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _require_way_back(self) -> Self:
+        """Requires a recipe with `rollout` to have `latest`, and to keep the release before."""
+        if self.rollout and not self.latest:
+            raise ValueError(
+                "rollout needs latest, such as releases/latest, whose moves it follows"
+            )
+        if self.rollout and self.overwrite and "{id}" not in self.output:
+            raise ValueError(
+                "overwrite would replace the release that a failed rollout goes back to; put {id} "
+                "in the output, and use keep"
             )
         return self
 

@@ -7,6 +7,7 @@ signature. It never changes once it is published. Start at `manifest`, then foll
 The records:
     manifest: The content of release.json, and the result of a run.
     evaluation, scores, answers: What the gate found, and what a server should answer.
+    rollout: How the rollout after a move of `latest` ended.
     proof: How far a release has been proven, and the hold on exports that were never run.
     upgrades: What has to be filled in when a record of an earlier version is read.
     model_card, tensor_table, signature: README.md, tensors.parquet and model.sig.

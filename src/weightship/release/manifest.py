@@ -18,6 +18,7 @@ from weightship.errors import InputError, listed
 from weightship.frozen import Frozen
 from weightship.release.answers import Answers
 from weightship.release.evaluation import Evaluation
+from weightship.release.rollout import RolloutRecord
 from weightship.release.upgrades import upgraded_checks
 from weightship.storage.files import File
 from weightship.storage.release_files import CHECKSUMS, MANIFEST, SIGNATURE
@@ -28,7 +29,7 @@ PENDING = "pending"
 SIGNED_WITH = "signed with "
 
 # "published" is that of a release whose recipe has no `latest`.
-State = Literal["live", "held", "waiting", "rolled back", "replaced", "published"]
+State = Literal["live", "held", "waiting", "rolled back", "reverted", "replaced", "published"]
 # "reference load" compares our reading of the checkpoint with that of transformers and PEFT.
 CheckKind = Literal["files", "behaviour", "reference load", "witness", "export"]
 # The library whose call a model's users make.
@@ -255,6 +256,7 @@ class Release(Record):
         promoted: Whether this run moved the `latest` link.
         state: Where the release stands after this run.
         evaluation: How the release compares with the one that was live, if the recipe evaluates.
+        rollout: How the release's last rollout ended, if it has had one.
     """
 
     status: Literal["published", "up to date", "planned"]
@@ -266,6 +268,7 @@ class Release(Record):
     promoted: bool = False
     state: State = "published"
     evaluation: Evaluation | None = None
+    rollout: RolloutRecord | None = None
 
     @property
     def id(self) -> str:

@@ -14,6 +14,7 @@ from weightship.release.manifest import Check, CheckKind, Manifest, State
 from weightship.release.promotion.catalogue import Entry
 from weightship.release.promotion.history import Move
 from weightship.release.proof import describe_hold, describe_proof, unproven_checks, witness_proof
+from weightship.release.rollout import RolloutOutcome, RolloutRecord
 from weightship.release.scores import SUMMARY, ScoreFolder, Summary
 from weightship.storage.locate import locate
 from weightship.storage.release_files import TENSOR_TABLE
@@ -25,11 +26,21 @@ _STATE_SENTENCES: dict[State, str] = {
     "held": "It is published, and goes into service only if a person promotes it.",
     "waiting": "It is published, and has not been promoted.",
     "rolled back": "It was live, until a person moved `latest` back.",
+    "reverted": "Its rollout failed, so `latest` went back. Only a person can promote it again.",
     "replaced": "It was live, until another release took its place.",
     "published": "",
 }
 
-ProofStatus = Literal["proven", "partly proven", "not checked", "too close to tell", "failed"]
+ProofStatus = Literal[
+    "proven", "partly proven", "not checked", "too close to tell", "cannot tell", "failed"
+]
+_ROLLOUT_STATUSES: dict[RolloutOutcome, ProofStatus] = {
+    "unfinished": "not checked",
+    "proven": "proven",
+    "cannot tell": "cannot tell",
+    "unchecked": "not checked",
+    "failed": "failed",
+}
 
 
 @dataclass(frozen=True)
@@ -162,12 +173,15 @@ def format_time(time: str | None) -> str:
         return "-"
 
 
-def chain_of_proof(manifest: Manifest, evaluation: Evaluation | None) -> list[ProofLink]:
+def chain_of_proof(
+    manifest: Manifest, evaluation: Evaluation | None, rollout: RolloutRecord | None = None
+) -> list[ProofLink]:
     """Groups a release's checks by the claim that they prove, and says how far each is proven.
 
     The claims are, in order: the checkpoint matches its witness, the saved model answers like the
     checkpoint, the files are whole, each export answers like its source, and the release passes the
-    gate. A release with no model, such as a Core ML bundle, lacks the first two.
+    gate. A release with no model, such as a Core ML bundle, lacks the first two. One that has
+    had a `rollout` ends with the claim that its server ran it.
     """
 
     def of_kinds(*kinds: CheckKind) -> tuple[Check, ...]:
@@ -200,7 +214,17 @@ def chain_of_proof(manifest: Manifest, evaluation: Evaluation | None) -> list[Pr
     whole = ProofLink(
         "The files were whole when it was published", _proof_status(of_files), checks=of_files
     )
-    return [*links, whole, *targets, _gate_link(evaluation)]
+    served = [_rollout_link(rollout)] if rollout else []
+    return [*links, whole, *targets, _gate_link(evaluation), *served]
+
+
+def _rollout_link(rollout: RolloutRecord) -> ProofLink:
+    """Returns a report's claim that the server ran the release after its last rollout."""
+    when = f" ({format_time(rollout.at)})" if rollout.at else ""
+    remark = f"Rollout {rollout.describe()}{when}."
+    return ProofLink(
+        "Its server ran it once it was live", _ROLLOUT_STATUSES[rollout.outcome], remark
+    )
 
 
 def _proof_status(checks: Sequence[Check]) -> ProofStatus:

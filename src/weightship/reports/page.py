@@ -170,7 +170,7 @@ def render_page(entry: Entry) -> str:
         headline=facts.headline(entry.state, manifest, evaluation),
         sentences=facts.verdict_sentences(entry.state, manifest, evaluation),
         key_facts=key_facts(manifest, tensors),
-        chain=chain_of_proof(manifest, evaluation),
+        chain=chain_of_proof(manifest, evaluation, entry.rollout),
         curve=curve_chart(manifest.curve, manifest.origin.step),
         interval_chart=interval_chart,
         samples=entry.verdict.samples if entry.verdict else (),

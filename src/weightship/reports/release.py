@@ -40,6 +40,7 @@ def show_report(entry: Entry) -> Report:
         **key_facts(manifest, tensors),
         "checkpoint": manifest.origin.location,
         "scores": facts.scores_in_words(summary["scores"]),
+        "rollout": entry.rollout and entry.rollout.describe(),
     }
     sections = (
         Section(headline, facts.verdict_sentences(entry.state, manifest, entry.evaluation)),
@@ -136,11 +137,13 @@ def list_report(reference: str, entries: list[Entry]) -> Report:
     live = [each for each in scored if each["state"] == "live"]
     eval_set_digest = next((each["exam"] for each in [*live, *scored]), None)
     is_mixed = len({each["name"] for each in summaries}) > 1
+    has_rollout = any(entry.rollout for entry in entries)
     rows = [
         (
             *([each["name"]] if is_mixed else []),
             each["id"],
             _state_in_words(entry),
+            *([entry.rollout.outcome if entry.rollout else "-"] if has_rollout else []),
             each["checkpoint"],
             facts.format_time(each["created"]),
             each["dtype"] or "-",
@@ -150,7 +153,16 @@ def list_report(reference: str, entries: list[Entry]) -> Report:
         )
         for entry, each in zip(entries, summaries, strict=True)
     ]
-    columns = ("id", "state", "checkpoint", "created", "dtype", "outputs", "scores")
+    columns = (
+        "id",
+        "state",
+        *("rollout",) * has_rollout,
+        "checkpoint",
+        "created",
+        "dtype",
+        "outputs",
+        "scores",
+    )
     count = f"{len(rows) or 'No'} release{'' if len(rows) == 1 else 's'}"
     lines = ["* On other data."] if any(each["exam"] != eval_set_digest for each in scored) else []
     section = Section(f"{count}: {reference}", lines, ("name",) * is_mixed + columns, rows)
@@ -172,6 +184,7 @@ def summary_of(entry: Entry, tensors: facts.TensorRows) -> dict[str, Any]:
         "step": manifest.origin.step,
         "created": manifest.created,
         "state": entry.state,
+        "rollout": entry.rollout and entry.rollout.model_dump(),
         "trial": manifest.trial,
         "dtype": facts.main_dtype(tensors),
         "outputs": facts.output_names(manifest),
@@ -209,7 +222,7 @@ def _chain_lines(entry: Entry) -> Iterator[str]:
     Under a claim such as "The files were whole when it was published" come any remark and the
     checks that bear on it.
     """
-    for link in chain_of_proof(entry.manifest, entry.evaluation):
+    for link in chain_of_proof(entry.manifest, entry.evaluation, entry.rollout):
         yield f"{link.claim}: {link.status}"
         if link.remark:
             yield f"  {link.remark}"

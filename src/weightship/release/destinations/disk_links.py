@@ -72,6 +72,11 @@ class LockedLink:
             self._save_history((*history, move))
         return True
 
+    def amend(self, history: History) -> bool:
+        """Replaces the link's history, and returns True, since the lock keeps other runs away."""
+        self._save_history(history)
+        return True
+
     def _save_history(self, history: History) -> None:
         """Replaces the link's history file in one step, and syncs its folder."""
         with draft_of(_history_path(self.path), folder=self.scratch) as draft:

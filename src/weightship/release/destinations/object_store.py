@@ -92,6 +92,11 @@ class Pointer:
         """
         raise _read_only_error(self.link)
 
+    def amend(self, history: History) -> bool:
+        """Rewrites this `latest` with another history, unless another run has changed it since."""
+        assert self.target is not None
+        return self.move_to(self.target, history[:-1], history[-1])
+
     def encode(self, release: str, moves: History, **further: str) -> bytes:
         """Returns the JSON of this `latest` object as it would be when pointing at `release`.
 

@@ -101,6 +101,12 @@ class Latest(Protocol):
         run has changed the link meanwhile. The caller then opens it anew.
         """
 
+    def amend(self, history: History) -> bool:
+        """Replaces the link's history in one step, and leaves its target as it is.
+
+        Returns False if another run has changed the link meanwhile, as `move_to` does.
+        """
+
 
 class Store(Protocol):
     """A kind of storage that holds releases, their `latest` links, and records beside both.

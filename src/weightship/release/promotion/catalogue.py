@@ -24,9 +24,10 @@ from weightship.release.destinations.store import store_for
 from weightship.release.evaluation import Evaluation
 from weightship.release.manifest import Manifest, State
 from weightship.release.output import latest_link
-from weightship.release.promotion.history import History, ids_in
+from weightship.release.promotion.history import History, ids_in, last_rollout_of
 from weightship.release.promotion.rules import state_of
 from weightship.release.proof import with_later_checks
+from weightship.release.rollout import RolloutRecord
 from weightship.release.scores import Verdict, verdict_of
 from weightship.storage.folders import Folder
 from weightship.storage.locate import locate
@@ -68,14 +69,35 @@ class Entry:
         """The release's state as `list` shows it, such as "live" or "held"."""
         return state_of(self.manifest, self.evaluation, self.history)
 
+    @property
+    def rollout(self) -> RolloutRecord | None:
+        """How the release's last rollout ended, or None if it has had none."""
+        return last_rollout_of(self.manifest.id, self.history or ())
+
+
+def recipe_at(reference: str) -> Publishing | None:
+    """Loads the recipe that `reference` names, or returns None if it names a folder or a URL."""
+    return load_recipe(reference) if is_recipe(reference) or Path(reference).is_file() else None
+
+
+def recipes_in_working_folder() -> list[Publishing]:
+    """Loads the valid recipes that lie directly in the working folder."""
+    recipes: list[Publishing] = []
+    with contextlib.suppress(OSError):  # A folder may allow access but no listing.
+        for path in sorted(Path.cwd().iterdir()):
+            if is_recipe(str(path)):
+                with contextlib.suppress(InputError):  # Not every YAML file is a recipe.
+                    recipes.append(load_recipe(path))
+    return recipes
+
 
 def entries_of(reference: str) -> list[Entry]:
     """Lists the releases that belong to a recipe file, a folder or a URL prefix, newest first.
 
     A folder is searched three levels deep.
     """
-    if is_recipe(reference) or Path(reference).is_file():
-        return entries_of_recipe(load_recipe(reference))
+    if recipe := recipe_at(reference):
+        return entries_of_recipe(recipe)
     return _make_entries(dict(_releases_in(_open_folder(reference), _DEPTH)), None)
 
 
@@ -208,15 +230,12 @@ def _entries_in_working_folder() -> list[Entry]:
     If that finds none, it lists the releases that lie up to three levels below the working folder.
     """
     found: dict[str, Entry] = {}
-    for path in sorted(Path.cwd().iterdir()):
-        if is_recipe(str(path)):
-            with contextlib.suppress(InputError):  # Not every YAML file is a recipe.
-                for entry in entries_of(str(path)):
-                    if found.setdefault(entry.location, entry).link != entry.link:
-                        # Two recipes with a link each: the release's own record decides.
-                        found[entry.location] = _make_entries(
-                            {entry.location: entry.manifest}, None
-                        )[0]
+    for recipe in recipes_in_working_folder():
+        with contextlib.suppress(InputError):  # Its output may be out of reach.
+            for entry in entries_of_recipe(recipe):
+                if found.setdefault(entry.location, entry).link != entry.link:
+                    # Two recipes with a link each: the release's own record decides.
+                    found[entry.location] = _make_entries({entry.location: entry.manifest}, None)[0]
     return list(found.values()) or entries_of(".")
 
 

@@ -6,7 +6,7 @@ A run calls `promote_latest`, and a dry run `preview_release`. A person's choice
 
 import contextlib
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,15 +37,18 @@ from weightship.release.promotion.catalogue import (
     is_release,
 )
 from weightship.release.promotion.history import (
+    History,
     history_ending_with,
     ids_in,
     manual_move_kind,
     new_move,
     rollback_target,
+    unfinished_rollout,
     with_fingerprints,
 )
 from weightship.release.promotion.ordering import compare_checkpoints
 from weightship.release.promotion.retention import remove_expired
+from weightship.release.promotion.rollout_owner import rollout_owner
 from weightship.release.promotion.rules import (
     is_evaluated_against,
     kind_of_promotion,
@@ -53,9 +56,13 @@ from weightship.release.promotion.rules import (
     state_of,
 )
 from weightship.release.proof import unproven_checks, with_later_checks
+from weightship.release.rollout import RolloutRecord
 from weightship.release.scores import verdict_of
 from weightship.storage.locate import locate
 from weightship.storage.paths import link_target, output_root, resolve_links
+
+# Is called with the link and the release's location just before a person's move, and may refuse it.
+BeforeMove = Callable[[str, str], None]
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,8 @@ class Promotion:
         previous: Where the link pointed before, or None if it led nowhere.
         moved: False if the link pointed at the release already.
         evaluation: The gate's latest result for the release, if there is one.
-        notes: What was pushed to registries afterwards.
+        notes: What was pushed to registries, and rolled out, afterwards.
+        rollout: How the release's rollout ended, if the link has one.
     """
 
     path: str
@@ -89,6 +97,7 @@ class Promotion:
     moved: bool
     evaluation: Evaluation | None
     notes: tuple[str, ...] = ()
+    rollout: RolloutRecord | None = None
 
 
 def promote_latest(
@@ -129,6 +138,7 @@ def promote_by_hand(
     by: str | None = None,
     *,
     within: str | None = None,
+    before_move: BeforeMove | None = None,
 ) -> Promotion:
     """Verifies a release and points `latest` at it, whether it is older or newer than the live one.
 
@@ -141,11 +151,13 @@ def promote_by_hand(
     """
     if within or not is_release(reference):
         entry = find_entry(reference, within)
-        return _verify_and_move(entry.location, link or entry.link, reason, by)
-    return _verify_and_move(absolute(reference, Path.cwd()), link, reason, by)
+        return _verify_and_move(entry.location, link or entry.link, reason, by, before_move)
+    return _verify_and_move(absolute(reference, Path.cwd()), link, reason, by, before_move)
 
 
-def roll_back(reference: str, reason: str | None = None) -> Promotion:
+def roll_back(
+    reference: str, reason: str | None = None, *, before_move: BeforeMove | None = None
+) -> Promotion:
     """Verifies the release that was live before the current one, and points `latest` back at it.
 
     Raises InputError unless `reference` leads to exactly one `latest`, whose earlier release still
@@ -181,7 +193,9 @@ def roll_back(reference: str, reason: str | None = None) -> Promotion:
             f"The release that was live before, {wanted}, is gone or lies elsewhere.\n"
             "Name one with `weightship promote`."
         )
-    return _verify_and_move(targets[0].location, link, reason, None, back_from=history[-1].id)
+    return _verify_and_move(
+        targets[0].location, link, reason, None, before_move, back_from=history[-1].id
+    )
 
 
 def preview_release(recipe: Recipe, inputs: Inputs, changes: Iterable[Change]) -> Release:
@@ -230,7 +244,8 @@ def _try_to_promote(
         if ids_in(latest.history[-1:]) == (release.id,) or release.status != "published":
             # A release that this run made is new in service, whoever moved the link.
             return release.status == "published", f"`{link}` points at this release."
-        history, move = latest.history, new_move(manifest, "overwrite")
+        history = latest.history
+        move = new_move(manifest, "overwrite", rollout=_rollout(link, manifest, history))
     else:
         around = _readable_releases_around(recipe)
         history = with_fingerprints(history_ending_with(latest.history, latest.current), around)
@@ -245,10 +260,17 @@ def _try_to_promote(
             option = [] if manifest.latest else ["--latest", link]
             command = shlex.join(["weightship", "promote", str(release.path), *option])
             return False, f"`{link}` was not moved: {reason}. To move it, run `{command}`."
-        move = new_move(manifest, kind_of_promotion(comparison))
+        move = new_move(
+            manifest, kind_of_promotion(comparison), rollout=_rollout(link, manifest, history)
+        )
     pass_commit_point()
     has_moved = latest.move_to(location, history, move)
     return (True, f"`{link}` now points at this release.") if has_moved else None
+
+
+def _rollout(link: str, release: Manifest, history: History) -> RolloutRecord | None:
+    """Returns the rollout to record with a move of `link` to `release`, or None if it has none."""
+    return unfinished_rollout(release.id, history) if rollout_owner(link) else None
 
 
 def _readable_releases_around(recipe: Publishing) -> list[Manifest]:
@@ -266,6 +288,7 @@ def _verify_and_move(
     link: str | None,
     reason: str | None,
     by: str | None,
+    before_move: BeforeMove | None,
     back_from: str | None = None,
 ) -> Promotion:
     """Verifies the release at `reference`, and points `latest` at it as a person's choice.
@@ -289,6 +312,8 @@ def _verify_and_move(
     if output_root(path) is None or output_root(path) != output_root(link):
         raise InputError(f"{link} and {path} must be in one s3:// bucket, or both on a disk.")
     check_latest_is_apart(path, link)
+    if before_move:
+        before_move(link, path)
     verdict = verdict_of(path, manifest)
     while True:
         with open_latest(link) as latest:
@@ -296,7 +321,11 @@ def _verify_and_move(
                 raise InputError(f"{link} was moved just now, so it was not rolled back.")
             has_to_move = latest.target != resolve_links(path)
             history = history_ending_with(latest.history, latest.current)
-            move = new_move(manifest, manual_move_kind(manifest.id, history), reason, by)
+            kind, rollout = (
+                manual_move_kind(manifest.id, history),
+                _rollout(link, manifest, history),
+            )
+            move = new_move(manifest, kind, reason, by, rollout=rollout)
             pass_commit_point()
             if not has_to_move or latest.move_to(path, history, move):
                 evaluation = verdict.evaluation if verdict else None

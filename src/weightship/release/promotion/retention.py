@@ -10,6 +10,7 @@ from weightship.recipe.publishing import Publishing
 from weightship.release.destinations.lookup import is_at_output_of, releases_around
 from weightship.release.destinations.store import store_for
 from weightship.release.manifest import Manifest, Release
+from weightship.release.promotion.history import lasting_moves, reverted_ids
 from weightship.release.promotion.rules import expired_releases, is_made_by_recipe
 from weightship.release.proof import unproven_checks, with_later_checks
 from weightship.release.scores import VERDICT, ScoreFolder, Verdict
@@ -39,9 +40,10 @@ def remove_expired(recipe: Publishing, made: Release) -> Iterator[str]:
         *(found for path, found in around.items() if path not in own and found not in own.values()),
     ]
     histories = list(filter(None, store.histories(recipe, around)))
-    served = {move.id for history in histories for move in history}
+    served = {move.id for history in histories for move in lasting_moves(history)}
+    reverted = {each for history in histories for each in reverted_ids(history)}
     states = {
-        path: _outcome_of_checks(recipe, path, found)
+        path: "held" if found.id in reverted else _outcome_of_checks(recipe, path, found)
         for path, found in own.items()
         if found.id not in served
     }

@@ -12,10 +12,21 @@ from weightship.checkpoints.training.order import is_same_training, training_id
 from weightship.recipe.publishing import Publishing
 from weightship.release.evaluation import Evaluation
 from weightship.release.manifest import Manifest, State
-from weightship.release.promotion.history import History, MoveKind, fingerprints_of, ids_in
+from weightship.release.promotion.history import (
+    History,
+    Move,
+    MoveKind,
+    fingerprints_of,
+    ids_in,
+    lasting_moves,
+    reverted_ids,
+)
 from weightship.release.promotion.ordering import CheckpointComparison, newest_first
 from weightship.release.proof import unproven_checks
 from weightship.release.upgrades import base_id_from_path
+
+# The state of a release, by the kind of the move that took `latest` away from it.
+_STATES_AFTER: dict[MoveKind, State] = {"rollback": "rolled back", "reverted": "reverted"}
 
 
 def reason_not_to_promote(
@@ -37,6 +48,9 @@ def reason_not_to_promote(
     if recipe.is_trial:
         keys = ", ".join(recipe.tried_keys)
         return f"this run is a trial, since it overrides the recipe's {keys}"
+    if candidate.id in reverted_ids(history):
+        return "the rollout of this release failed before"
+    history = lasting_moves(history)
     if unproven_checks(candidate):
         return "an export of this release was never run"
     if recipe.require_approval:
@@ -176,14 +190,14 @@ def expired_releases(
         unjudged: The ids of releases whose gate verdict is lost. They may have failed, so like
             trials they do not count towards `keep`.
     """
-    served = {move.id for history in histories for move in history}
+    served = {move.id for history in histories for move in lasting_moves(history)}
     latest_first = newest_first(releases, served)
     counted = [
         number
         for number, each in enumerate(latest_first)
         if each.id in served or not (each.trial or each.id in unjudged)
     ]
-    spared = {move.id for history in histories for move in history[-2:]}
+    spared = {each for history in histories for each in _ids_within_reach(history)}
     old = latest_first[counted[keep - 1] + 1 :] if len(counted) >= keep else []
     old = [release for release in old if release.id not in spared]
     kept = [release for release in (*releases, *others) if release not in old or release in others]
@@ -221,8 +235,21 @@ def state_of(release: Manifest, evaluation: Evaluation | None, history: History 
         return "live"
     departures = [after for move, after in itertools.pairwise(history) if move.id == release_id]
     if departures:
-        return "rolled back" if departures[-1].kind == "rollback" else "replaced"
+        return _STATES_AFTER.get(departures[-1].kind, "replaced")
     return "held" if is_worse or unproven_checks(release) else "waiting"
+
+
+def _ids_within_reach(history: History) -> tuple[str, ...]:
+    """Returns the ids of a link's live release and of the one before it.
+
+    While a failed rollout could still send the link back, the same two are added for that case.
+    """
+    moves = lasting_moves(history)
+    way_back = history and history[-1].rollout and history[-1].rollout.way_back
+    if not way_back:
+        return ids_in(moves[-2:])
+    after_failure = lasting_moves((*moves, Move(id=way_back, kind="reverted")))
+    return ids_in((*moves[-2:], *after_failure[-2:]))
 
 
 def _blocking_moves(history: History, comparison: CheckpointComparison) -> History:

@@ -1,4 +1,4 @@
-"""Keeps the values of a recipe's `${NAME}` variables out of what the gate reports and stores."""
+"""Keeps the values of a recipe's `${NAME}` variables out of what is reported and stored."""
 
 import contextlib
 import itertools
