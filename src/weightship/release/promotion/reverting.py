@@ -44,7 +44,7 @@ class LiveMove:
     @property
     def way_back(self) -> str | None:
         """The id of the release to return to if this move's rollout fails, or None."""
-        return self.move.rollout and self.move.rollout.way_back
+        return self.move.rollout.way_back if self.move.rollout else None
 
     def is_in(self, history: History) -> bool:
         """Tells whether a later reading of the link's `history` has this move in its place."""
