@@ -1,25 +1,37 @@
 """Kills releases at random moments, and says in which steps the kills landed."""
 
 import argparse
+import contextlib
 import itertools
 import os
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from stress import forking
 from stress.kills.attempts import Kill, Rehearsed, kills
-from stress.kills.scenarios import SCENARIOS, build_inputs
+from stress.kills.rollouts import rehearsed_rollout
+from stress.kills.scenarios import SCENARIOS, Scenario, build_inputs
+
+
+@contextlib.contextmanager
+def rehearsing(scenario: Scenario, folder: Path) -> Iterator[Rehearsed]:
+    """Yields the scenario, run once, while its registry or its server is up."""
+    if scenario.rolls_out:
+        with rehearsed_rollout(scenario, folder) as rehearsed:
+            yield rehearsed
+    else:
+        with scenario.registry() as registry:
+            yield Rehearsed(scenario, folder, registry)
 
 
 def play(name: str, root: Path, count: int, seed: int) -> list[Kill]:
     """Prints each fault as it is found, and then a summary."""
-    scenario, landed = SCENARIOS[name], []
-    with scenario.registry() as registry:
-        rehearsed = Rehearsed(scenario, root / name, registry)
+    landed = []
+    with rehearsing(SCENARIOS[name], root / name) as rehearsed:
         start = time.monotonic()
         for kill in itertools.islice(kills(rehearsed, seed), count):
             landed.append(kill)

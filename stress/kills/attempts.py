@@ -52,6 +52,8 @@ class Rehearsed:
         self.finally_served = self._served(self.finished)
         self.finished_pushes = _models(self._pushed())
         self.whole = [*_models(self.earlier).values(), *_models(self.finished).values()]
+        self.may_be_live = [self.first_served, self.finally_served]
+        self.statuses_of_a_retry = {scenario.status}
 
     def attempt(self, moment: Moment) -> Kill | None:
         """None if the run ended before the moment came, or was past stopping."""
@@ -92,7 +94,7 @@ class Rehearsed:
             may_go = served == self.finally_served and self.finished.get(path) != files
             if left.get(path) != files and not may_go:
                 yield f"lost the earlier release at {path.name}"
-        if served not in (self.first_served, self.finally_served):
+        if served not in self.may_be_live:
             yield "left latest pointing at no release that may be live"
 
     def _faults_in_the_registry(self) -> Iterator[str]:
@@ -107,7 +109,7 @@ class Rehearsed:
             yield "left the registry serving what latest has not"
 
     def _faults_of_a_retry(self) -> Iterator[str]:
-        if (ending := self._run(self.scenario.last)).status != self.scenario.status:
+        if (ending := self._run(self.scenario.last)).status not in self.statuses_of_a_retry:
             yield f"blocked the retry, with status {ending.status}: {ending.log[-600:]}"
             return
         yield from (f"the retry {fault}" for fault in stray_processes(self.folder))
@@ -149,8 +151,11 @@ class Rehearsed:
             raise RuntimeError(f"An undisturbed run ended with {ending.status}:\n{ending.log}")
         return ending
 
+    def _own_settings(self) -> dict:
+        return {"push": self.push}
+
     def _run(self, adapter: str, moment: Moment | None = None) -> Ending:
-        own = {"checkpoint": str(self.inputs / adapter), "push": self.push}
+        own = {"checkpoint": str(self.inputs / adapter)} | self._own_settings()
         recipe = self.folder / f"{adapter}.yaml"
         recipe.write_text(json.dumps(COMMON | self.scenario.settings | own))
         return run(recipe, moment)

@@ -18,6 +18,7 @@ COMMON = {
     "verify": {"behaviour": False},  # It writes nothing.
 }
 _LATEST = {"output": "out/{id}", "latest": "out/latest"}
+_ROLLOUT_STEPS = ("promote-latest", "roll-out")
 _GATE = {"dataset": "../inputs/heldout.jsonl", "prompts": [], "max_regression": "50%"}
 # Its worker stands for one that holds a GPU, and never ends by itself.
 _COMMAND = {
@@ -35,6 +36,7 @@ class Scenario:
         aim: The steps at which the kills are aimed. By default, the whole run.
         status: The exit status of an undisturbed run.
         registry: Starts the server that the recipe pushes to.
+        rolls_out: Whether the recipe rolls out to a llama-server.
     """
 
     settings: dict
@@ -43,6 +45,7 @@ class Scenario:
     aim: tuple[str, ...] = ()
     status: int = 0
     registry: Callable[[], AbstractContextManager[Registry | None]] = nullcontext
+    rolls_out: bool = False
 
 
 SCENARIOS = {
@@ -64,6 +67,11 @@ SCENARIOS = {
     ),
     "hub": Scenario(_LATEST, aim=("push",), registry=mock_hub),
     "mlflow": Scenario(_LATEST, aim=("push",), registry=mlflow_server),
+    "rollout": Scenario(_LATEST, ("old",), "new", aim=_ROLLOUT_STEPS, rolls_out=True),
+    # The server keeps the old weights, so the run goes back, and fails.
+    "reverted": Scenario(
+        _LATEST, ("old",), "stale", aim=(*_ROLLOUT_STEPS, "revert-latest"), status=1, rolls_out=True
+    ),
 }
 
 

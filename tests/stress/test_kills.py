@@ -8,12 +8,14 @@ import uuid
 import pytest
 
 from stress.kills import strays
-from stress.kills.attempts import Rehearsed, kills
+from stress.kills.__main__ import rehearsing
+from stress.kills.attempts import kills
 from stress.kills.moments import changes_in
 from stress.kills.running import Moment
 from stress.kills.scenarios import SCENARIOS, build_inputs
 from weightship.release.destinations import disk as destination
 from weightship.release.registries.hub import HubRepository
+from weightship.tasks import rolling_out
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kills")]
 
@@ -27,9 +29,7 @@ def root(tmp_path_factory):
 @pytest.fixture
 def rehearse(root, tmp_path):
     with contextlib.ExitStack() as stack:
-        yield lambda name: Rehearsed(
-            SCENARIOS[name], root / tmp_path.name, stack.enter_context(SCENARIOS[name].registry())
-        )
+        yield lambda name: stack.enter_context(rehearsing(SCENARIOS[name], root / tmp_path.name))
 
 
 def faults_at(rehearsed, changes):
@@ -41,7 +41,7 @@ def last_first(rehearsed, step):
     return changes_in(rehearsed.spans, [step])[::-1]
 
 
-@pytest.mark.parametrize("name", ["first", "overwrite", "latest", "keep", "held", "hub"])
+@pytest.mark.parametrize("name", ["first", "overwrite", "latest", "keep", "held", "hub", "rollout"])
 def test_a_killed_release_does_no_harm(name, rehearse):
     landed = list(itertools.islice(kills(rehearse(name), seed=0), 4))
     assert [kill for kill in landed if kill.faults] == []
@@ -100,6 +100,13 @@ def test_a_careless_push_is_caught(rehearse, monkeypatch):
     rehearsed = rehearse("hub")
     found = faults_at(rehearsed, last_first(rehearsed, "push")[::8])
     assert "left a partial release in the registry, as live" in found
+
+
+def test_a_rollout_that_is_forgotten_is_caught(rehearse, monkeypatch):
+    rehearsed = rehearse("rollout")
+    monkeypatch.setattr(rolling_out, "_is_due", lambda move: False)
+    found = faults_at(rehearsed, last_first(rehearsed, "promote-latest"))
+    assert "the retry left the server at old, and latest at new" in found
 
 
 def test_a_process_that_stays_is_found_and_ended(tmp_path, monkeypatch):

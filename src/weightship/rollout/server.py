@@ -50,9 +50,9 @@ def wait_for_server(recipe: Publishing, live: LiveMove) -> Sighting | None:
             return seen
         if has_moved_on(live):
             return None
-        if left <= 0:
+        if left <= 0 and seen.kind != "cannot tell":
             return seen
-        if seen.kind != earlier:
+        if left > 0 and seen.kind != earlier:
             _log.info("Waiting for up to %.0f s. %s", left, seen.message)
         pause(min(seconds, left), live)
         seconds, earlier = min(2 * seconds, LONGEST_PAUSE_SECONDS), seen.kind

@@ -40,6 +40,7 @@ output: ${RELEASES}/{name}/{id}
 latest: ${RELEASES}/{name}/latest
 """
 QUICK = "verify: {behaviour: false}\n"
+SECRET = "hunter2-for-the-cluster"
 RECIPES = {
     "nightly": QUICK + 'schedule: "* * * * *"\n',
     "burst": QUICK,
@@ -49,6 +50,7 @@ RECIPES = {
     "best": QUICK + "pick: best\n",
     "voice": 'vocab: {add_tokens: ["<laugh>"]}\n',
     "gated": QUICK + "evaluate: {command: 'sh ../score.sh {model}', metrics: {sum: lower}}\n",
+    "rolled": QUICK + "rollout: {command: 'sh ../deploy.sh {step} ${DEPLOY_WITH}'}\n",
     "typo": "sevring: {}\n",
 }
 
@@ -63,6 +65,7 @@ def served(prefect_server, model, tmp_path_factory):
     save_checkpoint(model, root / "runs" / "nightly", 100)
     env = prefect_server.env | {
         "RELEASES": str(root / "releases"),
+        "DEPLOY_WITH": SECRET,
         "XDG_CACHE_HOME": str(root / "cache"),
         "PREFECT_RUNNER_POLL_FREQUENCY": "1",
     }
@@ -306,3 +309,40 @@ def test_a_flow_with_no_deployment_runs_no_command(prefect_server, model, tmp_pa
     )
     assert "Only a recipe's own file" in done.stdout, done.stderr
     assert not any(tmp_path.iterdir())
+
+
+def test_a_rollout_goes_back_and_the_ui_promotes_again(served, model):
+    calls, latest = served.root / "configs/calls", served.root / "releases/rolled/latest"
+    (served.root / "deploy.sh").write_text('echo "$1" >> calls; echo "with $2"; [ "$1" = 1 ]')
+    # Sent as a parameter, another recipe has no effect.
+    planted = RECIPE + "rollout: {command: touch planted}"
+    for step in (1, 2):
+        save_checkpoint(model, served.root / "runs" / "rolled", step)
+        run = served.server.finished(
+            served.start(
+                "rolled", parameters={"config_text": planted}, enforce_parameter_schema=False
+            )
+        )
+    assert run["state_type"] == "FAILED" and "went back" in run["state"]["message"]
+    assert (step_in(latest), calls.read_text().split()) == (1, ["1", "2", "1"])
+    served.wait_for_log(run["id"], "with ${DEPLOY_WITH}")
+    eventually(lambda: len(served.events("rolled", names.PROMOTED)) == 3)
+    assert served.events("rolled", names.PROMOTED)[0]["payload"]["step"] == 1
+    tasks = eventually(
+        lambda: [
+            t for t in served.server.of_run("task_runs", run["id"]) if t["state_type"] == "FAILED"
+        ]
+    )
+    stored = [
+        run,
+        tasks,
+        served.server.logs(run["id"]),
+        served.server.of_run("artifacts", run["id"]),
+    ]
+    assert SECRET not in json.dumps(stored) + (served.root / "serve.log").read_text()
+
+    (served.root / "deploy.sh").write_text('echo "$1" >> calls')
+    again = served.start("promote-rolled", parameters={"release": "checkpoint-2"})
+    assert "unchecked" in served.server.finished(again)["state"]["message"]
+    assert (step_in(latest), calls.read_text().split()[3:]) == (2, ["2"])
+    assert not (served.root / "configs/planted").exists()
