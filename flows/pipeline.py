@@ -132,7 +132,9 @@ def _deliver(recipe: Recipe, inputs: Inputs, release: Release, on_revert: OnReve
         notes += ("It was not rolled out, since this run's `latest` is not the recipe's own.",)
     if recipe.may_roll_out and recipe.keep and release.promoted:
         # Until now, `keep` had to spare what going back would have needed.
-        notes += remove_expired(recipe, release)
+        notes += tuple(
+            each for each in remove_expired(recipe, release) if each not in release.notes
+        )
     release = release.model_copy(update={"notes": (*release.notes, *notes)})
     history = history_at(link) if link else ()
     if rollout := last_rollout_of(release.id, history):

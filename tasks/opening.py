@@ -56,7 +56,7 @@ def check_recipe(recipe: Recipe) -> None:
     check_rollout(recipe)
     if link := latest_link(recipe):
         store_for(link).check_latest(link)
-        rollout_owner(link)
+        rollout_owner(link)  # It raises if its record is damaged.
     if recipe.dataset:
         columns = recipe.evaluate.columns if recipe.evaluate else {}
         read_dataset(open_dataset(recipe.dataset), columns)  # Reads up to the first usable record.

@@ -225,8 +225,8 @@ def _go_back(recipe: Publishing, live: LiveMove, account: _Account, on_revert: O
         "the cause is mended, the recipe's next run rolls it out."
     )
     if live.way_back is None:
-        is_going_back = live.move.kind == "reverted"
-        account.lines += [] if is_going_back else ["There is no release to go back to."]
+        if len(live.history) == 1:
+            account.lines.append("There is no release to go back to.")
         account.way_on.insert(0, stays)
         return
     try:

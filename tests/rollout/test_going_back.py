@@ -71,6 +71,7 @@ def test_a_changed_recipe_may_release_the_checkpoint_whose_rollout_failed(site):
     fails(site, 2)
     site.unset("refuse-2")
     site.settings["serving"] = {"dtype": "bfloat16"}
+    assert "whose rollout failed" in site.run(2, dry_run=True).link_note
     assert site.run(2).promoted and site.live() == (2, 2)
 
 
@@ -131,7 +132,7 @@ def test_a_new_rollout_takes_up_the_live_release_and_never_moves_it_back(site):
     before = site.run(1, 2)
     site.settings["rollout"] = ROLLOUT
     site.set("refuse-2")
-    fails(site, 2, "no release to go back to")
+    fails(site, 2, f"stays at release {before.id}")
     site.unset("refuse-2")
     release = site.run(2)
     assert (release.status, release.id, site.live()) == ("up to date", before.id, (2, 2))

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 ROLLOUT_PLACEHOLDERS = ("release", "id", "name", "latest", "checkpoint", "step")
 # Not a shell's ${name}, curl's %{name} or a Go template's {{name}}.
-PLACEHOLDER = re.compile(r"(?<![$%{])\{([a-z_]+)\}")
+PLACEHOLDER = re.compile(r"(?<![$%{])\{([A-Za-z_]+)\}")
 
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _SHELL_SYNTAX = re.compile(r"&&|\|\||\$\(|[|&;<>`\n]")

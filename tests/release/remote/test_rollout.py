@@ -6,7 +6,7 @@ import tiny
 import weightship
 from tests.rollout.kit import Site
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("store")]
 
 
 def test_a_pointer_goes_back_and_keep_spares_its_way(root, model, tmp_path, monkeypatch):

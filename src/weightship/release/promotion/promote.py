@@ -38,10 +38,12 @@ from weightship.release.promotion.catalogue import (
 )
 from weightship.release.promotion.history import (
     History,
+    fingerprints_of,
     history_ending_with,
     ids_in,
     manual_move_kind,
     new_move,
+    reverted_ids,
     rollback_target,
     unfinished_rollout,
     with_fingerprints,
@@ -342,6 +344,9 @@ def _preview_link_note(link: str, recipe: Recipe, draft: Manifest, inputs: Input
         return f"`{link}` would not move: {reason}."
     is_same_save = live and live.origin.written_at == draft.origin.written_at
     conditions = ["it differs from the live one, which is of this checkpoint"] * bool(is_same_save)
+    own, reverted = set(fingerprints_of(draft)), reverted_ids(history)
+    if any(move.id in reverted and own & set(move.fingerprints) for move in history):
+        conditions.append("it differs from the one of this checkpoint whose rollout failed")
     conditions += ["it passes the gate"] * bool(recipe.evaluate)
     provided = f", if {' and '.join(conditions)}" if conditions else ""
     return f"`{link}` would move to this release{provided}."
