@@ -18,6 +18,7 @@ from weightship.errors import InputError, listed
 from weightship.frozen import Frozen
 from weightship.release.answers import Answers
 from weightship.release.evaluation import Evaluation
+from weightship.release.evidence import Evidence
 from weightship.release.rollout import RolloutRecord
 from weightship.release.upgrades import upgraded_checks
 from weightship.storage.files import File
@@ -34,6 +35,8 @@ State = Literal["live", "held", "waiting", "rolled back", "reverted", "replaced"
 CheckKind = Literal["files", "behaviour", "reference load", "witness", "export"]
 # The library whose call a model's users make.
 Library = Literal["transformers", "sentence-transformers"]
+# The options of `vllm serve` that name a folder to read in place of the base's.
+FolderOption = Literal["--tokenizer", "--generation-config"]
 
 
 class Record(Frozen):
@@ -131,6 +134,22 @@ class InputRecord(Record):
     weights: str | None = None
 
 
+class VllmRecord(Record):
+    """What `vllm serve` needs to apply a release that is an unmerged adapter.
+
+    Attributes:
+        base: The base as the adapter's config names it: a Hub id, or a path with no private part.
+        max_rank: The least `--max-lora-rank` that admits the adapter.
+        folder_options: The options, such as `--tokenizer`, that must be given the release's folder,
+            since those files differ from the base's.
+    """
+
+    base: str
+    revision: str | None = None
+    max_rank: int
+    folder_options: tuple[FolderOption, ...] = ()
+
+
 class ModelRecord(Record):
     """The facts about the model that `verify` needs, recorded so that it loads no transformers.
 
@@ -142,6 +161,7 @@ class ModelRecord(Record):
         task: The Hub's name for the model's task. None if it has no known one, and in releases of
             versions that knew none.
         library: The library whose call that task's users make, or None likewise.
+        vllm: For an adapter that vLLM is known to apply, what it needs. Otherwise None.
     """
 
     kind: Literal["model", "adapter"]
@@ -151,6 +171,7 @@ class ModelRecord(Record):
     masks: tuple[str, ...] = ()
     task: str | None = Field(default=None, exclude_if=_is_unset)
     library: Library | None = Field(default=None, exclude_if=_is_unset)
+    vllm: VllmRecord | None = Field(default=None, exclude_if=_is_unset)
 
 
 class StepTime(Record):
@@ -192,7 +213,8 @@ class Manifest(Record):
         dataset: The statistics of the recipe's dataset, if it has one.
         evaluation: The gate's result at the time of publishing. Later ones lie beside the release.
         curve: The losses that the Trainer logged, by name and step.
-        answers: What `verify --server` compares a server with.
+        evidence: What `verify --server` compares a server with.
+        answers: What a release of version 0.2.0 has in place of that.
         serve_options: The options that a program needs to serve the model, by the program's name.
         steps: The times of the steps before publishing. None in releases of versions that kept
             none.
@@ -218,6 +240,7 @@ class Manifest(Record):
     evaluation: Evaluation | None = None
     curve: dict[str, dict[int, float]] = Field(default_factory=dict)
     answers: Answers | None = None
+    evidence: Evidence | None = Field(default=None, exclude_if=_is_unset)
     serve_options: dict[str, tuple[str, ...]] | None = Field(default=None, exclude_if=_is_unset)
     steps: tuple[StepTime, ...] | None = Field(default=None, exclude_if=_is_unset)
 

@@ -5,6 +5,8 @@ through sentence-transformers, and any other type may lose only so much.
 """
 
 import bisect
+import contextlib
+import functools
 import itertools
 import logging
 import re
@@ -23,14 +25,13 @@ from weightship.model_tasks.examples import TEXTS, affordable_tokens, is_overlon
 from weightship.model_tasks.feature_extraction import Text
 from weightship.model_tasks.task import AnyTask
 from weightship.model_tasks.text_ranking import Pair
-from weightship.progress import format_size
-from weightship.release.manifest import Check, Need, not_run, passed
-from weightship.resources import available_memory
+from weightship.release.manifest import Check, not_run, passed
 from weightship.targets.gguf.context import window_of
-from weightship.targets.gguf.installation import SET_UP_HINT, find_ollama
+from weightship.targets.gguf.installation import find_ollama
 from weightship.targets.gguf.kind import GgufFiles
 from weightship.targets.gguf.metadata import has_space_only_at_start
 from weightship.targets.gguf.modelfile import MODELFILE
+from weightship.targets.gguf.ollama_needs import not_run_without_memory, not_run_without_ollama
 from weightship.targets.gguf.projector_weights import require_held
 from weightship.targets.gguf.prompts import PROBE_TEXTS, describe_mismatch, tokenize
 from weightship.targets.gguf.sentence_models import (
@@ -94,6 +95,7 @@ class _Trial:
     """The examples of a task, and the files that are to answer them.
 
     Attributes:
+        reference: Keeps each released file's answers, for `verify --server`.
         leeway: The factor on the default limits.
     """
 
@@ -101,6 +103,7 @@ class _Trial:
     serving: Serving
     task: AnyTask
     probes: Sequence[_Probe]
+    reference: Reference
     leeway: int = 1
 
     def compare(self, name: str, fault: str, file_type: str, found: Sequence[Any]) -> Check:
@@ -184,7 +187,7 @@ def _prepare(
         _Probe(labels[example], *inputs(example), answer)
         for example, answer in zip(examples, answers, strict=True)
     ]
-    return _Trial(files, serving, task, probes)
+    return _Trial(files, serving, task, probes, reference)
 
 
 def _text_of(example: Text | Pair) -> str:
@@ -225,12 +228,22 @@ def _check_in_llama_server(
             found = [
                 _counted(each, *ask(server, each.sent), "llama-server") for each in trial.probes
             ]
+            if file_type in files.settings.types:
+                _record(trial.reference, file_type, functools.partial(ask, server))
         if file_type == "F16":
             fault = "In llama-server, the F16 file does not answer like the saved model"
             yield trial.compare("gguf F16 in llama.cpp", fault, file_type, found)
         else:
             fault = f"The {file_type} file has lost too much (gguf.max_error sets the bound)"
             yield trial.compare(f"gguf {file_type} quality", fault, file_type, found)
+
+
+def _record(reference: Reference, file_type: str, ask: Callable[[Any], tuple[Any, int]]) -> None:
+    """Records a running file's answers to the probes of `verify --server`."""
+    if probes := reference.probes:
+        sent = [(probes.query, text) if probes.query else text for text in probes.texts]
+        with contextlib.suppress(CheckFailed):  # A text may be beyond a very short context.
+            reference.record_answers(f"the {file_type} file", [ask(each)[0] for each in sent])
 
 
 def _check_ids(
@@ -272,11 +285,10 @@ def _check_in_ollama(trial: _Trial) -> Check:
     if trial.serving.no_modelfile:
         return not_run(_OLLAMA_CHECK, f"none was written, since {trial.serving.no_modelfile}")
     if (program := find_ollama()) is None:
-        why = f"Ollama is not installed. {SET_UP_HINT}"
-        return not_run(_OLLAMA_CHECK, why, Need(runtime="Ollama"))
-    if (memory := files.paths[file_type].stat().st_size) > available_memory():
-        why = f"Ollama needs {format_size(memory)} of free memory to load the {file_type} file"
-        return not_run(_OLLAMA_CHECK, why, Need(memory=memory))
+        return not_run_without_ollama(_OLLAMA_CHECK)
+    path = files.paths[file_type]
+    if held := not_run_without_memory(_OLLAMA_CHECK, f"the {file_type} file", path):
+        return held
     _log.info("Running the %s file in Ollama", file_type)
     with ollama_server(program, files.folder / MODELFILE, files.folder) as server:
         found = [

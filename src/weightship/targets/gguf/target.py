@@ -15,7 +15,6 @@ from weightship.changes import Change, remark
 from weightship.checkpoints.files.known_names import CARD
 from weightship.checks.logits import kl_limit_requirement
 from weightship.errors import InputError
-from weightship.inference.decoding import Replies
 from weightship.model.libraries import torch_lock
 from weightship.model.plan import Plan
 from weightship.model_tasks.registry import task_of
@@ -33,6 +32,7 @@ from weightship.storage.text import digest_of
 from weightship.targets.gguf import chat, embedding, ranking
 from weightship.targets.gguf.installation import find_llama_cpp, find_ollama, require_llama_cpp
 from weightship.targets.gguf.kind import GgufFiles, Kind, OllamaCannotServe
+from weightship.targets.gguf.ollama_needs import OLLAMA
 from weightship.targets.model_folder import sync_and_read_back, write_card
 from weightship.targets.target import (
     Command,
@@ -41,7 +41,6 @@ from weightship.targets.target import (
     Target,
     Written,
     tokenizer_of,
-    worker_threads,
 )
 
 _KINDS: tuple[Kind, ...] = (chat, embedding.KIND, ranking.KIND)
@@ -80,7 +79,7 @@ class GgufTarget(Target):
     @classmethod
     def missing_runtimes(cls) -> list[str]:
         """Returns `["Ollama"]` if Ollama, which checks the Modelfile, is not installed, else []."""
-        return [] if find_ollama() else ["Ollama"]
+        return [] if find_ollama() else [OLLAMA]
 
     def inputs(self) -> list[File]:
         """Opens two files of the installed llama.cpp: its converter's base.py, and libllama.
@@ -148,7 +147,8 @@ class GgufTarget(Target):
         family, projector = family_of(model.planned, model.task), None
         if family:
             path = folder / _PROJECTOR.format(name=serving_name(model.name))
-            projector = ProjectorJob(path, model.name, family.converter_settings())
+            settings = family.converter_settings()
+            projector = ProjectorJob(path, model.name, settings, family.needs_newer_build)
         _log.info("Converting to GGUF")
         with tempfile.TemporaryDirectory(prefix="weightship-") as scratch:
             job = ConversionJob(
@@ -206,18 +206,6 @@ class GgufTarget(Target):
         files = GgufFiles(llama_cpp, folder, paths, self.settings)
         checks = _kind_of(reference.task).check(files, reference)
         return (*checks, *_check_towers(files, reference), *ties)
-
-    def replies(self, folder: Path, prompts: Sequence[list[int]], stops: list[int]) -> Replies:
-        """Returns each released GGUF file's likeliest next tokens after the tokenized `prompts`.
-
-        The result also holds a greedy reply of up to 20 tokens to the first prompt, which ends at
-        any of `stops`. `verify --server` uses them to recognise a server that runs one of the
-        files.
-        """
-        from weightship.targets.gguf.libllama import record_replies
-
-        llama_cpp, files = require_llama_cpp()[1], _find_files(folder, self.settings.types)
-        return run_isolated(record_replies, llama_cpp, files, prompts, stops, worker_threads())
 
     def serve_commands(self, folder: str, name: str, files: Collection[str]) -> list[Command]:
         """Returns a llama-server command per GGUF file, and `ollama create` for a Modelfile."""
