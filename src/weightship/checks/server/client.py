@@ -197,7 +197,7 @@ class Server:
         if len(named or served) != 1:
             raise InputError(
                 f"{self.label} serves {len(served)} models:{listed(map(self._printable, served))}\n"
-                "Name one with --model."
+                "Name one with --model, or in a recipe with rollout.model."
             )
         self.model = (named or served)[0]
 
