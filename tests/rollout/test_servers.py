@@ -20,6 +20,7 @@ from stress.kills.registries import LIVE, mock_hub
 from tests.targets.gguf import kit
 from tests.test_docs import ROOT, blocks
 from weightship.release.destinations.lookup import history_at
+from weightship.targets.gguf import modelfile
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +37,11 @@ def test_the_ollama_recipe_follows_runs_and_a_rollback(tmp_path, monkeypatch):
     kit.llama_cpp()
     kit.fork_workers(monkeypatch)
     monkeypatch.setenv("PATH", f"{kit.ollama().parent}{os.pathsep}{os.environ['PATH']}")
+    # On a busy machine, Ollama's threads spend minutes spinning for each other.
+    parameters = modelfile.modelfile_parameters
+    monkeypatch.setattr(
+        modelfile, "modelfile_parameters", lambda *given: [*parameters(*given), ("num_thread", 1)]
+    )
     base, recipe = kit.save_model_to_serve(tmp_path / "base"), tmp_path / "chat.yaml"
     with kit.ollama_server(tmp_path / "home") as (url, _):
         monkeypatch.setenv("OLLAMA_HOST", url)
