@@ -26,7 +26,7 @@ TEMPLATE = (
 
 def save_talker(folder, reply, template=TEMPLATE):
     """A model that gives `reply` to any question, and then stops."""
-    tokenizer = gguf.bpe(template=template)
+    tokenizer = gguf.bpe("Qwen2Tokenizer", template)
     tokenizer.add_tokens(["<think>", "</think>"])
     settings = {"head_dim": 16, "max_position_embeddings": 2048}
     gguf.save_model(folder, "qwen3", tokenizer, torch.float32, **settings)

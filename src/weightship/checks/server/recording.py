@@ -7,7 +7,6 @@ or `recorded_answers`. torch is imported on use.
 import contextlib
 import logging
 import math
-import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -224,9 +223,14 @@ def _base_of(plan: Plan) -> Adapted | None:
 
 
 def _noise(exact: Iterable[Output], again: Iterable[Output]) -> float | None:
-    """Returns the median distance between two runs of a model, or None if there is no second."""
-    distances = [distance(*pair) for pair in zip(exact, again, strict=False)]
-    return noise if distances and math.isfinite(noise := statistics.median(distances)) else None
+    """Returns how far two runs of a model are apart, or None if there is no second run.
+
+    That is the upper quartile over the positions. Where rounding changes the answer at only some of
+    them, a median would swing between all and nothing.
+    """
+    distances = sorted(distance(*pair) for pair in zip(exact, again, strict=False))
+    is_measured = distances and all(map(math.isfinite, distances))
+    return distances[3 * len(distances) // 4] if is_measured else None
 
 
 @contextlib.contextmanager
