@@ -122,7 +122,7 @@ def verdict(transcript: Transcript, claimed: Evidence, before: Evidence | None) 
 
 
 def report(trials: list[Trial]) -> None:
-    """Prints the share of pairs that are told apart at each gap, and the count of wrong verdicts."""
+    """Prints the share of pairs that are told apart at each gap, and counts wrong verdicts."""
     told: dict[tuple[str, int], list[bool]] = collections.defaultdict(list)
     honest, stale = collections.Counter[str](), collections.Counter[str]()
     alarms = sum(verdict(transcript, own, None) != "passed" for _, _, own, transcript in trials)
