@@ -71,7 +71,9 @@ _QWEN3_VL_MOE = _of_type(
     vision_config={"model_type": "qwen3_vl_moe"},
 )  # fmt: skip
 _GRANITE = _of_type("mixtral", "Granite MoE", "granitemoe", "GraniteMoeForCausalLM")
-_COMMAND_R = _of_type("llama", "Command R", "cohere", "CohereForCausalLM", rope_scaling=None)
+_COMMAND_R = _of_type(
+    "llama", "Command R", "cohere", "CohereForCausalLM", rope_scaling=None, rms_norm_eps=None
+)
 
 CASES = {name: Case(family) for name, family in FAMILIES.items()} | {
     # The kernel for linear attention takes only bfloat16, and that for latent attention one size.
@@ -95,7 +97,7 @@ CASES = {name: Case(family) for name, family in FAMILIES.items()} | {
 }
 CASES |= {
     f"{name}-untied": replace(CASES[name], is_untied=True)
-    for name in "gemma2 gemma3 gemma3n_text gemma4 cohere lfm2 qwen3".split()
+    for name in "gemma2 gemma3 gemma3n_text gemma4 cohere qwen3".split()
 }
 
 
@@ -156,9 +158,9 @@ class Tuned:
         return float((torch.tensor(served) - live).abs().mean() / (base - live).abs().mean())
 
 
-def tune(name, folder):
-    """Saves the base of that case, and a LoRA on all its layers."""
-    case, base = CASES[name], folder / "base"
+def tune(name, folder, **changes):
+    """Saves the base of that case, with `changes` to its attributes, and a LoRA on all layers."""
+    case, base = replace(CASES[name], **changes), folder / "base"
     with mock.patch.dict(FAMILIES, {name: case.family}):
         families.save_base(base, name, **case.settings)
     torch.manual_seed(1)

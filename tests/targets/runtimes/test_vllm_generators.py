@@ -56,7 +56,7 @@ def test_gemma_3n_needs_the_option_that_the_plan_names(tmp_path, out):
 
 
 def test_an_untied_head_that_no_code_of_vllm_uses_is_refused(tmp_path, out):
-    tuned = tune("lfm2-untied", tmp_path)
+    tuned = tune("lfm2", tmp_path, is_untied=True)
     with pytest.raises(weightship.InputError, match="vLLM has no separate head for a lfm2"):
         tuned.release(out, "fp8")
     release = tuned.release(out)
