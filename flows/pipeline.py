@@ -32,7 +32,7 @@ from weightship.tasks import (
     verify_hashes,
 )
 from weightship.tasks._step import timing_steps
-from weightship.tasks.checking import measure_dataset, record_predecessor
+from weightship.tasks.checking import measure_dataset
 from weightship.tasks.evaluating import (
     check_eval_set,
     evaluate_published,
@@ -210,8 +210,6 @@ def _build(
     staged = verify_hashes(staged, cluster=recipe.cluster)
     if plan:
         staged = verify_behaviour(plan, staged, recipe.verify)
-    if staged.manifest.evidence:
-        staged = record_predecessor(recipe, staged)
     if recipe.dataset:
         staged = measure_dataset(staged, recipe.dataset, recipe.vocab, recipe.evaluate)
     return staged

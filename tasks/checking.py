@@ -20,7 +20,7 @@ from weightship.model_tasks.reading import read_dataset
 from weightship.progress import format_size
 from weightship.recipe.loading import from_arguments
 from weightship.recipe.publishing import Evaluate
-from weightship.recipe.settings import Cluster, Recipe, Verify, Vocab
+from weightship.recipe.settings import Cluster, Verify, Vocab
 from weightship.release.evidence import Evidence
 from weightship.release.manifest import InputRecord, not_run, with_kind
 from weightship.release.proof import witness_proof
@@ -116,19 +116,6 @@ def verify_behaviour(
     )
 
 
-@step("record-predecessor")
-@torch_lock()
-def record_predecessor(recipe: Recipe, staged: Staged) -> Staged:
-    """Adds the answers of the release in service to the staged release's evidence.
-
-    `verify --server` can then tell the two apart wherever the new release is copied to.
-    """
-    evidence = staged.manifest.evidence
-    assert evidence is not None
-    before = predecessor_of(recipe, staged, evidence)
-    return staged.with_manifest_fields(evidence=evidence.model_copy(update={"before": before}))
-
-
 @step("measure-dataset")
 @torch_lock()
 def measure_dataset(
@@ -163,8 +150,15 @@ def dataset_check_name(dataset: str) -> str:
 
 
 def _with_evidence(staged: Staged, found: Evidence | None) -> Staged:
-    """Returns `staged` with the saved model's recorded answers beside those of its exports."""
-    return staged.with_manifest_fields(evidence=with_models(staged.manifest.evidence, found))
+    """Returns `staged` with the saved model's recorded answers beside those of its exports.
+
+    Those of the release in service are added too, so that `verify --server` can tell the two apart
+    wherever the new one is copied to.
+    """
+    if (evidence := with_models(staged.manifest.evidence, found)) is None:
+        return staged
+    before = predecessor_of(staged, evidence)
+    return staged.with_manifest_fields(evidence=evidence.model_copy(update={"before": before}))
 
 
 def _reuse_or_run_check(saved: Plan, staged: Staged, verify: Verify) -> BehaviourResult:

@@ -2,7 +2,7 @@
 
 from weightship.checks.server.recording import record_other_release
 from weightship.checks.server.rivals import has_same_weights
-from weightship.recipe.settings import Recipe
+from weightship.recipe.publishing import Publishing
 from weightship.release.destinations.lookup import open_latest, releases_of
 from weightship.release.evidence import SAVED, Evidence, Predecessor, Recorded
 from weightship.release.manifest import Manifest
@@ -10,13 +10,13 @@ from weightship.release.output import latest_link
 from weightship.release.staged import Staged
 
 
-def predecessor_of(recipe: Recipe, staged: Staged, evidence: Evidence) -> Predecessor | None:
+def predecessor_of(staged: Staged, evidence: Evidence) -> Predecessor | None:
     """Returns the answers of the release in service to the probes in `evidence`, if there is one.
 
     They are copied from its own evidence. It is run only if it was never asked the same, as when an
     earlier version made it, or the chat template has changed since.
     """
-    found = _in_service(recipe)
+    found = _in_service(staged.recipe)
     if found is None:
         return None
     location, manifest = found
@@ -37,7 +37,7 @@ def predecessor_of(recipe: Recipe, staged: Staged, evidence: Evidence) -> Predec
     return Predecessor(id=manifest.id, models=models)
 
 
-def _in_service(recipe: Recipe) -> tuple[str, Manifest] | None:
+def _in_service(recipe: Publishing) -> tuple[str, Manifest] | None:
     """Returns the live release with its location or, with no `latest`, the recipe's newest."""
     if link := latest_link(recipe):
         with open_latest(link) as latest:
