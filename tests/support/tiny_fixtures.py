@@ -43,7 +43,7 @@ def out(tmp_path):
 @pytest.fixture
 def no_recorded_answers(monkeypatch):
     """For tests that count the comparison's reads. A chat model's answers take further passes."""
-    monkeypatch.setattr("weightship.checks.server.recording._prompts", lambda *_: {})
+    monkeypatch.setattr("weightship.checks.server.recording.probes_for", lambda *_: None)
 
 
 @pytest.fixture
