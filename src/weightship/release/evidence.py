@@ -100,6 +100,7 @@ class Probes(Frozen):
         first_token: The text of a BOS token, which a server may put before a raw prompt itself.
         is_dated: A chat's prompt may hold today's date, so that it differs from the passage's.
         texts: What an embedder embeds, or the documents that a reranker scores against `query`.
+        prompt: The embedder's default prompt. No server applies it, so a client has to send it.
         texts_key: A digest of those.
     """
 
@@ -111,6 +112,7 @@ class Probes(Frozen):
     is_dated: bool = False
     texts: tuple[str, ...] = ()
     query: str = ""
+    prompt: str = ""
     texts_key: str = ""
 
 

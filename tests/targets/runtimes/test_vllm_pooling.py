@@ -111,6 +111,8 @@ def test_a_decoder_that_embeds_within_its_chat_template(tmp_path, out):
     assert "send vLLM `messages`" in (out / "int8/README.md").read_text()
     found = embeddings(command, lambda text: {"messages": [{"role": "user", "content": text}]})
     assert error(found, expected) < ROUNDED
+    with vllm_server.running(command) as url:
+        assert weightship.verify(out, server=url)[-1].name == "server answers"
 
 
 def test_a_classifier_that_was_trained_by_regression(tmp_path, out):

@@ -7,6 +7,7 @@ tokens as lie before the cut, which shows that it read the passage and nothing e
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,9 +19,10 @@ from weightship.checks.server.outputs import (
     Position,
     by_id,
     by_text,
+    sentence_numbers,
     text_digest,
 )
-from weightship.release.evidence import TOP_TOKENS, Passage, Probes, Request
+from weightship.release.evidence import EMBEDDINGS, TOP_TOKENS, Passage, Probes, Request
 
 # Enough for a short reply to end, and for a server to be seen going on past its end.
 _REPLY_TOKENS, _TOKENS_PAST_THE_END = 12, 3
@@ -82,6 +84,29 @@ def ask_generator(server: Server, probes: Probes) -> Transcript:
         for passage in probes.passages:
             _read_passage(passage, routes, transcript)
     return transcript
+
+
+def sentence_outputs(server: Server, probes: Probes) -> Iterator[Outputs]:
+    """Yields a server's embeddings or scores, once for each way in which clients get them."""
+    for answers in (_vectors if probes.endpoint == EMBEDDINGS else _scores)(server, probes):
+        rows = enumerate(map(sentence_numbers, answers))
+        yield {(probes.texts_key, number): Output(dict(enumerate(row))) for number, row in rows}
+
+
+def _vectors(server: Server, probes: Probes) -> Iterator[Sequence[Sequence[float] | float]]:
+    """Yields the vectors of the plain texts, and then of the texts within a chat template."""
+    yield server.embed([probes.prompt + text for text in probes.texts])
+    system = [{"role": "system", "content": probes.prompt}] if probes.prompt else []
+    chats = [[*system, {"role": "user", "content": text}] for text in probes.texts]
+    with contextlib.suppress(Refused):
+        for options in ({}, {"add_generation_prompt": True}):
+            yield [server.embed_chat({"messages": chat, **options}) for chat in chats]
+
+
+def _scores(server: Server, probes: Probes) -> Iterator[Sequence[Sequence[float] | float]]:
+    """Yields the scores as they are, and then after the sigmoid that llama-server leaves out."""
+    yield (scores := server.rerank(probes.query, probes.texts))
+    yield [1 / (1 + math.exp(min(-score, 700))) for score in scores]
 
 
 def _chat(server: Server, request: Request, length: int, transcript: Transcript) -> Reply | None:

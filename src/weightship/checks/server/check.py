@@ -1,17 +1,15 @@
 """Decides whether a server runs a release, and not its base or another release."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from weightship.checks.server import chats
-from weightship.checks.server.asking import Transcript, ask_generator, to_outputs
+from weightship.checks.server.asking import Transcript, ask_generator, sentence_outputs, to_outputs
 from weightship.checks.server.client import Server, open_server
 from weightship.checks.server.earlier import judge_by_answers
 from weightship.checks.server.findings import NO_LOG_PROBABILITIES, ServerFinding
 from weightship.checks.server.identity import Comparison, check_answers, check_pictures, check_rival
-from weightship.checks.server.outputs import Output, Outputs, sentence_numbers
 from weightship.checks.server.rivals import Rival, neighbours_of, other_releases
-from weightship.release.evidence import CHAT, EMBEDDINGS, SAVED, Evidence, Probes
+from weightship.release.evidence import CHAT, SAVED, Evidence
 from weightship.release.manifest import Manifest
 from weightship.release.output import serving_name
 
@@ -60,8 +58,11 @@ def check_server(
 def _judge(server: Server, evidence: Evidence, rivals: Sequence[Rival]) -> list[ServerFinding]:
     """Puts the probes to a server, and returns the findings on the release and on its rivals."""
     if evidence.probes.endpoint != CHAT:
-        readings = _sentence_outputs(server, evidence.probes)
-        found = (Comparison.of(evidence, each) for each in readings)
+        found = []
+        for reading in sentence_outputs(server, evidence.probes):
+            found.append(Comparison.of(evidence, reading))
+            if check_answers(found[-1]).status == "passed":
+                break
         comparison = min(found, key=lambda each: sum(each.distances(each.nearest())))
         return [check_answers(comparison), *_check_rivals(comparison, rivals)]
     return judge_generator(ask_generator(server, evidence.probes), evidence, rivals)
@@ -91,19 +92,3 @@ def _check_rivals(comparison: Comparison, rivals: Sequence[Rival]) -> Iterator[S
         finding = check_rival(comparison, rival)
         if rival.must_be_ruled_out or finding.status == "failed":
             yield finding
-
-
-def _sentence_outputs(server: Server, probes: Probes) -> Iterator[Outputs]:
-    """Asks a server for its embeddings or scores, and yields each way in which they may be meant.
-
-    vLLM applies a reranker's sigmoid, and llama-server does not.
-    """
-    readings: list[Sequence[Sequence[float] | float]]
-    if probes.endpoint == EMBEDDINGS:
-        readings = [server.embed(probes.texts)]
-    else:
-        scores = server.rerank(probes.query, probes.texts)
-        readings = [scores, [1 / (1 + math.exp(min(-score, 700))) for score in scores]]
-    for answers in readings:
-        rows = enumerate(map(sentence_numbers, answers))
-        yield {(probes.texts_key, number): Output(dict(enumerate(row))) for number, row in rows}

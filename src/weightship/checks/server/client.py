@@ -255,6 +255,10 @@ class Server:
         results = self._results("embeddings", {"input": list(texts)}, len(texts))
         return [each.embedding for each in results]
 
+    def embed_chat(self, body: Mapping[str, Any]) -> list[float]:
+        """Returns vLLM's vector for the chat in `body`, which it puts into the chat template."""
+        return self._results("embeddings", body, 1)[0].embedding
+
     def rerank(self, query: str, documents: Sequence[str]) -> list[float]:
         """Returns the server's score for each document."""
         request = {"query": query, "documents": list(documents), "top_n": len(documents)}

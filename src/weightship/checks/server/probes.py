@@ -69,9 +69,9 @@ def probes_for(model: Model, task: AnyTask | None, tokenizer: Any) -> Probes | N
         return probes if probes.passages else None
     if endpoint == EMBEDDINGS:
         name = model.json(SENTENCE_CONFIG).get("default_prompt_name")
-        # No server applies the model's default prompt, so a client has to send it.
-        texts = tuple(prompts_of(model).get(str(name), "") + text for text in _SENTENCES)
-        return Probes(endpoint=endpoint, texts=texts, texts_key=_key(texts))
+        prompt = prompts_of(model).get(str(name), "")
+        key = _key([prompt, *_SENTENCES])
+        return Probes(endpoint=endpoint, texts=_SENTENCES, prompt=prompt, texts_key=key)
     if endpoint == RERANK:
         key = _key([TEXTS[0], *_SENTENCES])
         return Probes(endpoint=endpoint, texts=_SENTENCES, query=TEXTS[0], texts_key=key)
@@ -81,8 +81,8 @@ def probes_for(model: Model, task: AnyTask | None, tokenizer: Any) -> Probes | N
 def sentence_examples(probes: Probes) -> Sequence[Text] | Sequence[Pair]:
     """Returns the texts of an embedder's or a reranker's probes as examples of its task."""
     if probes.endpoint == RERANK:
-        return [Pair(probes.query, text) for text in _SENTENCES]
-    return [Text(text) for text in _SENTENCES]
+        return [Pair(probes.query, text) for text in probes.texts]
+    return [Text(text) for text in probes.texts]
 
 
 def picture_passage(processor: Any) -> tuple[Passage, Mapping[str, Any]]:

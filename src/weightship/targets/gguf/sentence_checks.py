@@ -241,7 +241,9 @@ def _check_in_llama_server(
 def _record(reference: Reference, file_type: str, ask: Callable[[Any], tuple[Any, int]]) -> None:
     """Records a running file's answers to the probes of `verify --server`."""
     if probes := reference.probes:
-        sent = [(probes.query, text) if probes.query else text for text in probes.texts]
+        sent = [
+            (probes.query, text) if probes.query else probes.prompt + text for text in probes.texts
+        ]
         with contextlib.suppress(CheckFailed):  # A text may be beyond a very short context.
             reference.record_answers(f"the {file_type} file", [ask(each)[0] for each in sent])
 
