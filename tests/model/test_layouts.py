@@ -11,6 +11,8 @@ from families import adapt_everything
 from safetensors.torch import load_file, save_file
 
 import weightship
+from benchmarks.sweep import bases, judging
+from benchmarks.sweep.results import Case, Outcome
 
 RENAMED = ["gemma3", "llava", "qwen2_vl"]
 CONVERTED = ["mixtral", "qwen3_moe", "qwen3_vl_moe", "nomic_bert"]
@@ -75,6 +77,13 @@ def test_state_dict_gets_the_bases_names(model_type, tmp_path):
     tiny.release(tmp_path / "state.pt", tmp_path / "out", base=tmp_path / "base")
     assert_same_outputs(tmp_path / "out", live)
     assert names(tmp_path / "out") == names(tmp_path / "base")
+
+
+def test_experts_that_are_dealt_out_to_two_stacks(tmp_path):
+    inputs = bases.save_base("ernie4_5_vl_moe", tmp_path / "base")
+    case = Case("ernie4_5_vl_moe", "lora", "folder")
+    result = judging.try_case(case, tmp_path / "base", inputs, tmp_path)
+    assert result.outcome == Outcome.RIGHT, result.detail
 
 
 @pytest.mark.parametrize("width", [8, 16, 32], ids=["narrow", "gate_up square", "down square"])

@@ -201,10 +201,8 @@ def layout_of(architecture: Architecture, stored: Mapping[str, Tensor | torch.Te
         sources |= dict.fromkeys(outputs, tuple(inputs))
         if split := _as_split(inputs, outputs) or _as_reordering(inputs, outputs):
             chunked.append(split)
-        elif split := _as_split(
-            outputs, _stored_views(architecture, converter, outputs, list(inputs))
-        ):
-            fused.append(split)
+        else:
+            fused += _as_fusions(architecture, converter, outputs, list(inputs))
     return Layout(shapes, sources, renamed, tuple(fused), tuple(chunked))
 
 
@@ -318,22 +316,34 @@ def _run_converter(
     return {name: out[0] if isinstance(out, list) else out for name, out in results.items()}
 
 
+def _as_fusions(
+    architecture: Architecture, converter: Any, runtime: dict[str, torch.Tensor], stored: list[str]
+) -> list[Split]:
+    """Returns a `Split` for each tensor in `runtime` that is made of whole `stored` tensors.
+
+    There is usually one. ERNIE 4.5 VL deals its experts out to two stacks, for text and pictures.
+    """
+    views, splits = _stored_views(architecture, converter, runtime, stored), []
+    for name, whole in runtime.items():
+        own = {k: v for k, v in views.items() if v.untyped_storage() is whole.untyped_storage()}
+        if split := _as_split({name: whole}, own):
+            splits.append(split)
+    return splits
+
+
 def _stored_views(
     architecture: Architecture, converter: Any, runtime: dict[str, torch.Tensor], stored: list[str]
 ) -> dict[str, torch.Tensor]:
     """Runs a `WeightConverter` backwards, to find where each stored tensor lies in a fused one.
 
-    `runtime` holds the fused meta tensor, and a view of it is returned for each name in `stored`.
-    Returns `{}` if `runtime` has several tensors, or if the converter cannot be reversed or does
-    not give back those names.
+    `runtime` holds the fused meta tensors, and a view of one is returned for each name in `stored`.
+    Returns `{}` if the converter cannot be reversed, or does not give back those names.
     """
-    if len(runtime) != 1:
-        return {}
-    (name,) = runtime
     try:
         reverse = converter.reverse_transform()
-        target, pattern = reverse.rename_source_key(name)
-        views = _run_converter(architecture, reverse, target, [(name, pattern)], runtime)
+        members = [(name, reverse.rename_source_key(name)[1]) for name in runtime]
+        target = reverse.rename_source_key(members[0][0])[0]
+        views = _run_converter(architecture, reverse, target, members, runtime)
     except (NotImplementedError, ValueError, KeyError, RuntimeError):
         return {}
     # The reverse converter gives names from before the renamings, which only touch the front.

@@ -299,13 +299,19 @@ def _check_editable(
     It cannot if the model lacks it, or if transformers reorders it on loading in a way that strides
     cannot express. Nor can experts be edited both as one fused tensor and one by one.
     """
-    if reordered := sorted(edited & layers.architecture.shapes.keys() - runtime.keys()):
+    sources = layout_of(layers.architecture, model.tensors).sources
+    unread = edited & layers.architecture.shapes.keys() - runtime.keys()
+    if absent := sorted(unread - sources.keys()):
         raise InputError(
-            f"{model.label} lacks these tensors, or transformers reorders them when loading in a "
-            f"way that cannot be streamed:{listed(reordered)}\n"
+            f"{model.label} lacks these tensors, which the adapter changes:{listed(absent)}\n"
+            "Set base to the whole model that was trained on."
+        )
+    if unread:
+        raise InputError(
+            f"transformers reorders these tensors of {model.label} when loading, in a way that "
+            f"cannot be streamed:{listed(sorted(unread))}\n"
             "Merge with PEFT's merge_and_unload, and release that folder."
         )
-    sources = layout_of(layers.architecture, model.tensors).sources
     if both := sorted(name for name in edited if (edited - {name}) & set(sources.get(name, ()))):
         raise InputError(
             f"These experts are adapted both fused and one by one:{listed(both)}\n"
