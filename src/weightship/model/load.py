@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from weightship.changes import Change, action
-from weightship.checkpoints.files.known_names import CARD, is_vocabulary
+from weightship.checkpoints.files.known_names import CARD, CONFIG, is_vocabulary
 from weightship.checkpoints.files.usage import drop_duplicate_weights
 from weightship.checkpoints.inputs import Inputs
 from weightship.checkpoints.training_settings import release_dtype
@@ -29,6 +29,7 @@ from weightship.model.lora.extra_weights import with_extra_weights
 from weightship.model.lora.fitting import fitted_to_adapter, with_current_modules
 from weightship.model.lora.methods import check_no_other_method
 from weightship.model.lora.reading import own_adapter, read_adapter_tensors, read_further_adapter
+from weightship.model.lora.resizing import with_unsaved_rows
 from weightship.model.model import Model
 from weightship.model.overrides import with_config, with_generation, with_trainer_settings
 from weightship.model.plan import CONVERTED, Adapted, Plan
@@ -40,6 +41,7 @@ from weightship.model.vocabulary.special_tokens import with_trained_roles
 from weightship.model.witnessed import with_trained_quantisation, with_witnessed_settings
 from weightship.progress import counted
 from weightship.recipe.settings import Loading
+from weightship.storage.text import as_plain_utf8
 from weightship.tensors.views import cast
 
 
@@ -245,12 +247,23 @@ def _fitted_to_training(loaded: Adapted, inputs: Inputs) -> tuple[Model, list[Ch
     """
     model = functools.reduce(fitted_to_adapter, loaded.adapters, loaded.model)
     assert inputs.checkpoint is not None
-    has_base_weights = inputs.checkpoint.is_adapter_alone or inputs.settings.fill_missing_from_base
-    check_structure(model, can_fill=not has_base_weights)
+    may_fill = inputs.settings.fill_missing_from_base
+    old = _stored_vocab_size(loaded.model, inputs)
+    model, row_changes = with_unsaved_rows(model, loaded.adapters, old, may_fill=may_fill)
+    check_structure(model, can_fill=not (inputs.checkpoint.is_adapter_alone or may_fill))
     model = with_runtime_tensors(model, {})  # Stores tied tensors once, or unties them.
     model, changes = with_trained_quantisation(model, inputs)
     _check_new_rows_have_tokenizer(loaded.model, model, inputs)
-    return model, changes
+    return model, [*row_changes, *changes]
+
+
+def _stored_vocab_size(stored: Model, inputs: Inputs) -> int:
+    """Returns the vocabulary's size by the config beside the weights, and not by training's."""
+    checkpoint, base = inputs.checkpoint, inputs.base
+    assert checkpoint is not None
+    if checkpoint.is_adapter_alone and base and CONFIG in checkpoint.files.keys() & base.files:
+        stored = replace(stored, files={**stored.files, CONFIG: as_plain_utf8(base.files[CONFIG])})
+    return vocab_size(stored) or 0
 
 
 def _check_new_rows_have_tokenizer(stored: Model, fitted: Model, inputs: Inputs) -> None:

@@ -10,6 +10,7 @@ Reading an adapter:
     config.py: Checks an adapter's config, or infers one from its tensors.
     methods.py: Refuses the methods that cannot be merged, and what only a LoRA allows.
     fitting.py: Fits the base to the adapter, and the adapter's module names to the base.
+    resizing.py: Resizes the per-token tensors that training resized and the adapter lacks.
     single_experts.py: Where one expert's projection lies in a fused tensor.
     unsloth.py: The names of unsloth's own layers for gpt-oss.
     extra_weights.py: Adds weights that were trained in full and saved elsewhere.

@@ -25,15 +25,9 @@ def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
         InputError: The rows are missing or have the wrong shape, or the ids are repeated or out of
             range.
     """
-    setting = adapter.config.get("trainable_token_indices")
-    if setting and not adapter.modules(_SUFFIX):
+    if adapter.config.get("trainable_token_indices") and not adapter.modules(_SUFFIX):
         raise InputError(f"{adapter.label} sets trainable_token_indices, but lacks those rows.")
-    for module in adapter.modules(_SUFFIX):
-        target, ids = layers.find(f"{module}.weight"), setting
-        if isinstance(setting, dict):
-            ids = next((ids for name, ids in setting.items() if module.endswith(name)), None)
-        if target is None or not isinstance(ids, list):
-            continue
+    for module, target, ids in trained_ids(adapter, layers):
         rows, *rest = layers.shape(target)
         if len(set(ids)) < len(ids) or not all(type(i) is int and 0 <= i < rows for i in ids):
             raise InputError(
@@ -42,6 +36,17 @@ def edits(adapter: Adapter, layers: Layers) -> Iterator[Edit]:
         trained = required_tensor(adapter, module + _SUFFIX, (len(ids), *rest))
         apply = partial(_with_rows, ids, trained)
         yield Edit(target, (module + _SUFFIX,), "trainable tokens", apply, through_ties=True)
+
+
+def trained_ids(adapter: Adapter, layers: Layers) -> Iterator[tuple[str, str, list[int]]]:
+    """Yields each module with trainable tokens, the base's name for its weight, and their ids."""
+    setting = adapter.config.get("trainable_token_indices")
+    for module in adapter.modules(_SUFFIX):
+        target, ids = layers.find(f"{module}.weight"), setting
+        if isinstance(setting, dict):
+            ids = next((ids for name, ids in setting.items() if module.endswith(name)), None)
+        if target is not None and isinstance(ids, list):
+            yield module, target, ids
 
 
 def _with_rows(ids: list[int], trained: Tensor, table: Tensor) -> Tensor:
