@@ -255,10 +255,14 @@ def test_gemma_3n_with_its_towers(save, tmp_path, out):
 
 class TestGemma4:
     def test_an_adapter_on_a_base_that_transformers_saved(self, tmp_path, out):
-        """That base lacks the keys and values that no layer uses, and llama.cpp demands."""
+        """That base lacks the keys and values that no layer uses, and llama.cpp demands.
+
+        The adapter also unties the head, which is no part of the projector file.
+        """
         base = families.save_base(tmp_path / "base", "gemma4")
         families.save_full(tmp_path / "resaved", base)
-        live = families.save_lora(tmp_path / "lora", tmp_path / "resaved", towers=False)
+        targets = r"lm_head|.*language_model.*_proj"
+        live = families.save_lora(tmp_path / "lora", tmp_path / "resaved", target_modules=targets)
         kit.release(tmp_path / "lora", out)
         assert error_in_9222(out, live) < 0.01
 

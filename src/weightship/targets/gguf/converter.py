@@ -176,6 +176,8 @@ def _convert_projector(folder: Path, job: ProjectorJob, is_dry_run: bool) -> Non
         def filter_tensors(cls, item: tuple[str, Any]) -> Any:
             """Gives a tensor its published name, and keeps the embedding of Pixtral's row break."""
             name, load = item
+            if name.startswith("lm_head."):  # A family that is published tied does not expect it.
+                return None
             if hasattr(cls, "img_break_tok_id") and name.endswith("embed_tokens.weight"):
                 return "model.embed_tokens.weight", load
             if settings["model_type"] != "gemma4":  # It was published with transformers 5's names.
