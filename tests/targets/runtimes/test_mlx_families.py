@@ -10,6 +10,7 @@ import weightship
 from benchmarks.sweep import bases, formats, judging
 from benchmarks.sweep.results import Case, Outcome
 from tests.targets.gguf import kit
+from weightship.targets.mlx.target import MlxTarget
 
 pytestmark = pytest.mark.slow
 
@@ -54,6 +55,30 @@ def test_what_mlx_lm_gets_wrong_at_length_needs_a_promised_context(family, key, 
 
     # If the last figure falls, mlx-lm has learnt what it lacked, and the refusal can go.
     assert error(80) < 1e-3 and error(120) > 0.1
+
+
+def test_rounding_norms_to_bfloat16_counts_as_a_loss_of_quality(tmp_path):
+    model = families.save_base(tmp_path / "base", "qwen3_next", torch.bfloat16)
+    recipe = {"checkpoint": model, "output": tmp_path / "out"}
+    with pytest.raises(weightship.CheckFailed, match=r"serving\.dtype: float32"):
+        weightship.run(recipe | {"mlx": {"bits": "none", "max_kl": 1e-7}})
+    checks = kit.checks(weightship.run(recipe | {"mlx": True}))
+    assert checks["mlx in mlx-lm"].status == checks["mlx quality"].status == "passed"
+
+
+def test_an_export_with_the_long_factors_is_caught(tmp_path, monkeypatch):
+    model = families.save_base(tmp_path / "base", "phi4")
+    write = MlxTarget.write
+
+    def with_saved_factors(self, saved, folder):
+        written, config = write(self, saved, folder), tiny.read_json(saved.folder / "config.json")
+        tiny.edit_json(folder / "config.json", rope_scaling=config["rope_scaling"])
+        return written
+
+    monkeypatch.setattr(MlxTarget, "write", with_saved_factors)
+    mlx = {"context_length": 80}
+    with pytest.raises(weightship.CheckFailed, match="saved weights do not answer"):
+        weightship.run({"checkpoint": model, "output": tmp_path / "out", "mlx": mlx})
 
 
 def test_a_tensor_that_mlx_lm_has_no_place_for_is_named_by_a_dry_run(tmp_path):

@@ -13,7 +13,7 @@ import numpy as np
 from weightship.errors import CheckFailed, listed
 from weightship.progress import Progress
 from weightship.storage.parallel import map_ahead
-from weightship.targets.mlx.loading import Loaded
+from weightship.targets.mlx.loading import Loaded, parameters_of
 from weightship.targets.mlx.quantisation import (
     Packing,
     dequantise,
@@ -44,6 +44,13 @@ def require_made_from(saved: Loaded, export: Loaded, pool: ThreadPoolExecutor) -
             faults.append(f"values: {name}")
     if faults := faults + [f"extra: {name}" for name in found]:
         raise CheckFailed(f"mlx/ was not made from the saved model:{listed(faults)}")
+
+
+def has_same_vectors(one: Loaded, other: Loaded) -> bool:
+    """Tells whether two loads of one model have equal vectors, in whatever dtype."""
+    others = parameters_of(other.model)
+    vectors = ((name, each) for name, each in parameters_of(one.model).items() if each.ndim == 1)
+    return all(bool((vector == others[name]).all()) for name, vector in vectors)
 
 
 def _has_layout(parts: Sequence[Tensor], source: Tensor, packing: Packing | None) -> bool:

@@ -69,17 +69,28 @@ class Computed(ArrayTensor):
         return arrays_by_rows(values.shape[-1], read_rows)
 
 
-def load(folder: Path, *, is_saved: bool = False) -> Loaded:
-    """Loads an export, or the saved model, lazily with mlx-lm, which may raise anything."""
+def load(folder: Path, *, is_saved: bool = False, is_reference: bool = False) -> Loaded:
+    """Loads an export, or the saved model, lazily with mlx-lm, which may raise anything.
+
+    With `is_reference`, the saved weights lie beside an export's config, which is taken as it is.
+    mlx-lm then gets the 16-bit vectors in float32, since it computes with them as it loads, in
+    their own dtype: it adds 1 to the norms of Qwen3.5 and Qwen3-Next, for one.
+    """
     origins = _Origins()
+
+    def load_with(read_file: Callable[[str], Any]) -> Any:
+        """Returns the model whose arrays come from `read_file`."""
+        read = (lambda path: _with_wide_vectors(read_file(path))) if is_reference else read_file
+        return load_lazily(folder, read, is_saved=is_saved, keeps_config=is_reference)
+
     with mock.patch.object(mx, "stack", origins.stack):
-        model = load_lazily(folder, origins.load, is_saved=is_saved)
+        model = load_with(origins.load)
     spares: dict[str, mx.array] = {}
 
     def take_spare(name: str) -> mx.array:
         """Takes a parameter out of a further lazy load, so that it is freed after its use."""
         if name not in spares:
-            spares.update(parameters_of(load_lazily(folder, mx.load, is_saved=is_saved)))
+            spares.update(parameters_of(load_with(mx.load)))
         return spares.pop(name)
 
     tensors = {
@@ -89,10 +100,13 @@ def load(folder: Path, *, is_saved: bool = False) -> Loaded:
     return Loaded(model, tensors)
 
 
-def load_lazily(folder: Path, read_file: Callable[[str], Any], *, is_saved: bool) -> Any:
+def load_lazily(
+    folder: Path, read_file: Callable[[str], Any], *, is_saved: bool, keeps_config: bool = False
+) -> Any:
     """Returns mlx-lm's model of a folder, whose files' arrays come from `read_file`.
 
-    The saved model is restated for mlx-lm. An export is loaded as it is, as its users load it.
+    The saved model is restated for mlx-lm, with its config unless `keeps_config`. An export is
+    loaded as it is, as its users load it.
     """
     config = load_config(folder)
 
@@ -101,7 +115,7 @@ def load_lazily(folder: Path, read_file: Callable[[str], Any], *, is_saved: bool
         return weights_for_mlx(read_file(path), config)
 
     with mock.patch.object(mx, "load", read_restated if is_saved else read_file):
-        restated = config_for_mlx(config) if is_saved else None
+        restated = config_for_mlx(config) if is_saved and not keeps_config else None
         return load_model(folder, lazy=True, model_config=restated)[0]
 
 
@@ -120,6 +134,15 @@ def to_numpy(array: mx.array) -> np.ndarray:
 def to_mlx(values: np.ndarray, dtype: str) -> mx.array:
     """Copies a NumPy array that holds elements of `dtype` into an MLX array of that dtype."""
     return mx.array(values).view(getattr(mx, dtype))
+
+
+def _with_wide_vectors(arrays: Mapping[str, mx.array]) -> dict[str, mx.array]:
+    """Returns a file's lazy arrays, with each 16-bit vector in float32."""
+    narrow = (mx.bfloat16, mx.float16)
+    return {
+        name: array.astype(mx.float32) if array.ndim == 1 and array.dtype in narrow else array
+        for name, array in arrays.items()
+    }
 
 
 class _Origins:

@@ -58,7 +58,7 @@ class Findings:
         windows: Each layer's attention window, or None for a layer that has none.
         prompts: What its tokenizer makes of each example, as the printed command serves it.
         logits: The export's logits, in float32.
-        saved_logits: Those of the saved weights, under the export's config.
+        saved_logits: Those of the saved weights, under the export's config and with no rounding.
         layer_errors: The relative error of each quantised layer against its dequantised weights.
         overflow: The module in which the float16 run first overflowed, if it did.
         predictions: What the export predicts in the passage.
@@ -122,7 +122,7 @@ def examine(job: Examination) -> Findings:
 
     Raises CheckFailed if mlx-lm cannot load or run it, or its weights are not the saved model's.
     """
-    from weightship.targets.mlx.comparing import require_made_from
+    from weightship.targets.mlx.comparing import has_same_vectors, require_made_from
     from weightship.targets.mlx.prompting import served_prompts, tokenizer_in
     from weightship.targets.mlx.running import find_overflow, predict, run_in_float32
     from weightship.targets.mlx.slabs import slab_threads
@@ -135,12 +135,13 @@ def examine(job: Examination) -> Findings:
         windows = _windows(export.model)
         logits, layer_errors = run_in_float32(export, job.ids, "Running mlx/ in mlx-lm", pool)
         saved_logits, config = logits, json.loads((job.folder / "config.json").read_bytes())
-        if config.pop("quantization", None):
+        if is_quantised := config.pop("quantization", None):
             del config["quantization_config"]
-            with _with_config(job.source, config) as linked:
+        with _with_config(job.source, config) as linked:
+            exact = _load(linked, is_saved=True, is_reference=True)
+            if is_quantised or not has_same_vectors(exact, saved):
                 doing = "Running the saved weights in mlx-lm"
-                loaded = _load(linked, is_saved=True)
-                saved_logits, _ = run_in_float32(loaded, job.ids, doing, pool)
+                saved_logits, _ = run_in_float32(exact, job.ids, doing, pool)
         overflow = find_overflow(_load(job.folder), job.ids, pool) if job.in_float16 else None
         predictions = predict(_load(job.folder), job.passage, pool) if job.passage else None
     count = len(saved.tensors)
@@ -174,12 +175,12 @@ def _with_config(source: Path, config: dict[str, Any]) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def _load(folder: Path, *, is_saved: bool = False) -> "Loaded":
+def _load(folder: Path, *, is_saved: bool = False, is_reference: bool = False) -> "Loaded":
     """Loads a folder lazily with mlx-lm, or raises CheckFailed."""
     from weightship.targets.mlx.loading import load
 
     try:
-        return load(folder, is_saved=is_saved)
+        return load(folder, is_saved=is_saved, is_reference=is_reference)
     except Exception as error:  # A model's own class may raise anything.
         raise CheckFailed(f"mlx-lm cannot load mlx/: {first_line(error)}") from None
 

@@ -37,7 +37,8 @@ from weightship.targets.target import (
 _SERVER = "mlx_lm.server"
 _TOKENS = 64  # Each token adds to the time of two passes over all the weights.
 # By bits, the largest mean KL from the saved model, unless the recipe sets another.
-_DEFAULT_MAX_KL = {8: 0.1, 6: 0.7, 4: 1.5}
+# Without quantising, only the vectors that mlx-lm computes as it loads are rounded.
+_DEFAULT_MAX_KL = {"none": 0.03, 8: 0.1, 6: 0.7, 4: 1.5}
 _SAVED_WEIGHTS = Match(
     "mlx in mlx-lm",
     "In mlx-lm, the saved weights do not answer as they do in transformers",
@@ -157,9 +158,10 @@ class MlxTarget(Target):
             checks += _check_towers(reference.plan)
         expected = run_reference()
         checks.append(check_logits(_SAVED_WEIGHTS, expected, found.saved_logits))
-        if quality := self._quality_criterion():
+        if is_quantised := self.settings.bits != "none":
             checks.append(_check_layers(found.layer_errors))
-            checks.append(check_logits(quality, expected, found.logits))
+        if is_quantised or (found.logits != found.saved_logits).any():
+            checks.append(check_logits(self._quality_criterion(), expected, found.logits))
         if job.in_float16:
             checks.append(float16.check_export(self.name, "mlx-lm", found.overflow, len(ids)))
         own_keys = {"quantization", "quantization_config", *restated_keys(model.json())}
@@ -170,15 +172,14 @@ class MlxTarget(Target):
         """Returns the command that serves the folder with mlx-lm's server."""
         return [[_SERVER, "--model", folder]]
 
-    def _quality_criterion(self) -> Quality | None:
+    def _quality_criterion(self) -> Quality:
         """Returns the criterion that limits the export's mean KL from the saved model.
 
-        Its limit is `mlx.max_kl`, or the default for `mlx.bits`. An unquantised export gives None.
+        Its limit is `mlx.max_kl`, or the default for `mlx.bits`.
         """
-        if self.settings.bits == "none":
-            return None
         max_kl = self.settings.max_kl or _DEFAULT_MAX_KL[self.settings.bits]
-        return Quality("mlx quality", "mlx/", "Raise mlx.bits, or mlx.max_kl.", max_kl)
+        finer = "Set serving.dtype: float32" if self.settings.bits == "none" else "Raise mlx.bits"
+        return Quality("mlx quality", "mlx/", f"{finer}, or raise mlx.max_kl.", max_kl)
 
     def _description(self, config: Mapping[str, Any]) -> Change:
         """Returns a sentence on what `mlx/` holds, for its model card and the release's changes."""
