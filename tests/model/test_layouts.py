@@ -2,6 +2,7 @@
 
 import json
 
+import families
 import peft
 import pytest
 import tiny
@@ -77,6 +78,16 @@ def test_state_dict_gets_the_bases_names(model_type, tmp_path):
     tiny.release(tmp_path / "state.pt", tmp_path / "out", base=tmp_path / "base")
     assert_same_outputs(tmp_path / "out", live)
     assert names(tmp_path / "out") == names(tmp_path / "base")
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
+def test_untying_the_head_renames_no_tower(family, tmp_path):
+    base = families.save_base(tmp_path / "base", family)
+    live = families.save_lora(tmp_path / "adapter", base, target_modules=["lm_head"])
+    tiny.release(tmp_path / "adapter", tmp_path / "out")
+    (head,) = names(tmp_path / "out") ^ names(base)
+    assert head.endswith("lm_head.weight")
+    tiny.assert_same_logits(tmp_path / "out", live)
 
 
 def test_experts_that_are_dealt_out_to_two_stacks(tmp_path):

@@ -185,7 +185,8 @@ def _with_base_model_prefix(
     """Adds the `base_model_prefix`, such as `model.`, to stored names if a head is being added.
 
     A model that was saved with no head has names like `layers.0...`, without that prefix. Older
-    transformers ignore a head that is stored beside such names.
+    transformers ignore a head that is stored beside such names. A tower that is published without
+    the prefix, as `visual...` is, keeps the name by which other runtimes find it.
 
     Args:
         tensors: The tensors by stored name. Names that have the prefix already are kept.
@@ -195,5 +196,10 @@ def _with_base_model_prefix(
     prefix = f"{architecture.skeleton.base_model_prefix}."
     if all(name.startswith(prefix) for name in new):
         return tensors
-    bare = {stored for name, stored in layout.renamed.items() if name == prefix + stored}
+    published = default_layout(architecture).renamed
+    bare = {
+        stored
+        for name, stored in layout.renamed.items()
+        if name == prefix + stored and stored != published.get(name)
+    }
     return {prefix + name if name in bare else name: tensor for name, tensor in tensors.items()}
