@@ -57,6 +57,14 @@ def test_what_mlx_lm_gets_wrong_at_length_needs_a_promised_context(family, key, 
     assert error(80) < 1e-3 and error(120) > 0.1
 
 
+def test_gemma_4_with_an_untied_head(tmp_path):
+    inputs = bases.save_base("gemma4", tmp_path / "base")
+    live = families.save_lora(tmp_path / "lora", tmp_path / "base", target_modules=["lm_head"])
+    recipe = {"checkpoint": tmp_path / "lora", "output": tmp_path / "out", "mlx": {"bits": "none"}}
+    found = formats.in_mlx_lm(weightship.run(recipe).path / "mlx", inputs)
+    np.testing.assert_allclose(found, bases.answer(live, inputs), atol=1e-3)
+
+
 def test_rounding_norms_to_bfloat16_counts_as_a_loss_of_quality(tmp_path):
     model = families.save_base(tmp_path / "base", "qwen3_next", torch.bfloat16)
     recipe = {"checkpoint": model, "output": tmp_path / "out"}

@@ -16,6 +16,8 @@ _ROPE_KEYS = ("rope_scaling", "rope_parameters")
 _GEMMA_3N_TEXT = "gemma3n_text"
 # It lacks transformers' defaults for these.
 _GEMMA_3N_DEFAULTS = {"altup_coef_clip": 120.0, "altup_correct_scale": True}
+# These are published with a tied head, so mlx-lm does not move a separate one to its place.
+_WITH_HEAD_IN_TEXT_MODEL = ("gemma4", "gemma4_unified")
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _INTERLEAVED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(_bias)?")
@@ -53,7 +55,8 @@ def config_for_mlx(config: Mapping[str, Any]) -> dict[str, Any]:
 def weights_for_mlx(arrays: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a saved file's lazy MLX arrays as mlx-lm must read them, given either config.json.
 
-    Draft layers are left out, gpt-oss's experts are cut apart, and Gemma 3n's text model is nested.
+    Draft layers are left out, and gpt-oss's experts are cut apart. Gemma 3n's text model and Gemma
+    4's head are nested.
     """
     depth, kind = config.get("num_hidden_layers"), config.get("model_type")
     result: dict[str, Any] = {}
@@ -65,6 +68,8 @@ def weights_for_mlx(arrays: Mapping[str, Any], config: Mapping[str, Any]) -> dic
             result |= _apart(array, *experts.groups())
         elif config.get("architectures") == ["Gemma3nForCausalLM"]:  # Both configs name it.
             result[name.replace("model.", "model.language_model.", 1)] = array
+        elif name.startswith("lm_head.") and kind in _WITH_HEAD_IN_TEXT_MODEL:
+            result[f"language_model.{name}"] = array
         else:
             result[name] = array
     return result
