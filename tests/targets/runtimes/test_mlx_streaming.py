@@ -67,7 +67,7 @@ def models(tmp_path_factory):
 
 
 def examination(source, folder, ids=IDS):
-    return runtime.Examination(source, folder, (), ids, False, False, threads=2)
+    return runtime.Examination(source, folder, (), ids, False, False, threads=2, passage=None)
 
 
 def convert_with_mlx_lm(source, folder, bits):
