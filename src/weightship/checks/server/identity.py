@@ -29,7 +29,8 @@ SAME_MODEL, OTHER_MODEL = 3, 8
 _PICTURE_NOISE = 4
 # Below this, even float32 differs from itself.
 _LEAST_NOISE = 1e-6
-_LEAST_CHOSEN = 20
+# Fewer positions would widen the interval by more than choosing them gains.
+_LEAST_CHOSEN = 48
 
 
 @dataclass(frozen=True)
