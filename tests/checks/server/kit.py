@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import itertools
 import json
 import threading
 
@@ -46,17 +47,28 @@ def save_talker(folder, reply, template=TEMPLATE):
 
 
 @contextlib.contextmanager
-def gateway(url, edit):
-    """A server in front of ours. `edit` may change a request's body, or refuse it with a status."""
+def gateway(url, edit=lambda path, body: None, others=()):
+    """A server in front of ours. `edit` may change a request's body, or refuse it with a status.
+
+    With the URLs of `others`, it gives each connection to the next server in turn.
+    """
+    replicas = itertools.cycle([url, *others])
 
     class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def setup(self):
+            super().setup()
+            self.replica = next(replicas)
+
         def do_GET(self):
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
             status, content = edit(self.path, body), b"{}"
             if not status:
-                theirs = client.request(self.command, self.path, json=body or None)
+                theirs = client.request(self.command, self.replica + self.path, json=body or None)
                 status, content = theirs.status_code, theirs.content
             self.send_response(status)
+            self.send_header("Content-Length", str(len(content)))
             self.end_headers()
             self.wfile.write(content)
 
@@ -66,7 +78,7 @@ def gateway(url, edit):
             pass
 
     with (
-        httpx.Client(base_url=url, trust_env=False, timeout=300) as client,
+        httpx.Client(trust_env=False, timeout=300) as client,
         http.server.HTTPServer(("127.0.0.1", 0), Handler) as server,
     ):
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}).start()

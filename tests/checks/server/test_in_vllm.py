@@ -119,6 +119,61 @@ def test_another_prompt_of_the_same_length_fails(tmp_path):
     assert (status, findings["prompts"], findings["chat template"]) == (1, "passed", "failed")
 
 
+def test_one_fresh_replica_does_not_speak_for_a_stale_one(base, releases, monkeypatch, tmp_path):
+    monkeypatch.setattr("weightship.checks.server.probes._MOST_WORK", 0)  # As for a large model.
+    release = tiny.release(base.with_name("adapter-1"), tmp_path / "out")
+    named = ("--served-model-name", "chat")
+    with serving(release.path, "float32", *named) as new, serving(base, "float32", *named) as old:
+        for first, second, status in ((new, new, 0), (new, old, 4), (old, new, 4)):
+            with kit.gateway(first, others=[second]) as both:
+                assert kit.verify(release, both)[0] == status
+
+
+def test_logits_are_not_taken_for_log_probabilities(tmp_path):
+    one, other = (gguf.save_model(tmp_path / f"{n}", head_dim=n) for n in (16, 32))
+    release = tiny.release(one, tmp_path / "out")
+    with serving(
+        other, "float32", "--max-model-len", "512", "--logprobs-mode", "raw_logits"
+    ) as url:
+        status, findings = kit.verify(release, url)
+    assert (status, findings["answers"]) == (4, "cannot tell")
+
+
+def test_a_template_that_writes_a_call_as_it_is_given_passes(tmp_path):
+    """Mistral's do, and vLLM puts the arguments before the name."""
+    template = kit.TEMPLATE.replace("call.function.arguments", "call.function")
+    tokenizer = gguf.bpe(template=template)
+    settings = {"head_dim": 16, "max_position_embeddings": 2048}
+    base = gguf.save_model(tmp_path / "base", "llama", tokenizer, torch.float32, **settings)
+    release = tiny.release(base, tmp_path / "out")
+    with serving(release.path, "float32", *TOOLS) as url:
+        status, findings = kit.verify(release, url)
+    assert (status, findings["tool prompts"]) == (0, "passed")
+
+
+def test_a_release_that_changes_only_its_settings_is_not_proven_by_its_weights(
+    releases, url, tmp_path
+):
+    live = {"name": "chat", "output": tmp_path / "{id}", "latest": tmp_path / "latest"}
+    checkpoint = shutil.copytree(releases[1].path, tmp_path / "checkpoint", ignore=only_the_model)
+    first = tiny.release(checkpoint, **live)
+    cooler = tiny.release(checkpoint, **live, generation={"do_sample": True, "temperature": 0.2})
+    status, findings = kit.verify(cooler, url)
+    assert (status, findings[f"is not the release before, {first.id}"]) == (4, "cannot tell")
+
+    (checkpoint / "chat_template.jinja").write_text(f"Be kind.{kit.TEMPLATE}")
+    kinder = tiny.release(checkpoint, **live)
+    assert kit.verify(kinder, url)[1]["prompts"] == "failed"
+    with serving(kinder.path) as fresh:
+        assert kit.verify(kinder, fresh)[0] == 0
+
+
+def only_the_model(folder, names):
+    return [
+        name for name in names if not name.startswith(("model", "config", "tok", "chat", "gen"))
+    ]
+
+
 def like_tgi(path, body):
     """It gives five log-probabilities at most, by text, and scores no prompt."""
     body.pop("return_tokens_as_token_ids", None), body.pop("prompt_logprobs", None)

@@ -1,6 +1,6 @@
 """Puts a release's probes to a server, in whichever way that server can be made to read a passage.
 
-vLLM scores a whole passage in one request. Other servers continue it from each cut: as a raw
+vLLM scores many cuts in one request. Other servers continue it from each cut: as a raw
 prompt, or else as a reply that has begun. An answer counts only if the server has counted as many
 tokens as lie before the cut, which shows that it read the passage and nothing else.
 """
@@ -26,6 +26,8 @@ from weightship.release.evidence import EMBEDDINGS, TOP_TOKENS, Passage, Probes,
 
 # Enough for a short reply to end, and for a server to be seen going on past its end.
 _REPLY_TOKENS, _TOKENS_PAST_THE_END = 12, 3
+# Behind a load balancer, one request would let one replica answer for all of them.
+_CUTS_PER_REQUEST = 4
 # vLLM then names tokens by their ids. Two tokens may have one text.
 _WITH_IDS: Mapping[str, Any] = {"return_tokens_as_token_ids": True}
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
@@ -179,9 +181,12 @@ def _read_passage(passage: Passage, routes: list[Route], transcript: Transcript)
     replies = {len(cuts): ending}
     # Forwards, so that a server's cache holds the start. In two sweeps, so that it seldom holds the
     # whole prompt, as it would after predicting the passage's own token.
-    for number, cut in sorted(enumerate(cuts), key=lambda each: each[0] % 2):
-        if len(ending.in_prompt) == end[0] and len(ending.in_prompt[cut[0]]) > 1:
-            transcript.at_cuts[passage.key, number] = ending.in_prompt[cut[0]]
+    scored: Reply | None = ending
+    for asked, (number, cut) in enumerate(sorted(enumerate(cuts), key=lambda each: each[0] % 2), 1):
+        if ending.in_prompt and asked % _CUTS_PER_REQUEST == 0:
+            scored = _go_on(route, passage, end, 1)
+        if scored and len(scored.in_prompt) == end[0] and len(scored.in_prompt[cut[0]]) > 1:
+            transcript.at_cuts[passage.key, number] = scored.in_prompt[cut[0]]
         elif reply := _go_on(route, passage, cut, 1):
             replies[number] = reply
     for number, reply in replies.items():

@@ -13,9 +13,9 @@ from weightship.release.evidence import Evidence, Probes, Request
 
 # By so many tokens, two dates may differ, or two ways to write the empty text beside a tool call.
 _LEEWAY = 4
-_PROMPTS, _TOOLS, _PICTURE = "server prompts", "server tool prompts", "server picture prompt"
+PROMPTS, _TOOLS, _PICTURE = "server prompts", "server tool prompts", "server picture prompt"
 _CAUSES = {
-    _PROMPTS: "its chat template, system prompt, tokenizer or default for thinking (llama-server's "
+    PROMPTS: "its chat template, system prompt, tokenizer or default for thinking (llama-server's "
     "--reasoning) is another",
     _TOOLS: "it drops the tools, or writes them otherwise than the chat template did in training",
     _PICTURE: "it scales or tiles a picture otherwise than the model's processor",
@@ -30,7 +30,7 @@ def check_prompts(evidence: Evidence, transcript: Transcript) -> Iterator[Server
     pictures = [each.request for each in evidence.probes.passages if each.has_picture]
     kinds: dict[str, list[tuple[Request, Reply | Refused]]] = {}
     for request, reply in transcript.chats:
-        name = _PICTURE if request in pictures else _TOOLS if "tools" in request.body else _PROMPTS
+        name = _PICTURE if request in pictures else _TOOLS if "tools" in request.body else PROMPTS
         kinds.setdefault(name, []).append((request, reply))
     # Tools have to be switched on in vLLM, and some formats have no part for pictures.
     optional = {_TOOLS: True, _PICTURE: any(each.is_blind for each in evidence.models.values())}
@@ -38,10 +38,25 @@ def check_prompts(evidence: Evidence, transcript: Transcript) -> Iterator[Server
         yield _check_lengths(name, chats, evidence.probes, may_refuse=optional.get(name, False))
 
 
+def would_fail_prompts(probes: Probes, theirs: Probes) -> bool:
+    """Tells whether a server with another release's template would fail on a chat's length."""
+    ours, others = (
+        [request for request in (*(p.request for p in each.passages), *each.requests) if request]
+        for each in (probes, theirs)
+    )
+    return any(
+        abs(own.prompt_tokens - other.prompt_tokens) > _leeway(own, probes)
+        for own in ours
+        for other in others
+        if own.body == other.body and "tools" not in own.body
+    )
+
+
 def check_first_tokens(comparison: Comparison, transcript: Transcript) -> Iterator[ServerFinding]:
     """Yields a failure if a chat's prompt is as long as it should be, but is another text.
 
-    The start of the reply is then far further from the record than any cut of a passage is.
+    The start of the reply is then far further from the record than any cut of a passage is. Chats
+    with tools are left out, since vLLM hands the template the keys of a call in its own order.
     """
     label = comparison.nearest()
     raw = [each for each in comparison.positions(of_pictures=False) if each in transcript.at_cuts]
@@ -49,12 +64,13 @@ def check_first_tokens(comparison: Comparison, transcript: Transcript) -> Iterat
     bound = max(SAME_MODEL * furthest, OTHER_MODEL * comparison.noise(label))
     probes, found = comparison.evidence.probes, to_outputs(transcript.in_chats)
     expected = recorded_outputs(comparison.evidence.models[label], probes, found)
-    for passage in (each for each in probes.passages if each.request and not each.has_picture):
-        at = (passage.key, 0)
+    for passage in probes.passages:
+        request, at = passage.request, (passage.key, 0)
+        if request is None or passage.has_picture or "tools" in request.body:
+            continue
         if at in found and at in expected and distance(found[at], expected[at]) > bound:
-            about = passage.request and passage.request.about
-            detail = f"it answers {about} otherwise than the same prompt sent as raw text"
-            yield ServerFinding("server chat template", "failed", f"{detail}: {_CAUSES[_PROMPTS]}")
+            detail = f"it answers {request.about} otherwise than the same prompt sent as raw text"
+            yield ServerFinding("server chat template", "failed", f"{detail}: {_CAUSES[PROMPTS]}")
             return
 
 
@@ -92,7 +108,7 @@ def _check_lengths(
             detail = f"it refuses {request.about}. {first_line(reply)}"
             return ServerFinding(name, "not run" if may_refuse else "failed", detail)
         found, expected = reply.prompt_tokens, request.prompt_tokens
-        if found and abs(found - expected) > _LEEWAY * (probes.is_dated + (name == _TOOLS)):
+        if found and abs(found - expected) > _leeway(request, probes):
             detail = f"{request.about} has {found} tokens, not {expected}: {_CAUSES[name]}"
             return ServerFinding(name, "failed", detail)
         counted += bool(found)
@@ -101,6 +117,11 @@ def _check_lengths(
     return ServerFinding(
         name, "passed", f"{counted} of {len(chats)} are as long as in transformers"
     )
+
+
+def _leeway(request: Request, probes: Probes) -> int:
+    """Returns by how many tokens a right server's prompt for a chat may differ from the record."""
+    return _LEEWAY * (probes.is_dated + ("tools" in request.body))
 
 
 def _is_stop(token: Token, probes: Probes) -> bool:

@@ -8,7 +8,14 @@ from weightship.checks.server.client import Server, open_server
 from weightship.checks.server.earlier import judge_by_answers
 from weightship.checks.server.findings import NO_LOG_PROBABILITIES, ServerFinding
 from weightship.checks.server.identity import Comparison, check_answers, check_pictures, check_rival
-from weightship.checks.server.rivals import Rival, neighbours_of, other_releases
+from weightship.checks.server.rivals import (
+    Neighbours,
+    Rival,
+    changed_settings,
+    has_same_weights,
+    neighbours_of,
+    other_releases,
+)
 from weightship.release.evidence import CHAT, SAVED, Evidence
 from weightship.release.manifest import Manifest
 from weightship.release.output import serving_name
@@ -49,6 +56,7 @@ def check_server(
         if evidence.base:
             rivals.insert(0, Rival("its base", {SAVED: evidence.base}))
         findings = _judge(server, evidence, rivals)
+    findings += _check_same_weights(manifest, evidence, neighbours, findings)
     if manifest.base and not evidence.base:
         why = "its weights were not at hand, or it cannot read the release's prompts"
         findings.append(ServerFinding("server is not its base", "not run", why))
@@ -92,3 +100,24 @@ def _check_rivals(comparison: Comparison, rivals: Sequence[Rival]) -> Iterator[S
         finding = check_rival(comparison, rival)
         if rival.must_be_ruled_out or finding.status == "failed":
             yield finding
+
+
+def _check_same_weights(
+    manifest: Manifest, evidence: Evidence, near: Neighbours, findings: Sequence[ServerFinding]
+) -> list[ServerFinding]:
+    """Returns a finding if the release before has the same weights, so that they rule nothing out.
+
+    A server that still has that one's template or sampling settings is the wrong one all the same.
+    """
+    before = near.others.get(near.before or "")
+    if before is None or not has_same_weights(before, manifest):
+        return []
+    name, changed = f"server is not {near.label(before.id)}", changed_settings(before, manifest)
+    if not changed:
+        return [ServerFinding(name, "not run", "it has the same weights, template and sampling")]
+    if before.evidence and chats.would_fail_prompts(evidence.probes, before.evidence.probes):
+        prompts = next((each for each in findings if each.name == chats.PROMPTS), None)
+        if prompts and prompts.status != "not run":
+            return []
+    why = f"it has the same weights, and no probe is sure to show the change to {changed[0]}"
+    return [ServerFinding(name, "cannot tell", why)]

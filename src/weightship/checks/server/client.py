@@ -32,6 +32,9 @@ _TOP_TOKENS_IN_TGI = 5
 # A server that is busy or starting has not judged the request.
 _NOT_NOW = (408, 429, 502, 503, 504)
 _LEAST_LOGPROB = -1e4  # Stands for minus infinity, as JSON's null does.
+_MOST_PROBABILITY = 1.5  # Of all listed tokens. Rounding to 16 bits takes it a little above 1.
+# A Kubernetes service picks a replica for each connection, and not for each request.
+_NO_KEEP_ALIVE = httpx.Limits(max_keepalive_connections=0)
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -76,6 +79,10 @@ class Reply:
 
 class Refused(InputError):
     """The server rejects a request, so that another form of it may succeed."""
+
+
+class KeyRefused(InputError):
+    """The server wants an API key, or another one."""
 
 
 class _Token(BaseModel):
@@ -286,7 +293,8 @@ class Server:
         Raises:
             TransientError: The server does not answer.
             Refused: It answers with an error, or in another form.
-            InputError: It wants a key, is not ready, or sends too many bytes.
+            KeyRefused: It wants a key.
+            InputError: It is not ready, or sends too many bytes.
         """
         body = bytearray()
         try:
@@ -300,7 +308,7 @@ class Server:
             raise TransientError(f"{self.label} does not answer: {reason}") from None
         said = f"{self.label} answers /{path} with status {answer.status_code}"
         if answer.status_code in (401, 403):
-            raise InputError(f"{said}.\nSet {API_KEY} to its key.")
+            raise KeyRefused(f"{said}.\nSet {API_KEY} to its key.")
         if not answer.is_success:
             kind = InputError if answer.status_code in _NOT_NOW else Refused
             raise kind(f"{said}: {self._printable(body.decode(errors='replace'))}")
@@ -319,6 +327,14 @@ class Server:
         return repr(redacted(text)[:300])[1:-1]
 
 
+def api_key() -> str:
+    """Returns the key in WEIGHTSHIP_SERVER_API_KEY, if any. A malformed one is an InputError."""
+    key = os.environ.get(API_KEY, "").strip()
+    if not re.fullmatch(r"[!-~]*", key):
+        raise InputError(f"{API_KEY} holds a space, or a character that no header can.")
+    return key
+
+
 @contextlib.contextmanager
 def open_server(url: str) -> Iterator[Server]:
     """Yields a client for the server at `url`, which may be given with or without /v1.
@@ -326,9 +342,7 @@ def open_server(url: str) -> Iterator[Server]:
     The API key comes from the variable WEIGHTSHIP_SERVER_API_KEY. No redirect is followed, so the
     key goes nowhere else. Raises InputError for a malformed URL or key.
     """
-    key = os.environ.get(API_KEY, "").strip()
-    if not re.fullmatch(r"[!-~]*", key):
-        raise InputError(f"{API_KEY} holds a space, or a character that no header can.")
+    key = api_key()
     root = re.sub(r"(/v1(/chat/completions|/embeddings|/rerank)?)?/*$", "", url.strip())
     try:
         address = httpx.URL(f"{root}/")
@@ -337,7 +351,9 @@ def open_server(url: str) -> Iterator[Server]:
     if address.scheme not in ("http", "https") or not address.host or address.query:
         raise InputError("--server should be a URL such as http://127.0.0.1:8080.")
     headers = {"Authorization": f"Bearer {key}"} if key else {}
-    with httpx.Client(base_url=address, headers=headers, timeout=_TIMEOUT) as client:
+    with httpx.Client(
+        base_url=address, headers=headers, timeout=_TIMEOUT, limits=_NO_KEEP_ALIVE
+    ) as client:
         yield Server(client, key)
 
 
@@ -360,9 +376,8 @@ def _listed_tokens(logprobs: _Logprobs) -> list[list[Token]]:
         [_Token(token=text, logprob=value) for text, value in (each or {}).items()]
         for each in logprobs.top_logprobs or ()
     ]
-    if not all(len(each) > 1 for each in tops):
-        return []
-    return [_likeliest(map(_to_token, each)) for each in tops]
+    tokens = [_likeliest(map(_to_token, each)) for each in tops]
+    return tokens if all(len(each) > 1 for each in tokens) else []
 
 
 def _to_token(token: _Token) -> Token:
@@ -377,9 +392,12 @@ def _to_token(token: _Token) -> Token:
 def _likeliest(tokens: Iterable[Token]) -> list[Token]:
     """Returns as many of the tokens as a release records, most probable first.
 
-    vLLM adds the prompt's own token, however unlikely, and mlx-lm does not sort them.
+    vLLM adds the prompt's own token, however unlikely, and mlx-lm does not sort them. There are
+    none if the figures cannot be log-probabilities, as with logits, which would fit any model.
     """
-    return sorted(tokens, key=lambda token: -token.logprob)[:TOP_TOKENS]
+    likeliest = sorted(tokens, key=lambda token: -token.logprob)[:TOP_TOKENS]
+    total = sum(math.exp(token.logprob) for token in likeliest)
+    return likeliest if total <= _MOST_PROBABILITY else []
 
 
 def _finite(logprob: float | None) -> float:

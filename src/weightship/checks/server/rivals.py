@@ -5,7 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from weightship.checkpoints.files.known_names import ADAPTER_CONFIG, CONFIG
+from weightship.checkpoints.files.known_names import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    is_chat_template,
+)
 from weightship.references import parent_of
 from weightship.release.destinations.disk_links import history_of
 from weightship.release.destinations.lookup import releases_around
@@ -84,6 +89,7 @@ def other_releases(manifest: Manifest, evidence: Evidence, near: Neighbours) -> 
     if kept and not near.has_history:
         near = Neighbours(near.others, kept.id)
     known = [near.before, kept.id if kept else None, *near.others]
+    asked = {evidence.probes.texts_key, *(passage.key for passage in evidence.probes.passages)}
     for release_id in dict.fromkeys(filter(None, known)):
         other = near.others.get(release_id)
         if other and has_same_weights(other, manifest):
@@ -91,7 +97,22 @@ def other_releases(manifest: Manifest, evidence: Evidence, near: Neighbours) -> 
         models = dict(other.evidence.models) if other and other.evidence else {}
         if kept and kept.id == release_id:
             models = kept.models if SAVED in kept.models else models
+        # With another chat template, it was asked other questions.
+        models = {label: each for label, each in models.items() if asked & each.tables.keys()}
         yield Rival(near.label(release_id), models, release_id == near.before)
+
+
+def changed_settings(one: Manifest, other: Manifest) -> list[str]:
+    """Names the chat templates and the generation config, where two releases differ in them."""
+    first, second = (
+        {
+            (name, record.sha256)
+            for name, record in manifest.files.items()
+            if name == GENERATION_CONFIG or is_chat_template(name)
+        }
+        for manifest in (one, other)
+    )
+    return sorted({name for name, _ in first ^ second})
 
 
 def has_same_weights(one: Manifest, other: Manifest) -> bool:
