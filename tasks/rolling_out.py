@@ -124,7 +124,7 @@ def reopen_if_not_served(recipe: Publishing, link: str) -> None:
     live = live_move(link)
     if live and recipe.rollout and recipe.rollout.server and not _is_due(live.move):
         seen = look_at_server(recipe, live)
-        if seen.kind in ("another model", "no answer"):
+        if seen.kind not in ("this release", "cannot tell"):
             _log.info("Rolling it out again. %s", seen.message)
             record_rollout(live, RolloutRecord(outcome="unfinished"))
 

@@ -12,6 +12,7 @@ import pytest
 import weightship
 from stress.kills.registries import LIVE, mock_hub
 from tests.rollout.kit import IMPATIENT, ROLLOUT
+from weightship.checks.server.client import API_KEY, KeyRefused
 from weightship.errors import InputError, TransientError
 from weightship.release.registries.hub import HubRepository
 
@@ -38,6 +39,26 @@ def test_a_server_that_is_down_then_loading_then_old_is_awaited(site):
     site.run(1)
     site.answers += [TransientError("refused"), InputError("503"), "failed", "cannot tell"]
     assert site.run(2).rollout.outcome == "proven" and not site.answers
+
+
+def test_a_server_that_never_answers_does_not_outlast_the_timeout(site, monkeypatch):
+    monkeypatch.setattr("weightship.rollout.server.SECONDS_FOR_A_CHECK", 0.2)
+    site.run(1)
+    site.settings["rollout"], answered = IMPATIENT, threading.Event()
+    site.answers += [lambda: answered.wait(60) and "passed"]
+    fails(site, 2, "One check of the server took over")
+    answered.set()
+    assert site.live() == (1, 1)
+
+
+def test_a_bad_api_key_is_named_as_the_cause(site, monkeypatch):
+    site.settings["rollout"] = IMPATIENT
+    site.answers += [KeyRefused("Set the key.")] * 1000
+    assert "timeout" not in fails(site, 1, "refused the check's API key.\nSet the key")
+    monkeypatch.setenv(API_KEY, "Bearer sesame")
+    with pytest.raises(InputError, match="holds a space"):
+        site.run(2)
+    assert site.live()[0] == 1
 
 
 @pytest.mark.parametrize(

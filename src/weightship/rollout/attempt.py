@@ -38,6 +38,10 @@ def check_rollout(recipe: Publishing) -> None:
             "rollout.server should be a URL such as http://127.0.0.1:8000, with no query.\n"
             "An API key goes into the variable WEIGHTSHIP_SERVER_API_KEY."
         )
+    if settings.server:
+        from weightship.checks.server.client import api_key
+
+        api_key()
     if settings.command:
         if not recipe.is_from_a_file:
             raise InputError(only_a_file_names("rollout"))
@@ -82,6 +86,8 @@ def try_rollout(recipe: Publishing, live: LiveMove) -> RolloutRecord | None:
         return _ended(
             "cannot tell", "the server is up, but nothing proves that it runs the release"
         )
+    if seen.kind == "key refused":
+        raise RolloutFailed(live, "the server refused the check's API key", f"\n{seen.message}")
     what = "ran another model" if seen.kind == "another model" else "gave no usable answer"
     detail = f"after {limit}, the server still {what}"
     raise RolloutFailed(live, detail, f"\n{seen.message}\n{_MORE_TIME}")

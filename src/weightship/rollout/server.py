@@ -4,6 +4,7 @@ After the command, the server may be down, loading, or still serving the release
 rolling update. None of that is a failure until the time is up.
 """
 
+import functools
 import logging
 import time
 from dataclasses import dataclass
@@ -16,9 +17,11 @@ from weightship.redaction import redact_logs_of
 from weightship.release.promotion.reverting import LiveMove
 from weightship.rollout.command import filled, placeholder_values
 from weightship.rollout.secrets import quotable_finding
-from weightship.rollout.watching import has_moved_on, pause
+from weightship.rollout.watching import has_moved_on, pause, result_within
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 10.0
+# A check that has begun gets at least this long, however little of `rollout.timeout` is left.
+SECONDS_FOR_A_CHECK = 120.0
 _CONNECT_SECONDS = 10
 
 _log = logging.getLogger(__name__)
@@ -29,7 +32,7 @@ redact_logs_of("httpx")
 class Sighting:
     """What one check of the server showed, with the check's `message` free of secrets."""
 
-    kind: Literal["this release", "cannot tell", "another model", "no answer"]
+    kind: Literal["this release", "cannot tell", "another model", "key refused", "no answer"]
     message: str = ""
 
 
@@ -43,7 +46,11 @@ def wait_for_server(recipe: Publishing, live: LiveMove) -> Sighting | None:
     seconds, earlier = FIRST_PAUSE_SECONDS, None
     _log.info("Checking that the server runs release %s", live.manifest.id)
     while True:
-        seen = look_at_server(recipe, live)
+        look = functools.partial(look_at_server, recipe, live)
+        patience = max(deadline - time.monotonic(), SECONDS_FOR_A_CHECK)
+        seen = result_within(patience, look, live) or Sighting(
+            "no answer", f"One check of the server took over {patience:,.0f} seconds."
+        )
         left = deadline - time.monotonic()
         # Replicas that are half updated give mixed answers, so one unclear check decides nothing.
         if seen.kind == "this release" or seen.kind == earlier == "cannot tell":
@@ -61,6 +68,7 @@ def wait_for_server(recipe: Publishing, live: LiveMove) -> Sighting | None:
 def look_at_server(recipe: Publishing, live: LiveMove) -> Sighting:
     """Checks once whether `rollout.server` runs the release that `live` put in service."""
     from weightship.checks.server.check import check_server
+    from weightship.checks.server.client import KeyRefused
 
     assert recipe.rollout and recipe.rollout.server
     url, model = recipe.rollout.server, recipe.rollout.model
@@ -68,7 +76,9 @@ def look_at_server(recipe: Publishing, live: LiveMove) -> Sighting:
     try:
         error = error_for(check_server(live.location, live.manifest, url, model))
     except Error as unanswered:
-        return Sighting("no answer", quotable_finding(str(unanswered), recipe))
+        message = quotable_finding(str(unanswered), recipe)
+        is_for_the_key = isinstance(unanswered, KeyRefused)
+        return Sighting("key refused" if is_for_the_key else "no answer", message)
     if error is None:
         return Sighting("this release")
     message = quotable_finding(str(error), recipe)

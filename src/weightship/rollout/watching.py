@@ -1,6 +1,11 @@
 """Ends the waits of a rollout early: on Ctrl-C or SIGTERM, or once `latest` has moved on."""
 
+import contextvars
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
 
 from weightship.errors import Error
 from weightship.interrupts import has_late_signal, stop_if_interrupted
@@ -8,6 +13,8 @@ from weightship.release.destinations.lookup import history_at
 from weightship.release.promotion.reverting import LiveMove
 
 POLL_SECONDS = 0.05
+
+Result = TypeVar("Result")
 
 
 class RolloutStopped(Error):
@@ -36,6 +43,29 @@ def pause(seconds: float, live: LiveMove) -> None:
     while time.monotonic() < end:
         stop_if_signalled(live)
         time.sleep(POLL_SECONDS)
+
+
+def result_within(seconds: float, work: Callable[[], Result], live: LiveMove) -> Result | None:
+    """Returns the result of `work`, or None after `seconds`. Raises as soon as a signal arrives.
+
+    A server may accept a request and never answer it, so the work gets a thread that can be left.
+    """
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        """Does the work, and hands its result or its error to the waiting thread."""
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    end = time.monotonic() + seconds
+    while not wait([outcome], POLL_SECONDS).done:
+        stop_if_signalled(live)
+        if time.monotonic() > end:
+            return None
+    return outcome.result()
 
 
 def has_moved_on(live: LiveMove) -> bool:
