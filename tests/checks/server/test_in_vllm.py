@@ -1,5 +1,6 @@
 """`verify --server` against vLLM: right servers, wrong ones, and other servers' dialects."""
 
+import re
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ import tiny
 import torch
 import transformers
 import vllm_server
+from families.vocabularies import TEMPLATES
 
 from tests.checks.server import kit
 from tests.targets.gguf import kit as gguf
@@ -141,9 +143,11 @@ def test_logits_are_not_taken_for_log_probabilities(tmp_path):
 
 def test_a_template_that_writes_a_call_as_it_is_given_passes(tmp_path):
     """Mistral's do, and vLLM puts the arguments before the name."""
-    template = kit.TEMPLATE.replace("call.function.arguments", "call.function")
+    template = (TEMPLATES / "mistral_nemo.jinja").read_text()
     tokenizer = gguf.bpe(template=template)
-    settings = {"head_dim": 16, "max_position_embeddings": 2048}
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
+    tokenizer.add_tokens(re.findall(r"\[/?[A-Z_]{4,}\]", template), special_tokens=True)
+    settings = {"head_dim": 16, "max_position_embeddings": 2048, "initializer_range": 0.2}
     base = gguf.save_model(tmp_path / "base", "llama", tokenizer, torch.float32, **settings)
     release = tiny.release(base, tmp_path / "out")
     with serving(release.path, "float32", *TOOLS) as url:
