@@ -18,11 +18,14 @@ _STORED_STACK = re.compile(r"(.+)\.(experts\.(gate_up|up|down)_proj|(in|out)put_
 
 
 def require_no_biases(class_name: str, experts: Any) -> None:
-    """Raises InputError if the module that holds a stack of experts has biases, as in gpt-oss."""
+    """Raises InputError if the module that holds a stack of experts has biases, as in gpt-oss.
+
+    No layout of them in 8 bits is right wherever vLLM loads it: see docs/targets.md.
+    """
     if getattr(experts, "has_bias", False):
         raise InputError(
-            f"The experts of {class_name} have biases. vLLM's FP8 experts have none, and in int8 "
-            "it would misread these as weightship writes them, with one matrix for each.\n"
+            f"The experts of {class_name} have biases. vLLM's FP8 experts have none, and its "
+            "int8 loader for these fails or answers wrongly under tensor parallelism.\n"
             "Remove compressed, and serve the 16-bit model."
         )
 
