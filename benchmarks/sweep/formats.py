@@ -1,10 +1,12 @@
 """The formats: what a recipe says to get each, and how its own runtime runs it."""
 
+import json
 import os
+import re
 import socket
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
@@ -12,7 +14,7 @@ import numpy as np
 from safetensors.torch import load_file
 
 from benchmarks.sweep.bases import Inputs, answer
-from tests.support import families
+from tests.support import families, vllm_server
 from weightship.targets.gguf.installation import find_llama_cpp
 from weightship.targets.gguf.servers import running_server
 from weightship.targets.onnx.runtime import import_onnxruntime
@@ -34,7 +36,7 @@ class Format:
         rounding: The usual relative error of a weight, and of an activation, taken together.
         has_towers: Whether it keeps the parts for pictures and sound. If not, they are not trained.
         libraries: What its workers import.
-        lacks: Tells whether the runtime's own converter, with none of weightship's code, says that
+        lacks: Tells whether the runtime or its converter, with none of weightship's code, says that
             it does not have the model in a folder.
     """
 
@@ -132,6 +134,25 @@ def genai_lacks(folder: Path) -> bool:
     return False
 
 
+def vllm_lacks_fp8(folder: Path) -> bool:
+    """Tells whether vLLM, told to build a model in FP8, has no place for its experts' biases."""
+    if not vllm_server.is_built():
+        return False
+    numbers = {"num_bits": 8, "type": "float"}
+    group = {
+        "targets": ["Linear"],
+        "weights": numbers | {"strategy": "channel"},
+        "input_activations": numbers | {"strategy": "token", "dynamic": True},
+    }
+    fp8 = {"quant_method": "compressed-tensors", "format": "float-quantized", "ignore": ["lm_head"]}
+    overrides = json.dumps({"quantization_config": fp8 | {"config_groups": {"all": group}}})
+    try:
+        with vllm_server.serving(folder, "--hf-overrides", overrides):
+            return False
+    except vllm_server.Refused as log:  # Any other failure is a fault that weightship might mend.
+        return bool(re.search(r"KeyError: .*\.w(13|2)_bias", str(log)))
+
+
 def _compressed(scheme: str, tolerance: float, rounding: float) -> Format:
     """Describes FP8 or int8."""
     section, run = {"compressed": {"schemes": [scheme]}}, in_compressed_tensors
@@ -142,7 +163,7 @@ def _compressed(scheme: str, tolerance: float, rounding: float) -> Format:
 FORMATS = {
     "folder": Format("Folder", {}, "", in_transformers, 1e-3),
     "gguf": Format("GGUF", {"gguf": True}, "gguf", in_llama_server, 0.2, 0.008),
-    "fp8": _compressed("fp8", 0.5, 0.037),
+    "fp8": replace(_compressed("fp8", 0.5, 0.037), lacks=vllm_lacks_fp8),
     "int8": _compressed("int8", 0.2, 0.01),
     "mlx": Format("MLX", {"mlx": True}, "mlx", in_mlx_lm, 0.2, 0.006, has_towers=False),
     "onnx": Format(

@@ -64,9 +64,14 @@ class Refused(Exception):
     """vLLM ended before it served. The message is its log."""
 
 
+def is_built():
+    """Tells whether `make vllm` has been run."""
+    return (_BUILD / "built").exists()
+
+
 def require():
     """Skips the test unless vLLM is built."""
-    if not (_BUILD / "built").exists():
+    if not is_built():
         pytest.skip("missing program: vLLM, which `make vllm` builds")
 
 
