@@ -25,6 +25,8 @@ from weightship.release.evidence import SAVED, Evidence, Recorded
 # In units of a model's own noise. Runtimes round in more or fewer places, which stays within the
 # first. Quantising to 8 bits on loading stays within the second.
 SAME_MODEL, OTHER_MODEL = 3, 8
+# In place of the second, for a format whose own noise already includes rounding to 8 bits.
+_OTHER_THAN_QUANTISED = 5
 # A server also resizes a picture in its own way, and runs the tower in its own arithmetic.
 _PICTURE_NOISE = 4
 # Below this, even float32 differs from itself.
@@ -90,7 +92,9 @@ def check_answers(comparison: Comparison) -> ServerFinding:
     nearest = comparison.nearest()
     is_near = found[nearest].high <= SAME_MODEL
     label = nearest if is_near else min(found, key=lambda each: found[each].median)
-    return _by_noise("server answers", label, found[label])
+    in_16_bits = comparison.noise(SAVED if SAVED in found else label) / comparison.noise(label)
+    limit = max(OTHER_MODEL * in_16_bits, _OTHER_THAN_QUANTISED)
+    return _by_noise("server answers", label, found[label], limit)
 
 
 def check_pictures(comparison: Comparison) -> Iterator[ServerFinding]:
@@ -99,7 +103,7 @@ def check_pictures(comparison: Comparison) -> Iterator[ServerFinding]:
     label = comparison.nearest()
     noise = _PICTURE_NOISE * comparison.noise(label) + comparison.apart_from_saved(label)
     if (found := estimate(each / noise for each in distances)).high < math.inf:
-        yield _by_noise("server answers about a picture", SAVED, found)
+        yield _by_noise("server answers about a picture", SAVED, found, OTHER_MODEL)
 
 
 def check_rival(comparison: Comparison, rival: Rival) -> ServerFinding:
@@ -122,12 +126,12 @@ def check_rival(comparison: Comparison, rival: Rival) -> ServerFinding:
     return ServerFinding(name, "cannot tell", _describe_share(found[0]))
 
 
-def _by_noise(name: str, label: str, found: Estimate) -> ServerFinding:
-    """Returns the finding for a server's distance from one model, in units of the noise."""
+def _by_noise(name: str, label: str, found: Estimate, limit: float) -> ServerFinding:
+    """Returns the finding for a server's distance from one model, which fails beyond `limit`."""
     detail = f"its distance from {label} is {found} times the noise of arithmetic"
     if found.high <= SAME_MODEL:
         return ServerFinding(name, "passed", detail)
-    if found.low > OTHER_MODEL:
+    if found.low > limit:
         why = "it runs another model, or a coarse quantisation that the release does not have"
         return ServerFinding(name, "failed", f"{detail}: {why}")
     why = "it may run another model, or a quantisation that the release does not have"
