@@ -86,6 +86,19 @@ def test_a_failure_goes_back_and_no_run_tries_again(site, fault, words):
     assert site.listed() == {1: ("replaced", "proven"), 2: ("live", "proven")}
 
 
+def test_the_way_back_is_not_another_recipes_release_with_the_same_id(site):
+    site.settings["output"] = "releases/{name}/{id}"
+    first = site.run(1)
+    for name in ("a", "z"):
+        twin = weightship.run(
+            {"name": name, "checkpoint": first.checkpoint, "output": site.settings["output"]}
+        )
+        assert twin.id == first.id
+    site.set("refuse-2")
+    fails(site, 2)
+    assert (site.folder / site.link).resolve() == first.path
+
+
 def test_a_changed_recipe_may_release_the_checkpoint_whose_rollout_failed(site):
     site.run(1)
     site.set("refuse-2")

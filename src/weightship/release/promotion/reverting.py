@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from weightship.errors import InputError
 from weightship.interrupts import pass_commit_point
 from weightship.recipe.publishing import Publishing
-from weightship.release.destinations.lookup import open_latest, releases_around
+from weightship.release.destinations.lookup import open_latest, releases_around, releases_of
 from weightship.release.manifest import Manifest
 from weightship.release.promotion.catalogue import Entry, entries_beside
 from weightship.release.promotion.history import (
@@ -97,11 +97,17 @@ def revert(recipe: Publishing, live: LiveMove) -> LiveMove | None:
 
 
 def _location_of_way_back(recipe: Publishing, live: LiveMove) -> str:
-    """Finds the release to go back to, at the recipe's output or else beside the live release."""
-    for location, manifest in releases_around(recipe.output).items():
+    """Finds the release to go back to, at the recipe's output or else beside the live release.
+
+    Another recipe's release of the same checkpoint has the same id, but that recipe may delete it.
+    So such a one is taken only if this recipe has none.
+    """
+    for location, manifest in releases_of(recipe).items():
         if manifest.id == live.way_back:
             return location
-    for entry in entries_beside(Entry(live.location, live.manifest, live.link, live.history)):
-        if entry.manifest.id == live.way_back:
-            return entry.location
+    beside = entries_beside(Entry(live.location, live.manifest, live.link, live.history))
+    found = {**releases_around(recipe.output), **{each.location: each.manifest for each in beside}}
+    same = [location for location, manifest in found.items() if manifest.id == live.way_back]
+    if same:
+        return min(same, key=lambda location: found[location].name != live.manifest.name)
     raise InputError(f"The release before, {live.way_back}, is gone or lies elsewhere.")
