@@ -27,6 +27,7 @@ UNEVEN = {
     "target_parameters": None,
 }
 BY_CLASS = {each.config["architectures"][0]: name for name, each in families.FAMILIES.items()}
+BY_CLASS["Gemma4ForConditionalGeneration"] = "gemma4"  # The mixture shares keys with values.
 
 
 def kept(checkpoint, output, lora=None, **recipe):
