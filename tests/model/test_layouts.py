@@ -24,6 +24,12 @@ def names(folder):
     return set(load_file(folder / "model.safetensors"))
 
 
+def as_published(saved, model_type):
+    """transformers 5 saves a CLIP or SigLIP tower without a level that vLLM needs."""
+    level = "vision_model." * (model_type in ("gemma3", "llava"))
+    return {name.replace("vision_tower.", f"vision_tower.{level}") for name in saved}
+
+
 def outputs(model):
     """The logits, on inputs that reach every tower."""
     generator = torch.Generator().manual_seed(3)
@@ -66,7 +72,7 @@ def test_every_tower_is_merged_checked_and_keeps_its_names(model_type, tmp_path)
     assert (outputs(tiny.load(tmp_path / "out")) - expected).abs().max() < 1e-3 * effect
     assert {check.status for check in checks if check.name.startswith("behaviour")} == {"passed"}
     assert not [check for check in checks if "loaded whole" in check.detail]
-    assert names(tmp_path / "out") == names(tmp_path / "base")
+    assert names(tmp_path / "out") == as_published(names(tmp_path / "base"), model_type)
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "mixtral", "nomic_bert", "gpt2"])
@@ -77,7 +83,7 @@ def test_state_dict_gets_the_bases_names(model_type, tmp_path):
     live.peft_config["default"].save_pretrained(tmp_path)
     tiny.release(tmp_path / "state.pt", tmp_path / "out", base=tmp_path / "base")
     assert_same_outputs(tmp_path / "out", live)
-    assert names(tmp_path / "out") == names(tmp_path / "base")
+    assert names(tmp_path / "out") == as_published(names(tmp_path / "base"), model_type)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])

@@ -25,7 +25,7 @@ from weightship.checks.server.outputs import (
 from weightship.release.evidence import EMBEDDINGS, TOP_TOKENS, Passage, Probes, Request
 
 # Enough for a short reply to end, and for a server to be seen going on past its end.
-_REPLY_TOKENS, _TOKENS_PAST_THE_END = 12, 3
+_REPLY_TOKENS, _TOKENS_PAST_THE_END = 24, 3
 # Behind a load balancer, one request would let one replica answer for all of them.
 _CUTS_PER_REQUEST = 4
 # vLLM then names tokens by their ids. Two tokens may have one text.
