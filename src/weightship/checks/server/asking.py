@@ -26,6 +26,8 @@ from weightship.release.evidence import EMBEDDINGS, TOP_TOKENS, Passage, Probes,
 
 # Enough for a short reply to end, and for a server to be seen going on past its end.
 _REPLY_TOKENS, _TOKENS_PAST_THE_END = 24, 3
+# At some cuts a server lists nothing, as where the reply ends or half a character comes next.
+_CUTS_TO_TRY = 4
 # Behind a load balancer, one request would let one replica answer for all of them.
 _CUTS_PER_REQUEST = 4
 # vLLM then names tokens by their ids. Two tokens may have one text.
@@ -83,8 +85,10 @@ def ask_generator(server: Server, probes: Probes) -> Transcript:
         _chat(server, request, _REPLY_TOKENS, transcript)
     if server.gives_logprobs:
         routes = list(_routes(server, probes))
+        for_text = _first_that_works(routes, probes.passages[0])
         for passage in probes.passages:
-            _read_passage(passage, routes, transcript)
+            if route := _first_that_works(routes, passage) if passage.has_picture else for_text:
+                _read_passage(passage, route, transcript)
     return transcript
 
 
@@ -145,7 +149,11 @@ def _routes(server: Server, probes: Probes) -> Iterator[Route]:
             """Sends the chat, unless its prompt would have today's date."""
             if passage.request is None or probes.is_dated:
                 raise Refused("The passage is not what a chat's prompt is today.")
-            body, reply = passage.request.body, passage.text[passage.reply_start : cut[1]]
+            # What the template writes between the prompt and a reply, such as a space, is left out
+            # by a server that only appends the reply to the prompt.
+            start = passage.reply_start
+            start = start if options else min(start, passage.cut_lengths()[0][1])
+            body, reply = passage.request.body, passage.text[start : cut[1]]
             messages = [*body["messages"], {"role": "assistant", "content": reply}]
             return server.chat({**body, "messages": messages, **options} if reply else body, length)
 
@@ -160,30 +168,29 @@ def _routes(server: Server, probes: Probes) -> Iterator[Route]:
     for send in (whole, server.complete, server.complete_in_mlx, server.complete_in_ollama):
         yield from (raw(send, form) for form in forms)
     yield raw(whole, lambda passage, tokens, _: passage.token_ids()[:tokens])
-    yield from (begun(options) for options in ({**_CONTINUE, **_WITH_IDS}, _CONTINUE, {}))
+    yield from (begun(options) for options in ({}, {**_CONTINUE, **_WITH_IDS}, _CONTINUE))
 
 
-def _read_passage(passage: Passage, routes: list[Route], transcript: Transcript) -> None:
-    """Notes the server's likeliest tokens at each cut of a passage, by the first route that works.
-
-    That route moves to the front of `routes`, to be tried first for the next passage.
-    """
-    *cuts, end = passage.cut_lengths()
+def _first_that_works(routes: Sequence[Route], passage: Passage) -> Route | None:
+    """Returns the first route by which the server reads a passage and lists tokens, if any does."""
     for route in routes:
-        ending = _go_on(route, passage, end, _TOKENS_PAST_THE_END)
-        if ending and (ending.tokens or ending.has_stopped):  # Ollama lists no stop token.
-            break
-    else:
-        return
-    if not passage.has_picture:
-        routes.insert(0, routes.pop(routes.index(route)))
-    transcript.endings[passage.key, len(cuts)] = ending
-    replies = {len(cuts): ending}
+        replies = (_go_on(route, passage, cut, 1) for cut in passage.cut_lengths()[-_CUTS_TO_TRY:])
+        if any(reply and reply.first for reply in replies):
+            return route
+    return None
+
+
+def _read_passage(passage: Passage, route: Route, transcript: Transcript) -> None:
+    """Notes the server's likeliest tokens at each cut of a passage, and how it goes on."""
+    *cuts, end = passage.cut_lengths()
+    replies = {}
+    if ending := _go_on(route, passage, end, _TOKENS_PAST_THE_END):
+        transcript.endings[passage.key, len(cuts)] = replies[len(cuts)] = ending
     # Forwards, so that a server's cache holds the start. In two sweeps, so that it seldom holds the
     # whole prompt, as it would after predicting the passage's own token.
-    scored: Reply | None = ending
+    scored = ending
     for asked, (number, cut) in enumerate(sorted(enumerate(cuts), key=lambda each: each[0] % 2), 1):
-        if ending.in_prompt and asked % _CUTS_PER_REQUEST == 0:
+        if scored and scored.in_prompt and asked % _CUTS_PER_REQUEST == 0:
             scored = _go_on(route, passage, end, 1)
         if scored and len(scored.in_prompt) == end[0] and len(scored.in_prompt[cut[0]]) > 1:
             transcript.at_cuts[passage.key, number] = scored.in_prompt[cut[0]]

@@ -106,9 +106,14 @@ def picture_passage(processor: Any) -> tuple[Passage, Mapping[str, Any]]:
     sent = {"messages": [question({"type": "image_url", "image_url": {"url": url}})]}
     request = Request(about="a picture", body=sent, prompt_tokens=len(prompt))
     ids = inputs["input_ids"][0].tolist()
-    cuts = [(len(prompt), 0)] if ids[: len(prompt)] == prompt else []
-    cuts += _cuts_in_reply(processor.tokenizer, ids, _PICTURE_REPLY, 0)
-    passage = _passage(request, _PICTURE_REPLY, 0, ids, cuts)
+    # Only the text after the prompt is kept, since no raw prompt can hold the picture.
+    whole, before = (processor.tokenizer.decode(each) for each in (ids, prompt))
+    is_continued = ids[: len(prompt)] == prompt and whole.endswith(_PICTURE_REPLY)
+    text = whole.removeprefix(before) if is_continued else _PICTURE_REPLY
+    start = len(text) - len(_PICTURE_REPLY)
+    cuts = [(len(prompt), 0)] if is_continued else []
+    cuts += _cuts_in_reply(processor.tokenizer, ids, text, start)
+    passage = _passage(request, text, start, ids, cuts)
     return passage.model_copy(update={"has_picture": True}), inputs
 
 
