@@ -4,6 +4,7 @@ A fork hangs if MLX or several of torch's threads have run before it. So models 
 """
 
 import contextlib
+import gc
 import multiprocessing
 import sys
 import time
@@ -46,7 +47,11 @@ def forked(
             writing.send((None, Died(describe(error))))
 
     process = multiprocessing.get_context("fork").Process(target=work)
+    # The fork must not collect this process's garbage: a session of onnxruntime would wait there
+    # for threads that the fork lacks.
+    gc.freeze()
     process.start()
+    gc.unfreeze()
     writing.close()
     fork, deadline = psutil.Process(process.pid), time.monotonic() + seconds
     try:
