@@ -1,7 +1,6 @@
 """Runs cases one after another: a fork for each model, and a fork of that for each of its cases."""
 
 import contextlib
-import gc
 import importlib
 import itertools
 import os
@@ -38,7 +37,6 @@ def run_cases(cases: Sequence[Case], report: Report, log: Path) -> None:
         with contextlib.suppress(ImportError):  # Some modules are made at run time.
             importlib.import_module(name)
     fork_workers()
-    gc.freeze()  # Or else the collector would make each fork copy all of this process's memory.
     for _, group in itertools.groupby(cases, lambda case: case.name):
         _run_model(list(group), report, log)
 
