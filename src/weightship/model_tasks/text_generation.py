@@ -56,6 +56,14 @@ def is_chat_task(task: AnyTask | None) -> bool:
     return task is not None and task.endpoint == TASK.endpoint
 
 
+def with_chat_template(tokenizer: Any, model: Model) -> Any:
+    """Returns the tokenizer or, if only the processor has a chat template, a copy with that one."""
+    if not tokenizer.chat_template and (template := processor_template(model)):
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = template
+    return tokenizer
+
+
 def prompts_of(
     tokenizer: Any,
     stops: Iterable[int],
@@ -103,10 +111,7 @@ def _prompts(
 
     The template is the tokenizer's or, if only the processor has one, the processor's.
     """
-    tokenizer = runnable.load_tokenizer()
-    if not tokenizer.chat_template and (template := processor_template(runnable.model)):
-        tokenizer = copy.copy(tokenizer)
-        tokenizer.chat_template = template
+    tokenizer = with_chat_template(runnable.load_tokenizer(), runnable.model)
     return prompts_of(tokenizer, stop_ids(runnable.model, tokenizer), examples, is_dated=is_dated)
 
 

@@ -31,7 +31,7 @@ from weightship.model.plan import Adapted, Plan
 from weightship.model_tasks.registry import task_of
 from weightship.model_tasks.task import AnyTask
 from weightship.model_tasks.text_generation import is_chat_task
-from weightship.release.evidence import Evidence, Probes, Recorded
+from weightship.release.evidence import SAVED, Evidence, Probes, Recorded
 from weightship.release.manifest import Check, FileRecord, InputRecord
 from weightship.release.staged import SharedByExports
 from weightship.resources import usable_cores
@@ -120,7 +120,7 @@ class Reference:
     task: AnyTask | None
     shared: SharedByExports = field(default_factory=SharedByExports)
     recorded: dict[str, Recorded] = field(default_factory=dict)
-    label: ClassVar[str] = "the saved model"
+    label: ClassVar[str] = SAVED
 
     @property
     def model(self) -> Model:

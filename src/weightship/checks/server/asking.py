@@ -71,7 +71,7 @@ def to_outputs(listed: Mapping[Position, Sequence[Token]]) -> Outputs:
 def ask_generator(server: Server, probes: Probes) -> Transcript:
     """Sends a server the chats of the probes, and has it predict at each cut of their passages.
 
-    Raises InputError if the server refuses the first chat, or, with no chats, every raw prompt.
+    Raises InputError if the server refuses the first chat.
     """
     transcript = Transcript()
     for passage in probes.passages:

@@ -17,12 +17,12 @@ from typing import Any
 from weightship.inference.chat import encode, stop_ids
 from weightship.inference.clients import SENTENCE_CONFIG
 from weightship.model.model import Model
-from weightship.model.vocabulary.chat_template import processor_template
 from weightship.model_tasks.chats import CHATS, TOOL_RESULT, Chat
 from weightship.model_tasks.examples import TEXTS, picture
 from weightship.model_tasks.feature_extraction import Text, prompts_of
 from weightship.model_tasks.image_text_to_text import PictureQuestion
 from weightship.model_tasks.task import AnyTask
+from weightship.model_tasks.text_generation import with_chat_template
 from weightship.model_tasks.text_ranking import Pair
 from weightship.release.evidence import CHAT, EMBEDDINGS, RERANK, Passage, Probes, Request, pack
 from weightship.storage.text import digest_of
@@ -121,9 +121,7 @@ def _text_probes(model: Model, tokenizer: Any) -> Probes:
     """Returns the passages that a text generator can afford, and the task's other chats."""
     from weightship.model.architecture import text_config
 
-    if not tokenizer.chat_template and (template := processor_template(model)):
-        tokenizer = copy.copy(tokenizer)
-        tokenizer.chat_template = template
+    tokenizer = with_chat_template(tokenizer, model)
     context = getattr(text_config(model), "max_position_embeddings", None) or math.inf
     affordable = _MOST_WORK / max(sum(tensor.numel for tensor in model.tensors.values()), 1)
     passages: list[Passage] = []
@@ -153,9 +151,9 @@ def _passages(tokenizer: Any, longest: float) -> Iterator[Passage]:
     if _request(tokenizer, _in_its_form(tokenizer, first)) is None:
         first = _chat(_QUESTION["content"], _REPLY)[0]
     chats = [(first, _REPLY), *(_chat(*each) for each in _SHORT_CHATS)]
-    for chat, reply in [*chats, (TOOL_RESULT, _TOOL_REPLY)][
-        : None if tokenizer.chat_template else -1
-    ]:
+    if tokenizer.chat_template:
+        chats.append((TOOL_RESULT, _TOOL_REPLY))
+    for chat, reply in chats:
         if tokenizer.chat_template:
             passage = _chat_passage(tokenizer, chat, reply, longest)
         else:
